@@ -1,0 +1,50 @@
+"""Controlled comparisons of activation functions.
+
+The public names are imported on first use, so that `import actbench` loads no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from actbench.activations import activation, get_activation
+    from actbench.analysis.paired import compare
+    from actbench.api import load, run
+    from actbench.config import default_config
+    from actbench.errors import ActbenchError, InputError
+    from actbench.models import model
+
+__version__ = "0.1.0"
+__all__ = [
+    "ActbenchError",
+    "InputError",
+    "activation",
+    "compare",
+    "default_config",
+    "get_activation",
+    "load",
+    "model",
+    "run",
+]
+
+_HOMES = {
+    "ActbenchError": "errors",
+    "InputError": "errors",
+    "activation": "activations",
+    "compare": "analysis.paired",
+    "default_config": "config",
+    "get_activation": "activations",
+    "load": "api",
+    "model": "models",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'actbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"actbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Selection, intervals and verdicts: pure functions of a study's records."""

@@ -1,0 +1,119 @@
+"""From a config file or a ConfigDict, and overrides, to validated settings."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ValidationError
+
+from actbench.config.fields import Section
+from actbench.config.settings import Settings
+from actbench.errors import InputError, unknown
+from actbench.specs import split_list, unquote
+from actbench.usercode import blamed_on, execute
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+
+@dataclass(frozen=True)
+class Config:
+    """Settings, and the folder that their paths are relative to."""
+
+    settings: Settings
+    root: Path
+
+
+def default_config() -> "ConfigDict":
+    """Every setting at its default, in a locked ConfigDict: a mistyped key is an error."""
+    from ml_collections import ConfigDict
+
+    def convert(section: BaseModel) -> ConfigDict:
+        # Dictionaries stay plain, because the keys of `tune.knobs` and `ablations` hold dots.
+        result = ConfigDict(type_safe=False, convert_dict=False)
+        for key, value in section:
+            plain = list(value) if isinstance(value, tuple) else value
+            result[key] = convert(value) if isinstance(value, Section) else plain
+        return result
+
+    return convert(Settings()).lock()
+
+
+def load_config(source: "str | os.PathLike[str] | ConfigDict", overrides: Iterable[str] = ()) -> Config:
+    """Validate a config file or a ConfigDict, after applying overrides of the form `KEY=VALUE`."""
+    config: Any = source
+    root = Path.cwd()
+    if isinstance(source, str | os.PathLike):
+        config, root = _read(Path(source)), Path(source).resolve().parent
+    if not hasattr(config, "to_dict"):
+        raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
+    changes = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise InputError(f"--set {override}: write KEY=VALUE, such as train.steps=2000")
+        changes[key.strip()] = _typed_value(key.strip(), value, root)
+    return Config(validate(config.to_dict(), changes), root)
+
+
+def validate(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
+    """Settings from nested values, with `changes` applied by dotted key."""
+    tree = copy.deepcopy(dict(values))
+    for key, value in changes.items():
+        if key not in all_keys():
+            raise unknown("config key", key, all_keys())
+        section, _, leaf = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[leaf] = value
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def all_keys() -> list[str]:
+    """Every dotted key that can be set."""
+    keys = []
+    for name, value in Settings():
+        keys += [f"{name}.{leaf}" for leaf, _ in value] if isinstance(value, Section) else [name]
+    return keys
+
+
+def _read(path: Path) -> Any:
+    module = execute(path, "config")
+    if not callable(getattr(module, "get_config", None)):
+        raise InputError(f"config {path} defines no get_config()")
+    with blamed_on(path, "config"):
+        config = module.get_config()
+    if config is None:
+        raise InputError(f"config {path}: get_config() returns nothing. End it with `return c`.")
+    return config
+
+
+def _typed_value(key: str, text: str, root: Path) -> Any:
+    """A path typed in a shell names a file in the current folder, if there is such a file."""
+
+    def locate(name: str) -> str:
+        is_file_here = Path(name).suffix and not Path(name).is_absolute() and Path(name).is_file()
+        return os.path.relpath(Path(name).resolve(), root) if is_file_here else name
+
+    if key == "plugins":
+        return [locate(name) for name in split_list(text)]
+    if key == "data.source":
+        return locate(unquote(text))
+    return text.strip() if "," in text else unquote(text)
+
+
+def _explain(error: ValidationError) -> InputError:
+    first = error.errors()[0]
+    key = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        return unknown("config key", key, all_keys())
+    if first["type"] == "too_short" and not first["input"]:
+        return InputError(f"{key} is empty")
+    message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not isinstance(first["input"], dict | list | tuple | range):
+        message += f" (got {first['input']!r:.80})"
+    return InputError(f"{key}: {message}" if key else message)

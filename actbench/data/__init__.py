@@ -1,0 +1,6 @@
+"""Data sources, splits and tasks."""
+
+from actbench.data.dataset import Dataset, Split, TrainingData
+from actbench.data.tasks import Task
+
+__all__ = ["Dataset", "Split", "Task", "TrainingData"]

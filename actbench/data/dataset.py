@@ -1,0 +1,73 @@
+"""A data set as training and testing receive it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from actbench.data.tasks import Task
+
+SAMPLE_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Split:
+    """Examples along the first axis, as they are stored: `TrainingData.inputs` makes them ready for a model."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """All that training may see. It has no test examples."""
+
+    task: Task
+    train: Split
+    val: Split | None
+    fingerprint: str
+    """Changes with anything here that could change a run's result, and with nothing else."""
+
+    @property
+    def in_shape(self) -> tuple[int, ...]:
+        """One example's shape as a model receives it. Channels come last."""
+        return self.train.x.shape[1:]
+
+    @property
+    def n_train(self) -> int:
+        """`gather` takes indices below this."""
+        return len(self.train)
+
+    @property
+    def sample(self) -> Split:
+        """Fixed training examples, laid out like `val`, on which the training loss and the probes are measured."""
+        rows = np.linspace(0, len(self.train) - 1, min(SAMPLE_SIZE, len(self.train))).astype(int)
+        return Split(self.train.x[rows], self.train.y[rows])
+
+    def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A batch, laid out like `val`, from the device's copy of `train`."""
+        return x.at[indices].get(mode="promise_in_bounds"), y.at[indices].get(mode="promise_in_bounds")
+
+    def inputs(self, x: jax.Array, augment: Sequence[str] = (), key: jax.Array | None = None) -> jax.Array:
+        """A batch as a model receives it: float32, or integer tokens. `key` seeds the augmentations."""
+        return x.astype(jnp.float32)
+
+    def check_augment(self, augment: Sequence[str]) -> None:
+        """Refuse augmentations that do not suit this data."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    training: TrainingData
+    test: Split | None
+    test_fingerprint: str | None
+    warnings: tuple[str, ...] = ()
+
+    def for_context(self, context: int | None) -> "Dataset":
+        """The data as a model with this context length takes it. Only text depends on that."""
+        return self

@@ -1,0 +1,51 @@
+"""Metrics, as functions of per-example scores.
+
+Training, the test stage and the resampling of test examples all reduce the same columns with the same functions.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+Columns = Mapping[str, np.ndarray]
+"""Per-example scores by name. Examples lie along the last axis; any axes before it are runs or resamples."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    higher_is_better: bool
+    compute: Callable[[Columns], np.ndarray]
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a larger value a better one."""
+        return 1 if self.higher_is_better else -1
+
+
+def mean(columns: Columns, name: str) -> np.ndarray:
+    """The float64 mean of a column. A `count` column, if any, says how many predictions each entry is the mean of."""
+    values = np.asarray(columns[name], np.float64)
+    if "count" not in columns:
+        return values.mean(axis=-1)
+    counts = np.asarray(columns["count"], np.float64)
+    return (values * counts).sum(axis=-1) / counts.sum(axis=-1)
+
+
+METRICS: dict[str, Metric] = {
+    "loss": Metric(False, lambda columns: mean(columns, "loss")),
+    "accuracy": Metric(True, lambda columns: mean(columns, "correct")),
+}
+
+
+def summarise(columns: Columns, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The named metrics of these examples. Scores that are not finite give metrics that are not finite."""
+    with np.errstate(all="ignore"):
+        return {name: METRICS[name].compute(columns) for name in names}
+
+
+def example_count(columns: Columns) -> int:
+    """The number of predictions that the columns score."""
+    if "count" in columns:
+        return int(np.asarray(columns["count"], np.int64).sum(axis=-1).flat[0])
+    return columns["loss"].shape[-1]

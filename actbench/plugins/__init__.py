@@ -1,0 +1,6 @@
+"""The names that configs may use, and the files that add to them."""
+
+from actbench.plugins.fingerprint import Source, calling_source
+from actbench.plugins.registry import Registry, load_plugins
+
+__all__ = ["Registry", "Source", "calling_source", "load_plugins"]

@@ -1,0 +1,32 @@
+"""Typed results: what a study folder holds."""
+
+from actbench.records.base import Record, digest
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, Manifest, Shape, Trial
+from actbench.records.probes import Probes, SiteProbe
+from actbench.records.runs import DIVERGENCE_FACTOR, SPIKE_FACTOR, Curves, Environment, RunRecord, Scores, TestRecord
+from actbench.records.study import Cost, Look, Profile, Study, TestedArm
+
+__all__ = [
+    "DIVERGENCE_FACTOR",
+    "FORMAT_VERSION",
+    "SPIKE_FACTOR",
+    "Arm",
+    "Cost",
+    "Curves",
+    "DataSummary",
+    "Environment",
+    "Look",
+    "Manifest",
+    "Probes",
+    "Profile",
+    "Record",
+    "RunRecord",
+    "Scores",
+    "Shape",
+    "SiteProbe",
+    "Study",
+    "TestRecord",
+    "TestedArm",
+    "Trial",
+    "digest",
+]

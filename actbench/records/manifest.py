@@ -1,0 +1,97 @@
+"""The plan of a study as its folder keeps it: enough to name every run and to report without JAX."""
+
+from pydantic import Field
+
+from actbench.config import Settings
+from actbench.records.base import Record
+from actbench.records.runs import Scores
+
+FORMAT_VERSION = 1
+
+
+class Trial(Record):
+    """An arm at one learning rate and one setting of its tuned knobs."""
+
+    key: str
+    """A digest of all that decides a run's result, except for the seed."""
+    learning_rate: float
+    knobs: dict[str, float] = Field(default_factory=dict)
+
+    def run_id(self, seed: int) -> str:
+        return f"{self.key}-{seed}"
+
+
+class Shape(Record):
+    """A function's values and slopes on a grid. A gated unit shows its gate; None is a value that is not finite."""
+
+    z: tuple[float, ...]
+    value: tuple[float | None, ...]
+    slope: tuple[float | None, ...]
+
+
+class Arm(Record):
+    """One model with one activation, at its matched size, in the study as written or in one ablation."""
+
+    ablation: str | None = None
+    model: str
+    activation: str
+    model_index: int = 0
+    """The model's place in `models`. It pairs an ablation's arm with the one that it varies."""
+    model_key: str
+    """Identifies the model as written, whatever its spelling."""
+    activation_key: str
+    """Identifies the activation, its knobs and its source, whatever its spelling."""
+    cost_key: str
+    """Identifies all that decides the time and memory of a step."""
+    baseline: bool
+    reference: bool = False
+    """The model has no site. Its row stands for comparison and gets no verdict."""
+    width: int | None
+    params: int
+    flops: int
+    """Matrix and convolution FLOPs of one training step."""
+    mismatch: float
+    """Signed excess of the matched quantity in the matched part, as a fraction of the plain model's."""
+    params_mismatch: float = 0.0
+    flops_mismatch: float = 0.0
+    """The whole model's signed excess in each quantity."""
+    steps: int
+    init: str
+    notes: tuple[str, ...] = ()
+    """Ways in which this arm departs from the study's rules, such as a recipe of its own. Tables mark them."""
+    swap: Trial
+    trials: tuple[Trial, ...] = ()
+    shape: Shape | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.activation} in {self.model}" + (f" [{self.ablation}]" if self.ablation else "")
+
+
+class DataSummary(Record):
+    source: str
+    task: str
+    metrics: tuple[str, ...]
+    """The task's metrics, its main one first."""
+    n_train: int
+    n_val: int
+    n_test: int
+    fingerprint: str
+    """Identifies the training and validation data."""
+    test_fingerprint: str | None
+    constant_val: Scores | None
+    """What the best constant prediction, fitted on the training rows, scores on validation."""
+
+
+class Manifest(Record):
+    format: int = FORMAT_VERSION
+    settings: Settings
+    data: DataSummary
+    arms: tuple[Arm, ...]
+    warnings: tuple[str, ...] = ()
+    """What planning noticed about the data, the plugins and the arms."""
+
+    @property
+    def metric(self) -> str:
+        """The metric that selects trials and decides verdicts."""
+        return self.settings.decision.metric or self.data.metrics[0]

@@ -1,0 +1,88 @@
+"""Names with arguments, such as `smooth_leaky(a=0.1)`. They are parsed and never evaluated."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from actbench.errors import InputError
+
+MAX_LENGTH = 2000
+_WORDS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A name and its arguments.
+
+    An argument is a number, a boolean, None, a string, a tuple of those, or another call. A bare word is a string,
+    so `norm=layer` and `norm="layer"` are the same.
+    """
+
+    name: str
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def parse_spec(text: str) -> Spec:
+    """Read `name` or `name(value, key=value, ...)`."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"{text[:40]!r}... has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
+    try:
+        node = ast.parse(text.strip(), mode="eval").body
+        return Spec(node.id) if isinstance(node, ast.Name) else _call(node)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else error
+        raise InputError(f"cannot read {text!r}: {cause}. Write name or name(key=value, ...).") from None
+
+
+def _call(node: ast.expr) -> Spec:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        raise ValueError(f"{ast.unparse(node)} is not a plain name")
+    kwargs = {}
+    for keyword in node.keywords:
+        if keyword.arg is None or keyword.arg in kwargs:
+            raise ValueError(f"{keyword.arg} is given twice" if keyword.arg else "** is not allowed")
+        kwargs[keyword.arg] = _value(keyword.value)
+    return Spec(node.func.id, tuple(_value(arg) for arg in node.args), kwargs)
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=bool() | int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(value=int() | float())):
+            return ast.literal_eval(node)
+        case ast.Name(id=word):
+            return _WORDS.get(word, word)
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return tuple(_value(item) for item in items)
+        case ast.Call():
+            return _call(node)
+    raise ValueError(f"{ast.unparse(node)} is not a plain value")
+
+
+def split_list(text: str) -> list[str]:
+    """Split at the commas outside brackets and quotes. The list's own brackets and its items' quotes are dropped."""
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    items, depth, quote = [""], 0, ""
+    for char in text:
+        if quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"":
+            quote = char
+        else:
+            depth += (char in "([{") - (char in ")]}")
+        if char == "," and depth == 0 and not quote:
+            items.append("")
+        else:
+            items[-1] += char
+    return [unquote(item) for item in items if item.strip()]
+
+
+def unquote(text: str) -> str:
+    """The text without surrounding space and one pair of surrounding quotes."""
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,0 +1,39 @@
+"""Atomic writes, and the user's cache folder."""
+
+import io
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+TEMPORARY = ".partial"
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for things that can be made again. ACTBENCH_CACHE moves it."""
+    return Path(os.environ.get("ACTBENCH_CACHE") or platformdirs.user_cache_dir("actbench")) / name
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """After a kill at any moment, the file holds either its old content or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY}")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], compress: bool = False) -> None:
+    buffer = io.BytesIO()
+    (np.savez_compressed if compress else np.savez)(buffer, allow_pickle=False, **arrays)
+    write_bytes(path, buffer.getvalue())
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
+        return dict(archive)

@@ -1,0 +1,181 @@
+"""The study folder. docs/study-folder.md describes its files."""
+
+import contextlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+import numpy as np
+from pydantic import ValidationError
+
+from actbench.errors import InputError, brief
+from actbench.metrics import Columns
+from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord
+from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes
+
+R = TypeVar("R", bound=Record)
+_MANIFEST, _LOCK, _ORIGIN, _LEDGER, _PROFILE = "study.json", ".lock", "origin.json", "looks.jsonl", "profile.json"
+_UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class StudyFolder:
+    """Reads and writes one study's files. Only the holder of `lock()` writes; anyone may read at any time."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path.absolute() / "checkpoints"
+
+    def exists(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    def check_usable(self) -> None:
+        """Refuse a place that holds anything but a study that this version can continue."""
+        if self.exists():
+            self.manifest()
+            self.looks()
+        elif self.path.is_dir():
+            if any(entry.name != _LOCK and entry.suffix != TEMPORARY for entry in self.path.iterdir()):
+                raise InputError(f"{self.path} is not empty and is not a study folder. Choose another --out.")
+        elif not next(place for place in (self.path, *self.path.absolute().parents) if place.exists()).is_dir():
+            raise InputError(f"{self.path} cannot be a study folder: a file is in the way. Choose another --out.")
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the only writer. The operating system frees the lock when its holder dies."""
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            raise InputError(f"another actbench process is writing to {self.path}. Wait for it to end.") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def manifest(self) -> Manifest:
+        file = self.path / _MANIFEST
+        if not self.exists():
+            raise InputError(f"{self.path} is not a study folder: it has no {_MANIFEST}")
+        try:
+            content = json.loads(file.read_bytes())
+            version = int(content["format"])
+            if version <= FORMAT_VERSION:
+                return Manifest.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged, or is not actbench's ({brief(error)})") from None
+        raise InputError(
+            f"{self.path} has format {version}, which is newer than this actbench reads ({FORMAT_VERSION}). "
+            "Upgrade actbench."
+        )
+
+    def write_manifest(self, manifest: Manifest, root: Path) -> None:
+        """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
+        _write(self.path / _MANIFEST, manifest)
+        places = [os.path.relpath(root, self.path.resolve()), str(root)]
+        write_bytes(self.path / _ORIGIN, json.dumps(places).encode())
+
+    def roots(self) -> list[Path]:
+        """Where the config's files may be now: moved along with this folder, left behind, or in the current folder."""
+        try:
+            places = json.loads((self.path / _ORIGIN).read_bytes())
+        except (OSError, ValueError):
+            places = []
+        return [*((self.path / place).resolve() for place in places), Path.cwd()]
+
+    def write_run(self, record: RunRecord, weights: Mapping[str, np.ndarray] | None = None) -> None:
+        if weights is not None:
+            write_arrays(self._run_file(record.id, "weights.npz"), weights)
+        _write(self._run_file(record.id, "record.json"), record)
+
+    def run(self, run_id: str, damaged: list[str] | None = None) -> RunRecord | None:
+        return self._read(self._run_file(run_id, "record.json"), RunRecord, damaged)
+
+    def has_weights(self, run_id: str) -> bool:
+        return zipfile.is_zipfile(self._run_file(run_id, "weights.npz"))
+
+    def weights(self, run_id: str) -> dict[str, np.ndarray]:
+        file = self._run_file(run_id, "weights.npz")
+        try:
+            return read_arrays(file)
+        except _UNREADABLE_ARRAYS:
+            raise InputError(f"{file} is missing or damaged. Delete {file.parent} and run the config again.") from None
+
+    def write_test(self, fingerprint: str, run_id: str, record: TestRecord, examples: Columns) -> None:
+        write_arrays(self._run_file(run_id, f"test-{fingerprint}.npz"), examples, compress=True)
+        _write(self._run_file(run_id, f"test-{fingerprint}.json"), record)
+
+    def test(self, fingerprint: str, run_id: str, damaged: list[str] | None = None) -> TestRecord | None:
+        return self._read(self._run_file(run_id, f"test-{fingerprint}.json"), TestRecord, damaged)
+
+    def test_examples(self, fingerprint: str, run_id: str) -> Columns | None:
+        try:
+            return read_arrays(self._run_file(run_id, f"test-{fingerprint}.npz"))
+        except _UNREADABLE_ARRAYS:
+            return None
+
+    def looks(self) -> tuple[Look, ...]:
+        file = self.path / _LEDGER
+        try:
+            lines = file.read_bytes().splitlines() if file.exists() else []
+            return tuple(Look.model_validate_json(line) for line in lines if line.strip())
+        except ValidationError:
+            raise InputError(
+                f"{file} is damaged, so the looks at the test set cannot be counted. Restore it."
+            ) from None
+
+    def add_look(self, look: Look) -> None:
+        """Add a line to the ledger, unless it holds the same look."""
+        looks = self.looks()
+        if all(earlier.key != look.key for earlier in looks):
+            write_bytes(
+                self.path / _LEDGER, "".join(f"{entry.model_dump_json()}\n" for entry in (*looks, look)).encode()
+            )
+
+    def profile(self, damaged: list[str] | None = None) -> Profile | None:
+        return self._read(self.path / _PROFILE, Profile, damaged)
+
+    def write_profile(self, profile: Profile) -> None:
+        _write(self.path / _PROFILE, profile)
+
+    def read(self, manifest: Manifest | None = None) -> Study:
+        """The folder's records for its latest config, or for a manifest that has not been written yet."""
+        manifest = manifest or self.manifest()
+        seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tune.seeds
+        wanted = {arm.swap.run_id(seed) for arm in manifest.arms for seed in seeds}
+        keys = {trial.key for arm in manifest.arms for trial in arm.trials}
+        wanted_seeds = {str(seed) for seed in (*seeds, *tuning_seeds)}
+        damaged: list[str] = []
+        runs = {}
+        for run_id in sorted(entry.name for entry in (self.path / "runs").glob("*")):
+            key, _, seed = run_id.partition("-")
+            if (run_id in wanted or (key in keys and seed in wanted_seeds)) and (record := self.run(run_id, damaged)):
+                runs[run_id] = record
+        looks = self.looks()
+        tested = {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
+        tests = {pair: test for pair in sorted(tested) if (test := self.test(*pair, damaged))}
+        return Study(manifest, runs, self.profile(damaged), looks, tests, self.test_examples, tuple(damaged))
+
+    def _run_file(self, run_id: str, name: str) -> Path:
+        return self.path.joinpath("runs", run_id, name)
+
+    def _read(self, file: Path, kind: type[R], damaged: list[str] | None) -> R | None:
+        try:
+            return kind.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            if damaged is not None:
+                damaged.append(file.relative_to(self.path).as_posix())
+            return None
+
+
+def _write(file: Path, record: Record) -> None:
+    write_bytes(file, record.model_dump_json().encode())
