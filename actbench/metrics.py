@@ -32,9 +32,29 @@ def mean(columns: Columns, name: str) -> np.ndarray:
     return (values * counts).sum(axis=-1) / counts.sum(axis=-1)
 
 
+def auc(columns: Columns) -> np.ndarray:
+    """The chance that a positive example's `logit` is above a negative one's; a tie counts half. NaN for one class."""
+    from scipy.stats import rankdata
+
+    logits, labels = np.broadcast_arrays(columns["logit"], columns["label"])
+    positive = labels > 0
+    n_positive, n_negative = positive.sum(axis=-1), (~positive).sum(axis=-1)
+    rank_sum = (rankdata(logits.astype(np.float64), axis=-1) * positive).sum(axis=-1)
+    return (rank_sum - n_positive * (n_positive + 1) / 2) / (n_positive * n_negative)
+
+
+def psnr(columns: Columns) -> np.ndarray:
+    """Decibels, for pixels that span 0 to 1. An exact fit scores 200, so that it is not taken for a divergence."""
+    return -10 * np.log10(np.maximum(mean(columns, "squared_error"), 1e-20))
+
+
 METRICS: dict[str, Metric] = {
     "loss": Metric(False, lambda columns: mean(columns, "loss")),
     "accuracy": Metric(True, lambda columns: mean(columns, "correct")),
+    "auc": Metric(True, auc),
+    "rmse": Metric(False, lambda columns: np.sqrt(mean(columns, "squared_error"))),
+    "perplexity": Metric(False, lambda columns: np.exp(mean(columns, "loss"))),
+    "psnr": Metric(True, psnr),
 }
 
 

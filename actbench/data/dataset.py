@@ -1,15 +1,19 @@
 """A data set as training and testing receive it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from actbench.data.tasks import Task
+from actbench.errors import InputError
 
 SAMPLE_SIZE = 512
+REVISION = 1
+"""Raise this when the same stored arrays would give other results: a change to a task, a batch or an augmentation."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,17 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.x)
+
+
+def fingerprint(*splits: Split | None, settings: object = None) -> str:
+    """Sixteen hexadecimal digits that identify the splits' arrays, and `settings` by its repr."""
+    digest = hashlib.sha256(repr((REVISION, settings)).encode())
+    for split in splits:
+        digest.update(b"|")
+        for array in () if split is None else (split.x, split.y):
+            digest.update(repr((array.dtype.name, array.shape)).encode())
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,20 @@ class TrainingData:
 
     def check_augment(self, augment: Sequence[str]) -> None:
         """Refuse augmentations that do not suit this data."""
+        if augment:
+            raise InputError(
+                f"train.augment: {augment[0]} needs images, and an example here has shape {self.in_shape}. "
+                "Empty train.augment."
+            )
+
+
+@dataclass(frozen=True)
+class ColumnNote:
+    """How one column of the source was understood."""
+
+    name: str
+    kind: str
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,6 +96,17 @@ class Dataset:
     test: Split | None
     test_fingerprint: str | None
     warnings: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    """The label, or the character, that each class index stands for."""
+    columns: tuple[ColumnNote, ...] = ()
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """How each split came about, by its name."""
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those of `train`, `val` and `test` that exist."""
+        named = {"train": self.training.train, "val": self.training.val, "test": self.test}
+        return {name: split for name, split in named.items() if split is not None}
 
     def for_context(self, context: int | None) -> "Dataset":
         """The data as a model with this context length takes it. Only text depends on that."""

@@ -1,0 +1,115 @@
+"""From examples with targets, as a source gives them, to a data set: choose the task, split, then fit on `train`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from actbench.config import DataSettings
+from actbench.data import leaks
+from actbench.data.dataset import ColumnNote, Dataset, Split, TrainingData, fingerprint
+from actbench.data.images import ImageData
+from actbench.data.memory import check_host
+from actbench.data.scaling import moments, standardised
+from actbench.data.splits import carve, fractions
+from actbench.data.targets import Locate, Targets, check_targets, fit_targets, infer_task, number_classes
+from actbench.errors import InputError
+
+_WIDEST_SEARCHED = 256
+"""Wider arrays are signals or pixels, and are not searched for a copy of the target."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Finite inputs, and finite targets or labels, along the first axis."""
+
+    x: np.ndarray
+    y: np.ndarray
+    locate: Locate = "row {}".format
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each split's inputs as they are stored."""
+
+    stored: dict[str, np.ndarray]
+    pixel_scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """For images, the mean and deviation that remain to be applied."""
+    columns: tuple[ColumnNote, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+FitInputs = Callable[[Mapping[str, np.ndarray], np.ndarray, DataSettings], Inputs]
+"""Takes each split's `Examples.x` and the stored training targets."""
+
+
+def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Inputs:
+    """Standardise each feature or channel. Images in uint8 stay so, and carry their scaling."""
+    train = xs["train"]
+    channels = train.shape[-1]
+    stays_uint8 = train.ndim == 4 and train.dtype == np.uint8
+    unscaled = np.zeros(channels), np.full(channels, 255.0 if stays_uint8 else 1.0)
+    mean, deviation = moments(train) if settings.scale else unscaled
+    if stays_uint8:
+        stored = {name: x if x.dtype == np.uint8 else standardised(x, 0, 1) for name, x in xs.items()}
+        return Inputs(stored, (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
+    check_host(settings.source, sum(4 * x.size for x in xs.values()))
+    stored = {name: standardised(x, mean, deviation) for name, x in xs.items()}
+    if not all(np.isfinite(x).all() for x in stored.values()):
+        raise InputError(f"{settings.source}: the inputs have values too large for float32. Give them in another unit.")
+    warnings = []
+    for index, column in enumerate(train.T if train.ndim == 2 and channels <= _WIDEST_SEARCHED else ()):
+        if leaks.copies_target(stored["train"][:, index], y):
+            warnings.append(f"Input column {index} looks like a copy of the target.")
+        elif leaks.is_numbering("", column):
+            warnings.append(f"Input column {index} looks like an identifier.")
+    return Inputs(stored, ((0.0,), (1.0,)) if train.ndim == 4 else None, warnings=tuple(warnings))
+
+
+def assemble(
+    given: Mapping[str, Examples], settings: DataSettings, task: str | None = None, fit_inputs: FitInputs = fit_arrays
+) -> Dataset:
+    """The data set of `given["train"]`, and of `val` and `test` where the source has its own.
+
+    `task` is the source's own, if it knows one. `data.task` overrides it.
+    """
+    pool = given["train"]
+    own = {name: given[name] for name in fractions(settings) if name in given}
+    task = settings.task or task or infer_task(pool.y, settings)
+    for examples in (pool, *own.values()):
+        check_targets(examples.y, task, settings, examples.locate)
+
+    strata = np.zeros(len(pool.y), np.int32) if task == "regression" else number_classes(pool.y)[1]
+    if task != "regression" and len(strata) >= leaks.MIN_ROWS and strata.max() >= 0.9 * len(strata):
+        raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
+    rows = carve(settings, strata, own)
+    parts = {name: Examples(pool.x[each], pool.y[each]) for name, each in rows.items()} | own
+    names = [name for name in ("train", "val", "test") if name in parts]
+    targets = fit_targets({name: parts[name].y for name in names}, task, settings)
+    inputs = fit_inputs({name: parts[name].x for name in names}, targets.stored["train"], settings)
+
+    splits = {name: Split(inputs.stored[name], targets.stored[name]) for name in names}
+    train, val, test = splits["train"], splits.get("val"), splits.get("test")
+    fields = targets.task, train, val, fingerprint(train, val, settings=(targets.task, inputs.pixel_scaling))
+    drawn = f"drawn with seed {settings.split_seed}" + ("" if task == "regression" else ", stratified")
+    return Dataset(
+        training=ImageData(*fields, *inputs.pixel_scaling) if inputs.pixel_scaling else TrainingData(*fields),
+        test=test,
+        test_fingerprint=None if test is None else fingerprint(test),
+        warnings=(*inputs.warnings, *_doubtful_classes(targets), *leaks.repeated_rows(splits)),
+        classes=targets.classes,
+        columns=inputs.columns,
+        origins={name: drawn if name in rows and len(rows) > 1 else "the source's own" for name in names},
+    )
+
+
+def _doubtful_classes(targets: Targets) -> Iterator[str]:
+    if not targets.classes:
+        return
+    counts = np.bincount(targets.stored["train"])
+    if lone := [name for name, count in zip(targets.classes, counts, strict=True) if count == 1]:
+        yield f"Classes with a single training row: {', '.join(map(repr, lone[:5]))}" + (", ..." if lone[5:] else ".")
+    spellings = Counter(name.casefold() for name in targets.classes)
+    if alike := [name for name in targets.classes if spellings[name.casefold()] > 1]:
+        yield f"The labels {alike[0]!r} and {alike[1]!r} differ only in case, and are read as different classes."

@@ -1,0 +1,60 @@
+"""Signs that a score will flatter the model: repeated rows, identifiers, and copies of the target."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+
+import numpy as np
+
+from actbench.data.dataset import Split
+from actbench.data.scaling import blocks
+
+MIN_ROWS = 20
+"""With fewer rows, any column may be distinct or follow the target by chance."""
+SAMPLE_ROWS = 20_000
+_IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|index|idx|key|row|serial)($|[\W_]))|[a-z]I[dD]$")
+
+
+def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
+    """A warning for each pair of splits that share rows, inputs and target alike."""
+    hashes = {name: np.sort(_row_hashes(split.x, 0) + _row_hashes(split.y, 1)) for name, split in splits.items()}
+    for first, second in combinations(hashes, 2):
+        known, others = hashes[first], hashes[second]
+        if count := (known[np.searchsorted(known, others).clip(max=len(known) - 1)] == others).sum():
+            yield (
+                f"{count:,} of the {len(others):,} {second} rows repeat a {first} row. "
+                f"If they are duplicates, {second} scores are too good."
+            )
+
+
+def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
+    words = np.ascontiguousarray(array).reshape(len(array), -1).view(f"u{array.itemsize}")
+    weights = np.random.default_rng(seed).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
+    return np.concatenate([words[rows].astype(np.uint64) @ weights for rows in blocks(words)])
+
+
+def is_numbering(name: str, values: np.ndarray) -> bool:
+    """Whether the training rows have distinct whole numbers that are named like a key, ordered, or nearly gapless."""
+    if len(values) < MIN_ROWS or (values != np.round(values)).any():
+        return False
+    if (np.diff(np.sort(values)) == 0).any():
+        return False
+    return bool(_IDENTIFIER_NAME.search(name) or np.ptp(values) < 3 * len(values) or (np.diff(values) > 0).all())
+
+
+def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False) -> bool:
+    """Whether a column of training rows restates the stored targets: class indices, or columns of numbers."""
+    every = -(-len(y) // SAMPLE_ROWS)
+    values, y = values[::every], y[::every]
+    if len(y) < MIN_ROWS or values.min() == values.max():
+        return False
+    if y.ndim > 1:
+        varied = [column for column in y.T if column.min() < column.max()]
+        return not is_category and any(abs(np.corrcoef(values, column)[0, 1]) > 0.9999 for column in varied)
+    distinct, codes = np.unique(values, return_inverse=True)
+    if not 1 < len(np.unique(y)) == len(distinct) <= len(y) / 2:
+        return False
+    counts = np.unique(codes * (int(y.max()) + 1) + y, return_counts=True)[1]
+    agreeing = np.sort(counts)[-len(distinct) :].sum()
+    # Measured against always guessing the commonest class, which is nearly always right when the others are rare.
+    return bool(len(y) - agreeing <= 0.01 * (len(y) - np.bincount(y).max()))

@@ -1,0 +1,32 @@
+"""From the `data` section of a config to a data set."""
+
+import dataclasses
+from pathlib import Path
+
+from actbench.config import DataSettings
+from actbench.data.dataset import Dataset
+from actbench.data.memory import check_device
+from actbench.data.sources import Request, find_source
+from actbench.errors import InputError
+
+_COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed"}
+
+
+def load_dataset(settings: DataSettings, root: Path) -> Dataset:
+    """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError."""
+    request = Request(settings, root)
+    source = find_source(request)
+    if settings.task not in (None, *source.tasks):
+        raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
+    try:
+        dataset = source.load(request)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or settings.source}: {error.strerror or error}") from None
+    task = dataset.training.task.name
+    if settings.head != "identity" and task not in ("regression", "field"):
+        raise InputError(f"data.head: {settings.head} is an output for regression, and this task is {task}")
+    splits = dataset.splits.values()
+    check_device(settings.source, sum(split.x.nbytes + split.y.nbytes for split in splits))
+    unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
+    notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
+    return dataclasses.replace(dataset, warnings=dataset.warnings + notes)

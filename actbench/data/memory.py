@@ -1,0 +1,48 @@
+"""Refusing data that will not fit, before it is read or copied."""
+
+from pathlib import Path
+
+import jax
+import psutil
+
+from actbench.errors import InputError
+
+DEVICE_SHARE = 0.8
+"""Data may take this much of an accelerator. Weights and activations need the rest."""
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def host_bytes() -> int:
+    """The memory that is free, or a container's limit if that is less."""
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file()]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def device_bytes() -> int | None:
+    """What JAX may allocate on the accelerator. None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def check_host(name: str, needed: int) -> None:
+    if needed > (free := host_bytes()):
+        raise InputError(
+            f"{name} does not fit in memory: loading it needs {size(needed)}, and {size(free)} is available. "
+            "Use a part of the data, or a larger machine."
+        )
+
+
+def check_device(name: str, needed: int) -> None:
+    if (limit := device_bytes()) and needed > DEVICE_SHARE * limit:
+        raise InputError(
+            f"{name} does not fit on the device: it needs {size(needed)}, and data may take {DEVICE_SHARE:.0%} of the "
+            f"device's {size(limit)}. Use a part of the data, or the CPU (JAX_PLATFORMS=cpu)."
+        )
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"

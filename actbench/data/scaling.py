@@ -1,0 +1,39 @@
+"""Standardising arrays in float64, a block of rows at a time, so that no float64 copy of the data is ever whole."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+_BLOCK_VALUES = 2**18
+
+
+def blocks(x: np.ndarray) -> Iterator[slice]:
+    """Slices of rows that are small enough to stay in the processor's cache."""
+    rows = max(1, _BLOCK_VALUES // max(1, x[0].size))
+    return (slice(start, start + rows) for start in range(0, len(x), rows))
+
+
+def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of each entry of the last axis. A constant has a deviation of 1."""
+    flat, channels = x.reshape(len(x), -1), x.shape[-1]
+
+    def average(centre: np.ndarray, power: int) -> np.ndarray:
+        row = np.tile(centre, flat.shape[1] // channels)
+        total = sum((((flat[rows] - row) ** power).sum(axis=0) for rows in blocks(flat)), np.zeros_like(row))
+        return total.reshape(-1, channels).sum(axis=0) / (x.size // channels)
+
+    # Measured from the first value, a constant's mean is exact, and its deviation is 0 and not rounding error.
+    first = flat[0, :channels].astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = first + average(first, 1)
+        deviation = np.sqrt(average(mean, 2))
+    return mean, np.where(deviation == 0, 1.0, np.where(np.isinf(deviation), np.nan, deviation))
+
+
+def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray | float) -> np.ndarray:
+    """(x - mean) / deviation in float32. What overflows is not finite."""
+    result = np.empty(x.shape, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for rows in blocks(x):
+            result[rows] = (x[rows] - np.asarray(mean, np.float64)) / deviation
+    return result

@@ -1,0 +1,85 @@
+"""Data sources. Each module here registers its own with `@source`, and imports heavy libraries where it uses them."""
+
+import importlib
+import pkgutil
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from actbench.config import DataSettings
+from actbench.data.dataset import Dataset
+from actbench.errors import InputError, unknown
+
+SUPERVISED = ("classification", "binary", "regression")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings, and the folder that their paths are relative to."""
+
+    settings: DataSettings
+    root: Path
+
+    @property
+    def path(self) -> Path:
+        return self.root / Path(self.settings.source).expanduser()
+
+    def read_text(self) -> str:
+        """The file's characters, without a byte-order mark, with accents composed and every line end a line feed."""
+        name, encoding = self.settings.source, self.settings.encoding
+        mend = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
+        try:
+            text = self.path.read_text(encoding)
+        except UnicodeError as error:
+            raise InputError(f"{name} is not in the {encoding} encoding ({error}). {mend}") from None
+        if "\0" in text:
+            raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {mend}")
+        return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+
+
+Load = Callable[[Request], Dataset]
+
+
+@dataclass(frozen=True)
+class Source:
+    load: Load
+    tasks: tuple[str, ...]
+    keys: tuple[str, ...]
+    """The `data` keys that it reads, beyond those that every source does."""
+
+
+_SOURCES: dict[str, Source] = {}
+
+
+def source(*names: str, tasks: tuple[str, ...] = SUPERVISED, keys: tuple[str, ...] = ()) -> Callable[[Load], Load]:
+    """Register a loader under names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`)."""
+
+    def register(load: Load) -> Load:
+        _SOURCES.update(dict.fromkeys(names, Source(load, tasks, keys)))
+        return load
+
+    return register
+
+
+def all_sources() -> dict[str, Source]:
+    """Every source, by its name, prefix or suffix."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return dict(sorted(_SOURCES.items()))
+
+
+def find_source(request: Request) -> Source:
+    sources, name = all_sources(), request.settings.source
+    prefix = "".join(name.partition(":")[:2])
+    if prefix in sources and not name.startswith("."):
+        return sources[prefix]
+    suffix = Path(name).suffix.lower()
+    if suffix in sources:
+        if not request.path.is_file():
+            raise InputError(f"data.source: there is no file {request.path}. Paths are relative to the config file.")
+        return sources[suffix]
+    if suffix or "/" in name:
+        readable = ", ".join(key for key in sources if key.startswith("."))
+        raise InputError(f"data.source: cannot read {name}. The file types are {readable}.")
+    raise unknown("data.source", name, (key.replace(":", ":NAME") for key in sources if not key.startswith(".")))

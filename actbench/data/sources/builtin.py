@@ -1,0 +1,50 @@
+"""Small data sets that need no download."""
+
+import importlib.metadata
+import random
+
+import numpy as np
+
+from actbench.data.cache import cached
+from actbench.data.dataset import Dataset
+from actbench.data.examples import Examples, assemble
+from actbench.data.sources import Request, source
+
+
+@source("mnist1d")
+def mnist1d(request: Request) -> Dataset:
+    """MNIST-1D (Greydanus and Kobak), as its authors scale it: 4,000 examples to split, and 1,000 to test on."""
+    arrays = cached(f"mnist1d-{importlib.metadata.version('mnist1d')}", _generate_mnist1d)
+    given = {"train": Examples(arrays["x"], arrays["y"]), "test": Examples(arrays["x_test"], arrays["y_test"])}
+    return assemble(given, request.settings.model_copy(update={"scale": False}), "classification")
+
+
+def _generate_mnist1d() -> dict[str, np.ndarray]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        from mnist1d.data import get_dataset_args, make_dataset
+
+        made = make_dataset(get_dataset_args())  # It seeds both global generators.
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+    return {name: made[name] for name in ("x", "y", "x_test", "y_test")}
+
+
+@source("digits", keys=("scale",))
+def digits(request: Request) -> Dataset:
+    """1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak), from scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    pixels = (bunch.images[..., None] / 16).astype(np.float32)
+    return assemble({"train": Examples(pixels, bunch.target)}, request.settings, "classification")
+
+
+@source("diabetes", tasks=("regression",), keys=("scale",))
+def diabetes(request: Request) -> Dataset:
+    """Progression of the disease in 442 patients (Efron, Hastie, Johnstone and Tibshirani), from scikit-learn."""
+    from sklearn.datasets import load_diabetes
+
+    x, y = load_diabetes(return_X_y=True, scaled=False)  # Its own scaling is fitted on every row.
+    return assemble({"train": Examples(x, y, "diabetes, row {}".format)}, request.settings, "regression")

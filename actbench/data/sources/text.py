@@ -1,0 +1,62 @@
+"""A text file, modelled one character at a time."""
+
+import numpy as np
+
+from actbench.data.dataset import Dataset, Split, fingerprint
+from actbench.data.memory import check_host
+from actbench.data.sources import Request, source
+from actbench.data.splits import fractions, held_out
+from actbench.data.tasks import UNSCORED, Language
+from actbench.data.windows import TextData, TextDataset
+from actbench.errors import InputError
+
+_BYTES_PER_CHARACTER = 24
+"""At the peak of loading: the text, its code points, their counts' indices, the tokens and the windows."""
+
+
+@source(".txt", tasks=("language",), keys=("encoding",))
+def load(request: Request) -> Dataset:
+    """The splits are consecutive passages: train, then val, then test."""
+    name = request.settings.source
+    if request.settings.target:
+        raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")
+    check_host(name, _BYTES_PER_CHARACTER * request.path.stat().st_size)
+    points = np.frombuffer(request.read_text().encode("utf-32-le"), "<u4")
+    spans, end = {}, len(points)
+    for split, fraction in fractions(request.settings).items():
+        start = end - held_out(len(points), fraction)
+        spans[split], end = (start, end), start
+    counts = np.bincount(points[: max(end, 0)], minlength=int(points.max(initial=0)) + 1)
+    vocabulary = np.flatnonzero(counts)
+    if len(vocabulary) < 2:
+        raise InputError(f"{name} has {len(points):,} characters, and its training part needs two that differ")
+
+    lookup = np.full(len(counts), UNSCORED, np.int16 if len(vocabulary) < 2**15 else np.int32)
+    lookup[vocabulary] = np.arange(len(vocabulary))
+    targets = lookup[points]
+    tokens = np.where(targets == UNSCORED, lookup[counts.argmax()], targets)
+    # A split's first character is predicted from the one before it, so only the file's first is never a target.
+    spans = {"train": (1, end)} | dict(reversed(spans.items()))
+    streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}
+    warnings = []
+    for split, stream in streams.items():
+        unseen = np.flatnonzero(stream.y == UNSCORED)
+        if len(unseen) == len(stream):
+            raise InputError(f"{name}: no character of the {split} text occurs in the training text")
+        if len(unseen):
+            warnings.append(
+                f"{len(unseen):,} of the {len(stream):,} {split} characters, such as "
+                f"{chr(points[spans[split][0] + unseen[0]])!r}, are not in the training text, and are not scored."
+            )
+
+    task = Language(tuple((counts[vocabulary] / end).tolist()))
+    train, test = streams["train"], streams.get("test")
+    return TextDataset(
+        training=TextData(task, train, None, fingerprint(train, streams.get("val"), settings=task)),
+        test=None,
+        test_fingerprint=None if test is None else fingerprint(test),
+        warnings=tuple(warnings),
+        classes=tuple(map(chr, vocabulary)),
+        origins={split: f"characters {start + 1:,} to {end:,}" for split, (start, end) in spans.items()},
+        streams=streams,
+    ).for_context(1)

@@ -1,0 +1,56 @@
+"""Seeded splits, stratified where there are classes."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from actbench.config import DataSettings
+from actbench.errors import InputError
+
+
+def fractions(settings: DataSettings) -> dict[str, float]:
+    """The held-out splits that are wanted. Test is drawn first, so that `val_fraction` does not move it."""
+    both = {"test": settings.test_fraction, "val": settings.val_fraction}
+    return {name: fraction for name, fraction in both.items() if fraction}
+
+
+def held_out(total: int, fraction: float) -> int:
+    """The share rounded up, except for the float error in a product such as 0.07 * 100."""
+    return max(1, math.ceil(round(total * fraction, 6)))
+
+
+def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The rows, in their own order, of `train` and of each wanted split that is not `given`.
+
+    `strata` numbers each row's class from 0. A class keeps at least one training row.
+    """
+    shuffled = np.random.default_rng(settings.split_seed).permutation(len(strata))
+    grouped = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    left = np.bincount(strata)
+    queues = np.split(grouped, np.cumsum(left)[:-1])
+    rows = {}
+    for name, fraction in fractions(settings).items():
+        if name in given:
+            continue
+        count = held_out(len(strata), fraction)
+        if count > (left - 1).sum():
+            raise InputError(
+                f"{settings.source} has too few rows ({len(strata)}) to hold out data.{name}_fraction = {fraction} "
+                "and still train" + (f" on each of its {len(left)} classes" if len(left) > 1 else "")
+            )
+        taken = _apportion(count, left)
+        rows[name] = np.sort(np.concatenate([queue[:n] for queue, n in zip(queues, taken, strict=True)]))
+        queues = [queue[n:] for queue, n in zip(queues, taken, strict=True)]
+        left = left - taken
+    return {"train": np.sort(np.concatenate(queues))} | rows
+
+
+def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:
+    """Share `count` in proportion to `sizes` by largest remainder, and leave one of each."""
+    exact = count * sizes / sizes.sum()
+    taken = np.minimum(exact.astype(int), sizes - 1)
+    while short := count - taken.sum():
+        with_room = np.flatnonzero(taken < sizes - 1)
+        taken[with_room[np.argsort((taken - exact)[with_room], kind="stable")[:short]]] += 1
+    return taken

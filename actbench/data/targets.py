@@ -1,0 +1,130 @@
+"""From labels or numbers, as a source gives them, to a task and its stored targets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from actbench.config import DataSettings
+from actbench.data.scaling import moments
+from actbench.data.tasks import Binary, Classification, Regression, Task
+from actbench.errors import InputError
+
+FEW_VALUES = 20
+"""Whole numbers with at most this many values are classes."""
+_HEAD_RANGES = {"softplus": (0.0, np.inf, "0 or more"), "tanh": (-1.0, 1.0, "-1 to 1")}
+
+Locate = Callable[[int], str]
+"""Names the place of a row's target in the source, for a message."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    task: Task
+    stored: dict[str, np.ndarray]
+    classes: tuple[str, ...] = ()
+
+
+def infer_task(y: np.ndarray, settings: DataSettings) -> str:
+    """The task that these targets mean beyond doubt."""
+    if y.dtype.kind in "Ub":
+        return "classification"
+    if settings.head != "identity" or y.ndim > 1 or (y != np.round(y)).any():
+        return "regression"
+    values = np.unique(y).astype(np.float64)
+    is_numbering = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    if len(values) <= FEW_VALUES and (is_numbering or len(values) <= max(2, len(y) // 2)):
+        return "classification"
+    if is_numbering:
+        raise InputError(
+            f"{settings.source}: the target has every whole number from {values[0]:.0f} to {values[-1]:.0f}, which may "
+            'be classes or amounts. Set data.task to "classification" or "regression".'
+        )
+    return "regression"
+
+
+def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Locate) -> None:
+    """Refuse the first target that the task or its head cannot have."""
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            first = np.unravel_index(wrong.argmax(), wrong.shape)
+            raise InputError(f"{locate(int(first[0]))}: the target {y[first].item()!r} {problem}")
+
+    if task != "regression":
+        if y.ndim > 1:
+            raise InputError(f"{settings.source}: {task} needs one label a row, and the target has shape {y.shape}")
+        if y.dtype.kind == "f":
+            refuse(y != np.round(y), 'is not a whole number, so it is no class. Set data.task to "regression".')
+    elif y.dtype.kind == "U":
+        refuse(np.ones(y.shape, bool), "is text, and regression needs numbers")
+    elif settings.head in _HEAD_RANGES:
+        low, high, span = _HEAD_RANGES[settings.head]
+        mend = 'Rescale the target, or set data.head to "identity".'
+        refuse((y < low) | (y > high), f"is outside the range of the {settings.head} head ({span}). {mend}")
+
+
+def number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels, in an order that ignores case, and each row's index among them."""
+    labels, indices = np.unique(y, return_inverse=True)
+    order = np.argsort(np.strings.lower(labels) if y.dtype.kind == "U" else labels, kind="stable")
+    return labels[order], np.argsort(order)[indices].astype(np.int32)
+
+
+def fit_targets(ys: Mapping[str, np.ndarray], task: str, settings: DataSettings) -> Targets:
+    """Fit classes or scaling on `ys["train"]`, and encode every split with them."""
+    return _fit_numbers(ys, settings) if task == "regression" else _fit_classes(ys, task, settings.source)
+
+
+def _name(label: np.generic) -> str:
+    return str(int(label)) if isinstance(label, np.floating) else str(label)
+
+
+def _fit_classes(ys: Mapping[str, np.ndarray], task: str, source: str) -> Targets:
+    numbered = {split: number_classes(y) for split, y in ys.items()}
+    classes = tuple(_name(label) for label in numbered["train"][0])
+    if len(classes) == 1:
+        raise InputError(f"{source}: the target has only one class, {classes[0]!r}, so there is nothing to learn")
+    if task == "binary" and len(classes) > 2:
+        raise InputError(
+            f'{source}: binary needs two classes, and there are {len(classes)}. Set data.task to "classification".'
+        )
+    index = {name: position for position, name in enumerate(classes)}
+    stored = {}
+    for split, (labels, rows) in numbered.items():
+        names = [_name(label) for label in labels]
+        if unseen := [name for name in names if name not in index]:
+            raise InputError(f"{source}: the {split} split has the class {unseen[0]!r}, which no training row has")
+        if task == "binary" and len(names) == 1:
+            raise InputError(
+                f"{source}: the {split} split has only one class, {names[0]!r}, so its AUC is undefined. "
+                'Hold out more rows, or set data.task to "classification".'
+            )
+        stored[split] = np.array([index[name] for name in names], np.int32)[rows]
+    shares = (np.bincount(stored["train"]) / len(stored["train"])).tolist()
+    return Targets(Binary(shares[1]) if task == "binary" else Classification(tuple(shares)), stored, classes)
+
+
+def _fit_numbers(ys: Mapping[str, np.ndarray], settings: DataSettings) -> Targets:
+    columns = {split: y.reshape(len(y), -1).astype(np.float64) for split, y in ys.items()}
+    train = columns["train"]
+    if (constant := train.min(axis=0) == train.max(axis=0)).any():
+        value = train[0, constant.argmax()]
+        raise InputError(f"{settings.source}: the target is {value:g} in every training row: there is nothing to learn")
+    offset, unit = moments(train)
+    largest = max(np.abs(column).max() for column in columns.values())
+    if largest > 1e15 or np.ptp(train, axis=0).min() < 1e-15:
+        raise InputError(
+            f"{settings.source}: the target reaches {largest:.3g}, and float32 cannot hold the square of errors beyond "
+            "1e15 or below 1e-15. Give it in another unit."
+        )
+    if settings.head == "tanh" or not settings.scale:
+        offset, unit = np.zeros_like(offset), np.ones_like(unit)
+    elif settings.head == "softplus":  # A shift would move targets out of the head's range.
+        offset, unit = np.zeros_like(offset), np.hypot(offset, unit)
+    unit = unit.astype(np.float32)
+    stored = {split: ((column - offset) / unit).astype(np.float32) for split, column in columns.items()}
+    means = stored["train"].mean(axis=0, dtype=np.float64)
+    return Targets(
+        Regression(settings.head, tuple(unit.tolist()), tuple(offset.tolist()), tuple(means.tolist())), stored
+    )
