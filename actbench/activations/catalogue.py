@@ -1,43 +1,330 @@
-"""The built-in activations."""
+"""The built-in activations.
 
+A docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
+derivative as written on paper, which `check` holds against the one that training uses. A function under `with_slopes`
+returns its value, its slope, and its derivative in each knob.
+"""
+
+import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.nn import sigmoid as s
 
-from actbench.activations.definition import Definition, Knob
-from actbench.plugins import Registry
+from actbench.activations.careful import FAR, finite, logistic, magnitude, wide, with_slopes
+from actbench.activations.declare import ACTIVATIONS, declare
+from actbench.activations.definition import Recipe
+from actbench.activations.knobs import Knob
 
-ACTIVATIONS: Registry[Definition] = Registry("activation")
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_ROOT_2PI, _CUBIC = math.sqrt(2 * math.pi), 0.044715
+_POSITIVE = (0, None)
+Function = Callable[..., Array]
+Rule = tuple[Array, ...]
 
 
-def identity(z: jax.Array) -> jax.Array:
+def builtin(revision: int = 1, **declared: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        ACTIVATIONS.builtin[function.__name__] = dataclasses.replace(declare(function, **declared), revision=revision)
+        return function
+
+    return register
+
+
+def alias(name: str, of: str, doc: str, **changes: Any) -> None:
+    ACTIVATIONS.builtin[name] = dataclasses.replace(ACTIVATIONS.builtin[of], name=name, alias_of=of, doc=doc, **changes)
+
+
+@builtin(slope=jnp.ones_like, odd=True, monotonic=True, homogeneous=True)
+def identity(z: Array) -> Array:
+    """z."""
     return z
 
 
-def relu(z: jax.Array) -> jax.Array:
+@builtin(slope=jnp.zeros_like, monotonic=True, bounds=(0, 1), jumps=(0,))
+def step(z: Array) -> Array:
+    """1 if z > 0, else 0.
+
+    Its slope is 0, so no gradient reaches the layers before it.
+    """
+    return jax.lax.stop_gradient(jnp.where(jnp.isnan(z), z, (z > 0).astype(z.dtype)))
+
+
+@builtin(slope=lambda z: s(z) * s(-z), monotonic=True, bounds=(0, 1), slope_bounds=(0, 0.25))
+@with_slopes
+def sigmoid(z: Array) -> Rule:
+    """1 / (1 + e^-z)."""
+    return logistic(z)
+
+
+@builtin(slope=lambda z: jnp.cosh(z) ** -2, odd=True, monotonic=True, bounds=(-1, 1), slope_bounds=(0, 1))
+@with_slopes
+def tanh(z: Array) -> Rule:
+    """2 s(2z) - 1.
+
+    The slope is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
+    """
+    return jnp.tanh(z), 4 * logistic(2 * z)[1]
+
+
+@builtin(slope=lambda z: z > 0, zero_at_zero=True, monotonic=True, homogeneous=True, slope_bounds=(0, 1))
+def relu(z: Array) -> Array:
+    """max(0, z).
+
+    The slope at 0 is 0.
+    """
     return jax.nn.relu(z)
 
 
-def tanh(z: jax.Array) -> jax.Array:
-    return jnp.tanh(z)
+@builtin(slope=lambda z, alpha: jnp.where(z > 0, 1, alpha), homogeneous=True, monotonic=lambda alpha: alpha >= 0)
+@with_slopes
+def leaky_relu(z: Array, alpha: Any = 0.01) -> Rule:
+    """z if z > 0, else alpha z.
+
+    Any alpha.
+    """
+    slope = jnp.where(z > 0, 1, alpha)
+    return slope * z, slope, jnp.where(z > 0, 0, z)
 
 
-def gelu(z: jax.Array) -> jax.Array:
-    return jax.nn.gelu(z, approximate=False)
-
-
-def silu(z: jax.Array) -> jax.Array:
-    return jax.nn.silu(z)
-
-
-def smooth_leaky(z: jax.Array, a: float, tau: float) -> jax.Array:
-    return (a * z + (1 - a) * tau * (jax.nn.softplus(z / tau) - math.log(2))).astype(z.dtype)
-
-
-for _function in (identity, relu, tanh, gelu, silu):
-    ACTIVATIONS.builtin[_function.__name__] = Definition(_function.__name__, _function)
-ACTIVATIONS.builtin["swiglu"] = Definition("swiglu", silu, gated=True)
-ACTIVATIONS.builtin["smooth_leaky"] = Definition(
-    "smooth_leaky", smooth_leaky, {"a": Knob(0.1, 0, 1), "tau": Knob(1.0, 0)}
+alias(
+    "prelu",
+    "leaky_relu",
+    "z if z > 0, else alpha z.\n\nAny alpha, learned from 0.25.",
+    knobs={"alpha": Knob(0.25)},
+    learn=True,
 )
+
+
+def _elu(z: Array, alpha: Any) -> Rule:
+    left = jnp.where(z > 0, 0, z)
+    drop = jnp.expm1(left)
+    return jnp.where(z > 0, z, alpha * drop), jnp.where(z > 0, 1, alpha * jnp.exp(left)), drop
+
+
+@builtin(
+    ranges={"alpha": _POSITIVE},
+    slope=lambda z, alpha: jnp.where(z > 0, 1, alpha * jnp.exp(z)),
+    zero_at_zero=True,
+    monotonic=True,
+    bounds=lambda alpha: (-alpha, math.inf),
+)
+@with_slopes
+def elu(z: Array, alpha: Any = 1.0) -> Rule:
+    """z if z > 0, else alpha (e^z - 1).
+
+    alpha > 0. The slope takes its own exponential, since expm1(z) + 1 loses the tail.
+    """
+    return _elu(z, alpha)
+
+
+@builtin(
+    slope=lambda z: SELU_SCALE * jnp.where(z > 0, 1, SELU_ALPHA * jnp.exp(z)),
+    recipe=Recipe("lecun", alpha_dropout=True),
+    zero_at_zero=True,
+    monotonic=True,
+)
+@with_slopes
+def selu(z: Array) -> Rule:
+    """1.0507 elu(z, alpha=1.6733).
+
+    The constants, kept to double precision, make mean 0 and variance 1 a stable fixed point under LeCun weights.
+    """
+    value, slope, _ = _elu(z, SELU_ALPHA)
+    return SELU_SCALE * value, SELU_SCALE * slope
+
+
+@builtin(ranges={"beta": _POSITIVE}, slope=lambda z, beta: s(beta * z), monotonic=True, slope_bounds=(0, 1))
+@with_slopes
+def softplus(z: Array, beta: Any = 1.0) -> Rule:
+    """log(1 + e^(beta z)) / beta.
+
+    beta > 0. Computed as ReLU plus the excess over it, which needs no threshold.
+    """
+    u = beta * z
+    size = magnitude(u)
+    e = jnp.exp(-size)
+    excess = jnp.log1p(e) * (1 / beta)
+    return jnp.where(u >= 0, z, 0) + excess, logistic(u)[0], -(excess + size * e / (1 + e) / beta) / beta
+
+
+@builtin(slope=lambda z: jax.scipy.stats.norm.cdf(z) + z * jax.scipy.stats.norm.pdf(z), zero_at_zero=True)
+@with_slopes
+def gelu(z: Array) -> Rule:
+    """z Phi(z).
+
+    The exact form. Phi comes from the complementary error function, since 1 + erf loses the left tail.
+    """
+    cdf = jax.lax.erfc(z * -math.sqrt(0.5)) / 2
+    return z * cdf, cdf + z * (jnp.exp(-0.5 * z * z) * (1 / _ROOT_2PI))
+
+
+def _gelu_tanh_slope(z: Array) -> Array:
+    t = jnp.tanh(2 / _ROOT_2PI * (z + _CUBIC * z**3))
+    return (1 + t) / 2 + z * (1 - t**2) * (1 + 3 * _CUBIC * z**2) / _ROOT_2PI
+
+
+@builtin(slope=_gelu_tanh_slope, zero_at_zero=True)
+@with_slopes
+def gelu_tanh(z: Array) -> Rule:
+    """z (1 + tanh(sqrt(2 / pi) (z + 0.044715 z^3))) / 2.
+
+    Computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
+    """
+    near = jnp.clip(z, -FAR, FAR)
+    gate, gate_slope = logistic(4 / _ROOT_2PI * near * (1 + _CUBIC * near**2))
+    return z * gate, gate + gate_slope * (4 / _ROOT_2PI * near * (1 + 3 * _CUBIC * near**2))
+
+
+def _swish(z: Array, beta: Any) -> Rule:
+    gate, gate_slope = logistic(beta * z)
+    return z * gate, gate + beta * (z * gate_slope), z * (z * gate_slope)
+
+
+def _swish_slope(z: Array, beta: float = 1.0) -> Array:
+    return s(beta * z) * (1 + beta * z * s(-beta * z))
+
+
+@builtin(slope=lambda z: _swish_slope(z, 1.702), zero_at_zero=True)
+@with_slopes
+def gelu_sigmoid(z: Array) -> Rule:
+    """z s(1.702 z)."""
+    return _swish(z, 1.702)[:2]
+
+
+@builtin(slope=_swish_slope, zero_at_zero=True)
+@with_slopes
+def silu(z: Array) -> Rule:
+    """z s(z)."""
+    return _swish(z, 1.0)[:2]
+
+
+@builtin(slope=_swish_slope, zero_at_zero=True)
+@with_slopes
+def swish(z: Array, beta: Any = 1.0) -> Rule:
+    """z s(beta z).
+
+    Any beta: 0 gives z / 2, and a large one approaches ReLU.
+    """
+    return _swish(z, beta)
+
+
+def _mish_slope(z: Array) -> Array:
+    t = jnp.tanh(jax.nn.softplus(z))
+    return t + z * (1 - t**2) * s(z)
+
+
+@builtin(slope=_mish_slope, zero_at_zero=True)
+@with_slopes
+def mish(z: Array) -> Rule:
+    """z tanh(softplus(z)).
+
+    With n = e^z (e^z + 2) the gate is n / (n + 2), so one exponential does. Beyond 21 the gate is 1 in every dtype.
+    """
+    near = jnp.minimum(z, 21.0)
+    e = jnp.exp(near)
+    n = e * (e + 2)
+    inverse = 1 / (n + 2)
+    gate = jnp.where(z > 21, 1, n * inverse)
+    return z * gate, gate + near * (4 * e * inverse) * ((e + 1) * inverse)
+
+
+@builtin(
+    ranges={"omega": _POSITIVE},
+    slope=lambda z, omega: omega * jnp.cos(omega * z),
+    recipe=Recipe("siren"),
+    odd=True,
+    bounds=(-1, 1),
+)
+@with_slopes
+def sine(z: Array, omega: Any = 1.0) -> Rule:
+    """sin(omega z).
+
+    omega > 0. SIREN uses 30.
+    """
+    phase = finite(omega * z)
+    return jnp.sin(phase), omega * jnp.cos(phase), z * jnp.cos(phase)
+
+
+@builtin(
+    ranges={"a": (0, 1), "tau": _POSITIVE},
+    slope=lambda z, a, tau: a + (1 - a) * s(z / tau),
+    zero_at_zero=True,
+    monotonic=True,
+    slope_bounds=lambda a: (a, 1),
+)
+@with_slopes
+def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
+    """a z + (1 - a) tau (softplus(z / tau) - log 2).
+
+    0 < a < 1 and tau > 0. A teaching design. The bracket is computed as max(u, 0) + log1p(expm1(-|u|) / 2) for
+    u = z / tau, which does not cancel near 0.
+    """
+    u = z * (1 / tau)
+    size = magnitude(u)
+    e = jnp.exp(-size)
+    dip = jnp.log1p(jnp.expm1(-size) / 2)
+    value = jnp.where(u >= 0, z, a * z) + (1 - a) * tau * dip
+    return (
+        value,
+        a + (1 - a) * logistic(u)[0],
+        jnp.where(u >= 0, 0, z) - tau * dip,
+        (1 - a) * (dip + size * e / (1 + e)),
+    )
+
+
+@builtin(slope=lambda z: 2 * jnp.maximum(z, 0), zero_at_zero=True, monotonic=True)
+@with_slopes
+def relu2(z: Array) -> Rule:
+    """max(0, z)^2."""
+    right = jax.nn.relu(z)
+    return right * right, 2 * right
+
+
+@builtin(slope=lambda z: jnp.where(jnp.abs(z) < 3, (2 * z + 3) / 6, z > 0), zero_at_zero=True)
+@with_slopes
+def hard_swish(z: Array) -> Rule:
+    """z clip(z + 3, 0, 6) / 6."""
+    return z * (jnp.clip(z + 3, 0, 6) / 6), jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) / 3))
+
+
+@builtin(slope=lambda z, alpha: 1 + jnp.sin(2 * alpha * z), zero_at_zero=True, monotonic=True, slope_bounds=(0, 2))
+@with_slopes
+def snake(z: Array, alpha: Any = 1.0) -> Rule:
+    """z + sin^2(alpha z) / alpha.
+
+    Any alpha. At 0 the pole is removable, and the function is z.
+    """
+    phase = finite(alpha * z)
+    sin, cos = jnp.sin(phase), jnp.cos(phase)
+    ratio = jnp.where(alpha == 0, z, sin * (1 / jnp.where(alpha == 0, 1, alpha)))
+    return z + sin * ratio, (sin + cos) ** 2, ratio * (2 * cos * z - ratio)
+
+
+def _softmax_jacobian(z: Array) -> Array:
+    p = jax.nn.softmax(z)
+    return jnp.diag(p) - jnp.outer(p, p)
+
+
+@builtin(kind="vector", slope=_softmax_jacobian, bounds=(0, 1))
+def softmax(z: Array) -> Array:
+    """e^z_i / sum_j e^z_j.
+
+    It acts on the channels together. The largest is the reference of the others, in value and in gradient, so the slope
+    p (1 - p) of a winning channel is the sum of the losers' and does not cancel.
+    """
+    x = z.astype(wide(z))
+    winner = jax.nn.one_hot(jnp.argmax(x, axis=-1), x.shape[-1], dtype=bool)
+    e = jnp.exp(jnp.where(winner & jnp.isfinite(x), 0, x - jnp.where(winner, x, 0).sum(axis=-1, keepdims=True)))
+    return (e / e.sum(axis=-1, keepdims=True)).astype(z.dtype)
+
+
+alias("glu", "sigmoid", "s(x W) * (x V).", gated=True)
+alias("reglu", "relu", "relu(x W) * (x V).", gated=True)
+alias("geglu", "gelu", "gelu(x W) * (x V).", gated=True)
+alias("swiglu", "silu", "silu(x W) * (x V).", gated=True)
+alias("bilinear", "identity", "(x W) * (x V).", gated=True)
