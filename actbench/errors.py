@@ -1,7 +1,8 @@
 """The errors that actbench raises on purpose, each with its exit code."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class ActbenchError(Exception):
@@ -20,10 +21,14 @@ class RunsCrashed(ActbenchError):
     """Some runs raised an exception. All others have finished and are saved."""
 
 
-class Interrupted(ActbenchError):
-    """The work was stopped from outside, and the same command continues it."""
-
-    exit_code = 75
+@contextlib.contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Put the subject, such as a config key or an arm, before the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        named = str(error).startswith(subject) or not subject
+        raise InputError(str(error) if named else f"{subject}: {error}") from error.__cause__
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:

@@ -15,7 +15,12 @@ from types import ModuleType
 
 from actbench.errors import InputError, brief
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent)
+_INSTALLED = [
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(Path(__file__).parent),
+]
 _imported_by_files: set[str] = set()
 
 

@@ -46,6 +46,8 @@ class Arm(Record):
     baseline: bool
     reference: bool = False
     """The model has no site. Its row stands for comparison and gets no verdict."""
+    in_shape: tuple[int, ...] = ()
+    out_dim: int = 0
     width: int | None
     params: int
     flops: int

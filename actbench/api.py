@@ -1,0 +1,109 @@
+"""What can be done to a study, for Python and for the command line. JAX is imported only by what needs it."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from actbench import report
+from actbench.config import load_config
+from actbench.errors import RunsCrashed
+from actbench.records import Manifest
+from actbench.report.frames import Frames
+from actbench.store import StudyFolder
+from actbench.study.backlog import Backlog, backlog
+from actbench.study.progress import Progress
+
+if TYPE_CHECKING:
+    from flax import nnx
+    from ml_collections import ConfigDict
+
+Place = str | os.PathLike[str]
+
+
+class Results(Frames):
+    """A study's tables, as DataFrames, and its trained models."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        self._folder = folder
+        self.study = folder.read()
+        super().__init__(self.study)
+
+    def model(self, run_id: str) -> "nnx.Module":
+        """The selected weights of a swap or tuned run, as a Flax module in evaluation mode."""
+        from actbench.study.restoring import restore_model
+
+        return restore_model(self._folder, self.study, run_id)
+
+
+def load(out: Place) -> Results:
+    """Open a study folder."""
+    return Results(StudyFolder(out))
+
+
+def run(
+    config: "Place | ConfigDict",
+    out: Place,
+    test: bool = False,
+    *,
+    overrides: Iterable[str] = (),
+    progress: Progress | None = None,
+) -> Results:
+    """Run the study of a ConfigDict or a config file in the folder `out`, reusing every run that is there.
+
+    `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
+    """
+    loaded, folder = load_config(config, overrides), StudyFolder(out)
+    from actbench.study.plan import plan_for
+    from actbench.study.stages import run_stages
+
+    try:
+        run_stages(plan_for(folder, loaded), folder, test, progress or Progress())
+    except RunsCrashed:
+        _conclude(folder)
+        raise
+    return _conclude(folder)
+
+
+def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
+    """What `run` would do. Nothing is trained or written."""
+    loaded, folder = load_config(config, overrides), StudyFolder(out)
+    from actbench.study.plan import plan_for
+
+    manifest = plan_for(folder, loaded).manifest
+    return manifest, backlog(folder, manifest)
+
+
+def profile(out: Place, progress: Progress | None = None) -> Results:
+    """Measure every arm's time and memory afresh."""
+    folder = _existing(out)
+    from actbench.study import profiling
+    from actbench.study.plan import reopen
+
+    with folder.lock():
+        profiling.profile(reopen(folder), folder, progress or Progress())
+    return _conclude(folder)
+
+
+def look(out: Place, progress: Progress | None = None) -> Results:
+    """Score a finished study on the test set."""
+    folder = _existing(out)
+    from actbench.study.plan import reopen
+    from actbench.study.testing import take_look
+
+    with folder.lock():
+        reopened = reopen(folder)
+        take_look(reopened, folder, progress or Progress())
+        folder.write_manifest(reopened.manifest, reopened.root)  # The test data may be new.
+    return _conclude(folder)
+
+
+def _existing(out: Place) -> StudyFolder:
+    folder = StudyFolder(out)
+    folder.manifest()
+    return folder
+
+
+def _conclude(folder: StudyFolder) -> Results:
+    results = Results(folder)
+    report.leave_reports(results.study, folder.path)
+    return results

@@ -1,0 +1,43 @@
+"""The `actbench` command."""
+
+import logging
+import os
+import signal
+import sys
+
+from actbench.errors import ActbenchError
+
+INTERRUPTED = 75
+
+
+class _Stopped(BaseException):
+    """Raised by a signal. Typer would turn a KeyboardInterrupt into an exit code of its own."""
+
+
+def main() -> None:
+    """Run the command, and turn what ends it into an exit code."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    # By default JAX takes most of a GPU at once, which would leave none for the processes that measure memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    try:
+        from actbench.cli.app import app
+
+        app()
+    except ActbenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except _Stopped:
+        _exit_interrupted()
+
+
+def _stop(number: int, frame: object) -> None:
+    """The first signal lets the runs in progress save a checkpoint. A second one ends the process at once."""
+    signal.signal(number, lambda *_: _exit_interrupted())
+    raise _Stopped
+
+
+def _exit_interrupted() -> None:
+    os.write(2, b"Interrupted. The same command continues from here.\n")
+    os._exit(INTERRUPTED)

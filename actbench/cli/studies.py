@@ -1,0 +1,84 @@
+"""The commands that plan, train, profile and test a study, and `list`."""
+
+import enum
+import shutil
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from actbench.cli.common import AsJson, ConfigFile, Folder, Out, Overrides, study_folder
+
+if TYPE_CHECKING:
+    from actbench.api import Results
+
+
+class Executor(enum.StrEnum):
+    LOCAL = "local"
+
+
+def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show each arm's size and how many runs are new, without training."""
+    from actbench import api
+    from actbench.report.plan import plan_json, plan_text
+
+    manifest, left = api.plan(config, study_folder(config, out), overrides or ())
+    print((plan_json if as_json else plan_text)(manifest, left.runs, left.reused, left.unknown_runs))
+
+
+def run(
+    config: ConfigFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    test: Annotated[bool, typer.Option("--test", help="Also look at the test set. Every look is counted.")] = False,
+    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+) -> None:
+    """Train what the study folder does not hold yet, and print the verdicts."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    folder = study_folder(config, out)
+    with showing_progress() as progress:
+        results = api.run(config, folder, test, overrides=overrides or (), progress=progress)
+    _print(results)
+    print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
+
+
+def profile(folder: Folder) -> None:
+    """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    with showing_progress() as progress:
+        results = api.profile(folder, progress)
+    _print(results)
+
+
+def test(folder: Folder) -> None:
+    """Score a finished study on the test set. Asking the same question again is the same look."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    with showing_progress() as progress:
+        results = api.look(folder, progress)
+    _print(results)
+
+
+def list_names() -> None:
+    """List the built-in activations, models, data sets and initialisations."""
+    from actbench.report.names import names_text
+    from actbench.study.names import builtin_names
+
+    print(names_text(builtin_names()))
+
+
+def _print(results: "Results") -> None:
+    from actbench.report import render
+
+    print(render(results.study, "text", shutil.get_terminal_size().columns).rstrip("\n"))
+
+
+def register(app: typer.Typer) -> None:
+    for command in (plan, run, profile, test):
+        app.command()(command)
+    app.command("list")(list_names)

@@ -1,0 +1,24 @@
+"""Model families, their initialisation and their budgets."""
+
+from actbench.models import mlp  # noqa: F401  Importing a family registers it.
+from actbench.models.budget import PLAIN, Budget, Match
+from actbench.models.counting import Counts
+from actbench.models.family import MODELS, ModelSpec, model, resolve_model
+from actbench.models.init import choose_rule
+from actbench.models.network import Blueprint, Network, Numbers, Weights
+
+__all__ = [
+    "MODELS",
+    "PLAIN",
+    "Blueprint",
+    "Budget",
+    "Counts",
+    "Match",
+    "ModelSpec",
+    "Network",
+    "Numbers",
+    "Weights",
+    "choose_rule",
+    "model",
+    "resolve_model",
+]

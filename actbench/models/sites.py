@@ -1,0 +1,100 @@
+"""The places in a model where the activation under study is applied."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from actbench.activations import Activation
+
+Observer = Callable[["Site", jax.Array], jax.Array]
+"""Sees a site and its input, and returns the input that the site goes on with."""
+
+_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Show every site that this thread calls to the observer, in the order of the calls."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+class FixedKnob(nnx.Variable):
+    """A knob's value. It is state and not a constant, so that one compiled program serves every value."""
+
+
+class LearnedKnob(nnx.Param):
+    """The unconstrained number behind a learned knob."""
+
+
+class _Static:
+    """Holds an activation in a graph definition, which hashes what it holds."""
+
+    def __init__(self, activation: Activation) -> None:
+        self.activation = activation
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self.activation == other.activation
+
+    def __hash__(self) -> int:
+        return hash(self.activation.definition.name)
+
+    def __repr__(self) -> str:
+        return self.activation.definition.name
+
+
+class Site(nnx.Module):
+    """The activation, or a gated unit's gate, with this site's own knobs. Channels are the last axis."""
+
+    def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int) -> None:
+        self.static = _Static(activation)
+        variables: dict[str, nnx.Variable] = {}
+        for name, value in knobs.items():
+            start = jnp.asarray(value, jnp.float32)
+            if activation.learn:
+                raw = activation.definition.knobs[name].unconstrain(start)
+                variables[name] = LearnedKnob(jnp.full(channels if activation.per_channel else (), raw))
+            else:
+                variables[name] = FixedKnob(start)
+        self.knobs = nnx.data(variables)
+
+    @property
+    def activation(self) -> Activation:
+        return self.static.activation
+
+    def knob_values(self) -> dict[str, jax.Array]:
+        """The knobs that are state, as the activation takes them."""
+        ranges = self.activation.definition.knobs
+        return {
+            name: ranges[name].constrain(knob[...]) if self.activation.learn else knob[...]
+            for name, knob in self.knobs.items()
+        }
+
+    def function(self, z: jax.Array) -> jax.Array:
+        """The activation at this site's knobs, unobserved."""
+        return self.activation(z, **self.knob_values()).astype(z.dtype)
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        observer = _observer.get()
+        return self.function(observer(self, z) if observer else z)
+
+
+class Unit(nnx.Module):
+    """A projection and its activation: f(gate(x)), times value(x) if the activation is gated."""
+
+    def __init__(self, gate: nnx.Module, site: Site, value: nnx.Module | None) -> None:
+        self.gate = gate
+        self.site = site
+        self.value = nnx.data(value)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activated = self.site(self.gate(x))
+        return activated if self.value is None else activated * self.value(x)

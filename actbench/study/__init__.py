@@ -1,0 +1,1 @@
+"""A study from end to end: its plan, its stages, and what runs them."""

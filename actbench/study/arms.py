@@ -1,0 +1,176 @@
+"""One model's arms: sized to its budget, with the keys that name their runs."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from actbench.activations import Activation, sample_shape
+from actbench.config import TrainSettings
+from actbench.data import Dataset
+from actbench.errors import InputError, brief, concerning
+from actbench.models import PLAIN, Blueprint, Budget, Match, ModelSpec, Numbers, choose_rule
+from actbench.records import Arm, Trial, digest
+from actbench.study.contenders import Contender, trial_points
+from actbench.study.variants import Variant
+from actbench.training import device, packing
+from actbench.training.workload import REVISION, Job, Workload
+
+_NO_ACTIVATION = Contender("none", PLAIN, baseline=False, ranges={})
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    record: Arm
+    dataset: Dataset
+    setups: dict[str, tuple[Workload, Numbers]]
+    """By trial key. Trials share one workload, unless they differ in what must be a constant of the program."""
+
+    def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
+        workload, numbers = self.setups[trial.key]
+        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, numbers, reported)
+
+
+class ArmPlanner:
+    """Plans the arms of one model in one variant."""
+
+    def __init__(self, variant: Variant, index: int, model: ModelSpec, dataset: Dataset) -> None:
+        self._variant = variant
+        self._index = index
+        self._text = variant.settings.models[index]
+        self._dataset = dataset.for_context(model.arguments.get("context"))
+        data, train = self._dataset.training, variant.settings.train
+        self._rule = model.init or variant.settings.init
+        rule, _ = choose_rule(self._rule, PLAIN)
+        self._written = Blueprint(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
+        x, y = (jax.ShapeDtypeStruct((train.batch_size, *a.shape[1:]), a.dtype) for a in (data.sample.x, data.sample.y))
+        with self._blame(self._text):
+            self._budget = Budget(self._written, jax.eval_shape(data.inputs, x), train.steps, variant.settings.budget)
+            found, wanted = self._budget.reference.out_shape, data.task.constant_outputs(data.sample.y[:1]).shape[1:]
+            if found != (y.shape[0], *wanted):
+                raise InputError(
+                    f"it does not suit this data: its output has shape {found}, not {(y.shape[0], *wanted)}"
+                )
+            if model.family.has_sites and not self._budget.reference.sites:
+                raise InputError("no site was found: the model never uses `act`, so swapping would change nothing")
+
+    def arms(self, contenders: list[Contender]) -> list[PlannedArm]:
+        arms = []
+        for contender in contenders if self._written.model.family.has_sites else [_NO_ACTIVATION]:
+            with self._blame(f"{contender.text} in {self._text}"):
+                arms.append(self._arm(contender))
+        return arms
+
+    def _arm(self, contender: Contender) -> PlannedArm:
+        settings, activation = self._variant.settings, contender.activation
+        rule, note = choose_rule(self._rule, activation)
+        match = self._budget.match(dataclasses.replace(self._written, activation=activation, init=rule))
+        shared = Workload(
+            match.blueprint, match.counts, self._dataset.training, _stretched(settings.train, match.steps)
+        )
+        if (needed := packing.least_bytes(shared)) > device.memory_bytes():
+            raise InputError(
+                f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
+            )
+        setups = {}
+
+        def trial(rate: float, knobs: dict[str, float]) -> Trial:
+            tuned = activation.with_knobs(knobs) if knobs else activation
+            workload = self._workload_at(shared, tuned)
+            key = digest({**_identity(workload, tuned), "learning_rate": rate})
+            setups[key] = (workload, workload.blueprint.numbers(tuned))
+            return Trial(key=key, learning_rate=rate, knobs=knobs)
+
+        swap = trial(settings.train.learning_rate, {})
+        trials = tuple(trial(*point) for point in trial_points(contender, settings.tune))
+        return PlannedArm(self._record(contender, match, shared, swap, trials, note), self._dataset, setups)
+
+    def _workload_at(self, shared: Workload, tuned: Activation) -> Workload:
+        blueprint = shared.blueprint
+        if tuned is blueprint.activation:
+            return shared
+        rule, _ = choose_rule(self._rule, tuned)
+        if blueprint.traced_knobs and rule == blueprint.init:
+            return shared
+        return dataclasses.replace(shared, blueprint=dataclasses.replace(blueprint, activation=tuned, init=rule))
+
+    def _record(
+        self, contender: Contender, match: Match, workload: Workload, swap: Trial, trials: tuple, note: str | None
+    ) -> Arm:
+        blueprint, is_reference = match.blueprint, contender is _NO_ACTIVATION
+        notes = [note] if note else []
+        if contender.activation.definition.recipe.alpha_dropout and blueprint.model.arguments.get("dropout"):
+            notes.append("own recipe: alpha dropout")
+        return Arm(
+            ablation=self._variant.name,
+            model=self._text,
+            activation=contender.text,
+            model_index=self._index,
+            model_key=model_key(self._written.model),
+            activation_key=contender.key,
+            cost_key=digest(_identity(workload, contender.activation)),
+            baseline=contender.baseline,
+            reference=is_reference,
+            in_shape=blueprint.in_shape,
+            out_dim=blueprint.out_dim,
+            width=blueprint.model.width,
+            params=match.counts.params,
+            flops=match.counts.flops,
+            mismatch=match.mismatch,
+            params_mismatch=match.params_mismatch,
+            flops_mismatch=match.flops_mismatch,
+            steps=match.steps,
+            init=blueprint.init,
+            notes=tuple(notes),
+            swap=swap,
+            trials=trials,
+            shape=None if is_reference else sample_shape(contender.activation),
+        )
+
+    @contextlib.contextmanager
+    def _blame(self, subject: str) -> Iterator[None]:
+        """Whatever a user's model raises while it is traced is bad input."""
+        source = self._written.model.family.source
+        with concerning(subject):
+            try:
+                yield
+            except InputError:
+                raise
+            except Exception as error:
+                if source is None:
+                    raise
+                lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source.file]
+                place = f"{source.file}, line {lines[-1]}: " if lines else ""
+                raise InputError(f"{place}{brief(error)}") from error
+
+
+def model_key(model: ModelSpec) -> str:
+    return digest([model.identity, model.init])
+
+
+def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
+    """All that decides a run's result, except for its learning rate and seed."""
+    return {
+        "revision": REVISION,
+        "model": workload.blueprint.model.identity,
+        "activation": activation.identity,
+        "init": workload.blueprint.init,
+        "train": workload.train.model_dump(exclude_defaults=True, exclude={"learning_rate", "checkpoint_seconds"}),
+        "data": workload.data.fingerprint,
+    }
+
+
+def _stretched(train: TrainSettings, steps: int) -> TrainSettings:
+    """The same schedule, and as many evaluations to select from, over another number of steps."""
+    if steps == train.steps:
+        return train
+    changes = {"steps": steps}
+    if train.warmup_steps:
+        changes["warmup_steps"] = train.warmup_steps * steps // train.steps
+    if train.eval_every:
+        changes["eval_every"] = -(-train.eval_every * steps // train.steps)
+    return train.model_copy(update=changes)

@@ -1,0 +1,101 @@
+"""Training a list of runs on this machine, and writing their records."""
+
+import concurrent.futures
+import itertools
+import threading
+from collections.abc import Iterable
+
+from actbench.errors import ActbenchError, brief
+from actbench.records import Manifest, RunRecord, digest
+from actbench.store import StudyFolder
+from actbench.study.progress import Progress
+from actbench.training import device, packing
+from actbench.training.checkpoints import Checkpoints
+from actbench.training.loop import Outcome, Pack, train
+from actbench.training.probes import Prober
+from actbench.training.program import Program
+from actbench.training.workload import Job, Workload
+
+
+class LocalExecutor:
+    """Trains packs on a pool of threads. Its programs outlive a call, so a later stage compiles nothing."""
+
+    def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._progress = progress
+        self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
+        self._stop = threading.Event()
+
+    def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
+        """On KeyboardInterrupt, the runs in progress save a checkpoint before it is raised again."""
+        groups: dict[Workload, list[Job]] = {}
+        for workload, job in work:
+            groups.setdefault(workload, []).append(job)
+        # Arms take turns, so that several compile at once and a partial study is balanced.
+        turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
+        packs = [pack for turn in turns for pack in turn if pack]
+        pool = concurrent.futures.ThreadPoolExecutor(packing.workers(list(groups), self._manifest.settings.execution))
+        try:
+            for future in concurrent.futures.as_completed([pool.submit(self._train, pack) for pack in packs]):
+                future.result()
+        except BaseException:
+            self._stop.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _packs(self, workload: Workload, jobs: list[Job]) -> list[Pack]:
+        settings = self._manifest.settings
+        if workload not in self._programs:
+            # The size follows from the config and not from what is left to do, so a resumed study stacks alike.
+            most_runs = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
+            program = Program(workload, packing.stack_size(workload, most_runs, settings.execution))
+            self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
+        program, prober = self._programs[workload]
+        return [
+            Pack(program, jobs[start : start + program.lanes], self._manifest.data.constant_val, prober)
+            for start in range(0, len(jobs), program.lanes)
+        ]
+
+    def _train(self, pack: Pack) -> None:
+        if self._stop.is_set():
+            return
+        program, reached = pack.program, 0
+        checkpoints = Checkpoints(
+            self._folder.checkpoints / digest([[job.id for job in pack.jobs], program.stack_size])
+        )
+
+        def on_step(step: int) -> None:
+            nonlocal reached
+            self._progress.advance(0, (step - reached) * len(pack.jobs))
+            reached = step
+
+        try:
+            outcomes = train(pack, checkpoints, self._stop, on_step)
+            if outcomes is None:
+                return
+        except Exception as error:
+            outcomes = [Outcome(_crash(program, job, error), None) for job in pack.jobs]
+        try:
+            for outcome in outcomes:
+                self._folder.write_run(outcome.record, outcome.weights)
+        except OSError as error:
+            raise ActbenchError(
+                f"cannot write to {self._folder.path}: {error.strerror}. Mend that, and the same command continues."
+            ) from None
+        if outcomes[0].record.status != "crashed":
+            checkpoints.delete()
+        on_step(program.workload.train.steps)
+        self._progress.advance(len(pack.jobs), 0)
+
+
+def _crash(program: Program, job: Job, error: Exception) -> RunRecord:
+    return RunRecord(
+        id=job.id,
+        status="crashed",
+        seed=job.seed,
+        learning_rate=job.learning_rate,
+        environment=device.environment(program.workload.train.dtype, program.stack_size),
+        error=brief(error),
+    )

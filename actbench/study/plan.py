@@ -1,0 +1,160 @@
+"""From settings to a plan. Every check of the input happens here, before anything is written or trained."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from actbench.activations import vet
+from actbench.config import Config, Settings
+from actbench.data import Dataset, load_dataset
+from actbench.errors import InputError, concerning, unknown
+from actbench.models import ModelSpec, resolve_model
+from actbench.plugins import load_plugins
+from actbench.records import Arm, DataSummary, Manifest
+from actbench.store import StudyFolder
+from actbench.study.arms import ArmPlanner, PlannedArm, model_key
+from actbench.study.contenders import Contender, contenders
+from actbench.study.variants import Variant, variants
+from actbench.training.compiling import use_compilation_cache
+from actbench.training.evaluation import constant_columns, scores_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    manifest: Manifest
+    arms: tuple[PlannedArm, ...]
+    """In the order of the manifest's."""
+    root: Path
+
+
+def make_plan(config: Config) -> Plan:
+    use_compilation_cache()
+    settings = config.settings
+    load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
+    # Names are checked before the data is read, so that a typing error shows at once.
+    entrants = contenders(settings)
+    models = [(variant, _models(variant)) for variant in variants(settings)]
+    warnings = [warning for contender in entrants for warning in vet(contender.activation)]
+    dataset = load_dataset(settings.data, config.root)
+    arms: list[PlannedArm] = []
+    for variant, specs in models:
+        with concerning(f"ablations[{variant.name!r}]" if variant.name else ""):
+            for index, spec in enumerate(specs):
+                arms += ArmPlanner(variant, index, spec, dataset).arms(entrants)
+            _check_against_data(variant.settings, arms[-1].dataset)
+        warnings += _recipe_warnings(variant, specs, entrants)
+    records = tuple(arm.record for arm in arms)
+    manifest = Manifest(
+        settings=settings,
+        data=_summary(settings, arms[0].dataset),
+        arms=records,
+        warnings=tuple(dict.fromkeys([*dataset.warnings, *warnings, *_idle_ablations(records)])),
+    )
+    return Plan(manifest, tuple(arms), config.root)
+
+
+def plan_for(folder: StudyFolder, config: Config) -> Plan:
+    """The plan of a config whose runs go into this folder."""
+    folder.check_usable()
+    plan = make_plan(config)
+    if folder.exists():
+        _check_same_functions(folder.manifest(), plan.manifest)
+    return plan
+
+
+def reopen(folder: StudyFolder) -> Plan:
+    """The plan of the folder's latest config, whose plugins and training data must be as they were."""
+    manifest, errors = folder.manifest(), []
+    for root in dict.fromkeys(folder.roots()):
+        try:
+            plan = plan_for(folder, Config(manifest.settings, root))
+        except InputError as error:
+            errors.append(error)
+            continue
+        if [arm.swap.key for arm in plan.manifest.arms] == [arm.swap.key for arm in manifest.arms]:
+            return plan
+        changed = (
+            "the training data" if plan.manifest.data.fingerprint != manifest.data.fingerprint else "an arm's code"
+        )
+        errors.insert(0, InputError(f"{changed} has changed since {folder.path} was trained. Run its config again."))
+    raise errors[0]
+
+
+def _models(variant: Variant) -> list[ModelSpec]:
+    found: dict[str, tuple[str, ModelSpec]] = {}
+    for text in variant.settings.models:
+        with concerning(f"ablations[{variant.name!r}]: {text}" if variant.name else f"models: {text}"):
+            spec = resolve_model(text, variant.model_changes)
+        if (key := model_key(spec)) in found:
+            raise InputError(f"models has a duplicate: {found[key][0]!r} and {text!r} are the same model")
+        found[key] = (text, spec)
+    return [spec for _, spec in found.values()]
+
+
+def _check_against_data(settings: Settings, dataset: Dataset) -> None:
+    data = dataset.training
+    for key, metric in (
+        ("decision.metric", settings.decision.metric),
+        ("train.select_metric", settings.train.select_metric),
+    ):
+        if metric is not None and metric not in data.task.metrics:
+            raise InputError(f"{key}: {unknown(f'{data.task.name} metric', metric, data.task.metrics)}")
+    if data.val is None and (settings.tune.learning_rates or settings.train.select == "best"):
+        raise InputError(
+            "there is no validation split to select on. Set data.val_fraction above 0, "
+            "or empty tune.learning_rates and set train.select='last'."
+        )
+    data.check_augment(settings.train.augment)
+
+
+def _summary(settings: Settings, dataset: Dataset) -> DataSummary:
+    data = dataset.training
+    return DataSummary(
+        source=settings.data.source,
+        task=data.task.name,
+        metrics=data.task.metrics,
+        n_train=len(data.train),
+        n_val=len(data.val or ()),
+        n_test=len(dataset.test or ()),
+        fingerprint=data.fingerprint,
+        test_fingerprint=dataset.test_fingerprint,
+        constant_val=scores_of(data.task, constant_columns(data.task, data.val)) if data.val else None,
+    )
+
+
+def _recipe_warnings(variant: Variant, models: list[ModelSpec], entrants: list[Contender]) -> Iterator[str]:
+    """An activation that asks for alpha dropout normalises itself, which holds in a plain dense stack only."""
+    for contender in entrants:
+        for text, model in zip(variant.settings.models, models, strict=True):
+            is_plain = model.family.name == "mlp" and model.arguments.get("norm") in (None, "none")
+            is_plain = is_plain and not model.arguments.get("skip") and not contender.activation.gated
+            if contender.activation.definition.recipe.alpha_dropout and model.family.has_sites and not is_plain:
+                yield (
+                    f"{contender.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
+                    "stack of dense layers, without gates, skips or normalisation layers."
+                )
+
+
+def _idle_ablations(arms: tuple[Arm, ...]) -> Iterator[str]:
+    keys: dict[str | None, set[str]] = {}
+    for arm in arms:
+        keys.setdefault(arm.ablation, set()).update(trial.key for trial in (arm.swap, *arm.trials))
+    for name in keys:
+        if name is not None and keys[name] == keys[None]:
+            yield f"The ablation {name!r} changes nothing: its runs are the study's own."
+
+
+def _check_same_functions(before: Manifest, now: Manifest) -> None:
+    """A plugin can depend on more than its source, such as a file that it reads. Its curve gives that away."""
+    shapes = {arm.activation_key: arm.shape for arm in before.arms}
+    for arm in now.arms:
+        old, new = shapes.get(arm.activation_key), arm.shape
+        if old and new and old.z == new.z:
+            was, is_now = (np.array([*shape.value, *shape.slope], float) for shape in (old, new))
+            if not np.allclose(was, is_now, rtol=1e-3, atol=1e-5, equal_nan=True):
+                raise InputError(
+                    f"{arm.activation} computes other values than when this folder's runs were trained, though its "
+                    "source is the same. Edit its definition, even a comment in it, so that it trains afresh."
+                )

@@ -1,0 +1,39 @@
+"""A reported run's selected weights, as a Flax module. It needs the study's plugins, and not its data."""
+
+from pathlib import Path
+
+from flax import nnx
+
+from actbench.analysis.selection import finished, stage_runs
+from actbench.errors import InputError
+from actbench.models import PLAIN, Blueprint, Network, resolve_model
+from actbench.plugins import load_plugins
+from actbench.records import Study
+from actbench.store import StudyFolder
+from actbench.study.arms import model_key
+from actbench.study.contenders import contenders
+from actbench.study.variants import variants
+
+
+def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
+    run = next((run for run in stage_runs(study) if run.id == run_id), None)
+    record = finished(study, run_id)
+    if run is None:
+        raise InputError(f"{folder.path} has no run {run_id!r} in its latest config")
+    if run.stage == "tune" or record is None or record.status != "done":
+        raise InputError(f"run {run_id} has no weights: only finished runs of the swap and tuned stages keep theirs")
+    settings, arm = study.manifest.settings, run.arm
+    plugins = [Path(name).expanduser() for name in settings.plugins]
+    roots = folder.roots()
+    root = next((root for root in roots if all((root / plugin).is_file() for plugin in plugins)), roots[0])
+    load_plugins(root / plugin for plugin in plugins)
+
+    variant = next(variant for variant in variants(settings) if variant.name == arm.ablation)
+    model = resolve_model(arm.model, variant.model_changes)
+    contender = next((c for c in contenders(settings) if c.text == arm.activation), None)
+    if model_key(model) != arm.model_key or (contender and contender.key != arm.activation_key):
+        raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
+    activation = contender.activation.with_knobs(run.trial.knobs) if contender else PLAIN
+    sized = model if arm.width is None else model.with_width(arm.width)
+    network = Network(Blueprint(sized, activation, arm.init, arm.in_shape, arm.out_dim))
+    return network.module(network.from_named(folder.weights(run_id)))

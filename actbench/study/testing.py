@@ -1,0 +1,60 @@
+"""The test stage: the only code that hands test examples to a model."""
+
+import datetime
+
+import jax
+
+from actbench.analysis.selection import current_look, stage_runs
+from actbench.errors import InputError
+from actbench.models import Network
+from actbench.records import TestRecord
+from actbench.store import StudyFolder
+from actbench.study.backlog import backlog
+from actbench.study.plan import Plan
+from actbench.study.progress import Progress
+from actbench.training.evaluation import Evaluator, constant_columns, scores_of
+from actbench.training.workload import Workload
+
+
+def require_test_split(plan: Plan) -> None:
+    if plan.manifest.data.test_fingerprint is None:
+        raise InputError("this study has no test split. Give the data one, or set data.test_fraction above 0.")
+
+
+def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+    """Score the selected weights of every reported run. The ledger is written first, so that no look goes uncounted."""
+    require_test_split(plan)
+    left = backlog(folder, plan.manifest)
+    if left.runs:
+        raise InputError(
+            f"{folder.path} is incomplete: up to {left.runs} runs are still to train. "
+            "Run its config to the end before you look at the test set."
+        )
+    progress.stage("test")
+    study, look = left.study, current_look(left.study)
+    assert look is not None
+    planned = {id(arm.record): arm for arm in plan.arms}
+    task = plan.arms[0].dataset.training.task
+    constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
+    constants = {key: constant_columns(task, dataset.test) for key, dataset in constant.items() if dataset.test}
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    folder.add_look(look.model_copy(update={"time": now, "constant": scores_of(task, next(iter(constants.values())))}))
+
+    fingerprint = look.test_fingerprint
+    evaluators: dict[Workload, tuple[Network, Evaluator]] = {}
+    for run in stage_runs(study):
+        if run.stage == "tune" or (folder.test(fingerprint, run.id) and folder.test_examples(fingerprint, run.id)):
+            continue
+        arm = planned[id(run.arm)]
+        columns, diverged = constants[id(arm.dataset)], True
+        if study.runs[run.id].status == "done" and arm.dataset.test:
+            workload, _ = arm.setups[run.trial.key]
+            if workload not in evaluators:
+                network = Network(workload.blueprint)
+                evaluators[workload] = (network, Evaluator(workload, network, stacked=False))
+            network, evaluate = evaluators[workload]
+            weights = jax.tree.map(lambda array: array[None], network.from_named(folder.weights(run.id)))
+            evaluation = evaluate(weights, arm.dataset.test)
+            if evaluation.finite[0]:
+                columns, diverged = {name: column[0] for name, column in evaluation.columns.items()}, False
+        folder.write_test(fingerprint, run.id, TestRecord(scores=scores_of(task, columns), diverged=diverged), columns)

@@ -1,0 +1,1 @@
+"""Training, evaluation, checkpoints and cost. Nothing here knows about stages."""

@@ -1,0 +1,124 @@
+"""The training loop of one pack: a single run, or a stack of runs that share a program."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from actbench.metrics import summarise
+from actbench.records import Probes, RunRecord, Scores
+from actbench.training import device
+from actbench.training.batches import BatchOrder
+from actbench.training.checkpoints import Checkpoints
+from actbench.training.history import History
+from actbench.training.probes import Prober
+from actbench.training.program import Program
+from actbench.training.step import State
+from actbench.training.workload import Job
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: RunRecord
+    weights: dict[str, np.ndarray] | None
+    """The selected weights by name, for a reported run that did not diverge."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    program: Program
+    jobs: Sequence[Job]
+    constant_val: Scores | None = None
+    """What a diverged run scores."""
+    prober: Prober | None = None
+
+    @property
+    def lanes(self) -> list[Job]:
+        """The jobs, with the last repeated to fill the stack: a smaller stack would compile again."""
+        return [*self.jobs, *[self.jobs[-1]] * (self.program.lanes - len(self.jobs))]
+
+
+def train(
+    pack: Pack, checkpoints: Checkpoints, stop: threading.Event, on_step: Callable[[int], None]
+) -> list[Outcome] | None:
+    """Train from the latest checkpoint to the end. If `stop` is set first, save a checkpoint and return None."""
+    program, jobs = pack.program, pack.lanes
+    settings, examples = program.workload.train, program.workload.data.n_train
+    orders = {job.seed: BatchOrder(examples, settings.batch_size, job.seed, settings.shuffle) for job in jobs}
+
+    def batches(start: int) -> np.ndarray:
+        """The next chunk's rows. A chunk never passes an evaluation."""
+        to_evaluation = settings.eval_interval - start % settings.eval_interval
+        steps = min(program.chunk_steps, to_evaluation, settings.steps - start)
+        by_seed = {seed: order.indices(start, steps) for seed, order in orders.items()}
+        return np.stack([by_seed[job.seed] for job in jobs])
+
+    state = program.init(jobs)
+    history = History.start(program, state)
+    step, (state, history) = checkpoints.restore((state, history)) or (0, (state, history))
+    saved_at = time.monotonic()
+    indices = batches(step)
+    while history.alive.any():
+        state = program.chunk(state, *program.chunk_arguments(indices, step))
+        step += indices.shape[1]
+        if step < settings.steps:
+            indices = batches(step)  # while the device is busy
+        history.note_chunk(program, state, step)
+        on_step(step)
+        if step == settings.steps or not history.alive.any():
+            break
+        stopping = stop.is_set()
+        if stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds:
+            checkpoints.save(step, (state, history))
+            saved_at = time.monotonic()
+        if stopping:
+            return None
+    return _outcomes(pack, state, history)
+
+
+def _outcomes(pack: Pack, state: State, history: History) -> list[Outcome]:
+    program = pack.program
+    final = program.evaluate(state.weights, program.workload.data.sample)
+    final_loss = np.where(final.finite, summarise(final.columns, ["loss"])["loss"], np.nan)
+    history.note_final_loss(final_loss)
+    watch = jax.device_get(state.watch)
+    probes = _probes(pack, state)
+    outcomes = []
+    for lane, job in enumerate(pack.jobs):
+        done, selected = history.alive[lane], history.selected[lane]
+        record = RunRecord(
+            id=job.id,
+            status="done" if done else "diverged",
+            seed=job.seed,
+            learning_rate=job.learning_rate,
+            environment=device.environment(program.workload.train.dtype, program.stack_size),
+            val=history.scores(lane, selected) if done else pack.constant_val,
+            initial_val=history.scores(lane, 0),
+            initial_loss=_if_finite(history.initial_loss[lane]),
+            final_loss=_if_finite(final_loss[lane]) if watch.good_steps[lane] == history.steps[-1] else None,
+            selected_step=int(history.steps[selected]) if done else None,
+            diverged_step=None if done else int(history.diverged_step[lane]),
+            max_grad_norm=float(watch.max_grad_norm[lane]) if watch.good_steps[lane] else None,
+            spikes=int(watch.spikes[lane]),
+            curves=history.curves(lane),
+            outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
+            probes=probes[lane] if job.reported else None,
+        )
+        weights = jax.tree.map(lambda array, lane=lane: array[lane, ...], history.weights)
+        outcomes.append(Outcome(record, program.network.named(weights) if done and job.reported else None))
+    return outcomes
+
+
+def _probes(pack: Pack, state: State) -> Sequence[Probes | None]:
+    if pack.prober is None or not any(job.reported for job in pack.jobs):
+        return [None] * len(pack.jobs)
+    initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(state.weights)
+    return [Probes(initial=before, final=after) for before, after in zip(initial, final, strict=True)]
+
+
+def _if_finite(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

@@ -1,0 +1,86 @@
+"""One run's training step, as pure functions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from actbench.models import Network, Numbers, Weights
+from actbench.records import SPIKE_FACTOR
+from actbench.training.optimizer import optimizer
+from actbench.training.workload import Workload
+
+_MEMORY = 0.95
+"""Of the running mean that a spike is measured against."""
+
+
+class Watch(NamedTuple):
+    """What a run notices about its own stability. It covers the steps before the first that was not finite."""
+
+    good_steps: jax.Array
+    max_grad_norm: jax.Array
+    spikes: jax.Array
+    first_loss: jax.Array
+    running_loss: jax.Array
+    loss_sum: jax.Array
+    """Since the last evaluation."""
+
+
+class State(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+    learning_rate: jax.Array
+    augment_key: jax.Array
+    watch: Watch
+
+
+def init_state(workload: Workload, network: Network, seed: jax.Array, rate: jax.Array, numbers: Numbers) -> State:
+    model_key, augment_key = jax.random.split(jax.random.key(seed))
+    weights = network.init(model_key, numbers)
+    whole, real = jnp.int32(0), jnp.float32(0)
+    return State(
+        weights,
+        optimizer(workload.train, rate).init(weights.params),
+        rate,
+        jax.random.key_data(augment_key),
+        Watch(whole, real, whole, real, real, real),
+    )
+
+
+def train_step(
+    workload: Workload, network: Network, state: State, step: jax.Array, x: jax.Array, y: jax.Array
+) -> State:
+    """Update on one batch. An update that is not finite is applied like any other: skipping it would hide it."""
+    train, data = workload.train, workload.data
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if train.augment else None
+    inputs = data.inputs(x, train.augment, key)
+
+    def loss_of(params: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        outputs, rest = network.apply(Weights(params, state.weights.state), inputs, train=True)
+        return data.task.loss(outputs, y), rest
+
+    params = state.weights.params
+    (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+    decayed = params if train.decay_all else jnp.where(jnp.arange(network.size) < network.decayed_size, params, 0)
+    updates, moments = optimizer(train, state.learning_rate).update(grads, state.optimizer, decayed)
+    return state._replace(
+        weights=Weights(optax.apply_updates(params, updates), rest),
+        optimizer=moments,
+        watch=_watch(state.watch, step, loss, optax.tree.norm(grads)),
+    )
+
+
+def _watch(watch: Watch, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> Watch:
+    first = jnp.where(step == 0, loss, watch.first_loss)
+    running = jnp.where(step == 0, loss, watch.running_loss)
+    updated = Watch(
+        good_steps=watch.good_steps + 1,
+        max_grad_norm=jnp.maximum(watch.max_grad_norm, grad_norm),
+        spikes=watch.spikes + (loss > jnp.maximum(SPIKE_FACTOR * running, first / 10)),
+        first_loss=first,
+        running_loss=_MEMORY * running + (1 - _MEMORY) * loss,
+        loss_sum=watch.loss_sum + loss,
+    )
+    healthy = (watch.good_steps == step) & jnp.isfinite(loss + grad_norm)
+    return jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, watch)
