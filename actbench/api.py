@@ -25,8 +25,7 @@ class Results(Frames):
 
     def __init__(self, folder: StudyFolder) -> None:
         self._folder = folder
-        self.study = folder.read()
-        super().__init__(self.study)
+        super().__init__(folder.read())
 
     def model(self, run_id: str) -> "nnx.Module":
         """The selected weights of a swap or tuned run, as a Flax module in evaluation mode."""

@@ -3,6 +3,7 @@
 import enum
 import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,7 +24,8 @@ def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_js
     from actbench.report.plan import plan_json, plan_text
 
     manifest, left = api.plan(config, study_folder(config, out), overrides or ())
-    print((plan_json if as_json else plan_text)(manifest, left.runs, left.reused, left.unknown_runs))
+    runs = (left.runs, left.reused, left.unknown_runs)
+    print(plan_json(manifest, *runs) if as_json else plan_text(manifest, *runs, _columns()))
 
 
 def run(
@@ -64,18 +66,28 @@ def test(folder: Folder) -> None:
     _print(results)
 
 
-def list_names() -> None:
-    """List the built-in activations, models, data sets and initialisations."""
-    from actbench.report.names import names_text
-    from actbench.study.names import builtin_names
+def list_names(
+    plugins: Annotated[
+        list[Path] | None, typer.Option("--plugin", metavar="FILE", help="Add a plugin's names.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the activations, models, data sources and initialisations."""
+    from actbench.report.names import names_json, names_text
+    from actbench.study.names import known_names
 
-    print(names_text(builtin_names()))
+    names = known_names(plugins or ())
+    print(names_json(names) if as_json else names_text(names, _columns()))
+
+
+def _columns() -> int:
+    return shutil.get_terminal_size().columns
 
 
 def _print(results: "Results") -> None:
     from actbench.report import render
 
-    print(render(results.study, "text", shutil.get_terminal_size().columns).rstrip("\n"))
+    print(render(results.study, "text", _columns()).rstrip("\n"))
 
 
 def register(app: typer.Typer) -> None:

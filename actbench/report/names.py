@@ -1,0 +1,25 @@
+"""What `list` prints."""
+
+import json
+from collections.abc import Mapping
+
+from actbench.report import terminal
+
+Names = Mapping[str, Mapping[str, str]]
+"""By kind, each name with a line about it."""
+
+
+def names_json(names: Names) -> str:
+    return json.dumps(names, indent=2)
+
+
+def names_text(names: Names, width: int) -> str:
+    sections = []
+    for kind, entries in names.items():
+        column = max(map(len, entries)) + 4
+        lines = [
+            terminal.paragraph(f"  {name}".ljust(column) + about, width, " " * column)
+            for name, about in entries.items()
+        ]
+        sections.append("\n".join([kind.capitalize(), *lines]))
+    return "\n\n".join(sections)

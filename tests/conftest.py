@@ -1,0 +1,24 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_configure(config):
+    # Workers and subprocesses inherit the variables, so one run shares one cache and leaves the user's alone.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "ACTBENCH_CACHE" not in os.environ:
+        cache = os.environ["ACTBENCH_CACHE"] = tempfile.mkdtemp(prefix="actbench-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: give --slow to run it"))
