@@ -1,0 +1,88 @@
+"""A study beside another, or beside published figures, row by row."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from actbench.analysis.cells import Cell, ReportedStage, Split
+from actbench.analysis.paired import Estimate
+from actbench.analysis.results import Results
+from actbench.errors import InputError
+from actbench.specs import parse_spec
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A figure that a study should reproduce. A stage, split or metric left open is the one that decides."""
+
+    model: str
+    activation: str
+    value: float
+    tolerance: float
+    stage: ReportedStage | None = None
+    split: Split | None = None
+    metric: str | None = None
+    ablation: str | None = None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    expected: Expected
+    stage: ReportedStage
+    split: Split
+    metric: str
+    found: Estimate | None
+    """None if the study has no such row, or has not finished it."""
+
+    @property
+    def difference(self) -> float | None:
+        """Found minus expected, in the metric's own direction."""
+        return self.found.mean - self.expected.value if self.found else None
+
+    @property
+    def agrees(self) -> bool:
+        slack = 1e-12 * abs(self.expected.value)
+        return self.difference is not None and abs(self.difference) <= self.expected.tolerance + slack
+
+
+def expectations(other: Results, results: Results, tolerance: float) -> Iterator[Expected]:
+    """The other study's scores in this one's metric: on the test split if both have had their look."""
+    split: Split = "test" if other.look and results.look else "val"
+    for cell in (cell for panel in other.panels for cell in panel.cells):
+        if score := cell.estimate(split, results.metric, other.alpha):
+            arm = cell.arm
+            yield Expected(
+                arm.model, arm.activation, score.mean, tolerance, cell.stage, split, results.metric, arm.ablation
+            )
+
+
+def agreements(results: Results, rows: Iterable[Expected]) -> Iterator[Agreement]:
+    cells: dict[tuple[object, ...], Cell] = {}
+    for cell in (cell for panel in results.panels for cell in panel.cells):
+        arm = cell.arm
+        for name in (arm.activation, _canonical(arm.activation)):
+            key = arm.ablation, _canonical(arm.model), name
+            cells[(*key, cell.stage)] = cells[(*key, None)] = cell
+    seeds = len(results.study.manifest.settings.seeds)
+    for row in rows:
+        keys = [
+            (row.ablation, _canonical(row.model), name, row.stage)
+            for name in (row.activation, _canonical(row.activation))
+        ]
+        match = next((cells[key] for key in keys if key in cells), None)
+        split, metric = row.split or results.split, row.metric or results.metric
+        whole = match is not None and len(match.scores[split]) == seeds
+        found = match.estimate(split, metric, results.alpha) if match and whole else None
+        yield Agreement(row, match.stage if match else row.stage or results.last_panels[0].stage, split, metric, found)
+
+
+def _canonical(text: str) -> tuple[object, ...]:
+    """Equal for two spellings that differ in spacing, in the order of their arguments, or as 1 and 1.0 do."""
+    try:
+        spec = parse_spec(text)
+    except InputError:
+        return (text,)
+
+    def show(value: object) -> object:
+        return value if isinstance(value, int | float) else repr(value)
+
+    return spec.name, tuple(map(show, spec.args)), tuple((key, show(spec.kwargs[key])) for key in sorted(spec.kwargs))

@@ -1,0 +1,128 @@
+"""The warnings of a report."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from actbench.analysis.cells import Cell, Panel
+from actbench.analysis.curves import late_gain
+from actbench.analysis.stability import beats
+from actbench.analysis.tuning import edge
+from actbench.records import Study
+
+if TYPE_CHECKING:
+    from actbench.analysis.results import Results
+
+_MOST_NAMED = 6
+
+
+def cautions(results: "Results") -> Iterator[str]:
+    yield from _incomplete(results)
+    for panel in results.last_panels:
+        place = f"In {panel.model}" + (f" [{panel.ablation}]" if panel.ablation else "") + ", "
+        for text in (*_edges(panel), *_improving(results, panel), *_unlearned(results, panel)):
+            yield place + text if len(results.last_panels) > 1 else text[0].upper() + text[1:]
+    yield from _identical(results.panels)
+    yield from _no_spread(results)
+    yield from _environments(results.study)
+    yield from results.study.manifest.warnings
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(dict.fromkeys(names))
+    more = len(listed) - _MOST_NAMED
+    return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _incomplete(results: "Results") -> Iterator[str]:
+    study, progress = results.study, results.progress
+    pending, crashed = progress.count("pending"), progress.count("crashed")
+    if pending or crashed:
+        yield (
+            f"The study is incomplete: {pending} runs are pending and {crashed} crashed. "
+            "The figures cover the finished runs only. Run the config again to continue."
+        )
+    if crashed:
+        errors = {run.error.strip().splitlines()[-1] for run in study.runs.values() if run.error and run.error.strip()}
+        yield f"Runs crashed with: {_some(sorted(errors)) or 'no message'}"
+    if progress.untested:
+        yield f"The test stage is incomplete: {progress.untested} runs have no test score. Run `actbench test` again."
+    if study.damaged:
+        yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
+    if study.looks and not results.look:
+        yield "The test set was last opened for another config, so no test score is shown for this one."
+    if len(study.manifest.settings.seeds) == 1:
+        yield "One seed gives no interval, and no verdict but inconclusive."
+
+
+def _edges(panel: Panel) -> Iterator[str]:
+    for end, mend in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
+        names = [cell.arm.activation for cell in panel.cells if edge(cell.selection) == end]
+        if names:
+            yield (
+                f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
+                f"Add {mend} rates to tune.learning_rates."
+            )
+    if names := [cell.arm.activation for cell in panel.cells if cell.no_valid_setting]:
+        yield f"every trial diverged for {_some(names)}, so there is no valid setting."
+
+
+def _improving(results: "Results", panel: Panel) -> Iterator[str]:
+    margin = results.study.manifest.settings.decision.margin
+    if names := [cell.arm.activation for cell in panel.cells if (late_gain(cell, results.metric) or 0) > margin]:
+        yield (
+            f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
+            "in the last fifth of training. More steps may change the order."
+        )
+
+
+def _unlearned(results: "Results", panel: Panel) -> Iterator[str]:
+    means = [score.mean for cell in panel.cells if (score := results.score(cell))]
+    constant = results.constant
+    if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
+        yield "no arm beat the constant predictor, so the comparison says nothing about activations."
+
+
+def _identical(panels: Sequence[Panel]) -> Iterator[str]:
+    def same(one: Cell, other: Cell) -> bool:
+        if one.trial == other.trial:
+            return False
+        runs = [(run, other.runs[seed]) for seed, run in one.runs.items() if seed in other.runs]
+        digests = [(a.outputs_digest, b.outputs_digest) for a, b in runs if a.status == b.status == "done"]
+        return bool(digests) and all(a is not None and a == b for a, b in digests)
+
+    pairs = [
+        f"{one.arm.activation} and {other.arm.label}"
+        for panel in panels
+        for one, other in combinations(panel.cells, 2)
+        if same(one, other)
+    ]
+    if pairs:
+        yield f"Two arms gave identical outputs: {_some(pairs)}. Check that the activation reaches the model."
+
+
+def _no_spread(results: "Results") -> Iterator[str]:
+    names = [
+        f"{comparison.candidate.arm.activation} against {comparison.baseline.arm.label}"
+        for comparison in results.comparisons
+        if comparison.split == results.split
+        and len(comparison.differences) > 1
+        and len({round(value, 12) for value in comparison.differences.values()}) == 1
+    ]
+    if names:
+        yield f"The difference is the same on every seed, so its interval says little, for {_some(names)}."
+
+
+def _environments(study: Study) -> Iterator[str]:
+    environments = [run.environment for run in study.runs.values() if run.status != "crashed"]
+    devices = sorted({environment.device for environment in environments})
+    if len(devices) > 1:
+        yield f"Runs came from different devices: {_some(devices)}."
+    versions: dict[str, set[str]] = {}
+    for environment in environments:
+        for name, version in environment.versions.items():
+            versions.setdefault(name, set()).add(version)
+    if mixed := [f"{name} {' and '.join(sorted(found))}" for name, found in versions.items() if len(found) > 1]:
+        yield f"Runs came from different library versions: {_some(mixed)}."
+    if study.profile and devices and study.profile.environment.device not in devices:
+        yield f"Costs were measured on {study.profile.environment.device}, where no run was trained."

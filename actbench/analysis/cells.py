@@ -1,0 +1,98 @@
+"""A study's reported runs, gathered by arm and stage."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from actbench.analysis.paired import Estimate, estimate
+from actbench.analysis.selection import Selection, current_look, finished, select
+from actbench.records import Arm, Cost, Look, RunRecord, Scores, Study, Trial
+
+Split = Literal["val", "test"]
+ReportedStage = Literal["swap", "tuned"]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One arm in one stage, on the reported seeds."""
+
+    arm: Arm
+    stage: ReportedStage
+    trial: Trial | None
+    """None while tuning is unfinished, and where it found no valid setting."""
+    selection: Selection
+    runs: Mapping[int, RunRecord]
+    """The finished runs, by seed."""
+    scores: Mapping[Split, Mapping[int, Scores]]
+    diverged: int
+    """Runs that diverged in training, or whose outputs on the test split were not finite."""
+    cost: Cost | None
+
+    @property
+    def no_valid_setting(self) -> bool:
+        return self.trial is None and bool(self.selection.ranking)
+
+    def values(self, split: Split, metric: str) -> dict[int, float]:
+        return {seed: scores.metrics[metric] for seed, scores in self.scores[split].items() if metric in scores.metrics}
+
+    def estimate(self, split: Split, metric: str, alpha: float) -> Estimate | None:
+        return estimate(list(self.values(split, metric).values()), alpha)
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """The arms that are compared with each other: those of one model, in one stage of the study or of an ablation."""
+
+    ablation: str | None
+    model_index: int
+    stage: ReportedStage
+    cells: tuple[Cell, ...]
+    baselines: tuple[Cell, ...]
+    """In the order of the config's `baselines`."""
+
+    @property
+    def model(self) -> str:
+        return self.cells[0].arm.model
+
+    @property
+    def candidates(self) -> tuple[Cell, ...]:
+        return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
+
+
+def asked_look(study: Study) -> Look | None:
+    """The ledger's line for the latest config. Without one, no test score may be shown."""
+    current = current_look(study) if study.looks else None
+    key = current.key if current else None
+    return next((look for look in study.looks if look.key == key), None)
+
+
+def gather(study: Study, look: Look | None) -> tuple[Panel, ...]:
+    """Every panel, in the order of the config, with a model's swap stage before its tuned one."""
+    groups: dict[tuple[str | None, int, ReportedStage], list[Cell]] = {}
+    for arm in study.manifest.arms:
+        selection = select(study, arm)
+        stages: tuple[ReportedStage, ...] = ("swap", "tuned") if arm.trials else ("swap",)
+        for stage in stages:
+            cell = _cell(study, look, arm, stage, selection)
+            groups.setdefault((arm.ablation, arm.model_index, stage), []).append(cell)
+    places = {name: place for place, name in enumerate(study.manifest.settings.baselines)}
+    panels = []
+    for key, cells in groups.items():
+        baselines = [cell for cell in cells if cell.arm.baseline and not cell.arm.reference]
+        baselines.sort(key=lambda cell: places.get(cell.arm.activation, len(places)))
+        panels.append(Panel(*key, tuple(cells), tuple(baselines)))
+    return tuple(panels)
+
+
+def _cell(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selection: Selection) -> Cell:
+    trial = arm.swap if stage == "swap" else selection.winner
+    ids = {seed: trial.run_id(seed) for seed in sorted(study.manifest.settings.seeds)} if trial else {}
+    runs = {seed: record for seed, run_id in ids.items() if (record := finished(study, run_id))}
+    tests = {seed: test for seed in runs if look and (test := study.tests.get((look.test_fingerprint, ids[seed])))}
+    scores: dict[Split, dict[int, Scores]] = {
+        "val": {seed: run.val for seed, run in runs.items() if run.val},
+        "test": {seed: test.scores for seed, test in tests.items()},
+    }
+    diverged = sum(run.status == "diverged" or (seed in tests and tests[seed].diverged) for seed, run in runs.items())
+    cost = study.profile.costs.get(arm.cost_key) if study.profile else None
+    return Cell(arm, stage, trial, selection, runs, scores, diverged, cost)

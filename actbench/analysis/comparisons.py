@@ -1,0 +1,130 @@
+"""Every candidate against every baseline, corrected within its family."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from actbench.analysis.cells import Cell, Panel, Split
+from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
+from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
+from actbench.metrics import METRICS
+from actbench.records import Look, Scores, Study, TestedArm
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Two cells on one split. A positive difference is an improvement, whichever way the metric runs."""
+
+    candidate: Cell
+    baseline: Cell
+    split: Split
+    differences: Mapping[int, float]
+    """By seed, for the seeds that both have."""
+    test: Paired
+    sample: SampleNoise | None = None
+
+    @property
+    def joint(self) -> Estimate | None:
+        """The interval over both seeds and test examples: their half-widths, added in quadrature (Banerjee's rule)."""
+        over_seeds = self.test.estimate
+        if self.sample is None or over_seeds is None or over_seeds.half_width is None:
+            return None
+        over_examples = t_quantile(self.sample.blocks - 1, self.test.alpha / 2) * math.sqrt(self.sample.variance)
+        half = math.hypot(over_seeds.half_width, over_examples)
+        return Estimate(over_seeds.mean, over_seeds.mean - half, over_seeds.mean + half)
+
+    @property
+    def supported(self) -> bool:
+        """The verdict is `better`, and on the test split the interval over examples agrees."""
+        if self.test.verdict != "better":
+            return False
+        joint = self.joint
+        return self.split == "val" or (joint is not None and joint.low is not None and joint.low > 0)
+
+
+def pair(study: Study, candidate: Cell, baseline: Cell, split: Split) -> Comparison:
+    """One comparison, before any correction."""
+    differences, test = _paired(study, study.manifest.metric, candidate.scores[split], baseline.scores[split])
+    return Comparison(candidate, baseline, split, differences, test)
+
+
+def compare_panel(study: Study, panel: Panel, split: Split, look: Look | None) -> tuple[Comparison, ...]:
+    """A panel's comparisons, with Holm's correction. On the test split the family holds those of all earlier looks."""
+    cells = [
+        (ours, theirs) for ours, theirs in product(panel.candidates, panel.baselines) if ours.trial and theirs.trial
+    ]
+    comparisons = [pair(study, ours, theirs, split) for ours, theirs in cells]
+    tested = look if split == "test" else None
+    keys = [_question(tested, _run_ids(study, ours), _run_ids(study, theirs)) for ours, theirs in cells]
+    family = {key: comparison.test for key, comparison in zip(keys, comparisons, strict=True)}
+    if tested and comparisons:
+        family = dict(_earlier(study, panel, tested)) | family
+        comparisons = list(_with_sample_noise(study, tested, comparisons))
+    adjusted = dict(zip(family, corrected(list(family.values())), strict=True))
+    return tuple(replace(comparison, test=adjusted[key]) for key, comparison in zip(keys, comparisons, strict=True))
+
+
+def _paired(
+    study: Study, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores]
+) -> tuple[dict[int, float], Paired]:
+    decision = study.manifest.settings.decision
+    seeds = [s for s in candidate if s in baseline and metric in candidate[s].metrics and metric in baseline[s].metrics]
+    ours, theirs = (
+        METRICS[metric].sign * np.array([scores[seed].metrics[metric] for seed in seeds])
+        for scores in (candidate, baseline)
+    )
+    resolution = 1 / candidate[seeds[0]].n if seeds and metric == "accuracy" else 0
+    test = paired(ours, theirs, decision.margin, decision.alpha, resolution)
+    return dict(zip(seeds, (ours - theirs).tolist(), strict=True)), test
+
+
+def _run_ids(study: Study, cell: Cell) -> frozenset[str]:
+    return frozenset(map(cell.trial.run_id, study.manifest.settings.seeds) if cell.trial else ())
+
+
+def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[str]) -> Hashable:
+    """Equal for two comparisons that must have one p-value. More seeds, or other training, make another."""
+    return (look.test_fingerprint, look.metric) if look else None, candidate, baseline
+
+
+def _earlier(study: Study, panel: Panel, current: Look) -> Iterator[tuple[Hashable, Paired]]:
+    """What other looks asked about this model, or about one that has left the config since."""
+    others = {arm.model_key for arm in study.manifest.arms if arm.ablation == panel.ablation}
+    others.discard(panel.cells[0].arm.model_key)
+
+    def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
+        tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
+        return {seed: test.scores for seed, test in tests.items() if test}
+
+    for look in (look for look in study.looks if look is not current):
+        arms = [
+            arm
+            for arm in look.arms
+            if (arm.stage, arm.ablation) == (panel.stage, panel.ablation)
+            and not (arm.reference or arm.model_key in others)
+        ]
+        for ours, theirs in product(arms, arms):
+            if theirs.baseline and not ours.baseline and ours.model_key == theirs.model_key:
+                key = _question(look, frozenset(ours.runs.values()), frozenset(theirs.runs.values()))
+                yield key, _paired(study, look.metric, scores(look, ours), scores(look, theirs))[1]
+
+
+def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) -> Iterator[Comparison]:
+    metric, text = METRICS[study.manifest.metric], study.manifest.data.task == "language"
+
+    def jackknife(cell: Cell) -> dict[int, np.ndarray]:
+        found = ((seed, study.test_examples(look.test_fingerprint, cell.runs[seed].id)) for seed in cell.scores["test"])
+        return {seed: leave_out(metric, columns, text) for seed, columns in found if columns}
+
+    kept: dict[Cell, dict[int, np.ndarray]] = {}
+    for comparison in comparisons:
+        if comparison.candidate not in kept:
+            kept = {cell: runs for cell, runs in kept.items() if cell.arm.baseline}
+        kept |= {cell: jackknife(cell) for cell in (comparison.candidate, comparison.baseline) if cell not in kept}
+        ours, theirs, seeds = kept[comparison.candidate], kept[comparison.baseline], comparison.differences
+        whole = all(seed in ours and seed in theirs for seed in seeds)
+        noise = sample_noise([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]) if whole else None
+        yield replace(comparison, sample=noise)

@@ -1,0 +1,95 @@
+"""Learning curves, learned knobs and probes, over a cell's seeds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median_high
+from typing import Literal
+
+import numpy as np
+
+from actbench.analysis.cells import Cell
+from actbench.analysis.paired import t_quantile
+from actbench.metrics import METRICS
+from actbench.records import Curves, RunRecord
+
+
+@dataclass(frozen=True)
+class Band:
+    """The mean of a curve over the runs that did not diverge, with Student's interval at each step."""
+
+    step: tuple[int, ...]
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How soon an arm's validation score reached the one that the baseline ended with on the same seed."""
+
+    reached: int
+    seeds: int
+    steps: int | None
+    """The median over seeds, at the resolution of the evaluations. None if half or more never got there."""
+    seconds: float | None
+
+
+def band(cell: Cell, pick: Callable[[Curves], Sequence[float]], alpha: float) -> Band | None:
+    curves = [run.curves for run in _done(cell)]
+    steps = max((curve.step for curve in curves), key=len, default=())
+    values = np.array([pick(curve) for curve in curves if curve.step == steps and len(pick(curve)) == len(steps)])
+    if not values.size:
+        return None
+    n, mean = len(values), values.mean(axis=0)
+    half = t_quantile(n - 1, alpha / 2) * values.std(axis=0, ddof=1) / math.sqrt(n) if n > 1 else 0
+    return Band(steps, mean, mean - half, mean + half)
+
+
+def val_band(cell: Cell, metric: str, alpha: float) -> Band | None:
+    return band(cell, lambda curves: curves.val.get(metric, ()), alpha)
+
+
+def knob_band(cell: Cell, path: str, alpha: float) -> Band | None:
+    return band(cell, lambda curves: curves.knobs.get(path, ()), alpha)
+
+
+def knob_paths(cell: Cell) -> list[str]:
+    return list(dict.fromkeys(path for run in _done(cell) for path in run.curves.knobs))
+
+
+def late_gain(cell: Cell, metric: str) -> float | None:
+    """By how much the mean validation curve ends above its best of the first four fifths of training."""
+    curve = val_band(cell, metric, 0.5)
+    if curve is None:
+        return None
+    scores = METRICS[metric].sign * curve.mean
+    early = scores[np.array(curve.step) <= 0.8 * curve.step[-1]]
+    return float(scores[-1] - early.max()) if early.size else None
+
+
+def reach(cell: Cell, baseline: Cell, metric: str) -> Reach | None:
+    """Seeds on which the baseline diverged set no target, and are left out."""
+    sign, targets = METRICS[metric].sign, baseline.values("val", metric)
+    firsts = []
+    for seed, run in cell.runs.items():
+        if seed in targets and baseline.runs[seed].status == "done":
+            curve = zip(run.curves.step, run.curves.val.get(metric, ()), strict=False) if run.status == "done" else ()
+            goal = sign * targets[seed] - 1e-9 * abs(targets[seed])
+            firsts.append(next((step for step, score in curve if sign * score >= goal), math.inf))
+    if not firsts:
+        return None
+    steps = int(middle) if math.isfinite(middle := median_high(firsts)) else None
+    seconds = steps * cell.cost.step_seconds if steps is not None and cell.cost else None
+    return Reach(sum(map(math.isfinite, firsts)), len(firsts), steps, seconds)
+
+
+def site_means(cell: Cell, moment: Literal["initial", "final"], quantity: str) -> tuple[float, ...]:
+    """One field of the probes at each site, in the order of the forward pass, averaged over seeds."""
+    runs = cell.runs.values() if moment == "initial" else _done(cell)
+    probed = [sites for run in runs if run.probes and (sites := getattr(run.probes, moment))]
+    return tuple(fmean(getattr(probe, quantity) for probe in site) for site in zip(*probed, strict=False))
+
+
+def _done(cell: Cell) -> list[RunRecord]:
+    return [run for run in cell.runs.values() if run.status == "done"]

@@ -1,0 +1,78 @@
+"""How much of a difference is the luck of the test sample, by a jackknife over its examples.
+
+All seeds and both arms are scored on one sample, so its luck does not average out over seeds. Leaving out one block
+of examples at a time, for all runs alike, shows how far the seeds' differences move together.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from actbench.metrics import Columns, Metric, mean
+
+_FEWEST_BLOCKS, _MOST_BLOCKS = 20, 200
+_WORK = 500_000  # Examples scored again per run, for a metric that is no function of means.
+
+
+@dataclass(frozen=True)
+class SampleNoise:
+    """The variance that the choice of test examples adds to a mean difference, whatever the number of seeds."""
+
+    variance: float
+    blocks: int
+
+
+def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
+    """One run's metric without each block in turn. The blocks depend only on the number of entries."""
+    entries = columns["loss"].shape[-1]
+    with np.errstate(all="ignore"):
+        means = {name: mean(columns, name)[None] for name in columns if name != "count"}
+        if np.isclose(metric.compute(means), metric.compute(columns), rtol=1e-9, atol=0):
+            return _from_sums(metric, columns, _passages(entries) if text else np.arange(entries))
+        blocks = _passages(entries) if text else _random_blocks(entries)
+        kept = (blocks != block for block in range(blocks.max() + 1))
+        return np.array([metric.compute({name: values[keep] for name, values in columns.items()}) for keep in kept])
+
+
+def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> SampleNoise | None:
+    """From `leave_out` of two arms' runs, paired by seed. None if the sample or the seeds are too few.
+
+    The variance is the mean covariance between the differences of two distinct seeds. What a seed does not share
+    with the others is in the spread over seeds already, and is not counted twice.
+    """
+    if len(candidate) < 2 or len({len(run) for run in (*candidate, *baseline)}) > 1:
+        return None
+    with np.errstate(all="ignore"):
+        moves = np.array(candidate) - np.array(baseline)
+    seeds, blocks = moves.shape
+    if blocks < 2 or not np.isfinite(moves).all():
+        return None
+    moves -= moves.mean(axis=1, keepdims=True)
+    covariance = (np.square(moves.sum(axis=0)).sum() - np.square(moves).sum()) / (seeds * (seeds - 1))
+    return SampleNoise(max(0.0, float(covariance) * (blocks - 1) / blocks), blocks)
+
+
+def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarray:
+    """The shortcut for a metric of column means: subtract each block's sum from the total."""
+    counts = np.asarray(columns["count"], np.float64) if "count" in columns else np.ones(len(blocks))
+
+    def rest(values: np.ndarray) -> np.ndarray:
+        sums = np.bincount(blocks, values)
+        return sums.sum() - sums
+
+    sizes = rest(counts)
+    return metric.compute(
+        {name: (rest(values * counts) / sizes)[:, None] for name, values in columns.items() if name != "count"}
+    )
+
+
+def _passages(windows: int) -> np.ndarray:
+    """Neighbouring windows of text are alike, so they are left out together, in about sqrt(n) runs of sqrt(n)."""
+    return np.arange(windows) * min(windows, max(_FEWEST_BLOCKS, math.isqrt(windows))) // windows
+
+
+def _random_blocks(examples: int) -> np.ndarray:
+    count = min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, _WORK // examples))
+    return np.random.default_rng(0).permutation(examples) % count

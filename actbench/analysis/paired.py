@@ -1,0 +1,177 @@
+"""Student's t over seeds, Holm's correction and the four verdicts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from actbench.errors import InputError
+
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+MOST_SEEDS = 1000
+"""The largest number of seeds that is ever suggested."""
+_ROUNDING = 1e-13  # Relative to the scores: two differences this close are one number, subtracted two ways.
+_POWER = 0.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its confidence interval, if there is one."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def half_width(self) -> float | None:
+        return None if self.low is None or self.high is None else (self.high - self.low) / 2
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Candidate minus baseline, seed by seed. One pair gives no interval and no p, and none gives no difference."""
+
+    pairs: int
+    margin: float
+    alpha: float
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    spread: float | None = None
+    """The standard deviation behind the interval."""
+    p: float | None = None
+    p_equivalent: float | None = None
+    """The larger p of the two one-sided tests against the margin."""
+    p_holm: float | None = None
+    p_equivalent_holm: float | None = None
+    family: int = 1
+    """The number of comparisons that Holm's correction covers."""
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return None if self.difference is None else Estimate(self.difference, self.low, self.high)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.difference is None or self.p_holm is None or self.p_equivalent_holm is None:
+            return "inconclusive"
+        if self.p_holm < self.alpha and _reaches(self.difference, self.margin):
+            return "better" if self.difference > 0 else "worse"
+        return "equivalent" if self.p_equivalent_holm < self.alpha else "inconclusive"
+
+    @property
+    def seeds_needed(self) -> int | None:
+        """About how many fresh seeds give a verdict four times in five, if the difference and spread are as seen.
+
+        None if there is a verdict, if the spread is unknown, or if `MOST_SEEDS` would not do.
+        """
+        if self.verdict != "inconclusive" or self.difference is None or not self.spread:
+            return None
+        seeds = np.unique(np.geomspace(2, MOST_SEEDS, 200).round())
+        error, level, size = self.spread / np.sqrt(seeds), self.alpha / self.family, abs(self.difference)
+        differs = np.maximum(self.margin, -special.stdtrit(seeds - 1, level / 2) * error)
+        agrees = np.maximum(0, self.margin + special.stdtrit(seeds - 1, level) * error)
+        power = special.ndtr((size - differs) / error) + special.ndtr((-size - differs) / error)
+        power += special.ndtr((agrees - size) / error) - special.ndtr((-agrees - size) / error)
+        enough = seeds[(power >= _POWER) & (seeds > self.pairs)]
+        return int(enough[0]) if enough.size else None
+
+
+def compare(candidate: ArrayLike, baseline: ArrayLike, margin: float = 0.005, alpha: float = 0.05) -> Paired:
+    """Compare two arms' scores, paired by position. Higher is better.
+
+    >>> result = compare([0.712, 0.698, 0.705, 0.721, 0.709], [0.701, 0.695, 0.690, 0.708, 0.702])
+    >>> round(result.difference, 4), round(result.p, 4), result.verdict
+    (0.0098, 0.0104, 'better')
+    """
+    ours, theirs = _scores("candidate", candidate), _scores("baseline", baseline)
+    if len(ours) != len(theirs):
+        raise InputError(f"scores are paired, but candidate has {len(ours)} and baseline has {len(theirs)}")
+    if not (isinstance(margin, Real) and 0 <= margin < math.inf):
+        raise InputError(f"margin must be a number, zero or above, and is {margin!r}")
+    if not (isinstance(alpha, Real) and 0 < alpha < 1):
+        raise InputError(f"alpha must lie between 0 and 1, and is {alpha!r}")
+    return paired(ours, theirs, float(margin), float(alpha))
+
+
+def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float, resolution: float = 0) -> Paired:
+    """`compare` without its checks, for scores that move in steps of `resolution`.
+
+    Accuracies on a small split can differ by the same amount on every seed by chance. They then get the smallest
+    spread that could have been seen, one seed off by one step, in place of a certainty that they have not shown.
+    """
+    n = len(candidate)
+    if n == 0:
+        return Paired(0, margin, alpha)
+    differences = candidate - baseline
+    noise = _ROUNDING * max(np.abs(candidate).max(), np.abs(baseline).max())
+    mean = math.fsum(differences) / n
+    mean = mean if abs(mean) > noise else 0.0
+    if n == 1:
+        return Paired(1, margin, alpha, mean)
+    spread = float(differences.std(ddof=1))
+    spread = spread if spread > noise else resolution / math.sqrt(n)
+    error = spread / math.sqrt(n)
+    if error:
+        p = 2 * float(special.stdtr(n - 1, -abs(mean) / error))
+        p_equivalent = float(special.stdtr(n - 1, (abs(mean) - margin) / error))
+    else:
+        p, p_equivalent = float(mean == 0), float(_reaches(mean, margin))
+    half = t_quantile(n - 1, alpha / 2) * error
+    return Paired(n, margin, alpha, mean, mean - half, mean + half, spread, p, p_equivalent, p, p_equivalent)
+
+
+def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | None:
+    """The mean over seeds, with Student's interval."""
+    n = len(values)
+    if n < 2:
+        return Estimate(float(values[0])) if n else None
+    if np.ptp(values) == 0:
+        return Estimate(float(values[0]), float(values[0]), float(values[0]))
+    mean = math.fsum(values) / n
+    half = t_quantile(n - 1, alpha / 2) * float(np.std(values, ddof=1)) / math.sqrt(n)
+    return Estimate(mean, mean - half, mean + half)
+
+
+def t_quantile(freedom: int, tail: float) -> float:
+    """The value that Student's t exceeds with probability `tail`."""
+    return -float(special.stdtrit(freedom, tail))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Holm's adjusted p-values. A test without a p-value still counts in the size of the family."""
+    adjusted: list[float | None] = [None] * len(p_values)
+    highest = 0.0
+    for rank, (p, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
+        adjusted[index] = highest = max(highest, min(1.0, (len(p_values) - rank) * p))
+    return adjusted
+
+
+def corrected(family: Sequence[Paired]) -> list[Paired]:
+    """The same comparisons, with both kinds of p-value adjusted over all of them."""
+    differs, agrees = holm([test.p for test in family]), holm([test.p_equivalent for test in family])
+    return [
+        replace(test, p_holm=p, p_equivalent_holm=p_equivalent, family=len(family))
+        for test, p, p_equivalent in zip(family, differs, agrees, strict=True)
+    ]
+
+
+def _reaches(difference: float, margin: float) -> bool:
+    return abs(difference) >= margin * (1 - 1e-9)
+
+
+def _scores(name: str, values: ArrayLike) -> np.ndarray:
+    try:
+        scores = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a list of numbers, one for each seed") from None
+    if scores.ndim != 1 or not scores.size:
+        raise InputError(f"{name} must be a list of numbers, one for each seed, and has shape {scores.shape}")
+    if not np.isfinite(scores).all():
+        raise InputError(f"{name} has a score that is not finite. Give a diverged run a constant predictor's score")
+    return scores

@@ -1,0 +1,173 @@
+"""Activations across several tasks: ranks, the probability of improvement and an interquartile mean.
+
+A task is one model in one study. Raw metrics of different tasks are never averaged. The intervals come from a
+stratified bootstrap (Agarwal et al. 2021): the tasks stay fixed, and each one's seeds are drawn again, for all of its
+arms alike.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from actbench.analysis.cells import Cell, Panel, ReportedStage, Split
+from actbench.analysis.paired import Estimate
+from actbench.analysis.stability import beats
+from actbench.errors import InputError
+from actbench.metrics import METRICS
+from actbench.records import digest
+
+if TYPE_CHECKING:
+    from actbench.analysis.results import Results
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Standing:
+    activation: str
+    rank: Estimate
+    """The mean over tasks of its rank by mean score. 1 is best, and ties share their ranks."""
+    iqm: Estimate | None
+    """The interquartile mean of all runs, scaled so that the constant predictor is 0 and the first baseline is 1."""
+    improvement: Mapping[str, Estimate]
+    """For each baseline, the chance that a run beats one of the baseline's on a task picked at random."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    stage: ReportedStage
+    split: Split
+    alpha: float
+    tasks: tuple[str, ...]
+    baselines: tuple[str, ...]
+    standings: tuple[Standing, ...]
+    left_out: tuple[str, ...]
+    """Activations that lack scores in some task."""
+    incomplete: tuple[str, ...]
+    """Tasks whose study is unfinished. They enter with the seeds that all activations have."""
+
+
+@dataclass(frozen=True)
+class _Task:
+    scores: np.ndarray
+    """By activation and seed. Higher is better."""
+    floor: float | None
+    """The constant predictor's score, if the first baseline beats it."""
+    draws: np.ndarray
+    """Seeds by resample. The first row is the sample itself."""
+
+
+def pool(studies: Mapping[str, "Results"]) -> Pooled:
+    """Pool the models of the named studies, as written, in the latest stage and on the latest split that all have."""
+    found = [
+        (f"{name}: {panel.model}" if name else panel.model, results, panel)
+        for name, results in studies.items()
+        for panel in results.last_panels
+        if panel.ablation is None and panel.baselines
+    ]
+    if len(found) < 2:
+        raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")
+    stage: ReportedStage = "tuned" if all(panel.stage == "tuned" for *_, panel in found) else "swap"
+    split: Split = "test" if all(results.look for results in studies.values()) else "val"
+    panels = [panel if stage == "tuned" else results.stages(panel)[0] for _, results, panel in found]
+    keyed = [_by_key(panel) for panel in panels]
+    names = {key: cell.arm.activation for cells in reversed(keyed) for key, cell in cells.items()}
+    keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
+    baselines = [index for cell in panels[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
+    if len(keys) < 2 or not baselines:
+        raise InputError(f"pooling needs a baseline and another activation with {split} scores in every task")
+    tasks = [
+        _task(name, results, [cells[key] for key in keys], split, baselines[0])
+        for (name, results, _), cells in zip(found, keyed, strict=True)
+    ]
+    alpha = min(results.alpha for results in studies.values())
+    return Pooled(
+        stage,
+        split,
+        alpha,
+        tuple(name for name, *_ in found),
+        tuple(names[keys[index]] for index in baselines),
+        _standings(tasks, [names[key] for key in keys], baselines, alpha),
+        tuple(name for key, name in names.items() if key not in keys),
+        tuple(name for name, results, _ in found if not results.progress.complete),
+    )
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean along the last axis, without the lowest and the highest quarter."""
+    cut = values.shape[-1] // 4
+    return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+
+
+def _by_key(panel: Panel) -> dict[str, Cell]:
+    """Spelling does not matter, except between arms that differ only in which knobs they tune."""
+    counts = Counter(cell.arm.activation_key for cell in panel.cells)
+    return {
+        cell.arm.activation_key if counts[cell.arm.activation_key] == 1 else cell.arm.activation: cell
+        for cell in panel.cells
+    }
+
+
+def _task(name: str, results: "Results", cells: Sequence[Cell], split: Split, reference: int) -> _Task:
+    metric, data = results.metric, results.study.manifest.data
+    values = [cell.values(split, metric) for cell in cells]
+    seeds = sorted(set.intersection(*map(set, values)))
+    if not seeds:
+        raise InputError(f"no seed has finished for all activations in {name}")
+    scores = np.array([[arm[seed] for seed in seeds] for arm in values])
+    constant = results.constant if split == "test" else data.constant_val
+    sign, floor = METRICS[metric].sign, None
+    if constant and beats(metric, scores[reference].mean(), constant):
+        floor = sign * constant.metrics[metric]
+    # Seeded by the task itself, so that the order of arms, models and folders changes nothing.
+    train = results.study.manifest.settings.train.model_dump(mode="json")
+    rng = np.random.default_rng(int(digest([data.fingerprint, cells[0].arm.model_key, train, seeds]), 16))
+    draws = rng.integers(len(seeds), size=(RESAMPLES + 1, len(seeds)), dtype=np.int32)
+    draws[0] = np.arange(len(seeds))
+    return _Task(sign * scores, floor, draws)
+
+
+def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], alpha: float) -> tuple[Standing, ...]:
+    def interval(values: np.ndarray) -> Estimate:
+        if any(task.scores.shape[1] < 2 for task in tasks):
+            return Estimate(float(values[0]))
+        return Estimate(float(values[0]), *map(float, np.quantile(values[1:], [alpha / 2, 1 - alpha / 2])))
+
+    means = [np.array([scores[task.draws].mean(axis=1) for scores in task.scores]).round(12) for task in tasks]
+    standings = []
+    for arm, name in enumerate(names):
+        ranks = [(mean > mean[arm]).sum(axis=0) + ((mean == mean[arm]).sum(axis=0) + 1) / 2 for mean in means]
+        scaled = _scaled(tasks, arm, [mean[baselines[0]] for mean in means])
+        improvement = {
+            names[baseline]: interval(np.mean([_improvement(task, arm, baseline) for task in tasks], axis=0))
+            for baseline in baselines
+            if baseline != arm
+        }
+        iqm = None if scaled is None else interval(interquartile_mean(scaled))
+        standings.append(Standing(name, interval(np.mean(ranks, axis=0)), iqm, improvement))
+    return tuple(sorted(standings, key=lambda standing: standing.rank.mean))
+
+
+def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Every run's scaled score, by resample. None if the baseline can come down to the floor, and so gives no scale."""
+    parts = []
+    for task, reference in zip(tasks, references, strict=True):
+        if task.floor is None or (reference - task.floor).min() <= 1e-9:
+            return None
+        parts.append((task.scores[arm][task.draws] - task.floor) / (reference[:, None] - task.floor))
+    return np.concatenate(parts, axis=1)
+
+
+def _improvement(task: _Task, arm: int, baseline: int) -> np.ndarray:
+    """The Mann-Whitney statistic of every resample, from running counts of how often each seed was drawn."""
+    resamples, seeds = task.draws.shape
+    offsets = np.arange(resamples)[:, None] * seeds
+    counts = np.bincount((task.draws + offsets).ravel(), minlength=resamples * seeds).reshape(resamples, seeds)
+    order = np.argsort(task.scores[baseline])
+    drawn = np.pad(counts[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    theirs, ours = task.scores[baseline][order], task.scores[arm]
+    below = drawn[:, np.searchsorted(theirs, ours, "left")] + drawn[:, np.searchsorted(theirs, ours, "right")]
+    return (counts * below).sum(axis=1) / (2 * seeds**2)

@@ -1,0 +1,27 @@
+"""Every row of the report, for other programs."""
+
+import json
+from dataclasses import asdict
+
+from actbench.analysis.results import Results
+from actbench.report import rows
+
+
+def render(results: Results, width: int) -> str:
+    study = results.study
+    report = {
+        "complete": results.progress.complete,
+        "metric": results.metric,
+        "margin": study.manifest.settings.decision.margin,
+        "alpha": results.alpha,
+        "test_looks": len(study.looks),
+        "decisions": list(rows.decisions(results)),
+        "warnings": results.warnings,
+        "arms": list(rows.arms(results)),
+        "comparisons": list(rows.comparisons(results)),
+        "ablation_effects": list(rows.effects(results)),
+        "ablation_verdicts": list(rows.survivals(results)),
+        "across_models": asdict(results.across_models) if results.across_models else None,
+        "runs": list(rows.runs(results)),
+    }
+    return json.dumps(report, indent=2, allow_nan=False) + "\n"

@@ -1,0 +1,48 @@
+"""The whole report but its figures, as GitHub-flavoured Markdown."""
+
+import re
+from collections.abc import Sequence
+
+from actbench.analysis.results import Results
+from actbench.report import outline, wording
+from actbench.report.methods import methods
+from actbench.report.table import Strong, Table, printable
+
+_MARKUP = re.compile(r"[\\`*_\[\]|~$#]")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def render(results: Results, width: int) -> str:
+    blocks = [f"# {escape(wording.title(results))}", "## Decision"]
+    for panel in (panel for panel in results.last_panels if panel.ablation is None):
+        *sentences, footing = wording.conclusion(results, panel)
+        blocks += [_bullets(sentences), escape(footing)]
+    if results.warnings:
+        blocks += ["## Warnings", _bullets(results.warnings)]
+    for section, found in outline.tables(results).items():
+        blocks += [f"## {section}", *map(table, found)]
+    return "\n\n".join([*blocks, "## Methods", escape(methods(results))]) + "\n"
+
+
+def table(found: Table) -> str:
+    rule = [":--" if column < found.labels else "--:" for column in range(len(found.header))]
+    header, *body = ([_entry(entry) for entry in row] for row in (found.header, *found.rows))
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+    return "\n\n".join([f"### {escape(found.title)}", grid, *map(escape, found.notes)])
+
+
+def escape(text: str) -> str:
+    """Text for the start of a line, where a sign or a number could begin a list."""
+    return re.sub(r"^(\d+(?=[.)] )|(?=[-+=]))", r"\1\\", _inline(text))
+
+
+def _inline(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+
+
+def _entry(entry: str) -> str:
+    return f"**{_inline(entry)}**" if isinstance(entry, Strong) else _inline(entry)
+
+
+def _bullets(items: Sequence[str]) -> str:
+    return "\n".join(f"- {escape(item)}" for item in items)

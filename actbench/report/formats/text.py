@@ -1,0 +1,19 @@
+"""The short report that ends a run: the main table, a sentence per candidate, and the warnings."""
+
+from actbench.analysis.results import Results
+from actbench.report import across, tables, wording
+from actbench.report.terminal import paragraph, table
+
+
+def render(results: Results, width: int) -> str:
+    blocks = [paragraph(wording.title(results), width)]
+    for panel in (panel for panel in results.last_panels if panel.ablation is None):
+        blocks.append(table(tables.scores(results, panel, compact=True), width))
+        *sentences, footing = wording.conclusion(results, panel)
+        blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
+    blocks += [table(found, width) for found in across.ablations(results) if found.rows]
+    if results.across_models:
+        blocks.append(table(across.pooled(results.across_models), width))
+    if results.warnings:
+        blocks.append("\n".join(paragraph(f"Warning: {warning}", width, "  ") for warning in results.warnings))
+    return "\n\n".join(blocks) + "\n"

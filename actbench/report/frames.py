@@ -1,0 +1,74 @@
+"""A study as pandas DataFrames."""
+
+import html
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from actbench.analysis.results import Results
+from actbench.records import Study
+from actbench.report import render_results, rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NAMES = ("model", "activation", "ablation")
+_PAIRED = ("stage", "split", *_NAMES, "difference", "low", "high", "p", "p_holm", "verdict")
+
+
+class Frames:
+    """The rows of the JSON report, with nested fields as columns such as `val_accuracy` and `val_accuracy_low`."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self._results = Results(study)
+
+    @cached_property
+    def runs(self) -> "pd.DataFrame":
+        """One row per run and stage."""
+        return _frame(rows.runs(self._results), ())
+
+    @cached_property
+    def arms(self) -> "pd.DataFrame":
+        """One row per arm and reported stage."""
+        return _frame(rows.arms(self._results), ())
+
+    @cached_property
+    def comparisons(self) -> "pd.DataFrame":
+        """One row per candidate, baseline, stage and split."""
+        return _frame(rows.comparisons(self._results), (*_PAIRED, "baseline"))
+
+    @cached_property
+    def decisions(self) -> "pd.DataFrame":
+        """One row per candidate and model."""
+        return _frame(rows.decisions(self._results), (*_NAMES, "earned", "reasons"))
+
+    @cached_property
+    def curves(self) -> "pd.DataFrame":
+        """One row per run, stage and evaluation."""
+        return _frame(rows.curves(self._results), ("id", "stage", *_NAMES, "seed", "step", "train_loss"))
+
+    @cached_property
+    def effects(self) -> "pd.DataFrame":
+        """One row per ablated arm, stage and split: its paired difference from the arm as written."""
+        return _frame(rows.effects(self._results), _PAIRED)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self._results.warnings
+
+    def report(self, format: str = "text") -> str:
+        return render_results(self._results, format)
+
+    def __repr__(self) -> str:
+        return self.report()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.report())}</pre>"
+
+
+def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...]) -> "pd.DataFrame":
+    import pandas as pd
+
+    flat = [rows.flat(row) for row in nested]
+    return pd.DataFrame(flat) if flat else pd.DataFrame(columns=list(columns_if_empty))

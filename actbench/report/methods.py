@@ -1,0 +1,105 @@
+"""A methods paragraph, written from the records."""
+
+from collections.abc import Iterator
+
+from actbench.analysis.results import Results
+from actbench.records import DIVERGENCE_FACTOR, Arm
+from actbench.report import numbers, wording
+from actbench.report.numbers import count
+from actbench.report.table import listing
+
+_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
+
+
+def methods(results: Results) -> str:
+    arms = [arm for arm in results.study.manifest.arms if arm.ablation is None]
+    parts = (_design, _training, _tuning, _statistics, _machines)
+    return " ".join(sentence for part in parts for sentence in part(results, arms))
+
+
+def _design(results: Results, arms: list[Arm]) -> Iterator[str]:
+    manifest = results.study.manifest
+    data, budget = manifest.data, manifest.settings.budget
+    compared = [arm for arm in arms if not arm.reference]
+    candidates = listing(dict.fromkeys(arm.activation for arm in compared if not arm.baseline))
+    baselines = listing(dict.fromkeys(arm.activation for arm in compared if arm.baseline))
+    what = f"compared {candidates} with {baselines}" if candidates else f"trained {baselines or 'a reference model'}"
+    yield (
+        f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {data.source} ({data.task}; "
+        f"{data.n_train:,} training, {data.n_val:,} validation and {data.n_test:,} test examples)."
+    )
+    if not results.progress.complete:
+        yield "The study is incomplete, so what follows describes its plan."
+    quantity = "parameters" if budget.match == "params" else "FLOPs per step"
+    if budget.match == "none":
+        yield "Model sizes were not matched."
+    elif budget.adjust == "steps":
+        yield "Widths were kept, and the number of steps was set to equalise total training FLOPs."
+    elif compared:
+        yield f"The largest mismatch in {quantity} was {max(abs(arm.mismatch) for arm in compared):.1%}."
+    own = listing(dict.fromkeys(f"{arm.activation}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
+    yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
+
+
+def _training(results: Results, arms: list[Arm]) -> Iterator[str]:
+    train, steps = results.study.manifest.settings.train, sorted({arm.steps for arm in arms})
+    moments = f"momentum {train.momentum:g}" if train.optimizer == "sgd" else f"betas {train.beta1:g}, {train.beta2:g}"
+    details = [
+        f"{_OPTIMIZERS[train.optimizer]} ({moments})",
+        f"a {train.schedule} schedule" + (f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""),
+        f"weight decay {train.weight_decay:g}" if train.weight_decay else "no weight decay",
+        *([f"gradients clipped to norm {train.clip:g}"] if train.clip else []),
+        *([f"random {listing(train.augment)}"] if train.augment else []),
+    ]
+    length = count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps"
+    yield f"Each run took {length} of batch size {train.batch_size:,} in {train.dtype}, with {listing(details)}."
+    yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
+
+
+def _tuning(results: Results, arms: list[Arm]) -> Iterator[str]:
+    settings = results.study.manifest.settings
+    seeds = count(len(settings.seeds), "seed")
+    yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {seeds}."
+    if rates := sorted({trial.learning_rate for arm in arms for trial in arm.trials}):
+        knobs = listing(f"{listing(ranges)} of {name}" for name, ranges in settings.tune.knobs.items())
+        yield (
+            f"Every arm then had {count(len(arms[0].trials), 'trial')}, with rates from {numbers.setting(rates[0])} to "
+            f"{numbers.setting(rates[-1])}{f' and varying {knobs}' if knobs else ''}, on "
+            f"{count(len(settings.tune.seeds), 'other seed')}. The trial with the fewest divergences and then the best "
+            f"mean validation {wording.metric_name(results.metric)} was trained on the {seeds} of the swap stage."
+        )
+    else:
+        yield "Nothing was tuned."
+    if settings.ablations:
+        yield f"The same was done under {count(len(settings.ablations), 'ablation')}: {listing(settings.ablations)}."
+
+
+def _statistics(results: Results, arms: list[Arm]) -> Iterator[str]:
+    decision = results.study.manifest.settings.decision
+    reported = {run.id: run for panel in results.panels for cell in panel.cells for run in cell.runs.values()}
+    yield (
+        f"Of {count(len(reported), 'reported run')}, {sum(run.status == 'diverged' for run in reported.values())} "
+        f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training loss; "
+        "such runs enter every mean with the score of a constant predictor."
+    )
+    yield (
+        f"Differences in {wording.measure(results)} were paired by seed and given {numbers.level(decision.alpha)} "
+        f"Student's t intervals, with Holm's correction within each model and stage. "
+        f"The margin was {decision.margin:g}."
+    )
+    if results.look:
+        units = "contiguous blocks of test text" if results.study.manifest.data.task == "language" else "test examples"
+        yield f"A second interval adds the variance from a paired jackknife over {units}."
+    yield (
+        "To earn its place, a candidate had to be better than every baseline on the test split by both measures and by "
+        f"more than luck in tuning explains, diverge no more often, and take at most {decision.max_time_ratio:g} times "
+        f"the step time and {decision.max_memory_ratio:g} times the peak memory."
+    )
+    yield wording.looks(results)
+
+
+def _machines(results: Results, arms: list[Arm]) -> Iterator[str]:
+    if environments := results.environments:
+        devices = listing(sorted({environment.device for environment in environments}))
+        versions = sorted({f"{name} {version}" for found in environments for name, version in found.versions.items()})
+        yield f"Training ran on {devices}" + (f" with {listing(versions)}." if versions else ".")

@@ -1,0 +1,108 @@
+"""Numbers as text. Digits follow the uncertainty, and what is unknown is "n/a"."""
+
+import math
+
+from actbench.analysis.paired import Estimate
+
+MISSING = "n/a"
+_PLAIN = (1e-4, 1e7)
+
+
+def last_place(half_width: float | None, value: float) -> int:
+    """The power of ten of the last digit worth showing.
+
+    The uncertainty keeps two digits if it starts with 1 or 2, and otherwise one. Without one, the value keeps three.
+    """
+    if half_width:
+        digits, _, power = f"{half_width:.1e}".partition("e")
+        return int(power) - (float(digits) < 3)
+    return math.floor(math.log10(abs(value))) - 2 if value else 0
+
+
+def rounded(value: float, place: int, sign: str = "") -> str:
+    if -8 <= place < 6 and abs(value) < 1e12:
+        text = f"{round(value, -place):{sign}.{max(0, -place)}f}"
+    else:
+        digits = math.floor(math.log10(abs(value))) - place if value else 0
+        text = f"{value:{sign}.{min(max(0, digits), 12)}e}"
+    return text.lstrip("+-") if value == 0 else text
+
+
+def plus_minus(score: Estimate | None, space: str = " ") -> str:
+    """Such as `0.709 ± 0.010`."""
+    if score is None:
+        return MISSING
+    place = last_place(score.half_width, score.mean)
+    mean = rounded(score.mean, place)
+    return mean if score.half_width is None else f"{mean}{space}±{space}{rounded(score.half_width, place)}"
+
+
+def bounds(score: Estimate | None, sign: str = "+") -> str:
+    """Such as `+0.004 to +0.016`."""
+    if score is None or score.low is None or score.high is None:
+        return MISSING
+    place = last_place(score.half_width, score.mean)
+    return f"{rounded(score.low, place, sign)} to {rounded(score.high, place, sign)}"
+
+
+def centre(score: Estimate | None, sign: str = "+") -> str:
+    return MISSING if score is None else rounded(score.mean, last_place(score.half_width, score.mean), sign)
+
+
+def with_bounds(score: Estimate | None, sign: str = "+") -> str:
+    """Such as `+0.010 (+0.004 to +0.016)`."""
+    known = score is not None and score.half_width is not None
+    return centre(score, sign) + (f" ({bounds(score, sign)})" if known else "")
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    """A plain measurement, to so many significant digits."""
+    if value is None:
+        return MISSING
+    if not value:
+        return "0"
+    text = f"{value:.{digits - 1}e}"
+    plain = _PLAIN[0] <= abs(value) < _PLAIN[1]
+    return f"{float(text):,.{max(0, digits - 1 - int(text.partition('e')[2]))}f}" if plain else text
+
+
+def setting(value: float | None) -> str:
+    """A learning rate or a knob, without trailing zeros."""
+    return MISSING if value is None else f"{value:.3g}"
+
+
+def apart(value: float, limit: float, fewest: int = 2) -> tuple[str, str]:
+    """Two numbers, with enough digits to tell them apart."""
+    digits = next((digits for digits in range(fewest, 8) if figure(value, digits) != figure(limit, digits)), 3)
+    return figure(value, digits), figure(limit, digits)
+
+
+def p_value(p: float | None) -> str:
+    return MISSING if p is None else "< 0.0001" if p < 1e-4 else figure(p, 2)
+
+
+def share(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1%}"
+
+
+def level(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}%"
+
+
+def seconds(value: float | None) -> str:
+    return _scaled(value, {"s": 1, "ms": 1e-3})
+
+
+def size(value: float | None) -> str:
+    return _scaled(value, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10})
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def _scaled(value: float | None, units: dict[str, float]) -> str:
+    if not value:
+        return MISSING
+    unit = next((unit for unit, factor in units.items() if value >= factor), list(units)[-1])
+    return f"{figure(value / units[unit])} {unit}"

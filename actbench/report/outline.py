@@ -1,0 +1,26 @@
+"""Which tables a full report holds, and in which order."""
+
+from actbench.analysis.results import Results
+from actbench.report import across
+from actbench.report import tables as build
+from actbench.report.table import Table
+
+
+def tables(results: Results) -> dict[str, list[Table]]:
+    """By section. Empty tables and sections are left out."""
+    written = [panel for panel in results.last_panels if panel.ablation is None]
+    ablated = [panel for panel in results.last_panels if panel.ablation is not None]
+    sections = {
+        "Scores": [build.scores(results, panel) for panel in written],
+        "Paired differences": [build.comparisons(results, panel) for panel in written],
+        "Across models": [across.pooled(results.across_models)] if results.across_models else [],
+        "Learning": [build.speed(results, panel) for panel in written],
+        "Stability": [build.stability(results, panel) for panel in written],
+        "Cost": [table(results, panel) for panel in written for table in (build.costs, build.budgets)],
+        "Ablations": [
+            *across.ablations(results),
+            *(table(results, panel) for panel in ablated for table in (build.scores, build.comparisons)),
+        ],
+    }
+    filled = {name: [table for table in found if table.rows] for name, found in sections.items()}
+    return {name: found for name, found in filled.items() if found}

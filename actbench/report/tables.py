@@ -1,0 +1,213 @@
+"""The tables of a study's report."""
+
+from collections.abc import Iterator
+
+from actbench.analysis.cells import Cell, Panel
+from actbench.analysis.comparisons import Comparison
+from actbench.analysis.curves import reach
+from actbench.analysis.decisions import cost_ratios
+from actbench.analysis.results import Results
+from actbench.report import numbers, wording
+from actbench.report.numbers import MISSING
+from actbench.report.table import Strong, Table, listing
+
+
+def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
+    """The main table, with swap and tuned side by side. `compact` suits a terminal, and leaves more to the notes."""
+    stages, settings = results.stages(panel), results.study.manifest.settings
+    tuned = panel.stage == "tuned"
+    rows, notes = [], []
+    for cells in zip(*(stage.cells for stage in stages), strict=True):
+        arm, last = cells[0].arm, cells[-1]
+        remarks = list(_remarks(results, cells, compact))
+        notes += [f"\N{DAGGER} {arm.activation}: {'; '.join(remarks)}."] if remarks else []
+        rows.append(
+            [
+                arm.activation + "*" * arm.baseline + "\N{DAGGER}" * bool(remarks),
+                *(_score(results, stage, cell, compact) for stage, cell in zip(stages, cells, strict=True)),
+                numbers.setting(last.trial.learning_rate if last.trial else None),
+                *(f"{cell.diverged} of {len(cell.runs)}" for cell in (cells[-1:] if compact else cells)),
+                numbers.figure(last.cost.step_seconds * 1e3 if last.cost else None),
+                numbers.figure(last.cost.peak_bytes / 2**20 if last.cost and last.cost.peak_bytes else None),
+                f"{arm.params:,}",
+            ]
+        )
+    diverged = ["diverged"] if compact or not tuned else ["swap diverged", "tuned diverged"]
+    costs = ["ms", "MiB"] if compact else ["ms/step", "peak MiB"]
+    key = f"* Baseline. The mean over seeds ± its {numbers.level(results.alpha)} interval"
+    key += f"; swap is at the rate {numbers.setting(panel.cells[0].arm.swap.learning_rate)}." if tuned else "."
+    if compact:
+        key += " ms is the time of a step, and MiB its peak memory."
+    elif any(isinstance(entry, Strong) for row in rows for entry in row):
+        key += " Bold is better than every baseline after Holm's correction."
+    return Table(
+        f"{wording.model_name(panel.cells[0].arm)}: {wording.measure(results)}, "
+        f"{numbers.count(len(settings.seeds), 'seed')}",
+        ["activation", *(stage.stage for stage in stages), "rate", *diverged, *costs, "params"],
+        rows,
+        [key, *notes],
+    )
+
+
+def comparisons(results: Results, panel: Panel) -> Table:
+    found = [comparison for stage in results.stages(panel)[::-1] for comparison in results.compared(stage)]
+    level, tested = numbers.level(results.alpha), results.split == "test"
+    rows = [
+        [
+            comparison.candidate.arm.activation,
+            comparison.baseline.arm.activation,
+            comparison.candidate.stage,
+            numbers.centre(comparison.test.estimate),
+            numbers.bounds(comparison.test.estimate),
+            *([numbers.bounds(comparison.joint)] if tested else []),
+            numbers.p_value(comparison.test.p_holm),
+            _verdict(results, comparison),
+        ]
+        for comparison in found
+    ]
+    families = {comparison.candidate.stage: comparison.test.family for comparison in found}
+    note = (
+        f"A positive difference is an improvement. The intervals are {level}, paired, and not adjusted; p is adjusted "
+        f"over {listing(numbers.count(size, f'{stage} comparison') for stage, size in families.items())}"
+        f"{', those of other looks included' if tested and len(results.study.looks) > 1 else ''}. "
+        "In brackets are the fresh seeds that would settle an inconclusive comparison."
+    )
+    header = ["difference", "over seeds", *(["and examples"] if tested else []), "Holm p", "verdict"]
+    title = f"{wording.model_name(panel.cells[0].arm)}: differences in {wording.measure(results)}"
+    return Table(title, ["candidate", "baseline", "stage", *header], rows, [note], labels=3)
+
+
+def stability(results: Results, panel: Panel) -> Table:
+    rows = []
+    for cells in zip(*(stage.cells for stage in results.stages(panel)), strict=True):
+        for cell in cells:
+            found = results.stability(cell)
+            sensitivity = found.sensitivity
+            rows.append(
+                [
+                    cell.arm.activation,
+                    cell.stage,
+                    f"{cell.diverged} of {len(cell.runs)}",
+                    MISSING if found.collapsed is None else str(found.collapsed),
+                    str(found.spikes) if cell.runs else MISSING,
+                    numbers.figure(found.max_grad_norm),
+                    numbers.figure(found.spread, 2),
+                    numbers.share(found.dead),
+                    numbers.figure(sensitivity.value if sensitivity else None, 2),
+                    numbers.figure(sensitivity.best_loss if sensitivity else None),
+                ]
+            )
+    header = ["diverged", "collapsed", "spikes", "max grad norm", "spread", "dead", "rate sensitivity", "best loss"]
+    note = (
+        "A collapsed run stayed finite and did no better than a constant predictor. The gradient norm is before "
+        f"clipping, and spread is the standard deviation of {wording.measure(results)} over seeds. Rate sensitivity is "
+        "the mean over trials of min(validation loss, initial loss), minus the best loss."
+    )
+    title = f"{wording.model_name(panel.cells[0].arm)}: stability"
+    return Table(title, ["activation", "stage", *header], rows, [note], labels=2)
+
+
+def costs(results: Results, panel: Panel) -> Table:
+    first, profile = next(iter(panel.baselines), None), results.study.profile
+    rows = []
+    for cell in panel.cells:
+        arm, cost = cell.arm, cell.cost
+        time, memory = cost_ratios(cell, first) if first else (None, None)
+        quartiles = (
+            cost and f"{numbers.figure(cost.step_seconds_low * 1e3)}–{numbers.figure(cost.step_seconds_high * 1e3)}"
+        )
+        rows.append(
+            [
+                arm.activation,
+                f"{numbers.figure(cost.step_seconds * 1e3)} ({quartiles})" if cost else MISSING,
+                numbers.figure(time),
+                numbers.size(cost.peak_bytes if cost else None),
+                numbers.figure(memory),
+                numbers.seconds(cost.compile_seconds if cost else None),
+                numbers.seconds(cost.inference_seconds if cost else None),
+            ]
+        )
+    against = f" Ratios are to {first.arm.activation}." if first else ""
+    note = "Costs have not been measured: run `actbench profile`."
+    if profile:
+        note = (
+            f"One run alone on {profile.environment.device}: the median over interleaved rounds, with its quartiles."
+            f"{against} Peak memory: {profile.memory_method.rstrip('.')}."
+        )
+    header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
+    return Table(f"{wording.model_name(panel.cells[0].arm)}: cost", header, rows, [note])
+
+
+def budgets(results: Results, panel: Panel) -> Table:
+    rows = [
+        [
+            arm.activation,
+            MISSING if arm.width is None else str(arm.width),
+            f"{arm.params:,} ({arm.params_mismatch:+.1%})",
+            f"{arm.flops:,} ({arm.flops_mismatch:+.1%})",
+            f"{arm.mismatch:+.1%}",
+            f"{arm.steps:,}",
+            arm.init,
+        ]
+        for arm in (cell.arm for cell in panel.cells)
+    ]
+    header = ["activation", "width", "parameters", "FLOPs/step", "matched part", "steps", "init"]
+    note = "Percentages are the excess over the model as written, with a plain pointwise activation."
+    return Table(f"{wording.model_name(panel.cells[0].arm)}: budget", header, rows, [note])
+
+
+def speed(results: Results, panel: Panel) -> Table:
+    first = next(iter(panel.baselines), None)
+    rows = [
+        [
+            cell.arm.activation,
+            f"{found.reached} of {found.seeds}",
+            "never" if found.steps is None else f"{found.steps:,}",
+            numbers.seconds(found.seconds),
+        ]
+        for cell in panel.cells
+        if first and (found := reach(cell, first, results.metric))
+    ]
+    note = (
+        f"The first evaluation at which a {panel.stage} run matched the baseline's selected run on the same seed: the "
+        "median over seeds, and never if half did not. Time is steps times the measured step time."
+    )
+    target = f"{first.arm.activation if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
+    title = f"{wording.model_name(panel.cells[0].arm)}: reaching {target}"
+    return Table(title, ["activation", "reached", "steps", "time"], rows, [note])
+
+
+def _score(results: Results, panel: Panel, cell: Cell, compact: bool) -> str:
+    if cell.no_valid_setting:
+        return "no setting"
+    if not cell.runs:
+        return "pending"
+    text = numbers.plus_minus(results.score(cell), "" if compact else " ")
+    return Strong(text) if results.wins(panel, cell) else text
+
+
+def _remarks(results: Results, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:
+    arm, last, seeds = cells[0].arm, cells[-1], len(results.study.manifest.settings.seeds)
+    yield from (note.rstrip(".") for note in arm.notes)
+    if arm.reference:
+        yield "a reference row, with no activation and no verdict"
+    if last.no_valid_setting:
+        yield "no valid setting, because every trial diverged"
+    if last.trial and last.trial.knobs:
+        yield "tuned to " + ", ".join(f"{name}={numbers.setting(value)}" for name, value in last.trial.knobs.items())
+    for cell in cells:
+        if cell.diverged and compact and cell is not last:
+            yield f"{cell.diverged} of {len(cell.runs)} diverged in the swap stage"
+        if 0 < len(cell.scores[results.split]) < seeds:
+            yield f"{cell.stage} has {len(cell.scores[results.split])} of {seeds} seeds"
+    if any(cell.diverged for cell in cells):
+        yield "diverged runs count with a constant predictor's score"
+
+
+def _verdict(results: Results, comparison: Comparison) -> str:
+    test = comparison.test
+    if test.pairs < len(results.study.manifest.settings.seeds):
+        return f"{test.verdict} ({numbers.count(test.pairs, 'pair')} so far)"
+    if test.verdict == "inconclusive" and (seeds := wording.settling([comparison])):
+        return f"inconclusive ({seeds})"
+    return Strong(test.verdict) if comparison.supported else test.verdict

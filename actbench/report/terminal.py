@@ -1,0 +1,50 @@
+"""Plain text that fits a terminal."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+
+from actbench.report.table import Table, printable
+
+_GAP = "  "
+_NARROWEST_NAME = 11
+
+
+def paragraph(text: str, width: int, indent: str = "") -> str:
+    return textwrap.fill(printable(text), max(width, 20), subsequent_indent=indent, break_on_hyphens=False)
+
+
+def table(found: Table, width: int) -> str:
+    """No figure is cut. A long name gets a line to itself, and columns that do not fit continue underneath."""
+    grid = [[printable(entry) for entry in row] for row in (found.header, *found.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
+    lines = [paragraph(found.title, width)]
+    for columns in _parts(widths, width - min(widths[0], _NARROWEST_NAME)):
+        room = min(widths[0], max(0, width - sum(widths[column] + len(_GAP) for column in columns)))
+        room = max((cell_len(row[0]) for row in grid if cell_len(row[0]) <= room), default=0)
+        lines.append("")
+        for index, row in enumerate(grid):
+            alone = cell_len(row[0]) > room
+            entries = [_pad(row[column], widths[column], right=column >= found.labels) for column in columns]
+            lines += [paragraph(row[0], width, _GAP)] if alone else []
+            lines.append(_GAP.join([_pad("" if alone else row[0], room), *entries]).rstrip())
+            if index == 0:
+                lines.append(_GAP.join("-" * size for size in (room, *(widths[column] for column in columns))))
+    notes = [paragraph(note, width, _GAP) for note in found.notes]
+    return "\n".join([*lines, *([""] if notes else []), *notes])
+
+
+def _parts(widths: Sequence[int], room: int) -> Iterator[list[int]]:
+    part: list[int] = []
+    for column in range(1, len(widths)):
+        if part and sum(widths[index] + len(_GAP) for index in (*part, column)) > room:
+            yield part
+            part = []
+        part.append(column)
+    yield part
+
+
+def _pad(text: str, width: int, right: bool = False) -> str:
+    space = " " * (width - cell_len(text))
+    return space + text if right else text + space

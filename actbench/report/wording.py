@@ -1,0 +1,170 @@
+"""Decisions and their scope, as sentences."""
+
+from collections.abc import Iterator, Sequence
+
+from actbench.analysis.cells import Panel
+from actbench.analysis.comparisons import Comparison
+from actbench.analysis.decisions import Decision, Finding
+from actbench.analysis.paired import MOST_SEEDS
+from actbench.analysis.results import Results
+from actbench.analysis.tuning import edge
+from actbench.records import Arm
+from actbench.report import numbers
+from actbench.report.table import listing
+
+SPLITS = {"val": "validation", "test": "test"}
+METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR"}
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric)
+
+
+def measure(results: Results) -> str:
+    """Such as `test accuracy`."""
+    return f"{SPLITS[results.split]} {metric_name(results.metric)}"
+
+
+def model_name(arm: Arm) -> str:
+    return arm.model + (f" [{arm.ablation}]" if arm.ablation else "")
+
+
+def title(results: Results) -> str:
+    incomplete = "" if results.progress.complete else " (incomplete)"
+    return f"Activations on {results.study.manifest.data.source}{incomplete}"
+
+
+def looks(results: Results) -> str:
+    return f"The test set has had {numbers.count(len(results.study.looks), 'look')}."
+
+
+def scope(results: Results, panel: Panel) -> str:
+    """Where a decision holds: data, model, steps, seeds, split and hardware."""
+    manifest = results.study.manifest
+    steps = sorted({cell.arm.steps for cell in panel.cells})
+    devices = sorted({environment.device for environment in results.environments})
+    parts = [
+        manifest.data.source,
+        model_name(panel.cells[0].arm),
+        numbers.count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps",
+        numbers.count(len(manifest.settings.seeds), "seed"),
+        f"{SPLITS[results.split]} split" if results.splits else "no split scored yet",
+        *([listing(devices)] if devices else []),
+    ]
+    return (
+        f"Scope: {', '.join(parts)}. Verdicts compare the selected settings, with a margin of "
+        f"{manifest.settings.decision.margin:g} in {metric_name(results.metric)}. {looks(results)}"
+    )
+
+
+def headline(decision: Decision) -> str:
+    """What follows the candidate's name, such as `earns its place (exploratory)`."""
+    if decision.outcome == "undecided":
+        return "is undecided"
+    if decision.standing == "provisional":
+        return f"{'would earn' if decision.outcome == 'earned' else 'does not earn'} its place (provisional)"
+    verb = "earns" if decision.outcome == "earned" else "does not earn"
+    return f"{verb} its place" + (" (exploratory)" if decision.standing == "exploratory" else "")
+
+
+def sentence(decision: Decision) -> str:
+    return f"{decision.cell.arm.activation} {headline(decision)}: {'; '.join(_grounds(decision))}."
+
+
+def reasons(decision: Decision) -> list[str]:
+    """The clauses of the sentence, and what its standing means."""
+    return [*_grounds(decision), *filter(None, [standing(decision)])]
+
+
+def standing(decision: Decision) -> str | None:
+    if decision.standing == "provisional":
+        return "provisional: the validation split also chose the settings, and `actbench test` has not been run on them"
+    return "exploratory: this is not the only look at the test set" if decision.standing == "exploratory" else None
+
+
+def decisions_of(results: Results, panel: Panel) -> list[Decision]:
+    return [decision for decision in results.decisions if decision.cell in panel.cells]
+
+
+def conclusion(results: Results, panel: Panel) -> list[str]:
+    """A sentence per candidate, then their scope."""
+    decisions = decisions_of(results, panel)
+    sentences = [sentence(decision) for decision in decisions] or ["There is no candidate to decide on."]
+    return [*sentences, footing(results, panel)]
+
+
+def footing(results: Results, panel: Panel) -> str:
+    """The scope, and what a provisional or exploratory standing means."""
+    notes = {note for decision in decisions_of(results, panel) if results.splits and (note := standing(decision))}
+    return " ".join([scope(results, panel), *(f"{note[0].upper()}{note[1:]}." for note in notes)])
+
+
+def settling(comparisons: Sequence[Comparison]) -> str | None:
+    """How many seeds would settle these inconclusive comparisons. None if their spread is unknown."""
+    if not all(comparison.test.spread for comparison in comparisons):
+        return None
+    needed = [comparison.test.seeds_needed for comparison in comparisons]
+    return f"over {MOST_SEEDS:,}" if None in needed else f"about {max(filter(None, needed))}"
+
+
+def _grounds(decision: Decision) -> Iterator[str]:
+    yield from dict.fromkeys(map(_clause, decision.obstacles))
+    yield from _verdicts(decision.comparisons)
+    failures = [finding for finding in decision.failures if finding.kind != "verdict"]
+    for kind in dict.fromkeys(finding.kind for finding in (*failures, *decision.flags)):
+        same = [finding for finding in (*failures, *decision.flags) if finding.kind == kind]
+        yield _overrun(same) if kind in ("time", "memory") else listing(map(_clause, same))
+    if decision.outcome == "earned":
+        yield "it diverges no more often, and its step time and memory are within the limits"
+
+
+def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    phrases = {
+        "better": "better than",
+        "worse": "worse than",
+        "equivalent": "equivalent to",
+        "inconclusive": "inconclusive against",
+    }
+    for verdict, phrase in phrases.items():
+        same = [found for found in comparisons if found.test.pairs and found.test.verdict == verdict]
+        if same:
+            names = listing(
+                f"{found.baseline.arm.activation} ({numbers.centre(found.test.estimate)})" for found in same
+            )
+            seeds = settling(same) if verdict == "inconclusive" else None
+            yield f"it is {phrase} {names}" + (f", which would take {seeds} fresh seeds to settle" if seeds else "")
+
+
+def _overrun(findings: Sequence[Finding]) -> str:
+    limit = findings[0].limit or 0
+    ratios = listing(
+        f"{numbers.apart(finding.value or 0, limit, 3)[0]} times {finding.baseline.arm.activation}'s"
+        for finding in findings
+        if finding.baseline
+    )
+    return (
+        f"its {'step time' if findings[0].kind == 'time' else 'peak memory'} is {ratios}, over the limit of {limit:g}"
+    )
+
+
+def _clause(finding: Finding) -> str:
+    baseline = finding.baseline.arm.activation if finding.baseline else ""
+    value, limit = finding.value or 0, finding.limit or 0
+    ours, theirs = numbers.apart(value, limit)
+    end = edge(finding.baseline.selection) if finding.baseline else None
+    joint = numbers.bounds(finding.comparison.joint if finding.comparison else None)
+    return {
+        "unscored": "there is no validation split, and the test set has not been opened",
+        "untuned": "nothing was tuned",
+        "unfinished": "tuning has not finished",
+        "baseline invalid": f"{baseline} has no valid setting",
+        "edge": f"{baseline}'s best learning rate is on the grid's edge (the {end} tried)",
+        "pairs": f"only {value:.0f} of {limit:.0f} seeds are paired with {baseline}",
+        "examples missing": f"the interval over test examples against {baseline} cannot be computed from the records",
+        "unmeasured": "step time or peak memory is unmeasured",
+        "invalid": "every trial diverged, so it has no valid setting",
+        "examples": f"the interval over seeds and test examples against {baseline} ({joint}) includes 0",
+        "luck": f"its lead of {ours} over {baseline} is within the {theirs} that luck in tuning could give",
+        "diverges": f"it diverged on {value:.0f} of the seeds against {baseline}'s {limit:.0f}",
+        "gap": f"note that its lead of {ours} is less than the gap of {theirs} between {baseline}'s two best trials",
+    }[finding.kind]
