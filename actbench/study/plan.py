@@ -17,7 +17,7 @@ from actbench.store import StudyFolder
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.contenders import Contender, contenders
 from actbench.study.variants import Variant, variants
-from actbench.training.compiling import use_compilation_cache
+from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of
 
 
@@ -30,7 +30,7 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    use_compilation_cache()
+    configure_jax()
     settings = config.settings
     load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
     # Names are checked before the data is read, so that a typing error shows at once.

@@ -12,8 +12,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from actbench.store import cache_folder
 
 
-def use_compilation_cache() -> None:
-    """Keep compiled programs between processes, unless the user has given JAX a cache of their own."""
+def configure_jax() -> None:
+    """Keep compiled programs between processes, unless the user has given JAX a cache of their own.
+
+    Also let each run compute on its own thread, which spares a hand-over per chunk. JAX reads that setting when it
+    first uses the CPU, so in a process that already has, it changes nothing.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         # By default only programs that take over a second are kept, which is few of ours.

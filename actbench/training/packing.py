@@ -1,6 +1,6 @@
 """How runs share the device.
 
-On a CPU, `vmap` over runs gains nothing, and one run per core does. On an accelerator one small run leaves most of the
+On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves most of the
 chip idle, so runs are stacked.
 """
 
@@ -31,10 +31,13 @@ def stack_size(workload: Workload, runs: int, execution: ExecutionSettings) -> i
 
 
 def workers(workloads: list[Workload], execution: ExecutionSettings) -> int:
-    """How many packs train at once."""
+    """How many packs train at once.
+
+    XLA hands parts of a step to its own threads and waits for them. A second run per core fills those waits.
+    """
     if execution.workers:
         return execution.workers
-    return min([device.cores(), *map(_fitting, workloads)]) if device.on_cpu() else 1
+    return min([2 * device.cores(), *map(_fitting, workloads)]) if device.on_cpu() else 1
 
 
 def _fitting(workload: Workload) -> int:
