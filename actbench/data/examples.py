@@ -1,6 +1,5 @@
 """From examples with targets, as a source gives them, to a data set: choose the task, split, then fit on `train`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -89,7 +88,7 @@ def assemble(
     targets = fit_targets({name: parts[name].y for name in names}, task, settings)
     inputs = fit_inputs({name: parts[name].x for name in names}, targets.stored["train"], settings)
 
-    splits = {name: Split(inputs.stored[name], targets.stored[name]) for name in names}
+    splits: dict[str, Split] = {name: Split(inputs.stored[name], targets.stored[name]) for name in names}
     train, val, test = splits["train"], splits.get("val"), splits.get("test")
     fields = targets.task, train, val, fingerprint(train, val, settings=(targets.task, inputs.pixel_scaling))
     drawn = f"drawn with seed {settings.split_seed}" + ("" if task == "regression" else ", stratified")
@@ -110,6 +109,5 @@ def _doubtful_classes(targets: Targets) -> Iterator[str]:
     counts = np.bincount(targets.stored["train"])
     if lone := [name for name, count in zip(targets.classes, counts, strict=True) if count == 1]:
         yield f"Classes with a single training row: {', '.join(map(repr, lone[:5]))}" + (", ..." if lone[5:] else ".")
-    spellings = Counter(name.casefold() for name in targets.classes)
-    if alike := [name for name in targets.classes if spellings[name.casefold()] > 1]:
-        yield f"The labels {alike[0]!r} and {alike[1]!r} differ only in case, and are read as different classes."
+    if doubt := leaks.spelled_twice(targets.classes):
+        yield f"The classes {doubt}."

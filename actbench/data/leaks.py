@@ -1,7 +1,7 @@
-"""Signs that a score will flatter the model: repeated rows, identifiers, and copies of the target."""
+"""Signs that a score will mislead: repeated rows, identifiers, copies of the target, and labels spelled two ways."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
@@ -35,10 +35,12 @@ def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
 
 def is_numbering(name: str, values: np.ndarray) -> bool:
     """Whether the training rows have distinct whole numbers that are named like a key, ordered, or nearly gapless."""
-    if len(values) < MIN_ROWS or (values != np.round(values)).any():
+    if len(values) < MIN_ROWS:
         return False
-    if (np.diff(np.sort(values)) == 0).any():
-        return False
+    for part in (values[:1000], values):  # Most columns are ruled out by their first rows.
+        if (part != np.round(part)).any() or len(np.unique(part)) < len(part):
+            return False
+    values = values.astype(np.float64)
     return bool(_IDENTIFIER_NAME.search(name) or np.ptp(values) < 3 * len(values) or (np.diff(values) > 0).all())
 
 
@@ -58,3 +60,13 @@ def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False) 
     agreeing = np.sort(counts)[-len(distinct) :].sum()
     # Measured against always guessing the commonest class, which is nearly always right when the others are rare.
     return bool(len(y) - agreeing <= 0.01 * (len(y) - np.bincount(y).max()))
+
+
+def spelled_twice(labels: Iterable[str]) -> str | None:
+    """The first two labels that differ only in case, spacing or a closing mark, in words."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        first = seen.setdefault("".join(label.casefold().split()).rstrip(".,;"), label)
+        if first != label:
+            return f"{first!r} and {label!r} may be two spellings of one value, and are kept apart"
+    return None

@@ -30,3 +30,10 @@ def load_dataset(settings: DataSettings, root: Path) -> Dataset:
     unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
     return dataclasses.replace(dataset, warnings=dataset.warnings + notes)
+
+
+def prepare_dataset(settings: DataSettings, root: Path) -> None:
+    """Download and convert the data, if its source needs that and it is not yet done."""
+    request = Request(settings, root)
+    if prepare := find_source(request).prepare:
+        prepare(request)

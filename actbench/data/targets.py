@@ -66,7 +66,11 @@ def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Loca
 
 def number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels, in an order that ignores case, and each row's index among them."""
-    labels, indices = np.unique(y, return_inverse=True)
+    # Sorting a million labels is slow, and a sample nearly always holds every class.
+    labels = np.unique(y[:: len(y) // 1000 + 1])
+    indices = np.searchsorted(labels, y).clip(max=len(labels) - 1)
+    if (labels[indices] != y).any():
+        labels, indices = np.unique(y, return_inverse=True)
     order = np.argsort(np.strings.lower(labels) if y.dtype.kind == "U" else labels, kind="stable")
     return labels[order], np.argsort(order)[indices].astype(np.int32)
 

@@ -47,16 +47,22 @@ class Source:
     tasks: tuple[str, ...]
     keys: tuple[str, ...]
     """The `data` keys that it reads, beyond those that every source does."""
+    prepare: Callable[[Request], None] | None
 
 
 _SOURCES: dict[str, Source] = {}
 
 
-def source(*names: str, tasks: tuple[str, ...] = SUPERVISED, keys: tuple[str, ...] = ()) -> Callable[[Load], Load]:
+def source(
+    *names: str,
+    tasks: tuple[str, ...] = SUPERVISED,
+    keys: tuple[str, ...] = (),
+    prepare: Callable[[Request], None] | None = None,
+) -> Callable[[Load], Load]:
     """Register a loader under names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`)."""
 
     def register(load: Load) -> Load:
-        _SOURCES.update(dict.fromkeys(names, Source(load, tasks, keys)))
+        _SOURCES.update(dict.fromkeys(names, Source(load, tasks, keys, prepare)))
         return load
 
     return register

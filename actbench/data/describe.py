@@ -1,0 +1,43 @@
+"""A data set as it was understood, in plain values."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from actbench.data.dataset import Dataset
+from actbench.data.tasks import Regression
+
+
+def describe(dataset: Dataset, source: str) -> dict[str, Any]:
+    """What `actbench data` shows. Of the test split it tells only the size."""
+    training, task = dataset.training, dataset.training.task
+    seen = {name: split for name, split in dataset.splits.items() if name != "test"}
+    counts = {}
+    if dataset.classes:
+        counts = {name: np.bincount(each.y[each.y >= 0], minlength=len(dataset.classes)) for name, each in seen.items()}
+    targets = []
+    if isinstance(task, Regression):
+        in_units = training.train.y * np.array(task.unit) + np.array(task.offset)
+        targets = [{"min": float(y.min()), "mean": float(y.mean()), "max": float(y.max())} for y in in_units.T]
+    return {
+        "source": source,
+        "task": task.name,
+        "head": task.head if isinstance(task, Regression) else None,
+        "metrics": list(task.metrics),
+        "in_shape": None if task.name == "language" else list(training.in_shape),
+        "dtype": training.train.x.dtype.name,
+        "out_dim": task.out_dim,
+        "fingerprint": training.fingerprint,
+        "splits": [
+            {"name": name, "examples": len(split), "origin": dataset.origins.get(name, "")}
+            for name, split in dataset.splits.items()
+        ],
+        "classes": [
+            {"label": label} | {name: int(each[index]) for name, each in counts.items()}
+            for index, label in enumerate(dataset.classes)
+        ],
+        "targets": targets,
+        "columns": [asdict(column) for column in dataset.columns],
+        "warnings": list(dataset.warnings),
+    }

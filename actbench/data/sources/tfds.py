@@ -1,0 +1,195 @@
+"""TensorFlow Datasets. Reading needs neither TensorFlow nor a network; only `prepare` downloads anything."""
+
+import os
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from actbench.data.cache import cached
+from actbench.data.dataset import Dataset
+from actbench.data.examples import Examples, assemble
+from actbench.data.memory import check_host
+from actbench.data.sources import Request, source
+from actbench.errors import InputError, brief, unknown
+from actbench.records.base import digest
+
+_NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
+_CACHE_REVISION = 1
+_COPIES = 3
+"""Loading holds the arrays as read, the bytes of their cache, and their splits."""
+
+
+def prepare(request: Request) -> None:
+    """Download and convert the data set, unless that is done."""
+    name = _parse(request)
+    if _find_prepared(request):
+        return
+    tfds = _import_tfds()
+    try:
+        # `tfds.builder` would ask a remote registry about a name that it does not know.
+        builder_class = tfds.core.registered.imported_builder_cls(name["name"])
+        options = {"config": name["config"], "version": name["version"], "data_dir": _data_folder(request)}
+        builder = builder_class(**options, file_format="array_record")
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except tfds.core.registered.DatasetNotFoundError:
+        raise unknown("TFDS data set", name["name"], tfds.core.registered.list_imported_builders()) from None
+    except ImportError as error:
+        raise InputError(
+            f"preparing {name[0]} needs the `prepare` extra ({brief(error)}). In actbench's folder, run: "
+            "pip install '.[prepare]'"
+        ) from None
+    except Exception as error:  # Each builder is its own program, and fails in its own way.
+        raise InputError(f"cannot prepare {name[0]}: {brief(error)}") from None
+
+
+@source("tfds:", keys=("target", "scale", "tfds_dir"), prepare=prepare)
+def load(request: Request) -> Dataset:
+    settings = request.settings
+    folder = _find_prepared(request)
+    if folder is None:
+        raise InputError(
+            f"{settings.source} is not prepared in {_data_folder(request)}. Run `actbench data CONFIG --prepare`, "
+            "or set data.tfds_dir to the folder that holds it."
+        )
+    files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir())
+    key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target])
+    arrays = cached(f"tfds-{_parse(request)['name']}-{key}", lambda: _read(folder, request))
+    given = {
+        split: Examples(arrays[f"x_{split}"], arrays[f"y_{split}"], f"{settings.source}, {split} example {{}}".format)
+        for split in ("train", "val", "test")
+        if f"x_{split}" in arrays
+    }
+    names = arrays["names"].tolist()
+    dataset = assemble(given, settings, "classification" if names else None)
+    classes = tuple(names[int(label)] for label in dataset.classes) if names else dataset.classes
+    return replace(dataset, classes=classes, warnings=(*arrays["warnings"].tolist(), *dataset.warnings))
+
+
+def _parse(request: Request) -> re.Match[str]:
+    if match := _NAME.fullmatch(request.settings.source):
+        return match
+    raise InputError(
+        f"data.source: cannot read {request.settings.source!r}. Write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.2.3. "
+        "Community data sets (namespace:name) are not read."
+    )
+
+
+def _data_folder(request: Request) -> Path:
+    if request.settings.tfds_dir:
+        return request.root / Path(request.settings.tfds_dir).expanduser()
+    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().absolute()
+
+
+def _import_tfds() -> ModuleType:
+    import tensorflow_datasets as tfds
+
+    # Some releases look up every builder in a cloud bucket, and have no public switch for that.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    return tfds
+
+
+def _find_prepared(request: Request) -> Path | None:
+    """The folder of the version asked for, or else of the newest."""
+    name = _parse(request)
+    folder = _data_folder(request) / name["name"]
+    config = name["config"]
+    if not config and (folder / ".config").is_dir():
+        config = _import_tfds().core.dataset_builder.load_default_config_name(folder)
+    found = [path.parent for path in (folder / (config or "")).glob(f"{name['version'] or '*'}/dataset_info.json")]
+    finished = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
+    return max(finished, key=lambda path: tuple(map(int, path.name.split("."))), default=None)
+
+
+def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
+    """Arrays `x_SPLIT` and `y_SPLIT`, the class `names`, and `warnings`."""
+    name, tfds = request.settings.source, _import_tfds()
+    try:
+        builder = tfds.builder_from_directory(folder)
+        info = builder.info
+        x_key, y_key = _choose_features(info, request)
+        if "train" not in info.splits:
+            raise InputError(f"{name} has no train split, only {', '.join(info.splits)}")
+        splits = [split for split in ("train", "validation", "test") if split in info.splits]
+        read = {split: _stack(builder, split, (x_key, y_key), name) for split in splits}
+    except InputError:
+        raise
+    except Exception as error:  # Damaged files surface as errors of protobuf, Pillow or the record reader.
+        raise InputError(f"cannot read {name} in {folder} ({brief(error)}). Delete it and prepare it again.") from None
+
+    is_class = isinstance(info.features[y_key], tfds.features.ClassLabel)
+    warnings = []
+    if is_class and "test" in read and (read["test"][1] < 0).all():
+        del read["test"]
+        warnings.append(f"{name}: the official test split has no labels, and is not used.")
+    if "validation" in read:
+        if "test" not in read:
+            warnings.append(f"{name}: the official validation split is sealed as the test split.")
+        read["val" if "test" in read else "test"] = read.pop("validation")
+    arrays = {
+        "names": np.array(info.features[y_key].names if is_class else [], str),
+        "warnings": np.array(warnings, str),
+    }
+    for split, (x, y) in read.items():
+        if (wrong := (y < 0) if is_class else ~np.isfinite(y)).any() or not np.isfinite(x).all():
+            raise InputError(f"{name}: the {split} split has {'missing targets' if wrong.any() else 'NaN or infinity'}")
+        if x.shape[1:] != read["train"][0].shape[1:]:
+            raise InputError(f"{name}: the {split} split's examples differ in shape from the train split's")
+        arrays |= {f"x_{split}": x[:, None] if x.ndim == 1 else x, f"y_{split}": y}
+    return arrays
+
+
+def _choose_features(info: Any, request: Request) -> tuple[str, str]:
+    name, features = request.settings.source, dict(info.features.items())
+    x_key, y_key = (info.supervised_keys or ("image", "label"))[:2]
+    y_key = request.settings.target or y_key
+    if not isinstance(y_key, str) or y_key not in features or y_key == x_key:
+        raise InputError(f"data.target: name the feature of {name} to predict. It has {', '.join(features)}.")
+    for key, most_axes in ((x_key, 3), (y_key, 1)):
+        feature = features.get(key) if isinstance(key, str) else None
+        is_array = feature is not None and isinstance(feature.shape, tuple) and len(feature.shape) <= most_axes
+        if not is_array or np.dtype(features[key].np_dtype).kind not in "biuf":
+            raise InputError(
+                f"{name}: its feature {key!r} is not an image or an array of numbers. Export it as a file."
+            )
+    return x_key, y_key
+
+
+def _stack(builder: Any, split: str, keys: tuple[str, str], name: str) -> list[np.ndarray]:
+    splits, arrays, count = builder.info.splits, [], 0
+    total = splits[split].num_examples
+    for count, example in enumerate(_examples(builder, split), 1):
+        values = [np.asarray(example[key]) for key in keys]
+        if count == 1:
+            if split == "train":
+                check_host(name, _COPIES * splits.total_num_examples * sum(value.nbytes for value in values))
+            arrays = [np.empty((total, *value.shape), value.dtype) for value in values]
+        for key, array, value in zip(keys, arrays, values, strict=True):
+            if value.shape != array.shape[1:]:
+                raise InputError(
+                    f"{name}: {key!r} varies in shape ({array.shape[1:]}, then {value.shape}). Resize it into an .npz."
+                )
+            array[count - 1] = value
+    if count != total or not count:
+        raise ValueError(f"its {split} split has {count:,} of {total:,} examples")
+    return arrays
+
+
+def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+    info = builder.info
+    if info.file_format is not None and info.file_format.value != "tfrecord":
+        records = builder.as_data_source(split)
+        for start in range(0, len(records), 256):
+            yield from records.__getitems__(list(range(start, min(start + 256, len(records)))))
+        return
+    # TFDS reads its default format only through TensorFlow. A record is its length, a checksum, bytes and a checksum.
+    for shard in info.splits[split].filenames:
+        with Path(builder.data_dir, shard).open("rb") as stream:
+            while header := stream.read(12):
+                yield info.features.deserialize_example_np(stream.read(struct.unpack("<QI", header)[0]))
+                stream.read(4)

@@ -1,0 +1,160 @@
+"""From a column's cells to numbers or categories. A column that is partly numbers is refused, not guessed at."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from actbench.config import DataSettings
+from actbench.data.tables.sheet import Sheet
+from actbench.errors import InputError
+
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_DRESSED_NUMBER = (
+    r"^[(<>~=≈≤≥'\"]*\s*[+-]?\p{Sc}?[\pZ]*[+-]?[.,]?\p{Nd}[\p{Nd}.,'\x{2019}_\pZ]*(e[+-]?\d+)?[%\p{Sc})*+-]?$"
+)
+_QUANTITY = r"^([a-z]{3}\pZ)?[+-]?\d[\d.,]*(\pZ*[\pL°/²³]{1,8}\.?)?$"
+_DATE = r"^(\d{4}-\d\d|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d\d|(\d\d?\W+\pL{3,9}|\pL{3,9}\W+\d\d?)\W+\d{2,4}\b)"
+_NO_NUMBER = ("none", "-", "--", ".", "–", "—")
+"""Missing among numbers. Among words they may be a category."""
+_MANY_QUANTITIES = 8
+"""Fewer values such as `2nd` or `4WD` are names. More, such as `12 kg`, are amounts."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    values: np.ndarray
+    """Numbers in float64, NaN where missing; or indices into `labels`, -1 where missing."""
+    labels: pa.Array | None = None
+    doubt: str | None = None
+    """Why these may not be categories."""
+
+    @cached_property
+    def missing(self) -> np.ndarray:
+        return np.isnan(self.values) if self.labels is None else self.values < 0
+
+
+def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: bool = False) -> Column:
+    name, cells = sheet.names[index], sheet.cells[index]
+    if pa.types.is_nested(cells.type):
+        raise InputError(f"{sheet.file}: column {name!r} holds {cells.type}. Flatten it, or add it to data.ignore.")
+    categorical |= pa.types.is_dictionary(cells.type)
+    numbers = _plain_numbers(cells, settings)
+    if numbers is None:
+        words, codes = _distinct_words(sheet, index)
+        spelled = _with_decimal_point(words, settings.decimal)
+        is_number = _matches(spelled, _NUMBER)
+        is_blank = _among(words, ("", *settings.missing))
+        if not (is_blank | is_number | (_among(words, _NO_NUMBER) & is_number.any())).all():
+            doubt = None if categorical else _check_words(sheet, index, words, codes, is_number, is_blank, settings)
+            return Column(name, *_sorted_labels(words, codes, is_blank), doubt)
+        numbers = pc.if_else(is_number & ~is_blank, spelled, "nan").cast(pa.float64()).to_numpy()[codes]
+
+    for marker in settings.missing:
+        with contextlib.suppress(ValueError):
+            if not np.isnan(value := float(marker)):
+                numbers = np.where(numbers == value, np.nan, numbers)
+    if (infinite := np.isinf(numbers)).any():
+        place = sheet.locate(index, int(infinite.argmax()))
+        raise InputError(f'{place}: the value is infinite. Correct it, or add "inf" to data.missing.')
+    if not categorical:
+        return Column(name, numbers)
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    labels = pa.array(distinct[~np.isnan(distinct)]).cast(pa.string())
+    return Column(name, np.where(np.isnan(numbers), -1, codes), labels)
+
+
+def _plain_numbers(cells: pa.ChunkedArray, settings: DataSettings) -> np.ndarray | None:
+    """The fast path: the column as float64, if that needs no cleaning."""
+    is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+    if pa.types.is_boolean(cells.type) or (is_text and settings.decimal != "."):
+        return None
+    try:
+        cells[:100].cast(pa.float64(), safe=False)  # A cast that fails still visits every cell.
+        return cells.cast(pa.float64(), safe=False).to_numpy()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _distinct_words(sheet: Sheet, index: int) -> tuple[pa.Array, np.ndarray]:
+    """The distinct cells, trimmed, and each row's index among them."""
+    try:
+        encoded = sheet.cells[index].cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        name = sheet.names[index]
+        raise InputError(f"{sheet.file}: column {name!r} is neither numbers nor text. Add it to data.ignore.") from None
+    trimmed = pc.utf8_trim(encoded.dictionary, ' \t\n"\u00a0\u202f\u200b\ufeff').dictionary_encode()
+    return trimmed.dictionary, trimmed.indices.to_numpy()[encoded.indices.to_numpy()]
+
+
+def _with_decimal_point(words: pa.Array, decimal: str) -> pa.Array:
+    words = pc.replace_substring(words, "−", "-")
+    # Beside decimal commas, a point may separate thousands. Such a cell must not pass as a number.
+    return words if decimal == "." else pc.replace_substring(pc.replace_substring(words, ".", "_"), ",", ".")
+
+
+def _matches(words: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(words, pattern, ignore_case=True).to_numpy(zero_copy_only=False)
+
+
+def _among(words: pa.Array, choices: tuple[str, ...]) -> np.ndarray:
+    lowered = pa.array([choice.lower() for choice in choices], words.type)
+    return pc.is_in(pc.utf8_lower(words), lowered).to_numpy(zero_copy_only=False)
+
+
+def _sorted_labels(words: pa.Array, codes: np.ndarray, is_blank: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+    """Codes and labels in alphabetical order, so that neither depends on the order of the rows.
+
+    Labels that differ only in the kind of space or the width of their letters are one.
+    """
+    plain = pc.replace_substring_regex(pc.utf8_normalize(words, "NFKC"), r"\s+", " ")
+    merged = pc.if_else(is_blank, "", plain).dictionary_encode()
+    words, codes = merged.dictionary, merged.indices.to_numpy()[codes]
+    keys = pa.table({"lower": pc.utf8_lower(words), "exact": words})
+    order = pc.sort_indices(keys, [("lower", "ascending"), ("exact", "ascending")]).to_numpy()
+    order = order[~_among(words, ("",))[order]]
+    rank = np.full(len(words), -1, np.int32)
+    rank[order] = np.arange(len(order))
+    return rank[codes], words.take(order)
+
+
+def _check_words(
+    sheet: Sheet,
+    index: int,
+    words: pa.Array,
+    codes: np.ndarray,
+    is_number: np.ndarray,
+    is_blank: np.ndarray,
+    settings: DataSettings,
+) -> str | None:
+    """Refuse words that are mostly numbers. Return a warning if they may be something other than categories."""
+    counts = np.bincount(codes, minlength=len(words)) * ~is_blank
+    name, filled = sheet.names[index], (~is_blank).sum()
+    is_date = _matches(words, _DATE)
+    if 2 * counts[is_date].sum() > counts.sum():
+        return f"Column {name!r} looks like dates or times, and is read as categories. Make it a number, or ignore it."
+    is_quantity = _matches(words, _QUANTITY) & ~is_blank
+    numeric = (is_number | _matches(words, _DRESSED_NUMBER)) & ~is_blank
+    if is_quantity.sum() >= _MANY_QUANTITIES:
+        numeric |= is_quantity
+    if 2 * counts[numeric].sum() < counts.sum() and 2 * numeric.sum() <= filled:
+        if numeric.any() or 2 * is_quantity.sum() > filled:
+            example = words[int((numeric | is_quantity).argmax())].as_py()
+            return f"Column {name!r} has cells such as {example!r}, and is read as categories, not numbers."
+        return None
+    row = int((~(is_number | is_blank | _among(words, _NO_NUMBER)))[codes].argmax())
+    word = words[int(codes[row])].as_py()
+    if not numeric[codes[row]]:
+        mend = "Correct it, or add it to data.missing"
+    elif settings.decimal == "." and _matches(_with_decimal_point(pa.array([word]), ","), _NUMBER)[0]:
+        mend = 'If that is a decimal comma, set data.decimal to ","; if it separates thousands, remove it'
+    else:
+        mend = f"Write plain numbers, with {settings.decimal!r} for decimals and no units or thousands separators"
+    raise InputError(
+        f"{sheet.locate(index, row)}: {word[:60]!r} is not a number, though the column looks numeric. {mend}. "
+        "Or add the column to data.categorical or data.ignore."
+    )

@@ -1,0 +1,180 @@
+"""CSV and TSV files. Arrow parses them; the slower `csv` module finds the header, and the line to blame."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from actbench.config import DataSettings
+from actbench.data.memory import check_host
+from actbench.data.sources import Request
+from actbench.data.tables.sheet import Sheet, column_key
+from actbench.errors import InputError, brief
+
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 200
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
+_COPIES = 5
+"""At the peak of loading, in multiples of the file's size: its text, the cells, and their numbers."""
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+def read_delimited(request: Request) -> Sheet:
+    """Cells as numbers or text, and null where spelled exactly as a missing one. Empty rows are dropped."""
+    settings, file = request.settings, request.settings.source
+    check_host(file, _COPIES * request.path.stat().st_size)
+    text = request.read_text()
+    delimiter, header, titles = _find_header(text, request)
+
+    def rows(text: str, strict: bool = False) -> Iterator[_Row]:
+        return islice(_rows(text, delimiter, file, strict), titles + 1, None)
+
+    def check_rows() -> None:
+        for row in rows(text, strict=True):
+            if len(row.cells) != len(header.cells):
+                raise InputError(_ragged(request, row, header, delimiter))
+
+    header_end = sum(map(len, islice(_lines(text), header.last_line)))
+    try:
+        table, may_hide_rows = _parse(text[header_end - 1 :], len(header.cells), delimiter, settings)
+    except pa.ArrowException as error:
+        check_rows()
+        raise InputError(f"cannot read {file}: {brief(error)}") from None
+    if not table.num_rows:
+        raise InputError(f"{file} has a header and no rows")
+    if may_hide_rows:
+        check_rows()
+    _refuse_summary(table, file)
+
+    def place(row: int) -> str:
+        found = next(islice(rows(request.read_text()), row, None), None)
+        return f"line {found.line}" if found else f"row {row + 1}"
+
+    note = f"{file}: line {header.line} is taken as the header, and the lines above it are skipped."
+    return Sheet(file, header.cells, table.columns, place, (note,) if titles else ())
+
+
+def _parse(body: str, width: int, delimiter: str, settings: DataSettings) -> tuple[pa.Table, bool]:
+    """The rows after the header, and whether some span lines: Arrow lets an unclosed quote swallow later rows."""
+    keys, has_quotes = [str(index) for index in range(width)], '"' in body
+    as_text = dict.fromkeys(keys, pa.string())
+
+    def read(text: str, types: dict[str, pa.DataType]) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader((text or "\n").encode()),
+            pyarrow.csv.ReadOptions(column_names=keys, block_size=2**22),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                null_values=["", *settings.missing],
+                strings_can_be_null=True,
+                decimal_point=settings.decimal,
+            ),
+        )
+
+    table = None
+    # The fast path, for a clean file: columns that start as numbers are parsed straight to float64.
+    with contextlib.suppress(pa.ArrowInvalid):
+        start = read(body[: body.rfind("\n", 0, 2**16) + 1], {})
+        numeric = [each.name for each in start.schema if each.type in (pa.int64(), pa.float64())]
+        table = read(body, as_text | dict.fromkeys(numeric, pa.float64()))
+    if table is None or _may_have_empty_rows(table):
+        body = re.sub(rf'\n(?:[ \t{re.escape(delimiter)}]|"")*+(?=\n|\Z)', "", body)
+        table = read(body, as_text)
+    return table, has_quotes and table.num_rows != body.count("\n") - body.endswith("\n")
+
+
+def _may_have_empty_rows(table: pa.Table) -> bool:
+    rows = None
+    for cells in sorted(table.columns, key=lambda cells: cells.type == pa.string()):
+        cells = cells if rows is None else cells.take(rows)
+        blank = (
+            pc.equal(pc.utf8_trim_whitespace(cells), "").fill_null(True)
+            if cells.type == pa.string()
+            else cells.is_null()
+        )
+        rows = np.flatnonzero(blank.to_numpy()) if rows is None else rows[blank.to_numpy()]
+        if not len(rows):
+            return False
+    return True
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
+def _rows(text: str, delimiter: str, file: str, strict: bool = False) -> Iterator[_Row]:
+    """The rows that are not empty, with their cells trimmed."""
+    reader, line = csv.reader(_lines(text), delimiter=delimiter, strict=strict), 1
+    try:
+        for cells in reader:
+            row = _Row(line, reader.line_num, [cell.strip().strip('"').strip() for cell in cells])
+            line = reader.line_num + 1
+            if row.filled:
+                yield row
+    except csv.Error as error:
+        raise InputError(f"{file}, line {line}: a quote is not closed where its cell ends ({error})") from None
+
+
+def _find_header(text: str, request: Request) -> tuple[str, _Row, int]:
+    """The delimiter, the header, and the number of title rows above it.
+
+    The header is the first row that names the target, if every row above it is narrower. Else it is the first row.
+    """
+    settings = request.settings
+    head = "".join(islice(_lines(text), _HEADER_WITHIN))
+    target = column_key(settings.target or "")
+    named, first = [], []
+    for delimiter in settings.delimiter or DELIMITERS:
+        rows = list(_rows(head, delimiter, settings.source))
+        first += [(delimiter, row, 0) for row in rows[:1]]
+        for index, row in enumerate(rows):
+            if target and row.filled > 1 and target in map(column_key, row.cells):
+                if all(above.filled < row.filled for above in rows[:index]):
+                    named.append((delimiter, row, index))
+                break
+    if not first:
+        raise InputError(f"{settings.source} is empty, or has no header in its first {_HEADER_WITHIN} lines")
+    delimiter, header, titles = max(named or first, key=lambda found: (-found[2], found[1].filled))
+    if len(header.cells) < 2:
+        raise InputError(
+            f"{settings.source}, line {header.line}: the header {header.cells[0][:60]!r} has one column, and no "
+            f"header names data.target ({settings.target!r}). Check that name, set data.delimiter, or remove any title."
+        )
+    return delimiter, header, titles
+
+
+def _ragged(request: Request, row: _Row, header: _Row, delimiter: str) -> str:
+    message = (
+        f"{request.settings.source}, line {row.line}: a ragged row. It has {len(row.cells)} "
+        f"{'cell' if len(row.cells) == 1 else 'cells'}, and the header on line {header.line} has {len(header.cells)}."
+    )
+    if len(row.cells) < len(header.cells):
+        return f"{message} Give a missing value an empty cell, or remove the line if it is no data."
+    decimal_comma = ", such as a number with a decimal comma" if delimiter == "," else ""
+    return f"{message} Name every column, and quote any cell that holds {delimiter!r}{decimal_comma}."
+
+
+def _refuse_summary(table: pa.Table, file: str) -> None:
+    """A word such as `Total` marks the last row as a summary, if no other row has it."""
+    for cells in table.columns:
+        word = str(cells[-1].as_py())
+        if _SUMMARY.fullmatch(word.strip()) and pc.sum(pc.equal(cells, word)).as_py() == 1:
+            raise InputError(f"{file}: the last row is marked {word!r}, so it is a summary and no example. Remove it.")
