@@ -72,7 +72,7 @@ class Paired:
         """
         if self.verdict != "inconclusive" or self.difference is None or not self.spread:
             return None
-        seeds = np.unique(np.geomspace(2, MOST_SEEDS, 200).round())
+        seeds = np.r_[2:30, 30:100:5, 100:300:20, 300 : MOST_SEEDS + 1 : 100]
         error, level, size = self.spread / np.sqrt(seeds), self.alpha / self.family, abs(self.difference)
         differs = np.maximum(self.margin, -special.stdtrit(seeds - 1, level / 2) * error)
         agrees = np.maximum(0, self.margin + special.stdtrit(seeds - 1, level) * error)

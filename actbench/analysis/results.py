@@ -67,6 +67,15 @@ class Results:
         """For each model and ablation, the tuned stage, or the swap stage if nothing is tuned."""
         return tuple({(panel.ablation, panel.model_index): panel for panel in self.panels}.values())
 
+    @property
+    def written(self) -> tuple[Panel, ...]:
+        """The last panels of the study as written, one per model."""
+        return tuple(panel for panel in self.last_panels if panel.ablation is None)
+
+    @property
+    def ablated(self) -> tuple[Panel, ...]:
+        return tuple(panel for panel in self.last_panels if panel.ablation is not None)
+
     def stages(self, panel: Panel) -> tuple[Panel, ...]:
         """The panels of the same model and ablation, which hold the same arms in the same order."""
         return tuple(p for p in self.panels if (p.ablation, p.model_index) == (panel.ablation, panel.model_index))

@@ -1,5 +1,6 @@
 """Commands that read study folders. None of them loads JAX."""
 
+import io
 import shutil
 import sys
 from pathlib import Path
@@ -7,30 +8,83 @@ from typing import Annotated
 
 import typer
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
+from actbench.cli.common import Folder
+
+TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
 
 
 def register(app: typer.Typer) -> None:
-    for command in (status, report):
+    for command in (status, report, export, tensorboard, pool, diff):
         app.command()(command)
 
 
 def status(folder: Folder) -> None:
-    """Show how far a study has come. It may still be running."""
+    """Show how far a study has come, even while it runs."""
     from actbench.report.status import status
     from actbench.store import StudyFolder
 
-    sys.stdout.write(status(StudyFolder(folder).read(), _width()))
+    _print(status(StudyFolder(folder).read(), _width()))
 
 
 def report(
-    folder: Folder, format: Annotated[str, typer.Option(help="text, md, csv, json, latex or html.")] = "text"
+    folder: Folder,
+    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
 ) -> None:
     """Print a study's report."""
     from actbench.report import render
     from actbench.store import StudyFolder
 
-    sys.stdout.write(render(StudyFolder(folder).read(), format, _width()))
+    _print(render(StudyFolder(folder).read(), format, _width()), format)
+
+
+def export(
+    folder: Folder, out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None
+) -> None:
+    """Write every table and figure as a file for a paper."""
+    from actbench.report.export import paper, write_export
+
+    _print(write_export(folder, out or folder / "export", paper))
+
+
+def tensorboard(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
+) -> None:
+    """Write the learning curves for TensorBoard."""
+    from actbench.report.export import tensorboard, write_export
+
+    _print(write_export(folder, out or folder / "tensorboard", tensorboard))
+
+
+def pool(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Study folders.")],
+    format: TableFormat = "text",
+) -> None:
+    """Rank activations across the models of several studies."""
+    from actbench.report.several import pool
+
+    _print(pool(folders, format, _width()), format)
+
+
+def diff(
+    folder: Folder,
+    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV of model,activation,value.")],
+    tolerance: Annotated[float | None, typer.Option(help="In the metric's units.", show_default="the margin")] = None,
+    format: TableFormat = "text",
+) -> None:
+    """Check a study against another, or published figures. Exits 1 if a row disagrees."""
+    from actbench.report.several import diff
+
+    text, agrees = diff(folder, other, tolerance, format, _width())
+    _print(text, format)
+    raise typer.Exit(0 if agrees else 1)
+
+
+def _print(text: str, format: str = "text") -> None:
+    """Documents are UTF-8. Text follows the terminal, with a stand-in for what that cannot show."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if format == "text" else "utf-8", errors="replace")
+    sys.stdout.write(text)
 
 
 def _width() -> int:

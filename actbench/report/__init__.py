@@ -35,5 +35,5 @@ def leave_reports(study: "Study", path: Path) -> None:
     from actbench.store import write_bytes
 
     results = Results(study)
-    for format in ("md",):
+    for format in ("md", "html"):
         write_bytes(path / f"report.{format}", render_results(results, format).encode())

@@ -13,7 +13,7 @@ from actbench.report.table import Strong, Table, listing
 def ablations(results: Results) -> Iterator[Table]:
     """For each ablation and model: its effect on each arm, then the fate of each verdict."""
     written = {place(decision.cell): decision for decision in results.decisions if decision.cell.arm.ablation is None}
-    for panel in (panel for panel in results.last_panels if panel.ablation is not None):
+    for panel in results.ablated:
         name, cells = wording.model_name(panel.cells[0].arm), set(panel.cells)
         overrides = results.study.manifest.settings.ablations.get(panel.ablation or "", {})
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"

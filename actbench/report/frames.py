@@ -1,13 +1,12 @@
 """A study as pandas DataFrames."""
 
-import html
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from actbench.analysis.results import Results
 from actbench.records import Study
-from actbench.report import render_results, rows
+from actbench.report import render_results, rows, tables, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,7 +63,11 @@ class Frames:
         return self.report()
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.report())}</pre>"
+        from actbench.report.markup import fill
+
+        results = self._results
+        parts = [(tables.scores(results, panel), wording.conclusion(results, panel)) for panel in results.written]
+        return fill("notebook.html", title=wording.title(results), parts=parts, warnings=results.warnings)
 
 
 def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...]) -> "pd.DataFrame":

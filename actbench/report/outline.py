@@ -8,8 +8,7 @@ from actbench.report.table import Table
 
 def tables(results: Results) -> dict[str, list[Table]]:
     """By section. Empty tables and sections are left out."""
-    written = [panel for panel in results.last_panels if panel.ablation is None]
-    ablated = [panel for panel in results.last_panels if panel.ablation is not None]
+    written, ablated = results.written, results.ablated
     sections = {
         "Scores": [build.scores(results, panel) for panel in written],
         "Paired differences": [build.comparisons(results, panel) for panel in written],

@@ -26,7 +26,7 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
                 arm.activation + "*" * arm.baseline + "\N{DAGGER}" * bool(remarks),
                 *(_score(results, stage, cell, compact) for stage, cell in zip(stages, cells, strict=True)),
                 numbers.setting(last.trial.learning_rate if last.trial else None),
-                *(f"{cell.diverged} of {len(cell.runs)}" for cell in (cells[-1:] if compact else cells)),
+                *(_diverged(cell) for cell in (cells[-1:] if compact else cells)),
                 numbers.figure(last.cost.step_seconds * 1e3 if last.cost else None),
                 numbers.figure(last.cost.peak_bytes / 2**20 if last.cost and last.cost.peak_bytes else None),
                 f"{arm.params:,}",
@@ -87,7 +87,7 @@ def stability(results: Results, panel: Panel) -> Table:
                 [
                     cell.arm.activation,
                     cell.stage,
-                    f"{cell.diverged} of {len(cell.runs)}",
+                    _diverged(cell),
                     MISSING if found.collapsed is None else str(found.collapsed),
                     str(found.spikes) if cell.runs else MISSING,
                     numbers.figure(found.max_grad_norm),
@@ -184,6 +184,10 @@ def _score(results: Results, panel: Panel, cell: Cell, compact: bool) -> str:
         return "pending"
     text = numbers.plus_minus(results.score(cell), "" if compact else " ")
     return Strong(text) if results.wins(panel, cell) else text
+
+
+def _diverged(cell: Cell) -> str:
+    return f"{cell.diverged} of {len(cell.runs)}" if cell.runs else MISSING
 
 
 def _remarks(results: Results, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:

@@ -68,7 +68,11 @@ def headline(decision: Decision) -> str:
 
 
 def sentence(decision: Decision) -> str:
-    return f"{decision.cell.arm.activation} {headline(decision)}: {'; '.join(_grounds(decision))}."
+    return f"{decision.cell.arm.activation} {headline(decision)}: {grounds(decision)}."
+
+
+def grounds(decision: Decision) -> str:
+    return "; ".join(_grounds(decision))
 
 
 def reasons(decision: Decision) -> list[str]:
@@ -120,10 +124,10 @@ def _grounds(decision: Decision) -> Iterator[str]:
 
 def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
     phrases = {
-        "better": "better than",
         "worse": "worse than",
         "equivalent": "equivalent to",
         "inconclusive": "inconclusive against",
+        "better": "better than",
     }
     for verdict, phrase in phrases.items():
         same = [found for found in comparisons if found.test.pairs and found.test.verdict == verdict]

@@ -14,7 +14,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def render(results: Results, width: int) -> str:
     blocks = [f"# {escape(wording.title(results))}", "## Decision"]
-    for panel in (panel for panel in results.last_panels if panel.ablation is None):
+    for panel in results.written:
         *sentences, footing = wording.conclusion(results, panel)
         blocks += [_bullets(sentences), escape(footing)]
     if results.warnings:

@@ -7,7 +7,7 @@ from actbench.report.terminal import paragraph, table
 
 def render(results: Results, width: int) -> str:
     blocks = [paragraph(wording.title(results), width)]
-    for panel in (panel for panel in results.last_panels if panel.ablation is None):
+    for panel in results.written:
         blocks.append(table(tables.scores(results, panel, compact=True), width))
         *sentences, footing = wording.conclusion(results, panel)
         blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]

@@ -1,0 +1,104 @@
+"""Folders of files made from a study: all that a paper needs, or its curves for TensorBoard."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from actbench.analysis.results import Results
+from actbench.analysis.selection import finished, stage_runs
+from actbench.errors import InputError
+from actbench.records import Curves, digest
+from actbench.report import gallery, numbers, outline, render_results, rows, wording
+from actbench.report.formats import csv, latex
+from actbench.report.methods import methods
+from actbench.store import StudyFolder, write_bytes
+
+File = tuple[str, bytes]
+_INDEX = ".actbench-export"
+
+
+def paper(results: Results) -> Iterator[File]:
+    from actbench.report.drawing import draw
+
+    for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
+        yield f"report.{suffix}", render_results(results, format).encode()
+    yield "methods.txt", f"{methods(results)}\n".encode()
+    for source in (rows.runs, rows.arms, rows.comparisons, rows.decisions, rows.curves, rows.effects):
+        if found := list(source(results)):
+            yield f"data/{source.__name__}.csv", csv.write(found).encode()
+    taken: set[str] = set()
+    for table in (table for tables in outline.tables(results).values() for table in tables):
+        text = "\n\n".join([latex.PREAMBLE, *latex.floats(table)])
+        yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", f"{text}\n".encode()
+    for plate in (plate for plates in gallery.plates(results).values() for plate in plates):
+        for chart in plate.charts:
+            stem = _unique(f"figures/{_slug(plate.subject or 'shapes')}/{_slug(chart.name)}", taken)
+            yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
+
+
+def tensorboard(results: Results) -> Iterator[File]:
+    """One event file per finished run, under `model/activation/stage/`."""
+    names: dict[tuple[str | None, str, str], str] = {}
+    taken: set[str] = set()
+    with tempfile.TemporaryDirectory() as scratch:
+        for run in stage_runs(results.study):
+            arm, record = run.arm, finished(results.study, run.id)
+            if record and record.curves.step:
+                key = arm.ablation, arm.model, arm.activation
+                if key not in names:
+                    names[key] = _unique(f"{_slug(wording.model_name(arm))}/{_slug(arm.activation)}", taken)
+                name = _unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
+                yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
+
+
+def write_export(folder: Path, out: Path, make: Callable[[Results], Iterable[File]]) -> str:
+    """Write the files and say so. An earlier export's files go first, so that no stale figure stays behind."""
+    files, index = make(Results(StudyFolder(folder).read())), out / _INDEX
+    try:
+        if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):
+            raise InputError(f"{out} is not empty and is not an earlier export. Choose another --out.")
+        for name in index.read_text(encoding="utf-8").splitlines() if index.is_file() else ():
+            if out.resolve() in (out / name).resolve().parents:
+                (out / name).unlink(missing_ok=True)
+        write_bytes(index, b"")
+        written = 0
+        with index.open("a", buffering=1, encoding="utf-8") as listing:
+            for name, content in files:
+                listing.write(f"{name}\n")
+                write_bytes(out / name, content)
+                written += 1
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}") from None
+    return f"Wrote {numbers.count(written, 'file')} to {out}\n"
+
+
+def _events(curves: Curves, scratch: Path) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
+
+    series = {"train/loss": curves.train_loss}
+    series |= {f"val/{name}": values for name, values in curves.val.items()}
+    series |= {f"knobs/{path}": values for path, values in curves.knobs.items()}
+    writer = RecordWriter(str(scratch))
+    writer.write(Event(file_version="brain.Event:2").SerializeToString())
+    for index, step in enumerate(curves.step):
+        values = [{"tag": tag, "simple_value": found[index]} for tag, found in series.items() if index < len(found)]
+        writer.write(Event(step=step, summary={"value": values}).SerializeToString())
+    writer.close()
+    return scratch.read_bytes()
+
+
+def _slug(text: str) -> str:
+    """A name that any file system and `\\includegraphics` accept."""
+    slug = re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
+    return slug if 0 < len(slug) <= 100 else f"{slug[:80]}{digest(text)}"
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    found, number = name, 1
+    while found in taken:
+        number += 1
+        found = f"{name}-{number}"
+    taken.add(found)
+    return found

@@ -1,0 +1,85 @@
+"""One page with everything on it. It has no script, and asks the network for nothing."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from markupsafe import Markup, escape
+
+from actbench.analysis.results import Results
+from actbench.report import gallery, outline, wording
+from actbench.report.charts import Chart
+from actbench.report.drawing import draw
+from actbench.report.markup import fill
+from actbench.report.methods import methods
+from actbench.report.palette import styles
+from actbench.report.table import Table
+
+_SECTIONS = (
+    "Scores",
+    "Paired differences",
+    "Across models",
+    "Learning",
+    "Tuning",
+    "Cost",
+    "Stability",
+    "Probes",
+    "Learned knobs",
+    "Shapes",
+    "Ablations",
+)
+
+
+def render(results: Results, width: int) -> str:
+    tables, plates = outline.tables(results), gallery.plates(results)
+    return fill(
+        "page.html",
+        results=results,
+        wording=wording,
+        panels=results.written,
+        colours={name: style.colour for name, style in styles(results).items()},
+        sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],
+        svg=_svg,
+        methods=methods(results),
+        config=Table(
+            "Config", ["key", "value"], list(_settings(results.study.manifest.settings.model_dump())), labels=2
+        ),
+        machines=_machines(results),
+    )
+
+
+def _svg(chart: Chart) -> Markup:
+    """The drawing as an element of the page: sized by its box, and without the names that all drawings share."""
+    image = draw(chart, "svg", live_text=True).decode()
+    box = re.findall(r'viewBox="[^"]*"', image)[0]
+    body = re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", image.partition("</metadata>")[2], flags=re.DOTALL)
+    body = re.sub(r"\s*\n\s*", " ", body)
+    return Markup(f'<svg {box} role="img" aria-label="{escape(chart.title)}">{body}')
+
+
+def _settings(section: dict[str, object], prefix: str = "") -> Iterator[list[str]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and not prefix and key != "ablations":
+            yield from _settings(value, f"{key}.")
+        else:
+            yield [
+                prefix + key,
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),
+            ]
+
+
+def _machines(results: Results) -> Table:
+    profile = results.study.profile
+    places = [("training", found) for found in results.environments] + (
+        [("profile", profile.environment)] if profile else []
+    )
+    rows = [
+        [
+            work,
+            f"{found.device} ({found.backend})",
+            f"{found.dtype}, {found.packing}, stack size {found.stack_size}, {found.threads} threads",
+            ", ".join(f"{name} {version}" for name, version in found.versions.items()),
+        ]
+        for work, found in places
+    ]
+    return Table("Hardware and versions", ["work", "device", "execution", "versions"], rows, labels=4)

@@ -1,0 +1,106 @@
+"""The tables that a paper needs, and its methods paragraph, as a fragment for `\\input`."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from actbench.analysis.results import Results
+from actbench.report import outline, wording
+from actbench.report.methods import methods
+from actbench.report.table import Strong, Table, printable
+
+PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
+\providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
+  \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
+_SECTIONS = ("Scores", "Paired differences", "Across models", "Ablations")
+_ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 36, 16, 32
+_SYMBOLS = {
+    **{char: "\\" + char for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*`"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"$<$",
+    ">": r"$>$",
+    "|": r"$|$",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "–": "--",
+    "†": r"\textsuperscript{\dag}",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+
+
+def render(results: Results, width: int) -> str:
+    sections = outline.tables(results)
+    found = [float_ for name in _SECTIONS for table in sections.get(name, ()) for float_ in floats(table)]
+    # LaTeX holds only so many floats at once.
+    found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
+    paragraphs = {
+        "Methods": methods(results),
+        "Decision": " ".join(sentence for panel in results.written for sentence in wording.conclusion(results, panel)),
+        "Warnings": " ".join(results.warnings),
+    }
+    prose = [f"\\paragraph{{{name}.}} {escape(text)}" for name, text in paragraphs.items() if text]
+    return "\n\n".join([PREAMBLE, *prose, *found]) + "\n"
+
+
+def floats(table: Table) -> Iterator[str]:
+    """One `table` environment for each page of rows."""
+    columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
+    header = [
+        "\\shortstack[r]{" + r"\\".join(map(escape, name.split(" ", 1))) + "}"
+        if index >= table.labels and " " in name
+        else escape(name)
+        for index, name in enumerate(table.header)
+    ]
+    for start in range(0, len(table.rows), _ROWS_PER_PAGE):
+        rows = table.rows[start : start + _ROWS_PER_PAGE]
+        yield "\n".join(
+            [
+                r"\begin{table}[htbp]",
+                f"\\caption{{{escape(table.title)}{' (continued)' if start else ''}.}}",
+                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\smallskip",
+                f"\\actbenchfit{{\\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
+                r"\toprule",
+                _row(header),
+                r"\midrule",
+                *(_row([_entry(entry, index < table.labels) for index, entry in enumerate(row)]) for row in rows),
+                r"\bottomrule",
+                r"\end{tabular}}",
+                r"\par\smallskip\raggedright",
+                *(f"{escape(note)}\\par" for note in table.notes if start + _ROWS_PER_PAGE >= len(table.rows)),
+                r"\end{table}",
+            ]
+        )
+
+
+def escape(text: str) -> str:
+    """ASCII that pdfLaTeX sets as this text, with no package. A character that it has no glyph for shows its code."""
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
+    return re.sub(r"(?<![^ (=])-(?=\d)", "$-$", escaped)
+
+
+def _character(char: str) -> str:
+    if char in _SYMBOLS or char.isascii():
+        return _SYMBOLS.get(char, char)
+    base, *marks = list(unicodedata.normalize("NFD", char))
+    if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
+    greek = re.fullmatch(r"GREEK SMALL LETTER ([A-Z]+)", unicodedata.name(char, ""))
+    if greek and ord(char) <= 0x3C9 and greek[1] != "OMICRON":
+        return f"$\\{greek[1].lower().replace('lamda', 'lambda')}$"
+    return f"{{[U+{ord(char):04X}]}}"
+
+
+def _entry(entry: str, is_name: bool) -> str:
+    text = f"\\textbf{{{escape(entry)}}}" if isinstance(entry, Strong) else escape(entry)
+    return f"\\parbox[t]{{14em}}{{\\raggedright {text}\\strut}}" if is_name and len(entry) > _LONGEST_NAME else text
+
+
+def _row(entries: Sequence[str]) -> str:
+    return " & ".join(entries) + r" \\"

@@ -1,0 +1,30 @@
+"""One look per activation, the same in every figure."""
+
+from dataclasses import dataclass
+
+from actbench.analysis.results import Results
+
+# Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = ("s", "^", "D", "v", "P", "h", ">")
+
+
+@dataclass(frozen=True)
+class Style:
+    colour: str
+    marker: str
+    sheet: int | None
+    """Line charts show one sheet at a time, so that no colour repeats within one. None is on every sheet."""
+
+
+def styles(results: Results) -> dict[str, Style]:
+    """By activation. The first baseline is black and on every sheet."""
+    first = next((panel.baselines[0].arm.activation for panel in results.panels if panel.baselines), None)
+    arms = results.study.manifest.arms
+    found = {arm.activation: Style("#8c8c8c", "o", None) for arm in arms if arm.reference}
+    found |= {first: Style("#000000", "o", None)} if first else {}
+    others = [name for name in dict.fromkeys(arm.activation for arm in arms) if name not in found]
+    for index, name in enumerate(others):
+        sheet, colour = divmod(index, len(COLOURS))
+        found[name] = Style(COLOURS[colour], _MARKERS[index % len(_MARKERS)], sheet)
+    return found
