@@ -51,9 +51,9 @@ def read_delimited(request: Request) -> Sheet:
             if len(row.cells) != len(header.cells):
                 raise InputError(_ragged(request, row, header, delimiter))
 
-    header_end = sum(map(len, islice(_lines(text), header.last_line)))
+    header_end = len("".join(islice(_lines(text), header.last_line)).removesuffix("\n"))
     try:
-        table, may_hide_rows = _parse(text[header_end - 1 :], len(header.cells), delimiter, settings)
+        table, may_hide_rows = _parse(text[header_end:], len(header.cells), delimiter, settings)
     except pa.ArrowException as error:
         check_rows()
         raise InputError(f"cannot read {file}: {brief(error)}") from None
