@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
@@ -55,13 +57,66 @@ def magnitude(u: Array) -> Array:
 
 
 def logistic(u: Array) -> tuple[Array, Array]:
-    """The sigmoid and its slope. The usual s (1 - s) loses the right tail."""
+    """The sigmoid and its slope. The usual s (1 - s) loses the right tail.
+
+    They share the exponential and no division, since the compiler stores every division that is used twice.
+    """
     e = jnp.exp(-magnitude(u))
-    larger = 1 / (1 + e)
-    return jnp.where(u >= 0, larger, e * larger), e * larger * larger
+    return jnp.where(u >= 0, 1, e) / (1 + e), e / (1 + e) ** 2
+
+
+def self_gated(z: Array, u: Array, z_du: Array) -> tuple[Array, Array]:
+    """z s(u) and its slope, given z du/dz."""
+    e = jnp.exp(-magnitude(u))
+    top = jnp.where(u >= 0, 1, e)
+    return z * top / (1 + e), (top * (1 + e) + z_du * e) / (1 + e) ** 2
 
 
 def finite(u: Array) -> Array:
     """A product that may have overflowed, held at the largest number instead."""
     largest = jnp.finfo(u.dtype).max
     return jnp.clip(u, -largest, largest)
+
+
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Array], Array]:
+    """A polynomial through the function at Chebyshev points. Each degree below gives a relative error under 3e-7.
+
+    In float32 it is much cheaper than the library's special function, which float64 goes on using.
+    """
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    coefficients = series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return lambda x: functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+_EXPM1_RATIO = _fit(lambda x: math.expm1(x) / x, -0.5, 0, 5)
+_LOG1P_RATIO = _fit(lambda x: math.log1p(x) / x, 0, 1, 8)
+_LOG_MEAN_RATIO = _fit(lambda x: math.log1p(math.expm1(-x) / 2) / x, 0, 0.5, 5)
+_NORMAL_TAIL = _fit(lambda t: math.erfc(x := (1 / t - 1) / 0.3 / math.sqrt(2)) * math.exp(x * x) / (2 * t), 0.18, 1, 8)
+
+
+def expm1_left(x: Array) -> Array:
+    """e^x - 1 for x <= 0."""
+    if x.dtype == jnp.float64:
+        return jnp.expm1(x)
+    return jnp.where(x > -0.5, x * _EXPM1_RATIO(jnp.maximum(x, -1)), jnp.exp(x) - 1)
+
+
+def log1p_unit(x: Array) -> Array:
+    """log(1 + x) for 0 <= x <= 1."""
+    return jnp.log1p(x) if x.dtype == jnp.float64 else x * _LOG1P_RATIO(x)
+
+
+def log_mean_exp(x: Array) -> Array:
+    """log((1 + e^-x) / 2) for 0 <= x <= FAR, without cancellation near 0."""
+    if x.dtype == jnp.float64:
+        return jnp.log1p(jnp.expm1(-x) / 2)
+    return jnp.where(x < 0.5, x * _LOG_MEAN_RATIO(x), log1p_unit(jnp.exp(-x)) - math.log(2))
+
+
+def normal(z: Array) -> tuple[Array, Array]:
+    """The normal distribution function and density. The usual (1 + erf) / 2 loses the left tail."""
+    size = magnitude(z)
+    e = jnp.exp(-0.5 * size * size)
+    t = 1 / (1 + 0.3 * size)
+    tail = jax.lax.erfc(size * math.sqrt(0.5)) / 2 if z.dtype == jnp.float64 else e * t * _NORMAL_TAIL(t)
+    return jnp.where(z >= 0, 1 - tail, tail), e * (1 / math.sqrt(2 * math.pi))

@@ -15,7 +15,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid as s
 
-from actbench.activations.careful import FAR, finite, logistic, magnitude, wide, with_slopes
+from actbench.activations.careful import (
+    FAR,
+    expm1_left,
+    finite,
+    log1p_unit,
+    log_mean_exp,
+    logistic,
+    magnitude,
+    normal,
+    self_gated,
+    wide,
+    with_slopes,
+)
 from actbench.activations.declare import ACTIVATIONS, declare
 from actbench.activations.definition import Recipe
 from actbench.activations.knobs import Knob
@@ -102,7 +114,7 @@ alias(
 
 def _elu(z: Array, alpha: Any) -> Rule:
     left = jnp.where(z > 0, 0, z)
-    drop = jnp.expm1(left)
+    drop = expm1_left(left)
     return jnp.where(z > 0, z, alpha * drop), jnp.where(z > 0, 1, alpha * jnp.exp(left)), drop
 
 
@@ -117,7 +129,7 @@ def _elu(z: Array, alpha: Any) -> Rule:
 def elu(z: Array, alpha: Any = 1.0) -> Rule:
     """z if z > 0, else alpha (e^z - 1).
 
-    alpha > 0. The slope takes its own exponential, since expm1(z) + 1 loses the tail.
+    alpha > 0. The slope is e^z itself, since expm1(z) + 1 loses the tail.
     """
     return _elu(z, alpha)
 
@@ -148,7 +160,7 @@ def softplus(z: Array, beta: Any = 1.0) -> Rule:
     u = beta * z
     size = magnitude(u)
     e = jnp.exp(-size)
-    excess = jnp.log1p(e) * (1 / beta)
+    excess = log1p_unit(e) * (1 / beta)
     return jnp.where(u >= 0, z, 0) + excess, logistic(u)[0], -(excess + size * e / (1 + e) / beta) / beta
 
 
@@ -157,10 +169,10 @@ def softplus(z: Array, beta: Any = 1.0) -> Rule:
 def gelu(z: Array) -> Rule:
     """z Phi(z).
 
-    The exact form. Phi comes from the complementary error function, since 1 + erf loses the left tail.
+    The exact form.
     """
-    cdf = jax.lax.erfc(z * -math.sqrt(0.5)) / 2
-    return z * cdf, cdf + z * (jnp.exp(-0.5 * z * z) * (1 / _ROOT_2PI))
+    cdf, density = normal(z)
+    return z * cdf, cdf + z * density
 
 
 def _gelu_tanh_slope(z: Array) -> Array:
@@ -176,13 +188,13 @@ def gelu_tanh(z: Array) -> Rule:
     Computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
     """
     near = jnp.clip(z, -FAR, FAR)
-    gate, gate_slope = logistic(4 / _ROOT_2PI * near * (1 + _CUBIC * near**2))
-    return z * gate, gate + gate_slope * (4 / _ROOT_2PI * near * (1 + 3 * _CUBIC * near**2))
+    linear, bend = 4 / _ROOT_2PI * near, _CUBIC * near**2
+    return self_gated(z, linear * (1 + bend), linear * (1 + 3 * bend))
 
 
 def _swish(z: Array, beta: Any) -> Rule:
-    gate, gate_slope = logistic(beta * z)
-    return z * gate, gate + beta * (z * gate_slope), z * (z * gate_slope)
+    u = jnp.clip(beta * z, -FAR, FAR)
+    return *self_gated(z, u, u), z * (z * logistic(u)[1])
 
 
 def _swish_slope(z: Array, beta: float = 1.0) -> Array:
@@ -200,7 +212,7 @@ def gelu_sigmoid(z: Array) -> Rule:
 @with_slopes
 def silu(z: Array) -> Rule:
     """z s(z)."""
-    return _swish(z, 1.0)[:2]
+    return self_gated(z, z, z)
 
 
 @builtin(slope=_swish_slope, zero_at_zero=True)
@@ -261,13 +273,13 @@ def sine(z: Array, omega: Any = 1.0) -> Rule:
 def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
     """a z + (1 - a) tau (softplus(z / tau) - log 2).
 
-    0 < a < 1 and tau > 0. A teaching design. The bracket is computed as max(u, 0) + log1p(expm1(-|u|) / 2) for
+    0 < a < 1 and tau > 0. A teaching design. The bracket is computed as max(u, 0) + log((1 + e^-|u|) / 2) for
     u = z / tau, which does not cancel near 0.
     """
     u = z * (1 / tau)
     size = magnitude(u)
     e = jnp.exp(-size)
-    dip = jnp.log1p(jnp.expm1(-size) / 2)
+    dip = log_mean_exp(size)
     value = jnp.where(u >= 0, z, a * z) + (1 - a) * tau * dip
     return (
         value,

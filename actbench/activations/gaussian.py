@@ -40,7 +40,7 @@ def expect(
     with np.errstate(all="ignore"):
         whole = integrate(left, width)
         size = np.abs(whole).sum(axis=1, keepdims=True)
-        total = np.where(np.abs(whole[:, [0, -1]]).sum(axis=1) > 1e-7 * size[:, 0], np.inf, 0.0)
+        total = np.where(np.abs(whole[:, [0, -1]]).sum(axis=1) > 1e-7 * size[:, 0] + 1e-20, np.inf, 0.0)
         while left.size:
             width /= 2
             left = np.stack([left, left + width], axis=1)

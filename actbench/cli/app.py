@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import actbench
-from actbench.cli import data, reporting, studies
+from actbench.cli import data, lab, reporting, studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,3 +28,4 @@ def _main(
 studies.register(app)
 reporting.register(app)
 data.register(app)
+lab.register(app)

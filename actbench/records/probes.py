@@ -2,6 +2,9 @@
 
 from actbench.records.base import Record
 
+TINY_SLOPE = 0.01
+"""A slope of smaller magnitude counts as saturated."""
+
 
 class SiteProbe(Record):
     """One site, on a fixed sample of training examples."""
@@ -26,3 +29,39 @@ class Probes(Record):
 
     initial: tuple[SiteProbe, ...] = ()
     final: tuple[SiteProbe, ...] = ()
+
+
+class Histogram(Record):
+    edges: tuple[float, ...]
+    shares: tuple[float, ...]
+    curve: tuple[float | None, ...]
+    """The activation at each edge."""
+
+
+class SiteView(Record):
+    """A site at initialisation, as `actbench probe` shows it. None stands for a figure that is not finite."""
+
+    site: str
+    dead: float | None
+    saturated: float | None
+    sparse: float | None
+    mean: float | None
+    variance: float | None
+    second_moment: float | None
+    grad_norm: float | None
+    predicted_second_moment: float | None = None
+    """In an infinitely wide network with the same inputs."""
+    histogram: Histogram | None = None
+
+
+class ArmView(Record):
+    ablation: str | None
+    model: str
+    activation: str
+    init: str
+    seed: int
+    examples: int
+    sites: tuple[SiteView, ...]
+    no_theory: str | None
+    """Why nothing is predicted."""
+    problems: tuple[str, ...]

@@ -1,0 +1,80 @@
+"""Finding a function's corners and jumps, wherever they are."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from actbench.activations.curve import Curve
+from actbench.records.lab import Break
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+
+def grid(reach: float, count: int = 4096) -> np.ndarray:
+    """Inputs that are dense near 0 and geometric beyond. They are lopsided, so that none is a round number."""
+    end = np.arcsinh(reach / 0.01)
+    return 0.01 * np.sinh(np.linspace(-end, end * 1.000123, count))
+
+
+def find_breaks(curve: Curve) -> list[Break]:
+    """The jumps and corners within 10,000 of 0, the nearest first.
+
+    Autodiff's slope shows where a corner may be. One-sided differences of the values decide whether it is one.
+    """
+    least = max(1e-6, 300 * curve.epsilon)
+    with np.errstate(all="ignore"):
+        z, gap = steps_in(curve.value, curve.epsilon)
+        sides = zip(z, curve.value(z - gap), curve.value(z + gap), strict=True)
+        jumps = [_break("jump", *row) for row in sides]
+        z, _ = steps_in(curve.slope, curve.epsilon)
+        h = max(1e-7, curve.epsilon**0.5) * np.maximum(np.abs(z), 1)
+        left, right = (_beside(curve.value, z, side * h) for side in (-1, 1))
+        real = np.abs(right - left) > 10 * least * (1 + np.abs(left))
+        real &= ~near(z, [jump.z for jump in jumps], least)
+    corners = [_break("corner", *row) for row in zip(z[real], left[real], right[real], strict=True)]
+    return sorted(jumps + corners, key=lambda found: abs(found.z))
+
+
+def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:
+    """Which inputs lie at one of the places, within rounding."""
+    return (np.abs(z[:, None] - np.array(places)) <= rtol * np.abs(z[:, None]) + 1e-9).any(axis=1)
+
+
+def steps_in(function: Function, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Where the function is discontinuous, and a distance from there that is surely on one side.
+
+    Each cell of a grid is cut in eight, again and again, keeping the part whose rise is least like the others'.
+    """
+    edges = grid(1e4)
+    low, width, least = edges[:-1], np.diff(edges), max(1e-6, 300 * epsilon)
+    finest = 256 * epsilon * np.maximum(np.abs(low), 0.01)
+    while (width > finest).any():
+        rises = np.diff(function(low[:, None] + width[:, None] * np.linspace(0, 1, 9)))
+        oddness = np.nan_to_num(np.abs(rises - np.median(rises, axis=1, keepdims=True)))
+        cut, keep = width > finest, (oddness.max(axis=1) > least / 2) | (width <= finest)
+        width = np.where(cut, width / 8, width)
+        low, width, finest = (part[keep] for part in (low + cut * width * oddness.argmax(axis=1), width, finest))
+    middle = low + width / 2
+    below, above, far_below, far_above = function(middle + np.outer([-1, 1, -16, 16], width))
+    # A steep slope rises in proportion to the distance. A step rises by as much over any.
+    rise = np.abs(above - below)
+    real = (rise > least * (1 + np.abs(below))) & (rise > 0.7 * np.abs(far_above - far_below)) & np.isfinite(rise)
+    z = np.array([_shortest(at, reach) for at, reach in zip(middle[real], width[real], strict=True)])
+    z, first = np.unique(z, return_index=True)
+    return z, 4 * width[real][first]
+
+
+def _shortest(z: float, reach: float) -> float:
+    """The number with the fewest digits within reach of z."""
+    return next((short + 0.0 for digits in range(17) if abs((short := round(float(z), digits)) - z) <= reach), z)
+
+
+def _beside(function: Function, z: np.ndarray, h: np.ndarray) -> np.ndarray:
+    """The one-sided slope, to second order, from points that all lie on that side."""
+    first, second, third = function(z + np.outer([1, 2, 3], h))
+    return (8 * second - 5 * first - 3 * third) / (2 * h)
+
+
+def _break(kind: str, z: float, left: float, right: float) -> Break:
+    sides = {"left": round(float(left), 6) + 0.0, "right": round(float(right), 6) + 0.0}
+    return Break.model_validate({"kind": kind, "z": z, **sides})

@@ -1,0 +1,57 @@
+"""Finite differences that choose their own step, and say how far they can be trusted."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+STEPS = 8.0 ** -np.arange(1, 12)
+_STENCIL = np.arange(-2, 3)
+
+
+class Estimate(NamedTuple):
+    slope: np.ndarray
+    error: np.ndarray
+    """Large at a corner or a jump, where no derivative exists."""
+    left: np.ndarray
+    right: np.ndarray
+
+    def contradicts(self, claimed: np.ndarray) -> np.ndarray:
+        """Where the differences have settled on another number."""
+        allowed = 10 * self.error + 1e-5 * np.abs(self.slope) + 1e-7
+        return np.isfinite(allowed) & (np.abs(claimed - self.slope) > allowed)
+
+
+def differentiate(
+    shifted: Callable[[np.ndarray], np.ndarray], scale: np.ndarray | float, epsilon: float, size: np.ndarray | float
+) -> Estimate:
+    """Centred and one-sided derivatives at each of several step sizes, from the step with the least error.
+
+    `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the rounding of its work, and
+    `size` that of its intermediate values, which can exceed the result's.
+    """
+    steps = STEPS[32 * epsilon < STEPS] if epsilon < 1e-4 else STEPS[:2]
+    values = shifted(np.outer(_STENCIL, steps).ravel())
+    far_left, near_left, middle, near_right, far_right = values.reshape(5, len(steps), *values.shape[1:])
+    with np.errstate(all="ignore"):
+        h = steps.reshape(-1, *[1] * (values.ndim - 1)) * scale
+        centred = (8 * (near_right - near_left) - (far_right - far_left)) / (12 * h)
+        left = (3 * middle - 4 * near_left + far_left) / (2 * h)
+        right = (4 * near_right - 3 * middle - far_right) / (2 * h)
+        rounding = 4 * epsilon * (np.abs(near_left) + np.abs(near_right) + np.abs(centred) * scale + size) / h
+        change = np.abs(np.diff(centred, axis=0))
+        error = np.concatenate([change, change[-1:]]) + rounding + np.abs(right - left)
+        # A long step can span a whole feature and look settled. It counts only if all shorter ones bear it out.
+        for k in range(len(steps) - 1):
+            refuted = (np.abs(centred[k + 1 :] - centred[k]) > 4 * (error[k + 1 :] + error[k])).any(axis=0)
+            error[k] = np.where(refuted, np.inf, error[k])
+    best = np.argmin(np.where(np.isnan(error), np.inf, error), axis=0)[None]
+    return Estimate(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
+
+
+def slope_of(
+    function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
+) -> Estimate:
+    """The derivative of a pointwise function at each z."""
+    scale = np.maximum(np.abs(z), 1)
+    return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)

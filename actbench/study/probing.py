@@ -1,0 +1,94 @@
+"""A look inside every arm of a config before training: measurements, the theory's prediction, and what is wrong."""
+
+import math
+
+import numpy as np
+
+from actbench.activations import Activation, critical_point, sample_shape
+from actbench.activations.theory import Signal
+from actbench.config import Config
+from actbench.errors import InputError
+from actbench.models import Numbers
+from actbench.records.probes import ArmView, Histogram, SiteView
+from actbench.study.arms import PlannedArm
+from actbench.study.diagnosis import diagnose
+from actbench.study.plan import make_plan
+from actbench.training.probes import Prober
+from actbench.training.program import Program
+from actbench.training.workload import Workload
+
+_GROUPS = 16
+"""Examples are grouped by their size, and each group is followed through the layers."""
+
+
+def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
+    """Each arm at the initial weights of its first reported run, and the plan's warnings. Nothing is written."""
+    plan = make_plan(config)
+    arms = [arm for arm in plan.arms if not arm.record.reference]
+    if not arms:
+        raise InputError("there is nothing to probe: no model of this config has an activation")
+    return [_view(arm, config.settings.seeds[0]) for arm in arms], plan.manifest.warnings
+
+
+def _view(arm: PlannedArm, seed: int) -> ArmView:
+    workload, job = arm.job(arm.record.swap, seed)
+    program, activation = Program(workload), workload.blueprint.activation
+    prober = Prober(program, keep=16384)
+    (measured,) = prober.measure(program.init([job]).weights)
+    no_theory = _why_no_theory(workload)
+    predicted = [math.nan] * len(measured) if no_theory else _predict(workload, job.numbers, len(measured))
+    sites = tuple(
+        SiteView.model_validate(
+            {"site": name, "histogram": _histogram(activation, inputs)}
+            | {key: v if math.isfinite(v) else None for key, v in (figures | {"predicted_second_moment": q}).items()}
+        )
+        for (name, figures, inputs), q in zip(measured, predicted, strict=True)
+    )
+    init = workload.blueprint.init
+    can_be_critical = init != "critical" and not activation.definition.recipe.init and critical_point(activation)
+    return ArmView(
+        ablation=arm.record.ablation,
+        model=arm.record.model,
+        activation=arm.record.activation,
+        init=init,
+        seed=seed,
+        examples=prober.examples,
+        sites=sites,
+        no_theory=no_theory,
+        problems=tuple(diagnose(sites, bool(can_be_critical))),
+    )
+
+
+def _why_no_theory(workload: Workload) -> str | None:
+    blueprint = workload.blueprint
+    family, arguments = blueprint.model.family, blueprint.model.arguments
+    extras = arguments.keys() - {"width", "depth", "dropout", "init"}
+    if family.name != "mlp" or family.source or any(arguments[key] != family.parameters[key].default for key in extras):
+        return "the theory is for a plain mlp, without skips or normalisation"
+    if blueprint.activation.definition.kind == "vector":
+        return "the theory is for pointwise and gated activations"
+    if blueprint.init not in ("matched", "he", "lecun", "critical"):
+        return "the theory is for normal weights: init = matched, he, lecun or critical"
+    return None
+
+
+def _predict(workload: Workload, numbers: Numbers, depth: int) -> list[float]:
+    """Each layer's second moment. The map is not linear, so the average example would not give the average result."""
+    signal, scales, sample = Signal(workload.blueprint.activation), numbers.scales, workload.data.sample
+    x = np.asarray(workload.data.inputs(sample.x), np.float64).reshape(len(sample), -1)
+    groups = np.array_split(np.sort(np.mean(x**2, axis=1)), min(_GROUPS, len(x)))
+    moments, means = [scales.input_gain**2 * float(group.mean()) for group in groups], []
+    for _ in range(depth):
+        means.append(float(np.average(moments, weights=[len(group) for group in groups])))
+        moments = [scales.gain**2 * signal.moments(max(q, 1e-200)).second + scales.bias_std**2 for q in moments]
+    return means
+
+
+def _histogram(activation: Activation, inputs: np.ndarray) -> Histogram | None:
+    """Over a range about 0 that holds all but the outermost thousandth."""
+    if not np.isfinite(inputs).all():
+        return None
+    reach = float(np.quantile(np.abs(inputs), 0.999)) or 1.0
+    counts, edges = np.histogram(inputs, 60, (-reach, reach))
+    shares = (counts / inputs.size).round(6)
+    return Histogram(edges=edges.tolist(), shares=shares.tolist(), curve=sample_shape(activation, edges).value)
