@@ -53,13 +53,18 @@ def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False) 
     if y.ndim > 1:
         varied = [column for column in y.T if column.min() < column.max()]
         return not is_category and any(abs(np.corrcoef(values, column)[0, 1]) > 0.9999 for column in varied)
-    distinct, codes = np.unique(values, return_inverse=True)
-    if not 1 < len(np.unique(y)) == len(distinct) <= len(y) / 2:
+    sizes = np.bincount(y)
+    if not 1 < np.count_nonzero(sizes) <= len(y) / 2 or len(np.unique(values[:500])) > 2 * len(sizes):
         return False
-    counts = np.unique(codes * (int(y.max()) + 1) + y, return_counts=True)[1]
-    agreeing = np.sort(counts)[-len(distinct) :].sum()
+    codes = np.unique(values, return_inverse=True)[1]
+    pairs, counts = np.unique(codes * len(sizes) + y, return_counts=True)
+    agreeing = len(y)
+    for side in np.divmod(pairs, len(sizes)):  # The value must tell the class, and the class the value.
+        best = np.zeros(side.max() + 1, int)
+        np.maximum.at(best, side, counts)
+        agreeing = min(agreeing, int(best.sum()))
     # Measured against always guessing the commonest class, which is nearly always right when the others are rare.
-    return bool(len(y) - agreeing <= 0.01 * (len(y) - np.bincount(y).max()))
+    return bool(len(y) - agreeing <= 0.01 * (len(y) - sizes.max()))
 
 
 def spelled_twice(labels: Iterable[str]) -> str | None:

@@ -182,6 +182,12 @@ def test_doubtful_columns_are_pointed_out(table, values, warning):
     assert warning in found
 
 
+def test_rare_flags_and_rare_classes_are_not_taken_for_copies(table):
+    assert table(with_column([1, 2] + [0] * 58), val_fraction=0, test_fraction=0).warnings == ()
+    rare = pd.DataFrame({"flag": np.arange(1000) == 500, "kind": np.arange(1000) < 3})
+    assert table(rare.to_csv(index=False), val_fraction=0, test_fraction=0).warnings == ()
+
+
 def test_a_rescaled_copy_of_a_numeric_target_is_pointed_out(table):
     found = table(with_column(FRAME["mass"] * -2.2 + 7), target="mass", task="regression").warnings
     assert found == ("Column 'extra' looks like a copy of the target. If it is, add it to data.ignore.",)
