@@ -1,19 +1,27 @@
 """Budget matching: the width, or the number of steps, at which an arm costs what the plain model costs."""
 
-import bisect
 import dataclasses
+import math
 from dataclasses import dataclass
-
-import jax
 
 from actbench.activations import Activation, Definition
 from actbench.config import BudgetSettings
 from actbench.errors import InputError
+from actbench.models.blueprint import Blueprint
 from actbench.models.counting import Counts, count
-from actbench.models.network import Blueprint, Network
+from actbench.models.network import Network
+from actbench.models.search import nearest
 
-PLAIN = Activation(Definition("plain", lambda z: z), {})
-"""Stands for any pointwise activation without learned knobs, so that the reference depends on no arm."""
+PLAIN = Activation(Definition("plain", lambda z: -z), {})
+"""Stands for any pointwise activation without learned knobs, so that the reference depends on no arm.
+
+It is not the identity, which would leave no trace of its sites in a jaxpr.
+"""
+_CLOSE = 0.03
+"""A family that allows it tries fractional widths when no whole one comes this near."""
+_LEAST_FRACTIONAL = 4
+"""Below this width, a unit more in some of the layers would make another model of it."""
+_PARTS = 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Match:
     counts: Counts
     steps: int
     mismatch: float
+    """Of the matched quantity in the matched part. The other two are the whole model's."""
     params_mismatch: float
     flops_mismatch: float
 
@@ -29,22 +38,23 @@ class Match:
 class Budget:
     """The budget that one model, as written, sets for its arms."""
 
-    def __init__(self, written: Blueprint, batch: jax.ShapeDtypeStruct, steps: int, settings: BudgetSettings) -> None:
+    def __init__(self, written: Blueprint, batch_size: int, steps: int, settings: BudgetSettings) -> None:
         self._plain = dataclasses.replace(written, activation=PLAIN)
-        self._batch = batch
+        self._batch_size = batch_size
         self._steps = steps
         self._settings = settings
         self.reference = self._count(self._plain)
+        self._by_blocks = written.model.family.source is None and self.reference.feed_forward_params > 0
 
     def match(self, arm: Blueprint) -> Match:
         """The arm at its matched size. Beyond the tolerance it is refused."""
         settings, reference = self._settings, self.reference
         by_steps = settings.match != "none" and settings.adjust == "steps"
         by_width = settings.match != "none" and not by_steps
-        sized = self._nearest(arm, self._amount(self._plain)) if by_width else arm
+        sized = self._nearest(arm, self._part(reference)) if by_width else arm
         counts = self._count(sized)
-        params, flops = counts.params / reference.params - 1, counts.flops / max(reference.flops, 1) - 1
-        steps, mismatch = self._steps, flops if settings.match == "flops" else params
+        params, flops = _excess(counts.params, reference.params), _excess(counts.flops, reference.flops)
+        steps, mismatch = self._steps, _excess(self._part(counts), self._part(reference))
         if by_steps:
             steps = max(1, round(self._steps / (1 + flops)))
             mismatch = (1 + flops) * steps / self._steps - 1
@@ -58,29 +68,65 @@ class Budget:
         return Match(sized, counts, steps, mismatch, params, flops)
 
     def _count(self, blueprint: Blueprint) -> Counts:
-        return count(Network(blueprint), self._batch)
+        return count(Network(blueprint), self._batch_size)
 
-    def _amount(self, blueprint: Blueprint) -> int:
-        return self._count(blueprint).flops if self._settings.match == "flops" else Network(blueprint).size
+    def _part(self, counts: Counts) -> int:
+        """The matched quantity in the matched part."""
+        if self._settings.match == "flops":
+            return counts.feed_forward_flops if self._by_blocks else counts.flops
+        return counts.feed_forward_params if self._by_blocks else counts.params
+
+    def _amount(self, blueprint: Blueprint) -> int | None:
+        """None at a width that a user's model refuses, such as one that its heads do not divide."""
+        if blueprint.model.family.source:
+            try:
+                return self._part(self._count(blueprint))
+            except Exception:
+                return None
+        if self._settings.match == "flops":
+            return self._part(self._count(blueprint))
+        network = Network(blueprint)
+        return network.feed_forward_size if self._by_blocks else network.size
 
     def _nearest(self, arm: Blueprint, target: int) -> Blueprint:
         """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it."""
-        width = arm.model.width
-        if not arm.activation.gated or width is None:
+        written = arm.model.width
+        if not arm.activation.gated or written is None:
             return arm
-        above = bisect.bisect_left(range(width), target, lo=1, key=lambda w: self._amount(_at(arm, w)))
-        return min((_at(arm, w) for w in (max(above - 1, 1), above)), key=lambda b: abs(self._amount(b) - target))
+        sized: dict[float, tuple[Blueprint, int | None]] = {}
+
+        def amount(width: float) -> int | None:
+            if width not in sized:
+                sized[width] = (blueprint := _at(arm, width), self._amount(blueprint))
+            return sized[width][1]
+
+        most = math.ceil(written)
+        if (largest := amount(most)) is None:
+            return arm  # Counting it again raises the model's own error.
+        width: float = nearest(amount, target, 1, most, most * target / max(largest, 1))
+        excess = _excess(amount(width) or 0, target)
+        low = int(width) - (excess > 0)
+        if arm.model.family.fractional and abs(excess) > _CLOSE and low >= _LEAST_FRACTIONAL:
+            ends = low * _PARTS, (low + 1) * _PARTS
+            width = nearest(lambda parts: amount(parts / _PARTS), target, *ends, ends[0]) / _PARTS
+        return sized[width][0]
 
     def _mend(self, arm: Blueprint) -> str:
         width, name = arm.model.width, arm.model.family.adjusts
         if width is None:
             return f"Give the model a `{name}` argument, set budget.adjust='steps'"
-        for wider in (*range(width + 1, width + 9), *(width * 2**doubling for doubling in range(1, 11))):
-            target = self._amount(_at(self._plain, wider))
-            if abs(self._amount(self._nearest(_at(arm, wider), target)) / target - 1) <= self._settings.tolerance:
-                return f"Write {name}={wider}, which would match"
+        whole = int(width)
+        for wider in (*range(whole + 1, whole + 5), *(whole * 2**doubling for doubling in range(1, 11))):
+            if target := self._amount(_at(self._plain, wider)):
+                amount = self._amount(self._nearest(_at(arm, wider), target))
+                if amount and abs(_excess(amount, target)) <= self._settings.tolerance:
+                    return f"Write {name}={wider}, which would match"
         return "No width near it would match. Set budget.match='none'"
 
 
-def _at(blueprint: Blueprint, width: int) -> Blueprint:
+def _excess(amount: int, reference: int) -> float:
+    return amount / max(reference, 1) - 1 if amount != reference else 0.0
+
+
+def _at(blueprint: Blueprint, width: float) -> Blueprint:
     return dataclasses.replace(blueprint, model=blueprint.model.with_width(width))

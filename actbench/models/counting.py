@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from actbench.errors import InputError
+from actbench.models import convolution
+from actbench.models.blocks import FEED_FORWARD
 from actbench.models.network import Network, Weights
-from actbench.models.sites import Site, observing
+from actbench.models.sites import SITE_SCOPE, observing
 
 
 @dataclass(frozen=True)
@@ -18,51 +21,71 @@ class Counts:
     params: int
     flops: int
     """Of the matrix products and convolutions in one forward and backward pass; a multiply-add is two."""
-    sites: int
-    """Calls of the activation in one forward pass."""
+    feed_forward_params: int
+    feed_forward_flops: int
+    float32_flops: int
+    """Those whose operands are all float32."""
+    has_live_site: bool
+    """Whether the output depends on the activation."""
     out_shape: tuple[int, ...]
     work_bytes: int
     """The size of all intermediate results: an upper bound on a step's working memory."""
 
 
-def count(network: Network, batch: jax.ShapeDtypeStruct) -> Counts:
-    """Trace one training step on a batch of inputs."""
-    sites, shapes = [], []
+class _Operation(NamedTuple):
+    equation: Any
+    trips: int
+    scopes: str
 
-    def note(site: Site, z: jax.Array) -> jax.Array:
-        sites.append(site)
-        return z
 
-    def total(params: jax.Array, state: list[jax.Array], x: jax.Array) -> jax.Array:
-        outputs, _ = network.apply(Weights(params, state), x, train=True)
-        shapes.append(outputs.shape)
-        return outputs.sum()
+def count(network: Network, batch_size: int) -> Counts:
+    """Trace one training step."""
 
-    with observing(note):
-        jaxpr = jax.make_jaxpr(jax.value_and_grad(total))(*network.abstract_weights(), batch).jaxpr
-    work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for eqn, _ in _equations(jaxpr) for v in eqn.outvars)
-    return Counts(network.size, flops(jaxpr), len(sites), shapes[0], work)
+    def forward(params: jax.Array, state: list[jax.Array], x: jax.Array) -> jax.Array:
+        return network.apply(Weights(params, state), x, train=True)[0]
+
+    # Under an observer, `apply` leaves convolutions as they were written, whatever the backend.
+    with observing(lambda _, z: z):
+        traced = jax.make_jaxpr(forward)(*network.abstract_weights(), network.blueprint.inputs(batch_size))
+    countable = core.jaxpr_as_fun(convolution.replaced(traced, _product_like))
+    step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*args)[0].sum()))(*traced.in_avals)
+    operations = list(_operations(step.jaxpr))
+    work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in operations for v in op.equation.outvars)
+    products = [(op, amount) for op in operations if (amount := op.trips * _own_flops(op.equation))]
+    return Counts(
+        params=network.size,
+        flops=sum(amount for _, amount in products),
+        feed_forward_params=network.feed_forward_size,
+        feed_forward_flops=sum(amount for op, amount in products if FEED_FORWARD in op.scopes),
+        float32_flops=sum(
+            amount for op, amount in products if all(v.aval.dtype == jnp.float32 for v in op.equation.invars)
+        ),
+        has_live_site=_has_live_site(traced.jaxpr),
+        out_shape=traced.out_avals[0].shape,
+        work_bytes=work,
+    )
 
 
 def flops(jaxpr: core.Jaxpr) -> int:
     """Matrix and convolution FLOPs, with the body of a loop counted once per trip."""
-    return sum(trips * _own_flops(equation) for equation, trips in _equations(jaxpr))
+    return sum(operation.trips * _own_flops(operation.equation) for operation in _operations(jaxpr))
 
 
-def _equations(jaxpr: core.Jaxpr, trips: int = 1) -> Iterator[tuple[Any, int]]:
+def _operations(jaxpr: core.Jaxpr, trips: int = 1, scopes: str = "") -> Iterator[_Operation]:
     for equation in jaxpr.eqns:
-        yield equation, trips
+        operation = _Operation(equation, trips, f"{scopes}/{equation.source_info.name_stack}")
+        yield operation
         inner = list(core.jaxprs_in_params(equation.params))
         name = equation.primitive.name
         if name == "while" and any(map(flops, inner)):
             raise InputError("the FLOPs of a while_loop cannot be counted. Use scan, or fori_loop with fixed bounds.")
         for body in [max(inner, key=flops)] if name == "cond" else inner:
-            yield from _equations(body, trips * (equation.params["length"] if name == "scan" else 1))
+            yield from _operations(body, trips * (equation.params["length"] if name == "scan" else 1), operation.scopes)
 
 
 def _own_flops(equation: Any) -> int:
     name = equation.primitive.name
-    if name not in ("dot_general", "conv_general_dilated"):
+    if name not in ("dot_general", convolution.PRIMITIVE):
         return 0
     left, right = (operand.aval.shape for operand in equation.invars[:2])
     outputs = math.prod(equation.outvars[0].aval.shape)
@@ -70,5 +93,29 @@ def _own_flops(equation: Any) -> int:
         (contracted, _), _ = equation.params["dimension_numbers"]
         return 2 * outputs * math.prod(left[axis] for axis in contracted)
     out_channels = right[equation.params["dimension_numbers"].rhs_spec[0]]
-    # The gradient of a strided convolution dilates its input, and the zeros between are never multiplied.
+    # A transposed convolution dilates its input, and the zeros between are never multiplied.
     return 2 * outputs * (math.prod(right) // out_channels) // math.prod(equation.params["lhs_dilation"])
+
+
+def _product_like(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
+    """A matrix product that costs what the convolution costs, and whose gradients cost the same again.
+
+    XLA's own gradient of a convolution has other shapes, which count padding and strides differently.
+    """
+    result = jax.eval_shape(lambda: jax.lax.conv_general_dilated_p.bind(lhs, rhs, **conv))
+    out_channels = rhs.shape[conv["dimension_numbers"].rhs_spec[0]]
+    positions = result.size // out_channels // math.prod(conv["lhs_dilation"])
+    kernel = rhs.reshape(-1, out_channels)
+    return jnp.full(result.shape, (jnp.full((positions, len(kernel)), lhs.sum()) @ kernel).sum(), result.dtype)
+
+
+def _has_live_site(jaxpr: core.Jaxpr) -> bool:
+    """Walk back from the outputs, so that a site whose result is thrown away does not count."""
+    needed = {id(variable) for variable in jaxpr.outvars}
+    for equation in reversed(jaxpr.eqns):
+        if any(id(variable) in needed for variable in equation.outvars):
+            inner = core.jaxprs_in_params(equation.params)
+            if SITE_SCOPE in str(equation.source_info.name_stack) or any(map(_has_live_site, inner)):
+                return True
+            needed.update(map(id, equation.invars))
+    return False

@@ -1,14 +1,16 @@
 """The registry of model families, and a model as a config spells it."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from actbench.errors import InputError, unknown
+from actbench.models.arguments import tidy
 from actbench.plugins import Registry, Source, calling_source
 from actbench.specs import parse_spec
 
@@ -23,6 +25,12 @@ class Family:
     """Takes act, in_shape, out_dim and rngs, then the config's arguments, and returns a Flax module."""
     adjusts: str = "width"
     """The argument that budget matching varies."""
+    fractional: bool = False
+    """That argument may have a fraction, which widens some of the layers by a unit."""
+    derived: Mapping[str, Callable[[Mapping[str, Any]], Any]] = field(default_factory=dict, hash=False)
+    """For an argument that is left at None, its value as a function of the others."""
+    spatial: bool = False
+    """It takes neighbouring inputs to be neighbours in space or time."""
     has_sites: bool = True
     revision: int = 1
     """Raise it when a built-in's numbers change, so that old runs are not reused."""
@@ -30,7 +38,14 @@ class Family:
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(list(inspect.signature(self.build).parameters.items())[len(_GIVEN) :])
+        """Those that a config can set."""
+        return dict(_signature(self.build)[len(_GIVEN) :])
+
+
+def _signature(build: Any) -> list[tuple[str, inspect.Parameter]]:
+    """An NNX class hides its constructor's signature behind that of its metaclass."""
+    function = functools.partial(build.__init__, None) if issubclass(type(build), type) else build
+    return list(inspect.signature(function).parameters.items())
 
 
 MODELS: Registry[Family] = Registry("model")
@@ -46,12 +61,18 @@ class ModelSpec:
     """The model's own initialisation rule, which replaces the study's."""
 
     @property
-    def width(self) -> int | None:
-        """The value of the argument that budget matching varies, if the model has it."""
-        return self.arguments.get(self.family.adjusts)
+    def width(self) -> float | None:
+        """The value of the argument that budget matching varies, if the model has it and it is a size."""
+        width = self.arguments.get(self.family.adjusts)
+        return width if self.family.fractional or (type(width) is int and width > 0) else None
 
-    def with_width(self, width: int) -> "ModelSpec":
-        return dataclasses.replace(self, arguments={**self.arguments, self.family.adjusts: width})
+    @property
+    def context(self) -> int | None:
+        """The tokens that a language model takes. The argument is what marks a model as one."""
+        return self.arguments.get("context")
+
+    def with_width(self, width: float) -> "ModelSpec":
+        return dataclasses.replace(self, arguments={**self.arguments, self.family.adjusts: tidy(width)})
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -74,11 +95,19 @@ def builtin(name: str, **facts: Any) -> Callable[[Builder], Builder]:
     return register
 
 
-def model(build: Builder) -> Builder:
-    """Register a function `(act, in_shape, out_dim, rngs, width=..., ...)` that returns a Flax module."""
-    if len(inspect.signature(build).parameters) < len(_GIVEN):
-        raise InputError(f"the model {build.__name__} must take {', '.join(_GIVEN)} before its own arguments")
-    MODELS.add_own(build.__name__, Family(build.__name__, build, source=calling_source()))
+def model(build: Callable[..., Any] | None = None, *, adjusts: str = "width") -> Any:
+    """Register a function `(act, in_shape, out_dim, rngs, width=..., ...)` that returns an NNX or a Linen module.
+
+    `@model(adjusts="hidden")` makes budget matching vary that argument instead of `width`.
+    """
+    if build is None:
+        return functools.partial(model, adjusts=adjusts)
+    family = Family(build.__name__, build, adjusts, source=calling_source())
+    if len(_signature(build)) < len(_GIVEN):
+        raise InputError(f"the model {family.name} must take {', '.join(_GIVEN)} before its own arguments")
+    if adjusts != "width" and adjusts not in family.parameters:
+        raise InputError(f"the model {family.name} has no argument {adjusts!r} for budget matching to adjust")
+    MODELS.add_own(family.name, family)
     return build
 
 
@@ -102,6 +131,7 @@ def resolve_model(text: str, changes: Mapping[str, Any] | None = None) -> ModelS
             arguments[name] = parameter.default
         elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             raise InputError(f"{family.name} needs a value for {name}")
+    arguments |= {name: rule(arguments) for name, rule in family.derived.items() if arguments[name] is None}
     return ModelSpec(family, arguments, init)
 
 

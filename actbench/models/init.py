@@ -1,7 +1,8 @@
 """Initialisation: one rule for all arms, whose numbers depend on the activation."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from actbench import activations
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
 
-RULES = ("matched", "he", "lecun", "critical", "siren", "uniform")
+RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
+_GPT2_STD = 0.02
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +26,19 @@ class Scales:
     input_gain: Any = 1.0
     """The same, for all other weights."""
     bias_std: Any = 0.0
+    gain_by_width: dict[int, Any] = field(default_factory=dict)
+    """Replaces `gain` after a vector activation, whose second moment depends on the width of its site."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a projection stands in a model, as far as a rule cares."""
+
+    after_site: int | None
+    """The width of the site whose output it consumes, if it consumes one."""
+    before_site: bool
+    scale: float = 1.0
+    """The architecture's own factor on the weights, whatever the rule."""
 
 
 @dataclass(frozen=True)
@@ -31,29 +46,37 @@ class Init:
     rule: str
     scales: Scales
 
-    def weights(self, key: jax.Array, shape: tuple[int, ...], activated: bool) -> jax.Array:
-        """A kernel whose last axis is its outputs. `activated` says that its input is an activation's output."""
-        fan_in = math.prod(shape[:-1])
+    def weights(self, key: jax.Array, shape: tuple[int, ...], place: Place) -> jax.Array:
+        """A kernel whose last axis is its outputs."""
+        fan_in, scales = math.prod(shape[:-1]), self.scales
+        gain = scales.gain_by_width.get(place.after_site, scales.gain) if place.after_site else scales.input_gain
         if self.rule == "uniform":
-            return _uniform(key, shape) / math.sqrt(fan_in)
-        if self.rule == "siren":
-            return _uniform(key, shape) * (self.scales.gain * math.sqrt(6 / fan_in) if activated else 1 / fan_in)
-        gain = self.scales.gain if activated else self.scales.input_gain
-        return jax.random.normal(key, shape, jnp.float32) * (gain / math.sqrt(fan_in))
+            kernel = _uniform(key, shape) / math.sqrt(fan_in)
+        elif self.rule == "siren":
+            # The recipe says nothing of a layer that touches no site, such as attention's. It keeps the variance.
+            other = 1 / fan_in if place.before_site else math.sqrt(3 / fan_in)
+            kernel = _uniform(key, shape) * (gain * math.sqrt(6 / fan_in) if place.after_site else other)
+        else:
+            kernel = _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else gain / math.sqrt(fan_in))
+        return kernel if place.scale == 1 else kernel * place.scale
 
-    def bias(self, key: jax.Array, kernel_shape: tuple[int, ...], activated: bool) -> jax.Array:
+    def bias(self, key: jax.Array, kernel_shape: tuple[int, ...], place: Place) -> jax.Array:
         shape = kernel_shape[-1:]
         if self.rule in ("uniform", "siren"):
             return _uniform(key, shape) / math.sqrt(math.prod(kernel_shape[:-1]))
-        if self.rule == "critical" and activated:
-            return jax.random.normal(key, shape, jnp.float32) * self.scales.bias_std
+        if self.rule == "critical" and place.after_site:
+            return _normal(key, shape) * self.scales.bias_std
         return jnp.zeros(shape, jnp.float32)
+
+    def table(self, key: jax.Array, shape: tuple[int, int]) -> jax.Array:
+        """An embedding. Its rows have about unit length, so that it can serve as an output layer too."""
+        return _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else shape[1] ** -0.5)
 
 
 def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     """The rule that this activation gets, and a note for the table if it is not the one asked for."""
     if asked not in RULES:
-        raise unknown("init", asked, RULES)
+        raise unknown("init", str(asked), RULES)
     own = activation.definition.recipe.init
     if own and own != asked:
         return own, f"own recipe: {own} weights"
@@ -62,8 +85,8 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     return asked, None
 
 
-def scales(rule: str, activation: Activation) -> Scales:
-    """The rule's numbers for this activation at its knobs."""
+def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Scales:
+    """The rule's numbers for this activation at its knobs. `widths` are those of a vector activation's sites."""
     if rule == "he":
         return Scales(math.sqrt(2), math.sqrt(2))
     if rule == "siren" and activation.definition.recipe.init == "siren":
@@ -72,12 +95,20 @@ def scales(rule: str, activation: Activation) -> Scales:
     if rule == "critical" and (point := activations.critical_point(activation)):
         return Scales(math.sqrt(point[0]), bias_std=math.sqrt(point[1]))
     if rule in ("matched", "critical"):
-        # A gated unit multiplies by an independent unit normal, which leaves the second moment as it is.
-        moment = activation.second_moment
-        if not 0 < moment < math.inf:
-            raise InputError(f"init={rule!r} needs a finite, positive E[f(Z)^2], and it is {moment:g}. Try init='he'.")
-        return Scales(moment**-0.5)
+        by_width = {width: _matched_gain(rule, activation.second_moment_at(width)) for width in widths}
+        return Scales(_matched_gain(rule, activation.second_moment), gain_by_width=by_width)
     return Scales()
+
+
+def _matched_gain(rule: str, moment: float) -> float:
+    """A gated unit multiplies by an independent unit normal, which leaves the second moment as it is."""
+    if not 0 < moment < math.inf:
+        raise InputError(f"init={rule!r} needs a finite, positive E[f(Z)^2], and it is {moment:g}. Try init='he'.")
+    return moment**-0.5
+
+
+def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.normal(key, shape, jnp.float32)
 
 
 def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,32 +1,136 @@
-"""Layers that take their weights from the study's initialisation rule."""
+"""The layers that `act` makes, apart from sites. Each computes in the dtype of its weights."""
+
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 
-from actbench.models.init import Init
+from actbench.errors import InputError, unknown
+from actbench.models.init import Init, Place
 
+NORMS = ("none", "batch", "layer", "rms")
+_EPSILON = 1e-5
+_MOMENTUM = 0.9
 _SELF_NORMALISING_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
 
-class Dense(nnx.Module):
-    def __init__(self, n_in: int, n_out: int, init: Init, key: jax.Array, *, activated: bool, bias: bool) -> None:
-        shape = (n_in, n_out)
-        self.kernel = nnx.Param(init.weights(key, shape, activated))
-        self.bias = nnx.Param(init.bias(jax.random.fold_in(key, 1), shape, activated)) if bias else nnx.data(None)
+class Identity(nnx.Module):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+class Norm(nnx.Module):
+    """Batch, layer or RMS normalisation of the last axis, with float32 statistics and the result in the input's dtype.
+
+    With `positions`, batch statistics are kept apart for each position of a sequence. Pooled, they would show every
+    position its future.
+    """
+
+    def __init__(self, kind: str, channels: int, bias: bool, positions: int | None = None) -> None:
+        if kind not in NORMS:
+            raise unknown("norm", str(kind), NORMS)
+        self.kind = kind
+        self.scale = nnx.Param(jnp.ones(channels, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(channels, jnp.float32)) if bias and kind != "rms" else nnx.data(None)
+        if kind == "batch":
+            shape = (positions, channels) if positions else (channels,)
+            self.mean = nnx.BatchStat(jnp.zeros(shape, jnp.float32))
+            self.var = nnx.BatchStat(jnp.ones(shape, jnp.float32))
+            self.use_running_average = False
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x @ self.kernel[...]
-        return y if self.bias is None else y + self.bias[...]
+        y = x.astype(jnp.float32)
+        if self.kind == "batch":
+            y, variance = self._across_batch(y)
+        else:
+            y = y - y.mean(-1, keepdims=True) if self.kind == "layer" else y
+            variance = jnp.square(y).mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(variance + _EPSILON) * _like(self.scale[...], y)
+        return (y if self.bias is None else y + _like(self.bias[...], y)).astype(x.dtype)
+
+    def _across_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The centred input, and the variance."""
+        axes = tuple(range(x.ndim - self.mean.ndim))
+        if self.use_running_average:
+            mean, variance = (_like(stat[: x.shape[len(axes)]], x) for stat in (self.mean, self.var))
+            return x - mean, variance
+        if math.prod(x.shape[: len(axes)]) < 2:
+            raise InputError("batch normalisation needs a train.batch_size of 2 or more")
+        mean = x.mean(axes, keepdims=True)
+        variance = jnp.square(x - mean).mean(axes, keepdims=True)
+        for running, batch in ((self.mean, mean), (self.var, variance)):
+            running[...] = _MOMENTUM * running[...] + (1 - _MOMENTUM) * jax.lax.stop_gradient(batch.squeeze(axes))
+        return x - mean, variance
+
+
+def norm_layer(kind: str | None, channels: int, bias: bool, positions: int | None = None) -> Norm | Identity:
+    return Identity() if kind is None or kind == "none" else Norm(kind, channels, bias, positions)
+
+
+class Dense(nnx.Module):
+    """A matrix, a bias and a normalisation."""
+
+    def __init__(
+        self, shape: tuple[int, ...], init: Init, place: Place, key: jax.Array, bias: bool, norm: str | None
+    ) -> None:
+        self.kernel = nnx.Param(init.weights(key, shape, place))
+        # Batch normalisation would cancel a bias, and Adam would then move it on rounding errors alone.
+        has_bias = bias and norm != "batch"
+        self.bias = nnx.Param(init.bias(jax.random.fold_in(key, 1), shape, place)) if has_bias else nnx.data(None)
+        self.norm = norm_layer(norm, shape[-1], bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.product(x.astype(self.kernel.dtype))
+        return self.norm(y if self.bias is None else y + _like(self.bias[...], y))
+
+    def product(self, x: jax.Array) -> jax.Array:
+        return x @ self.kernel[...]
+
+
+class Conv(Dense):
+    """The same with a convolution, whose `options` are those of `nnx.Conv`."""
+
+    def __init__(self, *dense: Any, **options: Any) -> None:
+        super().__init__(*dense)
+        self.options = tuple(options.items())
+
+    def product(self, x: jax.Array) -> jax.Array:
+        *window, _, n_out = self.kernel.shape
+        if x.ndim != len(window) + 2:
+            raise InputError(
+                f"a convolution with kernel_size={tuple(window)} takes (batch, {len(window)} spatial "
+                f"{'axes' if window[1:] else 'axis'}, channels), and its input has shape {x.shape}"
+            )
+        # Linen's layer is a pure function of the kernel, and knows every kind of padding.
+        layer = linen.Conv(n_out, window, use_bias=False, parent=None, **dict(self.options))
+        y: Any = layer.apply({"params": {"kernel": self.kernel[...]}}, x)
+        if not y.size:
+            raise InputError(f"a kernel of {tuple(window)} does not fit an input of {x.shape[1:-1]}. Add padding.")
+        return y
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, width: int, init: Init, key: jax.Array) -> None:
+        self.table = nnx.Param(init.table(key, (rows, width)))
+
+    def __call__(self, indices: jax.Array) -> jax.Array:
+        # The gradient of a look-up is a long sum, which bfloat16 would round away.
+        return self.table[...].astype(jnp.float32)[indices].astype(self.table.dtype)
+
+    def attend(self, x: jax.Array) -> jax.Array:
+        """The table as an output layer."""
+        return x @ self.table[...].T
 
 
 class AlphaDropout(nnx.Module):
     """Dropout that keeps mean 0 and variance 1 (Klambauer et al. 2017): dropped units go to the function's floor."""
 
-    def __init__(self, rate: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, rate: float, rngs: nnx.RngStream) -> None:
         self.rate = rate
         self.deterministic = False
-        self.rngs = rngs["dropout"].fork()
+        self.rngs = rngs
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.deterministic:
@@ -36,6 +140,5 @@ class AlphaDropout(nnx.Module):
         return (kept - self.rate * floor) * (keep + floor**2 * keep * self.rate) ** -0.5
 
 
-class Identity(nnx.Module):
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x
+def _like(vector: jax.Array, x: jax.Array) -> jax.Array:
+    return jax.lax.broadcast_to_rank(vector, x.ndim).astype(x.dtype)

@@ -4,8 +4,8 @@ With a flat vector the optimiser is a few large operations instead of many small
 model's step time.
 """
 
-import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,18 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from actbench.activations import Activation
-from actbench.models.act import Act
-from actbench.models.family import ModelSpec
-from actbench.models.init import Init, Scales, scales
-from actbench.models.sites import LearnedKnob, Site
+from actbench.errors import InputError
+from actbench.models import convolution
+from actbench.models.blocks import FEED_FORWARD
+from actbench.models.blueprint import Blueprint, Numbers
+from actbench.models.modes import call_parameters, mode_keywords
+from actbench.models.sites import LearnedKnob, is_observed
 
-
-class Numbers(NamedTuple):
-    """What differs between the trials of an arm, apart from the learning rate."""
-
-    scales: Scales
-    knobs: dict[str, Any]
+_PLUMBING = ("site", "knobs", "stored", "params")
+"""Parts of a knob's path that say nothing of where its site is."""
 
 
 class Weights(NamedTuple):
@@ -34,35 +31,6 @@ class Weights(NamedTuple):
     """Every trained number, in one float32 vector. Those that weight decay applies to come first."""
     state: list[Any]
     """Everything else: batch statistics, fixed knobs and dropout's keys."""
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that decides a network's computation."""
-
-    model: ModelSpec
-    activation: Activation
-    init: str
-    in_shape: tuple[int, ...]
-    out_dim: int
-    dtype: str = "float32"
-
-    @functools.cached_property
-    def traced_knobs(self) -> bool:
-        """Whether one program serves every value of the knobs."""
-        return self.activation.learn or not self.activation.knobs or self.activation.traceable_knobs
-
-    def numbers(self, activation: Activation | None = None) -> Numbers:
-        """The arguments of `build` for this activation, or for the same one at other knobs."""
-        activation = activation or self.activation
-        return Numbers(scales(self.init, activation), dict(activation.knobs) if self.traced_knobs else {})
-
-    def build(self, key: jax.Array, numbers: Numbers) -> nnx.Module:
-        """The Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
-        params, dropout, other = jax.random.split(key, 3)
-        rngs = nnx.Rngs(other, params=params, dropout=dropout)
-        act = Act(self.activation, numbers.knobs, Init(self.init, numbers.scales), rngs)
-        return self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments)
 
 
 @dataclass(frozen=True)
@@ -78,8 +46,14 @@ class _Leaf:
         return math.prod(self.shape)
 
     @property
+    def names(self) -> list[str]:
+        """A layer of `act` in a Linen model joins its own names with dots."""
+        return re.split("[/.]", self.path)
+
+    @property
     def decays(self) -> bool:
-        return len(self.shape) > 1 and not self.is_knob
+        """A bias or a scale has several axes in attention heads and in a stack of layers."""
+        return len(self.shape) > 1 and not self.is_knob and self.names[-1] not in ("bias", "scale")
 
     @property
     def is_key(self) -> bool:
@@ -91,8 +65,8 @@ class Network:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        numbers = Numbers(Scales(), dict(blueprint.activation.knobs) if blueprint.traced_knobs else {})
-        self._graph, state = nnx.split(nnx.eval_shape(lambda: blueprint.build(jax.random.key(0), numbers)))
+        outline, self.usage = blueprint.outline
+        self._graph, state = nnx.split(outline)
         self._structure = jax.tree.structure(state)
         self._leaves = [
             _Leaf(
@@ -110,6 +84,10 @@ class Network:
         self._cuts = np.cumsum([leaf.size for leaf in self._trained])[:-1]
         self.size = sum(leaf.size for leaf in self._trained)
         self.decayed_size = sum(leaf.size for leaf in self._trained if leaf.decays)
+        self.feed_forward_size = sum(leaf.size for leaf in self._trained if FEED_FORWARD in leaf.names)
+        self._convolves: bool | None = None
+        if not self.size:
+            raise InputError("it has no parameters to train")
 
     def init(self, key: jax.Array, numbers: Numbers) -> Weights:
         return self._pack(self._arrays(self.blueprint.build(key, numbers)))
@@ -131,27 +109,45 @@ class Network:
                 array = jax.random.wrap_key_data(array)
             leaves.append(array.astype(dtype) if leaf.trained and not leaf.is_knob else array)
         module = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves), copy=True)
-        module.train() if train else module.eval()
+        module.train(training=True) if train else module.eval(training=False)
+        if dtype != jnp.float32:
+            # Its float32 statistics would promote all that follows it.
+            module.set_attributes(nnx.BatchNorm, dtype=dtype, raise_if_not_found=False)
         return module
+
+    def call(self, module: Any, x: jax.Array, train: bool = False) -> jax.Array:
+        """The module's float32 outputs. It gets the mode and `rngs` as keywords if it takes them."""
+        names = call_parameters(module)
+        keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
+        outputs = module(x.astype(self.blueprint.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, **keywords)
+        if not isinstance(outputs, jax.Array):
+            raise InputError(f"its output must be one array, not {type(outputs).__name__}")
+        return outputs.astype(jnp.float32)
 
     def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, list[jax.Array]]:
         """Float32 outputs, and the state after the call."""
-        dtype = jnp.dtype(self.blueprint.dtype)
-        module = self.module(weights, train, dtype)
-        outputs = module(x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x)
-        arrays = self._arrays(module)
-        state = [arrays[leaf.path].astype(old.dtype) for leaf, old in zip(self._untrained, weights.state, strict=True)]
-        return outputs.astype(jnp.float32), state
+
+        def forward(weights: Weights, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+            return self._forward(weights, x, train)
+
+        # What an observer sees must belong to its caller's trace, and replacing convolutions starts another.
+        if is_observed() or not convolution.prefers_patches():
+            return forward(weights, x)
+        if self._convolves is None:
+            self._convolves = convolution.convolves(jax.make_jaxpr(forward)(weights, x).jaxpr)
+        if self._convolves:
+            return convolution.call_replacing(convolution.by_patches, forward, weights, x)
+        return forward(weights, x)
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
         """Each learned knob by its path, averaged over channels."""
-        if not self.blueprint.activation.learn:
-            return {}
+        ranges, leaves = self.blueprint.activation.definition.knobs, [leaf for leaf in self._trained if leaf.is_knob]
+        arrays = self.named(weights) if leaves else {}
         return {
-            "/".join(map(str, (*(part for part in path if part != "site"), name))): value.mean()
-            for path, site in nnx.iter_graph(self.module(weights))
-            if isinstance(site, Site)
-            for name, value in site.knob_values().items()
+            "/".join(name for name in leaf.names if name not in _PLUMBING): (
+                ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean()
+            )
+            for leaf in leaves
         }
 
     def named(self, weights: Weights) -> dict[str, Any]:
@@ -165,6 +161,16 @@ class Network:
         """The inverse of `named`, on the host."""
         params = np.concatenate([arrays[leaf.path].ravel() for leaf in self._trained])
         return Weights(params, [arrays[leaf.path] for leaf in self._untrained])
+
+    def _forward(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, list[jax.Array]]:
+        module = self.module(weights, train, jnp.dtype(self.blueprint.dtype))
+        outputs = self.call(module, x, train)
+        arrays = self._arrays(module)
+        state = [arrays[leaf.path].astype(old.dtype) for leaf, old in zip(self._untrained, weights.state, strict=True)]
+        for leaf, new, old in zip(self._untrained, state, weights.state, strict=True):
+            if new.shape != old.shape:
+                raise InputError(f"a call changes the shape of {leaf.path} from {old.shape} to {new.shape}")
+        return outputs, state
 
     def _arrays(self, module: nnx.Module) -> dict[str, jax.Array]:
         flat = nnx.to_flat_state(nnx.state(module))

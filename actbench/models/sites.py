@@ -10,6 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from actbench.activations import Activation
+from actbench.errors import InputError
+
+SITE_SCOPE = "actbench_site"
+"""Names a site's operations in a jaxpr."""
 
 Observer = Callable[["Site", jax.Array], jax.Array]
 """Sees a site and its input, and returns the input that the site goes on with."""
@@ -25,6 +29,10 @@ def observing(observer: Observer) -> Iterator[None]:
         yield
     finally:
         _observer.reset(token)
+
+
+def is_observed() -> bool:
+    return _observer.get() is not None
 
 
 class FixedKnob(nnx.Variable):
@@ -56,6 +64,7 @@ class Site(nnx.Module):
 
     def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int) -> None:
         self.static = _Static(activation)
+        self.channels = channels
         variables: dict[str, nnx.Variable] = {}
         for name, value in knobs.items():
             start = jnp.asarray(value, jnp.float32)
@@ -83,8 +92,14 @@ class Site(nnx.Module):
         return self.activation(z, **self.knob_values()).astype(z.dtype)
 
     def __call__(self, z: jax.Array) -> jax.Array:
-        observer = _observer.get()
-        return self.function(observer(self, z) if observer else z)
+        activation, observer = self.activation, _observer.get()
+        if z.shape[-1:] != (self.channels,) and (activation.per_channel or activation.definition.kind == "vector"):
+            raise InputError(
+                f"act({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
+            )
+        z = observer(self, z) if observer else z
+        with jax.named_scope(SITE_SCOPE):
+            return self.function(z)
 
 
 class Unit(nnx.Module):

@@ -48,7 +48,7 @@ class Arm(Record):
     """The model has no site. Its row stands for comparison and gets no verdict."""
     in_shape: tuple[int, ...] = ()
     out_dim: int = 0
-    width: int | None
+    width: int | float | None
     params: int
     flops: int
     """Matrix and convolution FLOPs of one training step."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
+from jax.errors import UnexpectedTracerError
 
 from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
@@ -16,11 +16,13 @@ from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Blueprint, Budget, Match, ModelSpec, Numbers, choose_rule
 from actbench.records import Arm, Trial, digest
 from actbench.study.contenders import Contender, trial_points
+from actbench.study.suitability import check_behaviour, check_kind
 from actbench.study.variants import Variant
 from actbench.training import device, packing
 from actbench.training.workload import REVISION, Job, Workload
 
 _NO_ACTIVATION = Contender("none", PLAIN, baseline=False, ranges={})
+_LEAK = "it uses a layer or an array that is not an attribute of a module, as in a closure, so it could not be trained"
 
 
 @dataclass(frozen=True)
@@ -42,25 +44,21 @@ class ArmPlanner:
         self._variant = variant
         self._index = index
         self._text = variant.settings.models[index]
-        self._dataset = dataset.for_context(model.arguments.get("context"))
-        data, train = self._dataset.training, variant.settings.train
+        self._model = model
         self._rule = model.init or variant.settings.init
         rule, _ = choose_rule(self._rule, PLAIN)
-        self._written = Blueprint(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
-        x, y = (jax.ShapeDtypeStruct((train.batch_size, *a.shape[1:]), a.dtype) for a in (data.sample.x, data.sample.y))
+        train = variant.settings.train
         with self._blame(self._text):
-            self._budget = Budget(self._written, jax.eval_shape(data.inputs, x), train.steps, variant.settings.budget)
-            found, wanted = self._budget.reference.out_shape, data.task.constant_outputs(data.sample.y[:1]).shape[1:]
-            if found != (y.shape[0], *wanted):
-                raise InputError(
-                    f"it does not suit this data: its output has shape {found}, not {(y.shape[0], *wanted)}"
-                )
-            if model.family.has_sites and not self._budget.reference.sites:
-                raise InputError("no site was found: the model never uses `act`, so swapping would change nothing")
+            check_kind(model, dataset)
+            self._dataset = dataset.for_context(model.context)
+            data = self._dataset.training
+            self._written = Blueprint(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
+            self._budget = Budget(self._written, train.batch_size, train.steps, variant.settings.budget)
+            check_behaviour(self._written, self._budget.reference, data, train.batch_size)
 
     def arms(self, contenders: list[Contender]) -> list[PlannedArm]:
         arms = []
-        for contender in contenders if self._written.model.family.has_sites else [_NO_ACTIVATION]:
+        for contender in contenders if self._model.family.has_sites else [_NO_ACTIVATION]:
             with self._blame(f"{contender.text} in {self._text}"):
                 arms.append(self._arm(contender))
         return arms
@@ -102,15 +100,12 @@ class ArmPlanner:
         self, contender: Contender, match: Match, workload: Workload, swap: Trial, trials: tuple, note: str | None
     ) -> Arm:
         blueprint, is_reference = match.blueprint, contender is _NO_ACTIVATION
-        notes = [note] if note else []
-        if contender.activation.definition.recipe.alpha_dropout and blueprint.model.arguments.get("dropout"):
-            notes.append("own recipe: alpha dropout")
         return Arm(
             ablation=self._variant.name,
             model=self._text,
             activation=contender.text,
             model_index=self._index,
-            model_key=model_key(self._written.model),
+            model_key=model_key(self._model),
             activation_key=contender.key,
             cost_key=digest(_identity(workload, contender.activation)),
             baseline=contender.baseline,
@@ -125,7 +120,7 @@ class ArmPlanner:
             flops_mismatch=match.flops_mismatch,
             steps=match.steps,
             init=blueprint.init,
-            notes=tuple(notes),
+            notes=tuple(_notes(match, note)),
             swap=swap,
             trials=trials,
             shape=None if is_reference else sample_shape(contender.activation),
@@ -134,7 +129,7 @@ class ArmPlanner:
     @contextlib.contextmanager
     def _blame(self, subject: str) -> Iterator[None]:
         """Whatever a user's model raises while it is traced is bad input."""
-        source = self._written.model.family.source
+        source = self._model.family.source
         with concerning(subject):
             try:
                 yield
@@ -145,7 +140,21 @@ class ArmPlanner:
                     raise
                 lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source.file]
                 place = f"{source.file}, line {lines[-1]}: " if lines else ""
-                raise InputError(f"{place}{brief(error)}") from error
+                hint = _LEAK if isinstance(error, UnexpectedTracerError) else ""
+                raise InputError(f"{place}{hint or brief(error)}") from error
+
+
+def _notes(match: Match, about_init: str | None) -> Iterator[str]:
+    """The ways in which the arm departs from the study's rules."""
+    _, usage = match.blueprint.outline
+    if not usage.projections:
+        yield "the model initialises its own weights"
+    elif about_init:
+        yield about_init
+    if usage.alpha_dropout:
+        yield "own recipe: alpha dropout"
+    if match.blueprint.dtype != "float32" and (share := match.counts.float32_flops / max(match.counts.flops, 1)) > 0.25:
+        yield f"{share:.0%} of its FLOPs stay float32"
 
 
 def model_key(model: ModelSpec) -> str:

@@ -1,0 +1,96 @@
+"""Residual blocks that normalise first, as resmlp, vit and transformer share them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from actbench.errors import InputError
+from actbench.models.act import Act
+from actbench.models.layers import norm_layer
+
+FEED_FORWARD = "feed_forward"
+"""Names these blocks in the paths of parameters and in a jaxpr, so that a budget can match them alone."""
+
+
+def four_times_width(arguments: Mapping[str, Any]) -> int:
+    return 4 * arguments["width"]
+
+
+@dataclass(frozen=True)
+class Design:
+    width: int
+    depth: int
+    hidden: int
+    norm: str
+    dropout: float
+    bias: bool
+    heads: int | None = None
+    """None leaves attention out."""
+    context: int | None = None
+    """The length of a sequence in which no position may see a later one."""
+
+    @property
+    def branch_scale(self) -> float:
+        """On each branch's last weights, so that all branches together add about as much as one would."""
+        return (self.depth * (2 if self.heads else 1)) ** -0.5
+
+    def norm_layer(self) -> Any:
+        return norm_layer(self.norm, self.width, self.bias, self.context)
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, act: Act, design: Design) -> None:
+        self.up = act.dense(design.width, design.hidden, bias=design.bias, activated=False)
+        self.down = act.linear(design.hidden, design.width, bias=design.bias, scale=design.branch_scale)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        with jax.named_scope(FEED_FORWARD):
+            return self.down(self.up(x))
+
+
+class Attention(nnx.Module):
+    def __init__(self, act: Act, design: Design, heads: int) -> None:
+        if design.width % heads:
+            raise InputError(f"heads={heads} must divide width={design.width}")
+        self.heads = heads
+        self.causal = design.context is not None
+        self.qkv = act.linear(design.width, 3 * design.width, bias=design.bias)
+        self.out = act.linear(design.width, design.width, bias=design.bias, scale=design.branch_scale)
+
+    def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
+        qkv_3xBxLxHxK = jax.numpy.moveaxis(self.qkv(x_BxLxD).reshape(*x_BxLxD.shape[:2], 3, self.heads, -1), 2, 0)
+        query, key, value = qkv_3xBxLxHxK
+        mixed_BxLxHxK = jax.nn.dot_product_attention(query, key, value, is_causal=self.causal)
+        return self.out(mixed_BxLxHxK.reshape(x_BxLxD.shape))
+
+
+class Block(nnx.Module):
+    """Dropout acts on each branch's output, which has one shape in all arms, so they share their masks too."""
+
+    def __init__(self, act: Act, design: Design) -> None:
+        self.attention = nnx.data(Attention(act, design, design.heads) if design.heads else None)
+        self.attention_norm: Any = nnx.data(design.norm_layer() if design.heads else None)
+        self.feed_forward = FeedForward(act, design)
+        self.norm = design.norm_layer()
+        self.dropout = act.dropout(design.dropout, plain=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.attention is not None:
+            x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.feed_forward(self.norm(x)))
+
+
+class Trunk(nnx.Module):
+    """The blocks, and a last normalisation."""
+
+    def __init__(self, act: Act, design: Design) -> None:
+        self.blocks = nnx.List([Block(act, design) for _ in range(design.depth)])
+        self.norm = design.norm_layer()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x)

@@ -1,0 +1,92 @@
+"""All that decides a network's computation, and the Flax module that follows from it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from actbench.activations import Activation
+from actbench.errors import InputError
+from actbench.models.act import Act, Usage
+from actbench.models.family import ModelSpec
+from actbench.models.init import Init, Scales, scales
+from actbench.models.linen import LinenAct, LinenModel
+from actbench.models.modes import call_parameters
+
+
+class Numbers(NamedTuple):
+    """What differs between the trials of an arm, apart from the learning rate."""
+
+    scales: Scales
+    knobs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: ModelSpec
+    activation: Activation
+    init: str
+    in_shape: tuple[int, ...]
+    out_dim: int
+    dtype: str = "float32"
+
+    @functools.cached_property
+    def traced_knobs(self) -> bool:
+        """Whether one program serves every value of the knobs."""
+        return self.activation.learn or not self.activation.knobs or self.activation.traceable_knobs
+
+    @functools.cached_property
+    def outline(self) -> tuple[nnx.Module, Usage]:
+        """The module with shapes for arrays, and what it took from `act`. Nothing is allocated."""
+        numbers, usages = Numbers(Scales(), self._knobs(self.activation)), []
+
+        def build() -> nnx.Module:
+            module, usage = self._build(jax.random.key(0), numbers)
+            usages.append(usage)
+            return module
+
+        return nnx.eval_shape(build), usages[0]
+
+    def numbers(self, activation: Activation | None = None) -> Numbers:
+        """The arguments of `build` for this activation, or for the same one at other knobs."""
+        activation = activation or self.activation
+        widths = self.outline[1].consumed_widths if activation.definition.kind == "vector" else ()
+        return Numbers(scales(self.init, activation, widths), self._knobs(activation))
+
+    def inputs(self, batch_size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((batch_size, *self.in_shape), jnp.int32 if self.model.context else jnp.float32)
+
+    def build(self, key: jax.Array, numbers: Numbers) -> nnx.Module:
+        """The Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
+        return self._build(key, numbers)[0]
+
+    def _knobs(self, activation: Activation) -> dict[str, Any]:
+        return dict(activation.knobs) if self.traced_knobs else {}
+
+    def _build(self, key: jax.Array, numbers: Numbers) -> tuple[nnx.Module, Usage]:
+        module, act, rngs = self._call_family(Act, key, numbers)
+        if isinstance(module, linen.Module):
+            # Only the result shows which kind of layers the function needed.
+            module, act, _ = self._call_family(functools.partial(LinenAct, True), key, numbers)
+            x = jnp.zeros_like(self.inputs(2))
+            return LinenModel(module, self._describe, key, numbers.knobs, x), act.usage
+        if not (isinstance(module, nnx.Module) and callable(module)):
+            raise InputError(f"it must return an NNX or a Linen module that can be called, not {type(module).__name__}")
+        act.finish(module)
+        if "rngs" in call_parameters(module):
+            module.call_rngs = nnx.data(nnx.Rngs(rngs(), dropout=rngs.dropout()))  # type: ignore[attr-defined]
+        return module, act.usage
+
+    def _describe(self, key: jax.Array, knobs: Mapping[str, Any], train: bool) -> linen.Module:
+        return self._call_family(functools.partial(LinenAct, train), key, Numbers(Scales(), dict(knobs)))[0]
+
+    def _call_family(self, kind: Callable[..., Act], key: jax.Array, numbers: Numbers) -> tuple[Any, Act, nnx.Rngs]:
+        params, dropout, own = jax.random.split(key, 3)
+        keys, spatial_axes = {"params": params, "dropout": dropout}, max(1, len(self.in_shape) - 1)
+        act = kind(self.activation, numbers.knobs, Init(self.init, numbers.scales), keys, spatial_axes)
+        rngs = nnx.Rngs(**dict(zip(("default", "params", "dropout"), jax.random.split(own, 3), strict=True)))
+        return self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments), act, rngs

@@ -1,0 +1,86 @@
+"""Convolutions as patches and a matrix product, for the CPU.
+
+XLA's own CPU convolution is several times slower inside a loop, and slower still under `vmap`. The forward pass is
+traced and its convolutions are replaced, so this reaches every layer and library that a user's model may call.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+PRIMITIVE = "conv_general_dilated"
+
+
+def prefers_patches() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def convolves(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive.name == PRIMITIVE or any(map(convolves, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def call_replacing(replacement: Callable[..., jax.Array], function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result, with `replacement(lhs, rhs, **parameters)` for every convolution in it."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    results = core.jaxpr_as_fun(replaced(traced, replacement))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def replaced(value: Any, replacement: Callable[..., jax.Array]) -> Any:
+    """A jaxpr, or any other parameter of an equation, without convolutions. Loops and calls keep their structure."""
+    if isinstance(value, core.Jaxpr):
+        return value.replace(eqns=[_equation(e, replacement) for e in value.eqns]) if convolves(value) else value
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=replaced(value.jaxpr, replacement)) if convolves(value.jaxpr) else value
+    return tuple(replaced(item, replacement) for item in value) if type(value) is tuple else value
+
+
+def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
+    """What the primitive computes with these parameters."""
+    if conv["batch_group_count"] != 1:  # Only the gradient of a grouped convolution has them.
+        return jax.lax.conv_general_dilated_p.bind(lhs, rhs, **conv)
+    (batch, channel, *spatial), (out, feature, *window), out_spec = conv["dimension_numbers"]
+    x, kernel = lhs.transpose(batch, *spatial, channel), rhs.transpose(*window, feature, out)
+    padding = [(*ends, gap - 1) for ends, gap in zip(conv["padding"], conv["lhs_dilation"], strict=True)]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    # One axis at a time, so that a window of 7 by 7 takes 14 slices and not 49.
+    for axis in reversed(range(len(window))):
+        x = _windows(x, axis + 1, kernel.shape[axis], conv["window_strides"][axis], conv["rhs_dilation"][axis])
+    *positions, _ = x.shape
+    *_, per_group, n_out = kernel.shape
+    groups, options = conv["feature_group_count"], {"precision": conv["precision"]}
+    options["preferred_element_type"] = conv["preferred_element_type"] or lhs.dtype
+    if groups == 1:
+        y = jnp.dot(x.reshape(math.prod(positions), x.shape[-1]), kernel.reshape(-1, n_out), **options)
+    else:
+        taps = math.prod(kernel.shape[:-2])
+        x = x.reshape(math.prod(positions), taps, groups, per_group)
+        y = jnp.einsum("ntgi,tigo->ngo", x, kernel.reshape(taps, per_group, groups, -1), **options)
+    y = y.reshape(*positions, n_out)
+    return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
+
+
+def _windows(x: jax.Array, axis: int, size: int, stride: int, dilation: int) -> jax.Array:
+    """Every window along one axis, with its taps side by side in the last axis."""
+    count = max(0, (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1)
+    if not count:
+        return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 : -1], size * x.shape[-1]), x.dtype)
+    span = (count - 1) * stride + 1
+    taps = [jax.lax.slice_in_dim(x, tap * dilation, tap * dilation + span, stride, axis) for tap in range(size)]
+    return jnp.concatenate(taps, axis=-1)
+
+
+def _equation(equation: Any, replacement: Callable[..., jax.Array]) -> Any:
+    if equation.primitive.name != PRIMITIVE:
+        return equation.replace(params={name: replaced(value, replacement) for name, value in equation.params.items()})
+    operands = (jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars)
+    (call,) = jax.make_jaxpr(jax.jit(functools.partial(replacement, **equation.params)))(*operands).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)

@@ -1,0 +1,127 @@
+"""Users' Linen models: `act` makes Linen layers for them, and the rest of actbench sees an NNX module."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx, traverse_util
+
+from actbench.errors import InputError
+from actbench.models.act import Act, Maker
+from actbench.models.modes import call_parameters, mode_keywords
+from actbench.models.sites import LearnedKnob
+
+_SOWN = ("intermediates", "perturbations")
+
+
+class ActLayer(linen.Module):
+    """One of `act`'s NNX layers, with its variables in Linen's usual collections."""
+
+    make: Maker
+    stream: str
+    train: bool
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        layer: Any = self._layer()
+        layer.train() if self.train else layer.eval()
+        statistics = []
+        for name, variable in _variables(layer, nnx.BatchStat):
+            statistics.append((stored := self.variable("batch_stats", name, variable.get_value), variable))
+            variable.set_value(stored.value)
+        y = layer(x)
+        for stored, variable in statistics if self.train and not self.is_initializing() else ():
+            stored.value = variable.get_value()
+        return y
+
+    @linen.nowrap
+    def _layer(self) -> nnx.Module:
+        draws = self.is_initializing() if self.stream == "params" else self.stream == "dropout" and self.train
+        layer = self.make(self.make_rng(self.stream) if draws else jax.random.key(0))
+        for name, variable in _variables(layer, nnx.Param):
+            variable.set_value(self.param(name, lambda _, drawn=variable: drawn.get_value()))
+        return layer
+
+
+class LinenAct(Act):
+    """It may be used in `setup`, in a compact method, or outside any module."""
+
+    def __init__(self, train: bool, *rest: Any) -> None:
+        super().__init__(*rest)
+        self._train = train
+
+    def _layer(self, make: Maker, stream: str, rngs: nnx.Rngs | None = None, name: str | None = None) -> ActLayer:
+        return ActLayer(make, stream, self._train, name=name)
+
+
+Describe = Callable[[jax.Array, Mapping[str, jax.Array], bool], linen.Module]
+"""Runs the user's function for a key, the knobs and a mode."""
+
+
+class LinenModel(nnx.Module):
+    """Holds a Linen model's variables. A Linen module only describes a model, so it is made anew for each call."""
+
+    def __init__(
+        self, first: linen.Module, describe: Describe, key: jax.Array, knobs: Mapping[str, Any], x: jax.Array
+    ) -> None:
+        self.describe = describe
+        self.deterministic = self.use_running_average = False
+        self.key = nnx.Variable(key)
+        self.knobs = nnx.data({name: nnx.Variable(jnp.asarray(value, jnp.float32)) for name, value in knobs.items()})
+        self.rngs = nnx.RngStream(jax.random.fold_in(key, 1), tag="dropout")
+        start = jax.random.fold_in(key, 2)
+        first, keywords = _in_mode(first, True)
+        variables = first.init({"params": start, "dropout": start}, x, mutable=linen.DenyList(_SOWN), **keywords)
+        self.stored = nnx.data(
+            {path: _variable(path, array) for path, array in _flat(linen.meta.unbox(variables)).items()}
+        )
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The collections, as Linen's `apply` takes them."""
+        return traverse_util.unflatten_dict({path: stored[...] for path, stored in self.stored.items()}, sep="/")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        train, variables = not self.use_running_average, self.variables
+        knobs = {name: knob[...] for name, knob in self.knobs.items()}
+        module, keywords = _in_mode(self.describe(self.key[...], knobs, train), train)
+        # Linen gives a stream that it does not know the keys of "params".
+        rngs = {"params": self.rngs(), "dropout": self.rngs()} if train else {}
+        mutable = [name for name in variables if name != "params" and train]
+        with linen.intercept_methods(_skip_dropout) if train and self.deterministic else contextlib.nullcontext():
+            y, updates = module.apply(variables, x, rngs=rngs, mutable=mutable, **keywords)
+        for path, array in _flat(updates).items():
+            self.stored[path][...] = array
+        return y
+
+
+def _skip_dropout(method: Callable[..., Any], args: tuple, keywords: dict[str, Any], context: Any) -> Any:
+    """Probes want batch statistics without dropout, which a model's one switch cannot give."""
+    module = context.module
+    is_dropout = isinstance(module, linen.Dropout) or (isinstance(module, ActLayer) and module.stream == "dropout")
+    return args[0] if is_dropout and context.method_name == "__call__" and args else method(*args, **keywords)
+
+
+def _in_mode(module: linen.Module, train: bool) -> tuple[linen.Module, dict[str, Any]]:
+    """The module with its fields set to the mode, and the keywords of its call. Linen refuses a mode given twice."""
+    keywords = mode_keywords(call_parameters(module), train)
+    fields = mode_keywords(module.__dataclass_fields__, train)
+    return module.clone(**fields), {name: value for name, value in keywords.items() if name not in fields}
+
+
+def _variables(layer: nnx.Module, kind: type) -> list[tuple[str, Any]]:
+    return [(".".join(map(str, path)), node) for path, node in nnx.iter_graph(layer) if isinstance(node, kind)]
+
+
+def _flat(variables: Any) -> dict[str, Any]:
+    return traverse_util.flatten_dict(variables, sep="/")
+
+
+def _variable(path: str, array: Any) -> nnx.Variable:
+    if isinstance(array, tuple):
+        raise InputError(f"the model sows {path}, which training would ignore. Sow into 'intermediates' only.")
+    if not path.startswith("params/"):
+        return nnx.Variable(array)
+    return LearnedKnob(array) if "knobs" in path.rpartition("/")[2].split(".")[:-1] else nnx.Param(array)

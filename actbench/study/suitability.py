@@ -1,0 +1,81 @@
+"""Whether a model suits a data set, and can give honest scores on it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from actbench.data import Dataset, TrainingData
+from actbench.errors import InputError
+from actbench.models import Blueprint, Counts, ModelSpec, Network
+
+_SHORTEST_SIGNAL = 16
+"""A vector with fewer numbers is taken for a row of unrelated features."""
+
+
+def check_kind(model: ModelSpec, dataset: Dataset) -> None:
+    """Refuse a model that was made for another kind of input."""
+    data, context = dataset.training, model.context
+    if context is not None and not (type(context) is int and context > 0):
+        raise InputError(f"context must be a number of tokens, not {context!r}")
+    if context and data.task.name != "language":
+        raise InputError(
+            f"it does not suit this data: a model with a `context` takes text, and this is {data.task.name} on "
+            f"examples of shape {data.in_shape}. Use vit for images and signals, or resmlp for tables."
+        )
+    if not model.family.spatial or len(data.in_shape) != 1 or data.task.name == "language":
+        return
+    categories = [column.name for column in dataset.columns if column.kind == "category"]
+    if categories or data.in_shape[0] < _SHORTEST_SIGNAL:
+        found = f"the category column {categories[0]!r}" if categories else f"only {data.in_shape[0]} numbers"
+        raise InputError(
+            f"it does not suit this data: it takes images or signals, and an example here has {found}. Use mlp or "
+            "resmlp. If these are signals, give them in an .npz with shape (examples, length, channels)."
+        )
+
+
+def check_behaviour(written: Blueprint, counts: Counts, data: TrainingData, batch_size: int) -> None:
+    """Refuse a model whose traced computation is not what a study needs."""
+    _check_output(counts.out_shape, batch_size, data)
+    if written.model.family.has_sites and not counts.has_live_site:
+        raise InputError(
+            "no site was found: the model's output never passes through a layer with `act`'s activation "
+            "(act.dense, act.conv or act(n)), so swapping would change nothing"
+        )
+    if written.model.family.source:
+        # Evaluation uses the other mode, and batches of another size.
+        network = Network(written)
+        outputs, _ = jax.eval_shape(network.apply, network.abstract_weights(), written.inputs(batch_size + 1))
+        _check_output(outputs.shape, batch_size + 1, data)
+        if written.model.context:
+            _check_causal(network)
+
+
+def _check_output(found: tuple[int, ...], batch_size: int, data: TrainingData) -> None:
+    wanted = (batch_size, *data.task.constant_outputs(data.sample.y[:1]).shape[1:])
+    if found != wanted:
+        raise InputError(f"it does not suit this data: its output has shape {found}, not {wanted}")
+
+
+def _check_causal(network: Network) -> None:
+    """A language model that reads ahead scores wonderfully. Change the end of a text and watch its beginning."""
+    blueprint = network.blueprint
+    (context,) = blueprint.in_shape
+    text = np.random.default_rng(0).integers(blueprint.out_dim, size=context, dtype=np.int32)
+    cuts = sorted({1, context // 2, context // 2 + 1, context - 1} & set(range(1, context)))
+    texts = np.stack(
+        [np.where(np.arange(context) < cut, text, (text + 1) % blueprint.out_dim) for cut in (context, *cuts)]
+    )
+
+    def outputs(key: jax.Array) -> jax.Array:
+        weights = network.init(key, blueprint.numbers())
+        # A branch that starts at zero would hide what it can see.
+        nudge = 0.01 * jax.random.normal(key, weights.params.shape)
+        return network.apply(weights._replace(params=weights.params + nudge), jnp.asarray(texts))[0]
+
+    original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0)))
+    for cut, other in zip(cuts, changed, strict=True):
+        if np.abs(other[:cut] - original[:cut]).max() > 1e-5 * np.abs(original).max():
+            raise InputError(
+                f"it can see the future: changing the tokens from position {cut} on changes earlier outputs. "
+                "Mask its attention, and pad its convolutions with padding='CAUSAL'."
+            )
