@@ -22,3 +22,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="slow: give --slow to run it"))
+
+
+@pytest.fixture
+def small(tmp_path):
+    from tests.small import SmallStudy
+
+    return SmallStudy(tmp_path)

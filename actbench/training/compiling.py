@@ -11,6 +11,9 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from actbench.store import cache_folder
 
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+"""XLA stops at 256 bits by default, even where the processor has more."""
+
 
 def configure_jax() -> None:
     """Keep compiled programs between processes, unless the user has given JAX a cache of their own.
@@ -67,7 +70,8 @@ class LaneFunction:
     def compile(self, *args: Any) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
-                self._compiled = self.jitted.lower(*args).compile()
+                options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+                self._compiled = self.jitted.lower(*args).compile(options)
             return self._compiled
 
     def __call__(self, *args: Any) -> Any:
