@@ -39,14 +39,14 @@ def _incomplete(results: "Results") -> Iterator[str]:
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
         yield (
-            f"The study is incomplete: {pending} runs are pending and {crashed} crashed. "
+            f"The study is incomplete, with {pending} pending and {crashed} crashed among its runs. "
             "The figures cover the finished runs only. Run the config again to continue."
         )
     if crashed:
         errors = {run.error.strip().splitlines()[-1] for run in study.runs.values() if run.error and run.error.strip()}
         yield f"Runs crashed with: {_some(sorted(errors)) or 'no message'}"
     if progress.untested:
-        yield f"The test stage is incomplete: {progress.untested} runs have no test score. Run `actbench test` again."
+        yield f"The test stage is incomplete, with {progress.untested} of its runs unscored. Run `actbench test` again."
     if study.damaged:
         yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
     if study.looks and not results.look:

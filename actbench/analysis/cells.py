@@ -55,6 +55,11 @@ class Panel:
         return self.cells[0].arm.model
 
     @property
+    def reference(self) -> bool:
+        """The model has no site, so its one row only stands beside those of the other models."""
+        return self.cells[0].arm.reference
+
+    @property
     def candidates(self) -> tuple[Cell, ...]:
         return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
 

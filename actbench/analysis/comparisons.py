@@ -1,7 +1,7 @@
 """Every candidate against every baseline, corrected within its family."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -25,6 +25,8 @@ class Comparison:
     """By seed, for the seeds that both have."""
     test: Paired
     sample: SampleNoise | None = None
+    rivals: int = 1
+    """The number of candidates in its family."""
 
     @property
     def joint(self) -> Estimate | None:
@@ -43,6 +45,17 @@ class Comparison:
             return False
         joint = self.joint
         return self.split == "val" or (joint is not None and joint.low is not None and joint.low > 0)
+
+
+@dataclass(frozen=True)
+class _Question:
+    """Equal for two comparisons that must have one p-value. More seeds, or other training, make another."""
+
+    asked: tuple[str, str] | None
+    """The test data and the metric."""
+    candidate: frozenset[str]
+    baseline: frozenset[str]
+    """Run IDs."""
 
 
 def pair(study: Study, candidate: Cell, baseline: Cell, split: Split) -> Comparison:
@@ -64,7 +77,10 @@ def compare_panel(study: Study, panel: Panel, split: Split, look: Look | None) -
         family = dict(_earlier(study, panel, tested)) | family
         comparisons = list(_with_sample_noise(study, tested, comparisons))
     adjusted = dict(zip(family, corrected(list(family.values())), strict=True))
-    return tuple(replace(comparison, test=adjusted[key]) for key, comparison in zip(keys, comparisons, strict=True))
+    rivals = len({(key.asked, key.candidate) for key in family})
+    return tuple(
+        replace(found, test=adjusted[key], rivals=rivals) for key, found in zip(keys, comparisons, strict=True)
+    )
 
 
 def _paired(
@@ -85,12 +101,11 @@ def _run_ids(study: Study, cell: Cell) -> frozenset[str]:
     return frozenset(map(cell.trial.run_id, study.manifest.settings.seeds) if cell.trial else ())
 
 
-def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[str]) -> Hashable:
-    """Equal for two comparisons that must have one p-value. More seeds, or other training, make another."""
-    return (look.test_fingerprint, look.metric) if look else None, candidate, baseline
+def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[str]) -> _Question:
+    return _Question((look.test_fingerprint, look.metric) if look else None, candidate, baseline)
 
 
-def _earlier(study: Study, panel: Panel, current: Look) -> Iterator[tuple[Hashable, Paired]]:
+def _earlier(study: Study, panel: Panel, current: Look) -> Iterator[tuple[_Question, Paired]]:
     """What other looks asked about this model, or about one that has left the config since."""
     others = {arm.model_key for arm in study.manifest.arms if arm.ablation == panel.ablation}
     others.discard(panel.cells[0].arm.model_key)

@@ -13,6 +13,8 @@ from actbench.analysis.paired import t_quantile
 from actbench.metrics import METRICS
 from actbench.records import Curves, RunRecord
 
+_STORED = 5e-6  # Curves keep six significant digits, and scores keep all.
+
 
 @dataclass(frozen=True)
 class Band:
@@ -75,7 +77,7 @@ def reach(cell: Cell, baseline: Cell, metric: str) -> Reach | None:
     for seed, run in cell.runs.items():
         if seed in targets and baseline.runs[seed].status == "done":
             curve = zip(run.curves.step, run.curves.val.get(metric, ()), strict=False) if run.status == "done" else ()
-            goal = sign * targets[seed] - 1e-9 * abs(targets[seed])
+            goal = sign * targets[seed] - _STORED * abs(targets[seed])
             firsts.append(next((step for step, score in curve if sign * score >= goal), math.inf))
     if not firsts:
         return None

@@ -69,8 +69,9 @@ class Results:
 
     @property
     def written(self) -> tuple[Panel, ...]:
-        """The last panels of the study as written, one per model."""
-        return tuple(panel for panel in self.last_panels if panel.ablation is None)
+        """The last panels of the study as written, one per model. Reference models count only if there is no other."""
+        panels = tuple(panel for panel in self.last_panels if panel.ablation is None)
+        return tuple(panel for panel in panels if not panel.reference) or panels
 
     @property
     def ablated(self) -> tuple[Panel, ...]:

@@ -43,16 +43,18 @@ def luck(study: Study, comparison: Comparison) -> float | None:
 
     Tuning knows each trial's score only to the baseline's seed spread over the root of the number of tuning seeds, so
     the setting that it chose may fall short of the best by about that. More reported seeds do not shrink this term.
+    Each candidate is another chance of a lucky win, so they divide `alpha` among them. Baselines do not, because a
+    candidate has to beat them all.
     """
     test, settings = comparison.test, study.manifest.settings
     scores = list(comparison.baseline.values("val", study.manifest.metric).values())
     if test.spread is None or len(scores) < 2:
         return None
     variance = test.spread**2 / test.pairs + float(np.var(scores, ddof=1)) / len(settings.tune.seeds)
-    sample = comparison.sample
+    sample, tail = comparison.sample, test.alpha / comparison.rivals
     return math.hypot(
-        t_quantile(test.pairs - 1, test.alpha) * math.sqrt(variance),
-        t_quantile(sample.blocks - 1, test.alpha) * math.sqrt(sample.variance) if sample else 0,
+        t_quantile(test.pairs - 1, tail) * math.sqrt(variance),
+        t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
     )
 
 

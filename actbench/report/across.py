@@ -23,7 +23,7 @@ def ablations(results: Results) -> Iterator[Table]:
                 numbers.plus_minus(results.score(effect.baseline)),
                 numbers.plus_minus(results.score(effect.candidate)),
                 numbers.with_bounds(effect.test.estimate),
-                numbers.p_value(effect.test.p_holm),
+                numbers.p_value(effect.test.p_holm, results.alpha),
                 effect.test.verdict,
             ]
             for effect in results.effects

@@ -17,7 +17,7 @@ from actbench.report.palette import Style, styles
 
 Values = Sequence[float] | np.ndarray
 Point = tuple[float, float]
-_MOST_KNOBS, _FAR = 6, 5
+_MOST_SITES, _FAR = 6, 5
 _PROBES: tuple[tuple[Literal["initial", "final"], str, str], ...] = (
     ("initial", "second_moment", "pre-activation second moment"),
     ("final", "second_moment", "pre-activation second moment"),
@@ -163,15 +163,15 @@ class Charts:
 
     def knobs(self, panel: Panel) -> Iterator[Chart]:
         for cell in panel.cells:
-            paths = curves.knob_paths(cell)
-            for start in range(0, len(paths), _MOST_KNOBS):
-                series = [
-                    replace(
-                        self._band(cell, curves.knob_band(cell, path, self._results.alpha)), label=path, dashes=index
-                    )
-                    for index, path in enumerate(paths[start : start + _MOST_KNOBS])
-                ]
-                yield from _sheets(Lines(f"knobs-{cell.arm.activation}", cell.arm.activation, "step", "value", series))
+            by_knob: dict[str, list[Series]] = {}
+            for path in curves.knob_paths(cell):
+                series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
+                sites = by_knob.setdefault(path.rpartition("/")[2], [])
+                sites.append(replace(series, label=path, dashes=len(sites) % _MOST_SITES))
+            for knob, sites in by_knob.items():
+                name, title = f"knobs-{cell.arm.activation}-{knob}", cell.arm.activation
+                for start in range(0, len(sites), _MOST_SITES):
+                    yield from _sheets(Lines(name, title, "step", knob, sites[start : start + _MOST_SITES]))
 
     def shapes(self) -> Iterator[Chart]:
         """These belong to no model."""

@@ -34,15 +34,20 @@ def plus_minus(score: Estimate | None, space: str = " ") -> str:
         return MISSING
     place = last_place(score.half_width, score.mean)
     mean = rounded(score.mean, place)
-    return mean if score.half_width is None else f"{mean}{space}±{space}{rounded(score.half_width, place)}"
+    if score.half_width is None:
+        return mean
+    return f"{mean}{space}±{space}{rounded(score.half_width, place) if score.half_width else 0}"
 
 
 def bounds(score: Estimate | None, sign: str = "+") -> str:
-    """Such as `+0.004 to +0.016`."""
+    """Such as `+0.004 to +0.016`. An end that would round to 0 keeps a digit, since its sign is what matters."""
     if score is None or score.low is None or score.high is None:
         return MISSING
     place = last_place(score.half_width, score.mean)
-    return f"{rounded(score.low, place, sign)} to {rounded(score.high, place, sign)}"
+    return " to ".join(
+        rounded(end, place if round(end, -place) or not end else math.floor(math.log10(abs(end))), sign)
+        for end in (score.low, score.high)
+    )
 
 
 def centre(score: Estimate | None, sign: str = "+") -> str:
@@ -77,8 +82,8 @@ def apart(value: float, limit: float, fewest: int = 2) -> tuple[str, str]:
     return figure(value, digits), figure(limit, digits)
 
 
-def p_value(p: float | None) -> str:
-    return MISSING if p is None else "< 0.0001" if p < 1e-4 else figure(p, 2)
+def p_value(p: float | None, alpha: float) -> str:
+    return MISSING if p is None else "< 0.0001" if p < 1e-4 else apart(p, alpha)[0]
 
 
 def share(value: float | None) -> str:

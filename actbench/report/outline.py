@@ -18,7 +18,12 @@ def tables(results: Results) -> dict[str, list[Table]]:
         "Cost": [table(results, panel) for panel in written for table in (build.costs, build.budgets)],
         "Ablations": [
             *across.ablations(results),
-            *(table(results, panel) for panel in ablated for table in (build.scores, build.comparisons)),
+            *(
+                table(results, panel)
+                for panel in ablated
+                if not panel.reference
+                for table in (build.scores, build.comparisons)
+            ),
         ],
     }
     filled = {name: [table for table in found if table.rows] for name, found in sections.items()}

@@ -17,13 +17,20 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
     stages, settings = results.stages(panel), results.study.manifest.settings
     tuned = panel.stage == "tuned"
     rows, notes = [], []
-    for cells in zip(*(stage.cells for stage in stages), strict=True):
+    beside = [other for other in results.last_panels if other.reference and other.ablation == panel.ablation]
+    lines = [
+        cells
+        for model in (panel, *([] if panel.reference else beside))
+        for cells in zip(*(stage.cells for stage in results.stages(model)), strict=True)
+    ]
+    for cells in lines:
         arm, last = cells[0].arm, cells[-1]
+        name = arm.model if arm.reference else arm.activation
         remarks = list(_remarks(results, cells, compact))
-        notes += [f"\N{DAGGER} {arm.activation}: {'; '.join(remarks)}."] if remarks else []
+        notes += [f"\N{DAGGER} {name}: {'; '.join(remarks)}."] if remarks else []
         rows.append(
             [
-                arm.activation + "*" * arm.baseline + "\N{DAGGER}" * bool(remarks),
+                name + "*" * arm.baseline + "\N{DAGGER}" * bool(remarks),
                 *(_score(results, stage, cell, compact) for stage, cell in zip(stages, cells, strict=True)),
                 numbers.setting(last.trial.learning_rate if last.trial else None),
                 *(_diverged(cell) for cell in (cells[-1:] if compact else cells)),
@@ -42,7 +49,7 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
         key += " Bold is better than every baseline after Holm's correction."
     return Table(
         f"{wording.model_name(panel.cells[0].arm)}: {wording.measure(results)}, "
-        f"{numbers.count(len(settings.seeds), 'seed')}",
+        f"{numbers.count(len(settings.seeds), 'seed')}{'' if results.progress.complete else ' (incomplete)'}",
         ["activation", *(stage.stage for stage in stages), "rate", *diverged, *costs, "params"],
         rows,
         [key, *notes],
@@ -60,7 +67,7 @@ def comparisons(results: Results, panel: Panel) -> Table:
             numbers.centre(comparison.test.estimate),
             numbers.bounds(comparison.test.estimate),
             *([numbers.bounds(comparison.joint)] if tested else []),
-            numbers.p_value(comparison.test.p_holm),
+            numbers.p_value(comparison.test.p_holm, results.alpha),
             _verdict(results, comparison),
         ]
         for comparison in found

@@ -8,6 +8,7 @@ from actbench.analysis.decisions import Decision, Finding
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Results
 from actbench.analysis.tuning import edge
+from actbench.metrics import METRICS
 from actbench.records import Arm
 from actbench.report import numbers
 from actbench.report.table import listing
@@ -43,6 +44,7 @@ def scope(results: Results, panel: Panel) -> str:
     manifest = results.study.manifest
     steps = sorted({cell.arm.steps for cell in panel.cells})
     devices = sorted({environment.device for environment in results.environments})
+    direction = "" if METRICS[results.metric].higher_is_better else ", where a fall counts as a positive difference"
     parts = [
         manifest.data.source,
         model_name(panel.cells[0].arm),
@@ -53,7 +55,7 @@ def scope(results: Results, panel: Panel) -> str:
     ]
     return (
         f"Scope: {', '.join(parts)}. Verdicts compare the selected settings, with a margin of "
-        f"{manifest.settings.decision.margin:g} in {metric_name(results.metric)}. {looks(results)}"
+        f"{manifest.settings.decision.margin:g} in {metric_name(results.metric)}{direction}. {looks(results)}"
     )
 
 

@@ -190,7 +190,7 @@ def _record(fake, run):
         return RunRecord(status="diverged", diverged_step=7, **common)
     path = [share * accuracy for share in fake.shape]
     losses = [1 - value for value in path]
-    knobs = {"layers.0.a": [0.1 + value / 10 for value in path]} if "learn" in fake.activation else {}
+    knobs = {"layers/0/a": [0.1 + value / 10 for value in path]} if "learn" in fake.activation else {}
     sites = [
         SiteProbe(
             site=f"layers.{depth}",

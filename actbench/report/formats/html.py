@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from markupsafe import Markup, escape
 
 from actbench.analysis.results import Results
+from actbench.config import Settings
 from actbench.report import gallery, outline, wording
 from actbench.report.charts import Chart
 from actbench.report.drawing import draw
@@ -41,9 +42,7 @@ def render(results: Results, width: int) -> str:
         sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],
         svg=_svg,
         methods=methods(results),
-        config=Table(
-            "Config", ["key", "value"], list(_settings(results.study.manifest.settings.model_dump())), labels=2
-        ),
+        config=_config(results.study.manifest.settings),
         machines=_machines(results),
     )
 
@@ -55,6 +54,13 @@ def _svg(chart: Chart) -> Markup:
     body = re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", image.partition("</metadata>")[2], flags=re.DOTALL)
     body = re.sub(r"\s*\n\s*", " ", body)
     return Markup(f'<svg {box} role="img" aria-label="{escape(chart.title)}">{body}')
+
+
+def _config(settings: Settings) -> Table:
+    """Most keys of `data` concern one kind of file, so they are listed only where they were set."""
+    always = settings.data.model_dump(include={"source", "val_fraction", "test_fraction", "split_seed"})
+    values = settings.model_dump() | {"data": always | settings.data.model_dump(exclude_defaults=True)}
+    return Table("Config", ["key", "value"], list(_settings(values)), labels=2)
 
 
 def _settings(section: dict[str, object], prefix: str = "") -> Iterator[list[str]]:

@@ -13,7 +13,7 @@ PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider t
 \providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
   \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
 _SECTIONS = ("Scores", "Paired differences", "Across models", "Ablations")
-_ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 36, 16, 32
+_ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 30, 16, 20
 _SYMBOLS = {
     **{char: "\\" + char for char in "&%$#_{}"},
     **{char: f"{{{char}}}" for char in "[]*`"},
@@ -28,7 +28,7 @@ _SYMBOLS = {
     "×": r"$\times$",
     "−": "$-$",
     "–": "--",
-    "†": r"\textsuperscript{\dag}",
+    "†": r"$^\dagger$",
     "ß": r"\ss{}",
     "ø": r"\o{}",
 }
@@ -99,7 +99,9 @@ def _character(char: str) -> str:
 
 def _entry(entry: str, is_name: bool) -> str:
     text = f"\\textbf{{{escape(entry)}}}" if isinstance(entry, Strong) else escape(entry)
-    return f"\\parbox[t]{{14em}}{{\\raggedright {text}\\strut}}" if is_name and len(entry) > _LONGEST_NAME else text
+    if is_name and len(entry) > _LONGEST_NAME:
+        return r"\parbox[t]{9em}{\raggedright\hangindent1em " + text.replace("(", r"(\allowbreak{}") + r"\strut}"
+    return text
 
 
 def _row(entries: Sequence[str]) -> str:

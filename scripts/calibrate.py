@@ -1,0 +1,250 @@
+"""How often equal arms earn a place, and how often better ones do, in simulated studies.
+
+    .venv/bin/python scripts/calibrate.py [--studies 2000] [--table false-wins|power] [--case NAME]...
+
+Only the scores are simulated. Selection, intervals, verdicts and decisions are actbench's own. Scores are in units of
+the seed spread, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from actbench.analysis.paired import Estimate
+from actbench.analysis.results import Results
+from actbench.analysis.selection import current_look, select
+from actbench.config import Settings
+from actbench.metrics import METRICS, Columns
+from actbench.records import (
+    Arm,
+    Cost,
+    DataSummary,
+    Environment,
+    Manifest,
+    Profile,
+    RunRecord,
+    Scores,
+    Study,
+    TestRecord,
+    Trial,
+    digest,
+)
+
+SEEDS = (3, 5, 10)
+EXAMPLES = 200
+PEAKED = (-16, -8, 0, -8, -16)
+_MACHINE = Environment(device="simulated", backend="none", dtype="float64", packing="solo", threads=1, versions={})
+_COST = Cost(step_seconds=1, step_seconds_low=1, step_seconds_high=1, peak_bytes=1)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one run scored."""
+
+    val: float
+    test: Columns
+    diverged: bool = False
+
+
+Train = Callable[[int, int, int], Outcome]
+"""From the number of the arm, of the rate and of the seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    curve: Sequence[float] = PEAKED
+    """The true score at each of five rates, the same for all arms."""
+    tuning: float = 0
+    """The standard deviation of a shift in each arm's true score at each rate, which more seeds do not remove."""
+    sample: float = 0
+    """The standard deviation of the shift that the test sample gives each arm."""
+    divergence: float = 0
+    candidates: int = 1
+    metric: str = "loss"
+
+
+CASES = (
+    Case("seeds"),
+    Case("sample", sample=0.5),
+    Case("large sample noise", sample=2),
+    Case("tuning", tuning=0.5),
+    Case("tuning and sample", tuning=0.5, sample=0.5),
+    Case("selection, flat", (0, 0, 0, 0, 0)),
+    Case("selection, 0.5", (-8, -0.5, 0, -0.5, -8)),
+    Case("selection, 1", (-8, -1, 0, -1, -8)),
+    Case("selection, 2", (-8, -2, 0, -2, -8)),
+    Case("selection and sample", (-8, -1, 0, -1, -8), sample=0.5),
+    Case("four candidates", (-8, -1, 0, -1, -8), sample=0.5, candidates=4),
+    Case("divergence", (-8, -1, 0, -1, -8), divergence=0.1),
+    Case("accuracy", (-8, -1, 0, -1, -8), sample=0.5, metric="accuracy"),
+)
+POWER_CASES = ("seeds", "tuning and sample", "selection and sample")
+
+
+def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candidates: int = 1) -> Manifest:
+    """One baseline and its candidates, tuned on two seeds."""
+    settings = Settings.model_validate(
+        {"seeds": range(2, 2 + seeds), "tune": {"learning_rates": rates}, "decision": {"margin": margin}}
+    )
+    sizes = dict.fromkeys(("n_train", "n_val", "n_test"), EXAMPLES)
+    data = DataSummary(
+        source="", task="", metrics=(metric,), fingerprint="", test_fingerprint="test", constant_val=None, **sizes
+    )
+    arms = []
+    for arm in range(1 + candidates):
+        trials = tuple(Trial(key=f"{arm}.{index}", learning_rate=rate) for index, rate in enumerate(rates))
+        names = {"model": "", "model_key": "", "activation": str(arm), "activation_key": str(arm), "cost_key": ""}
+        counts = dict.fromkeys(("width", "params", "flops", "steps"), 1)
+        arms.append(Arm(baseline=arm == 0, mismatch=0, init="", swap=trials[0], trials=trials, **names, **counts))
+    return Manifest(settings=settings, data=data, arms=tuple(arms))
+
+
+def conduct(manifest: Manifest, train: Train) -> Results:
+    """Tune, train the winners and look at the test set once. All arms cost the same, and no swap stage is run."""
+    metric, runs, tests, examples = manifest.metric, {}, {}, {}
+    study = Study(manifest, runs, Profile(environment=_MACHINE, memory_method="", costs={"": _COST}))
+
+    def record(trial: Trial, seed: int, found: Outcome) -> None:
+        runs[trial.run_id(seed)] = RunRecord(
+            id=trial.run_id(seed),
+            status="diverged" if found.diverged else "done",
+            seed=seed,
+            learning_rate=trial.learning_rate,
+            environment=_MACHINE,
+            val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
+        )
+
+    for number, arm in enumerate(manifest.arms):
+        for rate, trial in enumerate(arm.trials):
+            for seed in manifest.settings.tune.seeds:
+                record(trial, seed, train(number, rate, seed))
+        if winner := select(study, arm).winner:
+            for seed in manifest.settings.seeds:
+                found, key = train(number, arm.trials.index(winner), seed), ("test", winner.run_id(seed))
+                record(winner, seed, found)
+                scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
+                tests[key], examples[key] = TestRecord(scores=scores, diverged=found.diverged), found.test
+    look = current_look(study)
+    return Results(replace(study, looks=(look,), tests=tests, test_examples=lambda *key: examples[key]))
+
+
+class World:
+    """One study's true scores and test sample. Half of the variance over seeds is particular to each example."""
+
+    def __init__(self, case: Case, gain: float, rng: np.random.Generator) -> None:
+        self.case, self.rng, arms = case, rng, 1 + case.candidates
+        self.true = np.array(case.curve) + case.tuning * rng.normal(size=(arms, len(case.curve)))
+        self.true[1:] += gain
+        self.luck = case.sample * math.sqrt(EXAMPLES) * rng.normal(size=(arms, EXAMPLES))
+
+    def train(self, arm: int, rate: int, seed: int) -> Outcome:
+        if self.case.divergence and self.rng.random() < self.case.divergence:
+            return Outcome(30.0, {"loss": np.full(EXAMPLES, 30.0)}, diverged=True)
+        noise = math.sqrt(0.5) * self.rng.normal(size=EXAMPLES + 2)
+        score = self.true[arm, rate] + noise[0]
+        test = score + self.luck[arm] + math.sqrt(EXAMPLES) * noise[2:]
+        if self.case.metric == "accuracy":
+            val = score + math.sqrt(EXAMPLES / 2) * self.rng.normal(size=EXAMPLES)
+            val += self.rng.permutation(self.luck[arm])
+            return Outcome(float(np.mean(val > 0)), {"loss": -test, "correct": test > 0})
+        return Outcome(-(score + noise[1]), {"loss": -test})
+
+    def expected(self, arm: int, rate: int) -> float:
+        """The score over all seeds and all examples, with higher as better."""
+        score = float(self.true[arm, rate])
+        if self.case.metric == "accuracy":
+            return (1 + math.erf(score / math.sqrt(1 + EXAMPLES * (1 + 2 * self.case.sample**2)))) / 2
+        return (1 - self.case.divergence) * score - 30 * self.case.divergence
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Shares of studies. With several candidates, a study counts as a win if any of them wins."""
+
+    better: float
+    """The verdict over seeds is `better`."""
+    without_luck: float
+    """A place would be earned if the condition on luck in tuning were dropped."""
+    earned: float
+    undecided: float
+    covered_by_seeds: float
+    covered_jointly: float
+    """The interval holds the true difference between the settings that tuning selected."""
+
+
+def judge(results: Results, expected: Callable[[int, int], float]) -> Tally:
+    """One study, as a tally of zeros and ones. `expected` gives an arm's true score at a rate."""
+    decisions = results.decisions
+    comparisons = [comparison for decision in decisions for comparison in decision.comparisons]
+
+    def covers(interval: Estimate | None) -> bool:
+        cells = comparisons[0].candidate, comparisons[0].baseline
+        ours, theirs = (expected(int(cell.arm.activation), cell.arm.trials.index(cell.trial)) for cell in cells)
+        return interval is not None and interval.low <= ours - theirs <= interval.high
+
+    return Tally(
+        any(comparison.test.verdict == "better" for comparison in comparisons),
+        any(not found.obstacles and all(failure.kind == "luck" for failure in found.failures) for found in decisions),
+        any(decision.earned for decision in decisions),
+        decisions[0].outcome == "undecided",
+        bool(comparisons) and covers(comparisons[0].test.estimate),
+        bool(comparisons) and covers(comparisons[0].joint),
+    )
+
+
+def average(tallies: Iterable[Tally]) -> Tally:
+    return Tally(*np.mean([list(vars(tally).values()) for tally in tallies], axis=0).tolist())
+
+
+def simulate(case: Case, seeds: int, margin: float, gain: float, studies: int) -> Tally:
+    """`margin` and `gain`, the candidate's true advantage at every rate, are in seed spreads."""
+    rng = np.random.default_rng(int(digest([case.name, seeds, float(margin), float(gain)]), 16))
+    # Thresholding at 0 turns a score of one spread into about this much accuracy.
+    unit = 1 / math.sqrt(math.pi * EXAMPLES * (1 + 2 * case.sample**2)) if case.metric == "accuracy" else 1
+    manifest = design([1e-3, 3e-3, 1e-2, 3e-2, 1e-1], seeds, margin * unit, case.metric, case.candidates)
+    worlds = (World(case, gain, rng) for _ in range(studies))
+    return average(judge(conduct(manifest, world.train), world.expected) for world in worlds)
+
+
+def print_row(*entries: object) -> None:
+    print("|", " | ".join(f"{entry:.1%}" if isinstance(entry, float) else str(entry) for entry in entries), "|")
+    sys.stdout.flush()
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print_row(":--", *["--:"] * (len(names) - 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--studies", type=int, default=2000)
+    parser.add_argument("--table", choices=["false-wins", "power"])
+    parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
+    options = parser.parse_args()
+    cases = [case for case in CASES if not options.case or case.name in options.case]
+    error, worst = math.sqrt(0.05 * 0.95 / options.studies), 0.0
+    print(f"{options.studies:,} studies per figure. The standard error at 5% is {100 * error:.2f} points.")
+    if options.table != "power":
+        print_header("Case", "Seeds", "`better`", "No luck condition", "Earned", "Covered, seeds", "Covered, joint")
+        for case, seeds in ((case, seeds) for case in cases for seeds in SEEDS):
+            found = simulate(case, seeds, margin=0.1, gain=0, studies=options.studies)
+            wins = found.better, found.without_luck, found.earned
+            print_row(case.name, seeds, *wins, found.covered_by_seeds, found.covered_jointly)
+            worst = max(worst, found.earned)
+    if options.table != "false-wins":
+        print_header("Case", "Seeds", "1 margin", "2 margins", "3 margins")
+        for case, seeds in ((case, seeds) for case in cases if case.name in POWER_CASES for seeds in SEEDS):
+            print_row(case.name, seeds, *(simulate(case, seeds, 1, gain, options.studies).earned for gain in (1, 2, 3)))
+    if worst > 0.05 + 2 * error:
+        sys.exit(f"Equal arms earned a place in {worst:.1%} of studies, which is over 5% by more than chance.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+import pytest
+
+from actbench.analysis.paired import Estimate
+from actbench.report import numbers
+
+
+@pytest.mark.parametrize(
+    ("mean", "half", "text"),
+    [
+        (0.70912, 0.0081, "0.709 ± 0.008"),
+        (0.70912, 0.00234, "0.7091 ± 0.0023"),
+        (0.70912, 0.00997, "0.709 ± 0.010"),
+        (54321.9, 470, "54300 ± 500"),
+        (3.14159e-12, 2.1e-14, "3.142e-12 ± 2.1e-14"),
+        (2.5e30, 4e29, "2.5e+30 ± 4e+29"),
+        (0.1, 0, "0.100 ± 0"),
+    ],
+)
+def test_digits_follow_the_uncertainty(mean, half, text):
+    assert numbers.plus_minus(Estimate(mean, mean - half, mean + half)) == text
+
+
+def test_what_is_unknown_is_never_zero():
+    assert {numbers.plus_minus(None), numbers.figure(None), numbers.size(None), numbers.seconds(None)} == {"n/a"}
+    assert numbers.plus_minus(Estimate(0.70912)) == "0.709"
+
+
+def test_rounding_does_not_hide_which_side_of_a_threshold_a_number_is_on():
+    assert numbers.bounds(Estimate(0.0135, 0.00004, 0.027)) == "+0.00004 to +0.027"
+    assert numbers.apart(1.2504, 1.25, fewest=3) == ("1.2504", "1.2500")
+    assert numbers.p_value(0.04996, 0.05) == "0.04996"
