@@ -77,6 +77,7 @@ class Blueprint:
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(f"it must return an NNX or a Linen module that can be called, not {type(module).__name__}")
         act.finish(module)
+        _keep_arrays(module)
         if "rngs" in call_parameters(module):
             module.call_rngs = nnx.data(nnx.Rngs(rngs(), dropout=rngs.dropout()))  # type: ignore[attr-defined]
         return module, act.usage
@@ -90,3 +91,11 @@ class Blueprint:
         act = kind(self.activation, numbers.knobs, Init(self.init, numbers.scales), keys, spatial_axes)
         rngs = nnx.Rngs(**dict(zip(("default", "params", "dropout"), jax.random.split(own, 3), strict=True)))
         return self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments), act, rngs
+
+
+def _keep_arrays(module: nnx.Module) -> None:
+    """Make state of arrays that are plain attributes, such as a mask. NNX does that itself, except under a trace."""
+    for _, layer in list(nnx.iter_modules(module)):
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, jax.Array) and not isinstance(value, nnx.Variable):
+                setattr(layer, name, nnx.data(value))

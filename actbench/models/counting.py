@@ -47,6 +47,11 @@ def count(network: Network, batch_size: int) -> Counts:
     # Under an observer, `apply` leaves convolutions as they were written, whatever the backend.
     with observing(lambda _, z: z):
         traced = jax.make_jaxpr(forward)(*network.abstract_weights(), network.blueprint.inputs(batch_size))
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise InputError(
+            "it uses a layer or an array that is not an attribute of a module, as in a closure, and so could be "
+            "neither trained nor saved"
+        )
     countable = core.jaxpr_as_fun(convolution.replaced(traced, _product_like))
     step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*args)[0].sum()))(*traced.in_avals)
     operations = list(_operations(step.jaxpr))

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jax.errors import UnexpectedTracerError
-
 from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset
@@ -22,7 +20,6 @@ from actbench.training import device, packing
 from actbench.training.workload import REVISION, Job, Workload
 
 _NO_ACTIVATION = Contender("none", PLAIN, baseline=False, ranges={})
-_LEAK = "it uses a layer or an array that is not an attribute of a module, as in a closure, so it could not be trained"
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class ArmPlanner:
         self._index = index
         self._text = variant.settings.models[index]
         self._model = model
+        self._dataset = dataset
         self._rule = model.init or variant.settings.init
         rule, _ = choose_rule(self._rule, PLAIN)
         train = variant.settings.train
@@ -140,8 +138,8 @@ class ArmPlanner:
                     raise
                 lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source.file]
                 place = f"{source.file}, line {lines[-1]}: " if lines else ""
-                hint = _LEAK if isinstance(error, UnexpectedTracerError) else ""
-                raise InputError(f"{place}{hint or brief(error)}") from error
+                shape = self._dataset.training.in_shape
+                raise InputError(f"{place}{brief(error)} (an example has shape {shape})") from error
 
 
 def _notes(match: Match, about_init: str | None) -> Iterator[str]:

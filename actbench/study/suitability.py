@@ -6,7 +6,7 @@ import numpy as np
 
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError
-from actbench.models import Blueprint, Counts, ModelSpec, Network
+from actbench.models import Blueprint, Counts, ModelSpec, Network, Numbers
 
 _SHORTEST_SIGNAL = 16
 """A vector with fewer numbers is taken for a row of unrelated features."""
@@ -66,13 +66,13 @@ def _check_causal(network: Network) -> None:
         [np.where(np.arange(context) < cut, text, (text + 1) % blueprint.out_dim) for cut in (context, *cuts)]
     )
 
-    def outputs(key: jax.Array) -> jax.Array:
-        weights = network.init(key, blueprint.numbers())
+    def outputs(key: jax.Array, numbers: Numbers) -> jax.Array:
+        weights = network.init(key, numbers)
         # A branch that starts at zero would hide what it can see.
         nudge = 0.01 * jax.random.normal(key, weights.params.shape)
         return network.apply(weights._replace(params=weights.params + nudge), jnp.asarray(texts))[0]
 
-    original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0)))
+    original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0), blueprint.numbers()))
     for cut, other in zip(cuts, changed, strict=True):
         if np.abs(other[:cut] - original[:cut]).max() > 1e-5 * np.abs(original).max():
             raise InputError(
