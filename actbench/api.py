@@ -1,7 +1,7 @@
 """What can be done to a study, for Python and for the command line. JAX is imported only by what needs it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from actbench import report
@@ -10,6 +10,7 @@ from actbench.errors import RunsCrashed
 from actbench.records import Manifest
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder
+from actbench.study import peaks
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.progress import Progress
 
@@ -46,10 +47,12 @@ def run(
     *,
     overrides: Iterable[str] = (),
     progress: Progress | None = None,
+    before_peaks: Callable[[StudyFolder], None] | None = None,
 ) -> Results:
     """Run the study of a ConfigDict or a config file in the folder `out`, reusing every run that is there.
 
     `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
+    `before_peaks` is called before fresh processes measure memory on an accelerator, as a chance to let go of it.
     """
     loaded, folder = load_config(config, overrides), StudyFolder(out)
     from actbench.study.plan import plan_for
@@ -60,7 +63,7 @@ def run(
     except RunsCrashed:
         _conclude(folder)
         raise
-    return _conclude(folder)
+    return measure_peaks(out, progress, before_peaks)
 
 
 def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
@@ -72,7 +75,9 @@ def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()
     return manifest, backlog(folder, manifest)
 
 
-def profile(out: Place, progress: Progress | None = None) -> Results:
+def profile(
+    out: Place, progress: Progress | None = None, before_peaks: Callable[[StudyFolder], None] | None = None
+) -> Results:
     """Measure every arm's time and memory afresh."""
     folder = _existing(out)
     from actbench.study import profiling
@@ -80,6 +85,19 @@ def profile(out: Place, progress: Progress | None = None) -> Results:
 
     with folder.lock():
         profiling.profile(reopen(folder), folder, progress or Progress())
+    return measure_peaks(out, progress, before_peaks)
+
+
+def measure_peaks(
+    out: Place, progress: Progress | None = None, before: Callable[[StudyFolder], None] | None = None
+) -> Results:
+    """Complete a profile that was timed on an accelerator. It imports no JAX."""
+    folder = StudyFolder(out)
+    if peaks.unmeasured(folder):
+        if before:
+            before(folder)
+        with folder.lock():
+            peaks.measure_peaks(folder, progress or Progress())
     return _conclude(folder)
 
 

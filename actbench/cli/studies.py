@@ -1,6 +1,7 @@
 """The commands that plan, train, profile and test a study, and `list`."""
 
 import enum
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from actbench.cli.common import AsJson, ConfigFile, Folder, Out, Overrides, stud
 
 if TYPE_CHECKING:
     from actbench.api import Results
+    from actbench.store import StudyFolder
 
 
 class Executor(enum.StrEnum):
@@ -41,18 +43,20 @@ def run(
 
     folder = study_folder(config, out)
     with showing_progress() as progress:
-        results = api.run(config, folder, test, overrides=overrides or (), progress=progress)
+        results = api.run(
+            config, folder, test, overrides=overrides or (), progress=progress, before_peaks=_start_afresh
+        )
     _print(results)
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
 
-def profile(folder: Folder) -> None:
+def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-only", hidden=True)] = False) -> None:
     """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
     from actbench import api
     from actbench.cli.progress import showing_progress
 
     with showing_progress() as progress:
-        results = api.profile(folder, progress)
+        results = api.measure_peaks(folder, progress) if peaks_only else api.profile(folder, progress, _start_afresh)
     _print(results)
 
 
@@ -78,6 +82,14 @@ def list_names(
 
     names = known_names(plugins or ())
     print(names_json(names) if as_json else names_text(names, _columns()))
+
+
+def _start_afresh(folder: "StudyFolder") -> None:
+    """Go on in a process that has never opened the accelerator, which is the only sure way to let go of it."""
+    if os.name == "posix":
+        sys.stderr.write("\r\033[K\033[?25h" * sys.stderr.isatty())  # Clear the progress bar, and show the cursor.
+        sys.stderr.flush()
+        os.execv(sys.executable, [sys.executable, "-m", "actbench", "profile", "--peaks-only", "--", str(folder.path)])
 
 
 def _columns() -> int:

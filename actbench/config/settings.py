@@ -52,6 +52,7 @@ class TrainSettings(Section):
     decay_all: bool = False
     clip: Maybe[NonNegative] = None
     dtype: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["default", "highest"] = "default"
     shuffle: bool = True
     augment: Many[Literal["crop", "flip"]] = ()
     eval_every: Maybe[Count] = None
@@ -109,9 +110,10 @@ class Switch(Section):
 
 
 class ExecutionSettings(Section):
-    packing: Literal["auto", "solo", "stacked"] = "auto"
+    packing: Literal["auto", "solo", "stacked", "sharded"] = "auto"
     stack_size: Maybe[Count] = None
     workers: Maybe[Count] = None
+    deterministic: bool = False
 
 
 class Settings(Section):

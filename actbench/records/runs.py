@@ -34,7 +34,11 @@ class Environment(Record):
     """The processor or card, by name."""
     backend: str
     dtype: str
+    precision: str | None = None
+    """What matrix products round their inputs to: float32, tf32 or bfloat16."""
+    deterministic: bool = True
     packing: str
+    devices: int = 1
     stack_size: int = 1
     threads: int
     versions: dict[str, str]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import math
 import threading
 from collections.abc import Iterable
 
@@ -26,6 +27,8 @@ class LocalExecutor:
         self._progress = progress
         self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
         self._stop = threading.Event()
+        if warning := device.unused_accelerator():
+            progress.warn(warning)
 
     def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
         """On KeyboardInterrupt, the runs in progress save a checkpoint before it is raised again."""
@@ -50,18 +53,33 @@ class LocalExecutor:
         if workload not in self._programs:
             # The size follows from the config and not from what is left to do, so a resumed study stacks alike.
             most_runs = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
-            program = Program(workload, packing.stack_size(workload, most_runs, settings.execution))
-            self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
+            self._prepare(workload, *packing.layout(workload, most_runs, settings.execution))
         program, prober = self._programs[workload]
         return [
             Pack(program, jobs[start : start + program.lanes], self._manifest.data.constant_val, prober)
             for start in range(0, len(jobs), program.lanes)
         ]
 
+    def _prepare(self, workload: Workload, stack_size: int | None, devices: int) -> None:
+        settings = self._manifest.settings
+        program = Program(workload, stack_size, devices, settings.execution.deterministic)
+        self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
+
+    def _halve(self, program: Program) -> None:
+        """Give this stack, and the workload's later ones, half the lanes."""
+        if self._programs[program.workload][0] is program:
+            half = math.ceil(program.lanes / 2)
+            self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
+            self._prepare(program.workload, half, math.gcd(half, program.devices))
+
     def _train(self, pack: Pack) -> None:
         if self._stop.is_set():
             return
         program, reached = pack.program, 0
+        if self._programs[program.workload][0] is not program:
+            for smaller in self._packs(program.workload, list(pack.jobs)):
+                self._train(smaller)
+            return
         checkpoints = Checkpoints(
             self._folder.checkpoints / digest([[job.id for job in pack.jobs], program.stack_size])
         )
@@ -76,7 +94,12 @@ class LocalExecutor:
             if outcomes is None:
                 return
         except Exception as error:
-            outcomes = [Outcome(_crash(program, job, error), None) for job in pack.jobs]
+            too_large = program.lanes > 1 and (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
+            outcomes = [] if too_large else [Outcome(_crash(program, job, error), None) for job in pack.jobs]
+        if not outcomes:  # Outside the handler, whose traceback still holds the stack's arrays.
+            on_step(0)
+            self._halve(program)
+            return self._train(pack)
         try:
             for outcome in outcomes:
                 self._folder.write_run(outcome.record, outcome.weights)
@@ -96,6 +119,6 @@ def _crash(program: Program, job: Job, error: Exception) -> RunRecord:
         status="crashed",
         seed=job.seed,
         learning_rate=job.learning_rate,
-        environment=device.environment(program.workload.train.dtype, program.stack_size),
+        environment=program.environment,
         error=brief(error),
     )

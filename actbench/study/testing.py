@@ -51,7 +51,10 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
             workload, _ = arm.setups[run.trial.key]
             if workload not in evaluators:
                 network = Network(workload.blueprint)
-                evaluators[workload] = (network, Evaluator(workload, network, stacked=False))
+                evaluators[workload] = (
+                    network,
+                    Evaluator(workload, network, False, plan.manifest.settings.execution.deterministic),
+                )
             network, evaluate = evaluators[workload]
             weights = jax.tree.map(lambda array: array[None], network.from_named(folder.weights(run.id)))
             evaluation = evaluate(weights, arm.dataset.test)

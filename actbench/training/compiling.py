@@ -13,6 +13,8 @@ from actbench.store import cache_folder
 
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA stops at 256 bits by default, even where the processor has more."""
+_DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+"""No atomic sums, and no choice of kernels by timing them."""
 
 
 def configure_jax() -> None:
@@ -55,7 +57,18 @@ class LaneFunction:
     Threads that call it at once share one compilation.
     """
 
-    def __init__(self, function: Callable[..., Any], per_run: int, stacked: bool, donate: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        per_run: int,
+        stacked: bool,
+        *,
+        donate: bool = False,
+        sharding: jax.sharding.Sharding | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        """`sharding` places the results on several devices. Without it they stay with the arguments."""
+
         def over_lanes(*args: Any) -> Any:
             own, shared = args[:per_run], args[per_run:]
             if stacked:
@@ -63,15 +76,15 @@ class LaneFunction:
             result = function(*jax.tree.map(lambda array: array[0], own), *shared)
             return jax.tree.map(lambda array: array[None], result)
 
-        self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else ())
+        self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=sharding)
+        self._options = {"cpu": _CPU_OPTIONS, "gpu": _DETERMINISTIC_OPTIONS if deterministic else None}
         self._lock = threading.Lock()
         self._compiled: jax.stages.Compiled | None = None
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
-                options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-                self._compiled = self.jitted.lower(*args).compile(options)
+                self._compiled = self.jitted.lower(*args).compile(self._options.get(jax.default_backend()))
             return self._compiled
 
     def __call__(self, *args: Any) -> Any:

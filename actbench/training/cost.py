@@ -20,9 +20,9 @@ _SECONDS_PER_ROUND = 0.02
 class _Subject:
     """One workload, compiled and warmed up."""
 
-    def __init__(self, workload: Workload, job: Job) -> None:
+    def __init__(self, workload: Workload, job: Job, deterministic: bool) -> None:
         self._job = job
-        self._program = program = Program(workload)
+        self._program = program = Program(workload, deterministic=deterministic)
         data, train = workload.data, workload.train
         self._indices = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle).indices(
             0, program.chunk_steps
@@ -34,7 +34,9 @@ class _Subject:
         self._data_bytes = sum(argument.nbytes for argument in arguments)
         self._weights = jax.tree.map(lambda array: array[0], state.weights)
         self._batch = data.gather(arguments[2], arguments[3], jax.device_put(self._indices[0]))[0]
-        self._forward = jax.jit(lambda weights, x: program.network.apply(weights, data.inputs(x))[0])
+        forward = jax.jit(lambda weights, x: program.network.apply(weights, data.inputs(x))[0])
+        with workload.precision():
+            self._forward = forward.lower(self._weights, self._batch).compile()
         self._steps = self._calls = 1
         self.inference_seconds(), self.step_seconds()
         self._steps = max(1, round(_SECONDS_PER_ROUND / self.step_seconds()))
@@ -44,7 +46,7 @@ class _Subject:
     def step_seconds(self) -> float:
         """From fresh weights, in chunks that are as long for every arm as they are in training."""
         program = self._program
-        length = min(self._steps, program.chunk_steps)
+        length = program.chunk_steps if program.fixed_trips else min(self._steps, program.chunk_steps)
         chunks = max(1, self._steps // length)
         arguments = jax.device_put(program.chunk_arguments(self._indices[None, :length], 0))
         fresh = jax.block_until_ready((program.init([self._job]), arguments))[0]
@@ -68,12 +70,12 @@ class _Subject:
         return held - sizes.alias_size_in_bytes - self._data_bytes
 
 
-def measure(runs: Sequence[tuple[Workload, Job]]) -> list[Cost]:
+def measure(runs: Sequence[tuple[Workload, Job]], deterministic: bool) -> list[Cost]:
     """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
 
     Peak memory is filled in on a CPU only. An accelerator's needs a fresh process: see `allocator_peak`.
     """
-    subjects = [_Subject(*run) for run in runs]
+    subjects = [_Subject(*run, deterministic) for run in runs]
     seconds = np.empty((len(subjects), ROUNDS, 2))
     for round_ in range(ROUNDS):
         for index in np.roll(range(len(subjects)), round_):

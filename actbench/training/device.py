@@ -13,10 +13,12 @@ import jax
 import psutil
 
 import actbench
+from actbench.config import TrainSettings
 from actbench.records import Environment
 
-_copies: dict[int, jax.Array] = {}
+_copies: dict[tuple[int, jax.sharding.Sharding | None], jax.Array] = {}
 _copying = threading.Lock()
+_DEVICE_FILES = Path("/dev")
 
 
 def on_cpu() -> bool:
@@ -34,13 +36,35 @@ def memory_bytes() -> int:
     return stats.get("bytes_limit") or psutil.virtual_memory().total
 
 
-def resident(array: Any) -> jax.Array:
+def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
     """The device's one copy of a host array, shared by all arms for as long as the array lives."""
+    key = id(array), sharding
     with _copying:
-        if id(array) not in _copies:
-            _copies[id(array)] = jax.device_put(array, may_alias=False)
-            weakref.finalize(array, _copies.pop, id(array))
-        return _copies[id(array)]
+        if key not in _copies:
+            _copies[key] = jax.device_put(array, sharding, may_alias=False)
+            weakref.finalize(array, _copies.pop, key)
+        return _copies[key]
+
+
+def unused_accelerator() -> str | None:
+    """A warning if this machine has a GPU or a TPU, and JAX computes on the CPU."""
+    for kind, pattern, extra in (("GPU", "nvidia[0-9]*", "cuda"), ("TPU", "accel[0-9]*", "tpu")):
+        if on_cpu() and any(_DEVICE_FILES.glob(pattern)):
+            return (
+                f"This machine has a {kind}, but JAX uses the CPU. Install the `{extra}` extra "
+                f"(ACTBENCH_EXTRAS={extra} scripts/actbench ...), and check JAX_PLATFORMS."
+            )
+    return None
+
+
+def matmul_precision(train: TrainSettings) -> str:
+    """What matrix products round their inputs to."""
+    if train.dtype != "float32" or train.precision == "highest" or on_cpu():
+        return train.dtype
+    if jax.default_backend() == "tpu":
+        return "bfloat16"
+    has_tf32 = float(getattr(jax.local_devices()[0], "compute_capability", 0)) >= 8
+    return "tf32" if has_tf32 else "float32"
 
 
 @functools.cache
@@ -54,13 +78,16 @@ def device_name() -> str:
 
 
 @functools.cache
-def environment(dtype: str, stack_size: int | None = None) -> Environment:
+def environment(train: TrainSettings, stack_size: int | None, devices: int, deterministic: bool) -> Environment:
     libraries = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
     return Environment(
         device=device_name(),
         backend=jax.default_backend(),
-        dtype=dtype,
-        packing="stacked" if stack_size else "solo",
+        dtype=train.dtype,
+        precision=matmul_precision(train),
+        deterministic=deterministic or jax.default_backend() != "gpu",
+        packing="stacked" if stack_size else "sharded" if devices > 1 else "solo",
+        devices=devices,
         stack_size=stack_size or 1,
         threads=cores(),
         versions={"actbench": actbench.__version__, "python": platform.python_version(), **libraries},

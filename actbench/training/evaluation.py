@@ -38,17 +38,18 @@ def evaluation_batch_size(workload: Workload) -> int:
 class Evaluator:
     """One compiled program for every split: the last batch is padded, and its padding's scores are cut off."""
 
-    def __init__(self, workload: Workload, network: Network, stacked: bool) -> None:
+    def __init__(self, workload: Workload, network: Network, stacked: bool, deterministic: bool = False) -> None:
         self._batch_size = evaluation_batch_size(workload)
         data = workload.data
 
         def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict, jax.Array, dict]:
-            outputs, _ = network.apply(weights, data.inputs(x))
+            with workload.precision():
+                outputs, _ = network.apply(weights, data.inputs(x))
             columns = data.task.scores(outputs, y)
             finite = jnp.stack([jnp.isfinite(a).all() for a in (weights.params, outputs, columns["loss"])]).all()
             return columns, finite, network.learned_knobs(weights)
 
-        self._score = LaneFunction(score, per_run=1, stacked=stacked)
+        self._score = LaneFunction(score, per_run=1, stacked=stacked, deterministic=deterministic)
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         size = self._batch_size

@@ -11,7 +11,6 @@ import numpy as np
 
 from actbench.metrics import summarise
 from actbench.records import Probes, RunRecord, Scores
-from actbench.training import device
 from actbench.training.batches import BatchOrder
 from actbench.training.checkpoints import Checkpoints
 from actbench.training.history import History
@@ -60,6 +59,7 @@ def train(
     state = program.init(jobs)
     history = History.start(program, state)
     step, (state, history) = checkpoints.restore((state, history)) or (0, (state, history))
+    state = jax.device_put(state, program.sharding)
     saved_at = time.monotonic()
     indices = batches(step)
     while history.alive.any():
@@ -95,7 +95,7 @@ def _outcomes(pack: Pack, state: State, history: History) -> list[Outcome]:
             status="done" if done else "diverged",
             seed=job.seed,
             learning_rate=job.learning_rate,
-            environment=device.environment(program.workload.train.dtype, program.stack_size),
+            environment=program.environment,
             val=history.scores(lane, selected) if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
             initial_loss=_if_finite(history.initial_loss[lane]),

@@ -1,8 +1,13 @@
 """How runs share the device.
 
 On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves most of the
-chip idle, so runs are stacked.
+chip idle, so runs are stacked. A stack is spread over all local devices, and a run that is too large to stack splits its
+batch over them.
 """
+
+import math
+
+import jax
 
 from actbench.config import ExecutionSettings
 from actbench.training import device
@@ -19,15 +24,18 @@ def least_bytes(workload: Workload) -> int:
     return 4 * _COPIES_OF_PARAMS * workload.counts.params
 
 
-def stack_size(workload: Workload, runs: int, execution: ExecutionSettings) -> int | None:
-    """The lanes of a stack for a workload with this many runs, or None to train them one by one."""
-    if execution.packing == "solo" or (execution.packing == "auto" and device.on_cpu()):
-        return None
+def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> tuple[int | None, int]:
+    """For a workload with this many runs: the lanes of a stack, or None for one run at a time, and its devices."""
+    packing, devices = execution.packing, jax.local_device_count()
+    if packing == "solo" or (packing == "auto" and device.on_cpu()):
+        return None, 1
+    is_large = packing == "auto" and not execution.stack_size and (_fitting(workload) == 1 or runs < max(devices, 2))
+    if packing == "sharded" or is_large:
+        return None, math.gcd(devices, workload.train.batch_size)
     if execution.stack_size:
-        return execution.stack_size
-    most = min(MOST_STACKED, _fitting(workload))
-    size = -(-runs // -(-runs // most))
-    return size if size > 1 or execution.packing == "stacked" else None
+        return execution.stack_size, math.gcd(devices, execution.stack_size)
+    stacks = math.ceil(runs / (devices * min(MOST_STACKED, _fitting(workload))))
+    return devices * math.ceil(runs / stacks / devices), devices
 
 
 def workers(workloads: list[Workload], execution: ExecutionSettings) -> int:
@@ -35,6 +43,8 @@ def workers(workloads: list[Workload], execution: ExecutionSettings) -> int:
 
     XLA hands parts of a step to its own threads and waits for them. A second run per core fills those waits.
     """
+    if execution.packing == "sharded":
+        return 1  # Programs that wait for each other across devices must not interleave.
     if execution.workers:
         return execution.workers
     return min([2 * device.cores(), *map(_fitting, workloads)]) if device.on_cpu() else 1

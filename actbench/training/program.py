@@ -1,12 +1,14 @@
 """A workload's compiled functions, for one run at a time or for a stack."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from actbench.models import Network
 from actbench.training import device
@@ -16,26 +18,39 @@ from actbench.training.step import State, init_state, train_step
 from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
-_MOST_INDICES = 2**22
+_MOST_INDICES = 2**23
 _CHUNK_FLOPS = {True: 3e10, False: 1e13}
 """About a second of work on a CPU and on an accelerator. A stop request waits for the chunk to end."""
 
 
 class Program:
-    """Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one Program."""
+    """Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one Program.
 
-    def __init__(self, workload: Workload, stack_size: int | None = None) -> None:
+    With several devices, a stack divides its lanes among them, and a single run divides its batch.
+    """
+
+    def __init__(
+        self, workload: Workload, stack_size: int | None = None, devices: int = 1, deterministic: bool = False
+    ) -> None:
         self.workload = workload
         self.stack_size = stack_size
+        self.devices = devices
         self.lanes = stack_size or 1
+        self.environment = device.environment(workload.train, stack_size, devices, deterministic)
         self.network = Network(workload.blueprint)
-        stacked, train = stack_size is not None, workload.train
-        by_flops = int(_CHUNK_FLOPS[device.on_cpu()] / max(workload.counts.flops * self.lanes, 1))
-        by_indices = _MOST_INDICES // (train.batch_size * self.lanes)
-        self.chunk_steps = max(1, min(train.eval_interval, _MOST_STEPS, by_flops, by_indices))
-        self.evaluate = Evaluator(workload, self.network, stacked)
-        self.chunk = LaneFunction(self._chunk, per_run=2, stacked=stacked, donate=True)
-        self._init = LaneFunction(functools.partial(init_state, workload, self.network), per_run=3, stacked=stacked)
+        self.chunk_steps = _chunk_steps(workload, self.lanes)
+        self.fixed_trips = not device.on_cpu()
+
+        stacked = stack_size is not None
+        mesh = Mesh(np.array(jax.local_devices()[:devices]), "devices")
+        self._divided, self._copied = (
+            NamedSharding(mesh, spec) if devices > 1 else None for spec in (PartitionSpec("devices"), PartitionSpec())
+        )
+        self.sharding = self._divided if stacked else self._copied
+        compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding, deterministic=deterministic)
+        self.evaluate = Evaluator(workload, self.network, stacked, deterministic)
+        self.chunk = compiled(self._chunk, per_run=2, donate=True)
+        self._init = compiled(functools.partial(init_state, workload, self.network), per_run=3)
 
     def init(self, jobs: Sequence[Job]) -> State:
         """The state before the first step, with one lane per job."""
@@ -46,10 +61,10 @@ class Program:
     def chunk_arguments(self, indices: np.ndarray, start: int) -> tuple[Any, ...]:
         """What `chunk` takes after the state, for the batches `indices[lane, step]` from step `start` on."""
         train, steps = self.workload.data.train, indices.shape[1]
-        padded = (
-            np.pad(indices, ((0, 0), (0, self.chunk_steps - steps), (0, 0))) if steps < self.chunk_steps else indices
-        )
-        return padded, np.array([start, steps], np.int32), device.resident(train.x), device.resident(train.y)
+        if steps < self.chunk_steps:
+            indices = np.pad(indices, ((0, 0), (0, self.chunk_steps - steps), (0, 0)))
+        data = (device.resident(array, self._copied) for array in (train.x, train.y))
+        return jax.device_put(indices, self.sharding), np.array([start, steps], np.int32), *data
 
     def _chunk(self, state: State, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array) -> State:
         """The number of steps is an argument, so a shorter last chunk compiles nothing."""
@@ -57,8 +72,27 @@ class Program:
 
         def body(offset: jax.Array, state: State) -> State:
             batch = self.workload.data.gather(x, y, indices[offset])
+            if self._divided and self.stack_size is None:
+                batch = jax.lax.with_sharding_constraint(batch, self._divided)
             return train_step(self.workload, self.network, state, start + offset, *batch)
 
+        def body_if_due(offset: jax.Array, state: State) -> State:
+            return jax.tree.map(lambda new, old: jnp.where(offset < steps, new, old), body(offset, state), state)
+
         after_evaluation = start % self.workload.train.eval_interval == 0
-        watch = state.watch._replace(loss_sum=jnp.where(after_evaluation, 0, state.watch.loss_sum))
-        return jax.lax.fori_loop(jnp.int32(0), steps, body, state._replace(watch=watch))
+        state = state._replace(
+            watch=state.watch._replace(loss_sum=jnp.where(after_evaluation, 0, state.watch.loss_sum))
+        )
+        if self.fixed_trips:
+            # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole chunk,
+            # and discards the steps past the end of a short one.
+            return jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state)
+        return jax.lax.fori_loop(jnp.int32(0), steps, body, state)
+
+
+def _chunk_steps(workload: Workload, lanes: int) -> int:
+    """The fewest equal chunks that fill the steps between two evaluations."""
+    train = workload.train
+    by_flops = _CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1)
+    most = max(1, min(_MOST_STEPS, by_flops, _MOST_INDICES // (train.batch_size * lanes)))
+    return math.ceil(train.eval_interval / math.ceil(train.eval_interval / most))

@@ -61,7 +61,8 @@ def train_step(
         return data.task.loss(outputs, y), rest
 
     params = state.weights.params
-    (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+    with workload.precision():
+        (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
     decayed = params if train.decay_all else jnp.where(jnp.arange(network.size) < network.decayed_size, params, 0)
     updates, moments = optimizer(train, state.learning_rate).update(grads, state.optimizer, decayed)
     return state._replace(

@@ -1,6 +1,9 @@
 """What is to be trained: a workload, which compiles once, and its jobs, which are arguments."""
 
+import contextlib
 from dataclasses import dataclass
+
+import jax
 
 from actbench.config import TrainSettings
 from actbench.data import TrainingData
@@ -16,6 +19,11 @@ class Workload:
     counts: Counts
     data: TrainingData
     train: TrainSettings
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """Trace under this. Accelerators multiply float32 matrices at a lower precision unless they are told."""
+        is_highest = self.train.precision == "highest"
+        return jax.default_matmul_precision("highest") if is_highest else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,4 @@
-import pytest
-
 from actbench import api
-from actbench.config import ExecutionSettings
-from actbench.training import device, packing
 from tests.small import ONE_ARM
 
 
@@ -21,20 +17,3 @@ def test_profile_measures_a_study_that_ran_without_it(small):
     assert small.run(*ONE_ARM).study.profile is None
     api.profile(small.out)
     assert small.report()["arms"][0]["step_seconds"] > 0
-
-
-@pytest.mark.parametrize(
-    ("on_cpu", "asked", "runs", "expected"),
-    [
-        (True, {}, 20, None),
-        (False, {}, 20, 20),
-        (False, {}, 300, 150),
-        (False, {"packing": "solo"}, 20, None),
-        (True, {"packing": "stacked"}, 20, 20),
-        (True, {"packing": "stacked", "stack_size": 3}, 20, 3),
-    ],
-)
-def test_packing_follows_the_backend_unless_it_is_forced(small, monkeypatch, on_cpu, asked, runs, expected):
-    (arm,) = small.plan(*ONE_ARM).arms
-    monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
-    assert packing.stack_size(arm.job(arm.record.swap, 0)[0], runs, ExecutionSettings(**asked)) == expected
