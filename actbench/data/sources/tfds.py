@@ -41,8 +41,8 @@ def prepare(request: Request) -> None:
         raise unknown("TFDS data set", name["name"], tfds.core.registered.list_imported_builders()) from None
     except ImportError as error:
         raise InputError(
-            f"preparing {name[0]} needs the `prepare` extra ({brief(error)}). In actbench's folder, run: "
-            "pip install '.[prepare]'"
+            f"preparing {name[0]} needs the `prepare` extra ({brief(error)}). Give scripts/actbench "
+            "ACTBENCH_EXTRAS=prepare, or run: pip install tensorflow"
         ) from None
     except Exception as error:  # Each builder is its own program, and fails in its own way.
         raise InputError(f"cannot prepare {name[0]}: {brief(error)}") from None
