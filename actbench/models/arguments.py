@@ -1,38 +1,36 @@
-"""The types of the built-in families' arguments, and how a width becomes the sizes of layers."""
+"""The types of the built-in families' arguments."""
 
-import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
-from actbench.config.fields import Count, Number
+from actbench.config.fields import Count
 from actbench.errors import InputError
 
 Depth = Annotated[Count, Field(le=1024)]
 NormKind = Annotated[
     Literal["none", "batch", "layer", "rms"], BeforeValidator(lambda kind: "none" if kind is None else kind)
 ]
-Width = Annotated[Number, Field(ge=1, lt=2**31), AfterValidator(lambda width: tidy(width))]
-"""It may have a fraction: see `layer_widths`."""
-PerLayer = Annotated[tuple[Count, ...], BeforeValidator(lambda value: value if isinstance(value, tuple) else (value,))]
+_COUNT = TypeAdapter(Count)
+
+
+def _counts(value: Any) -> int | tuple[int, ...]:
+    is_many = isinstance(value, tuple | list)
+    return tuple(map(_COUNT.validate_python, value)) if is_many else _COUNT.validate_python(value)
+
+
+PerLayer = Annotated[int | tuple[int, ...], PlainValidator(_counts)]
 """One number for all layers, or one for each."""
 
 
-def tidy(width: float) -> float:
-    """A whole width as an integer, so that it has one spelling."""
-    return int(width) if width == int(width) else width
-
-
-def layer_widths(width: float, multiples: Sequence[int]) -> list[int]:
-    """Each layer's multiple of a width. As a fraction grows, the layers round up in turn, the last one first."""
-    return [math.floor(width * multiple + (layer + 0.5) / len(multiples)) for layer, multiple in enumerate(multiples)]
-
-
-def per_layer(name: str, values: tuple[int, ...], depth: int) -> tuple[int, ...]:
-    if len(values) not in (1, depth):
-        raise InputError(f"{name} has {len(values)} values and depth is {depth}. Give one, or one for each layer.")
-    return values * (depth // len(values))
+def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int]) -> tuple[int, ...]:
+    """A number for each layer: those that are given, or the layers' multiples of the one that is."""
+    if isinstance(value, int):
+        return tuple(value * multiple for multiple in multiples)
+    if len(value) != len(multiples):
+        raise InputError(f"{name} has {len(value)} values and depth is {len(multiples)}. Give one, or one for each.")
+    return value
 
 
 def grid_shape(in_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Residual blocks that normalise first, as resmlp, vit and transformer share them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,8 @@ FEED_FORWARD = "feed_forward"
 """Names these blocks in the paths of parameters and in a jaxpr, so that a budget can match them alone."""
 
 
-def four_times_width(arguments: Mapping[str, Any]) -> int:
-    return 4 * arguments["width"]
+def four_times_width(width: int, **_: object) -> int:
+    return 4 * width
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Budget matching: the width, or the number of steps, at which an arm costs what the plain model costs."""
 
 import dataclasses
-import math
+import functools
 from dataclasses import dataclass
 
 from actbench.activations import Activation, Definition
@@ -9,8 +9,9 @@ from actbench.config import BudgetSettings
 from actbench.errors import InputError
 from actbench.models.blueprint import Blueprint
 from actbench.models.counting import Counts, count
+from actbench.models.family import ModelSpec
 from actbench.models.network import Network
-from actbench.models.search import nearest
+from actbench.models.search import Widths, along, nearest, nearest_layers
 
 PLAIN = Activation(Definition("plain", lambda z: -z), {})
 """Stands for any pointwise activation without learned knobs, so that the reference depends on no arm.
@@ -18,10 +19,9 @@ PLAIN = Activation(Definition("plain", lambda z: -z), {})
 It is not the identity, which would leave no trace of its sites in a jaxpr.
 """
 _CLOSE = 0.03
-"""A family that allows it tries fractional widths when no whole one comes this near."""
-_LEAST_FRACTIONAL = 4
+"""A family that allows it gets a width for each layer when no single width comes this near."""
+_NARROWEST = 4
 """Below this width, a unit more in some of the layers would make another model of it."""
-_PARTS = 20
 
 
 @dataclass(frozen=True)
@@ -90,37 +90,34 @@ class Budget:
 
     def _nearest(self, arm: Blueprint, target: int) -> Blueprint:
         """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it."""
-        written = arm.model.width
+        model, written = arm.model, arm.model.width
         if not arm.activation.gated or written is None:
             return arm
-        sized: dict[float, tuple[Blueprint, int | None]] = {}
-
-        def amount(width: float) -> int | None:
-            if width not in sized:
-                sized[width] = (blueprint := _at(arm, width), self._amount(blueprint))
-            return sized[width][1]
-
-        most = math.ceil(written)
-        if (largest := amount(most)) is None:
+        at = functools.cache(functools.partial(_at, arm))
+        amount = functools.cache(lambda width: self._amount(at(width)))
+        if (largest := amount(_scaled(model, written))) is None:
             return arm  # Counting it again raises the model's own error.
-        width: float = nearest(amount, target, 1, most, most * target / max(largest, 1))
-        excess = _excess(amount(width) or 0, target)
-        low = int(width) - (excess > 0)
-        if arm.model.family.fractional and abs(excess) > _CLOSE and low >= _LEAST_FRACTIONAL:
-            ends = low * _PARTS, (low + 1) * _PARTS
-            width = nearest(lambda parts: amount(parts / _PARTS), target, *ends, ends[0]) / _PARTS
-        return sized[width][0]
+        guess = written * target / max(largest, 1)
+        whole = nearest(lambda width: amount(_scaled(model, width)), target, 1, written, guess)
+        excess = _excess(amount(_scaled(model, whole)) or 0, target)
+        low = whole - (excess > 0)
+        if model.family.layer_widths and abs(excess) > _CLOSE and low >= _NARROWEST:
+            shape = model.family.layer_widths(**model.arguments)
+            widths = nearest_layers(lambda widths: amount(widths) or 0, target, shape, low, _CLOSE)
+            if widths != along(shape, whole):
+                return at(widths)
+        return at(_scaled(model, whole))
 
     def _mend(self, arm: Blueprint) -> str:
         width, name = arm.model.width, arm.model.family.adjusts
         if width is None:
             return f"Give the model a `{name}` argument, set budget.adjust='steps'"
-        whole = int(width)
-        for wider in (*range(whole + 1, whole + 5), *(whole * 2**doubling for doubling in range(1, 11))):
-            if target := self._amount(_at(self._plain, wider)):
-                amount = self._amount(self._nearest(_at(arm, wider), target))
+        for wider in (*range(width + 1, width + 5), *(width * 2**doubling for doubling in range(1, 11))):
+            value = _scaled(arm.model, wider)
+            if target := self._amount(_at(self._plain, value)):
+                amount = self._amount(self._nearest(_at(arm, value), target))
                 if amount and abs(_excess(amount, target)) <= self._settings.tolerance:
-                    return f"Write {name}={wider}, which would match"
+                    return f"Write {name}={value}, which would match"
         return "No width near it would match. Set budget.match='none'"
 
 
@@ -128,5 +125,10 @@ def _excess(amount: int, reference: int) -> float:
     return amount / max(reference, 1) - 1 if amount != reference else 0.0
 
 
-def _at(blueprint: Blueprint, width: float) -> Blueprint:
+def _scaled(model: ModelSpec, width: int) -> int | Widths:
+    """A model that is written with a width for each layer keeps their proportions."""
+    return along(model.layer_widths, width) if model.layer_widths else width
+
+
+def _at(blueprint: Blueprint, width: int | Widths) -> Blueprint:
     return dataclasses.replace(blueprint, model=blueprint.model.with_width(width))

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from actbench.errors import InputError, unknown
-from actbench.models.arguments import tidy
 from actbench.plugins import Registry, Source, calling_source
 from actbench.specs import parse_spec
 
@@ -25,9 +24,9 @@ class Family:
     """Takes act, in_shape, out_dim and rngs, then the config's arguments, and returns a Flax module."""
     adjusts: str = "width"
     """The argument that budget matching varies."""
-    fractional: bool = False
-    """That argument may have a fraction, which widens some of the layers by a unit."""
-    derived: Mapping[str, Callable[[Mapping[str, Any]], Any]] = field(default_factory=dict, hash=False)
+    layer_widths: Callable[..., tuple[int, ...]] | None = None
+    """If that argument also takes one width for each layer: those widths, as a function of all arguments."""
+    derived: Mapping[str, Callable[..., Any]] = field(default_factory=dict, hash=False)
     """For an argument that is left at None, its value as a function of the others."""
     spatial: bool = False
     """It takes neighbouring inputs to be neighbours in space or time."""
@@ -61,18 +60,24 @@ class ModelSpec:
     """The model's own initialisation rule, which replaces the study's."""
 
     @property
-    def width(self) -> float | None:
-        """The value of the argument that budget matching varies, if the model has it and it is a size."""
+    def width(self) -> int | None:
+        """The value of the argument that budget matching varies, if it is a size. Of several, it is the first."""
+        width = self.layer_widths[0] if self.layer_widths else self.arguments.get(self.family.adjusts)
+        return width if type(width) is int and width > 0 else None
+
+    @property
+    def layer_widths(self) -> tuple[int, ...]:
+        """That argument's value if a built-in is given one for each layer."""
         width = self.arguments.get(self.family.adjusts)
-        return width if self.family.fractional or (type(width) is int and width > 0) else None
+        return width if self.family.layer_widths and isinstance(width, tuple) else ()
 
     @property
     def context(self) -> int | None:
         """The tokens that a language model takes. The argument is what marks a model as one."""
         return self.arguments.get("context")
 
-    def with_width(self, width: float) -> "ModelSpec":
-        return dataclasses.replace(self, arguments={**self.arguments, self.family.adjusts: tidy(width)})
+    def with_width(self, width: int | tuple[int, ...]) -> "ModelSpec":
+        return dataclasses.replace(self, arguments={**self.arguments, self.family.adjusts: width})
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -131,7 +136,7 @@ def resolve_model(text: str, changes: Mapping[str, Any] | None = None) -> ModelS
             arguments[name] = parameter.default
         elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             raise InputError(f"{family.name} needs a value for {name}")
-    arguments |= {name: rule(arguments) for name, rule in family.derived.items() if arguments[name] is None}
+    arguments |= {name: rule(**arguments) for name, rule in family.derived.items() if arguments[name] is None}
     return ModelSpec(family, arguments, init)
 
 

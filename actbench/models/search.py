@@ -1,10 +1,17 @@
-"""The size at which a growing cost comes nearest to a target, in few tries, because each try traces a model."""
+"""The widths at which a growing cost comes nearest to a target, in few tries, because each try traces a model."""
 
 import itertools
+import math
 from collections.abc import Callable
 
+import numpy as np
+
+Widths = tuple[int, ...]
 _SECANT_TRIES = 6
 _MOST_REFUSALS = 128
+_PARTS = 20
+_FEW_LAYERS = 6
+_TRADES = 4
 
 
 def nearest(cost: Callable[[int], int | None], target: int, least: int, most: int, guess: float) -> int:
@@ -33,3 +40,25 @@ def nearest(cost: Callable[[int], int | None], target: int, least: int, most: in
         if untried is None or len(refused) >= _MOST_REFUSALS:
             return min(known, key=lambda size: (abs(known[size] - target), size))
         size = untried
+
+
+def along(shape: Widths, first: float) -> Widths:
+    """Widths in the proportions of `shape`. As `first` grows, the layers round up one after another."""
+    exact = (width * first / shape[0] for width in shape)
+    return tuple(max(1, math.floor(width + (layer + 0.5) / len(shape))) for layer, width in enumerate(exact))
+
+
+def nearest_layers(cost: Callable[[Widths], int], target: int, shape: Widths, low: int, close: float) -> Widths:
+    """A width for each layer, where the target lies between the whole widths `low` and `low + 1`."""
+    ends = low * _PARTS, (low + 1) * _PARTS
+    best = along(shape, nearest(lambda parts: cost(along(shape, parts / _PARTS)), target, *ends, ends[0]) / _PARTS)
+    if abs(cost(best) / target - 1) <= close or len(best) > _FEW_LAYERS:
+        return best
+    # With few layers each unit is a large step, so trade units between layers. Their costs nearly add up.
+    gains = np.array([cost(tuple((best + unit).tolist())) - cost(best) for unit in np.eye(len(best), dtype=int)])
+    reaches = (min(2, max(1, width // 6)) for width in best)
+    moves = np.array([*itertools.product(*(range(-reach, reach + 1) for reach in reaches))])
+    misses = np.maximum(np.abs((cost(best) + moves @ gains) / target - 1), close / 2)
+    promising = moves[np.lexsort((np.abs(moves / best).sum(axis=1), misses))[:_TRADES]]
+    trades = [tuple(np.maximum(best + move, 1).tolist()) for move in promising]
+    return min([best, *trades], key=lambda widths: max(abs(cost(widths) / target - 1), close / 2))

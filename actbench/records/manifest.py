@@ -48,7 +48,9 @@ class Arm(Record):
     """The model has no site. Its row stands for comparison and gets no verdict."""
     in_shape: tuple[int, ...] = ()
     out_dim: int = 0
-    width: int | float | None
+    width: int | None
+    layer_widths: tuple[int, ...] = ()
+    """Each layer's, where one width does not describe them. `width` is then the first."""
     params: int
     flops: int
     """Matrix and convolution FLOPs of one training step."""

@@ -111,6 +111,7 @@ class ArmPlanner:
             in_shape=blueprint.in_shape,
             out_dim=blueprint.out_dim,
             width=blueprint.model.width,
+            layer_widths=blueprint.model.layer_widths,
             params=match.counts.params,
             flops=match.counts.flops,
             mismatch=match.mismatch,
@@ -118,7 +119,7 @@ class ArmPlanner:
             flops_mismatch=match.flops_mismatch,
             steps=match.steps,
             init=blueprint.init,
-            notes=tuple(_notes(match, note)),
+            notes=tuple(_notes(self._model, match, note)),
             swap=swap,
             trials=trials,
             shape=None if is_reference else sample_shape(contender.activation),
@@ -142,13 +143,15 @@ class ArmPlanner:
                 raise InputError(f"{place}{brief(error)} (an example has shape {shape})") from error
 
 
-def _notes(match: Match, about_init: str | None) -> Iterator[str]:
+def _notes(written: ModelSpec, match: Match, about_init: str | None) -> Iterator[str]:
     """The ways in which the arm departs from the study's rules."""
     _, usage = match.blueprint.outline
     if not usage.projections:
         yield "the model initialises its own weights"
     elif about_init:
         yield about_init
+    if (widths := match.blueprint.model.layer_widths) != written.layer_widths:
+        yield f"matched layer by layer: widths {', '.join(map(str, widths))}"
     if usage.alpha_dropout:
         yield "own recipe: alpha dropout"
     if match.blueprint.dtype != "float32" and (share := match.counts.float32_flops / max(match.counts.flops, 1)) > 0.25:

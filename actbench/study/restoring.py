@@ -34,6 +34,6 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     if model_key(model) != arm.model_key or (contender and contender.key != arm.activation_key):
         raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
     activation = contender.activation.with_knobs(run.trial.knobs) if contender else PLAIN
-    sized = model if arm.width is None else model.with_width(arm.width)
+    sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
     network = Network(Blueprint(sized, activation, arm.init, arm.in_shape, arm.out_dim))
     return network.module(network.from_named(folder.weights(run_id)))

@@ -9,13 +9,19 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe, Natural
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.arguments import Depth, NormKind, PerLayer, Width, grid_shape, layer_widths, per_layer
+from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer
 from actbench.models.family import builtin
 
 _MOST_GROWTHS = 3
 
 
-@builtin("cnn", fractional=True, spatial=True)
+def _widths(width: Any, depth: int, stride: Any, growth: int, **_: object) -> tuple[int, ...]:
+    strides = per_layer("stride", stride, [1] * depth)
+    growths = (sum(step > 1 for step in strides[1 : layer + 1]) for layer in range(depth))
+    return per_layer("width", width, [growth ** min(count, _MOST_GROWTHS) for count in growths])
+
+
+@builtin("cnn", layer_widths=_widths, spatial=True)
 class CNN(nnx.Module):
     """`depth` convolutions and a linear head. The first has `width` channels; a later one with a stride grows them."""
 
@@ -25,10 +31,10 @@ class CNN(nnx.Module):
         in_shape: tuple[int, ...],
         out_dim: int,
         rngs: nnx.Rngs,
-        width: Width = 16,
+        width: PerLayer = 16,
         depth: Depth = 2,
-        kernel: PerLayer = (3,),
-        stride: PerLayer = (2,),
+        kernel: PerLayer = 3,
+        stride: PerLayer = 2,
         padding: Maybe[Natural] = None,
         growth: Count = 2,
         pool: Literal["flatten", "mean"] = "flatten",
@@ -37,12 +43,10 @@ class CNN(nnx.Module):
         bias: bool = True,
     ) -> None:
         self.grid, self.pool = grid_shape(in_shape), pool
-        kernels, strides = per_layer("kernel", kernel, depth), per_layer("stride", stride, depth)
-        growths = [sum(step > 1 for step in strides[1 : layer + 1]) for layer in range(depth)]
-        widths = layer_widths(width, [growth ** min(count, _MOST_GROWTHS) for count in growths])
+        kernels, strides = per_layer("kernel", kernel, [1] * depth), per_layer("stride", stride, [1] * depth)
         *sides, channels = self.grid
         self.hidden: nnx.List[Any] = nnx.List([])
-        for size, step, n_out in zip(kernels, strides, widths, strict=True):
+        for size, step, n_out in zip(kernels, strides, _widths(width, depth, stride, growth), strict=True):
             added = size - 1 if padding is None else 2 * padding
             if min(sides) + added < size:
                 raise InputError(

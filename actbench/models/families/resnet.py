@@ -11,7 +11,7 @@ from flax import nnx
 
 from actbench.config.fields import Count, Fraction, Maybe
 from actbench.models.act import Act
-from actbench.models.arguments import Depth, NormKind, Width, grid_shape, layer_widths
+from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer
 from actbench.models.family import builtin
 
 
@@ -26,7 +26,15 @@ class Block(nnx.Module):
         return (x if self.shortcut is None else self.shortcut(x)) + self.outer(self.dropout(self.inner(x)))
 
 
-@builtin("resnet", adjusts="hidden", fractional=True, spatial=True, derived={"hidden": lambda given: given["width"]})
+def _multiples(depth: int, stages: int) -> list[int]:
+    return [2 ** (block * min(stages, depth) // depth) for block in range(depth)]
+
+
+def _hidden(hidden: Any, depth: int, stages: int, **_: object) -> tuple[int, ...]:
+    return per_layer("hidden", hidden, _multiples(depth, stages))
+
+
+@builtin("resnet", adjusts="hidden", layer_widths=_hidden, spatial=True, derived={"hidden": lambda width, **_: width})
 class ResNet(nnx.Module):
     """A stem, `depth` blocks and a mean over positions. Each later stage halves the sides and doubles the channels."""
 
@@ -38,7 +46,7 @@ class ResNet(nnx.Module):
         rngs: nnx.Rngs,
         width: Count = 16,
         depth: Depth = 3,
-        hidden: Maybe[Width] = None,
+        hidden: Maybe[PerLayer] = None,
         stages: Count = 3,
         kernel: Count = 3,
         norm: NormKind = "batch",
@@ -47,13 +55,12 @@ class ResNet(nnx.Module):
     ) -> None:
         assert hidden is not None
         self.grid = grid_shape(in_shape)
-        multiples = [2 ** (block * min(stages, depth) // depth) for block in range(depth)]
         # A normalisation at the end of a branch would undo the scale.
         scale = depth**-0.5 if norm == "none" else 1.0
         self.stem = act.conv(self.grid[-1], width, kernel, bias=bias, norm=norm)
         self.blocks: nnx.List[Block] = nnx.List([])
         n_in = width
-        for multiple, n_hidden in zip(multiples, layer_widths(hidden, multiples), strict=True):
+        for multiple, n_hidden in zip(_multiples(depth, stages), _hidden(hidden, depth, stages), strict=True):
             n_out = width * multiple
             stride = n_out // n_in
             shortcut = act.linear_conv(n_in, n_out, 1, stride, bias=bias, norm=norm) if stride > 1 else None
