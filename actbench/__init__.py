@@ -6,6 +6,8 @@ The public names are imported on first use, so that `import actbench` loads no J
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from actbench.version import VERSION
+
 if TYPE_CHECKING:
     from actbench.activations import activation, get_activation
     from actbench.analysis.paired import compare
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "ActbenchError",
     "InputError",

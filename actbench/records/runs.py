@@ -55,7 +55,10 @@ class RunRecord(Record):
     initial_val: Scores | None = None
     initial_loss: float | None = None
     final_loss: float | None = None
-    """Training loss before the first step and after the last, on one fixed sample of training examples."""
+    """Training loss before the first step and after the last, on one fixed sample of training examples.
+
+    With batch normalisation: of the first batch, and the running mean of the last ones.
+    """
     selected_step: int | None = None
     diverged_step: int | None = None
     max_grad_norm: float | None = None

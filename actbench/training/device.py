@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import psutil
 
-import actbench
 from actbench.config import TrainSettings
 from actbench.records import Environment
+from actbench.version import VERSION
 
 _copies: dict[tuple[int, jax.sharding.Sharding | None], jax.Array] = {}
 _copying = threading.Lock()
@@ -90,5 +90,5 @@ def environment(train: TrainSettings, stack_size: int | None, devices: int, dete
         devices=devices,
         stack_size=stack_size or 1,
         threads=cores(),
-        versions={"actbench": actbench.__version__, "python": platform.python_version(), **libraries},
+        versions={"actbench": VERSION, "python": platform.python_version(), **libraries},
     )

@@ -84,8 +84,12 @@ def _outcomes(pack: Pack, state: State, history: History) -> list[Outcome]:
     program = pack.program
     final = program.evaluate(state.weights, program.workload.data.sample)
     final_loss = np.where(final.finite, summarise(final.columns, ["loss"])["loss"], np.nan)
-    history.note_final_loss(final_loss)
     watch = jax.device_get(state.watch)
+    if program.has_batch_statistics:
+        # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
+        history.initial_loss = np.where(watch.good_steps > 0, watch.first_loss, np.nan)
+        final_loss = np.where(final.finite, watch.running_loss, np.nan)
+    history.note_final_loss(final_loss)
     probes = _probes(pack, state)
     outcomes = []
     for lane, job in enumerate(pack.jobs):

@@ -1,8 +1,8 @@
-"""How runs share the device.
+"""How runs share the devices.
 
-On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves most of the
-chip idle, so runs are stacked. A stack is spread over all local devices, and a run that is too large to stack splits its
-batch over them.
+On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves
+most of the chip idle, so runs are stacked. A stack is spread over all local devices, and a run that is too large to
+stack splits its batch over them.
 """
 
 import math

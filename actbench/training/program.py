@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from actbench.models import Network
@@ -39,6 +40,7 @@ class Program:
         self.environment = device.environment(workload.train, stack_size, devices, deterministic)
         self.network = Network(workload.blueprint)
         self.chunk_steps = _chunk_steps(workload, self.lanes)
+        self.has_batch_statistics = bool(nnx.state(workload.blueprint.outline[0], nnx.BatchStat))
         self.fixed_trips = not device.on_cpu()
 
         stacked = stack_size is not None

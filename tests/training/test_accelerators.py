@@ -22,8 +22,10 @@ def first_job(small, *overrides):
     return arm.job(arm.record.swap, 0)
 
 
-class Warnings(Progress, list):
-    warn = list.append
+class Warnings(Progress):
+    def __init__(self):
+        self.seen = []
+        self.warn = self.seen.append
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_a_stack_that_runs_out_of_memory_is_halved(small, monkeypatch):
     overrides = [*ONE_ARM, "seeds=1,2,3,4,5", "execution.packing=stacked"]
     monkeypatch.setattr(executor, "train", cramped)
     halved = actbench.run(small.config, small.out, overrides=overrides, progress=warnings).study
-    assert [warning.split()[-1] for warning in warnings if "memory" in warning] == ["3.", "2."]
+    assert [warning.split()[-1] for warning in warnings.seen if "memory" in warning] == ["3.", "2."]
     assert results_of(halved) == results_of(small.run(*overrides, "execution.stack_size=2", out="pairs").study)
 
 

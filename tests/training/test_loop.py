@@ -116,3 +116,10 @@ def test_the_last_batch_of_an_evaluation_counts_once(small, monkeypatch):
     columns = program.evaluate(weights, Split(x, labels)).columns
     assert columns["correct"].shape == (1, 5)
     assert summarise(columns, ["accuracy"])["accuracy"] == [0.8]
+
+
+def test_stale_batch_statistics_are_no_divergence(small, tmp_path):
+    pack = pack_of(small, None, [0.5], "models=mlp(width=24, depth=4, norm=batch)", "train.steps=4")
+    record = trained(pack, tmp_path)[0][0].record
+    assert record.val.metrics["loss"] > 10 * record.initial_val.metrics["loss"]
+    assert record.status == "done"
