@@ -7,7 +7,7 @@ import numpy as np
 
 from actbench.activations.breaks import find_breaks, grid
 from actbench.activations.curve import Curve
-from actbench.activations.landmarks import FAR, GRID, boundary, highest, limit, lowest, sign_changes, tidy
+from actbench.activations.landmarks import FAR, GRID, boundary, highest, limit, lowest, reached, sign_changes, tidy
 from actbench.records.lab import Anatomy, Bound, Point, Tail
 from actbench.records.probes import TINY_SLOPE
 
@@ -32,7 +32,7 @@ def anatomy(curve: Curve) -> Anatomy:
             value_at_zero=tidy(value_at_zero) if math.isfinite(value_at_zero) else None,
             slope_at_zero=tidy(slope_at_zero) if math.isfinite(slope_at_zero) else None,
             slope_range=(lowest(curve.slope), highest(curve.slope)),
-            breaks=tuple(breaks[:16]),
+            breaks=tuple(sorted(breaks[:16], key=lambda found: found.z)),
             curvature_peak=Bound(value=0.0) if peak.value == 0 else peak,
             inflections=tuple(sign_changes(curve.curvature)),
             left=_tail(curve, -1),
@@ -60,7 +60,7 @@ def _tail(curve: Curve, side: int) -> Tail:
     z = GRID[np.abs(GRID) < FAR][::-side]
     tiny = ~(np.abs(curve.slope(z)) >= TINY_SLOPE)
     onset = None
-    if isinstance(slope, float) and abs(slope) < TINY_SLOPE and tiny[0]:
+    if isinstance(slope, float) and abs(slope) < TINY_SLOPE and tiny[0] and end != "none":
         first = int(np.argmin(tiny))
         edge = boundary(lambda z: np.abs(curve.slope(z)) < TINY_SLOPE, z[first - 1], z[first]) if first else 0.0
         onset = tidy(round(float(edge), 6), 4)
@@ -106,9 +106,12 @@ def _monotonicity(curve: Curve) -> Any:
     rises = (values - np.minimum.accumulate(values) > noise).any()
     if falls == rises:
         return None if falls else "constant"
-    # A tail that has rounded to its limit looks flat. A flat part is one that the function reaches.
     flat = np.diff(values) == 0
-    edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
-    beside = curve.value(z[edges] + np.outer([-0.05, 0.05], np.abs(z[edges]) + 0.02))
-    reached = (np.abs(beside[1] - beside[0]) > 1e-11).any()
-    return ("non-decreasing" if reached else "increasing") if rises else ("non-increasing" if reached else "decreasing")
+    inner = np.flatnonzero(flat[1:] != flat[:-1]) + 1
+    inner = inner[np.argsort(np.abs(z[inner]))[:16]]
+    edges = boundary(
+        lambda z: curve.value(z) == values[inner], z[inner], z[np.where(flat[inner], inner - 1, inner + 1)]
+    )
+    if any(reached(curve.value, edge) for edge in edges.tolist()):
+        return "non-decreasing" if rises else "non-increasing"
+    return "increasing" if rises else "decreasing"

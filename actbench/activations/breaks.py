@@ -51,9 +51,14 @@ def steps_in(function: Function, epsilon: float) -> tuple[np.ndarray, np.ndarray
     while (width > finest).any():
         rises = np.diff(function(low[:, None] + width[:, None] * np.linspace(0, 1, 9)))
         oddness = np.nan_to_num(np.abs(rises - np.median(rises, axis=1, keepdims=True)))
-        cut, keep = width > finest, (oddness.max(axis=1) > least / 2) | (width <= finest)
-        width = np.where(cut, width / 8, width)
-        low, width, finest = (part[keep] for part in (low + cut * width * oddness.argmax(axis=1), width, finest))
+        ranked = np.sort(oddness, axis=1)
+        # A second part is kept if it stands out too, as it does when two breaks share the cell.
+        second = (oddness == ranked[:, [-2]]) & (ranked[:, [-2]] > 20 * ranked[:, [-3]] + least)
+        first = (np.arange(8) == oddness.argmax(axis=1)[:, None]) & (ranked[:, [-1]] > least / 2)
+        cut = width > finest
+        cell, part = np.nonzero(np.where(cut[:, None], first | second, np.arange(8) == 0))
+        width, finest = np.where(cut, width / 8, width)[cell], finest[cell]
+        low = low[cell] + part * width
     middle = low + width / 2
     below, above, far_below, far_above = function(middle + np.outer([-1, 1, -16, 16], width))
     # A steep slope rises in proportion to the distance. A step rises by as much over any.

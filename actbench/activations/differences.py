@@ -40,8 +40,10 @@ def differentiate(
         right = (4 * near_right - 3 * middle - far_right) / (2 * h)
         rounding = 4 * epsilon * (np.abs(near_left) + np.abs(near_right) + np.abs(centred) * scale + size) / h
         change = np.abs(np.diff(centred, axis=0))
-        error = np.concatenate([change, change[-1:]]) + rounding + np.abs(right - left)
-        # A long step can span a whole feature and look settled. It counts only if all shorter ones bear it out.
+        # A long step can span a whole feature and look settled. It inherits any corner that a shorter one sees,
+        # and counts only if all of them bear it out.
+        corner = np.fmax.accumulate(np.maximum(np.abs(right - left) - 4 * rounding, 0)[::-1])[::-1]
+        error = np.concatenate([change, change[-1:]]) + rounding + corner
         for k in range(len(steps) - 1):
             refuted = (np.abs(centred[k + 1 :] - centred[k]) > 4 * (error[k + 1 :] + error[k])).any(axis=0)
             error[k] = np.where(refuted, np.inf, error[k])

@@ -33,7 +33,7 @@ def expect(
 
     def integrate(left: np.ndarray, width: float) -> np.ndarray:
         # The ends are pulled in a hair, so that each panel sees its own side of a break at its edge.
-        return density(left[:, None] + width * (0.5 + _NODES * (0.5 - 1e-13))) @ _WEIGHTS * (width / 2)
+        return density(left[:, None] + width * (0.5 + _NODES * (0.5 - 1e-8))) @ _WEIGHTS * (width / 2)
 
     width = 0.125
     left = np.arange(-REACH, REACH, width)
@@ -46,8 +46,12 @@ def expect(
             left = np.stack([left, left + width], axis=1)
             halves = integrate(left.ravel(), width).reshape(len(whole), -1, 2)
             size = np.maximum(size, np.abs(halves).sum(axis=(1, 2))[:, None])
-            rough = (np.abs(halves.sum(axis=2) - whole) > rtol * size).any(axis=0)
-            rough &= width > 1e-12 and rough.sum() < _MOST_PANELS
+            error = np.abs(halves.sum(axis=2) - whole)
+            rough = (error > rtol * size).any(axis=0)
+            if width < 1e-12:
+                # A jump's error has shrunk with its panel by now. A pole's has not.
+                total[(error > 1e-3 * size).any(axis=1)] = np.inf
+            rough &= width >= 1e-12 and rough.sum() < _MOST_PANELS
             total += halves[:, ~rough].sum(axis=(1, 2))
             left, whole = left[rough].ravel(), halves[:, rough].reshape(len(whole), -1)
     return total

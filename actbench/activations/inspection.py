@@ -36,6 +36,10 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
         )
     elif not has_theory:
         notes.append("There is no signal theory, since E[f(Z)^2] is zero or not finite.")
+    if parts and any(found.kind == "jump" for found in parts.breaks):
+        notes.append("Slopes, and so the phase and the edge of chaos, leave out its jumps, as gradients do.")
+    if curve.epsilon > 1e-10:
+        notes.append("Part of it can only be computed in a narrow type, so a tail that rounds may look flat.")
     if definition.recipe.init:
         notes.append(f"In a study it keeps its own {definition.recipe.init} weights, whatever `init` says.")
     low = parts.range[0] if parts else None

@@ -60,13 +60,27 @@ def lowest(function: Function) -> Bound:
     swinging = "none" in limits and values[np.abs(GRID) > FAR].min() < -10 * np.abs(values[np.abs(GRID) < FAR]).max()
     if still_falling.any() or swinging:
         return Bound(value=None)
-    for at in np.argsort(np.abs(z)):
-        # A tail that has rounded to its limit is as low just before. A true minimum, or a flat part's edge, is not.
-        attained = abs(z[at]) < 1e-6 or defined(0.95 * z[at]) - depth[at] > 1e-10 * max(abs(depth[at]), 1e-3)
-        if depth[at] <= floor + 1e-9 * abs(floor) and attained:
-            return Bound(value=tidy(depth[at]), z=tidy(round(z[at], 6)))
     ends = [end for end in limits if isinstance(end, float) and end < floor + 1e-5 * (1 + abs(floor))]
+    # Equal dips differ by what the search leaves. Beside a tail that is as low, that much would admit rounding's ripples.
+    level = floor + (1e-15 if ends else 1e-10) * max(abs(floor), 1)
+    for at in np.argsort(np.abs(z).round(6)):
+        if depth[at] <= level and reached(function, z[at]):
+            return Bound(value=tidy(depth[at]), z=0.0 if defined(np.zeros(1))[0] <= level else tidy(round(z[at], 6)))
     return Bound(value=min(ends, default=tidy(floor)))
+
+
+def reached(function: Function, z: float) -> bool:
+    """Whether the function arrives at its value here, as at a minimum or a flat part's edge, or only rounds to it.
+
+    In the first case it departs like a power of the distance, and in the second, from a tail, exponentially.
+    """
+    distances = np.geomspace(1e-9, 1e4, 300)
+    value = float(function(np.array([z]))[0])
+    for departure in np.abs(function(z + np.outer([-1, 1], distances)) - value) / max(abs(value), 1):
+        slight, clear = (distances[np.argmax(departure > size)] for size in (1e-11, 1e-8))
+        if (departure > 1e-8).any() and (clear < 1e-6 or clear > 3 * slight):
+            return True
+    return False
 
 
 def highest(function: Function) -> Bound:
@@ -75,12 +89,14 @@ def highest(function: Function) -> Bound:
 
 
 def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The lowest point of each bracket, its value, and whether it falls without end, as at a pole."""
+    """Each bracket's lowest point or a flat part's edge, its value, and whether it falls without end, as at a pole."""
     rows, depths = np.arange(len(low)), []
     for _ in range(14):
         z = np.linspace(low, high, 10, axis=1)
         values = function(z)
-        best = np.lexsort((np.abs(z), values), axis=1)[:, 0]
+        padded = np.pad(values, ((0, 0), (1, 1)), "edge")
+        inside_flat = (padded[:, :-2] == values) & (padded[:, 2:] == values)
+        best = np.lexsort((np.abs(z), inside_flat, values), axis=1)[:, 0]
         low, high = z[rows, np.maximum(best - 1, 0)], z[rows, np.minimum(best + 1, 9)]
         depths.append(values[rows, best])
     return z[rows, best], depths[-1], ~(depths[-4] - depths[-1] < 1e-2 * (1 + np.abs(depths[-4])))

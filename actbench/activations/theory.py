@@ -121,14 +121,16 @@ class Signal:
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """The second moments at which a function changes sign."""
-    signed = [(q, value) for q in SCAN.tolist() if (value := function(q)) and math.isfinite(value)]
-    brackets = [(a, b) for (a, left), (b, right) in itertools.pairwise(signed) if (left < 0) != (right < 0)]
-    if not brackets:
-        return []
-    from scipy.optimize import brentq
+    """The second moments at which a function is zero, apart from stretches. Rules are set at 1, so it is seen closely."""
+    scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
+    triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
+    found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]
+    brackets = [(a, b) for (a, left), (b, right) in itertools.pairwise(scanned) if -math.inf < left * right < 0]
+    if brackets:
+        from scipy.optimize import brentq
 
-    return [brentq(function, a, b, rtol=1e-9) for a, b in brackets]
+        found += [brentq(function, a, b, rtol=1e-9) for a, b in brackets]
+    return sorted(found)
 
 
 def critical_point(activation: Activation) -> tuple[float, float] | None:

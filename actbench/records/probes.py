@@ -49,6 +49,8 @@ class SiteView(Record):
     variance: float | None
     second_moment: float | None
     grad_norm: float | None
+    median_second_moment: float | None = None
+    """Of the median example. A few large examples can hold the mean up while all others fade."""
     predicted_second_moment: float | None = None
     """In an infinitely wide network with the same inputs."""
     histogram: Histogram | None = None

@@ -33,6 +33,8 @@ def _signal(sites: Sequence[SiteView], advice: str) -> Iterator[str]:
         if None not in predicted and not _change(*predicted, 10):
             advice = "a wide network would hold it, so try wider layers"
         yield f"The second moment {change} over {len(sites)} layers; {advice}."
+    elif change := _change(first.median_second_moment, last.median_second_moment, MOMENT_FOLD):
+        yield f"The median example's second moment {change} over {len(sites)} layers, which the mean hides; {advice}."
 
 
 def _gradient(sites: Sequence[SiteView], advice: str) -> Iterator[str]:

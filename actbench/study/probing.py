@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 
 from actbench.activations import Activation, critical_point, sample_shape
@@ -13,7 +14,7 @@ from actbench.records.probes import ArmView, Histogram, SiteView
 from actbench.study.arms import PlannedArm
 from actbench.study.diagnosis import diagnose
 from actbench.study.plan import make_plan
-from actbench.training.probes import Prober
+from actbench.training.probes import Measured, Prober
 from actbench.training.program import Program
 from actbench.training.workload import Workload
 
@@ -37,13 +38,7 @@ def _view(arm: PlannedArm, seed: int) -> ArmView:
     (measured,) = prober.measure(program.init([job]).weights)
     no_theory = _why_no_theory(workload)
     predicted = [math.nan] * len(measured) if no_theory else _predict(workload, job.numbers, len(measured))
-    sites = tuple(
-        SiteView.model_validate(
-            {"site": name, "histogram": _histogram(activation, inputs)}
-            | {key: v if math.isfinite(v) else None for key, v in (figures | {"predicted_second_moment": q}).items()}
-        )
-        for (name, figures, inputs), q in zip(measured, predicted, strict=True)
-    )
+    sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
     init = workload.blueprint.init
     can_be_critical = init != "critical" and not activation.definition.recipe.init and critical_point(activation)
     return ArmView(
@@ -59,12 +54,19 @@ def _view(arm: PlannedArm, seed: int) -> ArmView:
     )
 
 
+def _site(activation: Activation, found: Measured, predicted: float) -> SiteView:
+    median = float(np.median(found.example_moments))
+    figures = found.figures | {"median_second_moment": median, "predicted_second_moment": predicted}
+    known = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+    return SiteView(site=found.site, histogram=_histogram(activation, found.inputs), **known)
+
+
 def _why_no_theory(workload: Workload) -> str | None:
     blueprint = workload.blueprint
     family, arguments = blueprint.model.family, blueprint.model.arguments
     extras = arguments.keys() - {"width", "depth", "dropout", "init"}
     if family.name != "mlp" or family.source or any(arguments[key] != family.parameters[key].default for key in extras):
-        return "the theory is for a plain mlp, without skips or normalisation"
+        return "the theory is for a plain mlp, with biases and without skips or normalisation"
     if blueprint.activation.definition.kind == "vector":
         return "the theory is for pointwise and gated activations"
     if blueprint.init not in ("matched", "he", "lecun", "critical"):
@@ -75,7 +77,7 @@ def _why_no_theory(workload: Workload) -> str | None:
 def _predict(workload: Workload, numbers: Numbers, depth: int) -> list[float]:
     """Each layer's second moment. The map is not linear, so the average example would not give the average result."""
     signal, scales, sample = Signal(workload.blueprint.activation), numbers.scales, workload.data.sample
-    x = np.asarray(workload.data.inputs(sample.x), np.float64).reshape(len(sample), -1)
+    x = np.asarray(workload.data.inputs(jnp.asarray(sample.x)), np.float64).reshape(len(sample), -1)
     groups = np.array_split(np.sort(np.mean(x**2, axis=1)), min(_GROUPS, len(x)))
     moments, means = [scales.input_gain**2 * float(group.mean()) for group in groups], []
     for _ in range(depth):

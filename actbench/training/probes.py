@@ -1,6 +1,8 @@
 """Measurements inside a network. They read the weights and never change a run."""
 
-from typing import Any
+import logging
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 
+from actbench.errors import brief
 from actbench.models import Weights
 from actbench.models.sites import Site, observing
 from actbench.records import SiteProbe
@@ -15,16 +18,26 @@ from actbench.records.probes import TINY_SLOPE
 from actbench.training.compiling import LaneFunction
 from actbench.training.program import Program
 
-Figures = dict[str, float]
-_MOST_SITES = 4096
+_MOST_SITES = 2048
 _MOST_WORK_BYTES = 2**27
+_MAGNIFIER = 2.0**64
+"""A vanishing gradient's squares would underflow long before it does, so they are also summed magnified."""
+
+
+class Measured(NamedTuple):
+    site: str
+    figures: dict[str, float]
+    """The fields of a `SiteProbe`, which may not be finite."""
+    inputs: np.ndarray
+    example_moments: np.ndarray
+    """With `keep`: a sample of the site's inputs, and each example's second moment."""
 
 
 class Prober:
     """One per program. Dropout is off, and batch normalisation uses the batch, as it does in training.
 
-    A site inside a transformation of the model's own, such as `nnx.scan` or `nnx.remat`, cannot be seen from outside
-    and is left out.
+    A model that takes its mode as an argument has one switch for both, and is probed as it is evaluated. A site inside
+    a transformation of the model's own, such as `nnx.scan` or `nnx.remat`, cannot be seen from outside and is left out.
     """
 
     def __init__(self, program: Program, keep: int = 0) -> None:
@@ -32,11 +45,12 @@ class Prober:
         self._program = program
         workload = program.workload
         sample, batch_size = workload.data.sample, workload.train.batch_size
-        most = max(batch_size, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes)
-        count = -(-len(sample) // most)
+        fewest = -(-len(sample) // max(batch_size, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes))
+        # Batches are equal, so that one program serves them. If no count near enough divides, a few examples go.
+        count = next((count for count in range(fewest, 2 * fewest + 1) if len(sample) % count == 0), fewest)
         self.examples = len(sample) // count * count
         self._batches = [
-            tuple(part[start : self.examples : count] for part in (sample.x, sample.y)) for start in range(count)
+            (sample.x[i : self.examples : count], sample.y[i : self.examples : count]) for i in range(count)
         ]
         self._keep = -(-keep // count)
         self._names: list[str] = []
@@ -44,56 +58,75 @@ class Prober:
 
     def __call__(self, weights: Weights) -> list[tuple[SiteProbe, ...]]:
         """Each lane's sites, on `data.sample`. A lane whose figures are not finite has none."""
+        try:
+            lanes = self.measure(weights)
+        except Exception as error:
+            # The run has trained, and must not count as crashed for what a probe could not do, such as find memory.
+            logging.getLogger("actbench").warning("A run is kept without probes: %s", brief(error))
+            return [()] * self._program.lanes
         return [
-            tuple(SiteProbe(site=name, **figures) for name, figures, _ in sites)
-            if all(np.isfinite([*figures.values()]).all() for _, figures, _ in sites)
+            tuple(SiteProbe(site=site.site, **site.figures) for site in sites)
+            if all(np.isfinite([*site.figures.values()]).all() for site in sites)
             else ()
-            for sites in self.measure(weights)
+            for sites in lanes
         ]
 
-    def measure(self, weights: Weights) -> list[list[tuple[str, Figures, np.ndarray]]]:
-        """By lane and site: the name, the figures, and a sample of the inputs."""
-        batches = jax.device_get([self._observe(weights, x, y) for x, y in self._batches])
-        norms, sites = jax.tree.map(lambda *parts: np.stack(parts, axis=1).astype(np.float64), *batches)
+    def measure(self, weights: Weights) -> list[list[Measured]]:
+        """By lane, each site in the order of the forward pass."""
+        batches = [jax.device_get(self._observe(weights, x, y)) for x, y in self._batches]
         with np.errstate(all="ignore"):
+            found = jax.tree.map(lambda *parts: np.stack(parts, axis=1).astype(np.float64), *batches)
+            lanes = [jax.tree.map(operator.itemgetter(lane), found) for lane in range(self._program.lanes)]
             return [
                 [
-                    (name, _figures(channels[lane], norms[lane, :, index]), inputs[lane].ravel())
-                    for index, (name, (channels, inputs)) in enumerate(zip(self._names, sites, strict=True))
+                    Measured(name, _figures(sums, squares[:, index]), *map(np.ravel, kept))
+                    for index, (name, (sums, kept)) in enumerate(zip(self._names, sites, strict=True))
                 ]
-                for lane in range(self._program.lanes)
+                for squares, sites in lanes
             ]
 
     def _observed(self, weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Any]]:
-        """One batch: each site's gradient norm, its averages by channel, and some of its inputs."""
-        workload = self._program.workload
-        dtype, inputs = jnp.dtype(workload.blueprint.dtype), workload.data.inputs(x)
+        """One batch: each site's squared gradient, its averages by channel, and what is kept of its inputs."""
+        workload, network = self._program.workload, self._program.network
 
         def loss(sinks: jax.Array) -> tuple[jax.Array, list[Any]]:
-            module = self._program.network.module(weights, train=False, dtype=dtype)
+            module = network.module(weights, train=False, dtype=jnp.dtype(workload.blueprint.dtype))
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
             paths = {id(node): path for path, node in nnx.iter_graph(module)}
-            here, names, seen = get_opaque_trace_state(), [], []
+            here = get_opaque_trace_state()
+            names: list[str] = []
+            seen: list[Any] = []
 
             def observer(site: Site, z: jax.Array) -> jax.Array:
                 if get_opaque_trace_state() != here or len(seen) == _MOST_SITES:
                     return z
                 names.append("/".join(str(part) for part in paths.get(id(site), ()) if part != "site") or "site")
-                picks = np.random.default_rng(0).integers(z.size, size=self._keep)
-                seen.append((_by_channel(site, jax.lax.stop_gradient(z)), z.ravel()[picks].astype(jnp.float32)))
+                seen.append((_by_channel(site, jax.lax.stop_gradient(z)), self._kept(z.astype(jnp.float32))))
                 return _tap(z, sinks[len(seen) - 1])
 
             with observing(observer):
-                outputs = module(inputs.astype(dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else inputs)
+                outputs = network.call(module, workload.data.inputs(x))
             self._names = [f"{n}#{names[: i + 1].count(n)}" if names.count(n) > 1 else n for i, n in enumerate(names)]
-            return workload.data.task.loss(outputs.astype(jnp.float32), y), seen
+            return workload.data.task.loss(outputs, y), seen
 
-        norms, seen = jax.grad(loss, has_aux=True)(jnp.zeros(_MOST_SITES, jnp.float32))
-        return norms[: len(seen)], seen
+        squares, seen = jax.grad(loss, has_aux=True)(jnp.zeros((_MOST_SITES, 2), jnp.float32))
+        return squares[: len(seen)], seen
+
+    def _kept(self, z: jax.Array) -> tuple[Any, Any]:
+        if not self._keep:
+            return np.zeros(0, np.float32), np.zeros(0, np.float32)
+        picks = np.random.default_rng(0).integers(z.size, size=self._keep)
+        return z.ravel()[picks], _column_sums([(z.reshape(len(z), -1) ** 2).T])[0] * (len(z) / z.size)
 
 
-def _by_channel(site: Site, z: jax.Array) -> jax.Array:
-    """Averages over the examples and positions. The spread is taken about the first input, so it does not cancel."""
+def _column_sums(parts: list[jax.Array]) -> list[jax.Array]:
+    """In one pass. Compiling is nearly all that a probe costs, and separate sums would compile several kernels each."""
+    zeros = [np.float32(0)] * len(parts)
+    return jax.lax.reduce(list(map(jax.lax.stop_gradient, parts)), zeros, lambda a, b: list(map(jnp.add, a, b)), [0])
+
+
+def _by_channel(site: Site, z: jax.Array) -> list[Any]:
+    """Sums over the examples and positions. The spread is taken about the first input, so that it does not cancel."""
     value, backward = jax.vjp(site.function, z)
     # For a pointwise function this is the slope, up to sign. Equal signs would cancel in a softmax's Jacobian.
     signs = np.random.default_rng(0).permutation(np.resize([1, -1], z.shape[-1]))
@@ -101,14 +134,16 @@ def _by_channel(site: Site, z: jax.Array) -> jax.Array:
     z, value, slope = (part.reshape(-1, z.shape[-1]).astype(jnp.float32) for part in (z, value, slope))
     offset = z - z[:1]
     parts = slope != 0, jnp.abs(slope) < TINY_SLOPE, value == 0, offset, offset**2
-    return jnp.concatenate([jnp.stack([part.astype(jnp.float32) for part in parts]).mean(axis=1), z[:1]])
+    return [np.float32(len(z)), z[0], *_column_sums([part.astype(jnp.float32) for part in parts])]
 
 
-def _figures(batches: np.ndarray, norms: np.ndarray) -> Figures:
-    """From each batch's averages by channel, and the gradient norm of each batch's own mean loss."""
-    alive, saturated, sparse, offset, spread, first = batches.swapaxes(0, 1)
+def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, float]:
+    """From each batch's sums, and the squared gradient of each batch's own mean loss."""
+    rows, first, *sums = by_channel
+    alive, saturated, sparse, offset, spread = (part / rows[:, None] for part in sums)
     means = first + offset
     variance = np.maximum(spread - offset**2, 0).mean() + means.var()
+    plain, magnified = squares.sum(axis=0)
     figures = {
         "dead": np.mean(alive.max(axis=0) == 0),
         "saturated": saturated.mean(),
@@ -116,22 +151,20 @@ def _figures(batches: np.ndarray, norms: np.ndarray) -> Figures:
         "mean": means.mean(),
         "variance": variance,
         "second_moment": variance + means.mean() ** 2,
-        "grad_norm": np.linalg.norm(norms) / len(norms),
+        "grad_norm": np.sqrt(magnified / _MAGNIFIER**2 if np.isfinite(magnified) else plain) / len(rows),
     }
     return {name: float(f"{value:.6g}") for name, value in figures.items()}
 
 
 @jax.custom_vjp
 def _tap(z: jax.Array, sink: jax.Array) -> jax.Array:
-    """The identity. The gradient in `sink` is the norm of the gradient in z."""
+    """The identity. The gradient in `sink` is the squared norm of the gradient in z, plain and magnified."""
     return z
 
 
 def _tap_backward(_: None, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # A vanishing gradient's squares would underflow long before it does.
-    single = gradient.astype(jnp.float32)
-    scale = jnp.maximum(jnp.abs(single).max(), 1e-37)
-    return gradient, scale * jnp.sqrt(jnp.sum((single / scale) ** 2))
+    rows = gradient.reshape(-1, gradient.shape[-1]).astype(jnp.float32)
+    return gradient, jnp.stack(_column_sums(_column_sums([rows**2, (rows * _MAGNIFIER) ** 2])))
 
 
 _tap.defvjp(lambda z, sink: (z, None), _tap_backward)

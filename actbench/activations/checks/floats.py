@@ -10,10 +10,10 @@ import numpy as np
 from actbench.activations.breaks import near
 from actbench.activations.checks.subject import TOLERANCES, Subject, finding, outwards
 from actbench.activations.curve import Curve, precision
-from actbench.records.lab import Accuracy, Finding
+from actbench.records.lab import Accuracy, Finding, Level
 
-FAULT_REACH = 1e5
-"""A run whose inputs pass this has already diverged, so a result that is not finite beyond it is only a warning."""
+FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
+"""Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning."""
 HALF_MEND = "Compute in float32 and cast back to z.dtype."
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _CAUSES = {
@@ -46,22 +46,21 @@ def hidden_nan(subject: Subject) -> Iterator[Finding]:
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
     """A type is blamed only where the true result fits it."""
+    reported = set()
     for dtype in subject.dtypes:
         z, low = _ladder(subject, dtype), Curve(subject.activation, dtype)
         value_fits = _fits(subject.exact.value(z), z, dtype)
         for name in ("value", "slope"):
             got, true = getattr(low, name)(z), getattr(subject.exact, name)(z)
-            bad = np.flatnonzero(~np.isfinite(got) & value_fits & _fits(true, z, dtype))
-            if bad.size:
-                at = bad[0]
-                truth = f"where float64 gives {true[at]:.6g}" if np.isfinite(true[at]) else "and in float64 too"
-                what = f"the {name} at z = {z[at]:.6g} is {got[at]} in {dtype}, {truth}"
-                level = "fault" if abs(z[at]) <= FAULT_REACH else "warning"
-                cause = _why_not_finite(name, dtype, bool(np.isfinite(true[at])))
-                yield finding(level, "finite", what, cause, z[at], dtype)  # type: ignore[arg-type]
-                if not np.isfinite(true[at]):
-                    return
-                break
+            for at in np.flatnonzero(~np.isfinite(got) & value_fits & _fits(true, z, dtype))[:1]:
+                known = bool(np.isfinite(true[at]))
+                level: Level = "fault" if abs(z[at]) <= FAULT_REACH[dtype] else "warning"
+                # bfloat16 has float32's range, and what fails in float64 fails in all.
+                if (key := (level, known and dtype == "float16")) not in reported:
+                    reported.add(key)
+                    truth = f"where float64 gives {true[at]:.6g}" if known else "and in float64 too"
+                    what = f"the {name} at z = {z[at]:.6g} is {got[at]} in {dtype}, {truth}"
+                    yield finding(level, "finite", what, _why_not_finite(name, dtype, known), z[at], dtype)
 
 
 def accuracy(subject: Subject) -> Iterator[Finding]:
@@ -82,13 +81,12 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
             excuse = np.abs(np.array(nudged) - true).max(axis=0) / np.abs(true) * (4 * _SINGLE_EPSILON / 1e-6)
             error = np.where(excuse > TOLERANCES[dtype] / 2, np.where(error > 2 * excuse, error, 0), error)
             worst[name] = float(error.max(initial=0))
-            kinds = np.where(
-                np.abs(z) < 1, "cancellation", np.where(np.abs(true) < 0.1, "a lost tail", "lost accuracy")
-            )
+            small = np.abs(true) < 0.1
+            kinds = np.select([small & (np.abs(z) < 0.1), small & (np.abs(z) > 3)], [*_CAUSES][:2], "lost accuracy")
             for kind, cause in _CAUSES.items():
                 bad = (error > TOLERANCES[dtype]) & (kinds == kind)
-                if bad.any() and (name, kind) not in reported:
-                    reported.add((name, kind))
+                if bad.any() and kind not in reported:
+                    reported.add(kind)
                     at = np.argmax(np.where(bad, np.minimum(error, 0.99), 0))
                     what = f"{kind}: the {name} at z = {z[at]:.6g} is {got[at]:.6g} in {dtype}, not {true[at]:.6g}"
                     mend = "" if dtype == "float32" else f" {HALF_MEND}"

@@ -25,7 +25,7 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
     findings = _run(subject, checks)
     if activation.knobs:
         repeated = {label: test for label, test in checks.items() if label not in _ONCE}
-        findings += _at_extremes(activation, repeated, {item.check for item in findings if item.level != "note"})
+        findings += _at_extremes(activation, repeated, findings)
     return CheckReport(
         activation=name or activation.definition.name,
         checks=(*checks, *["accuracy"] * ("accuracy" not in checks), *["extreme knobs"] * bool(activation.knobs)),
@@ -78,19 +78,20 @@ def _run(subject: Subject, checks: dict[str, Check]) -> list[Finding]:
     return findings
 
 
-def _at_extremes(activation: Activation, checks: dict[str, Check], failed: set[str]) -> Iterator[Finding]:
-    """The first new finding of each check. Outside a declared range nothing was promised, so nothing is a fault."""
+def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[Finding]) -> Iterator[Finding]:
+    """The first new finding of each kind. A knob without a range promises nothing, so its faults are warnings."""
+    seen: set[tuple[str, str]] = {(item.check, item.level) for item in found}
     for name, knob in activation.definition.knobs.items():
         ranged = math.isfinite(knob.low) or math.isfinite(knob.high)
         for value in knob.extremes:
             extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: value})
-            fresh = {label: test for label, test in checks.items() if label not in failed or label == "finite"}
-            for item in _run(Subject(extreme), fresh):
+            for item in _run(Subject(extreme), checks):
                 fault = item.level == "fault" and ranged
-                key = f"{item.check} fault at extremes" if fault else item.check
-                if item.level == "note" or key in failed:
+                key = (item.check, "unpromised" if item.level == "fault" and not ranged else item.level)
+                minor = item.level == "note" or (item.level == "warning" and not ranged)
+                if minor or key in seen or (item.check, "fault") in seen:
                     continue
-                failed.add(key)
+                seen.add(key)
                 hint = f" If {name} is never meant to get there, declare its range." * (not ranged)
                 yield item.model_copy(
                     update={

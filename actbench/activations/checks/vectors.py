@@ -65,7 +65,12 @@ def knob_slopes(subject: Subject) -> Iterator[Finding]:
 
 
 def floats(subject: Subject) -> Iterator[Finding]:
-    """Finite results, and errors relative to the largest entry of the same row or Jacobian."""
+    """Finite results, and errors relative to the largest entry of a row or Jacobian. The first finding of each kind."""
+    found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
+    yield from reversed(found.values())
+
+
+def _floats(subject: Subject) -> Iterator[Finding]:
     gated = subject.activation.gated
     for dtype in subject.dtypes:
         info, low, worst = jnp.finfo(dtype), Curve(subject.activation, dtype), {}
@@ -80,7 +85,9 @@ def floats(subject: Subject) -> Iterator[Finding]:
                     dtype == "float16"
                 )
                 what = f"a {name} at {_row(x[at])} is not finite in {dtype}"
-                yield finding("fault" if reach[at] <= FAULT_REACH else "warning", "finite", what, cause, dtype=dtype)
+                yield finding(
+                    "fault" if reach[at] <= FAULT_REACH[dtype] else "warning", "finite", what, cause, dtype=dtype
+                )
             counted = finite & (size > max(1e-25, float(info.tiny))) & (size < float(info.max)) & (reach <= 3e4)
             error = np.where(counted, np.abs(got - true).max(axis=1) / size, 0)
             worst[name] = float(error.max())

@@ -1,11 +1,13 @@
 """The result of `check` as text."""
 
-from actbench.records.lab import CheckReport
+from typing import get_args
+
+from actbench.records.lab import CheckReport, Level
 from actbench.report import terminal
 from actbench.report.lab import number
 from actbench.report.table import Table
 
-_LEVELS = ("fault", "warning", "note")
+_LEVELS = get_args(Level)
 
 
 def check_text(report: CheckReport, width: int) -> str:

@@ -113,7 +113,7 @@ def _phase_diagrams(figure: SubFigure, theories: Sequence[tuple[str, Theory]], r
         axes.set(
             facecolor="#bbbbbb", xlabel="weight variance", ylabel="bias variance", title=textwrap.shorten(name, 40)
         )
-        axes.set(xlim=(0, phases.weight_variances[-1]), ylim=(-0.02, phases.bias_variances[-1]))
+        axes.set(xlim=(phases.weight_variances[0], phases.weight_variances[-1]), ylim=(0, phases.bias_variances[-1]))
         axes.grid(False)
         weight, bias, map_slope = (
             np.array([[e.weight_variance, e.bias_variance, e.map_slope] for e in phases.edge]).reshape(-1, 3).T
@@ -121,7 +121,8 @@ def _phase_diagrams(figure: SubFigure, theories: Sequence[tuple[str, Theory]], r
         axes.plot(weight, np.where(map_slope <= 1, bias, np.nan), color="black")
         axes.plot(weight, np.where(map_slope > 1, bias, np.nan), color="black", linestyle=":")
         if theory.critical:
-            axes.plot(theory.critical.weight_variance, theory.critical.bias_variance, "o", color="black", mfc="white")
+            point = theory.critical.weight_variance, theory.critical.bias_variance
+            axes.plot(*point, "o", color="black", markerfacecolor="white", clip_on=False, zorder=3)
     for axes in panels[len(theories) :]:
         axes.set_axis_off()
     bar = figure.colorbar(mesh, ax=panels, label="squared gradient's factor per layer", extend="both", pad=0.01)
@@ -145,7 +146,9 @@ def probe_figure(arms: Sequence[ArmView]) -> Figure:
         if not arm.no_theory:
             theory = np.log10(_floats([site.predicted_second_moment for site in arm.sites]))
             moment.plot(np.arange(len(theory)) + 1, theory, "--", color="black", label="theory")
-            moment.legend(fontsize=8)
+        median = np.log10(_floats([site.median_second_moment for site in arm.sites]))
+        moment.plot(np.arange(len(median)) + 1, median, ":", color=COLOURS[0], label="median example")
+        moment.legend(fontsize=7)
         _by_site(gradient, "log10 gradient norm", [site.grad_norm for site in arm.sites])
         for axes in (moment, gradient):
             # Less than a decade would magnify noise into a trend.

@@ -49,7 +49,7 @@ def _table(title: str, names: Sequence[str], columns: Sequence[Column], width: i
         if groups[-1] and sum(sizes[i] for i in (0, *groups[-1], index)) - 2 > width:
             groups.append([])
         groups[-1].append(index)
-    tables = []
+    tables: list[str] = []
     for group in groups:
         part = [row for full in rows if any(row := [full[i] for i in (0, *group)])]
         header = ["", *(shown[i - 1][0] for i in group)]
