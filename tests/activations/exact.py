@@ -1,0 +1,51 @@
+"""The catalogue's formulas as a textbook writes them, in arbitrary precision."""
+
+import mpmath
+
+mp = mpmath.mp.clone()
+mp.dps = 80
+
+
+def sigmoid(z):
+    return 1 / (1 + mp.exp(-z))
+
+
+def softplus(z, beta=1):
+    return mp.log1p(mp.exp(beta * z)) / beta
+
+
+def elu(z, alpha=1):
+    return z if z > 0 else alpha * mp.expm1(z)
+
+
+FORMULAS = {
+    "identity": lambda z: z,
+    "step": lambda z: mp.mpf(int(z > 0)),
+    "sigmoid": sigmoid,
+    "tanh": mp.tanh,
+    "relu": lambda z: max(0 * z, z),
+    "leaky_relu": lambda z, alpha=0.01: z if z > 0 else alpha * z,
+    "prelu": lambda z, alpha=0.25: z if z > 0 else alpha * z,
+    "elu": elu,
+    "selu": lambda z: 1.0507009873554805 * elu(z, 1.6732632423543772),
+    "softplus": softplus,
+    "gelu": lambda z: z * mp.ncdf(z),
+    "gelu_tanh": lambda z: z * (1 + mp.tanh(mp.sqrt(2 / mp.pi) * (z + 0.044715 * z**3))) / 2,
+    "gelu_sigmoid": lambda z: z * sigmoid(1.702 * z),
+    "silu": lambda z: z * sigmoid(z),
+    "swish": lambda z, beta=1: z * sigmoid(beta * z),
+    "mish": lambda z: z * mp.tanh(softplus(z)),
+    "sine": lambda z, omega=1: mp.sin(omega * z),
+    "smooth_leaky": lambda z, a=0.1, tau=1: a * z + (1 - a) * tau * (softplus(z / tau) - mp.log(2)),
+    "relu2": lambda z: max(0 * z, z) ** 2,
+    "hard_swish": lambda z: z * min(max(z + 3, 0), 6) / 6,
+    "snake": lambda z, alpha=1: z + mp.sin(alpha * z) ** 2 / alpha if alpha else z,
+}
+GATES = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "identity"}
+
+
+def derivatives(function, z):
+    """The value, the slope and the curvature, by differences far finer than any float's spacing."""
+    z, h = mp.mpf(z), mp.mpf(2) ** -70
+    left, middle, right = function(z - h), function(z), function(z + h)
+    return float(middle), float((right - left) / (2 * h)), float((right - 2 * middle + left) / h**2)
