@@ -12,8 +12,8 @@ import numpy as np
 
 from actbench.metrics import Columns, Metric, mean
 
-_FEWEST_BLOCKS, _MOST_BLOCKS = 20, 200
-_WORK = 500_000  # Examples scored again per run, for a metric that is no function of means.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
+_WORK = 200_000  # Examples scored again per run, for a metric that is no function of means.
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,10 @@ def pool(studies: Mapping[str, "Results"]) -> Pooled:
     keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
     baselines = [index for cell in panels[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
     if len(keys) < 2 or not baselines:
-        raise InputError(f"pooling needs a baseline and another activation with {split} scores in every task")
+        raise InputError(
+            f"pooling needs a baseline and another activation with {split} scores in every task. These have them: "
+            + (", ".join(names[key] for key in keys) or "none")
+        )
     tasks = [
         _task(name, results, [cells[key] for key in keys], split, baselines[0])
         for (name, results, _), cells in zip(found, keyed, strict=True)

@@ -91,9 +91,9 @@ def _statistics(results: Results, arms: list[Arm]) -> Iterator[str]:
         units = "contiguous blocks of test text" if results.study.manifest.data.task == "language" else "test examples"
         yield f"A second interval adds the variance from a paired jackknife over {units}."
     yield (
-        "To earn its place, a candidate had to be better than every baseline on the test split by both measures and by "
-        f"more than luck in tuning explains, diverge no more often, and take at most {decision.max_time_ratio:g} times "
-        f"the step time and {decision.max_memory_ratio:g} times the peak memory."
+        "To earn its place, a candidate had to be better than every baseline on the test split, by more than luck "
+        "in seeds, test examples and tuning explains, diverge no more often, and take at most "
+        f"{decision.max_time_ratio:g} times the step time and {decision.max_memory_ratio:g} times the peak memory."
     )
     yield wording.looks(results)
 
