@@ -119,7 +119,7 @@ def test_the_last_batch_of_an_evaluation_counts_once(small, monkeypatch):
 
 
 def test_stale_batch_statistics_are_no_divergence(small, tmp_path):
-    pack = pack_of(small, None, [0.5], "models=mlp(width=24, depth=4, norm=batch)", "train.steps=4")
+    pack = pack_of(small, None, [0.5], "models=mlp(width=24, depth=6, norm=batch)", "train.steps=4")
     record = trained(pack, tmp_path)[0][0].record
     assert record.val.metrics["loss"] > 10 * record.initial_val.metrics["loss"]
     assert record.status == "done"

@@ -1,0 +1,55 @@
+"""The benchmark's workloads, written to a folder as a config and its data."""
+
+import string
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    in_shape: tuple[int, ...] | None
+    """None for text."""
+    batch_size: int
+    runs: int
+    steps: int
+    floor: float
+    """The least ratio to the fastest peer."""
+
+
+WORKLOADS = {
+    "small": Workload("mlp(width=100, depth=2)", (40,), 100, 16, 1000, 1.8),
+    "medium": Workload("mlp(width=256, depth=2)", (784,), 128, 8, 300, 1.2),
+    "cnn": Workload("cnn(width=16, depth=2, padding=1)", (28, 28, 1), 64, 8, 300, 1.5),
+    "transformer": Workload("transformer(width=128, depth=4, heads=4, context=64, bias=False)", None, 12, 4, 60, 1.0),
+}
+
+
+def write(workload: Workload, folder: Path) -> None:
+    """Noisy data that can be learned in part, so that the final loss tells a right optimiser from a wrong one."""
+    rng = np.random.default_rng(0)
+    if workload.in_shape is None:
+        source, letters = "data.txt", list(string.ascii_letters + string.digits + " .,")
+        words = ["".join(rng.choice(letters, 5)) for _ in range(300)]
+        (folder / source).write_text("".join(rng.choice(words, 40_000)))
+    else:
+        source, labels = "data.npz", rng.integers(10, size=20_000)
+        centres = rng.normal(size=(10, *workload.in_shape)) * 1.5 / np.sqrt(np.prod(workload.in_shape))
+        np.savez(folder / source, x=(centres[labels] + rng.normal(size=centres[labels].shape)).astype("f4"), y=labels)
+    (folder / "config.py").write_text(f"""import actbench
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source, c.data.val_fraction, c.data.test_fraction = {source!r}, 0, 0
+    c.models, c.activations, c.seeds = [{workload.model!r}], ["relu"], list(range({workload.runs}))
+    c.train.steps = c.train.eval_every = {workload.steps}
+    c.train.batch_size, c.train.learning_rate = {workload.batch_size}, {RATE}
+    c.train.optimizer, c.train.schedule, c.train.select = "adam", "constant", "last"
+    c.tune.learning_rates = []
+    c.profile.enabled = c.probes.enabled = False
+    return c
+""")
