@@ -9,7 +9,7 @@ from actbench.config import load_config
 from actbench.errors import RunsCrashed
 from actbench.records import Manifest
 from actbench.report.frames import Frames
-from actbench.store import StudyFolder
+from actbench.store import StudyFolder, writing_to
 from actbench.study import peaks
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.progress import Progress
@@ -45,6 +45,7 @@ def run(
     out: Place,
     test: bool = False,
     *,
+    executor: str = "local",
     overrides: Iterable[str] = (),
     progress: Progress | None = None,
     before_peaks: Callable[[StudyFolder], None] | None = None,
@@ -52,6 +53,7 @@ def run(
     """Run the study of a ConfigDict or a config file in the folder `out`, reusing every run that is there.
 
     `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
+    `executor` is local, ray or slurm. The last two take what they ask for from the config's `cluster` keys.
     `before_peaks` is called before fresh processes measure memory on an accelerator, as a chance to let go of it.
     """
     loaded, folder = load_config(config, overrides), StudyFolder(out)
@@ -59,11 +61,11 @@ def run(
     from actbench.study.stages import run_stages
 
     try:
-        run_stages(plan_for(folder, loaded), folder, test, progress or Progress())
+        run_stages(plan_for(folder, loaded), folder, test, progress or Progress(), executor)
     except RunsCrashed:
         _conclude(folder)
         raise
-    return measure_peaks(out, progress, before_peaks)
+    return measure_peaks(out, progress, before_peaks) if executor == "local" else _conclude(folder)
 
 
 def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
@@ -122,5 +124,6 @@ def _existing(out: Place) -> StudyFolder:
 
 def _conclude(folder: StudyFolder) -> Results:
     results = Results(folder)
-    report.leave_reports(results.study, folder.path)
+    with writing_to(folder.path):
+        report.leave_reports(results.study, folder.path)
     return results

@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 
 class Executor(enum.StrEnum):
     LOCAL = "local"
+    RAY = "ray"
+    SLURM = "slurm"
+
+    def prepare(self) -> str:
+        """Its name. A command that only drives a cluster leaves this machine's accelerators to the workers."""
+        if self is not Executor.LOCAL:
+            import jax
+
+            jax.config.update("jax_platforms", "cpu")  # Workers would inherit the environment variable.
+        return self.value
 
 
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -44,7 +54,13 @@ def run(
     folder = study_folder(config, out)
     with showing_progress() as progress:
         results = api.run(
-            config, folder, test, overrides=overrides or (), progress=progress, before_peaks=_start_afresh
+            config,
+            folder,
+            test,
+            executor=executor.prepare(),
+            overrides=overrides or (),
+            progress=progress,
+            before_peaks=_start_afresh,
         )
     _print(results)
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)

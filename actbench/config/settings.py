@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from actbench.config.cluster import ClusterSettings
 from actbench.config.data import DataSettings
 from actbench.config.fields import (
     MAX_RUNS,
@@ -132,6 +133,7 @@ class Settings(Section):
     profile: Switch = Switch()
     probes: Switch = Switch()
     execution: ExecutionSettings = ExecutionSettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @model_validator(mode="after")
     def _seeds_are_fresh(self) -> Self:

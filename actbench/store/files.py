@@ -1,15 +1,33 @@
 """Atomic writes, and the user's cache folder."""
 
+import contextlib
 import io
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
+from actbench.errors import ActbenchError
+
 TEMPORARY = ".partial"
+
+
+class CannotWrite(ActbenchError):
+    """The disk is at fault, so no run has crashed and none should go on."""
+
+    def __init__(self, place: Path, cause: str) -> None:
+        super().__init__(f"cannot write to {place}: {cause}. Mend that, and the same command continues.")
+
+
+@contextlib.contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotWrite(place, error.strerror or str(error)) from None
 
 
 def cache_folder(name: str) -> Path:

@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,8 +15,9 @@ from pydantic import ValidationError
 
 from actbench.errors import InputError, brief
 from actbench.metrics import Columns
-from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord
-from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes
+from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
+from actbench.store.claims import CLAIMS, claim
+from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes, writing_to
 
 R = TypeVar("R", bound=Record)
 _MANIFEST, _LOCK, _ORIGIN, _LEDGER, _PROFILE = "study.json", ".lock", "origin.json", "looks.jsonl", "profile.json"
@@ -24,11 +25,12 @@ _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.er
 
 
 class StudyFolder:
-    """Reads and writes one study's files. Only the holder of `lock()` writes; anyone may read at any time."""
+    """Reads and writes one study's files. The holder of `lock()` and its workers write; anyone may read at any time."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path.absolute() / "checkpoints"
+        self.jobs = self.path.absolute() / "jobs"
 
     def exists(self) -> bool:
         return (self.path / _MANIFEST).is_file()
@@ -39,14 +41,14 @@ class StudyFolder:
             self.manifest()
             self.looks()
         elif self.path.is_dir():
-            if any(entry.name != _LOCK and entry.suffix != TEMPORARY for entry in self.path.iterdir()):
+            if any(entry.name not in (_LOCK, CLAIMS) and entry.suffix != TEMPORARY for entry in self.path.iterdir()):
                 raise InputError(f"{self.path} is not empty and is not a study folder. Choose another --out.")
         elif not next(place for place in (self.path, *self.path.absolute().parents) if place.exists()).is_dir():
             raise InputError(f"{self.path} cannot be a study folder: a file is in the way. Choose another --out.")
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Be the only writer. The operating system frees the lock when its holder dies."""
+        """Be the only command that writes. The operating system frees the lock when its holder dies."""
         lock = filelock.FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -59,6 +61,29 @@ class StudyFolder:
             yield
         finally:
             lock.release()
+
+    def claim(self, names: Iterable[str] | None = None, seconds: float = 0) -> contextlib.AbstractContextManager[None]:
+        """Be the only process at work on these runs, or on all. Workers can outlive their command and its lock."""
+        return claim(self.path, names, seconds)
+
+    def sweep(self) -> None:
+        """Delete the files that killed processes left half written. The caller has claimed everything."""
+        with writing_to(self.path):
+            for file in (*self.path.glob(f".*{TEMPORARY}"), *self.path.glob(f"runs/*/.*{TEMPORARY}")):
+                file.unlink(missing_ok=True)
+
+    def checkpoints_of(self, run_ids: list[str], stack_size: int | None) -> Path:
+        """Where these runs save when they train together."""
+        return self.checkpoints / f"{run_ids[0]}.{digest([run_ids, stack_size])}"
+
+    def saved_steps(self, run_ids: Collection[str]) -> set[str]:
+        """A name for each whole checkpoint of a pack that starts with one of these runs."""
+        packs = [pack for pack in _names(self.checkpoints) if pack.partition(".")[0] in run_ids]
+        return {f"{pack}/{step}" for pack in packs for step in _names(self.checkpoints / pack) if step.isdecimal()}
+
+    def run_ids(self) -> set[str]:
+        """The runs that have files here, of any config."""
+        return _names(self.path / "runs")
 
     def manifest(self) -> Manifest:
         file = self.path / _MANIFEST
@@ -78,9 +103,10 @@ class StudyFolder:
 
     def write_manifest(self, manifest: Manifest, root: Path) -> None:
         """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
-        _write(self.path / _MANIFEST, manifest)
+        self._write(self.path / _MANIFEST, manifest)
         places = [os.path.relpath(root, self.path.resolve()), str(root)]
-        write_bytes(self.path / _ORIGIN, json.dumps(places).encode())
+        with writing_to(self.path):
+            write_bytes(self.path / _ORIGIN, json.dumps(places).encode())
 
     def roots(self) -> list[Path]:
         """Where the config's files may be now: moved along with this folder, left behind, or in the current folder."""
@@ -92,8 +118,9 @@ class StudyFolder:
 
     def write_run(self, record: RunRecord, weights: Mapping[str, np.ndarray] | None = None) -> None:
         if weights is not None:
-            write_arrays(self._run_file(record.id, "weights.npz"), weights)
-        _write(self._run_file(record.id, "record.json"), record)
+            with writing_to(self.path):
+                write_arrays(self._run_file(record.id, "weights.npz"), weights)
+        self._write(self._run_file(record.id, "record.json"), record)
 
     def run(self, run_id: str, damaged: list[str] | None = None) -> RunRecord | None:
         return self._read(self._run_file(run_id, "record.json"), RunRecord, damaged)
@@ -109,8 +136,9 @@ class StudyFolder:
             raise InputError(f"{file} is missing or damaged. Delete {file.parent} and run the config again.") from None
 
     def write_test(self, fingerprint: str, run_id: str, record: TestRecord, examples: Columns) -> None:
-        write_arrays(self._run_file(run_id, f"test-{fingerprint}.npz"), examples, compress=True)
-        _write(self._run_file(run_id, f"test-{fingerprint}.json"), record)
+        with writing_to(self.path):
+            write_arrays(self._run_file(run_id, f"test-{fingerprint}.npz"), examples, compress=True)
+        self._write(self._run_file(run_id, f"test-{fingerprint}.json"), record)
 
     def test(self, fingerprint: str, run_id: str, damaged: list[str] | None = None) -> TestRecord | None:
         return self._read(self._run_file(run_id, f"test-{fingerprint}.json"), TestRecord, damaged)
@@ -135,15 +163,15 @@ class StudyFolder:
         """Add a line to the ledger, unless it holds the same look."""
         looks = self.looks()
         if all(earlier.key != look.key for earlier in looks):
-            write_bytes(
-                self.path / _LEDGER, "".join(f"{entry.model_dump_json()}\n" for entry in (*looks, look)).encode()
-            )
+            lines = "".join(f"{entry.model_dump_json()}\n" for entry in (*looks, look))
+            with writing_to(self.path):
+                write_bytes(self.path / _LEDGER, lines.encode())
 
     def profile(self, damaged: list[str] | None = None) -> Profile | None:
         return self._read(self.path / _PROFILE, Profile, damaged)
 
     def write_profile(self, profile: Profile) -> None:
-        _write(self.path / _PROFILE, profile)
+        self._write(self.path / _PROFILE, profile)
 
     def read(self, manifest: Manifest | None = None) -> Study:
         """The folder's records for its latest config, or for a manifest that has not been written yet."""
@@ -154,7 +182,7 @@ class StudyFolder:
         wanted_seeds = {str(seed) for seed in (*seeds, *tuning_seeds)}
         damaged: list[str] = []
         runs = {}
-        for run_id in sorted(entry.name for entry in (self.path / "runs").glob("*")):
+        for run_id in sorted(self.run_ids()):
             key, _, seed = run_id.partition("-")
             if (run_id in wanted or (key in keys and seed in wanted_seeds)) and (record := self.run(run_id, damaged)):
                 runs[run_id] = record
@@ -176,6 +204,14 @@ class StudyFolder:
                 damaged.append(file.relative_to(self.path).as_posix())
             return None
 
+    def _write(self, file: Path, record: Record) -> None:
+        with writing_to(self.path):
+            write_bytes(file, record.model_dump_json().encode())
 
-def _write(file: Path, record: Record) -> None:
-    write_bytes(file, record.model_dump_json().encode())
+
+def _names(folder: Path) -> set[str]:
+    """Another process may delete the folder at any moment."""
+    try:
+        return {entry.name for entry in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()

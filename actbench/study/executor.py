@@ -4,11 +4,13 @@ import concurrent.futures
 import itertools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from actbench.errors import ActbenchError, brief
-from actbench.records import Manifest, RunRecord, digest
-from actbench.store import StudyFolder
+from actbench.analysis.selection import StageRun
+from actbench.errors import brief
+from actbench.records import Manifest, RunRecord
+from actbench.store import CannotWrite, StudyFolder
+from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.training import device, packing
 from actbench.training.checkpoints import Checkpoints
@@ -18,11 +20,18 @@ from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
 
+def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
+    """What to train for these runs of the plan's manifest."""
+    planned = {id(arm.record): arm for arm in plan.arms}
+    return (planned[id(run.arm)].job(run.trial, run.seed, run.stage != "tune") for run in runs)
+
+
 class LocalExecutor:
     """Trains packs on a pool of threads. Its programs outlive a call, so a later stage compiles nothing."""
 
-    def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress) -> None:
+    def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
         self._folder = folder
+        self._cores = cores
         self._manifest = manifest
         self._progress = progress
         self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
@@ -38,7 +47,9 @@ class LocalExecutor:
         # Arms take turns, so that several compile at once and a partial study is balanced.
         turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
         packs = [pack for turn in turns for pack in turn if pack]
-        pool = concurrent.futures.ThreadPoolExecutor(packing.workers(list(groups), self._manifest.settings.execution))
+        threads = packing.workers(list(groups), self._manifest.settings.execution, self._cores)
+        pool = concurrent.futures.ThreadPoolExecutor(threads)
+        self._stop.clear()
         try:
             for future in concurrent.futures.as_completed([pool.submit(self._train, pack) for pack in packs]):
                 future.result()
@@ -80,9 +91,7 @@ class LocalExecutor:
             for smaller in self._packs(program.workload, list(pack.jobs)):
                 self._train(smaller)
             return
-        checkpoints = Checkpoints(
-            self._folder.checkpoints / digest([[job.id for job in pack.jobs], program.stack_size])
-        )
+        checkpoints = Checkpoints(self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size))
 
         def on_step(step: int) -> None:
             nonlocal reached
@@ -93,6 +102,8 @@ class LocalExecutor:
             outcomes = train(pack, checkpoints, self._stop, on_step)
             if outcomes is None:
                 return
+        except CannotWrite:
+            raise
         except Exception as error:
             too_large = program.lanes > 1 and (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
             outcomes = [] if too_large else [Outcome(_crash(program, job, error), None) for job in pack.jobs]
@@ -100,13 +111,8 @@ class LocalExecutor:
             on_step(0)
             self._halve(program)
             return self._train(pack)
-        try:
-            for outcome in outcomes:
-                self._folder.write_run(outcome.record, outcome.weights)
-        except OSError as error:
-            raise ActbenchError(
-                f"cannot write to {self._folder.path}: {error.strerror}. Mend that, and the same command continues."
-            ) from None
+        for outcome in outcomes:
+            self._folder.write_run(outcome.record, outcome.weights)
         if outcomes[0].record.status != "crashed":
             checkpoints.delete()
         on_step(program.workload.train.steps)

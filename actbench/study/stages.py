@@ -1,58 +1,107 @@
-"""The protocol's stages, in order."""
+"""The protocol's stages, in order, on this machine or on a cluster."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator, Mapping
 
+from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
-from actbench.study.executor import LocalExecutor
+from actbench.study.cluster.driver import Cluster
+from actbench.study.executor import LocalExecutor, jobs_of
 from actbench.study.plan import Plan
 from actbench.study.profiling import is_profiled, profile
 from actbench.study.progress import Progress
-from actbench.study.testing import require_test_split, take_look
+from actbench.study.testing import has_looked, require_test_split, take_look
 from actbench.training import device
 
 
-def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress) -> None:
-    """Do whatever of the plan the folder does not hold yet."""
+def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, executor: str = "local") -> None:
+    """Do whatever of the plan the folder does not hold yet. `executor` is local, ray or slurm."""
     if test:
         require_test_split(plan)
-    with folder.lock():
+    machines = _machines(executor, plan, folder, progress)
+    with folder.lock(), machines.working():
         folder.write_manifest(plan.manifest, plan.root)
         for warning in plan.manifest.warnings:
             progress.warn(warning)
-        train_all(plan, folder, progress)
-        if plan.manifest.settings.profile.enabled and not is_profiled(plan, folder):
-            profile(plan, folder, progress)
-        if test:
-            take_look(plan, folder, progress)
+        _train_all(machines, plan, folder, progress)
+        if plan.manifest.settings.profile.enabled:
+            if not is_profiled(plan, folder):
+                machines.profile()
+            machines.measure_peaks()
+        if test and not has_looked(plan, folder):
+            machines.look()
 
 
-def train_all(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+def train_all(plan: Plan, folder: StudyFolder, progress: Progress, executor: str = "local") -> None:
+    """The training stages alone. The caller holds the folder's lock, and has written the plan's manifest."""
+    machines = _machines(executor, plan, folder, progress)
+    with machines.working():
+        _train_all(machines, plan, folder, progress)
+
+
+class _ThisMachine:
+    """Does in this process what `Cluster` hands to workers."""
+
+    def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+        self.name = device.device_name()
+        self._plan, self._folder, self._progress = plan, folder, progress
+        self._executor = LocalExecutor(folder, plan.manifest, progress)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self._folder.claim(seconds=1):
+            self._folder.sweep()
+            yield
+
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
+        self._executor.run(jobs_of(self._plan, due))
+        return {}
+
+    def profile(self) -> None:
+        profile(self._plan, self._folder, self._progress)
+
+    def measure_peaks(self) -> None:
+        """This process has opened the accelerator, so they are left to the caller."""
+
+    def look(self) -> None:
+        take_look(self._plan, self._folder, self._progress)
+
+
+def _machines(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> _ThisMachine | Cluster:
+    return _ThisMachine(plan, folder, progress) if executor == "local" else Cluster(executor, plan, folder, progress)
+
+
+def _train_all(machines: _ThisMachine | Cluster, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     """Swap and tune, which need nothing from each other, and then each arm's winner."""
-    executor = LocalExecutor(folder, plan.manifest, progress)
-    planned = {id(arm.record): arm for arm in plan.arms}
     tried: set[str] = set()
+    given_up: dict[str, str] = {}
     while True:
         left = backlog(folder, plan.manifest)
         due = [run for run in left.due if run.id not in tried]
         if not due:
             break
         stages = [name for name in ("swap", "tune", "tuned") if any(run.stage == name for run in due)]
-        progress.stage(f"{', '.join(stages)} on {device.device_name()}")
+        progress.stage(f"{', '.join(stages)} on {machines.name}")
         progress.expect(left.runs, left.steps)
-        executor.run(planned[id(run.arm)].job(run.trial, run.seed, run.stage != "tune") for run in due)
+        given_up |= machines.train(due)
         tried.update(run.id for run in due)
     if left.due:
-        raise _crashed(left.study, {run.id: run.arm.label for run in left.due})
+        raise _crashed(left.study, left.due, given_up)
     shutil.rmtree(folder.checkpoints, ignore_errors=True)
 
 
-def _crashed(study: Study, labels: dict[str, str]) -> RunsCrashed:
-    run_id, label = next(iter(labels.items()))
-    cause = study.runs[run_id].error if run_id in study.runs else "its record cannot be read back"
+def _crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:
+    first = runs[0]
+    record = study.runs.get(first.id)
+    if first.id in given_up:
+        cause = f"because {given_up[first.id]}"
+    else:
+        cause = f"with {record.error}" if record and record.error else "because its record cannot be read back"
     return RunsCrashed(
-        f"{len(labels)} of the runs crashed, first {label} with {cause}. "
+        f"{len(runs)} of the runs crashed, first {first.arm.label} {cause}. "
         "All others are saved, and the same command tries these again."
     )

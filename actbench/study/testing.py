@@ -21,6 +21,19 @@ def require_test_split(plan: Plan) -> None:
         raise InputError("this study has no test split. Give the data one, or set data.test_fraction above 0.")
 
 
+def has_looked(plan: Plan, folder: StudyFolder) -> bool:
+    """Whether the ledger holds the plan's look, and the folder all of its scores."""
+    study = folder.read(plan.manifest)
+    look = current_look(study)
+    if look is None or all(earlier.key != look.key for earlier in study.looks):
+        return False
+    return all(_is_scored(folder, look.test_fingerprint, run_id) for arm in look.arms for run_id in arm.runs.values())
+
+
+def _is_scored(folder: StudyFolder, fingerprint: str, run_id: str) -> bool:
+    return bool(folder.test(fingerprint, run_id) and folder.test_examples(fingerprint, run_id))
+
+
 def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     """Score the selected weights of every reported run. The ledger is written first, so that no look goes uncounted."""
     require_test_split(plan)
@@ -43,7 +56,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     fingerprint = look.test_fingerprint
     evaluators: dict[Workload, tuple[Network, Evaluator]] = {}
     for run in stage_runs(study):
-        if run.stage == "tune" or (folder.test(fingerprint, run.id) and folder.test_examples(fingerprint, run.id)):
+        if run.stage == "tune" or _is_scored(folder, fingerprint, run.id):
             continue
         arm = planned[id(run.arm)]
         columns, diverged = constants[id(arm.dataset)], True

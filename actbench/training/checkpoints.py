@@ -1,6 +1,7 @@
 """Orbax checkpoints of runs in progress."""
 
 import logging
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
+
+from actbench.errors import brief
+from actbench.store import CannotWrite
 
 logger = logging.getLogger("actbench")
 
@@ -24,8 +28,14 @@ class Checkpoints:
     def save(self, step: int, tree: Any) -> None:
         import orbax.checkpoint as ocp
 
-        with _orbax, self._manager() as manager:
-            manager.save(step, args=ocp.args.StandardSave(_numbered(tree)))
+        arrays = _numbered(tree)
+        try:
+            with _orbax, self._manager() as manager:
+                manager.save(step, args=ocp.args.StandardSave(arrays))
+        except (OSError, ValueError) as error:
+            # TensorStore reports a full disk as a ValueError with RESOURCE_EXHAUSTED, as XLA does a full device.
+            named = re.search("No space left on device|Disk quota exceeded", str(error))
+            raise CannotWrite(self._folder.parent, named[0] if named else brief(error)) from None
 
     def restore(self, template: Any) -> tuple[int, Any] | None:
         """The latest readable step and its tree, as host arrays. Later steps that cannot be read are deleted."""

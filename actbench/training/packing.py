@@ -38,8 +38,8 @@ def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> tuple
     return devices * math.ceil(runs / stacks / devices), devices
 
 
-def workers(workloads: list[Workload], execution: ExecutionSettings) -> int:
-    """How many packs train at once.
+def workers(workloads: list[Workload], execution: ExecutionSettings, cores: int | None = None) -> int:
+    """How many packs train at once. `cores` is this process's share of the machine, if it has not all of it.
 
     XLA hands parts of a step to its own threads and waits for them. A second run per core fills those waits.
     """
@@ -47,7 +47,7 @@ def workers(workloads: list[Workload], execution: ExecutionSettings) -> int:
         return 1  # Programs that wait for each other across devices must not interleave.
     if execution.workers:
         return execution.workers
-    return min([2 * device.cores(), *map(_fitting, workloads)]) if device.on_cpu() else 1
+    return min([2 * (cores or device.cores()), *map(_fitting, workloads)]) if device.on_cpu() else 1
 
 
 def _fitting(workload: Workload) -> int:
