@@ -109,7 +109,8 @@ class Curve:
         # Python floats are weakly typed, so as arguments they promote no more than constants would.
         traced = dict(activation.knobs) if activation.traceable_knobs else {}
         constants = {**activation.options, **({} if traced else activation.knobs)}
-        return _compiled(activation.definition, tuple(constants.items()), wanted, self.dtype), traced
+        formula, own = activation.definition.function, activation.definition.source is not None
+        return _compiled(formula, own, tuple(constants.items()), wanted, self.dtype), traced
 
     def _whole(self, z: np.ndarray, wanted: Wanted) -> np.ndarray:
         compiled, knobs = self._program(wanted)
@@ -127,9 +128,11 @@ class Curve:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(definition: "Definition", constants: Keywords, wanted: Wanted, dtype: str) -> Any:
+def _compiled(formula: Callable[..., jax.Array], own: bool, constants: Keywords, wanted: Wanted, dtype: str) -> Any:
+    """Keyed by the function, so that its aliases and gated forms share their programs."""
+
     def value(z: jax.Array, knobs: dict[str, Any]) -> jax.Array:
-        return jnp.asarray(definition.function(z, **dict(constants), **knobs)).astype(z.dtype)
+        return jnp.asarray(formula(z, **dict(constants), **knobs)).astype(z.dtype)
 
     def gated(x: jax.Array, knobs: dict[str, Any]) -> jax.Array:
         gate, other = jnp.split(x, 2, axis=-1)
@@ -153,6 +156,6 @@ def _compiled(definition: "Definition", constants: Keywords, wanted: Wanted, dty
         unit = function
         function = jax.vmap(jax.jacrev(lambda row, knobs: unit(row[None], knobs)[0]), (0, None))
     if dtype == "float64":
-        return jax.jit(widened(function) if definition.source else function)
+        return jax.jit(widened(function) if own else function)
     # The compiler may keep half-precision intermediates in float32, and hide faults that other programs would meet.
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
