@@ -25,6 +25,16 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def quick_compilation():
+    """Compile without LLVM's optimisations, which take most of the time of a test that trains little or nothing."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def small(tmp_path):
     from tests.small import SmallStudy
 

@@ -5,6 +5,11 @@ import pytest
 from actbench.plugins import load_plugins
 
 
+@pytest.fixture(autouse=True)
+def _quickly(quick_compilation):
+    """Other folders test the training loop with the compiler as users have it."""
+
+
 @pytest.fixture
 def plugin():
     """The path of plugin.py, whose models are registered while the test runs."""

@@ -1,0 +1,122 @@
+"""Every family, and users' models, through the real training loop."""
+
+import json
+import pydoc_data.topics
+import threading
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+
+import actbench
+from actbench.training.checkpoints import Checkpoints
+from actbench.training.loop import Pack, train
+from actbench.training.program import Program
+from tests.small import arrays
+
+slow = pytest.mark.slow
+TEXT = pydoc_data.topics.topics["specialnames"]
+MODELS = {
+    "mlp": "mlp(width=32, norm=batch, dropout=0.1)",
+    "resmlp": "resmlp(width=16, depth=1, norm=rms, dropout=0.1)",
+    "cnn": "cnn(width=8, dropout=0.1)",
+    "resnet": "resnet(width=12, depth=2, dropout=0.1)",
+    "vit": "vit(width=24, depth=1, heads=2, patch=4, dropout=0.1)",
+    "transformer": "transformer(width=24, depth=1, heads=2, context=8, dropout=0.05)",
+}
+
+
+def pack_of(small, *overrides, stack=None, seeds=(5,)):
+    (arm,) = small.plan("tune.learning_rates=", *overrides).arms
+    workloads, jobs = zip(*(arm.job(arm.record.swap, seed) for seed in seeds), strict=True)
+    return Pack(Program(workloads[0], stack), jobs)
+
+
+def trained(pack, folder, stop_at=None):
+    stop, steps = threading.Event(), []
+
+    def on_step(step):
+        steps.append(step)
+        if step == stop_at:
+            stop.set()
+
+    return train(pack, Checkpoints(folder), stop, on_step), steps
+
+
+def trained_with_and_without_a_stop(pack, folder):
+    whole, steps = trained(pack, folder / "whole")
+    assert trained(pack, folder / "cut", stop_at=steps[0])[0] is None
+    continued, later_steps = trained(pack, folder / "cut")
+    assert later_steps == steps[1:] != []
+    for first, second in zip(whole, continued, strict=True):
+        assert first.record == second.record
+        jax.tree.map(np.testing.assert_array_equal, first.weights, second.weights)
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("family", "activation"),
+    [
+        pytest.param(family, activation, marks=() if (family, activation) == ("cnn", "swiglu") else slow)
+        for family in MODELS
+        for activation in ("gelu", "prelu", "swiglu")
+    ],
+)
+def test_a_family_learns_real_data_and_continues_bit_identically(small, family, activation):
+    (small.root / "text.txt").write_text(TEXT, encoding="utf-8")
+    source = "text.txt" if family == "transformer" else "digits"
+    settings = "train.steps=200", "train.batch_size=32", "train.eval_every=100", f"data.source={source}"
+    pack = pack_of(small, f"models={MODELS[family]}", f"activations={activation}", *settings)
+    (outcome,) = trained_with_and_without_a_stop(pack, small.root)
+    scores = outcome.record.val.metrics
+    if family == "transformer":
+        shares = np.array([*Counter(TEXT).values()]) / len(TEXT)
+        assert scores["loss"] < -(shares * np.log(shares)).sum() - 0.5, "it must beat the letters' frequencies"
+    else:
+        assert scores["accuracy"] > 0.85
+    knobs = [value for name, value in outcome.weights.items() if name.endswith("alpha")]
+    assert bool(knobs) == (activation == "prelu")
+    assert all(abs(value - 0.25) > 1e-4 for value in knobs)
+
+
+@slow
+@pytest.mark.parametrize("family", ["resnet", "vit"])
+def test_bfloat16_learns_too(small, family):
+    settings = "train.steps=200", "train.batch_size=32", "data.source=digits", "train.dtype=bfloat16"
+    (outcome,), _ = trained(pack_of(small, f"models={MODELS[family]}", "activations=gelu", *settings), small.root / "c")
+    assert outcome.record.val.metrics["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize(
+    "model", ["compact", *(pytest.param(name, marks=slow) for name in ("sequential", "with_setup", "scanned"))]
+)
+def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
+    overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
+    (solo,) = trained_with_and_without_a_stop(pack_of(small, *overrides), small.root / "solo")
+    stacked, neighbour = trained_with_and_without_a_stop(pack_of(small, *overrides, stack=2, seeds=(5, 6)), small.root)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), solo.weights, stacked.weights)
+    assert neighbour.record.val != stacked.record.val
+    assert solo.record.val.metrics["loss"] < solo.record.initial_val.metrics["loss"]
+
+
+@pytest.mark.parametrize(
+    ("model", "sites"),
+    [
+        ("compact", 1),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [("sequential", 1), ("flagged", 1), ("scanned", 3), ("mlp(width=32, depth=6, norm=batch)", 6)]
+        ),
+    ],
+)
+def test_a_model_is_probed_and_loads_with_the_scores_that_were_reported(small, plugin, model, sites):
+    settings = "activations=swiglu", "tune.learning_rates=", "seeds=5", "probes.enabled=true", "data.scale=false"
+    small.run(f"plugins={plugin}", f"models={model}", *settings)
+    results, data = actbench.load(small.out), arrays()
+    (run,) = json.loads(results.report("json"))["runs"]
+    module = results.model(run["id"])
+    logits = module(data["x_val"], train=False) if model == "flagged" else module(data["x_val"])
+    loss = -np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), data["y_val"]].mean()
+    assert loss == pytest.approx(run["val"]["loss"], rel=1e-4)
+    assert len(results.study.runs[run["id"]].probes.final) == sites
