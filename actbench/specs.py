@@ -16,7 +16,7 @@ class Spec:
     """A name and its arguments.
 
     An argument is a number, a boolean, None, a string, a tuple of those, or another call. A bare word is a string,
-    so `norm=layer` and `norm="layer"` are the same.
+    so `norm=layer` and `norm="layer"` are the same. `{"a": 1}` is the call `dict(a=1)`.
     """
 
     name: str
@@ -33,7 +33,12 @@ def parse_spec(text: str) -> Spec:
         return Spec(node.id) if isinstance(node, ast.Name) else _call(node)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = error.msg if isinstance(error, SyntaxError) else error
-        raise InputError(f"cannot read {text!r}: {cause}. Write name or name(key=value, ...).") from None
+        form = (
+            'formula("z * tanh(a * z)", a=0.5), with the quotes'
+            if "formula" in text
+            else "name or name(key=value, ...)"
+        )
+        raise InputError(f"cannot read {text!r}: {cause}. Write {form}.") from None
 
 
 def _call(node: ast.expr) -> Spec:
@@ -59,6 +64,10 @@ def _value(node: ast.expr) -> Any:
             return tuple(_value(item) for item in items)
         case ast.Call():
             return _call(node)
+        case ast.Dict(keys=keys, values=values) if None not in keys:
+            names = [_value(key) for key in keys if key]
+            if all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
+                return Spec("dict", (), dict(zip(names, map(_value, values), strict=True)))
     raise ValueError(f"{ast.unparse(node)} is not a plain value")
 
 

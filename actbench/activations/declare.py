@@ -45,7 +45,7 @@ def declare(
         real = isinstance(default, Real) and not isinstance(default, bool) and math.isfinite(default)
         asked = parameter.name in ranges or parameter.annotation in (float, "float")
         if real and (asked or not isinstance(default, Integral)):
-            knobs[parameter.name] = _knob(parameter.name, default, ranges.get(parameter.name, (None, None)))
+            knobs[parameter.name] = ranged_knob(parameter.name, default, ranges.get(parameter.name, (None, None)))
         else:
             options[parameter.name] = default
     for stray in ranges.keys() - knobs.keys():
@@ -69,13 +69,13 @@ def _keywords(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return named
 
 
-def _knob(name: str, default: Any, ends: Any) -> Knob:
+def ranged_knob(name: str, default: Any, ends: Any, called: str | None = None) -> Knob:
     match ends:
         case (Real() | None as low, Real() | None as high):
             knob = Knob(
                 float(default), -math.inf if low is None else float(low), math.inf if high is None else float(high)
             )
-            knob.check(f"the default of {name}", default)
+            knob.check(called or f"the default of {name}", default)
             return knob
     raise InputError(f"the range of {name} must be (low, high), with None for no bound, not {ends!r}")
 

@@ -14,6 +14,7 @@ from actbench.activations.curve import Curve, can_trace_knobs
 from actbench.activations.knobs import Knob
 from actbench.errors import InputError, unknown
 from actbench.plugins import Source
+from actbench.records.formula import Formula
 
 Kind = Literal["pointwise", "vector"]
 Interval = tuple[float, float]
@@ -76,10 +77,12 @@ class Definition:
     alias_of: str | None = None
     """The built-in that this one is another spelling of, gated or learned."""
     recipe: Recipe = Recipe()
-    revision: int = 1
-    """Raise it when a built-in's numbers change, so that old runs are not reused."""
+    revision: int | str = 1
+    """Raise it when a built-in's numbers change, so that old runs are not reused. A formula has a digest."""
     source: Source | None = None
     """Where a user's activation was defined."""
+    written: Formula | None = field(default=None, compare=False)
+    """The formula that it was compiled from, if it was."""
 
     @property
     def formula(self) -> str:

@@ -36,8 +36,8 @@ def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -
     if function is None:
         return functools.partial(activation, **declared)
     definition = dataclasses.replace(declare(function, **declared), source=calling_source())
-    if definition.name == "gated":
-        raise InputError("gated(...) builds gated units, so an activation cannot have that name")
+    if built := {"gated": "gated units", "formula": "formulas"}.get(definition.name):
+        raise InputError(f"{definition.name}(...) builds {built}, so an activation cannot have that name")
     ACTIVATIONS.add_own(definition.name, definition)
     return function
 

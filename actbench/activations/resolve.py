@@ -16,12 +16,12 @@ from actbench.specs import Spec, parse_spec
 
 
 def resolve(text: str) -> Activation:
-    """Read `name`, `name(knob=value, ...)` or `gated(name)`. The result can be traced and differentiated."""
+    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, fit to be traced and differentiated."""
     spec = parse_spec(text)
     try:
         activation = _gated(spec) if spec.name == "gated" else _plain(spec)
     except InputError as error:
-        raise InputError(f"{text}: {error}" if text.strip() != spec.name else str(error)) from None
+        raise InputError(f"{_shortened(text)}: {error}" if text.strip() != spec.name else str(error)) from None
     require_usable(activation)
     return activation
 
@@ -43,8 +43,17 @@ def get_activation(text: str) -> Callable[..., jax.Array]:
     return function
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
 def _plain(spec: Spec) -> Activation:
-    definition = settle(ACTIVATIONS.find(spec.name))
+    if spec.name == "formula":
+        from actbench.activations.formulas.define import define
+
+        definition, spec = define(spec)
+    else:
+        definition = settle(ACTIVATIONS.find(spec.name))
     if spec.args:
         example = next((f"{name}={knob.default:g}" for name, knob in definition.knobs.items()), None)
         raise InputError(f"name each knob, as in {spec.name}({example})" if example else f"{spec.name} has no knobs")
@@ -74,11 +83,15 @@ def _gated(spec: Spec) -> Activation:
             raise InputError("gated takes one activation, as in gated(mish) or gated(swish(beta=2))")
     for name in inner.kwargs.keys() & spec.kwargs.keys():
         raise InputError(f"{name} is given twice")
-    if inner.name == "gated" or ACTIVATIONS.find(inner.name).gated:
+    if inner.name == "gated" or (inner.name != "formula" and ACTIVATIONS.find(inner.name).gated):
         raise InputError(f"{inner.name} is already a gated unit")
     gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **spec.kwargs}))
     # A recipe is derived for the function alone, and does not hold for a product with a second projection.
-    return dataclasses.replace(gate, definition=dataclasses.replace(gate.definition, recipe=Recipe()), gated=True)
+    definition = dataclasses.replace(gate.definition, recipe=Recipe())
+    if written := definition.written:
+        labels = {"name": written.name and f"gated({written.name})", "gated": True}
+        definition = dataclasses.replace(definition, written=written.model_copy(update=labels))
+    return dataclasses.replace(gate, definition=definition, gated=True)
 
 
 def _option(definition: Definition, name: str, value: Any) -> Any:

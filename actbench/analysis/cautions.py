@@ -57,19 +57,19 @@ def _incomplete(results: "Results") -> Iterator[str]:
 
 def _edges(panel: Panel) -> Iterator[str]:
     for end, mend in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
-        names = [cell.arm.activation for cell in panel.cells if edge(cell.selection) == end]
+        names = [cell.arm.name for cell in panel.cells if edge(cell.selection) == end]
         if names:
             yield (
                 f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
                 f"Add {mend} rates to tune.learning_rates."
             )
-    if names := [cell.arm.activation for cell in panel.cells if cell.no_valid_setting]:
+    if names := [cell.arm.name for cell in panel.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
 
 
 def _improving(results: "Results", panel: Panel) -> Iterator[str]:
     margin = results.study.manifest.settings.decision.margin
-    if names := [cell.arm.activation for cell in panel.cells if (late_gain(cell, results.metric) or 0) > margin]:
+    if names := [cell.arm.name for cell in panel.cells if (late_gain(cell, results.metric) or 0) > margin]:
         yield (
             f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
             "in the last fifth of training. More steps may change the order."
@@ -92,7 +92,7 @@ def _identical(panels: Sequence[Panel]) -> Iterator[str]:
         return bool(digests) and all(a is not None and a == b for a, b in digests)
 
     pairs = [
-        f"{one.arm.activation} and {other.arm.label}"
+        f"{one.arm.name} and {other.arm.label}"
         for panel in panels
         for one, other in combinations(panel.cells, 2)
         if same(one, other)
@@ -103,7 +103,7 @@ def _identical(panels: Sequence[Panel]) -> Iterator[str]:
 
 def _no_spread(results: "Results") -> Iterator[str]:
     names = [
-        f"{comparison.candidate.arm.activation} against {comparison.baseline.arm.label}"
+        f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
         for comparison in results.comparisons
         if comparison.split == results.split
         and len(comparison.differences) > 1

@@ -74,7 +74,7 @@ def pool(studies: Mapping[str, "Results"]) -> Pooled:
     split: Split = "test" if all(results.look for results in studies.values()) else "val"
     panels = [panel if stage == "tuned" else results.stages(panel)[0] for _, results, panel in found]
     keyed = [_by_key(panel) for panel in panels]
-    names = {key: cell.arm.activation for cells in reversed(keyed) for key, cell in cells.items()}
+    names = {key: cell.arm.name for cells in reversed(keyed) for key, cell in cells.items()}
     keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
     baselines = [index for cell in panels[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
     if len(keys) < 2 or not baselines:

@@ -24,6 +24,7 @@ from actbench.config.fields import (
     Table,
     Text,
 )
+from actbench.config.search import Searched, SearchSettings
 
 DEFAULT_TRIAL_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
@@ -134,6 +135,8 @@ class Settings(Section):
     probes: Switch = Switch()
     execution: ExecutionSettings = ExecutionSettings()
     cluster: ClusterSettings = ClusterSettings()
+    search: SearchSettings = SearchSettings()
+    searched: Searched = Searched()
 
     @model_validator(mode="after")
     def _seeds_are_fresh(self) -> Self:
@@ -142,6 +145,8 @@ class Settings(Section):
             raise ValueError(
                 f"seeds and tune.seeds overlap in {shared[:5]}. A winner is reported on seeds that did not choose it"
             )
+        if shared := sorted(set(self.seeds) & set(self.searched.seeds)):
+            raise ValueError(f"seeds and searched.seeds overlap in {shared[:5]}. A search is confirmed on fresh seeds")
         return self
 
     @model_validator(mode="after")

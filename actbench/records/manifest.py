@@ -4,6 +4,7 @@ from pydantic import Field
 
 from actbench.config import Settings
 from actbench.records.base import Record
+from actbench.records.formula import Formula
 from actbench.records.runs import Scores
 
 FORMAT_VERSION = 1
@@ -66,10 +67,16 @@ class Arm(Record):
     swap: Trial
     trials: tuple[Trial, ...] = ()
     shape: Shape | None = None
+    formula: Formula | None = None
+
+    @property
+    def name(self) -> str:
+        """What tables and sentences call the activation: a formula's own name, or the config's text."""
+        return (self.formula and self.formula.name) or self.activation
 
     @property
     def label(self) -> str:
-        return f"{self.activation} in {self.model}" + (f" [{self.ablation}]" if self.ablation else "")
+        return f"{self.name} in {self.model}" + (f" [{self.ablation}]" if self.ablation else "")
 
 
 class DataSummary(Record):

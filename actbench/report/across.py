@@ -19,7 +19,7 @@ def ablations(results: Results) -> Iterator[Table]:
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
         effects = [
             [
-                effect.candidate.arm.activation,
+                effect.candidate.arm.name,
                 numbers.plus_minus(results.score(effect.baseline)),
                 numbers.plus_minus(results.score(effect.candidate)),
                 numbers.with_bounds(effect.test.estimate),
@@ -37,8 +37,8 @@ def ablations(results: Results) -> Iterator[Table]:
         )
         verdicts = [
             [
-                found.ablated.candidate.arm.activation,
-                found.ablated.baseline.arm.activation,
+                found.ablated.candidate.arm.name,
+                found.ablated.baseline.arm.name,
                 found.written.test.verdict,
                 found.ablated.test.verdict,
                 {True: "yes", False: "no", None: numbers.MISSING}[found.survives],
@@ -47,7 +47,7 @@ def ablations(results: Results) -> Iterator[Table]:
             if found.ablated.split == results.split and found.ablated.candidate in cells
         ]
         decisions = [
-            f"{decision.cell.arm.activation}: {before.outcome} as written, {decision.outcome} under {panel.ablation}"
+            f"{decision.cell.arm.name}: {before.outcome} as written, {decision.outcome} under {panel.ablation}"
             + ("." if decision.standing == "confirmatory" else f" ({decision.standing}).")
             for decision in wording.decisions_of(results, panel)
             if (before := written.get(place(decision.cell)))

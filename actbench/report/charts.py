@@ -96,8 +96,8 @@ class Charts:
         found = [
             comparison for stage in self._results.stages(panel)[::-1] for comparison in self._results.compared(stage)
         ]
-        for baseline in (cell.arm.activation for cell in panel.baselines):
-            own = [comparison for comparison in found if comparison.baseline.arm.activation == baseline]
+        for baseline in (cell.arm.name for cell in panel.baselines):
+            own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
             yield from self._forest(f"differences-{baseline}", f"Against {baseline}", panel, own)
 
     def effects(self, panel: Panel) -> Iterator[Chart]:
@@ -169,13 +169,13 @@ class Charts:
                 sites = by_knob.setdefault(path.rpartition("/")[2], [])
                 sites.append(replace(series, label=path, dashes=len(sites) % _MOST_SITES))
             for knob, sites in by_knob.items():
-                name, title = f"knobs-{cell.arm.activation}-{knob}", cell.arm.activation
+                name, title = f"knobs-{cell.arm.name}-{knob}", cell.arm.name
                 for start in range(0, len(sites), _MOST_SITES):
                     yield from _sheets(Lines(name, title, "step", knob, sites[start : start + _MOST_SITES]))
 
     def shapes(self) -> Iterator[Chart]:
         """These belong to no model."""
-        arms = {arm.activation: arm.shape for arm in self._results.study.manifest.arms if arm.shape}
+        arms = {arm.name: arm.shape for arm in self._results.study.manifest.arms if arm.shape}
         for name, label in (("value", "f(z)"), ("slope", "f'(z)")):
             series = [
                 Series(activation, self._styles[activation], shape.z, np.array(getattr(shape, name), float))
@@ -184,7 +184,7 @@ class Charts:
             yield from _sheets(Lines(name, name.capitalize(), "z", label, series))
 
     def _series(self, cell: Cell, x: Values, y: Values) -> Series:
-        return Series(cell.arm.activation, self._styles[cell.arm.activation], x, y)
+        return Series(cell.arm.name, self._styles[cell.arm.name], x, y)
 
     def _band(self, cell: Cell, band: curves.Band | None) -> Series:
         if band is None:
@@ -203,9 +203,9 @@ class Charts:
                 comparison.joint,
                 hollow=comparison.candidate.stage != panel.stage,
             )
-            for activation in (cell.arm.activation for cell in panel.cells)
+            for activation in (cell.arm.name for cell in panel.cells)
             for comparison in found
-            if comparison.candidate.arm.activation == activation and comparison.test.estimate
+            if comparison.candidate.arm.name == activation and comparison.test.estimate
         ]
         margin = self._results.study.manifest.settings.decision.margin
         label = f"improvement in {wording.measure(self._results)}"

@@ -21,13 +21,14 @@ def _design(results: Results, arms: list[Arm]) -> Iterator[str]:
     manifest = results.study.manifest
     data, budget = manifest.data, manifest.settings.budget
     compared = [arm for arm in arms if not arm.reference]
-    candidates = listing(dict.fromkeys(arm.activation for arm in compared if not arm.baseline))
-    baselines = listing(dict.fromkeys(arm.activation for arm in compared if arm.baseline))
+    candidates = listing(dict.fromkeys(arm.name for arm in compared if not arm.baseline))
+    baselines = listing(dict.fromkeys(arm.name for arm in compared if arm.baseline))
     what = f"compared {candidates} with {baselines}" if candidates else f"trained {baselines or 'a reference model'}"
     yield (
         f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {data.source} ({data.task}; "
         f"{data.n_train:,} training, {data.n_val:,} validation and {data.n_test:,} test examples)."
     )
+    yield from wording.search(results)
     if not results.progress.complete:
         yield "The study is incomplete, so what follows describes its plan."
     quantity = "parameters" if budget.match == "params" else "FLOPs per step"
@@ -37,7 +38,7 @@ def _design(results: Results, arms: list[Arm]) -> Iterator[str]:
         yield "Widths were kept, and the number of steps was set to equalise total training FLOPs."
     elif compared:
         yield f"The largest mismatch in {quantity} was {max(abs(arm.mismatch) for arm in compared):.1%}."
-    own = listing(dict.fromkeys(f"{arm.activation}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
+    own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
     yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 

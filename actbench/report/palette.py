@@ -19,11 +19,11 @@ class Style:
 
 def styles(results: Results) -> dict[str, Style]:
     """By activation. The first baseline is black and on every sheet."""
-    first = next((panel.baselines[0].arm.activation for panel in results.panels if panel.baselines), None)
+    first = next((panel.baselines[0].arm.name for panel in results.panels if panel.baselines), None)
     arms = results.study.manifest.arms
-    found = {arm.activation: Style("#8c8c8c", "o", None) for arm in arms if arm.reference}
+    found = {arm.name: Style("#8c8c8c", "o", None) for arm in arms if arm.reference}
     found |= {first: Style("#000000", "o", None)} if first else {}
-    others = [name for name in dict.fromkeys(arm.activation for arm in arms) if name not in found]
+    others = [name for name in dict.fromkeys(arm.name for arm in arms) if name not in found]
     for index, name in enumerate(others):
         sheet, colour = divmod(index, len(COLOURS))
         found[name] = Style(COLOURS[colour], _MARKERS[index % len(_MARKERS)], sheet)

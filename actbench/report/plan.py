@@ -45,7 +45,7 @@ def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: in
 def _table(title: str, arms: list[Arm]) -> Table:
     rows = [
         [
-            arm.activation + "*" * arm.baseline,
+            arm.name + "*" * arm.baseline,
             "n/a" if arm.width is None else str(arm.width),
             f"{arm.params:,} ({arm.params_mismatch:+.1%})",
             f"{arm.flops:,} ({arm.flops_mismatch:+.1%})",
@@ -54,5 +54,5 @@ def _table(title: str, arms: list[Arm]) -> Table:
         ]
         for arm in arms
     ]
-    notes = [f"{arm.activation}: {note}." for arm in arms for note in arm.notes]
+    notes = [f"{arm.name}: {note}." for arm in arms for note in arm.notes]
     return Table(title, ["activation", "width", "params", "FLOPs/step", "steps", "mismatch"], rows, notes)

@@ -114,7 +114,8 @@ def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
 
 
 def _names(arm: Arm) -> Row:
-    return {"model": arm.model, "activation": arm.activation, "ablation": arm.ablation}
+    named = {"name": arm.name} if arm.name != arm.activation else {}
+    return {"model": arm.model, "activation": arm.activation, **named, "ablation": arm.ablation}
 
 
 def _run(run: StageRun) -> Row:

@@ -25,7 +25,7 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
     ]
     for cells in lines:
         arm, last = cells[0].arm, cells[-1]
-        name = arm.model if arm.reference else arm.activation
+        name = arm.model if arm.reference else arm.name
         remarks = list(_remarks(results, cells, compact))
         notes += [f"\N{DAGGER} {name}: {'; '.join(remarks)}."] if remarks else []
         rows.append(
@@ -61,8 +61,8 @@ def comparisons(results: Results, panel: Panel) -> Table:
     level, tested = numbers.level(results.alpha), results.split == "test"
     rows = [
         [
-            comparison.candidate.arm.activation,
-            comparison.baseline.arm.activation,
+            comparison.candidate.arm.name,
+            comparison.baseline.arm.name,
             comparison.candidate.stage,
             numbers.centre(comparison.test.estimate),
             numbers.bounds(comparison.test.estimate),
@@ -92,7 +92,7 @@ def stability(results: Results, panel: Panel) -> Table:
             sensitivity = found.sensitivity
             rows.append(
                 [
-                    cell.arm.activation,
+                    cell.arm.name,
                     cell.stage,
                     _diverged(cell),
                     MISSING if found.collapsed is None else str(found.collapsed),
@@ -125,7 +125,7 @@ def costs(results: Results, panel: Panel) -> Table:
         )
         rows.append(
             [
-                arm.activation,
+                arm.name,
                 f"{numbers.figure(cost.step_seconds * 1e3)} ({quartiles})" if cost else MISSING,
                 numbers.figure(time),
                 numbers.size(cost.peak_bytes if cost else None),
@@ -134,7 +134,7 @@ def costs(results: Results, panel: Panel) -> Table:
                 numbers.seconds(cost.inference_seconds if cost else None),
             ]
         )
-    against = f" Ratios are to {first.arm.activation}." if first else ""
+    against = f" Ratios are to {first.arm.name}." if first else ""
     note = "Costs have not been measured: run `actbench profile`."
     if profile:
         note = (
@@ -148,7 +148,7 @@ def costs(results: Results, panel: Panel) -> Table:
 def budgets(results: Results, panel: Panel) -> Table:
     rows = [
         [
-            arm.activation,
+            arm.name,
             MISSING if arm.width is None else str(arm.width),
             f"{arm.params:,} ({arm.params_mismatch:+.1%})",
             f"{arm.flops:,} ({arm.flops_mismatch:+.1%})",
@@ -167,7 +167,7 @@ def speed(results: Results, panel: Panel) -> Table:
     first = next(iter(panel.baselines), None)
     rows = [
         [
-            cell.arm.activation,
+            cell.arm.name,
             f"{found.reached} of {found.seeds}",
             "never" if found.steps is None else f"{found.steps:,}",
             numbers.seconds(found.seconds),
@@ -179,7 +179,7 @@ def speed(results: Results, panel: Panel) -> Table:
         f"The first evaluation at which a {panel.stage} run matched the baseline's selected run on the same seed: the "
         "median over seeds, and never if half did not. Time is steps times the measured step time."
     )
-    target = f"{first.arm.activation if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
+    target = f"{first.arm.name if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
     title = f"{wording.model_name(panel.cells[0].arm)}: reaching {target}"
     return Table(title, ["activation", "reached", "steps", "time"], rows, [note])
 

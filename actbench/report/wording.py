@@ -70,7 +70,7 @@ def headline(decision: Decision) -> str:
 
 
 def sentence(decision: Decision) -> str:
-    return f"{decision.cell.arm.activation} {headline(decision)}: {grounds(decision)}."
+    return f"{decision.cell.arm.name} {headline(decision)}: {grounds(decision)}."
 
 
 def grounds(decision: Decision) -> str:
@@ -102,7 +102,18 @@ def conclusion(results: Results, panel: Panel) -> list[str]:
 def footing(results: Results, panel: Panel) -> str:
     """The scope, and what a provisional or exploratory standing means."""
     notes = {note for decision in decisions_of(results, panel) if results.splits and (note := standing(decision))}
-    return " ".join([scope(results, panel), *(f"{note[0].upper()}{note[1:]}." for note in notes)])
+    return " ".join([scope(results, panel), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
+
+
+def search(results: Results) -> Iterator[str]:
+    """What it took to find the candidates, if a search found them."""
+    if (found := results.study.manifest.settings.searched).candidates:
+        yield (
+            f"The candidates come from a search that tried {numbers.count(found.candidates, 'candidate')}, out of "
+            f"{found.proposed:,} proposed, at a cost of {numbers.count(found.runs, 'training run')}, {found.steps:,} "
+            f"steps and {found.seconds / 60:.1f} minutes. It used other seeds, the same validation split, and no test "
+            "data."
+        )
 
 
 def settling(comparisons: Sequence[Comparison]) -> str | None:
@@ -135,7 +146,7 @@ def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
         same = [found for found in comparisons if found.test.pairs and found.test.verdict == verdict]
         if same:
             names = listing(
-                f"{found.baseline.arm.activation} ({numbers.centre(found.test.estimate)})" for found in same
+                f"{found.baseline.arm.name} ({numbers.centre(found.test.estimate)})" for found in same
             )
             seeds = settling(same) if verdict == "inconclusive" else None
             yield f"it is {phrase} {names}" + (f", which would take {seeds} fresh seeds to settle" if seeds else "")
@@ -144,7 +155,7 @@ def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
 def _overrun(findings: Sequence[Finding]) -> str:
     limit = findings[0].limit or 0
     ratios = listing(
-        f"{numbers.apart(finding.value or 0, limit, 3)[0]} times {finding.baseline.arm.activation}'s"
+        f"{numbers.apart(finding.value or 0, limit, 3)[0]} times {finding.baseline.arm.name}'s"
         for finding in findings
         if finding.baseline
     )
@@ -154,7 +165,7 @@ def _overrun(findings: Sequence[Finding]) -> str:
 
 
 def _clause(finding: Finding) -> str:
-    baseline = finding.baseline.arm.activation if finding.baseline else ""
+    baseline = finding.baseline.arm.name if finding.baseline else ""
     value, limit = finding.value or 0, finding.limit or 0
     ours, theirs = numbers.apart(value, limit)
     end = edge(finding.baseline.selection) if finding.baseline else None

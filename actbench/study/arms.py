@@ -123,6 +123,7 @@ class ArmPlanner:
             swap=swap,
             trials=trials,
             shape=None if is_reference else sample_shape(contender.activation),
+            formula=contender.activation.definition.written,
         )
 
     @contextlib.contextmanager

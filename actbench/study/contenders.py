@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.activations import Activation, resolve
+from actbench.activations import ACTIVATIONS, Activation, resolve
 from actbench.config import Settings
 from actbench.config.settings import TuneSettings
 from actbench.errors import InputError, concerning, unknown
@@ -30,6 +30,7 @@ class Contender:
 def contenders(settings: Settings) -> list[Contender]:
     """One for each of `activations`, in order."""
     activations = {text: _resolved(text, "activations") for text in settings.activations}
+    _check_names(activations)
     baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
     ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
     seen: dict[str, Contender] = {}
@@ -70,10 +71,24 @@ def _resolved(text: str, key: str) -> Activation:
         return resolve(text)
 
 
+def _name(activation: Activation) -> str | None:
+    return activation.definition.written.name if activation.definition.written else None
+
+
+def _check_names(activations: Mapping[str, Activation]) -> None:
+    """A formula's name stands for it in every table, so it may not be another arm's, nor a built-in's."""
+    taken = {*activations, *ACTIVATIONS}
+    for name in filter(None, map(_name, activations.values())):
+        if name in taken:
+            raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")
+        taken.add(name)
+
+
 def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
-    """The arm that is spelled like this, or else the only one that means the same."""
-    if text in activations:
-        return text
+    """The arm that is spelled or named like this, or else the only one that means the same."""
+    for spelled, activation in activations.items():
+        if text in (spelled, _name(activation)):
+            return spelled
     identity = _resolved(text, key).identity
     same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]
     if len(same) != 1:

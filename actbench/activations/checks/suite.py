@@ -37,12 +37,14 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
 
 def vet(activation: Activation) -> list[str]:
     """A warning for each fault that a quick check finds in a user's activation. One that cannot be used is refused."""
-    if activation.definition.source is None:
+    definition = activation.definition
+    if definition.source is None and definition.written is None:
         return []
     require_usable(activation)
     quick = {label: test for label, test in _checks(activation).items() if label in _QUICK}
     faults = [item for item in _run(Subject(activation, ("float32",)), quick) if item.level == "fault"]
-    return [f"{activation.definition.name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
+    name = definition.formula if definition.written else definition.name
+    return [f"{name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
 
 
 def _checks(activation: Activation) -> dict[str, Check]:

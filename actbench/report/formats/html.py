@@ -11,6 +11,7 @@ from actbench.config import Settings
 from actbench.report import gallery, outline, wording
 from actbench.report.charts import Chart
 from actbench.report.drawing import draw
+from actbench.report.formulas import formulas
 from actbench.report.markup import fill
 from actbench.report.methods import methods
 from actbench.report.palette import styles
@@ -41,6 +42,7 @@ def render(results: Results, width: int) -> str:
         colours={name: style.colour for name, style in styles(results).items()},
         sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],
         svg=_svg,
+        formulas=[(shown, Markup(shown.formula.mathml)) for shown in formulas(results.study.manifest)],
         methods=methods(results),
         config=_config(results.study.manifest.settings),
         machines=_machines(results),
@@ -59,7 +61,8 @@ def _svg(chart: Chart) -> Markup:
 def _config(settings: Settings) -> Table:
     """Most keys of `data` concern one kind of file, so they are listed only where they were set."""
     always = settings.data.model_dump(include={"source", "val_fraction", "test_fraction", "split_seed"})
-    values = settings.model_dump() | {"data": always | settings.data.model_dump(exclude_defaults=True)}
+    unused = {"search"} if settings.searched.candidates else {"search", "searched"}
+    values = settings.model_dump(exclude=unused) | {"data": always | settings.data.model_dump(exclude_defaults=True)}
     return Table("Config", ["key", "value"], list(_settings(values)), labels=2)
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from actbench.analysis.results import Results
 from actbench.report import rows
+from actbench.report.formulas import formulas
 
 
 def render(results: Results, width: int) -> str:
@@ -16,6 +17,8 @@ def render(results: Results, width: int) -> str:
         "alpha": results.alpha,
         "test_looks": len(study.looks),
         "decisions": list(rows.decisions(results)),
+        "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in formulas(study.manifest)],
+        "searched": searched.model_dump() if (searched := study.manifest.settings.searched).candidates else None,
         "warnings": results.warnings,
         "arms": list(rows.arms(results)),
         "comparisons": list(rows.comparisons(results)),

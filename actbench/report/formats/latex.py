@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from actbench.analysis.results import Results
 from actbench.report import outline, wording
+from actbench.report.formulas import formulas
 from actbench.report.methods import methods
 from actbench.report.table import Strong, Table, printable
 
@@ -46,6 +47,9 @@ def render(results: Results, width: int) -> str:
         "Warnings": " ".join(results.warnings),
     }
     prose = [f"\\paragraph{{{name}.}} {escape(text)}" for name, text in paragraphs.items() if text]
+    for index, shown in enumerate(formulas(results.study.manifest)):
+        caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
+        prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{caption}:\n\\[ f(z) = {shown.formula.latex} \\]")
     return "\n\n".join([PREAMBLE, *prose, *found]) + "\n"
 
 

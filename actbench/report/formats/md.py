@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from actbench.analysis.results import Results
 from actbench.report import outline, wording
+from actbench.report.formulas import formulas
 from actbench.report.methods import methods
 from actbench.report.table import Strong, Table, printable
 
@@ -19,6 +20,9 @@ def render(results: Results, width: int) -> str:
         blocks += [_bullets(sentences), escape(footing)]
     if results.warnings:
         blocks += ["## Warnings", _bullets(results.warnings)]
+    for index, shown in enumerate(formulas(results.study.manifest)):
+        caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
+        blocks += ["## Formulas"] * (index == 0) + [caption, f"```math\nf(z) = {shown.formula.latex}\n```"]
     for section, found in outline.tables(results).items():
         blocks += [f"## {section}", *map(table, found)]
     return "\n\n".join([*blocks, "## Methods", escape(methods(results))]) + "\n"

@@ -2,6 +2,7 @@
 
 from actbench.analysis.results import Results
 from actbench.report import across, tables, wording
+from actbench.report.formulas import formulas
 from actbench.report.terminal import paragraph, table
 
 
@@ -11,6 +12,8 @@ def render(results: Results, width: int) -> str:
         blocks.append(table(tables.scores(results, panel, compact=True), width))
         *sentences, footing = wording.conclusion(results, panel)
         blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
+    if named := [shown.line for shown in formulas(results.study.manifest) if shown.formula.name]:
+        blocks.append("\n".join(paragraph(line, width, "  ") for line in named))
     blocks += [table(found, width) for found in across.ablations(results) if found.rows]
     if results.across_models:
         blocks.append(table(across.pooled(results.across_models), width))

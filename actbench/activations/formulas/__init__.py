@@ -1,0 +1,1 @@
+"""Activations that are written as text. docs/formulas.md describes the language."""
