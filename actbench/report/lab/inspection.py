@@ -16,7 +16,7 @@ _MOST_ITEMS = 4
 def inspection_text(found: Sequence[Inspection], width: int) -> str:
     sections: dict[str, list[Column]] = {
         "As declared": [{"kind": item.kind, "knobs": [*map(_knob, item.knobs)]} for item in found],
-        "Shape (numerical evidence, not proof)": [_shape(item.anatomy) if item.anatomy else {} for item in found],
+        "Shape (numerical evidence, not proof)": [shape(item.anatomy) if item.anatomy else {} for item in found],
         "Across channels (numerical evidence)": [
             {"holds": [*item.vector_facts]} if item.kind == "vector" or item.vector_facts else {} for item in found
         ],
@@ -30,12 +30,12 @@ def inspection_text(found: Sequence[Inspection], width: int) -> str:
     names = [item.activation for item in found]
     formulas = [f"{item.activation}: {item.formula}" for item in found if item.formula]
     notes = [f"{item.activation}: {note}" for item in found for note in item.notes] + [found[0].evidence]
-    tables = [_table(title, names, columns, width) for title, columns in sections.items() if any(columns)]
+    tables = [side_by_side(title, names, columns, width) for title, columns in sections.items() if any(columns)]
     before, after = ("\n".join(terminal.paragraph(line, width, "  ") for line in lines) for lines in (formulas, notes))
     return "\n\n".join(filter(None, [before, *tables, after]))
 
 
-def _table(title: str, names: Sequence[str], columns: Sequence[Column], width: int) -> str:
+def side_by_side(title: str, names: Sequence[str], columns: Sequence[Column], width: int) -> str:
     shown = [(name, column) for name, column in zip(names, columns, strict=True) if column]
     rows = []
     for label in dict.fromkeys(label for _, column in shown for label in column):
@@ -62,7 +62,7 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name}={knob.value:g}{ends}" + ", learned" * knob.learned
 
 
-def _shape(parts: Anatomy) -> Column:
+def shape(parts: Anatomy) -> Column:
     def breaks(kind: str) -> list[str]:
         return _few([f"at {b.z:.6g}: {b.left:.4g} to {b.right:.4g}" for b in parts.breaks if b.kind == kind])
 

@@ -1,0 +1,1 @@
+"""From a slope to an activation."""

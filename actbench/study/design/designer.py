@@ -1,0 +1,100 @@
+"""The integral of a slope with f(0) = 0, in closed form if there is a good one, and all that is known about it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from actbench.activations import ACTIVATIONS, Activation, Knob, check, resolve
+from actbench.activations.anatomy import anatomy
+from actbench.activations.curve import Curve
+from actbench.activations.formulas.define import definition_of, knobs_of, spell
+from actbench.activations.formulas.parser import MAX_LENGTH, parse
+from actbench.activations.formulas.printing import to_text
+from actbench.activations.formulas.rewrite import stabilise
+from actbench.activations.formulas.tree import Node, call, has, knob_names, rebuild, substitute
+from actbench.activations.formulas.typeset import to_latex
+from actbench.activations.inspection import gaussian_moments
+from actbench.errors import InputError, concerning
+from actbench.records.design import Design
+from actbench.records.lab import CheckReport
+from actbench.study.design.closed import NoClosedForm, asking_sympy, table_of, verify
+from actbench.study.design.plugin import plugin_source, require_identifier
+from actbench.study.design.requirements import Wishes, judge
+
+_LONGEST_WAIT = 600
+
+
+def design(
+    slope_text: str,
+    values: Mapping[str, float],
+    ranges: Mapping[str, Any] | None = None,
+    wishes: Wishes | None = None,
+    name: str | None = None,
+    seconds: float = 3.0,
+) -> Design:
+    """`seconds` is the processor time that SymPy gets. With 0 it is not asked."""
+    if not 0 <= seconds <= _LONGEST_WAIT:
+        raise InputError(f"--time-limit must be between 0 and {_LONGEST_WAIT} seconds")
+    if name is not None:
+        require_identifier(name, ACTIVATIONS.builtin)
+    with concerning("--slope"):
+        slope = parse(slope_text, values)
+        if has(slope, "integral"):
+            raise InputError("a slope cannot hold an integral")
+        knobs = knobs_of(slope, values, ranges or {})
+        if len(to_text(slope)) > MAX_LENGTH - len("integral()"):
+            raise InputError(f"its integral would have over {MAX_LENGTH:,} characters, which is the limit")
+        numerical = parse(f"integral({to_text(slope)})", values)
+    try:
+        tree, report = _closed_form(slope, knobs, seconds)
+        activation, notes = resolve(spell(tree, knobs)), []
+    except NoClosedForm as reason:
+        # Each setting of the knobs has a table and programs of its own, so a check at their extremes would be slow.
+        tree, activation = numerical, _activation(substitute(numerical, values), {})
+        report, notes = check(activation, "f"), [f"{reason}, so the integral is numerical."]
+        notes += ["It was checked at these knobs only. `actbench check` also tries extreme ones."] * bool(knobs)
+        if math.isfinite(reach := table_of(slope, values).reach):
+            notes.append(f"The slope oscillates. Beyond |z| = {reach:g} the value follows its trend and not its turns.")
+    curve = Curve(activation)
+    parts = anatomy(curve)
+    return Design(
+        slope=to_text(slope),
+        formula=to_text(tree),
+        latex=to_latex(tree),
+        activation=spell(tree, knobs, name),
+        closed_form=tree is not numerical,
+        knobs={key: knob.default for key, knob in knobs.items()},
+        anatomy=parts,
+        gaussian=gaussian_moments(curve),
+        check=report,
+        requirements=tuple(judge(wishes or Wishes(), curve, parts)),
+        notes=tuple(notes),
+        plugin=plugin_source(name or "designed", tree, slope, knobs),
+    )
+
+
+def _closed_form(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> tuple[Node, CheckReport]:
+    if not seconds:
+        raise NoClosedForm("SymPy was not asked")
+    with asking_sympy(rebuild(slope, _as_sigmoid), knobs, seconds) as answer:
+        definition_of(call("integral", slope), knobs)  # It refuses a slope that has no integral.
+        tree = answer()
+    if knob_names(tree) != list(knobs) or not has(tree, "z"):
+        raise NoClosedForm("SymPy's closed form lacks the input or a knob")
+    activation = _activation(tree, knobs)
+    verify(activation, slope)
+    report = check(activation, "f")
+    if faults := [finding.what for finding in report.findings if finding.level == "fault"]:
+        raise NoClosedForm(f"SymPy's closed form fails the checker ({faults[0]})")
+    return tree, report
+
+
+def _as_sigmoid(node: Node) -> Node:
+    """A sigmoid that was spelled out has a better antiderivative than SymPy would find."""
+    if node.op in ("/", "^") and has(node, "exp") and has(stable := stabilise(node), "sigmoid", "tanh"):
+        return stable
+    return node
+
+
+def _activation(tree: Node, knobs: Mapping[str, Knob]) -> Activation:
+    return Activation(definition_of(tree, knobs), {name: knob.default for name, knob in knobs.items()})
