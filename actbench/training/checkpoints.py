@@ -1,9 +1,11 @@
 """Orbax checkpoints of runs in progress."""
 
+import contextlib
 import logging
 import re
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ class Checkpoints:
 
         arrays = _numbered(tree)
         try:
-            with _orbax, self._manager() as manager:
+            with self._manager() as manager:
                 manager.save(step, args=ocp.args.StandardSave(arrays))
         except (OSError, ValueError) as error:
             # TensorStore reports a full disk as a ValueError with RESOURCE_EXHAUSTED, as XLA does a full device.
@@ -44,7 +46,7 @@ class Checkpoints:
             import orbax.checkpoint as ocp
 
             try:
-                with _orbax, self._manager() as manager:
+                with self._manager() as manager:
                     saved = manager.restore(step, args=ocp.args.StandardRestore(_numbered(template)))
                 leaves = [np.array(saved[str(number)]) for number in range(len(saved))]
                 return step, jax.tree.unflatten(jax.tree.structure(template), leaves)
@@ -57,7 +59,8 @@ class Checkpoints:
     def delete(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _manager(self) -> Any:
+    @contextlib.contextmanager
+    def _manager(self) -> Iterator[Any]:
         import orbax.checkpoint as ocp
 
         options = ocp.CheckpointManagerOptions(
@@ -65,7 +68,15 @@ class Checkpoints:
             cleanup_tmp_directories=True,
             enable_async_checkpointing=False,
         )
-        return ocp.CheckpointManager(self._folder, options=options)
+        with _orbax:
+            # Orbax logs each fault at length before it raises it.
+            noise = logging.getLogger("absl")
+            was_disabled, noise.disabled = noise.disabled, True
+            try:
+                with ocp.CheckpointManager(self._folder, options=options) as manager:
+                    yield manager
+            finally:
+                noise.disabled = was_disabled
 
 
 def _numbered(tree: Any) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import signal
 import site
 import tempfile
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -144,7 +145,10 @@ def _init(**options: Any) -> None:
     """`ray.init`, which would take SIGTERM for itself."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(**_QUIET, **options)
+        with warnings.catch_warnings():
+            # JAX warns of every fork. Ray's only start other programs.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+            ray.init(**_QUIET, **options)
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

@@ -1,7 +1,6 @@
 """Performing a task, in a process that an engine has started."""
 
 import functools
-import logging
 import os
 import traceback
 from typing import TYPE_CHECKING
@@ -35,7 +34,6 @@ _warnings = _Warnings()
 def perform(task: Task) -> Ending:
     """Do what is left of the task. If a signal's handler raises meanwhile, the runs in progress save first."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    logging.getLogger("absl").setLevel(logging.ERROR)
     folder = StudyFolder(task.folder)
     try:
         if not folder.exists():
