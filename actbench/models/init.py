@@ -108,8 +108,9 @@ def _matched_gain(rule: str, moment: float) -> float:
 
 
 def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.normal(key, shape, jnp.float32)
+    """Drawn as a vector, which gives the same numbers and compiles much faster than an array of several axes."""
+    return jax.random.normal(key, (math.prod(shape),), jnp.float32).reshape(shape)
 
 
 def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.uniform(key, shape, jnp.float32, -1, 1)
+    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -1, 1).reshape(shape)
