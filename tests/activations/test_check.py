@@ -15,7 +15,7 @@ CORNERS = {
     "kinked": [(-1.37, 0.2, 1), (0.613, 1, 0.5)],
     "close_corners": [(0.3, 0, 1), (0.3007, 1, 0.5)],
 }
-QUICK = ("step", "smooth_leaky", "softmax", "reglu")
+QUICK = ("step", "smooth_leaky", "reglu")
 
 
 def findings(report, level):

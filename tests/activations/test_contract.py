@@ -13,7 +13,7 @@ from tests.activations.exact import FORMULAS, GATES, derivatives, mp
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
 NUDGE = 3e-7
-"""Near a zero crossing, and at any large phase, the error is held to what this relative change of z makes."""
+"""Near a zero crossing, and at a phase above 1,000, the error is held to what this relative change of z makes."""
 SIZES = np.concatenate([np.geomspace(1e-4, 3e4, 70), np.linspace(0.11, 12.3, 40), [20.5, 21.5, 45, 57, 88, 89, 150]])
 CROSSINGS = [0.751792, 0.752461, 0.751154, 1.278465, 1.192431, 1.5, np.pi / 4, np.pi / 2, np.pi]
 OTHER_KNOBS = {
@@ -34,13 +34,14 @@ def inputs(dtype):
     return np.concatenate([z[z != 3], -z[z != 3]])
 
 
-def hold(got, true, change, z, dtype, periodic=False):
-    """`change` is the derivative of `true` in z."""
+def hold(got, true, change, z, dtype, frequency=0):
+    """`change` is the derivative of `true` in z, and `frequency` that of a periodic function's phase."""
     info, got, z = jnp.finfo(dtype), np.asarray(got, np.float64), z.astype(np.float64)
     overflows = np.abs(true) > float(info.max) * (1 + float(info.eps))
     assert (got[overflows] == np.sign(true[overflows]) * np.inf).all()
-    crossing = periodic | (np.abs(true) < 0.01 * np.abs(z * change)) & (np.abs(z) < 100)
-    allowed = TOLERANCES[dtype] * np.abs(true) + np.where(crossing, NUDGE * np.abs(z * change), 0)
+    reach = np.minimum(0.01 * np.abs(z), 0.5 / frequency) if frequency else 0.01 * np.abs(z) * (np.abs(z) < 5)
+    excused = (np.abs(true) < reach * np.abs(change)) | (frequency * np.abs(z) > 1000)
+    allowed = TOLERANCES[dtype] * np.abs(true) + np.where(excused, NUDGE * np.abs(z * change), 0)
     floor = max(1e-25, float(info.tiny))
     wrong = ~overflows & ~(np.abs(got - true) <= np.where(np.abs(true) < floor, np.maximum(allowed, floor), allowed))
     assert not wrong.any(), list(zip(z[wrong], got[wrong], true[wrong], strict=True))[:5]
@@ -48,7 +49,7 @@ def hold(got, true, change, z, dtype, periodic=False):
 
 @functools.cache
 def exact(name, knobs, dtype):
-    formula = functools.partial(FORMULAS[name], **{key: mp.mpf(value) for key, value in knobs})
+    formula = functools.partial(FORMULAS[name], **{key: mp.mpf(float(np.float32(k))) for key, k in knobs})
     return np.array([derivatives(formula, float(z)) for z in inputs(dtype)]).T
 
 
@@ -69,11 +70,12 @@ def test_values_and_slopes(name):
     for knobs in [{}, *OTHER_KNOBS.get(name, [])]:
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
             results = evaluate(arrays, jax.tree.map(np.float32, {**activation.knobs, **knobs}))
+        frequency = abs(*{**activation.knobs, **knobs}.values()) if name in ("sine", "snake") else 0
         for dtype, (value, slope) in results.items():
-            true, periodic = exact(GATES.get(name, name), tuple(knobs.items()), dtype), name in ("sine", "snake")
+            true = exact(GATES.get(name, name), tuple(knobs.items()), dtype)
             assert value.dtype == slope.dtype == jnp.dtype(dtype)
-            hold(value, true[0], true[1], arrays[dtype], dtype, periodic)
-            hold(slope, true[1], true[2], arrays[dtype], dtype, periodic)
+            hold(value, true[0], true[1], arrays[dtype], dtype, frequency)
+            hold(slope, true[1], true[2], arrays[dtype], dtype, frequency)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

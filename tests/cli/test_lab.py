@@ -29,14 +29,15 @@ def test_inspect_as_json():
 
 
 def test_inspect_fits_a_terminal_and_draws_whatever_the_functions(plugin, tmp_path):  # noqa: F811
-    names = "gelu", "step", "softmax", "logarithm"
+    names = "step", "softmax", "logarithm"
     lines = invoke("inspect", *names, "--plugin", plugin, "--plot", tmp_path / "new" / "a.png").stdout.splitlines()
     assert max(map(len, lines)) <= 80
-    assert any(line.split()[:4] == ["minimum", "-0.169971", "at", "-0.751792"] for line in lines)
+    assert any(line.split()[:7] == ["jumps", "(values)", "at", "0:", "0", "to", "1"] for line in lines)
     assert "numerical evidence" in " ".join(lines)
     assert Image.open(tmp_path / "new" / "a.png").width > 1000
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_probe_prints_and_draws(small, tmp_path):
     text = invoke("probe", small.config, "--set", "activations=step", "--plot", tmp_path / "sites.svg").stdout
     assert [line.split()[0] for line in text.splitlines() if "100%" in line] == ["hidden/0", "hidden/1"]

@@ -8,6 +8,8 @@ from actbench.training.program import Program
 from tests.models.conftest import plugin  # noqa: F401
 from tests.small import ONE_ARM, results_of
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 class Subject:
     """A study's first arm, with weights that the test draws and may edit."""
