@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from actbench.errors import InputError
@@ -60,10 +61,29 @@ class Attention(nnx.Module):
         self.out = act.linear(design.width, design.width, bias=design.bias, scale=design.branch_scale)
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
-        qkv_3xBxLxHxK = jax.numpy.moveaxis(self.qkv(x_BxLxD).reshape(*x_BxLxD.shape[:2], 3, self.heads, -1), 2, 0)
-        query, key, value = qkv_3xBxLxHxK
-        mixed_BxLxHxK = jax.nn.dot_product_attention(query, key, value, is_causal=self.causal)
-        return self.out(mixed_BxLxHxK.reshape(x_BxLxD.shape))
+        """B is the batch, L the length, D the width, H the heads and K a head's width."""
+        batch, length, _ = x_BxLxD.shape
+        query_BxHxLxK, key_BxHxLxK, value_BxHxLxK = (
+            part.reshape(batch, length, self.heads, -1).swapaxes(1, 2) for part in jnp.split(self.qkv(x_BxLxD), 3, -1)
+        )
+        scores = jnp.matmul(query_BxHxLxK, key_BxHxLxK.mT, preferred_element_type=jnp.float32)
+        scores = scores * key_BxHxLxK.shape[-1] ** -0.5
+        if self.causal:
+            scores = jnp.where(jnp.tri(length, dtype=bool)[None, None], scores, -jnp.inf)
+        mixed_BxHxLxK = _softmax(scores).astype(x_BxLxD.dtype) @ value_BxHxLxK
+        return self.out(mixed_BxHxLxK.swapaxes(1, 2).reshape(x_BxLxD.shape))
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """In terms of the result, so that the backward pass keeps one array and sums once."""
+    shares = _softmax(*primals)
+    return shares, shares * (tangents[0] - (shares * tangents[0]).sum(-1, keepdims=True))
 
 
 class Block(nnx.Module):

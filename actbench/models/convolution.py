@@ -13,7 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from actbench.models.patches import patches
+
 PRIMITIVE = "conv_general_dilated"
+_FEW_TAPS = 16
 
 
 def prefers_patches() -> bool:
@@ -51,14 +54,14 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
     x, kernel = lhs.transpose(batch, *spatial, channel), rhs.transpose(*window, feature, out)
     padding = [(*ends, gap - 1) for ends, gap in zip(conv["padding"], conv["lhs_dilation"], strict=True)]
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
-    # One axis at a time, so that a window of 7 by 7 takes 14 slices and not 49.
-    for axis in reversed(range(len(window))):
-        x = _windows(x, axis + 1, kernel.shape[axis], conv["window_strides"][axis], conv["rhs_dilation"][axis])
+    x = patches(x, kernel.shape[:-2], conv["window_strides"], conv["rhs_dilation"])
     *positions, _ = x.shape
     *_, per_group, n_out = kernel.shape
     groups, options = conv["feature_group_count"], {"precision": conv["precision"]}
     options["preferred_element_type"] = conv["preferred_element_type"] or lhs.dtype
-    if groups == 1:
+    if groups == 1 and 0 < x.shape[-1] <= _FEW_TAPS and options["preferred_element_type"] == x.dtype == jnp.float32:
+        y = _short_product(x, kernel.reshape(-1, n_out))
+    elif groups == 1:
         y = jnp.dot(x.reshape(math.prod(positions), x.shape[-1]), kernel.reshape(-1, n_out), **options)
     else:
         taps = math.prod(kernel.shape[:-2])
@@ -68,14 +71,18 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
     return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
 
 
-def _windows(x: jax.Array, axis: int, size: int, stride: int, dilation: int) -> jax.Array:
-    """Every window along one axis, with its taps side by side in the last axis."""
-    count = max(0, (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1)
-    if not count:
-        return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 : -1], size * x.shape[-1]), x.dtype)
-    span = (count - 1) * stride + 1
-    taps = [jax.lax.slice_in_dim(x, tap * dilation, tap * dilation + span, stride, axis) for tap in range(size)]
-    return jnp.concatenate(taps, axis=-1)
+@jax.custom_jvp
+def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x @ matrix` for a matrix of few rows, as a first layer's is. Written out, it fuses with the activation."""
+    rows = jax.lax.broadcast_to_rank(matrix, x.ndim)
+    return sum((x[..., tap : tap + 1] * rows[..., tap : tap + 1, :] for tap in range(len(matrix))), jnp.float32(0))
+
+
+def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return (x.reshape(-1, len(matrix)) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
+
+
+_short_product.defjvps(lambda dx, _, x, m: _product(dx, m), lambda dm, _, x, m: _product(x, dm))
 
 
 def _equation(equation: Any, replacement: Callable[..., jax.Array]) -> Any:

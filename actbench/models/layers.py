@@ -86,7 +86,7 @@ class Dense(nnx.Module):
         return self.norm(y if self.bias is None else y + _like(self.bias[...], y))
 
     def product(self, x: jax.Array) -> jax.Array:
-        return x @ self.kernel[...]
+        return _times(x, self.kernel[...])
 
 
 class Conv(Dense):
@@ -121,7 +121,7 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """The table as an output layer."""
-        return x @ self.table[...].T
+        return _times(x, self.table[...].T)
 
 
 class AlphaDropout(nnx.Module):
@@ -138,6 +138,11 @@ class AlphaDropout(nnx.Module):
         keep, floor = 1 - self.rate, _SELF_NORMALISING_FLOOR
         kept = jnp.where(jax.random.bernoulli(self.rngs(), keep, x.shape), x, floor)
         return (kept - self.rate * floor) * (keep + floor**2 * keep * self.rate) ** -0.5
+
+
+def _times(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """With the leading axes joined, or XLA's CPU backend copies both factors of the matrix's gradient transposed."""
+    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def _like(vector: jax.Array, x: jax.Array) -> jax.Array:

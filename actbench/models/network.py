@@ -1,9 +1,11 @@
 """A model and an activation, as pure functions of one flat parameter vector.
 
 With a flat vector the optimiser is a few large operations instead of many small ones, which is most of a small
-model's step time.
+model's step time. A large array costs more to copy in and out of the vector than that saves, so while a run trains,
+the vector is cut into *parts*: each large array, and each stretch of small ones.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -24,11 +26,12 @@ from actbench.models.sites import LearnedKnob, is_observed
 
 _PLUMBING = ("site", "knobs", "stored", "params")
 """Parts of a knob's path that say nothing of where its site is."""
+LARGE = 2**14
 
 
 class Weights(NamedTuple):
     params: Any
-    """Every trained number, in one float32 vector. Those that weight decay applies to come first."""
+    """Every trained number, in one float32 vector or a list of its parts. Those that decay come first."""
     state: list[Any]
     """Everything else: batch statistics, fixed knobs and dropout's keys."""
 
@@ -81,8 +84,9 @@ class Network:
         ]
         self._trained = sorted((leaf for leaf in self._leaves if leaf.trained), key=lambda leaf: not leaf.decays)
         self._untrained = [leaf for leaf in self._leaves if not leaf.trained]
-        self._cuts = np.cumsum([leaf.size for leaf in self._trained])[:-1]
-        self.size = sum(leaf.size for leaf in self._trained)
+        *self._starts, self.size = itertools.accumulate((leaf.size for leaf in self._trained), initial=0)
+        sizes = itertools.pairwise([LARGE, *(leaf.size for leaf in self._trained)])
+        self.part_starts = [start for start, pair in zip(self._starts, sizes, strict=True) if max(pair) >= LARGE]
         self.decayed_size = sum(leaf.size for leaf in self._trained if leaf.decays)
         self.feed_forward_size = sum(leaf.size for leaf in self._trained if FEED_FORWARD in leaf.names)
         self._convolves: bool | None = None
@@ -153,8 +157,11 @@ class Network:
     def named(self, weights: Weights) -> dict[str, Any]:
         """Every array by its path in the module."""
         split: Any = np.split if isinstance(weights.params, np.ndarray) else jnp.split
-        pieces = zip(self._trained, split(weights.params, self._cuts), strict=True)
-        arrays = {leaf.path: piece.reshape(leaf.shape) for leaf, piece in pieces}
+        pieces, offset = [], 0
+        for part in jax.tree.leaves(weights.params):
+            pieces += split(part, [start - offset for start in self._starts if offset < start < offset + len(part)])
+            offset += len(part)
+        arrays = {leaf.path: piece.reshape(leaf.shape) for leaf, piece in zip(self._trained, pieces, strict=True)}
         return arrays | {leaf.path: array for leaf, array in zip(self._untrained, weights.state, strict=True)}
 
     def from_named(self, arrays: Mapping[str, np.ndarray]) -> Weights:

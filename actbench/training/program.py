@@ -15,7 +15,7 @@ from actbench.models import Network
 from actbench.training import device
 from actbench.training.compiling import LaneFunction
 from actbench.training.evaluation import Evaluator
-from actbench.training.step import State, init_state, train_step
+from actbench.training.step import State, in_parts, init_state, joined, train_step
 from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
@@ -85,11 +85,12 @@ class Program:
         state = state._replace(
             watch=state.watch._replace(loss_sum=jnp.where(after_evaluation, 0, state.watch.loss_sum))
         )
+        state = in_parts(self.network, state)
         if self.fixed_trips:
             # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole chunk,
             # and discards the steps past the end of a short one.
-            return jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state)
-        return jax.lax.fori_loop(jnp.int32(0), steps, body, state)
+            return joined(jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state))
+        return joined(jax.lax.fori_loop(jnp.int32(0), steps, body, state))
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> int:

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from actbench.models import Network, Numbers, Weights
+from actbench.models.network import LARGE
 from actbench.records import SPIKE_FACTOR
 from actbench.training.optimizer import optimizer
 from actbench.training.workload import Workload
 
+_FOLDS = 8
 _MEMORY = 0.95
 """Of the running mean that a spike is measured against."""
 
@@ -48,6 +50,25 @@ def init_state(workload: Workload, network: Network, seed: jax.Array, rate: jax.
     )
 
 
+def in_parts(network: Network, state: State) -> State:
+    """The state as `train_step` takes it: the parameters and the optimiser's moments, each as a list of parts."""
+    params, moments = jax.tree.map(
+        lambda array: list(jnp.split(array, network.part_starts[1:])) if array.ndim else array,
+        (state.weights.params, state.optimizer),
+    )
+    return state._replace(weights=state.weights._replace(params=params), optimizer=moments)
+
+
+def joined(state: State) -> State:
+    """The inverse of `in_parts`."""
+    params, moments = jax.tree.map(
+        lambda parts: jnp.concatenate(parts) if isinstance(parts, list) else parts,
+        (state.weights.params, state.optimizer),
+        is_leaf=lambda node: isinstance(node, list),
+    )
+    return state._replace(weights=state.weights._replace(params=params), optimizer=moments)
+
+
 def train_step(
     workload: Workload, network: Network, state: State, step: jax.Array, x: jax.Array, y: jax.Array
 ) -> State:
@@ -56,20 +77,31 @@ def train_step(
     key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if train.augment else None
     inputs = data.inputs(x, train.augment, key)
 
-    def loss_of(params: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    def loss_of(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         outputs, rest = network.apply(Weights(params, state.weights.state), inputs, train=True)
         return data.task.loss(outputs, y), rest
 
     params = state.weights.params
     with workload.precision():
         (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
-    decayed = params if train.decay_all else jnp.where(jnp.arange(network.size) < network.decayed_size, params, 0)
+    limit = network.size if train.decay_all else network.decayed_size
+    decayed = [
+        jnp.where(jnp.arange(len(part)) < limit - start, part, 0)
+        for start, part in zip(network.part_starts, params, strict=True)
+    ]
     updates, moments = optimizer(train, state.learning_rate).update(grads, state.optimizer, decayed)
     return state._replace(
         weights=Weights(optax.apply_updates(params, updates), rest),
         optimizer=moments,
-        watch=_watch(state.watch, step, loss, optax.tree.norm(grads)),
+        watch=_watch(state.watch, step, loss, jnp.sqrt(sum(map(_sum_of_squares, grads)))),
     )
+
+
+def _sum_of_squares(vector: jax.Array) -> jax.Array:
+    """A long vector is folded first: XLA's CPU backend would write out all the squares, and read them again."""
+    if len(vector) < LARGE or len(vector) % _FOLDS:
+        return jnp.square(vector).sum()
+    return sum(map(jnp.square, jnp.split(vector, _FOLDS)), jnp.float32(0)).sum()
 
 
 def _watch(watch: Watch, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> Watch:

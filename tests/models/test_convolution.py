@@ -23,6 +23,8 @@ def as_patches(function):
     ("lhs", "rhs", "strides", "padding", "options"),
     [
         ((2, 7, 6, 3), (3, 2, 3, 4), (2, 1), "SAME", {"dimension_numbers": LAST}),
+        ((2, 8, 8, 1), (3, 3, 1, 4), (2, 2), "SAME", {"dimension_numbers": LAST}),
+        ((2, 3, 11), (4, 3, 2), (4,), "VALID", {}),
         ((2, 3, 9), (4, 3, 3), (3,), [(2, -1)], {"rhs_dilation": (2,)}),
         ((2, 3, 4, 5), (2, 3, 3, 3), (1, 1), [(2, 1), (0, 2)], {"lhs_dilation": (2, 3)}),
         ((2, 5, 5, 6), (3, 3, 2, 9), (1, 2), "VALID", {"dimension_numbers": LAST, "feature_group_count": 3}),

@@ -51,18 +51,25 @@ def named(program, state):
     return program.network.named(jax.tree.map(lambda array: np.array(array[0]), state.weights))
 
 
-@pytest.mark.parametrize(("optimizer", "stack"), [("sgd", None), ("adam", None), ("adamw", None), ("adamw", 2)])
-def test_a_few_steps_agree_with_numpy(small, optimizer, stack):
+@pytest.mark.parametrize(
+    ("optimizer", "stack", "large"),
+    [("sgd", None, 500), ("adam", None, None), ("adamw", None, 100), ("adamw", 2, None)],
+)
+def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, large):
+    if large:  # Some of the kernels, of 144, 576 and 72 numbers, are then trained apart from the flat vector.
+        monkeypatch.setattr("actbench.models.network.LARGE", large)
+        monkeypatch.setattr("actbench.training.step.LARGE", large)
     values = {"steps": STEPS, "warmup_steps": WARMUP, "learning_rate": RATE, "weight_decay": DECAY, "clip": CLIP}
     overrides = [f"train.{key}={value}" for key, value in values.items()]
-    (arm,) = small.plan("activations=tanh", f"train.optimizer={optimizer}", *overrides).arms
+    overrides += [f"train.optimizer={optimizer}", "train.precision=highest"]
+    (arm,) = small.plan("activations=tanh", *overrides).arms
     workload, job = arm.job(arm.record.swap, seed=3)
     program, train = Program(workload, stack), workload.data.train
     rows = BatchOrder(len(train), 16, 3, True).indices(0, STEPS)
     state = program.init([job] * program.lanes)
     start = {name: array.astype(np.float64) for name, array in named(program, state).items()}
-    with jax.default_matmul_precision("highest"):
-        state = program.chunk(state, *program.chunk_arguments(np.stack([rows] * program.lanes), 0))
+    assert len(program.network.part_starts) == {None: 1, 500: 3, 100: 4}[large]
+    state = program.chunk(state, *program.chunk_arguments(np.stack([rows] * program.lanes), 0))
 
     batches = [(np.asarray(workload.data.inputs(train.x[r]), np.float64), train.y[r]) for r in rows]
     expected, losses, norms = by_hand(optimizer, start, batches)
