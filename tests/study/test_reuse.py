@@ -6,6 +6,7 @@ import pytest
 
 from actbench import api
 from actbench.errors import InputError
+from actbench.training.compiling import LaneFunction
 from tests.small import ONE_ARM, arrays
 
 PLUGIN = """import jax.numpy as jnp
@@ -107,3 +108,10 @@ def test_a_moved_study_can_still_be_tested(small, tmp_path_factory, moved):
     target = tmp_path_factory.mktemp("far") / "away"
     shutil.move(small.out if moved == "the folder" else small.root, target)
     assert len(api.look(target if moved == "the folder" else target / "out").study.tests) == 2
+
+
+def test_a_finished_study_compiles_no_program_again(small, monkeypatch):
+    before = small.run("profile.enabled=true", *ONE_ARM, test=True).study
+    monkeypatch.setattr(LaneFunction, "__init__", lambda *_, **__: pytest.fail("a program was made"))
+    after = small.run("profile.enabled=true", *ONE_ARM, test=True).study
+    assert (after.runs, after.profile, after.looks) == (before.runs, before.profile, before.looks)

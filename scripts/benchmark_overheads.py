@@ -1,0 +1,62 @@
+"""What the commands cost apart from training: answering, planning, and growing from 100 runs to 1,000. Unix only.
+
+    .venv/bin/python scripts/benchmark_overheads.py
+
+Every figure is a whole command in a fresh process, with warm caches. Exits 1 if a target is missed.
+"""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from peers import workloads
+
+from actbench.training import device
+
+MOST_SHARE_OF_IMPORT, MOST_GROWTH = 0.5, 1.2
+STEPS = 50
+"""Few, so that bookkeeping which grows with the study would show."""
+
+
+def measured(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak MiB of Python with these arguments."""
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{arguments} failed")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        workloads.write(dataclasses.replace(workloads.WORKLOADS["small"], steps=STEPS), folder)
+
+        def study(command: str, runs: int) -> tuple[float, float]:
+            where = (folder / "config.py", "--out", folder / str(runs))
+            return measured("-m", "actbench", command, *where, "--set", f"seeds=range({runs})")
+
+        study("run", 2)
+        (base, _), (few, few_peak), (many, many_peak) = (study("run", runs) for runs in (1, 100, 1000))
+        again, planning = study("run", 100)[0], study("plan", 10_000)[0]
+        quick = [("-c", "import jax"), ("-m", "actbench", "--help"), ("-m", "actbench", "status", folder / "100")]
+        importing, helping, status = np.median([[measured(*command)[0] for command in quick] for _ in range(7)], 0)
+
+    print(f"{device.device_name()}, {device.cores()} cores")
+    print(f"import jax {importing:.2f} s; --help {helping / importing:.2f} of that; status {status / importing:.2f}")
+    print(f"1 run {base:.1f} s; 100 runs {few:.1f} s, {few_peak:.0f} MiB; 1,000 runs {many:.1f} s, {many_peak:.0f} MiB")
+    each_few, each_many = (few - base) / 99, (many - base) / 999
+    print(f"each further run: {1e3 * each_few:.0f} ms of 100, {1e3 * each_many:.0f} ms of 1,000")
+    print(f"a finished study of 100 runs again {again:.1f} s; planning 10,000 runs {planning:.1f} s")
+    is_quick = max(helping, status) <= MOST_SHARE_OF_IMPORT * importing
+    sys.exit(0 if is_quick and max(many / 10 / few, many_peak / few_peak) <= MOST_GROWTH else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Every family's training program lowers for a GPU and for a TPU, as those backends would get it."""
+
+import jax
+import numpy as np
+import pytest
+
+from actbench.models import convolution
+from actbench.training.program import Program
+from tests.small import ONE_ARM
+
+FAMILIES = {
+    "linear": "linear",
+    "mlp": "mlp(width=24, depth=1, dropout=0.1)",
+    "resmlp": "resmlp(width=8, depth=1)",
+    "cnn": "cnn(width=4, depth=1)",
+    "resnet": "resnet(width=4, depth=1)",
+    "vit": "vit(width=8, depth=1, heads=2)",
+    "transformer": "transformer(width=8, depth=1, heads=2, context=6)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
+    (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
+    source = "text.txt" if family == "transformer" else "digits"
+    overrides = (f"models={FAMILIES[family]}", f"data.source={source}", "train.dtype=bfloat16", "budget.match=none")
+    (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
+    monkeypatch.setattr(convolution, "prefers_patches", lambda: False)
+    workload, job = arm.job(arm.record.swap, 0)
+    program = Program(workload, stack_size=2)
+    program.fixed_trips = True
+    arguments = program.chunk_arguments(np.zeros((2, 1, 16), np.int32), 0)
+    exported = jax.export.export(program.chunk.jitted, platforms=["cuda", "tpu"])(program.init([job] * 2), *arguments)
+    text = exported.mlir_module()
+    assert exported.platforms == ("cuda", "tpu")
+    assert ("stablehlo.convolution" in text) == (family in ("cnn", "resnet"))
+    assert "callback" not in text
