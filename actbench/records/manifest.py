@@ -101,6 +101,8 @@ class Manifest(Record):
     arms: tuple[Arm, ...]
     warnings: tuple[str, ...] = ()
     """What planning noticed about the data, the plugins and the arms."""
+    is_rung: bool = False
+    """It plans a batch of a search, whose candidates are the trials of one arm."""
 
     @property
     def metric(self) -> str:

@@ -66,7 +66,7 @@ class ArmPlanner:
         rule, note = choose_rule(self._rule, activation)
         match = self._budget.match(dataclasses.replace(self._written, activation=activation, init=rule))
         shared = Workload(
-            match.blueprint, match.counts, self._dataset.training, _stretched(settings.train, match.steps)
+            match.blueprint, match.counts, self._dataset.training, stretched(settings.train, match.steps)
         )
         if (needed := packing.least_bytes(shared)) > device.memory_bytes():
             raise InputError(
@@ -175,7 +175,7 @@ def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
     }
 
 
-def _stretched(train: TrainSettings, steps: int) -> TrainSettings:
+def stretched(train: TrainSettings, steps: int) -> TrainSettings:
     """The same schedule, and as many evaluations to select from, over another number of steps."""
     if steps == train.steps:
         return train

@@ -1,6 +1,6 @@
 """From settings to a plan. Every check of the input happens here, before anything is written or trained."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +29,13 @@ class Plan:
     root: Path
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(config: Config, entrants: list[Contender] | None = None) -> Plan:
+    """`entrants` stand in for the config's activations."""
     configure_jax()
     settings = config.settings
     load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
     # Names are checked before the data is read, so that a typing error shows at once.
-    entrants = contenders(settings)
+    entrants = entrants or contenders(settings)
     models = [(variant, _models(variant)) for variant in variants(settings)]
     warnings = [warning for contender in entrants for warning in vet(contender.activation)]
     dataset = load_dataset(settings.data, config.root)
@@ -64,12 +65,12 @@ def plan_for(folder: StudyFolder, config: Config) -> Plan:
     return plan
 
 
-def reopen(folder: StudyFolder) -> Plan:
+def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] = plan_for) -> Plan:
     """The plan of the folder's latest config, whose plugins and training data must be as they were."""
     manifest, errors = folder.manifest(), []
     for root in dict.fromkeys(folder.roots()):
         try:
-            plan = plan_for(folder, Config(manifest.settings, root))
+            plan = planner(folder, Config(manifest.settings, root))
         except InputError as error:
             errors.append(error)
             continue

@@ -22,7 +22,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
     """Do whatever of the plan the folder does not hold yet. `executor` is local, ray or slurm."""
     if test:
         require_test_split(plan)
-    machines = _machines(executor, plan, folder, progress)
+    machines = machines_for(executor, plan, folder, progress)
     with folder.lock(), machines.working():
         folder.write_manifest(plan.manifest, plan.root)
         for warning in plan.manifest.warnings:
@@ -38,7 +38,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
 
 def train_all(plan: Plan, folder: StudyFolder, progress: Progress, executor: str = "local") -> None:
     """The training stages alone. The caller holds the folder's lock, and has written the plan's manifest."""
-    machines = _machines(executor, plan, folder, progress)
+    machines = machines_for(executor, plan, folder, progress)
     with machines.working():
         _train_all(machines, plan, folder, progress)
 
@@ -57,6 +57,10 @@ class _ThisMachine:
             self._folder.sweep()
             yield
 
+    def follow(self, plan: Plan) -> None:
+        """Go on with another plan of the same data and execution, keeping the programs. A search has many."""
+        self._plan = plan
+
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         self._executor.run(jobs_of(self._plan, due))
         return {}
@@ -71,7 +75,7 @@ class _ThisMachine:
         take_look(self._plan, self._folder, self._progress)
 
 
-def _machines(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> _ThisMachine | Cluster:
+def machines_for(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> _ThisMachine | Cluster:
     return _ThisMachine(plan, folder, progress) if executor == "local" else Cluster(executor, plan, folder, progress)
 
 
@@ -90,11 +94,11 @@ def _train_all(machines: _ThisMachine | Cluster, plan: Plan, folder: StudyFolder
         given_up |= machines.train(due)
         tried.update(run.id for run in due)
     if left.due:
-        raise _crashed(left.study, left.due, given_up)
+        raise crashed(left.study, left.due, given_up)
     shutil.rmtree(folder.checkpoints, ignore_errors=True)
 
 
-def _crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:
+def crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:
     first = runs[0]
     record = study.runs.get(first.id)
     if first.id in given_up:

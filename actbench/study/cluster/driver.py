@@ -49,6 +49,10 @@ class Cluster:
                 self._folder.sweep()
             yield
 
+    def follow(self, plan: Plan) -> None:
+        """Go on with another plan, whose manifest the caller has written, keeping the engine."""
+        self._manifest = plan.manifest
+
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Returns why each run was given up whose worker could not say so in a record."""
         tasks = [Task(self._path, "train", runs) for runs in split(due, self._manifest.settings)]

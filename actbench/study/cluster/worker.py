@@ -84,11 +84,12 @@ class _Worker:
 
 
 def _replan(folder: StudyFolder) -> "Plan":
-    from actbench.study.plan import reopen
+    from actbench.study.plan import plan_for, reopen
+    from actbench.study.search import rungs
     from actbench.training import device
 
     try:
-        plan = reopen(folder)
+        plan = reopen(folder, rungs.replan if folder.manifest().is_rung else plan_for)
         if plan.manifest.data.test_fingerprint != folder.manifest().data.test_fingerprint:
             raise InputError("the test data has changed")
     except InputError as error:

@@ -1,0 +1,92 @@
+"""What a search did and found. Its scores chose the finalists, so none of them is a verdict."""
+
+import statistics
+from typing import Literal
+
+from pydantic import Field
+
+from actbench.config.search import Searched, Strategy
+from actbench.metrics import METRICS
+from actbench.records.base import Record
+
+Removal = Literal["affine", "repeat", "baseline", "fault"]
+"""Why screening removed a proposal."""
+
+
+class Rung(Record):
+    steps: int
+    seeds: tuple[int, ...]
+    size: int
+    """Candidates for each strategy."""
+
+
+class Candidate(Record):
+    formula: str
+    scores: tuple[float, ...]
+    """The mean validation metric at each rung that it reached."""
+    diverged: bool = False
+    """In a run of its last rung."""
+
+
+class Strand(Record):
+    """One strategy's part. A function that two strategies propose is trained once, and counts for both."""
+
+    strategy: Strategy
+    proposed: int
+    removed: dict[Removal, int]
+    runs: int
+    steps: int
+    candidates: tuple[Candidate, ...]
+    """The best first: by the rung reached, and then by the score there."""
+
+    def standing(self, rung: int, metric: str) -> tuple[float | None, float | None]:
+        """The best and the median score at a rung."""
+        scores = sorted(candidate.scores[rung] for candidate in self.candidates if len(candidate.scores) > rung)
+        return (scores[-METRICS[metric].higher_is_better], statistics.median(scores)) if scores else (None, None)
+
+
+class Finalist(Record):
+    name: str
+    activation: str
+    candidate: Candidate
+
+
+class Spent(Record):
+    """All the effort that went into a folder, over interruptions and changes of config."""
+
+    seconds: float = 0.0
+    screening_seconds: float = 0.0
+    compile_seconds: float = 0.0
+    """Of the process that drives the search, so without a cluster's workers."""
+    proposed: dict[str, int] = Field(default_factory=dict)
+    """By each search's key."""
+    formulas: tuple[str, ...] = ()
+    steps: dict[str, int] = Field(default_factory=dict)
+    """By run ID."""
+    seeds: tuple[int, ...] = ()
+
+    @property
+    def summary(self) -> Searched:
+        return Searched(
+            proposed=sum(self.proposed.values()),
+            candidates=len(self.formulas),
+            runs=len(self.steps),
+            steps=sum(self.steps.values()),
+            seconds=round(self.seconds, 1),
+            seeds=self.seeds,
+        )
+
+
+class Search(Record):
+    key: str
+    """Identifies all that decides its outcome."""
+    source: str
+    model: str
+    metric: str
+    rungs: tuple[Rung, ...]
+    strands: tuple[Strand, ...]
+    finalists: tuple[Finalist, ...]
+    cost: Searched
+    screening_seconds: float
+    compile_seconds: float
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,65 @@
+"""The result of `search` as text."""
+
+import shlex
+from pathlib import Path
+
+from actbench.records.search import Removal, Search, Strand
+from actbench.report import numbers, terminal, wording
+from actbench.report.table import Table
+
+_REMOVALS: dict[Removal, str] = {
+    "fault": "failed the checker",
+    "affine": "affine",
+    "baseline": "a baseline",
+    "repeat": "already tried",
+}
+
+
+def search_text(found: Search, config: Path, width: int) -> str:
+    cost, metric = found.cost, f"validation {wording.metric_name(found.metric)}"
+    effort = (
+        f"Tried {numbers.count(cost.candidates, 'candidate')} in {numbers.count(cost.runs, 'run')} and "
+        f"{cost.seconds / 60:.1f} minutes, which is {60 * cost.candidates / max(cost.seconds, 0.1):.1f} a minute. "
+        f"Screening took {found.screening_seconds:.0f} s, and compiling {found.compile_seconds:.0f} s."
+    )
+    caveat = (
+        "These scores chose the finalists, so they flatter them and are no verdict. "
+        "For one, run the study that pits them against the baselines on fresh seeds:"
+    )
+    finalists = [
+        f"{one.name} ({numbers.figure(one.candidate.scores[-1], 4)}): {one.candidate.formula}"
+        for one in found.finalists
+    ]
+    parts = [
+        terminal.table(_strategies(found, metric), width),
+        "\n".join(terminal.paragraph(line, width, "  ") for line in [f"Finalists, with their {metric}", *finalists]),
+        *(terminal.paragraph(f"Warning: {warning}", width, "  ") for warning in found.warnings),
+        terminal.paragraph(effort, width),
+        terminal.paragraph(caveat, width),
+        "    " + shlex.join(["actbench", "run", str(config), "--out", str(config.with_suffix("")), "--test"]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _strategies(found: Search, metric: str) -> Table:
+    columns = [_column(found, strand) for strand in found.strands]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    header = ["", *(strand.strategy for strand in found.strands)]
+    return Table(f"Search in {found.model} on {found.source}, by {metric}", header, rows)
+
+
+def _column(found: Search, strand: Strand) -> dict[str, str]:
+    removed = sum(strand.removed.values())
+    column = {
+        "proposed": f"{strand.proposed:,}",
+        "removed by screening": f"{removed:,} ({removed / strand.proposed:.0%})",
+        **{f"- {label}": f"{strand.removed.get(reason, 0):,}" for reason, label in _REMOVALS.items()},
+        "training runs": f"{strand.runs:,}",
+        "training steps": f"{strand.steps:,}",
+    }
+    for index, rung in enumerate(found.rungs):
+        scores = [candidate.scores[index] for candidate in strand.candidates if len(candidate.scores) > index]
+        best, median = (numbers.figure(score, 4) for score in strand.standing(index, found.metric))
+        column[f"rung {index + 1}: {rung.steps:,} steps, {numbers.count(len(rung.seeds), 'seed')}"] = f"{len(scores):,}"
+        column[f"- best and median at rung {index + 1}"] = f"{best}, {median}"
+    return column

@@ -1,0 +1,28 @@
+"""Can a search find an activation that beats ReLU, GELU and SiLU in a small MLP, and does evolution help?
+
+    scripts/actbench search configs/search.py
+    scripts/actbench run runs/search/confirm.py --out runs/search/confirm --test
+
+About ten minutes on two cores, and three more for the confirming study. Evolution and random search get the same
+number of runs. docs/search.md shows the result.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = "mnist1d"
+    c.models = ["mlp(width=100, depth=2)"]
+    c.activations = ["relu", "gelu", "silu"]
+    c.baselines = ["relu", "gelu", "silu"]
+    c.train.steps = 1500
+    c.train.batch_size = 100
+    c.train.learning_rate = 1e-2
+    c.search.runs = 1200
+    # These are for the confirming study.
+    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0]
+    c.tune.seeds = [0, 1]
+    c.seeds = list(range(100, 110))
+    c.decision.margin = 0.02
+    return c
