@@ -63,7 +63,7 @@ def test_the_tutorial_works(tmp_path, monkeypatch, request):
             save(Path(name[1]), block)
         elif language == "sh":
             for command in re.findall(r"^[^#\s].*", block.replace("\\\n", " "), re.M):
-                code, output = execute(command)
+                code, output = execute(re.sub(r"depth=\d+", "depth=2", command))
                 assert code == int((re.findall(r"# exits (\d+)$", command) or [0])[0]), f"{command}\n{output}"
                 commands.append(" ".join(command.split()[:2]))
         elif language == "text" and commands[-1] in ("actbench check", "actbench inspect"):

@@ -61,7 +61,7 @@ def lowest(function: Function) -> Bound:
     if still_falling.any() or swinging:
         return Bound(value=None)
     ends = [end for end in limits if isinstance(end, float) and end < floor + 1e-5 * (1 + abs(floor))]
-    # Equal dips differ by what the search leaves. Beside a tail that is as low, that much would admit rounding's ripples.
+    # Equal dips differ by what the search leaves. Beside a tail that is as low, that much would admit rounding noise.
     level = floor + (1e-15 if ends else 1e-10) * max(abs(floor), 1)
     for at in np.argsort(np.abs(z).round(6)):
         if depth[at] <= level and reached(function, z[at]):

@@ -121,7 +121,7 @@ class Signal:
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """The second moments at which a function is zero, apart from stretches. Rules are set at 1, so it is seen closely."""
+    """The isolated second moments at which a function is zero. Rules are set at 1, so the scan is finer there."""
     scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
     triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
     found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]

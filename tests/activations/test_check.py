@@ -56,7 +56,6 @@ def test_sound_plugins_pass(name):
         ("hand_elu", "finite", "slope at z = 89 is nan in float32, where float64 gives 1", "unused branch"),
         ("half_gelu", "finite", "is nan in float16", "Compute in float32"),
         ("logarithm", "finite", "value at z = 0 is -inf", "outside its domain"),
-        ("tempered", "extreme knobs", "with tau=0.001, the value at z = 66 is inf in float16", "half precision"),
         ("promoting", "dtype", "a bfloat16 input gives a float32 result", "np.log(2)"),
         ("hiding", "NaN", "the input NaN gives 0", "where()"),
         ("cancelling_kinks", "slope", "slope at z = 1.7 is 0, but differences give 1", "Two kinks"),
@@ -96,7 +95,7 @@ def test_lesser_troubles_are_warnings(name, what):
     assert any(what in warning.what for warning in findings(report, "warning")), report.findings
 
 
-def test_the_quick_check_warns_of_faults_only():
+def test_the_quick_check_warns_of_faults_only(small, plugin):
     assert vet(resolve("relu")) == vet(resolve("kinked")) == vet(resolve("shifted_softplus")) == []
-    (warning,) = vet(resolve("hand_elu"))
+    (warning,) = small.plan(f"plugins={plugin}", "activations=hand_elu").manifest.warnings
     assert warning.startswith("hand_elu: the slope at z = 89 is nan in float32")

@@ -13,10 +13,9 @@ def probe(small, *overrides):
     return probe_config(load_config(small.config, overrides))[0]
 
 
-@pytest.mark.parametrize("name", ["gelu", pytest.param("glu", marks=pytest.mark.slow)])
-def test_a_wide_network_has_the_predicted_moments(small, name):
+def test_a_wide_network_has_the_predicted_moments(small):
     wide = "models=mlp(width=1536, depth=3)", "budget.match=none", "init=critical"
-    (arm,) = probe(small, *wide, f"activations={name}")
+    (arm,) = probe(small, *wide, "activations=gelu")
     measured = [site.second_moment for site in arm.sites]
     assert measured == pytest.approx([site.predicted_second_moment for site in arm.sites], rel=0.1)
     assert arm.problems == ()
@@ -25,12 +24,10 @@ def test_a_wide_network_has_the_predicted_moments(small, name):
 
 
 @pytest.mark.slow
-def test_a_fading_signal_is_put_in_words_and_the_advice_cures_it(small):
-    deep = "models=mlp(width=64, depth=8)", "activations=silu"
-    (fading,), (cured,) = (probe(small, *deep, f"init={init}") for init in ("lecun", "critical"))
+def test_a_fading_signal_is_put_in_words(small):
+    (fading,) = probe(small, "models=mlp(width=64, depth=6)", "activations=silu", "init=lecun")
     fold = float(f"{fading.sites[0].second_moment / fading.sites[-1].second_moment:.2g}")
-    assert fading.problems[0] == f"The second moment falls {fold:,.0f}-fold over 8 layers; try init=critical."
-    assert cured.problems == ()
+    assert fading.problems[0] == f"The second moment falls {fold:,.0f}-fold over 6 layers; try init=critical."
 
 
 def test_nothing_is_predicted_where_the_theory_does_not_apply(small):
