@@ -19,7 +19,7 @@ def get_config():
     c.train.steps = 1500
     c.train.batch_size = 100
     c.train.learning_rate = 1e-2
-    c.search.runs = 1200
+    c.search.runs = 840
     # These are for the confirming study.
     c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0]
     c.tune.seeds = [0, 1]

@@ -9,7 +9,7 @@ from actbench.config.fields import MAX_RUNS, Count, Many, Natural, NonNegative, 
 Strategy = Literal["evolution", "random"]
 UNARY = (
     *("-z", "0.5 * z", "1", "abs(z)", "z^2", "z^3", "relu(z)", "min(z, 0)", "exp(z)", "exp(-z^2)", "log1p(abs(z))"),
-    *("sigmoid(z)", "softplus(z)", "tanh(z)", "erf(z)", "asinh(z)", "sin(z)", "cos(z)"),
+    *("sigmoid(z)", "softplus(z)", "tanh(z)", "erf(z)", "sin(z)"),
 )
 BINARY = ("z + y", "z - y", "z * y", "z / y", "max(z, y)", "min(z, y)", "z * sigmoid(y)")
 

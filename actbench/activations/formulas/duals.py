@@ -113,7 +113,7 @@ def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
 def _times(a: Any, b: Any) -> Any:
     """A flat part stays flat whatever is done to it, as in sqrt(max(z, 0)) below 0 and tanh(exp(z)) far above."""
     product = a * b
-    if not (jnp.ndim(a) and jnp.ndim(b)):
+    if isinstance(a, float) or isinstance(b, float):
         return product
     return jnp.where(jnp.isnan(product) & ((a == 0) | (b == 0)), 0, product)
 

@@ -34,6 +34,7 @@ _WITH_CONSTANT: list[tuple[str, int, float, Callable[[Node], Node]]] = [
 _PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
     ("exp", "sigmoid", -1, _of("sigmoid", 1)),
     ("expm1", "sigmoid", -1, _of("tanh", 1, 0.5)),
+    ("sigmoid", "sigmoid", -1, lambda u: scaled(0.25, call("^", call("sech", scaled(0.5, u)), 2))),
     ("exp", "sech", 1, _of("sigmoid", 2, 2)),
     ("exp", "sech", -1, _of("sigmoid", 2, 2)),
     ("sinh", "sech", 1, _of("tanh", 1)),
@@ -124,9 +125,12 @@ def _product(node: Node) -> Node:
     product = Product.of(node)
     before = list(product.powers)
     for base, power in before:
-        if base.op in CONDITIONS and power > 0 and len(before) > 1:
+        switched = call("where", base, 1, 0) if base.op in CONDITIONS else base
+        if switched.op == "where" and switched.args[2] == number(0) and power == 1 and len(before) > 1:
+            # A factor that is 0 on one side switches the others off there, even if they are infinite.
             product.powers.remove((base, power))
-            return call("where", base, product.node(), 0)
+            product.multiply(switched.args[1], 1)
+            return call("where", switched.args[0], _product(product.node()), 0)
         if power < 0 and (inverse := _inverse(base)):
             product.powers.remove((base, power))
             product.multiply(inverse, -power)

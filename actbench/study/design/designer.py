@@ -1,10 +1,10 @@
 """The integral of a slope with f(0) = 0, in closed form if there is a good one, and all that is known about it."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from actbench.activations import ACTIVATIONS, Activation, Knob, check, resolve
+from actbench.activations import ACTIVATIONS, Activation, Knob, check
 from actbench.activations.anatomy import anatomy
 from actbench.activations.curve import Curve
 from actbench.activations.formulas.define import definition_of, knobs_of, spell
@@ -16,12 +16,18 @@ from actbench.activations.formulas.typeset import to_latex
 from actbench.activations.inspection import gaussian_moments
 from actbench.errors import InputError, concerning
 from actbench.records.design import Design
-from actbench.records.lab import CheckReport
 from actbench.study.design.closed import NoClosedForm, asking_sympy, table_of, verify
 from actbench.study.design.plugin import plugin_source, require_identifier
 from actbench.study.design.requirements import Wishes, judge
 
 _LONGEST_WAIT = 600
+
+
+class Integrated(NamedTuple):
+    tree: Node
+    activation: Activation
+    obstacle: str | None
+    """Why there is no closed form."""
 
 
 def design(
@@ -44,17 +50,13 @@ def design(
         knobs = knobs_of(slope, values, ranges or {})
         if len(to_text(slope)) > MAX_LENGTH - len("integral()"):
             raise InputError(f"its integral would have over {MAX_LENGTH:,} characters, which is the limit")
-        numerical = parse(f"integral({to_text(slope)})", values)
-    try:
-        tree, report = _closed_form(slope, knobs, seconds)
-        activation, notes = resolve(spell(tree, knobs)), []
-    except NoClosedForm as reason:
-        # Each setting of the knobs has a table and programs of its own, so a check at their extremes would be slow.
-        tree, activation = numerical, _activation(substitute(numerical, values), {})
-        report, notes = check(activation, "f"), [f"{reason}, so the integral is numerical."]
-        notes += ["It was checked at these knobs only. `actbench check` also tries extreme ones."] * bool(knobs)
-        if math.isfinite(reach := table_of(slope, values).reach):
-            notes.append(f"The slope oscillates. Beyond |z| = {reach:g} the value follows its trend and not its turns.")
+        parse(to_text(call("integral", slope)), values)  # It is one operation deeper.
+    tree, activation, obstacle = integrate(slope, knobs, seconds)
+    report = check(activation, "f")
+    if not (obstacle or report.passed):
+        fault = next(finding.what for finding in report.findings if finding.level == "fault")
+        tree, activation, obstacle = _numerical(slope, knobs, f"SymPy's closed form fails the checker ({fault})")
+        report = check(activation, "f")
     curve = Curve(activation)
     parts = anatomy(curve)
     return Design(
@@ -62,31 +64,47 @@ def design(
         formula=to_text(tree),
         latex=to_latex(tree),
         activation=spell(tree, knobs, name),
-        closed_form=tree is not numerical,
+        closed_form=obstacle is None,
         knobs={key: knob.default for key, knob in knobs.items()},
         anatomy=parts,
         gaussian=gaussian_moments(curve),
         check=report,
         requirements=tuple(judge(wishes or Wishes(), curve, parts)),
-        notes=tuple(notes),
+        notes=tuple(_notes(slope, values, obstacle)) if obstacle else (),
         plugin=plugin_source(name or "designed", tree, slope, knobs),
     )
 
 
-def _closed_form(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> tuple[Node, CheckReport]:
+def integrate(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Integrated:
+    """In closed form if SymPy finds one in time that agrees with quadrature, and otherwise numerically."""
     if not seconds:
-        raise NoClosedForm("SymPy was not asked")
-    with asking_sympy(rebuild(slope, _as_sigmoid), knobs, seconds) as answer:
-        definition_of(call("integral", slope), knobs)  # It refuses a slope that has no integral.
-        tree = answer()
-    if knob_names(tree) != list(knobs) or not has(tree, "z"):
-        raise NoClosedForm("SymPy's closed form lacks the input or a knob")
-    activation = _activation(tree, knobs)
-    verify(activation, slope)
-    report = check(activation, "f")
-    if faults := [finding.what for finding in report.findings if finding.level == "fault"]:
-        raise NoClosedForm(f"SymPy's closed form fails the checker ({faults[0]})")
-    return tree, report
+        return _numerical(slope, knobs, "SymPy was not asked")
+    try:
+        with asking_sympy(rebuild(slope, _as_sigmoid), knobs, seconds) as answer:
+            definition_of(call("integral", slope), knobs)  # It refuses a slope that has no integral.
+            tree = answer()
+        if knob_names(tree) != list(knobs) or not has(tree, "z"):
+            raise NoClosedForm("SymPy's closed form lacks the input or a knob")
+        activation = _activation(tree, knobs)
+        verify(activation, slope)
+    except NoClosedForm as obstacle:
+        return _numerical(slope, knobs, str(obstacle))
+    return Integrated(tree, activation, None)
+
+
+def _numerical(slope: Node, knobs: Mapping[str, Knob], obstacle: str) -> Integrated:
+    """The knobs become numbers. Each setting has a table and programs of its own, so checking many would be slow."""
+    tree = call("integral", slope)
+    fixed = substitute(tree, {name: knob.default for name, knob in knobs.items()})
+    return Integrated(tree, _activation(fixed, {}), obstacle)
+
+
+def _notes(slope: Node, values: Mapping[str, float], obstacle: str) -> Iterator[str]:
+    yield f"{obstacle}, so the integral is numerical."
+    if values:
+        yield "It was checked at these knobs only. `actbench check` also tries extreme ones."
+    if math.isfinite(reach := table_of(substitute(slope, values), {}).reach):
+        yield f"The slope oscillates. Beyond |z| = {reach:g} the value follows its trend and not its turns."
 
 
 def _as_sigmoid(node: Node) -> Node:

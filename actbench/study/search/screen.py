@@ -10,7 +10,7 @@ import numpy as np
 
 from actbench.activations import Activation
 from actbench.activations.checks import derivatives, floats
-from actbench.activations.checks.subject import Subject
+from actbench.activations.checks.subject import Subject, outwards
 from actbench.activations.curve import Curve
 from actbench.activations.formulas.grammar import Genes, Grammar
 from actbench.activations.formulas.parser import parse
@@ -22,7 +22,7 @@ _SIZES = np.concatenate([np.linspace(0.013, 4.1, 56), np.geomspace(4.3, 30, 8)])
 _INPUTS = np.concatenate([-1.01 * _SIZES, _SIZES])
 """Two functions that agree here are taken for one. The sides differ, and no input is a round number."""
 _CHECKS = (floats.finiteness, derivatives.slope, floats.hidden_nan)
-"""The checks that can fault a formula without knobs, but for its curvature, which training does not use."""
+"""The checker's tests of what training needs. Finalists get all of them."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Function:
 class _SharedCurve(Curve):
     """The shared function's code is that of every operation, so it says nothing about one candidate."""
 
-    epsilon = float(np.finfo(np.float64).eps)  # type: ignore[assignment]
-    constants = ()  # type: ignore[assignment]
+    epsilon = float(np.finfo(np.float64).eps)
 
 
 class Screen:
@@ -95,6 +94,7 @@ def _passes(activation: Activation) -> bool:
         return False
     subject = Subject(activation, ("float32",))
     subject.exact, subject.size = _SharedCurve(activation), 1
+    subject.special = outwards(np.arange(-6, 6.5, 0.5))  # Hunting for its corners would take longer than all the rest.
     with np.errstate(all="ignore"):
         findings = itertools.chain.from_iterable(check(subject) for check in _CHECKS)
         return not any(finding.level == "fault" for finding in findings)
