@@ -1,6 +1,7 @@
 """Faults on a real Ray and a real Slurm. The results must be those of the local executor."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ SHELL_TEXT = """it's "a" $(touch ran) `touch ran`; touch ran # $HOME"""
 
 
 def ray_worker(subject: Subject) -> str:
-    require_isolation()
+    """On the private Ray, which keeps to loopback by itself."""
     command = subject.held(*RAY, *ALWAYS_SAVE, "--set", "profile.enabled=true", runs=2)
     victim, other = subject.waited()
     assert len({victim.pid, other.pid, command.process.pid}) == 3
@@ -38,7 +39,8 @@ def ray_driver(subject: Subject) -> str:
     (subject.root / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     start = ["start", "--head", "--block", "--node-ip-address=127.0.0.1", "--port=6390", "--include-dashboard=false"]
     options = (*RAY, *ALWAYS_SAVE, "--set", "cluster.address=127.0.0.1:6390")
-    with variables({"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+    switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with variables(switches | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         head = subprocess.Popen(
             [Path(sys.executable).with_name("ray"), *start, "--num-cpus=2"],
             env=os.environ | {"HOME": str(subject.root), "PYTHONUNBUFFERED": "1"},

@@ -143,6 +143,9 @@ def _private_ray() -> Iterator[None]:
 
 def _init(**options: Any) -> None:
     """`ray.init`, which would take SIGTERM for itself."""
+    # Ray remembers its first token, but each private Ray needs a new one in its own HOME. Older versions have none.
+    if tokens := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        tokens.instance().reset_cache()
     handler = signal.getsignal(signal.SIGTERM)
     try:
         with warnings.catch_warnings():
