@@ -57,6 +57,8 @@ class Lines:
     """The axes to draw logarithmically: "x", "y" or neither."""
     counts: bool = False
     """The x values are whole numbers."""
+    shares: bool = False
+    """The y values lie between 0 and 1."""
     frame: Sequence[Series] = ()
     """Series that are not drawn but must fit, so that the sheets of one chart share their axes."""
 
@@ -96,9 +98,11 @@ class Charts:
         found = [
             comparison for stage in self._results.stages(panel)[::-1] for comparison in self._results.compared(stage)
         ]
+        charts: list[Chart] = []
         for baseline in (cell.arm.name for cell in panel.baselines):
             own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
-            yield from self._forest(f"differences-{baseline}", f"Against {baseline}", panel, own)
+            charts += self._forest(f"differences-{baseline}", f"Against {baseline}", panel, own)
+        yield from sorted(charts, key=lambda chart: chart.name.endswith("-far"))
 
     def effects(self, panel: Panel) -> Iterator[Chart]:
         results = self._results
@@ -158,8 +162,9 @@ class Charts:
             means = {cell: curves.site_means(cell, moment, quantity) for cell in panel.cells}
             series = [self._series(cell, range(1, len(sites) + 1), sites) for cell, sites in means.items()]
             title = f"{label.capitalize()} {'at the start' if moment == 'initial' else 'at the end'}"
-            log = "" if label.startswith("share") else "y"
-            yield from _sheets(Lines(f"{quantity}-{moment}", title, "site", label, series, log, counts=True))
+            shares = label.startswith("share")
+            chart = Lines(f"{quantity}-{moment}", title, "site", label, series, counts=True, shares=shares)
+            yield from _sheets(chart if shares else replace(chart, log="y"))
 
     def knobs(self, panel: Panel) -> Iterator[Chart]:
         for cell in panel.cells:

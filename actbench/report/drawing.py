@@ -91,6 +91,8 @@ def _lines(chart: Lines) -> Figure:
     for series in framed:
         if not series.joined and series.low is not None and series.high is not None:
             axes.update_datalim([(series.x[0], series.low[0]), (series.x[0], series.high[0])])
+    if chart.shares:
+        axes.update_datalim([(x[0], 0), (x[0], 0.05)])
     axes.margins(0.06)
     axes.autoscale_view()
     axes.set_autoscale_on(False)  # A wide band around one early point must not flatten the curves.

@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -8,7 +9,7 @@ from actbench.analysis.results import Results
 from actbench.report import gallery, render
 from actbench.report.charts import Forest, Lines
 from tests.analysis.synthetic import BASE, CLOSE, Fake, make_study
-from tests.report.studies import NAMES, ODD_NAMES, RELU
+from tests.report.studies import NAMES, ODD_NAMES, RELU, WINNER
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = [
@@ -57,6 +58,15 @@ def test_twenty_arms_keep_one_look_each_and_no_colour_repeats_in_a_chart():
         if isinstance(chart, Lines):
             assert len({series.style.colour for series in chart.series}) == len(chart.series)
     assert len(looks) == len({look[0] for look in looks}) == len({look[1:] for look in looks}) == 20
+
+
+def test_a_winner_is_not_buried_among_many_candidates():
+    fakes = RELU, *(Fake(f"act{arm}", BASE) for arm in range(7)), WINNER
+    with mock.patch.object(gallery, "plates", return_value={}):
+        shown, folded = render(make_study(*fakes, tested=True), "html").split("<details>")[:2]
+    assert "<b>strong</b> earns its place" in shown
+    assert "7 of 8 candidates do not earn" in folded
+    assert all(f"<b>act{arm}</b>" in folded for arm in range(7))
 
 
 def test_charts_show_every_seed_each_divergence_and_the_learned_knobs():

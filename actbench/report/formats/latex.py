@@ -42,11 +42,16 @@ def render(results: Results, width: int) -> str:
     # LaTeX holds only so many floats at once.
     found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
     paragraphs = {
-        "Methods": methods(results),
-        "Decision": " ".join(sentence for panel in results.written for sentence in wording.conclusion(results, panel)),
-        "Warnings": " ".join(results.warnings),
+        "Methods": [methods(results)],
+        "Decision": [" ".join(wording.conclusion(results, panel)) for panel in results.written],
+        "Warnings": [" ".join(results.warnings)] if results.warnings else [],
     }
-    prose = [f"\\paragraph{{{name}.}} {escape(text)}" for name, text in paragraphs.items() if text]
+    # Names such as mlp(width=100, depth=2) do not hyphenate, and would run into the margin.
+    prose = [
+        f"\\paragraph{{{name}.}} " + "\n\n".join(f"{{\\sloppy {escape(text)}\\par}}" for text in texts)
+        for name, texts in paragraphs.items()
+        if texts
+    ]
     for index, shown in enumerate(formulas(results.study.manifest)):
         caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
         prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{caption}:\n\\[ f(z) = {shown.formula.latex} \\]")
