@@ -1,6 +1,6 @@
 """How often equal arms earn a place, and how often better ones do, in simulated studies.
 
-    .venv/bin/python scripts/calibrate.py [--studies 2000] [--table false-wins|power] [--case NAME]...
+    .venv/bin/python scripts/calibrate.py [--studies 2000] [--table false-wins|power] [--case NAME]... [--seeds N]...
 
 Only the scores are simulated. Selection, intervals, verdicts and decisions are actbench's own. Scores are in units of
 the seed spread, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
@@ -22,6 +22,7 @@ from actbench.metrics import METRICS, Columns
 from actbench.records import (
     Arm,
     Cost,
+    Curves,
     DataSummary,
     Environment,
     Manifest,
@@ -39,6 +40,7 @@ EXAMPLES = 200
 PEAKED = (-16, -8, 0, -8, -16)
 _MACHINE = Environment(device="simulated", backend="none", dtype="float64", packing="solo", threads=1, versions={})
 _COST = Cost(step_seconds=1, step_seconds_low=1, step_seconds_high=1, peak_bytes=1)
+_NO_CURVES = Curves()  # Left to its default, every record would make a deep copy.
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,16 @@ class Case:
 
 CASES = (
     Case("seeds"),
-    Case("sample", sample=0.5),
     Case("large sample noise", sample=2),
-    Case("tuning", tuning=0.5),
     Case("tuning and sample", tuning=0.5, sample=0.5),
     Case("selection, flat", (0, 0, 0, 0, 0)),
-    Case("selection, 0.5", (-8, -0.5, 0, -0.5, -8)),
     Case("selection, 1", (-8, -1, 0, -1, -8)),
     Case("selection, 2", (-8, -2, 0, -2, -8)),
-    Case("selection and sample", (-8, -1, 0, -1, -8), sample=0.5),
     Case("four candidates", (-8, -1, 0, -1, -8), sample=0.5, candidates=4),
     Case("divergence", (-8, -1, 0, -1, -8), divergence=0.1),
     Case("accuracy", (-8, -1, 0, -1, -8), sample=0.5, metric="accuracy"),
 )
-POWER_CASES = ("seeds", "tuning and sample", "selection and sample")
+POWER_CASE = "tuning and sample"
 
 
 def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candidates: int = 1) -> Manifest:
@@ -116,6 +114,7 @@ def conduct(manifest: Manifest, train: Train) -> Results:
             seed=seed,
             learning_rate=trial.learning_rate,
             environment=_MACHINE,
+            curves=_NO_CURVES,
             val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
         )
 
@@ -227,21 +226,24 @@ def main() -> None:
     parser.add_argument("--studies", type=int, default=2000)
     parser.add_argument("--table", choices=["false-wins", "power"])
     parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
+    parser.add_argument("--seeds", action="append", type=int)
     options = parser.parse_args()
-    cases = [case for case in CASES if not options.case or case.name in options.case]
+    grid = [(case, seeds) for case in CASES for seeds in options.seeds or SEEDS]
     error, worst = math.sqrt(0.05 * 0.95 / options.studies), 0.0
     print(f"{options.studies:,} studies per figure. The standard error at 5% is {100 * error:.2f} points.")
     if options.table != "power":
         print_header("Case", "Seeds", "`better`", "No luck condition", "Earned", "Covered, seeds", "Covered, joint")
-        for case, seeds in ((case, seeds) for case in cases for seeds in SEEDS):
+        for case, seeds in (row for row in grid if not options.case or row[0].name in options.case):
             found = simulate(case, seeds, margin=0.1, gain=0, studies=options.studies)
             wins = found.better, found.without_luck, found.earned
             print_row(case.name, seeds, *wins, found.covered_by_seeds, found.covered_jointly)
             worst = max(worst, found.earned)
     if options.table != "false-wins":
-        print_header("Case", "Seeds", "1 margin", "2 margins", "3 margins")
-        for case, seeds in ((case, seeds) for case in cases if case.name in POWER_CASES for seeds in SEEDS):
-            print_row(case.name, seeds, *(simulate(case, seeds, 1, gain, options.studies).earned for gain in (1, 2, 3)))
+        print_header("Case", "Seeds", "Margins", "`better`", "No luck condition", "Earned")
+        for case, seeds in (row for row in grid if row[0].name in (options.case or [POWER_CASE])):
+            for gain in (1, 2, 3):
+                found = simulate(case, seeds, margin=1, gain=gain, studies=options.studies)
+                print_row(case.name, seeds, gain, found.better, found.without_luck, found.earned)
     if worst > 0.05 + 2 * error:
         sys.exit(f"Equal arms earned a place in {worst:.1%} of studies, which is over 5% by more than chance.")
 

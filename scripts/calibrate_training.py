@@ -17,7 +17,7 @@ from calibrate import SEEDS, Outcome, Tally, average, conduct, design, judge, pr
 import actbench
 
 RATES = (0.005, 0.01, 0.02, 0.04, 0.08)
-REGROUPINGS = 2000
+REGROUPINGS = 1000
 
 
 def train(out: Path, rate: float, pool: int) -> list[Outcome]:

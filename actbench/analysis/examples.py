@@ -29,7 +29,7 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     entries = columns["loss"].shape[-1]
     with np.errstate(all="ignore"):
         means = {name: mean(columns, name)[None] for name in columns if name != "count"}
-        if np.isclose(metric.compute(means), metric.compute(columns), rtol=1e-9, atol=0):
+        if math.isclose(metric.compute(means), metric.compute(columns), rel_tol=1e-9):
             return _from_sums(metric, columns, _passages(entries) if text else np.arange(entries))
         blocks = _passages(entries) if text else _random_blocks(entries)
         kept = (blocks != block for block in range(blocks.max() + 1))

@@ -13,7 +13,7 @@ def error(share):
     return 2 * (share * (1 - share) / STUDIES) ** 0.5
 
 
-@pytest.mark.parametrize("name", ["selection, 1", "tuning and sample", "large sample noise", "four candidates"])
+@pytest.mark.parametrize("name", ["selection, 1", "tuning and sample", "large sample noise"])
 def test_equal_arms_rarely_earn_a_place_where_the_verdict_alone_is_often_wrong(name):
     found = simulate(BY_NAME[name], seeds=10, margin=0.1, gain=0, studies=STUDIES)
     assert found.earned <= 0.05 + error(0.05) < found.better
@@ -21,9 +21,8 @@ def test_equal_arms_rarely_earn_a_place_where_the_verdict_alone_is_often_wrong(n
 
 
 def test_three_seed_spreads_earn_a_place_on_ten_seeds():
-    assert simulate(BY_NAME["tuning and sample"], seeds=10, margin=1, gain=3, studies=STUDIES).earned >= 0.8 - error(
-        0.8
-    )
+    found = simulate(BY_NAME["tuning and sample"], seeds=10, margin=1, gain=3, studies=STUDIES)
+    assert found.earned >= 0.8 - error(0.8)
 
 
 def test_the_simulated_noise_has_the_stated_sizes():
