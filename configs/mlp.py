@@ -1,0 +1,22 @@
+"""Does any activation beat a linear model at predicting the progression of diabetes?
+
+    scripts/actbench run configs/mlp.py
+
+A few minutes on two cores. It shows `mlp` on a regression, with `linear` as a reference row that gets no verdict.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = "diabetes"
+    c.models = ["linear", "mlp(width=64, depth=2, dropout=0.1)"]
+    c.activations = ["relu", "prelu", "swiglu"]
+    c.train.steps = 400
+    c.train.batch_size = 32
+    c.train.learning_rate = 3e-3
+    c.tune.learning_rates = [1e-4, 1e-3, 1e-2, 1e-1]
+    c.tune.seeds = [0]
+    c.seeds = list(range(100, 105))
+    return c

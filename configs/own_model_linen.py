@@ -1,0 +1,23 @@
+"""Does a gate help a model of your own, written in Flax Linen?
+
+    scripts/actbench run configs/own_model_linen.py
+
+A few minutes on two cores. The model is in plugins/linen_model.py. It has batch statistics and dropout.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.plugins = ["plugins/linen_model.py"]
+    c.data.source = "digits"
+    c.models = ["pooled(width=32)"]
+    c.activations = ["relu", "swiglu"]
+    c.train.steps = 300
+    c.train.batch_size = 32
+    c.train.learning_rate = 1e-2
+    c.tune.learning_rates = [1e-3, 1e-2, 1e-1]
+    c.tune.seeds = [0]
+    c.seeds = list(range(100, 103))
+    return c

@@ -1,0 +1,24 @@
+"""Does a gate help a model of your own, written in Flax NNX?
+
+    scripts/actbench run configs/own_model_nnx.py
+
+A few minutes on two cores. The model is in plugins/nnx_model.py. It scans over its blocks, and has batch statistics
+and dropout.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.plugins = ["plugins/nnx_model.py"]
+    c.data.source = "mnist1d"
+    c.models = ["scanned(width=32, depth=2)"]
+    c.activations = ["relu", "swiglu"]
+    c.train.steps = 400
+    c.train.batch_size = 50
+    c.train.learning_rate = 1e-2
+    c.tune.learning_rates = [3e-3, 3e-2, 3e-1]
+    c.tune.seeds = [0]
+    c.seeds = list(range(100, 103))
+    return c

@@ -1,0 +1,42 @@
+"""Does SwiGLU beat GELU in a small language model of characters?
+
+    scripts/actbench run configs/transformer.py
+
+A few minutes on two cores. It shows `transformer` with GPT-2's initialisation. The text is the language reference
+that ships with Python, so scores differ a little between its versions. For your own: --set data.source=book.txt
+"""
+
+import platform
+from pydoc_data.topics import topics
+
+import actbench
+from actbench.store import cache_folder
+
+
+def python_reference():
+    """Many topics repeat each other, which would put training text into validation, so each line is kept once."""
+    path = cache_folder("texts") / f"python-{platform.python_version()}.txt"
+    text = "\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.splitlines())).encode()
+    if not path.exists() or path.read_bytes() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text)
+    return str(path)
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = python_reference()
+    c.data.val_fraction = c.data.test_fraction = 0.05
+    c.models = ["transformer(width=32, depth=2, heads=4, hidden=128, context=32)"]
+    c.activations = ["gelu", "swiglu"]
+    c.init = "gpt2"
+    c.train.clip = 1.0
+    c.train.eval_every = 100
+    c.decision.margin = 0.01
+    c.train.steps = 400
+    c.train.batch_size = 16
+    c.train.learning_rate = 1e-2
+    c.tune.learning_rates = [3e-3, 1e-2, 3e-2]
+    c.tune.seeds = [0]
+    c.seeds = list(range(100, 103))
+    return c

@@ -1,0 +1,25 @@
+"""Does a gate help a vision transformer on handwritten digits?
+
+    scripts/actbench run configs/vit.py
+
+A few minutes on two cores. It shows `vit` on 16 patches of 2 by 2 pixels. The arms keep their widths, and the gated
+one, whose steps cost more, gets fewer of them.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = "digits"
+    c.models = ["vit(width=32, depth=2, heads=4, hidden=64)"]
+    c.activations = ["gelu", "geglu"]
+    c.budget.match = "flops"
+    c.budget.adjust = "steps"
+    c.train.steps = 400
+    c.train.batch_size = 32
+    c.train.learning_rate = 1e-2
+    c.tune.learning_rates = [1e-3, 1e-2, 1e-1]
+    c.tune.seeds = [0]
+    c.seeds = list(range(100, 103))
+    return c
