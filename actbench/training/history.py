@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from actbench.data import Split
 from actbench.metrics import METRICS, example_count, summarise
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Scores
@@ -98,7 +99,8 @@ class History:
 
     def _evaluate(self, program: Program, state: State, column: int) -> None:
         data = program.workload.data
-        evaluation = program.evaluate(state.weights, data.val or data.sample)
+        # With nothing to score, one example shows the knobs, and whether the weights are finite.
+        evaluation = program.evaluate(state.weights, data.val or Split(data.sample.x[:1], data.sample.y[:1]))
         self.n_val[0] = example_count(evaluation.columns)
         finite = evaluation.finite
         for tables, values in ((self.val, summarise(evaluation.columns, self.val)), (self.knobs, evaluation.knobs)):
