@@ -51,8 +51,12 @@ class LocalExecutor:
         pool = concurrent.futures.ThreadPoolExecutor(threads)
         self._stop.clear()
         try:
-            for future in concurrent.futures.as_completed([pool.submit(self._train, pack) for pack in packs]):
-                future.result()
+            left = {pool.submit(self._train, pack) for pack in packs}
+            while left:
+                # Ray cancels a task with an interrupt that is no real signal, and so ends no wait without a timeout.
+                ended, left = concurrent.futures.wait(left, 1, concurrent.futures.FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
         except BaseException:
             self._stop.set()
             raise

@@ -45,6 +45,7 @@ def ray_driver(subject: Subject) -> str:
             [Path(sys.executable).with_name("ray"), *start, "--num-cpus=2"],
             env=os.environ | {"HOME": str(subject.root), "PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
         try:

@@ -1,5 +1,6 @@
 """The driver and the worker, on an engine that stays in this process. tests/test_faults.py has the real engines."""
 
+import _thread
 import signal
 import subprocess
 import sys
@@ -7,11 +8,12 @@ import sys
 import pytest
 
 import actbench
+from actbench.activations.declare import ACTIVATIONS
 from actbench.config import load_config
 from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.records import Cost, Profile
 from actbench.store import StudyFolder
-from actbench.study import peaks
+from actbench.study import executor, peaks
 from actbench.study.backlog import backlog
 from actbench.study.cluster import driver, on_slurm
 from actbench.study.cluster.task import Ending, Engine, Task
@@ -42,8 +44,8 @@ def engine(monkeypatch):
     return inline
 
 
-def run(small, *overrides, test=False, executor="ray"):
-    return actbench.run(small.config, small.out, test, executor=executor, overrides=overrides).study
+def run(small, *overrides, test=False, on="ray"):
+    return actbench.run(small.config, small.out, test, executor=on, overrides=overrides).study
 
 
 def save_a_checkpoint(task, step):
@@ -82,6 +84,25 @@ def test_a_worker_with_other_data_trains_nothing_and_is_not_retried(small, engin
     with pytest.raises(RunsCrashed, match=message):
         run(small, *ONE_TASK)
     assert (len(engine.tasks), StudyFolder(small.out).run_ids()) == (1, set())
+
+
+def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypatch):
+    """It is how Ray cancels a task."""
+    stopped = []
+
+    def train(pack, checkpoints, stop, on_step):
+        stop.wait(0.2)
+        _thread.interrupt_main()
+        stopped.append(stop.wait(60))
+
+    monkeypatch.setattr(executor, "train", train)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A test of the command may have left its own.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            small.run(*ONE_ARM, "seeds=5")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert stopped == [True]
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
@@ -131,7 +152,8 @@ def test_a_task_holds_one_arm_and_keeps_its_stack_whole(small):
         assert all(len({arms[run_id] for run_id in task}) == 1 for task in tasks)
 
 
-def test_code_that_workers_cannot_load_is_refused(small, engine):
+def test_code_that_workers_cannot_load_is_refused(small, engine, monkeypatch):
+    monkeypatch.setattr(ACTIVATIONS, "own", dict(ACTIVATIONS.own))
     definition = "\n@actbench.activation\ndef only_in_the_config(z):\n    return z * (z > 0.5)\n"
     small.config.write_text(small.config.read_text() + definition)
     with pytest.raises(InputError, match="list that under `plugins`"):
@@ -141,9 +163,9 @@ def test_code_that_workers_cannot_load_is_refused(small, engine):
 
 def test_an_executor_that_cannot_be_used_writes_nothing(small, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    for executor, message in (("slrum", "Did you mean 'slurm'"), ("slurm", "needs sbatch")):
+    for name, message in (("slrum", "Did you mean 'slurm'"), ("slurm", "needs sbatch")):
         with pytest.raises(InputError, match=message):
-            run(small, *ONE_ARM, executor=executor)
+            run(small, *ONE_ARM, on=name)
     assert not small.out.exists()
 
 

@@ -70,10 +70,11 @@ class RayEngine(Engine):
                 while tasks and len(running) < self._settings.workers:
                     task = tasks.popleft()
                     running[self._remote.remote(task, self._home)] = task
-                ended, _ = ray.wait(list(running), timeout=1)
+                with _interruptible():
+                    ended, _ = ray.wait(list(running), timeout=1)
+                    endings = [(running.pop(reference), _ending(reference)) for reference in ended]
                 tick()
-                for reference in ended:
-                    yield running.pop(reference), _ending(reference)
+                yield from endings
         finally:
             # Cancelling raises KeyboardInterrupt in a task, on which its runs save.
             for reference in running:
@@ -107,6 +108,17 @@ def _ending(reference: Any) -> Ending:
         return Ending(cause=f"its Ray worker raised {brief(error.cause)}")
     except ray.exceptions.RayError as error:
         return Ending(cause=f"Ray lost it with {brief(error)}")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """What a signal's handler raises while Ray's native code waits comes out wrapped in a SystemError."""
+    try:
+        yield
+    except SystemError as error:
+        if error.__cause__ is None or isinstance(error.__cause__, Exception):
+            raise
+        raise error.__cause__ from None
 
 
 @contextlib.contextmanager
@@ -148,7 +160,7 @@ def _init(**options: Any) -> None:
         tokens.instance().reset_cache()
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with warnings.catch_warnings():
+        with _interruptible(), warnings.catch_warnings():
             # JAX warns of every fork. Ray's only start other programs.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             ray.init(**_QUIET, **options)
