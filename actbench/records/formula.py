@@ -11,7 +11,9 @@ GREEK = (
     *("nu", "xi", "pi", "rho", "sigma", "tau", "upsilon", "phi", "chi", "psi", "omega"),
 )
 _COMMANDS = (*GREEK, "Phi", "mathrm", "mbox", "left", "right", "frac", "sqrt", "int", "cdot", "le", "ge", "ne", "neg")
-_LATEX = rf"^(\\({'|'.join(_COMMANDS)}|wedge|vee)\b|\\(begin|end)\{{array\}}|\\[\\,_{{]|\^\{{|[\w .,+=<>|&(){{}}\[\]-])*$"
+_LATEX = (
+    rf"^(\\({'|'.join(_COMMANDS)}|wedge|vee)\b|\\(begin|end)\{{array\}}|\\[\\,_{{]|\^\{{|[\w .,+=<>|&(){{}}\[\]-])*$"
+)
 _MATHML = r"^(</?m(row|i|n|o|text|frac|sup|sub|subsup|sqrt|table|tr|td)>|[^<>])*$"
 
 

@@ -145,9 +145,7 @@ def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
     for verdict, phrase in phrases.items():
         same = [found for found in comparisons if found.test.pairs and found.test.verdict == verdict]
         if same:
-            names = listing(
-                f"{found.baseline.arm.name} ({numbers.centre(found.test.estimate)})" for found in same
-            )
+            names = listing(f"{found.baseline.arm.name} ({numbers.centre(found.test.estimate)})" for found in same)
             seeds = settling(same) if verdict == "inconclusive" else None
             yield f"it is {phrase} {names}" + (f", which would take {seeds} fresh seeds to settle" if seeds else "")
 

@@ -65,9 +65,7 @@ class ArmPlanner:
         settings, activation = self._variant.settings, contender.activation
         rule, note = choose_rule(self._rule, activation)
         match = self._budget.match(dataclasses.replace(self._written, activation=activation, init=rule))
-        shared = Workload(
-            match.blueprint, match.counts, self._dataset.training, stretched(settings.train, match.steps)
-        )
+        shared = Workload(match.blueprint, match.counts, self._dataset.training, stretched(settings.train, match.steps))
         if (needed := packing.least_bytes(shared)) > device.memory_bytes():
             raise InputError(
                 f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"

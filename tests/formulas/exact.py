@@ -1,5 +1,7 @@
 """Formulas in mpmath, by way of Python's own parser, so that expected values owe nothing to actbench's."""
 
+import itertools
+
 import mpmath as mp
 import numpy as np
 
@@ -20,6 +22,6 @@ def integral(slope, inputs, breaks=(), step=None):
         reach = max(side * z for z in inputs)
         marks = np.arange(0, reach, step) if step else 2.0 ** np.arange(-2, np.log2(reach))
         ends = sorted({0.0, *marks.tolist(), *(side * z for z in (*inputs, *breaks) if 0 < side * z <= reach)})
-        for near, far in zip(ends, ends[1:], strict=False):
+        for near, far in itertools.pairwise(ends):
             found[side * far] = found[side * near] + mp.quad(slope, [side * near, side * far], method="gauss-legendre")
     return np.array([float(found[z]) for z in inputs])

@@ -68,7 +68,7 @@ def test_ten_slopes_agree_with_mpmath(slope):
     ("closed", "slope", "knobs"),
     [
         ("z + log(1 + exp(-z)) - log(2) + 1e-3 * z^2", "sigmoid(z)", {}),
-        ("1000 + z / sqrt(1 + z^2) - 1000", "(1 + z^2)^-1.5", {}),
+        ("(z + 100)^2 - 10000", "2 * z + 200", {}),
         ("atan(a * z)", "1 / (1 + (a * z)^2)", {"a": 1.0}),
     ],
     ids=["wrong", "cancels in float32", "right at one knob only"],

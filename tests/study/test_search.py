@@ -19,9 +19,8 @@ from actbench.config import load_config
 from actbench.config.search import BINARY, UNARY, SearchSettings
 from actbench.report.search import search_text
 from actbench.store.search import SearchFolder
-from actbench.study import executor, stages
-from actbench.study.cluster import worker
-from actbench.study.cluster.task import Task
+from actbench.study import executor
+from actbench.study.cluster import driver
 from actbench.study.progress import Progress
 from actbench.study.search.rungs import schedule
 from actbench.study.search.screen import Function, Screen
@@ -29,6 +28,7 @@ from actbench.study.search.searching import search
 from actbench.study.search.strategies import Proposer
 from tests.formulas.exact import exact
 from tests.small import SmallStudy, arrays, start
+from tests.study.test_cluster import Inline
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 TINY = (
@@ -38,8 +38,8 @@ TINY = (
 )
 
 
-def run_search(small, *overrides, out="search"):
-    return search(load_config(small.config, (*TINY, *overrides)), SearchFolder(small.root / out), Progress())
+def run_search(small, *overrides, out="search", on="local"):
+    return search(load_config(small.config, (*TINY, *overrides)), SearchFolder(small.root / out), Progress(), on)
 
 
 def outcome(found):
@@ -123,14 +123,12 @@ def test_a_killed_search_continues_to_the_same_end(finished, small):
 
 
 @pytest.mark.slow
-def test_a_cluster_worker_plans_a_batch_from_the_folder_alone(finished, small, monkeypatch):
-    def train_elsewhere(self, due):
-        task = Task(str(small.root / "search" / "rungs"), "train", tuple(run.id for run in due))
-        worker._Worker(self._folder).perform(task)
-        return {}
-
-    monkeypatch.setattr(stages._ThisMachine, "train", train_elsewhere)
-    assert outcome(run_search(small)) == outcome(finished[1])
+def test_cluster_workers_plan_each_batch_from_the_folder_and_give_the_same_search(finished, small, monkeypatch):
+    engine = Inline()
+    monkeypatch.setattr(driver, "find_engine", lambda *_: engine)
+    found = run_search(small, on="ray")
+    assert outcome(found) == outcome(finished[1])
+    assert sum(len(task.runs) for task in engine.tasks) == found.cost.runs
 
 
 @pytest.mark.parametrize(

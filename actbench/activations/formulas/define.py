@@ -122,9 +122,8 @@ def _ranges(given: Any) -> dict[str, Any]:
 def _check_integrals(stable: Node, values: Mapping[str, Real | float], learn: bool) -> None:
     for node, table in integrals(stable, values, learn).items():
         if table.flaw is not None:
-            raise InputError(
-                f"the slope has no integral beyond z = {round(table.flaw, 4) + 0.0:g}: it is undefined or infinite there"
-            )
+            place = round(table.flaw, 4) + 0.0
+            raise InputError(f"the slope has no integral beyond z = {place:g}: it is undefined or infinite there")
         moving = any(part.op in _BREAKING and knob_names(part) for part in walk(node))
         if learn and knob_names(node) and (moving or math.isfinite(table.reach)):
             raise InputError(

@@ -1,7 +1,7 @@
 """Evaluating a tree together with its derivatives, from the leaves up.
 
 Carrying derivatives forward is what keeps them clean. A condition selects a branch's slope along with its value, so
-the other branch may be infinite or undefined, and the chain rule can take 0 times infinity for the 0 that it stands for.
+the other branch may be infinite or undefined, and the chain rule can take 0 times infinity for the 0 that it means.
 """
 
 import functools
@@ -119,7 +119,7 @@ def _times(a: Any, b: Any) -> Any:
 
 
 def _leads(first: Dual, second: Dual) -> Array:
-    """Whether the first is the larger, just left of z. All corners take that side, so two that cancel do so in slope."""
+    """Whether the first is the larger, just left of z. All corners take that side, so that they can cancel."""
     tie = first.slopes.get("z", 0.0) < second.slopes.get("z", 0.0)
     if isinstance(tie, bool):
         return first.value >= second.value if tie else first.value > second.value

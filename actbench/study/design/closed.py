@@ -92,5 +92,6 @@ def verify(closed: Activation, slope: Node) -> None:
         if wrong.any():
             at = np.flatnonzero(wrong)[np.argmin(np.abs(z[wrong]))]
             raise NoClosedForm(
-                f"SymPy's closed form gives {got[at]:.7g} in {curve.dtype} at z = {z[at]:.4g}, and quadrature {true[at]:.7g}"
+                f"SymPy's closed form gives {got[at]:.7g} in {curve.dtype} at z = {z[at]:.4g}, "
+                f"where quadrature gives {true[at]:.7g}"
             )

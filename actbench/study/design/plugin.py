@@ -45,7 +45,7 @@ def require_identifier(name: str, builtin: Collection[str]) -> None:
 
 
 def plugin_source(name: str, tree: Node, slope: Node, knobs: Mapping[str, Knob]) -> str | None:
-    """In plain jax.numpy where that can say it, and otherwise by way of the formula. None if a knob's name is needed."""
+    """In plain jax.numpy where that can say it, else by way of the formula. None if a knob's name is taken."""
     if knobs.keys() & set(_TAKEN):
         return None
     stable = _stable_keeping_constants(tree)

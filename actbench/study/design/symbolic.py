@@ -4,6 +4,7 @@ It reads a tree as JSON lists, [operation, arguments, value], and writes one. Kn
 text is here, and expressions are built from SymPy's classes, never from strings.
 """
 
+import itertools
 import json
 import signal
 import sys
@@ -89,7 +90,7 @@ def to_sympy(tree: Tree, as_condition: bool = False) -> Any:
 
 
 def integral(slope: Any) -> Any:
-    """From 0 to z. Terms are integrated one by one, so that the result keeps the shape in which the slope was written."""
+    """From 0 to z. Terms are integrated one by one, so that the result keeps the shape of the slope."""
     if slope.has(sp.Piecewise, sp.Abs, sp.Max, sp.Min, sp.sign):
         return _piece_by_piece(sp.piecewise_fold(slope.rewrite(sp.Piecewise)))
     factor, rest = slope.as_independent(z, as_Add=False)
@@ -118,7 +119,7 @@ def _piece_by_piece(slope: Any) -> Any:
     if periodic or not roots:
         raise ValueError("the pieces cannot be listed")
     cuts = sorted({sp.S.Zero, *roots})  # It raises if their order depends on a knob.
-    inside = [cuts[0] - 1, *((low + high) / 2 for low, high in zip(cuts, cuts[1:], strict=False)), cuts[-1] + 1]
+    inside = [cuts[0] - 1, *((low + high) / 2 for low, high in itertools.pairwise(cuts)), cuts[-1] + 1]
     pieces = [integral(_piece_at(slope, point)) for point in inside]
     middle = cuts.index(0)
     outwards = [(i, i - 1, cuts[i - 1]) for i in range(middle + 2, len(pieces))]

@@ -113,7 +113,7 @@ class _Climb:
                 break
             self._train(0, broods)
         self._warnings += [
-            f"The grammar gave {proposer.strategy} only {len(proposer.members)} of the {size} candidates it had room for."
+            f"The grammar gave {proposer.strategy} only {len(proposer.members)} of the {size} candidates planned."
             for proposer in self._proposers
             if proposer.exhausted
         ]
