@@ -25,7 +25,7 @@ def rounded(value: float, place: int, sign: str = "") -> str:
     else:
         digits = math.floor(math.log10(abs(value))) - place if value else 0
         text = f"{value:{sign}.{min(max(0, digits), 12)}e}"
-    return text.lstrip("+-") if value == 0 else text
+    return text.lstrip("+-") if float(text) == 0 else text
 
 
 def plus_minus(score: Estimate | None, space: str = " ") -> str:

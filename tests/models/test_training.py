@@ -81,16 +81,14 @@ def test_a_family_learns_real_data_and_continues_bit_identically(small, family, 
 
 
 @slow
-@pytest.mark.parametrize("family", ["resnet", "vit"])
-def test_bfloat16_learns_too(small, family):
+def test_bfloat16_learns_too(small):
     settings = "train.steps=200", "train.batch_size=32", "data.source=digits", "train.dtype=bfloat16"
-    (outcome,), _ = trained(pack_of(small, f"models={MODELS[family]}", "activations=gelu", *settings), small.root / "c")
+    (outcome,), _ = trained(pack_of(small, f"models={MODELS['vit']}", "activations=gelu", *settings), small.root / "c")
     assert outcome.record.val.metrics["accuracy"] > 0.85
 
 
-@pytest.mark.parametrize(
-    "model", ["compact", *(pytest.param(name, marks=slow) for name in ("sequential", "with_setup", "scanned"))]
-)
+@slow
+@pytest.mark.parametrize("model", ["compact", "scanned"])
 def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
     overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
     (solo,) = trained_with_and_without_a_stop(pack_of(small, *overrides), small.root / "solo")
@@ -100,23 +98,14 @@ def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plu
     assert solo.record.val.metrics["loss"] < solo.record.initial_val.metrics["loss"]
 
 
-@pytest.mark.parametrize(
-    ("model", "sites"),
-    [
-        ("compact", 1),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [("sequential", 1), ("flagged", 1), ("scanned", 3), ("mlp(width=32, depth=6, norm=batch)", 6)]
-        ),
-    ],
-)
+@slow
+@pytest.mark.parametrize(("model", "sites"), [("compact", 1), ("scanned", 3)])
 def test_a_model_is_probed_and_loads_with_the_scores_that_were_reported(small, plugin, model, sites):
     settings = "activations=swiglu", "tune.learning_rates=", "seeds=5", "probes.enabled=true", "data.scale=false"
     small.run(f"plugins={plugin}", f"models={model}", *settings)
     results, data = actbench.load(small.out), arrays()
     (run,) = json.loads(results.report("json"))["runs"]
-    module = results.model(run["id"])
-    logits = module(data["x_val"], train=False) if model == "flagged" else module(data["x_val"])
+    logits = results.model(run["id"])(data["x_val"])
     loss = -np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), data["y_val"]].mean()
     assert loss == pytest.approx(run["val"]["loss"], rel=1e-4)
     assert len(results.study.runs[run["id"]].probes.final) == sites

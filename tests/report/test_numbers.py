@@ -20,6 +20,10 @@ def test_digits_follow_the_uncertainty(mean, half, text):
     assert numbers.plus_minus(Estimate(mean, mean - half, mean + half)) == text
 
 
+def test_a_difference_that_rounds_to_zero_has_no_sign():
+    assert numbers.centre(Estimate(-0.002, -0.052, 0.048)) == "0.00"
+
+
 def test_what_is_unknown_is_never_zero():
     assert {numbers.plus_minus(None), numbers.figure(None), numbers.size(None), numbers.seconds(None)} == {"n/a"}
     assert numbers.plus_minus(Estimate(0.70912)) == "0.709"
