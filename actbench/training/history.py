@@ -56,6 +56,9 @@ class History:
             weights=jax.tree.map(np.array, state.weights),
         )
         history._evaluate(program, state, 0)
+        if program.has_batch_statistics:
+            # Running statistics have seen no data yet, so they normalise nothing, and a deep gated model overflows.
+            history.diverged_step[:] = NEVER
         return history
 
     @property
