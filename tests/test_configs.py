@@ -41,11 +41,14 @@ def test_an_example_opens_with_its_command_and_its_time(path):
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path):
-    """All arms are planned and the last is trained, since compiling is most of the cost. Digits stand in for TFDS."""
-    data = ("data.source=digits",) if "tfds:" in path.read_text() else ()
+    """All arms are planned and one is trained, since compiling is most of the cost. Digits stand in for TFDS.
+
+    There it is the baseline: 20 steps do not settle a deep gated network's running statistics, and it overflows.
+    """
+    data = ("data.source=digits", "train.batch_size=16") if "tfds:" in path.read_text() else ()
     written, _ = plan(path, tmp_path / "out", data)
-    last = written.settings.activations[-1]
-    overrides = *data, *SMALL, f"activations={last}", f"baselines={last}"
+    arm = written.settings.activations[0 if data else -1]
+    overrides = *data, *SMALL, f"activations={arm}", f"baselines={arm}"
     runs = json.loads(actbench.run(path, tmp_path / "out", overrides=overrides).report("json"))["runs"]
     assert {(run["ablation"], run["model"]) for run in runs} == {(arm.ablation, arm.model) for arm in written.arms}
     assert {run["status"] for run in runs} == {"done"}

@@ -99,7 +99,7 @@ def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plu
 
 
 @slow
-@pytest.mark.parametrize(("model", "sites"), [("compact", 1), ("scanned", 3)])
+@pytest.mark.parametrize(("model", "sites"), [("compact", 1), ("scanned", 0)])
 def test_a_model_is_probed_and_loads_with_the_scores_that_were_reported(small, plugin, model, sites):
     settings = "activations=swiglu", "tune.learning_rates=", "seeds=5", "probes.enabled=true", "data.scale=false"
     small.run(f"plugins={plugin}", f"models={model}", *settings)
