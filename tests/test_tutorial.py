@@ -1,7 +1,7 @@
 """The tutorial is followed as it is written, with every study made small.
 
 A `python` block that opens with `# NAME.py` is saved under that name. Each line of an `sh` block is a command, which
-must exit 0 unless it ends in `# exits N`. A `text` block after `check` or `inspect` quotes lines of their output.
+must exit 0 unless it ends in `# exits N`. A `text` block after `check`, `inspect` or `design` quotes their output.
 """
 
 import os
@@ -66,8 +66,8 @@ def test_the_tutorial_works(tmp_path, monkeypatch, request):
                 code, output = execute(re.sub(r"depth=\d+", "depth=2", command))
                 assert code == int((re.findall(r"# exits (\d+)$", command) or [0])[0]), f"{command}\n{output}"
                 commands.append(" ".join(command.split()[:2]))
-        elif language == "text" and commands[-1] in ("actbench check", "actbench inspect"):
+        elif language == "text" and commands[-1] in ("actbench check", "actbench inspect", "actbench design"):
             for line in block.splitlines():
                 assert " ".join(line.strip(". ").split()) in " ".join(output.split()), output
-    assert {f"actbench {name}" for name in ("check", "inspect", "probe", "run", "test")} <= set(commands)
+    assert {f"actbench {name}" for name in ("check", "inspect", "probe", "design", "run", "test")} <= set(commands)
     assert "test" in set(actbench.load("runs/quickstart").comparisons.split)

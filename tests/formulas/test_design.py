@@ -40,6 +40,7 @@ def load(tmp_path):
     load_plugins([])
 
 
+@pytest.mark.slow
 def test_the_slope_of_smooth_leaky_gives_smooth_leaky(tmp_path, load):
     slope = ("--slope", "a + (1 - a) * sigmoid(z / tau)", "--knob", "a=0.1", "--knob", "tau=1")
     result = invoke("design", *slope, "--max-curvature", 0.2, "--monotonic", "--write", tmp_path / "new.py", "--json")
