@@ -47,7 +47,7 @@ class RayEngine(Engine):
             is_private = address == "local"
             self._home = str(Path.home()) if is_private else None
             self._exits.enter_context(_private_ray() if is_private else _joined(address))
-        memory = int(settings.memory_gb * 2**30) if settings.memory_gb else None
+        memory: Any = int(settings.memory_gb * 2**30) if settings.memory_gb else None
         self._check_fit({"CPU": settings.cpus, "GPU": settings.gpus, "memory": memory or 0}, is_private)
         self._remote = ray.remote(
             num_cpus=settings.cpus,
