@@ -159,5 +159,5 @@ def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
         return (equal, unequal) if node.op == "==" else (unequal, equal)
     if node.op in (">", ">="):
         a, b = b, a
-    holds, fails = _TESTS[node.op.replace(">", "<")]
-    return holds(a, b), fails(a, b)
+    test, opposite = _TESTS[node.op.replace(">", "<")]
+    return test(a, b), opposite(a, b)
