@@ -8,6 +8,7 @@ from actbench.data import Split
 from actbench.metrics import summarise
 from actbench.training import evaluation
 from actbench.training.checkpoints import Checkpoints
+from actbench.training.history import History
 from actbench.training.loop import Pack, train
 from actbench.training.program import Program
 from actbench.training.workload import Job
@@ -123,3 +124,11 @@ def test_stale_batch_statistics_are_no_divergence(small, tmp_path):
     record = trained(pack, tmp_path)[0][0].record
     assert record.val.metrics["loss"] > 10 * record.initial_val.metrics["loss"]
     assert record.status == "done"
+
+
+def test_an_overflow_under_untrained_batch_statistics_is_no_divergence(small):
+    model = "models=mlp(width=24, depth=8, norm=batch)"
+    pack = pack_of(small, None, [0.01], model, "activations=bilinear", "budget.match=none")
+    state = pack.program.init(pack.lanes)
+    assert not pack.program.evaluate(state.weights, pack.program.workload.data.sample).finite.any()
+    assert History.start(pack.program, state).alive.all()
