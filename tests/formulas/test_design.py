@@ -90,6 +90,11 @@ def test_sympy_is_ended_at_its_time_limit_and_never_loaded_here():
     assert subprocess.check_output([sys.executable, "-c", imports], text=True) == "set()\n"
 
 
+def test_pieces_are_joined_without_a_jump_and_cut_only_where_the_slope_changes():
+    with asking_sympy(parse("2 * z if z < 1 else 3"), {}, 3) as answer:
+        assert answer() == parse("z^2 if z <= 1 else 3 * z - 2")
+
+
 def test_requirements():
     curve = Curve(resolve("leaky_relu(alpha=0.2)"))
     parts = anatomy(curve)

@@ -125,7 +125,10 @@ def _piece_by_piece(slope: Any) -> Any:
     outwards = [(i, i - 1, cuts[i - 1]) for i in range(middle + 2, len(pieces))]
     for own, inner, cut in outwards + [(i, i + 1, cuts[i]) for i in range(middle - 1, -1, -1)]:
         pieces[own] += sp.expand((pieces[inner] - pieces[own]).subs(z, cut))
-    return sp.Piecewise(*((piece, z <= cut) for piece, cut in zip(pieces, cuts, strict=False)), (pieces[-1], True))
+    changes = [
+        (left, z <= cut) for (left, right), cut in zip(itertools.pairwise(pieces), cuts, strict=True) if left != right
+    ]
+    return sp.Piecewise(*changes, (pieces[-1], True))
 
 
 def _piece_at(slope: Any, point: Any) -> Any:
