@@ -36,13 +36,6 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
             machines.look()
 
 
-def train_all(plan: Plan, folder: StudyFolder, progress: Progress, executor: str = "local") -> None:
-    """The training stages alone. The caller holds the folder's lock, and has written the plan's manifest."""
-    machines = machines_for(executor, plan, folder, progress)
-    with machines.working():
-        _train_all(machines, plan, folder, progress)
-
-
 class _ThisMachine:
     """Does in this process what `Cluster` hands to workers."""
 
