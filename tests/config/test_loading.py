@@ -121,5 +121,5 @@ def test_a_path_typed_in_the_shell_is_found_from_there(small, tmp_path, monkeypa
 
 def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    text = (docs / "config.md").read_text() + (docs / "data.md").read_text()
+    text = "".join((docs / f"{page}.md").read_text() for page in ("config", "data", "search"))
     assert [key for key in all_keys() if f"`{key}`" not in text and f"`{key.removeprefix('data.')}`" not in text] == []

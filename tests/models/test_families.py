@@ -98,7 +98,7 @@ def test_spellings_of_one_model_have_one_identity():
         ("cnn", "text.txt", "text needs a language model"),
         ("transformer(context=5000)", "text.txt", "context=5000 does not fit"),
         ("resnet", "diabetes", "images or signals.*only 10 numbers"),
-        ("vit", "volumes.npz", r"an example has shape \(4, 4, 4, 2\)"),
+        ("vit", "volumes.npz", r"has shape \(40, 4, 4, 4, 2\)"),
         ("vit(patch=3)", "digits", "Choose from: 1, 2, 4, 8"),
         ("vit(heads=5)", "digits", "heads=5 must divide width=64"),
         ("cnn(depth=3, padding=0)", "digits", "layer 3's kernel of 3 does not fit"),

@@ -9,6 +9,8 @@ from actbench.errors import InputError
 from actbench.training.compiling import LaneFunction
 from tests.small import ONE_ARM, arrays
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 PLUGIN = """import jax.numpy as jnp
 import actbench
 

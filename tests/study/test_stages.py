@@ -12,6 +12,8 @@ from actbench.study import executor
 from actbench.training.compiling import LaneFunction
 from tests.small import ONE_ARM, arrays, results_of
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def runs_of(report, stage):
     return [run for run in report["runs"] if run["stage"] == stage]

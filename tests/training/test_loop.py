@@ -14,6 +14,8 @@ from actbench.training.program import Program
 from actbench.training.workload import Job
 from tests.small import ONE_ARM, arrays
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def pack_of(small, stack, rates, *overrides):
     (arm,) = small.plan(*ONE_ARM, *overrides).arms

@@ -1,0 +1,31 @@
+"""The linear, MLP and CNN rows of MNIST-1D (Greydanus and Kobak), by the authors' recipe.
+
+    scripts/actbench run configs/reproduce_mnist1d.py --test
+
+A few minutes on two cores. The data is generated on the spot. results/README.md has the result beside the authors'.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = "mnist1d"
+    c.data.val_fraction = 0
+    c.models = [
+        "linear",
+        "mlp(width=100, depth=2, skip=True)",
+        "cnn(width=25, depth=3, kernel=(5, 3, 3), padding=1, growth=1)",
+    ]
+    c.activations = ["relu"]
+    c.init = "uniform"
+    c.train.optimizer = "adam"
+    c.train.schedule = "constant"
+    c.train.learning_rate = 1e-2
+    c.train.batch_size = 100
+    c.train.shuffle = False
+    c.train.steps = 6000
+    c.train.select = "last"
+    c.tune.learning_rates = []
+    c.seeds = list(range(100, 110))
+    return c
