@@ -28,4 +28,5 @@ def get_config():
     c.train.select = "last"
     c.tune.learning_rates = []
     c.seeds = list(range(100, 110))
+    c.profile.enabled = False
     return c
