@@ -91,7 +91,8 @@ def test_bfloat16_learns_too(small):
 @pytest.mark.parametrize("model", ["compact", "scanned"])
 def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
     overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
-    overrides += ("train.clip=1",)  # Three gated blocks without normalisation start with a very large gradient.
+    if model == "scanned":  # Three gated blocks without normalisation start with a very large gradient.
+        overrides += ("train.clip=1",)
     (solo,) = trained_with_and_without_a_stop(pack_of(small, *overrides), small.root / "solo")
     stacked, neighbour = trained_with_and_without_a_stop(pack_of(small, *overrides, stack=2, seeds=(5, 6)), small.root)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), solo.weights, stacked.weights)
