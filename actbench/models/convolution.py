@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from actbench.models.layers import times
 from actbench.models.patches import patches
 
 PRIMITIVE = "conv_general_dilated"
@@ -78,11 +79,7 @@ def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return sum((x[..., tap : tap + 1] * rows[..., tap : tap + 1, :] for tap in range(len(matrix))), jnp.float32(0))
 
 
-def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return (x.reshape(-1, len(matrix)) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
-
-
-_short_product.defjvps(lambda dx, _, x, m: _product(dx, m), lambda dm, _, x, m: _product(x, dm))
+_short_product.defjvps(lambda dx, _, x, m: times(dx, m), lambda dm, _, x, m: times(x, dm))
 
 
 def _equation(equation: Any, replacement: Callable[..., jax.Array]) -> Any:

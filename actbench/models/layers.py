@@ -86,7 +86,7 @@ class Dense(nnx.Module):
         return self.norm(y if self.bias is None else y + _like(self.bias[...], y))
 
     def product(self, x: jax.Array) -> jax.Array:
-        return _times(x, self.kernel[...])
+        return times(x, self.kernel[...])
 
 
 class Conv(Dense):
@@ -121,7 +121,7 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """The table as an output layer."""
-        return _times(x, self.table[...].T)
+        return times(x, self.table[...].T)
 
 
 class AlphaDropout(nnx.Module):
@@ -140,8 +140,8 @@ class AlphaDropout(nnx.Module):
         return (kept - self.rate * floor) * (keep + floor**2 * keep * self.rate) ** -0.5
 
 
-def _times(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """With the leading axes joined, or XLA's CPU backend copies both factors of the matrix's gradient transposed."""
+def times(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x @ matrix` in two dimensions, or XLA's CPU backend copies both factors of the matrix's gradient."""
     return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 

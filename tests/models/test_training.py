@@ -2,7 +2,6 @@
 
 import json
 import pydoc_data.topics
-import threading
 from collections import Counter
 
 import jax
@@ -10,10 +9,10 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench.training.checkpoints import Checkpoints
-from actbench.training.loop import Pack, train
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import arrays
+from tests.training.stopping import trained
 
 slow = pytest.mark.slow
 TEXT = pydoc_data.topics.topics["specialnames"]
@@ -31,17 +30,6 @@ def pack_of(small, *overrides, stack=None, seeds=(5,)):
     (arm,) = small.plan("tune.learning_rates=", *overrides).arms
     workloads, jobs = zip(*(arm.job(arm.record.swap, seed) for seed in seeds), strict=True)
     return Pack(Program(workloads[0], stack), jobs)
-
-
-def trained(pack, folder, stop_at=None):
-    stop, steps = threading.Event(), []
-
-    def on_step(step):
-        steps.append(step)
-        if step == stop_at:
-            stop.set()
-
-    return train(pack, Checkpoints(folder), stop, on_step), steps
 
 
 def trained_with_and_without_a_stop(pack, folder):

@@ -1,5 +1,3 @@
-import threading
-
 import jax
 import numpy as np
 import pytest
@@ -7,12 +5,12 @@ import pytest
 from actbench.data import Split
 from actbench.metrics import summarise
 from actbench.training import evaluation
-from actbench.training.checkpoints import Checkpoints
 from actbench.training.history import History
-from actbench.training.loop import Pack, train
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from actbench.training.workload import Job
 from tests.small import ONE_ARM, arrays
+from tests.training.stopping import trained
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -21,17 +19,6 @@ def pack_of(small, stack, rates, *overrides):
     (arm,) = small.plan(*ONE_ARM, *overrides).arms
     workload, job = arm.job(arm.record.swap, 0)
     return Pack(Program(workload, stack), [Job(str(rate), 5, rate, job.numbers) for rate in rates])
-
-
-def trained(pack, folder, stop_at=None):
-    stop, steps = threading.Event(), []
-
-    def on_step(step):
-        steps.append(step)
-        if step == stop_at:
-            stop.set()
-
-    return train(pack, Checkpoints(folder), stop, on_step), steps
 
 
 def assert_identical(first, second):
