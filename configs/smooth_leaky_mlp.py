@@ -1,0 +1,29 @@
+"""Has smooth_leaky earned its place in an MLP, with its knobs fixed, tuned or learned?
+
+    scripts/reproduce smooth_leaky_mlp
+
+About six minutes on two cores.
+Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.data.source = "mnist1d"
+    c.models = ["mlp(width=100, depth=2)"]
+    fixed, tuned, learned = "smooth_leaky(a=0.1, tau=1.0)", "smooth_leaky", "smooth_leaky(learn=True)"
+    c.activations = ["relu", "gelu", "silu", "swiglu", fixed, tuned, learned]
+    c.baselines = ["relu", "gelu", "silu"]
+    c.budget.match = "params"
+    c.train.steps = 3000
+    c.train.batch_size = 100
+    c.train.learning_rate = 1e-2
+    c.tune.learning_rates = [1e-3, 1.0]
+    c.tune.trials = 12
+    c.tune.knobs = {tuned: {"a": [0.01, 0.3], "tau": [0.1, 3.0]}}
+    c.tune.seeds = [0, 1]
+    c.seeds = list(range(200, 210))
+    c.decision.margin = 0.01
+    return c
