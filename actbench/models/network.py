@@ -26,7 +26,7 @@ from actbench.models.sites import LearnedKnob, is_observed
 
 _PLUMBING = ("site", "knobs", "stored", "params")
 """Parts of a knob's path that say nothing of where its site is."""
-LARGE = 2**14
+_LARGE = 2**14
 
 
 class Weights(NamedTuple):
@@ -85,8 +85,8 @@ class Network:
         self._trained = sorted((leaf for leaf in self._leaves if leaf.trained), key=lambda leaf: not leaf.decays)
         self._untrained = [leaf for leaf in self._leaves if not leaf.trained]
         *self._starts, self.size = itertools.accumulate((leaf.size for leaf in self._trained), initial=0)
-        sizes = itertools.pairwise([LARGE, *(leaf.size for leaf in self._trained)])
-        self.part_starts = [start for start, pair in zip(self._starts, sizes, strict=True) if max(pair) >= LARGE]
+        sizes = itertools.pairwise([_LARGE, *(leaf.size for leaf in self._trained)])
+        self.part_starts = [start for start, pair in zip(self._starts, sizes, strict=True) if max(pair) >= _LARGE]
         self.decayed_size = sum(leaf.size for leaf in self._trained if leaf.decays)
         self.feed_forward_size = sum(leaf.size for leaf in self._trained if FEED_FORWARD in leaf.names)
         self._convolves: bool | None = None

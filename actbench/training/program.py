@@ -20,8 +20,9 @@ from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23
-_CHUNK_FLOPS = {True: 3e10, False: 1e13}
-"""About a second of work on a CPU and on an accelerator. A stop request waits for the chunk to end."""
+_CHUNK_FLOPS = {True: 1e11, False: 1e13}
+"""A second or two of work on a CPU and on an accelerator. A stop request waits for the chunk to end, and on a CPU
+every chunk takes its working memory from the system afresh."""
 
 
 class Program:

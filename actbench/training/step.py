@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from actbench.models import Network, Numbers, Weights
-from actbench.models.network import LARGE
 from actbench.records import SPIKE_FACTOR
 from actbench.training.optimizer import optimizer
 from actbench.training.workload import Workload
 
-_FOLDS = 8
 _MEMORY = 0.95
 """Of the running mean that a spike is measured against."""
 
@@ -90,18 +88,13 @@ def train_step(
         for start, part in zip(network.part_starts, params, strict=True)
     ]
     updates, moments = optimizer(train, state.learning_rate).update(grads, state.optimizer, decayed)
+    # Clipping shares this norm. Adam would share only its squares, which XLA would then write out and read back.
+    grad_norm = optax.tree.norm(grads if train.clip else jax.lax.optimization_barrier(grads))
     return state._replace(
         weights=Weights(optax.apply_updates(params, updates), rest),
         optimizer=moments,
-        watch=_watch(state.watch, step, loss, jnp.sqrt(sum(map(_sum_of_squares, grads)))),
+        watch=_watch(state.watch, step, loss, grad_norm),
     )
-
-
-def _sum_of_squares(vector: jax.Array) -> jax.Array:
-    """A long vector is folded first: XLA's CPU backend would write out all the squares, and read them again."""
-    if len(vector) < LARGE or len(vector) % _FOLDS:
-        return jnp.square(vector).sum()
-    return sum(map(jnp.square, jnp.split(vector, _FOLDS)), jnp.float32(0)).sum()
 
 
 def _watch(watch: Watch, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> Watch:
