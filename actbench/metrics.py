@@ -16,11 +16,19 @@ Columns = Mapping[str, np.ndarray]
 class Metric:
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
+    reads: tuple[str, ...] = ("loss",)
+    """The columns that it needs, apart from `count`."""
 
     @property
     def sign(self) -> int:
         """The factor that makes a larger value a better one."""
         return 1 if self.higher_is_better else -1
+
+    def needed(self, columns: Columns | None) -> Columns | None:
+        """The columns that it reads, or None if one is missing."""
+        if columns is None or not columns.keys() >= set(self.reads):
+            return None
+        return {name: values for name, values in columns.items() if name in (*self.reads, "count")}
 
 
 def mean(columns: Columns, name: str) -> np.ndarray:
@@ -50,11 +58,11 @@ def psnr(columns: Columns) -> np.ndarray:
 
 METRICS: dict[str, Metric] = {
     "loss": Metric(False, lambda columns: mean(columns, "loss")),
-    "accuracy": Metric(True, lambda columns: mean(columns, "correct")),
-    "auc": Metric(True, auc),
-    "rmse": Metric(False, lambda columns: np.sqrt(mean(columns, "squared_error"))),
+    "accuracy": Metric(True, lambda columns: mean(columns, "correct"), ("correct",)),
+    "auc": Metric(True, auc, ("logit", "label")),
+    "rmse": Metric(False, lambda columns: np.sqrt(mean(columns, "squared_error")), ("squared_error",)),
     "perplexity": Metric(False, lambda columns: np.exp(mean(columns, "loss"))),
-    "psnr": Metric(True, psnr),
+    "psnr": Metric(True, psnr, ("squared_error",)),
 }
 
 

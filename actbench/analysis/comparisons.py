@@ -132,7 +132,7 @@ def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) 
 
     def jackknife(cell: Cell) -> dict[int, np.ndarray]:
         found = ((seed, study.test_examples(look.test_fingerprint, cell.runs[seed].id)) for seed in cell.scores["test"])
-        return {seed: leave_out(metric, columns, text) for seed, columns in found if columns}
+        return {seed: leave_out(metric, columns, text) for seed, kept in found if (columns := metric.needed(kept))}
 
     kept: dict[Cell, dict[int, np.ndarray]] = {}
     for comparison in comparisons:

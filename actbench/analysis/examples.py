@@ -26,7 +26,7 @@ class SampleNoise:
 
 def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     """One run's metric without each block in turn. The blocks depend only on the number of entries."""
-    entries = columns["loss"].shape[-1]
+    entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
         means = {name: mean(columns, name)[None] for name in columns if name != "count"}
         if math.isclose(metric.compute(means), metric.compute(columns), rel_tol=1e-9):

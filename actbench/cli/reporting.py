@@ -14,7 +14,7 @@ TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, j
 
 
 def register(app: typer.Typer) -> None:
-    for command in (status, report, export, tensorboard, pool, diff):
+    for command in (status, report, export, publish, tensorboard, pool, diff):
         app.command()(command)
 
 
@@ -44,6 +44,13 @@ def export(
     from actbench.report.export import paper, write_export
 
     _print(write_export(folder, out or folder / "export", paper))
+
+
+def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
+    """Copy a finished study for others to read, without its weights or this machine's paths."""
+    from actbench.report.publishing import publish
+
+    _print(publish(folder, out))
 
 
 def tensorboard(

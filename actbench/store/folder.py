@@ -101,9 +101,11 @@ class StudyFolder:
             "Upgrade actbench."
         )
 
-    def write_manifest(self, manifest: Manifest, root: Path) -> None:
+    def write_manifest(self, manifest: Manifest, root: Path | None = None) -> None:
         """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
         self._write(self.path / _MANIFEST, manifest)
+        if root is None:
+            return
         places = [os.path.relpath(root, self.path.resolve()), str(root)]
         with writing_to(self.path):
             write_bytes(self.path / _ORIGIN, json.dumps(places).encode())

@@ -6,8 +6,9 @@ import jax
 
 from actbench.analysis.selection import current_look, stage_runs
 from actbench.errors import InputError
+from actbench.metrics import METRICS
 from actbench.models import Network
-from actbench.records import TestRecord
+from actbench.records import Look, TestRecord
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
@@ -27,11 +28,13 @@ def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     look = current_look(study)
     if look is None or all(earlier.key != look.key for earlier in study.looks):
         return False
-    return all(_is_scored(folder, look.test_fingerprint, run_id) for arm in look.arms for run_id in arm.runs.values())
+    return all(_is_scored(folder, look, run_id) for arm in look.arms for run_id in arm.runs.values())
 
 
-def _is_scored(folder: StudyFolder, fingerprint: str, run_id: str) -> bool:
-    return bool(folder.test(fingerprint, run_id) and folder.test_examples(fingerprint, run_id))
+def _is_scored(folder: StudyFolder, look: Look, run_id: str) -> bool:
+    """A published folder keeps per-example scores for one metric only."""
+    examples = METRICS[look.metric].needed(folder.test_examples(look.test_fingerprint, run_id))
+    return bool(examples and folder.test(look.test_fingerprint, run_id))
 
 
 def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
@@ -56,7 +59,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     fingerprint = look.test_fingerprint
     evaluators: dict[Workload, tuple[Network, Evaluator]] = {}
     for run in stage_runs(study):
-        if run.stage == "tune" or _is_scored(folder, fingerprint, run.id):
+        if run.stage == "tune" or _is_scored(folder, look, run.id):
             continue
         arm = planned[id(run.arm)]
         columns, diverged = constants[id(arm.dataset)], True

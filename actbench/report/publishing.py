@@ -1,0 +1,59 @@
+"""A copy of a finished study that is fit to commit or to attach to a paper."""
+
+from pathlib import Path
+
+from actbench.analysis.results import Results
+from actbench.config.cluster import ClusterSettings
+from actbench.errors import InputError
+from actbench.metrics import METRICS
+from actbench.records import Manifest
+from actbench.report import numbers, render
+from actbench.store import StudyFolder, write_bytes, writing_to
+
+
+def publish(source: Path, out: Path) -> str:
+    """Write the copy and say so. It keeps the whole ledger, and gives the same figures and verdicts."""
+    folder, copy = StudyFolder(source), StudyFolder(out)
+    study = folder.read()
+    if not Results(study).progress.complete or study.damaged:
+        raise InputError(f"{source} is incomplete, as `actbench status` shows. Run its config to the end first.")
+    if copy.path.exists() and (copy.path.is_file() or any(copy.path.iterdir())):
+        raise InputError(f"{out} is not empty. Delete it, or choose another folder.")
+    # A crash is never scored, and its message may hold a path.
+    records = [run for name in sorted(folder.run_ids()) if (run := folder.run(name)) and run.status != "crashed"]
+    for record in records:
+        copy.write_run(record)
+    for (fingerprint, run_id), test in study.tests.items():
+        examples = METRICS[study.manifest.metric].needed(study.test_examples(fingerprint, run_id))
+        copy.write_test(fingerprint, run_id, test, examples or {})
+    for look in study.looks:
+        copy.add_look(look)
+    if study.profile:
+        copy.write_profile(study.profile)
+    copy.write_manifest(_without_places(study.manifest))  # Last, so that half a copy is no study.
+    with writing_to(copy.path):
+        write_bytes(copy.path / "report.md", render(copy.read(), "md").encode())
+    return f"Wrote {numbers.count(len(records), 'run')} to {out}\n"
+
+
+def _without_places(manifest: Manifest) -> Manifest:
+    """Files keep only their names, and the cluster's addresses and accounts go."""
+    settings = manifest.settings
+    source, folder = settings.data.source, settings.data.tfds_dir
+    # A TFDS name may hold a slash.
+    paths = [*settings.plugins, *([] if source.startswith("tfds:") else [source]), *filter(None, [folder])]
+
+    def shorten(text: str) -> str:
+        for path in sorted(paths, key=len, reverse=True):
+            text = text.replace(path, Path(path).name or path)
+        return text
+
+    data = settings.data.model_copy(update={"source": shorten(source), "tfds_dir": None})
+    changes = {"data": data, "plugins": tuple(map(shorten, settings.plugins)), "cluster": ClusterSettings()}
+    return manifest.model_copy(
+        update={
+            "settings": settings.model_copy(update=changes),
+            "data": manifest.data.model_copy(update={"source": shorten(manifest.data.source)}),
+            "warnings": tuple(map(shorten, manifest.warnings)),
+        }
+    )
