@@ -3,8 +3,8 @@
     ACTBENCH_EXTRAS=prepare scripts/actbench data configs/cifar10.py --prepare    # once
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/cifar10.py
 
-It is meant for an accelerator: two CPU cores would take days. It shows crop and flip, which are the same for all arms,
-on images that stay uint8 on the device. The network has twenty layers, and sees the training split about 28 times.
+Not run: it is sized for an accelerator, and has no measured time or result. It shows crop and flip, which are the same
+for all arms. The network has twenty layers, and sees the training split about 28 times.
 """
 
 import actbench

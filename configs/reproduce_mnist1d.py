@@ -28,5 +28,6 @@ def get_config():
     c.train.select = "last"
     c.tune.learning_rates = []
     c.seeds = list(range(100, 110))
+    c.decision.margin = 0.015
     c.profile.enabled = False
     return c

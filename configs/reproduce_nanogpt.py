@@ -30,5 +30,6 @@ def get_config():
     c.train.select = "last"
     c.tune.learning_rates = []
     c.seeds = [100, 101, 102]
+    c.decision.margin = 0.04
     c.profile.enabled = False
     return c

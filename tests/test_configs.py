@@ -1,4 +1,4 @@
-"""Every example config plans as it is written, and runs at a small size."""
+"""Every config plans as it is written. Those without a shipped result run at a small size, if a CPU can."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from actbench.config import load_config
 from actbench.models import MODELS
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "configs").glob("*.py"))
+ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"scripts/reproduce|Not run:", path.read_text())]
 SMALL = (
     "train.steps=20",
     "train.eval_every=20",
@@ -33,21 +34,38 @@ def test_every_family_has_an_example():
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_opens_with_its_command_and_its_time(path):
     opening = " ".join(path.read_text().split('"""')[1].split())
-    assert re.search(rf"scripts/actbench \w+ configs/{path.name}", opening)
+    name = path.stem.removeprefix("reproduce_")
+    assert re.search(rf"scripts/actbench \w+ configs/{path.name}|scripts/reproduce {name}\b", opening)
     assert re.search(r"(second|minute|hour)s? on |accelerator", opening)
+
+
+def stand_ins(path, folder):
+    """Overrides for data that a user must download."""
+    source = load_config(path, ()).settings.data.source
+    if source.startswith("tfds:"):
+        return "data.source=digits", "train.batch_size=16"
+    if source.startswith("../data/"):
+        (folder / "text.txt").write_text(" ".join(map(str, range(5000))))
+        return (f"data.source={folder / 'text.txt'}",)
+    return ()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ONLY_PLANNED, ids=lambda path: path.stem)
+def test_a_large_example_plans(path, tmp_path):
+    written, left = plan(path, tmp_path / "out", stand_ins(path, tmp_path))
+    assert {arm.activation for arm in written.arms} >= set(written.settings.activations)
+    assert left.runs >= len(written.settings.seeds) * len(written.settings.activations)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [path for path in EXAMPLES if path not in ONLY_PLANNED], ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path):
-    """All arms are planned and one is trained, since compiling is most of the cost. Digits stand in for TFDS.
-
-    There it is the baseline: 20 steps do not settle a deep gated network's running statistics, and it overflows.
-    """
-    data = ("data.source=digits", "train.batch_size=16") if "tfds:" in path.read_text() else ()
+    """All arms are planned and one is trained, since compiling is most of the cost."""
+    data = stand_ins(path, tmp_path)
     written, _ = plan(path, tmp_path / "out", data)
-    arm = written.settings.activations[0 if data else -1]
+    arm = written.settings.activations[-1]
     overrides = *data, *SMALL, f"activations={arm}", f"baselines={arm}"
     runs = json.loads(actbench.run(path, tmp_path / "out", overrides=overrides).report("json"))["runs"]
     assert {(run["ablation"], run["model"]) for run in runs} == {(arm.ablation, arm.model) for arm in written.arms}
