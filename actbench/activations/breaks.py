@@ -26,7 +26,7 @@ def find_breaks(curve: Curve) -> list[Break]:
         z, gap = steps_in(curve.value, curve.epsilon)
         sides = zip(z, curve.value(z - gap), curve.value(z + gap), strict=True)
         jumps = [_break("jump", *row) for row in sides]
-        z, _ = steps_in(curve.slope, curve.epsilon)
+        z, _ = steps_in(curve.slope, curve.slope_epsilon)
         h = max(1e-7, curve.epsilon**0.5) * np.maximum(np.abs(z), 1)
         left, right = (_beside(curve.value, z, side * h) for side in (-1, 1))
         real = np.abs(right - left) > 10 * least * (1 + np.abs(left))

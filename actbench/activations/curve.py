@@ -89,8 +89,12 @@ class Curve:
     @functools.cached_property
     def epsilon(self) -> float:
         """The rounding of the work, which is coarser than the dtype's if part of it stays in a narrower type."""
-        inner = [name for code, name in (("f32", "float32"), ("f16", "bfloat16")) if f"{code}[3,13]" in self._text]
-        return max(float(jnp.finfo(name).eps) for name in [self.dtype, *inner])
+        return self._rounding(self._text)
+
+    @functools.cached_property
+    def slope_epsilon(self) -> float:
+        """The same for the slope, whose code may stay narrow although the value's is widened."""
+        return max(self.epsilon, self._rounding(self._traced(1)))
 
     @property
     def constants(self) -> list[float]:
@@ -100,7 +104,14 @@ class Curve:
 
     @functools.cached_property
     def _text(self) -> str:
-        compiled, knobs = self._program(0)
+        return self._traced(0)
+
+    def _rounding(self, text: str) -> float:
+        inner = [name for code, name in (("f32", "float32"), ("f16", "bfloat16")) if f"{code}[3,13]" in text]
+        return max(float(jnp.finfo(name).eps) for name in [self.dtype, *inner])
+
+    def _traced(self, order: int) -> str:
+        compiled, knobs = self._program(order)
         with precision(self.dtype):
             return str(compiled.trace(np.zeros((3, 13), jnp.dtype(self.dtype)), knobs).jaxpr)
 

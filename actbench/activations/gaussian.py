@@ -12,9 +12,9 @@ VECTOR_WIDTH = 64
 REACH = 12.0
 """Standard deviations on either side."""
 
-_INNER = np.polynomial.Legendre.basis(6).deriv().roots()
-_NODES = np.concatenate([[-1.0], _INNER, [1.0]])
-_WEIGHTS = 2 / (42 * np.polynomial.Legendre.basis(6)(_NODES) ** 2)
+LOBATTO_NODES = np.concatenate([[-1.0], np.polynomial.Legendre.basis(6).deriv().roots().real, [1.0]])
+LOBATTO_WEIGHTS = 2 / (42 * np.polynomial.Legendre.basis(6)(LOBATTO_NODES) ** 2)
+"""Seven points on [-1, 1]. Newer NumPy gives even real roots a complex type."""
 _MOST_PANELS = 8192
 
 
@@ -33,7 +33,7 @@ def expect(
 
     def integrate(left: np.ndarray, width: float) -> np.ndarray:
         # The ends are pulled in a hair, so that each panel sees its own side of a break at its edge.
-        return density(left[:, None] + width * (0.5 + _NODES * (0.5 - 1e-8))) @ _WEIGHTS * (width / 2)
+        return density(left[:, None] + width * (0.5 + LOBATTO_NODES * (0.5 - 1e-8))) @ LOBATTO_WEIGHTS * (width / 2)
 
     width = 0.125
     left = np.arange(-REACH, REACH, width)

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
+from flax import nnx
+
 _IN_TRAINING = {
     "train": True,
     "training": True,
@@ -19,4 +21,6 @@ def mode_keywords(names: Iterable[str], train: bool) -> dict[str, Any]:
 
 
 def call_parameters(module: Any) -> list[str]:
-    return list(inspect.signature(module.__call__).parameters)
+    """`nnx.Sequential` hands `rngs` to its layers, though newer Flax does not name that argument."""
+    handed_on = ["rngs"] if type(module).__call__ is nnx.Sequential.__call__ else []
+    return [*inspect.signature(module.__call__).parameters, *handed_on]

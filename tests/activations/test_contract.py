@@ -142,4 +142,4 @@ def test_the_usual_forms_would_not_pass():
     z = inputs("float32")
     true = exact("elu", (), "float32")
     with pytest.raises(AssertionError):
-        hold(jax.jit(jax.vmap(jax.grad(jax.nn.elu)))(z), true[1], true[2], z, "float32")
+        hold(jnp.where(z > 0, 1, jnp.expm1(z) + 1), true[1], true[2], z, "float32")

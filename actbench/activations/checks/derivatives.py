@@ -40,7 +40,7 @@ def curvature(subject: Subject) -> Iterator[Finding]:
     except Exception as error:
         yield finding("warning", "curvature", f"autodiff gives no second derivative: {brief(error)}")
         return
-    estimate = slope_of(curve.slope, z, curve.epsilon, subject.size)
+    estimate = slope_of(curve.slope, z, curve.slope_epsilon, subject.size)
     wrong = estimate.contradicts(got) | (~np.isfinite(got) & (estimate.error < 1e-3) & (np.abs(z) < 100))
     if wrong.any():
         # Training takes no second derivative, so a single input is no reason to fail.

@@ -33,7 +33,7 @@ class Subject:
     def special(self) -> np.ndarray:
         """Inputs where code tends to switch: halves, the function's own constants, and steps in autodiff's slope."""
         constants = np.array([value for value in self.exact.constants if 1e-6 < abs(value) < 1e4])
-        steps = sorted(steps_in(self.exact.slope, self.exact.epsilon)[0], key=abs)[:MOST_BREAKS]
+        steps = sorted(steps_in(self.exact.slope, self.exact.slope_epsilon)[0], key=abs)[:MOST_BREAKS]
         return outwards(np.arange(-6, 6.5, 0.5), constants, -constants, steps)
 
     @functools.cached_property

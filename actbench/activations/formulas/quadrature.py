@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from actbench.activations.gaussian import LOBATTO_NODES, LOBATTO_WEIGHTS
+
 Slope = Callable[[np.ndarray], np.ndarray]
 
 _ROOTS, _ROOT_WEIGHTS = np.polynomial.legendre.leggauss(6)
 NODES, WEIGHTS = (_ROOTS + 1) / 2, _ROOT_WEIGHTS / 2
 """Gauss's rule on [0, 1]."""
-_ENDS = np.concatenate([[-1.0], np.polynomial.Legendre.basis(6).deriv().roots(), [1.0]])
-_LOBATTO = 0.5 + _ENDS * (0.5 - 1e-13), 1 / (42 * np.polynomial.Legendre.basis(6)(_ENDS) ** 2)
+_LOBATTO = 0.5 + LOBATTO_NODES * (0.5 - 1e-13), LOBATTO_WEIGHTS / 2
 """A rule with nodes at a panel's ends, so that no jump hides beside an edge."""
 _CUT = 0.43
 """Where a panel is split to test it. A jump at the very middle would fool symmetric rules."""
