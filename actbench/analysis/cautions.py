@@ -20,7 +20,7 @@ def cautions(results: "Results") -> Iterator[str]:
     yield from _incomplete(results)
     for panel in results.last_panels:
         place = f"In {panel.model}" + (f" [{panel.ablation}]" if panel.ablation else "") + ", "
-        for text in (*_edges(panel), *_improving(results, panel), *_unlearned(results, panel)):
+        for text in (*_edges(results, panel), *_improving(results, panel), *_unlearned(results, panel)):
             yield place + text if len(results.last_panels) > 1 else text[0].upper() + text[1:]
     yield from _identical(results.panels)
     yield from _no_spread(results)
@@ -55,9 +55,17 @@ def _incomplete(results: "Results") -> Iterator[str]:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _edges(panel: Panel) -> Iterator[str]:
+def _edges(results: "Results", panel: Panel) -> Iterator[str]:
+    constant = results.study.manifest.data.constant_val
+    best = {cell: cell.selection.ranking[0].score for cell in panel.cells if edge(cell.selection)}
+    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
+    if stuck:
+        yield (
+            f"no trial beat the constant predictor for {_some(cell.arm.name for cell in stuck)}, so the chosen rate, "
+            "on the grid's edge, is arbitrary."
+        )
     for end, mend in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
-        names = [cell.arm.name for cell in panel.cells if edge(cell.selection) == end]
+        names = [cell.arm.name for cell in panel.cells if edge(cell.selection) == end and cell not in stuck]
         if names:
             yield (
                 f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "

@@ -36,6 +36,8 @@ def title(results: Results) -> str:
 
 
 def looks(results: Results) -> str:
+    if not (results.study.manifest.data.n_test or results.study.looks):
+        return "There is no test split."
     return f"The test set has had {numbers.count(len(results.study.looks), 'look')}."
 
 

@@ -103,3 +103,13 @@ def test_warning(words):
 
 def test_a_sound_study_has_no_warning():
     assert Results(STUDY).warnings == ()
+
+
+def test_an_arm_that_learns_at_no_rate_is_not_told_to_try_lower_ones():
+    def warning(tuning):
+        study = make_study(Fake("relu", BASE, True), Fake("other", CLOSE, tuning=tuning))
+        (found,) = (text for text in Results(study).warnings if "edge" in text)
+        return found
+
+    assert "Add lower rates" in warning((0.3, 0.1, 0.1))
+    assert warning((0.1, 0.1, 0.1)).startswith("No trial beat the constant predictor for other")
