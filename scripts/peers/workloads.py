@@ -25,7 +25,7 @@ WORKLOADS = {
     "small": Workload("mlp(width=100, depth=2)", (40,), 100, 16, 500, 1.8),
     "medium": Workload("mlp(width=256, depth=2)", (784,), 128, 4, 250, 1.2),
     "cnn": Workload("cnn(width=16, depth=2, padding=1)", (28, 28, 1), 64, 4, 200, 1.5),
-    "transformer": Workload("transformer(width=128, depth=4, heads=4, context=64, bias=False)", None, 12, 2, 80, 1.0),
+    "transformer": Workload("transformer(width=128, depth=4, heads=4, context=64, bias=False)", None, 12, 2, 200, 1.0),
 }
 
 
