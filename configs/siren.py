@@ -23,7 +23,7 @@ def get_config():
     c.train.batch_size = 512
     c.train.eval_every = 300
     c.train.learning_rate = 1e-4
-    c.tune.learning_rates = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
+    c.tune.learning_rates = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1]
     c.tune.seeds = [0]
     c.seeds = list(range(100, 105))
     c.decision.margin = 0.5
