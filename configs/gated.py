@@ -2,7 +2,9 @@
 
     scripts/reproduce gated
 
-About twenty minutes on two cores.
+About 26 minutes on two cores.
+Result: not with this recipe. The best gated arm, ReGLU, has a test loss of 2.045 ± 0.022, against GELU's 1.992 ± 0.008.
+gated_warmup.py looks for the cause.
 Data: save data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn as data/tinyshakespeare.txt in this checkout.
 """
 

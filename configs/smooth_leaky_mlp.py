@@ -2,7 +2,8 @@
 
     scripts/reproduce smooth_leaky_mlp
 
-About six minutes on two cores.
+About five minutes on two cores.
+Result: no. Its best form reaches 66.9 ± 1.3% on the test set, against SiLU's 65.9 ± 0.6, which is inconclusive.
 Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
 """
 

@@ -2,7 +2,8 @@
 
     .venv/bin/python scripts/benchmark_overheads.py
 
-Every figure is a whole command in a fresh process, with warm caches. Exits 1 if a target is missed.
+Caches are warm. The cost of a further run is timed inside one process, since start-up varies by more than 100 runs
+take. Every other figure is a whole command in a fresh process. Exits 1 if a target is missed.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from peers import workloads
 
+import actbench
 from actbench.training import device
 
 MOST_SHARE_OF_IMPORT, MOST_GROWTH = 0.5, 1.2
@@ -42,7 +44,15 @@ def main() -> None:
             where = (folder / "config.py", "--out", folder / str(runs))
             return measured("-m", "actbench", command, *where, "--set", f"seeds=range({runs})")
 
-        study("run", 2)
+        def in_process(name: str, runs: int) -> float:
+            began = time.perf_counter()
+            actbench.run(folder / "config.py", folder / name, overrides=[f"seeds=range({runs})"])
+            return time.perf_counter() - began
+
+        in_process("warm", 2)
+        rounds = [[in_process(f"{runs}-{turn}", runs) for runs in (2, 100)] for turn in range(3)]
+        least, hundred = np.median(rounds, axis=0)
+        each_few, each_many = (hundred - least) / 98, (in_process("many", 1000) - least) / 998
         (base, _), (few, few_peak), (many, many_peak) = (study("run", runs) for runs in (1, 100, 1000))
         again, planning = study("run", 100)[0], study("plan", 10_000)[0]
         quick = [("-c", "import jax"), ("-m", "actbench", "--help"), ("-m", "actbench", "status", folder / "100")]
@@ -51,11 +61,10 @@ def main() -> None:
     print(f"{device.device_name()}, {device.cores()} cores")
     print(f"import jax {importing:.2f} s; --help {helping / importing:.2f} of that; status {status / importing:.2f}")
     print(f"1 run {base:.1f} s; 100 runs {few:.1f} s, {few_peak:.0f} MiB; 1,000 runs {many:.1f} s, {many_peak:.0f} MiB")
-    each_few, each_many = (few - base) / 99, (many - base) / 999
     print(f"each further run: {1e3 * each_few:.0f} ms of 100, {1e3 * each_many:.0f} ms of 1,000")
     print(f"a finished study of 100 runs again {again:.1f} s; planning 10,000 runs {planning:.1f} s")
     is_quick = max(helping, status) <= MOST_SHARE_OF_IMPORT * importing
-    sys.exit(0 if is_quick and max(many / 10 / few, many_peak / few_peak) <= MOST_GROWTH else 1)
+    sys.exit(0 if is_quick and max(each_many / each_few, many_peak / few_peak) <= MOST_GROWTH else 1)
 
 
 if __name__ == "__main__":

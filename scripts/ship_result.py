@@ -28,7 +28,7 @@ EXPORTED = {
     "nanogpt": {"learning": "*/validation-swap"},
     "smooth_leaky_mlp": {"differences": "*/differences-silu", "rates": "*/rates"},
     "smooth_leaky_cnn": {"differences": "*/differences-relu", "rates": "*/rates"},
-    "gated": {"differences": "*/differences-gelu", "rates": "*/rates"},
+    "gated": {"differences": "*/differences-gelu"},
     "gated_warmup": {"learning": "*/validation-swap"},
     "depth": {},
     "siren": {"rates": "*/rates"},

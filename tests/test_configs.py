@@ -12,7 +12,7 @@ from actbench.config import load_config
 from actbench.models import MODELS
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "configs").glob("*.py"))
-ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"scripts/reproduce|Not run:", path.read_text())]
+ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"^Result:|^Not run:", path.read_text(), re.M)]
 SMALL = (
     "train.steps=20",
     "train.eval_every=20",

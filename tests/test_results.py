@@ -46,7 +46,7 @@ def test_a_study_is_whole_and_is_its_configs(folder):
     written = settings.model_dump()
     written["data"]["source"] = Path(settings.data.source).name
     assert results.study.manifest.settings.model_dump() == written
-    assert (folder / "report.md").read_text(encoding="utf-8") == results.report("md")
+    assert (folder / "report.md").read_text(encoding="utf-8") == results.report("md"), "write it with actbench report"
 
 
 @pytest.mark.parametrize("name", WRITER["BLOCKS"])
