@@ -49,14 +49,16 @@ def main() -> None:
             actbench.run(folder / "config.py", folder / name, overrides=[f"seeds=range({runs})"])
             return time.perf_counter() - began
 
-        in_process("warm", 2)
-        rounds = [[in_process(f"{runs}-{turn}", runs) for runs in (2, 100)] for turn in range(3)]
-        least, hundred = np.median(rounds, axis=0)
-        each_few, each_many = (hundred - least) / 98, (in_process("many", 1000) - least) / 998
+        study("run", 2)
         (base, _), (few, few_peak), (many, many_peak) = (study("run", runs) for runs in (1, 100, 1000))
         again, planning = study("run", 100)[0], study("plan", 10_000)[0]
         quick = [("-c", "import jax"), ("-m", "actbench", "--help"), ("-m", "actbench", "status", folder / "100")]
         importing, helping, status = np.median([[measured(*command)[0] for command in quick] for _ in range(7)], 0)
+        # Last, because a child's peak memory counts that of the process that it was forked from.
+        in_process("warm", 2)
+        rounds = [[in_process(f"{runs}-{turn}", runs) for runs in (2, 100)] for turn in range(3)]
+        least, hundred = np.median(rounds, axis=0)
+        each_few, each_many = (hundred - least) / 98, (in_process("many", 1000) - least) / 998
 
     print(f"{device.device_name()}, {device.cores()} cores")
     print(f"import jax {importing:.2f} s; --help {helping / importing:.2f} of that; status {status / importing:.2f}")
