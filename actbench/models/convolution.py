@@ -1,20 +1,18 @@
 """Convolutions as patches and a matrix product, for the CPU.
 
-XLA's own CPU convolution is several times slower inside a loop, and slower still under `vmap`. The forward pass is
-traced and its convolutions are replaced, so this reaches every layer and library that a user's model may call.
+XLA's own CPU convolution is several times slower inside a loop, and slower still under `vmap`.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from actbench.models.layers import times
 from actbench.models.patches import patches
+from actbench.models.rewriting import Rewrite
 
 PRIMITIVE = "conv_general_dilated"
 _FEW_TAPS = 16
@@ -24,27 +22,8 @@ def prefers_patches() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def convolves(jaxpr: core.Jaxpr) -> bool:
-    return any(
-        equation.primitive.name == PRIMITIVE or any(map(convolves, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
-
-
-def call_replacing(replacement: Callable[..., jax.Array], function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result, with `replacement(lhs, rhs, **parameters)` for every convolution in it."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    results = core.jaxpr_as_fun(replaced(traced, replacement))(*jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-def replaced(value: Any, replacement: Callable[..., jax.Array]) -> Any:
-    """A jaxpr, or any other parameter of an equation, without convolutions. Loops and calls keep their structure."""
-    if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=[_equation(e, replacement) for e in value.eqns]) if convolves(value) else value
-    if isinstance(value, core.ClosedJaxpr):
-        return value.replace(jaxpr=replaced(value.jaxpr, replacement)) if convolves(value.jaxpr) else value
-    return tuple(replaced(item, replacement) for item in value) if type(value) is tuple else value
+def replacing(replacement: Callable[..., jax.Array]) -> Rewrite:
+    return Rewrite(lambda equation: equation.primitive.name == PRIMITIVE, replacement)
 
 
 def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
@@ -81,10 +60,4 @@ def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 _short_product.defjvps(lambda dx, _, x, m: times(dx, m), lambda dm, _, x, m: times(x, dm))
 
-
-def _equation(equation: Any, replacement: Callable[..., jax.Array]) -> Any:
-    if equation.primitive.name != PRIMITIVE:
-        return equation.replace(params={name: replaced(value, replacement) for name, value in equation.params.items()})
-    operands = (jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars)
-    (call,) = jax.make_jaxpr(jax.jit(functools.partial(replacement, **equation.params)))(*operands).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
+TO_PATCHES = replacing(by_patches)

@@ -52,7 +52,7 @@ def count(network: Network, batch_size: int) -> Counts:
             "it uses a layer or an array that is not an attribute of a module, as in a closure, and so could be "
             "neither trained nor saved"
         )
-    countable = core.jaxpr_as_fun(convolution.replaced(traced, _product_like))
+    countable = core.jaxpr_as_fun(convolution.replacing(_product_like).of(traced))
     step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*args)[0].sum()))(*traced.in_avals)
     operations = list(_operations(step.jaxpr))
     work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in operations for v in op.equation.outvars)

@@ -138,9 +138,9 @@ class Network:
         if is_observed() or not convolution.prefers_patches():
             return forward(weights, x)
         if self._convolves is None:
-            self._convolves = convolution.convolves(jax.make_jaxpr(forward)(weights, x).jaxpr)
+            self._convolves = convolution.TO_PATCHES.applies_to(jax.make_jaxpr(forward)(weights, x).jaxpr)
         if self._convolves:
-            return convolution.call_replacing(convolution.by_patches, forward, weights, x)
+            return convolution.TO_PATCHES.call(forward, weights, x)
         return forward(weights, x)
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:

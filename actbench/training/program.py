@@ -15,6 +15,7 @@ from actbench.models import Network
 from actbench.training import device
 from actbench.training.compiling import LaneFunction
 from actbench.training.evaluation import Evaluator
+from actbench.training.products import TRANSPOSING
 from actbench.training.step import State, in_parts, init_state, joined, train_step
 from actbench.training.workload import Job, Workload
 
@@ -43,6 +44,7 @@ class Program:
         self.chunk_steps = _chunk_steps(workload, self.lanes)
         self.has_batch_statistics = bool(nnx.state(workload.blueprint.outline[0], nnx.BatchStat))
         self.fixed_trips = not device.on_cpu()
+        self.transposes = device.on_cpu() and stack_size is None and devices == 1
 
         stacked = stack_size is not None
         mesh = Mesh(np.array(jax.local_devices()[:devices]), "devices")
@@ -72,12 +74,15 @@ class Program:
     def _chunk(self, state: State, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array) -> State:
         """The number of steps is an argument, so a shorter last chunk compiles nothing."""
         start, steps = span
+        step = functools.partial(train_step, self.workload, self.network)
+        if self.transposes:
+            step = functools.partial(TRANSPOSING.call, step)
 
         def body(offset: jax.Array, state: State) -> State:
             batch = self.workload.data.gather(x, y, indices[offset])
             if self._divided and self.stack_size is None:
                 batch = jax.lax.with_sharding_constraint(batch, self._divided)
-            return train_step(self.workload, self.network, state, start + offset, *batch)
+            return step(state, start + offset, *batch)
 
         def body_if_due(offset: jax.Array, state: State) -> State:
             return jax.tree.map(lambda new, old: jnp.where(offset < steps, new, old), body(offset, state), state)

@@ -16,7 +16,7 @@ LAST = ("NHWC", "HWIO", "NHWC")
 
 
 def as_patches(function):
-    return functools.partial(convolution.call_replacing, convolution.by_patches, function)
+    return functools.partial(convolution.TO_PATCHES.call, function)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""Transposing a factor changes the form of a weight's gradient, and not its value."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from actbench.training.products import TRANSPOSING
+from actbench.training.program import Program
+from tests.small import ONE_ARM
+
+
+def gradient(weights, x, upstream):
+    return jax.grad(lambda weights: jnp.sum(x @ weights * upstream))(weights)
+
+
+def in_a_loop(weights, x, upstream):
+    return jax.lax.scan(lambda _, batch: (None, gradient(weights, *batch)), None, (x[None], upstream[None]))[1][0]
+
+
+def arrays(rows, n_in, n_out, dtype=np.float32):
+    random = np.random.default_rng(0)
+    return [random.normal(size=shape).astype(dtype) for shape in ((n_in, n_out), (rows, n_in), (rows, n_out))]
+
+
+@pytest.mark.parametrize("function", [gradient, in_a_loop])
+@pytest.mark.parametrize("shape", [(20, 7, 9), (20, 9, 9), (50, 30, 2), (1, 1, 1)])
+def test_the_gradient_is_numpys(function, shape):
+    weights, x, upstream = arrays(*shape)
+    rewritten = jax.jit(functools.partial(TRANSPOSING.call, function))
+    assert "contracting_dims = [0] x [0]" in jax.jit(function).lower(weights, x, upstream).as_text()
+    assert "contracting_dims = [0] x [0]" not in rewritten.lower(weights, x, upstream).as_text()
+    with jax.default_matmul_precision("highest"):
+        found = rewritten(weights, x, upstream)
+    np.testing.assert_allclose(found, x.astype(float).T @ upstream.astype(float), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("operands", [arrays(200, 100, 3), arrays(20, 7, 9, jnp.bfloat16)], ids=["large", "bfloat16"])
+def test_other_products_stay_as_they_are(operands):
+    assert not TRANSPOSING.applies_to(jax.make_jaxpr(gradient)(*operands).jaxpr)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's products are rewritten")
+def test_a_single_run_transposes_its_gradients(small):
+    (arm,) = small.plan(*ONE_ARM).arms
+    workload, job = arm.job(arm.record.swap, 0)
+    program = Program(workload)
+    arguments = program.chunk_arguments(np.zeros((1, 1, 16), np.int32), 0)
+    text = program.chunk.jitted.lower(program.init([job]), *arguments).as_text()
+    assert "dot_general" in text
+    assert "contracting_dims = [0] x [0]" not in text
