@@ -4,7 +4,8 @@
     .venv/bin/python scripts/benchmark_runner.py --stacked   # on a GPU or TPU: 256 runs, beside one at a time
 
 Both sides train the MLP 40-100-100-10 with ReLU and Adam, on batches of 100. The runner's time includes twenty
-evaluations per run, probes, checkpoints and records; the loop does none of that. Exits 1 below the target ratio.
+evaluations per run, probes, checkpoints and records; the loop does none of that.
+Exits 1 if the last row is below its target.
 """
 
 import argparse
@@ -58,9 +59,10 @@ def main() -> None:
             sides = {"runner, one at a time": runner(2, "execution.packing=solo", "execution.workers=1"), **sides}
             sides["runner, 256 stacked"] = runner(256, "execution.packing=stacked")
         else:
-            # Such runs end long before the default minute between checkpoints, so here they save every second.
             target = 2.5
-            sides["runner, 8 runs"] = runner(8, "train.checkpoint_seconds=1")
+            sides["runner, default settings"] = runner(8)
+            # The target includes checkpoints, and such runs end long before the default minute between them.
+            sides["runner, a checkpoint every second"] = runner(8, "train.checkpoint_seconds=1")
         rates = np.array([[n * STEPS / side.sweep()[0] for n, side in sides.values()] for _ in range(args.rounds)]).T
         for _, side in sides.values():
             side.finish()
