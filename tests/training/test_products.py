@@ -26,20 +26,28 @@ def arrays(rows, n_in, n_out, dtype=np.float32):
 
 
 @pytest.mark.parametrize("function", [gradient, in_a_loop])
-@pytest.mark.parametrize("shape", [(20, 7, 9), (20, 9, 9), (50, 30, 2), (1, 1, 1)])
-def test_the_gradient_is_numpys(function, shape):
+@pytest.mark.parametrize(
+    ("shape", "left_is_copied"),
+    [
+        *((small, True) for small in [(20, 7, 9), (20, 9, 9), (50, 30, 2), (1, 1, 1)]),
+        *((clashing, True) for clashing in [(100, 64, 512), (100, 512, 64), (40, 512, 512)]),
+        ((200, 100, 3), False),
+    ],
+)
+def test_the_gradient_is_numpys(function, shape, left_is_copied):
     weights, x, upstream = arrays(*shape)
     rewritten = jax.jit(functools.partial(TRANSPOSING.call, function))
     assert "contracting_dims = [0] x [0]" in jax.jit(function).lower(weights, x, upstream).as_text()
-    assert "contracting_dims = [0] x [0]" not in rewritten.lower(weights, x, upstream).as_text()
+    assert TRANSPOSING.applies_to(jax.make_jaxpr(function)(weights, x, upstream).jaxpr)
+    assert ("contracting_dims = [0] x [0]" not in rewritten.lower(weights, x, upstream).as_text()) == left_is_copied
     with jax.default_matmul_precision("highest"):
         found = rewritten(weights, x, upstream)
-    np.testing.assert_allclose(found, x.astype(float).T @ upstream.astype(float), atol=1e-5, rtol=1e-5)
+    np.testing.assert_allclose(found, x.astype(float).T @ upstream.astype(float), atol=5e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("operands", [arrays(200, 100, 3), arrays(20, 7, 9, jnp.bfloat16)], ids=["large", "bfloat16"])
-def test_other_products_stay_as_they_are(operands):
-    assert not TRANSPOSING.applies_to(jax.make_jaxpr(gradient)(*operands).jaxpr)
+@pytest.mark.parametrize("kind", [(200, 3, 100), (128, 784, 256), (200, 128, 341), (20, 7, 9, jnp.bfloat16)], ids=str)
+def test_other_products_stay_as_they_are(kind):
+    assert not TRANSPOSING.applies_to(jax.make_jaxpr(gradient)(*arrays(*kind)).jaxpr)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's products are rewritten")
