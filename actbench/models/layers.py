@@ -1,5 +1,6 @@
 """The layers that `act` makes, apart from sites. Each computes in the dtype of its weights."""
 
+import functools
 import math
 from typing import Any
 
@@ -44,10 +45,10 @@ class Norm(nnx.Module):
         y = x.astype(jnp.float32)
         if self.kind == "batch":
             y, variance = self._across_batch(y)
+            y = y * jax.lax.rsqrt(variance + _EPSILON)
         else:
-            y = y - y.mean(-1, keepdims=True) if self.kind == "layer" else y
-            variance = jnp.square(y).mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(variance + _EPSILON) * _like(self.scale[...], y)
+            y = _normalised(y, self.kind == "layer")
+        y = y * _like(self.scale[...], y)
         return (y if self.bias is None else y + _like(self.bias[...], y)).astype(x.dtype)
 
     def _across_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,6 +64,26 @@ class Norm(nnx.Module):
         for running, batch in ((self.mean, mean), (self.var, variance)):
             running[...] = _MOMENTUM * running[...] + (1 - _MOMENTUM) * jax.lax.stop_gradient(batch.squeeze(axes))
         return x - mean, variance
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _normalised(x: jax.Array, centre: bool) -> jax.Array:
+    return jnp.multiply(*_spread(x, centre))
+
+
+@_normalised.defjvp
+def _normalised_jvp(centre: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """In terms of the result, which takes fewer passes over the array than differentiating each statistic."""
+    centred, gain = _spread(*primals, centre)
+    y, change = centred * gain, tangents[0] * gain
+    shift = change.mean(-1, keepdims=True) if centre else 0
+    return y, change - shift - y * (y * change).mean(-1, keepdims=True)
+
+
+def _spread(x: jax.Array, centre: bool) -> tuple[jax.Array, jax.Array]:
+    """The rows, centred if so asked, and the factors that give them a mean square of 1."""
+    x = x - x.mean(-1, keepdims=True) if centre else x
+    return x, jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + _EPSILON)
 
 
 def norm_layer(kind: str | None, channels: int, bias: bool, positions: int | None = None) -> Norm | Identity:

@@ -23,6 +23,20 @@ def test_norms_agree_with_numpy(kind, axes):
     np.testing.assert_allclose(nnx.jit(Norm.__call__)(norm, x), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_a_norms_gradient_agrees_with_finite_differences(kind):
+    x, upstream, norm = 3 * normal(3, 5) + 2, np.sin(np.arange(15.0)).reshape(3, 5), Norm(kind, 5, bias=False)
+    x[0] *= 1e-3  # Here the epsilon matters.
+
+    def loss(x):
+        centred = x if kind == "rms" else x - x.mean(1, keepdims=True)
+        return (centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * upstream).sum()
+
+    expected = [(loss(x + nudge) - loss(x - nudge)) / 2e-7 for nudge in 1e-7 * np.eye(15).reshape(15, 3, 5)]
+    found = jax.jit(jax.grad(lambda x: (norm(x) * upstream).sum()))(x)
+    np.testing.assert_allclose(found.ravel(), expected, rtol=1e-4, atol=1e-6)
+
+
 def test_batch_norm_evaluates_with_its_running_averages():
     x, norm = 3 * normal(6, 5, 4) + 2, Norm("batch", 4, bias=True)
     nnx.jit(Norm.__call__)(norm, x)
