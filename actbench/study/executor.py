@@ -34,6 +34,9 @@ class LocalExecutor:
         self._cores = cores
         self._manifest = manifest
         self._progress = progress
+        settings = manifest.settings
+        # Packing follows from the config and not from what is left to do, so a resumed study trains alike.
+        self._runs_per_arm = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
         self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
         self._stop = threading.Event()
         if warning := device.unused_accelerator():
@@ -64,11 +67,8 @@ class LocalExecutor:
             pool.shutdown(cancel_futures=True)
 
     def _packs(self, workload: Workload, jobs: list[Job]) -> list[Pack]:
-        settings = self._manifest.settings
         if workload not in self._programs:
-            # The size follows from the config and not from what is left to do, so a resumed study stacks alike.
-            most_runs = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
-            self._prepare(workload, *packing.layout(workload, most_runs, settings.execution))
+            self._prepare(workload, *packing.layout(workload, self._runs_per_arm, self._manifest.settings.execution))
         program, prober = self._programs[workload]
         return [
             Pack(program, jobs[start : start + program.lanes], self._manifest.data.constant_val, prober)
@@ -77,7 +77,8 @@ class LocalExecutor:
 
     def _prepare(self, workload: Workload, stack_size: int | None, devices: int) -> None:
         settings = self._manifest.settings
-        program = Program(workload, stack_size, devices, settings.execution.deterministic)
+        crowded = packing.is_crowded(workload, self._runs_per_arm * len(self._manifest.arms), settings.execution)
+        program = Program(workload, stack_size, devices, settings.execution.deterministic, crowded)
         self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
 
     def _halve(self, program: Program) -> None:

@@ -50,6 +50,12 @@ def workers(workloads: list[Workload], execution: ExecutionSettings, cores: int 
     return min([2 * (cores or device.cores()), *map(_fitting, workloads)]) if device.on_cpu() else 1
 
 
+def is_crowded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
+    """Whether a study of this many runs has one in progress for every core."""
+    solo = layout(workload, runs, execution) == (None, 1)
+    return device.on_cpu() and solo and min(runs, workers([workload], execution)) >= device.cores()
+
+
 def _fitting(workload: Workload) -> int:
     """How many runs fit into half of the device's memory. The estimate of a run's needs errs on the high side."""
     # Evaluation takes larger batches, but keeps nothing for a backward pass.

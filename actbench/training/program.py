@@ -33,7 +33,12 @@ class Program:
     """
 
     def __init__(
-        self, workload: Workload, stack_size: int | None = None, devices: int = 1, deterministic: bool = False
+        self,
+        workload: Workload,
+        stack_size: int | None = None,
+        devices: int = 1,
+        deterministic: bool = False,
+        crowded: bool = False,
     ) -> None:
         self.workload = workload
         self.stack_size = stack_size
@@ -54,7 +59,7 @@ class Program:
         self.sharding = self._divided if stacked else self._copied
         compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding, deterministic=deterministic)
         self.evaluate = Evaluator(workload, self.network, stacked, deterministic)
-        self.chunk = compiled(self._chunk, per_run=2, donate=True)
+        self.chunk = compiled(self._chunk, per_run=2, donate=True, crowded=crowded)
         self._init = compiled(functools.partial(init_state, workload, self.network), per_run=3)
 
     def init(self, jobs: Sequence[Job]) -> State:

@@ -49,6 +49,30 @@ def test_packing_follows_the_accelerators_unless_it_is_forced(small, monkeypatch
     assert packing.layout(workload, runs, ExecutionSettings(**asked)) == expected
 
 
+@pytest.mark.parametrize(
+    ("runs", "asked", "expected"),
+    [(8, {}, True), (7, {}, False), (20, {"workers": 7}, False), (20, {"packing": "stacked"}, False)],
+)
+def test_runs_crowd_a_cpu_when_every_core_has_one(small, monkeypatch, runs, asked, expected):
+    workload, _ = first_job(small)
+    monkeypatch.setattr(device, "on_cpu", lambda: True)
+    monkeypatch.setattr(device, "cores", lambda: 8)
+    assert packing.is_crowded(workload, runs, ExecutionSettings(**asked)) == expected
+
+
+@pytest.mark.skipif(not device.on_cpu() or device.cores() < 2, reason="only several CPU cores share an operation")
+def test_a_crowded_run_keeps_to_one_thread_and_to_the_same_bits(small):
+    overrides = ("models=mlp(width=400, depth=2, norm=layer)", "activations=gelu", "train.clip=1")
+    (arm,) = small.plan(*overrides).arms
+    (workload, job), trained = arm.job(arm.record.swap, 0), []
+    for crowded in (False, True):
+        program = Program(workload, crowded=crowded)
+        arguments = program.chunk_arguments(np.arange(48, dtype=np.int32).reshape(1, 3, 16), 0)
+        trained.append(program.chunk(program.init([job]), *arguments).weights.params)
+        assert ('"outer_dimension_partitions":["' in program.chunk.compile().as_text()) != crowded
+    np.testing.assert_array_equal(*trained)
+
+
 def test_a_stack_is_sized_from_the_devices_memory(small, monkeypatch):
     workload, _ = first_job(small)
     sizes = []
