@@ -49,7 +49,15 @@ class Evaluator:
             finite = jnp.stack([jnp.isfinite(a).all() for a in (weights.params, outputs, columns["loss"])]).all()
             return columns, finite, network.learned_knobs(weights)
 
+        def inspect(weights: Weights) -> tuple[jax.Array, dict]:
+            return jnp.isfinite(weights.params).all(), network.learned_knobs(weights)
+
         self._score = LaneFunction(score, per_run=1, stacked=stacked, deterministic=deterministic)
+        self._inspect = LaneFunction(inspect, per_run=1, stacked=stacked, deterministic=deterministic)
+
+    def without_examples(self, weights: Weights) -> Evaluation:
+        """The knobs, and whether the weights are finite."""
+        return Evaluation({}, *jax.device_get(self._inspect(weights)))
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
         size = self._batch_size

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from actbench.data import Split
 from actbench.metrics import METRICS, example_count, summarise
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Scores
@@ -101,10 +100,11 @@ class History:
         self.diverged_step = np.where(self.alive & failed, step, self.diverged_step)
 
     def _evaluate(self, program: Program, state: State, column: int) -> None:
-        data = program.workload.data
-        # With nothing to score, one example shows the knobs, and whether the weights are finite.
-        evaluation = program.evaluate(state.weights, data.val or Split(data.sample.x[:1], data.sample.y[:1]))
-        self.n_val[0] = example_count(evaluation.columns)
+        if val := program.workload.data.val:
+            evaluation = program.evaluate(state.weights, val)
+            self.n_val[0] = example_count(evaluation.columns)
+        else:
+            evaluation = program.evaluate.without_examples(state.weights)
         finite = evaluation.finite
         for tables, values in ((self.val, summarise(evaluation.columns, self.val)), (self.knobs, evaluation.knobs)):
             for name, value in values.items():

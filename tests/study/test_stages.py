@@ -47,8 +47,8 @@ def test_an_arm_whose_every_trial_diverged_has_no_tuned_runs(small):
 
 
 def test_an_arm_compiles_once_for_all_rates_seeds_and_knobs(small, monkeypatch):
-    made, original = [], LaneFunction.__init__
-    monkeypatch.setattr(LaneFunction, "__init__", lambda *args, **kwargs: made.append(original(*args, **kwargs)))
+    made, original = set(), LaneFunction.compile
+    monkeypatch.setattr(LaneFunction, "compile", lambda self, *args: made.add(self) or original(self, *args))
     knobs = "tune.knobs={'leaky_relu': {'alpha': [0.01, 0.5]}}"
     study = small.run("activations=leaky_relu", knobs, "tune.trials=4").study
     assert len(made) == 3  # initialisation, training and evaluation
