@@ -15,12 +15,15 @@ _ONE_ARM = ("--set", "activations=fragile", "--set", "execution.workers=2")
 
 
 def sigkills(fresh: Callable[[], Subject], kills: int, seed: int) -> str:
-    """Each kill hits a study of its own, up to 0.4 s after a random one of its chunks."""
+    """Each kill hits a study of its own, after a random one of its chunks.
+
+    The delay is log-uniform from 4 to 400 ms, so that kills fall inside chunks and saves on fast and slow machines.
+    """
     draw, landed, in_saves, resumed, with_runs = random.Random(seed), 0, 0, 0, 0
     while landed < kills:
         subject = fresh()
         subject.expected = {run: result for run, result in subject.expected.items() if result["activation"] != "relu"}
-        if not _kill(subject, draw.randint(1, 3 * len(subject.expected)), draw.uniform(0, 0.4)):
+        if not _kill(subject, draw.randint(1, 3 * len(subject.expected)), 0.4 / 100 ** draw.random()):
             continue
         landed += 1
         in_saves += any([*subject.out.glob("checkpoints/*/*tmp*"), *subject.out.rglob("*.partial")])
