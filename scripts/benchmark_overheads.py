@@ -38,6 +38,7 @@ def measured(*arguments: object) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
+        os.environ["ACTBENCH_CACHE"] = str(folder / "cache")
         workloads.write(dataclasses.replace(workloads.WORKLOADS["small"], steps=STEPS), folder)
 
         def study(command: str, runs: int) -> tuple[float, float]:
@@ -51,7 +52,10 @@ def main() -> None:
 
         study("run", 2)
         (base, _), (few, few_peak), (many, many_peak) = (study("run", runs) for runs in (1, 100, 1000))
-        again, planning = study("run", 100)[0], study("plan", 10_000)[0]
+        compiled = set(folder.glob("cache/compiled/*"))
+        again = study("run", 100)[0]
+        recompiled = set(folder.glob("cache/compiled/*")) - compiled
+        planning = study("plan", 10_000)[0]
         quick = [("-c", "import jax"), ("-m", "actbench", "--help"), ("-m", "actbench", "status", folder / "100")]
         importing, helping, status = np.median([[measured(*command)[0] for command in quick] for _ in range(7)], 0)
         # Last, because a child's peak memory counts that of the process that it was forked from.
@@ -64,8 +68,9 @@ def main() -> None:
     print(f"import jax {importing:.2f} s; --help {helping / importing:.2f} of that; status {status / importing:.2f}")
     print(f"1 run {base:.1f} s; 100 runs {few:.1f} s, {few_peak:.0f} MiB; 1,000 runs {many:.1f} s, {many_peak:.0f} MiB")
     print(f"each further run: {1e3 * each_few:.0f} ms of 100, {1e3 * each_many:.0f} ms of 1,000")
-    print(f"a finished study of 100 runs again {again:.1f} s; planning 10,000 runs {planning:.1f} s")
-    is_quick = max(helping, status) <= MOST_SHARE_OF_IMPORT * importing
+    print(f"100 finished runs again {again:.1f} s, adding {len(recompiled)} to {len(compiled)} compiled programs")
+    print(f"planning 10,000 runs {planning:.1f} s")
+    is_quick = max(helping, status) <= MOST_SHARE_OF_IMPORT * importing and not recompiled
     sys.exit(0 if is_quick and max(each_many / each_few, many_peak / few_peak) <= MOST_GROWTH else 1)
 
 
