@@ -41,7 +41,7 @@ def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> tuple
 def workers(workloads: list[Workload], execution: ExecutionSettings, cores: int | None = None) -> int:
     """How many packs train at once. `cores` is this process's share of the machine, if it has not all of it.
 
-    XLA hands parts of a step to its own threads and waits for them. A second run per core fills those waits.
+    A second run per core has the core while the first waits for a compilation, and evens out the end of a sweep.
     """
     if execution.packing == "sharded":
         return 1  # Programs that wait for each other across devices must not interleave.

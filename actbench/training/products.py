@@ -7,8 +7,8 @@ to YNNPACK, and the rest to Eigen. Eigen is as fast on most shapes, and loses on
 - a factor whose rows lie a multiple of 2 KiB apart, and so evict each other from the cache;
 - a result with few columns.
 
-The second would charge a hidden width of 512 up to half as much again per FLOP as a gated arm's 341.
-`scripts/benchmark_products.py` measures all three.
+On an AMD EPYC the second would charge a hidden width of 512 up to half as much again per FLOP as a gated arm's 341.
+On an Intel Xeon its rewrite makes no net difference. `scripts/benchmark_products.py` measures all three.
 """
 
 from typing import Any

@@ -56,7 +56,7 @@ def ray_driver(subject: Subject) -> str:
             command = subject.held(*options, runs=2)
             command.send(signal.SIGINT)
             command.ends(cli.INTERRUPTED, "same command continues")
-            assert list(subject.saved().values()) == [HELD_STEP] * 2
+            assert list(subject.saved().values()) == [HELD_STEP] * 2, (subject.saved(), subject.journal())
             subject.recovers(options=options)
         finally:
             head.terminate()
