@@ -34,7 +34,7 @@ def ray_worker(subject: Subject) -> str:
 
 
 def ray_driver(subject: Subject) -> str:
-    """On a cluster that outlives the command."""
+    """On a cluster that outlives the command, and that ignores SIGINT, as what a script starts with `&` does."""
     require_isolation()
     (subject.root / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     start = ["start", "--head", "--block", "--node-ip-address=127.0.0.1", "--port=6390", "--include-dashboard=false"]
@@ -47,6 +47,7 @@ def ray_driver(subject: Subject) -> str:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
         )
         try:
             assert any("Ray runtime started" in line for line in head.stdout)
@@ -56,7 +57,7 @@ def ray_driver(subject: Subject) -> str:
             command = subject.held(*options, runs=2)
             command.send(signal.SIGINT)
             command.ends(cli.INTERRUPTED, "same command continues")
-            assert list(subject.saved().values()) == [HELD_STEP] * 2, (subject.saved(), subject.journal())
+            assert list(subject.saved().values()) == [HELD_STEP] * 2, subject.saved()
             subject.recovers(options=options)
         finally:
             head.terminate()

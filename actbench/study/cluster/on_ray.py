@@ -94,6 +94,8 @@ class RayEngine(Engine):
 
 
 def _perform(task: Task, home: str | None) -> Ending:
+    # Cancelling goes through this handler. A Ray that a script started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if home:
         os.environ["HOME"] = home
     return perform(task)
