@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from actbench.version import VERSION
 
 if TYPE_CHECKING:
-    from actbench.activations import activation, get_activation
+    from actbench.activations import activation
     from actbench.analysis.paired import compare
     from actbench.api import load, run
     from actbench.config import default_config
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
+    from actbench.resolve import get_activation
 
 __version__ = VERSION
 __all__ = [
@@ -35,7 +36,7 @@ _HOMES = {
     "activation": "activations",
     "compare": "analysis.paired",
     "default_config": "config",
-    "get_activation": "activations",
+    "get_activation": "resolve",
     "load": "api",
     "model": "models",
     "run": "api",

@@ -57,11 +57,13 @@ def run(
     `before_peaks` is called before fresh processes measure memory on an accelerator, as a chance to let go of it.
     """
     loaded, folder = load_config(config, overrides), StudyFolder(out)
+    from actbench.executors.choice import machines_for
     from actbench.study.plan import plan_for
     from actbench.study.stages import run_stages
 
+    planned, progress = plan_for(folder, loaded), progress or Progress()
     try:
-        run_stages(plan_for(folder, loaded), folder, test, progress or Progress(), executor)
+        run_stages(planned, folder, test, progress, machines_for(executor, planned, folder, progress))
     except RunsCrashed:
         _conclude(folder)
         raise

@@ -18,7 +18,6 @@ from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Results
 from actbench.analysis.selection import current_look, select
 from actbench.config import Settings
-from actbench.metrics import METRICS, Columns
 from actbench.records import (
     Arm,
     Cost,
@@ -34,6 +33,7 @@ from actbench.records import (
     Trial,
     digest,
 )
+from actbench.tasks.metrics import METRICS, Columns
 
 SEEDS = (3, 5, 10)
 EXAMPLES = 200

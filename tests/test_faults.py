@@ -46,7 +46,7 @@ def test_ray_gives_the_local_results_though_one_of_two_workers_is_killed():
 
 def test_one_process_can_start_a_private_ray_twice():
     script = """import ray
-from actbench.study.cluster.on_ray import _private_ray
+from actbench.executors.on_ray import _private_ray
 for _ in range(2):
     with _private_ray():
         print("node", ray.nodes()[0]["NodeManagerAddress"])"""

@@ -1,14 +1,13 @@
-"""Activation functions: the catalogue, users' own, and their mathematics."""
+"""Activation functions: their definition, the built-in catalogue, users' own, and their knobs."""
+
+import importlib
+from typing import Any
 
 from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.checks import check, vet
 from actbench.activations.definition import Activation, Claims, Definition, Recipe
 from actbench.activations.describe import describe_catalogue, sample_shape
-from actbench.activations.inspection import inspect
 from actbench.activations.knobs import Knob
 from actbench.activations.own import activation
-from actbench.activations.resolve import get_activation, resolve
-from actbench.activations.theory import critical_point
 
 __all__ = [
     "ACTIVATIONS",
@@ -18,12 +17,18 @@ __all__ = [
     "Knob",
     "Recipe",
     "activation",
-    "check",
-    "critical_point",
     "describe_catalogue",
-    "get_activation",
-    "inspect",
-    "resolve",
     "sample_shape",
-    "vet",
 ]
+
+_MOVED = {
+    **dict.fromkeys(("check", "critical_point", "inspect", "vet"), "actbench.lab"),
+    **dict.fromkeys(("get_activation", "resolve"), "actbench.resolve"),
+}
+"""Names that a release exported from this package, and that programs may therefore still import from it."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MOVED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MOVED[name]), name)

@@ -15,7 +15,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid as s
 
-from actbench.activations.careful import (
+from actbench.activations.declare import ACTIVATIONS, declare
+from actbench.activations.definition import Recipe
+from actbench.activations.knobs import Knob
+from actbench.activations.numerics import (
     FAR,
     expm1_left,
     finite,
@@ -28,9 +31,6 @@ from actbench.activations.careful import (
     wide,
     with_slopes,
 )
-from actbench.activations.declare import ACTIVATIONS, declare
-from actbench.activations.definition import Recipe
-from actbench.activations.knobs import Knob
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _ROOT_2PI, _CUBIC = math.sqrt(2 * math.pi), 0.044715

@@ -6,16 +6,14 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from actbench.activations.definition import Activation
 from actbench.activations.widen import widened
-
-if TYPE_CHECKING:
-    from actbench.activations.definition import Activation, Definition
 
 CHUNK = 4096
 """Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""
@@ -36,22 +34,11 @@ def precision(dtype: str = "float64") -> Iterator[None]:
         yield
 
 
-@functools.lru_cache(maxsize=256)
-def can_trace_knobs(definition: "Definition", options: Keywords) -> bool:
-    knobs = dict.fromkeys(definition.knobs, jax.ShapeDtypeStruct((), jnp.float32))
-    function = functools.partial(definition.function, **dict(options))
-    try:
-        jax.eval_shape(function, jax.ShapeDtypeStruct((2, 8), jnp.float32), **knobs)
-    except Exception:
-        return False
-    return True
-
-
 @dataclass(frozen=True)
 class Curve:
     """Inputs and results are float64 arrays. The work between them is done in `dtype`, and in reverse mode."""
 
-    activation: "Activation"
+    activation: Activation
     dtype: str = "float64"
 
     def value(self, z: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What an activation is: a definition in the registry, and that definition at chosen knobs."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,8 +10,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from actbench.activations import gaussian
-from actbench.activations.curve import Curve, can_trace_knobs
 from actbench.activations.knobs import Knob
 from actbench.errors import InputError, unknown
 from actbench.plugins import Source
@@ -141,13 +140,15 @@ class Activation:
     @property
     def traceable_knobs(self) -> bool:
         """Whether knobs can be arguments of a compiled program. A function that branches on one needs constants."""
-        return can_trace_knobs(self.definition, tuple(self.options.items()))
+        return _can_trace_knobs(self.definition, tuple(self.options.items()))
 
-    @property
-    def second_moment(self) -> float:
-        """E[f(Z)^2] for a standard normal Z, which is a gated unit's too. It is not finite if the integral is not."""
-        return self.second_moment_at(gaussian.VECTOR_WIDTH)
 
-    def second_moment_at(self, width: int) -> float:
-        """The second moment in a layer of this width, on which a vector activation's depends."""
-        return gaussian.second_moment(Curve(self), width)
+@functools.lru_cache(maxsize=256)
+def _can_trace_knobs(definition: Definition, options: tuple[tuple[str, Any], ...]) -> bool:
+    knobs = dict.fromkeys(definition.knobs, jax.ShapeDtypeStruct((), jnp.float32))
+    function = functools.partial(definition.function, **dict(options))
+    try:
+        jax.eval_shape(function, jax.ShapeDtypeStruct((2, 8), jnp.float32), **knobs)
+    except Exception:
+        return False
+    return True

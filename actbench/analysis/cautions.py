@@ -2,21 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 from actbench.analysis.cells import Cell, Panel
 from actbench.analysis.curves import late_gain
+from actbench.analysis.results import Results
 from actbench.analysis.stability import beats
 from actbench.analysis.tuning import edge
 from actbench.records import Study
 
-if TYPE_CHECKING:
-    from actbench.analysis.results import Results
-
 _MOST_NAMED = 6
 
 
-def cautions(results: "Results") -> Iterator[str]:
+def cautions(results: Results) -> tuple[str, ...]:
+    """Every warning about the study, each once."""
+    return tuple(dict.fromkeys(_all(results)))
+
+
+def _all(results: Results) -> Iterator[str]:
     yield from _incomplete(results)
     for panel in results.last_panels:
         place = f"In {panel.model}" + (f" [{panel.ablation}]" if panel.ablation else "") + ", "
@@ -34,7 +36,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _incomplete(results: "Results") -> Iterator[str]:
+def _incomplete(results: Results) -> Iterator[str]:
     study, progress = results.study, results.progress
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
@@ -55,7 +57,7 @@ def _incomplete(results: "Results") -> Iterator[str]:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _edges(results: "Results", panel: Panel) -> Iterator[str]:
+def _edges(results: Results, panel: Panel) -> Iterator[str]:
     constant = results.study.manifest.data.constant_val
     best = {cell: cell.selection.ranking[0].score for cell in panel.cells if edge(cell.selection)}
     stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
@@ -75,7 +77,7 @@ def _edges(results: "Results", panel: Panel) -> Iterator[str]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
 
 
-def _improving(results: "Results", panel: Panel) -> Iterator[str]:
+def _improving(results: Results, panel: Panel) -> Iterator[str]:
     margin = results.study.manifest.settings.decision.margin
     if names := [cell.arm.name for cell in panel.cells if (late_gain(cell, results.metric) or 0) > margin]:
         yield (
@@ -84,7 +86,7 @@ def _improving(results: "Results", panel: Panel) -> Iterator[str]:
         )
 
 
-def _unlearned(results: "Results", panel: Panel) -> Iterator[str]:
+def _unlearned(results: Results, panel: Panel) -> Iterator[str]:
     means = [score.mean for cell in panel.cells if (score := results.score(cell))]
     constant = results.constant
     if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
@@ -109,7 +111,7 @@ def _identical(panels: Sequence[Panel]) -> Iterator[str]:
         yield f"Two arms gave identical outputs: {_some(pairs)}. Check that the activation reaches the model."
 
 
-def _no_spread(results: "Results") -> Iterator[str]:
+def _no_spread(results: Results) -> Iterator[str]:
     names = [
         f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
         for comparison in results.comparisons

@@ -10,8 +10,8 @@ import numpy as np
 from actbench.analysis.cells import Cell, Panel, Split
 from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
 from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
-from actbench.metrics import METRICS
 from actbench.records import Look, Scores, Study, TestedArm
+from actbench.tasks.metrics import METRICS
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ import numpy as np
 
 from actbench.analysis.cells import Cell
 from actbench.analysis.paired import t_quantile
-from actbench.metrics import METRICS
 from actbench.records import Curves, RunRecord
+from actbench.tasks.metrics import METRICS
 
 _STORED = 5e-6  # Curves keep six significant digits, and scores keep all.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.metrics import Columns, Metric, mean
+from actbench.tasks.metrics import Columns, Metric, mean
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
 _WORK = 200_000  # Examples scored again per run, for a metric that is no function of means.

@@ -8,19 +8,16 @@ arms alike.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from actbench.analysis.cells import Cell, Panel, ReportedStage, Split
 from actbench.analysis.paired import Estimate
+from actbench.analysis.results import Results
 from actbench.analysis.stability import beats
 from actbench.errors import InputError
-from actbench.metrics import METRICS
 from actbench.records import digest
-
-if TYPE_CHECKING:
-    from actbench.analysis.results import Results
+from actbench.tasks.metrics import METRICS
 
 RESAMPLES = 2000
 
@@ -60,7 +57,7 @@ class _Task:
     """Seeds by resample. The first row is the sample itself."""
 
 
-def pool(studies: Mapping[str, "Results"]) -> Pooled:
+def pool(studies: Mapping[str, Results]) -> Pooled:
     """Pool the models of the named studies, as written, in the latest stage and on the latest split that all have."""
     found = [
         (f"{name}: {panel.model}" if name else panel.model, results, panel)
@@ -99,6 +96,14 @@ def pool(studies: Mapping[str, "Results"]) -> Pooled:
     )
 
 
+def across_models(results: Results) -> Pooled | None:
+    """The pool of one study's models, or None unless at least two have scores for the same activations."""
+    try:
+        return pool({"": results})
+    except InputError:
+        return None
+
+
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
     """The mean along the last axis, without the lowest and the highest quarter."""
     cut = values.shape[-1] // 4
@@ -114,7 +119,7 @@ def _by_key(panel: Panel) -> dict[str, Cell]:
     }
 
 
-def _task(name: str, results: "Results", cells: Sequence[Cell], split: Split, reference: int) -> _Task:
+def _task(name: str, results: Results, cells: Sequence[Cell], split: Split, reference: int) -> _Task:
     metric, data = results.metric, results.study.manifest.data
     values = [cell.values(split, metric) for cell in cells]
     seeds = sorted(set.intersection(*map(set, values)))

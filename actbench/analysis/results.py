@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from actbench.analysis import ablations
-from actbench.analysis.cautions import cautions
 from actbench.analysis.cells import Cell, Panel, Split, asked_look, gather
 from actbench.analysis.comparisons import Comparison, compare_panel
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.paired import Estimate
-from actbench.analysis.pooled import Pooled, pool
 from actbench.analysis.progress import Progress, progress
 from actbench.analysis.stability import Stability, stability
-from actbench.errors import InputError
 from actbench.records import Environment, Look, Scores, Study
 
 
@@ -118,18 +115,6 @@ class Results:
     @cached_property
     def survivals(self) -> tuple[ablations.Survival, ...]:
         return tuple(ablations.survivals(self.comparisons))
-
-    @cached_property
-    def across_models(self) -> Pooled | None:
-        """None unless at least two models have scores for the same activations."""
-        try:
-            return pool({"": self})
-        except InputError:
-            return None
-
-    @cached_property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(cautions(self)))
 
     @cached_property
     def _compared(self) -> dict[tuple[Panel, Split], tuple[Comparison, ...]]:

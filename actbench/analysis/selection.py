@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from actbench.metrics import METRICS
 from actbench.records import Arm, Look, RunRecord, Study, TestedArm, Trial
+from actbench.tasks.metrics import METRICS
 
 Stage = Literal["swap", "tune", "tuned"]
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from actbench.analysis.cells import Cell, Split
 from actbench.analysis.tuning import Sensitivity, sensitivity
-from actbench.metrics import METRICS
 from actbench.records import Scores, Study
+from actbench.tasks.metrics import METRICS
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     """Show a study's splits, classes and columns as they were understood."""
     from actbench.config import load_config
     from actbench.data import describe, load_dataset, prepare_dataset
-    from actbench.report.data import data_text
+    from actbench.report.commands.data import data_text
 
     loaded = load_config(config, overrides or ())
     settings = loaded.settings.data

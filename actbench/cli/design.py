@@ -39,11 +39,11 @@ def design(
     ends = _numbers("--range", ranges, "NAME=LOW,HIGH")
     if write and (write.exists() or write.suffix != ".py" or not write.parent.is_dir()):
         raise InputError(f"--write {write}: name a .py file that does not exist yet, in a folder that does")
-    from actbench.report.lab import as_json as json_text
-    from actbench.report.lab.design import design_text
+    from actbench.formulas.design.designer import design as integrate
+    from actbench.formulas.design.requirements import Wishes
+    from actbench.report.commands.lab import as_json as json_text
+    from actbench.report.commands.lab.design import design_text
     from actbench.store import write_bytes, writing_to
-    from actbench.study.design.designer import design as integrate
-    from actbench.study.design.requirements import Wishes
     from actbench.training.compiling import configure_jax
 
     configure_jax()

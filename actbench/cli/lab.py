@@ -22,13 +22,14 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test an activation's code: derivatives, corners, precision and declared properties. Exits 1 on a fault."""
-    from actbench import activations
+    from actbench.lab import check as run_checks
     from actbench.plugins import load_plugins
-    from actbench.report import lab
-    from actbench.report.lab.check import check_text
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.check import check_text
+    from actbench.resolve import resolve
 
     load_plugins(plugins or ())
-    report = activations.check(activations.resolve(activation), activation)
+    report = run_checks(resolve(activation), activation)
     print(lab.as_json(report) if as_json else check_text(report, shutil.get_terminal_size().columns))
     if not report.passed:
         raise typer.Exit(1)
@@ -42,18 +43,19 @@ def inspect(
     bias_variance: Annotated[float, typer.Option(help="Solve for the edge of chaos at this bias variance.")] = 0.05,
 ) -> None:
     """Show activations side by side: their shape, their Gaussian moments, and what they do to a deep signal."""
-    from actbench import activations
+    from actbench.lab import inspect as examine
     from actbench.plugins import load_plugins
-    from actbench.report import lab
-    from actbench.report.lab.inspection import inspection_text
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.inspection import inspection_text
+    from actbench.resolve import resolve
 
     if plot:
-        from actbench.report.lab import figures
+        from actbench.report.commands.lab import figures
 
         figures.check_path(plot)
     load_plugins(plugins or ())
-    resolved = [(activations.resolve(name), name) for name in names]
-    found = [activations.inspect(*pair, bias_variance, phases=plot is not None) for pair in resolved]
+    resolved = [(resolve(name), name) for name in names]
+    found = [examine(*pair, bias_variance, phases=plot is not None) for pair in resolved]
     if plot:
         figures.save(figures.inspection_figure, found, plot)
     print(lab.as_json(found) if as_json else inspection_text(found, shutil.get_terminal_size().columns))
@@ -62,12 +64,12 @@ def inspect(
 def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
     """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
     from actbench.config import load_config
-    from actbench.report import lab
-    from actbench.report.lab.probe import probe_text
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.probe import probe_text
     from actbench.study.probing import probe_config
 
     if plot:
-        from actbench.report.lab import figures
+        from actbench.report.commands.lab import figures
 
         figures.check_path(plot)
     arms, warnings = probe_config(load_config(config, overrides or ()))

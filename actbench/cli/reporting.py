@@ -20,7 +20,7 @@ def register(app: typer.Typer) -> None:
 
 def status(folder: Folder) -> None:
     """Show how far a study has come, even while it runs."""
-    from actbench.report.status import status
+    from actbench.report.commands.status import status
     from actbench.store import StudyFolder
 
     _print(status(StudyFolder(folder).read(), _width()))

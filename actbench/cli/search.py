@@ -19,12 +19,12 @@ def search(
     """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
     from actbench.cli.progress import showing_progress
     from actbench.config import load_config
-    from actbench.report.lab import as_json as json_text
-    from actbench.report.search import search_text
+    from actbench.report.commands.lab import as_json as json_text
+    from actbench.report.commands.search import search_text
     from actbench.store.search import SearchFolder
 
     loaded, folder = load_config(config, overrides or ()), SearchFolder(study_folder(config, out))
-    from actbench.study.search.searching import search as climb
+    from actbench.search.searching import search as climb
 
     with showing_progress() as progress:
         found = climb(loaded, folder, progress, executor.prepare())

@@ -33,7 +33,7 @@ class Executor(enum.StrEnum):
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show each arm's size and how many runs are new, without training."""
     from actbench import api
-    from actbench.report.plan import plan_json, plan_text
+    from actbench.report.commands.plan import plan_json, plan_text
 
     manifest, left = api.plan(config, study_folder(config, out), overrides or ())
     runs = (left.runs, left.reused, left.unknown_runs)
@@ -93,7 +93,7 @@ def list_names(
     as_json: AsJson = False,
 ) -> None:
     """List the activations, models, data sources and initialisations."""
-    from actbench.report.names import names_json, names_text
+    from actbench.report.commands.names import names_json, names_text
     from actbench.study.names import known_names
 
     names = known_names(plugins or ())

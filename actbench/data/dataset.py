@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.data.tasks import Task
 from actbench.errors import InputError
+from actbench.tasks.heads import Task
 
 SAMPLE_SIZE = 512
 REVISION = 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from actbench.data.dataset import Dataset
-from actbench.data.tasks import Regression
+from actbench.tasks.heads import Regression
 
 
 def describe(dataset: Dataset, source: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from actbench.config import DataSettings
 from actbench.data.dataset import Dataset
 from actbench.data.memory import check_device
-from actbench.data.sources import Request, find_source
+from actbench.data.request import Request
+from actbench.data.sources import find_source
 from actbench.errors import InputError
 
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed"}

@@ -7,8 +7,8 @@ import numpy as np
 
 from actbench.config import DataSettings
 from actbench.data.scaling import moments
-from actbench.data.tasks import Binary, Classification, Regression, Task
 from actbench.errors import InputError
+from actbench.tasks.heads import Binary, Classification, Regression, Task
 
 FEW_VALUES = 20
 """Whole numbers with at most this many values are classes."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData
-from actbench.data.tasks import UNSCORED
 from actbench.errors import InputError
+from actbench.tasks.heads import UNSCORED
 
 SAMPLE_WINDOWS = 128
 

@@ -1,8 +1,8 @@
 """Model families, their initialisation and their budgets."""
 
 from actbench.models import families  # noqa: F401  Importing them registers them.
-from actbench.models.blueprint import Blueprint, Numbers
 from actbench.models.budget import PLAIN, Budget, Match
+from actbench.models.config import Blueprint, Numbers
 from actbench.models.counting import Counts
 from actbench.models.family import MODELS, ModelSpec, model, resolve_model
 from actbench.models.init import choose_rule

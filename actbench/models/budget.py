@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actbench.activations import Activation, Definition
 from actbench.config import BudgetSettings
 from actbench.errors import InputError
-from actbench.models.blueprint import Blueprint
+from actbench.models.config import Blueprint
 from actbench.models.counting import Counts, count
 from actbench.models.family import ModelSpec
 from actbench.models.network import Network

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from actbench import activations
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
+from actbench.lab.gaussian import second_moment
+from actbench.lab.theory import critical_point
 
 RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
 _GPT2_STD = 0.02
@@ -80,7 +81,7 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     own = activation.definition.recipe.init
     if own and own != asked:
         return own, f"own recipe: {own} weights"
-    if asked == "critical" and activations.critical_point(activation) is None:
+    if asked == "critical" and critical_point(activation) is None:
         return "matched", "no critical point: matched weights"
     return asked, None
 
@@ -92,11 +93,11 @@ def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Sca
     if rule == "siren" and activation.definition.recipe.init == "siren":
         # The recipe divides by the frequency, which is the slope at 0.
         return Scales(1 / (abs(float(jax.grad(activation)(jnp.float32(0)))) or 1))
-    if rule == "critical" and (point := activations.critical_point(activation)):
+    if rule == "critical" and (point := critical_point(activation)):
         return Scales(math.sqrt(point[0]), bias_std=math.sqrt(point[1]))
     if rule in ("matched", "critical"):
-        by_width = {width: _matched_gain(rule, activation.second_moment_at(width)) for width in widths}
-        return Scales(_matched_gain(rule, activation.second_moment), gain_by_width=by_width)
+        by_width = {width: _matched_gain(rule, second_moment(activation, width)) for width in widths}
+        return Scales(_matched_gain(rule, second_moment(activation)), gain_by_width=by_width)
     return Scales()
 
 

@@ -20,7 +20,7 @@ from flax import nnx
 from actbench.errors import InputError
 from actbench.models import convolution
 from actbench.models.blocks import FEED_FORWARD
-from actbench.models.blueprint import Blueprint, Numbers
+from actbench.models.config import Blueprint, Numbers
 from actbench.models.modes import call_parameters, mode_keywords
 from actbench.models.sites import LearnedKnob, is_observed
 

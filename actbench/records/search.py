@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from actbench.config.search import Searched, Strategy
-from actbench.metrics import METRICS
 from actbench.records.base import Record
+from actbench.tasks.metrics import METRICS
 
 Removal = Literal["affine", "repeat", "baseline", "fault"]
 """Why screening removed a proposal."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from actbench.metrics import Columns
 from actbench.records.base import Record, digest
 from actbench.records.manifest import Manifest
 from actbench.records.runs import Environment, RunRecord, Scores, TestRecord
+from actbench.tasks.metrics import Columns
 
 
 class Cost(Record):

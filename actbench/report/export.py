@@ -9,7 +9,8 @@ from actbench.analysis.results import Results
 from actbench.analysis.selection import finished, stage_runs
 from actbench.errors import InputError
 from actbench.records import Curves, digest
-from actbench.report import gallery, numbers, outline, render_results, rows, wording
+from actbench.report import numbers, outline, render_results, rows, wording
+from actbench.report.figures import gallery
 from actbench.report.formats import csv, latex
 from actbench.report.methods import methods
 from actbench.store import StudyFolder, write_bytes
@@ -19,7 +20,7 @@ _INDEX = ".actbench-export"
 
 
 def paper(results: Results) -> Iterator[File]:
-    from actbench.report.drawing import draw
+    from actbench.report.figures.drawing import draw
 
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", render_results(results, format).encode()

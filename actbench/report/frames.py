@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Results
 from actbench.records import Study
 from actbench.report import render_results, rows, tables, wording
@@ -54,7 +55,7 @@ class Frames:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self._results.warnings
+        return cautions(self._results)
 
     def report(self, format: str = "text") -> str:
         return render_results(self._results, format)
@@ -67,7 +68,7 @@ class Frames:
 
         results = self._results
         parts = [(tables.scores(results, panel), wording.conclusion(results, panel)) for panel in results.written]
-        return fill("notebook.html", title=wording.title(results), parts=parts, warnings=results.warnings)
+        return fill("notebook.html", title=wording.title(results), parts=parts, warnings=cautions(results))
 
 
 def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...]) -> "pd.DataFrame":

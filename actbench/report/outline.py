@@ -1,5 +1,6 @@
 """Which tables a full report holds, and in which order."""
 
+from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Results
 from actbench.report import across
 from actbench.report import tables as build
@@ -12,7 +13,7 @@ def tables(results: Results) -> dict[str, list[Table]]:
     sections = {
         "Scores": [build.scores(results, panel) for panel in written],
         "Paired differences": [build.comparisons(results, panel) for panel in written],
-        "Across models": [across.pooled(results.across_models)] if results.across_models else [],
+        "Across models": [across.pooled(pooled)] if (pooled := across_models(results)) else [],
         "Learning": [build.speed(results, panel) for panel in written],
         "Stability": [build.stability(results, panel) for panel in written],
         "Cost": [table(results, panel) for panel in written for table in (build.costs, build.budgets)],

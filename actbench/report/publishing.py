@@ -5,10 +5,10 @@ from pathlib import Path
 from actbench.analysis.results import Results
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
-from actbench.metrics import METRICS
 from actbench.records import Manifest
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
+from actbench.tasks.metrics import METRICS
 
 
 def publish(source: Path, out: Path) -> str:

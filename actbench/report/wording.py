@@ -8,10 +8,10 @@ from actbench.analysis.decisions import Decision, Finding
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Results
 from actbench.analysis.tuning import edge
-from actbench.metrics import METRICS
 from actbench.records import Arm
 from actbench.report import numbers
 from actbench.report.table import listing
+from actbench.tasks.metrics import METRICS
 
 SPLITS = {"val": "validation", "test": "test"}
 METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR"}

@@ -14,10 +14,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from actbench.errors import InputError, brief
-from actbench.metrics import Columns
 from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
 from actbench.store.claims import CLAIMS, claim
 from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.tasks.metrics import Columns
 
 R = TypeVar("R", bound=Record)
 _MANIFEST, _LOCK, _ORIGIN, _LEDGER, _PROFILE = "study.json", ".lock", "origin.json", "looks.jsonl", "profile.json"

@@ -1,1 +1,1 @@
-"""A study from end to end: its plan, its stages, and what runs them."""
+"""A study from end to end: its plan, its backlog of runs, its stages and its looks at the test set."""

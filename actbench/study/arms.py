@@ -13,7 +13,7 @@ from actbench.data import Dataset
 from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Blueprint, Budget, Match, ModelSpec, Numbers, choose_rule
 from actbench.records import Arm, Trial, digest
-from actbench.study.contenders import Contender, trial_points
+from actbench.study.candidates import Contender, trial_points
 from actbench.study.suitability import check_behaviour, check_kind
 from actbench.study.variants import Variant
 from actbench.training import device, packing

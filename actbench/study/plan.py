@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from actbench.activations import vet
 from actbench.config import Config, Settings
 from actbench.data import Dataset, load_dataset
 from actbench.errors import InputError, concerning, unknown
+from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
 from actbench.plugins import load_plugins
 from actbench.records import Arm, DataSummary, Manifest
 from actbench.store import StudyFolder
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
-from actbench.study.contenders import Contender, contenders
+from actbench.study.candidates import Contender, contenders
 from actbench.study.variants import Variant, variants
 from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of

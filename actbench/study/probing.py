@@ -5,10 +5,11 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations import Activation, critical_point, sample_shape
-from actbench.activations.theory import Signal
+from actbench.activations import Activation, sample_shape
 from actbench.config import Config
 from actbench.errors import InputError
+from actbench.lab import critical_point
+from actbench.lab.theory import Signal
 from actbench.models import Numbers
 from actbench.records.probes import ArmView, Histogram, SiteView
 from actbench.study.arms import PlannedArm

@@ -11,7 +11,7 @@ from actbench.plugins import load_plugins
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
-from actbench.study.contenders import contenders
+from actbench.study.candidates import contenders
 from actbench.study.variants import variants
 
 

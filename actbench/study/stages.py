@@ -2,27 +2,50 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
-from actbench.study.cluster.driver import Cluster
-from actbench.study.executor import LocalExecutor, jobs_of
 from actbench.study.plan import Plan
-from actbench.study.profiling import is_profiled, profile
+from actbench.study.profiling import is_profiled
 from actbench.study.progress import Progress
-from actbench.study.testing import has_looked, require_test_split, take_look
-from actbench.training import device
+from actbench.study.testing import has_looked, require_test_split
 
 
-def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, executor: str = "local") -> None:
-    """Do whatever of the plan the folder does not hold yet. `executor` is local, ray or slurm."""
+class Machines(Protocol):
+    """Where a study's work is done: in this process, or on a cluster. `executors` has the implementations."""
+
+    @property
+    def name(self) -> str:
+        """What progress messages call the machines."""
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which no other process trains runs of the folder."""
+
+    def follow(self, plan: Plan) -> None:
+        """Go on with another plan of the same data and execution settings, as a search does for each batch."""
+
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
+        """Train these runs. Returns, by run ID, the reason for each one that was given up without a record."""
+
+    def profile(self) -> None:
+        """Measure every arm's step time."""
+
+    def measure_peaks(self) -> None:
+        """Measure the peak memory that the profile still lacks."""
+
+    def look(self) -> None:
+        """Score the reported runs on the test split."""
+
+
+def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, machines: Machines) -> None:
+    """Do whatever of the plan the folder does not hold yet."""
     if test:
         require_test_split(plan)
-    machines = machines_for(executor, plan, folder, progress)
     with folder.lock(), machines.working():
         folder.write_manifest(plan.manifest, plan.root)
         for warning in plan.manifest.warnings:
@@ -36,43 +59,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
             machines.look()
 
 
-class _ThisMachine:
-    """Does in this process what `Cluster` hands to workers."""
-
-    def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
-        self.name = device.device_name()
-        self._plan, self._folder, self._progress = plan, folder, progress
-        self._executor = LocalExecutor(folder, plan.manifest, progress)
-
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        with self._folder.claim(seconds=1):
-            self._folder.sweep()
-            yield
-
-    def follow(self, plan: Plan) -> None:
-        """Go on with another plan of the same data and execution, keeping the programs. A search has many."""
-        self._plan = plan
-
-    def train(self, due: list[StageRun]) -> Mapping[str, str]:
-        self._executor.run(jobs_of(self._plan, due))
-        return {}
-
-    def profile(self) -> None:
-        profile(self._plan, self._folder, self._progress)
-
-    def measure_peaks(self) -> None:
-        """This process has opened the accelerator, so they are left to the caller."""
-
-    def look(self) -> None:
-        take_look(self._plan, self._folder, self._progress)
-
-
-def machines_for(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> _ThisMachine | Cluster:
-    return _ThisMachine(plan, folder, progress) if executor == "local" else Cluster(executor, plan, folder, progress)
-
-
-def _train_all(machines: _ThisMachine | Cluster, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     """Swap and tune, which need nothing from each other, and then each arm's winner."""
     tried: set[str] = set()
     given_up: dict[str, str] = {}

@@ -6,13 +6,13 @@ import jax
 
 from actbench.analysis.selection import current_look, stage_runs
 from actbench.errors import InputError
-from actbench.metrics import METRICS
 from actbench.models import Network
 from actbench.records import Look, TestRecord
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
+from actbench.tasks.metrics import METRICS
 from actbench.training.evaluation import Evaluator, constant_columns, scores_of
 from actbench.training.workload import Workload
 

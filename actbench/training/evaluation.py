@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.data import Split, Task
-from actbench.metrics import Columns, example_count, summarise
 from actbench.models import Network, Weights
 from actbench.records import Scores
+from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.training.compiling import LaneFunction
 from actbench.training.workload import Workload
 

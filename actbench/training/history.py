@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from actbench.metrics import METRICS, example_count, summarise
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Scores
+from actbench.tasks.metrics import METRICS, example_count, summarise
 from actbench.training.program import Program
 from actbench.training.step import State
 

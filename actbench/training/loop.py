@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from actbench.metrics import summarise
 from actbench.records import Probes, RunRecord, Scores
+from actbench.tasks.metrics import summarise
 from actbench.training.batches import BatchOrder
 from actbench.training.checkpoints import Checkpoints
 from actbench.training.history import History

@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from actbench.models import Network
 from actbench.training import device
 from actbench.training.compiling import LaneFunction
+from actbench.training.cpu.products import TRANSPOSING
 from actbench.training.evaluation import Evaluator
-from actbench.training.products import TRANSPOSING
 from actbench.training.step import State, in_parts, init_state, joined, train_step
 from actbench.training.workload import Job, Workload
 

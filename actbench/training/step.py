@@ -8,7 +8,7 @@ import optax
 
 from actbench.models import Network, Numbers, Weights
 from actbench.records import SPIKE_FACTOR
-from actbench.training.optimizer import optimizer
+from actbench.training.optimizers import optimizer
 from actbench.training.workload import Workload
 
 _MEMORY = 0.95

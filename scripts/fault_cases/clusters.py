@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from actbench import cli
+from actbench.executors.variables import variables
 from actbench.store import StudyFolder
-from actbench.study.cluster.variables import variables
 from fault_cases.harness import ALWAYS_SAVE, HELD_STEP, PATIENCE, Subject, require_isolation
 
 RAY, SLURM = ("--executor", "ray"), ("--executor", "slurm")

@@ -4,8 +4,10 @@ import re
 import runpy
 from pathlib import Path
 
-from actbench.activations import ACTIVATIONS, check, resolve
+from actbench.activations import ACTIVATIONS
+from actbench.lab import check
 from actbench.plugins import load_plugins
+from actbench.resolve import resolve
 
 WRITER = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "write_catalogue.py"))
 PAGE = WRITER["PAGE"].read_text()

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from actbench import get_activation
-from actbench.activations import ACTIVATIONS, resolve
+from actbench.activations import ACTIVATIONS
+from actbench.resolve import resolve
 from tests.activations.exact import FORMULAS, GATES, derivatives, mp
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}

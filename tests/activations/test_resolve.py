@@ -7,7 +7,9 @@ import pytest
 
 import actbench
 from actbench import InputError, get_activation
-from actbench.activations import Knob, describe_catalogue, resolve, sample_shape
+from actbench.activations import Knob, describe_catalogue, sample_shape
+from actbench.lab.gaussian import second_moment
+from actbench.resolve import resolve
 
 pytestmark = pytest.mark.usefixtures("plugin")
 SPELLINGS = [
@@ -46,7 +48,7 @@ def test_a_plugin_keeps_the_dtype_under_float32_knobs():
 
 
 def test_a_function_that_mixes_channels_is_measured_as_a_vector_activation():
-    assert resolve("centred").second_moment_at(4) == pytest.approx(3 / 4, rel=0.01)
+    assert second_moment(resolve("centred"), 4) == pytest.approx(3 / 4, rel=0.01)
 
 
 def test_get_activation_takes_lists_and_integers_and_needs_both_halves_of_a_gated_unit():

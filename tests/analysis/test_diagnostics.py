@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from actbench.analysis import curves, tuning
+from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Results
 from actbench.analysis.selection import Selection, TrialScore
 from actbench.records import Trial
@@ -98,17 +99,17 @@ WARNED = {
 
 @pytest.mark.parametrize("words", WARNED)
 def test_warning(words):
-    assert any(words in warning for warning in Results(WARNED[words]).warnings)
+    assert any(words in warning for warning in cautions(Results(WARNED[words])))
 
 
 def test_a_sound_study_has_no_warning():
-    assert Results(STUDY).warnings == ()
+    assert cautions(Results(STUDY)) == ()
 
 
 def test_an_arm_that_learns_at_no_rate_is_not_told_to_try_lower_ones():
     def warning(tuning):
         study = make_study(Fake("relu", BASE, True), Fake("other", CLOSE, tuning=tuning))
-        (found,) = (text for text in Results(study).warnings if "edge" in text)
+        (found,) = (text for text in cautions(Results(study)) if "edge" in text)
         return found
 
     assert "Add lower rates" in warning((0.3, 0.1, 0.1))

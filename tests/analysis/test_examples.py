@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from actbench.analysis.examples import leave_out, sample_noise
-from actbench.metrics import METRICS
+from actbench.tasks.metrics import METRICS
 
 
 def noise(metric, ours, theirs, text=False):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from actbench.errors import InputError
-from actbench.metrics import summarise
+from actbench.tasks.metrics import summarise
 
 PIXELS = np.random.default_rng(0).integers(1, 256, (40, 16, 8, 3), dtype=np.uint8)
 LABELS = np.arange(40) % 2

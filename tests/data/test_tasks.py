@@ -5,9 +5,9 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn import metrics as reference
 
-from actbench.data.tasks import Binary, Classification, Language
 from actbench.errors import InputError
-from actbench.metrics import example_count, summarise
+from actbench.tasks.heads import Binary, Classification, Language
+from actbench.tasks.metrics import example_count, summarise
 
 
 def score(task, outputs, y):

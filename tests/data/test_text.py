@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from actbench.errors import InputError
-from actbench.metrics import example_count, summarise
+from actbench.tasks.metrics import example_count, summarise
 
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdé \n"), 200))
 

@@ -7,17 +7,19 @@ import numpy as np
 import pytest
 
 from actbench import InputError, get_activation
-from actbench.activations import Activation, check, resolve
-from actbench.activations.anatomy import anatomy
+from actbench.activations import Activation
 from actbench.activations.curve import Curve
-from actbench.activations.formulas.define import definition_of, knobs_of
-from actbench.activations.formulas.parser import parse
-from actbench.activations.formulas.tree import Z
+from actbench.formulas.define import definition_of, knobs_of
+from actbench.formulas.design.closed import NoClosedForm, asking_sympy, verify
+from actbench.formulas.design.designer import integrate
+from actbench.formulas.design.plugin import plugin_source
+from actbench.formulas.design.requirements import Wishes, judge
+from actbench.formulas.parser import parse
+from actbench.formulas.tree import Z
+from actbench.lab import check
+from actbench.lab.anatomy import anatomy
 from actbench.plugins import load_plugins
-from actbench.study.design.closed import NoClosedForm, asking_sympy, verify
-from actbench.study.design.designer import integrate
-from actbench.study.design.plugin import plugin_source
-from actbench.study.design.requirements import Wishes, judge
+from actbench.resolve import resolve
 from tests.cli.test_lab import invoke
 from tests.formulas.exact import exact, integral
 from tests.formulas.slopes import SIZES, SLOPES

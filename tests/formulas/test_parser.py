@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 import actbench
 from actbench import InputError
-from actbench.activations import resolve
-from actbench.activations.formulas.compiling import prepared
-from actbench.activations.formulas.parser import parse
-from actbench.activations.formulas.printing import to_text
-from actbench.activations.formulas.typeset import to_latex, to_mathml
+from actbench.formulas.compiling import prepared
+from actbench.formulas.parser import parse
+from actbench.formulas.printing import to_text
+from actbench.formulas.typeset import to_latex, to_mathml
 from actbench.records.formula import Formula
+from actbench.resolve import resolve
 
 KNOBS = ("a", "tau", "b_1", "β")
 

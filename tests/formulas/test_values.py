@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from actbench import InputError, get_activation
-from actbench.activations import check, resolve, vet
 from actbench.activations.curve import Curve
+from actbench.lab import check, vet
+from actbench.resolve import resolve
 from tests.formulas.exact import exact, integral
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from actbench.activations import resolve
 from actbench.config import BudgetSettings
 from actbench.models import Blueprint, Budget, Network, choose_rule, resolve_model
+from actbench.resolve import resolve
 
 SMALL = {
     "linear": ("linear(", (12,)),

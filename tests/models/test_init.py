@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
-from actbench.activations import resolve
 from actbench.errors import InputError
 from actbench.models import choose_rule
+from actbench.resolve import resolve
 from tests.models.building import blueprint, built, normal, outputs, small_blueprint
 
 WIDE = "mlp(width=300, depth=2)"

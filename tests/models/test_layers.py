@@ -7,10 +7,10 @@ import pytest
 from flax import nnx
 from scipy import special
 
-from actbench.activations import resolve
 from actbench.errors import InputError
 from actbench.models.layers import Norm
 from actbench.models.sites import Site
+from actbench.resolve import resolve
 from tests.models.building import blueprint, built, normal, outputs
 
 

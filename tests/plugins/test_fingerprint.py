@@ -1,8 +1,8 @@
 import pytest
 
-from actbench.activations import resolve
 from actbench.errors import InputError
 from actbench.plugins import load_plugins
+from actbench.resolve import resolve
 
 PLUGIN = """import jax
 import actbench

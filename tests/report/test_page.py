@@ -6,8 +6,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from actbench.analysis.results import Results
-from actbench.report import gallery, render
-from actbench.report.charts import Forest, Lines
+from actbench.report import render
+from actbench.report.figures import gallery
+from actbench.report.figures.charts import Forest, Lines
 from tests.analysis.synthetic import BASE, CLOSE, Fake, make_study
 from tests.report.studies import NAMES, ODD_NAMES, RELU, WINNER
 

@@ -8,7 +8,7 @@ import pytest
 import actbench
 from actbench import api
 from actbench.errors import InputError, RunsCrashed
-from actbench.study import executor
+from actbench.executors import local as executor
 from actbench.training.compiling import LaneFunction
 from tests.small import ONE_ARM, arrays, results_of
 

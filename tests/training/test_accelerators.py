@@ -9,7 +9,8 @@ import pytest
 
 import actbench
 from actbench.config import ExecutionSettings
-from actbench.study import executor, peaks
+from actbench.executors import local as executor
+from actbench.study import peaks
 from actbench.study.progress import Progress
 from actbench.training import device, packing
 from actbench.training.batches import BatchOrder

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from actbench.data import Split
-from actbench.metrics import summarise
+from actbench.tasks.metrics import summarise
 from actbench.training import evaluation
 from actbench.training.history import History
 from actbench.training.loop import Pack

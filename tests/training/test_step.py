@@ -6,7 +6,7 @@ import pytest
 
 from actbench.config import TrainSettings
 from actbench.training.batches import BatchOrder
-from actbench.training.optimizer import schedule
+from actbench.training.optimizers import schedule
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 

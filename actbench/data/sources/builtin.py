@@ -8,7 +8,8 @@ import numpy as np
 from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 
 
 @source("mnist1d")

@@ -10,7 +10,8 @@ import numpy as np
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 from actbench.errors import InputError, brief
 
 _EXPECTED = "An .npz holds x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."

@@ -4,10 +4,11 @@ import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
 from actbench.data.memory import check_host
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 from actbench.data.splits import carve
-from actbench.data.tasks import Field
 from actbench.errors import InputError, brief
+from actbench.tasks.heads import Field
 
 _BYTES_PER_PIXEL = 120
 """At the peak of loading: colours in float64, coordinates, the shuffled rows and the splits."""

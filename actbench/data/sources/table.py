@@ -11,7 +11,8 @@ from actbench.config import DataSettings
 from actbench.data.dataset import ColumnNote, Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 from actbench.errors import InputError
 
 if TYPE_CHECKING:

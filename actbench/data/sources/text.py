@@ -4,11 +4,12 @@ import numpy as np
 
 from actbench.data.dataset import Dataset, Split, fingerprint
 from actbench.data.memory import check_host
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 from actbench.data.splits import fractions, held_out
-from actbench.data.tasks import UNSCORED, Language
 from actbench.data.windows import TextData, TextDataset
 from actbench.errors import InputError
+from actbench.tasks.heads import UNSCORED, Language
 
 _BYTES_PER_CHARACTER = 24
 """At the peak of loading: the text, its code points, their counts' indices, the tokens and the windows."""

@@ -15,7 +15,8 @@ from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
-from actbench.data.sources import Request, source
+from actbench.data.request import Request
+from actbench.data.sources import source
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
 

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from actbench.config import DataSettings
 from actbench.data.memory import check_host
-from actbench.data.sources import Request
+from actbench.data.request import Request
 from actbench.data.tables.sheet import Sheet, column_key
 from actbench.errors import InputError, brief
 

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 
 from markupsafe import Markup, escape
 
+from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Results
 from actbench.config import Settings
-from actbench.report import gallery, outline, wording
-from actbench.report.charts import Chart
-from actbench.report.drawing import draw
+from actbench.report import outline, wording
+from actbench.report.figures import gallery
+from actbench.report.figures.charts import Chart
+from actbench.report.figures.drawing import draw
+from actbench.report.figures.palette import styles
 from actbench.report.formulas import formulas
 from actbench.report.markup import fill
 from actbench.report.methods import methods
-from actbench.report.palette import styles
 from actbench.report.table import Table
 
 _SECTIONS = (
@@ -38,6 +40,7 @@ def render(results: Results, width: int) -> str:
         "page.html",
         results=results,
         wording=wording,
+        warnings=cautions(results),
         panels=results.written,
         colours={name: style.colour for name, style in styles(results).items()},
         sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],

@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict
 
+from actbench.analysis.cautions import cautions
+from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Results
 from actbench.report import rows
 from actbench.report.formulas import formulas
@@ -19,12 +21,12 @@ def render(results: Results, width: int) -> str:
         "decisions": list(rows.decisions(results)),
         "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in formulas(study.manifest)],
         "searched": searched.model_dump() if (searched := study.manifest.settings.searched).candidates else None,
-        "warnings": results.warnings,
+        "warnings": cautions(results),
         "arms": list(rows.arms(results)),
         "comparisons": list(rows.comparisons(results)),
         "ablation_effects": list(rows.effects(results)),
         "ablation_verdicts": list(rows.survivals(results)),
-        "across_models": asdict(results.across_models) if results.across_models else None,
+        "across_models": asdict(pooled) if (pooled := across_models(results)) else None,
         "runs": list(rows.runs(results)),
     }
     return json.dumps(report, indent=2, allow_nan=False) + "\n"

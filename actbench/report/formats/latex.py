@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Results
 from actbench.report import outline, wording
 from actbench.report.formulas import formulas
@@ -44,7 +45,7 @@ def render(results: Results, width: int) -> str:
     paragraphs = {
         "Methods": [methods(results)],
         "Decision": [" ".join(wording.conclusion(results, panel)) for panel in results.written],
-        "Warnings": [" ".join(results.warnings)] if results.warnings else [],
+        "Warnings": [" ".join(warnings)] if (warnings := cautions(results)) else [],
     }
     # Names such as mlp(width=100, depth=2) do not hyphenate, and would run into the margin.
     prose = [

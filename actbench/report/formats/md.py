@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Results
 from actbench.report import outline, wording
 from actbench.report.formulas import formulas
@@ -18,8 +19,8 @@ def render(results: Results, width: int) -> str:
     for panel in results.written:
         *sentences, footing = wording.conclusion(results, panel)
         blocks += [_bullets(sentences), escape(footing)]
-    if results.warnings:
-        blocks += ["## Warnings", _bullets(results.warnings)]
+    if warnings := cautions(results):
+        blocks += ["## Warnings", _bullets(warnings)]
     for index, shown in enumerate(formulas(results.study.manifest)):
         caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
         blocks += ["## Formulas"] * (index == 0) + [caption, f"```math\nf(z) = {shown.formula.latex}\n```"]

@@ -1,5 +1,7 @@
 """The short report that ends a run: the main table, a sentence per candidate, and the warnings."""
 
+from actbench.analysis.cautions import cautions
+from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Results
 from actbench.report import across, tables, wording
 from actbench.report.formulas import formulas
@@ -15,8 +17,8 @@ def render(results: Results, width: int) -> str:
     if named := [shown.line for shown in formulas(results.study.manifest) if shown.formula.name]:
         blocks.append("\n".join(paragraph(line, width, "  ") for line in named))
     blocks += [table(found, width) for found in across.ablations(results) if found.rows]
-    if results.across_models:
-        blocks.append(table(across.pooled(results.across_models), width))
-    if results.warnings:
-        blocks.append("\n".join(paragraph(f"Warning: {warning}", width, "  ") for warning in results.warnings))
+    if pooled := across_models(results):
+        blocks.append(table(across.pooled(pooled), width))
+    if warnings := cautions(results):
+        blocks.append("\n".join(paragraph(f"Warning: {warning}", width, "  ") for warning in warnings))
     return "\n\n".join(blocks) + "\n"

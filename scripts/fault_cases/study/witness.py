@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from actbench.study import executor
+from actbench.executors import local as executor
 from actbench.training import loop
 
 

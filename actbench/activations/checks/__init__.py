@@ -1,5 +1,0 @@
-"""Mathematical checks of an activation's code. They use only the function, so they serve plugins too."""
-
-from actbench.activations.checks.suite import check, vet
-
-__all__ = ["check", "vet"]

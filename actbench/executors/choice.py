@@ -1,0 +1,51 @@
+"""The executor that a name stands for: this machine, Ray or Slurm."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from actbench.analysis.selection import StageRun
+from actbench.executors.cluster import Cluster
+from actbench.executors.local import LocalExecutor, jobs_of
+from actbench.store import StudyFolder
+from actbench.study.plan import Plan
+from actbench.study.profiling import profile
+from actbench.study.progress import Progress
+from actbench.study.stages import Machines
+from actbench.study.testing import take_look
+from actbench.training import device
+
+
+class _ThisMachine:
+    """Does in this process what `Cluster` hands to workers."""
+
+    def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+        self.name = device.device_name()
+        self._plan, self._folder, self._progress = plan, folder, progress
+        self._executor = LocalExecutor(folder, plan.manifest, progress)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self._folder.claim(seconds=1):
+            self._folder.sweep()
+            yield
+
+    def follow(self, plan: Plan) -> None:
+        """Go on with another plan of the same data and execution, keeping the programs. A search has many."""
+        self._plan = plan
+
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
+        self._executor.run(jobs_of(self._plan, due))
+        return {}
+
+    def profile(self) -> None:
+        profile(self._plan, self._folder, self._progress)
+
+    def measure_peaks(self) -> None:
+        """This process has opened the accelerator, so they are left to the caller."""
+
+    def look(self) -> None:
+        take_look(self._plan, self._folder, self._progress)
+
+
+def machines_for(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> Machines:
+    return _ThisMachine(plan, folder, progress) if executor == "local" else Cluster(executor, plan, folder, progress)

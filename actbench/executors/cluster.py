@@ -1,0 +1,163 @@
+"""Handing a study's runs to an engine as tasks, and reading from the folder what became of them."""
+
+import contextlib
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from actbench.analysis.selection import StageRun
+from actbench.config import Settings
+from actbench.errors import ActbenchError, InputError
+from actbench.executors.engines import find_engine
+from actbench.executors.task import Ending, Kind, Task
+from actbench.store import StudyFolder
+from actbench.study.backlog import backlog
+from actbench.study.peaks import unmeasured
+from actbench.study.plan import Plan
+from actbench.study.progress import Progress
+
+_SECONDS_FOR_CLAIM = 10
+"""A killed driver's Ray workers take a moment to follow it."""
+
+
+class Cluster:
+    """Does a plan's stages on an engine's workers. Making one checks that it can, and writes nothing."""
+
+    def __init__(self, executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+        self._engine = find_engine(executor, plan.manifest.settings.cluster, folder, progress)
+        _check_portable(plan)
+        self.name = self._engine.name
+        self._manifest = plan.manifest
+        self._folder = folder
+        self._path = str(folder.path.resolve())
+        self._progress = progress
+        self._warned: set[str] = set()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """First let the tasks of an earlier driver end, so that none is submitted twice. The caller holds the lock."""
+        with contextlib.closing(self._engine):
+            left = backlog(self._folder, self._manifest)
+            if left.runs:
+                self._engine.connect()  # A cluster that cannot be used is found out before the manifest is replaced.
+            if self._engine.is_busy():
+                self._progress.stage(f"waiting for the jobs that are already on {self.name}")
+                self._progress.expect(left.runs, left.steps)
+                self._engine.wait(self._watcher(left.due))
+            with self._folder.claim(seconds=_SECONDS_FOR_CLAIM):
+                self._folder.sweep()
+            yield
+
+    def follow(self, plan: Plan) -> None:
+        """Go on with another plan, whose manifest the caller has written, keeping the engine."""
+        self._manifest = plan.manifest
+
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
+        """Returns why each run was given up whose worker could not say so in a record."""
+        tasks = [Task(self._path, "train", runs) for runs in split(due, self._manifest.settings)]
+        return self._complete(tasks, self._watcher(due))
+
+    def profile(self) -> None:
+        self._stage("profile", "profile")
+
+    def measure_peaks(self) -> None:
+        """A task of its own, so that its process has never opened the accelerator."""
+        if unmeasured(self._folder):
+            self._stage("peaks", "peak memory")
+
+    def look(self) -> None:
+        self._stage("test", "test")
+
+    def _stage(self, kind: Kind, title: str) -> None:
+        self._progress.stage(f"{title} on {self.name}")
+        if given_up := self._complete([Task(self._path, kind)], lambda: None):
+            raise ActbenchError(
+                f"the {title} stage failed because {given_up[kind]}. "
+                "All runs are saved, and the same command tries it again."
+            )
+
+    def _complete(self, tasks: list[Task], tick: Callable[[], None]) -> dict[str, str]:
+        """Attempt each task until it is done, or until too many attempts in a row have achieved nothing."""
+        self._engine.connect()
+        queue, retries = deque(tasks), self._manifest.settings.cluster.retries
+        reached = {task: task.milestones() for task in tasks}
+        fruitless: Counter[Task] = Counter()
+        given_up: dict[str, str] = {}
+        # Closing makes the engine deal with its running tasks before an interruption closes the engine itself.
+        with contextlib.closing(self._engine.run(queue, tick)) as endings:
+            for task, ending in endings:
+                for warning in ending.warnings:
+                    self._warn(warning)
+                if not (missing := self._missing(task, ending)):
+                    continue
+                now = task.milestones()
+                fruitless[task] = fruitless[task] + 1 if now <= reached[task] else 0
+                reached[task] |= now
+                cause = (ending.cause or "its task ended, but left nothing in the folder").rstrip(".")
+                if ending.final or fruitless[task] > retries:
+                    attempts = f", after {fruitless[task]} attempts that saved nothing" if fruitless[task] > 1 else ""
+                    given_up |= dict.fromkeys(missing, cause + attempts)
+                else:
+                    self._warn(f"A task stopped early: {cause}. It continues from what it saved.")
+                    queue.append(task)
+        tick()
+        return given_up
+
+    def _missing(self, task: Task, ending: Ending) -> list[str]:
+        """What another attempt would have to do. A run that raised has had its attempt, as on one machine."""
+        if task.kind != "train":
+            return [task.kind] if ending.cause else []
+        due = [run.id for run in task.due(self._manifest)]
+        return due if ending.cause else [run_id for run_id in due if not self._has_crashed(run_id)]
+
+    def _has_crashed(self, run_id: str) -> bool:
+        record = self._folder.run(run_id)
+        return record is not None and record.status == "crashed"
+
+    def _watcher(self, due: list[StageRun]) -> Callable[[], None]:
+        """A function that reports the runs that have arrived since it was last called."""
+        steps = {run.id: run.arm.steps for run in due}
+
+        def tick() -> None:
+            for run_id in self._folder.run_ids() & steps.keys():
+                if (record := self._folder.run(run_id)) and record.status != "crashed":
+                    self._progress.advance(1, steps.pop(run_id))
+
+        return tick
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._progress.warn(message)
+
+
+def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
+    """Each task's run IDs. A task holds one arm, so that it compiles once and an arm that kills workers harms no other.
+
+    Runs that stack stay together: a part of a stack is padded, and would take as long as the whole.
+    """
+    cluster, packing = settings.cluster, settings.execution.packing
+    stacks = packing == "stacked" or (packing == "auto" and cluster.has_accelerator)
+    size = cluster.runs_per_task or (len(due) if stacks else -(-len(due) // cluster.workers))
+    arms: dict[int, list[str]] = {}
+    for run in due:
+        arms.setdefault(id(run.arm), []).append(run.id)
+    return [tuple(runs[start : start + size]) for runs in arms.values() for start in range(0, len(runs), size)]
+
+
+def _check_portable(plan: Plan) -> None:
+    """Workers load the `plugins` files, and neither the config file nor the script or notebook that calls `run`."""
+    plugins = {(plan.root / Path(name).expanduser()).resolve() for name in plan.manifest.settings.plugins}
+    callers = [
+        module for name, module in sys.modules.copy().items() if name.startswith(("__main__", "actbench_config"))
+    ]
+    unloaded = {Path(file).resolve() for module in callers if (file := getattr(module, "__file__", None))} - plugins
+    for arm in plan.arms:
+        blueprint = arm.setups[arm.record.swap.key][0].blueprint
+        for source in (blueprint.model.family.source, blueprint.activation.definition.source):
+            if source and (Path(source.file).resolve() in unloaded or not Path(source.file).is_file()):
+                raise InputError(
+                    f"{arm.record.label} needs code from {source.file}, which workers do not load. "
+                    "Move it into a file of its own, and list that under `plugins`."
+                )

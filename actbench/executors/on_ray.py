@@ -1,0 +1,171 @@
+"""Tasks as Ray tasks. They end with their driver, so a restarted one finds none running."""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import tempfile
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+
+from actbench.config.cluster import ClusterSettings
+from actbench.errors import InputError, brief
+from actbench.executors.task import Ending, Engine, Task
+from actbench.executors.variables import variables
+from actbench.executors.worker import perform
+from actbench.study.progress import Progress
+
+_SECONDS_TO_SAVE = 60
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+class RayEngine(Engine):
+    name = "Ray"
+
+    def __init__(self, settings: ClusterSettings, progress: Progress) -> None:
+        self._settings = settings
+        self._progress = progress
+        self._exits = contextlib.ExitStack()
+        self._remote: Any = None
+        self._home: str | None = None
+        """The user's home, where workers start with another."""
+
+    def connect(self) -> None:
+        if self._remote is not None:
+            return
+        settings, is_private = self._settings, False
+        if not ray.is_initialized():
+            address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
+            is_private = address == "local"
+            self._home = str(Path.home()) if is_private else None
+            self._exits.enter_context(_private_ray() if is_private else _joined(address))
+        memory: Any = int(settings.memory_gb * 2**30) if settings.memory_gb else None
+        self._check_fit({"CPU": settings.cpus, "GPU": settings.gpus, "memory": memory or 0}, is_private)
+        self._remote = ray.remote(
+            num_cpus=settings.cpus,
+            num_gpus=settings.gpus,
+            memory=memory,
+            resources=settings.resources,
+            # Ray would retry without end a task that it killed for its memory, so retrying is left to the driver.
+            max_retries=0,
+            # JAX stays on the accelerator that it first opened, and a process's next task may be given another.
+            max_calls=1 if settings.has_accelerator else 0,
+        )(_perform)
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def run(self, tasks: deque[Task], tick: Callable[[], None]) -> Generator[tuple[Task, Ending], None, None]:
+        running: dict[Any, Task] = {}
+        try:
+            while tasks or running:
+                while tasks and len(running) < self._settings.workers:
+                    task = tasks.popleft()
+                    running[self._remote.remote(task, self._home)] = task
+                with _interruptible():
+                    ended, _ = ray.wait(list(running), timeout=1)
+                    endings = [(running.pop(reference), _ending(reference)) for reference in ended]
+                tick()
+                yield from endings
+        finally:
+            # Cancelling raises KeyboardInterrupt in a task, on which its runs save.
+            for reference in running:
+                ray.cancel(reference)
+            if running:
+                ray.wait(list(running), num_returns=len(running), timeout=_SECONDS_TO_SAVE)
+
+    def _check_fit(self, standard: dict[str, float], is_private: bool) -> None:
+        """Ray lets a task wait for ever for a node that is large enough. Only a cluster can grow one."""
+        needs = {name: amount for name, amount in (standard | self._settings.resources).items() if amount}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(all(node.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes):
+            wanted = ", ".join(f"{name}={amount:g}" for name, amount in needs.items())
+            if is_private:
+                raise InputError(f"cluster: a task asks for {wanted}, which is more than this machine has")
+            self._progress.warn(f"No node of the Ray cluster has {wanted}. Tasks wait until one joins.")
+
+
+def _perform(task: Task, home: str | None) -> Ending:
+    # Cancelling goes through this handler. A Ray that a script started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if home:
+        os.environ["HOME"] = home
+    return perform(task)
+
+
+def _ending(reference: Any) -> Ending:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.WorkerCrashedError:
+        return Ending(cause="its Ray worker died")
+    except ray.exceptions.RayTaskError as error:
+        return Ending(cause=f"its Ray worker raised {brief(error.cause)}")
+    except ray.exceptions.RayError as error:
+        return Ending(cause=f"Ray lost it with {brief(error)}")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """What a signal's handler raises while Ray's native code waits comes out wrapped in a SystemError."""
+    try:
+        yield
+    except SystemError as error:
+        if error.__cause__ is None or isinstance(error.__cause__, Exception):
+            raise
+        raise error.__cause__ from None
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        try:
+            _init(address=address)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(f"cluster.address: cannot join Ray at {address} ({brief(error)})") from None
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _private_ray() -> Iterator[None]:
+    """A Ray on this machine that contacts no other.
+
+    Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless a file in HOME tells it.
+    """
+    # Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it is imported, which in this process has happened.
+    could_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    with tempfile.TemporaryDirectory(prefix="actbench-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        try:
+            with variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **switches}):
+                _init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False)
+            yield
+        finally:
+            ray.shutdown()
+            ray_constants.ENABLE_RAY_CLUSTER = could_cluster
+
+
+def _init(**options: Any) -> None:
+    """`ray.init`, which would take SIGTERM for itself."""
+    # Ray remembers its first token, but each private Ray needs a new one in its own HOME. Older versions have none.
+    if tokens := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        tokens.instance().reset_cache()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with _interruptible(), warnings.catch_warnings():
+            # JAX warns of every fork. Ray's only start other programs.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+            ray.init(**_QUIET, **options)
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,105 @@
+"""Performing a task, in a process that an engine has started."""
+
+import functools
+import os
+import traceback
+from typing import TYPE_CHECKING
+
+from actbench.errors import ActbenchError, InputError, brief
+from actbench.executors.task import Ending, Task
+from actbench.records import digest
+from actbench.store import StudyFolder
+from actbench.store.claims import Claimed
+from actbench.study.peaks import measure_peaks
+from actbench.study.progress import Progress
+
+if TYPE_CHECKING:
+    from actbench.study.plan import Plan
+
+_SECONDS_FOR_CLAIM = 30
+"""Long enough for an earlier attempt, which its engine has given up, to save and die."""
+
+
+class _Warnings(Progress):
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)
+
+
+_warnings = _Warnings()
+
+
+def perform(task: Task) -> Ending:
+    """Do what is left of the task. If a signal's handler raises meanwhile, the runs in progress save first."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    folder = StudyFolder(task.folder)
+    try:
+        if not folder.exists():
+            raise InputError(f"a worker cannot see {folder.path}. It must have that path on every machine.")
+        with folder.claim(task.runs or [task.kind], _SECONDS_FOR_CLAIM):
+            manifest = folder.manifest()
+            _warnings.messages.clear()
+            if task.kind == "peaks":  # Here nothing has imported JAX, and so the device is free.
+                measure_peaks(folder, _warnings)
+            elif task.kind != "train" or task.due(manifest):
+                _worker(task.folder, digest(manifest.model_dump())).perform(task)
+            return Ending(warnings=tuple(_warnings.messages))
+    except ActbenchError as error:
+        return Ending(cause=str(error), final=not isinstance(error, Claimed))
+    except Exception as error:
+        traceback.print_exc()  # into the engine's log
+        return Ending(cause=f"its worker raised {brief(error)}")
+
+
+@functools.lru_cache(maxsize=1)
+def _worker(folder: str, manifest_digest: str) -> "_Worker":
+    """A process keeps its plan and its compiled programs for as long as the folder's config stays."""
+    return _Worker(StudyFolder(folder))
+
+
+class _Worker:
+    """It trains only runs whose IDs its own plan gives, so code or data that differ here never pass as the driver's."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        from actbench.executors.local import LocalExecutor
+
+        self._folder = folder
+        self._plan = _replan(folder)
+        cores = self._plan.manifest.settings.cluster.cpus
+        self._executor = LocalExecutor(folder, self._plan.manifest, _warnings, cores)
+
+    def perform(self, task: Task) -> None:
+        from actbench.executors.local import jobs_of
+        from actbench.study.profiling import profile
+        from actbench.study.testing import take_look
+
+        if task.kind == "train":
+            self._executor.run(jobs_of(self._plan, task.due(self._plan.manifest)))
+        elif task.kind == "profile":
+            profile(self._plan, self._folder, _warnings)
+        else:
+            take_look(self._plan, self._folder, _warnings)
+
+
+def _replan(folder: StudyFolder) -> "Plan":
+    from actbench.study import proposals
+    from actbench.study.plan import plan_for, reopen
+    from actbench.training import device
+
+    try:
+        plan = reopen(folder, proposals.replan if folder.manifest().is_rung else plan_for)
+        if plan.manifest.data.test_fingerprint != folder.manifest().data.test_fingerprint:
+            raise InputError("the test data has changed")
+    except InputError as error:
+        raise InputError(
+            f"a worker could not plan the same runs: {str(error).rstrip('.')}. "
+            "Workers need the same actbench, data and `plugins` files as the driver, unchanged while tasks wait."
+        ) from None
+    if plan.manifest.settings.cluster.gpus and device.on_cpu():
+        raise InputError(
+            "cluster.gpus asks for a GPU, but JAX finds none on the worker. "
+            "Install the cuda extra there, and leave JAX_PLATFORMS unset."
+        )
+    return plan

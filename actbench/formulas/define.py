@@ -1,0 +1,132 @@
+"""From formula("...", knob=value, ...) to a definition like any other."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from actbench.activations.declare import FLAGS, ranged_knob
+from actbench.activations.definition import Definition
+from actbench.activations.knobs import Knob
+from actbench.errors import InputError, unknown
+from actbench.formulas.compiling import compile_formula, integrals, prepared
+from actbench.formulas.functions import catalogue, constant_value
+from actbench.formulas.parser import parse
+from actbench.formulas.printing import digits, to_text
+from actbench.formulas.tree import COMPARISONS, Node, has, knob_names, substitute, walk
+from actbench.formulas.typeset import to_latex, to_mathml
+from actbench.records import digest
+from actbench.records.formula import Formula
+from actbench.specs import Spec
+
+REVISION = 1
+"""Raise it when the same formula would give other numbers."""
+MAX_NAME = 60
+_BREAKING = (
+    *COMPARISONS,
+    *("abs", "max", "min", "sign", "floor", "ceil", "step", "leaky_relu", "elu", "selu", "relu2", "hard_swish"),
+)
+Ends = tuple[float | None, float | None]
+
+
+def define(spec: Spec) -> tuple[Definition, Spec]:
+    """The definition, and what is left of the spec: the flags that every activation takes."""
+    match spec.args:
+        case (str() as text,):
+            pass
+        case _:
+            raise InputError('give one formula in quotes, as in formula("z * sigmoid(beta * z)", beta=1.5)')
+    values = dict(spec.kwargs)
+    flags = {flag: values.pop(flag) for flag in FLAGS if flag in values}
+    name, ranges = values.pop("name", None), _ranges(values.pop("ranges", Spec("dict")))
+    if name is not None and not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
+        raise InputError(f"name must be one line of 1 to {MAX_NAME} characters, in quotes")
+    tree, learn = parse(text, values), flags.get("learn") is True
+    if not has(tree, "z", "integral"):
+        raise InputError("the formula does not use its input, z")
+    if flags.get("per_channel") is True and any(node.op == "integral" and knob_names(node) for node in walk(tree)):
+        raise InputError("a numerical integral cannot have a knob for each channel. Leave out per_channel.")
+    return definition_of(tree, knobs_of(tree, values, ranges), learn, name and name.strip()), Spec(spec.name, (), flags)
+
+
+def knobs_of(tree: Node, values: Mapping[str, Any], ranges: Mapping[str, Any]) -> dict[str, Knob]:
+    """A knob that is passed straight to one of the catalogue's functions keeps to that function's range too."""
+    for stray in sorted(ranges.keys() - values.keys()):
+        raise InputError(f"ranges: {unknown('knob', stray, values)}")
+    for unused in sorted(values.keys() - set(knob_names(tree))):
+        raise InputError(f"the knob {unused} does not occur in the formula")
+    knobs = {}
+    for name, value in sorted(values.items()):
+        knobs[name] = ranged_knob(name, Knob(0.0).check(name, value), ranges.get(name, (None, None)), name)
+    for node in walk(tree):
+        inner = catalogue()[node.op].knobs if node.op in catalogue() else {}
+        for (key, needed), arg in zip(inner.items(), node.args[1:], strict=False):
+            if (value := constant_value(substitute(arg, values))) is not None:
+                needed.check(f"{key} of {node.op}", value)
+            if arg.op == "knob":
+                own = knobs[arg.value]
+                knobs[arg.value] = dataclasses.replace(
+                    own, low=max(own.low, needed.low), high=min(own.high, needed.high)
+                )
+    return knobs
+
+
+def definition_of(tree: Node, knobs: Mapping[str, Knob], learn: bool = False, name: str | None = None) -> Definition:
+    values = {key: knob.default for key, knob in knobs.items()}
+    stable = prepared(tree)
+    _check_integrals(stable, values, learn)
+    start = tuple(values.items()) if learn and has(tree, "integral") else None
+    text = to_text(tree)
+    written = ", ".join([*(f"{key} = {value:g}" for key, value in values.items()), *["learned"] * learn])
+    # A range decides numbers only through the transform of a learned knob.
+    ranges = {key: [knob.low, knob.high] for key, knob in knobs.items()} if learn else {}
+    return Definition(
+        "formula",
+        compile_formula(tree, start),
+        knobs,
+        doc=text,
+        revision=digest([revision_of(stable), text, ranges]),
+        written=Formula(text=text, latex=to_latex(tree), mathml=to_mathml(tree), name=name, knobs=written),
+    )
+
+
+def revision_of(*stable: Node) -> list[Any]:
+    """Of the compiler, and of the catalogue's code that these trees use."""
+    ops = {{"centred_softplus": "smooth_leaky"}.get(node.op, node.op) for tree in stable for node in walk(tree)}
+    return [REVISION, {name: found.revision for name, found in catalogue().items() if name in ops}]
+
+
+def spell(tree: Node, knobs: Mapping[str, Knob], name: str | None = None) -> str:
+    """The text that a config needs for this formula."""
+
+    def end(value: float) -> str:
+        return digits(value) if math.isfinite(value) else "None"
+
+    bounded = {key: knob for key, knob in knobs.items() if math.isfinite(min(-knob.low, knob.high))}
+    ranges = ", ".join(f"{key}=({end(knob.low)}, {end(knob.high)})" for key, knob in bounded.items())
+    parts = [f'"{to_text(tree)}"', *(f"{key}={digits(knob.default)}" for key, knob in knobs.items())]
+    parts += [f"ranges=dict({ranges})"] * bool(ranges) + [f'name="{name}"'] * bool(name)
+    return f"formula({', '.join(parts)})"
+
+
+def _ranges(given: Any) -> dict[str, Any]:
+    if not (isinstance(given, Spec) and given.name == "dict" and not given.args):
+        raise InputError('write ranges={"a": (0, 1), "tau": (0, None)}')
+    return {
+        name: tuple(None if end == "inf" else end for end in ends) if isinstance(ends, tuple) else ends
+        for name, ends in given.kwargs.items()
+    }
+
+
+def _check_integrals(stable: Node, values: Mapping[str, Real | float], learn: bool) -> None:
+    for node, table in integrals(stable, values, learn).items():
+        if table.flaw is not None:
+            place = round(table.flaw, 4) + 0.0
+            raise InputError(f"the slope has no integral beyond z = {place:g}: it is undefined or infinite there")
+        moving = any(part.op in _BREAKING and knob_names(part) for part in walk(node))
+        if learn and knob_names(node) and (moving or math.isfinite(table.reach)):
+            raise InputError(
+                "a numerical integral cannot learn its knobs if they can move a break in the slope, or if the slope "
+                "oscillates without end. Tune them with tune.knobs instead."
+            )

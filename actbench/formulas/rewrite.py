@@ -1,0 +1,183 @@
+"""Replacing the forms that people write by equal ones that neither overflow nor cancel."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from actbench.formulas.algebra import Product, Sum, close, ratio, scaled
+from actbench.formulas.functions import constant_value
+from actbench.formulas.tree import CONDITIONS, Node, Z, call, has, number, rebuild
+
+_ROOT_2 = math.sqrt(2)
+
+
+def _of(op: str, factor: float, inner: float = 1.0) -> Callable[[Node], Node]:
+    return lambda u: scaled(factor, call(op, scaled(inner, u)))
+
+
+_WITH_CONSTANT: list[tuple[str, int, float, Callable[[Node], Node]]] = [
+    ("exp", 1, -1, _of("expm1", 1)),
+    ("tanh", 1, 1, _of("sigmoid", 2, 2)),
+    ("tanh", 1, -1, _of("sigmoid", -2, -2)),
+    ("tanh", 2, -1, lambda u: call("neg", call("^", call("sech", u), 2))),
+    ("erf", 1, 1, _of("Phi", 2, _ROOT_2)),
+    ("erf", 1, -1, _of("Phi", -2, -_ROOT_2)),
+    ("sigmoid", 1, -1, _of("sigmoid", -1, -1)),
+    ("sigmoid", 1, -0.5, _of("tanh", 0.5, 0.5)),
+    ("Phi", 1, -1, _of("Phi", -1, -1)),
+    ("Phi", 1, -0.5, _of("erf", 0.5, 1 / _ROOT_2)),
+    ("softplus", 1, -math.log(2), _of("centred_softplus", 1)),
+    ("cos", 1, -1, lambda u: scaled(-2, call("^", call("sin", scaled(0.5, u)), 2))),
+    ("cosh", 1, -1, lambda u: scaled(2, call("^", call("sinh", scaled(0.5, u)), 2))),
+]
+"""f(u)^n + k, as f, n, k and the better form."""
+_PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
+    ("exp", "sigmoid", -1, _of("sigmoid", 1)),
+    ("expm1", "sigmoid", -1, _of("tanh", 1, 0.5)),
+    ("sigmoid", "sigmoid", -1, lambda u: scaled(0.25, call("^", call("sech", scaled(0.5, u)), 2))),
+    ("exp", "sech", 1, _of("sigmoid", 2, 2)),
+    ("exp", "sech", -1, _of("sigmoid", 2, 2)),
+    ("sinh", "sech", 1, _of("tanh", 1)),
+    ("sinh", "sech", -1, _of("tanh", 1)),
+]
+"""f(u) g(r u), as f, g, r and the better form."""
+
+
+def stabilise(node: Node) -> Node:
+    """The same function of the reals. A part that no rule applies to stays as it was written."""
+    return rebuild(node, _improve)
+
+
+def fuse(node: Node) -> Node:
+    """Use the catalogue's code, which shares one exponential between a value and its slope, where z gates itself."""
+
+    def change(part: Node) -> Node:
+        product = Product.of(part) if part.op in ("*", "/") else Product()
+        for gate, power in product.powers if (Z, 1) in product.powers else ():
+            if power == 1 and (fused := _self_gated(gate)):
+                product.powers.remove((Z, 1))
+                product.powers[product.powers.index((gate, 1))] = (fused, 1)
+                return product.node()
+        return part
+
+    return rebuild(node, change)
+
+
+def _self_gated(gate: Node) -> Node | None:
+    whole = {call("sigmoid", Z): "silu", call("Phi", Z): "gelu", call("tanh", call("softplus", Z)): "mish"}
+    if gate in whole:
+        return call(whole[gate], Z)
+    if gate.op == "Phi" and close(ratio(gate.args[0], Z), 1):
+        return call("gelu", Z)
+    if gate.op == "sigmoid" and (Z, 1) in (inner := Product.of(gate.args[0])).powers:
+        inner.powers.remove((Z, 1))
+        if not has(beta := inner.node(), "z", "integral"):
+            return call("swish", Z, beta)
+    return None
+
+
+def _improve(node: Node) -> Node:
+    value, args = constant_value(node), node.args
+    if value is not None and math.isfinite(value):
+        return number(value)
+    match node.op:
+        case "+" | "-":
+            return _sum(node)
+        case "*" | "/" | "^":
+            return _product(node)
+        case "log":
+            return _logarithm(args[0]) or node
+        case "log1p":
+            return _logarithm(call("+", 1, args[0])) or node
+        case "logaddexp":
+            return _log_sum(*args)
+        case "relu":
+            return call("max", args[0], 0)
+        case "clip":
+            return call("min", call("max", args[0], args[1]), args[2])
+    return node
+
+
+def _sum(node: Node) -> Node:
+    total = Sum.of(node)
+    for index, (factor, term) in enumerate(total.terms):
+        if better := _with_constant(term, total.constant / factor if factor else 0):
+            total.constant, total.terms[index] = 0.0, (factor, better)
+            return total.node()
+    if not total.constant and [term.op for _, term in total.terms] == ["exp", "exp"]:
+        (a, first), (b, second) = total.terms
+        if close(abs(a), abs(b)) and close(ratio(first.args[0], second.args[0]), -1):
+            return scaled(2 * a, call("cosh" if a * b > 0 else "sinh", first.args[0]))
+    return node
+
+
+def _with_constant(term: Node, constant: float) -> Node | None:
+    base, power = (term.args[0], term.args[1].value) if term.op == "^" else (term, 1)
+    for op, wanted_power, wanted_constant, better in _WITH_CONSTANT:
+        if (base.op, power, len(base.args)) == (op, wanted_power, 1) and close(constant, wanted_constant):
+            return better(base.args[0])
+    if term.op == "sqrt" and close(constant, -1) and (inner := Sum.of(term.args[0])).constant == 1:
+        return call("expm1", scaled(0.5, call("log1p", Sum(0.0, inner.terms).node())))
+    return None
+
+
+def _product(node: Node) -> Node:
+    product = Product.of(node)
+    before = list(product.powers)
+    for base, power in before:
+        switched = call("where", base, 1, 0) if base.op in CONDITIONS else base
+        if switched.op == "where" and switched.args[2] == number(0) and power == 1 and len(before) > 1:
+            # A factor that is 0 on one side switches the others off there, even if they are infinite.
+            product.powers.remove((base, power))
+            product.multiply(switched.args[1], 1)
+            return call("where", switched.args[0], _product(product.node()), 0)
+        if power < 0 and (inverse := _inverse(base)):
+            product.powers.remove((base, power))
+            product.multiply(inverse, -power)
+    while _join_pair(product):
+        pass
+    return node if product.powers == before else product.node()
+
+
+def _inverse(node: Node) -> Node | None:
+    if node.op in ("cosh", "exp"):
+        return call("sech", *node.args) if node.op == "cosh" else call("exp", scaled(-1, *node.args))
+    total = Sum.of(node) if node.op in ("+", "-") else Sum()
+    match total.terms:
+        case [(factor, Node(op="exp", args=(u,)))] if factor * total.constant > 0:
+            return scaled(1 / total.constant, call("sigmoid", scaled(-1, _plus_log(u, factor / total.constant))))
+    return None
+
+
+def _join_pair(product: Product) -> bool:
+    for (i, (first, m)), (j, (second, n)) in itertools.permutations(enumerate(product.powers), 2):
+        for f, g, wanted, better in _PAIRS:
+            if (first.op, second.op) == (f, g) and min(m, n) > 0 and close(ratio(*second.args, *first.args), wanted):
+                shared = min(m, n)
+                product.powers[i], product.powers[j] = (first, m - shared), (second, n - shared)
+                product.powers = [pair for pair in product.powers if pair[1]]
+                product.multiply(better(first.args[0]), shared)
+                return True
+    return False
+
+
+def _logarithm(inner: Node) -> Node | None:
+    total = Sum.of(inner)
+    constant = total.constant
+    match total.terms:
+        case [(a, Node(op="exp", args=(u,)))] if a > 0 and constant > 0:
+            return _sum(_plus_log(call("softplus", _plus_log(u, a / constant)), constant))
+        case [(a, Node(op="exp" | "sigmoid" | "cosh" | "sech" as op, args=(u,)))] if a > 0 and not constant:
+            forms = {"sigmoid": _of("softplus", -1, -1), "cosh": _of("log_cosh", 1), "sech": _of("log_cosh", -1)}
+            return _plus_log(forms[op](u) if op in forms else u, a)
+        case [(a, Node(op="exp", args=(u,))), (b, Node(op="exp", args=(v,)))] if min(a, b) > 0 and not constant:
+            return _log_sum(_plus_log(u, a), _plus_log(v, b))
+    return call("log1p", Sum(0.0, total.terms).node()) if constant == 1 and total.terms else None
+
+
+def _log_sum(u: Node, v: Node) -> Node:
+    return call("softplus", v) if u == number(0) else call("softplus", u) if v == number(0) else call("logaddexp", u, v)
+
+
+def _plus_log(node: Node, factor: float) -> Node:
+    return node if close(factor, 1) else call("+", node, math.log(factor))

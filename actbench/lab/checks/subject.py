@@ -1,0 +1,53 @@
+"""The activation under test, with the inputs and facts that several checks share."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from actbench.activations.curve import Curve
+from actbench.activations.definition import Activation
+from actbench.lab.breaks import find_breaks, grid, steps_in
+from actbench.records.lab import Accuracy, Break, Finding, Level
+
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
+"""The relative error that each type is held to."""
+MOST_BREAKS = 64
+
+
+class Subject:
+    def __init__(self, activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> None:
+        self.activation = activation
+        self.definition = activation.definition
+        self.exact = Curve(activation)
+        self.dtypes = dtypes
+        self.size = 1 + sum(abs(value) for value in activation.knobs.values())
+        """A guess at the size of intermediate values, whose rounding a small result inherits."""
+        self.accuracy: list[Accuracy] = []
+
+    @functools.cached_property
+    def breaks(self) -> list[Break]:
+        return find_breaks(self.exact) if self.definition.kind == "pointwise" else []
+
+    @functools.cached_property
+    def special(self) -> np.ndarray:
+        """Inputs where code tends to switch: halves, the function's own constants, and steps in autodiff's slope."""
+        constants = np.array([value for value in self.exact.constants if 1e-6 < abs(value) < 1e4])
+        steps = sorted(steps_in(self.exact.slope, self.exact.slope_epsilon)[0], key=abs)[:MOST_BREAKS]
+        return outwards(np.arange(-6, 6.5, 0.5), constants, -constants, steps)
+
+    @functools.cached_property
+    def inputs(self) -> np.ndarray:
+        """Zero, the transition and both tails, with each special input and its two sides."""
+        sides = self.special + np.outer([-1e-3, 1e-3], np.maximum(np.abs(self.special), 1))
+        return outwards(self.special, sides.ravel(), grid(1e3, 240), np.linspace(-8.01, 8.02, 160))
+
+
+def outwards(*parts: Any) -> np.ndarray:
+    """The distinct inputs, the nearest to 0 first, so that the first failure is the simplest."""
+    z = np.unique(np.concatenate(parts)) + 0.0
+    return z[np.argsort(np.abs(z), kind="stable")]
+
+
+def finding(level: Level, check: str, what: str, cause: str = "", z: Any = None, dtype: str | None = None) -> Finding:
+    return Finding(level=level, check=check, what=what, cause=cause, z=None if z is None else float(z), dtype=dtype)

@@ -1,0 +1,127 @@
+"""What the theory says of one initialisation through depth, and of all of them in a phase diagram."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from actbench.activations.describe import rounded
+from actbench.lab.theory import NEUTRAL, SCAN, Signal, roots
+from actbench.records.lab import FixedPoint, PhaseDiagram, Propagation, Theory
+
+DEPTH = 20
+_EDGE_WIDTH = 1e-4
+"""A gradient factor this near 1 counts as on the edge."""
+
+
+def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) -> Theory:
+    with np.errstate(all="ignore"):
+        critical, second = signal.critical(), signal.moments(1.0).second
+        inits = {"matched": (1 / second, 0.0), "he": (2.0, 0.0), "lecun": (1.0, 0.0)}
+        if critical:
+            inits["critical"] = critical.weight_variance, critical.bias_variance
+        angles = np.linspace(0, np.pi, 37)
+        kernel = signal.kernel(1.0, np.cos(angles).tolist())
+        return Theory(
+            inits=tuple(propagate(signal, name, *variances) for name, variances in inits.items()),
+            critical=critical,
+            bias_variance=bias_variance,
+            edges=tuple(signal.edges(bias_variance)),
+            marginal_edges=tuple(signal.marginal_edges()[:4]),
+            angles=tuple(angles.tolist()),
+            kernel=rounded(np.where(np.abs(kernel) < 1e-6 * second, 0, kernel)),
+            phases=phase_diagram(signal, max(weight for weight, _ in inits.values())) if phases else None,
+        )
+
+
+def propagate(signal: Signal, init: str, weight: float, bias: float) -> Propagation:
+    def drift(q: float) -> float:
+        return signal.gap(weight * signal.moments(q).second + bias, q)
+
+    flat = not any(drift(q) for q in SCAN.tolist())
+    points = [] if flat else fixed_points(signal, weight, bias)
+    # The signal enters at 1 and stops at the first fixed point in the direction of its drift.
+    places = [point.second_moment for point in points]
+    if drift(1.0) == 0:
+        settles: float | None = 1.0
+    elif drift(1.0) < 0:
+        settles = max((q for q in places if q < 1), default=0.0)
+    else:
+        settles = min((q for q in places if q > 1), default=None)
+    factor = None if settles is None else weight * signal.moments(max(settles, 1e-16)).slope
+    factor = factor if factor is not None and math.isfinite(factor) else None
+    path = [(1.0, 0.0)]
+    for _ in range(DEPTH):
+        # Rounding would push the signal off an unstable fixed point, which in theory it never leaves.
+        q, c = signal.layer(weight, bias, *path[-1]) if 1e-100 < path[-1][0] < 1e100 else (math.nan, math.nan)
+        path.append((1.0 if settles == 1.0 else q, c))
+    moments, correlations = np.array(path).T
+    return Propagation(
+        init=init,
+        weight_variance=weight,
+        bias_variance=bias,
+        fixed_points=tuple(points),
+        every_point_fixed=flat,
+        second_moments=rounded(moments),
+        correlations=rounded(correlations.round(5) + 0.0),
+        settles_at=settles,
+        gradient_factor=factor,
+        phase=_phase(factor),
+        depth_scale=_depth_scale(signal, weight, bias, settles, factor) if settles and factor is not None else None,
+    )
+
+
+def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]:
+    def point(q: float, slope: float, drift: float = 0.0) -> FixedPoint:
+        lean = drift if abs(abs(slope) - 1) <= NEUTRAL else abs(slope) - 1
+        stability: Literal["stable", "unstable", "neutral"] = (
+            "stable" if lean < 0 else "unstable" if lean else "neutral"
+        )
+        return FixedPoint(second_moment=float(f"{q:.6g}"), slope=slope, stability=stability)
+
+    found = roots(lambda q: signal.gap(weight * signal.moments(q).second + bias, q))
+    points = [point(q, weight * signal.moments(q).growth) for q in found]
+    if bias == 0 and signal.growth_at_zero is not None:
+        points.insert(0, point(0.0, weight * signal.growth_at_zero, signal.drift_from_zero(weight)))
+    return points
+
+
+def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "unbounded"]:
+    if factor is None:
+        return "unbounded"
+    return "critical" if abs(factor - 1) < _EDGE_WIDTH else "ordered" if factor < 1 else "chaotic"
+
+
+def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: float) -> float | None:
+    """From the correlation map's slope at its stable fixed point, which is c = 1 only in the ordered phase."""
+    from scipy.optimize import brentq
+
+    def mapped(c: float) -> float:
+        return signal.layer(weight, bias, q, c)[1]
+
+    if _phase(factor) == "critical":
+        return None
+    # A jump separates near inputs although the slope does not show it, so the map decides, not the factor.
+    slope, top = factor, 1 - 1e-5
+    if mapped(top) < top:
+        c = brentq(lambda c: mapped(c) - c, 0, top, xtol=1e-8) if mapped(0) > 1e-9 else 0.0
+        h = min(1e-3, (1 - c) / 2)
+        slope = (mapped(c + h) - mapped(c - h)) / (2 * h)
+    return None if slope >= 1 else -1 / math.log(slope) if slope > 1e-6 else 0.0
+
+
+def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
+    """The gradient factor where a signal that enters at 1 settles. V and D are interpolated, as a figure can afford."""
+    edge = [point for q in np.geomspace(1e-4, 100, 97).tolist() if (point := signal.edge_at(q))]
+    weights, biases = np.linspace(0, 1.6 * largest_weight, 81)[1:], np.linspace(0, 0.6, 61)
+    second, _, slope = np.log(np.maximum([signal.moments(q) for q in SCAN.tolist()], 1e-300)).T
+    q = np.ones((len(biases), len(weights)))
+    for _ in range(2000):
+        q = np.clip(weights * np.exp(np.interp(np.log(q), np.log(SCAN), second)) + biases[:, None], SCAN[0], SCAN[-1])
+    factors = np.where(q < SCAN[-1], weights * np.exp(np.interp(np.log(q), np.log(SCAN), slope)), np.nan)
+    return PhaseDiagram(
+        weight_variances=tuple(weights.tolist()),
+        bias_variances=tuple(biases.tolist()),
+        gradient_factors=tuple(rounded(row, 3) for row in factors),
+        edge=tuple(point for point in edge if point.bias_variance >= 0),
+    )

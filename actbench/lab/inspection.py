@@ -1,0 +1,125 @@
+"""All that `actbench inspect` says about one activation."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from actbench.activations.curve import Curve
+from actbench.activations.definition import Activation
+from actbench.activations.describe import describe, rounded, sample_shape
+from actbench.errors import InputError
+from actbench.lab import gaussian
+from actbench.lab.anatomy import anatomy
+from actbench.lab.depth import theory
+from actbench.lab.landmarks import tidy
+from actbench.lab.theory import Signal
+from actbench.records.lab import Gaussian, Inspection, KnobRange, Point
+
+_PLOTTED = np.linspace(-5, 5, 401).round(6)
+
+
+def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phases: bool = False) -> Inspection:
+    """`bias_variance` is where the edge of chaos is solved for. `phases` adds the phase diagram's grid."""
+    if not 0 <= bias_variance < math.inf:
+        raise InputError(f"a bias variance must be finite and at least 0, not {bias_variance}")
+    definition, curve, notes = activation.definition, Curve(activation), []
+    pointwise = definition.kind == "pointwise"
+    moments, parts = gaussian_moments(curve), anatomy(curve) if pointwise else None
+    has_theory = pointwise and moments.gain is not None
+    if activation.gated:
+        notes.append("The shape is the gate's. The Gaussian figures and the theory are the whole unit's.")
+    if not pointwise:
+        notes.append(
+            f"The Gaussian figures are Monte Carlo estimates at width {gaussian.VECTOR_WIDTH}. The curve is the first "
+            "of two channels, with the other at 0. The signal theory is for pointwise and gated activations."
+        )
+    elif not has_theory:
+        notes.append("There is no signal theory, since E[f(Z)^2] is zero or not finite.")
+    if parts and any(found.kind == "jump" for found in parts.breaks):
+        notes.append("Slopes, and so the phase and the edge of chaos, leave out its jumps, as gradients do.")
+    if curve.epsilon > 1e-10:
+        notes.append("Part of it can only be computed in a narrow type, so a tail that rounds may look flat.")
+    if definition.recipe.init:
+        notes.append(f"In a study it keeps its own {definition.recipe.init} weights, whatever `init` says.")
+    low = parts.range[0] if parts else None
+    formula = describe(definition)["formula"]
+    return Inspection(
+        activation=name,
+        kind="gated" if activation.gated else definition.kind,
+        formula=f"gate: {formula}" if formula and activation.gated and not definition.gated else formula,
+        knobs=tuple(
+            KnobRange(
+                name=key,
+                value=activation.knobs[key],
+                low=_finite(k.low),
+                high=_finite(k.high),
+                learned=activation.learn,
+            )
+            for key, k in definition.knobs.items()
+        ),
+        minimum=Point(z=low.z, value=low.value) if low and low.z is not None and low.value is not None else None,
+        gaussian=moments,
+        anatomy=parts,
+        vector_facts=() if pointwise else _vector_facts(curve),
+        theory=theory(Signal(activation), bias_variance, phases) if has_theory else None,
+        curve=sample_shape(activation, _PLOTTED),
+        curvature=rounded(curve.curvature(_PLOTTED)) if pointwise else None,
+        notes=tuple(notes),
+    )
+
+
+def gaussian_moments(curve: Curve) -> Gaussian:
+    """A vector activation's mean squared slope is that of its Jacobian's rows."""
+
+    def integrands(z: np.ndarray) -> list[np.ndarray]:
+        value = curve.value(z)
+        return [value, value**2, np.where(np.isnan(value), np.nan, value == 0), curve.slope(z) ** 2]
+
+    with np.errstate(all="ignore"):
+        if curve.activation.definition.kind == "vector":
+            rows = gaussian.normal_rows(gaussian.VECTOR_WIDTH)
+            value, jacobians = curve.rows(rows), _gate(curve).jacobians(rows[:512])
+            mean, second, zeros, slope = map(np.mean, (value, value**2, value == 0, (jacobians**2).sum(axis=2)))
+        else:
+            mean, second, zeros, slope = gaussian.expect(integrands, rtol=max(1e-10, curve.epsilon / 10))
+        if curve.activation.gated:
+            mean, slope = 0 * mean, slope + second
+        figures = {
+            "mean": mean if abs(mean) > 1e-9 * second**0.5 or not np.isfinite(second) else 0.0,
+            "second_moment": second,
+            "variance": np.maximum(second - mean**2, 0),
+            "gain": second**-0.5 if np.isfinite(second) else np.nan,
+            "zero_share": np.round(zeros, 9),
+            "mean_squared_slope": slope,
+        }
+    return Gaussian(**dict(zip(figures, rounded(np.array(list(figures.values())), 8), strict=True)))
+
+
+def _gate(curve: Curve) -> Curve:
+    return Curve(dataclasses.replace(curve.activation, gated=False))
+
+
+def _vector_facts(curve: Curve) -> tuple[str, ...]:
+    z = gaussian.normal_rows(8)[:256] * np.geomspace(0.1, 10, 256)[:, None]
+    value, jacobians = curve.rows(z), _gate(curve).jacobians(z)
+
+    def same(left: np.ndarray, right: np.ndarray | float) -> bool:
+        return bool(np.allclose(left, right, rtol=1e-6, atol=1e-7))
+
+    facts = {
+        "outputs are not negative": (value >= 0).all(),
+        f"outputs sum to {tidy(round(value[0].sum(), 6)):g}": same(value.sum(axis=1), value[0].sum()),
+        "unchanged by a shift": same(curve.rows(z + 1.7), value),
+        "unchanged by a positive scale": same(curve.rows(1.7 * z), value),
+        "follows a permutation of its channels": all(
+            same(curve.rows(z[:, order]), value[:, order]) for order in ([1, 0, *range(2, 8)], [*range(1, 8), 0])
+        ),
+        "Jacobian is symmetric": same(jacobians, jacobians.swapaxes(1, 2)),
+        "Jacobian rows sum to 0": same(jacobians.sum(axis=2), 0.0),
+    }
+    return tuple(fact for fact, holds in facts.items() if holds)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,144 @@
+"""How a signal travels through a wide, random, plain network: the mean-field theory.
+
+A layer has weights of variance w / fan_in and biases of variance b. If its pre-activations have second moment q, the
+next layer's have w V(q) + b, where V(q) = E[f(z)^2] for z ~ N(0, q). A small difference between two inputs grows by
+w D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D = 1 at the fixed point of q.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from actbench.activations.curve import Curve
+from actbench.activations.definition import Activation
+from actbench.lab.gaussian import expect
+from actbench.records.lab import Edge
+
+SCAN = np.logspace(-4, 4, 49)
+"""The second moments among which fixed points are sought."""
+NEUTRAL = 1e-6
+"""A slope this near 1 neither attracts nor repels."""
+_CELLS = (np.arange(-(2**14), 2**14) + 0.5) * (10 / 2**14)
+_FREQUENCIES = 2 * np.pi * np.fft.rfftfreq(len(_CELLS), _CELLS[1] - _CELLS[0])
+
+
+class Moments(NamedTuple):
+    second: float
+    """V(q)."""
+    growth: float
+    """dV/dq."""
+    slope: float
+    """D(q)."""
+
+
+class Signal:
+    """The theory of one pointwise or gated activation. A gated unit's two projections are independent."""
+
+    def __init__(self, activation: Activation) -> None:
+        self.curve = Curve(activation)
+        self.gated = activation.gated
+        self.moments = functools.cache(self._moments)
+
+    def _moments(self, q: float) -> Moments:
+        def integrands(z: np.ndarray) -> list[np.ndarray]:
+            square = self.curve.value(z) ** 2
+            # Differentiating the density, not f, keeps the growth right across jumps.
+            return [square, square * (z**2 / q - 1) / (2 * q), self.curve.slope(z) ** 2]
+
+        second, growth, slope = expect(integrands, q, max(1e-10, self.curve.epsilon / 10)).tolist()
+        if self.gated:
+            return Moments(q * second, second + q * growth, second + q * slope)
+        return Moments(second, growth, slope)
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        """E[f(u) f(v)] for normal u and v of second moment q, at each correlation.
+
+        Write u and v as a shared normal plus independent ones. Averaging over those blurs f, which one FFT does.
+        """
+        spectrum = np.fft.rfft(self.curve.value(math.sqrt(q) * _CELLS))
+        results = []
+        for c in correlations:
+            blurred = np.fft.irfft(spectrum * np.exp(-(1 - abs(c)) * _FREQUENCIES**2 / 2))
+            weights = np.exp(-(_CELLS**2 - _CELLS[len(_CELLS) // 2] ** 2) / (2 * abs(c) + 1e-30))
+            product = np.average(blurred * (blurred if c >= 0 else blurred[::-1]), weights=weights)
+            results.append(product * (c * q if self.gated else 1))
+        return np.array(results)
+
+    def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
+        """Two inputs' second moment and correlation, one layer on."""
+        same, cross = weight * self.kernel(q, [1, c]) + bias
+        return weight * self.moments(q).second + bias, float(np.clip(cross / same, -1, 1))
+
+    def spare_bias(self, q: float) -> float:
+        """The bias variance that puts the edge of chaos at this second moment. It may be negative."""
+        second, _, slope = self.moments(q)
+        return self.gap(q, second / slope) if 0 < slope < math.inf else math.nan
+
+    def gap(self, first: float, second: float) -> float:
+        """The difference, or zero if it is within the error of the integrals."""
+        return 0.0 if abs(first - second) < max(1e-7, 10 * self.curve.epsilon) * abs(second) else first - second
+
+    def edge_at(self, q: float) -> Edge | None:
+        _, growth, slope = self.moments(q)
+        if not math.isfinite(bias := self.spare_bias(q)):
+            return None
+        return Edge(weight_variance=1 / slope, bias_variance=bias, second_moment=q, map_slope=growth / slope)
+
+    def edges(self, bias: float) -> list[Edge]:
+        """The edge of chaos at a bias variance, wherever its second moment is positive."""
+        found = (self.edge_at(q) for q in roots(lambda q: self.spare_bias(q) - bias))
+        return [edge.model_copy(update={"bias_variance": bias}) for edge in found if edge]
+
+    def marginal_edges(self) -> list[Edge]:
+        """The isolated points of the edge at which the second moment neither attracts nor repels, to first order."""
+        found = (self.edge_at(q) for q in roots(lambda q: self.gap(self.moments(q).growth, self.moments(q).slope)))
+        return [edge for edge in found if edge and edge.bias_variance >= 0]
+
+    @functools.cached_property
+    def growth_at_zero(self) -> float | None:
+        """The limit of V(q) / q as q falls to 0, if V(0) = 0."""
+        tiny = np.array([-1e-14, 1e-14])
+        value, slope = self.curve.value(tiny), self.curve.slope(tiny)
+        growth = float(np.mean((value if self.gated else slope) ** 2))
+        return growth if math.isfinite(growth) and (self.gated or np.abs(value).max() < 1e-7) else None
+
+    def drift_from_zero(self, weight: float) -> float:
+        """Whether small second moments grow (positive) or shrink without biases, by the first visible departure."""
+        departures = (weight * self.moments(q).second / q - 1 for q in SCAN.tolist())
+        return next((departure for departure in departures if not abs(departure) <= NEUTRAL), 0.0)
+
+    def critical(self) -> Edge | None:
+        """The zero-bias edge if it is stable, else the edge at second moment 1, if its bias variance can exist."""
+        growth = self.growth_at_zero or 0.0
+        if growth > 1e-12 and self.drift_from_zero(1 / growth) <= 0:
+            return Edge(weight_variance=1 / growth, bias_variance=0, second_moment=0, map_slope=1)
+        edge = next((edge for edge in self.edges(0.0) if abs(edge.map_slope) < 1), None) or self.edge_at(1.0)
+        return edge if edge and edge.bias_variance >= 0 else None
+
+
+def roots(function: Callable[[float], float]) -> list[float]:
+    """The isolated second moments at which a function is zero. Rules are set at 1, so the scan is finer there."""
+    scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
+    triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
+    found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]
+    brackets = [(a, b) for (a, left), (b, right) in itertools.pairwise(scanned) if -math.inf < left * right < 0]
+    if brackets:
+        from scipy.optimize import brentq
+
+        found += [brentq(function, a, b, rtol=1e-9) for a, b in brackets]
+    return sorted(found)
+
+
+def critical_point(activation: Activation) -> tuple[float, float] | None:
+    """The weight and bias variance of `init = "critical"`, or None where the rule falls back to `matched`."""
+    return None if activation.definition.kind == "vector" else _critical_point(activation)
+
+
+@functools.lru_cache(maxsize=256)
+def _critical_point(activation: Activation) -> tuple[float, float] | None:
+    edge = Signal(activation).critical()
+    return None if edge is None else (float(f"{edge.weight_variance:.7g}"), float(f"{edge.bias_variance:.7g}"))

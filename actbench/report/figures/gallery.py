@@ -1,0 +1,47 @@
+"""Which figures a full report holds, with their captions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from actbench.analysis.results import Results
+from actbench.report import numbers, wording
+from actbench.report.figures.charts import Chart, Charts
+
+
+@dataclass(frozen=True)
+class Plate:
+    """Charts that share a caption."""
+
+    subject: str
+    """The model that they show, if they show one."""
+    caption: str
+    charts: Sequence[Chart]
+
+
+def plates(results: Results) -> dict[str, list[Plate]]:
+    """By section. Empty plates and sections are left out."""
+    charts, level = Charts(results), numbers.level(results.alpha)
+    written, ablated = results.written, results.ablated
+    thin = ", and thin bars the interval over seeds and test examples" if results.look else ""
+    paired = f"Ticks are seeds and the grey band is the margin. Thick bars are the {level} interval over seeds"
+    parts = {
+        "Paired differences": (charts.differences, written, f"{paired}{thin}."),
+        "Learning": (charts.learning, written, f"Means over the runs that did not diverge, with {level} intervals."),
+        "Tuning": (
+            charts.tuning,
+            written,
+            "Means over the tuning seeds. The expected best score is that of the winner among so many trials, drawn "
+            "at random from those run: an arm that leads only on the right owes its lead to tuning.",
+        ),
+        "Cost": (charts.cost, written, f"Bars are {level} intervals over seeds."),
+        "Probes": (charts.probes, written, "Sites in the order of the forward pass, as means over the reported seeds."),
+        "Learned knobs": (charts.knobs, written, f"Means over channels and seeds, with {level} intervals over seeds."),
+        "Ablations": (charts.effects, ablated, f"Each arm under the ablation, against itself as written. {paired}."),
+    }
+    sections = {
+        name: [Plate(wording.model_name(panel.cells[0].arm), caption, list(make(panel))) for panel in panels]
+        for name, (make, panels, caption) in parts.items()
+    }
+    sections["Shapes"] = [Plate("", "Knobs are as written. A gated unit shows its gate.", list(charts.shapes()))]
+    filled = {name: [plate for plate in found if plate.charts] for name, found in sections.items()}
+    return {name: found for name, found in filled.items() if found}

@@ -1,0 +1,66 @@
+"""The ordinary config that pits a search's finalists against the baselines."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from actbench.config import Config
+from actbench.config.fields import Section
+from actbench.records.search import Search
+from actbench.study.candidates import Contender
+
+_TEMPLATE = '''"""Do the finalists of a search earn their place, on seeds that it never used?
+
+`actbench search` wrote this file. `searched` holds what it tried and what that cost, which the report states.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+{}
+    return c
+'''
+
+
+def confirming_config(config: Config, baselines: Sequence[Contender], search: Search, folder: Path) -> str:
+    """The search's own config, but for its arms. Paths are relative to `folder`."""
+    settings, names = config.settings, [baseline.text for baseline in baselines]
+
+    def moved(name: str) -> str:
+        path = config.root / Path(name).expanduser()
+        return name if Path(name).expanduser().is_absolute() else os.path.relpath(path, folder.resolve())
+
+    values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"search"})
+    data = values["data"] = {"source": settings.data.source, **values.get("data", {})}
+    if Path(data["source"]).suffix and not data["source"].startswith("tfds:"):
+        data["source"] = moved(data["source"])
+    if settings.data.tfds_dir:
+        data["tfds_dir"] = moved(settings.data.tfds_dir)
+    if settings.plugins:
+        values["plugins"] = [moved(name) for name in settings.plugins]
+    if settings.tune.knobs:
+        values["tune"]["knobs"] = json.loads(json.dumps({one.text: one.ranges for one in baselines if one.ranges}))
+    values |= {
+        "models": list(settings.models),
+        "activations": [*names, *(finalist.activation for finalist in search.finalists)],
+        "baselines": names,
+        "seeds": list(settings.seeds),
+        "searched": search.cost.model_dump(mode="json"),
+    }
+    lines = []
+    for key, default in settings:
+        if key in values:
+            own = values[key].items() if isinstance(default, Section) else [("", values[key])]
+            lines += [line for leaf, value in own for line in _assignment(f"{key}.{leaf}".rstrip("."), value)]
+    return _TEMPLATE.format("\n".join(f"    {line}" for line in lines))
+
+
+def _assignment(key: str, value: Any) -> Iterator[str]:
+    if key == "activations":
+        yield from (f"c.{key} = [", *(f"    {item!r}," for item in value), "]")
+    else:
+        yield f"c.{key} = {value!r}"

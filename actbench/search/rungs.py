@@ -1,0 +1,52 @@
+"""The rungs of successive halving: the steps, seeds and number of candidates of each."""
+
+import math
+
+from actbench.config import Config, Settings
+from actbench.config.settings import TuneSettings
+from actbench.errors import InputError
+from actbench.records.search import Rung
+from actbench.study.arms import stretched
+from actbench.study.plan import Plan
+from actbench.study.proposals import plan_proposals
+
+_EVALUATIONS = 4
+"""Of a run. The usual twenty would take longer than a short run's training."""
+
+
+def schedule(settings: Settings) -> list[Rung]:
+    """The largest rungs whose runs fit each strategy's share. The last has the study's steps, and all the seeds."""
+    search = settings.search
+    share = search.runs // len(search.strategies)
+
+    def starting_with(size: int) -> list[Rung]:
+        return [
+            Rung(
+                steps=math.ceil(settings.train.steps / search.reduction ** (search.rungs - 1 - index)),
+                seeds=search.seeds if index == search.rungs - 1 else search.seeds[:1],
+                size=math.ceil(size / search.reduction**index),
+            )
+            for index in range(search.rungs)
+        ]
+
+    def cost(size: int) -> int:
+        return sum(rung.size * len(rung.seeds) for rung in starting_with(size))
+
+    if cost(1) > share:
+        least = cost(1) * len(search.strategies)
+        raise InputError(f"search.runs is {search.runs}, and these rungs, seeds and strategies need at least {least}")
+    return starting_with(next(size for size in range(share, 0, -1) if cost(size) <= share))
+
+
+def plan_rung(config: Config, rung: Rung) -> Plan:
+    """Without candidates yet."""
+    settings = config.settings
+    train = stretched(settings.train, rung.steps).model_copy(update={"eval_every": -(-rung.steps // _EVALUATIONS)})
+    changes = {
+        "models": settings.models[:1],
+        "ablations": {},
+        "train": train,
+        "tune": TuneSettings(learning_rates=(), seeds=rung.seeds),
+        "probes": settings.probes.model_copy(update={"enabled": False}),
+    }
+    return plan_proposals(Config(settings.model_copy(update=changes), config.root))

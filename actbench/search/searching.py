@@ -1,0 +1,200 @@
+"""A search from start to finish.
+
+It keeps no state of its own. Proposals follow from the seed and from the scores of runs, so after a kill it retraces
+its steps through the runs that the folder holds, and goes on where they end.
+"""
+
+import itertools
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from actbench.config import Config
+from actbench.errors import ActbenchError, InputError
+from actbench.lab import check
+from actbench.plugins import load_plugins
+from actbench.records import digest
+from actbench.records.search import Candidate, Finalist, Search, Strand
+from actbench.resolve import resolve
+from actbench.search.confirm import confirming_config
+from actbench.search.rungs import plan_rung, schedule
+from actbench.search.screen import Function, Screen
+from actbench.search.strategies import Proposer
+from actbench.search.trainer import Score, Trainer
+from actbench.store.search import SearchFolder
+from actbench.study.candidates import contenders
+from actbench.study.plan import Plan
+from actbench.study.progress import Progress
+from actbench.study.proposals import grammar_of
+
+REVISION = 1
+"""Raise it when the same config would propose or promote other candidates."""
+
+
+def search(config: Config, folder: SearchFolder, progress: Progress, executor: str = "local") -> Search:
+    """Search, or continue, and write the config that confirms the finalists."""
+    started = time.monotonic()
+    folder.check_usable()
+    climb = _Climb(config, folder, progress, executor)
+    with folder.rungs.lock():
+        found = folder.result()
+        if found and found.key == climb.key and folder.config.exists():
+            return found
+        with climb.trainer.working(started):
+            finalists = climb.run()
+        shutil.rmtree(folder.rungs.checkpoints, ignore_errors=True)
+        found = climb.record(finalists)
+        folder.write_result(found, confirming_config(config, climb.baselines, found, folder.path))
+    return found
+
+
+class _Climb:
+    """Making one checks all the input, and writes nothing."""
+
+    def __init__(self, config: Config, folder: SearchFolder, progress: Progress, executor: str) -> None:
+        self._config, self._progress = config, progress
+        settings = config.settings
+        self._settings = own = settings.search
+        for key, seeds in (("seeds", settings.seeds), ("tune.seeds", settings.tune.seeds)):
+            if shared := sorted(set(seeds) & {*own.seeds, *folder.spent().seeds}):
+                raise InputError(
+                    f"{key} and search.seeds overlap in {shared[:5]}. Finalists are judged on fresh seeds."
+                )
+        self._rungs, grammar = schedule(settings), grammar_of(own)
+        load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
+        self.baselines = [contender for contender in contenders(settings) if contender.baseline]
+        self._plans = [plan_rung(config, rung) for rung in self._rungs]
+        written = settings.model_dump(mode="json", exclude={"cluster", "execution"})
+        self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
+        screen = Screen(grammar, [baseline.activation for baseline in self.baselines])
+        self._proposers = [Proposer(strategy, own, grammar.choices, screen.judge) for strategy in own.strategies]
+        self.trainer = Trainer(folder, grammar, self._plans[0], executor, progress)
+        self._scores: list[dict[Function, Score]] = [{} for _ in self._rungs]
+        self._reached: list[list[list[Function]]] = []
+        """By rung and strategy, the best first."""
+        self._warnings = list(self._plans[0].manifest.warnings)
+        if len(settings.models) > 1:
+            self._warnings.append(f"The search trains {settings.models[0]} only. The confirming study has every model.")
+
+    def run(self) -> list[Finalist]:
+        for warning in self._warnings:
+            self._progress.warn(warning)
+        entrants = self._propose()
+        for index, scores in enumerate(self._scores):
+            if index:
+                self._announce(index)
+                entrants = [ranked[: self._rungs[index].size] for ranked in self._reached[-1]]
+                self._train(index, entrants)
+            self._reached.append([sorted(own, key=scores.__getitem__) for own in entrants])
+        self._progress.stage("checking the finalists")
+        if finalists := list(itertools.islice(self._finalists(), self._settings.finalists)):
+            return finalists
+        raise ActbenchError(
+            "the search has no finalist: every candidate was screened out, diverged or failed the checker. "
+            "Lower train.learning_rate, or widen search.unary and search.binary."
+        )
+
+    def _announce(self, index: int) -> None:
+        rung = self._rungs[index]
+        self._progress.stage(f"rung {index + 1} of {len(self._rungs)}: {rung.steps:,} steps")
+
+    def _propose(self) -> list[list[Function]]:
+        """The first rung, brood by brood, since evolution needs the scores of one to breed the next."""
+        self._announce(0)
+        size, rank = self._rungs[0].size, self._scores[0].__getitem__
+        while True:
+            started, spent = time.monotonic(), self.trainer.spent
+            broods = [proposer.brood(size - len(proposer.members), rank) for proposer in self._proposers]
+            proposed = max(sum(proposer.proposed for proposer in self._proposers), spent.proposed.get(self._stream, 0))
+            self.trainer.count(
+                screening_seconds=spent.screening_seconds + time.monotonic() - started,
+                proposed=spent.proposed | {self._stream: proposed},
+            )
+            if not any(broods):
+                break
+            self._train(0, broods)
+        self._warnings += [
+            f"The grammar gave {proposer.strategy} only {len(proposer.members)} of the {size} candidates planned."
+            for proposer in self._proposers
+            if proposer.exhausted
+        ]
+        return [list(proposer.members) for proposer in self._proposers]
+
+    @property
+    def _stream(self) -> str:
+        """Identifies a sequence of proposals. A larger budget continues it."""
+        proposing = self._settings.model_dump(mode="json", exclude={"runs", "finalists"})
+        return digest([proposing, self._plans[0].arms[0].record.swap.key])
+
+    def _train(self, index: int, entrants: list[list[Function]]) -> None:
+        scores = self._scores[index]
+        if functions := [one for one in dict.fromkeys(itertools.chain(*entrants)) if one not in scores]:
+            left = [
+                ((rung.size * len(self._proposers) - len(done)) * len(rung.seeds), rung.steps)
+                for rung, done in zip(self._rungs[index:], self._scores[index:], strict=True)
+            ]
+            still_to_do = sum(runs for runs, _ in left), sum(runs * steps for runs, steps in left)
+            scores |= self.trainer.scores(self._plans[index], functions, still_to_do)
+
+    def _candidate(self, function: Function, rungs: int) -> Candidate:
+        scores = [scores[function] for scores in self._scores[:rungs]]
+        return Candidate(formula=function.formula, scores=[s.mean for s in scores], diverged=scores[-1].diverged > 0)
+
+    def _finalists(self) -> Iterator[Finalist]:
+        """The strategies take turns, so that the confirming study compares them too. Each passes the whole checker."""
+        seen: set[Function] = set()
+
+        def of(strategy: str, ranked: list[Function]) -> Iterator[Finalist]:
+            places = itertools.count(1)
+            for function in ranked:
+                candidate = self._candidate(function, len(self._rungs))
+                if function in seen or candidate.diverged:
+                    continue
+                seen.add(function)
+                findings = check(resolve(f'formula("{function.formula}")')).findings
+                if faults := [finding.what for finding in findings if finding.level == "fault"]:
+                    self._warnings.append(f"{function.formula} is no finalist, since {faults[0]}.")
+                else:
+                    name = f"{strategy}_{next(places)}"
+                    text = f'formula("{function.formula}", name="{name}")'
+                    yield Finalist(name=name, activation=text, candidate=candidate)
+
+        queues = [of(*pair) for pair in zip(self._settings.strategies, self._reached[-1], strict=True)]
+        while queues:
+            queue = queues.pop(0)
+            if finalist := next(queue, None):
+                queues.append(queue)
+                yield finalist
+
+    def _strand(self, place: int) -> Strand:
+        proposer, reached = self._proposers[place], [own[place] for own in self._reached]
+        heights: dict[Function, int] = {}
+        for height in range(len(reached), 0, -1):
+            heights |= {function: height for function in reached[height - 1] if function not in heights}
+        runs = [len(own) * len(rung.seeds) for own, rung in zip(reached, self._rungs, strict=True)]
+        return Strand(
+            strategy=proposer.strategy,
+            proposed=proposer.proposed,
+            removed=dict(sorted(proposer.removed.items())),
+            runs=sum(runs),
+            steps=sum(count * rung.steps for count, rung in zip(runs, self._rungs, strict=True)),
+            candidates=tuple(self._candidate(*pair) for pair in heights.items()),
+        )
+
+    def record(self, finalists: list[Finalist]) -> Search:
+        plan: Plan = self._plans[0]
+        spent = self.trainer.spent
+        return Search(
+            key=self.key,
+            source=plan.manifest.data.source,
+            model=plan.manifest.arms[0].model,
+            metric=plan.manifest.metric,
+            rungs=tuple(self._rungs),
+            strands=tuple(map(self._strand, range(len(self._proposers)))),
+            finalists=tuple(finalists),
+            cost=spent.summary,
+            screening_seconds=spent.screening_seconds,
+            compile_seconds=spent.compile_seconds,
+            warnings=tuple(self._warnings),
+        )

@@ -1,0 +1,96 @@
+"""Training batches of candidates, and counting what that costs."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.monitoring
+
+from actbench.executors.choice import machines_for
+from actbench.formulas.grammar import Grammar
+from actbench.search.screen import Function
+from actbench.store.search import SearchFolder
+from actbench.study.backlog import backlog
+from actbench.study.plan import Plan
+from actbench.study.progress import Progress
+from actbench.study.proposals import with_candidates
+from actbench.study.stages import crashed
+from actbench.tasks.metrics import METRICS
+
+_COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
+
+
+class Score(NamedTuple):
+    """The best sorts first: by fewest diverged runs, then by the metric, and then by the loss."""
+
+    diverged: int
+    shortfall: float
+    loss: float
+    mean: float
+
+
+class Trainer:
+    def __init__(self, folder: SearchFolder, grammar: Grammar, first: Plan, executor: str, progress: Progress) -> None:
+        self._folder, self._grammar, self._progress = folder, grammar, progress
+        self._machines = machines_for(executor, first, folder.rungs, progress)
+        self.spent = folder.spent()
+        self._compile_seconds: list[float] = []
+        self._counted_to = time.monotonic()
+
+    @contextlib.contextmanager
+    def working(self, since: float) -> Iterator[None]:
+        """The caller holds the lock. The cost counts from `since`, and is saved even if the search is stopped."""
+
+        def note(event: str, duration_secs: float, **_: Any) -> None:
+            self._compile_seconds += [duration_secs] * (event in _COMPILING)
+
+        self.spent, self._counted_to = self._folder.spent(), since
+        jax.monitoring.register_event_duration_secs_listener(note)
+        try:
+            with self._machines.working():
+                yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(note)
+            self.count()
+
+    def count(self, **changes: Any) -> None:
+        """Bring the ledger up to date."""
+        now, compiled, self._compile_seconds = time.monotonic(), self._compile_seconds, []
+        changes["seconds"] = self.spent.seconds + now - self._counted_to
+        changes["compile_seconds"] = self.spent.compile_seconds + sum(compiled)
+        self.spent, self._counted_to = self.spent.model_copy(update=changes), now
+        self._folder.write_spent(self.spent)
+
+    def scores(self, rung: Plan, functions: Sequence[Function], still_to_do: tuple[int, int]) -> dict[Function, Score]:
+        """Train those of their runs that the folder lacks. `still_to_do` has the runs and steps of the whole search."""
+        plan = with_candidates(rung, [self._grammar.knobs(function.genes) for function in functions])
+        manifest, folder = plan.manifest, self._folder.rungs
+        (arm,), seeds = manifest.arms, manifest.settings.tune.seeds
+        ids = [[trial.run_id(seed) for seed in seeds] for trial in arm.trials]
+        # The ledger is written first, so that nothing that was tried goes uncounted.
+        self.count(
+            formulas=tuple(dict.fromkeys([*self.spent.formulas, *(function.formula for function in functions)])),
+            steps=self.spent.steps | {run_id: arm.steps for own in ids for run_id in own},
+            seeds=tuple(sorted({*self.spent.seeds, *seeds})),
+        )
+        left, given_up = backlog(folder, manifest), {}
+        if due := [run for run in left.due if run.stage == "tune"]:
+            folder.write_manifest(manifest, plan.root)
+            self._progress.expect(*still_to_do)
+            self._machines.follow(plan)
+            given_up = dict(self._machines.train(due))
+            left = backlog(folder, manifest)
+        if missing := [run for run in left.due if run.stage == "tune"]:
+            raise crashed(left.study, missing, given_up)
+        found = {}
+        for function, own in zip(functions, ids, strict=True):
+            records = [left.study.runs[run_id] for run_id in own]
+            mean, loss = (
+                round(math.fsum(record.val.metrics[name] for record in records if record.val) / len(own), 12)
+                for name in (manifest.metric, "loss")
+            )
+            diverged = sum(record.status == "diverged" for record in records)
+            found[function] = Score(diverged, -METRICS[manifest.metric].sign * mean, loss, mean)
+        return found

@@ -1,0 +1,119 @@
+"""The activations of a config: resolved, told apart, and given their trials."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from actbench.activations import ACTIVATIONS, Activation
+from actbench.config import Settings
+from actbench.config.settings import TuneSettings
+from actbench.errors import InputError, concerning, unknown
+from actbench.records import digest
+from actbench.resolve import resolve
+
+
+@dataclass(frozen=True)
+class Contender:
+    text: str
+    """As the config spells it."""
+    activation: Activation
+    baseline: bool
+    ranges: Mapping[str, tuple[float, float]]
+    """The knobs that tuning varies."""
+
+    @property
+    def key(self) -> str:
+        return digest([self.activation.identity, self.ranges])
+
+
+def contenders(settings: Settings) -> list[Contender]:
+    """One for each of `activations`, in order."""
+    activations = {text: _resolved(text, "activations") for text in settings.activations}
+    _check_names(activations)
+    baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
+    ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
+    seen: dict[str, Contender] = {}
+    for text, activation in activations.items():
+        contender = Contender(text, activation, text in baselines, ranges.get(text, {}))
+        with concerning(f"tune.knobs[{text!r}]"):
+            _check_ranges(contender)
+        if (first := seen.setdefault(contender.key, contender)) is not contender:
+            raise InputError(f"activations has a duplicate: {first.text!r} and {text!r} are the same arm")
+    return list(seen.values())
+
+
+def trial_points(contender: Contender, tune: TuneSettings) -> list[tuple[float, dict[str, float]]]:
+    """A learning rate and knob values for each trial. Every arm gets the same rates, whatever its knobs.
+
+    The rates are `tune.learning_rates`, or `tune.trials` rates that span them evenly on a log scale. Knobs follow a
+    Halton sequence, which together with the rates makes a Hammersley set.
+    """
+    rates, count = sorted(tune.learning_rates), tune.trial_count
+    if count != len(rates):
+        if len(rates) < 2 or count < 2:
+            raise InputError("tune.trials spreads two or more trials over the range of two or more tune.learning_rates")
+        rates = [_rounded(rate) for rate in np.geomspace(rates[0], rates[-1], count)]
+    if not (contender.ranges and rates):
+        return [(rate, {}) for rate in rates]
+    from scipy.stats import qmc
+
+    names = sorted(contender.ranges)
+    points = qmc.Halton(len(names), scramble=False).random(count + 1)[1:]
+    return [
+        (rate, {name: _between(*contender.ranges[name], share) for name, share in zip(names, point, strict=True)})
+        for rate, point in zip(rates, points, strict=True)
+    ]
+
+
+def _resolved(text: str, key: str) -> Activation:
+    with concerning(key):
+        return resolve(text)
+
+
+def _name(activation: Activation) -> str | None:
+    return activation.definition.written.name if activation.definition.written else None
+
+
+def _check_names(activations: Mapping[str, Activation]) -> None:
+    """A formula's name stands for it in every table, so it may not be another arm's, nor a built-in's."""
+    taken = {*activations, *ACTIVATIONS}
+    for name in filter(None, map(_name, activations.values())):
+        if name in taken:
+            raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")
+        taken.add(name)
+
+
+def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
+    """The arm that is spelled or named like this, or else the only one that means the same."""
+    for spelled, activation in activations.items():
+        if text in (spelled, _name(activation)):
+            return spelled
+    identity = _resolved(text, key).identity
+    same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]
+    if len(same) != 1:
+        raise InputError(f"{key}: {text!r} is not an arm. Spell it as in activations: {', '.join(activations)}.")
+    return same[0]
+
+
+def _check_ranges(contender: Contender) -> None:
+    for name, (low, high) in contender.ranges.items():
+        if name not in contender.activation.knobs:
+            raise unknown("knob", name, contender.activation.knobs)
+        if not low < high:
+            raise InputError(f"the range of {name} must be [low, high] with low < high, not [{low:g}, {high:g}]")
+        for end in (low, high):
+            contender.activation.with_knobs({name: end})
+
+
+def _between(low: float, high: float, share: float) -> float:
+    """A positive range of a factor of ten or more is sampled on a log scale."""
+    on_log_scale = low > 0 and high >= 10 * low
+    value = low * math.pow(high / low, share) if on_log_scale else low + share * (high - low)
+    return min(max(_rounded(value), low), high)
+
+
+def _rounded(value: float) -> float:
+    """Few digits keep run IDs the same on machines that round the last bit differently."""
+    return float(f"{value:.5g}")

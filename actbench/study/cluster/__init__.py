@@ -1,1 +1,0 @@
-"""Training on Ray or Slurm. The driver and its workers share nothing but the study folder."""

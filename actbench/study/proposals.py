@@ -1,0 +1,57 @@
+"""The plan of a batch of activations that a search proposes.
+
+The plan has one arm, the grammar's shared function, with a trial for each candidate. Its runs are tuning runs like any
+others: they keep no weights, are reused by their IDs, and go to any executor.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from actbench.config import Config
+from actbench.config.search import SearchSettings
+from actbench.errors import InputError
+from actbench.formulas.grammar import Grammar
+from actbench.records import Trial, digest
+from actbench.store import StudyFolder
+from actbench.study.arms import PlannedArm
+from actbench.study.candidates import Contender
+from actbench.study.plan import Plan, make_plan
+
+
+def grammar_of(search: SearchSettings) -> Grammar:
+    return Grammar.of(search.units, search.unary, search.binary)
+
+
+def replan(folder: StudyFolder, config: Config) -> Plan:
+    """The plan of the batch in the folder, for a worker."""
+    return with_candidates(plan_proposals(config), [trial.knobs for trial in folder.manifest().arms[0].trials])
+
+
+def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Plan:
+    """The rung with a trial for each candidate's genes. All have one workload, and so one program."""
+    (arm,) = plan.arms
+    swap = arm.record.swap
+    workload, _ = arm.setups[swap.key]
+    setups, trials = dict(arm.setups), []
+    for genes in candidates:
+        trials.append(Trial(key=digest([swap.key, genes]), learning_rate=swap.learning_rate, knobs=dict(genes)))
+        activation = dataclasses.replace(workload.blueprint.activation, knobs=genes)
+        setups[trials[-1].key] = (workload, workload.blueprint.numbers(activation))
+    record = arm.record.model_copy(update={"trials": tuple(trials)})
+    return Plan(
+        plan.manifest.model_copy(update={"arms": (record,)}), (PlannedArm(record, arm.dataset, setups),), plan.root
+    )
+
+
+def plan_proposals(config: Config) -> Plan:
+    """The plan of the shared function, with no trials yet. It holds no test data, nor any trace of them."""
+    shared = Contender("a candidate", grammar_of(config.settings.search).activation(), baseline=False, ranges={})
+    plan = make_plan(config, [shared])
+    (arm,) = plan.arms
+    if arm.record.reference:
+        raise InputError(f"a search trains the first of `models`, and {arm.record.model} has no activation")
+    if arm.dataset.training.val is None:
+        raise InputError("a search selects on validation data. Set data.val_fraction above 0.")
+    data = plan.manifest.data.model_copy(update={"n_test": 0, "test_fingerprint": None})
+    blind = dataclasses.replace(arm, dataset=dataclasses.replace(arm.dataset, test=None, test_fingerprint=None))
+    return Plan(plan.manifest.model_copy(update={"data": data, "is_rung": True}), (blind,), plan.root)

@@ -1,0 +1,146 @@
+"""Tasks: what a model's outputs mean, and how they are scored."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+UNSCORED = -1
+"""The target at a position of a text window that counts in no metric."""
+Head = Literal["identity", "softplus", "tanh"]
+
+
+class Task(ABC):
+    """Holds the output head, so that swapping the activation never reaches it."""
+
+    name: ClassVar[str]
+    metrics: ClassVar[tuple[str, ...]]
+    """Keys of `actbench.tasks.metrics.METRICS`, the main one first."""
+
+    @property
+    @abstractmethod
+    def out_dim(self) -> int:
+        """The size of the last axis of a model's output."""
+
+    @abstractmethod
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        """The columns that the metrics need, `loss` among them, with one entry per example. Outputs are float32."""
+
+    @abstractmethod
+    def constant_outputs(self, y: np.ndarray) -> np.ndarray:
+        """The outputs of the best constant predictor of the training targets, shaped as a model's would be for `y`."""
+
+    def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        """The scalar that training minimises."""
+        return self.scores(outputs, y)["loss"].mean()
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Softmax, fused with cross-entropy."""
+
+    name: ClassVar[str] = "classification"
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
+
+    frequencies: tuple[float, ...]
+    """Each class's share of the training rows."""
+
+    @property
+    def out_dim(self) -> int:
+        return len(self.frequencies)
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        is_target = y[..., None] == jnp.arange(self.out_dim)
+        loss = -jnp.where(is_target, jax.nn.log_softmax(outputs), 0).sum(axis=-1)
+        return {"loss": loss, "correct": (outputs.argmax(axis=-1) == y) & jnp.isfinite(loss)}
+
+    def constant_outputs(self, y: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(np.log(self.frequencies).astype(np.float32), (*y.shape, self.out_dim))
+
+
+@dataclass(frozen=True)
+class Language(Classification):
+    """The next character at each position of a window. An example is a window, and `count` weighs it."""
+
+    name = "language"
+    metrics = ("loss", "perplexity", "accuracy")
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        scored = y != UNSCORED
+        count = scored.sum(axis=-1)
+        totals = {name: jnp.where(scored, each, 0).sum(axis=-1) for name, each in super().scores(outputs, y).items()}
+        return {name: total / jnp.maximum(count, 1) for name, total in totals.items()} | {"count": count}
+
+    def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        scores = self.scores(outputs, y)
+        return (scores["loss"] * scores["count"]).sum() / scores["count"].sum()
+
+
+@dataclass(frozen=True)
+class Binary(Task):
+    """One logit; the sigmoid is fused with cross-entropy."""
+
+    name = "binary"
+    metrics = ("accuracy", "auc", "loss")
+
+    positive_share: float
+
+    @property
+    def out_dim(self) -> int:
+        return 1
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        logit, positive = outputs.reshape(y.shape), y > 0
+        loss = jax.nn.softplus(jnp.where(positive, -logit, logit))
+        correct = ((logit > 0) == positive) & jnp.isfinite(logit)
+        return {"loss": loss, "correct": correct, "logit": logit, "label": positive}
+
+    def constant_outputs(self, y: np.ndarray) -> np.ndarray:
+        return np.full((*y.shape, 1), np.log(self.positive_share / (1 - self.positive_share)), np.float32)
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Mean squared error on targets that are stored as (target - offset) / unit, with shape (examples, out_dim).
+
+    The loss is on that scale, so one learning rate suits any unit. `squared_error` is in the target's own units.
+    """
+
+    name: ClassVar[str] = "regression"
+    metrics: ClassVar[tuple[str, ...]] = ("rmse", "loss")
+
+    head: Head
+    unit: tuple[float, ...]
+    # Fingerprints hash the repr. These two follow from the stored targets, or change no score.
+    offset: tuple[float, ...] = field(repr=False)
+    stored_mean: tuple[float, ...] = field(repr=False)
+
+    @property
+    def out_dim(self) -> int:
+        return len(self.unit)
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        if self.head != "identity":
+            outputs = jax.nn.softplus(outputs) if self.head == "softplus" else jnp.tanh(outputs)
+        error = outputs.reshape(y.shape) - y
+        in_units = error * np.array([self.unit], np.float32)
+        return {"loss": jnp.square(error).mean(axis=-1), "squared_error": jnp.square(in_units).mean(axis=-1)}
+
+    def constant_outputs(self, y: np.ndarray) -> np.ndarray:
+        best = np.array(self.stored_mean)
+        if self.head == "softplus":
+            best = best + np.log(-np.expm1(-best))
+        elif self.head == "tanh":
+            best = np.arctanh(np.clip(best, -1 + 1e-7, 1 - 1e-7))  # One channel of a picture may sit at a limit.
+        return np.broadcast_to(best.astype(np.float32), y.shape)
+
+
+@dataclass(frozen=True)
+class Field(Regression):
+    """A picture as a function of its coordinates. Pixels span 0 to 1, and are stored from -1 to 1."""
+
+    name = "field"
+    metrics = ("psnr", "rmse", "loss")

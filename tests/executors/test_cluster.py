@@ -1,0 +1,222 @@
+"""The driver and the worker, on an engine that stays in this process. tests/test_faults.py has the real engines."""
+
+import _thread
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import actbench
+from actbench.activations.declare import ACTIVATIONS
+from actbench.config import load_config
+from actbench.errors import ActbenchError, InputError, RunsCrashed
+from actbench.executors import cluster as driver
+from actbench.executors import local as executor
+from actbench.executors import on_slurm
+from actbench.executors.task import Ending, Engine, Task
+from actbench.executors.worker import perform
+from actbench.records import Cost, Profile
+from actbench.store import StudyFolder
+from actbench.study import peaks
+from actbench.study.backlog import backlog
+from actbench.study.progress import Progress
+from actbench.training import device
+from tests.small import ONE_ARM, arrays, results_of
+
+ONE_TASK = (*ONE_ARM, "cluster.workers=1")
+
+
+class Inline(Engine):
+    name = "Inline"
+
+    def __init__(self):
+        self.attempt, self.tasks = perform, []
+
+    def run(self, tasks, tick):
+        while tasks:
+            self.tasks.append(task := tasks.popleft())
+            yield task, self.attempt(task)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    inline = Inline()
+    monkeypatch.setattr(driver, "find_engine", lambda *_: inline)
+    return inline
+
+
+def run(small, *overrides, test=False, on="ray"):
+    return actbench.run(small.config, small.out, test, executor=on, overrides=overrides).study
+
+
+def save_a_checkpoint(task, step):
+    (StudyFolder(task.folder).checkpoints_of(list(task.runs[:1]), None) / str(step)).mkdir(parents=True)
+
+
+def test_workers_give_the_local_results_and_a_finished_study_submits_nothing(small, engine):
+    clustered = run(small, "activations=relu", "cluster.cpus=2", test=True)
+    local = small.run("activations=relu", test=True, out="local").study
+    assert (results_of(clustered), clustered.tests) == (results_of(local), local.tests)
+    assert sorted(run_id for task in engine.tasks for run_id in task.runs) == sorted(local.runs)
+    engine.tasks.clear()
+    run(small, "activations=relu", "cluster.workers=3", test=True)
+    assert engine.tasks == []
+
+
+def test_a_task_is_retried_while_it_gets_somewhere_and_then_given_up(small, engine):
+    def die(task):
+        if len(engine.tasks) <= 4:
+            save_a_checkpoint(task, len(engine.tasks))
+        return Ending(cause="its worker died")
+
+    engine.attempt = die
+    with pytest.raises(RunsCrashed, match=r"2 of the runs.* relu .*worker died, after 2 attempts that saved nothing"):
+        run(small, *ONE_TASK, "cluster.retries=1")
+    assert len(engine.tasks) == 4 + 2
+
+
+@pytest.mark.parametrize(("split", "message"), [("train", "training data has changed"), ("test", "test data has")])
+def test_a_worker_with_other_data_trains_nothing_and_is_not_retried(small, engine, split, message):
+    def elsewhere(task):
+        small.write_data(**{f"x_{split}": arrays()[f"x_{split}"] ** 3})
+        return perform(task)
+
+    engine.attempt = elsewhere
+    with pytest.raises(RunsCrashed, match=message):
+        run(small, *ONE_TASK)
+    assert (len(engine.tasks), StudyFolder(small.out).run_ids()) == (1, set())
+
+
+def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypatch):
+    """It is how Ray cancels a task."""
+    stopped = []
+
+    def train(pack, checkpoints, stop, on_step):
+        stop.wait(0.2)
+        _thread.interrupt_main()
+        stopped.append(stop.wait(60))
+
+    monkeypatch.setattr(executor, "train", train)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A test of the command may have left its own.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            small.run(*ONE_ARM, "seeds=5")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert stopped == [True]
+
+
+def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
+    ending = perform(Task(str(tmp_path / "absent"), "train", ("a-1",)))
+    assert (ending.final, "must have that path on every machine" in ending.cause) == (True, True)
+
+
+def test_peaks_follow_the_profile_in_a_task_that_loads_no_jax(small, engine):
+    folder, plan = StudyFolder(small.out), small.plan(*ONE_ARM)
+
+    def on_an_accelerator(task):
+        if task.kind == "profile":
+            cost = Cost.model_validate(dict.fromkeys(Cost.model_fields, 1) | {"peak_bytes": None})
+            environment = device.environment(plan.manifest.settings.train, None, 1, False)
+            costs = {plan.manifest.arms[0].cost_key: cost}
+            folder.write_profile(Profile(environment=environment, memory_method=peaks.METHOD, costs=costs))
+            return Ending()
+        return perform(task) if task.kind == "train" else Ending(cause="it was stopped", final=True)
+
+    engine.attempt = on_an_accelerator
+    with pytest.raises(ActbenchError, match="peak memory stage failed because it was stopped"):
+        run(small, *ONE_TASK, "profile.enabled=true")
+    assert [task.kind for task in engine.tasks] == ["train", "profile", "peaks"]
+    worker = f"""import subprocess, sys
+from actbench.executors.on_slurm import Task, perform
+def measure(*_, **__):
+    return subprocess.CompletedProcess([], int("jax" in sys.modules), '{{"peak_bytes": 123}}', "")
+subprocess.run = measure
+perform({engine.tasks[-1]!r})"""
+    subprocess.run([sys.executable, "-c", worker], check=True)
+    assert [cost.peak_bytes for cost in folder.profile().costs.values()] == [123]
+
+
+def test_a_task_holds_one_arm_and_keeps_its_stack_whole(small):
+    manifest = small.plan().manifest
+    due = backlog(StudyFolder(small.out), manifest).due  # two arms with four runs each
+    arms = {run.id: run.arm.label for run in due}
+    for overrides, sizes in {
+        ("cluster.workers=1",): [4, 4],
+        ("cluster.workers=4",): [2] * 4,
+        ("cluster.workers=4", "cluster.gpus=1"): [4, 4],
+        ("cluster.runs_per_task=3",): [3, 1, 3, 1],
+    }.items():
+        tasks = driver.split(due, load_config(small.config, overrides).settings)
+        assert [len(task) for task in tasks] == sizes
+        assert sorted(run_id for task in tasks for run_id in task) == sorted(arms)
+        assert all(len({arms[run_id] for run_id in task}) == 1 for task in tasks)
+
+
+def test_code_that_workers_cannot_load_is_refused(small, engine, monkeypatch):
+    monkeypatch.setattr(ACTIVATIONS, "own", dict(ACTIVATIONS.own))
+    definition = "\n@actbench.activation\ndef only_in_the_config(z):\n    return z * (z > 0.5)\n"
+    small.config.write_text(small.config.read_text() + definition)
+    with pytest.raises(InputError, match="list that under `plugins`"):
+        run(small, "activations=only_in_the_config")
+    assert not small.out.exists()
+
+
+def test_an_executor_that_cannot_be_used_writes_nothing(small, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    for name, message in (("slrum", "Did you mean 'slurm'"), ("slurm", "needs sbatch")):
+        with pytest.raises(InputError, match=message):
+            run(small, *ONE_ARM, on=name)
+    assert not small.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("cluster.partition=a\ntouch b", "line break"),
+        (r"cluster.sbatch={'comment': 'a\ntouch b'}", "cluster.sbatch"),
+        ("cluster.sbatch={'a; touch b': 1}", "not the long name"),
+        ("cluster.sbatch={'job-name': 'mine'}", "sets 'job-name' itself"),
+        ("cluster.resources={'GPU': 1}", "cluster.gpus"),
+    ],
+)
+def test_options_that_would_break_a_job_script_are_refused(small, override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(small.config, [override])
+
+
+@pytest.mark.parametrize("name", ["a\nb", "100%j"])
+def test_a_folder_that_slurm_cannot_name_is_refused(small, monkeypatch, name):
+    monkeypatch.setattr(on_slurm.shutil, "which", lambda command: command)
+    with pytest.raises(InputError, match="cannot name its logs"):
+        on_slurm.SlurmEngine(load_config(small.config).settings.cluster, StudyFolder(small.root / name), Progress())
+
+
+@pytest.mark.parametrize(
+    ("number", "saves", "requeues", "cause"),
+    [
+        (signal.SIGUSR2, True, 1, "time limit"),
+        (signal.SIGUSR2, False, 0, "time limit"),
+        (signal.SIGTERM, True, 0, "cancelled or preempted"),
+    ],
+)
+def test_a_job_requeues_itself_only_out_of_time_and_after_saving(tmp_path, monkeypatch, number, saves, requeues, cause):
+    def interrupted(task):
+        try:
+            signal.raise_signal(number)
+        finally:
+            if saves:
+                save_a_checkpoint(task, 10)
+
+    monkeypatch.setattr(on_slurm, "perform", interrupted)
+    attempt, requeued = on_slurm.Attempt(Task(str(tmp_path), "train", ("a-1",)), tmp_path / "ending.json"), []
+    handlers = {signal.SIGTERM: signal.getsignal(signal.SIGTERM)}
+    handlers[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, lambda *_: requeued.append(True))
+    try:
+        with pytest.raises(SystemExit):
+            attempt()
+    finally:
+        for restored, handler in handlers.items():
+            signal.signal(restored, handler)
+    assert (len(requeued), cause in attempt.ending().cause) == (requeues, True)

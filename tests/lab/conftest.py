@@ -1,0 +1,3 @@
+from tests.activations.conftest import plugin
+
+__all__ = ["plugin"]

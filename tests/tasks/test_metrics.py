@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from actbench.tasks.metrics import METRICS, example_count, summarise
+
+
+def test_counts_weigh_entries():
+    columns = {"loss": np.log([2.0, 16.0]), "correct": np.array([1.0, 0.0]), "count": np.array([3, 1])}
+    found = summarise(columns, ["accuracy", "perplexity"])
+    assert found == pytest.approx({"accuracy": 0.75, "perplexity": (2**3 * 16) ** 0.25})
+    assert example_count(columns) == 4
+
+
+def test_rmse_and_psnr_come_from_the_mean_squared_error():
+    found = summarise({"squared_error": np.array([0.0, 0.02])}, ["rmse", "psnr"])
+    assert found == pytest.approx({"rmse": 0.1, "psnr": 20.0})
+    assert summarise({"squared_error": np.zeros(3)}, ["psnr"])["psnr"] == 200
+
+
+def test_auc_agrees_with_scikit_learn_on_ties_and_leading_axes():
+    rng = np.random.default_rng(0)
+    labels = rng.random((2, 3, 60)) < 0.3
+    logits = (labels + rng.normal(size=labels.shape)).round()
+    expected = [roc_auc_score(*pair) for pair in zip(labels.reshape(6, -1), logits.reshape(6, -1), strict=True)]
+    found = summarise({"logit": logits, "label": labels}, ["auc"])["auc"]
+    np.testing.assert_allclose(found, np.reshape(expected, (2, 3)))
+
+
+def test_auc_of_one_class_is_undefined():
+    assert np.isnan(summarise({"logit": np.arange(3.0), "label": np.ones(3, bool)}, ["auc"])["auc"])
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_rows_are_reduced_apart_and_nan_is_not_hidden(name):
+    values = np.array([[0.1, 0.7, 0.4], [0.1, np.nan, 0.4]])
+    columns = dict.fromkeys(("loss", "correct", "squared_error", "logit"), values)
+    columns["label"] = np.array([[0, 1, 0], [0, 1, 0]])
+    both = summarise(columns, [name])[name]
+    assert both[0] == summarise({key: column[0] for key, column in columns.items()}, [name])[name]
+    assert np.isnan(both[1])
+
+
+def test_a_half_precision_column_adds_up_exactly():
+    assert summarise({"correct": np.ones(100_000, np.float16)}, ["accuracy"])["accuracy"] == 1
+
+
+def test_directions():
+    assert {name for name, metric in METRICS.items() if metric.sign > 0} == {"accuracy", "auc", "psnr"}
