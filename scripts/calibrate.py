@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from actbench.analysis.paired import Estimate
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.selection import current_look, select
 from actbench.config import Settings
 from actbench.records import (
@@ -102,7 +102,7 @@ def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candi
     return Manifest(settings=settings, data=data, arms=tuple(arms))
 
 
-def conduct(manifest: Manifest, train: Train) -> Results:
+def conduct(manifest: Manifest, train: Train) -> Analysis:
     """Tune, train the winners and look at the test set once. All arms cost the same, and no swap stage is run."""
     metric, runs, tests, examples = manifest.metric, {}, {}, {}
     study = Study(manifest, runs, Profile(environment=_MACHINE, memory_method="", costs={"": _COST}))
@@ -129,7 +129,7 @@ def conduct(manifest: Manifest, train: Train) -> Results:
                 scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
                 tests[key], examples[key] = TestRecord(scores=scores, diverged=found.diverged), found.test
     look = current_look(study)
-    return Results(replace(study, looks=(look,), tests=tests, test_examples=lambda *key: examples[key]))
+    return Analysis(replace(study, looks=(look,), tests=tests, test_examples=lambda *key: examples[key]))
 
 
 class World:
@@ -176,7 +176,7 @@ class Tally:
     """The interval holds the true difference between the settings that tuning selected."""
 
 
-def judge(results: Results, expected: Callable[[int, int], float]) -> Tally:
+def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
     """One study, as a tally of zeros and ones. `expected` gives an arm's true score at a rate."""
     decisions = results.decisions
     comparisons = [comparison for decision in decisions for comparison in decision.comparisons]

@@ -61,8 +61,8 @@ def depth_figure(study: Results) -> Figure:
     arms = study.arms.query("stage == 'tuned'").fillna({"ablation": "matched"})
     arms = arms.assign(depth=arms.model.str.extract(r"depth=(\d+)")[0].astype(int))
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
-    for axes, (rule, rows) in zip(panels, arms.groupby("ablation", sort=False), strict=True):
+    groups = figure.subplots(1, 3, sharey=True)
+    for axes, (rule, rows) in zip(groups, arms.groupby("ablation", sort=False), strict=True):
         for colour, marker, (name, arm) in zip(COLOURS, "os^DvP", rows.groupby("activation", sort=False), strict=True):
             label = name if arm.init.iloc[0] == rule else f"{name} (own recipe)"
             half = arm.val_accuracy_high - arm.val_accuracy
@@ -71,8 +71,8 @@ def depth_figure(study: Results) -> Figure:
         axes.set_xticks(arms.depth.unique(), map(str, arms.depth.unique()))
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("validation accuracy, tuned")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    groups[0].set_ylabel("validation accuracy, tuned")
+    figure.legend(*groups[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
 
 

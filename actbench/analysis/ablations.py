@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from actbench.analysis.cells import Cell, Panel, Split
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison, pair
 from actbench.analysis.paired import corrected
 from actbench.records import Study
@@ -29,11 +29,11 @@ def place(cell: Cell) -> tuple[int, str, str]:
     return cell.arm.model_index, cell.arm.activation, cell.stage
 
 
-def effects(study: Study, panels: Sequence[Panel], split: Split) -> Iterator[Comparison]:
-    """Each ablated arm as the candidate, against itself as written. Holm's family is the panel's arms."""
-    written = {place(cell): cell for panel in panels if panel.ablation is None for cell in panel.cells if cell.trial}
-    for panel in (panel for panel in panels if panel.ablation is not None):
-        cells = [cell for cell in panel.cells if cell.trial and place(cell) in written]
+def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
+    """Each ablated arm as the candidate, against itself as written. Holm's family is the group's arms."""
+    written = {place(cell): cell for group in groups if group.ablation is None for cell in group.cells if cell.trial}
+    for group in (group for group in groups if group.ablation is not None):
+        cells = [cell for cell in group.cells if cell.trial and place(cell) in written]
         family = [pair(study, cell, written[place(cell)], split) for cell in cells]
         for effect, test in zip(family, corrected([effect.test for effect in family]), strict=True):
             yield replace(effect, test=test)

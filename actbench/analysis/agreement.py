@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from actbench.analysis.cells import Cell, ReportedStage, Split
+from actbench.analysis.cells import Cell, ReportedStage, SplitName
 from actbench.analysis.paired import Estimate
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.errors import InputError
 from actbench.specs import parse_spec
 
@@ -19,7 +19,7 @@ class Expected:
     value: float
     tolerance: float
     stage: ReportedStage | None = None
-    split: Split | None = None
+    split: SplitName | None = None
     metric: str | None = None
     ablation: str | None = None
 
@@ -28,7 +28,7 @@ class Expected:
 class Agreement:
     expected: Expected
     stage: ReportedStage
-    split: Split
+    split: SplitName
     metric: str
     found: Estimate | None
     """None if the study has no such row, or has not finished it."""
@@ -44,10 +44,10 @@ class Agreement:
         return self.difference is not None and abs(self.difference) <= self.expected.tolerance + slack
 
 
-def expectations(other: Results, results: Results, tolerance: float) -> Iterator[Expected]:
+def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[Expected]:
     """The other study's scores in this one's metric: on the test split if both have had their look."""
-    split: Split = "test" if other.look and results.look else "val"
-    for cell in (cell for panel in other.panels for cell in panel.cells):
+    split: SplitName = "test" if other.look and results.look else "val"
+    for cell in (cell for group in other.groups for cell in group.cells):
         if score := cell.estimate(split, results.metric, other.alpha):
             arm = cell.arm
             yield Expected(
@@ -55,9 +55,9 @@ def expectations(other: Results, results: Results, tolerance: float) -> Iterator
             )
 
 
-def agreements(results: Results, rows: Iterable[Expected]) -> Iterator[Agreement]:
+def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreement]:
     cells: dict[tuple[object, ...], Cell] = {}
-    for cell in (cell for panel in results.panels for cell in panel.cells):
+    for cell in (cell for group in results.groups for cell in group.cells):
         arm = cell.arm
         for name in (arm.activation, _canonical(arm.activation)):
             key = arm.ablation, _canonical(arm.model), name
@@ -72,7 +72,7 @@ def agreements(results: Results, rows: Iterable[Expected]) -> Iterator[Agreement
         split, metric = row.split or results.split, row.metric or results.metric
         whole = match is not None and len(match.scores[split]) == seeds
         found = match.estimate(split, metric, results.alpha) if match and whole else None
-        yield Agreement(row, match.stage if match else row.stage or results.last_panels[0].stage, split, metric, found)
+        yield Agreement(row, match.stage if match else row.stage or results.last_groups[0].stage, split, metric, found)
 
 
 def _canonical(text: str) -> tuple[object, ...]:

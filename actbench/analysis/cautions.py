@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
-from actbench.analysis.cells import Cell, Panel
+from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.curves import late_gain
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.analysis.tuning import edge
 from actbench.records import Study
@@ -13,18 +13,18 @@ from actbench.records import Study
 _MOST_NAMED = 6
 
 
-def cautions(results: Results) -> tuple[str, ...]:
+def cautions(results: Analysis) -> tuple[str, ...]:
     """Every warning about the study, each once."""
     return tuple(dict.fromkeys(_all(results)))
 
 
-def _all(results: Results) -> Iterator[str]:
+def _all(results: Analysis) -> Iterator[str]:
     yield from _incomplete(results)
-    for panel in results.last_panels:
-        place = f"In {panel.model}" + (f" [{panel.ablation}]" if panel.ablation else "") + ", "
-        for text in (*_edges(results, panel), *_improving(results, panel), *_unlearned(results, panel)):
-            yield place + text if len(results.last_panels) > 1 else text[0].upper() + text[1:]
-    yield from _identical(results.panels)
+    for group in results.last_groups:
+        place = f"In {group.model}" + (f" [{group.ablation}]" if group.ablation else "") + ", "
+        for text in (*_edges(results, group), *_improving(results, group), *_unlearned(results, group)):
+            yield place + text if len(results.last_groups) > 1 else text[0].upper() + text[1:]
+    yield from _identical(results.groups)
     yield from _no_spread(results)
     yield from _environments(results.study)
     yield from results.study.manifest.warnings
@@ -36,7 +36,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _incomplete(results: Results) -> Iterator[str]:
+def _incomplete(results: Analysis) -> Iterator[str]:
     study, progress = results.study, results.progress
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
@@ -57,9 +57,9 @@ def _incomplete(results: Results) -> Iterator[str]:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _edges(results: Results, panel: Panel) -> Iterator[str]:
+def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     constant = results.study.manifest.data.constant_val
-    best = {cell: cell.selection.ranking[0].score for cell in panel.cells if edge(cell.selection)}
+    best = {cell: cell.selection.ranking[0].score for cell in group.cells if edge(cell.selection)}
     stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
     if stuck:
         yield (
@@ -67,33 +67,33 @@ def _edges(results: Results, panel: Panel) -> Iterator[str]:
             "on the grid's edge, is arbitrary."
         )
     for end, mend in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
-        names = [cell.arm.name for cell in panel.cells if edge(cell.selection) == end and cell not in stuck]
+        names = [cell.arm.name for cell in group.cells if edge(cell.selection) == end and cell not in stuck]
         if names:
             yield (
                 f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
                 f"Add {mend} rates to tune.learning_rates."
             )
-    if names := [cell.arm.name for cell in panel.cells if cell.no_valid_setting]:
+    if names := [cell.arm.name for cell in group.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
 
 
-def _improving(results: Results, panel: Panel) -> Iterator[str]:
+def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     margin = results.study.manifest.settings.decision.margin
-    if names := [cell.arm.name for cell in panel.cells if (late_gain(cell, results.metric) or 0) > margin]:
+    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric) or 0) > margin]:
         yield (
             f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
             "in the last fifth of training. More steps may change the order."
         )
 
 
-def _unlearned(results: Results, panel: Panel) -> Iterator[str]:
-    means = [score.mean for cell in panel.cells if (score := results.score(cell))]
+def _unlearned(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    means = [score.mean for cell in group.cells if (score := results.score(cell))]
     constant = results.constant
     if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
         yield "no arm beat the constant predictor, so the comparison says nothing about activations."
 
 
-def _identical(panels: Sequence[Panel]) -> Iterator[str]:
+def _identical(groups: Sequence[ComparisonGroup]) -> Iterator[str]:
     def same(one: Cell, other: Cell) -> bool:
         if one.trial == other.trial:
             return False
@@ -103,15 +103,15 @@ def _identical(panels: Sequence[Panel]) -> Iterator[str]:
 
     pairs = [
         f"{one.arm.name} and {other.arm.label}"
-        for panel in panels
-        for one, other in combinations(panel.cells, 2)
+        for group in groups
+        for one, other in combinations(group.cells, 2)
         if same(one, other)
     ]
     if pairs:
         yield f"Two arms gave identical outputs: {_some(pairs)}. Check that the activation reaches the model."
 
 
-def _no_spread(results: Results) -> Iterator[str]:
+def _no_spread(results: Analysis) -> Iterator[str]:
     names = [
         f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
         for comparison in results.comparisons

@@ -8,7 +8,7 @@ from actbench.analysis.paired import Estimate, estimate
 from actbench.analysis.selection import Selection, current_look, finished, select
 from actbench.records import Arm, Cost, Look, RunRecord, Scores, Study, Trial
 
-Split = Literal["val", "test"]
+SplitName = Literal["val", "test"]
 ReportedStage = Literal["swap", "tuned"]
 
 
@@ -23,7 +23,7 @@ class Cell:
     selection: Selection
     runs: Mapping[int, RunRecord]
     """The finished runs, by seed."""
-    scores: Mapping[Split, Mapping[int, Scores]]
+    scores: Mapping[SplitName, Mapping[int, Scores]]
     diverged: int
     """Runs that diverged in training, or whose outputs on the test split were not finite."""
     cost: Cost | None
@@ -32,15 +32,15 @@ class Cell:
     def no_valid_setting(self) -> bool:
         return self.trial is None and bool(self.selection.ranking)
 
-    def values(self, split: Split, metric: str) -> dict[int, float]:
+    def values(self, split: SplitName, metric: str) -> dict[int, float]:
         return {seed: scores.metrics[metric] for seed, scores in self.scores[split].items() if metric in scores.metrics}
 
-    def estimate(self, split: Split, metric: str, alpha: float) -> Estimate | None:
+    def estimate(self, split: SplitName, metric: str, alpha: float) -> Estimate | None:
         return estimate(list(self.values(split, metric).values()), alpha)
 
 
 @dataclass(frozen=True, eq=False)
-class Panel:
+class ComparisonGroup:
     """The arms that are compared with each other: those of one model, in one stage of the study or of an ablation."""
 
     ablation: str | None
@@ -71,22 +71,22 @@ def asked_look(study: Study) -> Look | None:
     return next((look for look in study.looks if look.key == key), None)
 
 
-def gather(study: Study, look: Look | None) -> tuple[Panel, ...]:
-    """Every panel, in the order of the config, with a model's swap stage before its tuned one."""
-    groups: dict[tuple[str | None, int, ReportedStage], list[Cell]] = {}
+def gather(study: Study, look: Look | None) -> tuple[ComparisonGroup, ...]:
+    """Every group, in the order of the config, with a model's swap stage before its tuned one."""
+    by_key: dict[tuple[str | None, int, ReportedStage], list[Cell]] = {}
     for arm in study.manifest.arms:
         selection = select(study, arm)
         stages: tuple[ReportedStage, ...] = ("swap", "tuned") if arm.trials else ("swap",)
         for stage in stages:
             cell = _cell(study, look, arm, stage, selection)
-            groups.setdefault((arm.ablation, arm.model_index, stage), []).append(cell)
+            by_key.setdefault((arm.ablation, arm.model_index, stage), []).append(cell)
     places = {name: place for place, name in enumerate(study.manifest.settings.baselines)}
-    panels = []
-    for key, cells in groups.items():
+    groups = []
+    for key, cells in by_key.items():
         baselines = [cell for cell in cells if cell.arm.baseline and not cell.arm.reference]
         baselines.sort(key=lambda cell: places.get(cell.arm.activation, len(places)))
-        panels.append(Panel(*key, tuple(cells), tuple(baselines)))
-    return tuple(panels)
+        groups.append(ComparisonGroup(*key, tuple(cells), tuple(baselines)))
+    return tuple(groups)
 
 
 def _cell(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selection: Selection) -> Cell:
@@ -94,7 +94,7 @@ def _cell(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selec
     ids = {seed: trial.run_id(seed) for seed in sorted(study.manifest.settings.seeds)} if trial else {}
     runs = {seed: record for seed, run_id in ids.items() if (record := finished(study, run_id))}
     tests = {seed: test for seed in runs if look and (test := study.tests.get((look.test_fingerprint, ids[seed])))}
-    scores: dict[Split, dict[int, Scores]] = {
+    scores: dict[SplitName, dict[int, Scores]] = {
         "val": {seed: run.val for seed, run in runs.items() if run.val},
         "test": {seed: test.scores for seed, test in tests.items()},
     }

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, Panel, Split
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
 from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
 from actbench.records import Look, Scores, Study, TestedArm
@@ -20,7 +20,7 @@ class Comparison:
 
     candidate: Cell
     baseline: Cell
-    split: Split
+    split: SplitName
     differences: Mapping[int, float]
     """By seed, for the seeds that both have."""
     test: Paired
@@ -58,23 +58,23 @@ class _Question:
     """Run IDs."""
 
 
-def pair(study: Study, candidate: Cell, baseline: Cell, split: Split) -> Comparison:
+def pair(study: Study, candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
     """One comparison, before any correction."""
     differences, test = _paired(study, study.manifest.metric, candidate.scores[split], baseline.scores[split])
     return Comparison(candidate, baseline, split, differences, test)
 
 
-def compare_panel(study: Study, panel: Panel, split: Split, look: Look | None) -> tuple[Comparison, ...]:
-    """A panel's comparisons, with Holm's correction. On the test split the family holds those of all earlier looks."""
+def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: Look | None) -> tuple[Comparison, ...]:
+    """A group's comparisons, with Holm's correction. On the test split the family holds those of all earlier looks."""
     cells = [
-        (ours, theirs) for ours, theirs in product(panel.candidates, panel.baselines) if ours.trial and theirs.trial
+        (ours, theirs) for ours, theirs in product(group.candidates, group.baselines) if ours.trial and theirs.trial
     ]
     comparisons = [pair(study, ours, theirs, split) for ours, theirs in cells]
     tested = look if split == "test" else None
     keys = [_question(tested, _run_ids(study, ours), _run_ids(study, theirs)) for ours, theirs in cells]
     family = {key: comparison.test for key, comparison in zip(keys, comparisons, strict=True)}
     if tested and comparisons:
-        family = dict(_earlier(study, panel, tested)) | family
+        family = dict(_earlier(study, group, tested)) | family
         comparisons = list(_with_sample_noise(study, tested, comparisons))
     adjusted = dict(zip(family, corrected(list(family.values())), strict=True))
     rivals = len({(key.asked, key.candidate) for key in family})
@@ -105,10 +105,10 @@ def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[
     return _Question((look.test_fingerprint, look.metric) if look else None, candidate, baseline)
 
 
-def _earlier(study: Study, panel: Panel, current: Look) -> Iterator[tuple[_Question, Paired]]:
+def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tuple[_Question, Paired]]:
     """What other looks asked about this model, or about one that has left the config since."""
-    others = {arm.model_key for arm in study.manifest.arms if arm.ablation == panel.ablation}
-    others.discard(panel.cells[0].arm.model_key)
+    others = {arm.model_key for arm in study.manifest.arms if arm.ablation == group.ablation}
+    others.discard(group.cells[0].arm.model_key)
 
     def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
         tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
@@ -118,7 +118,7 @@ def _earlier(study: Study, panel: Panel, current: Look) -> Iterator[tuple[_Quest
         arms = [
             arm
             for arm in look.arms
-            if (arm.stage, arm.ablation) == (panel.stage, panel.ablation)
+            if (arm.stage, arm.ablation) == (group.stage, group.ablation)
             and not (arm.reference or arm.model_key in others)
         ]
         for ours, theirs in product(arms, arms):

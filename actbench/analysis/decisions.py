@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from actbench.analysis.cells import Cell, Panel, Split
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.tuning import edge, luck, runner_up_gap
 from actbench.records import Study
@@ -19,7 +19,7 @@ Flag = Literal["gap"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Reason:
     """One thing that stands between a candidate and its place. `value` is what was seen, against `limit`."""
 
     kind: Obstacle | Failure | Flag
@@ -32,14 +32,14 @@ class Finding:
 @dataclass(frozen=True, eq=False)
 class Decision:
     cell: Cell
-    split: Split
+    split: SplitName
     standing: Standing
     comparisons: tuple[Comparison, ...]
-    obstacles: tuple[Finding, ...]
+    obstacles: tuple[Reason, ...]
     """Why there can be no decision yet."""
-    failures: tuple[Finding, ...]
+    failures: tuple[Reason, ...]
     """The conditions that are not met."""
-    flags: tuple[Finding, ...]
+    flags: tuple[Reason, ...]
     """Doubts that do not change the outcome."""
 
     @property
@@ -54,17 +54,19 @@ class Decision:
         return self.outcome == "earned"
 
 
-def decide(study: Study, panel: Panel, split: Split, comparisons: Sequence[Comparison]) -> Iterator[Decision]:
-    """One decision for each candidate of a model's last stage, from that panel's comparisons on `split`."""
+def decide(
+    study: Study, group: ComparisonGroup, split: SplitName, comparisons: Sequence[Comparison]
+) -> Iterator[Decision]:
+    """One decision for each candidate of a model's last stage, from that group's comparisons on `split`."""
     standing: Standing = "provisional" if split == "val" else "exploratory" if len(study.looks) > 1 else "confirmatory"
-    for cell in panel.candidates:
+    for cell in group.candidates:
         own = tuple(comparison for comparison in comparisons if comparison.candidate is cell)
-        failures = [Finding("invalid")] if cell.no_valid_setting else []
+        failures = [Reason("invalid")] if cell.no_valid_setting else []
         failures += [finding for comparison in own for finding in _failures(study, comparison)]
-        failures += [finding for baseline in panel.baselines for finding in _overruns(study, cell, baseline)]
+        failures += [finding for baseline in group.baselines for finding in _overruns(study, cell, baseline)]
         flags = tuple(finding for comparison in own for finding in _flags(comparison))
         yield Decision(
-            cell, split, standing, own, tuple(_obstacles(study, panel, cell, split, own)), tuple(failures), flags
+            cell, split, standing, own, tuple(_obstacles(study, group, cell, split, own)), tuple(failures), flags
         )
 
 
@@ -80,54 +82,54 @@ def cost_ratios(cell: Cell, baseline: Cell) -> tuple[float | None, float | None]
 
 
 def _obstacles(
-    study: Study, panel: Panel, cell: Cell, split: Split, comparisons: Sequence[Comparison]
-) -> Iterator[Finding]:
+    study: Study, group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: Sequence[Comparison]
+) -> Iterator[Reason]:
     seeds = len(study.manifest.settings.seeds)
     unscored = split == "val" and not study.manifest.data.n_val
     if unscored:
-        yield Finding("unscored")
-    if panel.stage == "swap":
-        yield Finding("untuned")
-    elif not all(arm.selection.ranking for arm in (cell, *panel.baselines)):
-        yield Finding("unfinished")
-    for baseline in panel.baselines if panel.stage == "tuned" else ():
+        yield Reason("unscored")
+    if group.stage == "swap":
+        yield Reason("untuned")
+    elif not all(arm.selection.ranking for arm in (cell, *group.baselines)):
+        yield Reason("unfinished")
+    for baseline in group.baselines if group.stage == "tuned" else ():
         if baseline.no_valid_setting:
-            yield Finding("baseline invalid", baseline)
+            yield Reason("baseline invalid", baseline)
         elif edge(baseline.selection):
-            yield Finding("edge", baseline)
+            yield Reason("edge", baseline)
     for comparison in comparisons:
         if comparison.test.pairs < seeds:
-            yield Finding("pairs", comparison.baseline, comparison, comparison.test.pairs, seeds)
+            yield Reason("pairs", comparison.baseline, comparison, comparison.test.pairs, seeds)
         elif split == "test" and comparison.test.verdict == "better" and comparison.sample is None:
-            yield Finding("examples missing", comparison.baseline, comparison)
-    if any(None in cost_ratios(cell, baseline) for baseline in panel.baselines):
-        yield Finding("unmeasured")
+            yield Reason("examples missing", comparison.baseline, comparison)
+    if any(None in cost_ratios(cell, baseline) for baseline in group.baselines):
+        yield Reason("unmeasured")
 
 
-def _failures(study: Study, comparison: Comparison) -> Iterator[Finding]:
+def _failures(study: Study, comparison: Comparison) -> Iterator[Reason]:
     candidate, baseline, difference = comparison.candidate, comparison.baseline, comparison.test.difference
     if difference is None:
         return
     if comparison.test.verdict != "better":
-        yield Finding("verdict", baseline, comparison)
+        yield Reason("verdict", baseline, comparison)
     elif comparison.sample and not comparison.supported:
-        yield Finding("examples", baseline, comparison)
+        yield Reason("examples", baseline, comparison)
     elif candidate.stage == "tuned" and (limit := luck(study, comparison)) is not None and difference <= limit:
-        yield Finding("luck", baseline, comparison, difference, limit)
+        yield Reason("luck", baseline, comparison, difference, limit)
     if candidate.diverged > baseline.diverged:
-        yield Finding("diverges", baseline, comparison, candidate.diverged, baseline.diverged)
+        yield Reason("diverges", baseline, comparison, candidate.diverged, baseline.diverged)
 
 
-def _overruns(study: Study, cell: Cell, baseline: Cell) -> Iterator[Finding]:
+def _overruns(study: Study, cell: Cell, baseline: Cell) -> Iterator[Reason]:
     limits = study.manifest.settings.decision
     time, memory = cost_ratios(cell, baseline)
     if time is not None and time > limits.max_time_ratio:
-        yield Finding("time", baseline, None, time, limits.max_time_ratio)
+        yield Reason("time", baseline, None, time, limits.max_time_ratio)
     if memory is not None and memory > limits.max_memory_ratio:
-        yield Finding("memory", baseline, None, memory, limits.max_memory_ratio)
+        yield Reason("memory", baseline, None, memory, limits.max_memory_ratio)
 
 
-def _flags(comparison: Comparison) -> Iterator[Finding]:
+def _flags(comparison: Comparison) -> Iterator[Reason]:
     gap, difference = runner_up_gap(comparison.baseline.selection), comparison.test.difference
     if comparison.test.verdict == "better" and gap is not None and difference is not None and difference < gap:
-        yield Finding("gap", comparison.baseline, comparison, difference, gap)
+        yield Reason("gap", comparison.baseline, comparison, difference, gap)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, Panel, ReportedStage, Split
+from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, SplitName
 from actbench.analysis.paired import Estimate
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.errors import InputError
 from actbench.records import digest
@@ -36,7 +36,7 @@ class Standing:
 @dataclass(frozen=True)
 class Pooled:
     stage: ReportedStage
-    split: Split
+    split: SplitName
     alpha: float
     tasks: tuple[str, ...]
     baselines: tuple[str, ...]
@@ -57,23 +57,23 @@ class _Task:
     """Seeds by resample. The first row is the sample itself."""
 
 
-def pool(studies: Mapping[str, Results]) -> Pooled:
+def pool(studies: Mapping[str, Analysis]) -> Pooled:
     """Pool the models of the named studies, as written, in the latest stage and on the latest split that all have."""
     found = [
-        (f"{name}: {panel.model}" if name else panel.model, results, panel)
+        (f"{name}: {group.model}" if name else group.model, results, group)
         for name, results in studies.items()
-        for panel in results.last_panels
-        if panel.ablation is None and panel.baselines
+        for group in results.last_groups
+        if group.ablation is None and group.baselines
     ]
     if len(found) < 2:
         raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")
-    stage: ReportedStage = "tuned" if all(panel.stage == "tuned" for *_, panel in found) else "swap"
-    split: Split = "test" if all(results.look for results in studies.values()) else "val"
-    panels = [panel if stage == "tuned" else results.stages(panel)[0] for _, results, panel in found]
-    keyed = [_by_key(panel) for panel in panels]
+    stage: ReportedStage = "tuned" if all(group.stage == "tuned" for *_, group in found) else "swap"
+    split: SplitName = "test" if all(results.look for results in studies.values()) else "val"
+    groups = [group if stage == "tuned" else results.stages(group)[0] for _, results, group in found]
+    keyed = [_by_key(group) for group in groups]
     names = {key: cell.arm.name for cells in reversed(keyed) for key, cell in cells.items()}
     keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
-    baselines = [index for cell in panels[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
+    baselines = [index for cell in groups[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
     if len(keys) < 2 or not baselines:
         raise InputError(
             f"pooling needs a baseline and another activation with {split} scores in every task. These have them: "
@@ -96,7 +96,7 @@ def pool(studies: Mapping[str, Results]) -> Pooled:
     )
 
 
-def across_models(results: Results) -> Pooled | None:
+def across_models(results: Analysis) -> Pooled | None:
     """The pool of one study's models, or None unless at least two have scores for the same activations."""
     try:
         return pool({"": results})
@@ -110,16 +110,16 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
 
 
-def _by_key(panel: Panel) -> dict[str, Cell]:
+def _by_key(group: ComparisonGroup) -> dict[str, Cell]:
     """Spelling does not matter, except between arms that differ only in which knobs they tune."""
-    counts = Counter(cell.arm.activation_key for cell in panel.cells)
+    counts = Counter(cell.arm.activation_key for cell in group.cells)
     return {
         cell.arm.activation_key if counts[cell.arm.activation_key] == 1 else cell.arm.activation: cell
-        for cell in panel.cells
+        for cell in group.cells
     }
 
 
-def _task(name: str, results: Results, cells: Sequence[Cell], split: Split, reference: int) -> _Task:
+def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:
     metric, data = results.metric, results.study.manifest.data
     values = [cell.values(split, metric) for cell in cells]
     seeds = sorted(set.intersection(*map(set, values)))

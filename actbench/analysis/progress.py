@@ -10,7 +10,7 @@ STATUSES = ("done", "diverged", "crashed", "pending")
 
 
 @dataclass(frozen=True)
-class Progress:
+class Completion:
     stages: dict[Stage, Counter[str]]
     """Runs by status. A run that serves two stages counts in each, and so do those of winners not yet chosen."""
     profiled: int
@@ -31,7 +31,7 @@ def run_status(study: Study, run_id: str) -> str:
     return study.runs[run_id].status if run_id in study.runs else "pending"
 
 
-def progress(study: Study) -> Progress:
+def progress(study: Study) -> Completion:
     manifest = study.manifest
     stages: dict[Stage, Counter[str]] = {}
     for run in stage_runs(study):
@@ -44,4 +44,4 @@ def progress(study: Study) -> Progress:
         asked = {(look.test_fingerprint, run) for arm in look.arms for run in arm.runs.values()}
     tested = sum(key in study.tests for key in asked)
     profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
-    return Progress(stages, profiled, tested, len(asked) - tested)
+    return Completion(stages, profiled, tested, len(asked) - tested)

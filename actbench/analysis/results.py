@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from actbench.analysis import ablations
-from actbench.analysis.cells import Cell, Panel, Split, asked_look, gather
-from actbench.analysis.comparisons import Comparison, compare_panel
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, asked_look, gather
+from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.paired import Estimate
-from actbench.analysis.progress import Progress, progress
+from actbench.analysis.progress import Completion, progress
 from actbench.analysis.stability import Stability, stability
 from actbench.records import Environment, Look, Scores, Study
 
 
 @dataclass(frozen=True, eq=False)
-class Results:
+class Analysis:
     study: Study
 
     @property
@@ -30,14 +30,14 @@ class Results:
         return asked_look(self.study)
 
     @property
-    def split(self) -> Split:
+    def split(self) -> SplitName:
         """The split that decides: test once the latest config has had its look, and until then validation."""
         return "test" if self.look else "val"
 
     @property
-    def splits(self) -> tuple[Split, ...]:
+    def splits(self) -> tuple[SplitName, ...]:
         """The splits whose scores may be shown."""
-        val: tuple[Split, ...] = ("val",) if self.study.manifest.data.n_val else ()
+        val: tuple[SplitName, ...] = ("val",) if self.study.manifest.data.n_val else ()
         return (*val, "test") if self.look else val
 
     @property
@@ -46,7 +46,7 @@ class Results:
         return self.look.constant if self.look else self.study.manifest.data.constant_val
 
     @cached_property
-    def progress(self) -> Progress:
+    def progress(self) -> Completion:
         return progress(self.study)
 
     @cached_property
@@ -56,27 +56,27 @@ class Results:
         return tuple({run.environment.model_dump_json(): run.environment for run in runs}.values())
 
     @cached_property
-    def panels(self) -> tuple[Panel, ...]:
+    def groups(self) -> tuple[ComparisonGroup, ...]:
         return gather(self.study, self.look)
 
     @cached_property
-    def last_panels(self) -> tuple[Panel, ...]:
+    def last_groups(self) -> tuple[ComparisonGroup, ...]:
         """For each model and ablation, the tuned stage, or the swap stage if nothing is tuned."""
-        return tuple({(panel.ablation, panel.model_index): panel for panel in self.panels}.values())
+        return tuple({(group.ablation, group.model_index): group for group in self.groups}.values())
 
     @property
-    def written(self) -> tuple[Panel, ...]:
-        """The last panels of the study as written, one per model. Reference models count only if there is no other."""
-        panels = tuple(panel for panel in self.last_panels if panel.ablation is None)
-        return tuple(panel for panel in panels if not panel.reference) or panels
+    def written(self) -> tuple[ComparisonGroup, ...]:
+        """The last groups of the study as written, one per model. Reference models count only if there is no other."""
+        groups = tuple(group for group in self.last_groups if group.ablation is None)
+        return tuple(group for group in groups if not group.reference) or groups
 
     @property
-    def ablated(self) -> tuple[Panel, ...]:
-        return tuple(panel for panel in self.last_panels if panel.ablation is not None)
+    def ablated(self) -> tuple[ComparisonGroup, ...]:
+        return tuple(group for group in self.last_groups if group.ablation is not None)
 
-    def stages(self, panel: Panel) -> tuple[Panel, ...]:
-        """The panels of the same model and ablation, which hold the same arms in the same order."""
-        return tuple(p for p in self.panels if (p.ablation, p.model_index) == (panel.ablation, panel.model_index))
+    def stages(self, group: ComparisonGroup) -> tuple[ComparisonGroup, ...]:
+        """The groups of the same model and ablation, which hold the same arms in the same order."""
+        return tuple(p for p in self.groups if (p.ablation, p.model_index) == (group.ablation, group.model_index))
 
     def score(self, cell: Cell) -> Estimate | None:
         """The deciding metric on the deciding split."""
@@ -85,37 +85,37 @@ class Results:
     def stability(self, cell: Cell) -> Stability:
         return stability(self.study, cell, self.split, self.constant)
 
-    def compared(self, panel: Panel, split: Split | None = None) -> tuple[Comparison, ...]:
-        key = panel, split or self.split
+    def compared(self, group: ComparisonGroup, split: SplitName | None = None) -> tuple[Comparison, ...]:
+        key = group, split or self.split
         if key not in self._compared:
-            self._compared[key] = compare_panel(self.study, *key, self.look) if key[1] in self.splits else ()
+            self._compared[key] = compare_group(self.study, *key, self.look) if key[1] in self.splits else ()
         return self._compared[key]
 
-    def wins(self, panel: Panel, cell: Cell) -> bool:
+    def wins(self, group: ComparisonGroup, cell: Cell) -> bool:
         """Whether the statistics support calling this arm better than every baseline."""
-        own = [comparison for comparison in self.compared(panel) if comparison.candidate is cell]
-        return len(own) == len(panel.baselines) > 0 and all(comparison.supported for comparison in own)
+        own = [comparison for comparison in self.compared(group) if comparison.candidate is cell]
+        return len(own) == len(group.baselines) > 0 and all(comparison.supported for comparison in own)
 
     @cached_property
     def comparisons(self) -> tuple[Comparison, ...]:
-        return tuple(found for panel in self.panels for split in self.splits for found in self.compared(panel, split))
+        return tuple(found for group in self.groups for split in self.splits for found in self.compared(group, split))
 
     @cached_property
     def decisions(self) -> tuple[Decision, ...]:
         return tuple(
             decision
-            for panel in self.last_panels
-            for decision in decide(self.study, panel, self.split, self.compared(panel))
+            for group in self.last_groups
+            for decision in decide(self.study, group, self.split, self.compared(group))
         )
 
     @cached_property
     def effects(self) -> tuple[Comparison, ...]:
-        return tuple(effect for split in self.splits for effect in ablations.effects(self.study, self.panels, split))
+        return tuple(effect for split in self.splits for effect in ablations.effects(self.study, self.groups, split))
 
     @cached_property
     def survivals(self) -> tuple[ablations.Survival, ...]:
         return tuple(ablations.survivals(self.comparisons))
 
     @cached_property
-    def _compared(self) -> dict[tuple[Panel, Split], tuple[Comparison, ...]]:
+    def _compared(self) -> dict[tuple[ComparisonGroup, SplitName], tuple[Comparison, ...]]:
         return {}

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, Split
+from actbench.analysis.cells import Cell, SplitName
 from actbench.analysis.tuning import Sensitivity, sensitivity
 from actbench.records import Scores, Study
 from actbench.tasks.metrics import METRICS
@@ -34,7 +34,7 @@ def beats(metric: str, value: float, constant: Scores) -> bool:
     return METRICS[metric].sign * (value - floor) > 1e-6 * abs(floor)
 
 
-def stability(study: Study, cell: Cell, split: Split, constant: Scores | None) -> Stability:
+def stability(study: Study, cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
     """`constant` is the constant predictor's score on `split`."""
     metric, runs = study.manifest.metric, cell.runs.values()
     values = cell.values(split, metric)

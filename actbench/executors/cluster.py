@@ -10,7 +10,7 @@ from actbench.analysis.selection import StageRun
 from actbench.config import Settings
 from actbench.errors import ActbenchError, InputError
 from actbench.executors.engines import find_engine
-from actbench.executors.task import Ending, Kind, Task
+from actbench.executors.task import ClusterTask, Ending, Kind
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.peaks import unmeasured
@@ -55,7 +55,7 @@ class Cluster:
 
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Returns why each run was given up whose worker could not say so in a record."""
-        tasks = [Task(self._path, "train", runs) for runs in split(due, self._manifest.settings)]
+        tasks = [ClusterTask(self._path, "train", runs) for runs in split(due, self._manifest.settings)]
         return self._complete(tasks, self._watcher(due))
 
     def profile(self) -> None:
@@ -71,18 +71,18 @@ class Cluster:
 
     def _stage(self, kind: Kind, title: str) -> None:
         self._progress.stage(f"{title} on {self.name}")
-        if given_up := self._complete([Task(self._path, kind)], lambda: None):
+        if given_up := self._complete([ClusterTask(self._path, kind)], lambda: None):
             raise ActbenchError(
                 f"the {title} stage failed because {given_up[kind]}. "
                 "All runs are saved, and the same command tries it again."
             )
 
-    def _complete(self, tasks: list[Task], tick: Callable[[], None]) -> dict[str, str]:
+    def _complete(self, tasks: list[ClusterTask], tick: Callable[[], None]) -> dict[str, str]:
         """Attempt each task until it is done, or until too many attempts in a row have achieved nothing."""
         self._engine.connect()
         queue, retries = deque(tasks), self._manifest.settings.cluster.retries
         reached = {task: task.milestones() for task in tasks}
-        fruitless: Counter[Task] = Counter()
+        fruitless: Counter[ClusterTask] = Counter()
         given_up: dict[str, str] = {}
         # Closing makes the engine deal with its running tasks before an interruption closes the engine itself.
         with contextlib.closing(self._engine.run(queue, tick)) as endings:
@@ -104,7 +104,7 @@ class Cluster:
         tick()
         return given_up
 
-    def _missing(self, task: Task, ending: Ending) -> list[str]:
+    def _missing(self, task: ClusterTask, ending: Ending) -> list[str]:
         """What another attempt would have to do. A run that raised has had its attempt, as on one machine."""
         if task.kind != "train":
             return [task.kind] if ending.cause else []
@@ -154,8 +154,8 @@ def _check_portable(plan: Plan) -> None:
     ]
     unloaded = {Path(file).resolve() for module in callers if (file := getattr(module, "__file__", None))} - plugins
     for arm in plan.arms:
-        blueprint = arm.setups[arm.record.swap.key][0].blueprint
-        for source in (blueprint.model.family.source, blueprint.activation.definition.source):
+        model_config = arm.setups[arm.record.swap.key][0].model_config
+        for source in (model_config.model.family.source, model_config.activation.definition.source):
             if source and (Path(source.file).resolve() in unloaded or not Path(source.file).is_file()):
                 raise InputError(
                     f"{arm.record.label} needs code from {source.file}, which workers do not load. "

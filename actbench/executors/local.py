@@ -14,7 +14,7 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.training import device, packing
 from actbench.training.checkpoints import Checkpoints
-from actbench.training.loop import Outcome, Pack, train
+from actbench.training.loop import Pack, TrainedRun, train
 from actbench.training.probes import Prober
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
@@ -77,8 +77,10 @@ class LocalExecutor:
 
     def _prepare(self, workload: Workload, stack_size: int | None, devices: int) -> None:
         settings = self._manifest.settings
-        crowded = packing.is_crowded(workload, self._runs_per_arm * len(self._manifest.arms), settings.execution)
-        program = Program(workload, stack_size, devices, settings.execution.deterministic, crowded)
+        single_threaded = packing.is_single_threaded(
+            workload, self._runs_per_arm * len(self._manifest.arms), settings.execution
+        )
+        program = Program(workload, stack_size, devices, settings.execution.deterministic, single_threaded)
         self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
 
     def _halve(self, program: Program) -> None:
@@ -111,7 +113,7 @@ class LocalExecutor:
             raise
         except Exception as error:
             too_large = program.lanes > 1 and (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
-            outcomes = [] if too_large else [Outcome(_crash(program, job, error), None) for job in pack.jobs]
+            outcomes = [] if too_large else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
         if not outcomes:  # Outside the handler, whose traceback still holds the stack's arrays.
             on_step(0)
             self._halve(program)

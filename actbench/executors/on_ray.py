@@ -18,7 +18,7 @@ from ray._private import ray_constants
 
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError, brief
-from actbench.executors.task import Ending, Engine, Task
+from actbench.executors.task import ClusterTask, Ending, Engine
 from actbench.executors.variables import variables
 from actbench.executors.worker import perform
 from actbench.study.progress import Progress
@@ -63,8 +63,10 @@ class RayEngine(Engine):
     def close(self) -> None:
         self._exits.close()
 
-    def run(self, tasks: deque[Task], tick: Callable[[], None]) -> Generator[tuple[Task, Ending], None, None]:
-        running: dict[Any, Task] = {}
+    def run(
+        self, tasks: deque[ClusterTask], tick: Callable[[], None]
+    ) -> Generator[tuple[ClusterTask, Ending], None, None]:
+        running: dict[Any, ClusterTask] = {}
         try:
             while tasks or running:
                 while tasks and len(running) < self._settings.workers:
@@ -93,7 +95,7 @@ class RayEngine(Engine):
             self._progress.warn(f"No node of the Ray cluster has {wanted}. Tasks wait until one joins.")
 
 
-def _perform(task: Task, home: str | None) -> Ending:
+def _perform(task: ClusterTask, home: str | None) -> Ending:
     # Cancelling goes through this handler. A Ray that a script started in the background ignores the signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if home:

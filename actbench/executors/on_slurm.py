@@ -22,7 +22,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import ActbenchError, InputError
-from actbench.executors.task import Ending, Engine, Task
+from actbench.executors.task import ClusterTask, Ending, Engine
 from actbench.executors.variables import variables
 from actbench.executors.worker import perform
 from actbench.records import digest
@@ -80,7 +80,9 @@ class SlurmEngine(Engine):
             self._progress.warn(f"The Slurm jobs go on. To stop them: scancel --name={self._job_name}")
             raise
 
-    def run(self, tasks: deque[Task], tick: Callable[[], None]) -> Generator[tuple[Task, Ending], None, None]:
+    def run(
+        self, tasks: deque[ClusterTask], tick: Callable[[], None]
+    ) -> Generator[tuple[ClusterTask, Ending], None, None]:
         """One array at a time, because Slurm limits how many jobs run at once within an array only."""
         while tasks:
             batch = [tasks.popleft() for _ in range(min(len(tasks), _LARGEST_ARRAY))]
@@ -153,17 +155,17 @@ class _Signalled(BaseException):
 class Attempt(submitit.helpers.Checkpointable):
     """What a job runs. Warned of its time limit, it saves and then requeues itself, if it got anywhere."""
 
-    def __init__(self, task: Task, ending_file: Path) -> None:
+    def __init__(self, task: ClusterTask, ending_file: Path) -> None:
         self.task = task
         self._ending_file = ending_file
 
     def __call__(self) -> None:
-        numbers = (signal.SIGTERM, signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
+        hyperparameters = (signal.SIGTERM, signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
         # submitit's handler requeues at once, which would leave the runs only Slurm's short wait to save in.
-        requeue, before = signal.getsignal(numbers[1]), self.task.milestones()
+        requeue, before = signal.getsignal(hyperparameters[1]), self.task.milestones()
 
         def handle_with(handler: Any) -> None:
-            for number in numbers:
+            for number in hyperparameters:
                 signal.signal(number, handler)
 
         def stop(number: int, frame: object) -> None:

@@ -15,7 +15,7 @@ Kind = Literal["train", "profile", "peaks", "test"]
 
 
 @dataclass(frozen=True)
-class Task:
+class ClusterTask:
     """Some runs to train, or one of the later stages. It holds names only, and is safe to perform twice."""
 
     folder: str
@@ -65,5 +65,7 @@ class Engine(abc.ABC):
         """Return when it is no longer busy."""
 
     @abc.abstractmethod
-    def run(self, tasks: deque[Task], tick: Callable[[], None]) -> Generator[tuple[Task, Ending], None, None]:
+    def run(
+        self, tasks: deque[ClusterTask], tick: Callable[[], None]
+    ) -> Generator[tuple[ClusterTask, Ending], None, None]:
         """Attempt each task once, including those that are appended meanwhile. Call `tick` now and then."""

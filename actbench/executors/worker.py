@@ -6,7 +6,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from actbench.errors import ActbenchError, InputError, brief
-from actbench.executors.task import Ending, Task
+from actbench.executors.task import ClusterTask, Ending
 from actbench.records import digest
 from actbench.store import StudyFolder
 from actbench.store.claims import Claimed
@@ -31,7 +31,7 @@ class _Warnings(Progress):
 _warnings = _Warnings()
 
 
-def perform(task: Task) -> Ending:
+def perform(task: ClusterTask) -> Ending:
     """Do what is left of the task. If a signal's handler raises meanwhile, the runs in progress save first."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     folder = StudyFolder(task.folder)
@@ -70,7 +70,7 @@ class _Worker:
         cores = self._plan.manifest.settings.cluster.cpus
         self._executor = LocalExecutor(folder, self._plan.manifest, _warnings, cores)
 
-    def perform(self, task: Task) -> None:
+    def perform(self, task: ClusterTask) -> None:
         from actbench.executors.local import jobs_of
         from actbench.study.profiling import profile
         from actbench.study.testing import take_look

@@ -9,7 +9,7 @@ STEPS = 8.0 ** -np.arange(1, 12)
 _STENCIL = np.arange(-2, 3)
 
 
-class Estimate(NamedTuple):
+class Derivative(NamedTuple):
     slope: np.ndarray
     error: np.ndarray
     """Large at a corner or a jump, where no derivative exists."""
@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 def differentiate(
     shifted: Callable[[np.ndarray], np.ndarray], scale: np.ndarray | float, epsilon: float, size: np.ndarray | float
-) -> Estimate:
+) -> Derivative:
     """Centred and one-sided derivatives at each of several step sizes, from the step with the least error.
 
     `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the rounding of its work, and
@@ -48,12 +48,12 @@ def differentiate(
             refuted = (np.abs(centred[k + 1 :] - centred[k]) > 4 * (error[k + 1 :] + error[k])).any(axis=0)
             error[k] = np.where(refuted, np.inf, error[k])
     best = np.argmin(np.where(np.isnan(error), np.inf, error), axis=0)[None]
-    return Estimate(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
+    return Derivative(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
 
 
 def slope_of(
     function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
-) -> Estimate:
+) -> Derivative:
     """The derivative of a pointwise function at each z."""
     scale = np.maximum(np.abs(z), 1)
     return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)

@@ -2,7 +2,7 @@
 
 from actbench.models import families  # noqa: F401  Importing them registers them.
 from actbench.models.budget import PLAIN, Budget, Match
-from actbench.models.config import Blueprint, Numbers
+from actbench.models.config import Hyperparameters, ModelConfig
 from actbench.models.counting import Counts
 from actbench.models.family import MODELS, ModelSpec, model, resolve_model
 from actbench.models.init import choose_rule
@@ -11,13 +11,13 @@ from actbench.models.network import Network, Weights
 __all__ = [
     "MODELS",
     "PLAIN",
-    "Blueprint",
     "Budget",
     "Counts",
+    "Hyperparameters",
     "Match",
+    "ModelConfig",
     "ModelSpec",
     "Network",
-    "Numbers",
     "Weights",
     "choose_rule",
     "model",

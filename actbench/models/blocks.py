@@ -20,7 +20,7 @@ def four_times_width(width: int, **_: object) -> int:
 
 
 @dataclass(frozen=True)
-class Design:
+class BlockConfig:
     width: int
     depth: int
     hidden: int
@@ -42,9 +42,9 @@ class Design:
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, act: Act, design: Design) -> None:
-        self.up = act.dense(design.width, design.hidden, bias=design.bias, activated=False)
-        self.down = act.linear(design.hidden, design.width, bias=design.bias, scale=design.branch_scale)
+    def __init__(self, act: Act, config: BlockConfig) -> None:
+        self.up = act.dense(config.width, config.hidden, bias=config.bias, activated=False)
+        self.down = act.linear(config.hidden, config.width, bias=config.bias, scale=config.branch_scale)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         with jax.named_scope(FEED_FORWARD):
@@ -52,13 +52,13 @@ class FeedForward(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, act: Act, design: Design, heads: int) -> None:
-        if design.width % heads:
-            raise InputError(f"heads={heads} must divide width={design.width}")
+    def __init__(self, act: Act, config: BlockConfig, heads: int) -> None:
+        if config.width % heads:
+            raise InputError(f"heads={heads} must divide width={config.width}")
         self.heads = heads
-        self.causal = design.context is not None
-        self.qkv = act.linear(design.width, 3 * design.width, bias=design.bias)
-        self.out = act.linear(design.width, design.width, bias=design.bias, scale=design.branch_scale)
+        self.causal = config.context is not None
+        self.qkv = act.linear(config.width, 3 * config.width, bias=config.bias)
+        self.out = act.linear(config.width, config.width, bias=config.bias, scale=config.branch_scale)
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
         """B is the batch, L the length, D the width, H the heads and K a head's width."""
@@ -89,12 +89,12 @@ def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple
 class Block(nnx.Module):
     """Dropout acts on each branch's output, which has one shape in all arms, so they share their masks too."""
 
-    def __init__(self, act: Act, design: Design) -> None:
-        self.attention = nnx.data(Attention(act, design, design.heads) if design.heads else None)
-        self.attention_norm: Any = nnx.data(design.norm_layer() if design.heads else None)
-        self.feed_forward = FeedForward(act, design)
-        self.norm = design.norm_layer()
-        self.dropout = act.dropout(design.dropout, plain=True)
+    def __init__(self, act: Act, config: BlockConfig) -> None:
+        self.attention = nnx.data(Attention(act, config, config.heads) if config.heads else None)
+        self.attention_norm: Any = nnx.data(config.norm_layer() if config.heads else None)
+        self.feed_forward = FeedForward(act, config)
+        self.norm = config.norm_layer()
+        self.dropout = act.dropout(config.dropout, plain=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.attention is not None:
@@ -105,9 +105,9 @@ class Block(nnx.Module):
 class Trunk(nnx.Module):
     """The blocks, and a last normalisation."""
 
-    def __init__(self, act: Act, design: Design) -> None:
-        self.blocks = nnx.List([Block(act, design) for _ in range(design.depth)])
-        self.norm = design.norm_layer()
+    def __init__(self, act: Act, config: BlockConfig) -> None:
+        self.blocks = nnx.List([Block(act, config) for _ in range(config.depth)])
+        self.norm = config.norm_layer()
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for block in self.blocks:

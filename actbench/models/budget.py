@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actbench.activations import Activation, Definition
 from actbench.config import BudgetSettings
 from actbench.errors import InputError
-from actbench.models.config import Blueprint
+from actbench.models.config import ModelConfig
 from actbench.models.counting import Counts, count
 from actbench.models.family import ModelSpec
 from actbench.models.network import Network
@@ -26,7 +26,7 @@ _NARROWEST = 4
 
 @dataclass(frozen=True)
 class Match:
-    blueprint: Blueprint
+    model_config: ModelConfig
     counts: Counts
     steps: int
     mismatch: float
@@ -38,7 +38,7 @@ class Match:
 class Budget:
     """The budget that one model, as written, sets for its arms."""
 
-    def __init__(self, written: Blueprint, batch_size: int, steps: int, settings: BudgetSettings) -> None:
+    def __init__(self, written: ModelConfig, batch_size: int, steps: int, settings: BudgetSettings) -> None:
         self._plain = dataclasses.replace(written, activation=PLAIN)
         self._batch_size = batch_size
         self._steps = steps
@@ -46,7 +46,7 @@ class Budget:
         self.reference = self._count(self._plain)
         self._by_blocks = written.model.family.source is None and self.reference.feed_forward_params > 0
 
-    def match(self, arm: Blueprint) -> Match:
+    def match(self, arm: ModelConfig) -> Match:
         """The arm at its matched size. Beyond the tolerance it is refused."""
         settings, reference = self._settings, self.reference
         by_steps = settings.match != "none" and settings.adjust == "steps"
@@ -67,8 +67,8 @@ class Budget:
             )
         return Match(sized, counts, steps, mismatch, params, flops)
 
-    def _count(self, blueprint: Blueprint) -> Counts:
-        return count(Network(blueprint), self._batch_size)
+    def _count(self, model_config: ModelConfig) -> Counts:
+        return count(Network(model_config), self._batch_size)
 
     def _part(self, counts: Counts) -> int:
         """The matched quantity in the matched part."""
@@ -76,19 +76,19 @@ class Budget:
             return counts.feed_forward_flops if self._by_blocks else counts.flops
         return counts.feed_forward_params if self._by_blocks else counts.params
 
-    def _amount(self, blueprint: Blueprint) -> int | None:
+    def _amount(self, model_config: ModelConfig) -> int | None:
         """None at a width that a user's model refuses, such as one that its heads do not divide."""
-        if blueprint.model.family.source:
+        if model_config.model.family.source:
             try:
-                return self._part(self._count(blueprint))
+                return self._part(self._count(model_config))
             except Exception:
                 return None
         if self._settings.match == "flops":
-            return self._part(self._count(blueprint))
-        network = Network(blueprint)
+            return self._part(self._count(model_config))
+        network = Network(model_config)
         return network.feed_forward_size if self._by_blocks else network.size
 
-    def _nearest(self, arm: Blueprint, target: int) -> Blueprint:
+    def _nearest(self, arm: ModelConfig, target: int) -> ModelConfig:
         """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it."""
         model, written = arm.model, arm.model.width
         if not arm.activation.gated or written is None:
@@ -108,7 +108,7 @@ class Budget:
                 return at(widths)
         return at(_scaled(model, whole))
 
-    def _mend(self, arm: Blueprint) -> str:
+    def _mend(self, arm: ModelConfig) -> str:
         width, name = arm.model.width, arm.model.family.adjusts
         if width is None:
             return f"Give the model a `{name}` argument, set budget.adjust='steps'"
@@ -130,5 +130,5 @@ def _scaled(model: ModelSpec, width: int) -> int | Widths:
     return along(model.layer_widths, width) if model.layer_widths else width
 
 
-def _at(blueprint: Blueprint, width: int | Widths) -> Blueprint:
-    return dataclasses.replace(blueprint, model=blueprint.model.with_width(width))
+def _at(model_config: ModelConfig, width: int | Widths) -> ModelConfig:
+    return dataclasses.replace(model_config, model=model_config.model.with_width(width))

@@ -18,7 +18,7 @@ from actbench.models.linen import LinenAct, LinenModel
 from actbench.models.modes import call_parameters
 
 
-class Numbers(NamedTuple):
+class Hyperparameters(NamedTuple):
     """What differs between the trials of an arm, apart from the learning rate."""
 
     scales: Scales
@@ -26,7 +26,7 @@ class Numbers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelConfig:
     model: ModelSpec
     activation: Activation
     init: str
@@ -40,40 +40,40 @@ class Blueprint:
         return self.activation.learn or not self.activation.knobs or self.activation.traceable_knobs
 
     @functools.cached_property
-    def outline(self) -> tuple[nnx.Module, Usage]:
+    def abstract_model(self) -> tuple[nnx.Module, Usage]:
         """The module with shapes for arrays, and what it took from `act`. Nothing is allocated."""
-        numbers, usages = Numbers(Scales(), self._knobs(self.activation)), []
+        hyperparameters, usages = Hyperparameters(Scales(), self._knobs(self.activation)), []
 
         def build() -> nnx.Module:
-            module, usage = self._build(jax.random.key(0), numbers)
+            module, usage = self._build(jax.random.key(0), hyperparameters)
             usages.append(usage)
             return module
 
         return nnx.eval_shape(build), usages[0]
 
-    def numbers(self, activation: Activation | None = None) -> Numbers:
+    def hyperparameters(self, activation: Activation | None = None) -> Hyperparameters:
         """The arguments of `build` for this activation, or for the same one at other knobs."""
         activation = activation or self.activation
-        widths = self.outline[1].consumed_widths if activation.definition.kind == "vector" else ()
-        return Numbers(scales(self.init, activation, widths), self._knobs(activation))
+        widths = self.abstract_model[1].consumed_widths if activation.definition.kind == "vector" else ()
+        return Hyperparameters(scales(self.init, activation, widths), self._knobs(activation))
 
     def inputs(self, batch_size: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((batch_size, *self.in_shape), jnp.int32 if self.model.context else jnp.float32)
 
-    def build(self, key: jax.Array, numbers: Numbers) -> nnx.Module:
+    def build(self, key: jax.Array, hyperparameters: Hyperparameters) -> nnx.Module:
         """The Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
-        return self._build(key, numbers)[0]
+        return self._build(key, hyperparameters)[0]
 
     def _knobs(self, activation: Activation) -> dict[str, Any]:
         return dict(activation.knobs) if self.traced_knobs else {}
 
-    def _build(self, key: jax.Array, numbers: Numbers) -> tuple[nnx.Module, Usage]:
-        module, act, rngs = self._call_family(Act, key, numbers)
+    def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Usage]:
+        module, act, rngs = self._call_family(Act, key, hyperparameters)
         if isinstance(module, linen.Module):
             # Only the result shows which kind of layers the function needed.
-            module, act, _ = self._call_family(functools.partial(LinenAct, True), key, numbers)
+            module, act, _ = self._call_family(functools.partial(LinenAct, True), key, hyperparameters)
             x = jnp.zeros_like(self.inputs(2))
-            return LinenModel(module, self._describe, key, numbers.knobs, x), act.usage
+            return LinenModel(module, self._describe, key, hyperparameters.knobs, x), act.usage
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(f"it must return an NNX or a Linen module that can be called, not {type(module).__name__}")
         act.finish(module)
@@ -83,12 +83,14 @@ class Blueprint:
         return module, act.usage
 
     def _describe(self, key: jax.Array, knobs: Mapping[str, Any], train: bool) -> linen.Module:
-        return self._call_family(functools.partial(LinenAct, train), key, Numbers(Scales(), dict(knobs)))[0]
+        return self._call_family(functools.partial(LinenAct, train), key, Hyperparameters(Scales(), dict(knobs)))[0]
 
-    def _call_family(self, kind: Callable[..., Act], key: jax.Array, numbers: Numbers) -> tuple[Any, Act, nnx.Rngs]:
+    def _call_family(
+        self, kind: Callable[..., Act], key: jax.Array, hyperparameters: Hyperparameters
+    ) -> tuple[Any, Act, nnx.Rngs]:
         params, dropout, own = jax.random.split(key, 3)
         keys, spatial_axes = {"params": params, "dropout": dropout}, max(1, len(self.in_shape) - 1)
-        act = kind(self.activation, numbers.knobs, Init(self.init, numbers.scales), keys, spatial_axes)
+        act = kind(self.activation, hyperparameters.knobs, Init(self.init, hyperparameters.scales), keys, spatial_axes)
         rngs = nnx.Rngs(**dict(zip(("default", "params", "dropout"), jax.random.split(own, 3), strict=True)))
         return self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments), act, rngs
 

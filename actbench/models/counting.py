@@ -46,7 +46,7 @@ def count(network: Network, batch_size: int) -> Counts:
 
     # Under an observer, `apply` leaves convolutions as they were written, whatever the backend.
     with observing(lambda _, z: z):
-        traced = jax.make_jaxpr(forward)(*network.abstract_weights(), network.blueprint.inputs(batch_size))
+        traced = jax.make_jaxpr(forward)(*network.abstract_weights(), network.model_config.inputs(batch_size))
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         raise InputError(
             "it uses a layer or an array that is not an attribute of a module, as in a closure, and so could be "

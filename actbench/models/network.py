@@ -20,7 +20,7 @@ from flax import nnx
 from actbench.errors import InputError
 from actbench.models import convolution
 from actbench.models.blocks import FEED_FORWARD
-from actbench.models.config import Blueprint, Numbers
+from actbench.models.config import Hyperparameters, ModelConfig
 from actbench.models.modes import call_parameters, mode_keywords
 from actbench.models.sites import LearnedKnob, is_observed
 
@@ -66,10 +66,10 @@ class _Leaf:
 class Network:
     """Building it traces the model and allocates nothing."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        outline, self.usage = blueprint.outline
-        self._graph, state = nnx.split(outline)
+    def __init__(self, model_config: ModelConfig) -> None:
+        self.model_config = model_config
+        abstract_model, self.usage = model_config.abstract_model
+        self._graph, state = nnx.split(abstract_model)
         self._structure = jax.tree.structure(state)
         self._leaves = [
             _Leaf(
@@ -93,8 +93,8 @@ class Network:
         if not self.size:
             raise InputError("it has no parameters to train")
 
-    def init(self, key: jax.Array, numbers: Numbers) -> Weights:
-        return self._pack(self._arrays(self.blueprint.build(key, numbers)))
+    def init(self, key: jax.Array, hyperparameters: Hyperparameters) -> Weights:
+        return self._pack(self._arrays(self.model_config.build(key, hyperparameters)))
 
     def abstract_weights(self) -> Weights:
         """The shapes and types of the weights."""
@@ -123,7 +123,7 @@ class Network:
         """The module's float32 outputs. It gets the mode and `rngs` as keywords if it takes them."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
-        outputs = module(x.astype(self.blueprint.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, **keywords)
+        outputs = module(x.astype(self.model_config.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, **keywords)
         if not isinstance(outputs, jax.Array):
             raise InputError(f"its output must be one array, not {type(outputs).__name__}")
         return outputs.astype(jnp.float32)
@@ -145,7 +145,7 @@ class Network:
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
         """Each learned knob by its path, averaged over channels."""
-        ranges, leaves = self.blueprint.activation.definition.knobs, [leaf for leaf in self._trained if leaf.is_knob]
+        ranges, leaves = self.model_config.activation.definition.knobs, [leaf for leaf in self._trained if leaf.is_knob]
         arrays = self.named(weights) if leaves else {}
         return {
             "/".join(name for name in leaf.names if name not in _PLUMBING): (
@@ -170,7 +170,7 @@ class Network:
         return Weights(params, [arrays[leaf.path] for leaf in self._untrained])
 
     def _forward(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, list[jax.Array]]:
-        module = self.module(weights, train, jnp.dtype(self.blueprint.dtype))
+        module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
         outputs = self.call(module, x, train)
         arrays = self._arrays(module)
         state = [arrays[leaf.path].astype(old.dtype) for leaf, old in zip(self._untrained, weights.state, strict=True)]

@@ -20,7 +20,7 @@ class Rung(Record):
     """Candidates for each strategy."""
 
 
-class Candidate(Record):
+class ScoredCandidate(Record):
     formula: str
     scores: tuple[float, ...]
     """The mean validation metric at each rung that it reached."""
@@ -36,7 +36,7 @@ class Strand(Record):
     removed: dict[Removal, int]
     runs: int
     steps: int
-    candidates: tuple[Candidate, ...]
+    candidates: tuple[ScoredCandidate, ...]
     """The best first: by the rung reached, and then by the score there."""
 
     def standing(self, rung: int, metric: str) -> tuple[float | None, float | None]:
@@ -48,7 +48,7 @@ class Strand(Record):
 class Finalist(Record):
     name: str
     activation: str
-    candidate: Candidate
+    candidate: ScoredCandidate
 
 
 class Spent(Record):

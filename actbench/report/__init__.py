@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from actbench.errors import unknown
 
 if TYPE_CHECKING:
-    from actbench.analysis.results import Results
+    from actbench.analysis.results import Analysis
     from actbench.records import Study
 
 FORMATS = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("formats"))]))
@@ -17,12 +17,12 @@ FORMATS = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file_
 
 def render(study: "Study", format: str, width: int | None = None) -> str:
     """The study's report. `width` is the number of columns that text may take, 80 unless given."""
-    from actbench.analysis.results import Results
+    from actbench.analysis.results import Analysis
 
-    return render_results(Results(study), format, width)
+    return render_results(Analysis(study), format, width)
 
 
-def render_results(results: "Results", format: str, width: int | None = None) -> str:
+def render_results(results: "Analysis", format: str, width: int | None = None) -> str:
     """As `render`, for several reports from one analysis."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
@@ -31,9 +31,9 @@ def render_results(results: "Results", format: str, width: int | None = None) ->
 
 def leave_reports(study: "Study", path: Path) -> None:
     """Write report.md and report.html into the study folder."""
-    from actbench.analysis.results import Results
+    from actbench.analysis.results import Analysis
     from actbench.store import write_bytes
 
-    results = Results(study)
+    results = Analysis(study)
     for format in ("md", "html"):
         write_bytes(path / f"report.{format}", render_results(results, format).encode())

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from actbench.analysis.ablations import place
 from actbench.analysis.agreement import Agreement
 from actbench.analysis.pooled import RESAMPLES, Pooled
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.table import Strong, Table, listing
 
 
-def ablations(results: Results) -> Iterator[Table]:
+def ablations(results: Analysis) -> Iterator[Table]:
     """For each ablation and model: its effect on each arm, then the fate of each verdict."""
     written = {place(decision.cell): decision for decision in results.decisions if decision.cell.arm.ablation is None}
-    for panel in results.ablated:
-        name, cells = wording.model_name(panel.cells[0].arm), set(panel.cells)
-        overrides = results.study.manifest.settings.ablations.get(panel.ablation or "", {})
+    for group in results.ablated:
+        name, cells = wording.model_name(group.cells[0].arm), set(group.cells)
+        overrides = results.study.manifest.settings.ablations.get(group.ablation or "", {})
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
         effects = [
             [
@@ -30,10 +30,10 @@ def ablations(results: Results) -> Iterator[Table]:
             if effect.split == results.split and effect.candidate in cells
         ]
         yield Table(
-            f"{name}: effect on {panel.stage} {wording.measure(results)}",
+            f"{name}: effect on {group.stage} {wording.measure(results)}",
             ["activation", "as written", "ablated", "effect", "Holm p", "verdict"],
             effects,
-            [f"{panel.ablation} sets {changes}. A positive effect is an improvement, paired by seed."],
+            [f"{group.ablation} sets {changes}. A positive effect is an improvement, paired by seed."],
         )
         verdicts = [
             [
@@ -47,9 +47,9 @@ def ablations(results: Results) -> Iterator[Table]:
             if found.ablated.split == results.split and found.ablated.candidate in cells
         ]
         decisions = [
-            f"{decision.cell.arm.name}: {before.outcome} as written, {decision.outcome} under {panel.ablation}"
+            f"{decision.cell.arm.name}: {before.outcome} as written, {decision.outcome} under {group.ablation}"
             + ("." if decision.standing == "confirmatory" else f" ({decision.standing}).")
-            for decision in wording.decisions_of(results, panel)
+            for decision in wording.decisions_of(results, group)
             if (before := written.get(place(decision.cell)))
         ]
         header = ["candidate", "baseline", "as written", "ablated", "survives"]

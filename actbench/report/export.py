@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.selection import finished, stage_runs
 from actbench.errors import InputError
 from actbench.records import Curves, digest
@@ -19,7 +19,7 @@ File = tuple[str, bytes]
 _INDEX = ".actbench-export"
 
 
-def paper(results: Results) -> Iterator[File]:
+def paper(results: Analysis) -> Iterator[File]:
     from actbench.report.figures.drawing import draw
 
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
@@ -38,7 +38,7 @@ def paper(results: Results) -> Iterator[File]:
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
-def tensorboard(results: Results) -> Iterator[File]:
+def tensorboard(results: Analysis) -> Iterator[File]:
     """One event file per finished run, under `model/activation/stage/`."""
     names: dict[tuple[str | None, str, str], str] = {}
     taken: set[str] = set()
@@ -53,9 +53,9 @@ def tensorboard(results: Results) -> Iterator[File]:
                 yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
 
 
-def write_export(folder: Path, out: Path, make: Callable[[Results], Iterable[File]]) -> str:
+def write_export(folder: Path, out: Path, make: Callable[[Analysis], Iterable[File]]) -> str:
     """Write the files and say so. An earlier export's files go first, so that no stale figure stays behind."""
-    files, index = make(Results(StudyFolder(folder).read())), out / _INDEX
+    files, index = make(Analysis(StudyFolder(folder).read())), out / _INDEX
     try:
         if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):
             raise InputError(f"{out} is not empty and is not an earlier export. Choose another --out.")

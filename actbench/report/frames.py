@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.records import Study
 from actbench.report import render_results, rows, tables, wording
 
@@ -21,7 +21,7 @@ class Frames:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self._results = Results(study)
+        self._results = Analysis(study)
 
     @cached_property
     def runs(self) -> "pd.DataFrame":
@@ -67,7 +67,7 @@ class Frames:
         from actbench.report.markup import fill
 
         results = self._results
-        parts = [(tables.scores(results, panel), wording.conclusion(results, panel)) for panel in results.written]
+        parts = [(tables.scores(results, group), wording.conclusion(results, group)) for group in results.written]
         return fill("notebook.html", title=wording.title(results), parts=parts, warnings=cautions(results))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.records import DIVERGENCE_FACTOR, Arm
 from actbench.report import numbers, wording
 from actbench.report.numbers import count
@@ -11,13 +11,13 @@ from actbench.report.table import listing
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
-def methods(results: Results) -> str:
+def methods(results: Analysis) -> str:
     arms = [arm for arm in results.study.manifest.arms if arm.ablation is None]
     parts = (_design, _training, _tuning, _statistics, _machines)
     return " ".join(sentence for part in parts for sentence in part(results, arms))
 
 
-def _design(results: Results, arms: list[Arm]) -> Iterator[str]:
+def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     manifest = results.study.manifest
     data, budget = manifest.data, manifest.settings.budget
     compared = [arm for arm in arms if not arm.reference]
@@ -42,7 +42,7 @@ def _design(results: Results, arms: list[Arm]) -> Iterator[str]:
     yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 
-def _training(results: Results, arms: list[Arm]) -> Iterator[str]:
+def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     train, steps = results.study.manifest.settings.train, sorted({arm.steps for arm in arms})
     moments = f"momentum {train.momentum:g}" if train.optimizer == "sgd" else f"betas {train.beta1:g}, {train.beta2:g}"
     details = [
@@ -57,7 +57,7 @@ def _training(results: Results, arms: list[Arm]) -> Iterator[str]:
     yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
 
 
-def _tuning(results: Results, arms: list[Arm]) -> Iterator[str]:
+def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     settings = results.study.manifest.settings
     seeds = count(len(settings.seeds), "seed")
     yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {seeds}."
@@ -75,9 +75,9 @@ def _tuning(results: Results, arms: list[Arm]) -> Iterator[str]:
         yield f"The same was done under {count(len(settings.ablations), 'ablation')}: {listing(settings.ablations)}."
 
 
-def _statistics(results: Results, arms: list[Arm]) -> Iterator[str]:
+def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     decision = results.study.manifest.settings.decision
-    reported = {run.id: run for panel in results.panels for cell in panel.cells for run in cell.runs.values()}
+    reported = {run.id: run for group in results.groups for cell in group.cells for run in cell.runs.values()}
     yield (
         f"Of {count(len(reported), 'reported run')}, {sum(run.status == 'diverged' for run in reported.values())} "
         f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training loss; "
@@ -99,7 +99,7 @@ def _statistics(results: Results, arms: list[Arm]) -> Iterator[str]:
     yield wording.looks(results)
 
 
-def _machines(results: Results, arms: list[Arm]) -> Iterator[str]:
+def _machines(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     if environments := results.environments:
         devices = listing(sorted({environment.device for environment in environments}))
         versions = sorted({f"{name} {version}" for found in environments for name, version in found.versions.items()})

@@ -1,28 +1,28 @@
 """Which tables a full report holds, and in which order."""
 
 from actbench.analysis.pooled import across_models
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import across
 from actbench.report import tables as build
 from actbench.report.table import Table
 
 
-def tables(results: Results) -> dict[str, list[Table]]:
+def tables(results: Analysis) -> dict[str, list[Table]]:
     """By section. Empty tables and sections are left out."""
     written, ablated = results.written, results.ablated
     sections = {
-        "Scores": [build.scores(results, panel) for panel in written],
-        "Paired differences": [build.comparisons(results, panel) for panel in written],
+        "Scores": [build.scores(results, group) for group in written],
+        "Paired differences": [build.comparisons(results, group) for group in written],
         "Across models": [across.pooled(pooled)] if (pooled := across_models(results)) else [],
-        "Learning": [build.speed(results, panel) for panel in written],
-        "Stability": [build.stability(results, panel) for panel in written],
-        "Cost": [table(results, panel) for panel in written for table in (build.costs, build.budgets)],
+        "Learning": [build.speed(results, group) for group in written],
+        "Stability": [build.stability(results, group) for group in written],
+        "Cost": [table(results, group) for group in written for table in (build.costs, build.budgets)],
         "Ablations": [
             *across.ablations(results),
             *(
-                table(results, panel)
-                for panel in ablated
-                if not panel.reference
+                table(results, group)
+                for group in ablated
+                if not group.reference
                 for table in (build.scores, build.comparisons)
             ),
         ],

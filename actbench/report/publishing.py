@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
 from actbench.records import Manifest
@@ -15,7 +15,7 @@ def publish(source: Path, out: Path) -> str:
     """Write the copy and say so. It keeps the whole ledger, and gives the same figures and verdicts."""
     folder, copy = StudyFolder(source), StudyFolder(out)
     study = folder.read()
-    if not Results(study).progress.complete or study.damaged:
+    if not Analysis(study).progress.complete or study.damaged:
         raise InputError(f"{source} is incomplete, as `actbench status` shows. Run its config to the end first.")
     if copy.path.exists() and (copy.path.is_file() or any(copy.path.iterdir())):
         raise InputError(f"{out} is not empty. Delete it, or choose another folder.")

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from actbench.analysis.cells import Cell, Panel, Split
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.curves import reach
 from actbench.analysis.decisions import cost_ratios
 from actbench.analysis.progress import run_status
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.selection import StageRun, finished, stage_runs
 from actbench.analysis.tuning import edge, expected_best, luck
 from actbench.records import Arm, Cost, Scores
@@ -20,7 +20,7 @@ _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "
 _ARM_FIELDS = ("baseline", "reference", "width", "params", "flops", "mismatch", "steps", "init", "notes")
 
 
-def runs(results: Results) -> Iterator[Row]:
+def runs(results: Analysis) -> Iterator[Row]:
     study, look = results.study, results.look
     for run in stage_runs(study):
         record, result = study.runs.get(run.id), finished(study, run.id)
@@ -35,7 +35,7 @@ def runs(results: Results) -> Iterator[Row]:
         }
 
 
-def curves(results: Results) -> Iterator[Row]:
+def curves(results: Analysis) -> Iterator[Row]:
     """One row per run and evaluation."""
     for run in stage_runs(results.study):
         if record := finished(results.study, run.id):
@@ -47,11 +47,11 @@ def curves(results: Results) -> Iterator[Row]:
                 yield names | {name: values[index] for name, values in series.items() if index < len(values)}
 
 
-def arms(results: Results) -> Iterator[Row]:
-    return (_arm(results, panel, cell) for panel in results.panels for cell in panel.cells)
+def arms(results: Analysis) -> Iterator[Row]:
+    return (_arm(results, group, cell) for group in results.groups for cell in group.cells)
 
 
-def comparisons(results: Results) -> Iterator[Row]:
+def comparisons(results: Analysis) -> Iterator[Row]:
     for found in results.comparisons:
         joint, decides = found.joint, found.candidate.stage == "tuned"
         yield {
@@ -63,11 +63,11 @@ def comparisons(results: Results) -> Iterator[Row]:
         }
 
 
-def effects(results: Results) -> Iterator[Row]:
+def effects(results: Analysis) -> Iterator[Row]:
     return (_paired(results, effect) for effect in results.effects)
 
 
-def survivals(results: Results) -> Iterator[Row]:
+def survivals(results: Analysis) -> Iterator[Row]:
     for found in results.survivals:
         yield {
             "stage": found.ablated.candidate.stage,
@@ -80,12 +80,12 @@ def survivals(results: Results) -> Iterator[Row]:
         }
 
 
-def decisions(results: Results) -> Iterator[Row]:
+def decisions(results: Analysis) -> Iterator[Row]:
     scopes = {
         cell: scope
-        for panel in results.last_panels
-        for scope in [wording.scope(results, panel)]
-        for cell in panel.cells
+        for group in results.last_groups
+        for scope in [wording.scope(results, group)]
+        for cell in group.cells
     }
     for decision in results.decisions:
         yield {
@@ -132,13 +132,13 @@ def _scores(scores: Scores | None) -> Row | None:
     return {**scores.metrics, "n": scores.n} if scores else None
 
 
-def _estimates(results: Results, cell: Cell, split: Split) -> Row | None:
+def _estimates(results: Analysis, cell: Cell, split: SplitName) -> Row | None:
     found = {metric: cell.estimate(split, metric, results.alpha) for metric in results.study.manifest.data.metrics}
     return {metric: asdict(score) for metric, score in found.items() if score} or None
 
 
-def _arm(results: Results, panel: Panel, cell: Cell) -> Row:
-    first, tuned = next(iter(panel.baselines), None), cell.stage == "tuned"
+def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
+    first, tuned = next(iter(group.baselines), None), cell.stage == "tuned"
     time, memory = cost_ratios(cell, first) if first else (None, None)
     reached = reach(cell, first, results.metric) if first else None
     stability = results.stability(cell)
@@ -167,7 +167,7 @@ def _arm(results: Results, panel: Panel, cell: Cell) -> Row:
     }
 
 
-def _paired(results: Results, found: Comparison) -> Row:
+def _paired(results: Analysis, found: Comparison) -> Row:
     fields = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
     return {
         "stage": found.candidate.stage,

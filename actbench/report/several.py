@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from actbench.analysis import agreement, pooled
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.errors import InputError, unknown
 from actbench.report import across, rows, terminal
 from actbench.report.formats import csv as csv_format
@@ -42,19 +42,19 @@ def pool(folders: Sequence[Path], format: str, width: int) -> str:
     """Rank the activations that all models of these studies share."""
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a study folder is given twice, and its tasks would count twice")
-    found = pooled.pool({str(folder): Results(StudyFolder(folder).read()) for folder in folders})
+    found = pooled.pool({str(folder): Analysis(StudyFolder(folder).read()) for folder in folders})
     summary = asdict(found)
     return _render(across.pooled(found), summary, summary["standings"], format, width)
 
 
 def diff(folder: Path, other: Path, tolerance: float | None, format: str, width: int) -> tuple[str, bool]:
     """The study beside each row of `other`, and whether all agree. The tolerance defaults to the study's margin."""
-    results = Results(StudyFolder(folder).read())
+    results = Analysis(StudyFolder(folder).read())
     tolerance = results.study.manifest.settings.decision.margin if tolerance is None else tolerance
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be zero or above, and is {tolerance}")
     if other.is_dir():
-        expected = list(agreement.expectations(Results(StudyFolder(other).read()), results, tolerance))
+        expected = list(agreement.expectations(Analysis(StudyFolder(other).read()), results, tolerance))
     else:
         expected = _published(other, tolerance, results.study.manifest.data.metrics)
     if not expected:

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-from actbench.analysis.cells import Cell, Panel
+from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.curves import reach
 from actbench.analysis.decisions import cost_ratios
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.numbers import MISSING
 from actbench.report.table import Strong, Table, listing
 
 
-def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
+def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> Table:
     """The main table, with swap and tuned side by side. `compact` suits a terminal, and leaves more to the notes."""
-    stages, settings = results.stages(panel), results.study.manifest.settings
-    tuned = panel.stage == "tuned"
+    stages, settings = results.stages(group), results.study.manifest.settings
+    tuned = group.stage == "tuned"
     rows, notes = [], []
-    beside = [other for other in results.last_panels if other.reference and other.ablation == panel.ablation]
+    beside = [other for other in results.last_groups if other.reference and other.ablation == group.ablation]
     lines = [
         cells
-        for model in (panel, *([] if panel.reference else beside))
+        for model in (group, *([] if group.reference else beside))
         for cells in zip(*(stage.cells for stage in results.stages(model)), strict=True)
     ]
     for cells in lines:
@@ -42,13 +42,13 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
     diverged = ["diverged"] if compact or not tuned else ["swap diverged", "tuned diverged"]
     costs = ["ms", "MiB"] if compact else ["ms/step", "peak MiB"]
     key = f"* Baseline. The mean over seeds ± its {numbers.level(results.alpha)} interval"
-    key += f"; swap is at the rate {numbers.setting(panel.cells[0].arm.swap.learning_rate)}." if tuned else "."
+    key += f"; swap is at the rate {numbers.setting(group.cells[0].arm.swap.learning_rate)}." if tuned else "."
     if compact:
         key += " ms is the time of a step, and MiB its peak memory."
     elif any(isinstance(entry, Strong) for row in rows for entry in row):
         key += " Bold is better than every baseline after Holm's correction."
     return Table(
-        f"{wording.model_name(panel.cells[0].arm)}: {wording.measure(results)}, "
+        f"{wording.model_name(group.cells[0].arm)}: {wording.measure(results)}, "
         f"{numbers.count(len(settings.seeds), 'seed')}{'' if results.progress.complete else ' (incomplete)'}",
         ["activation", *(stage.stage for stage in stages), "rate", *diverged, *costs, "params"],
         rows,
@@ -56,8 +56,8 @@ def scores(results: Results, panel: Panel, compact: bool = False) -> Table:
     )
 
 
-def comparisons(results: Results, panel: Panel) -> Table:
-    found = [comparison for stage in results.stages(panel)[::-1] for comparison in results.compared(stage)]
+def comparisons(results: Analysis, group: ComparisonGroup) -> Table:
+    found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
     level, tested = numbers.level(results.alpha), results.split == "test"
     rows = [
         [
@@ -80,13 +80,13 @@ def comparisons(results: Results, panel: Panel) -> Table:
         "In brackets are the fresh seeds that would settle an inconclusive comparison."
     )
     header = ["difference", "over seeds", *(["and examples"] if tested else []), "Holm p", "verdict"]
-    title = f"{wording.model_name(panel.cells[0].arm)}: differences in {wording.measure(results)}"
+    title = f"{wording.model_name(group.cells[0].arm)}: differences in {wording.measure(results)}"
     return Table(title, ["candidate", "baseline", "stage", *header], rows, [note], labels=3)
 
 
-def stability(results: Results, panel: Panel) -> Table:
+def stability(results: Analysis, group: ComparisonGroup) -> Table:
     rows = []
-    for cells in zip(*(stage.cells for stage in results.stages(panel)), strict=True):
+    for cells in zip(*(stage.cells for stage in results.stages(group)), strict=True):
         for cell in cells:
             found = results.stability(cell)
             sensitivity = found.sensitivity
@@ -110,14 +110,14 @@ def stability(results: Results, panel: Panel) -> Table:
         f"clipping, and spread is the standard deviation of {wording.measure(results)} over seeds. Rate sensitivity is "
         "the mean over trials of min(validation loss, initial loss), minus the best loss."
     )
-    title = f"{wording.model_name(panel.cells[0].arm)}: stability"
+    title = f"{wording.model_name(group.cells[0].arm)}: stability"
     return Table(title, ["activation", "stage", *header], rows, [note], labels=2)
 
 
-def costs(results: Results, panel: Panel) -> Table:
-    first, profile = next(iter(panel.baselines), None), results.study.profile
+def costs(results: Analysis, group: ComparisonGroup) -> Table:
+    first, profile = next(iter(group.baselines), None), results.study.profile
     rows = []
-    for cell in panel.cells:
+    for cell in group.cells:
         arm, cost = cell.arm, cell.cost
         time, memory = cost_ratios(cell, first) if first else (None, None)
         quartiles = (
@@ -142,10 +142,10 @@ def costs(results: Results, panel: Panel) -> Table:
             f"{against} Peak memory: {profile.memory_method.rstrip('.')}."
         )
     header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
-    return Table(f"{wording.model_name(panel.cells[0].arm)}: cost", header, rows, [note])
+    return Table(f"{wording.model_name(group.cells[0].arm)}: cost", header, rows, [note])
 
 
-def budgets(results: Results, panel: Panel) -> Table:
+def budgets(results: Analysis, group: ComparisonGroup) -> Table:
     rows = [
         [
             arm.name,
@@ -156,15 +156,15 @@ def budgets(results: Results, panel: Panel) -> Table:
             f"{arm.steps:,}",
             arm.init,
         ]
-        for arm in (cell.arm for cell in panel.cells)
+        for arm in (cell.arm for cell in group.cells)
     ]
     header = ["activation", "width", "parameters", "FLOPs/step", "matched part", "steps", "init"]
     note = "Percentages are the excess over the model as written, with a plain pointwise activation."
-    return Table(f"{wording.model_name(panel.cells[0].arm)}: budget", header, rows, [note])
+    return Table(f"{wording.model_name(group.cells[0].arm)}: budget", header, rows, [note])
 
 
-def speed(results: Results, panel: Panel) -> Table:
-    first = next(iter(panel.baselines), None)
+def speed(results: Analysis, group: ComparisonGroup) -> Table:
+    first = next(iter(group.baselines), None)
     rows = [
         [
             cell.arm.name,
@@ -172,32 +172,32 @@ def speed(results: Results, panel: Panel) -> Table:
             "never" if found.steps is None else f"{found.steps:,}",
             numbers.seconds(found.seconds),
         ]
-        for cell in panel.cells
+        for cell in group.cells
         if first and (found := reach(cell, first, results.metric))
     ]
     note = (
-        f"The first evaluation at which a {panel.stage} run matched the baseline's selected run on the same seed: the "
+        f"The first evaluation at which a {group.stage} run matched the baseline's selected run on the same seed: the "
         "median over seeds, and never if half did not. Time is steps times the measured step time."
     )
     target = f"{first.arm.name if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
-    title = f"{wording.model_name(panel.cells[0].arm)}: reaching {target}"
+    title = f"{wording.model_name(group.cells[0].arm)}: reaching {target}"
     return Table(title, ["activation", "reached", "steps", "time"], rows, [note])
 
 
-def _score(results: Results, panel: Panel, cell: Cell, compact: bool) -> str:
+def _score(results: Analysis, group: ComparisonGroup, cell: Cell, compact: bool) -> str:
     if cell.no_valid_setting:
         return "no setting"
     if not cell.runs:
         return "pending"
     text = numbers.plus_minus(results.score(cell), "" if compact else " ")
-    return Strong(text) if results.wins(panel, cell) else text
+    return Strong(text) if results.wins(group, cell) else text
 
 
 def _diverged(cell: Cell) -> str:
     return f"{cell.diverged} of {len(cell.runs)}" if cell.runs else MISSING
 
 
-def _remarks(results: Results, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:
+def _remarks(results: Analysis, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:
     arm, last, seeds = cells[0].arm, cells[-1], len(results.study.manifest.settings.seeds)
     yield from (note.rstrip(".") for note in arm.notes)
     if arm.reference:
@@ -215,7 +215,7 @@ def _remarks(results: Results, cells: tuple[Cell, ...], compact: bool) -> Iterat
         yield "diverged runs count with a constant predictor's score"
 
 
-def _verdict(results: Results, comparison: Comparison) -> str:
+def _verdict(results: Analysis, comparison: Comparison) -> str:
     test = comparison.test
     if test.pairs < len(results.study.manifest.settings.seeds):
         return f"{test.verdict} ({numbers.count(test.pairs, 'pair')} so far)"

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from actbench.analysis.cells import Panel
+from actbench.analysis.cells import ComparisonGroup
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.decisions import Decision, Finding
+from actbench.analysis.decisions import Decision, Reason
 from actbench.analysis.paired import MOST_SEEDS
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import edge
 from actbench.records import Arm
 from actbench.report import numbers
@@ -21,7 +21,7 @@ def metric_name(metric: str) -> str:
     return METRIC_NAMES.get(metric, metric)
 
 
-def measure(results: Results) -> str:
+def measure(results: Analysis) -> str:
     """Such as `test accuracy`."""
     return f"{SPLITS[results.split]} {metric_name(results.metric)}"
 
@@ -30,26 +30,26 @@ def model_name(arm: Arm) -> str:
     return arm.model + (f" [{arm.ablation}]" if arm.ablation else "")
 
 
-def title(results: Results) -> str:
+def title(results: Analysis) -> str:
     incomplete = "" if results.progress.complete else " (incomplete)"
     return f"Activations on {results.study.manifest.data.source}{incomplete}"
 
 
-def looks(results: Results) -> str:
+def looks(results: Analysis) -> str:
     if not (results.study.manifest.data.n_test or results.study.looks):
         return "There is no test split."
     return f"The test set has had {numbers.count(len(results.study.looks), 'look')}."
 
 
-def scope(results: Results, panel: Panel) -> str:
+def scope(results: Analysis, group: ComparisonGroup) -> str:
     """Where a decision holds: data, model, steps, seeds, split and hardware."""
     manifest = results.study.manifest
-    steps = sorted({cell.arm.steps for cell in panel.cells})
+    steps = sorted({cell.arm.steps for cell in group.cells})
     devices = sorted({environment.device for environment in results.environments})
     direction = "" if METRICS[results.metric].higher_is_better else ", where a fall counts as a positive difference"
     parts = [
         manifest.data.source,
-        model_name(panel.cells[0].arm),
+        model_name(group.cells[0].arm),
         numbers.count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps",
         numbers.count(len(manifest.settings.seeds), "seed"),
         f"{SPLITS[results.split]} split" if results.splits else "no split scored yet",
@@ -90,24 +90,24 @@ def standing(decision: Decision) -> str | None:
     return "exploratory: this is not the only look at the test set" if decision.standing == "exploratory" else None
 
 
-def decisions_of(results: Results, panel: Panel) -> list[Decision]:
-    return [decision for decision in results.decisions if decision.cell in panel.cells]
+def decisions_of(results: Analysis, group: ComparisonGroup) -> list[Decision]:
+    return [decision for decision in results.decisions if decision.cell in group.cells]
 
 
-def conclusion(results: Results, panel: Panel) -> list[str]:
+def conclusion(results: Analysis, group: ComparisonGroup) -> list[str]:
     """A sentence per candidate, then their scope."""
-    decisions = decisions_of(results, panel)
+    decisions = decisions_of(results, group)
     sentences = [sentence(decision) for decision in decisions] or ["There is no candidate to decide on."]
-    return [*sentences, footing(results, panel)]
+    return [*sentences, footing(results, group)]
 
 
-def footing(results: Results, panel: Panel) -> str:
+def footing(results: Analysis, group: ComparisonGroup) -> str:
     """The scope, and what a provisional or exploratory standing means."""
-    notes = {note for decision in decisions_of(results, panel) if results.splits and (note := standing(decision))}
-    return " ".join([scope(results, panel), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
+    notes = {note for decision in decisions_of(results, group) if results.splits and (note := standing(decision))}
+    return " ".join([scope(results, group), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
 
 
-def search(results: Results) -> Iterator[str]:
+def search(results: Analysis) -> Iterator[str]:
     """What it took to find the candidates, if a search found them."""
     if (found := results.study.manifest.settings.searched).candidates:
         yield (
@@ -152,7 +152,7 @@ def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
             yield f"it is {phrase} {names}" + (f", which would take {seeds} fresh seeds to settle" if seeds else "")
 
 
-def _overrun(findings: Sequence[Finding]) -> str:
+def _overrun(findings: Sequence[Reason]) -> str:
     limit = findings[0].limit or 0
     ratios = listing(
         f"{numbers.apart(finding.value or 0, limit, 3)[0]} times {finding.baseline.arm.name}'s"
@@ -164,7 +164,7 @@ def _overrun(findings: Sequence[Finding]) -> str:
     )
 
 
-def _clause(finding: Finding) -> str:
+def _clause(finding: Reason) -> str:
     baseline = finding.baseline.arm.name if finding.baseline else ""
     value, limit = finding.value or 0, finding.limit or 0
     ours, theirs = numbers.apart(value, limit)

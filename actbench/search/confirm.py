@@ -9,7 +9,7 @@ from typing import Any
 from actbench.config import Config
 from actbench.config.fields import Section
 from actbench.records.search import Search
-from actbench.study.candidates import Contender
+from actbench.study.candidates import Candidate
 
 _TEMPLATE = '''"""Do the finalists of a search earn their place, on seeds that it never used?
 
@@ -26,7 +26,7 @@ def get_config():
 '''
 
 
-def confirming_config(config: Config, baselines: Sequence[Contender], search: Search, folder: Path) -> str:
+def confirming_config(config: Config, baselines: Sequence[Candidate], search: Search, folder: Path) -> str:
     """The search's own config, but for its arms. Paths are relative to `folder`."""
     settings, names = config.settings, [baseline.text for baseline in baselines]
 

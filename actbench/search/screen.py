@@ -27,7 +27,7 @@ _CHECKS = (floats.finiteness, derivatives.slope, floats.hidden_nan)
 
 
 @dataclass(frozen=True)
-class Function:
+class Proposal:
     """A function that passed, under the first genes that gave it."""
 
     genes: Genes
@@ -45,12 +45,12 @@ class Screen:
         self._grammar = grammar
         plain = [found for found in baselines if found.definition.kind == "pointwise" and not found.gated]
         self._baselines = [Curve(found).value(_INPUTS) for found in plain if not found.learn]
-        self._functions: list[Function] = []
+        self._functions: list[Proposal] = []
         self._values = np.empty((0, len(_INPUTS)))
         self._faulty: set[str] = set()
         self.judge = functools.cache(self._judge)
 
-    def _judge(self, genes: Genes) -> Function | Removal:
+    def _judge(self, genes: Genes) -> Proposal | Removal:
         """The function that these genes give, which may be one that passed before, or why it is removed."""
         activation, formula = self._grammar.activation(genes), to_text(self._grammar.tree(genes))
         values = Curve(activation).value(_INPUTS)
@@ -65,7 +65,7 @@ class Screen:
         if not (_can_be_written(formula) and _passes(activation)):
             self._faulty.add(formula)
             return "fault"
-        self._functions.append(Function(genes, formula))
+        self._functions.append(Proposal(genes, formula))
         self._values = np.vstack([self._values, values])
         return self._functions[-1]
 

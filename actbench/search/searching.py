@@ -15,15 +15,15 @@ from actbench.errors import ActbenchError, InputError
 from actbench.lab import check
 from actbench.plugins import load_plugins
 from actbench.records import digest
-from actbench.records.search import Candidate, Finalist, Search, Strand
+from actbench.records.search import Finalist, ScoredCandidate, Search, Strand
 from actbench.resolve import resolve
 from actbench.search.confirm import confirming_config
 from actbench.search.rungs import plan_rung, schedule
-from actbench.search.screen import Function, Screen
+from actbench.search.screen import Proposal, Screen
 from actbench.search.strategies import Proposer
 from actbench.search.trainer import Score, Trainer
 from actbench.store.search import SearchFolder
-from actbench.study.candidates import contenders
+from actbench.study.candidates import resolve_candidates
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of
@@ -63,15 +63,15 @@ class _Climb:
                 )
         self._rungs, grammar = schedule(settings), grammar_of(own)
         load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
-        self.baselines = [contender for contender in contenders(settings) if contender.baseline]
+        self.baselines = [candidate for candidate in resolve_candidates(settings) if candidate.baseline]
         self._plans = [plan_rung(config, rung) for rung in self._rungs]
         written = settings.model_dump(mode="json", exclude={"cluster", "execution"})
         self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
         screen = Screen(grammar, [baseline.activation for baseline in self.baselines])
         self._proposers = [Proposer(strategy, own, grammar.choices, screen.judge) for strategy in own.strategies]
         self.trainer = Trainer(folder, grammar, self._plans[0], executor, progress)
-        self._scores: list[dict[Function, Score]] = [{} for _ in self._rungs]
-        self._reached: list[list[list[Function]]] = []
+        self._scores: list[dict[Proposal, Score]] = [{} for _ in self._rungs]
+        self._reached: list[list[list[Proposal]]] = []
         """By rung and strategy, the best first."""
         self._warnings = list(self._plans[0].manifest.warnings)
         if len(settings.models) > 1:
@@ -80,13 +80,13 @@ class _Climb:
     def run(self) -> list[Finalist]:
         for warning in self._warnings:
             self._progress.warn(warning)
-        entrants = self._propose()
+        candidates = self._propose()
         for index, scores in enumerate(self._scores):
             if index:
                 self._announce(index)
-                entrants = [ranked[: self._rungs[index].size] for ranked in self._reached[-1]]
-                self._train(index, entrants)
-            self._reached.append([sorted(own, key=scores.__getitem__) for own in entrants])
+                candidates = [ranked[: self._rungs[index].size] for ranked in self._reached[-1]]
+                self._train(index, candidates)
+            self._reached.append([sorted(own, key=scores.__getitem__) for own in candidates])
         self._progress.stage("checking the finalists")
         if finalists := list(itertools.islice(self._finalists(), self._settings.finalists)):
             return finalists
@@ -99,7 +99,7 @@ class _Climb:
         rung = self._rungs[index]
         self._progress.stage(f"rung {index + 1} of {len(self._rungs)}: {rung.steps:,} steps")
 
-    def _propose(self) -> list[list[Function]]:
+    def _propose(self) -> list[list[Proposal]]:
         """The first rung, brood by brood, since evolution needs the scores of one to breed the next."""
         self._announce(0)
         size, rank = self._rungs[0].size, self._scores[0].__getitem__
@@ -127,9 +127,9 @@ class _Climb:
         proposing = self._settings.model_dump(mode="json", exclude={"runs", "finalists"})
         return digest([proposing, self._plans[0].arms[0].record.swap.key])
 
-    def _train(self, index: int, entrants: list[list[Function]]) -> None:
+    def _train(self, index: int, candidates: list[list[Proposal]]) -> None:
         scores = self._scores[index]
-        if functions := [one for one in dict.fromkeys(itertools.chain(*entrants)) if one not in scores]:
+        if functions := [one for one in dict.fromkeys(itertools.chain(*candidates)) if one not in scores]:
             left = [
                 ((rung.size * len(self._proposers) - len(done)) * len(rung.seeds), rung.steps)
                 for rung, done in zip(self._rungs[index:], self._scores[index:], strict=True)
@@ -137,15 +137,17 @@ class _Climb:
             still_to_do = sum(runs for runs, _ in left), sum(runs * steps for runs, steps in left)
             scores |= self.trainer.scores(self._plans[index], functions, still_to_do)
 
-    def _candidate(self, function: Function, rungs: int) -> Candidate:
+    def _candidate(self, function: Proposal, rungs: int) -> ScoredCandidate:
         scores = [scores[function] for scores in self._scores[:rungs]]
-        return Candidate(formula=function.formula, scores=[s.mean for s in scores], diverged=scores[-1].diverged > 0)
+        return ScoredCandidate(
+            formula=function.formula, scores=[s.mean for s in scores], diverged=scores[-1].diverged > 0
+        )
 
     def _finalists(self) -> Iterator[Finalist]:
         """The strategies take turns, so that the confirming study compares them too. Each passes the whole checker."""
-        seen: set[Function] = set()
+        seen: set[Proposal] = set()
 
-        def of(strategy: str, ranked: list[Function]) -> Iterator[Finalist]:
+        def of(strategy: str, ranked: list[Proposal]) -> Iterator[Finalist]:
             places = itertools.count(1)
             for function in ranked:
                 candidate = self._candidate(function, len(self._rungs))
@@ -169,7 +171,7 @@ class _Climb:
 
     def _strand(self, place: int) -> Strand:
         proposer, reached = self._proposers[place], [own[place] for own in self._reached]
-        heights: dict[Function, int] = {}
+        heights: dict[Proposal, int] = {}
         for height in range(len(reached), 0, -1):
             heights |= {function: height for function in reached[height - 1] if function not in heights}
         runs = [len(own) * len(rung.seeds) for own, rung in zip(reached, self._rungs, strict=True)]

@@ -10,9 +10,9 @@ from actbench.config.search import SearchSettings, Strategy
 from actbench.formulas.grammar import Genes
 from actbench.records import digest
 from actbench.records.search import Removal
-from actbench.search.screen import Function
+from actbench.search.screen import Proposal
 
-Rank = Callable[[Function], Any]
+Rank = Callable[[Proposal], Any]
 """A key by which the best comes first."""
 _MUTATIONS = 50
 """After this many fruitless proposals in a row, evolution draws at random."""
@@ -28,46 +28,46 @@ class Proposer:
         strategy: Strategy,
         settings: SearchSettings,
         choices: tuple[int, ...],
-        judge: Callable[[Genes], Function | Removal],
+        judge: Callable[[Genes], Proposal | Removal],
     ) -> None:
         self.strategy = strategy
         self.proposed = 0
         self.removed: Counter[Removal] = Counter()
-        self.members: dict[Function, Genes] = {}
+        self.members: dict[Proposal, Genes] = {}
         """The oldest first, each with the genes that this strategy found it by."""
         self.exhausted = False
         self._settings, self._choices, self._judge = settings, choices, judge
         self._random = np.random.default_rng([settings.seed, int(digest(strategy), 16)])
 
-    def brood(self, most: int, rank: Rank) -> list[Function]:
+    def brood(self, most: int, rank: Rank) -> list[Proposal]:
         """The next candidates, which are new to this strategy and pass the screen. All earlier ones have a rank."""
         # The oldest die, however good they are. That keeps one lucky score from taking over.
         population = list(self.members)[-self._settings.population :] if self.strategy == "evolution" else []
         size = self._settings.brood if self.members else self._settings.population
-        found: list[Function] = []
+        found: list[Proposal] = []
         while len(found) < min(size, most) and not self.exhausted:
             found += filter(None, [self._novel(population, rank)])
         return found
 
-    def _novel(self, population: list[Function], rank: Rank) -> Function | None:
+    def _novel(self, population: list[Proposal], rank: Rank) -> Proposal | None:
         for attempt in range(_PATIENCE):
             genes = self._child(population, rank) if population and attempt < _MUTATIONS else self._draw()
             outcome = self._judge(genes)
             self.proposed += 1
-            if isinstance(outcome, Function) and outcome not in self.members:
+            if isinstance(outcome, Proposal) and outcome not in self.members:
                 self.members[outcome] = genes
                 return outcome
-            self.removed["repeat" if isinstance(outcome, Function) else outcome] += 1
+            self.removed["repeat" if isinstance(outcome, Proposal) else outcome] += 1
         self.exhausted = True
         return None
 
     def _draw(self) -> Genes:
         return tuple(self._random.integers(self._choices).tolist())
 
-    def _child(self, population: list[Function], rank: Rank) -> Genes:
+    def _child(self, population: list[Proposal], rank: Rank) -> Genes:
         """The winner of a tournament, with one gene changed."""
-        entrants = self._random.permutation(len(population))[: self._settings.tournament]
-        genes = list(self.members[min((population[index] for index in entrants), key=rank)])
+        candidates = self._random.permutation(len(population))[: self._settings.tournament]
+        genes = list(self.members[min((population[index] for index in candidates), key=rank)])
         place = self._random.choice([index for index, count in enumerate(self._choices) if count > 1] or [0])
         count = self._choices[place]
         genes[place] = (genes[place] + 1 + int(self._random.integers(max(count - 1, 1)))) % count

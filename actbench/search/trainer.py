@@ -10,7 +10,7 @@ import jax.monitoring
 
 from actbench.executors.choice import machines_for
 from actbench.formulas.grammar import Grammar
-from actbench.search.screen import Function
+from actbench.search.screen import Proposal
 from actbench.store.search import SearchFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
@@ -63,7 +63,7 @@ class Trainer:
         self.spent, self._counted_to = self.spent.model_copy(update=changes), now
         self._folder.write_spent(self.spent)
 
-    def scores(self, rung: Plan, functions: Sequence[Function], still_to_do: tuple[int, int]) -> dict[Function, Score]:
+    def scores(self, rung: Plan, functions: Sequence[Proposal], still_to_do: tuple[int, int]) -> dict[Proposal, Score]:
         """Train those of their runs that the folder lacks. `still_to_do` has the runs and steps of the whole search."""
         plan = with_candidates(rung, [self._grammar.knobs(function.genes) for function in functions])
         manifest, folder = plan.manifest, self._folder.rungs

@@ -11,27 +11,27 @@ from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset
 from actbench.errors import InputError, brief, concerning
-from actbench.models import PLAIN, Blueprint, Budget, Match, ModelSpec, Numbers, choose_rule
+from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, choose_rule
 from actbench.records import Arm, Trial, digest
-from actbench.study.candidates import Contender, trial_points
+from actbench.study.candidates import Candidate, trial_points
 from actbench.study.suitability import check_behaviour, check_kind
 from actbench.study.variants import Variant
 from actbench.training import device, packing
 from actbench.training.workload import REVISION, Job, Workload
 
-_NO_ACTIVATION = Contender("none", PLAIN, baseline=False, ranges={})
+_NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
 
 
 @dataclass(frozen=True)
 class PlannedArm:
     record: Arm
     dataset: Dataset
-    setups: dict[str, tuple[Workload, Numbers]]
+    setups: dict[str, tuple[Workload, Hyperparameters]]
     """By trial key. Trials share one workload, unless they differ in what must be a constant of the program."""
 
     def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
-        workload, numbers = self.setups[trial.key]
-        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, numbers, reported)
+        workload, hyperparameters = self.setups[trial.key]
+        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported)
 
 
 class ArmPlanner:
@@ -50,22 +50,24 @@ class ArmPlanner:
             check_kind(model, dataset)
             self._dataset = dataset.for_context(model.context)
             data = self._dataset.training
-            self._written = Blueprint(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
+            self._written = ModelConfig(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
             self._budget = Budget(self._written, train.batch_size, train.steps, variant.settings.budget)
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
 
-    def arms(self, contenders: list[Contender]) -> list[PlannedArm]:
+    def arms(self, candidates: list[Candidate]) -> list[PlannedArm]:
         arms = []
-        for contender in contenders if self._model.family.has_sites else [_NO_ACTIVATION]:
-            with self._blame(f"{contender.text} in {self._text}"):
-                arms.append(self._arm(contender))
+        for candidate in candidates if self._model.family.has_sites else [_NO_ACTIVATION]:
+            with self._blame(f"{candidate.text} in {self._text}"):
+                arms.append(self._arm(candidate))
         return arms
 
-    def _arm(self, contender: Contender) -> PlannedArm:
-        settings, activation = self._variant.settings, contender.activation
+    def _arm(self, candidate: Candidate) -> PlannedArm:
+        settings, activation = self._variant.settings, candidate.activation
         rule, note = choose_rule(self._rule, activation)
         match = self._budget.match(dataclasses.replace(self._written, activation=activation, init=rule))
-        shared = Workload(match.blueprint, match.counts, self._dataset.training, stretched(settings.train, match.steps))
+        shared = Workload(
+            match.model_config, match.counts, self._dataset.training, stretched(settings.train, match.steps)
+        )
         if (needed := packing.least_bytes(shared)) > device.memory_bytes():
             raise InputError(
                 f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
@@ -76,52 +78,52 @@ class ArmPlanner:
             tuned = activation.with_knobs(knobs) if knobs else activation
             workload = self._workload_at(shared, tuned)
             key = digest({**_identity(workload, tuned), "learning_rate": rate})
-            setups[key] = (workload, workload.blueprint.numbers(tuned))
+            setups[key] = (workload, workload.model_config.hyperparameters(tuned))
             return Trial(key=key, learning_rate=rate, knobs=knobs)
 
         swap = trial(settings.train.learning_rate, {})
-        trials = tuple(trial(*point) for point in trial_points(contender, settings.tune))
-        return PlannedArm(self._record(contender, match, shared, swap, trials, note), self._dataset, setups)
+        trials = tuple(trial(*point) for point in trial_points(candidate, settings.tune))
+        return PlannedArm(self._record(candidate, match, shared, swap, trials, note), self._dataset, setups)
 
     def _workload_at(self, shared: Workload, tuned: Activation) -> Workload:
-        blueprint = shared.blueprint
-        if tuned is blueprint.activation:
+        model_config = shared.model_config
+        if tuned is model_config.activation:
             return shared
         rule, _ = choose_rule(self._rule, tuned)
-        if blueprint.traced_knobs and rule == blueprint.init:
+        if model_config.traced_knobs and rule == model_config.init:
             return shared
-        return dataclasses.replace(shared, blueprint=dataclasses.replace(blueprint, activation=tuned, init=rule))
+        return dataclasses.replace(shared, model_config=dataclasses.replace(model_config, activation=tuned, init=rule))
 
     def _record(
-        self, contender: Contender, match: Match, workload: Workload, swap: Trial, trials: tuple, note: str | None
+        self, candidate: Candidate, match: Match, workload: Workload, swap: Trial, trials: tuple, note: str | None
     ) -> Arm:
-        blueprint, is_reference = match.blueprint, contender is _NO_ACTIVATION
+        model_config, is_reference = match.model_config, candidate is _NO_ACTIVATION
         return Arm(
             ablation=self._variant.name,
             model=self._text,
-            activation=contender.text,
+            activation=candidate.text,
             model_index=self._index,
             model_key=model_key(self._model),
-            activation_key=contender.key,
-            cost_key=digest(_identity(workload, contender.activation)),
-            baseline=contender.baseline,
+            activation_key=candidate.key,
+            cost_key=digest(_identity(workload, candidate.activation)),
+            baseline=candidate.baseline,
             reference=is_reference,
-            in_shape=blueprint.in_shape,
-            out_dim=blueprint.out_dim,
-            width=blueprint.model.width,
-            layer_widths=blueprint.model.layer_widths,
+            in_shape=model_config.in_shape,
+            out_dim=model_config.out_dim,
+            width=model_config.model.width,
+            layer_widths=model_config.model.layer_widths,
             params=match.counts.params,
             flops=match.counts.flops,
             mismatch=match.mismatch,
             params_mismatch=match.params_mismatch,
             flops_mismatch=match.flops_mismatch,
             steps=match.steps,
-            init=blueprint.init,
+            init=model_config.init,
             notes=tuple(_notes(self._model, match, note)),
             swap=swap,
             trials=trials,
-            shape=None if is_reference else sample_shape(contender.activation),
-            formula=contender.activation.definition.written,
+            shape=None if is_reference else sample_shape(candidate.activation),
+            formula=candidate.activation.definition.written,
         )
 
     @contextlib.contextmanager
@@ -144,16 +146,19 @@ class ArmPlanner:
 
 def _notes(written: ModelSpec, match: Match, about_init: str | None) -> Iterator[str]:
     """The ways in which the arm departs from the study's rules."""
-    _, usage = match.blueprint.outline
+    _, usage = match.model_config.abstract_model
     if not usage.projections:
         yield "the model initialises its own weights"
     elif about_init:
         yield about_init
-    if (widths := match.blueprint.model.layer_widths) != written.layer_widths:
+    if (widths := match.model_config.model.layer_widths) != written.layer_widths:
         yield f"matched layer by layer: widths {', '.join(map(str, widths))}"
     if usage.alpha_dropout:
         yield "own recipe: alpha dropout"
-    if match.blueprint.dtype != "float32" and (share := match.counts.float32_flops / max(match.counts.flops, 1)) > 0.25:
+    if (
+        match.model_config.dtype != "float32"
+        and (share := match.counts.float32_flops / max(match.counts.flops, 1)) > 0.25
+    ):
         yield f"{share:.0%} of its FLOPs stay float32"
 
 
@@ -165,9 +170,9 @@ def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
     """All that decides a run's result, except for its learning rate and seed."""
     return {
         "revision": REVISION,
-        "model": workload.blueprint.model.identity,
+        "model": workload.model_config.model.identity,
         "activation": activation.identity,
-        "init": workload.blueprint.init,
+        "init": workload.model_config.init,
         "train": workload.train.model_dump(exclude_defaults=True, exclude={"learning_rate", "checkpoint_seconds"}),
         "data": workload.data.fingerprint,
     }

@@ -15,7 +15,7 @@ from actbench.resolve import resolve
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     text: str
     """As the config spells it."""
     activation: Activation
@@ -28,23 +28,23 @@ class Contender:
         return digest([self.activation.identity, self.ranges])
 
 
-def contenders(settings: Settings) -> list[Contender]:
+def resolve_candidates(settings: Settings) -> list[Candidate]:
     """One for each of `activations`, in order."""
     activations = {text: _resolved(text, "activations") for text in settings.activations}
     _check_names(activations)
     baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
     ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
-    seen: dict[str, Contender] = {}
+    seen: dict[str, Candidate] = {}
     for text, activation in activations.items():
-        contender = Contender(text, activation, text in baselines, ranges.get(text, {}))
+        candidate = Candidate(text, activation, text in baselines, ranges.get(text, {}))
         with concerning(f"tune.knobs[{text!r}]"):
-            _check_ranges(contender)
-        if (first := seen.setdefault(contender.key, contender)) is not contender:
+            _check_ranges(candidate)
+        if (first := seen.setdefault(candidate.key, candidate)) is not candidate:
             raise InputError(f"activations has a duplicate: {first.text!r} and {text!r} are the same arm")
     return list(seen.values())
 
 
-def trial_points(contender: Contender, tune: TuneSettings) -> list[tuple[float, dict[str, float]]]:
+def trial_points(candidate: Candidate, tune: TuneSettings) -> list[tuple[float, dict[str, float]]]:
     """A learning rate and knob values for each trial. Every arm gets the same rates, whatever its knobs.
 
     The rates are `tune.learning_rates`, or `tune.trials` rates that span them evenly on a log scale. Knobs follow a
@@ -55,14 +55,14 @@ def trial_points(contender: Contender, tune: TuneSettings) -> list[tuple[float, 
         if len(rates) < 2 or count < 2:
             raise InputError("tune.trials spreads two or more trials over the range of two or more tune.learning_rates")
         rates = [_rounded(rate) for rate in np.geomspace(rates[0], rates[-1], count)]
-    if not (contender.ranges and rates):
+    if not (candidate.ranges and rates):
         return [(rate, {}) for rate in rates]
     from scipy.stats import qmc
 
-    names = sorted(contender.ranges)
+    names = sorted(candidate.ranges)
     points = qmc.Halton(len(names), scramble=False).random(count + 1)[1:]
     return [
-        (rate, {name: _between(*contender.ranges[name], share) for name, share in zip(names, point, strict=True)})
+        (rate, {name: _between(*candidate.ranges[name], share) for name, share in zip(names, point, strict=True)})
         for rate, point in zip(rates, points, strict=True)
     ]
 
@@ -97,14 +97,14 @@ def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> st
     return same[0]
 
 
-def _check_ranges(contender: Contender) -> None:
-    for name, (low, high) in contender.ranges.items():
-        if name not in contender.activation.knobs:
-            raise unknown("knob", name, contender.activation.knobs)
+def _check_ranges(candidate: Candidate) -> None:
+    for name, (low, high) in candidate.ranges.items():
+        if name not in candidate.activation.knobs:
+            raise unknown("knob", name, candidate.activation.knobs)
         if not low < high:
             raise InputError(f"the range of {name} must be [low, high] with low < high, not [{low:g}, {high:g}]")
         for end in (low, high):
-            contender.activation.with_knobs({name: end})
+            candidate.activation.with_knobs({name: end})
 
 
 def _between(low: float, high: float, share: float) -> float:

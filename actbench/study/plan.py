@@ -15,7 +15,7 @@ from actbench.plugins import load_plugins
 from actbench.records import Arm, DataSummary, Manifest
 from actbench.store import StudyFolder
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
-from actbench.study.candidates import Contender, contenders
+from actbench.study.candidates import Candidate, resolve_candidates
 from actbench.study.variants import Variant, variants
 from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of
@@ -29,23 +29,23 @@ class Plan:
     root: Path
 
 
-def make_plan(config: Config, entrants: list[Contender] | None = None) -> Plan:
-    """`entrants` stand in for the config's activations."""
+def make_plan(config: Config, candidates: list[Candidate] | None = None) -> Plan:
+    """`candidates` stand in for the config's activations."""
     configure_jax()
     settings = config.settings
     load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
     # Names are checked before the data is read, so that a typing error shows at once.
-    entrants = entrants or contenders(settings)
+    candidates = candidates or resolve_candidates(settings)
     models = [(variant, _models(variant)) for variant in variants(settings)]
-    warnings = [warning for contender in entrants for warning in vet(contender.activation)]
+    warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
     dataset = load_dataset(settings.data, config.root)
     arms: list[PlannedArm] = []
     for variant, specs in models:
         with concerning(f"ablations[{variant.name!r}]" if variant.name else ""):
             for index, spec in enumerate(specs):
-                arms += ArmPlanner(variant, index, spec, dataset).arms(entrants)
+                arms += ArmPlanner(variant, index, spec, dataset).arms(candidates)
             _check_against_data(variant.settings, arms[-1].dataset)
-        warnings += _recipe_warnings(variant, specs, entrants)
+        warnings += _recipe_warnings(variant, specs, candidates)
     records = tuple(arm.record for arm in arms)
     manifest = Manifest(
         settings=settings,
@@ -125,15 +125,15 @@ def _summary(settings: Settings, dataset: Dataset) -> DataSummary:
     )
 
 
-def _recipe_warnings(variant: Variant, models: list[ModelSpec], entrants: list[Contender]) -> Iterator[str]:
+def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list[Candidate]) -> Iterator[str]:
     """An activation that asks for alpha dropout normalises itself, which holds in a plain dense stack only."""
-    for contender in entrants:
+    for candidate in candidates:
         for text, model in zip(variant.settings.models, models, strict=True):
             is_plain = model.family.name == "mlp" and model.arguments.get("norm") in (None, "none")
-            is_plain = is_plain and not model.arguments.get("skip") and not contender.activation.gated
-            if contender.activation.definition.recipe.alpha_dropout and model.family.has_sites and not is_plain:
+            is_plain = is_plain and not model.arguments.get("skip") and not candidate.activation.gated
+            if candidate.activation.definition.recipe.alpha_dropout and model.family.has_sites and not is_plain:
                 yield (
-                    f"{contender.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
+                    f"{candidate.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
                     "stack of dense layers, without gates, skips or normalisation layers."
                 )
 

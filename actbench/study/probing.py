@@ -10,7 +10,7 @@ from actbench.config import Config
 from actbench.errors import InputError
 from actbench.lab import critical_point
 from actbench.lab.theory import Signal
-from actbench.models import Numbers
+from actbench.models import Hyperparameters
 from actbench.records.probes import ArmView, Histogram, SiteView
 from actbench.study.arms import PlannedArm
 from actbench.study.diagnosis import diagnose
@@ -34,13 +34,13 @@ def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
 
 def _view(arm: PlannedArm, seed: int) -> ArmView:
     workload, job = arm.job(arm.record.swap, seed)
-    program, activation = Program(workload), workload.blueprint.activation
+    program, activation = Program(workload), workload.model_config.activation
     prober = Prober(program, keep=16384)
     (measured,) = prober.measure(program.init([job]).weights)
     no_theory = _why_no_theory(workload)
-    predicted = [math.nan] * len(measured) if no_theory else _predict(workload, job.numbers, len(measured))
+    predicted = [math.nan] * len(measured) if no_theory else _predict(workload, job.hyperparameters, len(measured))
     sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
-    init = workload.blueprint.init
+    init = workload.model_config.init
     can_be_critical = init != "critical" and not activation.definition.recipe.init and critical_point(activation)
     return ArmView(
         ablation=arm.record.ablation,
@@ -63,21 +63,21 @@ def _site(activation: Activation, found: Measured, predicted: float) -> SiteView
 
 
 def _why_no_theory(workload: Workload) -> str | None:
-    blueprint = workload.blueprint
-    family, arguments = blueprint.model.family, blueprint.model.arguments
+    model_config = workload.model_config
+    family, arguments = model_config.model.family, model_config.model.arguments
     extras = arguments.keys() - {"width", "depth", "dropout", "init"}
     if family.name != "mlp" or family.source or any(arguments[key] != family.parameters[key].default for key in extras):
         return "the theory is for a plain mlp, with biases and without skips or normalisation"
-    if blueprint.activation.definition.kind == "vector":
+    if model_config.activation.definition.kind == "vector":
         return "the theory is for pointwise and gated activations"
-    if blueprint.init not in ("matched", "he", "lecun", "critical"):
+    if model_config.init not in ("matched", "he", "lecun", "critical"):
         return "the theory is for normal weights: init = matched, he, lecun or critical"
     return None
 
 
-def _predict(workload: Workload, numbers: Numbers, depth: int) -> list[float]:
+def _predict(workload: Workload, hyperparameters: Hyperparameters, depth: int) -> list[float]:
     """Each layer's second moment. The map is not linear, so the average example would not give the average result."""
-    signal, scales, sample = Signal(workload.blueprint.activation), numbers.scales, workload.data.sample
+    signal, scales, sample = Signal(workload.model_config.activation), hyperparameters.scales, workload.data.sample
     x = np.asarray(workload.data.inputs(jnp.asarray(sample.x)), np.float64).reshape(len(sample), -1)
     groups = np.array_split(np.sort(np.mean(x**2, axis=1)), min(_GROUPS, len(x)))
     moments, means = [scales.input_gain**2 * float(group.mean()) for group in groups], []

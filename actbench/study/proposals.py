@@ -14,7 +14,7 @@ from actbench.formulas.grammar import Grammar
 from actbench.records import Trial, digest
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
-from actbench.study.candidates import Contender
+from actbench.study.candidates import Candidate
 from actbench.study.plan import Plan, make_plan
 
 
@@ -35,8 +35,8 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
     setups, trials = dict(arm.setups), []
     for genes in candidates:
         trials.append(Trial(key=digest([swap.key, genes]), learning_rate=swap.learning_rate, knobs=dict(genes)))
-        activation = dataclasses.replace(workload.blueprint.activation, knobs=genes)
-        setups[trials[-1].key] = (workload, workload.blueprint.numbers(activation))
+        activation = dataclasses.replace(workload.model_config.activation, knobs=genes)
+        setups[trials[-1].key] = (workload, workload.model_config.hyperparameters(activation))
     record = arm.record.model_copy(update={"trials": tuple(trials)})
     return Plan(
         plan.manifest.model_copy(update={"arms": (record,)}), (PlannedArm(record, arm.dataset, setups),), plan.root
@@ -45,7 +45,7 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
 
 def plan_proposals(config: Config) -> Plan:
     """The plan of the shared function, with no trials yet. It holds no test data, nor any trace of them."""
-    shared = Contender("a candidate", grammar_of(config.settings.search).activation(), baseline=False, ranges={})
+    shared = Candidate("a candidate", grammar_of(config.settings.search).activation(), baseline=False, ranges={})
     plan = make_plan(config, [shared])
     (arm,) = plan.arms
     if arm.record.reference:

@@ -6,12 +6,12 @@ from flax import nnx
 
 from actbench.analysis.selection import finished, stage_runs
 from actbench.errors import InputError
-from actbench.models import PLAIN, Blueprint, Network, resolve_model
+from actbench.models import PLAIN, ModelConfig, Network, resolve_model
 from actbench.plugins import load_plugins
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
-from actbench.study.candidates import contenders
+from actbench.study.candidates import resolve_candidates
 from actbench.study.variants import variants
 
 
@@ -30,10 +30,10 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
 
     variant = next(variant for variant in variants(settings) if variant.name == arm.ablation)
     model = resolve_model(arm.model, variant.model_changes)
-    contender = next((c for c in contenders(settings) if c.text == arm.activation), None)
-    if model_key(model) != arm.model_key or (contender and contender.key != arm.activation_key):
+    candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
+    if model_key(model) != arm.model_key or (candidate and candidate.key != arm.activation_key):
         raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
-    activation = contender.activation.with_knobs(run.trial.knobs) if contender else PLAIN
+    activation = candidate.activation.with_knobs(run.trial.knobs) if candidate else PLAIN
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
-    network = Network(Blueprint(sized, activation, arm.init, arm.in_shape, arm.out_dim))
+    network = Network(ModelConfig(sized, activation, arm.init, arm.in_shape, arm.out_dim))
     return network.module(network.from_named(folder.weights(run_id)))

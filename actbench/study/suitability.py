@@ -6,7 +6,7 @@ import numpy as np
 
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError
-from actbench.models import Blueprint, Counts, ModelSpec, Network, Numbers
+from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
 
 _SHORTEST_SIGNAL = 16
 """A vector with fewer numbers is taken for a row of unrelated features."""
@@ -33,7 +33,7 @@ def check_kind(model: ModelSpec, dataset: Dataset) -> None:
         )
 
 
-def check_behaviour(written: Blueprint, counts: Counts, data: TrainingData, batch_size: int) -> None:
+def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, batch_size: int) -> None:
     """Refuse a model whose traced computation is not what a study needs."""
     _check_output(counts.out_shape, batch_size, data)
     if written.model.family.has_sites and not counts.has_live_site:
@@ -58,21 +58,21 @@ def _check_output(found: tuple[int, ...], batch_size: int, data: TrainingData) -
 
 def _check_causal(network: Network) -> None:
     """A language model that reads ahead scores wonderfully. Change the end of a text and watch its beginning."""
-    blueprint = network.blueprint
-    (context,) = blueprint.in_shape
-    text = np.random.default_rng(0).integers(blueprint.out_dim, size=context, dtype=np.int32)
+    model_config = network.model_config
+    (context,) = model_config.in_shape
+    text = np.random.default_rng(0).integers(model_config.out_dim, size=context, dtype=np.int32)
     cuts = sorted({1, context // 2, context // 2 + 1, context - 1} & set(range(1, context)))
     texts = np.stack(
-        [np.where(np.arange(context) < cut, text, (text + 1) % blueprint.out_dim) for cut in (context, *cuts)]
+        [np.where(np.arange(context) < cut, text, (text + 1) % model_config.out_dim) for cut in (context, *cuts)]
     )
 
-    def outputs(key: jax.Array, numbers: Numbers) -> jax.Array:
-        weights = network.init(key, numbers)
+    def outputs(key: jax.Array, hyperparameters: Hyperparameters) -> jax.Array:
+        weights = network.init(key, hyperparameters)
         # A branch that starts at zero would hide what it can see.
         nudge = 0.01 * jax.random.normal(key, weights.params.shape)
         return network.apply(weights._replace(params=weights.params + nudge), jnp.asarray(texts))[0]
 
-    original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0), blueprint.numbers()))
+    original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0), model_config.hyperparameters()))
     for cut, other in zip(cuts, changed, strict=True):
         if np.abs(other[:cut] - original[:cut]).max() > 1e-5 * np.abs(original).max():
             raise InputError(

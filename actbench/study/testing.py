@@ -66,7 +66,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
         if study.runs[run.id].status == "done" and arm.dataset.test:
             workload, _ = arm.setups[run.trial.key]
             if workload not in evaluators:
-                network = Network(workload.blueprint)
+                network = Network(workload.model_config)
                 evaluators[workload] = (
                     network,
                     Evaluator(workload, network, False, plan.manifest.settings.execution.deterministic),

@@ -13,7 +13,7 @@ from actbench.store import cache_folder
 
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA stops at 256 bits by default, even where the processor has more."""
-_CROWDED_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_SINGLE_THREADED_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 """Keeps each elementwise operation on one thread. Sharing it out only costs time when no core is free."""
 _DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """No atomic sums, and no choice of kernels by timing them."""
@@ -68,11 +68,11 @@ class LaneFunction:
         donate: bool = False,
         sharding: jax.sharding.Sharding | None = None,
         deterministic: bool = False,
-        crowded: bool = False,
+        single_threaded: bool = False,
     ) -> None:
         """`sharding` places the results on several devices. Without it they stay with the arguments.
 
-        `crowded` says that other runs keep the rest of the CPU's cores busy.
+        `single_threaded` says that other runs keep the rest of the CPU's cores busy.
         """
 
         def over_lanes(*args: Any) -> Any:
@@ -84,7 +84,7 @@ class LaneFunction:
 
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=sharding)
         self._options = {
-            "cpu": _CPU_OPTIONS | (_CROWDED_OPTIONS if crowded else {}),
+            "cpu": _CPU_OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {}),
             "gpu": _DETERMINISTIC_OPTIONS if deterministic else None,
         }
         self._lock = threading.Lock()

@@ -46,7 +46,7 @@ class _Subject:
     def step_seconds(self) -> float:
         """From fresh weights, in chunks that are as long for every arm as they are in training."""
         program = self._program
-        length = program.chunk_steps if program.fixed_trips else min(self._steps, program.chunk_steps)
+        length = program.chunk_steps if program.static_length else min(self._steps, program.chunk_steps)
         chunks = max(1, self._steps // length)
         arguments = jax.device_put(program.chunk_arguments(self._indices[None, :length], 0))
         fresh = jax.block_until_ready((program.init([self._job]), arguments))[0]

@@ -66,7 +66,7 @@ class History:
 
     def note_chunk(self, program: Program, state: State, step: int) -> None:
         """Take in the state after `step` steps, and evaluate it if that is due."""
-        good_steps, loss_sum = jax.device_get((state.watch.good_steps, state.watch.loss_sum))
+        good_steps, loss_sum = jax.device_get((state.statistics.good_steps, state.statistics.loss_sum))
         self._diverge(good_steps < step, good_steps)
         column = int(np.searchsorted(self.steps, step))
         if self.steps[column] == step and self.alive.any():

@@ -21,7 +21,7 @@ from actbench.training.workload import Job
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainedRun:
     record: RunRecord
     weights: dict[str, np.ndarray] | None
     """The selected weights by name, for a reported run that did not diverge."""
@@ -43,7 +43,7 @@ class Pack:
 
 def train(
     pack: Pack, checkpoints: Checkpoints, stop: threading.Event, on_step: Callable[[int], None]
-) -> list[Outcome] | None:
+) -> list[TrainedRun] | None:
     """Train from the latest checkpoint to the end. If `stop` is set first, save a checkpoint and return None."""
     program, jobs = pack.program, pack.lanes
     settings, examples = program.workload.train, program.workload.data.n_train
@@ -80,15 +80,15 @@ def train(
     return _outcomes(pack, state, history)
 
 
-def _outcomes(pack: Pack, state: State, history: History) -> list[Outcome]:
+def _outcomes(pack: Pack, state: State, history: History) -> list[TrainedRun]:
     program = pack.program
     final = program.evaluate(state.weights, program.workload.data.sample)
     final_loss = np.where(final.finite, summarise(final.columns, ["loss"])["loss"], np.nan)
-    watch = jax.device_get(state.watch)
+    statistics = jax.device_get(state.statistics)
     if program.has_batch_statistics:
         # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
-        history.initial_loss = np.where(watch.good_steps > 0, watch.first_loss, np.nan)
-        final_loss = np.where(final.finite, watch.running_loss, np.nan)
+        history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
+        final_loss = np.where(final.finite, statistics.running_loss, np.nan)
     history.note_final_loss(final_loss)
     probes = _probes(pack, state)
     outcomes = []
@@ -103,17 +103,17 @@ def _outcomes(pack: Pack, state: State, history: History) -> list[Outcome]:
             val=history.scores(lane, selected) if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
             initial_loss=_if_finite(history.initial_loss[lane]),
-            final_loss=_if_finite(final_loss[lane]) if watch.good_steps[lane] == history.steps[-1] else None,
+            final_loss=_if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
             selected_step=int(history.steps[selected]) if done else None,
             diverged_step=None if done else int(history.diverged_step[lane]),
-            max_grad_norm=float(watch.max_grad_norm[lane]) if watch.good_steps[lane] else None,
-            spikes=int(watch.spikes[lane]),
+            max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
+            spikes=int(statistics.spikes[lane]),
             curves=history.curves(lane),
             outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
             probes=probes[lane] if job.reported else None,
         )
         weights = jax.tree.map(lambda array, lane=lane: array[lane, ...], history.weights)
-        outcomes.append(Outcome(record, program.network.named(weights) if done and job.reported else None))
+        outcomes.append(TrainedRun(record, program.network.named(weights) if done and job.reported else None))
     return outcomes
 
 

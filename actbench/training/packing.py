@@ -50,7 +50,7 @@ def workers(workloads: list[Workload], execution: ExecutionSettings, cores: int 
     return min([2 * (cores or device.cores()), *map(_fitting, workloads)]) if device.on_cpu() else 1
 
 
-def is_crowded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
+def is_single_threaded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
     """Whether a study of this many runs has one in progress for every core."""
     solo = layout(workload, runs, execution) == (None, 1)
     return device.on_cpu() and solo and min(runs, workers([workload], execution)) >= device.cores()

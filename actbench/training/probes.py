@@ -90,7 +90,7 @@ class Prober:
         workload, network = self._program.workload, self._program.network
 
         def loss(sinks: jax.Array) -> tuple[jax.Array, list[Any]]:
-            module = network.module(weights, train=False, dtype=jnp.dtype(workload.blueprint.dtype))
+            module = network.module(weights, train=False, dtype=jnp.dtype(workload.model_config.dtype))
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
             paths = {id(node): path for path, node in nnx.iter_graph(module)}
             here = get_opaque_trace_state()

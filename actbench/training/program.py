@@ -38,17 +38,17 @@ class Program:
         stack_size: int | None = None,
         devices: int = 1,
         deterministic: bool = False,
-        crowded: bool = False,
+        single_threaded: bool = False,
     ) -> None:
         self.workload = workload
         self.stack_size = stack_size
         self.devices = devices
         self.lanes = stack_size or 1
         self.environment = device.environment(workload.train, stack_size, devices, deterministic)
-        self.network = Network(workload.blueprint)
+        self.network = Network(workload.model_config)
         self.chunk_steps = _chunk_steps(workload, self.lanes)
-        self.has_batch_statistics = bool(nnx.state(workload.blueprint.outline[0], nnx.BatchStat))
-        self.fixed_trips = not device.on_cpu()
+        self.has_batch_statistics = bool(nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat))
+        self.static_length = not device.on_cpu()
         self.transposes = device.on_cpu() and stack_size is None and devices == 1
 
         stacked = stack_size is not None
@@ -59,13 +59,13 @@ class Program:
         self.sharding = self._divided if stacked else self._copied
         compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding, deterministic=deterministic)
         self.evaluate = Evaluator(workload, self.network, stacked, deterministic)
-        self.chunk = compiled(self._chunk, per_run=2, donate=True, crowded=crowded)
+        self.chunk = compiled(self._chunk, per_run=2, donate=True, single_threaded=single_threaded)
         self._init = compiled(functools.partial(init_state, workload, self.network), per_run=3)
 
     def init(self, jobs: Sequence[Job]) -> State:
         """The state before the first step, with one lane per job."""
         seeds = np.array([job.seed for job in jobs], np.int32)
-        reals = [(job.learning_rate, job.numbers) for job in jobs]
+        reals = [(job.learning_rate, job.hyperparameters) for job in jobs]
         return self._init(seeds, *jax.tree.map(lambda *values: np.array(values, np.float32), *reals))
 
     def chunk_arguments(self, indices: np.ndarray, start: int) -> tuple[Any, ...]:
@@ -94,10 +94,10 @@ class Program:
 
         after_evaluation = start % self.workload.train.eval_interval == 0
         state = state._replace(
-            watch=state.watch._replace(loss_sum=jnp.where(after_evaluation, 0, state.watch.loss_sum))
+            statistics=state.statistics._replace(loss_sum=jnp.where(after_evaluation, 0, state.statistics.loss_sum))
         )
         state = in_parts(self.network, state)
-        if self.fixed_trips:
+        if self.static_length:
             # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole chunk,
             # and discards the steps past the end of a short one.
             return joined(jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from actbench.models import Network, Numbers, Weights
+from actbench.models import Hyperparameters, Network, Weights
 from actbench.records import SPIKE_FACTOR
 from actbench.training.optimizers import optimizer
 from actbench.training.workload import Workload
@@ -15,7 +15,7 @@ _MEMORY = 0.95
 """Of the running mean that a spike is measured against."""
 
 
-class Watch(NamedTuple):
+class TrainingStatistics(NamedTuple):
     """What a run notices about its own stability. It covers the steps before the first that was not finite."""
 
     good_steps: jax.Array
@@ -32,19 +32,21 @@ class State(NamedTuple):
     optimizer: optax.OptState
     learning_rate: jax.Array
     augment_key: jax.Array
-    watch: Watch
+    statistics: TrainingStatistics
 
 
-def init_state(workload: Workload, network: Network, seed: jax.Array, rate: jax.Array, numbers: Numbers) -> State:
+def init_state(
+    workload: Workload, network: Network, seed: jax.Array, rate: jax.Array, hyperparameters: Hyperparameters
+) -> State:
     model_key, augment_key = jax.random.split(jax.random.key(seed))
-    weights = network.init(model_key, numbers)
+    weights = network.init(model_key, hyperparameters)
     whole, real = jnp.int32(0), jnp.float32(0)
     return State(
         weights,
         optimizer(workload.train, rate).init(weights.params),
         rate,
         jax.random.key_data(augment_key),
-        Watch(whole, real, whole, real, real, real),
+        TrainingStatistics(whole, real, whole, real, real, real),
     )
 
 
@@ -93,20 +95,22 @@ def train_step(
     return state._replace(
         weights=Weights(optax.apply_updates(params, updates), rest),
         optimizer=moments,
-        watch=_watch(state.watch, step, loss, grad_norm),
+        statistics=_watch(state.statistics, step, loss, grad_norm),
     )
 
 
-def _watch(watch: Watch, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> Watch:
-    first = jnp.where(step == 0, loss, watch.first_loss)
-    running = jnp.where(step == 0, loss, watch.running_loss)
-    updated = Watch(
-        good_steps=watch.good_steps + 1,
-        max_grad_norm=jnp.maximum(watch.max_grad_norm, grad_norm),
-        spikes=watch.spikes + (loss > jnp.maximum(SPIKE_FACTOR * running, first / 10)),
+def _watch(
+    statistics: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array
+) -> TrainingStatistics:
+    first = jnp.where(step == 0, loss, statistics.first_loss)
+    running = jnp.where(step == 0, loss, statistics.running_loss)
+    updated = TrainingStatistics(
+        good_steps=statistics.good_steps + 1,
+        max_grad_norm=jnp.maximum(statistics.max_grad_norm, grad_norm),
+        spikes=statistics.spikes + (loss > jnp.maximum(SPIKE_FACTOR * running, first / 10)),
         first_loss=first,
         running_loss=_MEMORY * running + (1 - _MEMORY) * loss,
-        loss_sum=watch.loss_sum + loss,
+        loss_sum=statistics.loss_sum + loss,
     )
-    healthy = (watch.good_steps == step) & jnp.isfinite(loss + grad_norm)
-    return jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, watch)
+    healthy = (statistics.good_steps == step) & jnp.isfinite(loss + grad_norm)
+    return jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, statistics)

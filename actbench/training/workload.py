@@ -7,7 +7,7 @@ import jax
 
 from actbench.config import TrainSettings
 from actbench.data import TrainingData
-from actbench.models import Blueprint, Counts, Numbers
+from actbench.models import Counts, Hyperparameters, ModelConfig
 
 REVISION = 1
 """Part of every run ID. Raise it when a change to training changes its numbers."""
@@ -15,7 +15,7 @@ REVISION = 1
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    blueprint: Blueprint
+    model_config: ModelConfig
     counts: Counts
     data: TrainingData
     train: TrainSettings
@@ -33,6 +33,6 @@ class Job:
     id: str
     seed: int
     learning_rate: float
-    numbers: Numbers
+    hyperparameters: Hyperparameters
     reported: bool = True
     """A reported run keeps its weights and is probed."""

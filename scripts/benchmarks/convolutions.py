@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import optax
 
-from actbench.models import Blueprint, Network, Weights, convolution, resolve_model
+from actbench.models import ModelConfig, Network, Weights, convolution, resolve_model
 from actbench.resolve import resolve
 
 CASES = [
@@ -27,8 +27,8 @@ STEPS, ROUNDS = 4, 5
 
 def trainer(model: str, in_shape: tuple[int, ...], batch: int, stack: int, patches: bool) -> Callable[[], np.ndarray]:
     """A compiled function that trains for some steps and returns their losses."""
-    blueprint = Blueprint(resolve_model(model), resolve("relu"), "matched", in_shape, 10)
-    network, optimizer, rng = Network(blueprint), optax.adam(1e-3), np.random.default_rng(0)
+    model_config = ModelConfig(resolve_model(model), resolve("relu"), "matched", in_shape, 10)
+    network, optimizer, rng = Network(model_config), optax.adam(1e-3), np.random.default_rng(0)
     data = rng.normal(size=(STEPS, batch, *in_shape)).astype(np.float32), rng.integers(10, size=(STEPS, batch))
 
     def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
@@ -45,7 +45,7 @@ def trainer(model: str, in_shape: tuple[int, ...], batch: int, stack: int, patch
     def run(weights: Weights, data: tuple) -> jax.Array:
         return jax.lax.scan(step, (weights, optimizer.init(weights.params)), data)[1]
 
-    weights = jax.jit(network.init)(jax.random.key(0), blueprint.numbers())
+    weights = jax.jit(network.init)(jax.random.key(0), model_config.hyperparameters())
     if stack > 1:
         weights = jax.tree.map(lambda array: np.stack([array] * stack), weights)
     with mock.patch.object(convolution, "prefers_patches", return_value=patches):

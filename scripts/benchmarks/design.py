@@ -24,7 +24,7 @@ from actbench.config import load_config
 from actbench.records import Cost
 from actbench.records.search import Rung
 from actbench.search.rungs import plan_rung
-from actbench.search.screen import Function, Screen
+from actbench.search.screen import Proposal, Screen
 from actbench.study.plan import make_plan
 from actbench.study.proposals import grammar_of, with_candidates
 from actbench.training.cost import measure
@@ -79,7 +79,7 @@ def sharing() -> None:
     screen, functions = Screen(grammar, ()), []
     while len(functions) < CANDIDATES:
         outcome = screen.judge(tuple(random.integers(grammar.choices).tolist()))
-        functions += [outcome] * (isinstance(outcome, Function) and outcome not in functions)
+        functions += [outcome] * (isinstance(outcome, Proposal) and outcome not in functions)
     rung = plan_rung(config, Rung(steps=config.settings.train.steps, seeds=(0,), size=CANDIDATES))
     (arm,) = with_candidates(rung, [grammar.knobs(function.genes) for function in functions]).arms
     shared = measure([arm.job(trial, 0) for trial in arm.record.trials], False)

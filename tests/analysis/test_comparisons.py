@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from tests.analysis.synthetic import BASE, CLOSE, EXAMPLES, STRONG, Fake, make_study, without
 
 RELU, CANDIDATE = Fake("relu", BASE, baseline=True), Fake("close", CLOSE)
@@ -13,7 +13,7 @@ RIVALS = [Fake("a", (0.72, 0.69, 0.70, 0.70, 0.71)), Fake("b", (0.69, 0.71, 0.68
 
 
 def tuned(study, split):
-    comparisons = Results(study).comparisons
+    comparisons = Analysis(study).comparisons
     return [found for found in comparisons if (found.candidate.stage, found.split) == ("tuned", split)]
 
 
@@ -50,9 +50,9 @@ def test_a_repeated_comparison_counts_once_and_one_with_more_seeds_counts_again(
 
 def test_test_scores_stay_hidden_from_a_config_that_has_had_no_look():
     first = make_study(RELU, CANDIDATE, tested=True)
-    results = Results(make_study(RELU, CANDIDATE, earlier=first, decision={"margin": 0.001}))
+    results = Analysis(make_study(RELU, CANDIDATE, earlier=first, decision={"margin": 0.001}))
     assert results.splits == ("val",)
-    assert not any(cell.scores["test"] for panel in results.panels for cell in panel.cells)
+    assert not any(cell.scores["test"] for group in results.groups for cell in group.cells)
 
 
 def test_runs_are_paired_by_seed_when_one_is_missing():
@@ -85,7 +85,7 @@ def test_the_order_of_arms_changes_no_number():
 def test_an_ablation_is_paired_with_its_own_arm_and_may_overturn_a_verdict():
     ablated = [replace(RELU, ablation="he", scores=STRONG), replace(CANDIDATE, ablation="he")]
     kept = [replace(fake, ablation="same") for fake in (CANDIDATE, RELU)]
-    results = Results(make_study(RELU, CANDIDATE, *ablated, *kept))
+    results = Analysis(make_study(RELU, CANDIDATE, *ablated, *kept))
     effects = {(e.candidate.arm.ablation, e.candidate.arm.activation): e.test for e in results.effects}
     assert effects["he", "relu"].p_holm == pytest.approx(2 * stats.ttest_rel(STRONG, BASE).pvalue)
     assert effects["he", "relu"].difference == pytest.approx(np.mean(STRONG) - np.mean(BASE))

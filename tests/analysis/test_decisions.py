@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import wording
 from tests.analysis.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
 
@@ -12,7 +12,7 @@ RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
 
 
 def decision(study):
-    (found,) = Results(study).decisions
+    (found,) = Analysis(study).decisions
     return found
 
 
@@ -74,7 +74,7 @@ def test_luck_is_a_one_sided_bound_with_the_baselines_spread_over_two_tuning_see
 
 def test_candidates_divide_alpha_among_them_and_baselines_do_not():
     fakes = RELU, Fake("gelu", BASE[::-1], baseline=True), Fake("close", CLOSE), WINNER
-    failure = Results(make_study(*fakes)).decisions[0].failures[0]
+    failure = Analysis(make_study(*fakes)).decisions[0].failures[0]
     variance = stats.sem(np.subtract(CLOSE, BASE)) ** 2 + np.var(BASE, ddof=1) / 2
     assert (failure.kind, failure.limit) == ("luck", pytest.approx(stats.t.ppf(0.975, 4) * variance**0.5))
 
@@ -118,6 +118,6 @@ def test_an_obstacle_leaves_even_a_clear_win_undecided(case):
 
 def test_a_candidate_on_the_edge_is_only_warned_about_and_a_reference_row_gets_no_verdict():
     linear = Fake("none", (0.3,) * 5, model="linear", arm={"reference": True})
-    results = Results(make_study(RELU, replace(WINNER, tuning=(0.5, 0.6, 0.7)), linear, tested=True))
+    results = Analysis(make_study(RELU, replace(WINNER, tuning=(0.5, 0.6, 0.7)), linear, tested=True))
     assert [found.earned for found in results.decisions] == [True]
     assert {found.candidate.arm.activation for found in results.comparisons} == {"strong"}

@@ -9,7 +9,7 @@ from scipy import stats
 
 from actbench.analysis import curves, tuning
 from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.selection import Selection, TrialScore
 from actbench.records import Trial
 from tests.analysis.synthetic import BASE, CLOSE, CONSTANT, MACHINE, STRONG, Fake, edited, make_study, without
@@ -20,8 +20,8 @@ RUN = STUDY.manifest.arms[1].swap.run_id(100)
 
 
 def cells(*fakes):
-    results = Results(make_study(*fakes))
-    return results, results.last_panels[0].cells
+    results = Analysis(make_study(*fakes))
+    return results, results.last_groups[0].cells
 
 
 def test_a_diverged_run_stays_in_the_mean_and_is_not_counted_as_collapsed():
@@ -64,12 +64,12 @@ def test_a_baseline_reaches_its_own_score_although_curves_are_rounded():
     study = make_study(Fake("relu", (0.7000004,), baseline=True), tuned=False)
     (run,) = study.runs.values()
     study = edited(study, run.id, curves=run.curves.model_copy(update={"val": {"accuracy": (0.1, 0.7, 0.6, 0.6, 0.6)}}))
-    (cell,) = Results(study).panels[0].cells
+    (cell,) = Analysis(study).groups[0].cells
     assert curves.reach(cell, cell, "accuracy").steps == 40
 
 
 def test_runs_of_a_winner_not_yet_chosen_count_as_pending():
-    found = Results(without(STUDY, STUDY.manifest.arms[0].trials[0].run_id(0))).progress
+    found = Analysis(without(STUDY, STUDY.manifest.arms[0].trials[0].run_id(0))).progress
     assert (found.stages["tune"]["pending"], found.stages["tuned"]["pending"], found.complete) == (1, 5, False)
 
 
@@ -99,17 +99,17 @@ WARNED = {
 
 @pytest.mark.parametrize("words", WARNED)
 def test_warning(words):
-    assert any(words in warning for warning in cautions(Results(WARNED[words])))
+    assert any(words in warning for warning in cautions(Analysis(WARNED[words])))
 
 
 def test_a_sound_study_has_no_warning():
-    assert cautions(Results(STUDY)) == ()
+    assert cautions(Analysis(STUDY)) == ()
 
 
 def test_an_arm_that_learns_at_no_rate_is_not_told_to_try_lower_ones():
     def warning(tuning):
         study = make_study(Fake("relu", BASE, True), Fake("other", CLOSE, tuning=tuning))
-        (found,) = (text for text in cautions(Results(study)) if "edge" in text)
+        (found,) = (text for text in cautions(Analysis(study)) if "edge" in text)
         return found
 
     assert "Add lower rates" in warning((0.3, 0.1, 0.1))

@@ -6,7 +6,7 @@ from scipy import stats
 
 from actbench import InputError
 from actbench.analysis.pooled import across_models, pool
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from tests.analysis.synthetic import Fake, make_study
 
 NAMES, SEEDS = ("relu", "a", "b"), 8
@@ -40,7 +40,7 @@ def improvement(scores):
 
 
 def test_figures_agree_with_scipy_and_intervals_with_a_plain_stratified_bootstrap():
-    found = standings(across_models(Results(make_study(*FAKES))))["a"]
+    found = standings(across_models(Analysis(make_study(*FAKES))))["a"]
     draws = np.random.default_rng(1).integers(SEEDS, size=(4000, 3, 1, SEEDS))
     resamples = np.take_along_axis(SCORES[None], draws, axis=-1)
     for ours, statistic in ((found.rank, rank), (found.iqm, iqm), (found.improvement["relu"], improvement)):
@@ -50,22 +50,22 @@ def test_figures_agree_with_scipy_and_intervals_with_a_plain_stratified_bootstra
 
 
 def test_neither_order_nor_the_division_into_folders_matters():
-    together = standings(across_models(Results(make_study(*FAKES))))
-    folders = {"x": Results(make_study(*FAKES[:2:-1])), "y": Results(make_study(*FAKES[:3]))}
+    together = standings(across_models(Analysis(make_study(*FAKES))))
+    folders = {"x": Analysis(make_study(*FAKES[:2:-1])), "y": Analysis(make_study(*FAKES[:3]))}
     assert standings(pool(folders)) == together
 
 
 def test_the_pool_falls_back_to_what_all_studies_have_and_names_what_it_leaves_out():
     tested, untuned = make_study(*FAKES[:3], tested=True), make_study(*FAKES[3:5], tuned=False)
-    found = pool({"x": Results(tested), "y": Results(untuned)})
+    found = pool({"x": Analysis(tested), "y": Analysis(untuned)})
     assert (found.stage, found.split, found.left_out) == ("swap", "val", ("b",))
 
 
 def test_a_baseline_that_learned_nothing_gives_no_scale():
-    found = across_models(Results(make_study(replace(FAKES[0], scores=(None,) * SEEDS), *FAKES[1:])))
+    found = across_models(Analysis(make_study(replace(FAKES[0], scores=(None,) * SEEDS), *FAKES[1:])))
     assert [standing.iqm for standing in found.standings] == [None] * 3
 
 
 def test_one_task_cannot_be_pooled():
     with pytest.raises(InputError, match="at least two tasks"):
-        pool({"x": Results(make_study(*FAKES[:3]))})
+        pool({"x": Analysis(make_study(*FAKES[:3]))})

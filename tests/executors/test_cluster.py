@@ -14,7 +14,7 @@ from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.executors import on_slurm
-from actbench.executors.task import Ending, Engine, Task
+from actbench.executors.task import ClusterTask, Ending, Engine
 from actbench.executors.worker import perform
 from actbench.records import Cost, Profile
 from actbench.store import StudyFolder
@@ -108,7 +108,7 @@ def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypa
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
-    ending = perform(Task(str(tmp_path / "absent"), "train", ("a-1",)))
+    ending = perform(ClusterTask(str(tmp_path / "absent"), "train", ("a-1",)))
     assert (ending.final, "must have that path on every machine" in ending.cause) == (True, True)
 
 
@@ -129,7 +129,7 @@ def test_peaks_follow_the_profile_in_a_task_that_loads_no_jax(small, engine):
         run(small, *ONE_TASK, "profile.enabled=true")
     assert [task.kind for task in engine.tasks] == ["train", "profile", "peaks"]
     worker = f"""import subprocess, sys
-from actbench.executors.on_slurm import Task, perform
+from actbench.executors.on_slurm import ClusterTask, perform
 def measure(*_, **__):
     return subprocess.CompletedProcess([], int("jax" in sys.modules), '{{"peak_bytes": 123}}', "")
 subprocess.run = measure
@@ -210,7 +210,7 @@ def test_a_job_requeues_itself_only_out_of_time_and_after_saving(tmp_path, monke
                 save_a_checkpoint(task, 10)
 
     monkeypatch.setattr(on_slurm, "perform", interrupted)
-    attempt, requeued = on_slurm.Attempt(Task(str(tmp_path), "train", ("a-1",)), tmp_path / "ending.json"), []
+    attempt, requeued = on_slurm.Attempt(ClusterTask(str(tmp_path), "train", ("a-1",)), tmp_path / "ending.json"), []
     handlers = {signal.SIGTERM: signal.getsignal(signal.SIGTERM)}
     handlers[signal.SIGUSR2] = signal.signal(signal.SIGUSR2, lambda *_: requeued.append(True))
     try:

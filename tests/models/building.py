@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from actbench.config import BudgetSettings
-from actbench.models import Blueprint, Budget, Network, choose_rule, resolve_model
+from actbench.models import Budget, ModelConfig, Network, choose_rule, resolve_model
 from actbench.resolve import resolve
 
 SMALL = {
@@ -18,20 +18,20 @@ SMALL = {
 }
 
 
-def blueprint(model, activation="relu", in_shape=(40,), out_dim=10, init="matched", dtype="float32"):
+def model_config(model, activation="relu", in_shape=(40,), out_dim=10, init="matched", dtype="float32"):
     activation = resolve(activation)
-    return Blueprint(resolve_model(model), activation, choose_rule(init, activation)[0], in_shape, out_dim, dtype)
+    return ModelConfig(resolve_model(model), activation, choose_rule(init, activation)[0], in_shape, out_dim, dtype)
 
 
-def small_blueprint(family, arguments="", activation="relu", **rest):
+def small_model_config(family, arguments="", activation="relu", **rest):
     opening, in_shape = SMALL[family]
-    return blueprint(f"{opening}{arguments})", activation, in_shape, **rest)
+    return model_config(f"{opening}{arguments})", activation, in_shape, **rest)
 
 
 def built(plan, seed=0):
     """The network, its initial weights, and those by name."""
     network = Network(plan)
-    weights = jax.device_get(jax.jit(network.init)(jax.random.key(seed), plan.numbers()))
+    weights = jax.device_get(jax.jit(network.init)(jax.random.key(seed), plan.hyperparameters()))
     return network, weights, network.named(weights)
 
 

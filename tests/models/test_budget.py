@@ -8,7 +8,7 @@ from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.counting import count, flops
 from actbench.models.search import nearest
-from tests.models.building import blueprint, matched, normal
+from tests.models.building import matched, model_config, normal
 
 NANOGPT = "transformer(width=128, depth=4, heads=4, hidden=512, context=64, bias=False)"
 MNIST1D_CNN = "cnn(width=25, depth=3, kernel=(5, 3, 3), padding=1, growth=1)"
@@ -44,12 +44,12 @@ MNIST1D_CNN = "cnn(width=25, depth=3, kernel=(5, 3, 3), padding=1, growth=1)"
     ],
 )
 def test_counts_match_hand_calculations(model, in_shape, out_dim, params, first, others):
-    counts = count(Network(blueprint(model, "relu", in_shape, out_dim)), 5)
+    counts = count(Network(model_config(model, "relu", in_shape, out_dim)), 5)
     assert (counts.params, counts.flops) == (params, 2 * 5 * (2 * first + 3 * others))
 
 
 def test_resnet_20_has_its_known_size():
-    assert Network(blueprint("resnet(width=16, depth=9)", in_shape=(32, 32, 3))).size == 272_474
+    assert Network(model_config("resnet(width=16, depth=9)", in_shape=(32, 32, 3))).size == 272_474
 
 
 def test_a_loop_is_counted_once_per_trip():
@@ -71,15 +71,15 @@ def test_a_loop_is_counted_once_per_trip():
     ],
 )
 def test_feed_forward_blocks_reach_parity(arguments, hidden, gated, plain, rest):
-    match = matched(blueprint(f"resmlp(depth=1, {arguments})", "swiglu"))
-    assert match.blueprint.model.width == hidden
+    match = matched(model_config(f"resmlp(depth=1, {arguments})", "swiglu"))
+    assert match.model_config.model.width == hidden
     assert match.mismatch == pytest.approx(gated / plain - 1)
     assert match.params_mismatch == pytest.approx((gated + rest) / (plain + rest) - 1)
 
 
 def test_flops_are_matched_in_the_blocks_too():
-    match = matched(blueprint("transformer(width=16, depth=1, hidden=50, context=8)", "swiglu", (8,)), match="flops")
-    assert (match.blueprint.model.width, match.mismatch) == (33, pytest.approx(99 / 100 - 1))
+    match = matched(model_config("transformer(width=16, depth=1, hidden=50, context=8)", "swiglu", (8,)), match="flops")
+    assert (match.model_config.model.width, match.mismatch) == (33, pytest.approx(99 / 100 - 1))
     rest = 4 * 16 + 2 * 8 + 10
     assert match.flops_mismatch == pytest.approx((99 + rest) / (100 + rest) - 1)
 
@@ -108,33 +108,33 @@ AWKWARD = [
 @pytest.mark.parametrize("quantity", ["params", "flops"])
 @pytest.mark.parametrize(("model", "in_shape"), AWKWARD)
 def test_a_gated_arm_is_within_three_per_cent(model, in_shape, quantity):
-    match = matched(blueprint(model, "swiglu", in_shape), match=quantity)
-    plain = count(Network(blueprint(model, "relu", in_shape)), 4)
+    match = matched(model_config(model, "swiglu", in_shape), match=quantity)
+    plain = count(Network(model_config(model, "relu", in_shape)), 4)
     assert getattr(match.counts, quantity) / getattr(plain, quantity) == pytest.approx(1, abs=0.03)
 
 
 def test_a_pointwise_arm_keeps_its_width_and_its_knobs_show():
-    match = matched(blueprint("mlp", "prelu(per_channel=True)"))
-    assert (match.blueprint.model.width, match.counts.params) == (100, 15_410)
+    match = matched(model_config("mlp", "prelu(per_channel=True)"))
+    assert (match.model_config.model.width, match.counts.params) == (100, 15_410)
     assert (match.mismatch, match.flops_mismatch) == (pytest.approx(200 / 15_210), 0)
-    assert matched(blueprint("mlp", "smooth_leaky")).mismatch == 0, "a fixed knob is no parameter"
+    assert matched(model_config("mlp", "smooth_leaky")).mismatch == 0, "a fixed knob is no parameter"
 
 
 def test_steps_can_pay_for_a_gate_instead():
-    match = matched(blueprint("mlp", "swiglu"), match="flops", adjust="steps")
+    match = matched(model_config("mlp", "swiglu"), match="flops", adjust="steps")
     plain, gated = 2 * 4000 + 3 * 11_000, 2 * 8000 + 3 * 21_000
-    assert (match.blueprint.model.width, match.steps) == (100, round(1000 * plain / gated))
+    assert (match.model_config.model.width, match.steps) == (100, round(1000 * plain / gated))
 
 
 def test_no_matching_leaves_the_width_and_shows_the_excess():
-    match = matched(blueprint("mlp", "swiglu"), match="none")
-    assert (match.blueprint.model.width, match.mismatch) == (100, pytest.approx(14_200 / 15_210))
+    match = matched(model_config("mlp", "swiglu"), match="none")
+    assert (match.model_config.model.width, match.mismatch) == (100, pytest.approx(14_200 / 15_210))
 
 
 def test_a_refusal_names_a_width_that_matches():
     # 51 w + 10 against 92 w + 10. At 3 the nearest is 2, at 4 it is 2 again, and at 7 it is 4.
     with pytest.raises(InputError, match=r"differ by \+19\.0%.*Write width=7,"):
-        matched(blueprint("mlp(width=3, depth=1)", "swiglu"))
+        matched(model_config("mlp(width=3, depth=1)", "swiglu"))
 
 
 @pytest.mark.parametrize("cost", [lambda w: 3 * w + 7, lambda w: w * w + 40 * w, lambda w: w // 16 * 16 + 1])

@@ -10,7 +10,7 @@ from scipy import signal
 
 from actbench.models import Network, convolution
 from actbench.models.counting import count
-from tests.models.building import blueprint, built, normal, outputs, small_blueprint
+from tests.models.building import built, model_config, normal, outputs, small_model_config
 
 LAST = ("NHWC", "HWIO", "NHWC")
 
@@ -63,7 +63,7 @@ def test_convolutions_are_found_inside_loops_branches_and_calls():
 @pytest.mark.usefixtures("plugin")
 @pytest.mark.parametrize("model", ["cnn", "convolutional", "linen_convolutional"])
 def test_the_backend_chooses_the_method_and_not_the_counts(model, monkeypatch):
-    plan, counts = blueprint(model, in_shape=(7, 7, 2)), set()
+    plan, counts = model_config(model, in_shape=(7, 7, 2)), set()
     for patches in (True, False):
         monkeypatch.setattr(convolution, "prefers_patches", lambda patches=patches: patches)
         network = Network(plan)
@@ -74,7 +74,7 @@ def test_the_backend_chooses_the_method_and_not_the_counts(model, monkeypatch):
 
 
 def test_a_cnn_agrees_with_scipy():
-    network, weights, p = built(small_blueprint("cnn", "padding=1", init="uniform"))
+    network, weights, p = built(small_model_config("cnn", "padding=1", init="uniform"))
     y = x = normal(6, 6, 2)
     for layer in ("hidden/0/gate", "hidden/1/gate"):
         padded, kernels = np.pad(y, ((1, 1), (1, 1), (0, 0))), np.moveaxis(p[f"{layer}/kernel"], -1, 0)

@@ -9,7 +9,7 @@ from actbench.errors import InputError
 from actbench.models import MODELS, Network, resolve_model
 from actbench.models.counting import count
 from actbench.models.sites import observing
-from tests.models.building import SMALL, blueprint, built, normal, outputs, small_blueprint
+from tests.models.building import SMALL, built, model_config, normal, outputs, small_model_config
 
 
 def test_every_family_is_tested_here():
@@ -21,7 +21,7 @@ def test_every_family_is_tested_here():
 )
 def test_bfloat16_reaches_every_product_and_site(family, norm):
     activation = {"none": "selu", "batch": "swiglu", "layer": "prelu", "rms": "tanh"}[norm]
-    plan = small_blueprint(family, f"norm={norm}, dropout=0.1", activation, dtype="bfloat16")
+    plan = small_model_config(family, f"norm={norm}, dropout=0.1", activation, dtype="bfloat16")
     network, dtypes = Network(plan), set()
     with observing(lambda site, z: dtypes.add(z.dtype.name) or z):
         y, _ = jax.eval_shape(network.apply, network.abstract_weights(), plan.inputs(3))
@@ -33,7 +33,7 @@ def test_bfloat16_reaches_every_product_and_site(family, norm):
 @pytest.mark.parametrize("family", SMALL)
 def test_bias_false_leaves_no_bias(family):
     for bias in (True, False):
-        network = Network(small_blueprint(family, f"norm=layer, bias={bias}, init=he"))
+        network = Network(small_model_config(family, f"norm=layer, bias={bias}, init=he"))
         names = jax.eval_shape(network.named, network.abstract_weights())
         assert any(name.endswith("bias") for name in names) == bias
         assert any(name.endswith("scale") for name in names)
@@ -41,7 +41,7 @@ def test_bias_false_leaves_no_bias(family):
 
 @pytest.mark.parametrize("norm", ["layer", "batch"])
 def test_the_transformer_cannot_see_the_future(norm):
-    network, weights, _ = built(small_blueprint("transformer", f"norm={norm}, dropout=0.1", "swiglu"))
+    network, weights, _ = built(small_model_config("transformer", f"norm={norm}, dropout=0.1", "swiglu"))
     tokens = np.random.default_rng(0).integers(10, size=(4, 6))
     for train in (False, True):
         forward = jax.jit(lambda tokens, train=train: network.apply(weights, tokens, train)[0])
@@ -53,7 +53,7 @@ def test_the_transformer_cannot_see_the_future(norm):
 
 
 def test_the_transformer_agrees_with_numpy():
-    network, weights, named = built(small_blueprint("transformer", "bias=False"))
+    network, weights, named = built(small_model_config("transformer", "bias=False"))
     p, tokens = {name.removeprefix("trunk/blocks/0/"): array for name, array in named.items()}, np.array([3, 1, 4, 1])
 
     def norm(x):
@@ -70,7 +70,7 @@ def test_the_transformer_agrees_with_numpy():
 
 
 def test_the_mlps_skip_goes_around_its_second_layer():
-    network, weights, p = built(small_blueprint("mlp", "bias=False"))
+    network, weights, p = built(small_model_config("mlp", "bias=False"))
     x = normal(3, 12)
     hidden = np.maximum(x @ p["hidden/0/gate/kernel"], 0)
     expected = (hidden + np.maximum(hidden @ p["hidden/1/gate/kernel"], 0)) @ p["head/kernel"]
@@ -78,7 +78,7 @@ def test_the_mlps_skip_goes_around_its_second_layer():
 
 
 def test_a_vit_cuts_whole_patches_of_a_size_that_divides_the_image():
-    vit, _ = blueprint("vit(depth=1)", in_shape=(28, 10, 3)).outline
+    vit, _ = model_config("vit(depth=1)", in_shape=(28, 10, 3)).abstract_model
     image = normal(1, 28, 10, 3)
     assert vit.patch == (4, 2)
     np.testing.assert_array_equal(vit.patches(image)[0, 2 * 5 + 3], image[0, 8:12, 6:8].ravel())

@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 from actbench.errors import InputError
 from actbench.models import choose_rule
 from actbench.resolve import resolve
-from tests.models.building import blueprint, built, normal, outputs, small_blueprint
+from tests.models.building import built, model_config, normal, outputs, small_model_config
 
 WIDE = "mlp(width=300, depth=2)"
 
@@ -35,14 +35,14 @@ def gains(named, *names):
     ],
 )
 def test_each_rule_scales_the_weights_that_consume_an_activation(activation, init, first, later):
-    _, _, named = built(blueprint(WIDE, activation, out_dim=100, init=init))
+    _, _, named = built(model_config(WIDE, activation, out_dim=100, init=init))
     found = gains(named, "hidden/0/gate/kernel", "hidden/1/gate/kernel", "head/kernel")
     assert found == pytest.approx([first, later, later], rel=0.02)
     assert named["head/bias"].any() == (init == "uniform")
 
 
 def test_critical_weights_and_biases_sit_on_the_edge_of_chaos():
-    _, _, named = built(blueprint("mlp(width=40, depth=1)", "gelu", out_dim=8000, init="critical"))
+    _, _, named = built(model_config("mlp(width=40, depth=1)", "gelu", out_dim=8000, init="critical"))
     # GELU has no stable point without biases, so gradients keep their size and the second moment stays at 1.
     gain = gain_of(lambda z: special.ndtr(z) + z * stats.norm.pdf(z))
     assert gains(named, "head/kernel") == pytest.approx([gain], rel=0.01)
@@ -50,7 +50,7 @@ def test_critical_weights_and_biases_sit_on_the_edge_of_chaos():
 
 
 def test_siren_weights_fill_the_papers_ranges():
-    plan = blueprint(WIDE, "sine(omega=30)", (2,), 3)
+    plan = model_config(WIDE, "sine(omega=30)", (2,), 3)
     network, weights, named = built(plan)
     assert plan.init == "siren"
     for name, bound in (("hidden/0/gate/kernel", 1 / 2), ("hidden/1/gate/kernel", (6 / 300) ** 0.5 / 30)):
@@ -64,7 +64,7 @@ def test_siren_weights_fill_the_papers_ranges():
 
 
 def test_gpt2_shrinks_the_outputs_of_residual_branches():
-    _, _, named = built(blueprint("transformer(width=64, depth=2)", in_shape=(64,), out_dim=65, init="gpt2"))
+    _, _, named = built(model_config("transformer(width=64, depth=2)", in_shape=(64,), out_dim=65, init="gpt2"))
     for name, array in named.items():
         if array.ndim == 2:
             is_output = name.endswith(("out/kernel", "down/kernel"))
@@ -72,7 +72,7 @@ def test_gpt2_shrinks_the_outputs_of_residual_branches():
 
 
 def test_only_a_blocks_last_projection_consumes_an_activation():
-    _, _, named = built(blueprint("resmlp(width=100, depth=2)", "relu", out_dim=100))
+    _, _, named = built(model_config("resmlp(width=100, depth=2)", "relu", out_dim=100))
     block = "trunk/blocks/1/feed_forward"
     found = gains(named, f"{block}/up/gate/kernel", f"{block}/down/kernel", "head/kernel")
     assert found == pytest.approx([1, 2**0.5 / 2**0.5, 1], rel=0.02)  # ReLU's gain, over the root of two branches
@@ -80,7 +80,7 @@ def test_only_a_blocks_last_projection_consumes_an_activation():
 
 @pytest.mark.parametrize(("model", "width"), [("mlp(width=8, depth=1)", 8), ("cnn(width=200, depth=1)", 200)])
 def test_a_vector_activations_gain_follows_the_width_of_its_site(model, width):
-    _, _, named = built(blueprint(model, "softmax", (4,), 4000))
+    _, _, named = built(model_config(model, "softmax", (4,), 4000))
     moment = np.mean(special.softmax(normal(2_000_000 // width, width, seed=1), axis=1) ** 2)
     assert gains(named, "head/kernel") == pytest.approx([moment**-0.5], rel=0.02)
 
@@ -96,7 +96,7 @@ def test_an_arm_that_departs_from_the_rule_says_so():
 @pytest.mark.parametrize("family", ["cnn", pytest.param("transformer", marks=pytest.mark.slow)])
 def test_arms_share_their_draws_and_neither_a_gate_nor_a_knob_shifts_any(family):
     plain, gated = (
-        built(small_blueprint(family, "dropout=0.1", activation, init="he"), seed=3)[2]
+        built(small_model_config(family, "dropout=0.1", activation, init="he"), seed=3)[2]
         for activation in ("relu", "gated(prelu)")
     )
     jax.tree.map(np.testing.assert_array_equal, plain, {name: gated[name] for name in plain})
@@ -106,8 +106,8 @@ def test_arms_share_their_draws_and_neither_a_gate_nor_a_knob_shifts_any(family)
 
 
 def test_pointwise_arms_differ_by_the_gain_alone_and_seeds_by_everything():
-    relu, reseeded = (built(small_blueprint("mlp"), seed)[2] for seed in (0, 1))
-    tanh = built(small_blueprint("mlp", activation="tanh"))[2]
+    relu, reseeded = (built(small_model_config("mlp"), seed)[2] for seed in (0, 1))
+    tanh = built(small_model_config("mlp", activation="tanh"))[2]
     np.testing.assert_array_equal(relu["hidden/0/gate/kernel"], tanh["hidden/0/gate/kernel"])
     np.testing.assert_allclose(tanh["head/kernel"] / relu["head/kernel"], gain_of(np.tanh) / 2**0.5, rtol=1e-5)
     assert not np.isin(relu["head/kernel"], reseeded["head/kernel"]).any()

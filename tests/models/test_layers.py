@@ -11,7 +11,7 @@ from actbench.errors import InputError
 from actbench.models.layers import Norm
 from actbench.models.sites import Site
 from actbench.resolve import resolve
-from tests.models.building import blueprint, built, normal, outputs
+from tests.models.building import built, model_config, normal, outputs
 
 
 @pytest.mark.parametrize(("kind", "axes"), [("batch", (0, 1)), ("layer", 2), ("rms", 2)])
@@ -49,7 +49,7 @@ def test_batch_norm_evaluates_with_its_running_averages():
 @pytest.mark.parametrize(("activation", "variance"), [("selu", 1), ("relu", 1 / 0.8)])
 def test_dropout_suits_the_activation(activation, variance):
     """Alpha dropout keeps the variance, and plain dropout does not."""
-    network, weights, _ = built(blueprint("mlp(width=2, depth=1, dropout=0.2)", activation))
+    network, weights, _ = built(model_config("mlp(width=2, depth=1, dropout=0.2)", activation))
     x = normal(400_000)
 
     @jax.jit
@@ -63,7 +63,7 @@ def test_dropout_suits_the_activation(activation, variance):
 
 
 def test_learned_knobs_start_where_they_were_set_and_stay_in_range():
-    network, weights, named = built(blueprint("mlp(width=4, depth=1)", "smooth_leaky(a=0.1, tau=1.0, learn=True)"))
+    network, weights, named = built(model_config("mlp(width=4, depth=1)", "smooth_leaky(a=0.1, tau=1.0, learn=True)"))
     raw = [named[f"hidden/0/site/knobs/{name}"] for name in ("a", "tau")]
     assert raw == pytest.approx([special.logit(0.1), np.log(np.e - 1)], abs=1e-3)
     knobs = jax.jit(network.learned_knobs)
@@ -75,7 +75,7 @@ def test_learned_knobs_start_where_they_were_set_and_stay_in_range():
 
 
 def test_a_gated_unit_agrees_with_numpy():
-    network, weights, p = built(blueprint("mlp(width=5, depth=1)", "geglu", init="uniform"))
+    network, weights, p = built(model_config("mlp(width=5, depth=1)", "geglu", init="uniform"))
     x = normal(3, 40)
     gate, value = (x @ p[f"hidden/0/{part}/kernel"] + p[f"hidden/0/{part}/bias"] for part in ("gate", "value"))
     expected = gate * special.ndtr(gate) * value @ p["head/kernel"] + p["head/bias"]

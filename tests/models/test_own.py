@@ -8,7 +8,7 @@ from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.counting import count
 from actbench.models.sites import observing
-from tests.models.building import blueprint, built, matched, normal, outputs
+from tests.models.building import built, matched, model_config, normal, outputs
 
 pytestmark = pytest.mark.usefixtures("plugin")
 STATEFUL = ["sequential", "flagged", "compact", "with_setup"]
@@ -16,7 +16,7 @@ STATEFUL = ["sequential", "flagged", "compact", "with_setup"]
 
 @pytest.mark.parametrize("model", STATEFUL)
 def test_the_mode_reaches_dropout_and_batch_statistics(model):
-    network, weights, before = built(blueprint(model, in_shape=(6,)))
+    network, weights, before = built(model_config(model, in_shape=(6,)))
     x = normal(32, 6) + 3
     first, state = outputs(network, weights, x, train=True)
     second, _ = outputs(network, weights._replace(state=state), x, train=True)
@@ -33,7 +33,7 @@ def test_the_mode_reaches_dropout_and_batch_statistics(model):
 
 
 def test_a_linen_model_agrees_with_numpy():
-    network, weights, named = built(blueprint("compact", "swiglu", (6,)))
+    network, weights, named = built(model_config("compact", "swiglu", (6,)))
     x, p = normal(32, 6), {name.removeprefix("stored/params/"): array for name, array in named.items()}
     gate = x @ p["ActLayer_0/gate.kernel"]
     hidden = gate / (1 + np.exp(-gate)) * (x @ p["ActLayer_0/value.kernel"])
@@ -44,7 +44,7 @@ def test_a_linen_model_agrees_with_numpy():
 
 
 def test_a_linen_model_can_use_batch_statistics_without_dropout():
-    network, weights, _ = built(blueprint("with_setup", in_shape=(6,)))
+    network, weights, _ = built(model_config("with_setup", in_shape=(6,)))
 
     @jax.jit
     def probe(x):
@@ -59,16 +59,16 @@ def test_a_linen_model_can_use_batch_statistics_without_dropout():
 
 @pytest.mark.parametrize("model", ["linen_scanned", "scanned"])
 def test_a_fixed_knob_is_an_argument_even_inside_a_scan(model):
-    plan = blueprint(model, "leaky_relu(alpha=0.1)", (6,), init="he")
+    plan = model_config(model, "leaky_relu(alpha=0.1)", (6,), init="he")
     network, x = Network(plan), normal(5, 6)
-    run = jax.jit(lambda numbers, x: network.apply(network.init(jax.random.key(0), numbers), x)[0])
-    straight = plan.numbers(plan.activation.with_knobs({"alpha": 1.0}))
+    run = jax.jit(lambda hyperparameters, x: network.apply(network.init(jax.random.key(0), hyperparameters), x)[0])
+    straight = plan.hyperparameters(plan.activation.with_knobs({"alpha": 1.0}))
     np.testing.assert_allclose(run(straight, -x), -run(straight, x), atol=1e-4)
-    assert np.abs(run(plan.numbers(), -x) + run(plan.numbers(), x)).max() > 0.1
+    assert np.abs(run(plan.hyperparameters(), -x) + run(plan.hyperparameters(), x)).max() > 0.1
 
 
 def test_learned_knobs_in_linen_are_counted_named_and_never_decayed():
-    network, weights, _ = built(blueprint("linen_sequential", "prelu(per_channel=True)", (6,)))
+    network, weights, _ = built(model_config("linen_sequential", "prelu(per_channel=True)", (6,)))
     matrices = 6 * 24 + 24 * 24 + 24 * 10
     assert (network.decayed_size, network.size) == (matrices, matrices + (24 + 24 + 10) + 2 * 24)
     assert network.learned_knobs(weights) == pytest.approx({"layers_1/alpha": 0.25, "layers_2/alpha": 0.25})
@@ -76,7 +76,7 @@ def test_learned_knobs_in_linen_are_counted_named_and_never_decayed():
 
 @pytest.mark.parametrize("model", ["scanned", "scanned(give_rngs=True)", "linen_scanned"])
 def test_scanned_layers_draw_apart_at_the_rules_scale(model):
-    network, _, named = built(blueprint(model, "tanh", (6,), init="he"))
+    network, _, named = built(model_config(model, "tanh", (6,), init="he"))
     (kernels,) = (array for array in named.values() if array.shape == (3, 32, 32))
     assert np.abs(np.corrcoef(kernels.reshape(3, -1)) - np.eye(3)).max() < 0.15
     assert kernels.std() == pytest.approx((2 / 32) ** 0.5, rel=0.05)
@@ -86,7 +86,7 @@ def test_scanned_layers_draw_apart_at_the_rules_scale(model):
 
 
 def test_a_scanned_model_counts_every_trip():
-    counts = count(Network(blueprint("scanned(depth=8)", in_shape=(6,))), 4)
+    counts = count(Network(model_config("scanned(depth=8)", in_shape=(6,))), 4)
     assert counts.params == 7 * 32 + 8 * 33 * 32 + 33 * 10
     # A product costs the same again for each gradient, and the input needs none.
     assert counts.flops == 2 * (2 * 4 * 6 * 32) + 3 * 65_536 + 3 * (2 * 4 * 32 * 10)
@@ -94,19 +94,19 @@ def test_a_scanned_model_counts_every_trip():
 
 @pytest.mark.parametrize("model", ["convolutional", "linen_convolutional"])
 def test_own_convolutions_are_counted_and_matched(model):
-    match = matched(blueprint(f"{model}(width=40)", "swiglu", (8, 8, 1)))
+    match = matched(model_config(f"{model}(width=40)", "swiglu", (8, 8, 1)))
     # 40 + 46 w + 10 is 1,890 at 40. Gated it is 40 + 82 w + 10: 1,854 at 22, and 1,936 at 23.
-    assert (match.blueprint.model.width, match.counts.params) == (22, 1854)
+    assert (match.model_config.model.width, match.counts.params) == (22, 1854)
     assert match.counts.flops == 2 * 4 * (2 * 64 * 9 * 4 + 3 * 2 * 9 * 36 * 22 + 3 * 22 * 10)
 
 
 def test_matching_passes_over_widths_that_the_model_refuses():
     # 17 * 256 + 10 parameters. A gated unit has 24, so 181.3 would match, between 176 and 184.
-    assert matched(blueprint("in_eights", "swiglu", (6,))).blueprint.model.arguments["units"] == 184
+    assert matched(model_config("in_eights", "swiglu", (6,))).model_config.model.arguments["units"] == 184
 
 
 def test_an_observer_sees_a_linen_models_sites():
-    network, seen = Network(blueprint("linen_sequential", "tanh", (6,))), []
+    network, seen = Network(model_config("linen_sequential", "tanh", (6,))), []
     with observing(lambda site, z: seen.append(site.function(z).shape) or z):
         jax.eval_shape(network.apply, network.abstract_weights(), normal(5, 6))
     assert seen == [(5, 24), (5, 24)]
@@ -114,7 +114,7 @@ def test_an_observer_sees_a_linen_models_sites():
 
 @pytest.mark.parametrize("model", ["sequential", "compact"])
 def test_flaxs_batch_norm_does_not_promote_bfloat16(model):
-    counts = count(Network(blueprint(model, in_shape=(6,), dtype="bfloat16")), 4)
+    counts = count(Network(model_config(model, in_shape=(6,), dtype="bfloat16")), 4)
     assert counts.float32_flops == 0 < counts.flops
 
 

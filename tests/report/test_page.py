@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from playwright.sync_api import sync_playwright
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import render
 from actbench.report.figures import gallery
 from actbench.report.figures.charts import Forest, Lines
@@ -47,7 +47,7 @@ def test_the_page_opens_offline_with_its_figures_and_keeps_names_as_text(tmp_pat
 
 
 def charts(study):
-    return [chart for plates in gallery.plates(Results(study)).values() for plate in plates for chart in plate.charts]
+    return [chart for plates in gallery.plates(Analysis(study)).values() for plate in plates for chart in plate.charts]
 
 
 def test_twenty_arms_keep_one_look_each_and_no_colour_repeats_in_a_chart():

@@ -22,7 +22,7 @@ from actbench.formulas.printing import to_text
 from actbench.report.commands.search import search_text
 from actbench.resolve import resolve
 from actbench.search.rungs import schedule
-from actbench.search.screen import Function, Screen
+from actbench.search.screen import Proposal, Screen
 from actbench.search.searching import search
 from actbench.search.strategies import Proposer
 from actbench.store.search import SearchFolder
@@ -163,7 +163,7 @@ def test_screening():
     removed = [(z, z, add), (square, z, divide), (relu, z, 0), (tanh, z, divide), (tanh, square, divide)]
     assert [screen.judge(genes) for genes in removed] == ["affine", "affine", "baseline", "fault", "fault"]
     first = screen.judge((z, z, times))
-    assert first == screen.judge((square, tanh, 0)) == Function((z, z, times), "z * z")
+    assert first == screen.judge((square, tanh, 0)) == Proposal((z, z, times), "z * z")
     assert screen.judge((relu, z, times)).formula == "relu(z) * z"
 
 
@@ -185,7 +185,7 @@ def test_the_shared_function_is_each_candidates_formula():
 def climb(strategy, seed=0, choices=(10,) * 6, size=200):
     """On a landscape where each gene counts for its own value."""
     settings = SearchSettings(seed=seed, population=20, brood=10)
-    proposer = Proposer(strategy, settings, choices, lambda genes: Function(genes, str(genes)))
+    proposer = Proposer(strategy, settings, choices, lambda genes: Proposal(genes, str(genes)))
     while proposer.brood(size - len(proposer.members), lambda function: -sum(function.genes)):
         pass
     return proposer

@@ -106,7 +106,7 @@ def test_a_diverged_run_gets_the_constant_predictors_test_score(small):
 
 def test_a_crash_spares_the_others_is_never_scored_and_is_tried_again(small, monkeypatch):
     def failing(pack, *arguments):
-        if pack.program.workload.blueprint.activation.definition.name == "tanh":
+        if pack.program.workload.model_config.activation.definition.name == "tanh":
             raise MemoryError("none left")
         return original(pack, *arguments)
 

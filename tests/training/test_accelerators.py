@@ -58,7 +58,7 @@ def test_runs_crowd_a_cpu_when_every_core_has_one(small, monkeypatch, runs, aske
     workload, _ = first_job(small)
     monkeypatch.setattr(device, "on_cpu", lambda: True)
     monkeypatch.setattr(device, "cores", lambda: 8)
-    assert packing.is_crowded(workload, runs, ExecutionSettings(**asked)) == expected
+    assert packing.is_single_threaded(workload, runs, ExecutionSettings(**asked)) == expected
 
 
 @pytest.mark.skipif(not device.on_cpu() or device.cores() < 2, reason="only several CPU cores share an operation")
@@ -66,11 +66,11 @@ def test_a_crowded_run_keeps_to_one_thread_and_to_the_same_bits(small):
     overrides = ("models=mlp(width=400, depth=2, norm=layer)", "activations=gelu", "train.clip=1")
     (arm,) = small.plan(*overrides).arms
     (workload, job), trained = arm.job(arm.record.swap, 0), []
-    for crowded in (False, True):
-        program = Program(workload, crowded=crowded)
+    for single_threaded in (False, True):
+        program = Program(workload, single_threaded=single_threaded)
         arguments = program.chunk_arguments(np.arange(48, dtype=np.int32).reshape(1, 3, 16), 0)
         trained.append(program.chunk(program.init([job]), *arguments).weights.params)
-        assert ('"outer_dimension_partitions":["' in program.chunk.compile().as_text()) != crowded
+        assert ('"outer_dimension_partitions":["' in program.chunk.compile().as_text()) != single_threaded
     np.testing.assert_array_equal(*trained)
 
 
@@ -103,10 +103,10 @@ def test_a_loop_of_fixed_length_discards_the_steps_past_a_short_chunk(small):
     states = []
     for fixed in (False, True):
         program = Program(workload)
-        program.fixed_trips = fixed
+        program.static_length = fixed
         arguments = program.chunk_arguments(BatchOrder(96, 16, 0, True).indices(0, 7)[None], 0)
         states.append(program.chunk(program.init([job]), *arguments))
-    assert states[1].watch.good_steps == 7
+    assert states[1].statistics.good_steps == 7
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), *states)
 
 

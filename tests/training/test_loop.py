@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 def pack_of(small, stack, rates, *overrides):
     (arm,) = small.plan(*ONE_ARM, *overrides).arms
     workload, job = arm.job(arm.record.swap, 0)
-    return Pack(Program(workload, stack), [Job(str(rate), 5, rate, job.numbers) for rate in rates])
+    return Pack(Program(workload, stack), [Job(str(rate), 5, rate, job.hyperparameters) for rate in rates])
 
 
 def assert_identical(first, second):
@@ -61,7 +61,7 @@ def test_a_stacked_run_ignores_its_neighbours_and_follows_the_solo_run(small, tm
     overrides = ("models=mlp(width=24, dropout=0.1)", "activations=tanh", "train.clip=0.5", "train.steps=20")
     with jax.default_matmul_precision("highest"):
         calm = pack_of(small, 3, [1e-3, 1e-2, 3e-2], *overrides)
-        wild = Pack(calm.program, [Job("wild", 9, 1e38, calm.jobs[0].numbers), calm.jobs[1]])
+        wild = Pack(calm.program, [Job("wild", 9, 1e38, calm.jobs[0].hyperparameters), calm.jobs[1]])
         beside_calm, beside_wild = trained(calm, tmp_path)[0][1], trained(wild, tmp_path)[0]
         (solo,), _ = trained(pack_of(small, None, [1e-2], *overrides), tmp_path)
     assert beside_wild[0].record.status == "diverged"

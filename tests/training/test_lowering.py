@@ -29,7 +29,7 @@ def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
     monkeypatch.setattr(convolution, "prefers_patches", lambda: False)
     workload, job = arm.job(arm.record.swap, 0)
     program = Program(workload, stack_size=2)
-    program.fixed_trips = True
+    program.static_length = True
     arguments = program.chunk_arguments(np.zeros((2, 1, 16), np.int32), 0)
     exported = jax.export.export(program.chunk.jitted, platforms=["cuda", "tpu"])(program.init([job] * 2), *arguments)
     text = exported.mlir_module()

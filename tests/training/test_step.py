@@ -75,8 +75,8 @@ def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, larg
     assert min(norms) < CLIP < max(norms)
     for name, array in named(program, state).items():
         np.testing.assert_allclose(array, expected[name], atol=3e-5)
-    np.testing.assert_allclose(state.watch.loss_sum[0], sum(losses), rtol=1e-5)
-    np.testing.assert_allclose(state.watch.max_grad_norm[0], max(norms), rtol=1e-5)
+    np.testing.assert_allclose(state.statistics.loss_sum[0], sum(losses), rtol=1e-5)
+    np.testing.assert_allclose(state.statistics.max_grad_norm[0], max(norms), rtol=1e-5)
 
 
 def test_decay_leaves_a_knob_without_a_gradient_alone(small):

@@ -17,7 +17,7 @@ Load = Callable[[Request], Dataset]
 
 
 @dataclass(frozen=True)
-class Source:
+class Loader:
     load: Load
     tasks: tuple[str, ...]
     keys: tuple[str, ...]
@@ -25,7 +25,7 @@ class Source:
     prepare: Callable[[Request], None] | None
 
 
-_SOURCES: dict[str, Source] = {}
+_SOURCES: dict[str, Loader] = {}
 
 
 def source(
@@ -37,20 +37,20 @@ def source(
     """Register a loader under names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`)."""
 
     def register(load: Load) -> Load:
-        _SOURCES.update(dict.fromkeys(names, Source(load, tasks, keys, prepare)))
+        _SOURCES.update(dict.fromkeys(names, Loader(load, tasks, keys, prepare)))
         return load
 
     return register
 
 
-def all_sources() -> dict[str, Source]:
+def all_sources() -> dict[str, Loader]:
     """Every source, by its name, prefix or suffix."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return dict(sorted(_SOURCES.items()))
 
 
-def find_source(request: Request) -> Source:
+def find_source(request: Request) -> Loader:
     sources, name = all_sources(), request.settings.source
     prefix = "".join(name.partition(":")[:2])
     if prefix in sources and not name.startswith("."):

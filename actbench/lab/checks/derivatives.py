@@ -10,7 +10,7 @@ from actbench.activations.definition import call_with
 from actbench.errors import brief
 from actbench.lab.breaks import near
 from actbench.lab.checks.subject import MOST_BREAKS, Subject, finding
-from actbench.lab.differences import Estimate, differentiate, slope_of
+from actbench.lab.differences import Derivative, differentiate, slope_of
 from actbench.records.lab import Finding
 
 WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
@@ -79,7 +79,7 @@ def knob_slopes(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def in_knob(subject: Subject, name: str, z: np.ndarray) -> Estimate:
+def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
     """Differences in a knob, by steps that stay inside its range. Rows count as in `Curve.knob_rows`."""
     value, knob = subject.activation.knobs[name], subject.definition.knobs[name]
     scale = min(max(abs(value), 1), value - knob.low, knob.high - value)
@@ -130,7 +130,7 @@ def corners(subject: Subject) -> Iterator[Finding]:
             yield finding("note" if between else "warning", "corners and jumps", what, cause, item.z)
 
 
-def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Estimate, z: np.ndarray) -> int:
+def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.ndarray) -> int:
     """The failure that shows the fault best: a large one, at a moderate input."""
     gap = np.nan_to_num(np.abs(got - estimate.slope) / (1 + np.abs(estimate.slope)) / (1 + z**2), nan=1.0)
     return int(np.argmax(np.where(wrong, gap, -1)))

@@ -8,7 +8,7 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe
 from actbench.models.act import Act
 from actbench.models.arguments import Depth, NormKind
-from actbench.models.blocks import Design, Trunk, four_times_width
+from actbench.models.blocks import BlockConfig, Trunk, four_times_width
 from actbench.models.family import builtin
 
 
@@ -31,7 +31,7 @@ class ResMLP(nnx.Module):
     ) -> None:
         assert hidden is not None
         self.embed = act.linear(math.prod(in_shape), width, bias=bias)
-        self.trunk = Trunk(act, Design(width, depth, hidden, norm, dropout, bias))
+        self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias))
         self.head = act.linear(width, out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:

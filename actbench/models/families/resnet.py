@@ -15,7 +15,7 @@ from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per
 from actbench.models.family import builtin
 
 
-class Block(nnx.Module):
+class BasicBlock(nnx.Module):
     def __init__(self, shortcut: Any, inner: Any, dropout: Any, outer: Any) -> None:
         self.shortcut = nnx.data(shortcut)
         self.inner = inner
@@ -58,7 +58,7 @@ class ResNet(nnx.Module):
         # A normalisation at the end of a branch would undo the scale.
         scale = depth**-0.5 if norm == "none" else 1.0
         self.stem = act.conv(self.grid[-1], width, kernel, bias=bias, norm=norm)
-        self.blocks: nnx.List[Block] = nnx.List([])
+        self.blocks: nnx.List[BasicBlock] = nnx.List([])
         n_in = width
         for multiple, n_hidden in zip(_multiples(depth, stages), _hidden(hidden, depth, stages), strict=True):
             n_out = width * multiple
@@ -66,7 +66,7 @@ class ResNet(nnx.Module):
             shortcut = act.linear_conv(n_in, n_out, 1, stride, bias=bias, norm=norm) if stride > 1 else None
             inner = act.conv(n_in, n_hidden, kernel, stride, bias=bias, norm=norm)
             outer = act.linear_conv(n_hidden, n_out, kernel, bias=bias, norm=norm, scale=scale)
-            self.blocks.append(Block(shortcut, inner, act.dropout(dropout), outer))
+            self.blocks.append(BasicBlock(shortcut, inner, act.dropout(dropout), outer))
             n_in = n_out
         self.head = act.linear(n_in, out_dim, bias=bias)
 

@@ -8,7 +8,7 @@ from actbench.config.fields import Count, Fraction, Maybe
 from actbench.errors import InputError
 from actbench.models.act import Act
 from actbench.models.arguments import Depth, NormKind
-from actbench.models.blocks import Design, Trunk, four_times_width
+from actbench.models.blocks import BlockConfig, Trunk, four_times_width
 from actbench.models.family import builtin
 
 
@@ -37,7 +37,7 @@ class Transformer(nnx.Module):
         self.tokens = act.embedding(out_dim, width)
         self.positions = act.embedding(context, width)
         self.dropout = act.dropout(dropout, plain=True)
-        self.trunk = Trunk(act, Design(width, depth, hidden, norm, dropout, bias, heads, context))
+        self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads, context))
         self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=bias))
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from actbench.config.fields import Count, Fraction, Maybe
 from actbench.errors import InputError
 from actbench.models.act import Act
 from actbench.models.arguments import Depth, NormKind, grid_shape
-from actbench.models.blocks import Design, Trunk, four_times_width
+from actbench.models.blocks import BlockConfig, Trunk, four_times_width
 from actbench.models.family import builtin
 
 
@@ -42,7 +42,7 @@ class ViT(nnx.Module):
         self.counts = tuple(side // size for side, size in zip(sides, self.patch, strict=True))
         self.embed = act.linear(math.prod(self.patch) * channels, width, bias=bias)
         self.positions = act.embedding(math.prod(self.counts), width)
-        self.trunk = Trunk(act, Design(width, depth, hidden, norm, dropout, bias, heads))
+        self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads))
         self.head = act.linear(width, out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:

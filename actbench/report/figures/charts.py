@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 
 from actbench.analysis import curves
-from actbench.analysis.cells import Cell, Panel
+from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.paired import Estimate
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import expected_best
 from actbench.report import wording
 from actbench.report.figures.palette import Style, styles
@@ -89,43 +89,43 @@ Chart = Lines | Forest
 class Charts:
     """The figures of one study. Each method gives those of one model."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Analysis) -> None:
         self._results = results
         self._styles: Mapping[str, Style] = styles(results)
         self._validation = f"validation {wording.metric_name(results.metric)}"
 
-    def differences(self, panel: Panel) -> Iterator[Chart]:
+    def differences(self, group: ComparisonGroup) -> Iterator[Chart]:
         found = [
-            comparison for stage in self._results.stages(panel)[::-1] for comparison in self._results.compared(stage)
+            comparison for stage in self._results.stages(group)[::-1] for comparison in self._results.compared(stage)
         ]
         charts: list[Chart] = []
-        for baseline in (cell.arm.name for cell in panel.baselines):
+        for baseline in (cell.arm.name for cell in group.baselines):
             own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
-            charts += self._forest(f"differences-{baseline}", f"Against {baseline}", panel, own)
+            charts += self._forest(f"differences-{baseline}", f"Against {baseline}", group, own)
         yield from sorted(charts, key=lambda chart: chart.name.endswith("-far"))
 
-    def effects(self, panel: Panel) -> Iterator[Chart]:
+    def effects(self, group: ComparisonGroup) -> Iterator[Chart]:
         results = self._results
         own = [
             effect
-            for stage in results.stages(panel)[::-1]
+            for stage in results.stages(group)[::-1]
             for effect in results.effects
             if effect.split == results.split and effect.candidate in stage.cells
         ]
-        yield from self._forest("effects", f"Effect of {panel.ablation}", panel, own)
+        yield from self._forest("effects", f"Effect of {group.ablation}", group, own)
 
-    def learning(self, panel: Panel) -> Iterator[Chart]:
+    def learning(self, group: ComparisonGroup) -> Iterator[Chart]:
         metric, alpha = self._results.metric, self._results.alpha
-        for stage in self._results.stages(panel)[::-1]:
+        for stage in self._results.stages(group)[::-1]:
             series = [self._band(cell, curves.val_band(cell, metric, alpha)) for cell in stage.cells]
             title, log = f"Validation, {stage.stage}", "y" * (metric == "perplexity")
             yield from _sheets(Lines(f"validation-{stage.stage}", title, "step", self._validation, series, log))
-        series = [self._band(cell, curves.band(cell, lambda found: found.train_loss, alpha)) for cell in panel.cells]
-        yield from _sheets(Lines("training", f"Training, {panel.stage}", "step", "training loss", series, "y"))
+        series = [self._band(cell, curves.band(cell, lambda found: found.train_loss, alpha)) for cell in group.cells]
+        yield from _sheets(Lines("training", f"Training, {group.stage}", "step", "training loss", series, "y"))
 
-    def tuning(self, panel: Panel) -> Iterator[Chart]:
+    def tuning(self, group: ComparisonGroup) -> Iterator[Chart]:
         rates, best = [], []
-        for cell in panel.cells:
+        for cell in group.cells:
             ranking = cell.selection.ranking
             points = {score.trial.key: (score.trial.learning_rate, score.score) for score in ranking}
             ordered = sorted(points.values())
@@ -143,9 +143,9 @@ class Charts:
         )
         yield from _sheets(Lines("trials", "Expected best score", "trials", self._validation, best, counts=True))
 
-    def cost(self, panel: Panel) -> Iterator[Chart]:
+    def cost(self, group: ComparisonGroup) -> Iterator[Chart]:
         time, memory = [], []
-        for cell in panel.cells:
+        for cell in group.cells:
             if cell.cost and (score := self._results.score(cell)):
                 point = self._series(cell, [cell.cost.step_seconds * 1e3], [score.mean])
                 point = replace(point, joined=False)
@@ -153,21 +153,21 @@ class Charts:
                     point = replace(point, low=[score.low], high=[score.high])
                 time.append(point)
                 memory += [replace(point, x=[cell.cost.peak_bytes / 2**20])] if cell.cost.peak_bytes else []
-        quality = f"{panel.stage} {wording.measure(self._results)}"
+        quality = f"{group.stage} {wording.measure(self._results)}"
         yield from _sheets(Lines("time", "Quality against step time", "ms per step", quality, time))
         yield from _sheets(Lines("memory", "Quality against memory", "peak MiB", quality, memory))
 
-    def probes(self, panel: Panel) -> Iterator[Chart]:
+    def probes(self, group: ComparisonGroup) -> Iterator[Chart]:
         for moment, quantity, label in _PROBES:
-            means = {cell: curves.site_means(cell, moment, quantity) for cell in panel.cells}
+            means = {cell: curves.site_means(cell, moment, quantity) for cell in group.cells}
             series = [self._series(cell, range(1, len(sites) + 1), sites) for cell, sites in means.items()]
             title = f"{label.capitalize()} {'at the start' if moment == 'initial' else 'at the end'}"
             shares = label.startswith("share")
             chart = Lines(f"{quantity}-{moment}", title, "site", label, series, counts=True, shares=shares)
             yield from _sheets(chart if shares else replace(chart, log="y"))
 
-    def knobs(self, panel: Panel) -> Iterator[Chart]:
-        for cell in panel.cells:
+    def knobs(self, group: ComparisonGroup) -> Iterator[Chart]:
+        for cell in group.cells:
             by_knob: dict[str, list[Series]] = {}
             for path in curves.knob_paths(cell):
                 series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
@@ -197,7 +197,7 @@ class Charts:
         series = replace(self._series(cell, band.step, band.mean), low=band.low, high=band.high)
         return replace(series, label=f"{series.label}, {cell.diverged} diverged") if cell.diverged else series
 
-    def _forest(self, name: str, title: str, panel: Panel, found: Sequence[Comparison]) -> Iterator[Chart]:
+    def _forest(self, name: str, title: str, group: ComparisonGroup, found: Sequence[Comparison]) -> Iterator[Chart]:
         rows = [
             Interval(
                 activation,
@@ -206,9 +206,9 @@ class Charts:
                 list(comparison.differences.values()),
                 comparison.test.estimate,
                 comparison.joint,
-                hollow=comparison.candidate.stage != panel.stage,
+                hollow=comparison.candidate.stage != group.stage,
             )
-            for activation in (cell.arm.name for cell in panel.cells)
+            for activation in (cell.arm.name for cell in group.cells)
             for comparison in found
             if comparison.candidate.arm.name == activation and comparison.test.estimate
         ]

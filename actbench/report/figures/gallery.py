@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.figures.charts import Chart, Charts
 
@@ -18,7 +18,7 @@ class Plate:
     charts: Sequence[Chart]
 
 
-def plates(results: Results) -> dict[str, list[Plate]]:
+def plates(results: Analysis) -> dict[str, list[Plate]]:
     """By section. Empty plates and sections are left out."""
     charts, level = Charts(results), numbers.level(results.alpha)
     written, ablated = results.written, results.ablated
@@ -39,8 +39,8 @@ def plates(results: Results) -> dict[str, list[Plate]]:
         "Ablations": (charts.effects, ablated, f"Each arm under the ablation, against itself as written. {paired}."),
     }
     sections = {
-        name: [Plate(wording.model_name(panel.cells[0].arm), caption, list(make(panel))) for panel in panels]
-        for name, (make, panels, caption) in parts.items()
+        name: [Plate(wording.model_name(group.cells[0].arm), caption, list(make(group))) for group in groups]
+        for name, (make, groups, caption) in parts.items()
     }
     sections["Shapes"] = [Plate("", "Knobs are as written. A gated unit shows its gate.", list(charts.shapes()))]
     filled = {name: [plate for plate in found if plate.charts] for name, found in sections.items()}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 
 # Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -17,9 +17,9 @@ class Style:
     """Line charts show one sheet at a time, so that no colour repeats within one. None is on every sheet."""
 
 
-def styles(results: Results) -> dict[str, Style]:
+def styles(results: Analysis) -> dict[str, Style]:
     """By activation. The first baseline is black and on every sheet."""
-    first = next((panel.baselines[0].arm.name for panel in results.panels if panel.baselines), None)
+    first = next((group.baselines[0].arm.name for group in results.groups if group.baselines), None)
     arms = results.study.manifest.arms
     found = {arm.name: Style("#8c8c8c", "o", None) for arm in arms if arm.reference}
     found |= {first: Style("#000000", "o", None)} if first else {}

@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import rows
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     return write(rows.arms(results))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from markupsafe import Markup, escape
 
 from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.config import Settings
 from actbench.report import outline, wording
 from actbench.report.figures import gallery
@@ -34,14 +34,14 @@ _SECTIONS = (
 )
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     tables, plates = outline.tables(results), gallery.plates(results)
     return fill(
         "page.html",
         results=results,
         wording=wording,
         warnings=cautions(results),
-        panels=results.written,
+        groups=results.written,
         colours={name: style.colour for name, style in styles(results).items()},
         sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],
         svg=_svg,
@@ -80,7 +80,7 @@ def _settings(section: dict[str, object], prefix: str = "") -> Iterator[list[str
             ]
 
 
-def _machines(results: Results) -> Table:
+def _machines(results: Analysis) -> Table:
     profile = results.study.profile
     places = [("training", found) for found in results.environments] + (
         [("profile", profile.environment)] if profile else []

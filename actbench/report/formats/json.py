@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import rows
 from actbench.report.formulas import formulas
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     study = results.study
     report = {
         "complete": results.progress.complete,

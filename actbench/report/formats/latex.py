@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import outline, wording
 from actbench.report.formulas import formulas
 from actbench.report.methods import methods
@@ -37,14 +37,14 @@ _SYMBOLS = {
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     sections = outline.tables(results)
     found = [float_ for name in _SECTIONS for table in sections.get(name, ()) for float_ in floats(table)]
     # LaTeX holds only so many floats at once.
     found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
     paragraphs = {
         "Methods": [methods(results)],
-        "Decision": [" ".join(wording.conclusion(results, panel)) for panel in results.written],
+        "Decision": [" ".join(wording.conclusion(results, group)) for group in results.written],
         "Warnings": [" ".join(warnings)] if (warnings := cautions(results)) else [],
     }
     # Names such as mlp(width=100, depth=2) do not hyphenate, and would run into the margin.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import outline, wording
 from actbench.report.formulas import formulas
 from actbench.report.methods import methods
@@ -14,10 +14,10 @@ _MARKUP = re.compile(r"[\\`*_\[\]|~$#]")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     blocks = [f"# {escape(wording.title(results))}", "## Decision"]
-    for panel in results.written:
-        *sentences, footing = wording.conclusion(results, panel)
+    for group in results.written:
+        *sentences, footing = wording.conclusion(results, group)
         blocks += [_bullets(sentences), escape(footing)]
     if warnings := cautions(results):
         blocks += ["## Warnings", _bullets(warnings)]

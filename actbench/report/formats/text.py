@@ -2,17 +2,17 @@
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
-from actbench.analysis.results import Results
+from actbench.analysis.results import Analysis
 from actbench.report import across, tables, wording
 from actbench.report.formulas import formulas
 from actbench.report.terminal import paragraph, table
 
 
-def render(results: Results, width: int) -> str:
+def render(results: Analysis, width: int) -> str:
     blocks = [paragraph(wording.title(results), width)]
-    for panel in results.written:
-        blocks.append(table(tables.scores(results, panel, compact=True), width))
-        *sentences, footing = wording.conclusion(results, panel)
+    for group in results.written:
+        blocks.append(table(tables.scores(results, group, compact=True), width))
+        *sentences, footing = wording.conclusion(results, group)
         blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
     if named := [shown.line for shown in formulas(results.study.manifest) if shown.formula.name]:
         blocks.append("\n".join(paragraph(line, width, "  ") for line in named))
