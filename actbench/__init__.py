@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from actbench.analysis.paired import compare
     from actbench.api import load, run
     from actbench.config import default_config
+    from actbench.data.own import source
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
     from actbench.resolve import get_activation
+    from actbench.tasks.losses import loss
+    from actbench.tasks.scoring import metric
+    from actbench.training.optimizers import optimizer
 
 __version__ = VERSION
 __all__ = [
@@ -26,8 +30,12 @@ __all__ = [
     "default_config",
     "get_activation",
     "load",
+    "loss",
+    "metric",
     "model",
+    "optimizer",
     "run",
+    "source",
 ]
 
 _HOMES = {
@@ -38,8 +46,12 @@ _HOMES = {
     "default_config": "config",
     "get_activation": "resolve",
     "load": "api",
+    "loss": "tasks.losses",
+    "metric": "tasks.scoring",
     "model": "models",
+    "optimizer": "training.optimizers",
     "run": "api",
+    "source": "data.own",
 }
 
 

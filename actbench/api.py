@@ -1,5 +1,6 @@
 """What can be done to a study, for Python and for the command line. JAX is imported only by what needs it."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from flax import nnx
     from ml_collections import ConfigDict
 
+    from actbench.study.plan import Plan
+    from actbench.study.predictions import Predictions
+
 Place = str | os.PathLike[str]
 
 
@@ -33,6 +37,19 @@ class Results(Frames):
         from actbench.study.restoring import restore_model
 
         return restore_model(self._folder, self.study, run_id)
+
+    def predictions(self, run_id: str, split: str = "val") -> "Predictions":
+        """The outputs of those weights and the targets, on `train`, `val` or, once the run has had its look, `test`."""
+        from actbench.study.predictions import predictions
+
+        return predictions(self._plan, self._folder, run_id, split)
+
+    @functools.cached_property
+    def _plan(self) -> "Plan":
+        """Planning loads the data, so it is done once for all runs."""
+        from actbench.study.plan import reopen
+
+        return reopen(self._folder)
 
 
 def load(out: Place) -> Results:

@@ -60,7 +60,7 @@ def _incomplete(results: Analysis) -> Iterator[str]:
 def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     constant = results.study.manifest.data.constant_val
     best = {cell: cell.selection.ranking[0].score for cell in group.cells if edge(cell.selection)}
-    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
+    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric_definition, score, constant)]
     if stuck:
         yield (
             f"no trial beat the constant predictor for {_some(cell.arm.name for cell in stuck)}, so the chosen rate, "
@@ -79,7 +79,7 @@ def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
 
 def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     margin = results.study.manifest.settings.decision.margin
-    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric) or 0) > margin]:
+    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric_definition) or 0) > margin]:
         yield (
             f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
             "in the last fifth of training. More steps may change the order."
@@ -89,7 +89,7 @@ def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
 def _unlearned(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     means = [score.mean for cell in group.cells if (score := results.score(cell))]
     constant = results.constant
-    if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
+    if constant and means and not any(beats(results.metric_definition, mean, constant) for mean in means):
         yield "no arm beat the constant predictor, so the comparison says nothing about activations."
 
 

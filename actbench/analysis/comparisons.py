@@ -11,7 +11,6 @@ from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
 from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
 from actbench.records import Look, Scores, Study, TestedArm
-from actbench.tasks.metrics import METRICS
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +87,9 @@ def _paired(
 ) -> tuple[dict[int, float], Paired]:
     decision = study.manifest.settings.decision
     seeds = [s for s in candidate if s in baseline and metric in candidate[s].metrics and metric in baseline[s].metrics]
+    # An earlier look may have had another metric. Only its p-values are used, and no direction changes those.
     ours, theirs = (
-        METRICS[metric].sign * np.array([scores[seed].metrics[metric] for seed in seeds])
+        study.manifest.metric_definition.sign * np.array([scores[seed].metrics[metric] for seed in seeds])
         for scores in (candidate, baseline)
     )
     resolution = 1 / candidate[seeds[0]].n if seeds and metric == "accuracy" else 0
@@ -128,7 +128,7 @@ def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tu
 
 
 def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) -> Iterator[Comparison]:
-    metric, text = METRICS[study.manifest.metric], study.manifest.data.task == "language"
+    metric, text = study.manifest.metric_definition, study.manifest.data.task == "language"
 
     def jackknife(cell: Cell) -> dict[int, np.ndarray]:
         found = ((seed, study.test_examples(look.test_fingerprint, cell.runs[seed].id)) for seed in cell.scores["test"])

@@ -11,7 +11,7 @@ import numpy as np
 from actbench.analysis.cells import Cell
 from actbench.analysis.paired import t_quantile
 from actbench.records import Curves, RunRecord
-from actbench.tasks.metrics import METRICS
+from actbench.tasks.metrics import Metric
 
 _STORED = 5e-6  # Curves keep six significant digits, and scores keep all.
 
@@ -60,23 +60,25 @@ def knob_paths(cell: Cell) -> list[str]:
     return list(dict.fromkeys(path for run in _done(cell) for path in run.curves.knobs))
 
 
-def late_gain(cell: Cell, metric: str) -> float | None:
+def late_gain(cell: Cell, metric: Metric) -> float | None:
     """By how much the mean validation curve ends above its best of the first four fifths of training."""
-    curve = val_band(cell, metric, 0.5)
+    curve = val_band(cell, metric.name, 0.5)
     if curve is None:
         return None
-    scores = METRICS[metric].sign * curve.mean
+    scores = metric.sign * curve.mean
     early = scores[np.array(curve.step) <= 0.8 * curve.step[-1]]
     return float(scores[-1] - early.max()) if early.size else None
 
 
-def reach(cell: Cell, baseline: Cell, metric: str) -> Reach | None:
+def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
     """Seeds on which the baseline diverged set no target, and are left out."""
-    sign, targets = METRICS[metric].sign, baseline.values("val", metric)
+    sign, targets = metric.sign, baseline.values("val", metric.name)
     firsts = []
     for seed, run in cell.runs.items():
         if seed in targets and baseline.runs[seed].status == "done":
-            curve = zip(run.curves.step, run.curves.val.get(metric, ()), strict=False) if run.status == "done" else ()
+            curve = (
+                zip(run.curves.step, run.curves.val.get(metric.name, ()), strict=False) if run.status == "done" else ()
+            )
             goal = sign * targets[seed] - _STORED * abs(targets[seed])
             firsts.append(next((step for step, score in curve if sign * score >= goal), math.inf))
     if not firsts:

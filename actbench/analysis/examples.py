@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.tasks.metrics import Columns, Metric, mean
+from actbench.tasks.metrics import Columns, Metric
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
 _WORK = 200_000  # Examples scored again per run, for a metric that is no function of means.
@@ -28,8 +28,7 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     """One run's metric without each block in turn. The blocks depend only on the number of entries."""
     entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
-        means = {name: mean(columns, name)[None] for name in columns if name != "count"}
-        if math.isclose(metric.compute(means), metric.compute(columns), rel_tol=1e-9):
+        if metric.of_means:
             return _from_sums(metric, columns, _passages(entries) if text else np.arange(entries))
         blocks = _passages(entries) if text else _random_blocks(entries)
         kept = (blocks != block for block in range(blocks.max() + 1))

@@ -17,7 +17,6 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.errors import InputError
 from actbench.records import digest
-from actbench.tasks.metrics import METRICS
 
 RESAMPLES = 2000
 
@@ -127,8 +126,8 @@ def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName,
         raise InputError(f"no seed has finished for all activations in {name}")
     scores = np.array([[arm[seed] for seed in seeds] for arm in values])
     constant = results.constant if split == "test" else data.constant_val
-    sign, floor = METRICS[metric].sign, None
-    if constant and beats(metric, scores[reference].mean(), constant):
+    sign, floor = results.metric_definition.sign, None
+    if constant and beats(results.metric_definition, scores[reference].mean(), constant):
         floor = sign * constant.metrics[metric]
     # Seeded by the task itself, so that the order of arms, models and folders changes nothing.
     train = results.study.manifest.settings.train.model_dump(mode="json")

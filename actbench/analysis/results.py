@@ -11,6 +11,7 @@ from actbench.analysis.paired import Estimate
 from actbench.analysis.progress import Completion, progress
 from actbench.analysis.stability import Stability, stability
 from actbench.records import Environment, Look, Scores, Study
+from actbench.tasks.metrics import Metric
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,10 @@ class Analysis:
     @property
     def metric(self) -> str:
         return self.study.manifest.metric
+
+    @property
+    def metric_definition(self) -> Metric:
+        return self.study.manifest.metric_definition
 
     @property
     def alpha(self) -> float:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from actbench.records import Arm, Look, RunRecord, Study, TestedArm, Trial
-from actbench.tasks.metrics import METRICS
 
 Stage = Literal["swap", "tune", "tuned"]
 
@@ -57,7 +56,7 @@ def select(study: Study, arm: Arm) -> Selection:
             return Selection()
         diverged = sum(record.status == "diverged" for record in records)
         scores.append(TrialScore(trial, diverged, math.fsum(values) / len(values)))
-    sign = METRICS[metric].sign
+    sign = study.manifest.metric_definition.sign
     # Rounding makes equal accuracies tie, whichever seeds they were summed from.
     scores.sort(
         key=lambda s: (s.diverged, -sign * round(s.score, 12), s.trial.learning_rate, sorted(s.trial.knobs.items()))

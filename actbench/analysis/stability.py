@@ -8,7 +8,7 @@ import numpy as np
 from actbench.analysis.cells import Cell, SplitName
 from actbench.analysis.tuning import Sensitivity, sensitivity
 from actbench.records import Scores, Study
-from actbench.tasks.metrics import METRICS
+from actbench.tasks.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Stability:
     sensitivity: Sensitivity | None
 
 
-def beats(metric: str, value: float, constant: Scores) -> bool:
+def beats(metric: Metric, value: float, constant: Scores) -> bool:
     """Whether a score is better than the constant predictor's by more than float32 rounding."""
-    floor = constant.metrics[metric]
-    return METRICS[metric].sign * (value - floor) > 1e-6 * abs(floor)
+    floor = constant.metrics[metric.name]
+    return metric.sign * (value - floor) > 1e-6 * abs(floor)
 
 
 def stability(study: Study, cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
     """`constant` is the constant predictor's score on `split`."""
-    metric, runs = study.manifest.metric, cell.runs.values()
-    values = cell.values(split, metric)
+    metric, runs = study.manifest.metric_definition, cell.runs.values()
+    values = cell.values(split, metric.name)
     finite = [value for seed, value in values.items() if cell.runs[seed].status == "done"]
     sites = [site for run in runs if run.probes and run.status == "done" for site in run.probes.final]
     return Stability(

@@ -92,7 +92,7 @@ def list_names(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the activations, models, data sources and initialisations."""
+    """List the activations, models, data sources, initialisations, optimisers, losses and metrics."""
     from actbench.report.commands.names import names_json, names_text
     from actbench.study.names import known_names
 

@@ -2,7 +2,8 @@
 
 from actbench.config.data import DataSettings
 from actbench.config.loading import Config, default_config, load_config
-from actbench.config.settings import BudgetSettings, DecisionSettings, ExecutionSettings, Settings, TrainSettings
+from actbench.config.settings import BudgetSettings, DecisionSettings, ExecutionSettings, Settings
+from actbench.config.train import TrainSettings
 
 __all__ = [
     "BudgetSettings",

@@ -1,5 +1,6 @@
 """The `data` section of a config. docs/data.md describes each key."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
@@ -53,6 +54,14 @@ class DataSettings(Section):
     decimal: Annotated[Literal[".", ","], BeforeValidator(_mark)] = "."
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     tfds_dir: Maybe[Text] = None
+    metrics: Many[Annotated[str, AfterValidator(str.strip)]] = ()
+
+    later_keys = ("metrics",)
+
+    @property
+    def names_file(self) -> bool:
+        """Whether `source` is a path, and not the name of a built-in, a TFDS data set or a plugin with arguments."""
+        return bool(Path(self.source).suffix) and not (self.source.startswith("tfds:") or self.source.endswith(")"))
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:

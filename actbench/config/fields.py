@@ -6,9 +6,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sized
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from actbench.specs import split_list
 
@@ -20,6 +28,16 @@ class Section(BaseModel):
     """A frozen group of settings that refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    later_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that the first release lacked. A dump leaves them out at their defaults, so its digest stays the same."""
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump_all: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump_all(self).items() if not self.is_left_out(key)}
+
+    def is_left_out(self, key: str) -> bool:
+        """Whether a dump omits this key."""
+        return key in self.later_keys and getattr(self, key) == type(self).model_fields[key].default
 
 
 def _number(value: Any) -> Any:
@@ -37,7 +55,7 @@ def _text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _maybe(value: Any) -> Any:
+def none_if_blank(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() in ("none", "null", "") else value
 
 
@@ -82,6 +100,6 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
 Natural = Annotated[Whole, Field(ge=0, lt=2**31)]
-Maybe = Annotated[T | None, BeforeValidator(_maybe)]
+Maybe = Annotated[T | None, BeforeValidator(none_if_blank)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_many), AfterValidator(_distinct)]
 Table = Annotated[dict[str, T], BeforeValidator(_table)]

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from actbench.config.fields import Section
 from actbench.config.settings import Settings
 from actbench.errors import InputError, unknown
+from actbench.plugins import load_plugins
 from actbench.specs import split_list, unquote
 from actbench.usercode import blamed_on, execute
 
@@ -25,6 +26,10 @@ class Config:
 
     settings: Settings
     root: Path
+
+    def load_plugins(self) -> None:
+        """Run the config's plugin files, so that the names which they register can be used."""
+        load_plugins(self.root / Path(name).expanduser() for name in self.settings.plugins)
 
 
 def default_config() -> "ConfigDict":

@@ -1,19 +1,14 @@
-"""A study's settings, frozen and typed. docs/config.md describes each key.
-
-Run IDs leave out a `train` key that is at its default. So a default in `TrainSettings` never changes, and a new key's
-default must give the numbers that its absence gave.
-"""
+"""A study's settings, frozen and typed. docs/config.md describes each key."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from actbench.config.cluster import ClusterSettings
 from actbench.config.data import DataSettings
 from actbench.config.fields import (
     MAX_RUNS,
     Count,
-    Fraction,
     Many,
     Maybe,
     Natural,
@@ -25,60 +20,15 @@ from actbench.config.fields import (
     Text,
 )
 from actbench.config.search import Searched, SearchSettings
+from actbench.config.train import TrainSettings
 
 DEFAULT_TRIAL_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-
-
-def _schedule_name(name: Any) -> Any:
-    return "cosine" if name in ("warmup_cosine", "warmup-cosine") else name
 
 
 class BudgetSettings(Section):
     match: Literal["params", "flops", "none"] = "params"
     adjust: Literal["width", "steps"] = "width"
     tolerance: NonNegative = 0.05
-
-
-class TrainSettings(Section):
-    steps: Count = 1000
-    batch_size: Count = 100
-    learning_rate: Positive = 1e-2
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    momentum: Fraction = 0.9
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.999
-    schedule: Annotated[Literal["cosine", "constant"], BeforeValidator(_schedule_name)] = "cosine"
-    warmup_steps: Maybe[Natural] = None
-    final_rate_fraction: Fraction = 0.0
-    weight_decay: NonNegative = 0.0
-    decay_all: bool = False
-    clip: Maybe[NonNegative] = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    precision: Literal["default", "highest"] = "default"
-    shuffle: bool = True
-    augment: Many[Literal["crop", "flip"]] = ()
-    eval_every: Maybe[Count] = None
-    select: Literal["best", "last"] = "best"
-    select_metric: Maybe[str] = None
-    checkpoint_seconds: NonNegative = 60.0
-
-    @model_validator(mode="after")
-    def _warmup_ends(self) -> Self:
-        if self.warmup >= self.steps:
-            raise ValueError(f"warmup_steps ({self.warmup}) must be fewer than steps ({self.steps})")
-        return self
-
-    @property
-    def warmup(self) -> int:
-        """Steps of linear warm-up."""
-        if self.warmup_steps is not None:
-            return self.warmup_steps
-        return self.steps // 20 if self.schedule == "cosine" else 0
-
-    @property
-    def eval_interval(self) -> int:
-        """Steps between evaluations."""
-        return min(self.eval_every or -(-self.steps // 20), self.steps)
 
 
 class TuneSettings(Section):
@@ -116,6 +66,9 @@ class ExecutionSettings(Section):
     stack_size: Maybe[Count] = None
     workers: Maybe[Count] = None
     deterministic: bool = False
+    cpu_optimizations: bool = True
+
+    later_keys = ("cpu_optimizations",)
 
 
 class Settings(Section):

@@ -59,6 +59,11 @@ class TrainingData:
         return len(self.train)
 
     @property
+    def examples_per_epoch(self) -> float:
+        """The examples that one pass over the training split takes."""
+        return len(self.train)
+
+    @property
     def sample(self) -> Split:
         """Fixed training examples, laid out like `val`, on which the training loss and the probes are measured."""
         rows = np.linspace(0, len(self.train) - 1, min(SAMPLE_SIZE, len(self.train))).astype(int)

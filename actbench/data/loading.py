@@ -10,7 +10,7 @@ from actbench.data.request import Request
 from actbench.data.sources import find_source
 from actbench.errors import InputError
 
-_COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed"}
+_COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
 
 
 def load_dataset(settings: DataSettings, root: Path) -> Dataset:

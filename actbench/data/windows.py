@@ -37,6 +37,11 @@ class TextData(TrainingData):
         return len(self.train) - self.context + 1
 
     @property
+    def examples_per_epoch(self) -> float:
+        """Windows overlap, so an epoch is as many of them as hold the text's number of tokens."""
+        return len(self.train) / self.context
+
+    @property
     def sample(self) -> Split:
         whole = len(self.train) // self.context
         starts = self.context * np.linspace(0, whole - 1, min(SAMPLE_WINDOWS, whole)).astype(int)

@@ -80,7 +80,7 @@ class LocalExecutor:
         single_threaded = packing.is_single_threaded(
             workload, self._runs_per_arm * len(self._manifest.arms), settings.execution
         )
-        program = Program(workload, stack_size, devices, settings.execution.deterministic, single_threaded)
+        program = Program(workload, stack_size, devices, settings.execution, single_threaded)
         self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
 
     def _halve(self, program: Program) -> None:

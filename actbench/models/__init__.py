@@ -6,7 +6,7 @@ from actbench.models.config import Hyperparameters, ModelConfig
 from actbench.models.counting import Counts
 from actbench.models.family import MODELS, ModelSpec, model, resolve_model
 from actbench.models.init import choose_rule
-from actbench.models.network import Network, Weights
+from actbench.models.network import Network, Tree, Weights
 
 __all__ = [
     "MODELS",
@@ -18,6 +18,7 @@ __all__ = [
     "ModelConfig",
     "ModelSpec",
     "Network",
+    "Tree",
     "Weights",
     "choose_rule",
     "model",

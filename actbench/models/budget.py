@@ -8,10 +8,10 @@ from actbench.activations import Activation, Definition
 from actbench.config import BudgetSettings
 from actbench.errors import InputError
 from actbench.models.config import ModelConfig
-from actbench.models.counting import Counts, count
+from actbench.models.counting import CountedLoss, Counts, count
 from actbench.models.family import ModelSpec
 from actbench.models.network import Network
-from actbench.models.search import Widths, along, nearest, nearest_layers
+from actbench.models.widths import Widths, along, nearest, nearest_layers
 
 PLAIN = Activation(Definition("plain", lambda z: -z), {})
 """Stands for any pointwise activation without learned knobs, so that the reference depends on no arm.
@@ -30,7 +30,10 @@ class Match:
     counts: Counts
     steps: int
     mismatch: float
-    """Of the matched quantity in the matched part. The other two are the whole model's."""
+    """Relative difference from the reference model, in the parameters or FLOPs being matched.
+
+    The two fields below give that difference for the whole model.
+    """
     params_mismatch: float
     flops_mismatch: float
 
@@ -38,7 +41,16 @@ class Match:
 class Budget:
     """The budget that one model, as written, sets for its arms."""
 
-    def __init__(self, written: ModelConfig, batch_size: int, steps: int, settings: BudgetSettings) -> None:
+    def __init__(
+        self,
+        written: ModelConfig,
+        batch_size: int,
+        steps: int,
+        settings: BudgetSettings,
+        loss: CountedLoss | None = None,
+    ) -> None:
+        """`loss` is a user's loss, whose calls of the model decide the FLOPs of a step."""
+        self._loss = loss
         self._plain = dataclasses.replace(written, activation=PLAIN)
         self._batch_size = batch_size
         self._steps = steps
@@ -68,7 +80,7 @@ class Budget:
         return Match(sized, counts, steps, mismatch, params, flops)
 
     def _count(self, model_config: ModelConfig) -> Counts:
-        return count(Network(model_config), self._batch_size)
+        return count(Network(model_config), self._batch_size, self._loss)
 
     def _part(self, counts: Counts) -> int:
         """The matched quantity in the matched part."""

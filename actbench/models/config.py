@@ -1,4 +1,4 @@
-"""All that decides a network's computation, and the Flax module that follows from it."""
+"""The settings that decide what a network computes, and the Flax module that is built from them."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from actbench.models.modes import call_parameters
 
 
 class Hyperparameters(NamedTuple):
-    """What differs between the trials of an arm, apart from the learning rate."""
+    """The initialisation scales and the knobs. They are arguments of the compiled program, so trials share it."""
 
     scales: Scales
     knobs: dict[str, Any]

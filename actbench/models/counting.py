@@ -1,7 +1,8 @@
 """Counts of a training step, read from its jaxpr so that they are the same on every backend."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from actbench.errors import InputError
-from actbench.models import convolution
 from actbench.models.blocks import FEED_FORWARD
-from actbench.models.network import Network, Weights
-from actbench.models.sites import SITE_SCOPE, observing
+from actbench.models.network import Network, Tree, Weights
+from actbench.models.rewriting import CONVOLUTION, replacing_convolutions
+from actbench.models.sites import SITE_SCOPE
+
+CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
+"""A loss as a function of the model and a batch of inputs."""
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,26 @@ class _Operation(NamedTuple):
     scopes: str
 
 
-def count(network: Network, batch_size: int) -> Counts:
-    """Trace one training step."""
+def count(network: Network, batch_size: int, loss: CountedLoss | None = None) -> Counts:
+    """Trace one training step. Without `loss`, the step calls the model once."""
 
-    def forward(params: jax.Array, state: list[jax.Array], x: jax.Array) -> jax.Array:
-        return network.apply(Weights(params, state), x, train=True)[0]
+    def forward(weights: Weights, x: jax.Array) -> jax.Array:
+        return network.apply(weights, x, train=True)[0]
 
-    # Under an observer, `apply` leaves convolutions as they were written, whatever the backend.
-    with observing(lambda _, z: z):
-        traced = jax.make_jaxpr(forward)(*network.abstract_weights(), network.model_config.inputs(batch_size))
+    weights, x = network.abstract_weights(), network.model_config.inputs(batch_size)
+    traced = jax.make_jaxpr(forward)(weights, x)
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         raise InputError(
             "it uses a layer or an array that is not an attribute of a module, as in a closure, and so could be "
             "neither trained nor saved"
         )
-    countable = core.jaxpr_as_fun(convolution.replacing(_product_like).of(traced))
-    step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*args)[0].sum()))(*traced.in_avals)
+
+    def total(params: Tree, state: Tree, x: jax.Array) -> jax.Array:
+        model = functools.partial(forward, Weights(params, state))
+        return (loss(model, x) if loss else model(x)).sum()
+
+    countable = functools.partial(replacing_convolutions(_product_like).call, total)
+    step = jax.make_jaxpr(jax.value_and_grad(countable))(*weights, x)
     operations = list(_operations(step.jaxpr))
     work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in operations for v in op.equation.outvars)
     products = [(op, amount) for op in operations if (amount := op.trips * _own_flops(op.equation))]
@@ -90,7 +98,7 @@ def _operations(jaxpr: core.Jaxpr, trips: int = 1, scopes: str = "") -> Iterator
 
 def _own_flops(equation: Any) -> int:
     name = equation.primitive.name
-    if name not in ("dot_general", convolution.PRIMITIVE):
+    if name not in ("dot_general", CONVOLUTION):
         return 0
     left, right = (operand.aval.shape for operand in equation.invars[:2])
     outputs = math.prod(equation.outvars[0].aval.shape)

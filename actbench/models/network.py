@@ -1,43 +1,39 @@
-"""A model and an activation, as pure functions of one flat parameter vector.
+"""A model and an activation, as pure functions of a tree of parameters."""
 
-With a flat vector the optimiser is a few large operations instead of many small ones, which is most of a small
-model's step time. A large array costs more to copy in and out of the vector than that saves, so while a run trains,
-the vector is cut into *parts*: each large array, and each stretch of small ones.
-"""
-
-import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
+from flax import nnx, traverse_util
 
 from actbench.errors import InputError
-from actbench.models import convolution
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.config import Hyperparameters, ModelConfig
 from actbench.models.modes import call_parameters, mode_keywords
-from actbench.models.sites import LearnedKnob, is_observed
+from actbench.models.sites import LearnedKnob
+
+Tree = dict[str, Any]
+"""Nested dictionaries whose keys are the parts of a path in the Flax module, as in `tree["hidden"]["0"]["gate"]`."""
 
 _PLUMBING = ("site", "knobs", "stored", "params")
 """Parts of a knob's path that say nothing of where its site is."""
-_LARGE = 2**14
 
 
 class Weights(NamedTuple):
-    params: Any
-    """Every trained number, in one float32 vector or a list of its parts. Those that decay come first."""
-    state: list[Any]
-    """Everything else: batch statistics, fixed knobs and dropout's keys."""
+    params: Tree
+    """Every trained array, in float32."""
+    state: Tree
+    """Every other array: batch statistics, fixed knobs, and the keys and counters of dropout."""
 
 
 @dataclass(frozen=True)
-class _Leaf:
+class Leaf:
+    """One array of the module."""
+
     path: str
     shape: tuple[int, ...]
     dtype: Any
@@ -50,12 +46,12 @@ class _Leaf:
 
     @property
     def names(self) -> list[str]:
-        """A layer of `act` in a Linen model joins its own names with dots."""
+        """The parts of its path. A layer of `act` in a Linen model joins its own names with dots."""
         return re.split("[/.]", self.path)
 
     @property
     def decays(self) -> bool:
-        """A bias or a scale has several axes in attention heads and in a stack of layers."""
+        """Whether weight decay applies. A bias or a scale is exempt even where it has several axes, as in a stack."""
         return len(self.shape) > 1 and not self.is_knob and self.names[-1] not in ("bias", "scale")
 
     @property
@@ -64,15 +60,15 @@ class _Leaf:
 
 
 class Network:
-    """Building it traces the model and allocates nothing."""
+    """The constructor traces the model to learn its structure. No array is allocated until `init`."""
 
     def __init__(self, model_config: ModelConfig) -> None:
         self.model_config = model_config
         abstract_model, self.usage = model_config.abstract_model
         self._graph, state = nnx.split(abstract_model)
         self._structure = jax.tree.structure(state)
-        self._leaves = [
-            _Leaf(
+        self.leaves = [
+            Leaf(
                 "/".join(map(str, path)),
                 leaf.shape,
                 leaf.dtype,
@@ -82,32 +78,32 @@ class Network:
             for path, variable in nnx.to_flat_state(state)
             for leaf in jax.tree.leaves(variable)
         ]
-        self._trained = sorted((leaf for leaf in self._leaves if leaf.trained), key=lambda leaf: not leaf.decays)
-        self._untrained = [leaf for leaf in self._leaves if not leaf.trained]
-        *self._starts, self.size = itertools.accumulate((leaf.size for leaf in self._trained), initial=0)
-        sizes = itertools.pairwise([_LARGE, *(leaf.size for leaf in self._trained)])
-        self.part_starts = [start for start, pair in zip(self._starts, sizes, strict=True) if max(pair) >= _LARGE]
-        self.decayed_size = sum(leaf.size for leaf in self._trained if leaf.decays)
+        self._trained = [leaf for leaf in self.leaves if leaf.trained]
+        self._untrained = [leaf for leaf in self.leaves if not leaf.trained]
+        self.size = sum(leaf.size for leaf in self._trained)
         self.feed_forward_size = sum(leaf.size for leaf in self._trained if FEED_FORWARD in leaf.names)
-        self._convolves: bool | None = None
         if not self.size:
             raise InputError("it has no parameters to train")
 
     def init(self, key: jax.Array, hyperparameters: Hyperparameters) -> Weights:
-        return self._pack(self._arrays(self.model_config.build(key, hyperparameters)))
+        return self.from_named(_arrays(self.model_config.build(key, hyperparameters)))
 
     def abstract_weights(self) -> Weights:
         """The shapes and types of the weights."""
         return jax.eval_shape(
-            lambda arrays: self._pack(_raw_keys(arrays)),
-            {leaf.path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self._leaves},
+            lambda arrays: self.from_named(_raw_keys(arrays)),
+            {leaf.path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves},
         )
+
+    def map_params(self, function: Callable[[Leaf], Any]) -> Tree:
+        """A tree with the structure of the parameters, such as a mask for an optimiser."""
+        return _nested({leaf.path: function(leaf) for leaf in self._trained})
 
     def module(self, weights: Weights, train: bool = False, dtype: Any = jnp.float32) -> nnx.Module:
         """The Flax module with these weights. Learned knobs stay float32 whatever the dtype."""
         arrays = self.named(weights)
         leaves = []
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             array = jnp.asarray(arrays[leaf.path])
             if leaf.is_key:
                 array = jax.random.wrap_key_data(array)
@@ -115,7 +111,7 @@ class Network:
         module = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves), copy=True)
         module.train(training=True) if train else module.eval(training=False)
         if dtype != jnp.float32:
-            # Its float32 statistics would promote all that follows it.
+            # BatchNorm's float32 statistics would otherwise promote everything after it to float32.
             module.set_attributes(nnx.BatchNorm, dtype=dtype, raise_if_not_found=False)
         return module
 
@@ -128,68 +124,52 @@ class Network:
             raise InputError(f"its output must be one array, not {type(outputs).__name__}")
         return outputs.astype(jnp.float32)
 
-    def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, list[jax.Array]]:
+    def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
         """Float32 outputs, and the state after the call."""
-
-        def forward(weights: Weights, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-            return self._forward(weights, x, train)
-
-        # What an observer sees must belong to its caller's trace, and replacing convolutions starts another.
-        if is_observed() or not convolution.prefers_patches():
-            return forward(weights, x)
-        if self._convolves is None:
-            self._convolves = convolution.TO_PATCHES.applies_to(jax.make_jaxpr(forward)(weights, x).jaxpr)
-        if self._convolves:
-            return convolution.TO_PATCHES.call(forward, weights, x)
-        return forward(weights, x)
+        module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
+        outputs = self.call(module, x, train)
+        before, after = _flat(weights.state), _arrays(module)
+        for path, old in before.items():
+            if after[path].shape != old.shape:
+                raise InputError(f"a call changes the shape of {path} from {old.shape} to {after[path].shape}")
+        return outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()})
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
         """Each learned knob by its path, averaged over channels."""
-        ranges, leaves = self.model_config.activation.definition.knobs, [leaf for leaf in self._trained if leaf.is_knob]
-        arrays = self.named(weights) if leaves else {}
+        ranges, arrays = self.model_config.activation.definition.knobs, _flat(weights.params)
         return {
             "/".join(name for name in leaf.names if name not in _PLUMBING): (
                 ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean()
             )
-            for leaf in leaves
+            for leaf in self._trained
+            if leaf.is_knob
         }
 
     def named(self, weights: Weights) -> dict[str, Any]:
-        """Every array by its path in the module."""
-        split: Any = np.split if isinstance(weights.params, np.ndarray) else jnp.split
-        pieces, offset = [], 0
-        for part in jax.tree.leaves(weights.params):
-            pieces += split(part, [start - offset for start in self._starts if offset < start < offset + len(part)])
-            offset += len(part)
-        arrays = {leaf.path: piece.reshape(leaf.shape) for leaf, piece in zip(self._trained, pieces, strict=True)}
-        return arrays | {leaf.path: array for leaf, array in zip(self._untrained, weights.state, strict=True)}
+        """Every array by its path in the module, as `weights.npz` holds them."""
+        return _flat(weights.params) | _flat(weights.state)
 
-    def from_named(self, arrays: Mapping[str, np.ndarray]) -> Weights:
-        """The inverse of `named`, on the host."""
-        params = np.concatenate([arrays[leaf.path].ravel() for leaf in self._trained])
-        return Weights(params, [arrays[leaf.path] for leaf in self._untrained])
+    def from_named(self, arrays: Mapping[str, Any]) -> Weights:
+        """The inverse of `named`."""
+        params = self.map_params(lambda leaf: arrays[leaf.path].astype(jnp.float32))
+        return Weights(params, _nested({leaf.path: arrays[leaf.path] for leaf in self._untrained}))
 
-    def _forward(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, list[jax.Array]]:
-        module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
-        outputs = self.call(module, x, train)
-        arrays = self._arrays(module)
-        state = [arrays[leaf.path].astype(old.dtype) for leaf, old in zip(self._untrained, weights.state, strict=True)]
-        for leaf, new, old in zip(self._untrained, state, weights.state, strict=True):
-            if new.shape != old.shape:
-                raise InputError(f"a call changes the shape of {leaf.path} from {old.shape} to {new.shape}")
-        return outputs, state
 
-    def _arrays(self, module: nnx.Module) -> dict[str, jax.Array]:
-        flat = nnx.to_flat_state(nnx.state(module))
-        return _raw_keys({"/".join(map(str, path)): leaf for path, item in flat for leaf in jax.tree.leaves(item)})
+def _flat(tree: Tree) -> dict[str, Any]:
+    return traverse_util.flatten_dict(tree, sep="/")
 
-    def _pack(self, arrays: Mapping[str, jax.Array]) -> Weights:
-        params = jnp.concatenate([arrays[leaf.path].ravel().astype(jnp.float32) for leaf in self._trained])
-        return Weights(params, [arrays[leaf.path] for leaf in self._untrained])
+
+def _nested(by_path: dict[str, Any]) -> Tree:
+    return traverse_util.unflatten_dict(by_path, sep="/")
+
+
+def _arrays(module: nnx.Module) -> dict[str, jax.Array]:
+    flat = nnx.to_flat_state(nnx.state(module))
+    return _raw_keys({"/".join(map(str, path)): leaf for path, item in flat for leaf in jax.tree.leaves(item)})
 
 
 def _raw_keys(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """Typed keys cannot be saved, or selected from on the host."""
+    """PRNG keys as plain integers, because NumPy can neither hold nor save a typed key."""
     return {
         path: jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
         for path, array in arrays.items()

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+CONVOLUTION = "conv_general_dilated"
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -23,6 +25,7 @@ class Rewrite:
         )
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, with the replacement made in all that it computes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = core.jaxpr_as_fun(self.of(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -41,3 +44,7 @@ class Rewrite:
         operands = (jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars)
         (call,) = jax.make_jaxpr(jax.jit(functools.partial(self.replacement, **equation.params)))(*operands).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
+
+
+def replacing_convolutions(replacement: Callable[..., jax.Array]) -> Rewrite:
+    return Rewrite(lambda equation: equation.primitive.name == CONVOLUTION, replacement)

@@ -31,10 +31,6 @@ def observing(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
-def is_observed() -> bool:
-    return _observer.get() is not None
-
-
 class FixedKnob(nnx.Variable):
     """A knob's value. It is state and not a constant, so that one compiled program serves every value."""
 

@@ -1,6 +1,7 @@
 """The names that configs may use, and the files that add to them."""
 
 from actbench.plugins.fingerprint import Source, calling_source
+from actbench.plugins.functions import BoundPlugin, FunctionRegistry
 from actbench.plugins.registry import Registry, load_plugins
 
-__all__ = ["Registry", "Source", "calling_source", "load_plugins"]
+__all__ = ["BoundPlugin", "FunctionRegistry", "Registry", "Source", "calling_source", "load_plugins"]

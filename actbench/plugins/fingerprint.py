@@ -1,4 +1,4 @@
-"""A digest of the source that a user's activation or model depends on."""
+"""A digest of the source that a user's plugin depends on."""
 
 import ast
 import functools
@@ -15,6 +15,8 @@ from pathlib import Path
 from actbench.usercode import own_file
 
 _DECORATORS = ("activation", "model")
+_LATER_DECORATORS = ("optimizer", "loss", "metric", "source")
+"""These count only where they come from actbench. A released file may have its own, and must keep its digest."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,18 @@ def _first_line(node: ast.stmt) -> int:
 
 def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     """The statements of a file, less the plain or registered functions that nothing kept refers to."""
+    later = set(_later_decorators(body))
+
+    def registers(decorator: ast.expr) -> bool:
+        name = ast.unparse(decorator).partition("(")[0]
+        return name in later or name.rpartition(".")[2] in _DECORATORS
+
     optional = {
         node: node.name
         for node in body
         if isinstance(node, ast.FunctionDef)
         and not _first_line(node) <= line <= (node.end_lineno or line)
-        and all(ast.unparse(d).partition("(")[0].rpartition(".")[2] in _DECORATORS for d in node.decorator_list)
+        and all(map(registers, node.decorator_list))
     }
     while True:
         kept = [node for node in body if node not in optional]
@@ -74,6 +82,16 @@ def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
         if names.isdisjoint(optional.values()):
             return kept
         optional = {node: name for node, name in optional.items() if name not in names}
+
+
+def _later_decorators(body: list[ast.stmt]) -> Iterator[str]:
+    """The spellings of `_LATER_DECORATORS` under this file's imports."""
+    for node in body:
+        if isinstance(node, ast.Import):
+            packages = [alias.asname or alias.name for alias in node.names if alias.name == "actbench"]
+            yield from (f"{package}.{name}" for package in packages for name in _LATER_DECORATORS)
+        elif isinstance(node, ast.ImportFrom) and node.module == "actbench":
+            yield from (alias.asname or alias.name for alias in node.names if alias.name in _LATER_DECORATORS)
 
 
 def _imported_texts(statements: Iterable[ast.stmt], folder: Path, package: str, seen: set[Path]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Registries of activations and models, and the loading of plugin files into them."""
+"""Registries of what a config can name, and the loading of plugin files into them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path

@@ -6,8 +6,10 @@ from actbench.config import Settings
 from actbench.records.base import Record
 from actbench.records.formula import Formula
 from actbench.records.runs import Scores
+from actbench.tasks.metrics import METRICS, Metric, own_metric
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 has checkpoints that are named trees. Those of format 1 are converted when a run continues."""
 
 
 class Trial(Record):
@@ -83,7 +85,9 @@ class DataSummary(Record):
     source: str
     task: str
     metrics: tuple[str, ...]
-    """The task's metrics, its main one first."""
+    """The task's metrics, its main one first, and then those that `data.metrics` adds."""
+    own_metrics: dict[str, bool] = Field(default_factory=dict)
+    """For each of those that a plugin defines, whether higher is better."""
     n_train: int
     n_val: int
     n_test: int
@@ -103,8 +107,16 @@ class Manifest(Record):
     """What planning noticed about the data, the plugins and the arms."""
     is_rung: bool = False
     """It plans a batch of a search, whose candidates are the trials of one arm."""
+    own_optimizer: bool = False
+    """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
 
     @property
     def metric(self) -> str:
         """The metric that selects trials and decides verdicts."""
         return self.settings.decision.metric or self.data.metrics[0]
+
+    @property
+    def metric_definition(self) -> Metric:
+        """That metric's direction, and how it is computed from per-example scores."""
+        own = self.data.own_metrics
+        return own_metric(self.metric, own[self.metric]) if self.metric in own else METRICS[self.metric]

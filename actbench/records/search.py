@@ -39,10 +39,10 @@ class Strand(Record):
     candidates: tuple[ScoredCandidate, ...]
     """The best first: by the rung reached, and then by the score there."""
 
-    def standing(self, rung: int, metric: str) -> tuple[float | None, float | None]:
+    def standing(self, rung: int, higher_is_better: bool) -> tuple[float | None, float | None]:
         """The best and the median score at a rung."""
         scores = sorted(candidate.scores[rung] for candidate in self.candidates if len(candidate.scores) > rung)
-        return (scores[-METRICS[metric].higher_is_better], statistics.median(scores)) if scores else (None, None)
+        return (scores[-higher_is_better], statistics.median(scores)) if scores else (None, None)
 
 
 class Finalist(Record):
@@ -83,6 +83,8 @@ class Search(Record):
     source: str
     model: str
     metric: str
+    own_metrics: dict[str, bool] = Field(default_factory=dict)
+    """For each metric that a plugin defines, whether higher is better."""
     rungs: tuple[Rung, ...]
     strands: tuple[Strand, ...]
     finalists: tuple[Finalist, ...]
@@ -90,3 +92,9 @@ class Search(Record):
     screening_seconds: float
     compile_seconds: float
     warnings: tuple[str, ...] = ()
+
+    @property
+    def metric_is_gain(self) -> bool:
+        """Whether a higher score is a better one."""
+        own = self.own_metrics
+        return own[self.metric] if self.metric in own else METRICS[self.metric].higher_is_better

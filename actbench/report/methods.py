@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from actbench.analysis.results import Analysis
+from actbench.config import TrainSettings
 from actbench.records import DIVERGENCE_FACTOR, Arm
 from actbench.report import numbers, wording
 from actbench.report.numbers import count
 from actbench.report.table import listing
-
-_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
 def methods(results: Analysis) -> str:
@@ -43,18 +42,40 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
 
 
 def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    train, steps = results.study.manifest.settings.train, sorted({arm.steps for arm in arms})
-    moments = f"momentum {train.momentum:g}" if train.optimizer == "sgd" else f"betas {train.beta1:g}, {train.beta2:g}"
+    manifest, steps = results.study.manifest, sorted({arm.steps for arm in arms})
+    written = manifest.settings.train
+    train = written.model_copy(update={"steps": arms[0].steps}) if written.epochs else written
+    warmup = f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""
+    wsd = f"a rate that was constant{warmup} and fell linearly in the last {100 * train.decay_fraction:g}% of the steps"
+    decay = [f"weight decay {train.weight_decay:g}"] if train.weight_decay else []
     details = [
-        f"{_OPTIMIZERS[train.optimizer]} ({moments})",
-        f"a {train.schedule} schedule" + (f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""),
-        f"weight decay {train.weight_decay:g}" if train.weight_decay else "no weight decay",
+        f"the custom optimiser {train.optimizer}" if manifest.own_optimizer else _optimizer(train),
+        wsd if train.schedule == "wsd" else f"a {train.schedule} schedule{warmup}",
+        *(decay or ([] if manifest.own_optimizer else ["no weight decay"])),
+        *([f"the custom loss {train.loss}"] if train.loss else []),
+        *([f"label smoothing {train.label_smoothing:g}"] if train.label_smoothing else []),
         *([f"gradients clipped to norm {train.clip:g}"] if train.clip else []),
         *([f"random {listing(train.augment)}"] if train.augment else []),
     ]
     length = count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps"
+    length += f" ({train.epochs:g} {'epoch' if train.epochs == 1 else 'epochs'})" if train.epochs else ""
     yield f"Each run took {length} of batch size {train.batch_size:,} in {train.dtype}, with {listing(details)}."
     yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
+    if train.loss or train.label_smoothing:
+        yield "Validation and test losses are the task's plain loss, and not the one that was minimised."
+    if own := manifest.data.own_metrics:
+        named = listing(f"{name} ({'higher' if higher else 'lower'} is better)" for name, higher in own.items())
+        yield f"We also measured the custom {'metrics' if len(own) > 1 else 'metric'} {named}, averaged over examples."
+
+
+def _optimizer(train: TrainSettings) -> str:
+    betas = f"betas {train.beta1:g}, {train.beta2:g}"
+    return {
+        "adamw": f"AdamW ({betas})",
+        "adam": f"Adam ({betas})",
+        "sgd": f"SGD (momentum {train.momentum:g})",
+        "muon": f"Muon for the hidden matrices (other parameters: AdamW with Nesterov momentum, {betas})",
+    }[train.optimizer]
 
 
 def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """A copy of a finished study that is fit to commit or to attach to a paper."""
 
+import re
 from pathlib import Path
 
 from actbench.analysis.results import Analysis
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
-from actbench.records import Manifest
+from actbench.records import FORMAT_VERSION, Manifest
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
-from actbench.tasks.metrics import METRICS
 
 
 def publish(source: Path, out: Path) -> str:
@@ -24,7 +24,7 @@ def publish(source: Path, out: Path) -> str:
     for record in records:
         copy.write_run(record)
     for (fingerprint, run_id), test in study.tests.items():
-        examples = METRICS[study.manifest.metric].needed(study.test_examples(fingerprint, run_id))
+        examples = study.manifest.metric_definition.needed(study.test_examples(fingerprint, run_id))
         copy.write_test(fingerprint, run_id, test, examples or {})
     for look in study.looks:
         copy.add_look(look)
@@ -40,8 +40,8 @@ def _without_places(manifest: Manifest) -> Manifest:
     """Files keep only their names, and the cluster's addresses and accounts go."""
     settings = manifest.settings
     source, folder = settings.data.source, settings.data.tfds_dir
-    # A TFDS name may hold a slash.
-    paths = [*settings.plugins, *([] if source.startswith("tfds:") else [source]), *filter(None, [folder])]
+    files = [source] if settings.data.names_file else re.findall(r"""(?<=['"])[~/][^'"]*(?=['"])""", source)
+    paths = [*settings.plugins, *files, *filter(None, [folder])]
 
     def shorten(text: str) -> str:
         for path in sorted(paths, key=len, reverse=True):
@@ -52,6 +52,7 @@ def _without_places(manifest: Manifest) -> Manifest:
     changes = {"data": data, "plugins": tuple(map(shorten, settings.plugins)), "cluster": ClusterSettings()}
     return manifest.model_copy(
         update={
+            "format": FORMAT_VERSION,
             "settings": settings.model_copy(update=changes),
             "data": manifest.data.model_copy(update={"source": shorten(manifest.data.source)}),
             "warnings": tuple(map(shorten, manifest.warnings)),

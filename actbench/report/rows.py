@@ -140,7 +140,7 @@ def _estimates(results: Analysis, cell: Cell, split: SplitName) -> Row | None:
 def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
     first, tuned = next(iter(group.baselines), None), cell.stage == "tuned"
     time, memory = cost_ratios(cell, first) if first else (None, None)
-    reached = reach(cell, first, results.metric) if first else None
+    reached = reach(cell, first, results.metric_definition) if first else None
     stability = results.stability(cell)
     return {
         "stage": cell.stage,

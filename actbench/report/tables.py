@@ -173,7 +173,7 @@ def speed(results: Analysis, group: ComparisonGroup) -> Table:
             numbers.seconds(found.seconds),
         ]
         for cell in group.cells
-        if first and (found := reach(cell, first, results.metric))
+        if first and (found := reach(cell, first, results.metric_definition))
     ]
     note = (
         f"The first evaluation at which a {group.stage} run matched the baseline's selected run on the same seed: the "

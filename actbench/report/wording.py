@@ -11,10 +11,9 @@ from actbench.analysis.tuning import edge
 from actbench.records import Arm
 from actbench.report import numbers
 from actbench.report.table import listing
-from actbench.tasks.metrics import METRICS
 
 SPLITS = {"val": "validation", "test": "test"}
-METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR"}
+METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
 
 
 def metric_name(metric: str) -> str:
@@ -46,7 +45,7 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
     manifest = results.study.manifest
     steps = sorted({cell.arm.steps for cell in group.cells})
     devices = sorted({environment.device for environment in results.environments})
-    direction = "" if METRICS[results.metric].higher_is_better else ", where a fall counts as a positive difference"
+    direction = "" if results.metric_definition.higher_is_better else ", where a fall counts as a positive difference"
     parts = [
         manifest.data.source,
         model_name(group.cells[0].arm),

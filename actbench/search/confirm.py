@@ -36,7 +36,7 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
 
     values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"search"})
     data = values["data"] = {"source": settings.data.source, **values.get("data", {})}
-    if Path(data["source"]).suffix and not data["source"].startswith("tfds:"):
+    if settings.data.names_file:
         data["source"] = moved(data["source"])
     if settings.data.tfds_dir:
         data["tfds_dir"] = moved(settings.data.tfds_dir)

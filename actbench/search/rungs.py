@@ -14,6 +14,17 @@ _EVALUATIONS = 4
 """Of a run. The usual twenty would take longer than a short run's training."""
 
 
+def in_steps(config: Config) -> Config:
+    """The config with `train.steps` in place of `train.epochs`, which takes a plan of its data and first model."""
+    settings = config.settings
+    if settings.train.epochs is None:
+        return config
+    first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}})
+    (arm,) = plan_proposals(Config(first, config.root)).arms
+    train = settings.train.in_steps(arm.dataset.training.examples_per_epoch)
+    return Config(settings.model_copy(update={"train": train}), config.root)
+
+
 def schedule(settings: Settings) -> list[Rung]:
     """The largest rungs whose runs fit each strategy's share. The last has the study's steps, and all the seeds."""
     search = settings.search

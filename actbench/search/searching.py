@@ -8,17 +8,15 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from actbench.config import Config
 from actbench.errors import ActbenchError, InputError
 from actbench.lab import check
-from actbench.plugins import load_plugins
 from actbench.records import digest
 from actbench.records.search import Finalist, ScoredCandidate, Search, Strand
 from actbench.resolve import resolve
 from actbench.search.confirm import confirming_config
-from actbench.search.rungs import plan_rung, schedule
+from actbench.search.rungs import in_steps, plan_rung, schedule
 from actbench.search.screen import Proposal, Screen
 from actbench.search.strategies import Proposer
 from actbench.search.trainer import Score, Trainer
@@ -61,10 +59,11 @@ class _Climb:
                 raise InputError(
                     f"{key} and search.seeds overlap in {shared[:5]}. Finalists are judged on fresh seeds."
                 )
-        self._rungs, grammar = schedule(settings), grammar_of(own)
-        load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
+        grammar, stepped = grammar_of(own), in_steps(config)
+        self._rungs = schedule(stepped.settings)
+        config.load_plugins()
         self.baselines = [candidate for candidate in resolve_candidates(settings) if candidate.baseline]
-        self._plans = [plan_rung(config, rung) for rung in self._rungs]
+        self._plans = [plan_rung(stepped, rung) for rung in self._rungs]
         written = settings.model_dump(mode="json", exclude={"cluster", "execution"})
         self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
         screen = Screen(grammar, [baseline.activation for baseline in self.baselines])
@@ -192,6 +191,7 @@ class _Climb:
             source=plan.manifest.data.source,
             model=plan.manifest.arms[0].model,
             metric=plan.manifest.metric,
+            own_metrics=plan.manifest.data.own_metrics,
             rungs=tuple(self._rungs),
             strands=tuple(map(self._strand, range(len(self._proposers)))),
             finalists=tuple(finalists),

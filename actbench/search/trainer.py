@@ -17,7 +17,6 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.study.proposals import with_candidates
 from actbench.study.stages import crashed
-from actbench.tasks.metrics import METRICS
 
 _COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
 
@@ -92,5 +91,5 @@ class Trainer:
                 for name in (manifest.metric, "loss")
             )
             diverged = sum(record.status == "diverged" for record in records)
-            found[function] = Score(diverged, -METRICS[manifest.metric].sign * mean, loss, mean)
+            found[function] = Score(diverged, -manifest.metric_definition.sign * mean, loss, mean)
         return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,18 @@ from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset
 from actbench.errors import InputError, brief, concerning
-from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, choose_rule
+from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.records import Arm, Trial, digest
 from actbench.study.candidates import Candidate, trial_points
+from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
+from actbench.study.smoothness import input_derivative_order, smoothness_warnings
 from actbench.study.suitability import check_behaviour, check_kind
+from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant
+from actbench.tasks.losses import Objective
+from actbench.tasks.scoring import Scorer
 from actbench.training import device, packing
+from actbench.training.optimizers import Optimizer
 from actbench.training.workload import REVISION, Job, Workload
 
 _NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
@@ -29,6 +36,10 @@ class PlannedArm:
     setups: dict[str, tuple[Workload, Hyperparameters]]
     """By trial key. Trials share one workload, unless they differ in what must be a constant of the program."""
 
+    @property
+    def scorer(self) -> Scorer:
+        return self.setups[self.record.swap.key][0].scorer
+
     def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
         workload, hyperparameters = self.setups[trial.key]
         return workload, Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported)
@@ -37,37 +48,59 @@ class PlannedArm:
 class ArmPlanner:
     """Plans the arms of one model in one variant."""
 
-    def __init__(self, variant: Variant, index: int, model: ModelSpec, dataset: Dataset) -> None:
+    def __init__(self, variant: Variant, setup: TrainingSetup, index: int, model: ModelSpec, dataset: Dataset) -> None:
+        self.warnings: list[str] = []
         self._variant = variant
+        self._setup = setup
         self._index = index
         self._text = variant.settings.models[index]
         self._model = model
         self._dataset = dataset
         self._rule = model.init or variant.settings.init
         rule, _ = choose_rule(self._rule, PLAIN)
-        train = variant.settings.train
         with self._blame(self._text):
             check_kind(model, dataset)
             self._dataset = dataset.for_context(model.context)
-            data = self._dataset.training
+        data = self._dataset.training
+        self._train = train = variant.settings.train.in_steps(data.examples_per_epoch)
+        self._objective = Objective(data.task, setup.loss, train.label_smoothing)
+        with concerning("data.metrics"):
+            self._scorer = Scorer.of(data.task, setup.metrics)
+            check_metrics(self._scorer, data)
+        with self._blame(self._text):
             self._written = ModelConfig(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
-            self._budget = Budget(self._written, train.batch_size, train.steps, variant.settings.budget)
+            budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget)
+            self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
+            if setup.loss:  # Only now that the model is known to be sound can a fault be blamed on the loss.
+                network = Network(self._written)
+                check_loss(setup.loss, network, data, train.batch_size)
+                self._budget = budget(counted_loss(self._objective, data))
+                self._derivative_order = input_derivative_order(self._objective, network, data, train.batch_size)
 
     def arms(self, candidates: list[Candidate]) -> list[PlannedArm]:
         arms = []
         for candidate in candidates if self._model.family.has_sites else [_NO_ACTIVATION]:
             with self._blame(f"{candidate.text} in {self._text}"):
                 arms.append(self._arm(candidate))
+            if self._setup.loss and candidate is not _NO_ACTIVATION:
+                name, loss = arms[-1].record.name, self._setup.loss.plugin.name
+                self.warnings += smoothness_warnings(name, candidate.activation, loss, self._derivative_order)
         return arms
 
     def _arm(self, candidate: Candidate) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation
         rule, note = choose_rule(self._rule, activation)
-        match = self._budget.match(dataclasses.replace(self._written, activation=activation, init=rule))
-        shared = Workload(
-            match.model_config, match.counts, self._dataset.training, stretched(settings.train, match.steps)
-        )
+        unsized, setup = dataclasses.replace(self._written, activation=activation, init=rule), self._setup
+        data, train = self._dataset.training, self._train
+        if setup.loss and activation.definition.source:  # A user's derivative rule may not allow what the loss does.
+            check_loss(setup.loss, Network(unsized), data, train.batch_size)
+        match = self._budget.match(unsized)
+        train = stretched(train, match.steps)
+        shared = Workload(match.model_config, match.counts, data, train, self._objective, self._scorer, setup.optimizer)
+        if setup.optimizer:
+            network = Network(match.model_config)
+            check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         if (needed := packing.least_bytes(shared)) > device.memory_bytes():
             raise InputError(
                 f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
@@ -168,13 +201,17 @@ def model_key(model: ModelSpec) -> str:
 
 def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
     """All that decides a run's result, except for its learning rate and seed."""
+    train = workload.train.model_dump(exclude_defaults=True, exclude={"learning_rate", "checkpoint_seconds"})
+    plugins = {"optimizer": workload.own_optimizer, "loss": workload.objective.plugin}
+    metrics = workload.scorer.identity
     return {
         "revision": REVISION,
         "model": workload.model_config.model.identity,
         "activation": activation.identity,
         "init": workload.model_config.init,
-        "train": workload.train.model_dump(exclude_defaults=True, exclude={"learning_rate", "checkpoint_seconds"}),
+        "train": train | {key: plugin.identity for key, plugin in plugins.items() if plugin},
         "data": workload.data.fingerprint,
+        **({"metrics": metrics} if metrics else {}),
     }
 
 

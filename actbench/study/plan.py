@@ -1,5 +1,6 @@
 """From settings to a plan. Every check of the input happens here, before anything is written or trained."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from actbench.config import Config, Settings
-from actbench.data import Dataset, load_dataset
+from actbench.data import load_dataset
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
-from actbench.plugins import load_plugins
 from actbench.records import Arm, DataSummary, Manifest
 from actbench.store import StudyFolder
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.candidates import Candidate, resolve_candidates
+from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant, variants
+from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of
 
@@ -31,26 +33,29 @@ class Plan:
 
 def make_plan(config: Config, candidates: list[Candidate] | None = None) -> Plan:
     """`candidates` stand in for the config's activations."""
-    configure_jax()
     settings = config.settings
-    load_plugins(config.root / Path(name).expanduser() for name in settings.plugins)
+    configure_jax(settings.execution)
+    config.load_plugins()
     # Names are checked before the data is read, so that a typing error shows at once.
     candidates = candidates or resolve_candidates(settings)
-    models = [(variant, _models(variant)) for variant in variants(settings)]
+    resolved = [(variant, _models(variant), _setup(variant)) for variant in variants(settings)]
     warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
     dataset = load_dataset(settings.data, config.root)
     arms: list[PlannedArm] = []
-    for variant, specs in models:
-        with concerning(f"ablations[{variant.name!r}]" if variant.name else ""):
+    for variant, specs, setup in resolved:
+        with _concerning(variant):
             for index, spec in enumerate(specs):
-                arms += ArmPlanner(variant, index, spec, dataset).arms(candidates)
-            _check_against_data(variant.settings, arms[-1].dataset)
-        warnings += _recipe_warnings(variant, specs, candidates)
+                planner = ArmPlanner(variant, setup, index, spec, dataset)
+                arms += planner.arms(candidates)
+                warnings += planner.warnings
+            _check_against_data(variant.settings, arms[-1])
+        warnings += [*_recipe_warnings(variant, specs, candidates), *setup.warnings(variant.settings.train)]
     records = tuple(arm.record for arm in arms)
     manifest = Manifest(
         settings=settings,
-        data=_summary(settings, arms[0].dataset),
+        data=_summary(settings, arms[0]),
         arms=records,
+        own_optimizer=resolved[0][2].optimizer is not None,
         warnings=tuple(dict.fromkeys([*dataset.warnings, *warnings, *_idle_ablations(records)])),
     )
     return Plan(manifest, tuple(arms), config.root)
@@ -77,10 +82,21 @@ def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] =
         if [arm.swap.key for arm in plan.manifest.arms] == [arm.swap.key for arm in manifest.arms]:
             return plan
         changed = (
-            "the training data" if plan.manifest.data.fingerprint != manifest.data.fingerprint else "an arm's code"
+            "the training data"
+            if plan.manifest.data.fingerprint != manifest.data.fingerprint
+            else "the code of an arm or a plugin"
         )
         errors.insert(0, InputError(f"{changed} has changed since {folder.path} was trained. Run its config again."))
     raise errors[0]
+
+
+def _concerning(variant: Variant) -> contextlib.AbstractContextManager[None]:
+    return concerning(f"ablations[{variant.name!r}]" if variant.name else "")
+
+
+def _setup(variant: Variant) -> TrainingSetup:
+    with _concerning(variant):
+        return TrainingSetup.of(variant.settings)
 
 
 def _models(variant: Variant) -> list[ModelSpec]:
@@ -94,14 +110,16 @@ def _models(variant: Variant) -> list[ModelSpec]:
     return [spec for _, spec in found.values()]
 
 
-def _check_against_data(settings: Settings, dataset: Dataset) -> None:
-    data = dataset.training
+def _check_against_data(settings: Settings, arm: PlannedArm) -> None:
+    data, metrics = arm.dataset.training, arm.scorer.names
     for key, metric in (
         ("decision.metric", settings.decision.metric),
         ("train.select_metric", settings.train.select_metric),
     ):
-        if metric is not None and metric not in data.task.metrics:
-            raise InputError(f"{key}: {unknown(f'{data.task.name} metric', metric, data.task.metrics)}")
+        if metric is not None and metric not in metrics:
+            if OWN_METRICS.is_named_by(metric) or metric == "macro_f1":
+                raise InputError(f"{key}: {metric} is not measured. Add it to data.metrics, spelled the same way.")
+            raise InputError(f"{key}: {unknown(f'{data.task.name} metric', metric, metrics)}")
     if data.val is None and (settings.tune.learning_rates or settings.train.select == "best"):
         raise InputError(
             "there is no validation split to select on. Set data.val_fraction above 0, "
@@ -110,18 +128,20 @@ def _check_against_data(settings: Settings, dataset: Dataset) -> None:
     data.check_augment(settings.train.augment)
 
 
-def _summary(settings: Settings, dataset: Dataset) -> DataSummary:
-    data = dataset.training
+def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
+    dataset, data, scorer = arm.dataset, arm.dataset.training, arm.scorer
+    subject = "the constant predictor on the validation split, whose scores a diverged run gets"
     return DataSummary(
         source=settings.data.source,
         task=data.task.name,
-        metrics=data.task.metrics,
+        metrics=scorer.names,
+        own_metrics=scorer.directions,
         n_train=len(data.train),
         n_val=len(data.val or ()),
         n_test=len(dataset.test or ()),
         fingerprint=data.fingerprint,
         test_fingerprint=dataset.test_fingerprint,
-        constant_val=scores_of(data.task, constant_columns(data.task, data.val)) if data.val else None,
+        constant_val=scores_of(scorer, constant_columns(scorer, data.val), subject) if data.val else None,
     )
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.activations import Activation, sample_shape
-from actbench.config import Config
+from actbench.config import Config, ExecutionSettings
 from actbench.errors import InputError
 from actbench.lab import critical_point
 from actbench.lab.theory import Signal
@@ -29,12 +29,12 @@ def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
     arms = [arm for arm in plan.arms if not arm.record.reference]
     if not arms:
         raise InputError("there is nothing to probe: no model of this config has an activation")
-    return [_view(arm, config.settings.seeds[0]) for arm in arms], plan.manifest.warnings
+    return [_view(arm, config.settings.seeds[0], config.settings.execution) for arm in arms], plan.manifest.warnings
 
 
-def _view(arm: PlannedArm, seed: int) -> ArmView:
+def _view(arm: PlannedArm, seed: int, execution: ExecutionSettings) -> ArmView:
     workload, job = arm.job(arm.record.swap, seed)
-    program, activation = Program(workload), workload.model_config.activation
+    program, activation = Program(workload, execution=execution), workload.model_config.activation
     prober = Prober(program, keep=16384)
     (measured,) = prober.measure(program.init([job]).weights)
     no_theory = _why_no_theory(workload)

@@ -27,6 +27,6 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
         Profile(
             environment=device.environment(settings.train, None, 1, deterministic),
             memory_method=_CPU_METHOD if device.on_cpu() else peaks.METHOD,
-            costs=dict(zip(arms, cost.measure(runs, deterministic), strict=True)),
+            costs=dict(zip(arms, cost.measure(runs, settings.execution), strict=True)),
         )
     )

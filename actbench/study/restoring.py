@@ -4,7 +4,7 @@ from pathlib import Path
 
 from flax import nnx
 
-from actbench.analysis.selection import finished, stage_runs
+from actbench.analysis.selection import StageRun, finished, stage_runs
 from actbench.errors import InputError
 from actbench.models import PLAIN, ModelConfig, Network, resolve_model
 from actbench.plugins import load_plugins
@@ -15,13 +15,19 @@ from actbench.study.candidates import resolve_candidates
 from actbench.study.variants import variants
 
 
-def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
+def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun:
+    """The reported run with this ID, or an error that says why it has no weights."""
     run = next((run for run in stage_runs(study) if run.id == run_id), None)
     record = finished(study, run_id)
     if run is None:
         raise InputError(f"{folder.path} has no run {run_id!r} in its latest config")
     if run.stage == "tune" or record is None or record.status != "done":
         raise InputError(f"run {run_id} has no weights: only finished runs of the swap and tuned stages keep theirs")
+    return run
+
+
+def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
+    run = run_with_weights(folder, study, run_id)
     settings, arm = study.manifest.settings, run.arm
     plugins = [Path(name).expanduser() for name in settings.plugins]
     roots = folder.roots()

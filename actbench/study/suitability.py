@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError
@@ -69,8 +70,9 @@ def _check_causal(network: Network) -> None:
     def outputs(key: jax.Array, hyperparameters: Hyperparameters) -> jax.Array:
         weights = network.init(key, hyperparameters)
         # A branch that starts at zero would hide what it can see.
-        nudge = 0.01 * jax.random.normal(key, weights.params.shape)
-        return network.apply(weights._replace(params=weights.params + nudge), jnp.asarray(texts))[0]
+        vector, as_tree = ravel_pytree(weights.params)
+        nudged = as_tree(vector + 0.01 * jax.random.normal(key, vector.shape))
+        return network.apply(weights._replace(params=nudged), jnp.asarray(texts))[0]
 
     original, *changed = np.asarray(jax.jit(outputs)(jax.random.key(0), model_config.hyperparameters()))
     for cut, other in zip(cuts, changed, strict=True):

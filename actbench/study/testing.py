@@ -1,4 +1,4 @@
-"""The test stage: the only code that hands test examples to a model."""
+"""The test stage. No model sees a test example until this module has recorded a look in the ledger."""
 
 import datetime
 
@@ -12,7 +12,7 @@ from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.tasks.metrics import METRICS
+from actbench.training.compiling import backend_for
 from actbench.training.evaluation import Evaluator, constant_columns, scores_of
 from actbench.training.workload import Workload
 
@@ -28,12 +28,12 @@ def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     look = current_look(study)
     if look is None or all(earlier.key != look.key for earlier in study.looks):
         return False
-    return all(_is_scored(folder, look, run_id) for arm in look.arms for run_id in arm.runs.values())
+    return all(_is_scored(folder, plan, look, run_id) for arm in look.arms for run_id in arm.runs.values())
 
 
-def _is_scored(folder: StudyFolder, look: Look, run_id: str) -> bool:
+def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool:
     """A published folder keeps per-example scores for one metric only."""
-    examples = METRICS[look.metric].needed(folder.test_examples(look.test_fingerprint, run_id))
+    examples = plan.manifest.metric_definition.needed(folder.test_examples(look.test_fingerprint, run_id))
     return bool(examples and folder.test(look.test_fingerprint, run_id))
 
 
@@ -50,16 +50,17 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     study, look = left.study, current_look(left.study)
     assert look is not None
     planned = {id(arm.record): arm for arm in plan.arms}
-    task = plan.arms[0].dataset.training.task
+    scorer, backend = plan.arms[0].scorer, backend_for(plan.manifest.settings.execution)
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
-    constants = {key: constant_columns(task, dataset.test) for key, dataset in constant.items() if dataset.test}
+    constants = {key: constant_columns(scorer, dataset.test) for key, dataset in constant.items() if dataset.test}
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    folder.add_look(look.model_copy(update={"time": now, "constant": scores_of(task, next(iter(constants.values())))}))
+    floor = scores_of(scorer, next(iter(constants.values())), "the constant predictor on the test split")
+    folder.add_look(look.model_copy(update={"time": now, "constant": floor}))
 
     fingerprint = look.test_fingerprint
     evaluators: dict[Workload, tuple[Network, Evaluator]] = {}
     for run in stage_runs(study):
-        if run.stage == "tune" or _is_scored(folder, look, run.id):
+        if run.stage == "tune" or _is_scored(folder, plan, look, run.id):
             continue
         arm = planned[id(run.arm)]
         columns, diverged = constants[id(arm.dataset)], True
@@ -67,13 +68,11 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
             workload, _ = arm.setups[run.trial.key]
             if workload not in evaluators:
                 network = Network(workload.model_config)
-                evaluators[workload] = (
-                    network,
-                    Evaluator(workload, network, False, plan.manifest.settings.execution.deterministic),
-                )
+                evaluators[workload] = (network, Evaluator(workload, network, False, backend))
             network, evaluate = evaluators[workload]
             weights = jax.tree.map(lambda array: array[None], network.from_named(folder.weights(run.id)))
             evaluation = evaluate(weights, arm.dataset.test)
             if evaluation.finite[0]:
                 columns, diverged = {name: column[0] for name, column in evaluation.columns.items()}, False
-        folder.write_test(fingerprint, run.id, TestRecord(scores=scores_of(task, columns), diverged=diverged), columns)
+        scores = scores_of(scorer, columns, f"run {run.id} on the test split")
+        folder.write_test(fingerprint, run.id, TestRecord(scores=scores, diverged=diverged), columns)

@@ -42,7 +42,9 @@ def _ablation(name: str, overrides: Mapping[str, Any], written: Settings) -> Var
             )
         else:
             changes[key] = value
-    settings = validate(written.model_dump(), changes)
+    # An ablation that gives the length of a run replaces the study's, whichever of the two keys each of them uses.
+    lengths = {"train.steps": None, "train.epochs": None}
+    settings = validate(written.model_dump(), lengths | changes if lengths.keys() & changes.keys() else changes)
     if len(settings.models) != len(written.models):
         raise InputError(f"models must list {len(written.models)}, one for each of the study's")
     if settings.tune.trial_count != written.tune.trial_count:

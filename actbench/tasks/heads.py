@@ -33,9 +33,17 @@ class Task(ABC):
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
         """The outputs of the best constant predictor of the training targets, shaped as a model's would be for `y`."""
 
+    def losses(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        """The task's own loss of each example."""
+        return self.scores(outputs, y)["loss"]
+
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
-        """The scalar that training minimises."""
-        return self.scores(outputs, y)["loss"].mean()
+        """The task's own loss of a batch."""
+        return self.losses(outputs, y).mean()
+
+    def in_own_units(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Outputs and targets as a user reads them. Only a regression's differ from those of training."""
+        return outputs, y
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,14 @@ class Classification(Task):
         is_target = y[..., None] == jnp.arange(self.out_dim)
         loss = -jnp.where(is_target, jax.nn.log_softmax(outputs), 0).sum(axis=-1)
         return {"loss": loss, "correct": (outputs.argmax(axis=-1) == y) & jnp.isfinite(loss)}
+
+    def predicted(self, outputs: jax.Array) -> jax.Array:
+        """The index of the likeliest class."""
+        return outputs.argmax(axis=-1)
+
+    def uniform_losses(self, outputs: jax.Array) -> jax.Array:
+        """Each example's cross-entropy against equal odds for all classes, which label smoothing mixes in."""
+        return -jax.nn.log_softmax(outputs).reshape(len(outputs), -1).mean(axis=-1)
 
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.log(self.frequencies).astype(np.float32), (*y.shape, self.out_dim))
@@ -98,6 +114,12 @@ class Binary(Task):
         correct = ((logit > 0) == positive) & jnp.isfinite(logit)
         return {"loss": loss, "correct": correct, "logit": logit, "label": positive}
 
+    def predicted(self, outputs: jax.Array) -> jax.Array:
+        return (outputs[..., 0] > 0).astype(jnp.int32)
+
+    def uniform_losses(self, outputs: jax.Array) -> jax.Array:
+        return (jax.nn.softplus(outputs) + jax.nn.softplus(-outputs))[..., 0] / 2
+
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
         return np.full((*y.shape, 1), np.log(self.positive_share / (1 - self.positive_share)), np.float32)
 
@@ -114,7 +136,7 @@ class Regression(Task):
 
     head: Head
     unit: tuple[float, ...]
-    # Fingerprints hash the repr. These two follow from the stored targets, or change no score.
+    # Fingerprints hash the repr. These two follow from the stored targets, or change no built-in metric.
     offset: tuple[float, ...] = field(repr=False)
     stored_mean: tuple[float, ...] = field(repr=False)
 
@@ -123,11 +145,18 @@ class Regression(Task):
         return len(self.unit)
 
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        if self.head != "identity":
-            outputs = jax.nn.softplus(outputs) if self.head == "softplus" else jnp.tanh(outputs)
-        error = outputs.reshape(y.shape) - y
+        error = self._through_head(outputs).reshape(y.shape) - y
         in_units = error * np.array([self.unit], np.float32)
         return {"loss": jnp.square(error).mean(axis=-1), "squared_error": jnp.square(in_units).mean(axis=-1)}
+
+    def in_own_units(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unit, offset = np.array([self.unit], np.float32), np.array([self.offset], np.float32)
+        return self._through_head(outputs) * unit + offset, y * unit + offset
+
+    def _through_head(self, outputs: jax.Array) -> jax.Array:
+        if self.head == "identity":
+            return outputs
+        return jax.nn.softplus(outputs) if self.head == "softplus" else jnp.tanh(outputs)
 
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
         best = np.array(self.stored_mean)

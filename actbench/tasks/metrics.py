@@ -14,10 +14,13 @@ Columns = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Metric:
+    name: str
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
     reads: tuple[str, ...] = ("loss",)
     """The columns that it needs, apart from `count`."""
+    of_means: bool = True
+    """Whether it depends on the columns only through their means, which makes resampling the examples cheap."""
 
     @property
     def sign(self) -> int:
@@ -51,25 +54,46 @@ def auc(columns: Columns) -> np.ndarray:
     return (rank_sum - n_positive * (n_positive + 1) / 2) / (n_positive * n_negative)
 
 
+def macro_f1(columns: Columns) -> np.ndarray:
+    """The mean F1 score of the classes that occur among the targets or the predictions, as in scikit-learn."""
+    predicted, target = np.broadcast_arrays(columns["predicted"], columns["target"])
+    scores = np.empty(target.shape[:-1])
+    for row in np.ndindex(scores.shape):
+        occurrences = np.bincount(np.concatenate([predicted[row], target[row]]))
+        hits = np.bincount(target[row][predicted[row] == target[row]], minlength=len(occurrences))
+        scores[row] = np.mean(2 * hits[occurrences > 0] / occurrences[occurrences > 0])
+    return scores
+
+
 def psnr(columns: Columns) -> np.ndarray:
     """Decibels, for pixels that span 0 to 1. An exact fit scores 200, so that it is not taken for a divergence."""
     return -10 * np.log10(np.maximum(mean(columns, "squared_error"), 1e-20))
 
 
 METRICS: dict[str, Metric] = {
-    "loss": Metric(False, lambda columns: mean(columns, "loss")),
-    "accuracy": Metric(True, lambda columns: mean(columns, "correct"), ("correct",)),
-    "auc": Metric(True, auc, ("logit", "label")),
-    "rmse": Metric(False, lambda columns: np.sqrt(mean(columns, "squared_error")), ("squared_error",)),
-    "perplexity": Metric(False, lambda columns: np.exp(mean(columns, "loss"))),
-    "psnr": Metric(True, psnr, ("squared_error",)),
+    metric.name: metric
+    for metric in (
+        Metric("loss", False, lambda columns: mean(columns, "loss")),
+        Metric("accuracy", True, lambda columns: mean(columns, "correct"), ("correct",)),
+        Metric("auc", True, auc, ("logit", "label"), of_means=False),
+        Metric("macro_f1", True, macro_f1, ("predicted", "target"), of_means=False),
+        Metric("rmse", False, lambda columns: np.sqrt(mean(columns, "squared_error")), ("squared_error",)),
+        Metric("perplexity", False, lambda columns: np.exp(mean(columns, "loss"))),
+        Metric("psnr", True, psnr, ("squared_error",)),
+    )
 }
 
 
-def summarise(columns: Columns, names: Iterable[str]) -> dict[str, np.ndarray]:
+def own_metric(name: str, higher_is_better: bool) -> Metric:
+    """A user's metric: the mean of its per-example scores, whose column cannot clash with one of a task's."""
+    column = f"metric.{name}"
+    return Metric(name, higher_is_better, lambda columns: mean(columns, column), (column,))
+
+
+def summarise(columns: Columns, names: Iterable[str], known: Mapping[str, Metric] = METRICS) -> dict[str, np.ndarray]:
     """The named metrics of these examples. Scores that are not finite give metrics that are not finite."""
     with np.errstate(all="ignore"):
-        return {name: METRICS[name].compute(columns) for name in names}
+        return {name: known[name].compute(columns) for name in names}
 
 
 def example_count(columns: Columns) -> int:

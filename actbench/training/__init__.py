@@ -1,1 +1,1 @@
-"""Training, evaluation, checkpoints and cost. Nothing here knows about stages."""
+"""The training step and loop, optimisers, evaluation, checkpoints and cost. Nothing here knows about stages."""

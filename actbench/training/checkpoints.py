@@ -1,20 +1,24 @@
-"""Orbax checkpoints of runs in progress."""
+"""Checkpoints of runs in progress, as named trees that Orbax alone can restore. docs/study-folder.md lists the keys."""
 
 import contextlib
-import itertools
 import logging
 import re
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import traverse_util
 
 from actbench.errors import brief
+from actbench.models import Network
 from actbench.store import CannotWrite
+from actbench.training import format1
+from actbench.training.history import History
+from actbench.training.step import TrainState
 
 logger = logging.getLogger("actbench")
 
@@ -22,21 +26,27 @@ logger = logging.getLogger("actbench")
 _orbax = threading.Lock()
 
 
-class Checkpoints:
-    """The last two checkpoints of runs that train together. Nothing is written, or imported, until the first save.
+class Snapshot(NamedTuple):
+    """All that a pack of runs needs to continue."""
 
-    Orbax spends milliseconds on each array whatever its size, so a tree is saved as one array of bytes.
-    """
+    state: TrainState
+    history: History
+    stacked: bool
+
+
+class Checkpoints:
+    """The last two checkpoints of runs that train together. Nothing is written, or imported, until the first save."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 
-    def save(self, step: int, tree: Any) -> None:
+    def save(self, step: int, snapshot: Snapshot, run_ids: Sequence[str]) -> None:
+        """`run_ids` has the run of each lane. It goes into Orbax's metadata, for whoever reads a stack."""
         kept = {str(number) for number in (*self._steps()[-1:], step)}
-        packed = {"bytes": np.concatenate([array.ravel().view(np.uint8) for array in _arrays(tree)])}
+        tree = traverse_util.unflatten_dict(_stored(snapshot))
         try:
             with _checkpointer() as checkpointer:
-                checkpointer.save(self._folder / str(step), packed, force=True)
+                checkpointer.save(self._folder / str(step), tree, force=True, custom_metadata={"runs": list(run_ids)})
         except (OSError, ValueError) as error:
             # TensorStore reports a full disk as a ValueError with RESOURCE_EXHAUSTED, as XLA does a full device.
             named = re.search("No space left on device|Disk quota exceeded", str(error))
@@ -45,12 +55,11 @@ class Checkpoints:
             if entry.name not in kept:
                 shutil.rmtree(entry, ignore_errors=True)
 
-    def restore(self, template: Any) -> tuple[int, Any] | None:
-        """The latest readable step and its tree, as host arrays. Later steps that cannot be read are deleted."""
+    def restore(self, template: Snapshot, network: Network) -> tuple[int, Snapshot] | None:
+        """The latest readable step and its snapshot, as host arrays. Later steps that cannot be read are deleted."""
         for step in reversed(self._steps()):
             try:
-                leaves = _read(self._folder / str(step), _arrays(template))
-                return step, jax.tree.unflatten(jax.tree.structure(template), leaves)
+                return step, _read(self._folder / str(step), template, network)
             except Exception:  # What Orbax raises depends on which file is missing or cut short.
                 logger.warning("The checkpoint at step %d is incomplete. Continuing from before it.", step)
                 shutil.rmtree(self._folder / str(step))
@@ -64,19 +73,51 @@ class Checkpoints:
         return sorted(int(entry.name) for entry in self._folder.glob("*") if entry.name.isdecimal())
 
 
-def _read(path: Path, like: list[np.ndarray]) -> list[np.ndarray]:
+def _tree(snapshot: Snapshot) -> dict[str, Any]:
+    return {**snapshot.state._asdict(), "history": snapshot.history}
+
+
+def _names(path: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _is_key(leaf: Any) -> bool:
+    """An optimiser's state may hold a PRNG key, which is stored as its integers."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
+    """The arrays by path. A single run's state and weights have no axis for lanes. Orbax refuses empty arrays."""
+    arrays = {}
+    for path, leaf in jax.tree.leaves_with_path(_tree(snapshot)):
+        names, array = _names(path), np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        has_lanes = names[0] != "history" or names[1] == "weights"
+        if array.size:
+            arrays[names] = array[0, ...] if has_lanes and not snapshot.stacked else array
+    return arrays
+
+
+def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
     with _checkpointer() as checkpointer:
-        if (path / "default").is_dir():  # A released layout, with one array per leaf.
-            saved = checkpointer.restore(path / "default", {str(number): array for number, array in enumerate(like)})
-            return [np.array(saved[str(number)]) for number in range(len(like))]
-        *ends, size = itertools.accumulate(array.nbytes for array in like)
-        packed = checkpointer.restore(path, {"bytes": np.empty(size, np.uint8)})["bytes"]
-    pieces = zip(np.split(packed, ends), like, strict=True)
-    return [piece.copy().view(array.dtype).reshape(array.shape) for piece, array in pieces]
+        if format1.is_format1(checkpointer, path):
+            state, history = format1.read(checkpointer, path, template.state, template.history, network)
+            return Snapshot(state, history, template.stacked)
+        wanted = _stored(template)
+        saved = traverse_util.flatten_dict(checkpointer.restore(path, traverse_util.unflatten_dict(wanted)))
 
+    def restored(path: Sequence[Any], like: Any) -> Any:
+        if not like.size:
+            return like
+        if saved[_names(path)].shape != wanted[_names(path)].shape:
+            raise ValueError(f"{'/'.join(_names(path))} has another shape")
+        array: Any = np.array(saved[_names(path)])
+        if _is_key(like):
+            return jax.random.wrap_key_data(array.reshape(*like.shape, -1), impl=jax.random.key_impl(like))
+        return array.reshape(like.shape)
 
-def _arrays(tree: Any) -> list[np.ndarray]:
-    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    tree = jax.tree.map_with_path(restored, _tree(template))
+    history = tree.pop("history")
+    return Snapshot(TrainState(**tree), history, template.stacked)
 
 
 @contextlib.contextmanager

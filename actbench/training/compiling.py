@@ -9,23 +9,25 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from actbench.config import ExecutionSettings
 from actbench.store import cache_folder
-
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-"""XLA stops at 256 bits by default, even where the processor has more."""
-_SINGLE_THREADED_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-"""Keeps each elementwise operation on one thread. Sharing it out only costs time when no core is free."""
-_DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-"""No atomic sums, and no choice of kernels by timing them."""
+from actbench.training.backend import Backend
 
 
-def configure_jax() -> None:
-    """Keep compiled programs between processes, unless the user has given JAX a cache of their own.
+def backend_for(execution: ExecutionSettings) -> Backend:
+    if execution.cpu_optimizations and jax.default_backend() == "cpu":
+        from actbench.training.cpu import CpuBackend
 
-    Also let each run compute on its own thread, which spares a hand-over per chunk. JAX reads that setting when it
-    first uses the CPU, so in a process that already has, it changes nothing.
-    """
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+        return CpuBackend()
+    return Backend(execution.deterministic)
+
+
+def configure_jax(execution: ExecutionSettings | None = None) -> None:
+    """Keep compiled programs between processes, unless the user has given JAX a cache of their own."""
+    if execution and execution.cpu_optimizations:
+        from actbench.training.cpu import dispatch_synchronously
+
+        dispatch_synchronously()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         # By default only programs that take over a second are kept, which is few of ours.
@@ -67,13 +69,9 @@ class LaneFunction:
         *,
         donate: bool = False,
         sharding: jax.sharding.Sharding | None = None,
-        deterministic: bool = False,
-        single_threaded: bool = False,
+        options: dict[str, Any] | None = None,
     ) -> None:
-        """`sharding` places the results on several devices. Without it they stay with the arguments.
-
-        `single_threaded` says that other runs keep the rest of the CPU's cores busy.
-        """
+        """`sharding` places the results on several devices, and `options` are XLA's."""
 
         def over_lanes(*args: Any) -> Any:
             own, shared = args[:per_run], args[per_run:]
@@ -83,17 +81,14 @@ class LaneFunction:
             return jax.tree.map(lambda array: array[None], result)
 
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=sharding)
-        self._options = {
-            "cpu": _CPU_OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {}),
-            "gpu": _DETERMINISTIC_OPTIONS if deterministic else None,
-        }
+        self._options = options
         self._lock = threading.Lock()
         self._compiled: jax.stages.Compiled | None = None
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
-                self._compiled = self.jitted.lower(*args).compile(self._options.get(jax.default_backend()))
+                self._compiled = self.jitted.lower(*args).compile(self._options)
             return self._compiled
 
     def __call__(self, *args: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from actbench.config import ExecutionSettings
 from actbench.records import Cost
 from actbench.training import device
 from actbench.training.batches import BatchOrder
@@ -20,9 +21,9 @@ _SECONDS_PER_ROUND = 0.02
 class _Subject:
     """One workload, compiled and warmed up."""
 
-    def __init__(self, workload: Workload, job: Job, deterministic: bool) -> None:
+    def __init__(self, workload: Workload, job: Job, execution: ExecutionSettings) -> None:
         self._job = job
-        self._program = program = Program(workload, deterministic=deterministic)
+        self._program = program = Program(workload, execution=execution)
         data, train = workload.data, workload.train
         self._indices = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle).indices(
             0, program.chunk_steps
@@ -34,7 +35,7 @@ class _Subject:
         self._data_bytes = sum(argument.nbytes for argument in arguments)
         self._weights = jax.tree.map(lambda array: array[0], state.weights)
         self._batch = data.gather(arguments[2], arguments[3], jax.device_put(self._indices[0]))[0]
-        forward = jax.jit(lambda weights, x: program.network.apply(weights, data.inputs(x))[0])
+        forward = jax.jit(program.backend.forward(lambda weights, x: program.network.apply(weights, data.inputs(x))[0]))
         with workload.precision():
             self._forward = forward.lower(self._weights, self._batch).compile()
         self._steps = self._calls = 1
@@ -70,12 +71,12 @@ class _Subject:
         return held - sizes.alias_size_in_bytes - self._data_bytes
 
 
-def measure(runs: Sequence[tuple[Workload, Job]], deterministic: bool) -> list[Cost]:
+def measure(runs: Sequence[tuple[Workload, Job]], execution: ExecutionSettings) -> list[Cost]:
     """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
 
     Peak memory is filled in on a CPU only. An accelerator's needs a fresh process: see `allocator_peak`.
     """
-    subjects = [_Subject(*run, deterministic) for run in runs]
+    subjects = [_Subject(*run, execution) for run in runs]
     seconds = np.empty((len(subjects), ROUNDS, 2))
     for round_ in range(ROUNDS):
         for index in np.roll(range(len(subjects)), round_):

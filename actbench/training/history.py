@@ -7,9 +7,9 @@ import numpy as np
 
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Scores
-from actbench.tasks.metrics import METRICS, example_count, summarise
+from actbench.tasks.metrics import example_count
 from actbench.training.program import Program
-from actbench.training.step import State
+from actbench.training.step import TrainState
 
 NEVER = -1
 
@@ -35,7 +35,7 @@ class History:
     weights: Weights
 
     @classmethod
-    def start(cls, program: Program, state: State) -> "History":
+    def start(cls, program: Program, state: TrainState) -> "History":
         data, train = program.workload.data, program.workload.train
         steps = np.array([*range(0, train.steps, train.eval_interval), train.steps])
         initial = program.evaluate(state.weights, data.sample)
@@ -47,9 +47,9 @@ class History:
             steps=steps,
             n_val=np.zeros(1, np.int64),
             train_loss=table(),
-            val={name: table() for name in (data.task.metrics if data.val else ())},
+            val={name: table() for name in (program.workload.scorer.names if data.val else ())},
             knobs={name: table() for name in initial.knobs},
-            initial_loss=summarise(initial.columns, ["loss"])["loss"],
+            initial_loss=program.evaluate.training_loss(state.weights, data.sample, initial),
             diverged_step=np.where(initial.finite, NEVER, 0),
             selected=np.zeros(program.lanes, np.int64),
             weights=jax.tree.map(np.array, state.weights),
@@ -64,7 +64,7 @@ class History:
     def alive(self) -> np.ndarray:
         return self.diverged_step == NEVER
 
-    def note_chunk(self, program: Program, state: State, step: int) -> None:
+    def note_chunk(self, program: Program, state: TrainState, step: int) -> None:
         """Take in the state after `step` steps, and evaluate it if that is due."""
         good_steps, loss_sum = jax.device_get((state.statistics.good_steps, state.statistics.loss_sum))
         self._diverge(good_steps < step, good_steps)
@@ -76,7 +76,9 @@ class History:
             self._select(program, state, column)
 
     def note_final_loss(self, final_loss: np.ndarray) -> None:
-        self._diverge(~(final_loss <= DIVERGENCE_FACTOR * self.initial_loss), self.steps[-1])
+        # For a positive loss this is the factor times the first loss. A user's loss may be negative.
+        limit = self.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(self.initial_loss)
+        self._diverge(~(final_loss <= limit), self.steps[-1])
 
     def scores(self, lane: int, column: int) -> Scores | None:
         metrics = {name: float(table[lane, column]) for name, table in self.val.items()}
@@ -99,27 +101,33 @@ class History:
     def _diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:
         self.diverged_step = np.where(self.alive & failed, step, self.diverged_step)
 
-    def _evaluate(self, program: Program, state: State, column: int) -> None:
+    def _evaluate(self, program: Program, state: TrainState, column: int) -> None:
         if val := program.workload.data.val:
             evaluation = program.evaluate(state.weights, val)
             self.n_val[0] = example_count(evaluation.columns)
         else:
             evaluation = program.evaluate.without_examples(state.weights)
-        finite = evaluation.finite
-        for tables, values in ((self.val, summarise(evaluation.columns, self.val)), (self.knobs, evaluation.knobs)):
+        finite, scorer = evaluation.finite, program.workload.scorer
+        metrics = scorer.summarise(evaluation.columns) if val else {}
+        for tables, values in ((self.val, metrics), (self.knobs, evaluation.knobs)):
             for name, value in values.items():
                 tables[name][:, column] = value
                 finite = finite & np.isfinite(value)
-        self._diverge(~finite, self.steps[column])
+        for name, plugin in scorer.plugins.items() if val and column else ():
+            # A user's metric may overflow along with a model that explodes. Anywhere else the fault is its own.
+            is_sound = self.alive & evaluation.finite & (metrics["loss"] <= DIVERGENCE_FACTOR * self.val["loss"][:, 0])
+            if (is_sound & ~np.isfinite(metrics[name])).any():
+                raise plugin.refusal(f"is not finite at step {self.steps[column]}, though the model's outputs are")
+        self._diverge(~(finite if column or not scorer.plugins else evaluation.finite), self.steps[column])
 
-    def _select(self, program: Program, state: State, column: int) -> None:
+    def _select(self, program: Program, state: TrainState, column: int) -> None:
         """Keep the weights with the best validation metric; among equals the lowest loss, and then the earliest."""
         train, lanes = program.workload.train, np.arange(program.lanes)
         if train.select == "last":
             chosen = self.alive & (column == len(self.steps) - 1)
         else:
             metric = train.select_metric or program.workload.data.task.metrics[0]
-            score, loss = METRICS[metric].sign * self.val[metric], self.val["loss"]
+            score, loss = program.workload.scorer.metrics[metric].sign * self.val[metric], self.val["loss"]
             best_score, best_loss = score[lanes, self.selected], loss[lanes, self.selected]
             better = (score[:, column] > best_score) | (score[:, column] == best_score) & (loss[:, column] < best_loss)
             chosen = self.alive & (better | (self.selected == 0))

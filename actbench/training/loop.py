@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from actbench.records import Probes, RunRecord, Scores
-from actbench.tasks.metrics import summarise
 from actbench.training.batches import BatchOrder
-from actbench.training.checkpoints import Checkpoints
+from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.history import History
 from actbench.training.probes import Prober
 from actbench.training.program import Program
-from actbench.training.step import State
+from actbench.training.step import TrainState
 from actbench.training.workload import Job
 
 
@@ -58,7 +57,8 @@ def train(
 
     state = program.init(jobs)
     history = History.start(program, state)
-    step, (state, history) = checkpoints.restore((state, history)) or (0, (state, history))
+    fresh = Snapshot(state, history, program.stack_size is not None)
+    step, (state, history, _) = checkpoints.restore(fresh, program.network) or (0, fresh)
     state = jax.device_put(state, program.sharding)
     saved_at = time.monotonic()
     indices = batches(step)
@@ -73,17 +73,18 @@ def train(
             break
         stopping = stop.is_set()
         if stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds:
-            checkpoints.save(step, (state, history))
+            checkpoints.save(step, Snapshot(state, history, fresh.stacked), [job.id for job in jobs])
             saved_at = time.monotonic()
         if stopping:
             return None
-    return _outcomes(pack, state, history)
+    return _results(pack, state, history)
 
 
-def _outcomes(pack: Pack, state: State, history: History) -> list[TrainedRun]:
+def _results(pack: Pack, state: TrainState, history: History) -> list[TrainedRun]:
     program = pack.program
-    final = program.evaluate(state.weights, program.workload.data.sample)
-    final_loss = np.where(final.finite, summarise(final.columns, ["loss"])["loss"], np.nan)
+    sample = program.workload.data.sample
+    final = program.evaluate(state.weights, sample)
+    final_loss = np.where(final.finite, program.evaluate.training_loss(state.weights, sample, final), np.nan)
     statistics = jax.device_get(state.statistics)
     if program.has_batch_statistics:
         # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
@@ -91,7 +92,7 @@ def _outcomes(pack: Pack, state: State, history: History) -> list[TrainedRun]:
         final_loss = np.where(final.finite, statistics.running_loss, np.nan)
     history.note_final_loss(final_loss)
     probes = _probes(pack, state)
-    outcomes = []
+    results = []
     for lane, job in enumerate(pack.jobs):
         done, selected = history.alive[lane], history.selected[lane]
         record = RunRecord(
@@ -113,11 +114,11 @@ def _outcomes(pack: Pack, state: State, history: History) -> list[TrainedRun]:
             probes=probes[lane] if job.reported else None,
         )
         weights = jax.tree.map(lambda array, lane=lane: array[lane, ...], history.weights)
-        outcomes.append(TrainedRun(record, program.network.named(weights) if done and job.reported else None))
-    return outcomes
+        results.append(TrainedRun(record, program.network.named(weights) if done and job.reported else None))
+    return results
 
 
-def _probes(pack: Pack, state: State) -> Sequence[Probes | None]:
+def _probes(pack: Pack, state: TrainState) -> Sequence[Probes | None]:
     if pack.prober is None or not any(job.reported for job in pack.jobs):
         return [None] * len(pack.jobs)
     initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(state.weights)

@@ -1,14 +1,54 @@
-"""Optimisers and schedules, at a learning rate that may be traced."""
+"""Learning-rate schedules, and the Optax transformation that a config asks for: a built-in one or a user's."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from actbench.config import TrainSettings
+from actbench.errors import InputError, unknown
+from actbench.models import Network, Tree
+from actbench.models.roles import hidden_matrices
+from actbench.plugins import BoundPlugin, FunctionRegistry
+from actbench.specs import parse_spec
 
-_EPSILON = 1e-8
+OWN_OPTIMIZERS = FunctionRegistry("optimizer", "learning_rate")
+BUILTIN = {
+    "adamw": ("beta1", "beta2", "decay_all"),
+    "adam": ("beta1", "beta2", "decay_all"),
+    "sgd": ("momentum", "decay_all"),
+    "muon": ("beta1", "beta2", "decay_all"),
+}
+"""Each built-in optimiser, with the `train` keys that it reads and a plugin does not."""
+MUON_RMS = 0.2
+"""Muon's updates are scaled to about the RMS of AdamW's, so that one learning rate serves both (Liu et al. 2025)."""
+
+
+def optimizer(function: Callable[..., Any] | None = None, /) -> Any:
+    """Register a function `(learning_rate, ...)` that returns an Optax transformation, for `train.optimizer`.
+
+    `learning_rate` is the schedule, a function of the step. The transformation gets the model's tree of parameters.
+
+        @actbench.optimizer
+        def lion(learning_rate, b1=0.9, weight_decay=0.0):
+            return optax.lion(learning_rate, b1, weight_decay=weight_decay)
+    """
+    return OWN_OPTIMIZERS.register(function)
+
+
+def resolve_optimizer(train: TrainSettings) -> BoundPlugin | None:
+    """The plugin that `train.optimizer` names, or None for a built-in."""
+    name = parse_spec(train.optimizer).name
+    if name in OWN_OPTIMIZERS:
+        return OWN_OPTIMIZERS.bind(train.optimizer, {"train.weight_decay": train.weight_decay})
+    if name not in BUILTIN:
+        raise unknown("optimizer", name, [*BUILTIN, *OWN_OPTIMIZERS])
+    if name != train.optimizer:
+        keys = ", ".join(f"train.{key}" for key in ("weight_decay", *BUILTIN[name]))
+        raise InputError(f"the built-in {name} takes no arguments. Set {keys}, or write an @actbench.optimizer.")
+    return None
 
 
 def schedule(train: TrainSettings) -> optax.Schedule:
@@ -16,27 +56,63 @@ def schedule(train: TrainSettings) -> optax.Schedule:
     first = 1 / (train.warmup + 1)
     if train.schedule == "cosine":
         return optax.warmup_cosine_decay_schedule(first, 1.0, train.warmup, train.steps, train.final_rate_fraction)
-    return optax.warmup_constant_schedule(first, 1.0, train.warmup)
+    plateau = optax.warmup_constant_schedule(first, 1.0, train.warmup)
+    if train.schedule == "constant":
+        return plateau
+    decay = optax.linear_schedule(1.0, train.final_rate_fraction, train.decay_steps)
+    return optax.join_schedules([plateau, decay], [train.steps - train.decay_steps])
 
 
-def optimizer(train: TrainSettings, learning_rate: jax.Array | float) -> optax.GradientTransformation:
-    """AdamW decays the weights directly. Adam and SGD add the decay to the gradient, after clipping."""
-    clip = [optax.clip_by_global_norm(train.clip)] if train.clip else []
-    decay = [optax.add_decayed_weights(train.weight_decay)] if train.weight_decay else []
-    direction = optax.trace(train.momentum) if train.optimizer == "sgd" else _adam(train.beta1, train.beta2)
-    middle = [direction, *decay] if train.optimizer == "adamw" else [*decay, direction]
-    fraction = schedule(train)
-    return optax.chain(*clip, *middle, optax.scale_by_learning_rate(lambda step: learning_rate * fraction(step)))
+@dataclass(frozen=True, eq=False)
+class Optimizer:
+    """Makes the transformation for a learning rate, which may be traced."""
 
+    train: TrainSettings
+    plugin: BoundPlugin | None
+    decay_mask: Any
+    """For each array of the parameters, whether a built-in optimiser decays it."""
+    muon_axes: Tree | None = None
+    """For each array, how Muon reads it as a matrix, or None where AdamW updates it."""
 
-def _adam(beta1: float, beta2: float) -> optax.GradientTransformation:
-    """Optax's, with one division per weight instead of three. On a CPU they take longer than reading the weights."""
-    adam = optax.scale_by_adam(beta1, beta2)
+    @classmethod
+    def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
+        decay_mask = network.map_params(lambda leaf: train.decay_all or leaf.decays)
+        if plugin or train.optimizer != "muon":
+            return cls(train, plugin, decay_mask)
+        hidden = {path: optax.contrib.MuonDimensionNumbers(*axes) for path, axes in hidden_matrices(network).items()}
+        return cls(train, plugin, decay_mask, network.map_params(lambda leaf: hidden.get(leaf.path)))
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        moments: Any = adam.update(grads, state)[1]
-        first, second = (1 / (1 - beta**moments.count) for beta in (beta1, beta2))
-        steps = jax.tree.map(lambda mu, nu: first * mu / (jnp.sqrt(second * nu) + _EPSILON), moments.mu, moments.nu)
-        return steps, moments
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is known to treat each number alone, whatever array that number belongs to."""
+        return self.plugin is None and self.train.optimizer != "muon"
 
-    return optax.GradientTransformation(adam.init, update)
+    def at(self, learning_rate: jax.Array | float) -> optax.GradientTransformationExtraArgs:
+        """Clipping by the global norm, if the config asks for it, and then the optimiser."""
+        fraction = schedule(self.train)
+
+        def rate(step: Any) -> Any:
+            return learning_rate * fraction(step)
+
+        clip = [optax.clip_by_global_norm(self.train.clip)] if self.train.clip else []
+        return optax.chain(*clip, *([self.plugin(rate)] if self.plugin else self._builtin(rate)))
+
+    def _builtin(self, rate: optax.Schedule) -> list[optax.GradientTransformation]:
+        """AdamW and Muon decay the weights directly. Adam and SGD add the decay to the gradient."""
+        train, mask = self.train, self.decay_mask
+        if train.optimizer == "adamw":
+            return [optax.adamw(rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=mask)]
+        if train.optimizer == "muon":
+            muon = optax.contrib.muon(
+                rate,
+                adam_b1=train.beta1,
+                adam_b2=train.beta2,
+                muon_weight_dimension_numbers=self.muon_axes,
+                consistent_rms=MUON_RMS,
+            )
+            # Optax's own decay would reach the biases, norms and knobs, because its AdamW part takes no mask.
+            return [muon, optax.add_decayed_weights(lambda step: -rate(step) * train.weight_decay, mask)]
+        decay = [optax.add_decayed_weights(train.weight_decay, mask)] if train.weight_decay else []
+        if train.optimizer == "adam":
+            return [*decay, optax.adam(rate, train.beta1, train.beta2)]
+        return [*decay, optax.sgd(rate, train.momentum)]

@@ -54,7 +54,12 @@ class Prober:
         ]
         self._keep = -(-keep // count)
         self._names: list[str] = []
-        self._observe = LaneFunction(self._observed, per_run=1, stacked=program.stack_size is not None)
+        self._observe = LaneFunction(
+            self._observed,
+            per_run=1,
+            stacked=program.stack_size is not None,
+            options=program.backend.compiler_options(),
+        )
 
     def __call__(self, weights: Weights) -> list[tuple[SiteProbe, ...]]:
         """Each lane's sites, on `data.sample`. A lane whose figures are not finite has none."""

@@ -11,12 +11,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from actbench.config import ExecutionSettings
 from actbench.models import Network
 from actbench.training import device
-from actbench.training.compiling import LaneFunction
-from actbench.training.cpu.products import TRANSPOSING
+from actbench.training.backend import Step
+from actbench.training.compiling import LaneFunction, backend_for
 from actbench.training.evaluation import Evaluator
-from actbench.training.step import State, in_parts, init_state, joined, train_step
+from actbench.training.step import Learner, TrainState, init_state
 from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
@@ -37,19 +38,20 @@ class Program:
         workload: Workload,
         stack_size: int | None = None,
         devices: int = 1,
-        deterministic: bool = False,
+        execution: ExecutionSettings = ExecutionSettings(),  # noqa: B008
         single_threaded: bool = False,
     ) -> None:
         self.workload = workload
         self.stack_size = stack_size
         self.devices = devices
         self.lanes = stack_size or 1
-        self.environment = device.environment(workload.train, stack_size, devices, deterministic)
+        self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
         self.network = Network(workload.model_config)
+        self.backend = backend_for(execution)
+        self.learner = Learner.of(workload, self.network)
         self.chunk_steps = _chunk_steps(workload, self.lanes)
         self.has_batch_statistics = bool(nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat))
         self.static_length = not device.on_cpu()
-        self.transposes = device.on_cpu() and stack_size is None and devices == 1
 
         stacked = stack_size is not None
         mesh = Mesh(np.array(jax.local_devices()[:devices]), "devices")
@@ -57,12 +59,13 @@ class Program:
             NamedSharding(mesh, spec) if devices > 1 else None for spec in (PartitionSpec("devices"), PartitionSpec())
         )
         self.sharding = self._divided if stacked else self._copied
-        compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding, deterministic=deterministic)
-        self.evaluate = Evaluator(workload, self.network, stacked, deterministic)
-        self.chunk = compiled(self._chunk, per_run=2, donate=True, single_threaded=single_threaded)
-        self._init = compiled(functools.partial(init_state, workload, self.network), per_run=3)
+        compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding)
+        options = self.backend.compiler_options
+        self.evaluate = Evaluator(workload, self.network, stacked, self.backend)
+        self.chunk = compiled(self._chunk, per_run=2, donate=True, options=options(single_threaded))
+        self._init = compiled(functools.partial(init_state, self.network, self.learner.optimizer), 3, options=options())
 
-    def init(self, jobs: Sequence[Job]) -> State:
+    def init(self, jobs: Sequence[Job]) -> TrainState:
         """The state before the first step, with one lane per job."""
         seeds = np.array([job.seed for job in jobs], np.int32)
         reals = [(job.learning_rate, job.hyperparameters) for job in jobs]
@@ -76,32 +79,30 @@ class Program:
         data = (device.resident(array, self._copied) for array in (train.x, train.y))
         return jax.device_put(indices, self.sharding), np.array([start, steps], np.int32), *data
 
-    def _chunk(self, state: State, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array) -> State:
+    def _chunk(self, state: TrainState, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
         """The number of steps is an argument, so a shorter last chunk compiles nothing."""
         start, steps = span
-        step = functools.partial(train_step, self.workload, self.network)
-        if self.transposes:
-            step = functools.partial(TRANSPOSING.call, step)
 
-        def body(offset: jax.Array, state: State) -> State:
-            batch = self.workload.data.gather(x, y, indices[offset])
-            if self._divided and self.stack_size is None:
-                batch = jax.lax.with_sharding_constraint(batch, self._divided)
-            return step(state, start + offset, *batch)
+        def loop(step: Step, state: TrainState) -> TrainState:
+            def body(offset: jax.Array, state: TrainState) -> TrainState:
+                batch = self.workload.data.gather(x, y, indices[offset])
+                if self._divided and self.stack_size is None:
+                    batch = jax.lax.with_sharding_constraint(batch, self._divided)
+                return step(state, start + offset, *batch)
 
-        def body_if_due(offset: jax.Array, state: State) -> State:
-            return jax.tree.map(lambda new, old: jnp.where(offset < steps, new, old), body(offset, state), state)
+            def body_if_due(offset: jax.Array, state: TrainState) -> TrainState:
+                return jax.tree.map(functools.partial(jnp.where, offset < steps), body(offset, state), state)
+
+            if self.static_length:
+                # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole
+                # chunk, and discards the steps past the end of a short one.
+                return jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state)
+            return jax.lax.fori_loop(jnp.int32(0), steps, body, state)
 
         after_evaluation = start % self.workload.train.eval_interval == 0
-        state = state._replace(
-            statistics=state.statistics._replace(loss_sum=jnp.where(after_evaluation, 0, state.statistics.loss_sum))
-        )
-        state = in_parts(self.network, state)
-        if self.static_length:
-            # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole chunk,
-            # and discards the steps past the end of a short one.
-            return joined(jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state))
-        return joined(jax.lax.fori_loop(jnp.int32(0), steps, body, state))
+        statistics = state.statistics._replace(loss_sum=jnp.where(after_evaluation, 0, state.statistics.loss_sum))
+        solo = self.stack_size is None and self.devices == 1
+        return self.backend.run_steps(self.learner, state._replace(statistics=statistics), loop, solo)
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> int:

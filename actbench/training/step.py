@@ -1,22 +1,25 @@
-"""One run's training step, as pure functions."""
+"""One run's training step, as pure functions of a tree of state."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from actbench.models import Hyperparameters, Network, Weights
+from actbench.models import Hyperparameters, Network, Tree, Weights
 from actbench.records import SPIKE_FACTOR
-from actbench.training.optimizers import optimizer
+from actbench.training.optimizers import Optimizer
 from actbench.training.workload import Workload
 
-_MEMORY = 0.95
-"""Of the running mean that a spike is measured against."""
+_LOSS_AVERAGE_DECAY = 0.95
+"""Decay of the loss's moving average, against which spikes are detected."""
 
 
 class TrainingStatistics(NamedTuple):
-    """What a run notices about its own stability. It covers the steps before the first that was not finite."""
+    """Signs of a run's stability. They cover the steps before the first whose loss or gradient was not finite."""
 
     good_steps: jax.Array
     max_grad_norm: jax.Array
@@ -24,93 +27,99 @@ class TrainingStatistics(NamedTuple):
     first_loss: jax.Array
     running_loss: jax.Array
     loss_sum: jax.Array
-    """Since the last evaluation."""
+    """The sum of the batch losses since the last evaluation."""
 
 
-class State(NamedTuple):
-    weights: Weights
-    optimizer: optax.OptState
+class TrainState(NamedTuple):
+    params: Tree
+    model_state: Tree
+    opt_state: optax.OptState
     learning_rate: jax.Array
     augment_key: jax.Array
     statistics: TrainingStatistics
 
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, self.model_state)
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """The functions that a step is made of."""
+
+    workload: Workload
+    loss: Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Tree]]
+    """Takes the parameters, the model's state and a batch. Returns the mean loss and the model's next state."""
+    optimizer: Optimizer
+
+    @classmethod
+    def of(cls, workload: Workload, network: Network) -> "Learner":
+        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer)
+        return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
+
 
 def init_state(
-    workload: Workload, network: Network, seed: jax.Array, rate: jax.Array, hyperparameters: Hyperparameters
-) -> State:
+    network: Network, optimizer: Optimizer, seed: jax.Array, rate: jax.Array, hyperparameters: Hyperparameters
+) -> TrainState:
     model_key, augment_key = jax.random.split(jax.random.key(seed))
-    weights = network.init(model_key, hyperparameters)
+    params, model_state = network.init(model_key, hyperparameters)
     whole, real = jnp.int32(0), jnp.float32(0)
-    return State(
-        weights,
-        optimizer(workload.train, rate).init(weights.params),
-        rate,
-        jax.random.key_data(augment_key),
-        TrainingStatistics(whole, real, whole, real, real, real),
-    )
+    statistics = TrainingStatistics(whole, real, whole, real, real, real)
+    opt_state = optimizer.at(rate).init(params)
+    return TrainState(params, model_state, opt_state, rate, jax.random.key_data(augment_key), statistics)
 
 
-def in_parts(network: Network, state: State) -> State:
-    """The state as `train_step` takes it: the parameters and the optimiser's moments, each as a list of parts."""
-    params, moments = jax.tree.map(
-        lambda array: list(jnp.split(array, network.part_starts[1:])) if array.ndim else array,
-        (state.weights.params, state.optimizer),
-    )
-    return state._replace(weights=state.weights._replace(params=params), optimizer=moments)
-
-
-def joined(state: State) -> State:
-    """The inverse of `in_parts`."""
-    params, moments = jax.tree.map(
-        lambda parts: jnp.concatenate(parts) if isinstance(parts, list) else parts,
-        (state.weights.params, state.optimizer),
-        is_leaf=lambda node: isinstance(node, list),
-    )
-    return state._replace(weights=state.weights._replace(params=params), optimizer=moments)
-
-
-def train_step(
-    workload: Workload, network: Network, state: State, step: jax.Array, x: jax.Array, y: jax.Array
-) -> State:
+def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
     """Update on one batch. An update that is not finite is applied like any other: skipping it would hide it."""
-    train, data = workload.train, workload.data
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if train.augment else None
-    inputs = data.inputs(x, train.augment, key)
+    workload, augment = learner.workload, learner.workload.train.augment
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if augment else None
+    inputs = workload.data.inputs(x, augment, key)
 
-    def loss_of(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        outputs, rest = network.apply(Weights(params, state.weights.state), inputs, train=True)
-        return data.task.loss(outputs, y), rest
+    def loss_of(params: Tree) -> tuple[jax.Array, Tree]:
+        return learner.loss(params, state.model_state, inputs, y)
 
-    params = state.weights.params
     with workload.precision():
-        (loss, rest), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
-    limit = network.size if train.decay_all else network.decayed_size
-    decayed = [
-        jnp.where(jnp.arange(len(part)) < limit - start, part, 0)
-        for start, part in zip(network.part_starts, params, strict=True)
-    ]
-    updates, moments = optimizer(train, state.learning_rate).update(grads, state.optimizer, decayed)
-    # Clipping shares this norm. Adam would share only its squares, which XLA would then write out and read back.
-    grad_norm = optax.tree.norm(grads if train.clip else jax.lax.optimization_barrier(grads))
+        (loss, model_state), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        # Optax's line searches and step-size rules read these extra arguments, and other optimisers ignore them.
+        extra = {"value": loss, "grad": grads, "value_fn": lambda params: loss_of(params)[0]}
+        optimizer = learner.optimizer.at(state.learning_rate)
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params, **extra)
     return state._replace(
-        weights=Weights(optax.apply_updates(params, updates), rest),
-        optimizer=moments,
-        statistics=_watch(state.statistics, step, loss, grad_norm),
+        params=optax.apply_updates(state.params, updates),
+        model_state=model_state,
+        opt_state=opt_state,
+        statistics=_updated(state.statistics, step, loss, optax.tree.norm(grads)),
     )
 
 
-def _watch(
-    statistics: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array
-) -> TrainingStatistics:
-    first = jnp.where(step == 0, loss, statistics.first_loss)
-    running = jnp.where(step == 0, loss, statistics.running_loss)
-    updated = TrainingStatistics(
-        good_steps=statistics.good_steps + 1,
-        max_grad_norm=jnp.maximum(statistics.max_grad_norm, grad_norm),
-        spikes=statistics.spikes + (loss > jnp.maximum(SPIKE_FACTOR * running, first / 10)),
+def batch_loss(
+    workload: Workload, network: Network, params: Tree, model_state: Tree, x: jax.Array, y: jax.Array
+) -> tuple[jax.Array, Tree]:
+    """The mean loss of a batch, and the batch statistics and dropout counters after it.
+
+    A user's loss may call the model many times, and under transformations that no state can leave. So every call
+    starts from the same state, and the next state is that of one plain call on the batch.
+    """
+    weights = Weights(params, model_state)
+    outputs, next_state = network.apply(weights, x, train=True)
+
+    def model(inputs: jax.Array) -> jax.Array:
+        return outputs if inputs is x else network.apply(weights, jnp.asarray(inputs), train=True)[0]
+
+    return workload.objective.losses(model, x, y).mean(), next_state
+
+
+def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> TrainingStatistics:
+    first = jnp.where(step == 0, loss, old.first_loss)
+    running = jnp.where(step == 0, loss, old.running_loss)
+    new = TrainingStatistics(
+        good_steps=old.good_steps + 1,
+        max_grad_norm=jnp.maximum(old.max_grad_norm, grad_norm),
+        # A user's loss may be negative.
+        spikes=old.spikes + (loss > jnp.maximum(SPIKE_FACTOR * jnp.abs(running), jnp.abs(first) / 10)),
         first_loss=first,
-        running_loss=_MEMORY * running + (1 - _MEMORY) * loss,
-        loss_sum=statistics.loss_sum + loss,
+        running_loss=_LOSS_AVERAGE_DECAY * running + (1 - _LOSS_AVERAGE_DECAY) * loss,
+        loss_sum=old.loss_sum + loss,
     )
-    healthy = (statistics.good_steps == step) & jnp.isfinite(loss + grad_norm)
-    return jax.tree.map(lambda new, old: jnp.where(healthy, new, old), updated, statistics)
+    healthy = (old.good_steps == step) & jnp.isfinite(loss + grad_norm)
+    return jax.tree.map(functools.partial(jnp.where, healthy), new, old)

@@ -1,4 +1,4 @@
-"""What is to be trained: a workload, which compiles once, and its jobs, which are arguments."""
+"""What is to be trained: a workload, which compiles once, and its jobs, which are arguments of that program."""
 
 import contextlib
 from dataclasses import dataclass
@@ -8,9 +8,12 @@ import jax
 from actbench.config import TrainSettings
 from actbench.data import TrainingData
 from actbench.models import Counts, Hyperparameters, ModelConfig
+from actbench.plugins import BoundPlugin
+from actbench.tasks.losses import Objective
+from actbench.tasks.scoring import Scorer
 
 REVISION = 1
-"""Part of every run ID. Raise it when a change to training changes its numbers."""
+"""Part of every run ID. Raise it when a change to training changes its results by more than rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +22,14 @@ class Workload:
     counts: Counts
     data: TrainingData
     train: TrainSettings
+    """Its length is in `steps`, even where the config gives `epochs`."""
+    objective: Objective
+    scorer: Scorer
+    own_optimizer: BoundPlugin | None = None
+    """The plugin that `train.optimizer` names, if it names one."""
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
-        """Trace under this. Accelerators multiply float32 matrices at a lower precision unless they are told."""
+        """A context to trace in. Unless they are told, accelerators multiply float32 matrices at a lower precision."""
         is_highest = self.train.precision == "highest"
         return jax.default_matmul_precision("highest") if is_highest else contextlib.nullcontext()
 
@@ -35,4 +43,4 @@ class Job:
     learning_rate: float
     hyperparameters: Hyperparameters
     reported: bool = True
-    """A reported run keeps its weights and is probed."""
+    """A reported run keeps its weights and is probed. A tuning run keeps only its scores."""

@@ -5,16 +5,17 @@
 About a minute on two cores. Each step runs inside a loop, alone and in a stack, as it does in a study.
 """
 
+import functools
 import time
 from collections.abc import Callable
-from unittest import mock
 
 import jax
 import numpy as np
 import optax
 
-from actbench.models import ModelConfig, Network, Weights, convolution, resolve_model
+from actbench.models import ModelConfig, Network, Tree, Weights, resolve_model
 from actbench.resolve import resolve
+from actbench.training.cpu.convolution import TO_PATCHES
 
 CASES = [
     ("cnn(width=16, depth=2)", (28, 28, 1), 64, 1),
@@ -31,16 +32,19 @@ def trainer(model: str, in_shape: tuple[int, ...], batch: int, stack: int, patch
     network, optimizer, rng = Network(model_config), optax.adam(1e-3), np.random.default_rng(0)
     data = rng.normal(size=(STEPS, batch, *in_shape)).astype(np.float32), rng.integers(10, size=(STEPS, batch))
 
+    apply = functools.partial(network.apply, train=True)
+    apply = functools.partial(TO_PATCHES.call, apply) if patches else apply
+
     def step(carry: tuple, batch: tuple) -> tuple[tuple, jax.Array]:
         (params, state), moments = carry
 
-        def loss_of(params: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-            outputs, after = network.apply(Weights(params, state), batch[0], train=True)
+        def loss_of(params: Tree) -> tuple[jax.Array, Tree]:
+            outputs, after = apply(Weights(params, state), batch[0])
             return optax.softmax_cross_entropy_with_integer_labels(outputs, batch[1]).mean(), after
 
         (loss, state), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
         updates, moments = optimizer.update(grads, moments)
-        return (Weights(params + updates, state), moments), loss
+        return (Weights(optax.apply_updates(params, updates), state), moments), loss
 
     def run(weights: Weights, data: tuple) -> jax.Array:
         return jax.lax.scan(step, (weights, optimizer.init(weights.params)), data)[1]
@@ -48,8 +52,7 @@ def trainer(model: str, in_shape: tuple[int, ...], batch: int, stack: int, patch
     weights = jax.jit(network.init)(jax.random.key(0), model_config.hyperparameters())
     if stack > 1:
         weights = jax.tree.map(lambda array: np.stack([array] * stack), weights)
-    with mock.patch.object(convolution, "prefers_patches", return_value=patches):
-        compiled = jax.jit(jax.vmap(run, (0, None)) if stack > 1 else run).lower(weights, data).compile()
+    compiled = jax.jit(jax.vmap(run, (0, None)) if stack > 1 else run).lower(weights, data).compile()
     return lambda: np.asarray(compiled(weights, data))
 
 

@@ -18,7 +18,7 @@ from sides.processes import Side
 from actbench.training import device
 
 SIDES = {
-    "actbench": "jax_sides.runner",
+    "actbench": "actbench_side.runner",
     "Flax, jitted step in a loop": "jax_sides.flax_loop",
     "PyTorch, one run at a time": "torch_sides.one_at_a_time",
     "PyTorch, a process per core": "torch_sides.process_per_core",

@@ -51,7 +51,7 @@ def main() -> None:
         cold, warm = start_up(folder)
 
         def runner(runs: int, *overrides: str) -> tuple[int, Side]:
-            return runs, Side("jax_sides.runner", folder, *AS_IN_A_STUDY, f"seeds=range({runs})", *overrides)
+            return runs, Side("actbench_side.runner", folder, *AS_IN_A_STUDY, f"seeds=range({runs})", *overrides)
 
         sides = {"jitted step in a Python loop": (2, Side("jax_sides.flax_loop", folder))}
         if args.stacked:

@@ -12,6 +12,7 @@ from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.analysis.selection import Selection, TrialScore
 from actbench.records import Trial
+from actbench.tasks.metrics import METRICS
 from tests.analysis.synthetic import BASE, CLOSE, CONSTANT, MACHINE, STRONG, Fake, edited, make_study, without
 
 RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
@@ -55,9 +56,9 @@ def test_a_band_leaves_diverged_runs_out():
 @pytest.mark.parametrize("metric", ["accuracy", "loss"])
 def test_steps_and_time_to_the_baselines_score(metric):
     _, (relu, strong, weak) = cells(RELU, replace(WINNER, step_seconds=2e-3), Fake("weak", (0.9, 0.9, 0.5, 0.5, None)))
-    assert curves.reach(relu, relu, metric) == curves.Reach(5, 5, 60, 0.06)
-    assert curves.reach(strong, relu, metric) == curves.Reach(5, 5, 40, 0.08)
-    assert curves.reach(weak, relu, metric) == curves.Reach(2, 5, None, None)
+    assert curves.reach(relu, relu, METRICS[metric]) == curves.Reach(5, 5, 60, 0.06)
+    assert curves.reach(strong, relu, METRICS[metric]) == curves.Reach(5, 5, 40, 0.08)
+    assert curves.reach(weak, relu, METRICS[metric]) == curves.Reach(2, 5, None, None)
 
 
 def test_a_baseline_reaches_its_own_score_although_curves_are_rounded():
@@ -65,7 +66,7 @@ def test_a_baseline_reaches_its_own_score_although_curves_are_rounded():
     (run,) = study.runs.values()
     study = edited(study, run.id, curves=run.curves.model_copy(update={"val": {"accuracy": (0.1, 0.7, 0.6, 0.6, 0.6)}}))
     (cell,) = Analysis(study).groups[0].cells
-    assert curves.reach(cell, cell, "accuracy").steps == 40
+    assert curves.reach(cell, cell, METRICS["accuracy"]).steps == 40
 
 
 def test_runs_of_a_winner_not_yet_chosen_count_as_pending():

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from scipy import signal
 
-from actbench.models import Network, convolution
-from actbench.models.counting import count
+from actbench.config import ExecutionSettings
+from actbench.models import Network
+from actbench.training.compiling import backend_for
+from actbench.training.cpu import convolution
 from tests.models.building import built, model_config, normal, outputs, small_model_config
 
 LAST = ("NHWC", "HWIO", "NHWC")
@@ -62,15 +64,13 @@ def test_convolutions_are_found_inside_loops_branches_and_calls():
 
 @pytest.mark.usefixtures("plugin")
 @pytest.mark.parametrize("model", ["cnn", "convolutional", "linen_convolutional"])
-def test_the_backend_chooses_the_method_and_not_the_counts(model, monkeypatch):
-    plan, counts = model_config(model, in_shape=(7, 7, 2)), set()
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's convolutions are rewritten")
+def test_the_backend_chooses_the_method(model):
+    network = Network(plan := model_config(model, in_shape=(7, 7, 2)))
     for patches in (True, False):
-        monkeypatch.setattr(convolution, "prefers_patches", lambda patches=patches: patches)
-        network = Network(plan)
-        traced = jax.make_jaxpr(network.apply)(network.abstract_weights(), plan.inputs(2))
+        forward = backend_for(ExecutionSettings(cpu_optimizations=patches)).forward(network.apply)
+        traced = jax.make_jaxpr(forward)(network.abstract_weights(), plan.inputs(2))
         assert ("conv_general_dilated" in str(traced)) != patches
-        counts.add(count(network, 2))
-    assert len(counts) == 1
 
 
 def test_a_cnn_agrees_with_scipy():

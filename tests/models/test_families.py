@@ -27,7 +27,7 @@ def test_bfloat16_reaches_every_product_and_site(family, norm):
         y, _ = jax.eval_shape(network.apply, network.abstract_weights(), plan.inputs(3))
     assert dtypes == (set() if family == "linear" else {"bfloat16"})
     assert count(network, 3).float32_flops == 0
-    assert (y.dtype, network.abstract_weights().params.dtype) == (np.float32, np.float32)
+    assert {array.dtype.name for array in jax.tree.leaves([y, network.abstract_weights().params])} == {"float32"}
 
 
 @pytest.mark.parametrize("family", SMALL)

@@ -69,7 +69,7 @@ def test_learned_knobs_start_where_they_were_set_and_stay_in_range():
     knobs = jax.jit(network.learned_knobs)
     assert knobs(weights) == pytest.approx({"hidden/0/a": 0.1, "hidden/0/tau": 1.0}, rel=1e-5)
     for far in (-1e4, 1e4):
-        pushed = knobs(weights._replace(params=np.full_like(weights.params, far)))
+        pushed = knobs(weights._replace(params=network.map_params(lambda leaf, far=far: np.full(leaf.shape, far))))
         assert 0 < pushed["hidden/0/a"] < 1
         assert pushed["hidden/0/tau"] > 0
 

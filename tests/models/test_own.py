@@ -67,10 +67,14 @@ def test_a_fixed_knob_is_an_argument_even_inside_a_scan(model):
     assert np.abs(run(plan.hyperparameters(), -x) + run(plan.hyperparameters(), x)).max() > 0.1
 
 
+def decayed_size(network):
+    return sum(leaf.size for leaf in network.leaves if leaf.trained and leaf.decays)
+
+
 def test_learned_knobs_in_linen_are_counted_named_and_never_decayed():
     network, weights, _ = built(model_config("linen_sequential", "prelu(per_channel=True)", (6,)))
     matrices = 6 * 24 + 24 * 24 + 24 * 10
-    assert (network.decayed_size, network.size) == (matrices, matrices + (24 + 24 + 10) + 2 * 24)
+    assert (decayed_size(network), network.size) == (matrices, matrices + (24 + 24 + 10) + 2 * 24)
     assert network.learned_knobs(weights) == pytest.approx({"layers_1/alpha": 0.25, "layers_2/alpha": 0.25})
 
 
@@ -80,7 +84,7 @@ def test_scanned_layers_draw_apart_at_the_rules_scale(model):
     (kernels,) = (array for array in named.values() if array.shape == (3, 32, 32))
     assert np.abs(np.corrcoef(kernels.reshape(3, -1)) - np.eye(3)).max() < 0.15
     assert kernels.std() == pytest.approx((2 / 32) ** 0.5, rel=0.05)
-    assert network.decayed_size == 6 * 32 + 3 * 32 * 32 + 32 * 10, "a stack of biases is no matrix"
+    assert decayed_size(network) == 6 * 32 + 3 * 32 * 32 + 32 * 10, "a stack of biases is no matrix"
     for keys in (array for name, array in named.items() if name.startswith("blocks") and name.endswith("key")):
         assert len(np.unique(keys, axis=0)) == 3
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 from actbench.tasks.metrics import METRICS, example_count, summarise
 
@@ -31,7 +31,7 @@ def test_auc_of_one_class_is_undefined():
     assert np.isnan(summarise({"logit": np.arange(3.0), "label": np.ones(3, bool)}, ["auc"])["auc"])
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", sorted(METRICS.keys() - {"macro_f1"}))
 def test_rows_are_reduced_apart_and_nan_is_not_hidden(name):
     values = np.array([[0.1, 0.7, 0.4], [0.1, np.nan, 0.4]])
     columns = dict.fromkeys(("loss", "correct", "squared_error", "logit"), values)
@@ -46,4 +46,12 @@ def test_a_half_precision_column_adds_up_exactly():
 
 
 def test_directions():
-    assert {name for name, metric in METRICS.items() if metric.sign > 0} == {"accuracy", "auc", "psnr"}
+    assert {name for name, metric in METRICS.items() if metric.sign > 0} == {"accuracy", "auc", "macro_f1", "psnr"}
+
+
+def test_macro_f1_agrees_with_scikit_learn_also_where_a_class_is_absent_or_never_predicted():
+    rng = np.random.default_rng(0)
+    target = rng.choice([0, 1, 2, 5], 60, p=[0.6, 0.2, 0.15, 0.05])
+    predicted = np.stack([np.where(rng.random(60) < 0.6, target, rng.integers(4, size=60)), np.zeros(60, int), target])
+    found = summarise({"predicted": predicted, "target": target}, ["macro_f1"])["macro_f1"]
+    assert found == pytest.approx([f1_score(target, row, average="macro") for row in predicted])

@@ -62,7 +62,7 @@ def test_runs_crowd_a_cpu_when_every_core_has_one(small, monkeypatch, runs, aske
 
 
 @pytest.mark.skipif(not device.on_cpu() or device.cores() < 2, reason="only several CPU cores share an operation")
-def test_a_crowded_run_keeps_to_one_thread_and_to_the_same_bits(small):
+def test_a_single_threaded_run_keeps_to_one_thread_and_to_the_same_bits(small):
     overrides = ("models=mlp(width=400, depth=2, norm=layer)", "activations=gelu", "train.clip=1")
     (arm,) = small.plan(*overrides).arms
     (workload, job), trained = arm.job(arm.record.swap, 0), []
@@ -71,7 +71,7 @@ def test_a_crowded_run_keeps_to_one_thread_and_to_the_same_bits(small):
         arguments = program.chunk_arguments(np.arange(48, dtype=np.int32).reshape(1, 3, 16), 0)
         trained.append(program.chunk(program.init([job]), *arguments).weights.params)
         assert ('"outer_dimension_partitions":["' in program.chunk.compile().as_text()) != single_threaded
-    np.testing.assert_array_equal(*trained)
+    jax.tree.map(np.testing.assert_array_equal, *trained)
 
 
 def test_a_stack_is_sized_from_the_devices_memory(small, monkeypatch):

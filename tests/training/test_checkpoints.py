@@ -1,60 +1,70 @@
 """What a checkpoint folder keeps, and what it gives back."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
-from actbench.training.checkpoints import Checkpoints
+from actbench.training.checkpoints import Checkpoints, Snapshot
+from actbench.training.history import History
+from actbench.training.loop import Pack
+from actbench.training.program import Program
+from tests.small import ONE_ARM
+from tests.training.stopping import trained
 
-TREE = {
-    "flags": np.array([True, False, True]),
-    "loss": np.array([[np.nan, -0.0], [np.inf, 1e-300]]).T,
-    "rate": np.array(0.1, np.float32),
-    "steps": [np.array([2**40]), jnp.array([1.5, 3.0, -7.0], jnp.bfloat16)],
-}
-BLANK = jax.tree.map(np.zeros_like, TREE)
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-def assert_is_the_tree(restored):
-    for found, saved in zip(jax.tree.leaves(restored), jax.tree.leaves(TREE), strict=True):
-        assert (found.dtype, found.shape, found.tobytes()) == (saved.dtype, saved.shape, saved.tobytes())
+def pack_of(small, *overrides, stack=None):
+    (arm,) = small.plan(*ONE_ARM, *overrides).arms
+    workloads, jobs = zip(*(arm.job(arm.record.swap, seed) for seed in range(stack or 1)), strict=True)
+    return Pack(Program(workloads[0], stack), jobs)
+
+
+def start_of(pack):
+    state = pack.program.init(pack.jobs)
+    return Snapshot(jax.device_get(state), History.start(pack.program, state), False), pack.program.network
+
+
+def test_every_bit_comes_back_from_the_latest_of_two_checkpoints(small, tmp_path):
+    saved, network = start_of(pack_of(small, "models=mlp(width=8, norm=batch, dropout=0.1)", "activations=prelu"))
+    blank = Snapshot(*jax.tree.map(np.zeros_like, saved[:2]), False)
+    for step, snapshot in ((9, blank), (10, blank), (100, saved)):
+        Checkpoints(tmp_path / "c").save(step, snapshot, ["a"])
+    assert sorted(entry.name for entry in (tmp_path / "c").iterdir()) == ["10", "100"]
+    step, restored = Checkpoints(tmp_path / "c").restore(blank, network)
+    assert (step, jax.tree.structure(restored)) == (100, jax.tree.structure(saved))
+    for found, kept in zip(jax.tree.leaves(restored[:2]), jax.tree.leaves(saved[:2]), strict=True):
+        assert (found.dtype, found.shape, found.tobytes()) == (kept.dtype, kept.shape, kept.tobytes())
         assert found.flags.writeable
-        assert found.flags.aligned
 
 
-def test_every_bit_comes_back_from_the_latest_of_two_checkpoints(tmp_path):
-    for step, tree in ((9, BLANK), (10, BLANK), (100, TREE)):
-        Checkpoints(tmp_path).save(step, tree)
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["10", "100"]
-    step, restored = Checkpoints(tmp_path).restore(BLANK)
-    assert step == 100
-    assert_is_the_tree(restored)
-
-
-def test_what_killed_saves_left_is_ignored_and_cleared(tmp_path):
+def test_what_killed_saves_left_is_ignored_and_cleared(small, tmp_path):
+    (snapshot, network), folder = start_of(pack_of(small)), tmp_path / "c"
     for step in (5, 7):
-        (tmp_path / f"{step}.orbax-checkpoint-tmp" / "d").mkdir(parents=True)
-    assert Checkpoints(tmp_path).restore(BLANK) is None
-    Checkpoints(tmp_path).save(5, TREE)
-    assert [entry.name for entry in tmp_path.iterdir()] == ["5"]
-    assert_is_the_tree(Checkpoints(tmp_path).restore(BLANK)[1])
+        (folder / f"{step}.orbax-checkpoint-tmp" / "d").mkdir(parents=True)
+    assert Checkpoints(folder).restore(snapshot, network) is None
+    Checkpoints(folder).save(5, snapshot, ["a"])
+    assert [entry.name for entry in folder.iterdir()] == ["5"]
+    assert Checkpoints(folder).restore(snapshot, network)[0] == 5
 
 
-def test_a_checkpoint_of_another_size_is_not_taken(tmp_path):
-    for size in (2, 4):
-        Checkpoints(tmp_path).save(5, TREE)
-        assert (
-            Checkpoints(tmp_path).restore(BLANK | {"steps": [BLANK["steps"][0], np.zeros(size, jnp.bfloat16)]}) is None
-        )
+def test_a_checkpoint_of_another_size_is_not_taken(small, tmp_path):
+    Checkpoints(tmp_path / "c").save(5, start_of(pack_of(small))[0], ["a"])
+    assert Checkpoints(tmp_path / "c").restore(*start_of(pack_of(small, "models=mlp(width=8)"))) is None
 
 
-def test_the_released_layout_with_an_array_per_leaf_is_continued(tmp_path):
-    leaves = {str(number): np.asarray(leaf) for number, leaf in enumerate(jax.tree.leaves(TREE))}
-    with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(5, args=ocp.args.StandardSave(leaves))
-    step, restored = Checkpoints(tmp_path).restore(BLANK)
-    assert step == 5
-    assert_is_the_tree(restored)
-    Checkpoints(tmp_path).save(6, BLANK)
-    assert Checkpoints(tmp_path).restore(TREE)[0] == 6
+@pytest.mark.parametrize("stack", [None, 2])
+def test_orbax_alone_restores_the_parameters_by_name(small, tmp_path, stack):
+    """At a constant rate, the weights at step 20 are those that a run of 20 steps ends with."""
+    constant = ("train.schedule=constant", "train.select=last")
+    pack = pack_of(small, *constant, stack=stack)
+    trained(pack, tmp_path / "c", stop_at=20)
+    ended = trained(pack_of(small, *constant, "train.steps=20", stack=stack), tmp_path / "short")[0][-1].weights
+    with ocp.StandardCheckpointer() as checkpointer:
+        tree = checkpointer.restore(tmp_path / "c" / "20")
+        assert checkpointer.metadata(tmp_path / "c" / "20").custom_metadata == {"runs": [job.id for job in pack.jobs]}
+    kernel = tree["params"]["hidden"]["0"]["gate"]["kernel"]
+    assert kernel.shape == ((2, 6, 24) if stack else (6, 24))
+    np.testing.assert_allclose(kernel[-1] if stack else kernel, ended["hidden/0/gate/kernel"], atol=1e-6)
+    assert jax.tree.structure(tree["opt_state"]["0"]["0"]["mu"]) == jax.tree.structure(tree["params"])

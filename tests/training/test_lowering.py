@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from actbench.models import convolution
+from actbench.config import ExecutionSettings
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 
@@ -21,14 +21,19 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
+def test_a_stack_lowers_for_cuda_and_tpu(small, family):
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
     source = "text.txt" if family == "transformer" else "digits"
-    overrides = (f"models={FAMILIES[family]}", f"data.source={source}", "train.dtype=bfloat16", "budget.match=none")
+    overrides = (
+        f"models={FAMILIES[family]}",
+        f"data.source={source}",
+        "train.dtype=bfloat16",
+        "budget.match=none",
+        "train.optimizer=muon" if family in ("cnn", "transformer") else "train.optimizer=adamw",
+    )
     (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
-    monkeypatch.setattr(convolution, "prefers_patches", lambda: False)
     workload, job = arm.job(arm.record.swap, 0)
-    program = Program(workload, stack_size=2)
+    program = Program(workload, stack_size=2, execution=ExecutionSettings(cpu_optimizations=False))
     program.static_length = True
     arguments = program.chunk_arguments(np.zeros((2, 1, 16), np.int32), 0)
     exported = jax.export.export(program.chunk.jitted, platforms=["cuda", "tpu"])(program.init([job] * 2), *arguments)

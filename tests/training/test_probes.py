@@ -21,9 +21,9 @@ class Subject:
         self.network, self.rng = self.program.network, np.random.default_rng(0)
 
     def draw(self):
-        shapes = self.network.abstract_weights()
-        params = self.rng.normal(0, 0.4, self.network.size).astype(np.float32)
-        return self.network.named(Weights(params, [np.ones(leaf.shape, leaf.dtype) for leaf in shapes.state]))
+        params = self.network.map_params(lambda leaf: self.rng.normal(0, 0.4, leaf.shape).astype(np.float32))
+        state = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), self.network.abstract_weights().state)
+        return self.network.named(Weights(params, state))
 
     def probe(self, *lanes):
         return Prober(self.program)(jax.tree.map(lambda *a: np.stack(a), *map(self.network.from_named, lanes)))
@@ -73,7 +73,7 @@ def test_step_passes_no_gradient(small):
     assert [(site.dead, site.grad_norm) for site in sites] == [(1, 0), (1, 0)]
     weights = subject.network.from_named(w)
     total = jax.grad(lambda params: subject.network.apply(weights._replace(params=params), subject.data.x)[0].sum())
-    gradients = subject.network.named(weights._replace(params=np.asarray(jax.jit(total)(weights.params))))
+    gradients = subject.network.named(weights._replace(params=jax.jit(total)(weights.params)))
     assert {name for name, gradient in gradients.items() if gradient.any()} == {"head/kernel", "head/bias"}
 
 

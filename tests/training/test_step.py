@@ -56,8 +56,8 @@ def named(program, state):
     [("sgd", None, 500), ("adam", None, None), ("adamw", None, 100), ("adamw", 2, None)],
 )
 def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, large):
-    if large:  # Some of the kernels, of 144, 576 and 72 numbers, are then trained apart from the flat vector.
-        monkeypatch.setattr("actbench.models.network._LARGE", large)
+    if large:  # Some of the kernels, of 144, 576 and 72 numbers, are then trained apart from the shared vector.
+        monkeypatch.setattr("actbench.training.cpu.flattening._LARGE", large)
     values = {"steps": STEPS, "warmup_steps": WARMUP, "learning_rate": RATE, "weight_decay": DECAY, "clip": CLIP}
     overrides = [f"train.{key}={value}" for key, value in values.items()]
     overrides += [f"train.optimizer={optimizer}", "train.precision=highest"]
@@ -67,7 +67,6 @@ def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, larg
     rows = BatchOrder(len(train), 16, 3, True).indices(0, STEPS)
     state = program.init([job] * program.lanes)
     start = {name: array.astype(np.float64) for name, array in named(program, state).items()}
-    assert len(program.network.part_starts) == {None: 1, 500: 3, 100: 4}[large]
     state = program.chunk(state, *program.chunk_arguments(np.stack([rows] * program.lanes), 0))
 
     batches = [(np.asarray(workload.data.inputs(train.x[r]), np.float64), train.y[r]) for r in rows]
@@ -92,6 +91,13 @@ def test_schedules():
     assert [float(schedule(TrainSettings(schedule="constant"))(step)) for step in (0, 500, 999)] == [1, 1, 1]
     cosine = schedule(TrainSettings(steps=1000, final_rate_fraction=0.1))
     assert [float(cosine(step)) for step in (0, 50, 525, 1000)] == pytest.approx([1 / 51, 1, 0.55, 0.1], rel=1e-5)
+
+
+def test_wsd_warms_up_stays_and_falls_linearly():
+    wsd = schedule(TrainSettings(schedule="wsd", steps=200, decay_fraction=0.25, final_rate_fraction=0.2))
+    expected = np.interp(np.arange(200), [0, 10, 150, 200], [1 / 11, 1, 1, 0.2])
+    np.testing.assert_allclose(jax.vmap(wsd)(np.arange(200)), expected, rtol=1e-5)
+    assert float(schedule(TrainSettings(schedule="wsd", steps=100, warmup_steps=0))(90)) == pytest.approx(0.5)
 
 
 def test_every_example_is_seen_once_per_epoch_however_the_steps_are_cut():

@@ -2,11 +2,13 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from actbench.data.dataset import Dataset
+from actbench.data.own import OWN_SOURCES, load_own
 from actbench.data.request import Request
 from actbench.errors import InputError, unknown
 
@@ -52,6 +54,8 @@ def all_sources() -> dict[str, Loader]:
 
 def find_source(request: Request) -> Loader:
     sources, name = all_sources(), request.settings.source
+    if OWN_SOURCES.is_named_by(name):
+        return Loader(load_own, SUPERVISED, ("scale", "layout"), None)
     prefix = "".join(name.partition(":")[:2])
     if prefix in sources and not name.startswith("."):
         return sources[prefix]
@@ -60,7 +64,12 @@ def find_source(request: Request) -> Loader:
         if not request.path.is_file():
             raise InputError(f"data.source: there is no file {request.path}. Paths are relative to the config file.")
         return sources[suffix]
-    if suffix or "/" in name:
+    if call := re.fullmatch(r"(\w+) *\(.*\)", name, re.DOTALL):
+        if call[1] in sources:
+            raise InputError(f"data.source: {call[1]} takes no arguments")
+        name = call[1]
+    elif suffix or "/" in name:
         readable = ", ".join(key for key in sources if key.startswith("."))
         raise InputError(f"data.source: cannot read {name}. The file types are {readable}.")
-    raise unknown("data.source", name, (key.replace(":", ":NAME") for key in sources if not key.startswith(".")))
+    names = [key.replace(":", ":NAME") for key in sources if not key.startswith(".")]
+    raise unknown("data.source", name, [*names, *OWN_SOURCES])

@@ -1,72 +1,40 @@
-"""A user's arrays: `x` and `y`, or `x_train`, `y_train` and any of the pairs for `val` and `test`."""
+"""A user's .npz file, which is read without unpickling anything."""
 
 import math
 import zipfile
 import zlib
-from dataclasses import replace
 
 import numpy as np
 
+from actbench.data.arrays import choose_arrays, from_arrays
 from actbench.data.dataset import Dataset
-from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
 from actbench.data.request import Request
 from actbench.data.sources import source
 from actbench.errors import InputError, brief
 
-_EXPECTED = "An .npz holds x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
 _COPIES = 3
 """Loading holds the arrays as read, their splits, and the splits once scaled."""
 
 
 @source(".npz", keys=("scale", "layout"))
 def load(request: Request) -> Dataset:
-    settings, name = request.settings, request.settings.source
-    arrays, unread = _read(request)
-    pairs = _pairs(name, list(arrays))
-    for x_key, y_key in pairs.values():
-        _check_pair(name, arrays, (x_key, y_key), like=pairs["train"])
-    x, y = (arrays[key] for key in pairs["train"])
-    layout = settings.layout or _guess_layout(x)
-    if layout and len(layout) != x.ndim:
-        raise InputError(f"data.layout: {layout} has {len(layout)} axes, and the inputs in {name} have shape {x.shape}")
-    is_one_hot = settings.task != "regression" and _is_one_hot(y)
-    given = {}
-    for split, (x_key, y_key) in pairs.items():
-        y = arrays[y_key]
-        if is_one_hot and not _is_one_hot(y):
-            raise InputError(f"{name}: {pairs['train'][1]} has one-hot labels, and {y_key} does not")
-        given[split] = Examples(
-            x=_channels_last(arrays[x_key], layout),
-            y=y.argmax(axis=1) if is_one_hot else y,
-            locate=lambda row, key=y_key: f"{name}, {key}[{row}]",  # type: ignore[misc]
-        )
-    dataset = assemble(given, settings, "classification" if is_one_hot else None)
-    notes = [f"{name}: these arrays are not used: {', '.join(unread)}. {_EXPECTED}"] if unread else []
-    if not settings.layout and x.ndim > 2 and layout != "NHWC":
-        notes.append(
-            f"{name}: inputs of shape {x.shape} are read as {layout}. Set data.layout to confirm or change it."
-        )
-    return replace(dataset, warnings=(*notes, *dataset.warnings))
+    return from_arrays(*_read(request), request.settings)
 
 
 def _read(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays of the splits by their names in lower case, and the names of the other arrays."""
     name = request.settings.source
-    wanted = {axis + split for axis in "xy" for split in ("", "_train", "_val", "_test")}
     try:
         with zipfile.ZipFile(request.path) as archive:
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-            keys = {key.lower(): member for key, member in members.items() if key.lower() in wanted}
-            unread = [key for key in members if key.lower() not in wanted]
-            if len(keys) + len(unread) < len(members):
-                raise InputError(f"{name} has arrays whose names differ only in case: {', '.join(members)}")
-            _pairs(name, [*keys, *unread])
+            wanted, unread = choose_arrays(name, members)
+            keys = {key: members[spelled] for key, spelled in wanted.items()}
             check_host(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in keys.values()))
             arrays = {}
             for key, member in keys.items():
                 with archive.open(member) as stream:
-                    arrays[key] = _plain(np.lib.format.read_array(stream, allow_pickle=False), key)
+                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
             return arrays, unread
     except InputError:
         raise
@@ -85,70 +53,3 @@ def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
             "Save numbers with .astype(float) and labels with .astype(str)."
         )
     return math.prod(shape) * dtype.itemsize
-
-
-def _plain(array: np.ndarray, key: str) -> np.ndarray:
-    """In this machine's byte order. Targets lose a last axis of 1, and inputs of one number gain it."""
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    if key.startswith("x"):
-        return array[:, None] if array.ndim == 1 else array
-    if array.dtype.kind in "SU":
-        array = np.strings.strip(np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array)
-    return array[:, 0] if array.shape[1:] == (1,) else array
-
-
-def _pairs(name: str, keys: list[str]) -> dict[str, tuple[str, str]]:
-    """The names of each split's inputs and targets."""
-    if {"x", "y"} & set(keys) and {"x_train", "y_train"} & set(keys):
-        raise InputError(f"{name} has both forms of training data: {', '.join(keys)}. {_EXPECTED}")
-    pairs = {}
-    for split in ("train", "val", "test"):
-        pair = ("x", "y") if split == "train" and {"x", "y"} & set(keys) else (f"x_{split}", f"y_{split}")
-        absent = [key for key in pair if key not in keys]
-        if len(absent) == 1 or (absent and split == "train"):
-            raise InputError(f"{name} has no array {absent[0]}; it has {', '.join(keys) or 'none'}. {_EXPECTED}")
-        if not absent:
-            pairs[split] = pair
-    return pairs
-
-
-def _check_pair(name: str, arrays: dict[str, np.ndarray], pair: tuple[str, str], like: tuple[str, str]) -> None:
-    for key, first, kinds, most_axes in zip(pair, like, ("biuf", "biufU"), (4, 2), strict=True):
-        array, model = arrays[key], arrays[first]
-        if array.dtype.kind not in kinds:
-            raise InputError(f"{name}: {key} should hold real numbers, and its dtype is {array.dtype}")
-        if not 1 <= array.ndim <= most_axes or not array.size:
-            raise InputError(f"{name}: {key} has shape {array.shape}. It needs 1 to {most_axes} axes, none empty.")
-        if array.shape[1:] != model.shape[1:]:
-            raise InputError(f"{name}: {key} has shape {array.shape}, which does not match {first}'s {model.shape}")
-        if array.ndim > 2 and (array.dtype == np.uint8) != (model.dtype == np.uint8):
-            raise InputError(f"{name}: {key} is {array.dtype} and {first} is {model.dtype}. Give them the same scale.")
-        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-            place = np.unravel_index(finite.argmin(), array.shape)
-            value = "NaN" if np.isnan(array[place]) else "infinite"
-            raise InputError(f"{name}: {key}[{', '.join(map(str, place))}] is {value}. Fill it in, or drop the row.")
-        if array.dtype.kind == "U" and (blank := np.isin(array, ("", "nan"))).any():
-            raise InputError(f"{name}: {key}[{blank.argmax()}] is a missing label. Fill it in, or drop the row.")
-    x, y = (arrays[key] for key in pair)
-    if len(x) != len(y):
-        raise InputError(f"{name}: {pair[0]} has {len(x):,} rows and {pair[1]} has {len(y):,}. The lengths must match.")
-
-
-def _is_one_hot(y: np.ndarray) -> bool:
-    return y.ndim == 2 and y.dtype.kind != "U" and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
-
-
-def _guess_layout(x: np.ndarray) -> str | None:
-    if x.ndim == 4:
-        return "NCHW" if x.shape[1] <= 4 < x.shape[3] else "NHWC"
-    if x.ndim == 3:
-        if x.shape[2] > 4 and x.shape[1] > 4 and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]):
-            return "NHW"
-        return "NCL" if x.shape[1] <= 4 < x.shape[2] else "NLC"
-    return None
-
-
-def _channels_last(x: np.ndarray, layout: str | None) -> np.ndarray:
-    if layout == "NHW":
-        x = x[..., None]
-    return np.ascontiguousarray(np.moveaxis(x, 1, -1) if layout in ("NCHW", "NCL") else x)

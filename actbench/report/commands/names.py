@@ -16,6 +16,8 @@ def names_json(names: Names) -> str:
 def names_text(names: Names, width: int) -> str:
     sections = []
     for kind, entries in names.items():
+        if not entries:
+            continue
         column = max(map(len, entries)) + 4
         lines = [
             terminal.paragraph(f"  {name}".ljust(column) + about, width, " " * column)

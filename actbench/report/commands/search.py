@@ -59,7 +59,7 @@ def _column(found: Search, strand: Strand) -> dict[str, str]:
     }
     for index, rung in enumerate(found.rungs):
         scores = [candidate.scores[index] for candidate in strand.candidates if len(candidate.scores) > index]
-        best, median = (numbers.figure(score, 4) for score in strand.standing(index, found.metric))
+        best, median = (numbers.figure(score, 4) for score in strand.standing(index, found.metric_is_gain))
         column[f"rung {index + 1}: {rung.steps:,} steps, {numbers.count(len(rung.seeds), 'seed')}"] = f"{len(scores):,}"
         column[f"- best and median at rung {index + 1}"] = f"{best}, {median}"
     return column

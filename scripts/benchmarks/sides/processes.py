@@ -13,9 +13,15 @@ import psutil
 class Side:
     """Making it runs one sweep from a cold start: imports, empty caches, compilation and all."""
 
-    def __init__(self, function: str, folder: Path, *overrides: str, python: str = sys.executable) -> None:
+    def __init__(
+        self, function: str, folder: Path, *overrides: str, python: str = sys.executable, checkout: Path | None = None
+    ) -> None:
+        """`checkout` is a folder whose `actbench` package is used in place of the installed one."""
         cache = str(folder / f"cache-{time.time_ns()}")
-        paths = [str(Path(__file__).resolve().parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [
+            str(Path(__file__).resolve().parents[1]),
+            *filter(None, [checkout and str(checkout), os.environ.get("PYTHONPATH")]),
+        ]
         caches = {"ACTBENCH_CACHE": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         began = time.perf_counter()
         self._process = subprocess.Popen(
@@ -23,6 +29,7 @@ class Side:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            cwd=folder,  # Python looks for packages in the current folder first.
             env=os.environ | caches | {"PYTHONPATH": os.pathsep.join(paths)},
         )
         self.sweep()

@@ -4,26 +4,16 @@ XLA's own CPU convolution is several times slower inside a loop, and slower stil
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from actbench.models.layers import times
-from actbench.models.patches import patches
-from actbench.models.rewriting import Rewrite
+from actbench.models.rewriting import replacing_convolutions
+from actbench.training.cpu.patches import patches
 
-PRIMITIVE = "conv_general_dilated"
 _FEW_TAPS = 16
-
-
-def prefers_patches() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def replacing(replacement: Callable[..., jax.Array]) -> Rewrite:
-    return Rewrite(lambda equation: equation.primitive.name == PRIMITIVE, replacement)
 
 
 def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
@@ -60,4 +50,4 @@ def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 _short_product.defjvps(lambda dx, _, x, m: times(dx, m), lambda dm, _, x, m: times(x, dm))
 
-TO_PATCHES = replacing(by_patches)
+TO_PATCHES = replacing_convolutions(by_patches)

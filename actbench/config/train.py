@@ -1,0 +1,118 @@
+"""The `train` section of a config. docs/config.md describes each key.
+
+Run IDs leave out a key that is at its default. So a default here never changes, and a new key's default must give the
+numbers that its absence gave.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from actbench.config.fields import (
+    Count,
+    Fraction,
+    Many,
+    Maybe,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    none_if_blank,
+)
+from actbench.errors import InputError
+
+
+class _Untouched(int):
+    """The default of `steps`. It reads as a number in a config, and yet differs from the same number set by a user."""
+
+
+def _schedule_name(name: Any) -> Any:
+    return "cosine" if name in ("warmup_cosine", "warmup-cosine") else name
+
+
+class TrainSettings(Section):
+    steps: Count = _Untouched(1000)
+    """While `epochs` is set, this is not yet known: see `in_steps`."""
+    epochs: Maybe[Positive] = None
+    batch_size: Count = 100
+    learning_rate: Positive = 1e-2
+    optimizer: Annotated[str, AfterValidator(str.strip)] = "adamw"
+    momentum: Fraction = 0.9
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)] = "cosine"
+    warmup_steps: Maybe[Natural] = None
+    decay_fraction: Annotated[Positive, Field(le=1)] = 0.2
+    final_rate_fraction: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    decay_all: bool = False
+    clip: Maybe[NonNegative] = None
+    loss: Maybe[str] = None
+    label_smoothing: Fraction = 0.0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["default", "highest"] = "default"
+    shuffle: bool = True
+    augment: Many[Literal["crop", "flip"]] = ()
+    eval_every: Maybe[Count] = None
+    select: Literal["best", "last"] = "best"
+    select_metric: Maybe[str] = None
+    checkpoint_seconds: NonNegative = 60.0
+
+    later_keys = ("epochs", "decay_fraction", "loss", "label_smoothing")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_length(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        if none_if_blank(values.get("steps")) is None or isinstance(values["steps"], _Untouched):
+            return {key: value for key, value in values.items() if key != "steps"}
+        if none_if_blank(values.get("epochs")) is not None:
+            raise ValueError("steps and epochs both give the length of a run. Keep one, and set the other to None")
+        return values
+
+    @model_validator(mode="after")
+    def _schedule_fits(self) -> Self:
+        if self.epochs:
+            return self  # It is checked again once the data has given the number of steps.
+        if self.warmup >= self.steps:
+            raise ValueError(f"warmup_steps ({self.warmup}) must be fewer than steps ({self.steps})")
+        if self.schedule == "wsd" and self.warmup + self.decay_steps > self.steps:
+            raise ValueError(
+                f"a warm-up of {self.warmup} steps and a decay of {self.decay_steps} do not fit into {self.steps} "
+                "steps. Lower warmup_steps or decay_fraction"
+            )
+        return self
+
+    def is_left_out(self, key: str) -> bool:
+        return super().is_left_out(key) or (key == "steps" and self.epochs is not None)
+
+    def in_steps(self, examples: float) -> "TrainSettings":
+        """These settings with `steps` in place of `epochs`, rounded up, for data with so many examples in an epoch."""
+        if self.epochs is None:
+            return self
+        steps = math.ceil(round(min(self.epochs * examples / self.batch_size, 2.0**62), 6))
+        try:
+            return TrainSettings.model_validate(self.model_dump() | {"epochs": None, "steps": max(1, steps)})
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "steps")
+            raise InputError(f"train.epochs={self.epochs:g} is {steps:,} steps, and {cause}") from None
+
+    @property
+    def warmup(self) -> int:
+        """Steps of linear warm-up."""
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return 0 if self.schedule == "constant" else self.steps // 20
+
+    @property
+    def decay_steps(self) -> int:
+        """Steps of linear decay at the end of the `wsd` schedule."""
+        return max(1, round(self.decay_fraction * self.steps))
+
+    @property
+    def eval_interval(self) -> int:
+        """Steps between evaluations."""
+        return min(self.eval_every or -(-self.steps // 20), self.steps)

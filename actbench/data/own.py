@@ -1,0 +1,59 @@
+"""Users' own data sources: functions that return the arrays of an .npz."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from actbench.data.arrays import choose_arrays, from_arrays
+from actbench.data.dataset import Dataset
+from actbench.data.request import Request
+from actbench.errors import concerning
+from actbench.plugins import BoundPlugin, FunctionRegistry
+
+OWN_SOURCES = FunctionRegistry("source")
+
+
+def source(function: Callable[..., Any] | None = None, /) -> Any:
+    """Register a function that returns a dictionary with the keys of an .npz, for `data.source`.
+
+    It must return the same arrays on every call, so it seeds its own random numbers.
+
+        @actbench.source
+        def moons(n=1000):
+            x, y = sklearn.datasets.make_moons(n, noise=0.2, random_state=0)
+            return {"x": x, "y": y}
+    """
+    return OWN_SOURCES.register(function)
+
+
+def load_own(request: Request) -> Dataset:
+    """The function is called twice. Data that changed between calls could be neither continued nor tested."""
+    with concerning("data.source"):
+        plugin = OWN_SOURCES.bind(request.settings.source)
+    first = _digest(_arrays(plugin)[0])
+    arrays, unread = _arrays(plugin)
+    if _digest(arrays) != first:
+        raise plugin.refusal("returns other data on each call. Seed its random numbers inside the function.")
+    return from_arrays(arrays, unread, request.settings)
+
+
+def _arrays(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
+    with plugin.blamed():
+        result = plugin()
+    if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
+        raise plugin.refusal(f'must return a dictionary such as {{"x": x, "y": y}}, not {type(result).__name__}')
+    wanted, unread = choose_arrays(f"the source {plugin.plugin.name}", result)
+    arrays = {}
+    for key, spelled in wanted.items():
+        with plugin.blamed(f"returns a value for {spelled} that is no array:"):
+            array = np.asarray(result[spelled])
+            # pandas keeps text, and columns of mixed types, as Python objects.
+            is_text = array.dtype == object and all(isinstance(item, str) for item in array.flat)
+            arrays[key] = array.astype(str if is_text else float) if array.dtype == object else array
+    return arrays, unread
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[tuple[int, ...], bytes]]:
+    return {key: (array.shape, hashlib.sha256(array.tobytes()).digest()) for key, array in arrays.items()}

@@ -1,0 +1,115 @@
+"""The metrics of a study: the task's own, and those that `data.metrics` adds, users' among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from actbench.errors import InputError, unknown
+from actbench.plugins import BoundPlugin, FunctionRegistry
+from actbench.specs import parse_spec
+from actbench.tasks.heads import UNSCORED, Binary, Classification, Language, Regression, Task
+from actbench.tasks.metrics import METRICS, Columns, Metric, own_metric, summarise
+
+OWN_METRICS = FunctionRegistry("metric", "outputs", "y")
+_RESERVED = ("loss", "n", "mean")
+"""Every task has a `loss`, and reports use the other two as field names beside the metrics."""
+
+
+def metric(function: Callable[..., Any] | None = None, /, *, higher_is_better: bool | None = None) -> Any:
+    """Register a function `(outputs, y, ...)` that returns one score per example, for `data.metrics`.
+
+    The metric is the mean of the scores. `outputs` are logits, or a regression's predictions in the target's own units.
+
+        @actbench.metric(higher_is_better=False)
+        def mae(outputs, y):
+            return jnp.abs(outputs - y).mean(axis=-1)
+    """
+    if not isinstance(higher_is_better, bool):
+        name = getattr(function, "__name__", "a metric")
+        raise InputError(f"say which way {name} improves: write @actbench.metric(higher_is_better=True), or False")
+    return OWN_METRICS.register(function, higher_is_better=higher_is_better)
+
+
+def resolve_metrics(texts: Sequence[str]) -> dict[str, BoundPlugin | None]:
+    """The plugin behind each entry of `data.metrics`, and None for a built-in metric."""
+    found: dict[str, BoundPlugin | None] = {}
+    for text in texts:
+        name = parse_spec(text).name
+        if name in OWN_METRICS and name in _RESERVED:
+            raise InputError(f"the metric {name} has a name that reports need for something else. Rename it.")
+        if name not in OWN_METRICS and text not in METRICS:
+            raise unknown("metric", text, [*METRICS, *OWN_METRICS])
+        found[text] = OWN_METRICS.bind(text) if name in OWN_METRICS else None
+    return found
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Computes per-example scores on the device, and reduces them to metrics on the host."""
+
+    task: Task
+    added: Mapping[str, BoundPlugin | None] = field(default_factory=dict)
+    """The metrics beyond the task's own, by their spelling in the config."""
+
+    @classmethod
+    def of(cls, task: Task, asked: Mapping[str, BoundPlugin | None]) -> "Scorer":
+        """`asked` may repeat the task's own metrics, which changes nothing."""
+        offered = [*task.metrics, *["macro_f1"] * (task.name in ("classification", "binary"))]
+        for name, plugin in asked.items():
+            if plugin and name in task.metrics:
+                raise plugin.refusal(f"has the name of a metric that every {task.name} task reports. Rename it.")
+            if not plugin and name not in offered:
+                raise InputError(f"{name} does not suit a {task.name} task, which offers {', '.join(offered)}")
+        return cls(task, {name: plugin for name, plugin in asked.items() if name not in task.metrics})
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every metric, with the task's main one first."""
+        return (*self.task.metrics, *self.added)
+
+    @property
+    def plugins(self) -> dict[str, BoundPlugin]:
+        return {name: plugin for name, plugin in self.added.items() if plugin}
+
+    @property
+    def directions(self) -> dict[str, bool]:
+        """For each of a user's metrics, whether higher is better."""
+        return {name: bound.plugin.declared["higher_is_better"] for name, bound in self.plugins.items()}
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return METRICS | {name: own_metric(name, higher) for name, higher in self.directions.items()}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The added metrics as JSON, for run IDs. A user's metric also sees the offset that scaling took away."""
+        offset = {"offset": self.task.offset} if isinstance(self.task, Regression) else {}
+        return {name: plugin and plugin.identity | offset for name, plugin in self.added.items()}
+
+    def columns(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        """All per-example scores that the metrics need."""
+        task, columns = self.task, self.task.scores(outputs, y)
+        for name, plugin in self.added.items():
+            if plugin:
+                columns[self.metrics[name].reads[0]] = self._per_example(plugin, outputs, y)
+            elif isinstance(task, Classification | Binary):
+                columns |= {"predicted": task.predicted(outputs), "target": y}
+        return columns
+
+    def summarise(self, columns: Columns) -> dict[str, np.ndarray]:
+        return summarise(columns, self.names, self.metrics)
+
+    def arguments(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """What a user's metric is called with. Padding in a text window gets a valid token, and is masked later."""
+        return self.task.in_own_units(outputs, jnp.maximum(y, 0) if isinstance(self.task, Language) else y)
+
+    def _per_example(self, plugin: BoundPlugin, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        scores = plugin(*self.arguments(outputs, y)).astype(jnp.float32)
+        if not isinstance(self.task, Language):
+            return scores.reshape(len(y))
+        scored = y != UNSCORED
+        return jnp.where(scored, scores, 0).sum(axis=-1) / jnp.maximum(scored.sum(axis=-1), 1)

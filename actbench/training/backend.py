@@ -1,0 +1,37 @@
+"""The places where one kind of device may run a program in a faster way. This class changes nothing at any of them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from actbench.training.step import Learner, TrainState, train_step
+
+Step = Callable[[TrainState, jax.Array, jax.Array, jax.Array], TrainState]
+"""Takes the state, the number of the step and a batch."""
+Loop = Callable[[Step, TrainState], TrainState]
+"""Applies a step to each batch of a chunk."""
+
+_DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+"""These forbid a GPU's atomic sums, and its choice of kernels by timing them."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A subclass may change speed and rounding, and nothing else: not the state's tree, a checkpoint or a run ID."""
+
+    deterministic: bool = False
+
+    def compiler_options(self, single_threaded: bool = False) -> dict[str, Any] | None:
+        """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy."""
+        return _DETERMINISTIC_OPTIONS if self.deterministic and jax.default_backend() == "gpu" else None
+
+    def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of arrays that calls the model, in the form in which it is to be run or differentiated."""
+        return function
+
+    def run_steps(self, learner: Learner, state: TrainState, loop: Loop, solo: bool) -> TrainState:
+        """The state after a chunk of steps. `solo` says that the run is neither stacked nor sharded."""
+        return loop(functools.partial(train_step, learner), state)

@@ -1,0 +1,73 @@
+"""This checkout's runner beside an earlier commit's, on the four CPU workloads.
+
+    .venv/bin/python scripts/benchmarks/release.py [small] [medium] [cnn] [transformer]
+    .venv/bin/python scripts/benchmarks/release.py --commit HEAD --set execution.cpu_optimizations=false
+
+Each side has a process of its own. After one sweep from a cold start, they take turns for a fixed time, and the side
+that goes first alternates. Exits 1 if this checkout takes over 5% longer, or if the sides do not reach the same loss.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from sides import workloads
+from sides.processes import Side
+
+from actbench.training import device
+
+ROOT = Path(__file__).resolve().parents[2]
+LIMIT = 1.05
+LOSS_TOLERANCE = 0.03
+
+
+def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> bool:
+    workload = workloads.WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        workloads.write(workload, folder)
+        sides = [
+            Side("actbench_side.runner", folder, checkout=earlier),
+            Side("actbench_side.runner", folder, *overrides, checkout=ROOT),
+        ]
+        rounds, deadline = [], time.monotonic() + seconds
+        while time.monotonic() < deadline or len(rounds) % 2:
+            order = -1 if len(rounds) % 2 else 1
+            rounds.append([side.sweep() for side in sides[::order]][::order])
+        for side in sides:
+            side.finish()
+    (before, now), losses = np.array(rounds).T
+    ratios, rates = now / before, [workload.runs * workload.steps / np.median(each) for each in (before, now)]
+    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    print(
+        f"| {name} | {len(rounds)} | {rates[0]:,.1f} | {rates[1]:,.1f} | {middle:.3f} ({low:.2f} to {high:.2f}) "
+        f"| {sides[0].cold_seconds:.1f}, {sides[1].cold_seconds:.1f} | {losses[0, 0]:.4f}, {losses[1, 0]:.4f} |",
+        flush=True,
+    )
+    return middle <= LIMIT and np.allclose(losses, losses[0, 0], rtol=LOSS_TOLERANCE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(workloads.WORKLOADS))
+    parser.add_argument("--commit", default="2af94a9")
+    parser.add_argument("--seconds", type=float, default=120, help="of taking turns, for each workload")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for this checkout's side")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.run(
+            ["git", "archive", args.commit, "actbench"], cwd=ROOT, stdout=subprocess.PIPE, check=True
+        )
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
+        print(f"{device.device_name()}, {device.cores()} cores")
+        print(f"| workload | rounds | {args.commit}, run-steps/s | now | time ratio (quartiles) | cold, s | losses |")
+        passed = [compare(name, Path(earlier), args.seconds, args.set) for name in args.workloads]
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
