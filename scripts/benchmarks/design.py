@@ -1,8 +1,8 @@
 """Formulas, `design` and the search's shared program, measured. docs/formulas.md and docs/search.md give the figures.
 
-    .venv/bin/python -m scripts.benchmark_design steps     # formulas against the built-ins that they spell
-    .venv/bin/python -m scripts.benchmark_design slopes    # ten slopes: the command's time, and its error
-    .venv/bin/python -m scripts.benchmark_design sharing   # one program for all candidates, against one each
+    .venv/bin/python -m scripts.benchmarks.design steps     # formulas against the built-ins that they spell
+    .venv/bin/python -m scripts.benchmarks.design slopes    # ten slopes: the command's time, and its error
+    .venv/bin/python -m scripts.benchmarks.design sharing   # one program for all candidates, against one each
 
 Steps are those of configs/search.py, timed as a study's profile times them. Run nothing else meanwhile.
 """
@@ -28,8 +28,8 @@ from actbench.search.screen import Proposal, Screen
 from actbench.study.plan import make_plan
 from actbench.study.proposals import grammar_of, with_candidates
 from actbench.training.cost import measure
-from tests.formulas.exact import exact, integral
-from tests.formulas.slopes import SIZES, SLOPES
+from scripts.support.exact import exact, integral
+from scripts.support.slopes import SIZES, SLOPES
 
 CONFIG = Path(__file__).parents[2] / "configs" / "search.py"
 SPELLINGS = {

@@ -1,6 +1,6 @@
 """Processor time and peak memory of `actbench report` on 1,000 runs and on 10,000.
 
-    .venv/bin/python -m scripts.benchmark_report [--grow seeds|arms]
+    .venv/bin/python -m scripts.benchmarks.report [--grow seeds|arms]
 
 The folders are synthetic and have had their look, with 1,000 test examples per run. Each report is a fresh process.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from actbench.report import FORMATS
-from tests.analysis.synthetic import Fake, make_study, save
+from scripts.support.synthetic import Fake, make_study, save
 
 # An arm has six tuning runs, and two runs for each reported seed.
 ARMS_AND_SEEDS = {"seeds": ((5, 97), (5, 997)), "arms": ((20, 22), (200, 22))}

@@ -6,7 +6,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from actbench.analysis.results import Analysis
-from tests.analysis.synthetic import BASE, CLOSE, EXAMPLES, STRONG, Fake, make_study, without
+from scripts.support.synthetic import BASE, CLOSE, EXAMPLES, STRONG, Fake, make_study, without
 
 RELU, CANDIDATE = Fake("relu", BASE, baseline=True), Fake("close", CLOSE)
 RIVALS = [Fake("a", (0.72, 0.69, 0.70, 0.70, 0.71)), Fake("b", (0.69, 0.71, 0.68, 0.71, 0.70))]

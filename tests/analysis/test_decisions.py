@@ -6,7 +6,7 @@ from scipy import stats
 
 from actbench.analysis.results import Analysis
 from actbench.report import wording
-from tests.analysis.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
+from scripts.support.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
 
 RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
 

@@ -12,7 +12,7 @@ from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.analysis.selection import Selection, TrialScore
 from actbench.records import Trial
-from tests.analysis.synthetic import BASE, CLOSE, CONSTANT, MACHINE, STRONG, Fake, edited, make_study, without
+from scripts.support.synthetic import BASE, CLOSE, CONSTANT, MACHINE, STRONG, Fake, edited, make_study, without
 
 RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
 STUDY = make_study(RELU, WINNER)

@@ -8,7 +8,7 @@ from statsmodels.stats.weightstats import ttost_paired
 
 import actbench
 from actbench.analysis.paired import corrected, estimate, holm, paired
-from tests.analysis.synthetic import BASE, CLOSE
+from scripts.support.synthetic import BASE, CLOSE
 
 
 @pytest.mark.parametrize(("margin", "verdict"), [(0.005, "better"), (0.012, "inconclusive"), (0.02, "equivalent")])

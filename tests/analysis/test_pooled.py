@@ -7,7 +7,7 @@ from scipy import stats
 from actbench import InputError
 from actbench.analysis.pooled import across_models, pool
 from actbench.analysis.results import Analysis
-from tests.analysis.synthetic import Fake, make_study
+from scripts.support.synthetic import Fake, make_study
 
 NAMES, SEEDS = ("relu", "a", "b"), 8
 # By task, activation and seed. The tasks lie far apart, and rounding makes ties.

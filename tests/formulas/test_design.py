@@ -20,9 +20,9 @@ from actbench.lab import check
 from actbench.lab.anatomy import anatomy
 from actbench.plugins import load_plugins
 from actbench.resolve import resolve
+from scripts.support.exact import exact, integral
+from scripts.support.slopes import SIZES, SLOPES
 from tests.cli.test_lab import invoke
-from tests.formulas.exact import exact, integral
-from tests.formulas.slopes import SIZES, SLOPES
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 INPUTS = np.concatenate([SIZES, np.negative(SIZES)]).astype(np.float32)

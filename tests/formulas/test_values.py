@@ -8,7 +8,7 @@ from actbench import InputError, get_activation
 from actbench.activations.curve import Curve
 from actbench.lab import check, vet
 from actbench.resolve import resolve
-from tests.formulas.exact import exact, integral
+from scripts.support.exact import exact, integral
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 Z = np.array([-200, -60, -20, -3, -0.7, -1e-3, 1e-3, 0.4, 2.5, 20, 60, 200], np.float32)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.analysis.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
+from scripts.support.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
 
 RELU, WINNER, NEAR = Fake("relu", BASE, baseline=True), Fake("strong", STRONG), Fake("near(learn=True)", CLOSE)
 PLAIN = make_study(RELU, WINNER, NEAR, tested=True)

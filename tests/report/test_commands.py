@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from actbench import InputError
 from actbench.cli import reporting
-from tests.analysis.synthetic import BASE, MODEL, STEPS, STRONG, make_study, save
+from scripts.support.synthetic import BASE, MODEL, STEPS, STRONG, make_study, save
 from tests.report.studies import RELU, WINNER
 
 STUDY = make_study(RELU, WINNER, tested=True)

@@ -15,7 +15,7 @@ from scipy import stats
 from actbench import InputError
 from actbench.report import FORMATS, render
 from actbench.report.frames import Frames
-from tests.analysis.synthetic import BASE, STRONG, Fake, make_study, without
+from scripts.support.synthetic import BASE, STRONG, Fake, make_study, without
 from tests.report.studies import AWKWARD, NAMES, ODD_NAMES, PLAIN, RELU, WINNER
 
 

@@ -9,7 +9,7 @@ from actbench.analysis.results import Analysis
 from actbench.report import render
 from actbench.report.figures import gallery
 from actbench.report.figures.charts import Forest, Lines
-from tests.analysis.synthetic import BASE, CLOSE, Fake, make_study
+from scripts.support.synthetic import BASE, CLOSE, Fake, make_study
 from tests.report.studies import NAMES, ODD_NAMES, RELU, WINNER
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

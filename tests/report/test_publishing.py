@@ -6,7 +6,7 @@ import actbench
 from actbench import InputError
 from actbench.report.publishing import publish
 from actbench.store import StudyFolder
-from tests.analysis.synthetic import make_study, save, without
+from scripts.support.synthetic import make_study, save, without
 from tests.report.studies import NEAR, PLAIN, RELU, WINNER
 
 

@@ -27,7 +27,7 @@ from actbench.search.searching import search
 from actbench.search.strategies import Proposer
 from actbench.store.search import SearchFolder
 from actbench.study.progress import Progress
-from tests.formulas.exact import exact
+from scripts.support.exact import exact
 from tests.small import SmallStudy, arrays, start
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
