@@ -1,4 +1,4 @@
-"""What each ablation does to each arm, and to each verdict."""
+"""The effect of each ablation on each arm's score, and whether each verdict still holds under it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,26 +11,32 @@ from actbench.records import Study
 
 @dataclass(frozen=True)
 class Survival:
-    """One candidate against one baseline, in the study as written and under an ablation."""
+    """One candidate compared with one baseline twice: without any ablation (`written`), and under one."""
 
     written: Comparison
     ablated: Comparison
 
     @property
     def survives(self) -> bool | None:
-        """None if there was no verdict to survive, or the ablation's runs are unfinished."""
+        """Whether the ablation leaves the verdict unchanged.
+
+        None if the original verdict is inconclusive, or if the ablation has fewer paired seeds so far.
+        """
         if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < self.written.test.pairs:
             return None
         return self.ablated.test.verdict == self.written.test.verdict
 
 
 def place(cell: Cell) -> tuple[int, str, str]:
-    """What an ablation's cell shares with the one that it varies."""
+    """Return the key that matches an ablated cell with the same cell without the ablation."""
     return cell.arm.model_index, cell.arm.activation, cell.stage
 
 
 def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
-    """Each ablated arm as the candidate, against itself as written. Holm's family is the group's arms."""
+    """Compare each ablated arm with the same arm without the ablation, which takes the role of the baseline.
+
+    Holm's correction covers the arms of one comparison group.
+    """
     written = {place(cell): cell for group in groups if group.ablation is None for cell in group.cells if cell.trial}
     for group in (group for group in groups if group.ablation is not None):
         cells = [cell for cell in group.cells if cell.trial and place(cell) in written]

@@ -1,4 +1,4 @@
-"""A study beside another, or beside published figures, row by row."""
+"""Checks a study's scores against those of another study, or against published figures."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from actbench.specs import parse_spec
 
 @dataclass(frozen=True)
 class Expected:
-    """A figure that a study should reproduce. A stage, split or metric left open is the one that decides."""
+    """A score that a study should reproduce.
+
+    A stage, split or metric of None means the one that the study's decisions use.
+    """
 
     model: str
     activation: str
@@ -35,7 +38,7 @@ class Agreement:
 
     @property
     def difference(self) -> float | None:
-        """Found minus expected, in the metric's own direction."""
+        """The study's score minus the expected one. The sign is not flipped for metrics where lower is better."""
         return self.found.mean - self.expected.value if self.found else None
 
     @property
@@ -45,7 +48,10 @@ class Agreement:
 
 
 def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[Expected]:
-    """The other study's scores in this one's metric: on the test split if both have had their look."""
+    """Turn the scores of `other` into expected values, in the metric that decides `results`.
+
+    They are test scores if both studies have been tested, and otherwise validation scores.
+    """
     split: SplitName = "test" if other.look and results.look else "val"
     for cell in (cell for group in other.groups for cell in group.cells):
         if score := cell.estimate(split, results.metric, other.alpha):
@@ -76,7 +82,7 @@ def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreemen
 
 
 def _canonical(text: str) -> tuple[object, ...]:
-    """Equal for two spellings that differ in spacing, in the order of their arguments, or as 1 and 1.0 do."""
+    """Return a key for a model or activation that ignores spacing, keyword order, and 1 versus 1.0."""
     try:
         spec = parse_spec(text)
     except InputError:

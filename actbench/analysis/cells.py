@@ -1,4 +1,4 @@
-"""A study's reported runs, gathered by arm and stage."""
+"""Groups a study's runs on the reported seeds by arm and stage, and then into the groups that are compared."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,18 +14,21 @@ ReportedStage = Literal["swap", "tuned"]
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """One arm in one stage, on the reported seeds."""
+    """The results of one arm in one stage (swap or tuned), on the reported seeds."""
 
     arm: Arm
     stage: ReportedStage
     trial: Trial | None
-    """None while tuning is unfinished, and where it found no valid setting."""
+    """The learning rate and knobs that the runs used.
+
+    In the tuned stage it is None until tuning has finished, and stays None if every tuning run diverged.
+    """
     selection: Selection
     runs: Mapping[int, RunRecord]
     """The finished runs, by seed."""
     scores: Mapping[SplitName, Mapping[int, Scores]]
     diverged: int
-    """Runs that diverged in training, or whose outputs on the test split were not finite."""
+    """The number of runs that diverged in training, or whose outputs on the test split were not finite."""
     cost: Cost | None
 
     @property
@@ -48,7 +51,7 @@ class ComparisonGroup:
     stage: ReportedStage
     cells: tuple[Cell, ...]
     baselines: tuple[Cell, ...]
-    """In the order of the config's `baselines`."""
+    """The cells that are baselines, in the order of the config's `baselines`."""
 
     @property
     def model(self) -> str:
@@ -56,7 +59,7 @@ class ComparisonGroup:
 
     @property
     def reference(self) -> bool:
-        """The model has no site, so its one row only stands beside those of the other models."""
+        """Whether the model has no activation, like `linear`. Its score is shown for context and gets no verdict."""
         return self.cells[0].arm.reference
 
     @property
@@ -65,14 +68,17 @@ class ComparisonGroup:
 
 
 def asked_look(study: Study) -> Look | None:
-    """The ledger's line for the latest config. Without one, no test score may be shown."""
+    """Return the recorded look at the test set that matches the latest config.
+
+    None means that this config has not been tested, so no test score may be shown.
+    """
     current = current_look(study) if study.looks else None
     key = current.key if current else None
     return next((look for look in study.looks if look.key == key), None)
 
 
 def gather(study: Study, look: Look | None) -> tuple[ComparisonGroup, ...]:
-    """Every group, in the order of the config, with a model's swap stage before its tuned one."""
+    """Build every comparison group, in the config's order, with a model's swap stage before its tuned stage."""
     by_key: dict[tuple[str | None, int, ReportedStage], list[Cell]] = {}
     for arm in study.manifest.arms:
         selection = select(study, arm)

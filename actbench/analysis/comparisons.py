@@ -1,4 +1,4 @@
-"""Every candidate against every baseline, corrected within its family."""
+"""Paired comparisons of every candidate with every baseline, with Holm's correction for multiple tests."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,21 +16,27 @@ from actbench.tasks.metrics import METRICS
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Two cells on one split. A positive difference is an improvement, whichever way the metric runs."""
+    """A candidate compared with a baseline on one split.
+
+    A positive difference is an improvement, even for a metric where lower is better.
+    """
 
     candidate: Cell
     baseline: Cell
     split: SplitName
     differences: Mapping[int, float]
-    """By seed, for the seeds that both have."""
+    """The candidate's improvement on each seed that both arms have a score for."""
     test: Paired
     sample: SampleNoise | None = None
     rivals: int = 1
-    """The number of candidates in its family."""
+    """The number of candidates in the family of tests that Holm's correction covers."""
 
     @property
     def joint(self) -> Estimate | None:
-        """The interval over both seeds and test examples: their half-widths, added in quadrature (Banerjee's rule)."""
+        """The confidence interval that covers the variation over both seeds and test examples.
+
+        The two half-widths are added in quadrature (Banerjee's rule).
+        """
         over_seeds = self.test.estimate
         if self.sample is None or over_seeds is None or over_seeds.half_width is None:
             return None
@@ -40,7 +46,7 @@ class Comparison:
 
     @property
     def supported(self) -> bool:
-        """The verdict is `better`, and on the test split the interval over examples agrees."""
+        """Whether the verdict is `better` and, on the test split, the `joint` interval lies above zero too."""
         if self.test.verdict != "better":
             return False
         joint = self.joint
@@ -49,23 +55,29 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Question:
-    """Equal for two comparisons that must have one p-value. More seeds, or other training, make another."""
+    """Identifies a hypothesis test, so that one repeated in several looks counts once in Holm's correction.
+
+    Other seeds or other training settings give other run IDs, and so count as a new test.
+    """
 
     asked: tuple[str, str] | None
-    """The test data and the metric."""
+    """The test data's fingerprint and the metric, or None on the validation split."""
     candidate: frozenset[str]
     baseline: frozenset[str]
-    """Run IDs."""
+    """The run IDs of the two arms."""
 
 
 def pair(study: Study, candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
-    """One comparison, before any correction."""
+    """Compare two cells seed by seed, without correcting for multiple tests."""
     differences, test = _paired(study, study.manifest.metric, candidate.scores[split], baseline.scores[split])
     return Comparison(candidate, baseline, split, differences, test)
 
 
 def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: Look | None) -> tuple[Comparison, ...]:
-    """A group's comparisons, with Holm's correction. On the test split the family holds those of all earlier looks."""
+    """Compare each of the group's candidates with each baseline, and apply Holm's correction.
+
+    On the test split, the correction also counts the comparisons of the folder's other looks.
+    """
     cells = [
         (ours, theirs) for ours, theirs in product(group.candidates, group.baselines) if ours.trial and theirs.trial
     ]
@@ -106,7 +118,7 @@ def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[
 
 
 def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tuple[_Question, Paired]]:
-    """What other looks asked about this model, or about one that has left the config since."""
+    """Yield the comparisons that other looks made for this model, or for a model that is no longer in the config."""
     others = {arm.model_key for arm in study.manifest.arms if arm.ablation == group.ablation}
     others.discard(group.cells[0].arm.model_key)
 

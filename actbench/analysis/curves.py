@@ -1,4 +1,4 @@
-"""Learning curves, learned knobs and probes, over a cell's seeds."""
+"""Learning curves, learned knobs and probe measurements, averaged over the seeds of one arm and stage."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from actbench.analysis.paired import t_quantile
 from actbench.records import Curves, RunRecord
 from actbench.tasks.metrics import METRICS
 
-_STORED = 5e-6  # Curves keep six significant digits, and scores keep all.
+_STORED = 5e-6  # Relative tolerance, because curves are stored with six significant digits and scores in full.
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Band:
 
 @dataclass(frozen=True)
 class Reach:
-    """How soon an arm's validation score reached the one that the baseline ended with on the same seed."""
+    """How soon an arm's validation curve reached the baseline's reported validation score on the same seed."""
 
     reached: int
     seeds: int
     steps: int | None
-    """The median over seeds, at the resolution of the evaluations. None if half or more never got there."""
+    """The median over seeds of the first evaluation step that reached it. None if half or more never did."""
     seconds: float | None
 
 
@@ -61,7 +61,7 @@ def knob_paths(cell: Cell) -> list[str]:
 
 
 def late_gain(cell: Cell, metric: str) -> float | None:
-    """By how much the mean validation curve ends above its best of the first four fifths of training."""
+    """Return how much better the mean validation curve ends than its best value in the first 80% of training."""
     curve = val_band(cell, metric, 0.5)
     if curve is None:
         return None
@@ -71,7 +71,7 @@ def late_gain(cell: Cell, metric: str) -> float | None:
 
 
 def reach(cell: Cell, baseline: Cell, metric: str) -> Reach | None:
-    """Seeds on which the baseline diverged set no target, and are left out."""
+    """Measure how soon `cell` reaches the baseline's score. Seeds on which the baseline diverged are left out."""
     sign, targets = METRICS[metric].sign, baseline.values("val", metric)
     firsts = []
     for seed, run in cell.runs.items():

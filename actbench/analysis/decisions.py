@@ -20,7 +20,7 @@ Flag = Literal["gap"]
 
 @dataclass(frozen=True)
 class Reason:
-    """One thing that stands between a candidate and its place. `value` is what was seen, against `limit`."""
+    """One reason against a candidate, or for doubt. `value` is the measurement, and `limit` its threshold."""
 
     kind: Obstacle | Failure | Flag
     baseline: Cell | None = None
@@ -48,7 +48,10 @@ class Decision:
 
     @property
     def earned(self) -> bool | None:
-        """A place is earned only on the test split, so a provisional success is None, like an undecided case."""
+        """Whether the candidate earned its place.
+
+        None if it is undecided, or has passed only on the validation split, since a place is earned on the test split.
+        """
         if self.outcome == "undecided" or (self.outcome == "earned" and self.standing == "provisional"):
             return None
         return self.outcome == "earned"
@@ -57,7 +60,7 @@ class Decision:
 def decide(
     study: Study, group: ComparisonGroup, split: SplitName, comparisons: Sequence[Comparison]
 ) -> Iterator[Decision]:
-    """One decision for each candidate of a model's last stage, from that group's comparisons on `split`."""
+    """Decide on each candidate of `group`, which is a model's last stage, from its comparisons on `split`."""
     standing: Standing = "provisional" if split == "val" else "exploratory" if len(study.looks) > 1 else "confirmatory"
     for cell in group.candidates:
         own = tuple(comparison for comparison in comparisons if comparison.candidate is cell)

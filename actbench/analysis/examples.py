@@ -1,7 +1,8 @@
-"""How much of a difference is the luck of the test sample, by a jackknife over its examples.
+"""Estimates how much a difference between arms depends on the choice of test examples, with a jackknife.
 
-All seeds and both arms are scored on one sample, so its luck does not average out over seeds. Leaving out one block
-of examples at a time, for all runs alike, shows how far the seeds' differences move together.
+All seeds and both arms are scored on the same test examples, so this sampling noise does not average out over seeds.
+Leaving the same block of examples out of every run, one block at a time, shows how far the differences of all seeds
+move together.
 """
 
 import math
@@ -13,7 +14,7 @@ import numpy as np
 from actbench.tasks.metrics import Columns, Metric, mean
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
-_WORK = 200_000  # Examples scored again per run, for a metric that is no function of means.
+_WORK = 200_000  # Sets the number of blocks for a metric such as AUC: about this many examples are rescored per run.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class SampleNoise:
 
 
 def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
-    """One run's metric without each block in turn. The blocks depend only on the number of entries."""
+    """Compute one run's metric with each block of examples left out in turn.
+
+    The blocks depend only on the number of examples, so all runs share them.
+    """
     entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
         means = {name: mean(columns, name)[None] for name in columns if name != "count"}
@@ -37,10 +41,11 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
 
 
 def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> SampleNoise | None:
-    """From `leave_out` of two arms' runs, paired by seed. None if the sample or the seeds are too few.
+    """Estimate the sampling variance from the `leave_out` results of two arms' runs, paired by seed.
 
-    The variance is the mean covariance between the differences of two distinct seeds. What a seed does not share
-    with the others is in the spread over seeds already, and is not counted twice.
+    The estimate is the mean covariance between the differences of two distinct seeds. Noise that a seed does not share
+    with the others is already in the spread over seeds, and is not counted twice. Returns None if there are too few
+    seeds or blocks, or if a value is not finite.
     """
     if len(candidate) < 2 or len({len(run) for run in (*candidate, *baseline)}) > 1:
         return None
@@ -55,7 +60,7 @@ def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]
 
 
 def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarray:
-    """The shortcut for a metric of column means: subtract each block's sum from the total."""
+    """A fast `leave_out` for a metric that depends only on column means: subtract each block's sum from the total."""
     counts = np.asarray(columns["count"], np.float64) if "count" in columns else np.ones(len(blocks))
 
     def rest(values: np.ndarray) -> np.ndarray:
@@ -69,7 +74,7 @@ def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarr
 
 
 def _passages(windows: int) -> np.ndarray:
-    """Neighbouring windows of text are alike, so they are left out together, in about sqrt(n) runs of sqrt(n)."""
+    """Assign n windows of text to about sqrt(n) contiguous blocks, since neighbouring windows are correlated."""
     return np.arange(windows) * min(windows, max(_FEWEST_BLOCKS, math.isqrt(windows))) // windows
 
 

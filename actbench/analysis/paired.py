@@ -1,4 +1,4 @@
-"""Student's t over seeds, Holm's correction and the four verdicts."""
+"""Paired t-tests over seeds, Holm's correction, and the four verdicts that follow from them."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from actbench.errors import InputError
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 MOST_SEEDS = 1000
 """The largest number of seeds that is ever suggested."""
-_ROUNDING = 1e-13  # Relative to the scores: two differences this close are one number, subtracted two ways.
+_ROUNDING = 1e-13  # A difference below this fraction of the scores is treated as floating-point rounding.
 _POWER = 0.8
 
 
@@ -34,7 +34,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Paired:
-    """Candidate minus baseline, seed by seed. One pair gives no interval and no p, and none gives no difference."""
+    """A paired t-test of candidate minus baseline, over seeds.
+
+    With one pair there is no interval or p-value, and with no pairs there is no difference either.
+    """
 
     pairs: int
     margin: float
@@ -43,10 +46,10 @@ class Paired:
     low: float | None = None
     high: float | None = None
     spread: float | None = None
-    """The standard deviation behind the interval."""
+    """The standard deviation of the paired differences, from which the interval is computed."""
     p: float | None = None
     p_equivalent: float | None = None
-    """The larger p of the two one-sided tests against the margin."""
+    """The p-value for equivalence: the larger of the two one-sided tests against the margin (TOST)."""
     p_holm: float | None = None
     p_equivalent_holm: float | None = None
     family: int = 1
@@ -66,9 +69,9 @@ class Paired:
 
     @property
     def seeds_needed(self) -> int | None:
-        """About how many fresh seeds give a verdict four times in five, if the difference and spread are as seen.
+        """Estimate how many new seeds would give a verdict with 80% power, at the observed difference and spread.
 
-        None if there is a verdict, if the spread is unknown, or if `MOST_SEEDS` would not do.
+        None if there is a verdict already, if the spread is unknown, or if `MOST_SEEDS` would not be enough.
         """
         if self.verdict != "inconclusive" or self.difference is None or not self.spread:
             return None
@@ -100,10 +103,10 @@ def compare(candidate: ArrayLike, baseline: ArrayLike, margin: float = 0.005, al
 
 
 def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float, resolution: float = 0) -> Paired:
-    """`compare` without its checks, for scores that move in steps of `resolution`.
+    """Run the test of `compare` without validating the input. `resolution` is the smallest step of a score.
 
-    Accuracies on a small split can differ by the same amount on every seed by chance. They then get the smallest
-    spread that could have been seen, one seed off by one step, in place of a certainty that they have not shown.
+    Accuracies on a small split can differ by the same amount on every seed by chance, which would give an interval of
+    zero width. The spread is then set to what it would be if one seed were off by one step.
     """
     n = len(candidate)
     if n == 0:
@@ -153,7 +156,7 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 
 
 def corrected(family: Sequence[Paired]) -> list[Paired]:
-    """The same comparisons, with both kinds of p-value adjusted over all of them."""
+    """Apply Holm's correction over `family`, to the p-values for a difference and to those for equivalence."""
     differs, agrees = holm([test.p for test in family]), holm([test.p_equivalent for test in family])
     return [
         replace(test, p_holm=p, p_equivalent_holm=p_equivalent, family=len(family))

@@ -26,7 +26,7 @@ RESAMPLES = 2000
 class Standing:
     activation: str
     rank: Estimate
-    """The mean over tasks of its rank by mean score. 1 is best, and ties share their ranks."""
+    """The activation's rank by mean score, averaged over tasks. 1 is best, and tied arms get their mean rank."""
     iqm: Estimate | None
     """The interquartile mean of all runs, scaled so that the constant predictor is 0 and the first baseline is 1."""
     improvement: Mapping[str, Estimate]
@@ -42,23 +42,26 @@ class Pooled:
     baselines: tuple[str, ...]
     standings: tuple[Standing, ...]
     left_out: tuple[str, ...]
-    """Activations that lack scores in some task."""
+    """The activations that were left out because some task has no scores for them."""
     incomplete: tuple[str, ...]
-    """Tasks whose study is unfinished. They enter with the seeds that all activations have."""
+    """The tasks whose study is unfinished. They contribute only the seeds that every activation has finished."""
 
 
 @dataclass(frozen=True)
 class _Task:
     scores: np.ndarray
-    """By activation and seed. Higher is better."""
+    """The scores, with shape (activations, seeds), signed so that higher is better."""
     floor: float | None
     """The constant predictor's score, if the first baseline beats it."""
     draws: np.ndarray
-    """Seeds by resample. The first row is the sample itself."""
+    """The bootstrap's seed indices, with shape (RESAMPLES + 1, seeds). Row 0 is the original sample."""
 
 
 def pool(studies: Mapping[str, Analysis]) -> Pooled:
-    """Pool the models of the named studies, as written, in the latest stage and on the latest split that all have."""
+    """Rank the activations across the models of these studies, leaving out ablations.
+
+    It uses the tuned stage if every task has one, and the test split if every study has been tested.
+    """
     found = [
         (f"{name}: {group.model}" if name else group.model, results, group)
         for name, results in studies.items()
@@ -97,7 +100,7 @@ def pool(studies: Mapping[str, Analysis]) -> Pooled:
 
 
 def across_models(results: Analysis) -> Pooled | None:
-    """The pool of one study's models, or None unless at least two have scores for the same activations."""
+    """Pool the models of one study. Returns None unless at least two have scores for the same activations."""
     try:
         return pool({"": results})
     except InputError:
@@ -111,7 +114,10 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 
 
 def _by_key(group: ComparisonGroup) -> dict[str, Cell]:
-    """Spelling does not matter, except between arms that differ only in which knobs they tune."""
+    """Key the cells so that an activation matches across studies however it is spelled.
+
+    Arms that differ only in which knobs they tune share an `activation_key`, so they are keyed by their text.
+    """
     counts = Counter(cell.arm.activation_key for cell in group.cells)
     return {
         cell.arm.activation_key if counts[cell.arm.activation_key] == 1 else cell.arm.activation: cell
@@ -160,7 +166,10 @@ def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], a
 
 
 def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Every run's scaled score, by resample. None if the baseline can come down to the floor, and so gives no scale."""
+    """Scale an arm's scores in each resample so that the constant predictor is 0 and the first baseline is 1.
+
+    Returns None if the baseline fails to beat the constant predictor in any resample of any task.
+    """
     parts = []
     for task, reference in zip(tasks, references, strict=True):
         if task.floor is None or (reference - task.floor).min() <= 1e-9:
@@ -170,7 +179,10 @@ def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) 
 
 
 def _improvement(task: _Task, arm: int, baseline: int) -> np.ndarray:
-    """The Mann-Whitney statistic of every resample, from running counts of how often each seed was drawn."""
+    """Compute the probability that `arm` beats `baseline` (the Mann-Whitney statistic) in every resample.
+
+    Cumulative counts of how often each seed was drawn avoid comparing every pair of runs.
+    """
     resamples, seeds = task.draws.shape
     offsets = np.arange(resamples)[:, None] * seeds
     counts = np.bincount((task.draws + offsets).ravel(), minlength=resamples * seeds).reshape(resamples, seeds)

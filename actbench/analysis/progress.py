@@ -1,4 +1,4 @@
-"""How far a study has come."""
+"""Counts a study's finished and pending work."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,12 +12,15 @@ STATUSES = ("done", "diverged", "crashed", "pending")
 @dataclass(frozen=True)
 class Completion:
     stages: dict[Stage, Counter[str]]
-    """Runs by status. A run that serves two stages counts in each, and so do those of winners not yet chosen."""
+    """The number of runs with each status, by stage.
+
+    A run that serves two stages counts in both. The tuned runs of an arm that is still being tuned count as pending.
+    """
     profiled: int
-    """Arms with a measured cost."""
+    """The number of arms whose cost has been measured."""
     tested: int
     untested: int
-    """Reported runs with and without a test score. Both are 0 until the latest config has had its look."""
+    """The numbers of reported runs with and without a test score. Both are 0 until the latest config is tested."""
 
     def count(self, *statuses: str) -> int:
         return sum(counts[status] for counts in self.stages.values() for status in statuses)

@@ -1,4 +1,4 @@
-"""All that can be said about one study. Each part is computed when it is first asked for."""
+"""`Analysis`, which gathers one study's scores, comparisons and decisions. Each is computed on first use."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +31,7 @@ class Analysis:
 
     @property
     def split(self) -> SplitName:
-        """The split that decides: test once the latest config has had its look, and until then validation."""
+        """The split that decisions use: test once the latest config has been tested, and validation until then."""
         return "test" if self.look else "val"
 
     @property
@@ -51,7 +51,7 @@ class Analysis:
 
     @cached_property
     def environments(self) -> tuple[Environment, ...]:
-        """Each distinct place where a run finished."""
+        """The distinct environments (device, execution settings and library versions) of the finished runs."""
         runs = (run for run in self.study.runs.values() if run.status != "crashed")
         return tuple({run.environment.model_dump_json(): run.environment for run in runs}.values())
 
@@ -61,12 +61,15 @@ class Analysis:
 
     @cached_property
     def last_groups(self) -> tuple[ComparisonGroup, ...]:
-        """For each model and ablation, the tuned stage, or the swap stage if nothing is tuned."""
+        """The last stage's group for each model and ablation: tuned, or swap if nothing is tuned."""
         return tuple({(group.ablation, group.model_index): group for group in self.groups}.values())
 
     @property
     def written(self) -> tuple[ComparisonGroup, ...]:
-        """The last groups of the study as written, one per model. Reference models count only if there is no other."""
+        """The last stage's group for each model, without ablations.
+
+        Models with no activation are left out, unless the study has no others.
+        """
         groups = tuple(group for group in self.last_groups if group.ablation is None)
         return tuple(group for group in groups if not group.reference) or groups
 
@@ -75,11 +78,11 @@ class Analysis:
         return tuple(group for group in self.last_groups if group.ablation is not None)
 
     def stages(self, group: ComparisonGroup) -> tuple[ComparisonGroup, ...]:
-        """The groups of the same model and ablation, which hold the same arms in the same order."""
+        """Return the swap and tuned groups of this group's model and ablation. Their arms are in the same order."""
         return tuple(p for p in self.groups if (p.ablation, p.model_index) == (group.ablation, group.model_index))
 
     def score(self, cell: Cell) -> Estimate | None:
-        """The deciding metric on the deciding split."""
+        """Return the cell's mean score and its interval, in the metric and on the split that decisions use."""
         return cell.estimate(self.split, self.metric, self.alpha)
 
     def stability(self, cell: Cell) -> Stability:

@@ -1,4 +1,4 @@
-"""Which trial wins an arm's tuning, and so which runs each stage holds."""
+"""Selects the best trial of each arm's tuning, and lists the runs of each stage."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class TrialScore:
     trial: Trial
     diverged: int
     score: float
-    """The mean validation metric over the tuning seeds, in the metric's own direction."""
+    """The mean validation metric over the tuning seeds. Its sign is not flipped where lower is better."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Selection:
 
     ranking: tuple[TrialScore, ...] = ()
     winner: Trial | None = None
-    """None also where every tuning run diverged: the arm has no valid setting."""
+    """The best trial. None while tuning is unfinished, and if every tuning run diverged."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class StageRun:
 
 
 def finished(study: Study, run_id: str) -> RunRecord | None:
-    """The run's record if it is a result. A crash is none."""
+    """Return the run's record if it completed or diverged, and None if it is pending or crashed."""
     record = study.runs.get(run_id)
     return record if record and record.status != "crashed" else None
 
 
 def select(study: Study, arm: Arm) -> Selection:
-    """Rank by fewest diverged seeds, then best mean validation score, then smallest learning rate and knobs."""
+    """Rank the arm's trials by fewest diverged seeds, then best mean validation score, then smallest rate and knobs."""
     metric, seeds = study.manifest.metric, study.manifest.settings.tune.seeds
     scores = []
     for trial in arm.trials:
@@ -58,7 +58,7 @@ def select(study: Study, arm: Arm) -> Selection:
         diverged = sum(record.status == "diverged" for record in records)
         scores.append(TrialScore(trial, diverged, math.fsum(values) / len(values)))
     sign = METRICS[metric].sign
-    # Rounding makes equal accuracies tie, whichever seeds they were summed from.
+    # Rounding makes equal accuracies tie even if their floating-point sums differ in the last bits.
     scores.sort(
         key=lambda s: (s.diverged, -sign * round(s.score, 12), s.trial.learning_rate, sorted(s.trial.knobs.items()))
     )
@@ -66,7 +66,7 @@ def select(study: Study, arm: Arm) -> Selection:
 
 
 def stage_runs(study: Study) -> Iterator[StageRun]:
-    """Every run that is known so far, once for each stage that it serves."""
+    """Yield each run once for each stage that it serves. An arm's tuned runs appear once it has a best trial."""
     settings = study.manifest.settings
     for arm in study.manifest.arms:
         yield from (StageRun("swap", arm, arm.swap, seed) for seed in settings.seeds)
@@ -76,7 +76,10 @@ def stage_runs(study: Study) -> Iterator[StageRun]:
 
 
 def current_look(study: Study) -> Look | None:
-    """The question that the latest config puts to the test set, whether or not it has been asked."""
+    """Describe the test-set evaluation that the latest config calls for, whether or not it has been done.
+
+    Returns None if the data has no test split.
+    """
     manifest, decision = study.manifest, study.manifest.settings.decision
     if manifest.data.test_fingerprint is None:
         return None

@@ -1,4 +1,4 @@
-"""How smoothly an arm trained."""
+"""Statistics of how stable an arm's training was."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -13,10 +13,10 @@ from actbench.tasks.metrics import METRICS
 
 @dataclass(frozen=True)
 class Stability:
-    """Over a cell's finished runs. None is a figure that was not measured."""
+    """Stability statistics over the finished runs of one arm and stage. None means not measured."""
 
     collapsed: int | None
-    """Runs that stayed finite and did no better than the constant predictor."""
+    """The number of runs that did not diverge, but scored no better than the constant predictor."""
     spikes: int
     max_grad_norm: float | None
     spread: float | None
@@ -24,7 +24,7 @@ class Stability:
     dead: float | None
     saturated: float | None
     sparse: float | None
-    """Means over sites and seeds, after training."""
+    """The shares of dead units, saturated inputs and zero outputs after training, averaged over sites and seeds."""
     sensitivity: Sensitivity | None
 
 
@@ -35,7 +35,7 @@ def beats(metric: str, value: float, constant: Scores) -> bool:
 
 
 def stability(study: Study, cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
-    """`constant` is the constant predictor's score on `split`."""
+    """Summarise the stability of the cell's runs. `constant` holds the constant predictor's scores on `split`."""
     metric, runs = study.manifest.metric, cell.runs.values()
     values = cell.values(split, metric)
     finite = [value for seed, value in values.items() if cell.runs[seed].status == "done"]

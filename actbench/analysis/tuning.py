@@ -1,4 +1,4 @@
-"""What an arm's trials say beyond their winner."""
+"""Diagnostics of an arm's tuning: a best rate at the grid's edge, selection noise, and sensitivity to the rate."""
 
 import math
 from dataclasses import dataclass
@@ -16,14 +16,17 @@ from actbench.records import RunRecord, Study
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The mean over the trials of min(loss, initial loss), minus the best trial's (Wortsman et al. 2023)."""
+    """Learning-rate sensitivity (Wortsman et al. 2023).
+
+    It is the mean over trials of min(loss, initial loss), minus the same quantity for the best trial.
+    """
 
     value: float
     best_loss: float
 
 
 def edge(selection: Selection) -> Literal["lowest", "highest", "only"] | None:
-    """Which end of the rates tried the winner is at, if any. This holds for a grid and for quasi-random trials."""
+    """Say whether the best trial has the lowest, the highest or the only learning rate that was tried."""
     if selection.winner is None:
         return None
     rates = [score.trial.learning_rate for score in selection.ranking]
@@ -39,12 +42,15 @@ def runner_up_gap(selection: Selection) -> float | None:
 
 
 def luck(study: Study, comparison: Comparison) -> float | None:
-    """The win that seeds, test examples and an unlucky tuning of the baseline give in a share `alpha` of studies.
+    """Return the lead that chance alone would give a candidate with probability `alpha`.
 
-    Tuning knows each trial's score only to the baseline's seed spread over the root of the number of tuning seeds, so
-    the setting that it chose may fall short of the best by about that. More reported seeds do not shrink this term.
-    Each candidate is another chance of a lucky win, so they divide `alpha` among them. Baselines do not, because a
-    candidate has to beat them all.
+    Chance covers the seeds, the test examples, and an unlucky tuning of the baseline. Tuning measures each trial's
+    score with a standard error of the baseline's spread over seeds divided by the square root of the number of tuning
+    seeds, so the selected trial may fall short of the best by about that much. More reported seeds do not shrink this
+    term.
+
+    Each candidate is another chance of a lucky win, so `alpha` is divided by the number of candidates. It is not
+    divided by the number of baselines, because a candidate has to beat them all.
     """
     test, settings = comparison.test, study.manifest.settings
     scores = list(comparison.baseline.values("val", study.manifest.metric).values())
@@ -59,7 +65,10 @@ def luck(study: Study, comparison: Comparison) -> float | None:
 
 
 def expected_best(selection: Selection) -> tuple[float, ...]:
-    """The mean validation score of the winner among 1, 2, ... trials, drawn from those tried without replacement."""
+    """Return the expected validation score of the best of k trials, for k = 1, 2, and so on.
+
+    The k trials are drawn without replacement from those that were run.
+    """
     scores = np.array([score.score for score in selection.ranking])
     total, best = len(scores), []
     for drawn in range(1, total + 1):
@@ -71,7 +80,7 @@ def expected_best(selection: Selection) -> tuple[float, ...]:
 
 
 def sensitivity(study: Study, cell: Cell) -> Sensitivity | None:
-    """On the validation loss. None until the arm's tuning has finished."""
+    """Compute the learning-rate sensitivity of the validation loss, or None until the arm's tuning has finished."""
     seeds = study.manifest.settings.tune.seeds
     losses = [
         fmean(_capped_loss(study.runs[score.trial.run_id(seed)]) for seed in seeds) for score in cell.selection.ranking

@@ -11,11 +11,11 @@ INTERRUPTED = 75
 
 
 class _Stopped(BaseException):
-    """Raised by a signal. Typer would turn a KeyboardInterrupt into an exit code of its own."""
+    """Raised on SIGINT or SIGTERM, in place of KeyboardInterrupt, to which Typer would give its own exit code."""
 
 
 def main() -> None:
-    """Run the command, and turn what ends it into an exit code."""
+    """Run the command line, and turn errors and interruptions into exit codes."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     # By default JAX takes most of a GPU at once, which would leave none for the processes that measure memory.

@@ -1,4 +1,4 @@
-"""All commands, gathered. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The Typer application with all commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 from typing import Annotated
 

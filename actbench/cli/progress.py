@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and a line now and then in a log."""
+"""Shows progress on standard error: as a bar in a terminal, and otherwise as occasional log lines."""
 
 import contextlib
 import datetime

@@ -88,7 +88,7 @@ def diff(
 
 
 def _print(text: str, format: str = "text") -> None:
-    """Documents are UTF-8. Text follows the terminal, with a stand-in for what that cannot show."""
+    """Print `text` in the terminal's encoding, replacing what that cannot show. Other formats are always UTF-8."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if format == "text" else "utf-8", errors="replace")
     sys.stdout.write(text)

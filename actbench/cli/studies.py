@@ -22,11 +22,11 @@ class Executor(enum.StrEnum):
     SLURM = "slurm"
 
     def prepare(self) -> str:
-        """Its name. A command that only drives a cluster leaves this machine's accelerators to the workers."""
+        """Return the executor's name. For a cluster, first restrict JAX to the CPU to leave accelerators to workers."""
         if self is not Executor.LOCAL:
             import jax
 
-            jax.config.update("jax_platforms", "cpu")  # Workers would inherit the environment variable.
+            jax.config.update("jax_platforms", "cpu")  # Not JAX_PLATFORMS, which the workers would inherit.
         return self.value
 
 
@@ -101,7 +101,10 @@ def list_names(
 
 
 def _start_afresh(folder: "StudyFolder") -> None:
-    """Go on in a process that has never opened the accelerator, which is the only sure way to let go of it."""
+    """Replace this process with a new one that measures peak memory.
+
+    That is the only reliable way to make JAX release the accelerator.
+    """
     if os.name == "posix":
         sys.stderr.write("\r\033[K\033[?25h" * sys.stderr.isatty())  # Clear the progress bar, and show the cursor.
         sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""The executor that a name stands for: this machine, Ray or Slurm."""
+"""Chooses the executor by its name: this machine, Ray or Slurm."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from actbench.training import device
 
 
 class _ThisMachine:
-    """Does in this process what `Cluster` hands to workers."""
+    """Runs every stage in this process. `Cluster` has the same interface, and sends the work to workers."""
 
     def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
         self.name = device.device_name()
@@ -30,7 +30,7 @@ class _ThisMachine:
             yield
 
     def follow(self, plan: Plan) -> None:
-        """Go on with another plan of the same data and execution, keeping the programs. A search has many."""
+        """Switch to another plan with the same data and execution settings, and keep the compiled programs."""
         self._plan = plan
 
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
@@ -41,7 +41,7 @@ class _ThisMachine:
         profile(self._plan, self._folder, self._progress)
 
     def measure_peaks(self) -> None:
-        """This process has opened the accelerator, so they are left to the caller."""
+        """Do nothing. This process holds the accelerator, so the caller must measure peak memory after it."""
 
     def look(self) -> None:
         take_look(self._plan, self._folder, self._progress)

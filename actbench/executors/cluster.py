@@ -1,4 +1,4 @@
-"""Handing a study's runs to an engine as tasks, and reading from the folder what became of them."""
+"""The driver of a cluster: it submits a study's runs to Ray or Slurm, and reads their results from the folder."""
 
 import contextlib
 import sys
@@ -18,11 +18,14 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 
 _SECONDS_FOR_CLAIM = 10
-"""A killed driver's Ray workers take a moment to follow it."""
+"""How long to wait for other processes to release the runs. Ray workers outlive a killed driver by a moment."""
 
 
 class Cluster:
-    """Does a plan's stages on an engine's workers. Making one checks that it can, and writes nothing."""
+    """Runs a plan's stages on Ray or Slurm workers.
+
+    The constructor checks that this is possible, and writes nothing.
+    """
 
     def __init__(self, executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
         self._engine = find_engine(executor, plan.manifest.settings.cluster, folder, progress)
@@ -36,11 +39,15 @@ class Cluster:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """First let the tasks of an earlier driver end, so that none is submitted twice. The caller holds the lock."""
+        """A context for submitting tasks. The caller must hold the folder's lock.
+
+        On entry it waits for any tasks that an earlier driver left running, so that none is submitted twice.
+        """
         with contextlib.closing(self._engine):
             left = backlog(self._folder, self._manifest)
             if left.runs:
-                self._engine.connect()  # A cluster that cannot be used is found out before the manifest is replaced.
+                # Connect now, so that an unusable cluster fails before the manifest is replaced.
+                self._engine.connect()
             if self._engine.is_busy():
                 self._progress.stage(f"waiting for the jobs that are already on {self.name}")
                 self._progress.expect(left.runs, left.steps)
@@ -50,11 +57,11 @@ class Cluster:
             yield
 
     def follow(self, plan: Plan) -> None:
-        """Go on with another plan, whose manifest the caller has written, keeping the engine."""
+        """Switch to another plan and keep the connection. The caller must have written the plan's manifest."""
         self._manifest = plan.manifest
 
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
-        """Returns why each run was given up whose worker could not say so in a record."""
+        """Train these runs. Returns, by run ID, the reason for each run that was abandoned after its task failed."""
         tasks = [ClusterTask(self._path, "train", runs) for runs in split(due, self._manifest.settings)]
         return self._complete(tasks, self._watcher(due))
 
@@ -62,7 +69,7 @@ class Cluster:
         self._stage("profile", "profile")
 
     def measure_peaks(self) -> None:
-        """A task of its own, so that its process has never opened the accelerator."""
+        """Measure peak memory in a separate task, whose process has not yet initialised the accelerator."""
         if unmeasured(self._folder):
             self._stage("peaks", "peak memory")
 
@@ -78,13 +85,16 @@ class Cluster:
             )
 
     def _complete(self, tasks: list[ClusterTask], tick: Callable[[], None]) -> dict[str, str]:
-        """Attempt each task until it is done, or until too many attempts in a row have achieved nothing."""
+        """Retry each task until it is done, fails for good, or has saved nothing in too many attempts in a row.
+
+        Returns the reason for each abandoned run by its ID, or for an abandoned stage by its kind.
+        """
         self._engine.connect()
         queue, retries = deque(tasks), self._manifest.settings.cluster.retries
         reached = {task: task.milestones() for task in tasks}
         fruitless: Counter[ClusterTask] = Counter()
         given_up: dict[str, str] = {}
-        # Closing makes the engine deal with its running tasks before an interruption closes the engine itself.
+        # On an interruption, close this generator first, so that it handles its running tasks while still connected.
         with contextlib.closing(self._engine.run(queue, tick)) as endings:
             for task, ending in endings:
                 for warning in ending.warnings:
@@ -105,7 +115,10 @@ class Cluster:
         return given_up
 
     def _missing(self, task: ClusterTask, ending: Ending) -> list[str]:
-        """What another attempt would have to do. A run that raised has had its attempt, as on one machine."""
+        """Return the run IDs, or the kind of stage, that a retry of this task would still have to do.
+
+        If the task ended normally, a run that raised an exception is not retried, just as on one machine.
+        """
         if task.kind != "train":
             return [task.kind] if ending.cause else []
         due = [run.id for run in task.due(self._manifest)]
@@ -116,7 +129,7 @@ class Cluster:
         return record is not None and record.status == "crashed"
 
     def _watcher(self, due: list[StageRun]) -> Callable[[], None]:
-        """A function that reports the runs that have arrived since it was last called."""
+        """Return a callback that advances the progress display by the runs that finished since its last call."""
         steps = {run.id: run.arm.steps for run in due}
 
         def tick() -> None:
@@ -133,9 +146,11 @@ class Cluster:
 
 
 def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
-    """Each task's run IDs. A task holds one arm, so that it compiles once and an arm that kills workers harms no other.
+    """Split the runs into tasks, and return each task's run IDs.
 
-    Runs that stack stay together: a part of a stack is padded, and would take as long as the whole.
+    A task holds runs of one arm, so it compiles once, and an arm that kills its workers does not affect the others. By
+    default, runs that train together under `vmap` stay in one task, because a partial stack is padded and would take as
+    long as a full one.
     """
     cluster, packing = settings.cluster, settings.execution.packing
     stacks = packing == "stacked" or (packing == "auto" and cluster.has_accelerator)
@@ -147,7 +162,10 @@ def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
 
 
 def _check_portable(plan: Plan) -> None:
-    """Workers load the `plugins` files, and neither the config file nor the script or notebook that calls `run`."""
+    """Raise an InputError if a model or activation is defined where workers cannot load it.
+
+    Workers load the `plugins` files, but not the config file, nor the script or notebook that calls `run`.
+    """
     plugins = {(plan.root / Path(name).expanduser()).resolve() for name in plan.manifest.settings.plugins}
     callers = [
         module for name, module in sys.modules.copy().items() if name.startswith(("__main__", "actbench_config"))

@@ -1,4 +1,4 @@
-"""The engines by name. Each needs an extra, which is imported only when it is asked for."""
+"""Looks up the Ray or Slurm engine by name. Each needs an optional dependency, which is imported only on use."""
 
 import importlib.util
 

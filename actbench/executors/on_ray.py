@@ -1,4 +1,4 @@
-"""Tasks as Ray tasks. They end with their driver, so a restarted one finds none running."""
+"""The Ray engine. Ray tasks end when their driver does, so a restarted driver finds none still running."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ class RayEngine(Engine):
         self._exits = contextlib.ExitStack()
         self._remote: Any = None
         self._home: str | None = None
-        """The user's home, where workers start with another."""
+        """The user's real HOME, which tasks restore because a private Ray starts its workers with a temporary one."""
 
     def connect(self) -> None:
         if self._remote is not None:
@@ -54,9 +54,9 @@ class RayEngine(Engine):
             num_gpus=settings.gpus,
             memory=memory,
             resources=settings.resources,
-            # Ray would retry without end a task that it killed for its memory, so retrying is left to the driver.
+            # The driver does the retrying, because Ray would retry a task that ran out of memory for ever.
             max_retries=0,
-            # JAX stays on the accelerator that it first opened, and a process's next task may be given another.
+            # Use a new process per task: JAX keeps its first accelerator, but Ray may give the next task another.
             max_calls=1 if settings.has_accelerator else 0,
         )(_perform)
 
@@ -78,14 +78,17 @@ class RayEngine(Engine):
                 tick()
                 yield from endings
         finally:
-            # Cancelling raises KeyboardInterrupt in a task, on which its runs save.
+            # Cancelling raises KeyboardInterrupt in a task, which makes its runs save a checkpoint.
             for reference in running:
                 ray.cancel(reference)
             if running:
                 ray.wait(list(running), num_returns=len(running), timeout=_SECONDS_TO_SAVE)
 
     def _check_fit(self, standard: dict[str, float], is_private: bool) -> None:
-        """Ray lets a task wait for ever for a node that is large enough. Only a cluster can grow one."""
+        """Check that some node has the resources for a task, which Ray would otherwise leave waiting for ever.
+
+        On a private Ray that is an error. On a cluster it is a warning, since a larger node may join.
+        """
         needs = {name: amount for name, amount in (standard | self._settings.resources).items() if amount}
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(all(node.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes):
@@ -96,7 +99,7 @@ class RayEngine(Engine):
 
 
 def _perform(task: ClusterTask, home: str | None) -> Ending:
-    # Cancelling goes through this handler. A Ray that a script started in the background ignores the signal.
+    # Ray cancels a task through the SIGINT handler, but workers of a Ray started in the background ignore SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if home:
         os.environ["HOME"] = home
@@ -116,7 +119,7 @@ def _ending(reference: Any) -> Ending:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """What a signal's handler raises while Ray's native code waits comes out wrapped in a SystemError."""
+    """Re-raise an interrupt from a signal handler, which Ray's native code wraps in a SystemError while it waits."""
     try:
         yield
     except SystemError as error:
@@ -139,11 +142,12 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _private_ray() -> Iterator[None]:
-    """A Ray on this machine that contacts no other.
+    """Start a Ray instance on this machine that contacts no other host.
 
-    Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless a file in HOME tells it.
+    Even with usage statistics off, Ray queries cloud metadata addresses to learn where it runs, unless a file in HOME
+    names the provider. So it starts with a temporary HOME that holds such a file.
     """
-    # Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it is imported, which in this process has happened.
+    # Ray has already read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, so set the constant that it derived too.
     could_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     with tempfile.TemporaryDirectory(prefix="actbench-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -158,14 +162,14 @@ def _private_ray() -> Iterator[None]:
 
 
 def _init(**options: Any) -> None:
-    """`ray.init`, which would take SIGTERM for itself."""
-    # Ray remembers its first token, but each private Ray needs a new one in its own HOME. Older versions have none.
+    """Call `ray.init`, and then restore the SIGTERM handler that it replaces."""
+    # Ray caches its authentication token, but each private Ray needs a new one. Older versions have no tokens.
     if tokens := getattr(ray._raylet, "AuthenticationTokenLoader", None):
         tokens.instance().reset_cache()
     handler = signal.getsignal(signal.SIGTERM)
     try:
         with _interruptible(), warnings.catch_warnings():
-            # JAX warns of every fork. Ray's only start other programs.
+            # JAX warns about every fork, but Ray forks only to start other programs, which is safe.
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             ray.init(**_QUIET, **options)
     finally:

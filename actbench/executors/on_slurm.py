@@ -1,6 +1,7 @@
-"""Tasks as Slurm job arrays, through submitit. Jobs outlive their driver, and the next one finds them by name.
+"""The Slurm engine, which submits tasks as job arrays through submitit.
 
-Nothing is read back from submitit's pickles: a job's ending is JSON, and its state comes from squeue.
+Jobs outlive their driver, and the next driver finds them by name. Nothing is read back from submitit's pickles: a job
+writes how it ended as JSON, and its state comes from squeue.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from actbench.store import StudyFolder, write_bytes
 from actbench.study.progress import Progress
 
 _LARGEST_ARRAY = 1000
-"""Slurm's default limit."""
+"""Slurm's default limit on the size of a job array."""
 _SECONDS_BETWEEN_POLLS = (1, 30)
 _SECONDS_WITHOUT_SQUEUE = 600
 _SECONDS_TO_SAVE = 120
@@ -83,7 +84,7 @@ class SlurmEngine(Engine):
     def run(
         self, tasks: deque[ClusterTask], tick: Callable[[], None]
     ) -> Generator[tuple[ClusterTask, Ending], None, None]:
-        """One array at a time, because Slurm limits how many jobs run at once within an array only."""
+        """Submit one job array at a time, because Slurm's limit on concurrent jobs applies only within an array."""
         while tasks:
             batch = [tasks.popleft() for _ in range(min(len(tasks), _LARGEST_ARRAY))]
             self._logs.mkdir(exist_ok=True)
@@ -98,7 +99,7 @@ class SlurmEngine(Engine):
 
     def _submit(self, attempts: list["Attempt"], logs: Path) -> list[Any]:
         settings = self._settings
-        executor = submitit.SlurmExecutor(logs, max_num_timeout=2**31)  # Attempt bounds the requeues.
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=2**31)  # `Attempt` limits the requeues.
         executor.update_parameters(
             job_name=self._job_name,
             partition=settings.partition,
@@ -114,7 +115,7 @@ class SlurmEngine(Engine):
             wckey=None,
             additional_parameters={k: v for k, v in ({"requeue": True} | settings.sbatch).items() if v is not False},
         )
-        # A driver that is itself a job must not hand its own allocation's variables on.
+        # If the driver is itself a Slurm job, the new jobs must not inherit its allocation's variables.
         inherited = [name for name in os.environ if re.match("SLURMD?_(?!CONF|JWT)", name)]
         try:
             with variables(dict.fromkeys(["SBATCH_JOB_NAME", *(inherited if "SLURM_JOB_ID" in inherited else [])])):
@@ -129,7 +130,7 @@ class SlurmEngine(Engine):
         return Ending(cause=f"its Slurm job {job.job_id} ended as {state}, and its log is {job.paths.stdout}")
 
     def _poll(self) -> str | None:
-        """Note the states of this folder's jobs, or return squeue's complaint. It needs no accounting database."""
+        """Update the states of this folder's jobs from squeue, and return its error message if it fails."""
         options = ["--noheader", "--array", "--all", "--states=all", f"--name={self._job_name}", "--format=%i %T"]
         unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
         answer = subprocess.run(["squeue", *options], capture_output=True, text=True, env=unfiltered)
@@ -140,7 +141,7 @@ class SlurmEngine(Engine):
         return None
 
     def _poll_patiently(self) -> None:
-        """A controller that is silent for a while is not an empty queue."""
+        """Poll squeue, retrying for a while if it fails, so that an outage is not mistaken for an empty queue."""
         start = time.monotonic()
         while complaint := self._poll():
             if time.monotonic() - start > _SECONDS_WITHOUT_SQUEUE:
@@ -153,7 +154,10 @@ class _Signalled(BaseException):
 
 
 class Attempt(submitit.helpers.Checkpointable):
-    """What a job runs. Warned of its time limit, it saves and then requeues itself, if it got anywhere."""
+    """The callable that a Slurm job runs.
+
+    When Slurm warns of the time limit, it saves checkpoints, and requeues itself if it has made progress.
+    """
 
     def __init__(self, task: ClusterTask, ending_file: Path) -> None:
         self.task = task
@@ -161,7 +165,7 @@ class Attempt(submitit.helpers.Checkpointable):
 
     def __call__(self) -> None:
         hyperparameters = (signal.SIGTERM, signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
-        # submitit's handler requeues at once, which would leave the runs only Slurm's short wait to save in.
+        # Replace submitit's handler, which requeues at once and would leave the runs too little time to save.
         requeue, before = signal.getsignal(hyperparameters[1]), self.task.milestones()
 
         def handle_with(handler: Any) -> None:

@@ -1,4 +1,4 @@
-"""The unit of work that every engine carries, and what an engine must do with it."""
+"""The task that a cluster's worker performs, and the interface that the Ray and Slurm engines implement."""
 
 import abc
 from collections import deque
@@ -16,56 +16,59 @@ Kind = Literal["train", "profile", "peaks", "test"]
 
 @dataclass(frozen=True)
 class ClusterTask:
-    """Some runs to train, or one of the later stages. It holds names only, and is safe to perform twice."""
+    """Some runs to train, or a later stage to run. It holds only a path and names, and is safe to perform twice."""
 
     folder: str
     kind: Kind
     runs: tuple[str, ...] = ()
 
     def due(self, manifest: Manifest) -> list[StageRun]:
-        """Those of its runs that the manifest names and the folder lacks. Only their arms' records are read."""
+        """Return this task's runs that still need training. Only the records of their own arms are read."""
         runs, keys = set(self.runs), {run_id.partition("-")[0] for run_id in self.runs}
         arms = tuple(arm for arm in manifest.arms if any(trial.key in keys for trial in (arm.swap, *arm.trials)))
         left = backlog(StudyFolder(self.folder), manifest.model_copy(update={"arms": arms}))
         return [run for run in left.due if run.id in runs]
 
     def milestones(self) -> set[str]:
-        """Its finished runs and its checkpoints. An attempt that adds none has achieved nothing."""
+        """Return the names of this task's finished runs and checkpoints, which show if an attempt made progress."""
         folder = StudyFolder(self.folder)
         finished = {run_id for run_id in self.runs if (record := folder.run(run_id)) and record.status != "crashed"}
         return finished | folder.saved_steps(self.runs)
 
 
 class Ending(Record):
-    """How an attempt at a task ended. It explains; only the folder says what is done."""
+    """How an attempt at a task ended. Whether its runs are finished is read from the study folder, not from here."""
 
     cause: str | None = None
-    """Why it stopped early."""
+    """Why the attempt stopped early, or None if it did not."""
     final: bool = False
-    """Another attempt would meet the same fault."""
+    """True if a retry would fail in the same way."""
     warnings: tuple[str, ...] = ()
 
 
 class Engine(abc.ABC):
-    """Ray or Slurm. Making one checks that it can be used, and writes nothing."""
+    """A scheduler that runs tasks: Ray or Slurm. The constructor checks that it can be used, and writes nothing."""
 
     name: str
 
     def connect(self) -> None:  # noqa: B027
-        """Get ready for tasks. It may be called again."""
+        """Connect to the scheduler. Calling it again does nothing."""
 
     def close(self) -> None:  # noqa: B027
-        """Free what `connect` took."""
+        """Release whatever `connect` acquired."""
 
     def is_busy(self) -> bool:
         """Whether tasks that an earlier driver submitted for this folder are waiting or running."""
         return False
 
     def wait(self, tick: Callable[[], None]) -> None:  # noqa: B027
-        """Return when it is no longer busy."""
+        """Block until `is_busy` is false, and call `tick` periodically meanwhile."""
 
     @abc.abstractmethod
     def run(
         self, tasks: deque[ClusterTask], tick: Callable[[], None]
     ) -> Generator[tuple[ClusterTask, Ending], None, None]:
-        """Attempt each task once, including those that are appended meanwhile. Call `tick` now and then."""
+        """Attempt each task once, including any appended meanwhile, and yield how it ended.
+
+        Call `tick` periodically.
+        """

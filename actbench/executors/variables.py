@@ -1,4 +1,4 @@
-"""Environment variables, changed for the processes that an engine starts meanwhile."""
+"""Temporary changes to environment variables, for the processes that Ray or Slurm start."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def variables(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
+    """Set these environment variables within the context, and then restore them. A value of None unsets one."""
     before = {name: os.environ.get(name) for name in changes}
     try:
         _apply(changes)

@@ -1,4 +1,4 @@
-"""Performing a task, in a process that an engine has started."""
+"""The code that performs a task in a Ray or Slurm worker process."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from actbench.study.plan import Plan
 
 _SECONDS_FOR_CLAIM = 30
-"""Long enough for an earlier attempt, which its engine has given up, to save and die."""
+"""How long to wait for the task's runs to be released, so that an abandoned attempt can save and exit."""
 
 
 class _Warnings(Progress):
@@ -32,7 +32,7 @@ _warnings = _Warnings()
 
 
 def perform(task: ClusterTask) -> Ending:
-    """Do what is left of the task. If a signal's handler raises meanwhile, the runs in progress save first."""
+    """Do what is left of the task. If a signal interrupts it, the runs in progress save a checkpoint first."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     folder = StudyFolder(task.folder)
     try:
@@ -41,7 +41,7 @@ def perform(task: ClusterTask) -> Ending:
         with folder.claim(task.runs or [task.kind], _SECONDS_FOR_CLAIM):
             manifest = folder.manifest()
             _warnings.messages.clear()
-            if task.kind == "peaks":  # Here nothing has imported JAX, and so the device is free.
+            if task.kind == "peaks":  # This process has not used JAX, so the accelerator is free.
                 measure_peaks(folder, _warnings)
             elif task.kind != "train" or task.due(manifest):
                 _worker(task.folder, digest(manifest.model_dump())).perform(task)
@@ -55,12 +55,16 @@ def perform(task: ClusterTask) -> Ending:
 
 @functools.lru_cache(maxsize=1)
 def _worker(folder: str, manifest_digest: str) -> "_Worker":
-    """A process keeps its plan and its compiled programs for as long as the folder's config stays."""
+    """Cache the worker, so that its plan and compiled programs are reused until the folder's manifest changes."""
     return _Worker(StudyFolder(folder))
 
 
 class _Worker:
-    """It trains only runs whose IDs its own plan gives, so code or data that differ here never pass as the driver's."""
+    """Rebuilds the study's plan in this process, and performs tasks with it.
+
+    It trains only runs whose IDs its own plan produces, so a worker with different code or data cannot write results
+    under the driver's run IDs.
+    """
 
     def __init__(self, folder: StudyFolder) -> None:
         from actbench.executors.local import LocalExecutor

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from actbench.records import Study
 
 FORMATS = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("formats"))]))
-"""Each is a module of `formats` with a function `render(results, width)`."""
+"""The names of the output formats. Each is a module in `formats` with a function `render(results, width)`."""
 
 
 def render(study: "Study", format: str, width: int | None = None) -> str:
@@ -23,7 +23,7 @@ def render(study: "Study", format: str, width: int | None = None) -> str:
 
 
 def render_results(results: "Analysis", format: str, width: int | None = None) -> str:
-    """As `render`, for several reports from one analysis."""
+    """Like `render`, but from an existing analysis, so that several formats can share its computations."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     return importlib.import_module(f"actbench.report.formats.{format}").render(results, width or 80)

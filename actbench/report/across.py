@@ -11,7 +11,7 @@ from actbench.report.table import Strong, Table, listing
 
 
 def ablations(results: Analysis) -> Iterator[Table]:
-    """For each ablation and model: its effect on each arm, then the fate of each verdict."""
+    """Yield two tables for each ablation and model: its effect on each arm, and whether each verdict still holds."""
     written = {place(decision.cell): decision for decision in results.decisions if decision.cell.arm.ablation is None}
     for group in results.ablated:
         name, cells = wording.model_name(group.cells[0].arm), set(group.cells)

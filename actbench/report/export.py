@@ -1,4 +1,4 @@
-"""Folders of files made from a study: all that a paper needs, or its curves for TensorBoard."""
+"""Exports a study as a folder of files: tables and figures for a paper, or learning curves for TensorBoard."""
 
 import re
 import tempfile
@@ -54,7 +54,10 @@ def tensorboard(results: Analysis) -> Iterator[File]:
 
 
 def write_export(folder: Path, out: Path, make: Callable[[Analysis], Iterable[File]]) -> str:
-    """Write the files and say so. An earlier export's files go first, so that no stale figure stays behind."""
+    """Write the files that `make` yields into `out`, and return a message for the user.
+
+    The files of an earlier export are deleted first, so that no stale figure remains.
+    """
     files, index = make(Analysis(StudyFolder(folder).read())), out / _INDEX
     try:
         if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):

@@ -50,7 +50,7 @@ class Frames:
 
     @cached_property
     def effects(self) -> "pd.DataFrame":
-        """One row per ablated arm, stage and split: its paired difference from the arm as written."""
+        """One row per ablated arm, stage and split, with its paired difference from the arm without the ablation."""
         return _frame(rows.effects(self._results), _PAIRED)
 
     @property

@@ -1,4 +1,4 @@
-"""The HTML templates. Whatever they are given is escaped."""
+"""Renders the Jinja templates of the HTML reports, with automatic escaping of their values."""
 
 from functools import cache
 from typing import Any

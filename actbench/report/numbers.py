@@ -1,4 +1,4 @@
-"""Numbers as text. Digits follow the uncertainty, and what is unknown is "n/a"."""
+"""Formats numbers. An estimate shows as many digits as its uncertainty supports, and a missing value is "n/a"."""
 
 import math
 
@@ -9,9 +9,10 @@ _PLAIN = (1e-4, 1e7)
 
 
 def last_place(half_width: float | None, value: float) -> int:
-    """The power of ten of the last digit worth showing.
+    """Return the power of ten of the last digit worth showing.
 
-    The uncertainty keeps two digits if it starts with 1 or 2, and otherwise one. Without one, the value keeps three.
+    The half-width keeps two significant digits if it starts with 1 or 2, and otherwise one. If there is no half-width,
+    the value keeps three significant digits.
     """
     if half_width:
         digits, _, power = f"{half_width:.1e}".partition("e")
@@ -29,7 +30,7 @@ def rounded(value: float, place: int, sign: str = "") -> str:
 
 
 def plus_minus(score: Estimate | None, space: str = " ") -> str:
-    """Such as `0.709 ± 0.010`."""
+    """Format a mean and its interval's half-width, such as `0.709 ± 0.010`."""
     if score is None:
         return MISSING
     place = last_place(score.half_width, score.mean)
@@ -40,7 +41,7 @@ def plus_minus(score: Estimate | None, space: str = " ") -> str:
 
 
 def bounds(score: Estimate | None, sign: str = "+") -> str:
-    """Such as `+0.004 to +0.016`. An end that would round to 0 keeps a digit, since its sign is what matters."""
+    """Format an interval, such as `+0.004 to +0.016`. An end that would round to 0 keeps a digit to show its sign."""
     if score is None or score.low is None or score.high is None:
         return MISSING
     place = last_place(score.half_width, score.mean)
@@ -55,13 +56,13 @@ def centre(score: Estimate | None, sign: str = "+") -> str:
 
 
 def with_bounds(score: Estimate | None, sign: str = "+") -> str:
-    """Such as `+0.010 (+0.004 to +0.016)`."""
+    """Format a mean and its interval, such as `+0.010 (+0.004 to +0.016)`."""
     known = score is not None and score.half_width is not None
     return centre(score, sign) + (f" ({bounds(score, sign)})" if known else "")
 
 
 def figure(value: float | None, digits: int = 3) -> str:
-    """A plain measurement, to so many significant digits."""
+    """Format a value that has no interval, to `digits` significant digits."""
     if value is None:
         return MISSING
     if not value:

@@ -8,7 +8,7 @@ from actbench.report.table import Table
 
 
 def tables(results: Analysis) -> dict[str, list[Table]]:
-    """By section. Empty tables and sections are left out."""
+    """Return the report's tables by section title. Empty tables and sections are left out."""
     written, ablated = results.written, results.ablated
     sections = {
         "Scores": [build.scores(results, group) for group in written],

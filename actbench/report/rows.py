@@ -101,7 +101,7 @@ def decisions(results: Analysis) -> Iterator[Row]:
 
 
 def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
-    """Nested fields as columns: `val_accuracy` for a mean, and `val_accuracy_low` and `val_accuracy_high`."""
+    """Flatten a nested row into columns, such as `val_accuracy` for a mean and `val_accuracy_low` for its bound."""
     columns: Row = {}
     for name, value in row.items():
         if isinstance(value, Mapping):

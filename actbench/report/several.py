@@ -48,7 +48,10 @@ def pool(folders: Sequence[Path], format: str, width: int) -> str:
 
 
 def diff(folder: Path, other: Path, tolerance: float | None, format: str, width: int) -> tuple[str, bool]:
-    """The study beside each row of `other`, and whether all agree. The tolerance defaults to the study's margin."""
+    """Check the study against `other`, a study folder or a CSV file.
+
+    Returns the rendered table, and whether every row agrees. The tolerance defaults to the study's margin.
+    """
     results = Analysis(StudyFolder(folder).read())
     tolerance = results.study.manifest.settings.decision.margin if tolerance is None else tolerance
     if not 0 <= tolerance < math.inf:

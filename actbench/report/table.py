@@ -8,7 +8,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u
 
 
 class Strong(str):
-    """An entry that the statistics single out. It is set in bold."""
+    """A table entry that is set in bold, such as a score that is better than every baseline's."""
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,15 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     labels: int = 1
-    """How many columns on the left name the row. The others hold figures."""
+    """The number of leading columns that label the row. They are aligned left, and the numbers after them right."""
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, which a terminal would obey."""
+    """Return the text on one line, with control characters replaced so that a terminal cannot act on them."""
     return _UNPRINTABLE.sub(lambda match: " " if match[0].isspace() else "?", text)
 
 
 def listing(items: Iterable[str]) -> str:
-    """Such as `a, b and c`."""
+    """Join the items as in a sentence, such as `a, b and c`."""
     *first, last = [*items] or [""]
     return f"{', '.join(first)} and {last}" if first else last

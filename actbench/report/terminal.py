@@ -16,7 +16,10 @@ def paragraph(text: str, width: int, indent: str = "") -> str:
 
 
 def table(found: Table, width: int) -> str:
-    """No figure is cut. A long name gets a line to itself, and columns that do not fit continue underneath."""
+    """Lay out a table in `width` characters without truncating any entry.
+
+    A long row label gets a line of its own, and columns that do not fit continue in a second table below.
+    """
     grid = [[printable(entry) for entry in row] for row in (found.header, *found.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
     lines = [paragraph(found.title, width)]

@@ -22,7 +22,7 @@ def metric_name(metric: str) -> str:
 
 
 def measure(results: Analysis) -> str:
-    """Such as `test accuracy`."""
+    """Name the split and metric that decisions use, such as `test accuracy`."""
     return f"{SPLITS[results.split]} {metric_name(results.metric)}"
 
 
@@ -42,7 +42,7 @@ def looks(results: Analysis) -> str:
 
 
 def scope(results: Analysis, group: ComparisonGroup) -> str:
-    """Where a decision holds: data, model, steps, seeds, split and hardware."""
+    """State the conditions under which a decision holds: the data, model, steps, seeds, split and hardware."""
     manifest = results.study.manifest
     steps = sorted({cell.arm.steps for cell in group.cells})
     devices = sorted({environment.device for environment in results.environments})
@@ -80,7 +80,7 @@ def grounds(decision: Decision) -> str:
 
 
 def reasons(decision: Decision) -> list[str]:
-    """The clauses of the sentence, and what its standing means."""
+    """Return the reasons for a decision, with an explanation if it is provisional or exploratory."""
     return [*_grounds(decision), *filter(None, [standing(decision)])]
 
 
@@ -95,20 +95,20 @@ def decisions_of(results: Analysis, group: ComparisonGroup) -> list[Decision]:
 
 
 def conclusion(results: Analysis, group: ComparisonGroup) -> list[str]:
-    """A sentence per candidate, then their scope."""
+    """Return one sentence for each candidate's decision, followed by a paragraph on their scope."""
     decisions = decisions_of(results, group)
     sentences = [sentence(decision) for decision in decisions] or ["There is no candidate to decide on."]
     return [*sentences, footing(results, group)]
 
 
 def footing(results: Analysis, group: ComparisonGroup) -> str:
-    """The scope, and what a provisional or exploratory standing means."""
+    """Return the paragraph under the decisions: their scope, any caveat about the test set, and a search's cost."""
     notes = {note for decision in decisions_of(results, group) if results.splits and (note := standing(decision))}
     return " ".join([scope(results, group), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
 
 
 def search(results: Analysis) -> Iterator[str]:
-    """What it took to find the candidates, if a search found them."""
+    """Yield a statement of the search's cost, if the candidates came from a search."""
     if (found := results.study.manifest.settings.searched).candidates:
         yield (
             f"The candidates come from a search that tried {numbers.count(found.candidates, 'candidate')}, out of "

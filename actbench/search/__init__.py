@@ -1,1 +1,4 @@
-"""Proposing activations, screening them, and promoting the best. docs/search.md describes it."""
+"""The search for new activations: it proposes formulas, screens them and ranks them by successive halving.
+
+See docs/search.md.
+"""

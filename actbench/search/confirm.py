@@ -1,4 +1,4 @@
-"""The ordinary config that pits a search's finalists against the baselines."""
+"""Writes the config of the study that compares a search's finalists with the baselines on fresh seeds."""
 
 import json
 import os
@@ -27,7 +27,10 @@ def get_config():
 
 
 def confirming_config(config: Config, baselines: Sequence[Candidate], search: Search, folder: Path) -> str:
-    """The search's own config, but for its arms. Paths are relative to `folder`."""
+    """Return the source of a config file like the search's, with the baselines and finalists as its activations.
+
+    Relative paths are rewritten to be relative to `folder`, where the file will be saved.
+    """
     settings, names = config.settings, [baseline.text for baseline in baselines]
 
     def moved(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The rungs of successive halving: the steps, seeds and number of candidates of each."""
+"""The schedule of successive halving. Each round, or rung, trains fewer candidates for more steps."""
 
 import math
 
@@ -11,11 +11,14 @@ from actbench.study.plan import Plan
 from actbench.study.proposals import plan_proposals
 
 _EVALUATIONS = 4
-"""Of a run. The usual twenty would take longer than a short run's training."""
+"""Validation evaluations per run. A study's default of twenty would take longer than a short run's training."""
 
 
 def schedule(settings: Settings) -> list[Rung]:
-    """The largest rungs whose runs fit each strategy's share. The last has the study's steps, and all the seeds."""
+    """Return the rungs with the most candidates whose runs fit one strategy's share of `search.runs`.
+
+    The last rung trains for `train.steps` on all of `search.seeds`. Earlier ones are shorter and use the first seed.
+    """
     search = settings.search
     share = search.runs // len(search.strategies)
 
@@ -39,7 +42,7 @@ def schedule(settings: Settings) -> list[Rung]:
 
 
 def plan_rung(config: Config, rung: Rung) -> Plan:
-    """Without candidates yet."""
+    """Plan a rung's training on the first model. `with_candidates` adds the candidates later."""
     settings = config.settings
     train = stretched(settings.train, rung.steps).model_copy(update={"eval_every": -(-rung.steps // _EVALUATIONS)})
     changes = {

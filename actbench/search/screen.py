@@ -1,4 +1,7 @@
-"""What is removed before training. Every candidate is measured through the same few compiled programs."""
+"""Rejects proposals that are faulty, affine, or equal to a baseline or an earlier proposal, before any training.
+
+All proposals are evaluated by the grammar's one shared function, so screening compiles only a few programs.
+"""
 
 import functools
 import itertools
@@ -21,21 +24,24 @@ from actbench.records.search import Removal
 
 _SIZES = np.concatenate([np.linspace(0.013, 4.1, 56), np.geomspace(4.3, 30, 8)])
 _INPUTS = np.concatenate([-1.01 * _SIZES, _SIZES])
-"""Two functions that agree here are taken for one. The sides differ, and no input is a round number."""
+"""Two functions that agree on these inputs count as the same. The inputs avoid symmetry and round numbers."""
 _CHECKS = (floats.finiteness, derivatives.slope, floats.hidden_nan)
-"""The checker's tests of what training needs. Finalists get all of them."""
+"""The subset of `actbench check` that training depends on. Finalists go through all of the checks later."""
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A function that passed, under the first genes that gave it."""
+    """A function that passed screening, with the first genes (indices of operations) that produced it."""
 
     genes: Genes
     formula: str
 
 
 class _SharedCurve(Curve):
-    """The shared function's code is that of every operation, so it says nothing about one candidate."""
+    """A `Curve` that assumes float64 precision instead of inferring it from the function's code.
+
+    The shared function contains every operation of the grammar, so its code says nothing about one candidate.
+    """
 
     epsilon = float(np.finfo(np.float64).eps)
 
@@ -51,7 +57,10 @@ class Screen:
         self.judge = functools.cache(self._judge)
 
     def _judge(self, genes: Genes) -> Proposal | Removal:
-        """The function that these genes give, which may be one that passed before, or why it is removed."""
+        """Return the proposal for these genes, or the reason for rejecting them.
+
+        Genes that compute the same function as an earlier proposal return that proposal.
+        """
         activation, formula = self._grammar.activation(genes), to_text(self._grammar.tree(genes))
         values = Curve(activation).value(_INPUTS)
         if formula in self._faulty or np.isnan(values).any():
@@ -81,7 +90,7 @@ def _is_affine(values: np.ndarray) -> bool:
 
 
 def _can_be_written(formula: str) -> bool:
-    """Composing can leave the language's limits, or divide by a constant 0."""
+    """Whether the formula parses. Composed operations can exceed the parser's limits, or divide by a constant 0."""
     try:
         parse(formula)
     except InputError:
@@ -90,12 +99,16 @@ def _can_be_written(formula: str) -> bool:
 
 
 def _passes(activation: Activation) -> bool:
-    """Weights are scaled by E[f(Z)^2], so a function that has none, as at a pole, cannot start."""
+    """Whether the function can be initialised and passes the quick checks.
+
+    Initial weights are scaled using E[f(Z)^2], so it must be positive and finite, which a pole can prevent.
+    """
     if not 0 < second_moment(activation) < math.inf:
         return False
     subject = Subject(activation, ("float32",))
     subject.exact, subject.size = _SharedCurve(activation), 1
-    subject.special = outwards(np.arange(-6, 6.5, 0.5))  # Hunting for its corners would take longer than all the rest.
+    # Check a fixed grid, because searching for the function's corners would take longer than the rest of screening.
+    subject.special = outwards(np.arange(-6, 6.5, 0.5))
     with np.errstate(all="ignore"):
         findings = itertools.chain.from_iterable(check(subject) for check in _CHECKS)
         return not any(finding.level == "fault" for finding in findings)

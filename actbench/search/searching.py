@@ -1,7 +1,7 @@
-"""A search from start to finish.
+"""Runs a search from the first proposals to the finalists.
 
-It keeps no state of its own. Proposals follow from the seed and from the scores of runs, so after a kill it retraces
-its steps through the runs that the folder holds, and goes on where they end.
+The search needs no checkpoint of its own. Its proposals are determined by the seed and by the scores of earlier runs,
+so after an interruption it replays them from the runs in the folder, and trains only those that are missing.
 """
 
 import itertools
@@ -29,11 +29,11 @@ from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of
 
 REVISION = 1
-"""Raise it when the same config would propose or promote other candidates."""
+"""Increase this when a code change makes the same config propose or promote different candidates."""
 
 
 def search(config: Config, folder: SearchFolder, progress: Progress, executor: str = "local") -> Search:
-    """Search, or continue, and write the config that confirms the finalists."""
+    """Run or resume the search, and write the config of the study that tests its finalists."""
     started = time.monotonic()
     folder.check_usable()
     climb = _Climb(config, folder, progress, executor)
@@ -50,7 +50,7 @@ def search(config: Config, folder: SearchFolder, progress: Progress, executor: s
 
 
 class _Climb:
-    """Making one checks all the input, and writes nothing."""
+    """One pass of successive halving. The constructor validates the config, and writes nothing."""
 
     def __init__(self, config: Config, folder: SearchFolder, progress: Progress, executor: str) -> None:
         self._config, self._progress = config, progress
@@ -72,7 +72,7 @@ class _Climb:
         self.trainer = Trainer(folder, grammar, self._plans[0], executor, progress)
         self._scores: list[dict[Proposal, Score]] = [{} for _ in self._rungs]
         self._reached: list[list[list[Proposal]]] = []
-        """By rung and strategy, the best first."""
+        """The candidates that reached each rung, indexed by rung and then by strategy, and sorted best first."""
         self._warnings = list(self._plans[0].manifest.warnings)
         if len(settings.models) > 1:
             self._warnings.append(f"The search trains {settings.models[0]} only. The confirming study has every model.")
@@ -100,7 +100,7 @@ class _Climb:
         self._progress.stage(f"rung {index + 1} of {len(self._rungs)}: {rung.steps:,} steps")
 
     def _propose(self) -> list[list[Proposal]]:
-        """The first rung, brood by brood, since evolution needs the scores of one to breed the next."""
+        """Propose and train the first rung in batches, since evolution needs one batch's scores to propose the next."""
         self._announce(0)
         size, rank = self._rungs[0].size, self._scores[0].__getitem__
         while True:
@@ -123,7 +123,10 @@ class _Climb:
 
     @property
     def _stream(self) -> str:
-        """Identifies a sequence of proposals. A larger budget continues it."""
+        """A key for the sequence of proposals, so that replayed ones are not counted twice.
+
+        It leaves out `search.runs`, because a larger budget continues the same sequence.
+        """
         proposing = self._settings.model_dump(mode="json", exclude={"runs", "finalists"})
         return digest([proposing, self._plans[0].arms[0].record.swap.key])
 
@@ -144,7 +147,10 @@ class _Climb:
         )
 
     def _finalists(self) -> Iterator[Finalist]:
-        """The strategies take turns, so that the confirming study compares them too. Each passes the whole checker."""
+        """Yield the last rung's best candidates that did not diverge and that pass all of `actbench check`.
+
+        The strategies take turns, so that the confirming study compares them too.
+        """
         seen: set[Proposal] = set()
 
         def of(strategy: str, ranked: list[Proposal]) -> Iterator[Finalist]:

@@ -13,15 +13,15 @@ from actbench.records.search import Removal
 from actbench.search.screen import Proposal
 
 Rank = Callable[[Proposal], Any]
-"""A key by which the best comes first."""
+"""A sort key that puts the best proposal first."""
 _MUTATIONS = 50
-"""After this many fruitless proposals in a row, evolution draws at random."""
+"""After this many rejected mutations in a row, evolution falls back to random draws."""
 _PATIENCE = 1000
-"""After this many, the grammar counts as used up."""
+"""After this many rejected proposals in a row, the grammar counts as exhausted."""
 
 
 class Proposer:
-    """One strategy. What it proposes follows from the seed and from the scores of its own earlier candidates."""
+    """Proposes candidates by one strategy. They depend only on the seed and on its earlier candidates' scores."""
 
     def __init__(
         self,
@@ -34,14 +34,17 @@ class Proposer:
         self.proposed = 0
         self.removed: Counter[Removal] = Counter()
         self.members: dict[Proposal, Genes] = {}
-        """The oldest first, each with the genes that this strategy found it by."""
+        """This strategy's candidates, oldest first, each with the genes by which it found them."""
         self.exhausted = False
         self._settings, self._choices, self._judge = settings, choices, judge
         self._random = np.random.default_rng([settings.seed, int(digest(strategy), 16)])
 
     def brood(self, most: int, rank: Rank) -> list[Proposal]:
-        """The next candidates, which are new to this strategy and pass the screen. All earlier ones have a rank."""
-        # The oldest die, however good they are. That keeps one lucky score from taking over.
+        """Propose a batch of at most `most` candidates that pass screening and are new to this strategy.
+
+        `rank` must be able to score every earlier candidate.
+        """
+        # Only the newest candidates can be parents, so one lucky score cannot dominate the population for long.
         population = list(self.members)[-self._settings.population :] if self.strategy == "evolution" else []
         size = self._settings.brood if self.members else self._settings.population
         found: list[Proposal] = []
@@ -65,7 +68,7 @@ class Proposer:
         return tuple(self._random.integers(self._choices).tolist())
 
     def _child(self, population: list[Proposal], rank: Rank) -> Genes:
-        """The winner of a tournament, with one gene changed."""
+        """Pick the best of a random subset of the population, and return its genes with one of them mutated."""
         candidates = self._random.permutation(len(population))[: self._settings.tournament]
         genes = list(self.members[min((population[index] for index in candidates), key=rank)])
         place = self._random.choice([index for index, count in enumerate(self._choices) if count > 1] or [0])

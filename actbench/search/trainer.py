@@ -23,7 +23,11 @@ _COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/comp
 
 
 class Score(NamedTuple):
-    """The best sorts first: by fewest diverged runs, then by the metric, and then by the loss."""
+    """A candidate's result at one rung.
+
+    Tuples sort best first: by diverged runs, then the metric, then the loss. `shortfall` is the mean metric, signed so
+    that lower is better.
+    """
 
     diverged: int
     shortfall: float
@@ -41,7 +45,10 @@ class Trainer:
 
     @contextlib.contextmanager
     def working(self, since: float) -> Iterator[None]:
-        """The caller holds the lock. The cost counts from `since`, and is saved even if the search is stopped."""
+        """A context for training, which tracks the time spent from `since` and saves it even after an interruption.
+
+        The caller must hold the folder's lock.
+        """
 
         def note(event: str, duration_secs: float, **_: Any) -> None:
             self._compile_seconds += [duration_secs] * (event in _COMPILING)
@@ -56,7 +63,7 @@ class Trainer:
             self.count()
 
     def count(self, **changes: Any) -> None:
-        """Bring the ledger up to date."""
+        """Add the time since the last call to the record of the search's cost, apply `changes`, and save it."""
         now, compiled, self._compile_seconds = time.monotonic(), self._compile_seconds, []
         changes["seconds"] = self.spent.seconds + now - self._counted_to
         changes["compile_seconds"] = self.spent.compile_seconds + sum(compiled)
@@ -64,12 +71,15 @@ class Trainer:
         self._folder.write_spent(self.spent)
 
     def scores(self, rung: Plan, functions: Sequence[Proposal], still_to_do: tuple[int, int]) -> dict[Proposal, Score]:
-        """Train those of their runs that the folder lacks. `still_to_do` has the runs and steps of the whole search."""
+        """Score the candidates at this rung, training any runs that the folder lacks.
+
+        `still_to_do` is the number of runs and of steps left in the whole search, for the progress display.
+        """
         plan = with_candidates(rung, [self._grammar.knobs(function.genes) for function in functions])
         manifest, folder = plan.manifest, self._folder.rungs
         (arm,), seeds = manifest.arms, manifest.settings.tune.seeds
         ids = [[trial.run_id(seed) for seed in seeds] for trial in arm.trials]
-        # The ledger is written first, so that nothing that was tried goes uncounted.
+        # The cost is saved before training, so that an interrupted batch is counted too.
         self.count(
             formulas=tuple(dict.fromkeys([*self.spent.formulas, *(function.formula for function in functions)])),
             steps=self.spent.steps | {run_id: arm.steps for own in ids for run_id in own},

@@ -1,6 +1,7 @@
-"""Who may write which runs, when a study's workers are on several machines.
+"""Per-run locks, called claims, which keep workers on several machines from writing the same run.
 
-A claim is a POSIX lock on one byte of one empty file. NFS honours it, and the system frees it when its process dies.
+A claim is a POSIX lock on one byte of a shared empty file. It works over NFS, and the operating system releases it when
+its process dies.
 """
 
 import contextlib
@@ -18,18 +19,21 @@ CLAIMS = ".claims"
 
 
 class Claimed(InputError):
-    """A live process holds the claim."""
+    """Raised when another process still holds a claim after the wait for it has ended."""
 
 
 @contextlib.contextmanager
 def claim(folder: Path, names: Iterable[str] | None, seconds: float) -> Iterator[None]:
-    """Hold these names, or with None every name. A process has one claim at a time: ending one ends all of its own."""
+    """Lock these names, or all names if `names` is None, waiting up to `seconds` for other processes.
+
+    A process must not nest claims, because closing the file releases all of that process's locks on it.
+    """
     if sys.platform == "win32":
         yield
         return
     import fcntl
 
-    # In sorted order, so that two claims cannot each hold a byte that the other waits for.
+    # Locking in sorted order prevents a deadlock between two processes.
     spans = [(0, 0)] if names is None else sorted((1, _offset(name)) for name in names)
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as exits:

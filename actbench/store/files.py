@@ -16,7 +16,7 @@ TEMPORARY = ".partial"
 
 
 class CannotWrite(ActbenchError):
-    """The disk is at fault, so no run has crashed and none should go on."""
+    """Raised when a write fails, as on a full disk. It stops the study, and no run is recorded as crashed."""
 
     def __init__(self, place: Path, cause: str) -> None:
         super().__init__(f"cannot write to {place}: {cause}. Mend that, and the same command continues.")
@@ -31,12 +31,12 @@ def writing_to(place: Path) -> Iterator[None]:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder for things that can be made again. ACTBENCH_CACHE moves it."""
+    """Return the path of a named folder in the user's cache, or under ACTBENCH_CACHE if that is set."""
     return Path(os.environ.get("ACTBENCH_CACHE") or platformdirs.user_cache_dir("actbench")) / name
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """After a kill at any moment, the file holds either its old content or all of the new."""
+    """Write the file atomically: if the process is killed, it holds either its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY}")
     try:

@@ -25,7 +25,10 @@ _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.er
 
 
 class StudyFolder:
-    """Reads and writes one study's files. The holder of `lock()` and its workers write; anyone may read at any time."""
+    """Reads and writes one study's files.
+
+    Only the holder of `lock()` and its workers write. Any process may read at any time.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -36,7 +39,7 @@ class StudyFolder:
         return (self.path / _MANIFEST).is_file()
 
     def check_usable(self) -> None:
-        """Refuse a place that holds anything but a study that this version can continue."""
+        """Raise an InputError unless the path is new, is an empty folder, or holds a study that can be continued."""
         if self.exists():
             self.manifest()
             self.looks()
@@ -48,7 +51,7 @@ class StudyFolder:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Be the only command that writes. The operating system frees the lock when its holder dies."""
+        """Lock the folder, so that no other command writes to it. The lock is released if its holder dies."""
         lock = filelock.FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -63,26 +66,29 @@ class StudyFolder:
             lock.release()
 
     def claim(self, names: Iterable[str] | None = None, seconds: float = 0) -> contextlib.AbstractContextManager[None]:
-        """Be the only process at work on these runs, or on all. Workers can outlive their command and its lock."""
+        """Lock these runs, or all runs if `names` is None, against other processes.
+
+        This is separate from `lock`, because a cluster's workers can outlive the command that holds that.
+        """
         return claim(self.path, names, seconds)
 
     def sweep(self) -> None:
-        """Delete the files that killed processes left half written. The caller has claimed everything."""
+        """Delete the temporary files that killed processes left behind. The caller must have claimed all runs."""
         with writing_to(self.path):
             for file in (*self.path.glob(f".*{TEMPORARY}"), *self.path.glob(f"runs/*/.*{TEMPORARY}")):
                 file.unlink(missing_ok=True)
 
     def checkpoints_of(self, run_ids: list[str], stack_size: int | None) -> Path:
-        """Where these runs save when they train together."""
+        """Return the checkpoint folder of these runs when they train together, with this stack size."""
         return self.checkpoints / f"{run_ids[0]}.{digest([run_ids, stack_size])}"
 
     def saved_steps(self, run_ids: Collection[str]) -> set[str]:
-        """A name for each whole checkpoint of a pack that starts with one of these runs."""
+        """Return a name for each complete checkpoint of a run or stack whose first run is among `run_ids`."""
         packs = [pack for pack in _names(self.checkpoints) if pack.partition(".")[0] in run_ids]
         return {f"{pack}/{step}" for pack in packs for step in _names(self.checkpoints / pack) if step.isdecimal()}
 
     def run_ids(self) -> set[str]:
-        """The runs that have files here, of any config."""
+        """Return the IDs of all runs that have files in the folder, including those of earlier configs."""
         return _names(self.path / "runs")
 
     def manifest(self) -> Manifest:
@@ -111,7 +117,10 @@ class StudyFolder:
             write_bytes(self.path / _ORIGIN, json.dumps(places).encode())
 
     def roots(self) -> list[Path]:
-        """Where the config's files may be now: moved along with this folder, left behind, or in the current folder."""
+        """Return the folders that the config's relative paths may now start from.
+
+        They are the config's folder relative to the study folder, its original absolute path, and the current folder.
+        """
         try:
             places = json.loads((self.path / _ORIGIN).read_bytes())
         except (OSError, ValueError):
@@ -162,7 +171,7 @@ class StudyFolder:
             ) from None
 
     def add_look(self, look: Look) -> None:
-        """Add a line to the ledger, unless it holds the same look."""
+        """Record a look at the test set in the ledger, unless the same look is there already."""
         looks = self.looks()
         if all(earlier.key != look.key for earlier in looks):
             lines = "".join(f"{entry.model_dump_json()}\n" for entry in (*looks, look))
@@ -212,7 +221,7 @@ class StudyFolder:
 
 
 def _names(folder: Path) -> set[str]:
-    """Another process may delete the folder at any moment."""
+    """List a folder's entries, or nothing if it is missing, since another process may delete it at any moment."""
     try:
         return {entry.name for entry in folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):

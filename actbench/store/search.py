@@ -12,7 +12,10 @@ from actbench.store.folder import StudyFolder
 
 
 class SearchFolder:
-    """The lock of `rungs`, the study folder that holds its runs, covers the other files too."""
+    """Reads and writes one search's files.
+
+    Its runs are kept in a study folder, `rungs`, whose lock protects the search's other files too.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -42,7 +45,7 @@ class SearchFolder:
         self._write(self._spent, spent.model_dump_json())
 
     def write_result(self, search: Search, config: str) -> None:
-        """The record comes last, since it marks the search as finished."""
+        """Write confirm.py and then search.json. The latter comes last because it marks the search as finished."""
         self._write(self.config, config)
         self._write(self._result, search.model_dump_json(indent=1))
 

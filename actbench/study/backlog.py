@@ -11,11 +11,14 @@ from actbench.store import StudyFolder
 class Backlog:
     study: Study
     due: list[StageRun]
-    """Each run once, even if it serves two stages or two arms."""
+    """The runs that still need training. Each is listed once, even if it serves two stages or two arms."""
     reused: int
     unknown_runs: int
     unknown_steps: int
-    """Tuned runs whose setting is not chosen yet. Some may turn out to be runs that exist."""
+    """The tuned-stage runs and steps of arms that are still being tuned.
+
+    These are upper bounds, because the selected trial may turn out to have been run already.
+    """
 
     @property
     def runs(self) -> int:
@@ -39,6 +42,9 @@ def backlog(folder: StudyFolder, manifest: Manifest) -> Backlog:
 
 
 def _is_kept(folder: StudyFolder, study: Study, run: StageRun) -> bool:
-    """A reported run needs its weights too, which it lacks if it was trained for tuning."""
+    """Whether the folder holds all that this run's stage needs.
+
+    A reported run needs its weights unless it diverged, and a run that was trained for tuning saved none.
+    """
     record = finished(study, run.id)
     return record is not None and (run.stage == "tune" or record.status == "diverged" or folder.has_weights(run.id))

@@ -1,6 +1,7 @@
-"""Peak memory on an accelerator. An allocator never forgets its peak, so each arm needs a fresh process.
+"""Measures each arm's peak memory on an accelerator.
 
-The process that starts them needs no JAX, and so can leave them the whole device. Run as a module, this is one of them.
+The allocator's peak cannot be reset, so each arm is measured in a new process, which runs this module as a script. The
+parent process needs no JAX, so it can leave the whole device to them.
 """
 
 import json
@@ -16,7 +17,7 @@ METHOD = "the allocator's peak in a fresh process, without the data set"
 
 
 def unmeasured(folder: StudyFolder) -> list[Arm]:
-    """One arm for each cost that was timed on an accelerator and has no peak yet."""
+    """Return the arms that were timed on an accelerator but have no peak memory yet, one for each `cost_key`."""
     profile, manifest = folder.profile(), folder.manifest()
     if profile is None or profile.memory_method != METHOD or not manifest.settings.profile.enabled:
         return []
@@ -25,7 +26,7 @@ def unmeasured(folder: StudyFolder) -> list[Arm]:
 
 
 def measure_peaks(folder: StudyFolder, progress: Progress) -> None:
-    """Fill the missing peaks into the folder's profile. The caller holds its lock."""
+    """Measure the missing peaks and add them to the folder's profile. The caller must hold the folder's lock."""
     environment = os.environ | {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         # Autotuning tries kernels out in scratch buffers that are far larger than a small model.

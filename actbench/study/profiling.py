@@ -11,7 +11,10 @@ _CPU_METHOD = "the compiler's buffer sizes for the training program, without the
 
 
 def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
-    """Ratios mean something only within one measurement, so a new arm has all arms measured again."""
+    """Whether the stored profile covers every arm.
+
+    Timings are comparable only within one measurement, so adding an arm means measuring all arms again.
+    """
     stored = folder.profile()
     return stored is not None and all(arm.cost_key in stored.costs for arm in plan.manifest.arms)
 

@@ -1,17 +1,20 @@
-"""How a study tells its caller where it is."""
+"""The callbacks through which a study reports its progress."""
 
 
 class Progress:
-    """Ignores everything. The command line overrides it. Calls may come from several threads."""
+    """Receives progress events and ignores them.
+
+    The command line subclasses it to display them. Its methods may be called from several threads.
+    """
 
     def stage(self, description: str) -> None:
-        """A new part of the work begins."""
+        """Called when a new part of the work begins."""
 
     def expect(self, runs: int, steps: int) -> None:
-        """This much training remains, at most."""
+        """Called with upper bounds on the numbers of runs and training steps that remain."""
 
     def advance(self, runs: int, steps: int) -> None:
-        """Some runs finished, or some steps were taken."""
+        """Called with the numbers of runs and training steps that have just been completed."""
 
     def warn(self, message: str) -> None:
-        """Something that the user should see before the work ends."""
+        """Called with a warning that the user should see before the work ends."""

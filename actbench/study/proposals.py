@@ -1,7 +1,8 @@
-"""The plan of a batch of activations that a search proposes.
+"""Plans the training of a batch of activations that a search has proposed.
 
-The plan has one arm, the grammar's shared function, with a trial for each candidate. Its runs are tuning runs like any
-others: they keep no weights, are reused by their IDs, and go to any executor.
+The plan has one arm, whose activation can compute any formula of the grammar. Each candidate is a trial of that arm,
+with knobs (its genes) that select the operations. So its runs are ordinary tuning runs: they keep no weights, are
+reused by their IDs, and can go to any executor.
 """
 
 import dataclasses
@@ -23,12 +24,12 @@ def grammar_of(search: SearchSettings) -> Grammar:
 
 
 def replan(folder: StudyFolder, config: Config) -> Plan:
-    """The plan of the batch in the folder, for a worker."""
+    """Rebuild, on a cluster's worker, the plan of the batch that the folder's manifest describes."""
     return with_candidates(plan_proposals(config), [trial.knobs for trial in folder.manifest().arms[0].trials])
 
 
 def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Plan:
-    """The rung with a trial for each candidate's genes. All have one workload, and so one program."""
+    """Return the plan with one trial for each candidate's genes. All trials share one compiled program."""
     (arm,) = plan.arms
     swap = arm.record.swap
     workload, _ = arm.setups[swap.key]
@@ -44,7 +45,7 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
 
 
 def plan_proposals(config: Config) -> Plan:
-    """The plan of the shared function, with no trials yet. It holds no test data, nor any trace of them."""
+    """Plan the one arm that all candidates share, with no trials yet. The test data is removed from the plan."""
     shared = Candidate("a candidate", grammar_of(config.settings.search).activation(), baseline=False, ranges={})
     plan = make_plan(config, [shared])
     (arm,) = plan.arms

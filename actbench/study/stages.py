@@ -1,4 +1,4 @@
-"""The protocol's stages, in order, on this machine or on a cluster."""
+"""Runs a study's stages in order (swap and tune, tuned, profile, test), on this machine or on a cluster."""
 
 import contextlib
 import shutil
@@ -21,13 +21,13 @@ class Machines(Protocol):
 
     @property
     def name(self) -> str:
-        """What progress messages call the machines."""
+        """The name that progress messages show: the device's, "Ray" or "Slurm"."""
 
     def working(self) -> contextlib.AbstractContextManager[None]:
         """A context in which no other process trains runs of the folder."""
 
     def follow(self, plan: Plan) -> None:
-        """Go on with another plan of the same data and execution settings, as a search does for each batch."""
+        """Switch to another plan with the same data and execution settings, as a search does for each batch."""
 
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. Returns, by run ID, the reason for each one that was given up without a record."""
@@ -43,7 +43,7 @@ class Machines(Protocol):
 
 
 def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, machines: Machines) -> None:
-    """Do whatever of the plan the folder does not hold yet."""
+    """Run every part of the plan whose results the folder does not hold yet."""
     if test:
         require_test_split(plan)
     with folder.lock(), machines.working():
@@ -60,7 +60,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
 
 
 def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
-    """Swap and tune, which need nothing from each other, and then each arm's winner."""
+    """Train the swap and tune stages together, since they are independent, and then each arm's best trial."""
     tried: set[str] = set()
     given_up: dict[str, str] = {}
     while True:

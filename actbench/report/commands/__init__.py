@@ -1,1 +1,1 @@
-"""The output of the commands that do not report a study's results, one module to a command."""
+"""The output of the commands other than a study's report, with one module for each command."""

@@ -10,7 +10,7 @@ _WIDEST_CELL = 28
 
 
 def data_text(found: Mapping[str, Any], width: int) -> str:
-    """`found` is what `actbench.data.describe` returns."""
+    """Format the description that `actbench.data.describe` returns."""
     return "\n\n".join(_sections(found, width))
 
 
@@ -44,7 +44,7 @@ def _sections(found: Mapping[str, Any], width: int) -> Iterator[str]:
 
 
 def _columns(header: Sequence[str], rows: Sequence[Sequence[str]], alignments: str, width: int) -> str:
-    """A table whose last column may be prose, and wraps under itself."""
+    """Lay out a table. The last column may be long text, whose wrapped lines are indented to that column."""
     grid = [header, *rows[:_MOST_ROWS]]
     sizes = [min(max(map(len, column)), _WIDEST_CELL) for column in zip(*grid, strict=True)]
     indent = " " * (sum(sizes[:-1]) + 2 * len(sizes[:-1]))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from actbench.report import terminal
 
 Names = Mapping[str, Mapping[str, str]]
-"""By kind, each name with a line about it."""
+"""Maps each kind, such as activations or models, to its names and their one-line descriptions."""
 
 
 def names_json(names: Names) -> str:

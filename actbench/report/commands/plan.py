@@ -10,7 +10,11 @@ _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "n
 
 
 def plan_json(manifest: Manifest, new: int, reused: int, unknown: int) -> str:
-    """`unknown` counts those of the new runs that wait for tuning, and may turn out to exist."""
+    """Format the plan as JSON.
+
+    `unknown` is the number of new runs whose settings depend on unfinished tuning. Some of them may turn out to exist
+    already.
+    """
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
     fields |= {"mismatch", "params_mismatch", "flops_mismatch"}
     arms = [{**arm.model_dump(include=fields), "trials": len(arm.trials)} for arm in manifest.arms]

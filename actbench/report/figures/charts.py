@@ -40,15 +40,15 @@ class Series:
     joined: bool = True
     dashes: int = 0
     crosses: Sequence[Point] = ()
-    """Trials in which a run diverged."""
+    """The points to mark with a cross: trials in which a run diverged."""
     rings: Sequence[Point] = ()
-    """The selected trial."""
+    """The points to mark with a ring: the selected trial."""
 
 
 @dataclass(frozen=True)
 class Lines:
     name: str
-    """The stem of its file, unique within a model."""
+    """The chart's file name without a suffix."""
     title: str
     x_label: str
     y_label: str
@@ -56,11 +56,11 @@ class Lines:
     log: str = ""
     """The axes to draw logarithmically: "x", "y" or neither."""
     counts: bool = False
-    """The x values are whole numbers."""
+    """True if the x values are integers."""
     shares: bool = False
-    """The y values lie between 0 and 1."""
+    """True if the y values are fractions between 0 and 1."""
     frame: Sequence[Series] = ()
-    """Series that are not drawn but must fit, so that the sheets of one chart share their axes."""
+    """The series that set the axis limits, so that a chart split into several figures has the same axes in each."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ Chart = Lines | Forest
 
 
 class Charts:
-    """The figures of one study. Each method gives those of one model."""
+    """Describes the figures of one study. A method that takes a comparison group yields that group's charts."""
 
     def __init__(self, results: Analysis) -> None:
         self._results = results
@@ -179,7 +179,7 @@ class Charts:
                     yield from _sheets(Lines(name, title, "step", knob, sites[start : start + _MOST_SITES]))
 
     def shapes(self) -> Iterator[Chart]:
-        """These belong to no model."""
+        """Yield the plots of each activation's value and slope, which do not depend on a model."""
         arms = {arm.name: arm.shape for arm in self._results.study.manifest.arms if arm.shape}
         for name, label in (("value", "f(z)"), ("slope", "f'(z)")):
             series = [
@@ -214,7 +214,7 @@ class Charts:
         ]
         margin = self._results.study.manifest.settings.decision.margin
         label = f"improvement in {wording.measure(self._results)}"
-        # An arm that failed outright gets an axis of its own, or it would squeeze all others into a line.
+        # Arms with far larger differences go into a separate chart, so that the others stay readable.
         extents = [max(margin, *map(abs, row.points)) for row in rows]
         limit = _FAR * sorted(extents)[(len(rows) - 1) // 2] if rows else 0
         if near := [row for row, extent in zip(rows, extents, strict=True) if extent <= limit]:

@@ -1,6 +1,6 @@
-"""Charts as SVG, PDF or PNG, one paper column wide.
+"""Draws charts as SVG, PDF or PNG, at the width of one column of a paper.
 
-Every place is computed in inches, because Matplotlib's automatic layout would draw each figure twice.
+Positions are computed in inches, because Matplotlib's automatic layout would draw each figure twice.
 """
 
 import io
@@ -49,7 +49,7 @@ _UNDATED: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationD
 
 
 def draw(chart: Chart, format: str, live_text: bool = False) -> bytes:
-    """With `live_text` an SVG keeps its labels as text, for a browser to set, in place of their outlines."""
+    """Render the chart as an image. With `live_text`, an SVG keeps its labels as text instead of outlines."""
     defaults = {key: value for key, value in mpl.rcParamsDefault.items() if key != "backend"}
     settings: Any = defaults | _SETTINGS | {"svg.fonttype": "none" if live_text else "path"}
     stream = io.BytesIO()

@@ -13,13 +13,13 @@ class Plate:
     """Charts that share a caption."""
 
     subject: str
-    """The model that they show, if they show one."""
+    """The name of the model that the charts show, or an empty string if they do not depend on a model."""
     caption: str
     charts: Sequence[Chart]
 
 
 def plates(results: Analysis) -> dict[str, list[Plate]]:
-    """By section. Empty plates and sections are left out."""
+    """Return the report's figures by section title. Empty plates and sections are left out."""
     charts, level = Charts(results), numbers.level(results.alpha)
     written, ablated = results.written, results.ablated
     thin = ", and thin bars the interval over seeds and test examples" if results.look else ""

@@ -1,4 +1,4 @@
-"""One look per activation, the same in every figure."""
+"""Gives each activation a colour and a marker, which are the same in every figure."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,14 @@ class Style:
     colour: str
     marker: str
     sheet: int | None
-    """Line charts show one sheet at a time, so that no colour repeats within one. None is on every sheet."""
+    """The index of the figure that shows this activation when a line chart is split to avoid repeating colours.
+
+    None means that it appears in all of them.
+    """
 
 
 def styles(results: Analysis) -> dict[str, Style]:
-    """By activation. The first baseline is black and on every sheet."""
+    """Return each activation's style by name. The first baseline is black, and is in every part of a split chart."""
     first = next((group.baselines[0].arm.name for group in results.groups if group.baselines), None)
     arms = results.study.manifest.arms
     found = {arm.name: Style("#8c8c8c", "o", None) for arm in arms if arm.reference}

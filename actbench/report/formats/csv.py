@@ -14,7 +14,7 @@ def render(results: Analysis, width: int) -> str:
 
 
 def write(nested: Iterable[rows.Row]) -> str:
-    """What is unknown is an empty cell."""
+    """Flatten the rows and return them as CSV. A missing value is an empty cell."""
     flat = [rows.flat(row) for row in nested]
     header = list(dict.fromkeys(name for row in flat for name in row))
     stream = io.StringIO()

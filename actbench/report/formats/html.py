@@ -1,4 +1,4 @@
-"""One page with everything on it. It has no script, and asks the network for nothing."""
+"""The full report as one self-contained HTML page, with no scripts and no network requests."""
 
 import json
 import re
@@ -53,7 +53,10 @@ def render(results: Analysis, width: int) -> str:
 
 
 def _svg(chart: Chart) -> Markup:
-    """The drawing as an element of the page: sized by its box, and without the names that all drawings share."""
+    """Render a chart as inline SVG that scales with its container.
+
+    Group IDs and style sheets are removed, because they would clash between the charts of one page.
+    """
     image = draw(chart, "svg", live_text=True).decode()
     box = re.findall(r'viewBox="[^"]*"', image)[0]
     body = re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", image.partition("</metadata>")[2], flags=re.DOTALL)
@@ -62,7 +65,7 @@ def _svg(chart: Chart) -> Markup:
 
 
 def _config(settings: Settings) -> Table:
-    """Most keys of `data` concern one kind of file, so they are listed only where they were set."""
+    """Tabulate the config. Most `data` keys apply to only one kind of file, so they are listed only if set."""
     always = settings.data.model_dump(include={"source", "val_fraction", "test_fraction", "split_seed"})
     unused = {"search"} if settings.searched.candidates else {"search", "searched"}
     values = settings.model_dump(exclude=unused) | {"data": always | settings.data.model_dump(exclude_defaults=True)}

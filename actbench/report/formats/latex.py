@@ -40,7 +40,7 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 def render(results: Analysis, width: int) -> str:
     sections = outline.tables(results)
     found = [float_ for name in _SECTIONS for table in sections.get(name, ()) for float_ in floats(table)]
-    # LaTeX holds only so many floats at once.
+    # LaTeX can queue only a limited number of floats, so flush them regularly.
     found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
     paragraphs = {
         "Methods": [methods(results)],
@@ -90,7 +90,7 @@ def floats(table: Table) -> Iterator[str]:
 
 
 def escape(text: str) -> str:
-    """ASCII that pdfLaTeX sets as this text, with no package. A character that it has no glyph for shows its code."""
+    """Escape text as ASCII that pdfLaTeX can typeset without packages. Unsupported characters show their code point."""
     escaped = "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
     return re.sub(r"(?<![^ (=])-(?=\d)", "$-$", escaped)
 

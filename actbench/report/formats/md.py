@@ -1,4 +1,4 @@
-"""The whole report but its figures, as GitHub-flavoured Markdown."""
+"""The full report without its figures, as GitHub-flavoured Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def table(found: Table) -> str:
 
 
 def escape(text: str) -> str:
-    """Text for the start of a line, where a sign or a number could begin a list."""
+    """Escape text that starts a line, where a leading sign or number could otherwise begin a Markdown list."""
     return re.sub(r"^(\d+(?=[.)] )|(?=[-+=]))", r"\1\\", _inline(text))
 
 
