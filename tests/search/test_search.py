@@ -8,7 +8,6 @@ import jax
 import mpmath as mp
 import numpy as np
 import pytest
-from tests.study.test_cluster import Inline
 
 import actbench
 from actbench import InputError
@@ -28,6 +27,7 @@ from actbench.search.strategies import Proposer
 from actbench.store.search import SearchFolder
 from actbench.study.progress import Progress
 from scripts.support.exact import exact
+from tests.executors.test_cluster import Inline
 from tests.small import SmallStudy, arrays, start
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
