@@ -38,12 +38,13 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", metavar="FAULT", help=f"of {', '.join(NAMES)}; by default all")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="of the moments of the kills")
+    parser.add_argument("--plugins", action="store_true", help="with a user's optimiser, loss, metric and source")
     parser.add_argument("--keep", action="store_true", help="leave the studies and their logs behind")
     arguments = parser.parse_args()
     if unknown := set(arguments.faults) - set(NAMES):
         parser.error(f"unknown fault {unknown.pop()!r}")
     # Importing starts none of JAX's threads, so forking stays safe.
-    for name in ("api", "cli.app", "study.stages", "report.formats.html", "report.formats.md"):
+    for name in ("api", "cli.app", "executors.choice", "report.formats.html", "report.formats.md"):
         importlib.import_module(f"actbench.{name}")
     importlib.import_module("orbax.checkpoint")
     with contextlib.ExitStack() as exits:
@@ -54,6 +55,7 @@ def main() -> None:
             exits.callback(shutil.rmtree, root, ignore_errors=True)
         exits.enter_context(contextlib.chdir(root))
         os.environ["RAY_TMPDIR"] = str(root)
+        os.environ["FAULTS_PLUGINS"] = "yes" if arguments.plugins else ""
         os.environ.pop("RAY_ADDRESS", None)
         undisturbed = Subject(root, {})
         undisturbed.start().ends(0)

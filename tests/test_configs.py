@@ -15,6 +15,7 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "configs").glob("*.py"))
 ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"^Result:|^Not run:", path.read_text(), re.M)]
 SMALL = (
     "train.steps=20",
+    "train.epochs=None",
     "train.eval_every=20",
     "train.warmup_steps=2",
     "tune.learning_rates=",

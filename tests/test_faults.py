@@ -41,7 +41,7 @@ def test_a_study_survives_faults_on_one_machine():
 
 
 def test_ray_gives_the_local_results_though_one_of_two_workers_is_killed():
-    assert survived(isolation(), "ray-worker") == ["ray-worker"]
+    assert survived(isolation(), "ray-worker", "--plugins") == ["ray-worker"]
 
 
 def test_one_process_can_start_a_private_ray_twice():
@@ -56,4 +56,4 @@ for _ in range(2):
 def test_slurm_gives_the_local_results_though_its_driver_is_killed():
     if not (isolation() and os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip")))):
         pytest.skip("needs root, a network namespace, and Debian's slurm-wlm, munge and iproute2")
-    assert survived([ISOLATED, "--slurm"], "slurm-driver") == ["slurm-driver"]
+    assert survived([ISOLATED, "--slurm"], "slurm-driver", "--plugins") == ["slurm-driver"]

@@ -1,5 +1,7 @@
 """Two arms, one of them from a plugin, with dropout and a schedule: all that a checkpoint must carry."""
 
+import os
+
 import actbench
 
 
@@ -20,4 +22,9 @@ def get_config() -> object:
     c.probes.enabled = False
     c.execution.workers = 1
     c.cluster.workers = 2
+    if os.environ.get("FAULTS_PLUGINS"):
+        c.plugins = [*c.plugins, "recipe.py"]
+        c.data.source, c.data.metrics = "stored", ["likelihood"]
+        c.train.optimizer, c.train.loss = "lamb", "penalised"
+        c.train.select_metric = c.decision.metric = "likelihood"
     return c

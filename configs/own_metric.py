@@ -1,0 +1,23 @@
+"""Which activation gives a digit classifier the best Brier score? A metric of your own selects and decides.
+
+    scripts/actbench run configs/own_metric.py --test
+
+Under a minute on two cores. plugins/metrics.py has the Brier score. ReLU and GELU score about 0.03 and tanh about 0.04,
+and five seeds leave both comparisons inconclusive.
+"""
+
+import actbench
+
+
+def get_config():
+    c = actbench.default_config()
+    c.plugins = ["plugins/metrics.py"]
+    c.data.source = "digits"
+    c.data.metrics = ["brier", "macro_f1"]
+    c.activations = ["relu", "tanh", "gelu"]
+    c.train.steps = 500
+    c.train.select_metric = c.decision.metric = "brier"
+    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
+    c.seeds = list(range(100, 105))
+    c.decision.margin = 0.005
+    return c
