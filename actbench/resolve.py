@@ -8,12 +8,14 @@ from typing import Any
 import jax
 
 from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.declare import FLAGS
+from actbench.activations.declare import knobs_to_learn
 from actbench.activations.definition import Activation, Definition, Recipe
 from actbench.activations.own import require_usable, settle
 from actbench.errors import InputError
 from actbench.formulas.define import define
 from actbench.specs import Spec, parse_spec
+
+MAX_NAME = 60
 
 
 def resolve(text: str) -> Activation:
@@ -24,6 +26,9 @@ def resolve(text: str) -> Activation:
     except InputError as error:
         raise InputError(f"{_shortened(text)}: {error}" if text.strip() != spec.name else str(error)) from None
     require_usable(activation)
+    if written := activation.definition.written:
+        written = written.model_copy(update={"name": activation.name, "gated": activation.gated})
+        return dataclasses.replace(activation, definition=dataclasses.replace(activation.definition, written=written))
     return activation
 
 
@@ -37,7 +42,7 @@ def get_activation(text: str) -> Callable[..., jax.Array]:
     def gated(gate: Any, value: Any = None) -> jax.Array:
         if value is None:
             raise InputError(f"{text} is a gated unit. Call it with both projections: f(x @ W, x @ V).")
-        return activation(gate) * value
+        return activation(gate, value)
 
     function = gated if activation.gated else plain
     function.__name__, function.__doc__ = activation.definition.name, activation.definition.doc
@@ -57,19 +62,31 @@ def _plain(spec: Spec) -> Activation:
         example = next((f"{name}={knob.default:g}" for name, knob in definition.knobs.items()), None)
         raise InputError(f"name each knob, as in {spec.name}({example})" if example else f"{spec.name} has no knobs")
     given = dict(spec.kwargs)
-    learn, per_channel = given.pop("learn", definition.learn), given.pop("per_channel", False)
-    for name, flag in zip(FLAGS, (learn, per_channel), strict=True):
-        if not isinstance(flag, bool):
-            raise InputError(f"{name} must be True or False, not {flag!r}")
-    if learn and not definition.knobs:
-        hint = ". A knob is a keyword with a float default" if definition.options else ""
-        raise InputError(f"{spec.name} has no knobs to learn{hint}")
+    label = None if _has_keyword(definition, "name") else _label(given.pop("name", None))
+    asked, per_channel = given.pop("learn", definition.learn), given.pop("per_channel", False)
+    if not isinstance(per_channel, bool):
+        raise InputError(f"per_channel must be True or False, not {per_channel!r}")
+    learned = knobs_to_learn(asked, spec.name, definition.knobs, definition.options)
+    learn = bool(learned)
     if per_channel and not learn:
         raise InputError("per_channel=True needs learn=True: fixed knobs are the same in every channel")
     options = {name: _option(definition, name, given.pop(name)) for name in definition.options if name in given}
     changed = {name: value for name, value in options.items() if repr(value) != repr(definition.options[name])}
     defaults = {name: knob.default for name, knob in definition.knobs.items()}
-    return Activation(definition, defaults, definition.gated, learn, per_channel, changed).with_knobs(given)
+    frozen = tuple(name for name in definition.knobs if learn and name not in learned)
+    activation = Activation(definition, defaults, definition.gated, learn, per_channel, changed, frozen, label)
+    return activation.with_knobs(given)
+
+
+def _has_keyword(definition: Definition, name: str) -> bool:
+    """A plugin's own keyword called `name` takes precedence over the label."""
+    return name in definition.knobs or name in definition.options
+
+
+def _label(name: Any) -> str | None:
+    if name is not None and not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
+        raise InputError(f"name must be one line of 1 to {MAX_NAME} characters, in quotes")
+    return name and name.strip()
 
 
 def _gated(spec: Spec) -> Activation:
@@ -80,17 +97,21 @@ def _gated(spec: Spec) -> Activation:
             pass
         case _:
             raise InputError("gated takes one activation, as in gated(mish) or gated(swish(beta=2))")
-    for name in inner.kwargs.keys() & spec.kwargs.keys():
+    if inner.name == "gated":
+        raise InputError("gated is already a gated unit")
+    outer = dict(spec.kwargs)
+    takes_name = inner.name != "formula" and _has_keyword(ACTIVATIONS.find(inner.name), "name")
+    label = None if takes_name and "name" not in inner.kwargs else _label(outer.pop("name", None))
+    for name in inner.kwargs.keys() & outer.keys():
         raise InputError(f"{name} is given twice")
-    if inner.name == "gated" or (inner.name != "formula" and ACTIVATIONS.find(inner.name).gated):
-        raise InputError(f"{inner.name} is already a gated unit")
-    gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **spec.kwargs}))
+    gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **outer}))
+    if gate.gated:
+        advice = ": it takes both projections, g and u. Leave out gated(...)." * gate.two_inputs
+        raise InputError(f"{inner.name} is already a gated unit{advice}")
     # A recipe is derived for the function alone, and does not hold for a product with a second projection.
     definition = dataclasses.replace(gate.definition, recipe=Recipe())
-    if written := definition.written:
-        labels = {"name": written.name and f"gated({written.name})", "gated": True}
-        definition = dataclasses.replace(definition, written=written.model_copy(update=labels))
-    return dataclasses.replace(gate, definition=definition, gated=True)
+    label = label or (gate.name and f"gated({gate.name})")
+    return dataclasses.replace(gate, definition=definition, gated=True, name=label)
 
 
 def _option(definition: Definition, name: str, value: Any) -> Any:

@@ -18,8 +18,8 @@ from actbench.activations.widen import widened
 CHUNK = 4096
 """Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""
 Keywords = tuple[tuple[str, Any], ...]
-Wanted = int | tuple[str] | Literal["gated", "jacobian", "gated jacobian"]
-"""A derivative's order, the knob to differentiate in, or a function of whole rows."""
+Wanted = int | tuple[str] | Literal["held", "mixed", "gated", "jacobian", "gated jacobian"]
+"""What to compute: a derivative of some order, one in a knob, one in the held input, or a function of whole rows."""
 
 
 @contextlib.contextmanager
@@ -36,19 +36,49 @@ def precision(dtype: str = "float64") -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Curve:
-    """Inputs and results are float64 arrays. The work between them is done in `dtype`, and in reverse mode."""
+    """An activation as a function of one NumPy array. Inputs and results are float64, whatever `dtype` the work is in.
+
+    For a function of two inputs, f(g, u), this is a section: one input varies while the other is held. The default is
+    the section in g at u = 1, which is the gate if f is a gate times u. Derivatives are taken in reverse mode.
+    """
 
     activation: Activation
     dtype: str = "float64"
+    axis: int = 0
+    """The input that varies: 0 for g and 1 for u."""
+    held: float = 1.0
+    """The value of the other input. `value` and `slope` also accept an array of values for it."""
 
-    def value(self, z: Any) -> np.ndarray:
-        return self._pointwise(z, 0)
+    def value(self, z: Any, held: Any = None) -> np.ndarray:
+        return self._pointwise(z, 0, held)
 
-    def slope(self, z: Any) -> np.ndarray:
-        return self._pointwise(z, 1)
+    def slope(self, z: Any, held: Any = None) -> np.ndarray:
+        return self._pointwise(z, 1, held)
 
     def curvature(self, z: Any) -> np.ndarray:
         return self._pointwise(z, 2)
+
+    def held_slope(self, z: Any) -> np.ndarray:
+        """The partial derivative in the input that is held."""
+        return self._pointwise(z, "held")
+
+    def mixed_curvature(self, z: Any) -> np.ndarray:
+        """The second derivative, once in each input."""
+        return self._pointwise(z, "mixed")
+
+    def section(self, axis: int, held: float = 1.0) -> "Curve":
+        """Another section of the same function of two inputs."""
+        return dataclasses.replace(self, axis=axis, held=held)
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The name of the input that varies and the value of the one that is held, as the lab's records give them."""
+        activation = self.activation
+        return {"input": activation.definition.inputs[self.axis], "held": self.held if activation.two_inputs else None}
+
+    def partials(self, g: Any, u: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The derivatives of a function of two inputs in g and in u."""
+        return self.section(0).slope(g, u), self.section(1).slope(u, g)
 
     def knob_slope(self, z: Any, knob: str) -> np.ndarray:
         return self._pointwise(z, (knob,))
@@ -58,7 +88,7 @@ class Curve:
         return self._whole(z, 0)
 
     def unit(self, x: np.ndarray) -> np.ndarray:
-        """Like `rows`, but a gated unit takes its gate's inputs from the first half of a row, and multiplies."""
+        """Like `rows`, but a gated unit takes its gate's inputs from the first half of a row, and u from the rest."""
         return self._whole(x, "gated" if self.activation.gated else 0)
 
     def jacobians(self, x: np.ndarray) -> np.ndarray:
@@ -71,7 +101,8 @@ class Curve:
 
     def at(self, **knobs: float) -> "Curve":
         """At other knobs, which are not checked."""
-        return Curve(dataclasses.replace(self.activation, knobs={**self.activation.knobs, **knobs}), self.dtype)
+        moved = dataclasses.replace(self.activation, knobs={**self.activation.knobs, **knobs})
+        return dataclasses.replace(self, activation=moved)
 
     @functools.cached_property
     def epsilon(self) -> float:
@@ -100,59 +131,79 @@ class Curve:
     def _traced(self, order: int) -> str:
         compiled, knobs = self._program(order)
         with precision(self.dtype):
-            return str(compiled.trace(np.zeros((3, 13), jnp.dtype(self.dtype)), knobs).jaxpr)
+            z = np.zeros((3, 13), jnp.dtype(self.dtype))
+            return str(compiled.trace(z, self._held_like(z), knobs).jaxpr)
 
     def _program(self, wanted: Wanted) -> tuple[Any, dict[str, float]]:
         activation = self.activation
         # Python floats are weakly typed, so as arguments they promote no more than constants would.
-        traced = dict(activation.knobs) if activation.traceable_knobs else {}
-        constants = {**activation.options, **({} if traced else activation.knobs)}
+        traced = activation.traced_knobs
+        constants = {**activation.options, **{name: k for name, k in activation.knobs.items() if name not in traced}}
         formula, own = activation.definition.function, activation.definition.source is not None
-        return _compiled(formula, own, tuple(constants.items()), wanted, self.dtype), traced
+        axis = self.axis if activation.two_inputs else None
+        return _compiled(formula, own, tuple(constants.items()), wanted, self.dtype, axis), traced
+
+    def _held_like(self, z: np.ndarray) -> np.ndarray | None:
+        return np.full_like(z, self.held) if self.activation.two_inputs else None
 
     def _whole(self, z: np.ndarray, wanted: Wanted) -> np.ndarray:
         compiled, knobs = self._program(wanted)
         with precision(self.dtype):
-            return np.asarray(compiled(z.astype(jnp.dtype(self.dtype)), knobs)).astype(np.float64)
+            z = z.astype(jnp.dtype(self.dtype))
+            return np.asarray(compiled(z, self._held_like(z), knobs)).astype(np.float64)
 
-    def _pointwise(self, z: Any, wanted: Wanted) -> np.ndarray:
-        z = np.asarray(z, np.float64)
+    def _pointwise(self, z: Any, wanted: Wanted, held: Any = None) -> np.ndarray:
+        z, held = np.broadcast_arrays(np.asarray(z, np.float64), self.held if held is None else held)
         compiled, knobs = self._program(wanted)
         with precision(self.dtype):
-            padded = np.ones((max(1, -(-z.size // CHUNK)), CHUNK, 1), jnp.dtype(self.dtype))
-            padded.reshape(-1)[: z.size] = z.reshape(-1)
-            results = [compiled(chunk, knobs) for chunk in padded]
+            chunks = self._chunks(z)
+            others = self._chunks(held) if self.activation.two_inputs else [None] * len(chunks)
+            results = [compiled(chunk, other, knobs) for chunk, other in zip(chunks, others, strict=True)]
             return np.concatenate(results, axis=None)[: z.size].astype(np.float64).reshape(z.shape)
+
+    def _chunks(self, z: np.ndarray) -> np.ndarray:
+        padded = np.ones((max(1, -(-z.size // CHUNK)), CHUNK, 1), jnp.dtype(self.dtype))
+        padded.reshape(-1)[: z.size] = z.reshape(-1)
+        return padded
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(formula: Callable[..., jax.Array], own: bool, constants: Keywords, wanted: Wanted, dtype: str) -> Any:
-    """Keyed by the function, so that its aliases and gated forms share their programs."""
+def _compiled(
+    formula: Callable[..., jax.Array], own: bool, constants: Keywords, wanted: Wanted, dtype: str, axis: int | None
+) -> Any:
+    """A program of the varying input, the held one and the knobs. `axis` and the held input are None for f(z).
 
-    def value(z: jax.Array, knobs: dict[str, Any]) -> jax.Array:
-        return jnp.asarray(formula(z, **dict(constants), **knobs)).astype(z.dtype)
+    The cache is keyed by the function, so that its aliases and gated forms share their programs.
+    """
 
-    def gated(x: jax.Array, knobs: dict[str, Any]) -> jax.Array:
-        gate, other = jnp.split(x, 2, axis=-1)
-        return value(gate, knobs) * other
+    def value(z: jax.Array, held: Any, knobs: dict[str, Any]) -> jax.Array:
+        inputs = (z,) if axis is None else (held, z) if axis else (z, held)
+        return jnp.asarray(formula(*inputs, **dict(constants), **knobs)).astype(z.dtype)
 
-    def differentiated(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return jax.grad(lambda z, knobs: function(z, knobs).sum())
+    def gated(x: jax.Array, _: Any, knobs: dict[str, Any]) -> jax.Array:
+        g, u = jnp.split(x, 2, axis=-1)
+        return value(g, None, knobs) * u if axis is None else value(*((u, g) if axis else (g, u)), knobs)
 
-    def in_knob(row: jax.Array, knobs: dict[str, Any]) -> jax.Array:
+    def differentiated(function: Callable[..., jax.Array], argument: int) -> Callable[..., jax.Array]:
+        return jax.grad(lambda *args: function(*args).sum(), argument)
+
+    def by_row(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda row, held, knobs: function(row[None], None if held is None else held[None], knobs)[0]
+
+    def in_knob(row: jax.Array, held: Any, knobs: dict[str, Any]) -> jax.Array:
         (name,) = wanted  # type: ignore[misc, str-unpack]
         weights = jnp.arange(1, row.size + 1, dtype=row.dtype)
-        return jax.grad(lambda knob: value(row[None], {**knobs, name: knob})[0] @ weights)(knobs[name])
+        return jax.grad(lambda knob: by_row(value)(row, held, {**knobs, name: knob}) @ weights)(knobs[name])
 
     function: Callable[..., jax.Array] = gated if wanted in ("gated", "gated jacobian") else value
     if isinstance(wanted, int):
-        for _ in range(wanted):
-            function = differentiated(function)
+        function = functools.reduce(differentiated, [0] * wanted, function)
     elif isinstance(wanted, tuple):
-        function = jax.vmap(in_knob, (0, None))
+        function = jax.vmap(in_knob, (0, 0, None))
+    elif wanted in ("held", "mixed"):
+        function = functools.reduce(differentiated, [1] if wanted == "held" else [1, 0], function)
     elif wanted != "gated":
-        unit = function
-        function = jax.vmap(jax.jacrev(lambda row, knobs: unit(row[None], knobs)[0]), (0, None))
+        function = jax.vmap(jax.jacrev(by_row(function)), (0, 0, None))
     if dtype == "float64":
         return jax.jit(widened(function) if own else function)
     # The compiler may keep half-precision intermediates in float32, and hide faults that other programs would meet.

@@ -15,7 +15,8 @@ from actbench.errors import InputError, unknown
 from actbench.plugins import Source
 from actbench.records.formula import Formula
 
-Kind = Literal["pointwise", "vector"]
+Kind = Literal["pointwise", "vector", "gated"]
+"""What the function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
 Interval = tuple[float, float]
 
 
@@ -59,13 +60,13 @@ def call_with(function: Callable[..., Any], keywords: Mapping[str, Any], *args: 
 class Definition:
     name: str
     function: Callable[..., jax.Array]
-    """Takes the input, then knobs and options by keyword. A vector activation acts along the last axis."""
+    """Takes the inputs, then knobs and options by keyword. A vector activation acts along the last axis."""
     knobs: Mapping[str, Knob] = field(default_factory=dict, hash=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Defaults of the keywords that are not real numbers. They are constants of the compiled program."""
     kind: Kind = "pointwise"
     gated: bool = False
-    """The function is a gate: the unit computes function(x W) * (x V)."""
+    """The unit has two projections. It computes function(x W) * (x V), or function(x W, x V) if `kind` is gated."""
     learn: bool = False
     """The knobs are learned unless a config says otherwise."""
     slope: Callable[..., Any] | None = None
@@ -84,6 +85,11 @@ class Definition:
     """The formula that it was compiled from, if it was."""
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """What messages and formulas call the function's inputs."""
+        return ("g", "u") if self.kind == "gated" else ("z",)
+
+    @property
     def formula(self) -> str:
         return self.doc.partition("\n")[0].removesuffix(".")
 
@@ -100,13 +106,36 @@ class Activation:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The options that differ from their defaults."""
 
-    def __call__(self, z: jax.Array, **knobs: Any) -> jax.Array:
-        """The function, or a gated unit's gate, in the input's dtype. A knob is a scalar or one value per channel."""
-        z = jnp.asarray(z)
-        if not jnp.issubdtype(z.dtype, jnp.floating):
-            z = z.astype(float)
+    frozen: tuple[str, ...] = ()
+    """The knobs that stay fixed although `learn` is set."""
+    name: str | None = field(default=None, compare=False)
+    """The label that the user gave it for reports. It has no effect on any number."""
+
+    def __call__(self, z: jax.Array, u: Any = None, /, **knobs: Any) -> jax.Array:
+        """Apply the activation in the input's dtype. A knob is a scalar or one value per channel.
+
+        A gated unit takes its second projection as `u`. Without it the result is that at u = 1, which is the gate.
+        """
+        inputs = [jnp.asarray(z)]
+        if self.two_inputs:
+            inputs = jnp.broadcast_arrays(inputs[0], jnp.ones_like(inputs[0]) if u is None else jnp.asarray(u))
+        dtype = jnp.result_type(*inputs)
+        if self.two_inputs or not jnp.issubdtype(dtype, jnp.floating):
+            inputs = [x.astype(dtype if jnp.issubdtype(dtype, jnp.floating) else float) for x in inputs]
+        z = inputs[0]
         knobs = {name: jax.lax.broadcast_to_rank(k, z.ndim) if jnp.ndim(k) else k for name, k in knobs.items()}
-        return jnp.asarray(self.definition.function(z, **self.options, **{**self.knobs, **knobs})).astype(z.dtype)
+        y = jnp.asarray(self.definition.function(*inputs, **self.options, **{**self.knobs, **knobs})).astype(z.dtype)
+        return y if self.two_inputs or u is None else y * jnp.asarray(u)
+
+    @property
+    def two_inputs(self) -> bool:
+        """Whether the function itself takes both projections of a gated unit, as f(g, u)."""
+        return self.definition.kind == "gated"
+
+    @property
+    def learned(self) -> tuple[str, ...]:
+        """The names of the knobs that the optimiser moves."""
+        return tuple(name for name in self.knobs if self.learn and name not in self.frozen)
 
     def with_knobs(self, knobs: Mapping[str, Any]) -> "Activation":
         """The same activation with some knobs changed, after checking all names and ranges."""
@@ -117,7 +146,9 @@ class Activation:
             if name not in definition.knobs:
                 raise unknown(f"{definition.name} knob", name, [*definition.knobs, *definition.options])
         values = {**self.knobs, **knobs}
-        checked = {name: knob.check(name, values[name], self.learn) for name, knob in definition.knobs.items()}
+        checked = {
+            name: knob.check(name, values[name], name in self.learned) for name, knob in definition.knobs.items()
+        }
         return dataclasses.replace(self, knobs=checked)
 
     @property
@@ -129,7 +160,8 @@ class Activation:
     def identity(self) -> dict[str, Any]:
         """All that decides the numbers, as JSON, and equal for every spelling. Run IDs hash it."""
         definition = self.definition
-        extras = {"gated": self.gated, "learn": self.learn, "per_channel": self.per_channel, "options": self.options}
+        learn = sorted(self.learned) if self.frozen else self.learn
+        extras = {"gated": self.gated, "learn": learn, "per_channel": self.per_channel, "options": self.options}
         return {
             "name": definition.alias_of or definition.name,
             "version": definition.source.digest if definition.source else definition.revision,
@@ -140,15 +172,26 @@ class Activation:
     @property
     def traceable_knobs(self) -> bool:
         """Whether knobs can be arguments of a compiled program. A function that branches on one needs constants."""
-        return _can_trace_knobs(self.definition, tuple(self.options.items()))
+        return self.can_trace(tuple(self.knobs))
+
+    @property
+    def traced_knobs(self) -> dict[str, float]:
+        """The knobs that a compiled program takes as arguments: all of them if it can, else the learned ones."""
+        names = self.knobs if self.knobs and self.traceable_knobs else self.learned
+        return {name: self.knobs[name] for name in names}
+
+    def can_trace(self, names: tuple[str, ...]) -> bool:
+        """Whether the function accepts JAX tracers for these knobs, while the others are Python numbers."""
+        constants = {name: value for name, value in {**self.options, **self.knobs}.items() if name not in names}
+        return _can_trace(self.definition, tuple(constants.items()), names)
 
 
 @functools.lru_cache(maxsize=256)
-def _can_trace_knobs(definition: Definition, options: tuple[tuple[str, Any], ...]) -> bool:
-    knobs = dict.fromkeys(definition.knobs, jax.ShapeDtypeStruct((), jnp.float32))
-    function = functools.partial(definition.function, **dict(options))
+def _can_trace(definition: Definition, constants: tuple[tuple[str, Any], ...], names: tuple[str, ...]) -> bool:
+    inputs = [jax.ShapeDtypeStruct((2, 8), jnp.float32) for _ in definition.inputs]
+    knobs = dict.fromkeys(names, jax.ShapeDtypeStruct((), jnp.float32))
     try:
-        jax.eval_shape(function, jax.ShapeDtypeStruct((2, 8), jnp.float32), **knobs)
+        jax.eval_shape(functools.partial(definition.function, **dict(constants)), *inputs, **knobs)
     except Exception:
         return False
     return True

@@ -84,7 +84,7 @@ def gather(study: Study, look: Look | None) -> tuple[ComparisonGroup, ...]:
     groups = []
     for key, cells in by_key.items():
         baselines = [cell for cell in cells if cell.arm.baseline and not cell.arm.reference]
-        baselines.sort(key=lambda cell: places.get(cell.arm.activation, len(places)))
+        baselines.sort(key=lambda cell: places.get(cell.arm.activation, places.get(cell.arm.name, len(places))))
         groups.append(ComparisonGroup(*key, tuple(cells), tuple(baselines)))
     return tuple(groups)
 

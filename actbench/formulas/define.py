@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
-from actbench.activations.declare import FLAGS, ranged_knob
+from actbench.activations.declare import FLAGS, knobs_to_learn, ranged_knob
 from actbench.activations.definition import Definition
 from actbench.activations.knobs import Knob
 from actbench.errors import InputError, unknown
@@ -14,7 +14,7 @@ from actbench.formulas.compiling import compile_formula, integrals, prepared
 from actbench.formulas.functions import catalogue, constant_value
 from actbench.formulas.parser import parse
 from actbench.formulas.printing import digits, to_text
-from actbench.formulas.tree import COMPARISONS, Node, has, knob_names, substitute, walk
+from actbench.formulas.tree import COMPARISONS, GATED_INPUTS, Node, has, input_names, knob_names, substitute, walk
 from actbench.formulas.typeset import to_latex, to_mathml
 from actbench.records import digest
 from actbench.records.formula import Formula
@@ -22,7 +22,6 @@ from actbench.specs import Spec
 
 REVISION = 1
 """Raise it when the same formula would give other numbers."""
-MAX_NAME = 60
 _BREAKING = (
     *COMPARISONS,
     *("abs", "max", "min", "sign", "floor", "ceil", "step", "leaky_relu", "elu", "selu", "relu2", "hard_swish"),
@@ -31,23 +30,41 @@ Ends = tuple[float | None, float | None]
 
 
 def define(spec: Spec) -> tuple[Definition, Spec]:
-    """The definition, and what is left of the spec: the flags that every activation takes."""
+    """The definition, and what is left of the spec: the settings that every activation takes."""
     match spec.args:
         case (str() as text,):
             pass
         case _:
             raise InputError('give one formula in quotes, as in formula("z * sigmoid(beta * z)", beta=1.5)')
     values = dict(spec.kwargs)
-    flags = {flag: values.pop(flag) for flag in FLAGS if flag in values}
-    name, ranges = values.pop("name", None), _ranges(values.pop("ranges", Spec("dict")))
-    if name is not None and not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME):
-        raise InputError(f"name must be one line of 1 to {MAX_NAME} characters, in quotes")
-    tree, learn = parse(text, values), flags.get("learn") is True
+    settings = {key: values.pop(key) for key in (*FLAGS, "name") if key in values}
+    ranges = _ranges(values.pop("ranges", Spec("dict")))
+    tree = parse(text, values, gated=True)
+    _check_inputs(tree, values)
+    knobs = knobs_of(tree, values, ranges)
+    learned = knobs_to_learn(settings.get("learn", False), "formula", knobs)
+    if settings.get("per_channel") is True and any(n.op == "integral" and _uses(n, learned) for n in walk(tree)):
+        raise InputError("a numerical integral cannot have a knob for each channel. Leave out per_channel.")
+    return definition_of(tree, knobs, learned), Spec(spec.name, (), settings)
+
+
+def _check_inputs(tree: Node, knobs: Collection[str]) -> None:
+    inputs = input_names(tree)
     if not has(tree, "z", "integral"):
         raise InputError("the formula does not use its input, z")
-    if flags.get("per_channel") is True and any(node.op == "integral" and knob_names(node) for node in walk(tree)):
-        raise InputError("a numerical integral cannot have a knob for each channel. Leave out per_channel.")
-    return definition_of(tree, knobs_of(tree, values, ranges), learn, name and name.strip()), Spec(spec.name, (), flags)
+    if inputs in (("g",), ("u",)):
+        (used,), (other,) = inputs, set(GATED_INPUTS) - set(inputs)
+        lack = f"{other} is given a value, which makes it a knob" if other in knobs else f"it does not use {other}"
+        raise InputError(
+            f"the formula uses {used}, one of the two inputs of a gated unit, but {lack}. Use both, as in "
+            f"silu(g) * u, or call a single input z. If {used} is a knob, give it a value: {used}=1"
+        )
+    if inputs == GATED_INPUTS and any(node.op == "integral" and not input_names(node) for node in walk(tree)):
+        raise InputError("in a formula of g and u, an integral's slope must use the input that it runs along")
+
+
+def _uses(node: Node, knobs: Collection[str]) -> bool:
+    return any(name in knobs for name in knob_names(node))
 
 
 def knobs_of(tree: Node, values: Mapping[str, Any], ranges: Mapping[str, Any]) -> dict[str, Knob]:
@@ -72,22 +89,28 @@ def knobs_of(tree: Node, values: Mapping[str, Any], ranges: Mapping[str, Any]) -
     return knobs
 
 
-def definition_of(tree: Node, knobs: Mapping[str, Knob], learn: bool = False, name: str | None = None) -> Definition:
+def definition_of(tree: Node, knobs: Mapping[str, Knob], learned: Collection[str] = ()) -> Definition:
+    """Compile and typeset a tree. `learned` names the knobs that will be learned."""
     values = {key: knob.default for key, knob in knobs.items()}
-    stable = prepared(tree)
-    _check_integrals(stable, values, learn)
-    start = tuple(values.items()) if learn and has(tree, "integral") else None
+    stable, gated = prepared(tree), input_names(tree) == GATED_INPUTS
+    _check_integrals(stable, values, learned)
+    start = tuple((key, values[key]) for key in learned if has(tree, "integral"))
     text = to_text(tree)
-    written = ", ".join([*(f"{key} = {value:g}" for key, value in values.items()), *["learned"] * learn])
-    # A range decides numbers only through the transform of a learned knob.
-    ranges = {key: [knob.low, knob.high] for key, knob in knobs.items()} if learn else {}
+    learning = "learned" if len(learned) == len(knobs) else f"{' and '.join(learned)} learned"
+    written = ", ".join([*(f"{key} = {value:g}" for key, value in values.items()), *[learning] * bool(learned)])
+    # A range affects the numbers only through the transform of a learned knob.
+    ranges = {key: [knobs[key].low, knobs[key].high] for key in learned}
     return Definition(
         "formula",
         compile_formula(tree, start),
         knobs,
+        kind="gated" if gated else "pointwise",
+        gated=gated,
         doc=text,
         revision=digest([revision_of(stable), text, ranges]),
-        written=Formula(text=text, latex=to_latex(tree), mathml=to_mathml(tree), name=name, knobs=written),
+        written=Formula(
+            text=text, latex=to_latex(tree), mathml=to_mathml(tree), knobs=written, inputs="g, u" if gated else "z"
+        ),
     )
 
 
@@ -119,13 +142,13 @@ def _ranges(given: Any) -> dict[str, Any]:
     }
 
 
-def _check_integrals(stable: Node, values: Mapping[str, Real | float], learn: bool) -> None:
-    for node, table in integrals(stable, values, learn).items():
+def _check_integrals(stable: Node, values: Mapping[str, Real | float], learned: Collection[str]) -> None:
+    for node, table in integrals(stable, values, learned).items():
         if table.flaw is not None:
             place = round(table.flaw, 4) + 0.0
             raise InputError(f"the slope has no integral beyond z = {place:g}: it is undefined or infinite there")
-        moving = any(part.op in _BREAKING and knob_names(part) for part in walk(node))
-        if learn and knob_names(node) and (moving or math.isfinite(table.reach)):
+        moving = any(part.op in _BREAKING and _uses(part, learned) for part in walk(node))
+        if _uses(node, learned) and (moving or math.isfinite(table.reach)):
             raise InputError(
                 "a numerical integral cannot learn its knobs if they can move a break in the slope, or if the slope "
                 "oscillates without end. Tune them with tune.knobs instead."

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from actbench.formulas.functions import STABLE_FORMS, UNARY, catalogue
-from actbench.formulas.tree import CONDITIONS, Node
+from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node
 
 _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater)}
 
@@ -22,7 +22,7 @@ _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater
 class Dual(NamedTuple):
     value: Array
     slopes: Mapping[str, Any] = {}
-    """The derivative in `z` and in each knob that is wanted. One that is absent is 0."""
+    """The derivative in each input and knob that is wanted. One that is absent is 0."""
 
 
 Leaves = Mapping[str, Dual]
@@ -30,12 +30,13 @@ Integrals = Mapping[Node, Callable[[Leaves], Dual]]
 
 
 def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> Dual:
-    """A stabilised tree at these values of `z` and the knobs, in z's dtype."""
+    """Evaluate a stabilised tree at these values of the inputs and the knobs, in the inputs' dtype."""
 
     def at(part: Node, leaves: Leaves = leaves) -> Dual:
         return evaluate(part, leaves, integrals)
 
-    dtype = leaves["z"].value.dtype
+    inputs = _inputs(leaves)
+    dtype = leaves[inputs[0]].value.dtype
     match node.op:
         case "number":
             return Dual(jnp.asarray(node.value, dtype))
@@ -53,10 +54,15 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> 
             return Dual(jnp.where(holds | fails, holds.astype(dtype), jnp.nan))
         case "^" if node.args[1].op == "number" and node.args[1].value.is_integer() and abs(node.args[1].value) < 1e6:
             return _differentiated(lambda u: u ** int(node.args[1].value), at(node.args[0]))
-    return _apply(node.op, *map(at, node.args))
+    return _apply(node.op, inputs, *map(at, node.args))
 
 
-def _apply(op: str, *args: Dual) -> Dual:
+def _inputs(leaves: Leaves) -> tuple[str, ...]:
+    """Which leaves are inputs. Beside z, a leaf called g or u is a knob."""
+    return ("z",) if "z" in leaves else GATED_INPUTS
+
+
+def _apply(op: str, inputs: tuple[str, ...], *args: Dual) -> Dual:
     a, b = args[0].value, args[-1].value
     match op:
         case "+":
@@ -72,11 +78,11 @@ def _apply(op: str, *args: Dual) -> Dual:
         case "^":
             return _chain(a**b, args, _times(b, a ** (b - 1)), _times(a**b, jnp.log(a)))
         case "abs":
-            return _apply("max", args[0], _apply("neg", args[0]))
+            return _apply("max", inputs, args[0], _apply("neg", inputs, args[0]))
         case "max":
-            return Dual(jnp.maximum(a, b), _select(_leads(*args), *args))
+            return Dual(jnp.maximum(a, b), _select(_leads(inputs, *args), *args))
         case "min":
-            return Dual(jnp.minimum(a, b), _select(_leads(*args[::-1]), *args))
+            return Dual(jnp.minimum(a, b), _select(_leads(inputs, *args[::-1]), *args))
         case "logaddexp":
             return _chain(jnp.logaddexp(a, b), args, jax.nn.sigmoid(a - b), jax.nn.sigmoid(b - a))
     if op in catalogue():
@@ -118,9 +124,16 @@ def _times(a: Any, b: Any) -> Any:
     return jnp.where(jnp.isnan(product) & ((a == 0) | (b == 0)), 0, product)
 
 
-def _leads(first: Dual, second: Dual) -> Array:
-    """Whether the first is the larger, just left of z. All corners take that side, so that they can cancel."""
-    tie = first.slopes.get("z", 0.0) < second.slopes.get("z", 0.0)
+def _leads(inputs: tuple[str, ...], first: Dual, second: Dual) -> Array:
+    """Whether the first value is the larger. A tie goes to the one that is larger just left of the input.
+
+    Every corner takes that side, so corners that cancel in the value also cancel in the slope. With two inputs, the
+    left of g decides, and then the left of u.
+    """
+    tie: Any = None
+    for name in reversed(inputs):
+        ours, theirs = first.slopes.get(name, 0.0), second.slopes.get(name, 0.0)
+        tie = ours < theirs if tie is None else (ours < theirs) | ((ours == theirs) & tie)
     if isinstance(tie, bool):
         return first.value >= second.value if tie else first.value > second.value
     return (first.value > second.value) | ((first.value == second.value) & tie)
@@ -137,9 +150,15 @@ def _select(condition: Array, first: Dual, second: Dual) -> dict[str, Array]:
 
 
 def _only(used: Array, leaves: Leaves) -> Leaves:
-    """The same numbers. Autodiff, which takes the second derivative, finds no way back to z from an unused branch."""
-    z = leaves["z"]
-    return {**leaves, "z": Dual(jnp.where(used, z.value, jax.lax.stop_gradient(z.value)), z.slopes)}
+    """The same leaves, with the inputs' gradients stopped where a branch is not used.
+
+    Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
+    """
+    stopped = {
+        name: Dual(jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].slopes)
+        for name in _inputs(leaves)
+    }
+    return {**leaves, **stopped}
 
 
 def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:

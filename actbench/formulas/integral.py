@@ -70,7 +70,9 @@ class Integral:
         nodes, weights = (rule.astype(start.dtype).reshape(-1, *[1] * start.ndim) for rule in (NODES, WEIGHTS))
         knobs = {name: Dual(leaves[name].value.reshape(()), leaves[name].slopes) for name in self._knobs}
         heights = evaluate(self._slope, {**knobs, "z": Dual(start[None] + nodes * width[None])})
-        return jax.tree.map(lambda at: jnp.where(width == 0, 0, width * (weights * at).sum(axis=0)), heights)
+        means = jax.tree.map(lambda at: (weights * at).sum(axis=0), heights)
+        # An empty panel has no area, even where the slope is infinite.
+        return jax.tree.map(lambda mean: jnp.where((width == 0) & ~jnp.isfinite(mean), 0, width * mean), means)
 
     def _running_areas(self, edges: Array, leaves: Leaves) -> Dual:
         def from_zero(parts: Array) -> Array:

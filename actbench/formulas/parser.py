@@ -10,7 +10,7 @@ from actbench.activations.declare import ACTIVATIONS, FLAGS
 from actbench.errors import InputError
 from actbench.formulas.functions import ALIASES, CONSTANTS, UNARY, catalogue, constant_value
 from actbench.formulas.tokens import NAME, Token, mistake, tokens
-from actbench.formulas.tree import COMPARISONS, CONDITIONS, Node, Z, call, has, number, walk
+from actbench.formulas.tree import COMPARISONS, CONDITIONS, GATED_INPUTS, Node, Z, call, has, input_names, number, walk
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 50
@@ -27,26 +27,30 @@ _OTHERWISE = ("true", "otherwise")
 _RESERVED = ("x", "z", "name", "ranges", "π", *FLAGS, *CONSTANTS, *_OTHERWISE)
 
 
-def parse(text: str, knobs: Collection[str] = ()) -> Node:
-    """The tree of a formula in z or x, and these knobs. A mistake raises an InputError that points at it."""
+def parse(text: str, knobs: Collection[str] = (), gated: bool = False) -> Node:
+    """The tree of a formula in z or x, and these knobs. A mistake raises an InputError that points at it.
+
+    With `gated`, the inputs may be g and u instead, unless those are knobs.
+    """
     for name in knobs:
         if not re.fullmatch(NAME, name) or name in _RESERVED or keyword.iskeyword(name):
             raise InputError(f"{name!r} cannot name a knob. Use a word such as a, beta or tau.")
     if len(text) > MAX_LENGTH:
         raise InputError(f"the formula has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
-    return _Parser(text, knobs).whole()
+    return _Parser(text, knobs, gated).whole()
 
 
 class _Parser:
     """Precedence climbing. Every node passes through `_make`, which holds it to the limits."""
 
-    def __init__(self, text: str, knobs: Collection[str]) -> None:
+    def __init__(self, text: str, knobs: Collection[str], gated: bool) -> None:
         self._text = text
         self._knobs = knobs
         self._tokens = list(tokens(text))
         self._place = 0
         self._nesting = 0
         self._in_bars = False
+        self._inputs = ("x", "z", *(name for name in GATED_INPUTS if gated and name not in knobs))
         self._input: str | None = None
 
     def whole(self) -> Node:
@@ -144,16 +148,23 @@ class _Parser:
 
     def _symbol(self, token: Token) -> Node:
         name = token.text
-        if name in ("x", "z"):
-            if (self._input or name) != name:
-                raise self._error(token, f"the input is already called {self._input}. Use x or z, not both")
-            self._input = name
-            return Z
+        if name in self._inputs:
+            first = self._input = self._input or name
+            if {first, name} == {"x", "z"}:
+                raise self._error(token, f"the input is already called {first}. Use x or z, not both")
+            if (first in GATED_INPUTS) != (name in GATED_INPUTS):
+                knob = name if name in GATED_INPUTS else first
+                raise self._error(
+                    token,
+                    f"{first} and {name} cannot both be inputs. A formula has the one input z, or the two inputs g and "
+                    f"u of a gated unit. If {knob} is a knob, give it a value: {knob}=1",
+                )
+            return Node("z", value=name) if name in GATED_INPUTS else Z
         if name in self._knobs or name in CONSTANTS:
             return Node("knob" if name in self._knobs else "constant", value=name)
         if _function_name(name):
             raise self._error(token, f"{name} is a function. Write {name}(z), or give it a value if it is a knob")
-        known = ", ".join(["z", *self._knobs])
+        known = ", ".join(dict.fromkeys([*(GATED_INPUTS if self._input in GATED_INPUTS else ["z"]), *self._knobs]))
         raise self._error(token, f"unknown symbol {name!r}. This formula has {known}. A knob needs a value: {name}=1")
 
     def _call(self, token: Token) -> Node:
@@ -186,6 +197,8 @@ class _Parser:
             raise self._error(token, f"{name} takes {amount}, not {len(args)}")
         if name == "integral" and has(args[0], "integral"):
             raise self._error(token, "an integral cannot hold another")
+        if name == "integral" and len(input_names(args[0])) > 1:
+            raise self._error(token, "an integral runs along one input, so its slope may use g or u, but not both")
         if name == "pow":
             return self._power(token, *args)
         if wanted:
@@ -247,14 +260,16 @@ class _Parser:
         return node
 
     def _why_unknown(self, name: str) -> str:
-        if name in ("x", "z", *self._knobs, *CONSTANTS):
+        if name in (*self._inputs, *self._knobs, *CONSTANTS):
             return f"{name} is not a function. Write * for a product"
         if name in ACTIVATIONS.own:
             return f"{name} is a plugin's, and a formula calls built-in functions only"
         if found := ACTIVATIONS.builtin.get(name.lower()):
             if found.learn:
                 return f"{name} learns a knob. Write {found.alias_of}(z, a), and give the formula a=0.25, learn=True"
-            return f"{name} is not a function of one number" + ". Write gated(formula(...))" * found.gated
+            return (
+                f"{name} is not a function of one number" + ". Write gated(formula(...)), or use g and u" * found.gated
+            )
         nearest = difflib.get_close_matches(name.lower(), _function_names(), n=1)
         return f"unknown function {name!r}" + (f". Did you mean {nearest[0]!r}?" if nearest else "")
 

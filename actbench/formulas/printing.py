@@ -22,7 +22,7 @@ def to_text(node: Node, floor: int = WHERE) -> str:
     own, args = level(node), node.args
     match node.op:
         case "z":
-            text = "z"
+            text = node.value or "z"
         case "number":
             text = digits(node.value)
         case "knob" | "constant":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.lab.gaussian import LOBATTO_NODES, LOBATTO_WEIGHTS
+from actbench.lab.quadrature import LOBATTO_NODES, LOBATTO_WEIGHTS
 
 Slope = Callable[[np.ndarray], np.ndarray]
 

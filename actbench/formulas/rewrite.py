@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from actbench.formulas.algebra import Product, Sum, close, ratio, scaled
 from actbench.formulas.functions import constant_value
-from actbench.formulas.tree import CONDITIONS, Node, Z, call, has, number, rebuild
+from actbench.formulas.tree import CONDITIONS, Node, call, has, number, rebuild
 
 _ROOT_2 = math.sqrt(2)
 
@@ -53,9 +53,10 @@ def fuse(node: Node) -> Node:
 
     def change(part: Node) -> Node:
         product = Product.of(part) if part.op in ("*", "/") else Product()
-        for gate, power in product.powers if (Z, 1) in product.powers else ():
-            if power == 1 and (fused := _self_gated(gate)):
-                product.powers.remove((Z, 1))
+        inputs = [base for base, power in product.powers if base.op == "z" and power == 1]
+        for z, (gate, power) in itertools.product(inputs, product.powers):
+            if power == 1 and (fused := _self_gated(gate, z)):
+                product.powers.remove((z, 1))
                 product.powers[product.powers.index((gate, 1))] = (fused, 1)
                 return product.node()
         return part
@@ -63,16 +64,17 @@ def fuse(node: Node) -> Node:
     return rebuild(node, change)
 
 
-def _self_gated(gate: Node) -> Node | None:
-    whole = {call("sigmoid", Z): "silu", call("Phi", Z): "gelu", call("tanh", call("softplus", Z)): "mish"}
+def _self_gated(gate: Node, z: Node) -> Node | None:
+    """The built-in that equals the input z times this gate, if there is one."""
+    whole = {call("sigmoid", z): "silu", call("Phi", z): "gelu", call("tanh", call("softplus", z)): "mish"}
     if gate in whole:
-        return call(whole[gate], Z)
-    if gate.op == "Phi" and close(ratio(gate.args[0], Z), 1):
-        return call("gelu", Z)
-    if gate.op == "sigmoid" and (Z, 1) in (inner := Product.of(gate.args[0])).powers:
-        inner.powers.remove((Z, 1))
+        return call(whole[gate], z)
+    if gate.op == "Phi" and close(ratio(gate.args[0], z), 1):
+        return call("gelu", z)
+    if gate.op == "sigmoid" and (z, 1) in (inner := Product.of(gate.args[0])).powers:
+        inner.powers.remove((z, 1))
         if not has(beta := inner.node(), "z", "integral"):
-            return call("swish", Z, beta)
+            return call("swish", z, beta)
     return None
 
 

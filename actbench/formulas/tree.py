@@ -8,7 +8,11 @@ CONDITIONS = (*COMPARISONS, "and", "or", "not")
 
 
 class Node(NamedTuple):
-    """An operation on other nodes, or a leaf: `z`, or a `number`, `constant` or `knob` with its value or name."""
+    """An operation on other nodes, or a leaf.
+
+    A leaf is a `number`, `constant` or `knob` with its value or name, or an input. Every input has the operation `z`.
+    Its value is None for z itself, and "g" or "u" in a formula of two inputs.
+    """
 
     op: str
     args: tuple["Node", ...] = ()
@@ -16,6 +20,7 @@ class Node(NamedTuple):
 
 
 Z = Node("z")
+GATED_INPUTS = ("g", "u")
 
 
 def number(value: float) -> Node:
@@ -40,16 +45,27 @@ def knob_names(node: Node) -> list[str]:
     return sorted({part.value for part in walk(node) if part.op == "knob"})
 
 
+def input_names(node: Node) -> tuple[str, ...]:
+    """The inputs that occur in the tree, in alphabetical order."""
+    return tuple(sorted({part.value or "z" for part in walk(node) if part.op == "z"}))
+
+
+def in_z(slope: Node) -> tuple[str, Node]:
+    """The one input that an integral's slope depends on, and the slope with that input renamed to z."""
+    (name,) = input_names(slope) or ("z",)
+    return name, substitute(slope, {name: Z})
+
+
 def rebuild(node: Node, change: Callable[[Node], Node]) -> Node:
     """Apply `change` to every node, from the leaves up."""
     return change(node._replace(args=tuple(rebuild(arg, change) for arg in node.args)))
 
 
 def substitute(node: Node, leaves: Mapping[str, Node | float]) -> Node:
-    """Replace knobs, and `z`, by name."""
+    """Replace knobs and inputs by name."""
 
     def change(part: Node) -> Node:
-        new = leaves.get(part.value if part.op == "knob" else "z", part) if part.op in ("knob", "z") else part
+        new = leaves.get(part.value or "z", part) if part.op in ("knob", "z") else part
         return new if isinstance(new, Node) else number(new)
 
     return rebuild(node, change)

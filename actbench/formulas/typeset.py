@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from actbench.formulas import printing
 from actbench.formulas.printing import ATOM, COMPARISON, NOT, POWER, PRODUCT, SUM, WHERE
-from actbench.formulas.tree import Node
+from actbench.formulas.tree import Node, in_z
 from actbench.records.formula import GREEK
 
 _LETTERS = {name: unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('lambda', 'lamda')}") for name in GREEK}
@@ -43,8 +43,8 @@ _SHAPES = {
     "_": ("%s_{%s}", "<msub>%s%s</msub>"),
     "sqrt": (r"\sqrt{%s}", "<msqrt>%s</msqrt>"),
     "integral": (
-        r"\int _{0}^{z} %s\,dt",
-        "<mrow><msubsup><mo>∫</mo><mn>0</mn><mi>z</mi></msubsup>%s<mi>d</mi><mi>t</mi></mrow>",
+        r"\int _{0}^{%s} %s\,dt",
+        "<mrow><msubsup><mo>∫</mo><mn>0</mn><mi>%s</mi></msubsup>%s<mi>d</mi><mi>t</mi></mrow>",
     ),
     "case": (r"%s & %s \\ ", "<mtr><mtd>%s</mtd><mtd>%s</mtd></mtr>"),
     "cases": (r"\left\{\begin{array}{ll} %s\end{array}\right.", "<mrow><mo>{</mo><mtable>%s</mtable></mrow>"),
@@ -104,7 +104,8 @@ class _Setter:
             case "where":
                 return shape("cases", "".join(self._cases(node)))
             case "integral":
-                return shape("integral", _Setter(self._notation, "t").set(args[0], PRODUCT))
+                name, slope = in_z(args[0])
+                return shape("integral", name, _Setter(self._notation, "t").set(slope, PRODUCT))
             case op if own < ATOM:
                 left, right = self.set(args[0], own + (own == COMPARISON)), self.set(args[1], own + 1)
                 return shape("row", left + self._sign(op) + right)

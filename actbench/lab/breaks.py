@@ -32,7 +32,7 @@ def find_breaks(curve: Curve) -> list[Break]:
         real = np.abs(right - left) > 10 * least * (1 + np.abs(left))
         real &= ~near(z, [jump.z for jump in jumps], least)
     corners = [_break("corner", *row) for row in zip(z[real], left[real], right[real], strict=True)]
-    return sorted(jumps + corners, key=lambda found: abs(found.z))
+    return [item.model_copy(update=curve.place) for item in sorted(jumps + corners, key=lambda found: abs(found.z))]
 
 
 def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:

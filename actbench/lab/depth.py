@@ -28,6 +28,7 @@ def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) ->
             bias_variance=bias_variance,
             edges=tuple(signal.edges(bias_variance)),
             marginal_edges=tuple(signal.marginal_edges()[:4]),
+            has_kernel=signal.has_kernel,
             angles=tuple(angles.tolist()),
             kernel=rounded(np.where(np.abs(kernel) < 1e-6 * second, 0, kernel)),
             phases=phase_diagram(signal, max(weight for weight, _ in inits.values())) if phases else None,
@@ -81,8 +82,8 @@ def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]
 
     found = roots(lambda q: signal.gap(weight * signal.moments(q).second + bias, q))
     points = [point(q, weight * signal.moments(q).growth) for q in found]
-    if bias == 0 and signal.growth_at_zero is not None:
-        points.insert(0, point(0.0, weight * signal.growth_at_zero, signal.drift_from_zero(weight)))
+    if bias == 0 and signal.at_zero is not None:
+        points.insert(0, point(0.0, weight * signal.at_zero.growth, signal.drift_from_zero(weight)))
     return points
 
 
@@ -99,7 +100,7 @@ def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: f
     def mapped(c: float) -> float:
         return signal.layer(weight, bias, q, c)[1]
 
-    if _phase(factor) == "critical":
+    if _phase(factor) == "critical" or not signal.has_kernel:
         return None
     # A jump separates near inputs although the slope does not show it, so the map decides, not the factor.
     slope, top = factor, 1 - 1e-5

@@ -13,30 +13,48 @@ from actbench.lab import gaussian
 from actbench.lab.anatomy import anatomy
 from actbench.lab.depth import theory
 from actbench.lab.landmarks import tidy
+from actbench.lab.plane import Unresolved, expect_pair
+from actbench.lab.quadrature import expect
 from actbench.lab.theory import Signal
-from actbench.records.lab import Gaussian, Inspection, KnobRange, Point
+from actbench.records.lab import Gaussian, Inspection, KnobRange, Point, Surface
 
 _PLOTTED = np.linspace(-5, 5, 401).round(6)
 
 
 def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phases: bool = False) -> Inspection:
-    """`bias_variance` is where the edge of chaos is solved for. `phases` adds the phase diagram's grid."""
+    """`bias_variance` is where the edge of chaos is solved for. `phases` adds the grids that only the figure needs."""
     if not 0 <= bias_variance < math.inf:
         raise InputError(f"a bias variance must be finite and at least 0, not {bias_variance}")
     definition, curve, notes = activation.definition, Curve(activation), []
-    pointwise = definition.kind == "pointwise"
-    moments, parts = gaussian_moments(curve), anatomy(curve) if pointwise else None
-    has_theory = pointwise and moments.gain is not None
+    pointwise, two_inputs = definition.kind != "vector", activation.two_inputs
+    parts, in_u = anatomy(curve) if pointwise else None, anatomy(curve.section(1)) if two_inputs else None
+    moments, signal_theory, unresolved = Gaussian(**dict.fromkeys(Gaussian.model_fields)), None, None
+    try:
+        moments = gaussian_moments(curve)
+        if pointwise and moments.gain is not None:
+            signal_theory = theory(Signal(activation), bias_variance, phases)
+    except Unresolved as error:
+        unresolved = error
     if activation.gated:
-        notes.append("The shape is the gate's. The Gaussian figures and the theory are the whole unit's.")
+        shape = (
+            "The shapes are sections, in g at u = 1 and in u at g = 1." if two_inputs else "The shape is the gate's."
+        )
+        notes.append(f"{shape} The Gaussian figures and the theory are the whole unit's.")
     if not pointwise:
         notes.append(
             f"The Gaussian figures are Monte Carlo estimates at width {gaussian.VECTOR_WIDTH}. The curve is the first "
             "of two channels, with the other at 0. The signal theory is for pointwise and gated activations."
         )
-    elif not has_theory:
-        notes.append("There is no signal theory, since E[f(Z)^2] is zero or not finite.")
-    if parts and any(found.kind == "jump" for found in parts.breaks):
+    elif unresolved:
+        notes.append(f"There is no signal theory, since {unresolved}.")
+    elif not signal_theory:
+        notes.append(f"There is no signal theory, since E[f({'G, U' if two_inputs else 'Z'})^2] is zero or not finite.")
+    elif not signal_theory.has_kernel:
+        notes.append(
+            "The kernel, the correlations and the depth scales are not computed, since it is not a function of g times "
+            "a function of u."
+        )
+    if any(found.kind == "jump" for section in (parts, in_u) if section for found in section.breaks):
         notes.append("Slopes, and so the phase and the edge of chaos, leave out its jumps, as gradients do.")
     if curve.epsilon > 1e-10:
         notes.append("Part of it can only be computed in a narrow type, so a tail that rounds may look flat.")
@@ -46,6 +64,7 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
     formula = describe(definition)["formula"]
     return Inspection(
         activation=name,
+        name=activation.name,
         kind="gated" if activation.gated else definition.kind,
         formula=f"gate: {formula}" if formula and activation.gated and not definition.gated else formula,
         knobs=tuple(
@@ -54,15 +73,17 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
                 value=activation.knobs[key],
                 low=_finite(k.low),
                 high=_finite(k.high),
-                learned=activation.learn,
+                learned=key in activation.learned,
             )
             for key, k in definition.knobs.items()
         ),
         minimum=Point(z=low.z, value=low.value) if low and low.z is not None and low.value is not None else None,
         gaussian=moments,
         anatomy=parts,
+        anatomy_in_u=in_u,
+        surface=_surface(curve) if phases and pointwise and activation.gated else None,
         vector_facts=() if pointwise else _vector_facts(curve),
-        theory=theory(Signal(activation), bias_variance, phases) if has_theory else None,
+        theory=signal_theory,
         curve=sample_shape(activation, _PLOTTED),
         curvature=rounded(curve.curvature(_PLOTTED)) if pointwise else None,
         notes=tuple(notes),
@@ -70,20 +91,24 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
 
 
 def gaussian_moments(curve: Curve) -> Gaussian:
-    """A vector activation's mean squared slope is that of its Jacobian's rows."""
+    """The output's moments under standard normal inputs. The squared slope is summed over all inputs of an output."""
 
-    def integrands(z: np.ndarray) -> list[np.ndarray]:
-        value = curve.value(z)
-        return [value, value**2, np.where(np.isnan(value), np.nan, value == 0), curve.slope(z) ** 2]
+    def integrands(*inputs: np.ndarray) -> list[np.ndarray]:
+        value = curve.value(*inputs)
+        slopes = curve.partials(*inputs) if two_inputs else [curve.slope(*inputs)]
+        return [value, value**2, np.where(np.isnan(value), np.nan, value == 0), np.square(slopes).sum(axis=0)]
 
+    two_inputs = curve.activation.two_inputs
     with np.errstate(all="ignore"):
         if curve.activation.definition.kind == "vector":
             rows = gaussian.normal_rows(gaussian.VECTOR_WIDTH)
             value, jacobians = curve.rows(rows), _gate(curve).jacobians(rows[:512])
             mean, second, zeros, slope = map(np.mean, (value, value**2, value == 0, (jacobians**2).sum(axis=2)))
+        elif two_inputs:
+            mean, second, zeros, slope = expect_pair(integrands, rtol=max(1e-10, curve.epsilon), atol=1e-30)
         else:
-            mean, second, zeros, slope = gaussian.expect(integrands, rtol=max(1e-10, curve.epsilon / 10))
-        if curve.activation.gated:
+            mean, second, zeros, slope = expect(integrands, rtol=max(1e-10, curve.epsilon / 10))
+        if curve.activation.gated and not two_inputs:
             mean, slope = 0 * mean, slope + second
         figures = {
             "mean": mean if abs(mean) > 1e-9 * second**0.5 or not np.isfinite(second) else 0.0,
@@ -94,6 +119,17 @@ def gaussian_moments(curve: Curve) -> Gaussian:
             "mean_squared_slope": slope,
         }
     return Gaussian(**dict(zip(figures, rounded(np.array(list(figures.values())), 8), strict=True)))
+
+
+def _surface(curve: Curve) -> Surface:
+    axis = _PLOTTED[::4] * 2
+    g, u = np.meshgrid(axis, axis)
+    if curve.activation.two_inputs:
+        tables = curve.value(g, u), *curve.partials(g, u)
+    else:
+        tables = curve.value(g) * u, curve.slope(g) * u, curve.value(g)
+    value, slope_g, slope_u = (tuple(rounded(row, 4) for row in table) for table in tables)
+    return Surface(axis=tuple(axis.tolist()), value=value, slope_g=slope_g, slope_u=slope_u)
 
 
 def _gate(curve: Curve) -> Curve:

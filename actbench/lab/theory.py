@@ -8,31 +8,19 @@ w D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D =
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
-from actbench.lab.gaussian import expect
+from actbench.lab.moments import Joint, Moments, integrals_of, moments_at_zero
 from actbench.records.lab import Edge
 
 SCAN = np.logspace(-4, 4, 49)
 """The second moments among which fixed points are sought."""
 NEUTRAL = 1e-6
 """A slope this near 1 neither attracts nor repels."""
-_CELLS = (np.arange(-(2**14), 2**14) + 0.5) * (10 / 2**14)
-_FREQUENCIES = 2 * np.pi * np.fft.rfftfreq(len(_CELLS), _CELLS[1] - _CELLS[0])
-
-
-class Moments(NamedTuple):
-    second: float
-    """V(q)."""
-    growth: float
-    """dV/dq."""
-    slope: float
-    """D(q)."""
 
 
 class Signal:
@@ -40,33 +28,11 @@ class Signal:
 
     def __init__(self, activation: Activation) -> None:
         self.curve = Curve(activation)
-        self.gated = activation.gated
-        self.moments = functools.cache(self._moments)
-
-    def _moments(self, q: float) -> Moments:
-        def integrands(z: np.ndarray) -> list[np.ndarray]:
-            square = self.curve.value(z) ** 2
-            # Differentiating the density, not f, keeps the growth right across jumps.
-            return [square, square * (z**2 / q - 1) / (2 * q), self.curve.slope(z) ** 2]
-
-        second, growth, slope = expect(integrands, q, max(1e-10, self.curve.epsilon / 10)).tolist()
-        if self.gated:
-            return Moments(q * second, second + q * growth, second + q * slope)
-        return Moments(second, growth, slope)
-
-    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        """E[f(u) f(v)] for normal u and v of second moment q, at each correlation.
-
-        Write u and v as a shared normal plus independent ones. Averaging over those blurs f, which one FFT does.
-        """
-        spectrum = np.fft.rfft(self.curve.value(math.sqrt(q) * _CELLS))
-        results = []
-        for c in correlations:
-            blurred = np.fft.irfft(spectrum * np.exp(-(1 - abs(c)) * _FREQUENCIES**2 / 2))
-            weights = np.exp(-(_CELLS**2 - _CELLS[len(_CELLS) // 2] ** 2) / (2 * abs(c) + 1e-30))
-            product = np.average(blurred * (blurred if c >= 0 else blurred[::-1]), weights=weights)
-            results.append(product * (c * q if self.gated else 1))
-        return np.array(results)
+        integrals = integrals_of(self.curve)
+        self.moments = functools.cache(integrals.moments)
+        self.kernel = integrals.kernel
+        self.has_kernel = not isinstance(integrals, Joint)
+        """Without a kernel, whatever concerns the correlation of two inputs is NaN."""
 
     def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
         """Two inputs' second moment and correlation, one layer on."""
@@ -99,12 +65,9 @@ class Signal:
         return [edge for edge in found if edge and edge.bias_variance >= 0]
 
     @functools.cached_property
-    def growth_at_zero(self) -> float | None:
-        """The limit of V(q) / q as q falls to 0, if V(0) = 0."""
-        tiny = np.array([-1e-14, 1e-14])
-        value, slope = self.curve.value(tiny), self.curve.slope(tiny)
-        growth = float(np.mean((value if self.gated else slope) ** 2))
-        return growth if math.isfinite(growth) and (self.gated or np.abs(value).max() < 1e-7) else None
+    def at_zero(self) -> Moments | None:
+        """The limits of the moments as q falls to 0, if V(0) = 0."""
+        return moments_at_zero(self.curve)
 
     def drift_from_zero(self, weight: float) -> float:
         """Whether small second moments grow (positive) or shrink without biases, by the first visible departure."""
@@ -113,9 +76,9 @@ class Signal:
 
     def critical(self) -> Edge | None:
         """The zero-bias edge if it is stable, else the edge at second moment 1, if its bias variance can exist."""
-        growth = self.growth_at_zero or 0.0
-        if growth > 1e-12 and self.drift_from_zero(1 / growth) <= 0:
-            return Edge(weight_variance=1 / growth, bias_variance=0, second_moment=0, map_slope=1)
+        _, growth, slope = self.at_zero or (0.0, 0.0, 0.0)
+        if slope > 1e-12 and self.drift_from_zero(1 / slope) <= 0:
+            return Edge(weight_variance=1 / slope, bias_variance=0, second_moment=0, map_slope=growth / slope)
         edge = next((edge for edge in self.edges(0.0) if abs(edge.map_slope) < 1), None) or self.edge_at(1.0)
         return edge if edge and edge.bias_variance >= 0 else None
 

@@ -37,7 +37,7 @@ class ModelConfig:
     @functools.cached_property
     def traced_knobs(self) -> bool:
         """Whether one program serves every value of the knobs."""
-        return self.activation.learn or not self.activation.knobs or self.activation.traceable_knobs
+        return self.activation.traced_knobs.keys() == self.activation.knobs.keys()
 
     @functools.cached_property
     def abstract_model(self) -> tuple[nnx.Module, Usage]:
@@ -65,7 +65,7 @@ class ModelConfig:
         return self._build(key, hyperparameters)[0]
 
     def _knobs(self, activation: Activation) -> dict[str, Any]:
-        return dict(activation.knobs) if self.traced_knobs else {}
+        return activation.traced_knobs
 
     def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Usage]:
         module, act, rngs = self._call_family(Act, key, hyperparameters)

@@ -1,7 +1,8 @@
 """Initialisation: one rule for all arms, whose numbers depend on the activation."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
 from actbench.lab.gaussian import second_moment
+from actbench.lab.plane import Unresolved
 from actbench.lab.theory import critical_point
 
 RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
@@ -74,6 +76,16 @@ class Init:
         return _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else shape[1] ** -0.5)
 
 
+@contextlib.contextmanager
+def _advising() -> Iterator[None]:
+    """Add a way out to the error of an integral that does not converge."""
+    try:
+        yield
+    except Unresolved as error:
+        raise InputError(f"its initial weights cannot be scaled, since {error}. Try init='he'.") from None
+
+
+@_advising()
 def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     """The rule that this activation gets, and a note for the table if it is not the one asked for."""
     if asked not in RULES:
@@ -86,6 +98,7 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     return asked, None
 
 
+@_advising()
 def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Scales:
     """The rule's numbers for this activation at its knobs. `widths` are those of a vector activation's sites."""
     if rule == "he":
@@ -102,7 +115,7 @@ def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Sca
 
 
 def _matched_gain(rule: str, moment: float) -> float:
-    """A gated unit multiplies by an independent unit normal, which leaves the second moment as it is."""
+    """The factor on the weights that restores a second moment of 1 after the activation."""
     if not 0 < moment < math.inf:
         raise InputError(f"init={rule!r} needs a finite, positive E[f(Z)^2], and it is {moment:g}. Try init='he'.")
     return moment**-0.5

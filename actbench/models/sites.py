@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,17 @@ from actbench.errors import InputError
 SITE_SCOPE = "actbench_site"
 """Names a site's operations in a jaxpr."""
 
-Observer = Callable[["Site", jax.Array], jax.Array]
-"""Sees a site and its input, and returns the input that the site goes on with."""
+
+class Visit(NamedTuple):
+    """One call of a site, as an observer sees it."""
+
+    site: "Site"
+    u: jax.Array | None
+    """A gated unit's second projection."""
+
+
+Observer = Callable[[Visit, jax.Array], jax.Array]
+"""Is called with each visit and the site's input, and returns the input that the site goes on with."""
 
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
@@ -60,7 +69,7 @@ class _Static:
 
 
 class Site(nnx.Module):
-    """The activation, or a gated unit's gate, with this site's own knobs. Channels are the last axis."""
+    """The activation with this site's own knobs. Channels are the last axis."""
 
     def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int) -> None:
         self.static = _Static(activation)
@@ -68,7 +77,7 @@ class Site(nnx.Module):
         variables: dict[str, nnx.Variable] = {}
         for name, value in knobs.items():
             start = jnp.asarray(value, jnp.float32)
-            if activation.learn:
+            if name in activation.learned:
                 raw = activation.definition.knobs[name].unconstrain(start)
                 variables[name] = LearnedKnob(jnp.full(channels if activation.per_channel else (), raw))
             else:
@@ -83,27 +92,27 @@ class Site(nnx.Module):
         """The knobs that are state, as the activation takes them."""
         ranges = self.activation.definition.knobs
         return {
-            name: ranges[name].constrain(knob[...]) if self.activation.learn else knob[...]
+            name: ranges[name].constrain(knob[...]) if name in self.activation.learned else knob[...]
             for name, knob in self.knobs.items()
         }
 
-    def function(self, z: jax.Array) -> jax.Array:
-        """The activation at this site's knobs, unobserved."""
-        return self.activation(z, **self.knob_values()).astype(z.dtype)
+    def function(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
+        """Apply the activation at this site's knobs, unobserved. Without `u`, a gated unit gives its gate."""
+        return self.activation(z, u, **self.knob_values())
 
-    def __call__(self, z: jax.Array) -> jax.Array:
+    def __call__(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         activation, observer = self.activation, _observer.get()
         if z.shape[-1:] != (self.channels,) and (activation.per_channel or activation.definition.kind == "vector"):
             raise InputError(
                 f"act({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
             )
-        z = observer(self, z) if observer else z
+        z = observer(Visit(self, u), z) if observer else z
         with jax.named_scope(SITE_SCOPE):
-            return self.function(z)
+            return self.function(z, u)
 
 
 class Unit(nnx.Module):
-    """A projection and its activation: f(gate(x)), times value(x) if the activation is gated."""
+    """A projection and its activation: f(gate(x)), or f(gate(x), value(x)) if the activation is gated."""
 
     def __init__(self, gate: nnx.Module, site: Site, value: nnx.Module | None) -> None:
         self.gate = gate
@@ -111,5 +120,4 @@ class Unit(nnx.Module):
         self.value = nnx.data(value)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        activated = self.site(self.gate(x))
-        return activated if self.value is None else activated * self.value(x)
+        return self.site(self.gate(x), None if self.value is None else self.value(x))

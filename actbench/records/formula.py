@@ -1,6 +1,6 @@
 """An arm's formula, ready for reports to show."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -28,3 +28,5 @@ class Formula(Record):
     knobs: str = ""
     """Their values as written."""
     gated: bool = False
+    inputs: Literal["z", "g, u"] = "z"
+    """The arguments of f. A formula in g and u is a whole gated unit, and a gated one in z is only its gate."""

@@ -18,6 +18,10 @@ class Break(Record):
     z: float
     left: float
     right: float
+    input: str = "z"
+    """The input that `z` is a value of: z, or g or u for a function of two inputs."""
+    held: float | None = None
+    """The value of the other input, for a function of two."""
 
 
 class Finding(Record):
@@ -31,6 +35,9 @@ class Finding(Record):
     dtype: str | None = None
     knobs: dict[str, float] | None = None
     """The extreme knobs at which it was found, if not at those asked for."""
+    input: str = "z"
+    held: float | None = None
+    """For a function of two inputs: which one `z` is a value of, and the value of the other."""
 
 
 class Accuracy(Record):
@@ -42,8 +49,18 @@ class Accuracy(Record):
     tolerance: float
 
 
-class CheckReport(Record):
+class Named(Record):
     activation: str
+    """The text that spells it."""
+    name: str | None = None
+    """Its `name=`, if it was given one."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.activation
+
+
+class CheckReport(Named):
     checks: tuple[str, ...]
     """Those that were run."""
     findings: tuple[Finding, ...]
@@ -165,6 +182,8 @@ class Theory(Record):
     """The edge of chaos at that bias variance."""
     marginal_edges: tuple[Edge, ...]
     """The isolated points of the edge at which the map's slope is 1 too."""
+    has_kernel: bool = True
+    """If not, the kernel, the correlations and the depth scales were not computed, and are None."""
     angles: tuple[float, ...]
     kernel: Series
     """E[f(u) f(v)] for unit inputs at each angle."""
@@ -179,8 +198,16 @@ class KnobRange(Record):
     learned: bool
 
 
-class Inspection(Record):
-    activation: str
+class Surface(Record):
+    """A gated unit's value and partial derivatives on a square grid, with one row per value of u."""
+
+    axis: tuple[float, ...]
+    value: tuple[Series, ...]
+    slope_g: tuple[Series, ...]
+    slope_u: tuple[Series, ...]
+
+
+class Inspection(Named):
     kind: Literal["pointwise", "gated", "vector"]
     formula: str
     knobs: tuple[KnobRange, ...]
@@ -188,6 +215,9 @@ class Inspection(Record):
     """The global minimum, if it is attained. A gated unit shows its gate's."""
     gaussian: Gaussian
     anatomy: Anatomy | None
+    anatomy_in_u: Anatomy | None = None
+    """A function of two inputs has `anatomy` and `curve` in g at u = 1, and this in u at g = 1."""
+    surface: Surface | None = None
     vector_facts: tuple[str, ...] = ()
     theory: Theory | None
     curve: Shape

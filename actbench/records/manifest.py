@@ -68,11 +68,13 @@ class Arm(Record):
     trials: tuple[Trial, ...] = ()
     shape: Shape | None = None
     formula: Formula | None = None
+    given_name: str | None = None
+    """The activation's `name=`. Older folders have one only for formulas, and keep it in `formula`."""
 
     @property
     def name(self) -> str:
-        """What tables and sentences call the activation: a formula's own name, or the config's text."""
-        return (self.formula and self.formula.name) or self.activation
+        """What tables and sentences call the activation: the name that it was given, or the config's text."""
+        return self.given_name or (self.formula and self.formula.name) or self.activation
 
     @property
     def label(self) -> str:

@@ -60,6 +60,8 @@ class ArmView(Record):
     ablation: str | None
     model: str
     activation: str
+    name: str | None = None
+    """The activation's `name=`, if it was given one."""
     init: str
     seed: int
     examples: int

@@ -13,11 +13,24 @@ class Shown(NamedTuple):
 
     @property
     def remark(self) -> str:
-        return "; ".join(filter(None, [self.formula.knobs, "the gate of a gated unit" * self.formula.gated]))
+        role = "the gate of a gated unit" if self.formula.inputs == "z" else "g and u are the unit's two projections"
+        return "; ".join(filter(None, [self.formula.knobs, role * self.formula.gated]))
+
+    @property
+    def latex(self) -> str:
+        return f"f({self.formula.inputs}) = {self.formula.latex}"
 
     @property
     def line(self) -> str:
-        return f"{self.name}: f(z) = {self.formula.text}" + (f" ({self.remark})" if self.remark else "")
+        return f"{self.name}: f({self.formula.inputs}) = {self.formula.text}" + (
+            f" ({self.remark})" if self.remark else ""
+        )
+
+
+def spellings(manifest: Manifest) -> list[str]:
+    """A sentence for each named arm that is not a formula, which says what the name stands for."""
+    named = (arm for arm in manifest.arms if arm.given_name and not arm.formula)
+    return list(dict.fromkeys(f"{arm.name} is {arm.activation}." for arm in named))
 
 
 def formulas(manifest: Manifest) -> list[Shown]:

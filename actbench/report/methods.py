@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from actbench.analysis.results import Analysis
 from actbench.records import DIVERGENCE_FACTOR, Arm
 from actbench.report import numbers, wording
+from actbench.report.formulas import spellings
 from actbench.report.numbers import count
 from actbench.report.table import listing
 
@@ -28,6 +29,7 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {data.source} ({data.task}; "
         f"{data.n_train:,} training, {data.n_val:,} validation and {data.n_test:,} test examples)."
     )
+    yield from spellings(manifest)
     yield from wording.search(results)
     if not results.progress.complete:
         yield "The study is incomplete, so what follows describes its plan."

@@ -124,6 +124,7 @@ class ArmPlanner:
             trials=trials,
             shape=None if is_reference else sample_shape(candidate.activation),
             formula=candidate.activation.definition.written,
+            given_name=candidate.activation.name,
         )
 
     @contextlib.contextmanager

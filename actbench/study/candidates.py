@@ -72,14 +72,10 @@ def _resolved(text: str, key: str) -> Activation:
         return resolve(text)
 
 
-def _name(activation: Activation) -> str | None:
-    return activation.definition.written.name if activation.definition.written else None
-
-
 def _check_names(activations: Mapping[str, Activation]) -> None:
-    """A formula's name stands for it in every table, so it may not be another arm's, nor a built-in's."""
+    """A name stands for its activation in every table, so it may not be another arm's, nor a built-in's."""
     taken = {*activations, *ACTIVATIONS}
-    for name in filter(None, map(_name, activations.values())):
+    for name in filter(None, (activation.name for activation in activations.values())):
         if name in taken:
             raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")
         taken.add(name)
@@ -88,7 +84,11 @@ def _check_names(activations: Mapping[str, Activation]) -> None:
 def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
     """The arm that is spelled or named like this, or else the only one that means the same."""
     for spelled, activation in activations.items():
-        if text in (spelled, _name(activation)):
+        if text in (spelled, activation.name):
+            return spelled
+    for spelled, activation in activations.items():
+        # Released configs refer to gated(formula(...), name="own") as gated(own).
+        if activation.gated and activation.definition.written and text == f"gated({activation.name})":
             return spelled
     identity = _resolved(text, key).identity
     same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]

@@ -1,5 +1,6 @@
 """A look inside every arm of a config before training: measurements, the theory's prediction, and what is wrong."""
 
+import contextlib
 import math
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from actbench.activations import Activation, sample_shape
 from actbench.config import Config
 from actbench.errors import InputError
 from actbench.lab import critical_point
+from actbench.lab.plane import Unresolved
 from actbench.lab.theory import Signal
 from actbench.models import Hyperparameters
 from actbench.records.probes import ArmView, Histogram, SiteView
@@ -38,20 +40,30 @@ def _view(arm: PlannedArm, seed: int) -> ArmView:
     prober = Prober(program, keep=16384)
     (measured,) = prober.measure(program.init([job]).weights)
     no_theory = _why_no_theory(workload)
-    predicted = [math.nan] * len(measured) if no_theory else _predict(workload, job.hyperparameters, len(measured))
-    sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
+    predicted = [math.nan] * len(measured)
     init = workload.model_config.init
-    can_be_critical = init != "critical" and not activation.definition.recipe.init and critical_point(activation)
+    can_be_critical = False
+    try:
+        if not no_theory:
+            predicted = _predict(workload, job.hyperparameters, len(measured))
+    except Unresolved as error:
+        no_theory = str(error)
+    with contextlib.suppress(Unresolved):
+        can_be_critical = (
+            init != "critical" and not activation.definition.recipe.init and bool(critical_point(activation))
+        )
+    sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
     return ArmView(
         ablation=arm.record.ablation,
         model=arm.record.model,
         activation=arm.record.activation,
+        name=activation.name,
         init=init,
         seed=seed,
         examples=prober.examples,
         sites=sites,
         no_theory=no_theory,
-        problems=tuple(diagnose(sites, bool(can_be_critical))),
+        problems=tuple(diagnose(sites, can_be_critical)),
     )
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.errors import brief
 from actbench.models import Weights
-from actbench.models.sites import Site, observing
+from actbench.models.sites import Visit, observing
 from actbench.records import SiteProbe
 from actbench.records.probes import TINY_SLOPE
 from actbench.training.compiling import LaneFunction
@@ -97,11 +97,11 @@ class Prober:
             names: list[str] = []
             seen: list[Any] = []
 
-            def observer(site: Site, z: jax.Array) -> jax.Array:
+            def observer(visit: Visit, z: jax.Array) -> jax.Array:
                 if get_opaque_trace_state() != here or len(seen) == _MOST_SITES:
                     return z
-                names.append("/".join(str(part) for part in paths.get(id(site), ()) if part != "site") or "site")
-                seen.append((_by_channel(site, jax.lax.stop_gradient(z)), self._kept(z.astype(jnp.float32))))
+                names.append("/".join(str(part) for part in paths.get(id(visit.site), ()) if part != "site") or "site")
+                seen.append((_by_channel(visit, jax.lax.stop_gradient(z)), self._kept(z.astype(jnp.float32))))
                 return _tap(z, sinks[len(seen) - 1])
 
             with observing(observer):
@@ -125,16 +125,33 @@ def _column_sums(parts: list[jax.Array]) -> list[jax.Array]:
     return jax.lax.reduce(list(map(jax.lax.stop_gradient, parts)), zeros, lambda a, b: list(map(jnp.add, a, b)), [0])
 
 
-def _by_channel(site: Site, z: jax.Array) -> list[Any]:
+def _by_channel(visit: Visit, z: jax.Array) -> list[Any]:
     """Sums over the examples and positions. The spread is taken about the first input, so that it does not cancel."""
-    value, backward = jax.vjp(site.function, z)
-    # For a pointwise function this is the slope, up to sign. Equal signs would cancel in a softmax's Jacobian.
-    signs = np.random.default_rng(0).permutation(np.resize([1, -1], z.shape[-1]))
-    (slope,) = backward(jnp.broadcast_to(jnp.asarray(signs, z.dtype), z.shape))
-    z, value, slope = (part.reshape(-1, z.shape[-1]).astype(jnp.float32) for part in (z, value, slope))
+    flags = [flag.reshape(-1, z.shape[-1]) for flag in _flags(visit, z)]
+    z = z.reshape(-1, z.shape[-1]).astype(jnp.float32)
     offset = z - z[:1]
-    parts = slope != 0, jnp.abs(slope) < TINY_SLOPE, value == 0, offset, offset**2
+    parts = *flags, offset, offset**2
     return [np.float32(len(z)), z[0], *_column_sums([part.astype(jnp.float32) for part in parts])]
+
+
+def _flags(visit: Visit, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each input: whether a gradient passes, whether the slope is tiny, and whether the output is exactly 0."""
+    function = visit.site.function
+    # For a pointwise function these give the slope, up to sign. Equal signs would cancel in a softmax's Jacobian.
+    signs = np.random.default_rng(0).permutation(np.resize([1, -1], z.shape[-1]))
+
+    def with_slopes(*inputs: jax.Array) -> tuple[jax.Array, ...]:
+        value, backward = jax.vjp(function, *inputs)
+        slopes = backward(jnp.broadcast_to(jnp.asarray(signs, value.dtype), value.shape))
+        return tuple(part.astype(jnp.float32) for part in (value, *slopes))
+
+    if visit.u is None or not visit.site.activation.two_inputs:
+        value, slope = with_slopes(z)
+        return slope != 0, jnp.abs(slope) < TINY_SLOPE, value == 0
+    value, in_g, in_u = with_slopes(z, jax.lax.stop_gradient(visit.u))
+    # Saturation is judged at u = 1 and -1. For a gate times u that is the gate's own slope, as for the built-in units.
+    above, below = (jnp.abs(with_slopes(z, jnp.full_like(z, u))[1]) for u in (1, -1))
+    return (in_g != 0) | (in_u != 0), jnp.maximum(above, below) < TINY_SLOPE, value == 0
 
 
 def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, float]:

@@ -12,3 +12,12 @@ def plugin():
     load_plugins([path])
     yield path
     load_plugins([])
+
+
+@pytest.fixture(scope="module")
+def gates():
+    """The same for gates.py, which holds activations of two inputs."""
+    path = Path(__file__).with_name("gates.py")
+    load_plugins([path])
+    yield path
+    load_plugins([])

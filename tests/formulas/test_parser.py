@@ -121,11 +121,7 @@ def test_bad_arguments(text, cause):
 
 def test_no_code_that_a_formula_passes_through_runs_text():
     package = Path(actbench.__file__).parent
-    files = [
-        file
-        for part in ("activations/formulas", "study/design", "study/search")
-        for file in (package / part).glob("*.py")
-    ]
+    files = [file for part in ("formulas", "formulas/design", "search") for file in (package / part).glob("*.py")]
     calls = {
         ast.unparse(n.func) for file in files for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.Call)
     }

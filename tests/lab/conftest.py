@@ -1,3 +1,3 @@
-from tests.activations.conftest import plugin
+from tests.activations.conftest import gates, plugin
 
-__all__ = ["plugin"]
+__all__ = ["gates", "plugin"]

@@ -107,7 +107,7 @@ def test_matching_passes_over_widths_that_the_model_refuses():
 
 def test_an_observer_sees_a_linen_models_sites():
     network, seen = Network(model_config("linen_sequential", "tanh", (6,))), []
-    with observing(lambda site, z: seen.append(site.function(z).shape) or z):
+    with observing(lambda visit, z: seen.append(visit.site.function(z).shape) or z):
         jax.eval_shape(network.apply, network.abstract_weights(), normal(5, 6))
     assert seen == [(5, 24), (5, 24)]
 

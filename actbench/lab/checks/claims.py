@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from actbench.lab.breaks import grid, near
+from actbench.lab.checks.sections import TwoInputs
 from actbench.lab.checks.subject import Subject, finding, outwards
 from actbench.lab.checks.vectors import sample_rows
 from actbench.records.lab import Finding
@@ -15,10 +16,25 @@ def declared(subject: Subject) -> Iterator[Finding]:
     for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
         if refutation := _refute(subject, name, claim):
             z, what = refutation
-            cause = "Either the code or the declaration is wrong."
-            yield finding(
-                "fault", "declared properties", f"{name}={claim} is declared, but {what}", cause, z, "float64"
-            )
+            yield _fault(name, claim, what, z)
+
+
+def declared_of_two_inputs(subject: Subject) -> Iterator[Finding]:
+    """Bounds must hold in every section, and f(0, 0) = 0 in one through the origin. A jump may be in either input."""
+    assert isinstance(subject, TwoInputs)
+    for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
+        tested = [section for section in subject.sections if name != "zero_at_zero" or section.exact.held == 0]
+        for section in [subject] if name == "jumps" else tested:
+            if refutation := _refute(section, name, claim):
+                z, what = refutation
+                where = "" if section is subject else f", at {section.at(z)}"
+                yield from section.label([_fault(name, claim, what + where, z)])
+                break
+
+
+def _fault(name: str, claim: Any, what: str, z: float) -> Finding:
+    cause = "Either the code or the declaration is wrong."
+    return finding("fault", "declared properties", f"{name}={claim} is declared, but {what}", cause, z, "float64")
 
 
 def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None:

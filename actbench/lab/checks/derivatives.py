@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import Curve, precision
+from actbench.activations.curve import precision
 from actbench.activations.definition import call_with
 from actbench.errors import brief
-from actbench.lab.breaks import near
+from actbench.lab.breaks import Function, near
 from actbench.lab.checks.subject import MOST_BREAKS, Subject, finding
 from actbench.lab.differences import Derivative, differentiate, slope_of
 from actbench.records.lab import Finding
@@ -27,55 +27,63 @@ def slope(subject: Subject) -> Iterator[Finding]:
     if wrong.any():
         isolated = np.isin(z[wrong], subject.special).all()
         at = _clearest(wrong, got, estimate, z)
-        what = f"the slope at z = {z[at]:.6g} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
+        what = f"{subject.found('slope', z[at], got[at])}, but differences give {estimate.slope[at]:.6g}"
         yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, z[at], "float64")
-    elif not got.any():
+    elif not (got.any() or subject.activation.two_inputs):
         yield finding("note", "slope", "the slope is 0 everywhere, so no gradient reaches earlier layers")
 
 
 def curvature(subject: Subject) -> Iterator[Finding]:
-    z, curve = subject.inputs, subject.exact
+    curve = subject.exact
+    yield from _second_derivative(subject, subject.called("second derivative"), curve.curvature, curve.slope)
+    if subject.activation.two_inputs:
+        yield from _second_derivative(subject, "mixed second derivative", curve.mixed_curvature, curve.held_slope)
+
+
+def _second_derivative(subject: Subject, name: str, second: Function, first: Function) -> Iterator[Finding]:
+    z = subject.inputs
     try:
-        got = curve.curvature(z)
+        got = second(z)
     except Exception as error:
-        yield finding("warning", "curvature", f"autodiff gives no second derivative: {brief(error)}")
+        yield finding("warning", "curvature", f"autodiff gives no {name}: {brief(error)}")
         return
-    estimate = slope_of(curve.slope, z, curve.slope_epsilon, subject.size)
+    estimate = slope_of(first, z, subject.exact.slope_epsilon, subject.size)
     wrong = estimate.contradicts(got) | (~np.isfinite(got) & (estimate.error < 1e-3) & (np.abs(z) < 100))
     if wrong.any():
-        # Training takes no second derivative, so a single input is no reason to fail.
+        # Training almost never meets one exact input, so an error there is only a warning.
         isolated = np.isin(z[wrong], subject.special).all()
         at = _clearest(wrong, got, estimate, z)
-        what = (
-            f"the second derivative at z = {z[at]:.6g} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
-        )
+        what = f"the {name} at {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
         cause = "Autodiff takes another branch at this one input." if isolated else WRONG_RULE
         yield finding("warning" if isolated else "fault", "curvature", what, cause, z[at], "float64")
 
 
 def knob_slopes(subject: Subject) -> Iterator[Finding]:
     if not subject.activation.traceable_knobs:
-        what = (
-            "the function needs its knobs as Python numbers, so they cannot be learned and each setting compiles anew"
-        )
+        knobs = "fixed knobs" if subject.activation.learn else "knobs"
+        what = f"the function needs its {knobs} as Python numbers, so they cannot be learned, and each value recompiles"
         yield finding("note", "knob slopes", what)
-        return
     z, curve = subject.inputs, subject.exact
-    for name in subject.activation.knobs:
+    for name in subject.activation.traced_knobs:
         got, estimate = curve.knob_slope(z, name), in_knob(subject, name, z)
-        wrong, where = estimate.contradicts(got), f"the derivative in {name} at z ="
+        wrong, where = estimate.contradicts(got), f"the derivative in {name} at"
         if wrong.any():
             at = _clearest(wrong, got, estimate, z)
-            what = f"{where} {z[at]:.6g} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
+            what = f"{where} {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
             yield finding("fault", "knob slopes", what, WRONG_RULE, z[at], "float64")
-        single = Curve(subject.activation, "float32").knob_slope(z, name)
+        single = subject.in_dtype("float32").knob_slope(z, name)
         for at in np.flatnonzero(
             ~np.isfinite(single) & (np.abs(estimate.slope) < 1e30) & (np.abs(curve.value(z)) < 1e30)
         )[:1]:
-            what = f"{where} {z[at]:.6g} is {single[at]} in float32, where differences give {estimate.slope[at]:.6g}"
+            what = f"{where} {subject.at(z[at])} is {single[at]} in float32, not {estimate.slope[at]:.6g}"
             cause = "A pole, a logarithm of 0 or an overflow lies on the knob's path. It matters with learn=True."
             yield finding(
-                "fault" if subject.activation.learn else "warning", "knob slopes", what, cause, z[at], "float32"
+                "fault" if name in subject.activation.learned else "warning",
+                "knob slopes",
+                what,
+                cause,
+                z[at],
+                "float32",
             )
 
 
@@ -96,13 +104,20 @@ def declared_slope(subject: Subject) -> Iterator[Finding]:
     assert subject.definition.slope is not None
     z = subject.inputs[np.abs(subject.inputs) < 100]
     z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
+    axis, two_inputs = subject.exact.axis, subject.activation.two_inputs
     with precision():
-        declared = call_with(subject.definition.slope, subject.activation.keywords, jnp.asarray(z))
+        inputs = [jnp.asarray(z), jnp.full(z.shape, subject.exact.held)][: 1 + two_inputs]
+        declared = call_with(subject.definition.slope, subject.activation.keywords, *inputs[:: -1 if axis else 1])
+    if two_inputs:
+        if not (isinstance(declared, tuple | list) and len(declared) == 2):
+            yield finding("fault", "declared slope", "`slope` must return a pair: the derivatives in g and in u")
+            return
+        declared = declared[axis]
     declared, got = np.broadcast_to(np.asarray(declared, np.float64), z.shape), subject.exact.slope(z)
     tolerance = max(1e-6, 100 * subject.exact.epsilon)
     wrong = np.isfinite(got) & ~np.isclose(declared, got, tolerance, tolerance * subject.size)
     for at in np.flatnonzero(wrong)[:1]:
-        what = f"the declared slope at z = {z[at]:.6g} is {declared[at]:.6g}, but autodiff gives {got[at]:.6g}"
+        what = f"{subject.found('declared slope', z[at], declared[at])}, but autodiff gives {got[at]:.6g}"
         cause = "The code and the derivation describe different functions."
         yield finding("fault", "declared slope", what, cause, z[at], "float64")
 
@@ -120,13 +135,14 @@ def corners(subject: Subject) -> Iterator[Finding]:
             end = more if index == 3 else ""
             if kind == "jump":
                 cause = "" if on_purpose else f"No gradient sees a jump. If it is meant, declare jumps=[{item.z:.6g}]."
-                what = f"a jump at z = {item.z:.6g}: the value is {sides}{end}"
+                what = f"a jump at {subject.at(item.z)}: the value is {sides}{end}"
                 yield finding("note" if on_purpose else "warning", "corners and jumps", what, cause, item.z)
                 continue
             slack = 1e-3 * (1 + abs(got))
             between = min(item.left, item.right) - slack <= got <= max(item.left, item.right) + slack
             cause = "" if between else "Autodiff's slope lies outside the one-sided slopes, at this one input."
-            what = f"a corner at z = {item.z:.6g}: the slope is {sides}, and autodiff takes {got:.6g}{end}"
+            what = f"a corner at {subject.at(item.z)}: the {subject.called('slope')} is {sides}"
+            what += f", and autodiff takes {got:.6g}{end}"
             yield finding("note" if between else "warning", "corners and jumps", what, cause, item.z)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import Curve, precision
+from actbench.activations.curve import precision
 from actbench.lab.breaks import near
 from actbench.lab.checks.subject import TOLERANCES, Subject, finding, outwards
 from actbench.records.lab import Accuracy, Finding, Level
@@ -27,7 +27,8 @@ def dtypes(subject: Subject) -> Iterator[Finding]:
     activation = subject.activation
     function = functools.partial(subject.definition.function, **activation.options, **activation.knobs)
     with precision("float32"):
-        results = {name: jax.eval_shape(function, jax.ShapeDtypeStruct((3, 8), name)).dtype for name in TOLERANCES}
+        inputs = {name: [jax.ShapeDtypeStruct((3, 8), name) for _ in subject.definition.inputs] for name in TOLERANCES}
+        results = {name: jax.eval_shape(function, *inputs[name]).dtype for name in TOLERANCES}
     for name in [name for name, result in results.items() if result != jnp.dtype(name)][:1]:
         cause = (
             "A NumPy constant such as np.log(2) promotes it, or a cast is not undone. Use math, or .astype(z.dtype)."
@@ -37,18 +38,21 @@ def dtypes(subject: Subject) -> Iterator[Finding]:
 
 def hidden_nan(subject: Subject) -> Iterator[Finding]:
     z = np.array([[np.nan, -1.0, 0.5, 2.0]])
-    result = Curve(subject.activation, "float32").rows(z)
+    result = subject.in_dtype("float32").rows(z)
     if not np.isnan(result).any():
         cause = "Comparisons with NaN are false, so a where() hides it, and a diverged run looks healthy. "
         mend = "Let the last branch depend on z, as in where(z <= 0, 0, z)."
-        yield finding("fault", "NaN", f"the input NaN gives {result[0, 0]:g}, not NaN", cause + mend, dtype="float32")
+        given = subject.at(np.nan).replace("nan", "NaN") if subject.activation.two_inputs else "NaN"
+        yield finding(
+            "fault", "NaN", f"the input {given} gives {result[0, 0]:g}, not NaN", cause + mend, dtype="float32"
+        )
 
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
     """A type is blamed only where the true result fits it."""
     reported = set()
     for dtype in subject.dtypes:
-        z, low = _ladder(subject, dtype), Curve(subject.activation, dtype)
+        z, low = _ladder(subject, dtype), subject.in_dtype(dtype)
         value_fits = _fits(subject.exact.value(z), z, dtype)
         for name in ("value", "slope"):
             got, true = getattr(low, name)(z), getattr(subject.exact, name)(z)
@@ -59,7 +63,7 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
                 if (key := (level, known and dtype == "float16")) not in reported:
                     reported.add(key)
                     truth = f"where float64 gives {true[at]:.6g}" if known else "and in float64 too"
-                    what = f"the {name} at z = {z[at]:.6g} is {got[at]} in {dtype}, {truth}"
+                    what = f"{subject.found(name, z[at], got[at])} in {dtype}, {truth}"
                     yield finding(level, "finite", what, _why_not_finite(name, dtype, known), z[at], dtype)
 
 
@@ -67,7 +71,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
     """Relative error, less what rounding the input to float32 would cause: near a zero crossing that is all of it."""
     reported = set()
     for dtype in subject.dtypes:
-        info, low, exact = jnp.finfo(dtype), Curve(subject.activation, dtype), subject.exact
+        info, low, exact = jnp.finfo(dtype), subject.in_dtype(dtype), subject.exact
         z = _ladder(subject, dtype)
         z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4)]
         z = z[~near(z, [found.z for found in subject.breaks], 2 * float(info.eps))]
@@ -88,7 +92,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
                 if bad.any() and kind not in reported:
                     reported.add(kind)
                     at = np.argmax(np.where(bad, np.minimum(error, 0.99), 0))
-                    what = f"{kind}: the {name} at z = {z[at]:.6g} is {got[at]:.6g} in {dtype}, not {true[at]:.6g}"
+                    what = f"{kind}: {subject.found(name, z[at], got[at])} in {dtype}, not {true[at]:.6g}"
                     mend = "" if dtype == "float32" else f" {HALF_MEND}"
                     yield finding("warning", "accuracy", what, cause + mend, z[at], dtype)
         subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))

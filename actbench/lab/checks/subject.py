@@ -1,6 +1,7 @@
 """The activation under test, with the inputs and facts that several checks share."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,49 @@ MOST_BREAKS = 64
 
 
 class Subject:
-    def __init__(self, activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> None:
+    """For a function of two inputs, `axis` and `held` choose the section that is tested, as they do for a `Curve`."""
+
+    def __init__(
+        self, activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), axis: int = 0, held: float = 1.0
+    ) -> None:
         self.activation = activation
         self.definition = activation.definition
-        self.exact = Curve(activation)
+        self.exact = Curve(activation, axis=axis, held=held)
+        self.variable = self.definition.inputs[axis]
         self.dtypes = dtypes
-        self.size = 1 + sum(abs(value) for value in activation.knobs.values())
+        self.size = 1 + sum(abs(value) for value in activation.knobs.values()) + abs(held) * activation.two_inputs
         """A guess at the size of intermediate values, whose rounding a small result inherits."""
         self.accuracy: list[Accuracy] = []
 
+    def in_dtype(self, dtype: str) -> Curve:
+        return Curve(self.activation, dtype, self.exact.axis, self.exact.held)
+
+    def at(self, z: float) -> str:
+        """An input as messages give it: "z = 2", or "g = 2, u = 1"."""
+        if not self.activation.two_inputs:
+            return f"z = {z:.6g}"
+        g, u = (self.exact.held, z) if self.exact.axis else (z, self.exact.held)
+        return f"g = {g:.6g}, u = {u:.6g}"
+
+    def called(self, quantity: str) -> str:
+        """A quantity as messages call it. With two inputs, a derivative is named with its input: "slope in g"."""
+        return f"{quantity} in {self.variable}" if self.activation.two_inputs and quantity != "value" else quantity
+
+    def found(self, quantity: str, z: float, got: float) -> str:
+        """The opening of a message, such as "the slope at z = 2 is 0.5"."""
+        return f"the {self.called(quantity)} at {self.at(z)} is {got:.6g}"
+
+    def label(self, findings: Iterable[Finding]) -> Iterator[Finding]:
+        """The findings, marked with the section that they were made in."""
+        return (item.model_copy(update=self.exact.place) for item in findings)
+
+    def worst_accuracy(self) -> list[Accuracy]:
+        """The largest errors that the checks have measured, by dtype."""
+        return self.accuracy
+
     @functools.cached_property
     def breaks(self) -> list[Break]:
-        return find_breaks(self.exact) if self.definition.kind == "pointwise" else []
+        return find_breaks(self.exact) if self.definition.kind != "vector" else []
 
     @functools.cached_property
     def special(self) -> np.ndarray:

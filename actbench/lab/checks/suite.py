@@ -1,6 +1,7 @@
 """Which checks an activation gets, at which knobs."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -9,8 +10,8 @@ import numpy as np
 from actbench.activations.definition import Activation
 from actbench.activations.own import require_usable
 from actbench.errors import brief
-from actbench.lab.checks import claims, derivatives, floats, vectors
-from actbench.lab.checks.subject import MOST_BREAKS, Subject, finding
+from actbench.lab.checks import claims, derivatives, floats, sections, vectors
+from actbench.lab.checks.subject import MOST_BREAKS, TOLERANCES, Subject, finding
 from actbench.records.lab import CheckReport, Finding
 
 Check = Callable[[Subject], Iterator[Finding]]
@@ -21,17 +22,18 @@ _ONCE = ("independent examples", "dtype", "NaN", "corners and jumps")
 
 def check(activation: Activation, name: str | None = None) -> CheckReport:
     """Every check, at the activation's knobs and then at the extremes of each."""
-    subject, checks = Subject(activation), _checks(activation)
+    subject, checks = _subject(activation), _checks(activation)
     findings = _run(subject, checks)
     if activation.knobs:
         repeated = {label: test for label, test in checks.items() if label not in _ONCE}
         findings += _at_extremes(activation, repeated, findings)
     return CheckReport(
         activation=name or activation.definition.name,
+        name=activation.name,
         checks=(*checks, *["accuracy"] * ("accuracy" not in checks), *["extreme knobs"] * bool(activation.knobs)),
         findings=tuple(findings),
         breaks=tuple(subject.breaks[:MOST_BREAKS]),
-        accuracy=tuple(subject.accuracy),
+        accuracy=tuple(subject.worst_accuracy()),
     )
 
 
@@ -42,26 +44,44 @@ def vet(activation: Activation) -> list[str]:
         return []
     require_usable(activation)
     quick = {label: test for label, test in _checks(activation).items() if label in _QUICK}
-    faults = [item for item in _run(Subject(activation, ("float32",)), quick) if item.level == "fault"]
+    faults = [item for item in _run(_subject(activation, ("float32",), quick=True), quick) if item.level == "fault"]
     name = definition.formula if definition.written else definition.name
     return [f"{name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
 
 
+def _subject(activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), quick: bool = False) -> Subject:
+    """With `quick`, a function of two inputs is tested on fewer sections."""
+    if activation.two_inputs:
+        return sections.TwoInputs(activation, dtypes, sections.HELD[:3] if quick else sections.HELD)
+    return Subject(activation, dtypes)
+
+
 def _checks(activation: Activation) -> dict[str, Check]:
-    definition, pointwise = activation.definition, activation.definition.kind == "pointwise"
+    definition, two_inputs = activation.definition, activation.two_inputs
+    pointwise = definition.kind != "vector"
+
+    def each(test: Check, *of_whole_unit: Check) -> Check:
+        """A check of one input. For two inputs it runs on every section, followed by any checks of the whole unit."""
+        tests = (sections.on_sections(test), *of_whole_unit) if two_inputs else (test,)
+        return lambda subject: itertools.chain.from_iterable(test(subject) for test in tests)
+
     table: list[tuple[str, Check, object]] = [
-        ("independent examples", vectors.independence, True),
-        ("slope", derivatives.slope, pointwise),
-        ("curvature", derivatives.curvature, pointwise),
+        ("independent examples", each(vectors.independence), True),
+        ("slope", each(derivatives.slope, sections.flat_slopes), pointwise),
+        ("curvature", each(derivatives.curvature), pointwise),
         ("Jacobian", vectors.jacobian, activation.gated or not pointwise),
-        ("knob slopes", derivatives.knob_slopes if pointwise else vectors.knob_slopes, activation.knobs),
-        ("declared slope", derivatives.declared_slope, pointwise and definition.slope),
-        ("declared properties", claims.declared, any(vars(definition.claims).values())),
-        ("corners and jumps", derivatives.corners, pointwise),
+        ("knob slopes", each(derivatives.knob_slopes) if pointwise else vectors.knob_slopes, activation.knobs),
+        ("declared slope", each(derivatives.declared_slope), pointwise and definition.slope),
+        (
+            "declared properties",
+            claims.declared_of_two_inputs if two_inputs else claims.declared,
+            any(vars(definition.claims).values()),
+        ),
+        ("corners and jumps", each(derivatives.corners), pointwise),
         ("dtype", floats.dtypes, True),
-        ("NaN", floats.hidden_nan, True),
-        ("finite", floats.finiteness if pointwise else vectors.floats, True),
-        ("accuracy", floats.accuracy, pointwise),
+        ("NaN", sections.hidden_nan if two_inputs else floats.hidden_nan, True),
+        ("finite", each(floats.finiteness, vectors.overflow) if pointwise else vectors.floats, True),
+        ("accuracy", each(floats.accuracy), pointwise),
     ]
     return {label: test for label, test, applies in table if applies}
 
@@ -87,7 +107,7 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
         ranged = math.isfinite(knob.low) or math.isfinite(knob.high)
         for value in knob.extremes:
             extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: value})
-            for item in _run(Subject(extreme), checks):
+            for item in _run(_subject(extreme, quick=True), checks):
                 fault = item.level == "fault" and ranged
                 key = (item.check, "unpromised" if item.level == "fault" and not ranged else item.level)
                 minor = item.level == "note" or (item.level == "warning" and not ranged)

@@ -57,7 +57,7 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
 
 def knob_slopes(subject: Subject) -> Iterator[Finding]:
     z = sample_rows()
-    for name in subject.activation.knobs if subject.activation.traceable_knobs else ():
+    for name in subject.activation.traced_knobs:
         got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
         for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.slope)))[:1]:
             what = f"at {_row(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
@@ -68,6 +68,11 @@ def floats(subject: Subject) -> Iterator[Finding]:
     """Finite results, and errors relative to the largest entry of a row or Jacobian. The first finding of each kind."""
     found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
     yield from reversed(found.values())
+
+
+def overflow(subject: Subject) -> Iterator[Finding]:
+    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
+    return (item for item in floats(subject) if item.check == "finite")
 
 
 def _floats(subject: Subject) -> Iterator[Finding]:
@@ -99,4 +104,6 @@ def _floats(subject: Subject) -> Iterator[Finding]:
 
 
 def _row(row: np.ndarray) -> str:
-    return f"z = [{', '.join(f'{value:.3g}' for value in row)}]"
+    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
+    parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
+    return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)

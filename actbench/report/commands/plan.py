@@ -13,7 +13,7 @@ def plan_json(manifest: Manifest, new: int, reused: int, unknown: int) -> str:
     """`unknown` counts those of the new runs that wait for tuning, and may turn out to exist."""
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
     fields |= {"mismatch", "params_mismatch", "flops_mismatch"}
-    arms = [{**arm.model_dump(include=fields), "trials": len(arm.trials)} for arm in manifest.arms]
+    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": len(arm.trials)} for arm in manifest.arms]
     runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
     return json.dumps({"arms": arms, "runs": runs, "warnings": manifest.warnings}, indent=2, allow_nan=False)
 

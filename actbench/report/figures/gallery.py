@@ -42,6 +42,8 @@ def plates(results: Analysis) -> dict[str, list[Plate]]:
         name: [Plate(wording.model_name(group.cells[0].arm), caption, list(make(group))) for group in groups]
         for name, (make, groups, caption) in parts.items()
     }
-    sections["Shapes"] = [Plate("", "Knobs are as written. A gated unit shows its gate.", list(charts.shapes()))]
+    sections["Shapes"] = [
+        Plate("", "Knobs are as written. A gated unit shows its gate, or f(z, 1).", list(charts.shapes()))
+    ]
     filled = {name: [plate for plate in found if plate.charts] for name, found in sections.items()}
     return {name: found for name, found in filled.items() if found}

@@ -55,7 +55,7 @@ def render(results: Analysis, width: int) -> str:
     ]
     for index, shown in enumerate(formulas(results.study.manifest)):
         caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
-        prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{caption}:\n\\[ f(z) = {shown.formula.latex} \\]")
+        prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{caption}:\n\\[ {shown.latex} \\]")
     return "\n\n".join([PREAMBLE, *prose, *found]) + "\n"
 
 

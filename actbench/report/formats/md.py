@@ -23,7 +23,10 @@ def render(results: Analysis, width: int) -> str:
         blocks += ["## Warnings", _bullets(warnings)]
     for index, shown in enumerate(formulas(results.study.manifest)):
         caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
-        blocks += ["## Formulas"] * (index == 0) + [caption, f"```math\nf(z) = {shown.formula.latex}\n```"]
+        blocks += ["## Formulas"] * (index == 0) + [
+            caption,
+            f"```math\n{shown.latex}\n```",
+        ]
     for section, found in outline.tables(results).items():
         blocks += [f"## {section}", *map(table, found)]
     return "\n\n".join([*blocks, "## Methods", escape(methods(results))]) + "\n"

@@ -4,7 +4,7 @@ from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
 from actbench.report import across, tables, wording
-from actbench.report.formulas import formulas
+from actbench.report.formulas import formulas, spellings
 from actbench.report.terminal import paragraph, table
 
 
@@ -14,7 +14,8 @@ def render(results: Analysis, width: int) -> str:
         blocks.append(table(tables.scores(results, group, compact=True), width))
         *sentences, footing = wording.conclusion(results, group)
         blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
-    if named := [shown.line for shown in formulas(results.study.manifest) if shown.formula.name]:
+    manifest = results.study.manifest
+    if named := [shown.line for shown in formulas(manifest) if shown.formula.name] + spellings(manifest):
         blocks.append("\n".join(paragraph(line, width, "  ") for line in named))
     blocks += [table(found, width) for found in across.ablations(results) if found.rows]
     if pooled := across_models(results):

@@ -13,9 +13,9 @@ _LEVELS = get_args(Level)
 def check_text(report: CheckReport, width: int) -> str:
     levels = [finding.level for finding in report.findings]
     counts = [f"{n} {level}{'s' * (n > 1)}" for level in _LEVELS[:2] if (n := levels.count(level))]
-    verdict = f"{report.activation} {'passes' if report.passed else 'FAILS'}" + f": {', '.join(counts)}" * bool(counts)
+    verdict = f"{report.label} {'passes' if report.passed else 'FAILS'}" + f": {', '.join(counts)}" * bool(counts)
     results = [[name, _result({f.level for f in report.findings if f.check == name})] for name in report.checks]
-    parts = [terminal.table(Table(f"Checks of {report.activation}", ["check", "result"], results, labels=2), width)]
+    parts = [terminal.table(Table(f"Checks of {report.label}", ["check", "result"], results, labels=2), width)]
     if report.accuracy:
         rows = [[a.dtype, number(a.value, 2), number(a.slope, 2), number(a.tolerance)] for a in report.accuracy]
         header = ["type", "value", "slope", "allowed"]

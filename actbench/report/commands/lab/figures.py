@@ -9,12 +9,12 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
+from matplotlib.colors import CenteredNorm, LogNorm
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
 from actbench.errors import InputError
-from actbench.records.lab import Inspection, Theory
+from actbench.records.lab import Inspection, Surface, Theory
 from actbench.records.probes import ArmView, SiteView
 from actbench.report.commands.lab.probe import label
 from actbench.report.figures.palette import COLOURS
@@ -56,17 +56,19 @@ def save(draw: Callable[[Any], Figure], found: Sequence[Any], path: Path) -> Non
 
 
 def inspection_figure(found: Sequence[Inspection]) -> Figure:
-    """Six panels that all functions share, then a phase diagram for each."""
-    theories = [(item.activation, item.theory) for item in found if item.theory and item.theory.phases]
+    """Six panels that all functions share, a row of surfaces for each gated unit, and a phase diagram for each."""
+    theories = [(item.label, item.theory) for item in found if item.theory and item.theory.phases]
+    surfaces = [(item.label, item.surface) for item in found if item.surface]
     rows = -(-len(theories) // 3)
-    heights = [5.6 + 0.2 * -(-len(found) // 4), *[2.9 * rows] * bool(rows)]
+    heights = [5.6 + 0.2 * -(-len(found) // 3), *[2.9] * len(surfaces), *[2.9 * rows] * bool(rows)]
     figure = Figure((11, sum(heights)), layout="constrained")
     top, *rest = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     value, slope, curvature, kernel, moment, correlation = top.subplots(2, 3).flat
     for index, item in enumerate(found):
         dashes, colour = divmod(index, len(COLOURS))
         style = {"color": COLOURS[colour], "linestyle": ("-", "--", ":", "-.")[dashes % 4]}
-        name = item.activation + {"gated": " (shape: its gate)", "vector": " (one of two channels)"}.get(item.kind, "")
+        shown = {"gated": " (shape: at u = 1)", "vector": " (one of two channels)"}.get(item.kind, "")
+        name = textwrap.shorten(item.label, 40, placeholder="...") + shown
         value.plot(*_broken(item, item.curve.value, "jump"), label=name, **style)
         slope.plot(*_broken(item, item.curve.slope), **style)
         if item.curvature:
@@ -77,14 +79,31 @@ def inspection_figure(found: Sequence[Inspection]) -> Figure:
             moment.plot(np.log10(_floats(inits["he"].second_moments)), **style)
             correlation.plot(_floats(inits.get("critical", inits["matched"]).correlations), **style)
     for axes, title in ((value, "Value"), (slope, "Slope"), (curvature, "Curvature")):
-        axes.set(title=title, xlabel="z")
+        axes.set(title=title, xlabel="z, or g" if surfaces else "z")
     kernel.set(title="Kernel E[f(u) f(v)], unit inputs", xlabel="angle in degrees", xticks=range(0, 181, 45))
     moment.set(title="Second moment under init=he", xlabel="layer", ylabel="log10", xticks=range(0, 21, 5))
     correlation.set(title="Correlation under init=critical", xlabel="layer", xticks=range(0, 21, 5), ylim=(-0.03, 1.03))
-    top.legend(loc="outside upper center", ncols=min(len(found), 4))
-    if rest:
-        _phase_diagrams(rest[0], theories, rows)
+    top.legend(loc="outside upper center", ncols=min(len(found), 3))
+    for row, (name, surface) in zip(rest, surfaces, strict=False):
+        _surfaces(row, name, surface)
+    if theories:
+        _phase_diagrams(rest[-1], theories, rows)
     return figure
+
+
+def _surfaces(figure: SubFigure, name: str, surface: Surface) -> None:
+    """The value and both partial derivatives of a gated unit, over the plane of its two projections."""
+    figure.suptitle(name, x=0.01, ha="left", fontweight="bold", fontsize=9.5)
+    tables = {"Value f(g, u)": surface.value, "Slope in g": surface.slope_g, "Slope in u": surface.slope_u}
+    for axes, (title, table) in zip(figure.subplots(1, 3), tables.items(), strict=True):
+        heights = np.ma.masked_invalid([_floats(row) for row in table])
+        norm = CenteredNorm(halfrange=float(np.abs(heights).filled(0).max()) or 1.0)
+        mesh = axes.pcolormesh(surface.axis, surface.axis, heights, norm=norm, cmap="RdBu_r", rasterized=True)
+        if heights.count() and heights.max() > heights.min():
+            axes.contour(surface.axis, surface.axis, heights, 8, colors="black", linewidths=0.4, alpha=0.5)
+        axes.set(title=title, xlabel="g", ylabel="u", facecolor="#bbbbbb")
+        axes.grid(False)
+        figure.colorbar(mesh, ax=axes, pad=0.02)
 
 
 def _broken(item: Inspection, series: Sequence[float | None], kind: str | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """The result of `inspect` as text, with one column per activation."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from actbench.records.lab import Anatomy, Bound, Edge, Inspection, KnobRange, Propagation, Tail, Theory
@@ -16,7 +17,12 @@ _MOST_ITEMS = 4
 def inspection_text(found: Sequence[Inspection], width: int) -> str:
     sections: dict[str, list[Column]] = {
         "As declared": [{"kind": item.kind, "knobs": [*map(_knob, item.knobs)]} for item in found],
-        "Shape (numerical evidence, not proof)": [shape(item.anatomy) if item.anatomy else {} for item in found],
+        "Shape (numerical evidence, not proof)": [
+            shape(item.anatomy, "g" if item.anatomy_in_u else "z") if item.anatomy else {} for item in found
+        ],
+        "Shape in u, at g = 1 (numerical evidence, not proof)": [
+            shape(item.anatomy_in_u, "u") if item.anatomy_in_u else {} for item in found
+        ],
         "Across channels (numerical evidence)": [
             {"holds": [*item.vector_facts]} if item.kind == "vector" or item.vector_facts else {} for item in found
         ],
@@ -27,9 +33,9 @@ def inspection_text(found: Sequence[Inspection], width: int) -> str:
             _theory(item.theory) if item.theory else {} for item in found
         ],
     }
-    names = [item.activation for item in found]
-    formulas = [f"{item.activation}: {item.formula}" for item in found if item.formula]
-    notes = [f"{item.activation}: {note}" for item in found for note in item.notes] + [found[0].evidence]
+    names = [item.label for item in found]
+    formulas = [f"{item.label}: {item.formula}" for item in found if item.formula]
+    notes = [f"{item.label}: {note}" for item in found for note in item.notes] + [found[0].evidence]
     tables = [side_by_side(title, names, columns, width) for title, columns in sections.items() if any(columns)]
     before, after = ("\n".join(terminal.paragraph(line, width, "  ") for line in lines) for lines in (formulas, notes))
     return "\n\n".join(filter(None, [before, *tables, after]))
@@ -62,7 +68,7 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name}={knob.value:g}{ends}" + ", learned" * knob.learned
 
 
-def shape(parts: Anatomy) -> Column:
+def shape(parts: Anatomy, variable: str = "z") -> Column:
     def breaks(kind: str) -> list[str]:
         return _few([f"at {b.z:.6g}: {b.left:.4g} to {b.right:.4g}" for b in parts.breaks if b.kind == kind])
 
@@ -83,14 +89,14 @@ def shape(parts: Anatomy) -> Column:
         "jumps (values)": breaks("jump"),
         "peak curvature": _bound(parts.curvature_peak) if parts.curvature_peak.value != 0 else "0",
         "inflections": _few([number(z) for z in parts.inflections]),
-        "towards -inf": _tail(parts.left),
-        "towards +inf": _tail(parts.right),
+        "towards -inf": _tail(parts.left, variable),
+        "towards +inf": _tail(parts.right, variable),
         "saturates": [
             f"{word} {tail.saturates_from:.4g}"
             for word, tail in (("below", parts.left), ("above", parts.right))
             if tail.saturates_from is not None
         ],
-        "symmetry": parts.symmetry or "none found",
+        "symmetry": (parts.symmetry or "none found").replace("z", variable),
         "homogeneous": "no" if parts.homogeneity is None else f"of degree {parts.homogeneity:g}",
         "monotonic": parts.monotonicity or "no",
     }
@@ -112,13 +118,13 @@ def _bound(bound: Bound) -> str:
     return f"approaches {bound.value:.6g}" if bound.z is None else f"{bound.value:.6g} at {bound.z:.6g}"
 
 
-def _tail(tail: Tail) -> str:
+def _tail(tail: Tail, z: str) -> str:
     if isinstance(tail.limit, float):
         return number(tail.limit)
     if tail.asymptote is None:
         return "no limit" if tail.limit == "none" else f"{tail.limit}, no asymptote"
     slope, intercept = tail.asymptote
-    line = {1.0: "z", -1.0: "-z"}.get(slope, f"{slope:.6g} z")
+    line = {1.0: z, -1.0: f"-{z}"}.get(slope, f"{slope:.6g} {z}")
     return f"like {line}" + (f" {'-+'[intercept > 0]} {abs(intercept):.6g}" if intercept else "")
 
 
@@ -133,6 +139,8 @@ def _theory(theory: Theory) -> Column:
     for init in theory.inits:
         if init.init != "lecun":
             column |= _propagation(init)
+    if not theory.has_kernel:
+        column |= {row: "not computed" for row in column if re.search("kernel|correlation|depth scale", row)}
     return dict(sorted(column.items(), key=lambda row: "critical" in row[0]))
 
 

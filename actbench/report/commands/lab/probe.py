@@ -16,7 +16,7 @@ _LEGEND = (
 
 
 def label(arm: ArmView) -> str:
-    return f"{arm.activation} in {arm.model}" + (f" [{arm.ablation}]" if arm.ablation else "")
+    return f"{arm.name or arm.activation} in {arm.model}" + (f" [{arm.ablation}]" if arm.ablation else "")
 
 
 def probe_text(arms: Sequence[ArmView], width: int) -> str:
