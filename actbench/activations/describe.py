@@ -22,11 +22,14 @@ def describe(definition: Definition) -> dict[str, str]:
         for name, knob in definition.knobs.items()
     ]
     options = [f"{name}={default!r}" for name, default in definition.options.items()]
+    formula = definition.formula
+    if definition.kind == "gated" and not formula.startswith("f("):
+        formula = f"f(g, u) = {formula}" if formula else "f(g, u)"
     return {
         "name": definition.name,
         "kind": "gated" if definition.gated else definition.kind,
         "knobs": ", ".join(knobs + options + ["learned"] * definition.learn),
-        "formula": definition.formula,
+        "formula": formula,
     }
 
 

@@ -43,7 +43,7 @@ def differentiable(
 
 @functools.lru_cache(maxsize=256)
 def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Callable[..., Array]:
-    """Compile a tree. `start` holds the initial values of the learned knobs, which only a numerical integral needs."""
+    """Compile a tree. `start` names the learned knobs, with the initial values that an integral's table is made for."""
     stable, inputs, learned = prepared(tree), input_names(tree) or ("z",), dict(start)
 
     def function(*arrays: Array, **knobs: Any) -> Array:
@@ -54,7 +54,9 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
         }
 
         def rule(leaves: Leaves) -> Dual:
-            result = evaluate(stable, leaves, tables)
+            # When only the inputs are differentiated here, a loss on that slope may yet be differentiated in a knob.
+            guarded = tuple(name for name in learned if leaves[inputs[0]].slopes and not leaves[name].slopes)
+            result = evaluate(stable, leaves, tables, guarded)
             if len(inputs) > 1 and has(stable, "where"):
                 # A condition on one input could select a branch that hides a NaN in the other.
                 g, u = (leaves[name].value for name in inputs)

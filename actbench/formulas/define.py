@@ -94,7 +94,7 @@ def definition_of(tree: Node, knobs: Mapping[str, Knob], learned: Collection[str
     values = {key: knob.default for key, knob in knobs.items()}
     stable, gated = prepared(tree), input_names(tree) == GATED_INPUTS
     _check_integrals(stable, values, learned)
-    start = tuple((key, values[key]) for key in learned if has(tree, "integral"))
+    start = tuple((key, values[key]) for key in learned)
     text = to_text(tree)
     learning = "learned" if len(learned) == len(knobs) else f"{' and '.join(learned)} learned"
     written = ", ".join([*(f"{key} = {value:g}" for key, value in values.items()), *[learning] * bool(learned)])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from actbench.formulas.functions import STABLE_FORMS, UNARY, catalogue
-from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node
+from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has
 
 _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater)}
 
@@ -29,11 +29,14 @@ Leaves = Mapping[str, Dual]
 Integrals = Mapping[Node, Callable[[Leaves], Dual]]
 
 
-def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> Dual:
-    """Evaluate a stabilised tree at these values of the inputs and the knobs, in the inputs' dtype."""
+def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, guarded: tuple[str, ...] = ()) -> Dual:
+    """Evaluate a stabilised tree at these values of the inputs and the knobs, in the inputs' dtype.
+
+    Autodiff finds no path from an unused branch to the inputs, nor to the `guarded` knobs.
+    """
 
     def at(part: Node, leaves: Leaves = leaves) -> Dual:
-        return evaluate(part, leaves, integrals)
+        return evaluate(part, leaves, integrals, guarded)
 
     inputs = _inputs(leaves)
     dtype = leaves[inputs[0]].value.dtype
@@ -46,7 +49,9 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> 
             return (integrals or {})[node](leaves)
         case "where":
             holds, fails = _truth(node.args[0], at)
-            first, second = at(node.args[1], _only(holds, leaves)), at(node.args[2], _only(fails, leaves))
+            # An integral needs its knobs as single numbers, so beside one only the inputs are stopped.
+            names = inputs if has(node, "integral") else (*inputs, *guarded)
+            first, second = at(node.args[1], _only(holds, leaves, names)), at(node.args[2], _only(fails, leaves, names))
             value = jnp.where(holds, first.value, jnp.where(fails, second.value, jnp.nan))
             return Dual(value, _select(holds, first, second))
         case op if op in CONDITIONS:
@@ -149,14 +154,14 @@ def _select(condition: Array, first: Dual, second: Dual) -> dict[str, Array]:
     }
 
 
-def _only(used: Array, leaves: Leaves) -> Leaves:
-    """The same leaves, with the inputs' gradients stopped where a branch is not used.
+def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
+    """The same leaves, with the gradients of the named ones stopped where a branch is not used.
 
     Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
     """
     stopped = {
         name: Dual(jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].slopes)
-        for name in _inputs(leaves)
+        for name in names
     }
     return {**leaves, **stopped}
 

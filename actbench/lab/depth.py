@@ -116,7 +116,8 @@ def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
     edge = [point for q in np.geomspace(1e-4, 100, 97).tolist() if (point := signal.edge_at(q))]
     weights, biases = np.linspace(0, 1.6 * largest_weight, 81)[1:], np.linspace(0, 0.6, 61)
     second, _, slope = np.log(np.maximum([signal.moments(q) for q in SCAN.tolist()], 1e-300)).T
-    q = np.ones((len(biases), len(weights)))
+    # Starting just below 1 keeps rounding from deciding the cells in which 1 is an unstable fixed point.
+    q = np.full((len(biases), len(weights)), 1 - 1e-6)
     for _ in range(2000):
         q = np.clip(weights * np.exp(np.interp(np.log(q), np.log(SCAN), second)) + biases[:, None], SCAN[0], SCAN[-1])
     factors = np.where(q < SCAN[-1], weights * np.exp(np.interp(np.log(q), np.log(SCAN), slope)), np.nan)

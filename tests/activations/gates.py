@@ -12,7 +12,7 @@ s = jax.nn.sigmoid
 @actbench.activation(kind="gated", slope=lambda g, u: (s(g) * (1 + g * s(-g)) * u, g * s(g)), zero_at_zero=True)
 def restated(g, u):
     """silu(g) u."""
-    return (jax.nn.silu(g.astype(jnp.float32)) * u).astype(g.dtype)
+    return jax.nn.silu(g) * u
 
 
 @actbench.activation(kind="gated", ranges={"limit": (0, None)})

@@ -63,6 +63,15 @@ def test_three_derivatives_in_either_mode_agree_with_mpmath(text, true):
         np.testing.assert_allclose(third, expected, rtol=1e-4, atol=1e-5)
 
 
+def test_an_unused_branch_does_not_spoil_the_gradient_of_a_slope_in_a_learned_knob():
+    activation = resolve('formula("a * sqrt(g) * u if g > 0 else a^2 * g * u", a=2, learn=True)')
+
+    def slope(a):
+        return jax.grad(lambda g: activation(g, 3.0, a=a))(np.float32(-1))
+
+    assert jax.jit(jax.grad(slope))(2.0) == 12
+
+
 def test_a_curve_is_the_section_in_g_at_u_equal_to_1():
     curve = Curve(resolve('formula("relu(g)^2 * (u + 2) + abs(g - u)")'))
     assert (curve.value(3.0), curve.slope(3.0), curve.curvature(3.0)) == (29, 19, 6)
@@ -101,6 +110,7 @@ def test_a_formula_is_typeset_in_its_own_inputs():
 def test_a_plugin_is_listed_as_gated_with_its_knobs():
     rows = {row["name"]: row for row in describe_catalogue()}
     assert (rows["restated"]["kind"], rows["branching"]["knobs"]) == ("gated", "a=1, b=2")
+    assert (rows["restated"]["formula"], rows["branching"]["formula"]) == ("f(g, u) = silu(g) u", "f(g, u)")
 
 
 def test_an_input_that_a_knob_switches_off_is_not_ignored():

@@ -149,7 +149,7 @@ def test_the_quick_check_finds_a_slope_that_is_wrong_for_some_g_only():
         ("singular", "finite", "the value at g = 0, u = 0 is nan"),
         ("detached_knob", "knob slopes", "the derivative in a at g = "),
         ("boastful", "declared slope", "the declared slope in u at g = 1, u = 0 is 2, but autodiff gives 1"),
-        ("boastful", "declared properties", "f(-1) = -1, at g = -1, u = 1"),
+        ("boastful", "declared properties", "bounds=(0, inf) is declared, but f(-"),
     ],
 )
 def test_a_fault_is_named_with_both_inputs(name, kind, what):

@@ -71,6 +71,18 @@ def test_a_knob_is_learned_per_channel_in_bfloat16_while_another_is_tuned(small,
         assert all(abs(path[-1] - 1.702) > 1e-4 for path in run.curves.knobs.values())
 
 
+@slow
+def test_stacked_runs_agree_with_solo_ones_while_knobs_are_tuned_and_learned(small):
+    arm = 'formula("silu(a * g) * clip(u, -c, c)", a=1, c=2, learn=a, name="own")'
+    settings = f"activations={arm}", 'tune.knobs={"own": {"c": [0.5, 3]}}', "train.optimizer=sgd"
+    solo, stacked = (
+        small.run(*settings, f"execution.packing={packing}", out=packing).study.runs for packing in ("solo", "stacked")
+    )
+    assert {run.environment.packing for run in stacked.values()} == {"stacked"}
+    losses = {run_id: run.final_loss for run_id, run in solo.items()}
+    assert {run_id: run.final_loss for run_id, run in stacked.items()} == pytest.approx(losses, rel=1e-4)
+
+
 def test_probing_drelu_finds_three_quarters_zeros_and_the_predicted_moment(small):
     settings = 'activations=formula("relu(g) * relu(u)", name="drelu")', "models=mlp(width=1024, depth=2)"
     (arm,), _ = probe_config(load_config(small.config, (*settings, "budget.match=none")))

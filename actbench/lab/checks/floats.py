@@ -13,7 +13,9 @@ from actbench.lab.checks.subject import TOLERANCES, Subject, finding, outwards
 from actbench.records.lab import Accuracy, Finding, Level
 
 FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
-"""Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning."""
+"""Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning.
+
+For two inputs the limit applies to their product, which the gradient of even a plain gate times u passes through."""
 HALF_MEND = "Compute in float32 and cast back to z.dtype."
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _CAUSES = {
@@ -58,7 +60,7 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
             got, true = getattr(low, name)(z), getattr(subject.exact, name)(z)
             for at in np.flatnonzero(~np.isfinite(got) & value_fits & _fits(true, z, dtype))[:1]:
                 known = bool(np.isfinite(true[at]))
-                level: Level = "fault" if abs(z[at]) <= FAULT_REACH[dtype] else "warning"
+                level: Level = "fault" if abs(z[at]) * max(abs(low.held), 1) <= FAULT_REACH[dtype] else "warning"
                 # bfloat16 has float32's range, and what fails in float64 fails in all.
                 if (key := (level, known and dtype == "float16")) not in reported:
                     reported.add(key)

@@ -82,6 +82,8 @@ def _floats(subject: Subject) -> Iterator[Finding]:
         x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
         x = x.astype(jnp.dtype(dtype)).astype(np.float64)
         reach = np.abs(x).max(axis=1)
+        if subject.activation.two_inputs:
+            reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
         for name, method in (("value", "unit"), ("slope", "jacobians")):
             got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
             size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)

@@ -80,7 +80,7 @@ def inspection_figure(found: Sequence[Inspection]) -> Figure:
             correlation.plot(_floats(inits.get("critical", inits["matched"]).correlations), **style)
     for axes, title in ((value, "Value"), (slope, "Slope"), (curvature, "Curvature")):
         axes.set(title=title, xlabel="z, or g" if surfaces else "z")
-    kernel.set(title="Kernel E[f(u) f(v)], unit inputs", xlabel="angle in degrees", xticks=range(0, 181, 45))
+    kernel.set(title="Kernel, for two unit inputs", xlabel="angle in degrees", xticks=range(0, 181, 45))
     moment.set(title="Second moment under init=he", xlabel="layer", ylabel="log10", xticks=range(0, 21, 5))
     correlation.set(title="Correlation under init=critical", xlabel="layer", xticks=range(0, 21, 5), ylim=(-0.03, 1.03))
     top.legend(loc="outside upper center", ncols=min(len(found), 3))
