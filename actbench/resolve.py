@@ -1,4 +1,4 @@
-"""From an activation's name, as a config spells it, to the activation."""
+"""Turns the text that names an activation in a config into an `Activation`."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ MAX_NAME = 60
 
 
 def resolve(text: str) -> Activation:
-    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, fit to be traced and differentiated."""
+    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, and check that it is usable."""
     spec = parse_spec(text)
     try:
         activation = _gated(spec) if spec.name == "gated" else _plain(spec)
@@ -115,7 +115,7 @@ def _gated(spec: Spec) -> Activation:
 
 
 def _option(definition: Definition, name: str, value: Any) -> Any:
-    """The value, in one spelling, if it is of the default's type."""
+    """Check that an option's value has the type of its default, and normalise it so that 2.0 and 2 give one run ID."""
     default = definition.options[name]
     items = value if isinstance(value, tuple) else (value,)
     if any(isinstance(item, Spec | tuple) or (isinstance(item, float) and not math.isfinite(item)) for item in items):

@@ -1,8 +1,8 @@
 """The built-in activations.
 
-A docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
-derivative as written on paper, which `check` holds against the one that training uses. A function under `with_slopes`
-returns its value, its slope, and its derivative in each knob.
+Each docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
+derivative as written on paper, which `check` compares with the one that training uses. A function decorated with
+`with_slopes` returns its value, its slope, and its derivative in each knob.
 """
 
 import dataclasses

@@ -1,4 +1,7 @@
-"""An activation as a function of NumPy arrays, with its derivatives, in any precision. The lab measures through it."""
+"""Evaluates an activation and its derivatives on NumPy arrays, in any precision.
+
+The lab takes every measurement this way.
+"""
 
 import contextlib
 import dataclasses
@@ -24,7 +27,10 @@ Wanted = int | tuple[str] | Literal["held", "mixed", "gated", "jacobian", "gated
 
 @contextlib.contextmanager
 def precision(dtype: str = "float64") -> Iterator[None]:
-    """Compute on the host, in 64-bit mode only for float64. Overflow is data here, so NumPy keeps quiet about it."""
+    """Compute on the CPU, in 64-bit mode only for float64.
+
+    NumPy's warnings are off, since the lab looks for overflow.
+    """
     platforms = jax.config.values["jax_platforms"] or "cpu"
     with (
         jax.enable_x64(dtype == "float64"),
@@ -84,7 +90,7 @@ class Curve:
         return self._pointwise(z, (knob,))
 
     def rows(self, z: np.ndarray) -> np.ndarray:
-        """The values for a matrix that is passed whole, as a vector activation needs."""
+        """Apply the function to a matrix as it is, with channels along the last axis, as a vector activation needs."""
         return self._whole(z, 0)
 
     def unit(self, x: np.ndarray) -> np.ndarray:
@@ -92,7 +98,7 @@ class Curve:
         return self._whole(x, "gated" if self.activation.gated else 0)
 
     def jacobians(self, x: np.ndarray) -> np.ndarray:
-        """Of `unit`, by row, output and input."""
+        """The Jacobian of `unit` for each row of x, indexed by row, output and input."""
         return self._whole(x, "gated jacobian" if self.activation.gated else "jacobian")
 
     def knob_rows(self, z: np.ndarray, knob: str) -> np.ndarray:
@@ -100,23 +106,26 @@ class Curve:
         return self._whole(z, (knob,))
 
     def at(self, **knobs: float) -> "Curve":
-        """At other knobs, which are not checked."""
+        """The same curve at other values of the knobs. They are not checked against their ranges."""
         moved = dataclasses.replace(self.activation, knobs={**self.activation.knobs, **knobs})
         return dataclasses.replace(self, activation=moved)
 
     @functools.cached_property
     def epsilon(self) -> float:
-        """The rounding of the work, which is coarser than the dtype's if part of it stays in a narrower type."""
+        """The machine epsilon of the computation. It exceeds the dtype's if some operations stay in a narrower type."""
         return self._rounding(self._text)
 
     @functools.cached_property
     def slope_epsilon(self) -> float:
-        """The same for the slope, whose code may stay narrow although the value's is widened."""
+        """The machine epsilon of the slope's computation, which may stay narrow even where the value's was widened."""
         return max(self.epsilon, self._rounding(self._traced(1)))
 
     @property
     def constants(self) -> list[float]:
-        """The numbers in the function's code and its knobs. Special cases tend to sit at them."""
+        """The numeric literals in the traced function, and its knobs.
+
+        Corners and special cases tend to lie at these.
+        """
         literals = re.findall(r"(?<![\w.])-?\d[\d.]*(?:e[+-]?\d+)?(?=:f\d\d\[\])", self._text)
         return sorted({*map(float, literals), *self.activation.knobs.values()})
 
@@ -136,7 +145,7 @@ class Curve:
 
     def _program(self, wanted: Wanted) -> tuple[Any, dict[str, float]]:
         activation = self.activation
-        # Python floats are weakly typed, so as arguments they promote no more than constants would.
+        # Python floats are weakly typed, so passing knobs as arguments does not promote the result's dtype.
         traced = activation.traced_knobs
         constants = {**activation.options, **{name: k for name, k in activation.knobs.items() if name not in traced}}
         formula, own = activation.definition.function, activation.definition.source is not None
@@ -206,5 +215,5 @@ def _compiled(
         function = jax.vmap(jax.jacrev(by_row(function)), (0, 0, None))
     if dtype == "float64":
         return jax.jit(widened(function) if own else function)
-    # The compiler may keep half-precision intermediates in float32, and hide faults that other programs would meet.
+    # By default XLA may keep half-precision intermediates in float32, which would hide faults from the checks.
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})

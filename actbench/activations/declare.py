@@ -1,4 +1,4 @@
-"""From a Python function and what its author declares to an entry of the registry."""
+"""Turns a Python function, and what its author declares about it, into a `Definition`."""
 
 import dataclasses
 import inspect
@@ -29,7 +29,10 @@ def declare(
     recipe: Recipe = Recipe(),  # noqa: B008
     **claims: Any,
 ) -> Definition:
-    """Keywords with a float default, a `float` annotation or a range are knobs. The others are options."""
+    """Build the definition.
+
+    Keywords with a float default, a `float` annotation or a range are knobs, and the rest are options.
+    """
     if not callable(function) or not hasattr(function, "__name__"):
         raise InputError(
             f"an activation is a named function, not {function!r}. Write @actbench.activation above a def."

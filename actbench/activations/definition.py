@@ -1,4 +1,4 @@
-"""What an activation is: a definition in the registry, and that definition at chosen knobs."""
+"""The two core types: a `Definition` is a registered function, and an `Activation` is one with values for its knobs."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Recipe:
-    """What an activation needs around it, whatever the study's rules."""
+    """The initialisation and dropout that an activation was designed for. They override the study's settings."""
 
     init: Literal["lecun", "siren"] | None = None
     alpha_dropout: bool = False
@@ -30,21 +30,21 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Claims:
-    """What an author declares, for `check` to test. Each may be a function of the knobs that it names."""
+    """Properties that an author declares and `check` tests. Each may be a function of the knobs that it names."""
 
     zero_at_zero: bool | Callable[..., bool] = False
     monotonic: bool | Callable[..., bool] = False
     odd: bool | Callable[..., bool] = False
     even: bool | Callable[..., bool] = False
     homogeneous: bool | Callable[..., bool] = False
-    """f(cz) = c f(z) for c > 0."""
+    """Whether f(cz) = c f(z) for all c > 0."""
     bounds: Interval | Callable[..., Interval] | None = None
     slope_bounds: Interval | Callable[..., Interval] | None = None
     jumps: tuple[float, ...] | Callable[..., tuple[float, ...]] = ()
     """Inputs at which the value jumps on purpose."""
 
     def at(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """The claims that are made at these knobs."""
+        """Evaluate the claims at these knobs and options, and return those that are made."""
         claims = {name: call_with(claim, keywords) if callable(claim) else claim for name, claim in vars(self).items()}
         return {name: claim for name, claim in claims.items() if claim}
 
@@ -75,14 +75,14 @@ class Definition:
     doc: str = ""
     """The formula on the first line, then anything else."""
     alias_of: str | None = None
-    """The built-in that this one is another spelling of, gated or learned."""
+    """The built-in whose function this one reuses, as `swiglu` reuses `silu`. Run IDs use that name."""
     recipe: Recipe = Recipe()
     revision: int | str = 1
-    """Raise it when a built-in's numbers change, so that old runs are not reused. A formula has a digest."""
+    """Part of every run ID. Increase it when a built-in's results change. For a formula it is a digest of the text."""
     source: Source | None = None
     """Where a user's activation was defined."""
     written: Formula | None = field(default=None, compare=False)
-    """The formula that it was compiled from, if it was."""
+    """The formula that this definition was compiled from, or None for a Python function."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -158,7 +158,10 @@ class Activation:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides the numbers, as JSON, and equal for every spelling. Run IDs hash it."""
+        """Everything that affects the results, as JSON.
+
+        Equivalent spellings give the same value, and run IDs hash it.
+        """
         definition = self.definition
         learn = sorted(self.learned) if self.frozen else self.learn
         extras = {"gated": self.gated, "learn": learn, "per_channel": self.per_channel, "options": self.options}
@@ -171,7 +174,10 @@ class Activation:
 
     @property
     def traceable_knobs(self) -> bool:
-        """Whether knobs can be arguments of a compiled program. A function that branches on one needs constants."""
+        """Whether all knobs can be arguments of a compiled program.
+
+        They cannot if the function branches on one in Python.
+        """
         return self.can_trace(tuple(self.knobs))
 
     @property

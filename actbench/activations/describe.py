@@ -34,9 +34,10 @@ def describe(definition: Definition) -> dict[str, str]:
 
 
 def sample_shape(activation: Activation, z: np.ndarray | None = None) -> Shape:
-    """Values and slopes, by default on 101 points of [-5, 5].
+    """Sample the values and slopes, by default at 101 points of [-5, 5].
 
-    A vector activation shows its first channel beside a second one held at 0.
+    A vector activation is given two channels, with the second held at 0, and the first is sampled. A function of two
+    inputs is sampled in g at u = 1.
     """
     z = np.linspace(-5, 5, 101).round(6) if z is None else z
     curve = Curve(activation)
@@ -49,5 +50,5 @@ def sample_shape(activation: Activation, z: np.ndarray | None = None) -> Shape:
 
 
 def rounded(values: np.ndarray, digits: int = 6) -> tuple[float | None, ...]:
-    """Numbers for a record: short, and None where not finite."""
+    """Round numbers for storing in a record, with None for those that are not finite."""
     return tuple(float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values.tolist())

@@ -12,15 +12,15 @@ import numpy as np
 from actbench.errors import InputError
 
 FLOOR = 1e-4
-"""How near a learned knob may come to a one-sided bound."""
+"""The least distance that a learned knob keeps from its bound, if it has only one."""
 MARGIN = 1e-6
-"""How near it may come to either of two bounds, as a share of the range."""
+"""The least distance that a learned knob keeps from each of two bounds, as a share of the range."""
 _SINGLE = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
 class Knob:
-    """A default, and the open interval that every value must lie in."""
+    """A knob's default value, and the open interval in which every value must lie."""
 
     default: float
     low: float = -math.inf
@@ -33,7 +33,10 @@ class Knob:
         return f"{name} < {self.high:g}" if math.isfinite(self.high) else f"any finite {name}"
 
     def check(self, name: str, value: Any, learn: bool = False) -> float:
-        """The value as a float, if it is in range in float32 too and, when learned, the transform can start there."""
+        """Return the value as a float.
+
+        It must be in range after rounding to float32, and within `reach` if it is learned.
+        """
         if isinstance(value, bool) or not isinstance(value, Real) or not self.low < value < self.high:  # type: ignore[operator]
             raise InputError(f"{name} must be a number with {self.rule(name)}, not {value!r}")
         if value and not float(_SINGLE.tiny) <= abs(value) <= float(_SINGLE.max):  # type: ignore[operator]
@@ -50,7 +53,10 @@ class Knob:
 
     @property
     def reach(self) -> tuple[float, float]:
-        """The interval that a learned value moves in. Rounding can reach its ends, so they lie inside the range."""
+        """The interval that a learned value moves in.
+
+        It is narrower than the range, since rounding can land on its ends.
+        """
         gap = MARGIN * (self.high - self.low) if math.isfinite(self.high - self.low) else FLOOR
         low, high = (max(gap, MARGIN * abs(end)) if math.isfinite(end) else 0.0 for end in (self.low, self.high))
         return self.low + low, self.high - high

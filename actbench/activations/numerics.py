@@ -1,4 +1,7 @@
-"""Parts of formulas that stay accurate in every dtype and in both tails, at one exponential each."""
+"""Building blocks for the built-ins.
+
+They stay accurate in every dtype and in both tails, and use one exponential each.
+"""
 
 import functools
 import inspect
@@ -13,11 +16,11 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 FAR = 1e3
-"""exp(-FAR) is zero in every dtype, so an exponent can stop here, and a product with it never becomes inf * 0."""
+"""exp(-FAR) is zero in every dtype. Clipping an exponent here therefore changes no result, and avoids inf * 0."""
 
 
 def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
-    """Make a function of a rule that returns the value, the slope, and the derivative in each knob.
+    """Turn a rule that returns the value, the slope and each knob's derivative into a function with a custom JVP.
 
     The rule runs in float32 or better, and the result has the input's dtype. Under `jit` the value and the slope share
     their work, and a fixed knob's derivative is never computed.
@@ -47,41 +50,44 @@ def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
 
 
 def wide(z: Array) -> Any:
-    """The dtype to compute in."""
+    """The dtype to compute in: that of z, or float32 if z is in half precision."""
     return z.dtype if z.dtype.itemsize >= 4 else jnp.float32
 
 
 def magnitude(u: Array) -> Array:
-    """|u|, up to FAR. At 0 it takes the branch of u > 0, as its callers do, so their derivatives are right there."""
+    """|u|, clipped at FAR.
+
+    Its slope at 0 is 1, to match callers that branch on u >= 0 and keep their derivatives right.
+    """
     return jnp.minimum(jnp.where(u >= 0, u, -u), FAR)
 
 
 def logistic(u: Array) -> tuple[Array, Array]:
-    """The sigmoid and its slope. The usual s (1 - s) loses the right tail.
+    """The sigmoid and its slope. The usual slope, s (1 - s), rounds to zero in the right tail.
 
-    They share the exponential and no division, since the compiler stores every division that is used twice.
+    The two share the exponential but not the division, because XLA writes a quotient to memory if it is used twice.
     """
     e = jnp.exp(-magnitude(u))
     return jnp.where(u >= 0, 1, e) / (1 + e), e / (1 + e) ** 2
 
 
 def self_gated(z: Array, u: Array, z_du: Array) -> tuple[Array, Array]:
-    """z s(u) and its slope, given z du/dz."""
+    """The value and slope of z sigmoid(u), where u is a function of z and `z_du` is z times du/dz."""
     e = jnp.exp(-magnitude(u))
     top = jnp.where(u >= 0, 1, e)
     return z * top / (1 + e), (top * (1 + e) + z_du * e) / (1 + e) ** 2
 
 
 def finite(u: Array) -> Array:
-    """A product that may have overflowed, held at the largest number instead."""
+    """Clip infinities to the largest finite number of the dtype."""
     largest = jnp.finfo(u.dtype).max
     return jnp.clip(u, -largest, largest)
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Array], Array]:
-    """A polynomial through the function at Chebyshev points. Each degree below gives a relative error under 3e-7.
+    """Interpolate the function by a polynomial at Chebyshev points. The fits below have relative errors under 3e-7.
 
-    In float32 it is much cheaper than the library's special function, which float64 goes on using.
+    In float32 a polynomial is much cheaper than the library's special function. float64 still uses the library's.
     """
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     coefficients = series.convert(kind=np.polynomial.Polynomial).coef.tolist()

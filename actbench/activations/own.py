@@ -1,4 +1,4 @@
-"""Users' own activations: the decorator, and what must be found out by calling them."""
+"""The decorator that registers a user's activation, and the trial calls that classify and validate it."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -
 
 @functools.lru_cache(maxsize=256)
 def settle(definition: Definition) -> Definition:
-    """A user's definition, completed by trying it. This waits until its whole file has run.
+    """Complete a user's definition by calling its function. This happens on first use, once its whole file has run.
 
     A keyword with an integer default becomes a knob if the function treats it as a real number, and a function whose
     outputs depend on other channels is a vector activation.
@@ -68,11 +68,15 @@ def settle(definition: Definition) -> Definition:
     try:
         return dataclasses.replace(settled, kind="vector") if mixes(Curve(plain), axis=1) else settled
     except Exception:
-        return settled  # `require_usable` names the cause, at the knobs that were asked for.
+        return settled  # `require_usable` reports the error later, at the knobs that the user asked for.
 
 
 def _is_real(definition: Definition, name: str) -> bool:
-    """Counts and integer powers are not: the first refuse a fraction, and the second are another, faster operation."""
+    """Whether the function treats a keyword with an integer default as a real number.
+
+    A count raises an error when given a fraction. An integer exponent traces to another, faster operation than a real
+    one.
+    """
     whole, inputs = definition.options[name], [_SAMPLE for _ in definition.inputs]
     try:
         programs = [

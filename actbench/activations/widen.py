@@ -1,6 +1,7 @@
-"""Running a function in float64 although it casts to float32 inside, as careful half-precision code does.
+"""Runs a function in float64 even if it casts to float32 inside, as careful half-precision code does.
 
-Without this, such a function would be its own reference, and a tail that it loses would be lost on both sides.
+The checks use float64 as their reference. Without widening, the reference would share the float32 errors that it is
+meant to reveal.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,10 @@ _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoin
 
 
 def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """The function with every float32 operation done in float64. Differentiate first: custom rules are dropped."""
+    """Wrap the function so that float32 operations run in float64.
+
+    Custom derivatives are lost, so differentiate first.
+    """
 
     def wide_function(*args: Any) -> jax.Array:
         traced = jax.make_jaxpr(function)(*args)
@@ -23,7 +27,7 @@ def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
             try:
                 return _run(traced, jax.tree.leaves(args))[0]
             except Exception:
-                pass  # Loops and bit tricks are tied to their types. `Curve.epsilon` then allows for float32.
+                pass  # Loops and bit casts cannot be widened. `Curve.epsilon` then reports float32's precision.
         return function(*args)
 
     return wide_function

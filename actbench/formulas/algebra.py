@@ -1,4 +1,4 @@
-"""Reading a tree as a sum of terms or as a product of powers, however it was bracketed."""
+"""Flattens a tree into a sum of terms or a product of powers, so that rewrite rules need not care about brackets."""
 
 import functools
 import math
@@ -11,7 +11,10 @@ from actbench.formulas.tree import Node, call, number
 class Product:
     scale: float = 1.0
     powers: list[tuple[Node, int]] = field(default_factory=list)
-    """In the order written. Equal factors are not cancelled, since z / z is not 1 at 0."""
+    """Each factor with its exponent, in the order written.
+
+    Equal factors are not cancelled, since z / z is not 1 at 0.
+    """
 
     @classmethod
     def of(cls, node: Node) -> "Product":
@@ -75,7 +78,7 @@ class Sum:
 
 
 def scaled(factor: float, node: Node) -> Node:
-    """The node times a number, with the numbers and signs in front of it taken in."""
+    """Multiply the node by a number, merging that with any leading constant or minus sign."""
     if node.op == "neg":
         return scaled(-factor, node.args[0])
     if node.op == "*" and node.args[0].op == "number":
@@ -84,7 +87,7 @@ def scaled(factor: float, node: Node) -> Node:
 
 
 def ratio(node: Node, other: Node) -> float:
-    """The number r for which the first is r times the second as written, or NaN."""
+    """The constant r for which `node` is r times `other`, term by term, or NaN if there is none."""
     ours, theirs = _coefficients(node), _coefficients(other)
     ratios = [ours[key] / theirs[key] for key in ours] if ours.keys() == theirs.keys() else []
     return ratios[0] if ratios and all(close(found, ratios[0]) for found in ratios) else math.nan

@@ -1,4 +1,4 @@
-"""From a tree to a JAX function whose derivatives are those that `duals` carries."""
+"""Compiles a formula's tree into a JAX function, whose custom derivative comes from the dual numbers of `duals`."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -47,7 +47,7 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
     stable, inputs, learned = prepared(tree), input_names(tree) or ("z",), dict(start)
 
     def function(*arrays: Array, **knobs: Any) -> Array:
-        # A table is made for the values of fixed knobs. Tracing them fails here, so each setting gets its own program.
+        # An integral's table needs fixed knobs as Python numbers. Tracing them fails here, so each value recompiles.
         tables = {
             node: functools.partial(_along, in_z(node.args[0])[0], table)
             for node, table in integrals(stable, {**knobs, **learned}, learned).items()
@@ -75,7 +75,7 @@ def _along(name: str, table: Integral, leaves: Leaves) -> Dual:
 
 
 def prepared(tree: Node) -> Node:
-    """The tree that is evaluated."""
+    """The tree after all rewrites, which is the one that is evaluated."""
     return fuse(stabilise(tree))
 
 

@@ -1,4 +1,4 @@
-"""From formula("...", knob=value, ...) to a definition like any other."""
+"""Turns formula("...", knob=value, ...) into a `Definition`."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from actbench.records.formula import Formula
 from actbench.specs import Spec
 
 REVISION = 1
-"""Raise it when the same formula would give other numbers."""
+"""Part of every formula's run ID. Increase it when a change makes the same formula give other results."""
 _BREAKING = (
     *COMPARISONS,
     *("abs", "max", "min", "sign", "floor", "ceil", "step", "leaky_relu", "elu", "selu", "relu2", "hard_swish"),
@@ -30,7 +30,7 @@ Ends = tuple[float | None, float | None]
 
 
 def define(spec: Spec) -> tuple[Definition, Spec]:
-    """The definition, and what is left of the spec: the settings that every activation takes."""
+    """Return the definition, and a spec with the remaining arguments: `learn`, `per_channel` and `name`."""
     match spec.args:
         case (str() as text,):
             pass
@@ -68,7 +68,7 @@ def _uses(node: Node, knobs: Collection[str]) -> bool:
 
 
 def knobs_of(tree: Node, values: Mapping[str, Any], ranges: Mapping[str, Any]) -> dict[str, Knob]:
-    """A knob that is passed straight to one of the catalogue's functions keeps to that function's range too."""
+    """Build the formula's knobs. One that is passed directly to a built-in is also limited to that built-in's range."""
     for stray in sorted(ranges.keys() - values.keys()):
         raise InputError(f"ranges: {unknown('knob', stray, values)}")
     for unused in sorted(values.keys() - set(knob_names(tree))):
@@ -115,7 +115,7 @@ def definition_of(tree: Node, knobs: Mapping[str, Knob], learned: Collection[str
 
 
 def revision_of(*stable: Node) -> list[Any]:
-    """Of the compiler, and of the catalogue's code that these trees use."""
+    """The revision numbers of the formula compiler and of each built-in that these trees call."""
     ops = {{"centred_softplus": "smooth_leaky"}.get(node.op, node.op) for tree in stable for node in walk(tree)}
     return [REVISION, {name: found.revision for name, found in catalogue().items() if name in ops}]
 

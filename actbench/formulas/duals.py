@@ -1,7 +1,7 @@
-"""Evaluating a tree together with its derivatives, from the leaves up.
+"""Evaluates a tree with dual numbers, that is, by forward-mode differentiation.
 
-Carrying derivatives forward is what keeps them clean. A condition selects a branch's slope along with its value, so
-the other branch may be infinite or undefined, and the chain rule can take 0 times infinity for the 0 that it means.
+This avoids two sources of NaN in ordinary autodiff. A condition selects a branch's slope along with its value, so the
+other branch may be infinite or undefined. And the chain rule here takes 0 times infinity to be 0.
 """
 
 import functools
@@ -122,7 +122,10 @@ def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
 
 
 def _times(a: Any, b: Any) -> Any:
-    """A flat part stays flat whatever is done to it, as in sqrt(max(z, 0)) below 0 and tanh(exp(z)) far above."""
+    """Multiply two slopes, taking 0 times infinity as 0.
+
+    sqrt(max(z, 0)) needs this below 0, and tanh(exp(z)) far above.
+    """
     product = a * b
     if isinstance(a, float) or isinstance(b, float):
         return product
@@ -167,7 +170,10 @@ def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
 
 
 def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
-    """Where a condition holds, and where it fails. At NaN it does neither, so that no branch hides a diverged run."""
+    """Masks of where a condition holds and where it fails.
+
+    At NaN both are false, so no branch can hide a diverged run.
+    """
     if node.op == "not":
         return _truth(node.args[0], at)[::-1]
     if node.op in ("and", "or"):

@@ -22,7 +22,7 @@ class Function(NamedTuple):
 
 @with_slopes
 def _expm1(u: Array) -> tuple[Array, ...]:
-    """JAX's slope is expm1(u) + 1, which loses the left tail."""
+    """expm1 with the slope exp(u). JAX's own slope is expm1(u) + 1, which rounds to zero in the left tail."""
     return jnp.expm1(u), jnp.exp(u)
 
 
@@ -82,7 +82,7 @@ STABLE_FORMS: dict[str, Callable[..., Array]] = {
     "log_cosh": _logcosh,
     "centred_softplus": lambda u: smooth_leaky(u, a=0.0, tau=1.0),
 }
-"""What rewriting may leave in a tree. A formula cannot name them."""
+"""Functions that only the rewrite rules introduce. A formula cannot call them by name."""
 ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **dict.fromkeys(("logistic", "expit", "sigma", "\N{GREEK SMALL LETTER SIGMA}"), "sigmoid"),
@@ -118,7 +118,10 @@ def catalogue() -> dict[str, Definition]:
 
 
 def constant_value(node: Node) -> float | None:
-    """The value of arithmetic on numbers alone. It is NaN where that has none, and None for any other node."""
+    """Evaluate a tree that holds only constants.
+
+    The result is NaN if it is undefined, and None if the tree is not constant.
+    """
     if node.op in ("number", "constant"):
         return CONSTANTS.get(node.value, node.value)
     values = []

@@ -30,7 +30,10 @@ Pair = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Grammar:
-    """The first operation of either kind is z itself. So genes of 0 are the identity, and a unit can be idle."""
+    """The operations that a search combines.
+
+    Operation 0 of either kind returns z, so a unit with genes of 0 does nothing.
+    """
 
     units: int
     unary: tuple[Node, ...]
@@ -57,7 +60,7 @@ class Grammar:
         return {f"gene{index:02d}": float(gene) for index, gene in enumerate(genes)}
 
     def activation(self, genes: Genes = ()) -> Activation:
-        """The shared function at these genes."""
+        """The activation that computes the candidate with these genes. All candidates share its function."""
         return Activation(_definition(self), self.knobs(genes or (0,) * len(self.choices)))
 
 

@@ -1,4 +1,4 @@
-"""integral(SLOPE) in JAX: a table gives it up to the last edge before z, and Gauss's rule the rest."""
+"""Computes integral(SLOPE): a table gives the area up to the last panel edge before z, and Gauss's rule the rest."""
 
 import functools
 import math
@@ -20,12 +20,15 @@ _NUDGED = call("where", call("==", Z, 0), call("+", Z, 1e-12), Z)
 
 
 class Integral:
-    """The panels suit these knobs. Learned knobs keep the panels, and their areas are added up again in every call."""
+    """The integral of a slope from 0, on panels that were chosen for these values of the knobs.
+
+    If knobs are learned, the panels stay fixed and their areas are recomputed in every call.
+    """
 
     def __init__(self, slope: Node, knobs: Mapping[str, float], learned: bool) -> None:
         self._slope, self._knobs, self._learned = slope, dict(knobs), learned
         if np.isnan(self._slope_at(np.zeros(1))).any():
-            self._slope = substitute(slope, {"z": _NUDGED})  # Such as sin(z) / z.
+            self._slope = substitute(slope, {"z": _NUDGED})  # The slope has a removable hole, as sin(z) / z has.
         self.left, self.right = tabulate(lambda z: -self._slope_at(-z)), tabulate(self._slope_at)
         self._zero = len(self.left.edges) - 1
         self._edges = np.concatenate([-self.left.edges[:0:-1], self.right.edges])
@@ -33,16 +36,16 @@ class Integral:
 
     @property
     def reach(self) -> float:
-        """The distance from 0 within which every turn of the slope is followed."""
+        """The distance from 0 up to which the panels resolve every oscillation of the slope."""
         return min(self.left.reach, self.right.reach)
 
     @property
     def flaw(self) -> float | None:
-        """A place beyond which there is no integral."""
+        """An input beyond which the integral does not exist, or None if it exists everywhere."""
         return self.right.flaw if self.left.flaw is None else 0.0 - self.left.flaw
 
     def on_host(self, z: np.ndarray) -> np.ndarray:
-        """The values within the reach, in float64, with no program but the slope's."""
+        """The integral in NumPy float64, for inputs within `reach`. Only the slope has to be compiled for it."""
         index = np.clip(np.searchsorted(self._edges, z, side="right") - 1 + (z < 0), 0, len(self._edges) - 1)
         with np.errstate(all="ignore"):
             return self._values[index] + areas(self._slope_at, self._edges[index], z - self._edges[index])
@@ -60,7 +63,7 @@ class Integral:
         for half, sign, end in ((self.left, -1, 0), (self.right, 1, -1)):
             if half.mean is not None:
                 value = jnp.where(sign * z > half.reach, values[end] + half.mean * jnp.abs(z - edges[end]), value)
-        # The slope is known, so nothing need differentiate the rule.
+        # The derivative in z is the slope itself, so the quadrature rule is not differentiated.
         slopes = {name: slope[index] + rest.slopes[name] for name, slope in whole.slopes.items()}
         if leaves["z"].slopes:
             slopes["z"] = evaluate(self._slope, {name: Dual(leaf.value) for name, leaf in leaves.items()}).value

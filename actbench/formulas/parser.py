@@ -1,4 +1,4 @@
-"""From a formula's text to its tree. Only what is listed here is accepted, and nothing is ever run as Python."""
+"""Parses a formula's text into a tree. Only the syntax listed here is accepted, and nothing is ever run as Python."""
 
 import difflib
 import functools
@@ -16,7 +16,7 @@ MAX_LENGTH = 1000
 MAX_DEPTH = 50
 MAX_EXPONENT = 100
 _LARGEST, _SMALLEST = 3.4e38, 1.2e-38
-"""Of float32, in which formulas run."""
+"""The range of normal float32 numbers, which every constant must fit."""
 
 _IF, _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SIGN, _POWER = range(1, 10)
 _BINDING = {"if": _IF, "or": _OR, "|": _OR, "and": _AND, "+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
@@ -41,7 +41,7 @@ def parse(text: str, knobs: Collection[str] = (), gated: bool = False) -> Node:
 
 
 class _Parser:
-    """Precedence climbing. Every node passes through `_make`, which holds it to the limits."""
+    """A precedence-climbing parser. Every node is built by `_make`, which enforces the limits on depth and size."""
 
     def __init__(self, text: str, knobs: Collection[str], gated: bool) -> None:
         self._text = text
@@ -111,7 +111,7 @@ class _Parser:
         return self._make(token, "exp", exponent) if base.value == "e" else self._make(token, "^", base, exponent)
 
     def _comparison(self, left: Node) -> Node:
-        """A chain such as -1 < z < 1 holds if each link does."""
+        """Parse a comparison. A chain such as -1 < z < 1 becomes the conjunction of its links."""
         whole = None
         while self._next.text in COMPARISONS:
             token, right = self._take(), self._expression(_COMPARE)
@@ -206,7 +206,10 @@ class _Parser:
         return functools.reduce(lambda left, right: self._make(token, name, left, right), args)
 
     def _activation(self, token: Token, name: str, args: list[Node], named: dict[str, Node]) -> Node:
-        """Knobs are kept by position, less the last ones that are at their defaults."""
+        """Build a call of a built-in.
+
+        Its knobs become positional, and trailing ones that are at their defaults are dropped.
+        """
         knobs = catalogue()[name].knobs
         if not 1 <= len(args) <= 1 + len(knobs):
             raise self._error(token, f"write {name}({', '.join(['z', *knobs])})")
@@ -279,7 +282,7 @@ def _function_names() -> list[str]:
 
 
 def _function_name(word: str) -> str | None:
-    """ReLU is relu, and Max is max."""
+    """The canonical name of a function, ignoring case and resolving aliases, or None if there is no such function."""
     names = _function_names()
     name = word if word in names else ALIASES.get(word.lower(), word.lower())
     return name if name in names else None

@@ -1,4 +1,4 @@
-"""A tree as text that parses back to it."""
+"""Prints a tree as text that parses back to the same tree."""
 
 from actbench.formulas.tree import COMPARISONS, Node
 
@@ -13,12 +13,12 @@ def level(node: Node) -> int:
 
 
 def digits(value: float) -> str:
-    """The shortest text that gives the number back."""
+    """The shortest text that parses back to exactly this number."""
     return repr(value).removesuffix(".0")
 
 
 def to_text(node: Node, floor: int = WHERE) -> str:
-    """One spelling for each tree. It is in brackets if it binds less tightly than `floor`."""
+    """The canonical text of a tree. It is put in brackets if its operator has a lower precedence than `floor`."""
     own, args = level(node), node.args
     match node.op:
         case "z":

@@ -1,4 +1,4 @@
-"""A slope's integral from 0 outwards, tabulated in float64 on panels that are as narrow as the slope needs."""
+"""Tabulates a slope's integral from 0 outwards in float64, on panels that are refined adaptively."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,10 @@ NODES, WEIGHTS = (_ROOTS + 1) / 2, _ROOT_WEIGHTS / 2
 _LOBATTO = 0.5 + LOBATTO_NODES * (0.5 - 1e-13), LOBATTO_WEIGHTS / 2
 """A rule with nodes at a panel's ends, so that no jump hides beside an edge."""
 _CUT = 0.43
-"""Where a panel is split to test it. A jump at the very middle would fool symmetric rules."""
+"""The share of its width at which a panel is split to test it.
+
+A jump at the exact middle would fool symmetric rules.
+"""
 _TOLERANCE = 1e-9
 _MOST_PANELS = 2**16
 _OVERFLOW = 1e39
@@ -33,9 +36,9 @@ class Half:
     edges: np.ndarray
     values: np.ndarray
     reach: float = math.inf
-    """Beyond this the slope oscillates faster than the panels follow."""
+    """The input beyond which the slope oscillates too fast for the panels to resolve."""
     mean: float | None = None
-    """The slope with which the integral goes on beyond the last edge, if that is the reach."""
+    """The mean of an oscillating slope, with which the integral is extended linearly beyond `reach`."""
     flaw: float | None = None
     """A place where the slope is undefined, or has a pole with no finite area. Later values are NaN."""
 
@@ -63,7 +66,7 @@ def tabulate(slope: Slope) -> Half:
 
 
 def areas(slope: Slope, left: np.ndarray, width: np.ndarray, rule: tuple = (NODES, WEIGHTS)) -> np.ndarray:
-    """Of each panel, by one rule."""
+    """The area under the slope in each panel, by one quadrature rule."""
     return slope(left[:, None] + width[:, None] * rule[0]) @ rule[1] * width
 
 
@@ -80,7 +83,7 @@ def _refine(slope: Slope, edges: np.ndarray, size: float, room: int) -> np.ndarr
         whole = areas(slope, left, width)
         parts = areas(slope, left, _CUT * width) + areas(slope, left + _CUT * width, (1 - _CUT) * width)
         error = np.abs(parts - whole) + np.abs(areas(slope, left, width, _LOBATTO) - whole)
-        # A slope that cancels near 0, such as z - sin(z), is all rounding there, which no halving mends.
+        # The absolute term is for a slope such as z - sin(z), whose rounding noise near 0 no halving would reduce.
         allowed = _TOLERANCE * (size + np.abs(whole)) + 1e-15 * np.minimum(width, 1)
         rough = (error > allowed) & (width > _finest(left))
         kept.append(left[~rough])
@@ -90,7 +93,11 @@ def _refine(slope: Slope, edges: np.ndarray, size: float, room: int) -> np.ndarr
 
 
 def _flaw(slope: Slope, edges: np.ndarray, area: np.ndarray, size: float) -> float | None:
-    """Far out, a slope that is not finite has overflowed. The narrowest panels hold no area unless there is a pole."""
+    """The first panel in which the slope is undefined or has a pole, or None.
+
+    A slope that is not finite far from 0 has only overflowed, and does not count. A pole shows as a noticeable area in
+    a panel of the least width.
+    """
     left, width = edges[:-1], np.diff(edges)
     bulk = areas(lambda z: np.abs(slope(z)), left, width)
     pole = (width <= _finest(left)) & (bulk > 1e-4 * (size + np.nansum(bulk)) + 1e-9)
@@ -103,7 +110,10 @@ def _flaw(slope: Slope, edges: np.ndarray, area: np.ndarray, size: float) -> flo
 
 
 def _mean(slope: Slope, edges: np.ndarray, size: float) -> float | None:
-    """The mean of an oscillating slope, if the last two octaves agree on it. A smooth window removes the phase."""
+    """The mean of an oscillating slope, or None if the last two octaves disagree on it.
+
+    Each octave is averaged under a smooth window, so that the result does not depend on the phase at its ends.
+    """
     means, reach = [], edges[-1]
     for end in (reach / 2, reach):
         inside = edges[(edges >= end / 2) & (edges <= end)]

@@ -1,4 +1,4 @@
-"""Replacing the forms that people write by equal ones that neither overflow nor cancel."""
+"""Rewrites common expressions into mathematically equal ones that neither overflow nor cancel."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ _WITH_CONSTANT: list[tuple[str, int, float, Callable[[Node], Node]]] = [
     ("cos", 1, -1, lambda u: scaled(-2, call("^", call("sin", scaled(0.5, u)), 2))),
     ("cosh", 1, -1, lambda u: scaled(2, call("^", call("sinh", scaled(0.5, u)), 2))),
 ]
-"""f(u)^n + k, as f, n, k and the better form."""
+"""Rules for f(u)^n + k. Each entry holds f, n, k and a function that builds the stable form from u."""
 _PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
     ("exp", "sigmoid", -1, _of("sigmoid", 1)),
     ("expm1", "sigmoid", -1, _of("tanh", 1, 0.5)),
@@ -40,16 +40,16 @@ _PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
     ("sinh", "sech", 1, _of("tanh", 1)),
     ("sinh", "sech", -1, _of("tanh", 1)),
 ]
-"""f(u) g(r u), as f, g, r and the better form."""
+"""Rules for f(u) g(r u). Each entry holds f, g, r and a function that builds the stable form from u."""
 
 
 def stabilise(node: Node) -> Node:
-    """The same function of the reals. A part that no rule applies to stays as it was written."""
+    """Apply the rewrite rules throughout the tree. A part that no rule matches stays as it was written."""
     return rebuild(node, _improve)
 
 
 def fuse(node: Node) -> Node:
-    """Use the catalogue's code, which shares one exponential between a value and its slope, where z gates itself."""
+    """Replace products such as z * sigmoid(z) by the built-in, which shares one exponential between value and slope."""
 
     def change(part: Node) -> Node:
         product = Product.of(part) if part.op in ("*", "/") else Product()
@@ -129,7 +129,7 @@ def _product(node: Node) -> Node:
     for base, power in before:
         switched = call("where", base, 1, 0) if base.op in CONDITIONS else base
         if switched.op == "where" and switched.args[2] == number(0) and power == 1 and len(before) > 1:
-            # A factor that is 0 on one side switches the others off there, even if they are infinite.
+            # A factor that is 0 in one branch makes the product 0 there, even if the other factors are infinite.
             product.powers.remove((base, power))
             product.multiply(switched.args[1], 1)
             return call("where", switched.args[0], _product(product.node()), 0)

@@ -1,4 +1,4 @@
-"""Cutting a formula's text into the few kinds of token that it may hold."""
+"""Splits a formula's text into tokens."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _SPELLINGS = {
 }
 KEYWORDS = ("if", "else", "and", "or", "not")
 _SHOWN = 36
-"""Characters on either side of a mistake."""
+"""The number of characters that an error message shows on either side of a mistake."""
 
 
 class Token(NamedTuple):
@@ -27,7 +27,7 @@ class Token(NamedTuple):
 
 
 def tokens(text: str) -> Iterator[Token]:
-    """A character that has no place in a formula is a token too, so that the first mistake is the one reported."""
+    """Yield the tokens. An illegal character becomes a token too, so that the parser reports the earliest mistake."""
     for match in _TOKEN.finditer(text):
         word = _SPELLINGS.get(match[0], match[0])
         if word in ("²", "³"):
@@ -38,7 +38,7 @@ def tokens(text: str) -> Iterator[Token]:
 
 
 def mistake(text: str, at: int, message: str) -> InputError:
-    """An error that shows the place."""
+    """An error whose message quotes the text and points at the column."""
     start = max(0, at - _SHOWN)
     shown = "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
     before = "..." * (start > 0) + shown[start:at]

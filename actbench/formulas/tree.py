@@ -1,4 +1,4 @@
-"""A formula as a tree."""
+"""The syntax tree of a formula, and functions that walk and change it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple

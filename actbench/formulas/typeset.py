@@ -1,4 +1,4 @@
-"""A tree as LaTeX that needs no package, and as MathML, which a browser sets without a script."""
+"""Typesets a tree as LaTeX that needs no package, and as MathML that a browser shows without a script."""
 
 import re
 import unicodedata
@@ -60,7 +60,7 @@ def to_mathml(node: Node) -> str:
 
 
 class _Setter:
-    """Lays a tree out in one of the two notations, given by its place in each pair above."""
+    """Typesets a tree. `notation` indexes the pairs in the tables above: 0 for LaTeX and 1 for MathML."""
 
     def __init__(self, notation: int, variable: str = "z") -> None:
         self._notation = notation
@@ -116,7 +116,7 @@ class _Setter:
         return shape("row", (self._name(name) if name in _LETTERS else self._word(name)) + shape("()", listed))
 
     def _factor(self, node: Node, floor: int) -> str:
-        """A condition that is used as a number stands in Iverson's brackets."""
+        """Typeset a factor of a product. A condition used as a number is put in Iverson brackets."""
         return self._shape("[]", self.set(node)) if WHERE < printing.level(node) < SUM else self.set(node, floor)
 
     def _cases(self, node: Node) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The anatomy of a pointwise function, measured from the function alone."""
+"""Measures the shape of a function of one variable: its range, slopes, corners, tails and symmetries."""
 
 import math
 from typing import Any
@@ -44,7 +44,10 @@ def anatomy(curve: Curve) -> Anatomy:
 
 
 def _domain(curve: Curve) -> tuple[tuple[float | None, float | None], ...]:
-    """Judged within 100 of 0, since further out a NaN is more often an overflow."""
+    """The intervals on which the value is not NaN.
+
+    Only |z| < 100 is sampled, since a NaN further out is usually overflow.
+    """
     defined = ~np.isnan(curve.value(_NEAR))
     cells = np.flatnonzero(defined[1:] != defined[:-1])
     ends = boundary(lambda z: ~np.isnan(curve.value(z)) == defined[cells], _NEAR[cells], _NEAR[cells + 1])
@@ -56,7 +59,7 @@ def _tail(curve: Curve, side: int) -> Tail:
     end, slope = limit(curve.value, side), limit(curve.slope, side)
     intercept = limit(lambda z: curve.value(z) - z * curve.slope(z), side)
     line = (slope, intercept) if isinstance(slope, float) and isinstance(intercept, float) else None
-    # Walk in from the far end to the first input with a slope worth the name.
+    # Saturation begins where the slope first reaches TINY_SLOPE, coming in from the far end.
     z = GRID[np.abs(GRID) < FAR][::-side]
     tiny = ~(np.abs(curve.slope(z)) >= TINY_SLOPE)
     onset = None

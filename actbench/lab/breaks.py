@@ -11,7 +11,10 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 
 def grid(reach: float, count: int = 4096) -> np.ndarray:
-    """Inputs that are dense near 0 and geometric beyond. They are lopsided, so that none is a round number."""
+    """Inputs that are dense near 0 and geometric beyond.
+
+    The grid is slightly asymmetric, so it avoids round numbers.
+    """
     end = np.arcsinh(reach / 0.01)
     return 0.01 * np.sinh(np.linspace(-end, end * 1.000123, count))
 
@@ -41,9 +44,9 @@ def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:
 
 
 def steps_in(function: Function, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
-    """Where the function is discontinuous, and a distance from there that is surely on one side.
+    """Find the function's discontinuities. Return their positions, and for each an offset that is safely to one side.
 
-    Each cell of a grid is cut in eight, again and again, keeping the part whose rise is least like the others'.
+    Each cell of a grid is repeatedly cut into eight parts, keeping the part whose rise differs most from the others'.
     """
     edges = grid(1e4)
     low, width, least = edges[:-1], np.diff(edges), max(1e-6, 300 * epsilon)
@@ -61,7 +64,7 @@ def steps_in(function: Function, epsilon: float) -> tuple[np.ndarray, np.ndarray
         low = low[cell] + part * width
     middle = low + width / 2
     below, above, far_below, far_above = function(middle + np.outer([-1, 1, -16, 16], width))
-    # A steep slope rises in proportion to the distance. A step rises by as much over any.
+    # Over a longer distance a steep slope rises more, while a true step rises by the same amount.
     rise = np.abs(above - below)
     real = (rise > least * (1 + np.abs(below))) & (rise > 0.7 * np.abs(far_above - far_below)) & np.isfinite(rise)
     z = np.array([_shortest(at, reach) for at, reach in zip(middle[real], width[real], strict=True)])
@@ -75,7 +78,7 @@ def _shortest(z: float, reach: float) -> float:
 
 
 def _beside(function: Function, z: np.ndarray, h: np.ndarray) -> np.ndarray:
-    """The one-sided slope, to second order, from points that all lie on that side."""
+    """A second-order one-sided difference at z. It does not use z itself, and the sign of h chooses the side."""
     first, second, third = function(z + np.outer([1, 2, 3], h))
     return (8 * second - 5 * first - 3 * third) / (2 * h)
 

@@ -1,4 +1,4 @@
-"""What the theory says of one initialisation through depth, and of all of them in a phase diagram."""
+"""Applies the mean-field theory: how one initialisation behaves through depth, and a phase diagram over all of them."""
 
 import math
 from typing import Literal
@@ -11,7 +11,7 @@ from actbench.records.lab import FixedPoint, PhaseDiagram, Propagation, Theory
 
 DEPTH = 20
 _EDGE_WIDTH = 1e-4
-"""A gradient factor this near 1 counts as on the edge."""
+"""A gradient factor within this distance of 1 counts as being on the edge of chaos."""
 
 
 def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) -> Theory:
@@ -94,7 +94,11 @@ def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "u
 
 
 def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: float) -> float | None:
-    """From the correlation map's slope at its stable fixed point, which is c = 1 only in the ordered phase."""
+    """The number of layers over which a correlation's distance from its fixed point falls by a factor of e.
+
+    It follows from the slope of the correlation map at its stable fixed point, which is c = 1 only in the ordered
+    phase.
+    """
     from scipy.optimize import brentq
 
     def mapped(c: float) -> float:
@@ -102,7 +106,7 @@ def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: f
 
     if _phase(factor) == "critical" or not signal.has_kernel:
         return None
-    # A jump separates near inputs although the slope does not show it, so the map decides, not the factor.
+    # A jump decorrelates nearby inputs without showing in the gradient factor, so the map itself is tested.
     slope, top = factor, 1 - 1e-5
     if mapped(top) < top:
         c = brentq(lambda c: mapped(c) - c, 0, top, xtol=1e-8) if mapped(0) > 1e-9 else 0.0
@@ -112,7 +116,10 @@ def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: f
 
 
 def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
-    """The gradient factor where a signal that enters at 1 settles. V and D are interpolated, as a figure can afford."""
+    """For a grid of weight and bias variances, the gradient factor once a signal that enters at q = 1 has settled.
+
+    V(q) and D(q) are interpolated between the scanned values of q, which is accurate enough for a figure.
+    """
     edge = [point for q in np.geomspace(1e-4, 100, 97).tolist() if (point := signal.edge_at(q))]
     weights, biases = np.linspace(0, 1.6 * largest_weight, 81)[1:], np.linspace(0, 0.6, 61)
     second, _, slope = np.log(np.maximum([signal.moments(q) for q in SCAN.tolist()], 1e-300)).T

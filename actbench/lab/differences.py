@@ -1,4 +1,4 @@
-"""Finite differences that choose their own step, and say how far they can be trusted."""
+"""Finite differences with an automatic step size and an estimate of their error."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,12 +12,12 @@ _STENCIL = np.arange(-2, 3)
 class Derivative(NamedTuple):
     slope: np.ndarray
     error: np.ndarray
-    """Large at a corner or a jump, where no derivative exists."""
+    """The estimated error of `slope`. It is large at a corner or a jump, where no derivative exists."""
     left: np.ndarray
     right: np.ndarray
 
     def contradicts(self, claimed: np.ndarray) -> np.ndarray:
-        """Where the differences have settled on another number."""
+        """A mask of where the claimed derivative differs from the estimate by much more than its error."""
         allowed = 10 * self.error + 1e-5 * np.abs(self.slope) + 1e-7
         return np.isfinite(allowed) & (np.abs(claimed - self.slope) > allowed)
 
@@ -25,10 +25,10 @@ class Derivative(NamedTuple):
 def differentiate(
     shifted: Callable[[np.ndarray], np.ndarray], scale: np.ndarray | float, epsilon: float, size: np.ndarray | float
 ) -> Derivative:
-    """Centred and one-sided derivatives at each of several step sizes, from the step with the least error.
+    """Take centred and one-sided differences at several step sizes, and return those with the least estimated error.
 
-    `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the rounding of its work, and
-    `size` that of its intermediate values, which can exceed the result's.
+    `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the machine epsilon of its
+    computation, and `size` is the magnitude of its intermediate values, which can exceed that of the result.
     """
     steps = STEPS[32 * epsilon < STEPS] if epsilon < 1e-4 else STEPS[:2]
     values = shifted(np.outer(_STENCIL, steps).ravel())
@@ -40,8 +40,8 @@ def differentiate(
         right = (4 * near_right - 3 * middle - far_right) / (2 * h)
         rounding = 4 * epsilon * (np.abs(near_left) + np.abs(near_right) + np.abs(centred) * scale + size) / h
         change = np.abs(np.diff(centred, axis=0))
-        # A long step can span a whole feature and look settled. It inherits any corner that a shorter one sees,
-        # and counts only if all of them bear it out.
+        # A long step can span a whole feature and still look converged. So its error includes any corner that a
+        # shorter step sees, and it is discarded if a shorter step contradicts it.
         corner = np.fmax.accumulate(np.maximum(np.abs(right - left) - 4 * rounding, 0)[::-1])[::-1]
         error = np.concatenate([change, change[-1:]]) + rounding + corner
         for k in range(len(steps) - 1):

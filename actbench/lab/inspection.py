@@ -1,4 +1,4 @@
-"""All that `actbench inspect` says about one activation."""
+"""Collects everything that `actbench inspect` reports about one activation."""
 
 import dataclasses
 import math
@@ -22,7 +22,10 @@ _PLOTTED = np.linspace(-5, 5, 401).round(6)
 
 
 def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phases: bool = False) -> Inspection:
-    """`bias_variance` is where the edge of chaos is solved for. `phases` adds the grids that only the figure needs."""
+    """Examine an activation.
+
+    The edge of chaos is solved at `bias_variance`, and `phases` adds the grids for the figure.
+    """
     if not 0 <= bias_variance < math.inf:
         raise InputError(f"a bias variance must be finite and at least 0, not {bias_variance}")
     definition, curve, notes = activation.definition, Curve(activation), []

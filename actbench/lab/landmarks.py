@@ -10,16 +10,16 @@ from actbench.records.lab import Bound
 Limit = float | Literal["inf", "-inf", "none"]
 GRID = np.sort(np.concatenate([grid(1e8, 8192), np.linspace(-20.003, 20.0071, 8192)]))
 FAR = 1e4
-"""An extreme beyond this belongs to a tail."""
+"""A minimum or maximum further from 0 than this is treated as part of a tail."""
 
 
 def tidy(value: float, digits: int = 7) -> float:
-    """Without the digits that sampling cannot vouch for."""
+    """Round away the digits that are below the accuracy of the sampling."""
     return float(f"{round(float(value), 9):.{digits}g}") + 0.0
 
 
 def limit(function: Function, side: int) -> Limit:
-    """Towards that infinity, judged from the last decade before 1e8 or before the code stops giving numbers."""
+    """The limit towards -inf (side -1) or +inf (side 1), judged from the last decade before 1e8 or overflow."""
     values = function(side * 1.37 ** np.arange(60))
     finite = int(np.isfinite(values).cumprod().sum())
     if finite < len(values) and np.isinf(values[finite]):
@@ -61,7 +61,8 @@ def lowest(function: Function) -> Bound:
     if still_falling.any() or swinging:
         return Bound(value=None)
     ends = [end for end in limits if isinstance(end, float) and end < floor + 1e-5 * (1 + abs(floor))]
-    # Equal dips differ by what the search leaves. Beside a tail that is as low, that much would admit rounding noise.
+    # Equal minima differ by the search's residual error, so some slack is allowed. It is nearly none if a tail is
+    # as low, since rounding noise in that tail would otherwise pass for a minimum.
     level = floor + (1e-15 if ends else 1e-10) * max(abs(floor), 1)
     for at in np.argsort(np.abs(z).round(6)):
         if depth[at] <= level and reached(function, z[at]):
@@ -70,9 +71,9 @@ def lowest(function: Function) -> Bound:
 
 
 def reached(function: Function, z: float) -> bool:
-    """Whether the function arrives at its value here, as at a minimum or a flat part's edge, or only rounds to it.
+    """Whether the function attains its value at z, as at a minimum or the edge of a flat part, or only rounds to it.
 
-    In the first case it departs like a power of the distance, and in the second, from a tail, exponentially.
+    In the first case it leaves that value like a power of the distance. In a tail it leaves it exponentially.
     """
     distances = np.geomspace(1e-9, 1e4, 300)
     value = float(function(np.array([z]))[0])
@@ -89,7 +90,10 @@ def highest(function: Function) -> Bound:
 
 
 def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each bracket's lowest point or a flat part's edge, its value, and whether it falls without end, as at a pole."""
+    """Refine each bracket to its lowest point, or to the edge of a flat part.
+
+    Returns the points, their values, and whether each value keeps falling without bound, as it does at a pole.
+    """
     rows, depths = np.arange(len(low)), []
     for _ in range(14):
         z = np.linspace(low, high, 10, axis=1)
@@ -103,7 +107,7 @@ def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.
 
 
 def sign_changes(function: Function, most: int = 8) -> list[float]:
-    """Those nearest to 0, in order. Values within rounding of zero have no sign."""
+    """The sign changes nearest to 0, in increasing order. Values within rounding error of zero are skipped."""
     z = GRID[np.abs(GRID) < FAR]
     values = np.nan_to_num(function(z), posinf=0, neginf=0)
     signed = np.abs(values) > 1e-10 * max(min(np.abs(values).max(), 1), 1e-3)

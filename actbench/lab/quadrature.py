@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 REACH = 12.0
-"""Standard deviations on either side."""
+"""Integrals run over this many standard deviations on either side of 0."""
 
 LOBATTO_NODES = np.concatenate([[-1.0], np.polynomial.Legendre.basis(6).deriv().roots().real, [1.0]])
 LOBATTO_WEIGHTS = 2 / (42 * np.polynomial.Legendre.basis(6)(LOBATTO_NODES) ** 2)
-"""Seven points on [-1, 1]. Newer NumPy gives even real roots a complex type."""
+"""The seven-point Gauss-Lobatto rule on [-1, 1]. The roots need `.real`, since newer NumPy returns them as complex."""
 _MOST_PANELS = 8192
 
 
@@ -28,7 +28,7 @@ def expect(
         return np.stack(integrands(scale * x)) * np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
 
     def integrate(left: np.ndarray, width: float) -> np.ndarray:
-        # The ends are pulled in a hair, so that each panel sees its own side of a break at its edge.
+        # The end nodes are pulled in slightly, so that each panel sees its own side of a jump at its edge.
         return density(left[:, None] + width * (0.5 + LOBATTO_NODES * (0.5 - 1e-8))) @ LOBATTO_WEIGHTS * (width / 2)
 
     width = 0.125
@@ -45,7 +45,7 @@ def expect(
             error = np.abs(halves.sum(axis=2) - whole)
             rough = (error > rtol * size).any(axis=0)
             if width < 1e-12:
-                # A jump's error has shrunk with its panel by now. A pole's has not.
+                # In panels this narrow a jump's error has vanished, so a large remaining error means a pole.
                 total[(error > 1e-3 * size).any(axis=1)] = np.inf
             rough &= width >= 1e-12 and rough.sum() < _MOST_PANELS
             total += halves[:, ~rough].sum(axis=(1, 2))

@@ -18,9 +18,9 @@ from actbench.lab.moments import Joint, Moments, integrals_of, moments_at_zero
 from actbench.records.lab import Edge
 
 SCAN = np.logspace(-4, 4, 49)
-"""The second moments among which fixed points are sought."""
+"""The grid of second moments that is scanned for fixed points."""
 NEUTRAL = 1e-6
-"""A slope this near 1 neither attracts nor repels."""
+"""A fixed point is neutral if the map's slope there is within this distance of 1."""
 
 
 class Signal:
@@ -35,7 +35,7 @@ class Signal:
         """Without a kernel, whatever concerns the correlation of two inputs is NaN."""
 
     def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
-        """Two inputs' second moment and correlation, one layer on."""
+        """Pass two inputs of second moment q and correlation c through one layer, and return the new q and c."""
         same, cross = weight * self.kernel(q, [1, c]) + bias
         return weight * self.moments(q).second + bias, float(np.clip(cross / same, -1, 1))
 
@@ -45,7 +45,7 @@ class Signal:
         return self.gap(q, second / slope) if 0 < slope < math.inf else math.nan
 
     def gap(self, first: float, second: float) -> float:
-        """The difference, or zero if it is within the error of the integrals."""
+        """The difference of two numbers, or zero if it is smaller than the error of the integrals."""
         return 0.0 if abs(first - second) < max(1e-7, 10 * self.curve.epsilon) * abs(second) else first - second
 
     def edge_at(self, q: float) -> Edge | None:
@@ -55,7 +55,7 @@ class Signal:
         return Edge(weight_variance=1 / slope, bias_variance=bias, second_moment=q, map_slope=growth / slope)
 
     def edges(self, bias: float) -> list[Edge]:
-        """The edge of chaos at a bias variance, wherever its second moment is positive."""
+        """The points of the edge of chaos that have this bias variance and a positive second moment."""
         found = (self.edge_at(q) for q in roots(lambda q: self.spare_bias(q) - bias))
         return [edge.model_copy(update={"bias_variance": bias}) for edge in found if edge]
 
@@ -70,12 +70,20 @@ class Signal:
         return moments_at_zero(self.curve)
 
     def drift_from_zero(self, weight: float) -> float:
-        """Whether small second moments grow (positive) or shrink without biases, by the first visible departure."""
+        """Positive if small second moments grow without biases, and negative if they shrink.
+
+        It is the first relative change per layer that exceeds NEUTRAL, scanning upwards from the smallest second
+        moment.
+        """
         departures = (weight * self.moments(q).second / q - 1 for q in SCAN.tolist())
         return next((departure for departure in departures if not abs(departure) <= NEUTRAL), 0.0)
 
     def critical(self) -> Edge | None:
-        """The zero-bias edge if it is stable, else the edge at second moment 1, if its bias variance can exist."""
+        """The point of the edge of chaos that `init = "critical"` uses.
+
+        It is the point without biases if its fixed point is stable, and otherwise the point at q = 1. The result is
+        None if that would need a negative bias variance.
+        """
         _, growth, slope = self.at_zero or (0.0, 0.0, 0.0)
         if slope > 1e-12 and self.drift_from_zero(1 / slope) <= 0:
             return Edge(weight_variance=1 / slope, bias_variance=0, second_moment=0, map_slope=growth / slope)
@@ -84,7 +92,10 @@ class Signal:
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """The isolated second moments at which a function is zero. Rules are set at 1, so the scan is finer there."""
+    """The isolated second moments at which a function is zero.
+
+    The scan is finer near 1, where the init rules put a root.
+    """
     scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
     triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
     found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]

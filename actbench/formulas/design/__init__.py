@@ -1,1 +1,1 @@
-"""From a slope to an activation."""
+"""Designs an activation by integrating a slope that the user gives."""

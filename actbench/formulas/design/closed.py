@@ -1,4 +1,4 @@
-"""Asking SymPy for a closed form, and holding its answer against quadrature."""
+"""Asks SymPy for a closed form of the integral, and verifies its answer against numerical quadrature."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _INPUTS = np.concatenate([_SIZES, -_SIZES]).astype(np.float32).astype(np.float64
 
 
 class NoClosedForm(Exception):
-    """Its message says why."""
+    """No usable closed form was found. The message gives the reason."""
 
 
 @contextlib.contextmanager
@@ -75,7 +75,11 @@ def table_of(slope: Node, knobs: Mapping[str, float]) -> Integral:
 
 
 def verify(closed: Activation, slope: Node) -> None:
-    """In float32 at the knobs given, and in float64 with each knob moved, since the form will be tuned and learned."""
+    """Raise NoClosedForm unless the closed form agrees with quadrature.
+
+    It is compared in float32 at the knobs given, and in float64 with each knob changed, since knobs may be tuned or
+    learned.
+    """
     curves = [Curve(closed, "float32"), Curve(closed)]
     for name, value in closed.knobs.items():
         knob = closed.definition.knobs[name]

@@ -1,4 +1,4 @@
-"""The integral of a slope with f(0) = 0, in closed form if there is a good one, and all that is known about it."""
+"""Integrates a slope with f(0) = 0, in closed form where possible, and then checks and describes the result."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ def design(
     name: str | None = None,
     seconds: float = 3.0,
 ) -> Design:
-    """`seconds` is the processor time that SymPy gets. With 0 it is not asked."""
+    """Design an activation from its slope. `seconds` is the processor time that SymPy gets, and 0 skips it."""
     if not 0 <= seconds <= _LONGEST_WAIT:
         raise InputError(f"--time-limit must be between 0 and {_LONGEST_WAIT} seconds")
     if name is not None:
@@ -51,7 +51,8 @@ def design(
         knobs = knobs_of(slope, values, ranges or {})
         if len(to_text(slope)) > MAX_LENGTH - len("integral()"):
             raise InputError(f"its integral would have over {MAX_LENGTH:,} characters, which is the limit")
-        parse(to_text(call("integral", slope)), values)  # It is one operation deeper.
+        # The integral adds a level, which must fit the depth limit too.
+        parse(to_text(call("integral", slope)), values)
     tree, activation, obstacle = integrate(slope, knobs, seconds)
     report = check(activation, "f")
     if not (obstacle or report.passed):
@@ -77,7 +78,7 @@ def design(
 
 
 def integrate(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Integrated:
-    """In closed form if SymPy finds one in time that agrees with quadrature, and otherwise numerically."""
+    """Integrate in closed form if SymPy finds one in time that agrees with quadrature, and otherwise numerically."""
     if not seconds:
         return _numerical(slope, knobs, "SymPy was not asked")
     try:
@@ -94,7 +95,10 @@ def integrate(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Integra
 
 
 def _numerical(slope: Node, knobs: Mapping[str, Knob], obstacle: str) -> Integrated:
-    """The knobs become numbers. Each setting has a table and programs of its own, so checking many would be slow."""
+    """Fall back to a numerical integral, with the knobs replaced by their values.
+
+    Each value of a knob needs its own table and compilation, so checking extreme knobs would be slow.
+    """
     tree = call("integral", slope)
     fixed = substitute(tree, {name: knob.default for name, knob in knobs.items()})
     return Integrated(tree, _activation(fixed, {}), obstacle)
@@ -109,7 +113,7 @@ def _notes(slope: Node, values: Mapping[str, float], obstacle: str) -> Iterator[
 
 
 def _as_sigmoid(node: Node) -> Node:
-    """A sigmoid that was spelled out has a better antiderivative than SymPy would find."""
+    """Rewrite a spelled-out sigmoid, such as 1 / (1 + exp(-z)), so that it gets the stable antiderivative softplus."""
     if node.op in ("/", "^") and has(node, "exp") and has(stable := stabilise(node), "sigmoid", "tanh"):
         return stable
     return node

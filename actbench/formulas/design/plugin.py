@@ -1,4 +1,4 @@
-"""A designed activation as a plugin file that a person can read and edit."""
+"""Writes a designed activation as a plugin file that a person can read and edit."""
 
 import keyword
 import math
@@ -45,7 +45,10 @@ def require_identifier(name: str, builtin: Collection[str]) -> None:
 
 
 def plugin_source(name: str, tree: Node, slope: Node, knobs: Mapping[str, Knob]) -> str | None:
-    """In plain jax.numpy where that can say it, else by way of the formula. None if a knob's name is taken."""
+    """The source of the plugin: plain jax.numpy if possible, and otherwise a call of the formula.
+
+    The result is None if a knob's name clashes with a name that the file uses.
+    """
     if knobs.keys() & set(_TAKEN):
         return None
     stable = _stable_keeping_constants(tree)
@@ -83,7 +86,7 @@ def plugin_source(name: str, tree: Node, slope: Node, knobs: Mapping[str, Knob])
 
 
 def _stable_keeping_constants(tree: Node) -> Node:
-    """Stabilising works out constants. Those that it leaves in place get their spelling back, such as sqrt(pi)."""
+    """Stabilise the tree, then restore the spelling of constants, such as sqrt(pi), that became plain numbers."""
     spelled = {constant_value(node): node for node in walk(tree) if node.args and constant_value(node)}
     return rebuild(stabilise(tree), lambda node: spelled.get(node.value, node) if node.op == "number" else node)
 

@@ -1,4 +1,4 @@
-"""What a designer asks of a slope, against the anatomy of the result."""
+"""Judges the user's requirements on a slope against the measured shape of the result."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from actbench.records.design import Requirement
 from actbench.records.lab import Anatomy, Bound
 
 _SLACK = 2e-6
-"""Anatomy gives six decimals."""
+"""The tolerance of each comparison. The measured figures are rounded to six decimals."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,10 @@ def to_sympy(tree: Tree, as_condition: bool = False) -> Any:
 
 
 def integral(slope: Any) -> Any:
-    """From 0 to z. Terms are integrated one by one, so that the result keeps the shape of the slope."""
+    """The integral from 0 to z.
+
+    Terms are integrated one by one, so that the result keeps the structure of the slope.
+    """
     if slope.has(sp.Piecewise, sp.Abs, sp.Max, sp.Min, sp.sign):
         return _piece_by_piece(sp.piecewise_fold(slope.rewrite(sp.Piecewise)))
     factor, rest = slope.as_independent(z, as_Add=False)
@@ -108,12 +111,15 @@ def integral(slope: Any) -> Any:
 
 
 def _product(factor: Any, rest: Any) -> Any:
-    """SymPy would multiply a number into a bracket."""
+    """Multiply without distributing a number over a sum, which SymPy would do by default."""
     return sp.Mul(factor, rest, evaluate=False) if rest.is_Add and factor.is_Number and factor != 1 else factor * rest
 
 
 def _piece_by_piece(slope: Any) -> Any:
-    """Each piece's integral from 0, plus the constant that joins it to its neighbour on the side of 0."""
+    """Integrate a piecewise slope.
+
+    Each piece gets the constant that makes it continuous with its neighbour nearer to 0.
+    """
     roots = {root for test in slope.atoms(sp.Rel) for root in sp.solve(test.lhs - test.rhs, z)}
     periodic = any(test.has(sp.sin, sp.cos, sp.tan) for test in slope.atoms(sp.Rel))
     if periodic or not roots:

@@ -1,4 +1,4 @@
-"""The properties that an author declared, against samples of the function."""
+"""Tests the properties that an author declared on samples of the function."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,11 +38,11 @@ def _fault(name: str, claim: Any, what: str, z: float) -> Finding:
 
 
 def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None:
-    """The input that contradicts the claim, and how."""
+    """An input that contradicts the claim and a description of how, or None if no sample does."""
     curve, vector = subject.exact, subject.definition.kind == "vector"
     z = sample_rows() if vector else outwards([1.0, -1.0], subject.inputs, grid(1e3))
     f = curve.rows if vector else curve.value
-    # Constants that were written in float32 keep its rounding.
+    # The slack is at least 1e-7, because constants written in float32 carry its rounding error into float64.
     slack = max(1e-7, 10 * curve.epsilon)
 
     def differs(got: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Autodiff against finite differences in float64, and the corners and jumps where there is no derivative."""
+"""Compares autodiff with finite differences in float64, and reports the corners and jumps that have no derivative."""
 
 from collections.abc import Iterator
 
@@ -88,7 +88,10 @@ def knob_slopes(subject: Subject) -> Iterator[Finding]:
 
 
 def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
-    """Differences in a knob, by steps that stay inside its range. Rows count as in `Curve.knob_rows`."""
+    """Finite differences in a knob, with steps that stay inside its range.
+
+    If z is a matrix, each row's outputs are summed with the weights of `Curve.knob_rows`.
+    """
     value, knob = subject.activation.knobs[name], subject.definition.knobs[name]
     scale = min(max(abs(value), 1), value - knob.low, knob.high - value)
 
@@ -147,6 +150,6 @@ def corners(subject: Subject) -> Iterator[Finding]:
 
 
 def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.ndarray) -> int:
-    """The failure that shows the fault best: a large one, at a moderate input."""
+    """The index of the failure that is best to show in a message: a large error at a moderate input."""
     gap = np.nan_to_num(np.abs(got - estimate.slope) / (1 + np.abs(estimate.slope)) / (1 + z**2), nan=1.0)
     return int(np.argmax(np.where(wrong, gap, -1)))

@@ -1,4 +1,4 @@
-"""What float32, bfloat16 and float16 make of the function, against float64 on the same inputs."""
+"""Checks the function in float32, bfloat16 and float16 against float64 on the same inputs."""
 
 import functools
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def hidden_nan(subject: Subject) -> Iterator[Finding]:
 
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
-    """A type is blamed only where the true result fits it."""
+    """Report values and slopes that are not finite, but only where the true result would fit the dtype."""
     reported = set()
     for dtype in subject.dtypes:
         z, low = _ladder(subject, dtype), subject.in_dtype(dtype)
@@ -61,7 +61,7 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
             for at in np.flatnonzero(~np.isfinite(got) & value_fits & _fits(true, z, dtype))[:1]:
                 known = bool(np.isfinite(true[at]))
                 level: Level = "fault" if abs(z[at]) * max(abs(low.held), 1) <= FAULT_REACH[dtype] else "warning"
-                # bfloat16 has float32's range, and what fails in float64 fails in all.
+                # Report each flaw once: bfloat16 overflows where float32 does, and a float64 flaw shows in all dtypes.
                 if (key := (level, known and dtype == "float16")) not in reported:
                     reported.add(key)
                     truth = f"where float64 gives {true[at]:.6g}" if known else "and in float64 too"
@@ -70,7 +70,10 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
 
 
 def accuracy(subject: Subject) -> Iterator[Finding]:
-    """Relative error, less what rounding the input to float32 would cause: near a zero crossing that is all of it."""
+    """Warn of relative errors above each dtype's tolerance.
+
+    An error is excused if rounding the input to float32 could cause it, which is the case near a zero crossing.
+    """
     reported = set()
     for dtype in subject.dtypes:
         info, low, exact = jnp.finfo(dtype), subject.in_dtype(dtype), subject.exact
@@ -109,7 +112,10 @@ def _ladder(subject: Subject, dtype: str) -> np.ndarray:
 
 
 def _fits(true: np.ndarray, z: np.ndarray, dtype: str) -> np.ndarray:
-    """Where float64 fails too, the last input on the way out from 0 at which it did not answers for it."""
+    """A mask of the inputs at which the true result fits the dtype.
+
+    Where float64 is not finite either, the decision is taken from the last finite result on the way out from 0.
+    """
     fits = np.ones(len(z), bool)
     for side in (np.flatnonzero(z <= 0), np.flatnonzero(z >= 0)):
         known = np.isfinite(true[side])

@@ -12,7 +12,7 @@ from actbench.lab.breaks import find_breaks, grid, steps_in
 from actbench.records.lab import Accuracy, Break, Finding, Level
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
-"""The relative error that each type is held to."""
+"""The largest relative error that is allowed in each dtype."""
 MOST_BREAKS = 64
 
 
@@ -28,7 +28,7 @@ class Subject:
         self.variable = self.definition.inputs[axis]
         self.dtypes = dtypes
         self.size = 1 + sum(abs(value) for value in activation.knobs.values()) + abs(held) * activation.two_inputs
-        """A guess at the size of intermediate values, whose rounding a small result inherits."""
+        """An estimate of the magnitude of intermediate values, whose rounding error even a small result inherits."""
         self.accuracy: list[Accuracy] = []
 
     def in_dtype(self, dtype: str) -> Curve:
@@ -70,7 +70,7 @@ class Subject:
 
     @functools.cached_property
     def inputs(self) -> np.ndarray:
-        """Zero, the transition and both tails, with each special input and its two sides."""
+        """The test inputs: a grid out to 1,000, and each special input with a neighbour on either side."""
         sides = self.special + np.outer([-1e-3, 1e-3], np.maximum(np.abs(self.special), 1))
         return outwards(self.special, sides.ravel(), grid(1e3, 240), np.linspace(-8.01, 8.02, 160))
 

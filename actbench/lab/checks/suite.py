@@ -1,4 +1,4 @@
-"""Which checks an activation gets, at which knobs."""
+"""Chooses the checks that apply to an activation, and runs them at its own knobs and at extreme ones."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,7 @@ from actbench.records.lab import CheckReport, Finding
 Check = Callable[[Subject], Iterator[Finding]]
 _QUICK = ("independent examples", "dtype", "NaN", "slope", "Jacobian", "finite")
 _ONCE = ("independent examples", "dtype", "NaN", "corners and jumps")
-"""These are not repeated at extreme knobs."""
+"""The checks that are not repeated at extreme knobs."""
 
 
 def check(activation: Activation, name: str | None = None) -> CheckReport:
@@ -101,7 +101,10 @@ def _run(subject: Subject, checks: dict[str, Check]) -> list[Finding]:
 
 
 def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[Finding]) -> Iterator[Finding]:
-    """The first new finding of each kind. A knob without a range promises nothing, so its faults are warnings."""
+    """Repeat the checks with each knob at its extremes, and yield the first new finding of each kind.
+
+    Faults are reduced to warnings for a knob without a declared range, since its author never promised those values.
+    """
     seen: set[tuple[str, str]] = {(item.check, item.level) for item in found}
     for name, knob in activation.definition.knobs.items():
         ranged = math.isfinite(knob.low) or math.isfinite(knob.high)

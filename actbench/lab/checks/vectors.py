@@ -18,7 +18,7 @@ WIDTH = 4
 
 
 def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
-    """Normal rows of each size, then a row of zeros and a row of ties."""
+    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
     normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
     return np.vstack(
         [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
@@ -65,7 +65,10 @@ def knob_slopes(subject: Subject) -> Iterator[Finding]:
 
 
 def floats(subject: Subject) -> Iterator[Finding]:
-    """Finite results, and errors relative to the largest entry of a row or Jacobian. The first finding of each kind."""
+    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
+
+    Only the first finding of each kind is reported.
+    """
     found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
     yield from reversed(found.values())
 
