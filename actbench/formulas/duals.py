@@ -1,7 +1,7 @@
-"""Evaluating a tree together with its derivatives, from the leaves up.
+"""Evaluates a tree with dual numbers, that is, by forward-mode differentiation.
 
-Carrying derivatives forward is what keeps them clean. A condition selects a branch's slope along with its value, so
-the other branch may be infinite or undefined, and the chain rule can take 0 times infinity for the 0 that it means.
+This avoids two sources of NaN in ordinary autodiff. A condition selects a branch's slope along with its value, so the
+other branch may be infinite or undefined. And the chain rule here takes 0 times infinity to be 0.
 """
 
 import functools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from actbench.formulas.functions import STABLE_FORMS, UNARY, catalogue
-from actbench.formulas.tree import CONDITIONS, Node
+from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has
 
 _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater)}
 
@@ -22,20 +22,24 @@ _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater
 class Dual(NamedTuple):
     value: Array
     slopes: Mapping[str, Any] = {}
-    """The derivative in `z` and in each knob that is wanted. One that is absent is 0."""
+    """The derivative in each input and knob that is wanted. One that is absent is 0."""
 
 
 Leaves = Mapping[str, Dual]
 Integrals = Mapping[Node, Callable[[Leaves], Dual]]
 
 
-def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> Dual:
-    """A stabilised tree at these values of `z` and the knobs, in z's dtype."""
+def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, guarded: tuple[str, ...] = ()) -> Dual:
+    """Evaluate a stabilised tree at these values of the inputs and the knobs, in the inputs' dtype.
+
+    Autodiff finds no path from an unused branch to the inputs, nor to the `guarded` knobs.
+    """
 
     def at(part: Node, leaves: Leaves = leaves) -> Dual:
-        return evaluate(part, leaves, integrals)
+        return evaluate(part, leaves, integrals, guarded)
 
-    dtype = leaves["z"].value.dtype
+    inputs = _inputs(leaves)
+    dtype = leaves[inputs[0]].value.dtype
     match node.op:
         case "number":
             return Dual(jnp.asarray(node.value, dtype))
@@ -45,7 +49,9 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> 
             return (integrals or {})[node](leaves)
         case "where":
             holds, fails = _truth(node.args[0], at)
-            first, second = at(node.args[1], _only(holds, leaves)), at(node.args[2], _only(fails, leaves))
+            # An integral needs its knobs as single numbers, so beside one only the inputs are stopped.
+            names = inputs if has(node, "integral") else (*inputs, *guarded)
+            first, second = at(node.args[1], _only(holds, leaves, names)), at(node.args[2], _only(fails, leaves, names))
             value = jnp.where(holds, first.value, jnp.where(fails, second.value, jnp.nan))
             return Dual(value, _select(holds, first, second))
         case op if op in CONDITIONS:
@@ -53,10 +59,15 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None) -> 
             return Dual(jnp.where(holds | fails, holds.astype(dtype), jnp.nan))
         case "^" if node.args[1].op == "number" and node.args[1].value.is_integer() and abs(node.args[1].value) < 1e6:
             return _differentiated(lambda u: u ** int(node.args[1].value), at(node.args[0]))
-    return _apply(node.op, *map(at, node.args))
+    return _apply(node.op, inputs, *map(at, node.args))
 
 
-def _apply(op: str, *args: Dual) -> Dual:
+def _inputs(leaves: Leaves) -> tuple[str, ...]:
+    """Which leaves are inputs. Beside z, a leaf called g or u is a knob."""
+    return ("z",) if "z" in leaves else GATED_INPUTS
+
+
+def _apply(op: str, inputs: tuple[str, ...], *args: Dual) -> Dual:
     a, b = args[0].value, args[-1].value
     match op:
         case "+":
@@ -72,11 +83,11 @@ def _apply(op: str, *args: Dual) -> Dual:
         case "^":
             return _chain(a**b, args, _times(b, a ** (b - 1)), _times(a**b, jnp.log(a)))
         case "abs":
-            return _apply("max", args[0], _apply("neg", args[0]))
+            return _apply("max", inputs, args[0], _apply("neg", inputs, args[0]))
         case "max":
-            return Dual(jnp.maximum(a, b), _select(_leads(*args), *args))
+            return Dual(jnp.maximum(a, b), _select(_leads(inputs, *args), *args))
         case "min":
-            return Dual(jnp.minimum(a, b), _select(_leads(*args[::-1]), *args))
+            return Dual(jnp.minimum(a, b), _select(_leads(inputs, *args[::-1]), *args))
         case "logaddexp":
             return _chain(jnp.logaddexp(a, b), args, jax.nn.sigmoid(a - b), jax.nn.sigmoid(b - a))
     if op in catalogue():
@@ -111,16 +122,26 @@ def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
 
 
 def _times(a: Any, b: Any) -> Any:
-    """A flat part stays flat whatever is done to it, as in sqrt(max(z, 0)) below 0 and tanh(exp(z)) far above."""
+    """Multiply two slopes, taking 0 times infinity as 0.
+
+    sqrt(max(z, 0)) needs this below 0, and tanh(exp(z)) far above.
+    """
     product = a * b
     if isinstance(a, float) or isinstance(b, float):
         return product
     return jnp.where(jnp.isnan(product) & ((a == 0) | (b == 0)), 0, product)
 
 
-def _leads(first: Dual, second: Dual) -> Array:
-    """Whether the first is the larger, just left of z. All corners take that side, so that they can cancel."""
-    tie = first.slopes.get("z", 0.0) < second.slopes.get("z", 0.0)
+def _leads(inputs: tuple[str, ...], first: Dual, second: Dual) -> Array:
+    """Whether the first value is the larger. A tie goes to the one that is larger just left of the input.
+
+    Every corner takes that side, so corners that cancel in the value also cancel in the slope. With two inputs, the
+    left of g decides, and then the left of u.
+    """
+    tie: Any = None
+    for name in reversed(inputs):
+        ours, theirs = first.slopes.get(name, 0.0), second.slopes.get(name, 0.0)
+        tie = ours < theirs if tie is None else (ours < theirs) | ((ours == theirs) & tie)
     if isinstance(tie, bool):
         return first.value >= second.value if tie else first.value > second.value
     return (first.value > second.value) | ((first.value == second.value) & tie)
@@ -136,14 +157,23 @@ def _select(condition: Array, first: Dual, second: Dual) -> dict[str, Array]:
     }
 
 
-def _only(used: Array, leaves: Leaves) -> Leaves:
-    """The same numbers. Autodiff, which takes the second derivative, finds no way back to z from an unused branch."""
-    z = leaves["z"]
-    return {**leaves, "z": Dual(jnp.where(used, z.value, jax.lax.stop_gradient(z.value)), z.slopes)}
+def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
+    """The same leaves, with the gradients of the named ones stopped where a branch is not used.
+
+    Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
+    """
+    stopped = {
+        name: Dual(jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].slopes)
+        for name in names
+    }
+    return {**leaves, **stopped}
 
 
 def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
-    """Where a condition holds, and where it fails. At NaN it does neither, so that no branch hides a diverged run."""
+    """Masks of where a condition holds and where it fails.
+
+    At NaN both are false, so no branch can hide a diverged run.
+    """
     if node.op == "not":
         return _truth(node.args[0], at)[::-1]
     if node.op in ("and", "or"):

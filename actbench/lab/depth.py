@@ -1,4 +1,4 @@
-"""What the theory says of one initialisation through depth, and of all of them in a phase diagram."""
+"""Applies the mean-field theory: how one initialisation behaves through depth, and a phase diagram over all of them."""
 
 import math
 from typing import Literal
@@ -11,7 +11,7 @@ from actbench.records.lab import FixedPoint, PhaseDiagram, Propagation, Theory
 
 DEPTH = 20
 _EDGE_WIDTH = 1e-4
-"""A gradient factor this near 1 counts as on the edge."""
+"""A gradient factor within this distance of 1 counts as being on the edge of chaos."""
 
 
 def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) -> Theory:
@@ -28,6 +28,7 @@ def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) ->
             bias_variance=bias_variance,
             edges=tuple(signal.edges(bias_variance)),
             marginal_edges=tuple(signal.marginal_edges()[:4]),
+            has_kernel=signal.has_kernel,
             angles=tuple(angles.tolist()),
             kernel=rounded(np.where(np.abs(kernel) < 1e-6 * second, 0, kernel)),
             phases=phase_diagram(signal, max(weight for weight, _ in inits.values())) if phases else None,
@@ -81,8 +82,8 @@ def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]
 
     found = roots(lambda q: signal.gap(weight * signal.moments(q).second + bias, q))
     points = [point(q, weight * signal.moments(q).growth) for q in found]
-    if bias == 0 and signal.growth_at_zero is not None:
-        points.insert(0, point(0.0, weight * signal.growth_at_zero, signal.drift_from_zero(weight)))
+    if bias == 0 and signal.at_zero is not None:
+        points.insert(0, point(0.0, weight * signal.at_zero.growth, signal.drift_from_zero(weight)))
     return points
 
 
@@ -93,15 +94,19 @@ def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "u
 
 
 def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: float) -> float | None:
-    """From the correlation map's slope at its stable fixed point, which is c = 1 only in the ordered phase."""
+    """The number of layers over which a correlation's distance from its fixed point falls by a factor of e.
+
+    It follows from the slope of the correlation map at its stable fixed point, which is c = 1 only in the ordered
+    phase.
+    """
     from scipy.optimize import brentq
 
     def mapped(c: float) -> float:
         return signal.layer(weight, bias, q, c)[1]
 
-    if _phase(factor) == "critical":
+    if _phase(factor) == "critical" or not signal.has_kernel:
         return None
-    # A jump separates near inputs although the slope does not show it, so the map decides, not the factor.
+    # A jump decorrelates nearby inputs without showing in the gradient factor, so the map itself is tested.
     slope, top = factor, 1 - 1e-5
     if mapped(top) < top:
         c = brentq(lambda c: mapped(c) - c, 0, top, xtol=1e-8) if mapped(0) > 1e-9 else 0.0
@@ -111,11 +116,15 @@ def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: f
 
 
 def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
-    """The gradient factor where a signal that enters at 1 settles. V and D are interpolated, as a figure can afford."""
+    """For a grid of weight and bias variances, the gradient factor once a signal that enters at q = 1 has settled.
+
+    V(q) and D(q) are interpolated between the scanned values of q, which is accurate enough for a figure.
+    """
     edge = [point for q in np.geomspace(1e-4, 100, 97).tolist() if (point := signal.edge_at(q))]
     weights, biases = np.linspace(0, 1.6 * largest_weight, 81)[1:], np.linspace(0, 0.6, 61)
     second, _, slope = np.log(np.maximum([signal.moments(q) for q in SCAN.tolist()], 1e-300)).T
-    q = np.ones((len(biases), len(weights)))
+    # Starting just below 1 keeps rounding from deciding the cells in which 1 is an unstable fixed point.
+    q = np.full((len(biases), len(weights)), 1 - 1e-6)
     for _ in range(2000):
         q = np.clip(weights * np.exp(np.interp(np.log(q), np.log(SCAN), second)) + biases[:, None], SCAN[0], SCAN[-1])
     factors = np.where(q < SCAN[-1], weights * np.exp(np.interp(np.log(q), np.log(SCAN), slope)), np.nan)

@@ -8,31 +8,19 @@ w D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D =
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
-from actbench.lab.gaussian import expect
+from actbench.lab.moments import Joint, Moments, integrals_of, moments_at_zero
 from actbench.records.lab import Edge
 
 SCAN = np.logspace(-4, 4, 49)
-"""The second moments among which fixed points are sought."""
+"""The grid of second moments that is scanned for fixed points."""
 NEUTRAL = 1e-6
-"""A slope this near 1 neither attracts nor repels."""
-_CELLS = (np.arange(-(2**14), 2**14) + 0.5) * (10 / 2**14)
-_FREQUENCIES = 2 * np.pi * np.fft.rfftfreq(len(_CELLS), _CELLS[1] - _CELLS[0])
-
-
-class Moments(NamedTuple):
-    second: float
-    """V(q)."""
-    growth: float
-    """dV/dq."""
-    slope: float
-    """D(q)."""
+"""A fixed point is neutral if the map's slope there is within this distance of 1."""
 
 
 class Signal:
@@ -40,36 +28,14 @@ class Signal:
 
     def __init__(self, activation: Activation) -> None:
         self.curve = Curve(activation)
-        self.gated = activation.gated
-        self.moments = functools.cache(self._moments)
-
-    def _moments(self, q: float) -> Moments:
-        def integrands(z: np.ndarray) -> list[np.ndarray]:
-            square = self.curve.value(z) ** 2
-            # Differentiating the density, not f, keeps the growth right across jumps.
-            return [square, square * (z**2 / q - 1) / (2 * q), self.curve.slope(z) ** 2]
-
-        second, growth, slope = expect(integrands, q, max(1e-10, self.curve.epsilon / 10)).tolist()
-        if self.gated:
-            return Moments(q * second, second + q * growth, second + q * slope)
-        return Moments(second, growth, slope)
-
-    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        """E[f(u) f(v)] for normal u and v of second moment q, at each correlation.
-
-        Write u and v as a shared normal plus independent ones. Averaging over those blurs f, which one FFT does.
-        """
-        spectrum = np.fft.rfft(self.curve.value(math.sqrt(q) * _CELLS))
-        results = []
-        for c in correlations:
-            blurred = np.fft.irfft(spectrum * np.exp(-(1 - abs(c)) * _FREQUENCIES**2 / 2))
-            weights = np.exp(-(_CELLS**2 - _CELLS[len(_CELLS) // 2] ** 2) / (2 * abs(c) + 1e-30))
-            product = np.average(blurred * (blurred if c >= 0 else blurred[::-1]), weights=weights)
-            results.append(product * (c * q if self.gated else 1))
-        return np.array(results)
+        integrals = integrals_of(self.curve)
+        self.moments = functools.cache(integrals.moments)
+        self.kernel = integrals.kernel
+        self.has_kernel = not isinstance(integrals, Joint)
+        """Without a kernel, whatever concerns the correlation of two inputs is NaN."""
 
     def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
-        """Two inputs' second moment and correlation, one layer on."""
+        """Pass two inputs of second moment q and correlation c through one layer, and return the new q and c."""
         same, cross = weight * self.kernel(q, [1, c]) + bias
         return weight * self.moments(q).second + bias, float(np.clip(cross / same, -1, 1))
 
@@ -79,7 +45,7 @@ class Signal:
         return self.gap(q, second / slope) if 0 < slope < math.inf else math.nan
 
     def gap(self, first: float, second: float) -> float:
-        """The difference, or zero if it is within the error of the integrals."""
+        """The difference of two numbers, or zero if it is smaller than the error of the integrals."""
         return 0.0 if abs(first - second) < max(1e-7, 10 * self.curve.epsilon) * abs(second) else first - second
 
     def edge_at(self, q: float) -> Edge | None:
@@ -89,7 +55,7 @@ class Signal:
         return Edge(weight_variance=1 / slope, bias_variance=bias, second_moment=q, map_slope=growth / slope)
 
     def edges(self, bias: float) -> list[Edge]:
-        """The edge of chaos at a bias variance, wherever its second moment is positive."""
+        """The points of the edge of chaos that have this bias variance and a positive second moment."""
         found = (self.edge_at(q) for q in roots(lambda q: self.spare_bias(q) - bias))
         return [edge.model_copy(update={"bias_variance": bias}) for edge in found if edge]
 
@@ -99,29 +65,37 @@ class Signal:
         return [edge for edge in found if edge and edge.bias_variance >= 0]
 
     @functools.cached_property
-    def growth_at_zero(self) -> float | None:
-        """The limit of V(q) / q as q falls to 0, if V(0) = 0."""
-        tiny = np.array([-1e-14, 1e-14])
-        value, slope = self.curve.value(tiny), self.curve.slope(tiny)
-        growth = float(np.mean((value if self.gated else slope) ** 2))
-        return growth if math.isfinite(growth) and (self.gated or np.abs(value).max() < 1e-7) else None
+    def at_zero(self) -> Moments | None:
+        """The limits of the moments as q falls to 0, if V(0) = 0."""
+        return moments_at_zero(self.curve)
 
     def drift_from_zero(self, weight: float) -> float:
-        """Whether small second moments grow (positive) or shrink without biases, by the first visible departure."""
+        """Positive if small second moments grow without biases, and negative if they shrink.
+
+        It is the first relative change per layer that exceeds NEUTRAL, scanning upwards from the smallest second
+        moment.
+        """
         departures = (weight * self.moments(q).second / q - 1 for q in SCAN.tolist())
         return next((departure for departure in departures if not abs(departure) <= NEUTRAL), 0.0)
 
     def critical(self) -> Edge | None:
-        """The zero-bias edge if it is stable, else the edge at second moment 1, if its bias variance can exist."""
-        growth = self.growth_at_zero or 0.0
-        if growth > 1e-12 and self.drift_from_zero(1 / growth) <= 0:
-            return Edge(weight_variance=1 / growth, bias_variance=0, second_moment=0, map_slope=1)
+        """The point of the edge of chaos that `init = "critical"` uses.
+
+        It is the point without biases if its fixed point is stable, and otherwise the point at q = 1. The result is
+        None if that would need a negative bias variance.
+        """
+        _, growth, slope = self.at_zero or (0.0, 0.0, 0.0)
+        if slope > 1e-12 and self.drift_from_zero(1 / slope) <= 0:
+            return Edge(weight_variance=1 / slope, bias_variance=0, second_moment=0, map_slope=growth / slope)
         edge = next((edge for edge in self.edges(0.0) if abs(edge.map_slope) < 1), None) or self.edge_at(1.0)
         return edge if edge and edge.bias_variance >= 0 else None
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """The isolated second moments at which a function is zero. Rules are set at 1, so the scan is finer there."""
+    """The isolated second moments at which a function is zero.
+
+    The scan is finer near 1, where the init rules put a root.
+    """
     scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
     triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
     found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]

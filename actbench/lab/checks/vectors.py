@@ -18,7 +18,7 @@ WIDTH = 4
 
 
 def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
-    """Normal rows of each size, then a row of zeros and a row of ties."""
+    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
     normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
     return np.vstack(
         [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
@@ -57,7 +57,7 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
 
 def knob_slopes(subject: Subject) -> Iterator[Finding]:
     z = sample_rows()
-    for name in subject.activation.knobs if subject.activation.traceable_knobs else ():
+    for name in subject.activation.traced_knobs:
         got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
         for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.slope)))[:1]:
             what = f"at {_row(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
@@ -65,9 +65,17 @@ def knob_slopes(subject: Subject) -> Iterator[Finding]:
 
 
 def floats(subject: Subject) -> Iterator[Finding]:
-    """Finite results, and errors relative to the largest entry of a row or Jacobian. The first finding of each kind."""
+    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
+
+    Only the first finding of each kind is reported.
+    """
     found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
     yield from reversed(found.values())
+
+
+def overflow(subject: Subject) -> Iterator[Finding]:
+    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
+    return (item for item in floats(subject) if item.check == "finite")
 
 
 def _floats(subject: Subject) -> Iterator[Finding]:
@@ -77,6 +85,8 @@ def _floats(subject: Subject) -> Iterator[Finding]:
         x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
         x = x.astype(jnp.dtype(dtype)).astype(np.float64)
         reach = np.abs(x).max(axis=1)
+        if subject.activation.two_inputs:
+            reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
         for name, method in (("value", "unit"), ("slope", "jacobians")):
             got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
             size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)
@@ -99,4 +109,6 @@ def _floats(subject: Subject) -> Iterator[Finding]:
 
 
 def _row(row: np.ndarray) -> str:
-    return f"z = [{', '.join(f'{value:.3g}' for value in row)}]"
+    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
+    parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
+    return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)
