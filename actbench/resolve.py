@@ -101,7 +101,9 @@ def _gated(spec: Spec) -> Activation:
         raise InputError("gated is already a gated unit")
     outer = dict(spec.kwargs)
     takes_name = inner.name != "formula" and _has_keyword(ACTIVATIONS.find(inner.name), "name")
-    label = None if takes_name and "name" not in inner.kwargs else _label(outer.pop("name", None))
+    # As released, a name beside a formula that has none of its own is the formula's, and so the gate's.
+    is_inner = (takes_name or inner.name == "formula") and "name" not in inner.kwargs
+    label = None if is_inner else _label(outer.pop("name", None))
     for name in inner.kwargs.keys() & outer.keys():
         raise InputError(f"{name} is given twice")
     gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **outer}))

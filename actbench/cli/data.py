@@ -24,8 +24,9 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     from actbench.report.commands.data import data_text
 
     loaded = load_config(config, overrides or ())
-    loaded.load_plugins()
     settings = loaded.settings.data
+    if not settings.names_file:
+        loaded.load_plugins()
     if prepare:
         with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
             prepare_dataset(settings, loaded.root)

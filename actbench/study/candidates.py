@@ -86,10 +86,6 @@ def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> st
     for spelled, activation in activations.items():
         if text in (spelled, activation.name):
             return spelled
-    for spelled, activation in activations.items():
-        # Released configs refer to gated(formula(...), name="own") as gated(own).
-        if activation.gated and activation.definition.written and text == f"gated({activation.name})":
-            return spelled
     identity = _resolved(text, key).identity
     same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]
     if len(same) != 1:

@@ -86,7 +86,7 @@ def check_optimizer(plugin: BoundPlugin, optimizer: Optimizer, network: Network)
     made = []
     with _hinting("'function'", "Its learning_rate is a schedule, a function of the step."):
         _traced(plugin, lambda rate: made.append(plugin(lambda step: rate * jnp.ones_like(step))), jnp.float32(1))
-    if not isinstance(made[0], optax.GradientTransformation):
+    if not all(callable(getattr(made[0], name, None)) for name in ("init", "update")):
         raise plugin.refusal(f"must return an optax.GradientTransformation, not {type(made[0]).__name__}")
 
     def first_update(rate: jax.Array, params: Tree) -> tuple[Any, Any, Any]:

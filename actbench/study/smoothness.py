@@ -48,7 +48,12 @@ def smoothness_warnings(name: str, activation: Activation, loss: str, order: int
     if not order or activation.definition.kind == "vector":
         return
     curve = Curve(activation)
-    breaks = [found for found in find_breaks(curve) if abs(found.z) < _REACH and (order > 1 or found.kind == "jump")]
+    breaks = [
+        (variable, found)
+        for axis, variable in enumerate("gu" if activation.two_inputs else "z")
+        for found in find_breaks(curve.section(axis))
+        if abs(found.z) < _REACH and (order > 1 or found.kind == "jump")
+    ]
     opening = f"The loss {loss} takes {'a second' if order > 1 else 'the'} derivative of the model in its inputs, but"
     if order > 1 and not activation.gated and not np.any(np.nan_to_num(curve.curvature(grid(_REACH)))):
         yield (
@@ -56,7 +61,8 @@ def smoothness_warnings(name: str, activation: Activation, loss: str, order: int
             "the network bend, so expect this arm to fail. Use a smooth activation, such as tanh or silu."
         )
     elif breaks:
+        variable, found = breaks[0]
         yield (
-            f"{opening} {name} has a {breaks[0].kind} at z = {breaks[0].z:g}, which automatic differentiation leaves "
+            f"{opening} {name} has a {found.kind} at {variable} = {found.z:g}, which automatic differentiation leaves "
             "out. The loss may be small while the function is wrong. Use a smooth activation, such as tanh or silu."
         )

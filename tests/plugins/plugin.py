@@ -28,7 +28,9 @@ def lion(learning_rate, b1=0.9, weight_decay=0.1):
 
 @actbench.optimizer
 def noisy(learning_rate):
-    return optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(0)), optax.adafactor(learning_rate))
+    return optax.MultiSteps(
+        optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(0)), optax.adafactor(learning_rate)), 1
+    )
 
 
 @actbench.optimizer

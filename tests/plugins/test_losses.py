@@ -103,3 +103,10 @@ def test_an_activation_that_is_not_smooth_enough_for_the_loss_is_pointed_out(own
     for warning, (name, cause) in zip(warnings, warned.items(), strict=True):
         assert f"but {name} " in warning
         assert cause in warning
+
+
+def test_a_corner_in_either_input_of_a_gate_is_pointed_out(own):
+    gates = 'activations=swiglu,reglu,formula("silu(g) * min(u, 7)", name="clamped")'
+    first, second = own.plan(gates, "train.loss=curvature_penalty").manifest.warnings
+    assert "reglu has a corner at z = 0" in first
+    assert "clamped has a corner at u = 7" in second

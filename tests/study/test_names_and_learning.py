@@ -48,15 +48,15 @@ def test_a_name_selects_a_baseline_and_tuned_knobs_and_changes_no_run_id(small):
         )
 
     named, plain = plan('swish(name="own")', "own").manifest, plan("swish", "swish").manifest
-    assert [(arm.name, arm.baseline) for arm in named.arms] == [("relu", False), ("own", True)]
+    assert [(arm.name, arm.baseline) for arm in named.arms] == [("relu", False), ("gated(own)", True)]
     assert (named.arms[1].swap, named.arms[1].trials) == (plain.arms[1].swap, plain.arms[1].trials)
     assert "own*" in plan_text(named, 0, 0, 0, 100)
     assert json.loads(plan_json(named, 0, 0, 0))["arms"][1]["name"] == "own"
 
 
-def test_a_formula_that_gated_names_still_answers_to_its_released_label(small):
+def test_a_formula_that_gated_names_keeps_its_released_label(small):
     plan = small.plan('activations=relu,gated(formula("z^2"), name="own")', "baselines=gated(own)")
-    assert [(arm.name, arm.baseline) for arm in plan.manifest.arms] == [("relu", False), ("own", True)]
+    assert [(arm.name, arm.baseline) for arm in plan.manifest.arms] == [("relu", False), ("gated(own)", True)]
 
 
 @pytest.mark.parametrize(
