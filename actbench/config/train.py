@@ -23,9 +23,8 @@ from actbench.config.fields import (
 )
 from actbench.errors import InputError
 
-
-class _Untouched(int):
-    """The default of `steps`. It reads as a number in a config, and yet differs from the same number set by a user."""
+_DEFAULT_STEPS = int("1000")
+"""This very object, which `default_config` hands out, means that `steps` was left alone. A user's 1000 is another."""
 
 
 def _schedule_name(name: Any) -> Any:
@@ -33,7 +32,7 @@ def _schedule_name(name: Any) -> Any:
 
 
 class TrainSettings(Section):
-    steps: Count = _Untouched(1000)
+    steps: Count = _DEFAULT_STEPS
     """While `epochs` is set, this is not yet known: see `in_steps`."""
     epochs: Maybe[Positive] = None
     batch_size: Count = 100
@@ -67,7 +66,7 @@ class TrainSettings(Section):
     def _has_one_length(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        if none_if_blank(values.get("steps")) is None or isinstance(values["steps"], _Untouched):
+        if none_if_blank(values.get("steps")) is None or values["steps"] is _DEFAULT_STEPS:
             return {key: value for key, value in values.items() if key != "steps"}
         if none_if_blank(values.get("epochs")) is not None:
             raise ValueError("steps and epochs both give the length of a run. Keep one, and set the other to None")

@@ -21,13 +21,13 @@ from actbench.training.workload import Job, Workload
 
 
 def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
-    """What to train for these runs of the plan's manifest."""
+    """The workload and the job of each of these runs of the plan."""
     planned = {id(arm.record): arm for arm in plan.arms}
     return (planned[id(run.arm)].job(run.trial, run.seed, run.stage != "tune") for run in runs)
 
 
 class LocalExecutor:
-    """Trains packs on a pool of threads. Its programs outlive a call, so a later stage compiles nothing."""
+    """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing."""
 
     def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
         self._folder = folder
@@ -35,7 +35,7 @@ class LocalExecutor:
         self._manifest = manifest
         self._progress = progress
         settings = manifest.settings
-        # Packing follows from the config and not from what is left to do, so a resumed study trains alike.
+        # Packing follows from the config and not from what is left to do, so a continued study repeats it.
         self._runs_per_arm = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
         self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
         self._stop = threading.Event()
@@ -56,7 +56,7 @@ class LocalExecutor:
         try:
             left = {pool.submit(self._train, pack) for pack in packs}
             while left:
-                # Ray cancels a task with an interrupt that is no real signal, and so ends no wait without a timeout.
+                # Ray cancels a task with a simulated interrupt, which Python notices only between waits.
                 ended, left = concurrent.futures.wait(left, 1, concurrent.futures.FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
@@ -84,7 +84,7 @@ class LocalExecutor:
         self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
 
     def _halve(self, program: Program) -> None:
-        """Give this stack, and the workload's later ones, half the lanes."""
+        """Halve the size of this workload's stacks, after one ran out of memory."""
         if self._programs[program.workload][0] is program:
             half = math.ceil(program.lanes / 2)
             self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
@@ -114,7 +114,7 @@ class LocalExecutor:
         except Exception as error:
             too_large = program.lanes > 1 and (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
             outcomes = [] if too_large else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
-        if not outcomes:  # Outside the handler, whose traceback still holds the stack's arrays.
+        if not outcomes:  # Retry outside `except`, whose traceback keeps the stack's arrays alive.
             on_step(0)
             self._halve(program)
             return self._train(pack)

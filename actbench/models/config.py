@@ -41,7 +41,7 @@ class ModelConfig:
 
     @functools.cached_property
     def abstract_model(self) -> tuple[nnx.Module, Usage]:
-        """The module with shapes for arrays, and what it took from `act`. Nothing is allocated."""
+        """The module with shapes in place of its arrays, and the kinds of layer that it made with `act`."""
         hyperparameters, usages = Hyperparameters(Scales(), self._knobs(self.activation)), []
 
         def build() -> nnx.Module:
@@ -70,7 +70,7 @@ class ModelConfig:
     def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Usage]:
         module, act, rngs = self._call_family(Act, key, hyperparameters)
         if isinstance(module, linen.Module):
-            # Only the result shows which kind of layers the function needed.
+            # Only now is it known that the function builds a Linen model, so call it again with Linen layers.
             module, act, _ = self._call_family(functools.partial(LinenAct, True), key, hyperparameters)
             x = jnp.zeros_like(self.inputs(2))
             return LinenModel(module, self._describe, key, hyperparameters.knobs, x), act.usage
@@ -96,7 +96,7 @@ class ModelConfig:
 
 
 def _keep_arrays(module: nnx.Module) -> None:
-    """Make state of arrays that are plain attributes, such as a mask. NNX does that itself, except under a trace."""
+    """Mark plain array attributes, such as a mask, as state. NNX does that itself, except under a trace."""
     for _, layer in list(nnx.iter_modules(module)):
         for name, value in list(vars(layer).items()):
             if isinstance(value, jax.Array) and not isinstance(value, nnx.Variable):

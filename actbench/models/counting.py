@@ -24,11 +24,11 @@ CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
 class Counts:
     params: int
     flops: int
-    """Of the matrix products and convolutions in one forward and backward pass; a multiply-add is two."""
+    """The FLOPs of the matrix products and convolutions in one forward and backward pass. A multiply-add is two."""
     feed_forward_params: int
     feed_forward_flops: int
     float32_flops: int
-    """Those whose operands are all float32."""
+    """The FLOPs of the products whose operands are all float32."""
     has_live_site: bool
     """Whether the output depends on the activation."""
     out_shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""The widths at which a growing cost comes nearest to a target, in few tries, because each try traces a model."""
+"""Finding the widths at which a model's size is nearest to a target. Each try traces a model, so tries are few."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The activations of a config: resolved, told apart, and given their trials."""
+"""The activations of a config, baselines included: resolving their names, refusing duplicates, and their trials."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from actbench.resolve import resolve
 @dataclass(frozen=True)
 class Candidate:
     text: str
-    """As the config spells it."""
+    """The activation as the config spells it."""
     activation: Activation
     baseline: bool
     ranges: Mapping[str, tuple[float, float]]

@@ -84,7 +84,7 @@ def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] =
         changed = (
             "the training data"
             if plan.manifest.data.fingerprint != manifest.data.fingerprint
-            else "the code of an arm or a plugin"
+            else "a plugin's or an arm's code"
         )
         errors.insert(0, InputError(f"{changed} has changed since {folder.path} was trained. Run its config again."))
     raise errors[0]

@@ -79,7 +79,7 @@ class Classification(Task):
 
 @dataclass(frozen=True)
 class Language(Classification):
-    """The next character at each position of a window. An example is a window, and `count` weighs it."""
+    """The next character at each position of a window. An example is a window, weighted by its `count`."""
 
     name = "language"
     metrics = ("loss", "perplexity", "accuracy")
@@ -97,7 +97,7 @@ class Language(Classification):
 
 @dataclass(frozen=True)
 class Binary(Task):
-    """One logit; the sigmoid is fused with cross-entropy."""
+    """Two classes and one logit. The sigmoid is fused with cross-entropy."""
 
     name = "binary"
     metrics = ("accuracy", "auc", "loss")

@@ -45,7 +45,7 @@ class Checkpoints:
         kept = {str(number) for number in (*self._steps()[-1:], step)}
         tree = traverse_util.unflatten_dict(_stored(snapshot))
         try:
-            with _checkpointer() as checkpointer:
+            with _checkpointer(saving=True) as checkpointer:
                 checkpointer.save(self._folder / str(step), tree, force=True, custom_metadata={"runs": list(run_ids)})
         except (OSError, ValueError) as error:
             # TensorStore reports a full disk as a ValueError with RESOURCE_EXHAUSTED, as XLA does a full device.
@@ -121,7 +121,8 @@ def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
+def _checkpointer(saving: bool = False) -> Iterator[Any]:
+    """Both handlers use one format. Weights hardly compress, and trying takes a quarter of a small save's time."""
     import orbax.checkpoint as ocp
 
     with _orbax:
@@ -129,7 +130,8 @@ def _checkpointer() -> Iterator[Any]:
         noise = logging.getLogger("absl")
         was_disabled, noise.disabled = noise.disabled, True
         try:
-            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            handler = ocp.PyTreeCheckpointHandler(use_compression=False) if saving else ocp.StandardCheckpointHandler()
+            with ocp.Checkpointer(handler) as checkpointer:
                 yield checkpointer
         finally:
             noise.disabled = was_disabled

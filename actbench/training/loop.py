@@ -31,7 +31,7 @@ class Pack:
     program: Program
     jobs: Sequence[Job]
     constant_val: Scores | None = None
-    """What a diverged run scores."""
+    """The constant predictor's validation scores, which a diverged run is given."""
     prober: Prober | None = None
 
     @property
@@ -49,7 +49,7 @@ def train(
     orders = {job.seed: BatchOrder(examples, settings.batch_size, job.seed, settings.shuffle) for job in jobs}
 
     def batches(start: int) -> np.ndarray:
-        """The next chunk's rows. A chunk never passes an evaluation."""
+        """The indices of the next chunk's examples. A chunk ends at the next evaluation, at the latest."""
         to_evaluation = settings.eval_interval - start % settings.eval_interval
         steps = min(program.chunk_steps, to_evaluation, settings.steps - start)
         by_seed = {seed: order.indices(start, steps) for seed, order in orders.items()}

@@ -23,8 +23,8 @@ from actbench.training.workload import Job, Workload
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23
 _CHUNK_FLOPS = {True: 1e11, False: 1e13}
-"""A second or two of work on a CPU and on an accelerator. A stop request waits for the chunk to end, and on a CPU
-every chunk takes its working memory from the system afresh."""
+"""The most FLOPs in one chunk, by whether the device is a CPU: a second or two of work. Longer chunks would delay a
+request to stop, and shorter ones would allocate their working memory more often."""
 
 
 class Program:
@@ -106,7 +106,7 @@ class Program:
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> int:
-    """The fewest equal chunks that fill the steps between two evaluations."""
+    """The steps in one chunk, when the fewest equal chunks fill the steps between two evaluations."""
     train = workload.train
     by_flops = _CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1)
     most = max(1, min(_MOST_STEPS, by_flops, _MOST_INDICES // (train.batch_size * lanes)))

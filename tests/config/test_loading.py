@@ -50,7 +50,7 @@ def test_an_override_gets_its_type(key, text, expected):
         ("train.steps=2.5", "train.steps"),
         ("train.steps=0", "train.steps"),
         ("train.learning_rate=nan", "finite"),
-        ("train.optimizer=adan", "'adam'"),
+        ("train.schedule=linear", "'wsd'"),
         ("train.warmup_steps=1000", "fewer than steps"),
         ("seeds=0,5", "overlap"),
         ("seeds=5,5", "duplicate"),

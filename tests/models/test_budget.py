@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from actbench.models.search import nearest
 
 from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.counting import count, flops
+from actbench.models.widths import nearest
 from tests.models.building import matched, model_config, normal
 
 NANOGPT = "transformer(width=128, depth=4, heads=4, hidden=512, context=64, bias=False)"

@@ -36,6 +36,7 @@ def test_a_study_in_epochs_reopens_and_reports_its_own_length(small):
 @pytest.mark.parametrize("steps", [1000, 40])
 def test_steps_and_epochs_together_are_refused_even_at_the_default(steps):
     config = actbench.default_config()
+    assert type(config.train.steps) is int
     config.train.epochs = 3
     assert (config.train.steps, load_config(config).settings.train.epochs) == (1000, 3)
     with pytest.raises(actbench.InputError, match="steps and epochs both"):

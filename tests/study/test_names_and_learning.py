@@ -48,7 +48,7 @@ def test_a_name_selects_a_baseline_and_tuned_knobs_and_changes_no_run_id(small):
         )
 
     named, plain = plan('swish(name="own")', "own").manifest, plan("swish", "swish").manifest
-    assert [(arm.name, arm.baseline) for arm in named.arms] == [("relu", False), ("gated(own)", True)]
+    assert [(arm.name, arm.baseline) for arm in named.arms] == [("relu", False), ("own", True)]
     assert (named.arms[1].swap, named.arms[1].trials) == (plain.arms[1].swap, plain.arms[1].trials)
     assert "own*" in plan_text(named, 0, 0, 0, 100)
     assert json.loads(plan_json(named, 0, 0, 0))["arms"][1]["name"] == "own"

@@ -17,7 +17,7 @@ _FEW_TAPS = 16
 
 
 def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
-    """What the primitive computes with these parameters."""
+    """The result of `lax.conv_general_dilated` with these parameters, computed as patches times the kernel."""
     if conv["batch_group_count"] != 1:  # Only the gradient of a grouped convolution has them.
         return jax.lax.conv_general_dilated_p.bind(lhs, rhs, **conv)
     (batch, channel, *spatial), (out, feature, *window), out_spec = conv["dimension_numbers"]
@@ -43,7 +43,7 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
 
 @jax.custom_jvp
 def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix` for a matrix of few rows, as a first layer's is. Written out, it fuses with the activation."""
+    """`x @ matrix` as a sum of rows, for the few rows of a first layer. XLA can fuse that with the activation."""
     rows = jax.lax.broadcast_to_rank(matrix, x.ndim)
     return sum((x[..., tap : tap + 1] * rows[..., tap : tap + 1, :] for tap in range(len(matrix))), jnp.float32(0))
 

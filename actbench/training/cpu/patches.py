@@ -11,14 +11,14 @@ Sizes = tuple[int, ...]
 
 
 def patches(x: jax.Array, window: Sizes, strides: Sizes, dilations: Sizes) -> jax.Array:
-    """From (batch, *positions, channels) to (batch, *windows, taps * channels)."""
+    """From (batch, *positions, channels) to (batch, *windows, taps * channels). A tap is one place in a window."""
     cut = functools.partial(_cut, window=window, strides=strides, dilations=dilations)
     if max(strides, default=1) == 1 or not jax.eval_shape(cut, x).size:
         return cut(x)
     shape = x.shape
 
     def add_up(_: None, gradient: jax.Array) -> tuple[jax.Array]:
-        """Each position looks up the taps that read it. Autodiff would pad each strided slice, which is slow."""
+        """Sum the gradients of the taps that read each position. Autodiff would pad every slice, which is slow."""
         taps = gradient.reshape(shape[0], -1, shape[-1])
         found = [
             jnp.where((row >= 0)[None, :, None], taps.at[:, row.clip(0)].get(mode="promise_in_bounds"), 0)
@@ -32,7 +32,7 @@ def patches(x: jax.Array, window: Sizes, strides: Sizes, dilations: Sizes) -> ja
 
 
 def _cut(x: jax.Array, window: Sizes, strides: Sizes, dilations: Sizes) -> jax.Array:
-    """One axis at a time, so that a window of 7 by 7 takes 14 slices and not 49."""
+    """Cut the windows one axis at a time, so that a window of 7 by 7 takes 14 slices and not 49."""
     for axis in reversed(range(len(window))):
         x = _windows(x, axis + 1, window[axis], strides[axis], dilations[axis])
     return x
@@ -49,7 +49,7 @@ def _windows(x: jax.Array, axis: int, size: int, stride: int, dilation: int) -> 
 
 
 def _readers(sides: Sizes, window: Sizes, strides: Sizes, dilations: Sizes) -> np.ndarray:
-    """One column per position: the taps that read it, numbered through all windows, and then -1."""
+    """A table whose column for each position lists the indices of the taps that read it, padded with -1."""
     positions = np.arange(math.prod(sides)).reshape(sides)
     spans = tuple((size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True))
     steps = tuple(slice(None, None, step) for step in (*strides, *dilations))
