@@ -64,12 +64,16 @@ def blamed_on(path: Path, role: str) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(location)]
-        place = f", line {lines[-1]}" if lines else ""
-        raise InputError(f"{role} {path}{place}: {_cause(error)}") from error
+        raise InputError(f"{role} {path}{at_line(str(location), error)}: {_cause(error)}") from error
     finally:
         sys.dont_write_bytecode = skipped_bytecode
         sys.path.remove(str(location.parent))
+
+
+def at_line(file: str, error: BaseException | None) -> str:
+    """The text ", line N" for the innermost line of this file that the error passed through, or "" if there is none."""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    return next((f", line {frame.lineno}" for frame in reversed(frames) if frame.filename == file), "")
 
 
 def _cause(error: BaseException) -> str:

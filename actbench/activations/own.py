@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from actbench.activations.definition import Activation, Definition
 from actbench.activations.knobs import Knob
 from actbench.errors import InputError, brief
 from actbench.plugins import calling_source
+from actbench.usercode import at_line
 
 _SAMPLE = np.linspace(-2.9, 3.4, 24).reshape(3, 8)
 _SPREAD = np.sinh(np.linspace(-7.1, 7.2, 64))
@@ -109,9 +109,7 @@ def require_usable(activation: Activation) -> None:
 
     def refusal(cause: str, error: Exception | None = None) -> InputError:
         file = definition.source.file if definition.source else ""
-        frames = traceback.extract_tb(error.__traceback__) if error else []
-        line = next((f", line {frame.lineno}" for frame in reversed(frames) if frame.filename == file), "")
-        return InputError(f"the activation {definition.name} ({file}{line}) {cause}")
+        return InputError(f"the activation {definition.name} ({file}{at_line(file, error)}) {cause}")
 
     with precision("float32"):
         try:

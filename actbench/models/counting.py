@@ -12,7 +12,7 @@ from jax.extend import core
 
 from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
-from actbench.models.network import Network, Tree, Weights
+from actbench.models.network import Network, Weights
 from actbench.models.rewriting import CONVOLUTION, replacing_convolutions
 from actbench.models.sites import SITE_SCOPE
 
@@ -56,12 +56,11 @@ def count(network: Network, batch_size: int, loss: CountedLoss | None = None) ->
             "neither trained nor saved"
         )
 
-    def total(params: Tree, state: Tree, x: jax.Array) -> jax.Array:
-        model = functools.partial(forward, Weights(params, state))
-        return (loss(model, x) if loss else model(x)).sum()
+    def with_loss(loss: CountedLoss) -> core.ClosedJaxpr:
+        return jax.make_jaxpr(lambda weights, x: loss(functools.partial(forward, weights), x))(weights, x)
 
-    countable = functools.partial(replacing_convolutions(_product_like).call, total)
-    step = jax.make_jaxpr(jax.value_and_grad(countable))(*weights, x)
+    countable = core.jaxpr_as_fun(replacing_convolutions(_product_like).of(with_loss(loss) if loss else traced))
+    step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*jax.tree.leaves(args))[0].sum()))(*weights, x)
     operations = list(_operations(step.jaxpr))
     work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in operations for v in op.equation.outvars)
     products = [(op, amount) for op in operations if (amount := op.trips * _own_flops(op.equation))]

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from actbench.errors import InputError, brief, unknown
 from actbench.plugins.fingerprint import Source, calling_source
 from actbench.plugins.registry import Registry
 from actbench.specs import Spec, parse_spec
+from actbench.usercode import at_line
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +61,8 @@ class BoundPlugin:
 
     def refusal(self, cause: str, error: BaseException | None = None) -> InputError:
         """An error that names the plugin and its file, and the line of that file at which `error` was raised."""
-        plugin = self.plugin
-        frames = traceback.extract_tb(error.__traceback__) if error else []
-        line = next(
-            (f", line {frame.lineno}" for frame in reversed(frames) if frame.filename == plugin.source.file), ""
-        )
-        return InputError(f"the {plugin.kind} {plugin.name} ({plugin.source.file}{line}) {cause}")
+        plugin, file = self.plugin, self.plugin.source.file
+        return InputError(f"the {plugin.kind} {plugin.name} ({file}{at_line(file, error)}) {cause}")
 
     @contextlib.contextmanager
     def blamed(self, failure: str = "raised") -> Iterator[None]:

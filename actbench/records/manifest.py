@@ -6,7 +6,7 @@ from actbench.config import Settings
 from actbench.records.base import Record
 from actbench.records.formula import Formula
 from actbench.records.runs import Scores
-from actbench.tasks.metrics import METRICS, Metric, own_metric
+from actbench.tasks.metrics import Metric, known_metrics
 
 FORMAT_VERSION = 2
 """Format 2 has checkpoints that are named trees. Those of format 1 are converted when a run continues."""
@@ -120,5 +120,4 @@ class Manifest(Record):
     @property
     def metric_definition(self) -> Metric:
         """That metric's direction, and how it is computed from per-example scores."""
-        own = self.data.own_metrics
-        return own_metric(self.metric, own[self.metric]) if self.metric in own else METRICS[self.metric]
+        return known_metrics(self.data.own_metrics)[self.metric]

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from actbench.config.search import Searched, Strategy
 from actbench.records.base import Record
-from actbench.tasks.metrics import METRICS
+from actbench.tasks.metrics import known_metrics
 
 Removal = Literal["affine", "repeat", "baseline", "fault"]
 """Why screening removed a proposal."""
@@ -96,5 +96,4 @@ class Search(Record):
     @property
     def metric_is_gain(self) -> bool:
         """Whether a higher score is a better one."""
-        own = self.own_metrics
-        return own[self.metric] if self.metric in own else METRICS[self.metric].higher_is_better
+        return known_metrics(self.own_metrics)[self.metric].higher_is_better

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +24,7 @@ from actbench.tasks.scoring import Scorer
 from actbench.training import device, packing
 from actbench.training.optimizers import Optimizer
 from actbench.training.workload import REVISION, Job, Workload
+from actbench.usercode import at_line
 
 _NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
 
@@ -172,8 +172,8 @@ class ArmPlanner:
             except Exception as error:
                 if source is None:
                     raise
-                lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source.file]
-                place = f"{source.file}, line {lines[-1]}: " if lines else ""
+                line = at_line(source.file, error)
+                place = f"{source.file}{line}: " if line else ""
                 shape = self._dataset.training.in_shape
                 raise InputError(f"{place}{brief(error)} (an example has shape {shape})") from error
 

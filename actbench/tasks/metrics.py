@@ -84,7 +84,12 @@ METRICS: dict[str, Metric] = {
 }
 
 
-def own_metric(name: str, higher_is_better: bool) -> Metric:
+def known_metrics(own: Mapping[str, bool]) -> dict[str, Metric]:
+    """The built-in metrics and a user's own. `own` says for each of those whether higher is better."""
+    return METRICS | {name: _own_metric(name, higher_is_better) for name, higher_is_better in own.items()}
+
+
+def _own_metric(name: str, higher_is_better: bool) -> Metric:
     """A user's metric: the mean of its per-example scores, whose column cannot clash with one of a task's."""
     column = f"metric.{name}"
     return Metric(name, higher_is_better, lambda columns: mean(columns, column), (column,))

@@ -12,7 +12,7 @@ from actbench.errors import InputError, unknown
 from actbench.plugins import BoundPlugin, FunctionRegistry
 from actbench.specs import parse_spec
 from actbench.tasks.heads import UNSCORED, Binary, Classification, Language, Regression, Task
-from actbench.tasks.metrics import METRICS, Columns, Metric, own_metric, summarise
+from actbench.tasks.metrics import METRICS, Columns, Metric, known_metrics, summarise
 
 OWN_METRICS = FunctionRegistry("metric", "outputs", "y")
 _RESERVED = ("loss", "n", "mean")
@@ -82,7 +82,7 @@ class Scorer:
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        return METRICS | {name: own_metric(name, higher) for name, higher in self.directions.items()}
+        return known_metrics(self.directions)
 
     @property
     def identity(self) -> dict[str, Any]:

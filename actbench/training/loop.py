@@ -58,7 +58,8 @@ def train(
     state = program.init(jobs)
     history = History.start(program, state)
     fresh = Snapshot(state, history, program.stack_size is not None)
-    step, (state, history, _) = checkpoints.restore(fresh, program.network) or (0, fresh)
+    step, (state, history, stacked) = checkpoints.restore(fresh, program.network) or (0, fresh)
+    del fresh  # A continued run would otherwise hold its initial weights to the end.
     state = jax.device_put(state, program.sharding)
     saved_at = time.monotonic()
     indices = batches(step)
@@ -73,7 +74,7 @@ def train(
             break
         stopping = stop.is_set()
         if stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds:
-            checkpoints.save(step, Snapshot(state, history, fresh.stacked), [job.id for job in jobs])
+            checkpoints.save(step, Snapshot(state, history, stacked), [job.id for job in jobs])
             saved_at = time.monotonic()
         if stopping:
             return None

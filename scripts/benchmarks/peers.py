@@ -25,7 +25,6 @@ SIDES = {
     "PyTorch, stacked": "torch_sides.stacked",
     "PyTorch, compiled": "torch_sides.compiled",
 }
-LOSS_TOLERANCE = 0.03
 
 
 def compare(name: str, rounds: int, torch_python: str, skipped: list[str]) -> bool:
@@ -53,7 +52,7 @@ def compare(name: str, rounds: int, torch_python: str, skipped: list[str]) -> bo
             f"| {label} | {median:,.1f} | {rate.min():,.1f} to {rate.max():,.1f} | {median * flops / matrix_rate:.0%} "
             f"| {side.cold_seconds:.1f} | {peak / 2**20:,.0f} | {loss[0]:.4f} |"
         )
-    same_loss = np.allclose(losses, losses[0, 0], rtol=LOSS_TOLERANCE)
+    same_loss = np.allclose(losses, losses[0, 0], rtol=workloads.LOSS_TOLERANCE)
     print(
         f"{np.median(ratios):.2f} times the fastest peer ({ratios.min():.2f} to {ratios.max():.2f}); the floor is "
         f"{workload.floor}. The losses {'agree' if same_loss else 'DISAGREE'}.",

@@ -22,7 +22,6 @@ from actbench.training import device
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT = 1.05
-LOSS_TOLERANCE = 0.03
 
 
 def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> bool:
@@ -48,7 +47,7 @@ def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> b
         f"| {sides[0].cold_seconds:.1f}, {sides[1].cold_seconds:.1f} | {losses[0, 0]:.4f}, {losses[1, 0]:.4f} |",
         flush=True,
     )
-    return middle <= LIMIT and np.allclose(losses, losses[0, 0], rtol=LOSS_TOLERANCE)
+    return middle <= LIMIT and np.allclose(losses, losses[0, 0], rtol=workloads.LOSS_TOLERANCE)
 
 
 def main() -> None:

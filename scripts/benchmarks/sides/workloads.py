@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 RATE = 1e-3
+LOSS_TOLERANCE = 0.03
+"""How far the final losses of two sides may differ, as a fraction, if they have done the same work."""
 
 
 @dataclass(frozen=True)
