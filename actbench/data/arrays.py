@@ -26,7 +26,8 @@ def choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], lis
 
 def from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: DataSettings) -> Dataset:
     """Check, split and scale the arrays that `choose_arrays` chose."""
-    name, arrays = settings.source, {key: _plain(array, key) for key, array in raw.items()}
+    name = settings.source
+    arrays = {key: _plain(name, key, array) for key, array in raw.items()}
     pairs = _pairs(name, list(arrays))
     for x_key, y_key in pairs.values():
         _check_pair(name, arrays, (x_key, y_key), like=pairs["train"])
@@ -54,13 +55,16 @@ def from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: 
     return replace(dataset, warnings=(*notes, *dataset.warnings))
 
 
-def _plain(array: np.ndarray, key: str) -> np.ndarray:
+def _plain(name: str, key: str, array: np.ndarray) -> np.ndarray:
     """In this machine's byte order. Targets lose a last axis of 1, and inputs of one number gain it."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if key.startswith("x"):
         return array[:, None] if array.ndim == 1 else array
     if array.dtype.kind in "SU":
-        array = np.strings.strip(np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array)
+        try:
+            array = np.strings.strip(np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array)
+        except UnicodeDecodeError:
+            raise InputError(f"{name}: the labels in {key} are bytes that are not UTF-8. Save them as text.") from None
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 

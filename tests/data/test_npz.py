@@ -88,6 +88,10 @@ def replaced(array, index, value):
         ({"x": X.astype(str), "y": Y}, "x should hold real numbers"),
         ({"x": X[:0], "y": Y[:0]}, "none empty"),
         ({"x": X, "y": np.array(["a", "b", ""])[Y]}, r"y\[2\] is a missing label"),
+        (
+            {"x": X, "y": np.array([b"a", b"b", b"caf\xe9"])[Y]},
+            "the labels in y are bytes that are not UTF-8",
+        ),
         (SPLIT | {"x_test": X[:30, :3]}, r"x_test has shape \(30, 3\), which does not match"),
         (SPLIT | {"y_test": np.full(30, 7)}, "test split has the class '7', which no training row has"),
     ],
