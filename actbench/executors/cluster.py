@@ -8,6 +8,7 @@ from pathlib import Path
 
 from actbench.analysis.selection import StageRun
 from actbench.config import Settings
+from actbench.data.own import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError
 from actbench.executors.engines import find_engine
 from actbench.executors.task import ClusterTask, Ending, Kind
@@ -162,7 +163,7 @@ def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
 
 
 def _check_portable(plan: Plan) -> None:
-    """Raise an InputError if a model or activation is defined where workers cannot load it.
+    """Raise an InputError if a user's code is defined where workers cannot load it.
 
     Workers load the `plugins` files, but not the config file, nor the script or notebook that calls `run`.
     """
@@ -171,10 +172,11 @@ def _check_portable(plan: Plan) -> None:
         module for name, module in sys.modules.copy().items() if name.startswith(("__main__", "actbench_config"))
     ]
     unloaded = {Path(file).resolve() for module in callers if (file := getattr(module, "__file__", None))} - plugins
+    data = plan.manifest.settings.data.source
+    data_sources = [OWN_SOURCES.bind(data).plugin.source] if OWN_SOURCES.is_named_by(data) else []
     for arm in plan.arms:
-        model_config = arm.setups[arm.record.swap.key][0].model_config
-        for source in (model_config.model.family.source, model_config.activation.definition.source):
-            if source and (Path(source.file).resolve() in unloaded or not Path(source.file).is_file()):
+        for source in (*arm.setups[arm.record.swap.key][0].sources, *data_sources):
+            if Path(source.file).resolve() in unloaded or not Path(source.file).is_file():
                 raise InputError(
                     f"{arm.record.label} needs code from {source.file}, which workers do not load. "
                     "Move it into a file of its own, and list that under `plugins`."

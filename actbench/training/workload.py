@@ -8,7 +8,7 @@ import jax
 from actbench.config import TrainSettings
 from actbench.data import TrainingData
 from actbench.models import Counts, Hyperparameters, ModelConfig
-from actbench.plugins import BoundPlugin
+from actbench.plugins import BoundPlugin, Source
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
 
@@ -27,6 +27,13 @@ class Workload:
     scorer: Scorer
     own_optimizer: BoundPlugin | None = None
     """The plugin that `train.optimizer` names, if it names one."""
+
+    @property
+    def sources(self) -> list[Source]:
+        """Where the user's own code among its parts is defined."""
+        plugins = [self.own_optimizer, self.objective.plugin, *self.scorer.plugins.values()]
+        found = [self.model_config.model.family.source, self.model_config.activation.definition.source]
+        return [source for source in found if source] + [bound.plugin.source for bound in plugins if bound]
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
         """A context to trace in. Unless they are told, accelerators multiply float32 matrices at a lower precision."""

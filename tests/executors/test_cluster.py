@@ -10,6 +10,7 @@ import pytest
 import actbench
 from actbench.activations.declare import ACTIVATIONS
 from actbench.config import load_config
+from actbench.data.own import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
@@ -21,7 +22,10 @@ from actbench.store import StudyFolder
 from actbench.study import peaks
 from actbench.study.backlog import backlog
 from actbench.study.progress import Progress
+from actbench.tasks.losses import LOSSES
+from actbench.tasks.scoring import OWN_METRICS
 from actbench.training import device
+from actbench.training.optimizers import OWN_OPTIMIZERS
 from tests.small import ONE_ARM, arrays, results_of
 
 ONE_TASK = (*ONE_ARM, "cluster.workers=1")
@@ -160,6 +164,24 @@ def test_code_that_workers_cannot_load_is_refused(small, engine, monkeypatch):
     small.config.write_text(small.config.read_text() + definition)
     with pytest.raises(InputError, match="list that under `plugins`"):
         run(small, "activations=only_in_the_config")
+    assert not small.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("registry", "definition", "override"),
+    [
+        (OWN_OPTIMIZERS, "optimizer\ndef mine(learning_rate):\n    return optax.sgd(learning_rate)", "train.optimizer"),
+        (LOSSES, "loss\ndef mine(model, x, y):\n    return model(x).std(axis=-1)", "train.loss"),
+        (OWN_METRICS, "metric(higher_is_better=True)\ndef mine(outputs, y):\n    return outputs[:, 0]", "data.metrics"),
+        (OWN_SOURCES, "source\ndef mine():\n    return dict(x=np.eye(60), y=np.arange(60) % 2)", "data.source"),
+    ],
+    ids=["optimizer", "loss", "metric", "source"],
+)
+def test_every_kind_of_plugin_must_be_where_workers_load_it(small, engine, monkeypatch, registry, definition, override):
+    monkeypatch.setattr(registry, "own", dict(registry.own))
+    small.config.write_text(f"{small.config.read_text()}\nimport numpy as np, optax\n@actbench.{definition}\n")
+    with pytest.raises(InputError, match="list that under `plugins`"):
+        run(small, f"{override}=mine")
     assert not small.out.exists()
 
 
