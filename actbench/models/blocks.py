@@ -9,6 +9,7 @@ from flax import nnx
 
 from actbench.errors import InputError
 from actbench.models.act import Act
+from actbench.models.attention import attend
 from actbench.models.layers import norm_layer
 
 FEED_FORWARD = "feed_forward"
@@ -31,6 +32,7 @@ class BlockConfig:
     """None leaves attention out."""
     context: int | None = None
     """The length of a sequence in which no position may see a later one."""
+    attention_dropout: float = 0.0
 
     @property
     def branch_scale(self) -> float:
@@ -59,31 +61,18 @@ class Attention(nnx.Module):
         self.causal = config.context is not None
         self.qkv = act.linear(config.width, 3 * config.width, bias=config.bias)
         self.out = act.linear(config.width, config.width, bias=config.bias, scale=config.branch_scale)
+        # A layer takes a key even at a rate of 0, which would change the masks of all the dropout after it.
+        rate = config.attention_dropout
+        self.dropout: Any = nnx.data(act.dropout(rate, plain=True) if rate else None)
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
-        """B is the batch, L the length, D the width, H the heads and K a head's width."""
+        """B is the batch, L the length and D the width."""
         batch, length, _ = x_BxLxD.shape
-        query_BxHxLxK, key_BxHxLxK, value_BxHxLxK = (
-            part.reshape(batch, length, self.heads, -1).swapaxes(1, 2) for part in jnp.split(self.qkv(x_BxLxD), 3, -1)
+        query, key, value = (
+            part.reshape(batch, length, self.heads, -1) for part in jnp.split(self.qkv(x_BxLxD), 3, -1)
         )
-        scores = jnp.matmul(query_BxHxLxK, key_BxHxLxK.mT, preferred_element_type=jnp.float32)
-        scores = scores * key_BxHxLxK.shape[-1] ** -0.5
-        if self.causal:
-            scores = jnp.where(jnp.tri(length, dtype=bool)[None, None], scores, -jnp.inf)
-        mixed_BxHxLxK = _softmax(scores).astype(x_BxLxD.dtype) @ value_BxHxLxK
-        return self.out(mixed_BxHxLxK.swapaxes(1, 2).reshape(x_BxLxD.shape))
-
-
-@jax.custom_jvp
-def _softmax(scores: jax.Array) -> jax.Array:
-    return jax.nn.softmax(scores)
-
-
-@_softmax.defjvp
-def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """In terms of the result, so that the backward pass keeps one array and sums once."""
-    shares = _softmax(*primals)
-    return shares, shares * (tangents[0] - (shares * tangents[0]).sum(-1, keepdims=True))
+        dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
+        return self.out(attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape))
 
 
 class Block(nnx.Module):

@@ -18,6 +18,8 @@ from actbench.models.sites import SITE_SCOPE
 
 CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
 """A loss as a function of the model and a batch of inputs."""
+_FUSED_ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 4}
+"""cuDNN's calls, which a user's model may make, and the matrix products that each stands for."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ def _operations(jaxpr: core.Jaxpr, trips: int = 1, scopes: str = "") -> Iterator
 
 def _own_flops(equation: Any) -> int:
     name = equation.primitive.name
+    if name in _FUSED_ATTENTION:
+        query, key = (operand.aval.shape for operand in equation.invars[:2])
+        keys = key[-2] if equation.params["layout"] else key[-3]  # Layout 0 has the length before the heads.
+        return _FUSED_ATTENTION[name] * 2 * math.prod(query) * keys
     if name not in ("dot_general", CONVOLUTION):
         return 0
     left, right = (operand.aval.shape for operand in equation.invars[:2])

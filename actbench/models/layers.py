@@ -10,6 +10,7 @@ from flax import linen, nnx
 
 from actbench.errors import InputError, unknown
 from actbench.models.init import Init, Place
+from actbench.models.kernels import lean
 
 NORMS = ("none", "batch", "layer", "rms")
 _EPSILON = 1e-5
@@ -42,6 +43,10 @@ class Norm(nnx.Module):
             self.use_running_average = False
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Batch normalisation updates its running statistics, so it cannot be computed a second time."""
+        return self._normalise(x) if self.kind == "batch" else lean(self._normalise, x)
+
+    def _normalise(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
         if self.kind == "batch":
             y, variance = self._across_batch(y)

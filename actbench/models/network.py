@@ -13,6 +13,7 @@ from flax import nnx, traverse_util
 from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.config import Hyperparameters, ModelConfig
+from actbench.models.kernels import Kernels, using
 from actbench.models.modes import call_parameters, mode_keywords
 from actbench.models.sites import LearnedKnob
 
@@ -62,8 +63,9 @@ class Leaf:
 class Network:
     """The constructor traces the model to learn its structure. No array is allocated until `init`."""
 
-    def __init__(self, model_config: ModelConfig) -> None:
+    def __init__(self, model_config: ModelConfig, kernels: Kernels = Kernels()) -> None:  # noqa: B008
         self.model_config = model_config
+        self.kernels = kernels
         abstract_model, self.usage = model_config.abstract_model
         self._graph, state = nnx.split(abstract_model)
         self._structure = jax.tree.structure(state)
@@ -116,16 +118,23 @@ class Network:
         return module
 
     def call(self, module: Any, x: jax.Array, train: bool = False) -> jax.Array:
-        """The module's float32 outputs. It gets the mode and `rngs` as keywords if it takes them."""
+        """The module's outputs, in the dtype that it gives them. It gets the mode and `rngs` as keywords if it takes them."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
-        outputs = module(x.astype(self.model_config.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, **keywords)
+        x = x.astype(self.model_config.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        with using(self.kernels):
+            outputs = module(x, **keywords)
         if not isinstance(outputs, jax.Array):
             raise InputError(f"its output must be one array, not {type(outputs).__name__}")
-        return outputs.astype(jnp.float32)
+        return outputs
 
     def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
         """Float32 outputs, and the state after the call."""
+        outputs, state = self.apply_uncast(weights, x, train)
+        return outputs.astype(jnp.float32), state
+
+    def apply_uncast(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
+        """The same with the outputs in the model's dtype, which for a language model halves its largest array."""
         module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
         outputs = self.call(module, x, train)
         before, after = _flat(weights.state), _arrays(module)

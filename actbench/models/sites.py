@@ -11,6 +11,7 @@ from flax import nnx
 
 from actbench.activations import Activation
 from actbench.errors import InputError
+from actbench.models.kernels import lean
 
 SITE_SCOPE = "actbench_site"
 """Names a site's operations in a jaxpr."""
@@ -104,7 +105,7 @@ class Site(nnx.Module):
             )
         z = observer(Visit(self, u), z) if observer else z
         with jax.named_scope(SITE_SCOPE):
-            return self.function(z, u)
+            return lean(self.function, z, u)
 
 
 class Unit(nnx.Module):

@@ -1,4 +1,4 @@
-"""The places where one kind of device may run a program in a faster way. This class changes nothing at any of them."""
+"""The places where one kind of device may run a program in a faster way, with the choices that suit an accelerator."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,10 @@ from typing import Any
 
 import jax
 
+from actbench.models.kernels import Kernels
+from actbench.training import device
 from actbench.training.step import Learner, TrainState, train_step
+from actbench.training.workload import Workload
 
 Step = Callable[[TrainState, jax.Array, jax.Array, jax.Array], TrainState]
 """Takes the state, the number of the step and a batch."""
@@ -27,6 +30,12 @@ class Backend:
     def compiler_options(self, single_threaded: bool = False) -> dict[str, Any] | None:
         """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy."""
         return _DETERMINISTIC_OPTIONS if self.deterministic and jax.default_backend() == "gpu" else None
+
+    def kernels(self, workload: Workload) -> Kernels:
+        """A user's loss or optimiser may take a second derivative of the model, which cuDNN's attention lacks."""
+        capability, is_plain = device.compute_capability(), not (workload.objective.plugin or workload.own_optimizer)
+        cudnn = capability is not None and is_plain and not self.deterministic
+        return Kernels(fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True)
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of arrays that calls the model, in the form in which it is to be run or differentiated."""

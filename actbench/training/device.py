@@ -25,6 +25,12 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def compute_capability() -> float | None:
+    """That of an NVIDIA card, such as 9.0 for an H100, and None on any other device."""
+    first = jax.local_devices()[0]
+    return float(first.compute_capability) if "cuda" in first.client.platform_version else None
+
+
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -63,8 +69,7 @@ def matmul_precision(train: TrainSettings) -> str:
         return train.dtype
     if jax.default_backend() == "tpu":
         return "bfloat16"
-    has_tf32 = float(getattr(jax.local_devices()[0], "compute_capability", 0)) >= 8
-    return "tf32" if has_tf32 else "float32"
+    return "tf32" if (compute_capability() or 0) >= 8 else "float32"
 
 
 @functools.cache

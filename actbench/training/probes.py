@@ -110,7 +110,7 @@ class Prober:
                 return _tap(z, sinks[len(seen) - 1])
 
             with observing(observer):
-                outputs = network.call(module, workload.data.inputs(x))
+                outputs = network.call(module, workload.data.inputs(x)).astype(jnp.float32)
             self._names = [f"{n}#{names[: i + 1].count(n)}" if names.count(n) > 1 else n for i, n in enumerate(names)]
             return workload.data.task.loss(outputs, y), seen
 

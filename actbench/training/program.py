@@ -46,8 +46,8 @@ class Program:
         self.devices = devices
         self.lanes = stack_size or 1
         self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
-        self.network = Network(workload.model_config)
         self.backend = backend_for(execution)
+        self.network = Network(workload.model_config, self.backend.kernels(workload))
         self.learner = Learner.of(workload, self.network)
         self.chunk_steps = _chunk_steps(workload, self.lanes)
         self.has_batch_statistics = bool(nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat))

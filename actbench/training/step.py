@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from actbench.models import Hyperparameters, Network, Tree, Weights
+from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
 from actbench.records import SPIKE_FACTOR
 from actbench.training.optimizers import Optimizer
 from actbench.training.workload import Workload
@@ -101,12 +101,18 @@ def batch_loss(
     starts from the same state, and the next state is that of one plain call on the batch.
     """
     weights = Weights(params, model_state)
-    outputs, next_state = network.apply(weights, x, train=True)
+    uncast, next_state = network.apply_uncast(weights, x, train=True)
 
-    def model(inputs: jax.Array) -> jax.Array:
-        return outputs if inputs is x else network.apply(weights, jnp.asarray(inputs), train=True)[0]
+    def losses(uncast: jax.Array) -> jax.Array:
+        outputs = uncast.astype(jnp.float32)
 
-    return workload.objective.losses(model, x, y).mean(), next_state
+        def model(inputs: jax.Array) -> jax.Array:
+            return outputs if inputs is x else network.apply(weights, jnp.asarray(inputs), train=True)[0]
+
+        return workload.objective.losses(model, x, y)
+
+    with kernels.using(network.kernels):
+        return (losses(uncast) if workload.objective.plugin else kernels.lean(losses, uncast)).mean(), next_state
 
 
 def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> TrainingStatistics:

@@ -31,13 +31,16 @@ class Transformer(nnx.Module):
         norm: NormKind = "layer",
         dropout: Fraction = 0.0,
         bias: bool = True,
+        attention_dropout: Fraction = 0.0,
     ) -> None:
         assert hidden is not None
         self.context = context
         self.tokens = act.embedding(out_dim, width)
         self.positions = act.embedding(context, width)
         self.dropout = act.dropout(dropout, plain=True)
-        self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads, context))
+        self.trunk = Trunk(
+            act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads, context, attention_dropout)
+        )
         self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=bias))
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:

@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 
+from actbench.models.kernels import Kernels
 from actbench.training.backend import Backend, Loop
 from actbench.training.cpu.convolution import TO_PATCHES
 from actbench.training.cpu.flattening import Flattening
 from actbench.training.cpu.products import TRANSPOSING
 from actbench.training.step import Learner, TrainState, train_step
+from actbench.training.workload import Workload
 
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """By default XLA uses vectors of at most 256 bits, even where the processor has wider ones."""
@@ -33,6 +35,10 @@ def dispatch_synchronously() -> None:
 class CpuBackend(Backend):
     def compiler_options(self, single_threaded: bool = False) -> dict[str, Any]:
         return _OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {})
+
+    def kernels(self, workload: Workload) -> Kernels:
+        """XLA fuses no attention on a CPU, where the layout of the unfused form is the faster one."""
+        return Kernels()
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(TO_PATCHES.call, function)
