@@ -11,7 +11,6 @@ from actbench.errors import RunsCrashed
 from actbench.records import Manifest
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
-from actbench.study import peaks
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.progress import Progress
 
@@ -71,7 +70,7 @@ def run(
 
     `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
     `executor` is local, ray or slurm. The last two take what they ask for from the config's `cluster` keys.
-    `before_peaks` is called before fresh processes measure memory on an accelerator, as a chance to let go of it.
+    `before_peaks` is accepted and never called, since measuring memory takes no other process.
     """
     loaded, folder = load_config(config, overrides), StudyFolder(out)
     from actbench.executors.choice import machines_for
@@ -84,7 +83,7 @@ def run(
     except RunsCrashed:
         _conclude(folder)
         raise
-    return measure_peaks(out, progress, before_peaks) if executor == "local" else _conclude(folder)
+    return _conclude(folder)
 
 
 def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
@@ -99,27 +98,26 @@ def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()
 def profile(
     out: Place, progress: Progress | None = None, before_peaks: Callable[[StudyFolder], None] | None = None
 ) -> Results:
-    """Measure every arm's time and memory afresh."""
+    """Measure every arm's time and memory afresh. `before_peaks` is accepted and never called."""
     folder = _existing(out)
     from actbench.study import profiling
     from actbench.study.plan import reopen
+    from actbench.training.programs import Programs
 
     with folder.lock():
-        profiling.profile(reopen(folder), folder, progress or Progress())
-    return measure_peaks(out, progress, before_peaks)
+        reopened = reopen(folder)
+        profiling.profile(reopened, folder, progress or Progress(), Programs(reopened.manifest))
+    return _conclude(folder)
 
 
 def measure_peaks(
     out: Place, progress: Progress | None = None, before: Callable[[StudyFolder], None] | None = None
 ) -> Results:
-    """Complete a profile that was timed on an accelerator. It imports no JAX."""
-    folder = StudyFolder(out)
-    if peaks.unmeasured(folder):
-        if before:
-            before(folder)
-        with folder.lock():
-            peaks.measure_peaks(folder, progress or Progress())
-    return _conclude(folder)
+    """Profile a study again if its profile lacks some arm's peak memory. `before` is accepted and never called."""
+    folder = _existing(out)
+    stored = folder.profile()
+    lacks_peaks = stored is not None and not all(cost.peak_bytes for cost in stored.costs.values())
+    return profile(out, progress) if lacks_peaks else _conclude(folder)
 
 
 def look(out: Place, progress: Progress | None = None) -> Results:
@@ -127,10 +125,11 @@ def look(out: Place, progress: Progress | None = None) -> Results:
     folder = _existing(out)
     from actbench.study.plan import reopen
     from actbench.study.testing import take_look
+    from actbench.training.programs import Programs
 
     with folder.lock():
         reopened = reopen(folder)
-        take_look(reopened, folder, progress or Progress())
+        take_look(reopened, folder, progress or Progress(), Programs(reopened.manifest))
         folder.write_manifest(reopened.manifest, reopened.root)  # The test data may be new.
     return _conclude(folder)
 

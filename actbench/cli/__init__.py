@@ -1,5 +1,7 @@
 """The `actbench` command."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -18,8 +20,12 @@ def main() -> None:
     """Run the command line, and turn errors and interruptions into exit codes."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
-    # By default JAX takes most of a GPU at once, which would leave none for the processes that measure memory.
+    # By default JAX takes most of a GPU at once, which would leave none for a second study or a notebook.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # Importing JAX and tracing make many objects that live on. Python would search them all for cycles again and
+    # again, and once more as it exits.
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         from actbench.cli.app import app

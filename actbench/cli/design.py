@@ -43,10 +43,10 @@ def design(
     from actbench.formulas.design.requirements import Wishes
     from actbench.report.commands.lab import as_json as json_text
     from actbench.report.commands.lab.design import design_text
+    from actbench.runtime import keep_compiled_programs
     from actbench.store import write_bytes, writing_to
-    from actbench.training.compiling import configure_jax
 
-    configure_jax()
+    keep_compiled_programs()
     wishes = Wishes(min_slope, max_slope, left_slope, right_slope, max_curvature, monotonic)
     found = integrate(slope, values, ends, wishes, name, time_limit)
     if write:

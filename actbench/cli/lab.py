@@ -27,7 +27,9 @@ def check(
     from actbench.report.commands import lab
     from actbench.report.commands.lab.check import check_text
     from actbench.resolve import resolve
+    from actbench.runtime import keep_compiled_programs
 
+    keep_compiled_programs()
     load_plugins(plugins or ())
     report = run_checks(resolve(activation), activation)
     print(lab.as_json(report) if as_json else check_text(report, shutil.get_terminal_size().columns))
@@ -48,7 +50,9 @@ def inspect(
     from actbench.report.commands import lab
     from actbench.report.commands.lab.inspection import inspection_text
     from actbench.resolve import resolve
+    from actbench.runtime import keep_compiled_programs
 
+    keep_compiled_programs()
     if plot:
         from actbench.report.commands.lab import figures
 

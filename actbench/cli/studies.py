@@ -1,7 +1,6 @@
 """The commands that plan, train, profile and test a study, and `list`."""
 
 import enum
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +12,6 @@ from actbench.cli.common import AsJson, ConfigFile, Folder, Out, Overrides, stud
 
 if TYPE_CHECKING:
     from actbench.api import Results
-    from actbench.store import StudyFolder
 
 
 class Executor(enum.StrEnum):
@@ -60,7 +58,6 @@ def run(
             executor=executor.prepare(),
             overrides=overrides or (),
             progress=progress,
-            before_peaks=_start_afresh,
         )
     _print(results)
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
@@ -72,7 +69,7 @@ def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-on
     from actbench.cli.progress import showing_progress
 
     with showing_progress() as progress:
-        results = api.measure_peaks(folder, progress) if peaks_only else api.profile(folder, progress, _start_afresh)
+        results = api.measure_peaks(folder, progress) if peaks_only else api.profile(folder, progress)
     _print(results)
 
 
@@ -98,17 +95,6 @@ def list_names(
 
     names = known_names(plugins or ())
     print(names_json(names) if as_json else names_text(names, _columns()))
-
-
-def _start_afresh(folder: "StudyFolder") -> None:
-    """Replace this process with a new one that measures peak memory.
-
-    That is the only reliable way to make JAX release the accelerator.
-    """
-    if os.name == "posix":
-        sys.stderr.write("\r\033[K\033[?25h" * sys.stderr.isatty())  # Clear the progress bar, and show the cursor.
-        sys.stderr.flush()
-        os.execv(sys.executable, [sys.executable, "-m", "actbench", "profile", "--peaks-only", "--", str(folder.path)])
 
 
 def _columns() -> int:

@@ -1,5 +1,6 @@
 """A data set as training and testing receive it."""
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,7 +64,7 @@ class TrainingData:
         """The examples that one pass over the training split takes."""
         return len(self.train)
 
-    @property
+    @functools.cached_property
     def sample(self) -> Split:
         """Fixed training examples, laid out like `val`, on which the training loss and the probes are measured."""
         rows = np.linspace(0, len(self.train) - 1, min(SAMPLE_SIZE, len(self.train))).astype(int)

@@ -1,5 +1,6 @@
 """A sequence of tokens, cut into windows of a model's context length."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -41,7 +42,7 @@ class TextData(TrainingData):
         """Windows overlap, so an epoch is as many of them as hold the text's number of tokens."""
         return len(self.train) / self.context
 
-    @property
+    @functools.cached_property
     def sample(self) -> Split:
         whole = len(self.train) // self.context
         starts = self.context * np.linspace(0, whole - 1, min(SAMPLE_WINDOWS, whole)).astype(int)

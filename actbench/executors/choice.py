@@ -38,13 +38,10 @@ class _ThisMachine:
         return {}
 
     def profile(self) -> None:
-        profile(self._plan, self._folder, self._progress)
-
-    def measure_peaks(self) -> None:
-        """Do nothing. This process holds the accelerator, so the caller must measure peak memory after it."""
+        profile(self._plan, self._folder, self._progress, self._executor.programs)
 
     def look(self) -> None:
-        take_look(self._plan, self._folder, self._progress)
+        take_look(self._plan, self._folder, self._progress, self._executor.programs)
 
 
 def machines_for(executor: str, plan: Plan, folder: StudyFolder, progress: Progress) -> Machines:

@@ -14,7 +14,6 @@ from actbench.executors.engines import find_engine
 from actbench.executors.task import ClusterTask, Ending, Kind
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
-from actbench.study.peaks import unmeasured
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 
@@ -68,11 +67,6 @@ class Cluster:
 
     def profile(self) -> None:
         self._stage("profile", "profile")
-
-    def measure_peaks(self) -> None:
-        """Measure peak memory in a separate task, whose process has not yet initialised the accelerator."""
-        if unmeasured(self._folder):
-            self._stage("peaks", "peak memory")
 
     def look(self) -> None:
         self._stage("test", "test")

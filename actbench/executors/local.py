@@ -1,22 +1,27 @@
 """Training a list of runs on this machine, and writing their records."""
 
 import concurrent.futures
+import dataclasses
+import functools
 import itertools
-import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from actbench.analysis.selection import StageRun
-from actbench.errors import brief
+from actbench.errors import brief, concerning
 from actbench.records import Manifest, RunRecord
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.training import device, packing
+from actbench.training import device, memory, packing
+from actbench.training.background import Background
+from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Checkpoints
-from actbench.training.loop import Pack, TrainedRun, train
-from actbench.training.probes import Prober
+from actbench.training.compiling import compiling_ahead
+from actbench.training.loop import train
+from actbench.training.pack import Pack, TrainedRun
 from actbench.training.program import Program
+from actbench.training.programs import Programs
 from actbench.training.workload import Job, Workload
 
 
@@ -30,15 +35,11 @@ class LocalExecutor:
     """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing."""
 
     def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
+        self.programs = Programs(manifest)
         self._folder = folder
         self._cores = cores
         self._manifest = manifest
         self._progress = progress
-        settings = manifest.settings
-        # Packing follows from the config and not from what is left to do, so a continued study repeats it.
-        self._runs_per_arm = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
-        self._programs: dict[Workload, tuple[Program, Prober | None]] = {}
-        self._stop = threading.Event()
         if warning := device.unused_accelerator():
             progress.warn(warning)
 
@@ -47,56 +48,74 @@ class LocalExecutor:
         groups: dict[Workload, list[Job]] = {}
         for workload, job in work:
             groups.setdefault(workload, []).append(job)
-        # Arms take turns, so that several compile at once and a partial study is balanced.
+        for workload, (job, *_) in groups.items():
+            arm = next((arm for arm in self._manifest.arms if arm.owns(job.id)), None)
+            with concerning(arm.label if arm else ""):
+                memory.require_fit(self.programs.of(workload), job)
+        # Arms take turns, so that a partial study is balanced.
         turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
         packs = [pack for turn in turns for pack in turn if pack]
-        threads = packing.workers(list(groups), self._manifest.settings.execution, self._cores)
-        pool = concurrent.futures.ThreadPoolExecutor(threads)
-        self._stop.clear()
+        seeds = (seed for pack in packs for seed in {job.seed for job in pack.jobs})
+        orders = SharedOrders(seeds, 1 if device.on_cpu() else self._cores or device.cores())
+        with compiling_ahead(_compilations(packs)):
+            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs])
+
+    def _train_all(self, packs: list[Pack]) -> None:
+        packed = {(pack.program.workload, (pack.program.stack_size, pack.program.devices)) for pack in packs}
+        pool = concurrent.futures.ThreadPoolExecutor(
+            packing.workers(list(packed), self._manifest.settings.execution, self._cores)
+        )
+        stop, writer, started = threading.Event(), Background(), {}
         try:
-            left = {pool.submit(self._train, pack) for pack in packs}
+            for pack in packs:
+                event = threading.Event()
+                started[pool.submit(self._train, pack, stop, writer, event.set)] = event
+            left = set(started)
             while left:
                 # Ray cancels a task with a simulated interrupt, which Python notices only between waits.
                 ended, left = concurrent.futures.wait(left, 1, concurrent.futures.FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
-        except BaseException:
-            self._stop.set()
+        except BaseException as error:
+            stop.set()
+            # A pack that is still compiling or shuffling has nothing to save, so an interruption does not wait for it.
+            pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
+            concurrent.futures.wait([future for future, event in started.items() if event.is_set()])
             raise
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False)
+            writer.wait()
 
     def _packs(self, workload: Workload, jobs: list[Job]) -> list[Pack]:
-        if workload not in self._programs:
-            self._prepare(workload, *packing.layout(workload, self._runs_per_arm, self._manifest.settings.execution))
-        program, prober = self._programs[workload]
-        return [
-            Pack(program, jobs[start : start + program.lanes], self._manifest.data.constant_val, prober)
-            for start in range(0, len(jobs), program.lanes)
-        ]
+        """Runs that have a checkpoint together stay together, even if the device or the rules have changed since."""
+        usual, execution = self.programs.of(workload), self._manifest.settings.execution
+        saved: dict[int, int | None] = {}
+        if execution.packing in ("auto", "stacked") and not execution.stack_size:
+            sizes = [usual.stack_size, None, *range(1, packing.MOST_STACKED * usual.devices + 1)]
+            saved = self._folder.saved_packs([job.id for job in jobs], sizes)
+        packs, start = [], 0
+        while start < len(jobs):
+            size, program = saved.get(start, usual.stack_size), usual
+            if size != usual.stack_size:
+                program = self.programs.of(workload, packing.stack_of(size) if size else (None, 1))
+            ends = [start + program.lanes, *(first for first in saved if start not in saved and first > start)]
+            packs.append(
+                Pack(program, jobs[start : min(ends)], self._manifest.data.constant_val, self.programs.prober(program))
+            )
+            start = min(ends)
+        return packs
 
-    def _prepare(self, workload: Workload, stack_size: int | None, devices: int) -> None:
-        settings = self._manifest.settings
-        single_threaded = packing.is_single_threaded(
-            workload, self._runs_per_arm * len(self._manifest.arms), settings.execution
-        )
-        program = Program(workload, stack_size, devices, settings.execution, single_threaded)
-        self._programs[workload] = (program, Prober(program) if settings.probes.enabled else None)
-
-    def _halve(self, program: Program) -> None:
-        """Halve the size of this workload's stacks, after one ran out of memory."""
-        if self._programs[program.workload][0] is program:
-            half = math.ceil(program.lanes / 2)
-            self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
-            self._prepare(program.workload, half, math.gcd(half, program.devices))
-
-    def _train(self, pack: Pack) -> None:
-        if self._stop.is_set():
+    def _train(self, pack: Pack, stop: threading.Event, writer: Background, on_start: Callable[[], None]) -> None:
+        if stop.is_set():
             return
         program, reached = pack.program, 0
-        if self._programs[program.workload][0] is not program:
-            for smaller in self._packs(program.workload, list(pack.jobs)):
-                self._train(smaller)
+        if self.programs.is_too_large(program):
+            smaller = self.programs.of(program.workload)
+            for start in range(0, len(pack.jobs), smaller.lanes):
+                jobs, prober = pack.jobs[start : start + smaller.lanes], self.programs.prober(smaller)
+                self._train(
+                    dataclasses.replace(pack, program=smaller, jobs=jobs, prober=prober), stop, writer, on_start
+                )
             return
         checkpoints = Checkpoints(self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size))
 
@@ -105,25 +124,40 @@ class LocalExecutor:
             self._progress.advance(0, (step - reached) * len(pack.jobs))
             reached = step
 
+        def write() -> None:
+            for outcome in outcomes:
+                self._folder.write_run(outcome.record, outcome.weights)
+            if outcomes[0].record.status != "crashed":
+                checkpoints.delete()
+            on_step(program.workload.train.steps)
+            self._progress.advance(len(pack.jobs), 0)
+
         try:
-            outcomes = train(pack, checkpoints, self._stop, on_step)
-            if outcomes is None:
+            if (trained := train(pack, checkpoints, stop, on_step, on_start)) is None:
                 return
+            outcomes = trained
         except CannotWrite:
             raise
         except Exception as error:
-            too_large = program.lanes > 1 and (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
+            too_large = program.lanes > 1 and device.is_out_of_memory(error)
             outcomes = [] if too_large else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
-        if not outcomes:  # Retry outside `except`, whose traceback keeps the stack's arrays alive.
-            on_step(0)
-            self._halve(program)
-            return self._train(pack)
-        for outcome in outcomes:
-            self._folder.write_run(outcome.record, outcome.weights)
-        if outcomes[0].record.status != "crashed":
-            checkpoints.delete()
-        on_step(program.workload.train.steps)
-        self._progress.advance(len(pack.jobs), 0)
+        if outcomes:
+            return writer.submit(write)
+        # Retry outside `except`, whose traceback keeps the stack's arrays alive.
+        on_step(0)
+        if not self.programs.is_too_large(program):
+            half = self.programs.halve(program)
+            self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
+        self._train(pack, stop, writer, on_start)
+
+
+def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:
+    """What these packs need compiled, in the order in which they will need it."""
+    for program, job in {pack.program: pack.jobs[0] for pack in packs}.items():
+        yield from program.compilations(job)
+    for prober, job in {pack.prober: job for pack in packs for job in pack.jobs if job.reported}.items():
+        if prober:
+            yield functools.partial(prober.compile, job)
 
 
 def _crash(program: Program, job: Job, error: Exception) -> RunRecord:

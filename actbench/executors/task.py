@@ -11,7 +11,7 @@ from actbench.records import Manifest, Record
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 
-Kind = Literal["train", "profile", "peaks", "test"]
+Kind = Literal["train", "profile", "test"]
 
 
 @dataclass(frozen=True)

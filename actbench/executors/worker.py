@@ -10,7 +10,6 @@ from actbench.executors.task import ClusterTask, Ending
 from actbench.records import digest
 from actbench.store import StudyFolder
 from actbench.store.claims import Claimed
-from actbench.study.peaks import measure_peaks
 from actbench.study.progress import Progress
 
 if TYPE_CHECKING:
@@ -41,9 +40,7 @@ def perform(task: ClusterTask) -> Ending:
         with folder.claim(task.runs or [task.kind], _SECONDS_FOR_CLAIM):
             manifest = folder.manifest()
             _warnings.messages.clear()
-            if task.kind == "peaks":  # This process has not used JAX, so the accelerator is free.
-                measure_peaks(folder, _warnings)
-            elif task.kind != "train" or task.due(manifest):
+            if task.kind != "train" or task.due(manifest):
                 _worker(task.folder, digest(manifest.model_dump())).perform(task)
             return Ending(warnings=tuple(_warnings.messages))
     except ActbenchError as error:
@@ -82,9 +79,9 @@ class _Worker:
         if task.kind == "train":
             self._executor.run(jobs_of(self._plan, task.due(self._plan.manifest)))
         elif task.kind == "profile":
-            profile(self._plan, self._folder, _warnings)
+            profile(self._plan, self._folder, _warnings, self._executor.programs)
         else:
-            take_look(self._plan, self._folder, _warnings)
+            take_look(self._plan, self._folder, _warnings, self._executor.programs)
 
 
 def _replan(folder: StudyFolder) -> "Plan":

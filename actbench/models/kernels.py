@@ -63,7 +63,7 @@ def lean(function: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.
     """
     if not current().recompute or x.dtype != jnp.bfloat16:
         return function(x, *others)
-    kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(lambda x: function(x, *others), x)[1], x))
+    kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(function, *args)[1], x, *others))
     keeps_copy = any(array.dtype == jnp.float32 and array.size >= x.size for array in kept)
     # The new lambda keeps JAX from reusing an earlier trace of `function`, which may read other arrays by now.
     return jax.checkpoint(lambda *args: function(*args))(x, *others) if keeps_copy else function(x, *others)

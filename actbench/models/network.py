@@ -118,7 +118,7 @@ class Network:
         return module
 
     def call(self, module: Any, x: jax.Array, train: bool = False) -> jax.Array:
-        """The module's outputs, in the dtype that it gives them. It gets the mode and `rngs` as keywords if it takes them."""
+        """The module's outputs, in its own dtype. It gets the mode and `rngs` as keywords if it takes them."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
         x = x.astype(self.model_config.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
@@ -143,15 +143,17 @@ class Network:
                 raise InputError(f"a call changes the shape of {path} from {old.shape} to {after[path].shape}")
         return outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()})
 
+    @property
+    def knob_paths(self) -> dict[str, Leaf]:
+        """Each learned knob, by the path that reports show."""
+        knobs = (leaf for leaf in self._trained if leaf.is_knob)
+        return {"/".join(name for name in leaf.names if name not in _PLUMBING): leaf for leaf in knobs}
+
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
-        """Each learned knob by its path, averaged over channels."""
+        """Each learned knob by that path, averaged over channels."""
         ranges, arrays = self.model_config.activation.definition.knobs, _flat(weights.params)
         return {
-            "/".join(name for name in leaf.names if name not in _PLUMBING): (
-                ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean()
-            )
-            for leaf in self._trained
-            if leaf.is_knob
+            path: ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean() for path, leaf in self.knob_paths.items()
         }
 
     def named(self, weights: Weights) -> dict[str, Any]:

@@ -105,7 +105,7 @@ class Site(nnx.Module):
             )
         z = observer(Visit(self, u), z) if observer else z
         with jax.named_scope(SITE_SCOPE):
-            return lean(self.function, z, u)
+            return lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
 
 
 class Unit(nnx.Module):

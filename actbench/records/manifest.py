@@ -78,6 +78,9 @@ class Arm(Record):
         """What tables and sentences call the activation: the name that it was given, or the config's text."""
         return self.given_name or (self.formula and self.formula.name) or self.activation
 
+    def owns(self, run_id: str) -> bool:
+        return any(run_id.partition("-")[0] == trial.key for trial in (self.swap, *self.trials))
+
     @property
     def label(self) -> str:
         return f"{self.name} in {self.model}" + (f" [{self.ablation}]" if self.ablation else "")

@@ -10,7 +10,7 @@ from actbench.tasks.metrics import Columns
 
 
 class Cost(Record):
-    """One arm, running alone."""
+    """One run of an arm, as it is trained. In a stack, its times and its memory are its share of the stack's."""
 
     step_seconds: float
     step_seconds_low: float
@@ -20,6 +20,15 @@ class Cost(Record):
     inference_seconds: float | None = None
     """The forward pass of one training batch."""
     peak_bytes: int | None = None
+    """On one device, by the compiler's account."""
+    allocator_bytes: int | None = None
+    """The same by the allocator's, where the device has one that counts."""
+    timed_stack_size: int = 1
+    timed_devices: int = 1
+    examples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    matrix_rate_share: float | None = None
+    """Its FLOPs per second, over those of a large matrix product on the same devices."""
 
 
 class Profile(Record):

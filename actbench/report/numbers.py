@@ -103,6 +103,10 @@ def size(value: float | None) -> str:
     return _scaled(value, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10})
 
 
+def rate(value: float | None) -> str:
+    return _scaled(value, {"M": 1e6, "k": 1e3, "": 1}).rstrip()
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 

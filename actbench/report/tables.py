@@ -45,6 +45,8 @@ def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> 
     key += f"; swap is at the rate {numbers.setting(group.cells[0].arm.swap.learning_rate)}." if tuned else "."
     if compact:
         key += " ms is the time of a step, and MiB its peak memory."
+    if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
+        key += f" Costs are one run's share of a stack of {lanes}."
     elif any(isinstance(entry, Strong) for row in rows for entry in row):
         key += " Bold is better than every baseline after Holm's correction."
     return Table(
@@ -132,16 +134,21 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
                 numbers.figure(memory),
                 numbers.seconds(cost.compile_seconds if cost else None),
                 numbers.seconds(cost.inference_seconds if cost else None),
+                numbers.rate((cost.tokens_per_second or cost.examples_per_second) if cost else None),
+                numbers.share(cost.matrix_rate_share if cost else None),
             ]
         )
+    measured = [cell.cost for cell in group.cells if cell.cost]
+    unit = "tokens" if results.study.manifest.data.task == "language" else "examples"
     against = f" Ratios are to {first.arm.name}." if first else ""
     note = "Costs have not been measured: run `actbench profile`."
     if profile:
         note = (
-            f"One run alone on {profile.environment.device}: the median over interleaved rounds, with its quartiles."
-            f"{against} Peak memory: {profile.memory_method.rstrip('.')}."
+            f"{wording.timing(measured, profile.environment)}{against} "
+            f"Peak memory: {profile.memory_method.rstrip('.')}."
         )
     header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
+    header += [f"{unit}/s", "of matrix rate"]
     return Table(f"{wording.model_name(group.cells[0].arm)}: cost", header, rows, [note])
 
 

@@ -8,12 +8,14 @@ from actbench.analysis.decisions import Decision, Reason
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import edge
-from actbench.records import Arm
+from actbench.records import Arm, Cost, Environment
 from actbench.report import numbers
 from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
 METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
+_LAUNCH_BOUND_SECONDS = 1e-4
+"""On an H200, a small MLP's step takes 0.04 ms with any activation."""
 
 
 def metric_name(metric: str) -> str:
@@ -184,3 +186,16 @@ def _clause(finding: Reason) -> str:
         "diverges": f"it diverged on {value:.0f} of the seeds against {baseline}'s {limit:.0f}",
         "gap": f"note that its lead of {ours} is less than the gap of {theirs} between {baseline}'s two best trials",
     }[finding.kind]
+
+
+def timing(costs: Sequence[Cost], environment: Environment) -> str:
+    """How these arms, which were all stacked alike, were timed."""
+    lanes, devices = (costs[0].timed_stack_size, costs[0].timed_devices) if costs else (1, 1)
+    where = environment.device if devices == 1 else f"{devices} × {environment.device}"
+    what = f"One run alone on {where}"
+    if lanes > 1:
+        what = f"One run's share of a stack of {lanes} on {where}, as the runs were trained"
+    text = f"{what}: the median over interleaved rounds, with its quartiles."
+    if environment.backend != "cpu" and any(cost.step_seconds * lanes < _LAUNCH_BOUND_SECONDS for cost in costs):
+        text += " A step this short mostly measures kernel launches, and says little about an activation."
+    return text

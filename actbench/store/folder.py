@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,6 +81,20 @@ class StudyFolder:
     def checkpoints_of(self, run_ids: list[str], stack_size: int | None) -> Path:
         """Return the checkpoint folder of these runs when they train together, with this stack size."""
         return self.checkpoints / f"{run_ids[0]}.{digest([run_ids, stack_size])}"
+
+    def saved_packs(self, run_ids: list[str], stack_sizes: Sequence[int | None]) -> dict[int, int | None]:
+        """Find the packs of neighbouring runs that have a checkpoint, and return each one's stack size by its start.
+
+        A folder's name holds only a digest of its pack, so the sizes are tried in order.
+        """
+        names, found = _names(self.checkpoints), {}
+        firsts = {name.partition(".")[0] for name in names}
+        for start in (index for index, run_id in enumerate(run_ids) if run_id in firsts):
+            for size in stack_sizes:
+                if self.checkpoints_of(run_ids[start : start + (size or 1)], size).name in names:
+                    found[start] = size
+                    break
+        return found
 
     def saved_steps(self, run_ids: Collection[str]) -> set[str]:
         """Return a name for each complete checkpoint of a run or stack whose first run is among `run_ids`."""

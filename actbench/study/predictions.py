@@ -2,20 +2,17 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
 from actbench.data.windows import TextData, windows
 from actbench.errors import InputError, unknown
-from actbench.models import Network
 from actbench.store import StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.restoring import run_with_weights
 from actbench.tasks.heads import UNSCORED
-from actbench.training.compiling import backend_for
-from actbench.training.evaluation import Evaluator
+from actbench.training.program import Program
 
 SPLITS = ("train", "val", "test")
 
@@ -42,10 +39,10 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
         )
     workload, _ = arm.setups[run.trial.key]
     check_host(f"the outputs of run {run_id}", 3 * workload.data.task.constant_outputs(examples.y).nbytes)
-    network = Network(workload.model_config)
-    weights = jax.tree.map(lambda array: array[None], network.from_named(folder.weights(run_id)))
-    evaluator = Evaluator(workload, network, False, backend_for(plan.manifest.settings.execution))
-    outputs, targets = (array[0] for array in evaluator.predictions(weights, examples))
+    program = Program(workload, execution=plan.manifest.settings.execution)
+    outputs, targets = (
+        array[0] for array in program.evaluate.predictions(program.loaded([folder.weights(run_id)]), examples)
+    )
     if isinstance(workload.data, TextData):
         return Predictions(outputs[targets != UNSCORED], targets[targets != UNSCORED])
     return Predictions(outputs, targets)

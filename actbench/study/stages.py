@@ -33,10 +33,7 @@ class Machines(Protocol):
         """Train these runs. Returns, by run ID, the reason for each one that was given up without a record."""
 
     def profile(self) -> None:
-        """Measure every arm's step time."""
-
-    def measure_peaks(self) -> None:
-        """Measure the peak memory that the profile still lacks."""
+        """Measure every arm's step time and peak memory."""
 
     def look(self) -> None:
         """Score the reported runs on the test split."""
@@ -51,10 +48,8 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
         for warning in plan.manifest.warnings:
             progress.warn(warning)
         _train_all(machines, plan, folder, progress)
-        if plan.manifest.settings.profile.enabled:
-            if not is_profiled(plan, folder):
-                machines.profile()
-            machines.measure_peaks()
+        if plan.manifest.settings.profile.enabled and not is_profiled(plan, folder):
+            machines.profile()
         if test and not has_looked(plan, folder):
             machines.look()
 

@@ -1,19 +1,21 @@
 """The test stage. No model sees a test example until this module has recorded a look in the ledger."""
 
 import datetime
-
-import jax
+from collections.abc import Iterator
 
 from actbench.analysis.selection import current_look, stage_runs
+from actbench.data import Split
 from actbench.errors import InputError
-from actbench.models import Network
 from actbench.records import Look, TestRecord
 from actbench.store import StudyFolder
+from actbench.study.arms import PlannedArm
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.training.compiling import backend_for
-from actbench.training.evaluation import Evaluator, constant_columns, scores_of
+from actbench.tasks.metrics import Columns
+from actbench.training.evaluation import constant_columns, scores_of
+from actbench.training.program import Program
+from actbench.training.programs import Programs
 from actbench.training.workload import Workload
 
 
@@ -37,7 +39,7 @@ def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool
     return bool(examples and folder.test(look.test_fingerprint, run_id))
 
 
-def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
     """Score the selected weights of every reported run. The ledger is written first, so that no look goes uncounted."""
     require_test_split(plan)
     left = backlog(folder, plan.manifest)
@@ -50,29 +52,35 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress) -> None:
     study, look = left.study, current_look(left.study)
     assert look is not None
     planned = {id(arm.record): arm for arm in plan.arms}
-    scorer, backend = plan.arms[0].scorer, backend_for(plan.manifest.settings.execution)
+    scorer = plan.arms[0].scorer
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
     constants = {key: constant_columns(scorer, dataset.test) for key, dataset in constant.items() if dataset.test}
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     floor = scores_of(scorer, next(iter(constants.values())), "the constant predictor on the test split")
     folder.add_look(look.model_copy(update={"time": now, "constant": floor}))
 
-    fingerprint = look.test_fingerprint
-    evaluators: dict[Workload, tuple[Network, Evaluator]] = {}
+    due: dict[Workload, tuple[PlannedArm, dict[str, bool]]] = {}
     for run in stage_runs(study):
-        if run.stage == "tune" or _is_scored(folder, plan, look, run.id):
-            continue
-        arm = planned[id(run.arm)]
-        columns, diverged = constants[id(arm.dataset)], True
-        if study.runs[run.id].status == "done" and arm.dataset.test:
-            workload, _ = arm.setups[run.trial.key]
-            if workload not in evaluators:
-                network = Network(workload.model_config)
-                evaluators[workload] = (network, Evaluator(workload, network, False, backend))
-            network, evaluate = evaluators[workload]
-            weights = jax.tree.map(lambda array: array[None], network.from_named(folder.weights(run.id)))
-            evaluation = evaluate(weights, arm.dataset.test)
-            if evaluation.finite[0]:
-                columns, diverged = {name: column[0] for name, column in evaluation.columns.items()}, False
-        scores = scores_of(scorer, columns, f"run {run.id} on the test split")
-        folder.write_test(fingerprint, run.id, TestRecord(scores=scores, diverged=diverged), columns)
+        if run.stage != "tune" and not _is_scored(folder, plan, look, run.id):
+            arm = planned[id(run.arm)]
+            _, is_done = due.setdefault(arm.setups[run.trial.key][0], (arm, {}))
+            is_done[run.id] = study.runs[run.id].status == "done"
+    for workload, (arm, is_done) in due.items():
+        assert arm.dataset.test is not None
+        found = dict(_scored(programs.of(workload), folder, list(filter(is_done.get, is_done)), arm.dataset.test))
+        for run_id in is_done:
+            columns = found.get(run_id, constants[id(arm.dataset)])
+            scores = scores_of(scorer, columns, f"run {run_id} on the test split")
+            folder.write_test(
+                look.test_fingerprint, run_id, TestRecord(scores=scores, diverged=run_id not in found), columns
+            )
+
+
+def _scored(program: Program, folder: StudyFolder, run_ids: list[str], split: Split) -> Iterator[tuple[str, Columns]]:
+    """The per-example scores of the runs whose outputs are finite."""
+    for start in range(0, len(run_ids), program.lanes):
+        pack = run_ids[start : start + program.lanes]
+        evaluation = program.evaluate(program.loaded([folder.weights(run_id) for run_id in pack]), split)
+        for lane, run_id in enumerate(pack):
+            if evaluation.finite[lane]:
+                yield run_id, {name: column[lane] for name, column in evaluation.columns.items()}

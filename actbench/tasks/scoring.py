@@ -1,5 +1,6 @@
 """The metrics of a study: the task's own, and those that `data.metrics` adds, users' among them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,7 +67,7 @@ class Scorer:
                 raise InputError(f"{name} does not suit a {task.name} task, which offers {', '.join(offered)}")
         return cls(task, {name: plugin for name, plugin in asked.items() if name not in task.metrics})
 
-    @property
+    @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """Every metric, with the task's main one first."""
         return (*self.task.metrics, *self.added)
@@ -80,7 +81,7 @@ class Scorer:
         """For each of a user's metrics, whether higher is better."""
         return {name: bound.plugin.declared["higher_is_better"] for name, bound in self.plugins.items()}
 
-    @property
+    @functools.cached_property
     def metrics(self) -> dict[str, Metric]:
         return known_metrics(self.directions)
 

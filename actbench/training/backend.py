@@ -27,8 +27,11 @@ class Backend:
 
     deterministic: bool = False
 
-    def compiler_options(self, single_threaded: bool = False) -> dict[str, Any] | None:
-        """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy."""
+    def compiler_options(self, single_threaded: bool = False, minor: bool = False) -> dict[str, Any] | None:
+        """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy.
+
+        A `minor` program, such as initialisation, takes far longer to compile than it will ever run.
+        """
         return _DETERMINISTIC_OPTIONS if self.deterministic and jax.default_backend() == "gpu" else None
 
     def kernels(self, workload: Workload) -> Kernels:

@@ -1,6 +1,19 @@
 """The order in which a run sees its examples."""
 
+import concurrent.futures
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
 import numpy as np
+
+_MOST_KEPT_BYTES = 2**28
+
+
+def index_dtype(examples: int) -> np.dtype:
+    """A large stack's indices are most of what goes to the device, so they are as narrow as they can be."""
+    return np.dtype(np.uint16 if examples <= 2**16 else np.int32)
 
 
 class BatchOrder:
@@ -15,11 +28,13 @@ class BatchOrder:
         self._seed = seed
         self._shuffle = shuffle
         self._latest = (-1, np.empty(0, np.int32))
+        self._lock = threading.Lock()
 
     def indices(self, start: int, steps: int) -> np.ndarray:
         """The rows of `steps` batches, from step `start` on."""
         n, first, end = self._examples, start * self._batch_size, (start + steps) * self._batch_size
-        pieces = [self._epoch(e)[max(first - e * n, 0) : end - e * n] for e in range(first // n, -(-end // n))]
+        with self._lock:
+            pieces = [self._epoch(e)[max(first - e * n, 0) : end - e * n] for e in range(first // n, -(-end // n))]
         return np.concatenate(pieces).reshape(steps, self._batch_size)
 
     def _epoch(self, epoch: int) -> np.ndarray:
@@ -27,5 +42,47 @@ class BatchOrder:
             rows = np.arange(self._examples)
             if self._shuffle:
                 np.random.default_rng([self._seed, epoch]).shuffle(rows)
-            self._latest = (epoch, rows.astype(np.int32))
+            self._latest = (epoch, rows.astype(index_dtype(self._examples)))
         return self._latest[1]
+
+
+class SharedOrders:
+    """The orders of many runs, each made once: runs of one seed see the same batches, whatever their arm and rate."""
+
+    def __init__(self, seeds: Iterable[int] = (), threads: int = 1) -> None:
+        """`seeds` has a seed once for each pack that will use it. `threads` shuffle a stack's seeds side by side."""
+        self._repeated = {seed for seed, packs in Counter(seeds).items() if packs > 1}
+        self._threads = threads
+        self._pool = concurrent.futures.ThreadPoolExecutor(threads)
+        self._lock = threading.Lock()
+        # An order holds a whole epoch, so it lives only while some run uses it. The batches drawn from it stay.
+        self._orders: weakref.WeakValueDictionary[tuple, BatchOrder] = weakref.WeakValueDictionary()
+        self._kept: dict[tuple, np.ndarray] = {}
+        self._kept_bytes = 0
+
+    def of(
+        self, examples: int, batch_size: int, seeds: Sequence[int], shuffle: bool
+    ) -> Callable[[int, int], np.ndarray]:
+        """A function of the first step and the number of steps, which gives `indices[lane, step]` for these seeds."""
+        keys = [(examples, batch_size, seed, shuffle) for seed in seeds]
+        with self._lock:
+            orders = {key: self._orders.setdefault(key, BatchOrder(*key)) for key in keys}
+        shares = [list(orders)[first :: self._threads] for first in range(min(self._threads, len(orders)))]
+
+        def batches(start: int, steps: int) -> np.ndarray:
+            def drawn(share: list[tuple]) -> dict[tuple, np.ndarray]:
+                return {key: self._indices(key, orders[key], start, steps) for key in share}
+
+            parts = self._pool.map(drawn, shares) if len(shares) > 1 else map(drawn, shares)
+            found = {key: indices for part in parts for key, indices in part.items()}
+            return np.stack([found[key] for key in keys])
+
+        return batches
+
+    def _indices(self, key: tuple, order: BatchOrder, start: int, steps: int) -> np.ndarray:
+        if (indices := self._kept.get((key, start, steps))) is None:
+            indices = order.indices(start, steps)
+            if key[2] in self._repeated and self._kept_bytes < _MOST_KEPT_BYTES:
+                self._kept[key, start, steps] = indices
+                self._kept_bytes += indices.nbytes
+        return indices

@@ -14,9 +14,10 @@ import numpy as np
 from flax import traverse_util
 
 from actbench.errors import brief
-from actbench.models import Network
+from actbench.models import Network, Weights
 from actbench.store import CannotWrite
-from actbench.training import format1
+from actbench.training import device, format1
+from actbench.training.background import Background
 from actbench.training.history import History
 from actbench.training.step import TrainState
 
@@ -31,6 +32,7 @@ class Snapshot(NamedTuple):
 
     state: TrainState
     history: History
+    selected: Weights
     stacked: bool
 
 
@@ -39,11 +41,23 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+        self._writer = Background()
 
     def save(self, step: int, snapshot: Snapshot, run_ids: Sequence[str]) -> None:
-        """`run_ids` has the run of each lane. It goes into Orbax's metadata, for whoever reads a stack."""
-        kept = {str(number) for number in (*self._steps()[-1:], step)}
+        """Copy the snapshot to the host, and write it in the background.
+
+        `run_ids` has the run of each lane. It goes into Orbax's metadata, for whoever reads a stack.
+        """
+        self._writer.wait()
         tree = traverse_util.unflatten_dict(_stored(snapshot))
+        self._writer.submit(lambda: self._write(step, tree, run_ids))
+
+    def wait(self) -> None:
+        """Wait until the last save is on disk, and raise its error if it failed."""
+        self._writer.wait()
+
+    def _write(self, step: int, tree: dict[str, Any], run_ids: Sequence[str]) -> None:
+        kept = {str(number) for number in (*self._steps()[-1:], step)}
         try:
             with _checkpointer(saving=True) as checkpointer:
                 checkpointer.save(self._folder / str(step), tree, force=True, custom_metadata={"runs": list(run_ids)})
@@ -60,7 +74,9 @@ class Checkpoints:
         for step in reversed(self._steps()):
             try:
                 return step, _read(self._folder / str(step), template, network)
-            except Exception:  # What Orbax raises depends on which file is missing or cut short.
+            except Exception as error:  # What Orbax raises depends on which file is missing or cut short.
+                if device.is_out_of_memory(error):
+                    raise
                 logger.warning("The checkpoint at step %d is incomplete. Continuing from before it.", step)
                 shutil.rmtree(self._folder / str(step))
         return None
@@ -74,7 +90,7 @@ class Checkpoints:
 
 
 def _tree(snapshot: Snapshot) -> dict[str, Any]:
-    return {**snapshot.state._asdict(), "history": snapshot.history}
+    return {**snapshot.state._asdict(), "history": {**vars(snapshot.history), "weights": snapshot.selected}}
 
 
 def _names(path: Sequence[Any]) -> tuple[str, ...]:
@@ -87,10 +103,10 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
-    """The arrays by path. A single run's state and weights have no axis for lanes. Orbax refuses empty arrays."""
+    """Copies of the arrays, by path. A single run's have no axis for lanes. Orbax refuses empty arrays."""
     arrays = {}
     for path, leaf in jax.tree.leaves_with_path(_tree(snapshot)):
-        names, array = _names(path), np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        names, array = _names(path), np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         has_lanes = names[0] != "history" or names[1] == "weights"
         if array.size:
             arrays[names] = array[0, ...] if has_lanes and not snapshot.stacked else array
@@ -100,8 +116,9 @@ def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
 def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
     with _checkpointer() as checkpointer:
         if format1.is_format1(checkpointer, path):
-            state, history = format1.read(checkpointer, path, template.state, template.history, network)
-            return Snapshot(state, history, template.stacked)
+            return Snapshot(
+                *format1.read(checkpointer, path, template.state, template.history, network), template.stacked
+            )
         wanted = _stored(template)
         saved = traverse_util.flatten_dict(checkpointer.restore(path, traverse_util.unflatten_dict(wanted)))
 
@@ -117,7 +134,8 @@ def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
 
     tree = jax.tree.map_with_path(restored, _tree(template))
     history = tree.pop("history")
-    return Snapshot(TrainState(**tree), history, template.stacked)
+    selected = history.pop("weights")
+    return Snapshot(TrainState(**tree), History(**history), selected, template.stacked)
 
 
 @contextlib.contextmanager

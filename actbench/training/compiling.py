@@ -1,17 +1,33 @@
 """Compiling: once per program, for one run or a stack of them, through a cache on disk."""
 
+import collections
+import concurrent.futures
 import contextlib
+import hashlib
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from actbench.config import ExecutionSettings
-from actbench.store import cache_folder
+from actbench.runtime import keep_compiled_programs
+from actbench.store import cache_folder, write_bytes
+from actbench.training import device
 from actbench.training.backend import Backend
+
+_by_program: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+"""Arms often have a program in common. With this lock one of them compiles it, and the others find it in the cache."""
+_this_thread = threading.local()
+
+
+def _note_cache_hit(event: str, **_: Any) -> None:
+    if event == "/jax/compilation_cache/cache_hits":
+        _this_thread.was_cached = True
+
+
+jax.monitoring.register_event_listener(_note_cache_hit)
 
 
 def backend_for(execution: ExecutionSettings) -> Backend:
@@ -22,35 +38,37 @@ def backend_for(execution: ExecutionSettings) -> Backend:
     return Backend(execution.deterministic)
 
 
-def configure_jax(execution: ExecutionSettings | None = None) -> None:
-    """Keep compiled programs between processes, unless the user has given JAX a cache of their own."""
-    if execution and execution.cpu_optimizations:
+def configure_jax(execution: ExecutionSettings) -> None:
+    if execution.cpu_optimizations:
         from actbench.training.cpu import dispatch_synchronously
 
         dispatch_synchronously()
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        # By default only programs that take over a second are kept, which is few of ours.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()
-        # JAX does not write entries atomically. One that is half written is compiled again, which is all it takes.
-        warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
+    keep_compiled_programs()
 
 
 @contextlib.contextmanager
-def without_compilation_cache() -> Iterator[None]:
-    """Compile for real, as timing a compilation requires."""
-
-    def switch(enabled: bool) -> None:
-        jax.config.update("jax_enable_compilation_cache", enabled)
-        compilation_cache.reset_cache()
-
-    before = jax.config.values["jax_enable_compilation_cache"]
-    switch(False)
+def compiling_ahead(compilations: Iterable[Callable[[], object]]) -> Iterator[None]:
+    """Compile in this order, on every core. A failure is left for the program's first call to meet and report."""
+    pool = concurrent.futures.ThreadPoolExecutor(device.cores())
     try:
+        for compilation in compilations:
+            pool.submit(compilation)
         yield
-    finally:
-        switch(before)
+    except BaseException as error:
+        # A compilation cannot be interrupted, and a user who asks to stop should not have to wait for one.
+        pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
+        raise
+    pool.shutdown()
+
+
+def abstract(tree: Any, sharding: jax.sharding.Sharding | None = None, leading: tuple[int, ...] = ()) -> Any:
+    """The shapes and types of a tree, with `leading` axes before its own, for compiling before its arrays exist."""
+
+    def described(array: Any) -> jax.ShapeDtypeStruct:
+        dtype = array.dtype if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array).dtype
+        return jax.ShapeDtypeStruct((*leading, *array.shape), dtype, sharding=sharding)
+
+    return jax.tree.map(described, tree)
 
 
 class LaneFunction:
@@ -82,14 +100,42 @@ class LaneFunction:
 
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=sharding)
         self._options = options
-        self._lock = threading.Lock()
+        self._sharding = sharding
+        self._tracing, self._compiling = threading.Lock(), threading.Lock()
+        self._traced: jax.stages.Traced | None = None
         self._compiled: jax.stages.Compiled | None = None
+        self.compile_seconds: float | None = None
+        """What compiling took, now or when the program went into the cache. None if that is not known."""
+
+    def results(self, *args: Any) -> Any:
+        """The shapes and types of its results. The arguments may be abstract, here and in `compile`."""
+        return abstract(self._trace(*args).out_info, self._sharding)
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
-        with self._lock:
+        with self._compiling:
             if self._compiled is None:
-                self._compiled = self.jitted.lower(*args).compile(self._options)
+                lowered = self._trace(*args).lower()
+                key = hashlib.sha256(f"{device.device_name()}{self._options}{lowered.as_text()}".encode()).hexdigest()
+                with _by_program[key]:
+                    began, _this_thread.was_cached = time.perf_counter(), False
+                    self._compiled = lowered.compile(self._options)
+                    self.compile_seconds = _noted(key, None if _this_thread.was_cached else time.perf_counter() - began)
             return self._compiled
+
+    def _trace(self, *args: Any) -> jax.stages.Traced:
+        with self._tracing:
+            self._traced = self._traced or self.jitted.trace(*args)
+            return self._traced
 
     def __call__(self, *args: Any) -> Any:
         return (self._compiled or self.compile(*args))(*args)
+
+
+def _noted(key: str, seconds: float | None) -> float | None:
+    """Keep a compilation's time beside the cache, or look it up for a program that came from there."""
+    file = cache_folder("compile-seconds") / key
+    with contextlib.suppress(OSError, ValueError):
+        if seconds is None:
+            return float(file.read_text())
+        write_bytes(file, str(seconds).encode())
+    return seconds

@@ -1,112 +1,139 @@
-"""The time and memory of one run alone."""
+"""The time and memory of each arm's runs, measured with the programs that train them."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from actbench.config import ExecutionSettings
+from actbench.data.windows import TextData
+from actbench.models import Weights
 from actbench.records import Cost
-from actbench.training import device
-from actbench.training.batches import BatchOrder
-from actbench.training.compiling import without_compilation_cache
+from actbench.training import device, memory
+from actbench.training.compiling import abstract, compiling_ahead
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
 ROUNDS = 25
-_SECONDS_PER_ROUND = 0.02
+_FEWEST_ROUNDS = 9
+_SECONDS_PER_ARM = 2.0
+"""Rounds beyond the fewest are taken only while an arm's timings add up to less than this, on average."""
+_SECONDS_PER_ROUND = {True: 0.008, False: 0.05}
+"""By whether the device is a CPU. An accelerator needs longer to hide the delay of its first launch."""
 
 
 class _Subject:
-    """One workload, compiled and warmed up."""
+    """One arm, in the stack or on the devices that its program trains it with."""
 
-    def __init__(self, workload: Workload, job: Job, execution: ExecutionSettings) -> None:
-        self._job = job
-        self._program = program = Program(workload, execution=execution)
-        data, train = workload.data, workload.train
-        self._indices = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle).indices(
-            0, program.chunk_steps
-        )
-        state, arguments = program.init([job]), program.chunk_arguments(self._indices[None], 0)
-        with without_compilation_cache():
-            self.compile_seconds = _timed(lambda: program.chunk.compile(state, *arguments))
-        self._buffers = program.chunk.compile().memory_analysis()
-        self._data_bytes = sum(argument.nbytes for argument in arguments)
-        self._weights = jax.tree.map(lambda array: array[0], state.weights)
-        self._batch = data.gather(arguments[2], arguments[3], jax.device_put(self._indices[0]))[0]
-        forward = jax.jit(program.backend.forward(lambda weights, x: program.network.apply(weights, data.inputs(x))[0]))
-        with workload.precision():
-            self._forward = forward.lower(self._weights, self._batch).compile()
+    def __init__(self, program: Program, job: Job) -> None:
+        self._program, self._job = program, job
+        workload, placement = program.workload, program.placement
+        self._batch = np.resize(workload.data.sample.x, (workload.train.batch_size, *workload.data.sample.x.shape[1:]))
+
+        def forward(weights: Weights, x: jax.Array) -> jax.Array:
+            with workload.precision():
+                return program.network.apply(weights, workload.data.inputs(x))[0]
+
+        self._forward = placement.function(placement.backend.forward(forward))
         self._steps = self._calls = 1
-        self.inference_seconds(), self.step_seconds()
-        self._steps = max(1, round(_SECONDS_PER_ROUND / self.step_seconds()))
-        self._steps = max(1, round(_SECONDS_PER_ROUND / self.step_seconds()))
-        self._calls = max(1, round(_SECONDS_PER_ROUND / 4 / self.inference_seconds()))
 
-    def step_seconds(self) -> float:
-        """From fresh weights, in chunks that are as long for every arm as they are in training."""
+    def compile(self) -> None:
+        program = self._program
+        program.compiled_chunk(self._job)
+        self._forward.compile(
+            program.abstract_state(self._job).weights, abstract(self._batch, program.placement.shared)
+        )
+
+    def warm_up(self) -> None:
+        """Run both programs, and choose how much of each to time in a round."""
+        program, seconds = self._program, _SECONDS_PER_ROUND[device.on_cpu()]
+        shape = (program.lanes, program.chunk_steps, program.workload.train.batch_size)
+        indices = np.random.default_rng(0).integers(program.workload.data.n_train, size=shape)
+        self._indices = jax.device_put(program.padded(indices), program.placement.lanes)
+        for _ in range(3):
+            step, inference = self.seconds()
+            self._steps, self._calls = max(1, round(seconds / step)), max(1, round(seconds / 4 / inference))
+
+    def seconds(self) -> tuple[float, float]:
+        """The time of a step and of a forward pass, for all lanes together and from fresh weights."""
         program = self._program
         length = program.chunk_steps if program.static_length else min(self._steps, program.chunk_steps)
         chunks = max(1, self._steps // length)
-        arguments = jax.device_put(program.chunk_arguments(self._indices[None, :length], 0))
-        fresh = jax.block_until_ready((program.init([self._job]), arguments))[0]
+        state = program.init([self._job] * program.lanes)
+        state, batch = jax.block_until_ready((state, device.resident(self._batch, program.placement.shared)))
+        inference = _timed(lambda: self._forward(state.weights, batch), self._calls)
 
-        def run() -> object:
-            state = fresh
-            for _ in range(chunks):
-                state = program.chunk(state, *arguments)
-            return state
+        def train() -> object:
+            nonlocal state
+            state, statistics = program.chunk(state, self._indices, 0, length)
+            return statistics
 
-        return _timed(run) / (chunks * length)
+        return _timed(train, chunks) / length, inference
 
-    def inference_seconds(self) -> float:
-        return _timed(lambda: [self._forward(self._weights, self._batch) for _ in range(self._calls)]) / self._calls
-
-    def buffer_bytes(self) -> int | None:
-        """What the compiler reserves for the training program, less the data set, which all arms share."""
-        if (sizes := self._buffers) is None:
-            return None
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-        return held - sizes.alias_size_in_bytes - self._data_bytes
-
-
-def measure(runs: Sequence[tuple[Workload, Job]], execution: ExecutionSettings) -> list[Cost]:
-    """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
-
-    Peak memory is filled in on a CPU only. An accelerator's needs a fresh process: see `allocator_peak`.
-    """
-    subjects = [_Subject(*run, execution) for run in runs]
-    seconds = np.empty((len(subjects), ROUNDS, 2))
-    for round_ in range(ROUNDS):
-        for index in np.roll(range(len(subjects)), round_):
-            seconds[index, round_] = subjects[index].step_seconds(), subjects[index].inference_seconds()
-    low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75], axis=1)
-    return [
-        Cost(
-            step_seconds=median[index, 0],
-            step_seconds_low=low[index, 0],
-            step_seconds_high=high[index, 0],
-            inference_seconds=median[index, 1],
-            compile_seconds=subject.compile_seconds,
-            peak_bytes=subject.buffer_bytes() if device.on_cpu() else None,
+    def cost(self, seconds: np.ndarray) -> Cost:
+        """`seconds` has a row for each round."""
+        program, workload = self._program, self._program.workload
+        (low, _), (step, inference), (high, _) = np.quantile(seconds / program.lanes, [0.25, 0.5, 0.75], axis=0)
+        examples = workload.train.batch_size / step
+        lanes_per_device = max(1, program.lanes // program.devices)
+        reserved = memory.step_bytes(program, self._job)
+        allocated = reserved and memory.allocator_peak(self._one_chunk, reserved)
+        return Cost(
+            step_seconds=step,
+            step_seconds_low=low,
+            step_seconds_high=high,
+            inference_seconds=inference,
+            compile_seconds=program.full_chunk.compile_seconds,
+            peak_bytes=reserved and reserved // lanes_per_device,
+            allocator_bytes=allocated and allocated // lanes_per_device,
+            timed_stack_size=program.lanes,
+            timed_devices=program.devices,
+            examples_per_second=examples,
+            tokens_per_second=examples * workload.data.context if isinstance(workload.data, TextData) else None,
+            matrix_rate_share=workload.counts.flops / step / program.devices / matrix_rate(workload),
         )
-        for index, subject in enumerate(subjects)
-    ]
+
+    def _one_chunk(self) -> object:
+        program = self._program
+        steps = program.chunk_steps if program.static_length else 1
+        return program.chunk(program.init([self._job] * program.lanes), self._indices, 0, steps)
 
 
-def allocator_peak(workload: Workload, job: Job) -> int | None:
-    """The allocator's peak over a few steps, less the data set. A peak is never reset, so call it once per process."""
-    program = Program(workload)
-    order = BatchOrder(workload.data.n_train, workload.train.batch_size, job.seed, workload.train.shuffle)
-    arguments = jax.block_until_ready(jax.device_put(program.chunk_arguments(order.indices(0, 1)[None], 0)))
-    before = jax.local_devices()[0].memory_stats()
-    jax.block_until_ready(program.chunk(program.init([job]), *arguments))
-    after = jax.local_devices()[0].memory_stats()
-    return after["peak_bytes_in_use"] - before["bytes_in_use"] if before and after else None
+def measure(runs: Sequence[tuple[Program, Job]]) -> list[Cost]:
+    """Time the runs in turn, round after round, so that a change in the machine's speed touches them all."""
+    subjects = [_Subject(*run) for run in runs]
+    with compiling_ahead(subject.compile for subject in subjects):
+        pass
+    for subject in subjects:
+        subject.warm_up()
+    seconds = np.empty((len(subjects), ROUNDS, 2))
+    deadline = time.perf_counter() + _SECONDS_PER_ARM * len(subjects)
+    for rounds in range(1, ROUNDS + 1):
+        for index in np.roll(range(len(subjects)), rounds):
+            seconds[index, rounds - 1] = subjects[index].seconds()
+        if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+    return [subject.cost(own[:rounds]) for subject, own in zip(subjects, seconds, strict=True)]
 
 
-def _timed(work: Callable[[], object]) -> float:
+def matrix_rate(workload: Workload) -> float:
+    """The FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
+    return _matrix_rate(workload.train.dtype, workload.train.precision)
+
+
+@functools.cache
+def _matrix_rate(dtype: str, precision: str) -> float:
+    side, calls = (1024, 1) if device.on_cpu() else (4096, 20)
+    matrix = jnp.asarray(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)
+    return 2 * side**3 / min(_timed(lambda: jnp.matmul(matrix, matrix, precision=precision), calls) for _ in range(8))
+
+
+def _timed(work: Callable[[], object], calls: int) -> float:
+    """The seconds per call. Only the last is waited for, as in training."""
     start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
+    for _ in range(calls):
+        result = work()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls

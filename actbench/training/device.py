@@ -36,10 +36,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory_stats() -> dict[str, int]:
+    """The counts of the first device's allocator. A CPU has none."""
+    return jax.local_devices()[0].memory_stats() or {}
+
+
 def memory_bytes() -> int:
     """All the memory that the device offers."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit") or psutil.virtual_memory().total
+    return memory_stats().get("bytes_limit") or psutil.virtual_memory().total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.Array:

@@ -1,7 +1,8 @@
 """Scoring every example of a split exactly once."""
 
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,22 +15,26 @@ from actbench.models import Network, Weights
 from actbench.records import Scores
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer
-from actbench.training.backend import Backend
-from actbench.training.compiling import LaneFunction
+from actbench.training import device
+from actbench.training.compiling import LaneFunction, abstract
+from actbench.training.placement import Placement
 from actbench.training.workload import Workload
 
 _MOST_EXAMPLES = 1024
 _MOST_WORK_BYTES = 2**27
 
 
+class Stopped(Exception):
+    """Raised between two batches of an evaluation, when training has been asked to stop."""
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """Per-example scores and learned knobs. Every array has one row per lane."""
+    """Per-example scores on the host. Every array has one row per lane."""
 
     columns: Columns
     finite: np.ndarray
-    """Whether the weights, the outputs and the losses were all finite."""
-    knobs: dict[str, np.ndarray]
+    """Whether the outputs and the losses were all finite."""
 
 
 def evaluation_batch_size(workload: Workload) -> int:
@@ -41,21 +46,25 @@ def evaluation_batch_size(workload: Workload) -> int:
 
 
 class Evaluator:
-    """One compiled program for every split: the last batch is padded, and its padding's scores are cut off."""
+    """One compiled program for every split: the last batch is padded, and its padding's scores are cut off.
 
-    def __init__(self, workload: Workload, network: Network, stacked: bool, backend: Backend) -> None:
+    A split goes to the device once, and all arms share that copy.
+    """
+
+    def __init__(self, workload: Workload, network: Network, placement: Placement) -> None:
         self._batch_size = evaluation_batch_size(workload)
         self._objective = workload.objective
+        self._placement = placement
         data, scorer = workload.data, workload.scorer
+        self._batch = abstract((data.sample.x[0], data.sample.y[0]), placement.shared, (self._batch_size,))
 
         def forward(weights: Weights, inputs: jax.Array) -> jax.Array:
             with workload.precision():
                 return network.apply(weights, jnp.asarray(inputs))[0]
 
-        def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict, jax.Array, dict]:
+        def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
             outputs = forward(weights, data.inputs(x))
-            columns = scorer.columns(outputs, y)
-            return columns, _all_finite(weights.params, outputs, columns["loss"]), network.learned_knobs(weights)
+            return scorer.columns(outputs, y), jnp.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
 
         def objective(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
             return workload.objective.losses(functools.partial(forward, weights), data.inputs(x), y)
@@ -63,37 +72,67 @@ class Evaluator:
         def predict(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
             return data.task.in_own_units(forward(weights, data.inputs(x)), y)
 
-        def inspect(weights: Weights) -> tuple[jax.Array, dict]:
-            return _all_finite(weights.params), network.learned_knobs(weights)
-
-        self._score, self._losses, self._predict, self._inspect = (
-            LaneFunction(backend.forward(function), 1, stacked, options=backend.compiler_options())
-            for function in (score, objective, predict, inspect)
+        self._score, self._losses, self._predict = (
+            placement.function(placement.backend.forward(function)) for function in (score, objective, predict)
         )
 
     def __call__(self, weights: Weights, split: Split) -> Evaluation:
-        columns, finite, knobs = zip(*self._batches(self._score, weights, split), strict=True)
-        return Evaluation(_joined(columns, len(split)), np.all(finite, axis=0), knobs[0])
+        columns, finite = self._fetched(self._score, weights, split)
+        return Evaluation(columns, (finite & np.isfinite(columns["loss"])).all(axis=1))
 
-    def without_examples(self, weights: Weights) -> Evaluation:
-        """The knobs, and whether the weights are finite."""
-        return Evaluation({}, *jax.device_get(self._inspect(weights)))
+    def on_device(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Any:
+        """The columns, and whether each example's outputs are finite. Both are still padded, and nothing waits."""
+        return jax.tree.map(lambda *parts: _concatenated(parts), *self._batches(self._score, weights, split, stop))
+
+    def abstract_scores(self, weights: Weights, split: Split) -> Any:
+        """The shapes and types that `on_device` returns."""
+        padded = -(-len(split) // self._batch_size) * self._batch_size
+        scores = self._score.results(weights, *self._batch)
+        return jax.tree.map(lambda column: column.update(shape=(len(column), padded)), scores)
+
+    def compilations(self, weights: Callable[[], Weights]) -> list[Callable[[], object]]:
+        """What training needs compiled. `weights` gives abstract weights."""
+        functions = [self._score] if self._objective.is_task_loss else [self._score, self._losses]
+
+        def compile(function: LaneFunction) -> None:
+            function.compile(weights(), *self._batch)
+
+        return [functools.partial(compile, function) for function in functions]
 
     def training_loss(self, weights: Weights, split: Split, evaluation: Evaluation) -> np.ndarray:
         """Each lane's mean of the loss that training minimises. `evaluation` is of the same weights and examples."""
         columns = evaluation.columns
         if not self._objective.is_task_loss:
-            columns = {"loss": _joined(self._batches(self._losses, weights, split), len(split))}
+            columns = {"loss": self._fetched(self._losses, weights, split)}
         return summarise(columns, ["loss"])["loss"]
 
     def predictions(self, weights: Weights, split: Split) -> tuple[np.ndarray, np.ndarray]:
         """Each lane's outputs and targets, a regression's in the target's own units."""
-        return _joined(self._batches(self._predict, weights, split), len(split))
+        return self._fetched(self._predict, weights, split)
 
-    def _batches(self, function: LaneFunction, weights: Weights, split: Split) -> list[Any]:
+    def _fetched(self, function: LaneFunction, weights: Weights, split: Split) -> Any:
+        batches = map(jax.device_get, self._batches(function, weights, split))
+        return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, : len(split)], *batches)
+
+    def _batches(
+        self, function: LaneFunction, weights: Weights, split: Split, stop: threading.Event | None = None
+    ) -> Iterator[Any]:
         size = self._batch_size
-        rows = (slice(start, start + size) for start in range(0, len(split), size))
-        return jax.device_get([function(weights, _padded(split.x[r], size), _padded(split.y[r], size)) for r in rows])
+        whole = tuple(device.resident(array, self._placement.shared) for array in (split.x, split.y))
+        for start in range(0, len(split), size):
+            if start and stop and stop.is_set():
+                raise Stopped
+            yield function(weights, *(whole if len(split) == size else _rows(whole, np.int32(start), size)))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rows(arrays: tuple[jax.Array, ...], start: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """Past the end, the last row repeats."""
+    return tuple(jnp.take(array, start + jnp.arange(size), axis=0, mode="clip") for array in arrays)
+
+
+def _concatenated(parts: Sequence[jax.Array]) -> jax.Array:
+    return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=1)
 
 
 def constant_columns(scorer: Scorer, split: Split) -> Columns:
@@ -113,15 +152,3 @@ def scores_of(scorer: Scorer, columns: Columns, subject: str) -> Scores:
         if not np.isfinite(metrics[name]):
             raise plugin.refusal(f"is not finite for {subject}. Make it finite for any finite outputs.")
     return Scores(metrics=metrics, n=example_count(columns))
-
-
-def _all_finite(*trees: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(trees)]).all()
-
-
-def _joined(batches: Sequence[Any], examples: int) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, :examples], *batches)
-
-
-def _padded(rows: np.ndarray, size: int) -> np.ndarray:
-    return rows if len(rows) == size else np.concatenate([rows, np.repeat(rows[:1], size - len(rows), axis=0)])

@@ -1,8 +1,8 @@
 """Reading the checkpoints of format 1, so that a run which that release stopped continues where it was.
 
-Such a checkpoint has no names. It holds the arrays of the state and then of the history, in the order of their fields,
-either joined into one array of bytes or numbered under `default`. The parameters are one vector, with the decayed
-arrays first, and so is each of the optimiser's moments. The model's other arrays follow the order of its graph.
+Such a checkpoint has no names. It holds the arrays of the state, the history and the selected weights, in the order of
+their fields, either joined into one array of bytes or numbered under `default`. The parameters are one vector, with the
+decayed arrays first, and so is each of the optimiser's moments. The model's other arrays follow the order of its graph.
 """
 
 import itertools
@@ -26,8 +26,8 @@ def is_format1(checkpointer: Any, path: Path) -> bool:
 
 def read(
     checkpointer: Any, path: Path, state: TrainState, history: History, network: Network
-) -> tuple[TrainState, History]:
-    """The checkpoint in the form of this state and history, which give the shapes and types."""
+) -> tuple[TrainState, History, Weights]:
+    """The checkpoint's state, history and selected weights. The given ones supply the shapes and types."""
     trained = sorted((leaf for leaf in network.leaves if leaf.trained), key=lambda leaf: not _decayed(leaf))
     untrained = [leaf.path for leaf in network.leaves if not leaf.trained]
     lanes = len(state.learning_rate)
@@ -52,11 +52,12 @@ def read(
             return network.from_named(named | {name: next(arrays) for name in untrained})
         return network.map_params(lambda leaf: named[leaf.path])
 
-    fields = state.weights, state.opt_state, state.learning_rate, state.augment_key, state.statistics, history
+    of_state = state.weights, state.opt_state, state.learning_rate, state.augment_key, state.statistics
+    fields = *of_state, history, state.weights
     like = [array for node in jax.tree.leaves(fields, is_leaf=is_whole) for array in stored_like(node)]
     arrays = iter(_arrays(checkpointer, path, like))
-    weights, *rest, history = jax.tree.map(lambda node: rebuilt(node, arrays), fields, is_leaf=is_whole)
-    return TrainState(*weights, *rest), history
+    weights, *rest, history, selected = jax.tree.map(lambda node: rebuilt(node, arrays), fields, is_leaf=is_whole)
+    return TrainState(*weights, *rest), history, selected
 
 
 def _decayed(leaf: Leaf) -> bool:

@@ -1,130 +1,144 @@
-"""The training loop of one pack: a single run, or a stack of runs that share a program."""
+"""The training loop of one pack. Weights and scores stay on the device, and the host follows a chunk behind."""
 
-import hashlib
+import collections
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from actbench.records import Probes, RunRecord, Scores
-from actbench.training.batches import BatchOrder
+from actbench.models import Weights
 from actbench.training.checkpoints import Checkpoints, Snapshot
-from actbench.training.history import History
-from actbench.training.probes import Prober
-from actbench.training.program import Program
-from actbench.training.step import TrainState
-from actbench.training.workload import Job
-
-
-@dataclass(frozen=True)
-class TrainedRun:
-    record: RunRecord
-    weights: dict[str, np.ndarray] | None
-    """The selected weights by name, for a reported run that did not diverge."""
-
-
-@dataclass(frozen=True)
-class Pack:
-    program: Program
-    jobs: Sequence[Job]
-    constant_val: Scores | None = None
-    """The constant predictor's validation scores, which a diverged run is given."""
-    prober: Prober | None = None
-
-    @property
-    def lanes(self) -> list[Job]:
-        """The jobs, with the last repeated to fill the stack: a smaller stack would compile again."""
-        return [*self.jobs, *[self.jobs[-1]] * (self.program.lanes - len(self.jobs))]
+from actbench.training.evaluation import Stopped
+from actbench.training.history import ChunkReport, History
+from actbench.training.pack import Pack, TrainedRun, results
+from actbench.training.step import TrainingStatistics
 
 
 def train(
-    pack: Pack, checkpoints: Checkpoints, stop: threading.Event, on_step: Callable[[int], None]
+    pack: Pack,
+    checkpoints: Checkpoints,
+    stop: threading.Event,
+    on_step: Callable[[int], None],
+    on_start: Callable[[], None] = lambda: None,
 ) -> list[TrainedRun] | None:
-    """Train from the latest checkpoint to the end. If `stop` is set first, save a checkpoint and return None."""
-    program, jobs = pack.program, pack.lanes
-    settings, examples = program.workload.train, program.workload.data.n_train
-    orders = {job.seed: BatchOrder(examples, settings.batch_size, job.seed, settings.shuffle) for job in jobs}
+    """Train from the latest checkpoint to the end. If `stop` is set first, save a checkpoint and return None.
 
-    def batches(start: int) -> np.ndarray:
+    Until `on_start` is called there is no progress to save, so a caller who wants to stop need not wait.
+    """
+    try:
+        training = _Training(pack, checkpoints, stop, on_step)
+    except Stopped:
+        return None
+    on_start()
+    try:
+        return None if stop.is_set() else training.finish()
+    finally:
+        checkpoints.wait()
+
+
+class _Training:
+    """The constructor does all that may take long and leaves nothing to save: compiling, restoring and shuffling."""
+
+    def __init__(
+        self, pack: Pack, checkpoints: Checkpoints, stop: threading.Event, on_step: Callable[[int], None]
+    ) -> None:
+        self._pack, self._checkpoints, self._stop, self._on_step = pack, checkpoints, stop, on_step
+        self._program = program = pack.program
+        self._settings, data = program.workload.train, program.workload.data
+        seeds = [job.seed for job in pack.lanes]
+        self._batches = pack.orders.of(data.n_train, self._settings.batch_size, seeds, self._settings.shuffle)
+        self._unread: collections.deque[ChunkReport] = collections.deque()
+
+        self._step, self._history, self._state = 0, History.blank(program), program.init(pack.lanes)
+        blank = Snapshot(self._state, self._history, self._state.weights, program.placement.stacked)
+        restored = checkpoints.restore(blank, program.network)
+        del blank
+        self._resume(*restored) if restored else self._begin()
+        self._statistics = jax.device_get(self._state.statistics)
+        self._indices = self._next_batches()
+        program.compiled_chunk(pack.jobs[0])
+
+    def finish(self) -> list[TrainedRun] | None:
+        program, history, saved_at = self._program, self._history, time.monotonic()
+        try:
+            if self._step and history.lacks_validation(self._step):
+                self._report(self._statistics)
+            while self._indices is not None and history.alive.any():
+                steps = self._indices.shape[1]
+                self._state, statistics = program.chunk(self._state, program.padded(self._indices), self._step, steps)
+                self._step += steps
+                self._report(statistics)
+                self._indices = self._next_batches()  # while the device is busy
+                self._read(leave=program.chunks_ahead)
+                if self._indices is not None and self._stop.is_set():
+                    raise Stopped
+                if self._indices is not None and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
+                    self._save()
+                    saved_at = time.monotonic()
+        except Stopped:
+            self._save()
+            if history.alive.any():
+                return None
+        self._read()
+        last, selected = self._state.weights, self._selected
+        del self._state  # Scoring and probing can use the memory of the optimiser's state.
+        return results(self._pack, last, selected, self._statistics, history)
+
+    @property
+    def _selected(self) -> Weights:
+        return self._best.weights if self._best else self._state.weights
+
+    def _begin(self) -> None:
+        program, weights = self._program, self._state.weights
+        self._best, validation = program.validate(program.validate.first(weights), weights, False, self._stop)
+        sample = program.workload.data.sample
+        initial = program.evaluate(weights, sample)
+        loss = program.evaluate.training_loss(weights, sample, initial)
+        self._history.note_start(program, loss, initial.finite, validation)
+
+    def _resume(self, step: int, snapshot: Snapshot) -> None:
+        """A checkpoint holds the selected weights. Validating them again gives the score that later ones must beat."""
+        program = self._program
+        del self._state
+        self._step, self._history = step, snapshot.history
+        self._state = jax.device_put(snapshot.state, program.placement.lanes)
+        self._best = program.validate.first(snapshot.selected)
+        if self._best and self._history.selected.any():
+            selected = jax.device_put(snapshot.selected, program.placement.lanes)
+            self._best, _ = program.validate(self._best, selected, True, self._stop)
+
+    def _next_batches(self) -> np.ndarray | None:
         """The indices of the next chunk's examples. A chunk ends at the next evaluation, at the latest."""
-        to_evaluation = settings.eval_interval - start % settings.eval_interval
-        steps = min(program.chunk_steps, to_evaluation, settings.steps - start)
-        by_seed = {seed: order.indices(start, steps) for seed, order in orders.items()}
-        return np.stack([by_seed[job.seed] for job in jobs])
-
-    state = program.init(jobs)
-    history = History.start(program, state)
-    fresh = Snapshot(state, history, program.stack_size is not None)
-    step, (state, history, stacked) = checkpoints.restore(fresh, program.network) or (0, fresh)
-    del fresh  # A continued run would otherwise hold its initial weights to the end.
-    state = jax.device_put(state, program.sharding)
-    saved_at = time.monotonic()
-    indices = batches(step)
-    while history.alive.any():
-        state = program.chunk(state, *program.chunk_arguments(indices, step))
-        step += indices.shape[1]
-        if step < settings.steps:
-            indices = batches(step)  # while the device is busy
-        history.note_chunk(program, state, step)
-        on_step(step)
-        if step == settings.steps or not history.alive.any():
-            break
-        stopping = stop.is_set()
-        if stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds:
-            checkpoints.save(step, Snapshot(state, history, stacked), [job.id for job in jobs])
-            saved_at = time.monotonic()
-        if stopping:
-            return None
-    return _results(pack, state, history)
-
-
-def _results(pack: Pack, state: TrainState, history: History) -> list[TrainedRun]:
-    program = pack.program
-    sample = program.workload.data.sample
-    final = program.evaluate(state.weights, sample)
-    final_loss = np.where(final.finite, program.evaluate.training_loss(state.weights, sample, final), np.nan)
-    statistics = jax.device_get(state.statistics)
-    if program.has_batch_statistics:
-        # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
-        history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
-        final_loss = np.where(final.finite, statistics.running_loss, np.nan)
-    history.note_final_loss(final_loss)
-    probes = _probes(pack, state)
-    results = []
-    for lane, job in enumerate(pack.jobs):
-        done, selected = history.alive[lane], history.selected[lane]
-        record = RunRecord(
-            id=job.id,
-            status="done" if done else "diverged",
-            seed=job.seed,
-            learning_rate=job.learning_rate,
-            environment=program.environment,
-            val=history.scores(lane, selected) if done else pack.constant_val,
-            initial_val=history.scores(lane, 0),
-            initial_loss=_if_finite(history.initial_loss[lane]),
-            final_loss=_if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
-            selected_step=int(history.steps[selected]) if done else None,
-            diverged_step=None if done else int(history.diverged_step[lane]),
-            max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
-            spikes=int(statistics.spikes[lane]),
-            curves=history.curves(lane),
-            outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
-            probes=probes[lane] if job.reported else None,
+        settings, length, start = self._settings, self._program.chunk_steps, self._step
+        since_evaluation = start % settings.eval_interval
+        steps = min(
+            length - since_evaluation % length, settings.eval_interval - since_evaluation, settings.steps - start
         )
-        weights = jax.tree.map(lambda array, lane=lane: array[lane, ...], history.weights)
-        results.append(TrainedRun(record, program.network.named(weights) if done and job.reported else None))
-    return results
+        return self._batches(start, steps) if steps else None
 
+    def _report(self, statistics: TrainingStatistics) -> None:
+        """Queue the report of the chunk that ends at this step, with a validation if one is due."""
+        validation = None
+        try:
+            if self._history.lacks_validation(self._step):
+                self._best, validation = self._program.validate(self._best, self._state.weights, True, self._stop)
+        finally:
+            self._unread.append(ChunkReport(self._step, statistics, validation))
+            if self._program.chunks_ahead:
+                jax.copy_to_host_async(self._unread[-1])
 
-def _probes(pack: Pack, state: TrainState) -> Sequence[Probes | None]:
-    if pack.prober is None or not any(job.reported for job in pack.jobs):
-        return [None] * len(pack.jobs)
-    initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(state.weights)
-    return [Probes(initial=before, final=after) for before, after in zip(initial, final, strict=True)]
+    def _read(self, leave: int = 0) -> None:
+        """Take in all but the last `leave` reports. Those that follow the last run's divergence do not count."""
+        while len(self._unread) > leave and self._history.alive.any():
+            report = jax.tree.map(np.asarray, self._unread.popleft())
+            self._history.note_chunk(self._program, report)
+            self._statistics = report.statistics
+            self._on_step(int(report.step))
 
-
-def _if_finite(value: float) -> float | None:
-    return float(value) if np.isfinite(value) else None
+    def _save(self) -> None:
+        self._read()
+        if self._history.alive.any():
+            snapshot = Snapshot(self._state, self._history, self._selected, self._program.placement.stacked)
+            self._checkpoints.save(self._step, snapshot, [job.id for job in self._pack.lanes])

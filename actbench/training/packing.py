@@ -1,11 +1,12 @@
-"""How runs share the devices.
+"""How runs share the devices. Every choice follows from the config and the device, so a continued study repeats it.
 
 On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves
-most of the chip idle, so runs are stacked. A stack is spread over all local devices, and a run that is too large to
-stack splits its batch over them.
+most of the chip idle, so runs are stacked until a step has enough work to fill it. A stack is spread over all local
+devices, and a run that fills a device alone splits its batch over them.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 
@@ -14,7 +15,14 @@ from actbench.training import device
 from actbench.training.evaluation import evaluation_batch_size
 from actbench.training.workload import Workload
 
+Layout = tuple[int | None, int]
+"""The lanes of a stack, or None for one run at a time, and the number of devices."""
+
 MOST_STACKED = 256
+_FILLING_FLOPS = 2e10
+"""A step of this much work fills an accelerator. On an H200, stacking 256 MLPs of 8 MFLOP a step made each 60 times
+faster, and stacking eight ResNets of 31 GFLOP gained nothing."""
+_MOST_AT_ONCE = 4
 _COPIES_OF_PARAMS = 6
 """Parameters, gradients, two moments, an update and the selected weights."""
 
@@ -24,40 +32,62 @@ def least_bytes(workload: Workload) -> int:
     return 4 * _COPIES_OF_PARAMS * workload.counts.params
 
 
-def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> tuple[int | None, int]:
-    """For a workload with this many runs: the lanes of a stack, or None for one run at a time, and its devices."""
+def most_bytes(workload: Workload) -> int:
+    """An estimate of one run's memory that errs on the high side."""
+    # Evaluation takes larger batches, but keeps nothing for a backward pass.
+    widening = max(1, evaluation_batch_size(workload) / workload.train.batch_size / 3)
+    return int(least_bytes(workload) + workload.counts.work_bytes * widening)
+
+
+def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layout:
+    """The layout of a workload with this many runs."""
     packing, devices = execution.packing, jax.local_device_count()
     if packing == "solo" or (packing == "auto" and device.on_cpu()):
         return None, 1
-    is_large = packing == "auto" and not execution.stack_size and (_fitting(workload) == 1 or runs < max(devices, 2))
+    most = min(MOST_STACKED, _fitting(workload), _filling(workload) if packing == "auto" else MOST_STACKED)
+    is_large = packing == "auto" and not execution.stack_size and (most == 1 or runs < max(devices, 2))
     if packing == "sharded" or is_large:
         return None, math.gcd(devices, workload.train.batch_size)
     if execution.stack_size:
-        return execution.stack_size, math.gcd(devices, execution.stack_size)
-    stacks = math.ceil(runs / (devices * min(MOST_STACKED, _fitting(workload))))
+        return stack_of(execution.stack_size)
+    stacks = math.ceil(runs / (devices * most))
     return devices * math.ceil(runs / stacks / devices), devices
 
 
-def workers(workloads: list[Workload], execution: ExecutionSettings, cores: int | None = None) -> int:
+def stack_of(lanes: int) -> Layout:
+    """A stack of this size, on as many devices as divide it."""
+    return lanes, math.gcd(jax.local_device_count(), lanes)
+
+
+def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSettings, cores: int | None = None) -> int:
     """How many packs train at once. `cores` is this process's share of the machine, if it has not all of it.
 
-    A second run per core has the core while the first waits for a compilation, and evens out the end of a sweep.
+    On a CPU, a second run per core has the core while the first waits for a compilation, and evens out the end of a
+    sweep. On an accelerator, stacks that are too small to fill it cover each other's pauses.
     """
-    if execution.packing == "sharded":
+    if execution.packing == "sharded" or any(lanes is None and devices > 1 for _, (lanes, devices) in packed):
         return 1  # Programs that wait for each other across devices must not interleave.
     if execution.workers:
         return execution.workers
-    return min([2 * (cores or device.cores()), *map(_fitting, workloads)]) if device.on_cpu() else 1
+    most = 2 * (cores or device.cores()) if device.on_cpu() else _MOST_AT_ONCE
+    for workload, (lanes, devices) in packed:
+        room = _fitting(workload) if device.on_cpu() else min(_fitting(workload), _filling(workload))
+        most = min(most, room * devices // (lanes or 1))
+    return max(1, most)
 
 
 def is_single_threaded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
     """Whether a study of this many runs has one in progress for every core."""
-    solo = layout(workload, runs, execution) == (None, 1)
-    return device.on_cpu() and solo and min(runs, workers([workload], execution)) >= device.cores()
+    if not device.on_cpu() or layout(workload, runs, execution) != (None, 1):
+        return False
+    return min(runs, workers([(workload, (None, 1))], execution)) >= device.cores()
 
 
 def _fitting(workload: Workload) -> int:
-    """How many runs fit into half of the device's memory. The estimate of a run's needs errs on the high side."""
-    # Evaluation takes larger batches, but keeps nothing for a backward pass.
-    widening = max(1, evaluation_batch_size(workload) / workload.train.batch_size / 3)
-    return max(1, int(device.memory_bytes() / 2 / (least_bytes(workload) + workload.counts.work_bytes * widening)))
+    """How many runs fit into half of the device's memory."""
+    return max(1, device.memory_bytes() // 2 // most_bytes(workload))
+
+
+def _filling(workload: Workload) -> int:
+    """How many runs fill an accelerator. It is a power of two, so that arms of nearly equal cost are stacked alike."""
+    return 2 ** max(0, math.floor(math.log2(_FILLING_FLOPS / max(workload.counts.flops, 1))))

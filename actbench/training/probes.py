@@ -15,8 +15,10 @@ from actbench.models import Weights
 from actbench.models.sites import Visit, observing
 from actbench.records import SiteProbe
 from actbench.records.probes import TINY_SLOPE
-from actbench.training.compiling import LaneFunction
+from actbench.training import device
+from actbench.training.compiling import abstract
 from actbench.training.program import Program
+from actbench.training.workload import Job
 
 _MOST_SITES = 2048
 _MOST_WORK_BYTES = 2**27
@@ -54,11 +56,12 @@ class Prober:
         ]
         self._keep = -(-keep // count)
         self._names: list[str] = []
-        self._observe = LaneFunction(
-            self._observed,
-            per_run=1,
-            stacked=program.stack_size is not None,
-            options=program.backend.compiler_options(),
+        self._observe = program.placement.function(self._observed)
+
+    def compile(self, job: Job) -> None:
+        program = self._program
+        self._observe.compile(
+            program.abstract_state(job).weights, *abstract(self._batches[0], program.placement.shared)
         )
 
     def __call__(self, weights: Weights) -> list[tuple[SiteProbe, ...]]:
@@ -78,7 +81,8 @@ class Prober:
 
     def measure(self, weights: Weights) -> list[list[Measured]]:
         """By lane, each site in the order of the forward pass."""
-        batches = [jax.device_get(self._observe(weights, x, y)) for x, y in self._batches]
+        uploaded = jax.tree.map(lambda array: device.resident(array, self._program.placement.shared), self._batches)
+        batches = jax.device_get([self._observe(weights, x, y) for x, y in uploaded])
         with np.errstate(all="ignore"):
             found = jax.tree.map(lambda *parts: np.stack(parts, axis=1).astype(np.float64), *batches)
             lanes = [jax.tree.map(operator.itemgetter(lane), found) for lane in range(self._program.lanes)]

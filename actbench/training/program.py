@@ -2,36 +2,35 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from actbench.config import ExecutionSettings
-from actbench.models import Network
+from actbench.models import Network, Weights
 from actbench.training import device
 from actbench.training.backend import Step
-from actbench.training.compiling import LaneFunction, backend_for
+from actbench.training.batches import index_dtype
+from actbench.training.compiling import LaneFunction, abstract, backend_for
 from actbench.training.evaluation import Evaluator
-from actbench.training.step import Learner, TrainState, init_state
+from actbench.training.placement import Placement
+from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
+from actbench.training.validation import Validator
 from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23
-_CHUNK_FLOPS = {True: 1e11, False: 1e13}
-"""The most FLOPs in one chunk, by whether the device is a CPU: a second or two of work. Longer chunks would delay a
-request to stop, and shorter ones would allocate their working memory more often."""
+_CHUNK_FLOPS = {True: 1e11, False: 2e12}
+"""The most FLOPs in one chunk, by whether the device is a CPU. Longer chunks would delay a request to stop, and shorter
+ones would allocate their working memory more often."""
 
 
 class Program:
-    """Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one Program.
-
-    With several devices, a stack divides its lanes among them, and a single run divides its batch.
-    """
+    """Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one Program."""
 
     def __init__(
         self,
@@ -47,67 +46,116 @@ class Program:
         self.lanes = stack_size or 1
         self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
         self.backend = backend_for(execution)
+        self.placement = placement = Placement(self.backend, stack_size is not None, devices)
         self.network = Network(workload.model_config, self.backend.kernels(workload))
         self.learner = Learner.of(workload, self.network)
-        self.chunk_steps = _chunk_steps(workload, self.lanes)
         self.has_batch_statistics = bool(nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat))
-        self.static_length = not device.on_cpu()
+        self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
+        self.chunks_ahead = 0 if device.on_cpu() else 1
+        """How many chunks are queued behind the one whose results the host waits for."""
 
-        stacked = stack_size is not None
-        mesh = Mesh(np.array(jax.local_devices()[:devices]), "devices")
-        self._divided, self._copied = (
-            NamedSharding(mesh, spec) if devices > 1 else None for spec in (PartitionSpec("devices"), PartitionSpec())
+        self.evaluate = Evaluator(workload, self.network, placement)
+        self.validate = Validator(workload, self.network, self.evaluate, placement)
+        self._init = placement.function(
+            functools.partial(init_state, self.network, self.learner.optimizer), 3, minor=True
         )
-        self.sharding = self._divided if stacked else self._copied
-        compiled = functools.partial(LaneFunction, stacked=stacked, sharding=self.sharding)
-        options = self.backend.compiler_options
-        self.evaluate = Evaluator(workload, self.network, stacked, self.backend)
-        self.chunk = compiled(self._chunk, per_run=2, donate=True, options=options(single_threaded))
-        self._init = compiled(functools.partial(init_state, self.network, self.learner.optimizer), 3, options=options())
+        self._any_chunk, static_chunk = (
+            placement.function(functools.partial(self._chunk, static), 2, True, single_threaded=single_threaded)
+            for static in (False, True)
+        )
+        self.full_chunk: LaneFunction = static_chunk if self.static_length else self._any_chunk
+        """The program for `chunk_steps` steps."""
 
     def init(self, jobs: Sequence[Job]) -> TrainState:
         """The state before the first step, with one lane per job."""
-        seeds = np.array([job.seed for job in jobs], np.int32)
-        reals = [(job.learning_rate, job.hyperparameters) for job in jobs]
-        return self._init(seeds, *jax.tree.map(lambda *values: np.array(values, np.float32), *reals))
+        return self._init(*_init_arguments(jobs))
 
-    def chunk_arguments(self, indices: np.ndarray, start: int) -> tuple[Any, ...]:
-        """What `chunk` takes after the state, for the batches `indices[lane, step]` from step `start` on."""
-        train, steps = self.workload.data.train, indices.shape[1]
-        if steps < self.chunk_steps:
-            indices = np.pad(indices, ((0, 0), (0, self.chunk_steps - steps), (0, 0)))
-        data = (device.resident(array, self._copied) for array in (train.x, train.y))
-        return jax.device_put(indices, self.sharding), np.array([start, steps], np.int32), *data
+    def chunk(self, state: TrainState, indices: Any, start: int, steps: int) -> tuple[TrainState, TrainingStatistics]:
+        """Train on `steps` of the `padded` batches, from step `start` on. It consumes `state`, and waits for nothing.
 
-    def _chunk(self, state: TrainState, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
-        """The number of steps is an argument, so a shorter last chunk compiles nothing."""
+        The statistics come back a second time, so that the host can read them after the next chunk has begun.
+        """
+        train = self.workload.data.train
+        data = (device.resident(array, self.placement.shared) for array in (train.x, train.y))
+        function = self.full_chunk if steps == self.chunk_steps else self._any_chunk
+        return function(state, indices, np.array([start, steps], np.int32), *data)
+
+    def padded(self, indices: np.ndarray) -> np.ndarray:
+        """The batches `indices[lane, step]` as `chunk` takes them: as long as a full chunk."""
+        if missing := self.chunk_steps - indices.shape[1]:
+            indices = np.pad(indices, ((0, 0), (0, missing), (0, 0)))
+        return indices.astype(index_dtype(self.workload.data.n_train), copy=False)
+
+    def loaded(self, runs: Sequence[Mapping[str, np.ndarray]]) -> Weights:
+        """These runs' stored weights on the device, with the last repeated to fill the lanes."""
+        lanes = [*runs, *[runs[-1]] * (self.lanes - len(runs))]
+        weights = self.network.from_named({name: np.stack([run[name] for run in lanes]) for name in runs[0]})
+        return jax.device_put(weights, self.placement.lanes)
+
+    def abstract_state(self, job: Job) -> TrainState:
+        return self._init.results(*_init_arguments([job] * self.lanes))
+
+    def chunk_arguments(self, job: Job) -> tuple[Any, ...]:
+        """The abstract arguments of `full_chunk`: the state, the indices, the span of steps, and the data."""
+        data, shape = self.workload.data, (self.lanes, self.chunk_steps, self.workload.train.batch_size)
+        indices = jax.ShapeDtypeStruct(shape, index_dtype(data.n_train), sharding=self.placement.lanes)
+        shared = abstract((np.zeros(2, np.int32), data.train.x, data.train.y), self.placement.shared)
+        return self.abstract_state(job), indices, *shared
+
+    def compiled_chunk(self, job: Job) -> jax.stages.Compiled:
+        return self.full_chunk.compile(*self.chunk_arguments(job))
+
+    def compilations(self, job: Job) -> list[Callable[[], object]]:
+        """Everything that training needs compiled, slowest first. None of it allocates the model."""
+
+        def weights() -> Weights:
+            return self.abstract_state(job).weights
+
+        return [
+            lambda: self.compiled_chunk(job),
+            lambda: self._init.compile(*_init_arguments([job] * self.lanes)),
+            *self.evaluate.compilations(weights),
+            lambda: self.validate.compile(weights()),
+        ]
+
+    def _chunk(
+        self, static: bool, state: TrainState, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array
+    ) -> tuple[TrainState, TrainingStatistics]:
         start, steps = span
 
         def loop(step: Step, state: TrainState) -> TrainState:
             def body(offset: jax.Array, state: TrainState) -> TrainState:
-                batch = self.workload.data.gather(x, y, indices[offset])
-                if self._divided and self.stack_size is None:
-                    batch = jax.lax.with_sharding_constraint(batch, self._divided)
+                batch = self.workload.data.gather(x, y, indices[offset].astype(jnp.int32))
+                if self.placement.divided and self.stack_size is None:
+                    batch = jax.lax.with_sharding_constraint(batch, self.placement.divided)
                 return step(state, start + offset, *batch)
 
-            def body_if_due(offset: jax.Array, state: TrainState) -> TrainState:
-                return jax.tree.map(functools.partial(jnp.where, offset < steps), body(offset, state), state)
-
-            if self.static_length:
-                # A GPU asks the host after every trip of a loop whose length it does not know. So it scans a whole
-                # chunk, and discards the steps past the end of a short one.
-                return jax.lax.fori_loop(0, self.chunk_steps, body_if_due, state)
-            return jax.lax.fori_loop(jnp.int32(0), steps, body, state)
+            return jax.lax.fori_loop(np.int32(0), np.int32(self.chunk_steps) if static else steps, body, state)
 
         after_evaluation = start % self.workload.train.eval_interval == 0
         statistics = state.statistics._replace(loss_sum=jnp.where(after_evaluation, 0, state.statistics.loss_sum))
         solo = self.stack_size is None and self.devices == 1
-        return self.backend.run_steps(self.learner, state._replace(statistics=statistics), loop, solo)
+        state = self.backend.run_steps(self.learner, state._replace(statistics=statistics), loop, solo)
+        return state, state.statistics
 
 
-def _chunk_steps(workload: Workload, lanes: int) -> int:
-    """The steps in one chunk, when the fewest equal chunks fill the steps between two evaluations."""
+def _init_arguments(jobs: Sequence[Job]) -> tuple[Any, ...]:
+    reals = jax.tree.map(
+        lambda *values: np.array(values, np.float32), *[(job.learning_rate, job.hyperparameters) for job in jobs]
+    )
+    return np.array([job.seed for job in jobs], np.int32), *reals
+
+
+def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:
+    """The steps in one chunk, and whether that number is a constant of the program.
+
+    A GPU asks the host after every trip of a loop whose length it does not know. So an accelerator takes a length that
+    divides every stretch between two evaluations, unless that would make its chunks much shorter.
+    """
     train = workload.train
-    by_flops = _CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1)
+    by_flops = int(_CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1))
     most = max(1, min(_MOST_STEPS, by_flops, _MOST_INDICES // (train.batch_size * lanes)))
-    return math.ceil(train.eval_interval / math.ceil(train.eval_interval / most))
+    even = math.ceil(train.eval_interval / math.ceil(train.eval_interval / most))
+    common = math.gcd(train.eval_interval, train.steps)
+    dividing = max(steps for steps in range(1, most + 1) if common % steps == 0)
+    return (dividing, True) if not device.on_cpu() and 4 * dividing >= even else (even, False)

@@ -28,6 +28,7 @@ from actbench.search.screen import Proposal, Screen
 from actbench.study.plan import make_plan
 from actbench.study.proposals import grammar_of, with_candidates
 from actbench.training.cost import measure
+from actbench.training.program import Program
 from scripts.support.exact import exact, integral
 from scripts.support.slopes import SIZES, SLOPES
 
@@ -46,7 +47,7 @@ def costs(activations: list[str]) -> list[Cost]:
     plan = make_plan(
         load_config(CONFIG, [f"activations={','.join(activations)}", "baselines=", "tune.learning_rates="])
     )
-    return measure([arm.job(arm.record.swap, 0) for arm in plan.arms], False)
+    return measure([(Program(workload), job) for workload, job in (arm.job(arm.record.swap, 0) for arm in plan.arms)])
 
 
 def steps() -> None:

@@ -26,24 +26,25 @@ def time_probes() -> None:
 
     Their cost does not depend on the weights, so nothing is trained.
     """
+    import jax
+
     from actbench.config import load_config
     from actbench.study.plan import make_plan
-    from actbench.training.compiling import without_compilation_cache
     from actbench.training.probes import Prober
     from actbench.training.program import Program
 
+    jax.config.update("jax_enable_compilation_cache", False)
     config, seconds, runs = load_config(QUICKSTART, ()), np.zeros(2), 0
     for arm in make_plan(config).arms:
         workload, job = arm.job(arm.record.swap, 0)
         program = Program(workload)
         weights = program.init([job]).weights
-        with without_compilation_cache():
-            began = time.perf_counter(), time.process_time()
-            prober = Prober(program)
-            for _ in 2 * config.settings.seeds:  # The swap stage and the tuned one.
-                assert prober(program.init([job]).weights)[0] == prober(weights)[0] != ()
-                runs += 1
-            seconds += np.subtract((time.perf_counter(), time.process_time()), began)
+        began = time.perf_counter(), time.process_time()
+        prober = Prober(program)
+        for _ in 2 * config.settings.seeds:  # The swap stage and the tuned one.
+            assert prober(program.init([job]).weights)[0] == prober(weights)[0] != ()
+            runs += 1
+        seconds += np.subtract((time.perf_counter(), time.process_time()), began)
     print(f"Probing {runs} runs takes {seconds[0]:.1f} s, and {seconds[1]:.1f} s of CPU time")
 
 

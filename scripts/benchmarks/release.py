@@ -1,13 +1,15 @@
-"""This checkout's runner beside an earlier commit's, on the four CPU workloads.
+"""This checkout's runner beside an earlier commit's, on the four CPU workloads and the quickstart.
 
-    .venv/bin/python scripts/benchmarks/release.py [small] [medium] [cnn] [transformer]
+    .venv/bin/python scripts/benchmarks/release.py [small] [medium] [cnn] [transformer] [quickstart]
     .venv/bin/python scripts/benchmarks/release.py --commit HEAD --set execution.cpu_optimizations=false
 
 Each side has a process of its own. After one sweep from a cold start, they take turns for a fixed time, and the side
 that goes first alternates. Exits 1 if this checkout takes over 5% longer, or if the sides do not reach the same loss.
+The quickstart is the whole command from empty caches, four times on each side, and must take at most 0.7 of the time.
 """
 
 import argparse
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -15,13 +17,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-from sides import workloads
+from sides import quickstart, workloads
 from sides.processes import Side
 
 from actbench.training import device
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT = 1.05
+QUICKSTART_LIMIT = 0.7
 
 
 def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> bool:
@@ -50,21 +53,43 @@ def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> b
     return middle <= LIMIT and np.allclose(losses, losses[0, 0], rtol=workloads.LOSS_TOLERANCE)
 
 
+def compare_quickstart(earlier: Path, overrides: list[str]) -> bool:
+    sides = [(earlier,), (ROOT, *overrides)]
+    before, now = np.array(
+        [[quickstart.cold_seconds(*side) for side in sides[::order]][::order] for order in (1, -1) * 2]
+    ).T
+    ratios = now / before
+    print(
+        f"The quickstart takes {np.median(now):.1f} s against {np.median(before):.1f} s: "
+        f"{np.median(ratios):.2f} of the time ({ratios.min():.2f} to {ratios.max():.2f}).",
+        flush=True,
+    )
+    return np.median(ratios) <= QUICKSTART_LIMIT
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(workloads.WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=[*workloads.WORKLOADS, "quickstart"])
     parser.add_argument("--commit", default="2af94a9")
     parser.add_argument("--seconds", type=float, default=120, help="of taking turns, for each workload")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for this checkout's side")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.run(
-            ["git", "archive", args.commit, "actbench"], cwd=ROOT, stdout=subprocess.PIPE, check=True
+            ["git", "archive", args.commit, "actbench", "configs"], cwd=ROOT, stdout=subprocess.PIPE, check=True
         )
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
         print(f"{device.device_name()}, {device.cores()} cores")
         print(f"| workload | rounds | {args.commit}, run-steps/s | now | time ratio (quartiles) | cold, s | losses |")
-        passed = [compare(name, Path(earlier), args.seconds, args.set) for name in args.workloads]
+        # Both sides import compiled bytecode, as an installed package does.
+        for checkout in (earlier, ROOT):
+            compileall.compile_dir(Path(checkout, "actbench"), quiet=1)
+        passed = [
+            compare_quickstart(Path(earlier), args.set)
+            if name == "quickstart"
+            else compare(name, Path(earlier), args.seconds, args.set)
+            for name in args.workloads
+        ]
     sys.exit(0 if all(passed) else 1)
 
 

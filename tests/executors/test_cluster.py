@@ -2,8 +2,6 @@
 
 import _thread
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -17,14 +15,11 @@ from actbench.executors import local as executor
 from actbench.executors import on_slurm
 from actbench.executors.task import ClusterTask, Ending, Engine
 from actbench.executors.worker import perform
-from actbench.records import Cost, Profile
 from actbench.store import StudyFolder
-from actbench.study import peaks
 from actbench.study.backlog import backlog
 from actbench.study.progress import Progress
 from actbench.tasks.losses import LOSSES
 from actbench.tasks.scoring import OWN_METRICS
-from actbench.training import device
 from actbench.training.optimizers import OWN_OPTIMIZERS
 from tests.small import ONE_ARM, arrays, results_of
 
@@ -116,30 +111,11 @@ def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
     assert (ending.final, "must have that path on every machine" in ending.cause) == (True, True)
 
 
-def test_peaks_follow_the_profile_in_a_task_that_loads_no_jax(small, engine):
-    folder, plan = StudyFolder(small.out), small.plan(*ONE_ARM)
-
-    def on_an_accelerator(task):
-        if task.kind == "profile":
-            cost = Cost.model_validate(dict.fromkeys(Cost.model_fields, 1) | {"peak_bytes": None})
-            environment = device.environment(plan.manifest.settings.train, None, 1, False)
-            costs = {plan.manifest.arms[0].cost_key: cost}
-            folder.write_profile(Profile(environment=environment, memory_method=peaks.METHOD, costs=costs))
-            return Ending()
-        return perform(task) if task.kind == "train" else Ending(cause="it was stopped", final=True)
-
-    engine.attempt = on_an_accelerator
-    with pytest.raises(ActbenchError, match="peak memory stage failed because it was stopped"):
+def test_a_stage_that_fails_is_named(small, engine):
+    engine.attempt = lambda task: perform(task) if task.kind == "train" else Ending(cause="it was stopped", final=True)
+    with pytest.raises(ActbenchError, match="profile stage failed because it was stopped"):
         run(small, *ONE_TASK, "profile.enabled=true")
-    assert [task.kind for task in engine.tasks] == ["train", "profile", "peaks"]
-    worker = f"""import subprocess, sys
-from actbench.executors.on_slurm import ClusterTask, perform
-def measure(*_, **__):
-    return subprocess.CompletedProcess([], int("jax" in sys.modules), '{{"peak_bytes": 123}}', "")
-subprocess.run = measure
-perform({engine.tasks[-1]!r})"""
-    subprocess.run([sys.executable, "-c", worker], check=True)
-    assert [cost.peak_bytes for cost in folder.profile().costs.values()] == [123]
+    assert [task.kind for task in engine.tasks] == ["train", "profile"]
 
 
 def test_a_task_holds_one_arm_and_keeps_its_stack_whole(small):

@@ -7,7 +7,7 @@ import pytest
 
 from actbench.config import ExecutionSettings
 from actbench.training.batches import BatchOrder
-from actbench.training.loop import Pack
+from actbench.training.pack import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 from tests.training.stopping import trained
@@ -72,7 +72,7 @@ def test_every_step_is_that_of_plain_optax(own, name, stack, optimized):
         return optax.apply_updates(params, updates), opt_state
 
     for step, rows in enumerate(BatchOrder(len(data), 16, 0, True).indices(0, STEPS)):
-        state = program.chunk(state, *program.chunk_arguments(np.tile(rows, (program.lanes, 1, 1)), step))
+        state, _ = program.chunk(state, program.padded(np.tile(rows, (program.lanes, 1, 1))), step, 1)
         with jax.default_matmul_precision("highest"):
             params, opt_state = plain_step(params, opt_state, data.x[rows], data.y[rows])
         jax.tree.map(lambda ours, plain: np.testing.assert_allclose(ours[0], plain, atol=2e-5), state.params, params)

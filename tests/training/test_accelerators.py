@@ -1,6 +1,6 @@
-"""What is done for GPUs and TPUs, as far as a CPU can show it."""
+"""How runs share GPUs and TPUs, as far as a CPU can show it."""
 
-import json
+import dataclasses
 import os
 
 import jax
@@ -10,12 +10,13 @@ import pytest
 import actbench
 from actbench.config import ExecutionSettings
 from actbench.executors import local as executor
-from actbench.study import peaks
+from actbench.store import StudyFolder
 from actbench.study.progress import Progress
 from actbench.training import device, packing
-from actbench.training.batches import BatchOrder
+from actbench.training.pack import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM, results_of, start
+from tests.training.stopping import trained
 
 
 def first_job(small, *overrides):
@@ -68,9 +69,9 @@ def test_a_single_threaded_run_keeps_to_one_thread_and_to_the_same_bits(small):
     (workload, job), trained = arm.job(arm.record.swap, 0), []
     for single_threaded in (False, True):
         program = Program(workload, single_threaded=single_threaded)
-        arguments = program.chunk_arguments(np.arange(48, dtype=np.int32).reshape(1, 3, 16), 0)
-        trained.append(program.chunk(program.init([job]), *arguments).weights.params)
-        assert ('"outer_dimension_partitions":["' in program.chunk.compile().as_text()) != single_threaded
+        indices = program.padded(np.arange(48).reshape(1, 3, 16))
+        trained.append(program.chunk(program.init([job]), indices, 0, 3)[0].params)
+        assert ('"outer_dimension_partitions":["' in program.compiled_chunk(job).as_text()) != single_threaded
     jax.tree.map(np.testing.assert_array_equal, *trained)
 
 
@@ -98,16 +99,36 @@ def test_a_stack_that_runs_out_of_memory_is_halved(small, monkeypatch):
     assert results_of(halved) == results_of(small.run(*overrides, "execution.stack_size=2", out="pairs").study)
 
 
-def test_a_loop_of_fixed_length_discards_the_steps_past_a_short_chunk(small):
-    workload, job = first_job(small, "models=mlp(width=24, dropout=0.2)", "activations=tanh")
-    states = []
-    for fixed in (False, True):
-        program = Program(workload)
-        program.static_length = fixed
-        arguments = program.chunk_arguments(BatchOrder(96, 16, 0, True).indices(0, 7)[None], 0)
-        states.append(program.chunk(program.init([job]), *arguments))
-    assert states[1].statistics.good_steps == 7
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), *states)
+@pytest.mark.parametrize(
+    ("flops", "runs", "layout", "at_once"),
+    [(8.2e6, 256, (256, 1), 4), (8.2e6, 24, (24, 1), 4), (4e9, 24, (4, 1), 1), (3.1e10, 8, (None, 1), 1)],
+    ids=["many MLPs", "few MLPs", "small transformers", "ResNet-20"],
+)
+def test_runs_are_stacked_until_they_fill_an_accelerator(small, monkeypatch, flops, runs, layout, at_once):
+    workload, _ = first_job(small)
+    workload = dataclasses.replace(workload, counts=dataclasses.replace(workload.counts, flops=int(flops)))
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    monkeypatch.setattr(device, "memory_bytes", lambda: 80 * 2**30)
+    assert packing.layout(workload, runs, ExecutionSettings()) == layout
+    assert packing.workers([(workload, layout)], ExecutionSettings()) == at_once
+    assert packing.workers([(workload, (None, 2))], ExecutionSettings(workers=3)) == 1
+
+
+def test_a_stack_keeps_its_checkpoint_where_it_would_now_be_packed_otherwise(small):
+    overrides = [*ONE_ARM, "seeds=1,2,3", "train.checkpoint_seconds=0"]
+    stacked = [*overrides, "execution.packing=stacked"]
+    whole = small.run(*stacked, out="whole").study
+    plan = small.plan(*stacked)
+    (arm,) = plan.arms
+    (workload, *_), jobs = zip(*(arm.job(arm.record.swap, seed) for seed in (1, 2, 3)), strict=True)
+    folder = StudyFolder(small.out)
+    folder.write_manifest(plan.manifest, plan.root)
+    trained(Pack(Program(workload, 3), jobs), folder.checkpoints_of([job.id for job in jobs], 3), stop_at=30)
+    advances = Warnings()
+    advances.advance = lambda runs, steps: advances.seen.append(steps)
+    continued = actbench.run(small.config, small.out, overrides=overrides, progress=advances).study
+    assert [steps for steps in advances.seen if steps] == [3 * 40]
+    assert results_of(continued) == results_of(whole)
 
 
 def test_an_unused_gpu_is_pointed_out(monkeypatch, tmp_path):
@@ -135,17 +156,3 @@ def test_several_devices_give_the_scores_of_one(small, packing, stack_size):
         where = record.environment
         assert (where.packing, where.stack_size, where.devices) == (packing, stack_size, 4)
         assert record.curves.val["loss"] == pytest.approx(alone[run_id].curves.val["loss"], rel=1e-4)
-
-
-@pytest.mark.slow
-def test_peaks_are_measured_by_fresh_processes_on_the_timed_device_only(small):
-    small.run(*ONE_ARM, "profile.enabled=true")
-    file = small.out / "profile.json"
-    profile = json.loads(file.read_text())
-    profile["memory_method"], profile["environment"]["device"] = peaks.METHOD, "another card"
-    for cost in profile["costs"].values():
-        cost["peak_bytes"] = None
-    file.write_text(json.dumps(profile))
-    process = start(*small.command("run", *ONE_ARM, "profile.enabled=true"))
-    out, err = process.communicate(timeout=600)
-    assert (process.returncode, "is not the one that was timed" in err, "n/a" in out) == (0, True, True)

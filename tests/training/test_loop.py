@@ -1,3 +1,6 @@
+import dataclasses
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -5,8 +8,10 @@ import pytest
 from actbench.data import Split
 from actbench.tasks.metrics import summarise
 from actbench.training import evaluation
-from actbench.training.history import History
-from actbench.training.loop import Pack
+from actbench.training.checkpoints import Checkpoints
+from actbench.training.loop import train
+from actbench.training.pack import Pack
+from actbench.training.probes import Prober
 from actbench.training.program import Program
 from actbench.training.workload import Job
 from tests.small import ONE_ARM, arrays
@@ -115,9 +120,44 @@ def test_stale_batch_statistics_are_no_divergence(small, tmp_path):
     assert record.status == "done"
 
 
-def test_an_overflow_under_untrained_batch_statistics_is_no_divergence(small):
+def test_an_overflow_under_untrained_batch_statistics_is_no_divergence(small, tmp_path):
     model = "models=mlp(width=24, depth=8, norm=batch)"
     pack = pack_of(small, None, [0.01], model, "activations=bilinear", "budget.match=none")
     state = pack.program.init(pack.lanes)
     assert not pack.program.evaluate(state.weights, pack.program.workload.data.sample).finite.any()
-    assert History.start(pack.program, state).alive.all()
+    assert trained(pack, tmp_path)[0][0].record.diverged_step != 0
+
+
+@pytest.mark.parametrize("stop_at", [20, 40])
+def test_a_stop_in_the_middle_of_a_validation_loses_nothing(small, tmp_path, monkeypatch, stop_at):
+    monkeypatch.setattr(evaluation, "evaluation_batch_size", lambda workload: 16)
+    pack, stop = pack_of(small, None, [0.1]), threading.Event()
+    (whole,), _ = trained(pack, tmp_path / "whole")
+    chunk = pack.program.chunk
+
+    def stopping(state, indices, start, steps):
+        if start + steps == stop_at:
+            stop.set()
+        return chunk(state, indices, start, steps)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pack.program, "chunk", stopping)
+        assert train(pack, Checkpoints(tmp_path / "cut"), stop, lambda step: None) is None
+    (continued,), steps = trained(pack, tmp_path / "cut")
+    assert steps == list(range(stop_at, 41, 10))
+    assert_identical(whole, continued)
+
+
+@pytest.mark.parametrize("rate", [0.1, 1e30])
+def test_reading_results_a_chunk_late_changes_no_record(small, tmp_path, rate):
+    pack = pack_of(small, None, [rate])
+    pack = dataclasses.replace(pack, prober=Prober(pack.program))
+    pack.program.chunks_ahead = 0
+    (prompt,), steps = trained(pack, tmp_path / "prompt")
+    pack.program.chunks_ahead = 1
+    (late,), late_steps = trained(pack, tmp_path / "late")
+    assert late_steps == steps
+    assert_identical(prompt, late)
+    if prompt.record.status == "done":
+        assert trained(pack, tmp_path / "cut", stop_at=10) == (None, [10, 20])
+        assert_identical(prompt, trained(pack, tmp_path / "cut")[0][0])

@@ -1,10 +1,10 @@
 """Every family's training program lowers for a GPU and for a TPU, as those backends would get it."""
 
 import jax
-import numpy as np
 import pytest
 
 from actbench.config import ExecutionSettings
+from actbench.training import device
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 
@@ -21,7 +21,7 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stack_lowers_for_cuda_and_tpu(small, family):
+def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
     source = "text.txt" if family == "transformer" else "digits"
     overrides = (
@@ -33,10 +33,9 @@ def test_a_stack_lowers_for_cuda_and_tpu(small, family):
     )
     (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
     workload, job = arm.job(arm.record.swap, 0)
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
     program = Program(workload, stack_size=2, execution=ExecutionSettings(cpu_optimizations=False))
-    program.static_length = True
-    arguments = program.chunk_arguments(np.zeros((2, 1, 16), np.int32), 0)
-    exported = jax.export.export(program.chunk.jitted, platforms=["cuda", "tpu"])(program.init([job] * 2), *arguments)
+    exported = jax.export.export(program.full_chunk.jitted, platforms=["cuda", "tpu"])(*program.chunk_arguments(job))
     text = exported.mlir_module()
     assert exported.platforms == ("cuda", "tpu")
     assert ("stablehlo.convolution" in text) == (family in ("cnn", "resnet"))

@@ -55,7 +55,6 @@ def test_a_single_run_transposes_its_gradients(small):
     (arm,) = small.plan(*ONE_ARM).arms
     workload, job = arm.job(arm.record.swap, 0)
     program = Program(workload)
-    arguments = program.chunk_arguments(np.zeros((1, 1, 16), np.int32), 0)
-    text = program.chunk.jitted.lower(program.init([job]), *arguments).as_text()
+    text = program.full_chunk.jitted.lower(*program.chunk_arguments(job)).as_text()
     assert "dot_general" in text
     assert "contracting_dims = [0] x [0]" not in text

@@ -67,7 +67,7 @@ def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, larg
     rows = BatchOrder(len(train), 16, 3, True).indices(0, STEPS)
     state = program.init([job] * program.lanes)
     start = {name: array.astype(np.float64) for name, array in named(program, state).items()}
-    state = program.chunk(state, *program.chunk_arguments(np.stack([rows] * program.lanes), 0))
+    state, _ = program.chunk(state, program.padded(np.stack([rows] * program.lanes)), 0, STEPS)
 
     batches = [(np.asarray(workload.data.inputs(train.x[r]), np.float64), train.y[r]) for r in rows]
     expected, losses, norms = by_hand(optimizer, start, batches)

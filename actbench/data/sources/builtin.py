@@ -1,5 +1,6 @@
 """Small data sets that need no download."""
 
+import functools
 import importlib.metadata
 import random
 
@@ -23,13 +24,26 @@ def mnist1d(request: Request) -> Dataset:
 def _generate_mnist1d() -> dict[str, np.ndarray]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
+        from unittest import mock
+
         from mnist1d.data import get_dataset_args, make_dataset
 
-        made = make_dataset(get_dataset_args())  # It seeds both global generators.
+        with mock.patch.object(importlib.import_module("mnist1d.transform"), "interpolate", _resampled):
+            made = make_dataset(get_dataset_args())  # It seeds both global generators.
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
     return {name: made[name] for name in ("x", "y", "x_test", "y_test")}
+
+
+def _resampled(signal: np.ndarray, length: int) -> np.ndarray:
+    """The very bits of the authors' `interpolate`, which spends most of the generator's time on SciPy's set-up."""
+    return np.interp(_unit_grid(length), _unit_grid(len(signal)), signal)
+
+
+@functools.cache
+def _unit_grid(points: int) -> np.ndarray:
+    return np.linspace(0, 1, points)
 
 
 @source("digits", keys=("scale",))

@@ -24,6 +24,17 @@ _SINGLE_THREADED_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-paral
 """Keeps each elementwise operation on one thread. Splitting it only costs time when no core is free."""
 
 
+@functools.cache
+def _minor_options() -> dict[str, Any]:
+    """These halve the time of compiling. XLA is retiring its older code generator, so a later one may refuse them."""
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+    try:
+        jax.jit(lambda: ()).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
 def dispatch_synchronously() -> None:
     """Let each run compute on its own thread, which spares a hand-over between threads for every chunk.
 
@@ -33,8 +44,8 @@ def dispatch_synchronously() -> None:
 
 
 class CpuBackend(Backend):
-    def compiler_options(self, single_threaded: bool = False) -> dict[str, Any]:
-        return _OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {})
+    def compiler_options(self, single_threaded: bool = False, minor: bool = False) -> dict[str, Any]:
+        return _OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {}) | (_minor_options() if minor else {})
 
     def kernels(self, workload: Workload) -> Kernels:
         """XLA fuses no attention on a CPU, where the layout of the unfused form is the faster one."""

@@ -2,5 +2,6 @@
 
 from collections.abc import Callable
 
-Sweep = Callable[[], tuple[float, float]]
-"""Trains every run of the workload. It returns the seconds that took, and the mean final training loss."""
+Sweep = Callable[[], tuple[float, ...]]
+"""Trains every run of the workload. It returns the seconds that took, the mean final training loss, and any figures
+of its benchmark's own."""

@@ -35,10 +35,11 @@ class Side:
         self.sweep()
         self.cold_seconds = time.perf_counter() - began
 
-    def sweep(self) -> tuple[float, float]:
+    def sweep(self) -> tuple[float, ...]:
         print(file=self._process.stdin, flush=True)
-        seconds, loss = self._process.stdout.readline().split()
-        return float(seconds), float(loss)
+        if not (figures := self._process.stdout.readline().split()):
+            raise RuntimeError(f"a side ended with exit code {self._process.wait()}")
+        return tuple(map(float, figures))
 
     def finish(self) -> int:
         """End the process. Returns the peak resident bytes of it and of its workers, added up."""

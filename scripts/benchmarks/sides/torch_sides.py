@@ -34,18 +34,20 @@ def cnn(p: Params, x: torch.Tensor) -> torch.Tensor:
     return dense(p, "head", x.permute(0, 2, 3, 1).flatten(1))
 
 
-def transformer(p: Params, tokens: torch.Tensor) -> torch.Tensor:
+def transformer(
+    p: Params, tokens: torch.Tensor, depth: int = 4, heads: int = 4, dropout: float = 0.0, activation: Callable = F.relu
+) -> torch.Tensor:
     def norm(name: str, x: torch.Tensor) -> torch.Tensor:
         return F.layer_norm(x, x.shape[-1:], p[f"{name}/scale"])
 
-    x = F.embedding(tokens, p["tokens/table"]) + p["positions/table"]
-    for block in (f"trunk/blocks/{index}" for index in range(4)):
+    x = F.dropout(F.embedding(tokens, p["tokens/table"]) + p["positions/table"], dropout)
+    for block in (f"trunk/blocks/{index}" for index in range(depth)):
         qkv = dense(p, f"{block}/attention/qkv", norm(f"{block}/attention_norm", x))
-        query, key, value = qkv.unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + dense(p, f"{block}/attention/out", mixed.transpose(1, 2).flatten(2))
-        hidden = dense(p, f"{block}/feed_forward/up/gate", norm(f"{block}/norm", x)).relu()
-        x = x + dense(p, f"{block}/feed_forward/down", hidden)
+        x = x + F.dropout(dense(p, f"{block}/attention/out", mixed.transpose(1, 2).flatten(2)), dropout)
+        hidden = activation(dense(p, f"{block}/feed_forward/up/gate", norm(f"{block}/norm", x)))
+        x = x + F.dropout(dense(p, f"{block}/feed_forward/down", hidden), dropout)
     return F.linear(norm("trunk/norm", x), p["tokens/table"])
 
 
@@ -54,16 +56,16 @@ def loss(p: Params, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(model(p, x).flatten(0, -2), y.flatten())
 
 
+def laid_out(name: str, array: np.ndarray) -> torch.Tensor:
+    tensor = torch.tensor(array)
+    if tensor.ndim == 4:
+        return tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    return tensor.T.contiguous() if name.endswith("kernel") else tensor
+
+
 @functools.cache
 def load(folder: Path) -> tuple[list[Params], Params]:
     """Each run's initial weights in PyTorch's layout, and the data."""
-
-    def laid_out(name: str, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.tensor(array)
-        if tensor.ndim == 4:
-            return tensor.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-        return tensor.T.contiguous() if name.endswith("kernel") else tensor
-
     data = {name: torch.from_numpy(array) for name, array in np.load(folder / "batches.npz").items()}
     data = {name: tensor if tensor.is_floating_point() else tensor.long() for name, tensor in data.items()}
     weights = {name: array for name, array in np.load(folder / "weights.npz").items() if array.dtype == np.float32}

@@ -21,6 +21,8 @@ class Workload:
     steps: int
     floor: float
     """The least ratio to the fastest peer."""
+    examples: int = 20_000
+    """Or, for text, pairs of words."""
 
 
 WORKLOADS = {
@@ -37,9 +39,9 @@ def write(workload: Workload, folder: Path) -> None:
     if workload.in_shape is None:
         source, letters = "data.txt", list(string.ascii_letters + string.digits + " .,")
         words = ["".join(rng.choice(letters, 5)) for _ in range(300)]
-        (folder / source).write_text("".join(rng.choice(words, 40_000)))
+        (folder / source).write_text("".join(rng.choice(words, 2 * workload.examples)))
     else:
-        source, labels = "data.npz", rng.integers(10, size=20_000)
+        source, labels = "data.npz", rng.integers(10, size=workload.examples)
         centres = rng.normal(size=(10, *workload.in_shape)) * 1.5 / np.sqrt(np.prod(workload.in_shape))
         np.savez(folder / source, x=(centres[labels] + rng.normal(size=centres[labels].shape)).astype("f4"), y=labels)
     (folder / "config.py").write_text(f"""import actbench

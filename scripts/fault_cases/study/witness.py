@@ -14,7 +14,7 @@ from actbench.executors import local as executor
 from actbench.training import loop
 
 
-def witnessed(pack: loop.Pack, checkpoints: Any, stop: threading.Event, on_step: Callable[[int], None]) -> Any:
+def witnessed(pack: Any, checkpoints: Any, stop: threading.Event, on_step: Callable[[int], None], *rest: Any) -> Any:
     def note(step: int) -> None:
         on_step(step)
         with Path(__file__).with_name("journal").open("a") as journal:
@@ -22,7 +22,7 @@ def witnessed(pack: loop.Pack, checkpoints: Any, stop: threading.Event, on_step:
         while step == 2000 and Path(__file__).with_name("hold").exists() and not stop.wait(0.1):
             pass
 
-    return loop.train(pack, checkpoints, stop, note)
+    return loop.train(pack, checkpoints, stop, note, *rest)
 
 
 executor.train = witnessed

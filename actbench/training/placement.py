@@ -1,0 +1,51 @@
+"""Where the arrays of a pack live, and how a function of one run is compiled for it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from actbench.training.backend import Backend
+from actbench.training.compiling import LaneFunction
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With several devices, a stack divides its lanes among them, and a single run divides its batch.
+
+    With one device, every sharding is None.
+    """
+
+    backend: Backend
+    stacked: bool
+    devices: int
+
+    @functools.cached_property
+    def divided(self) -> NamedSharding | None:
+        """Splits the first axis over the devices."""
+        return self._sharding(PartitionSpec("devices"))
+
+    @functools.cached_property
+    def shared(self) -> NamedSharding | None:
+        """Gives every device a copy."""
+        return self._sharding(PartitionSpec())
+
+    @property
+    def lanes(self) -> NamedSharding | None:
+        """For an array with one row per lane."""
+        return self.divided if self.stacked else self.shared
+
+    def function(
+        self, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
+    ) -> LaneFunction:
+        """`kind` is as for the backend's `compiler_options`."""
+        options = self.backend.compiler_options(**kind)
+        return LaneFunction(function, per_run, self.stacked, donate=donate, sharding=self.lanes, options=options)
+
+    def _sharding(self, spec: PartitionSpec) -> NamedSharding | None:
+        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), "devices")
+        return NamedSharding(mesh, spec) if self.devices > 1 else None

@@ -1,0 +1,81 @@
+"""actbench's side of the GPU benchmark. It also writes the start that PyTorch's side takes."""
+
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from actbench.config import load_config
+from actbench.executors.local import LocalExecutor
+from actbench.store import StudyFolder, write_bytes
+from actbench.study.plan import make_plan
+from actbench.study.progress import Progress
+from actbench.training import device, memory
+from actbench.training.batches import SharedOrders
+from actbench.training.program import Program
+from actbench.training.workload import Job
+from sides import Sweep
+
+
+def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
+    """A sweep also returns the allocator's peak without the data set, and the seconds of its compiled steps alone."""
+    plan = make_plan(load_config(folder / "config.py", overrides))
+    (arm,), study = plan.arms, StudyFolder(tempfile.mkdtemp(dir=folder))
+    work = [arm.job(arm.record.swap, seed) for seed in plan.manifest.settings.seeds]
+    executor, jobs = LocalExecutor(study, plan.manifest, Progress()), [job for _, job in work]
+    program = executor.programs.of(work[0][0])
+    assert program.lanes == len(jobs), f"{len(jobs)} runs were packed into stacks of {program.lanes}"
+    indices = export(program, jobs, folder)
+
+    seconds: list[float] = []
+    peak = None
+
+    def timed() -> None:
+        began = time.perf_counter()
+        executor.run(work)
+        seconds.append(time.perf_counter() - began)
+
+    def sweep() -> tuple[float, ...]:
+        nonlocal peak
+        done = len(seconds)
+        if done == 1:  # The first sweep's peak is that of autotuning.
+            peak = memory.allocator_peak(timed, 0)
+        if len(seconds) == done:
+            timed()
+        records = [study.run(job.id) for job in jobs]
+        assert all(record.status == "done" for record in records), records[0].error or "a run diverged"
+        loss = statistics.mean(record.curves.train_loss[-1] for record in records)
+        return seconds[-1], loss, peak or math.nan, compiled_seconds(program, jobs, indices)
+
+    return sweep
+
+
+def compiled_seconds(program: Program, jobs: Sequence[Job], indices: jax.Array) -> float:
+    """What a sweep's steps take with nothing between them. A third of them are timed."""
+    steps, length = program.workload.train.steps, program.chunk_steps
+    chunks, state = max(1, steps // length // 3), jax.block_until_ready(program.init(jobs))
+    began = time.perf_counter()
+    for chunk in range(chunks):
+        state, _ = program.chunk(state, indices, chunk * length, length)
+    jax.block_until_ready(state)
+    return (time.perf_counter() - began) * steps / (chunks * length)
+
+
+def export(program: Program, jobs: Sequence[Job], folder: Path) -> jax.Array:
+    """Write the initial weights, the data, the batches and the recipe. Returns the first chunk's batches."""
+    data, train, model = program.workload.data, program.workload.train, program.workload.model_config.model
+    weights = jax.device_get(program.init(jobs).weights)
+    np.savez(folder / "weights.npz", **program.network.named(weights._replace(state={})))
+    orders = SharedOrders(threads=device.cores())
+    rows = orders.of(data.n_train, train.batch_size, [job.seed for job in jobs], True)(0, train.steps)
+    np.savez(folder / "batches.npz", x=data.train.x, y=data.train.y, rows=rows)
+    write_bytes(folder / "device.txt", device.device_name().encode())
+    recipe = {"family": model.family.name, **model.arguments, **train.model_dump(), "interval": train.eval_interval}
+    write_bytes(folder / "recipe.json", json.dumps(recipe).encode())  # Last, since the peer waits for it.
+    return jax.device_put(program.padded(rows[:, : program.chunk_steps]))
