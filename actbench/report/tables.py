@@ -148,7 +148,8 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
             f"Peak memory: {profile.memory_method.rstrip('.')}."
         )
     header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
-    header += [f"{unit}/s", "of matrix rate"]
+    header += [f"{unit}/s", "of matrix rate"] * any(cost.examples_per_second for cost in measured)
+    rows = [row[: len(header)] for row in rows]
     return Table(f"{wording.model_name(group.cells[0].arm)}: cost", header, rows, [note])
 
 

@@ -44,7 +44,7 @@ def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layou
     packing, devices = execution.packing, jax.local_device_count()
     if packing == "solo" or (packing == "auto" and device.on_cpu()):
         return None, 1
-    most = min(MOST_STACKED, _fitting(workload), _filling(workload) if packing == "auto" else MOST_STACKED)
+    most = min(MOST_STACKED, _fitting(workload), filling(workload.counts.flops) if packing == "auto" else MOST_STACKED)
     is_large = packing == "auto" and not execution.stack_size and (most == 1 or runs < max(devices, 2))
     if packing == "sharded" or is_large:
         return None, math.gcd(devices, workload.train.batch_size)
@@ -71,7 +71,7 @@ def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSetti
         return execution.workers
     most = 2 * (cores or device.cores()) if device.on_cpu() else _MOST_AT_ONCE
     for workload, (lanes, devices) in packed:
-        room = _fitting(workload) if device.on_cpu() else min(_fitting(workload), _filling(workload))
+        room = _fitting(workload) if device.on_cpu() else min(_fitting(workload), filling(workload.counts.flops))
         most = min(most, room * devices // (lanes or 1))
     return max(1, most)
 
@@ -88,6 +88,6 @@ def _fitting(workload: Workload) -> int:
     return max(1, device.memory_bytes() // 2 // most_bytes(workload))
 
 
-def _filling(workload: Workload) -> int:
-    """How many runs fill an accelerator. It is a power of two, so that arms of nearly equal cost are stacked alike."""
-    return 2 ** max(0, math.floor(math.log2(_FILLING_FLOPS / max(workload.counts.flops, 1))))
+def filling(flops: int) -> int:
+    """How many runs with such a step fill an accelerator. A power of two stacks arms of nearly equal cost alike."""
+    return 2 ** max(0, math.floor(math.log2(_FILLING_FLOPS / max(flops, 1))))

@@ -1,7 +1,6 @@
 """The runner's throughput on a small MLP, beside a jitted Flax step in a Python loop.
 
-    .venv/bin/python scripts/benchmarks/runner.py             # eight runs of 10,000 steps
-    .venv/bin/python scripts/benchmarks/runner.py --stacked   # on a GPU or TPU: 256 runs, beside one at a time
+    .venv/bin/python scripts/benchmarks/runner.py   # eight runs of 10,000 steps
 
 Both sides train the MLP 40-100-100-10 with ReLU and Adam, on batches of 100. The runner's time includes twenty
 evaluations per run, probes, checkpoints and records; the loop does none of that.
@@ -24,6 +23,7 @@ from sides.processes import Side
 from actbench.training import device
 
 STEPS = 10_000
+TARGET = 2.5
 AS_IN_A_STUDY = ("data.val_fraction=0.04", "train.eval_every=None", "train.select=best", "probes.enabled=true")
 
 
@@ -41,7 +41,6 @@ def start_up(folder: Path) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--stacked", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
@@ -54,15 +53,9 @@ def main() -> None:
             return runs, Side("actbench_side.runner", folder, *AS_IN_A_STUDY, f"seeds=range({runs})", *overrides)
 
         sides = {"jitted step in a Python loop": (2, Side("jax_sides.flax_loop", folder))}
-        if args.stacked:
-            target = 30.0
-            sides = {"runner, one at a time": runner(2, "execution.packing=solo", "execution.workers=1"), **sides}
-            sides["runner, 256 stacked"] = runner(256, "execution.packing=stacked")
-        else:
-            target = 2.5
-            sides["runner, default settings"] = runner(8)
-            # The target includes checkpoints, and such runs end long before the default minute between them.
-            sides["runner, a checkpoint every second"] = runner(8, "train.checkpoint_seconds=1")
+        sides["runner, default settings"] = runner(8)
+        # The target includes checkpoints, and such runs end long before the default minute between them.
+        sides["runner, a checkpoint every second"] = runner(8, "train.checkpoint_seconds=1")
         rates = np.array([[n * STEPS / side.sweep()[0] for n, side in sides.values()] for _ in range(args.rounds)]).T
         for _, side in sides.values():
             side.finish()
@@ -72,7 +65,7 @@ def main() -> None:
     for name, rate, ratio in zip(sides, rates, rates / rates[0], strict=True):
         print(f"| {name} | {np.median(rate):,.0f} | {np.median(ratio):.2f} | {ratio.min():.2f} to {ratio.max():.2f} |")
     print(f"Start-up and reporting take {warm:.1f} s. Compiling, the first time, takes {cold - warm:.1f} s more.")
-    sys.exit(0 if np.median(rates[-1] / rates[0]) >= target else 1)
+    sys.exit(0 if np.median(rates[-1] / rates[0]) >= TARGET else 1)
 
 
 if __name__ == "__main__":

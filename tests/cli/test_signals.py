@@ -88,13 +88,17 @@ def test_an_interruption_does_not_wait_for_a_compilation(small, monkeypatch):
         if not compiling.is_set():
             compiling.set()
             _thread.interrupt_main()
-        may_end.wait(60)
+        may_end.wait(20)
         ended.set()
         raise RuntimeError("the test is over")
 
     monkeypatch.setattr(LaneFunction, "compile", slow)
-    with pytest.raises(KeyboardInterrupt):
-        small.run()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            small.run()
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert not ended.is_set()
     may_end.set()
     for thread in threading.enumerate():

@@ -51,7 +51,7 @@ def test_an_arm_compiles_once_for_all_rates_seeds_and_knobs(small, monkeypatch):
     monkeypatch.setattr(LaneFunction, "compile", lambda self, *args: made.add(self) or original(self, *args))
     knobs = "tune.knobs={'leaky_relu': {'alpha': [0.01, 0.5]}}"
     study = small.run("activations=leaky_relu", knobs, "tune.trials=4").study
-    assert len(made) == 3  # initialisation, training and evaluation
+    assert len(made) == 4  # initialisation, training, scoring and selection
     assert len({study.runs[trial.run_id(0)].initial_loss for trial in study.manifest.arms[0].trials}) == 4
 
 
