@@ -1,6 +1,7 @@
 """Running a user's Python file, a config or a plugin, so that its faults read as bad input."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import linecache
@@ -9,9 +10,10 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
 
 from actbench.errors import InputError, brief
 
@@ -22,6 +24,19 @@ _INSTALLED = [
     str(Path(__file__).parent),
 ]
 _imported_by_files: set[str] = set()
+_caches: list[Any] = []
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def remembered(function: F) -> F:
+    """Cache a function whose results come from a user's code, until `forget_results` is called."""
+    _caches.append(functools.lru_cache(maxsize=1024)(function))
+    return _caches[-1]
+
+
+def forget_results() -> None:
+    for cache in _caches:
+        cache.cache_clear()
 
 
 def own_file(module: ModuleType | None) -> Path | None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from actbench.activations.definition import Activation
 from actbench.activations.widen import widened
+from actbench.usercode import remembered
 
 CHUNK = 4096
 """Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""
@@ -176,7 +177,7 @@ class Curve:
         return padded
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _compiled(
     formula: Callable[..., jax.Array], own: bool, constants: Keywords, wanted: Wanted, dtype: str, axis: int | None
 ) -> Any:

@@ -14,6 +14,7 @@ from actbench.activations.knobs import Knob
 from actbench.errors import InputError, unknown
 from actbench.plugins import Source
 from actbench.records.formula import Formula
+from actbench.usercode import remembered
 
 Kind = Literal["pointwise", "vector", "gated"]
 """What the function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
@@ -192,7 +193,7 @@ class Activation:
         return _can_trace(self.definition, tuple(constants.items()), names)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _can_trace(definition: Definition, constants: tuple[tuple[str, Any], ...], names: tuple[str, ...]) -> bool:
     inputs = [jax.ShapeDtypeStruct((2, 8), jnp.float32) for _ in definition.inputs]
     knobs = dict.fromkeys(names, jax.ShapeDtypeStruct((), jnp.float32))

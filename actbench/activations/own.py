@@ -16,7 +16,7 @@ from actbench.activations.definition import Activation, Definition
 from actbench.activations.knobs import Knob
 from actbench.errors import InputError, brief
 from actbench.plugins import calling_source
-from actbench.usercode import at_line
+from actbench.usercode import at_line, remembered
 
 _SAMPLE = np.linspace(-2.9, 3.4, 24).reshape(3, 8)
 _SPREAD = np.sinh(np.linspace(-7.1, 7.2, 64))
@@ -45,7 +45,7 @@ def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -
     return function
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def settle(definition: Definition) -> Definition:
     """Complete a user's definition by calling its function. This happens on first use, once its whole file has run.
 

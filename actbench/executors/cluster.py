@@ -1,15 +1,12 @@
 """The driver of a cluster: it submits a study's runs to Ray or Slurm, and reads their results from the folder."""
 
 import contextlib
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 
 from actbench.analysis.selection import StageRun
 from actbench.config import Settings
-from actbench.data.own import OWN_SOURCES
-from actbench.errors import ActbenchError, InputError
+from actbench.errors import ActbenchError
 from actbench.executors.engines import find_engine
 from actbench.executors.task import ClusterTask, Ending, Kind
 from actbench.store import StudyFolder
@@ -154,7 +151,30 @@ def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
         arms.setdefault(id(run.arm), []).append(run)
     tasks = []
     for runs in arms.values():
-        stacks = packing == "stacked" or (packing == "auto" and cluster.has_accelerator and filling(runs[0].arm.flops) > 1)
+        stacks = packing == "stacked" or (
+            packing == "auto" and cluster.has_accelerator and filling(runs[0].arm.flops) > 1
+        )
         size = cluster.runs_per_task or (len(due) if stacks else -(-len(due) // cluster.workers))
         tasks += [tuple(run.id for run in runs[start : start + size]) for start in range(0, len(runs), size)]
     return tasks
+
+
+def _check_portable(plan: Plan) -> None:
+    """Raise an InputError if a user's code is defined where workers cannot load it.
+
+    Workers load the `plugins` files, but not the config file, nor the script or notebook that calls `run`.
+    """
+    plugins = {(plan.root / Path(name).expanduser()).resolve() for name in plan.manifest.settings.plugins}
+    callers = [
+        module for name, module in sys.modules.copy().items() if name.startswith(("__main__", "actbench_config"))
+    ]
+    unloaded = {Path(file).resolve() for module in callers if (file := getattr(module, "__file__", None))} - plugins
+    data = plan.manifest.settings.data.source
+    data_sources = [OWN_SOURCES.bind(data).plugin.source] if OWN_SOURCES.is_named_by(data) else []
+    for arm in plan.arms:
+        for source in (*arm.setups[arm.record.swap.key][0].sources, *data_sources):
+            if Path(source.file).resolve() in unloaded or not Path(source.file).is_file():
+                raise InputError(
+                    f"{arm.record.label} needs code from {source.file}, which workers do not load. "
+                    "Move it into a file of its own, and list that under `plugins`."
+                )

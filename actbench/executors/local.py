@@ -18,6 +18,7 @@ from actbench.training.background import Background
 from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Checkpoints
 from actbench.training.compiling import compiling_ahead
+from actbench.training.fixed_settings import fixed_settings, thread_pool
 from actbench.training.loop import train
 from actbench.training.pack import Pack, TrainedRun
 from actbench.training.program import Program
@@ -43,6 +44,7 @@ class LocalExecutor:
         if warning := device.unused_accelerator():
             progress.warn(warning)
 
+    @fixed_settings()
     def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
         """On KeyboardInterrupt, the runs in progress save a checkpoint before it is raised again."""
         groups: dict[Workload, list[Job]] = {}
@@ -62,9 +64,7 @@ class LocalExecutor:
 
     def _train_all(self, packs: list[Pack]) -> None:
         packed = {(pack.program.workload, (pack.program.stack_size, pack.program.devices)) for pack in packs}
-        pool = concurrent.futures.ThreadPoolExecutor(
-            packing.workers(list(packed), self._manifest.settings.execution, self._cores)
-        )
+        pool = thread_pool(packing.workers(list(packed), self._manifest.settings.execution, self._cores))
         stop, writer, started = threading.Event(), Background(), {}
         try:
             for pack in packs:

@@ -16,6 +16,7 @@ from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
 from actbench.lab.moments import Joint, Moments, integrals_of, moments_at_zero
 from actbench.records.lab import Edge
+from actbench.usercode import remembered
 
 SCAN = np.logspace(-4, 4, 49)
 """The grid of second moments that is scanned for fixed points."""
@@ -112,7 +113,7 @@ def critical_point(activation: Activation) -> tuple[float, float] | None:
     return None if activation.definition.kind == "vector" else _critical_point(activation)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _critical_point(activation: Activation) -> tuple[float, float] | None:
     edge = Signal(activation).critical()
     return None if edge is None else (float(f"{edge.weight_variance:.7g}"), float(f"{edge.bias_variance:.7g}"))

@@ -13,6 +13,8 @@ from actbench.models.init import Init, Place
 from actbench.models.kernels import lean
 
 NORMS = ("none", "batch", "layer", "rms")
+MOST_COORDINATES = 16
+"""A layer with at most this many inputs keeps them in float32 if they come so, which costs next to nothing."""
 _EPSILON = 1e-5
 _MOMENTUM = 0.9
 _SELF_NORMALISING_FLOOR = -1.0507009873554805 * 1.6732632423543772
@@ -108,7 +110,8 @@ class Dense(nnx.Module):
         self.norm = norm_layer(norm, shape[-1], bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.product(x.astype(self.kernel.dtype))
+        is_precise = x.dtype == jnp.float32 and self.kernel.ndim == 2 and x.shape[-1] <= MOST_COORDINATES
+        y = self.product(x if is_precise else x.astype(self.kernel.dtype))
         return self.norm(y if self.bias is None else y + _like(self.bias[...], y))
 
     def product(self, x: jax.Array) -> jax.Array:

@@ -40,6 +40,7 @@ class Leaf:
     dtype: Any
     trained: bool
     is_knob: bool
+    in_batch_stats: bool = False
 
     @property
     def size(self) -> int:
@@ -52,8 +53,13 @@ class Leaf:
 
     @property
     def decays(self) -> bool:
-        """Whether weight decay applies. A bias or a scale is exempt even where it has several axes, as in a stack."""
+        """Whether its shape and name allow weight decay. `roles.used_as_vectors` exempts more."""
         return len(self.shape) > 1 and not self.is_knob and self.names[-1] not in ("bias", "scale")
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it is a running mean or variance, as batch normalisation keeps in NNX and in Linen."""
+        return (self.in_batch_stats or "batch_stats" in self.names) and bool(re.search("mean|var", self.names[-1]))
 
     @property
     def is_key(self) -> bool:
@@ -63,7 +69,9 @@ class Leaf:
 class Network:
     """The constructor traces the model to learn its structure. No array is allocated until `init`."""
 
-    def __init__(self, model_config: ModelConfig, kernels: Kernels = Kernels()) -> None:  # noqa: B008
+    def __init__(self, model_config: ModelConfig, kernels: Kernels = Kernels(), float32_inputs: bool = False) -> None:  # noqa: B008
+        """With `float32_inputs`, inputs are not rounded to the model's dtype before its first layer."""
+        self._input_dtype = "float32" if float32_inputs else model_config.dtype
         self.model_config = model_config
         self.kernels = kernels
         abstract_model, self.usage = model_config.abstract_model
@@ -76,6 +84,7 @@ class Network:
                 leaf.dtype,
                 isinstance(variable, nnx.Param),
                 isinstance(variable, LearnedKnob),
+                isinstance(variable, nnx.BatchStat),
             )
             for path, variable in nnx.to_flat_state(state)
             for leaf in jax.tree.leaves(variable)
@@ -121,7 +130,7 @@ class Network:
         """The module's outputs, in its own dtype. It gets the mode and `rngs` as keywords if it takes them."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
-        x = x.astype(self.model_config.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        x = x.astype(self._input_dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
         with using(self.kernels):
             outputs = module(x, **keywords)
         if not isinstance(outputs, jax.Array):

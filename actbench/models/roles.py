@@ -1,4 +1,4 @@
-"""Which parameters are hidden matrices, read from the traced model.
+"""Which parameters are hidden matrices, and which are gains and biases, read from the traced model.
 
 Names and shapes cannot tell an embedding or an output layer from a hidden layer in a user's model, nor a stack of
 layers from one large layer. The computation can: a hidden matrix is an operand of a matrix product or a convolution
@@ -39,6 +39,17 @@ class _Origin:
 
 def hidden_matrices(network: Network) -> dict[str, MatrixAxes]:
     """By path, the parameters that are neither an embedding, the output layer, a bias, a norm's scale nor a knob."""
+    walk = _walked(network)
+    return {path: axes for path, axes in walk.matrices.items() if path in walk.feeding - walk.looked_up}
+
+
+def used_as_vectors(network: Network) -> set[str]:
+    """The parameters with several axes that only scale or shift channels, as a stack of norms' gains does."""
+    walk = _walked(network)
+    return {leaf.path for leaf in network.leaves if leaf.decays} & walk.vectors - walk.matrices.keys() - walk.looked_up
+
+
+def _walked(network: Network) -> "_Walk":
     weights = network.abstract_weights()
     leaves = jax.tree.leaves(network.map_params(lambda leaf: leaf))
     traced = jax.make_jaxpr(lambda *args: network.apply(*args)[0])(weights, network.model_config.inputs(2))
@@ -46,7 +57,7 @@ def hidden_matrices(network: Network) -> dict[str, MatrixAxes]:
     origins += [_Origin()] * len(jax.tree.leaves(weights.state)) + [_Origin(sees_input=True)]
     walk = _Walk({leaf.path: len(leaf.shape) for leaf in leaves if leaf.decays})
     walk.run(traced.jaxpr, origins)
-    return {path: axes for path, axes in walk.matrices.items() if path in walk.feeding - walk.looked_up}
+    return walk
 
 
 class _Walk:
@@ -57,6 +68,7 @@ class _Walk:
         self.matrices: dict[str, MatrixAxes] = {}
         self.feeding: set[str] = set()
         self.looked_up: set[str] = set()
+        self.vectors: set[str] = set()
 
     def run(self, jaxpr: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
         known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
@@ -73,12 +85,22 @@ class _Walk:
             return self._scan(equation, bodies[0], operands)
         if name == "gather" and operands[1].sees_input:
             self.looked_up.update(operands[0].params)
+        if name in ("add", "sub", "mul", "div"):
+            self._note_vectors(equation, operands)
         arguments = operands[1:] if name == "cond" else operands
         if bodies and all((len(b.invars), len(b.outvars)) == (len(arguments), len(equation.outvars)) for b in bodies):
             return [_merged(each) for each in zip(*(self.run(body, arguments) for body in bodies), strict=True)]
         merged = _merged(operands)
         params = {path: _moved(equation, axes) for path, axes in merged.params.items()}
         return [_Origin(merged.sees_input, params, merged.last_layers)] * len(equation.outvars)
+
+    def _note_vectors(self, equation: Any, operands: list[_Origin]) -> None:
+        """A gain multiplies the signal and keeps its shape. A bias has one long axis, unlike a table of positions."""
+        for side in (side for side in (0, 1) if operands[1 - side].sees_input):
+            shape, signal = equation.invars[side].aval.shape, equation.invars[1 - side].aval.shape
+            is_gain = equation.primitive.name in ("mul", "div") and signal == equation.outvars[0].aval.shape
+            if is_gain or sum(size > 1 for size in shape) <= 1:
+                self.vectors.update(operands[side].params)
 
     def _scan(self, equation: Any, body: Any, operands: list[_Origin]) -> list[_Origin]:
         """The body runs twice, so that a layer which feeds the next trip's counts as hidden."""

@@ -9,6 +9,7 @@ from actbench.usercode import execute
 
 T = TypeVar("T")
 
+_registries: list["Registry[Any]"] = []
 _loading: list[Path] = []
 _from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
 
@@ -20,6 +21,7 @@ class Registry(Mapping[str, T], Generic[T]):
         self.kind = kind
         self.builtin: dict[str, T] = {}
         self.own: dict[str, T] = {}
+        _registries.append(self)
 
     def __getitem__(self, name: str) -> T:
         return self.own[name] if name in self.own else self.builtin[name]
@@ -48,6 +50,11 @@ class Registry(Mapping[str, T], Generic[T]):
             if first_file != _loading[-1]:
                 raise InputError(f"the {self.kind} {name!r} is already defined in {first_file}")
         self.own[name] = entry
+
+
+def own_names() -> set[str]:
+    """The names that users have registered, of every kind."""
+    return {name for registry in _registries for name in registry.own}
 
 
 def load_plugins(paths: Iterable[Path]) -> None:

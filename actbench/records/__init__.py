@@ -1,7 +1,7 @@
 """Typed results: what a study folder holds."""
 
 from actbench.records.base import Record, digest
-from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, Manifest, Shape, Trial
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, KeyUse, Manifest, Shape, Trial
 from actbench.records.probes import Probes, SiteProbe
 from actbench.records.runs import DIVERGENCE_FACTOR, SPIKE_FACTOR, Curves, Environment, RunRecord, Scores, TestRecord
 from actbench.records.study import Cost, Look, Profile, Study, TestedArm
@@ -15,6 +15,7 @@ __all__ = [
     "Curves",
     "DataSummary",
     "Environment",
+    "KeyUse",
     "Look",
     "Manifest",
     "Probes",

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from actbench.config import Settings
-from actbench.records.base import Record
+from actbench.records.base import Record, digest
 from actbench.records.formula import Formula
 from actbench.records.runs import Scores
 from actbench.tasks.metrics import Metric, known_metrics
@@ -19,9 +19,30 @@ class Trial(Record):
     """A digest of all that decides a run's result, except for the seed."""
     learning_rate: float
     knobs: dict[str, float] = Field(default_factory=dict)
+    signature: str | None = None
+    """That of its `KeyUse`, if it has one."""
 
     def run_id(self, seed: int) -> str:
         return f"{self.key}-{seed}"
+
+
+class KeyUse(Record):
+    """What a key stands for in one folder, where the config alone does not say: a user's code, or a mend."""
+
+    key: str
+    spec: str
+    """A digest of what the config asks for."""
+    source_key: str
+    """The key that this config and the plugins' source text give. The first behaviour to need it takes it as `key`."""
+    behaviour: str | None
+    """A digest of the traced computation, if a user's code is part of it."""
+    mends: tuple[str, ...] = ()
+    tracer: str = ""
+    """A digest of the libraries that traced it. Other versions trace the same code differently."""
+
+    @property
+    def signature(self) -> str | None:
+        return digest([self.behaviour, self.mends]) if self.behaviour or self.mends else None
 
 
 class Shape(Record):
@@ -72,6 +93,8 @@ class Arm(Record):
     formula: Formula | None = None
     given_name: str | None = None
     """The activation's `name=`. Older folders have one only for formulas, and keep it in `formula`."""
+    forward: tuple[str, str] | None = None
+    """With a user's model or activation: the tracer, and a digest of the forward pass that its weights belong to."""
 
     @property
     def name(self) -> str:
@@ -101,6 +124,8 @@ class DataSummary(Record):
     test_fingerprint: str | None
     constant_val: Scores | None
     """What the best constant prediction, fitted on the training rows, scores on validation."""
+    mended: bool = False
+    """Whether it was read by today's rules. An older folder's unchanged study keeps the reading that it began with."""
 
 
 class Manifest(Record):
@@ -114,6 +139,7 @@ class Manifest(Record):
     """It plans a batch of a search, whose candidates are the trials of one arm."""
     own_optimizer: bool = False
     """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
+    key_uses: tuple[KeyUse, ...] = ()
 
     @property
     def metric(self) -> str:

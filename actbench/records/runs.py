@@ -50,6 +50,8 @@ class RunRecord(Record):
     seed: int
     learning_rate: float
     environment: Environment
+    signature: str | None = None
+    """Identifies what the user's code computed, and the mends in force. None where the run's ID says it all."""
     val: Scores | None = None
     """Of the selected weights. A diverged run has the constant predictor's scores, and a crashed one has none."""
     initial_val: Scores | None = None
@@ -57,7 +59,7 @@ class RunRecord(Record):
     final_loss: float | None = None
     """Training loss before the first step and after the last, on one fixed sample of training examples.
 
-    With batch normalisation: of the first batch, and the running mean of the last ones.
+    For an older run with batch normalisation: of the first batch, and the running mean of the last ones.
     """
     selected_step: int | None = None
     diverged_step: int | None = None

@@ -22,7 +22,7 @@ from actbench.search.strategies import Proposer
 from actbench.search.trainer import Score, Trainer
 from actbench.store.search import SearchFolder
 from actbench.study.candidates import resolve_candidates
-from actbench.study.plan import Plan
+from actbench.study.plan import Plan, in_folder
 from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of
 
@@ -63,7 +63,7 @@ class _Climb:
         self._rungs = schedule(stepped.settings)
         config.load_plugins()
         self.baselines = [candidate for candidate in resolve_candidates(settings) if candidate.baseline]
-        self._plans = [plan_rung(stepped, rung) for rung in self._rungs]
+        self._plans = [in_folder(plan_rung(stepped, rung), folder.rungs) for rung in self._rungs]
         written = settings.model_dump(mode="json", exclude={"cluster", "execution"})
         self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
         screen = Screen(grammar, [baseline.activation for baseline in self.baselines])

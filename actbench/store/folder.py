@@ -17,6 +17,7 @@ from actbench.errors import InputError, brief
 from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
 from actbench.store.claims import CLAIMS, claim
 from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.store.key_uses import add_key_uses
 from actbench.tasks.metrics import Columns
 
 R = TypeVar("R", bound=Record)
@@ -101,6 +102,10 @@ class StudyFolder:
         packs = [pack for pack in _names(self.checkpoints) if pack.partition(".")[0] in run_ids]
         return {f"{pack}/{step}" for pack in packs for step in _names(self.checkpoints / pack) if step.isdecimal()}
 
+    def begun_runs(self) -> set[str]:
+        """Return the IDs of the runs that have files, and of those that a checkpoint is named after."""
+        return self.run_ids() | {name.partition(".")[0] for name in _names(self.checkpoints)}
+
     def run_ids(self) -> set[str]:
         """Return the IDs of all runs that have files in the folder, including those of earlier configs."""
         return _names(self.path / "runs")
@@ -124,6 +129,7 @@ class StudyFolder:
     def write_manifest(self, manifest: Manifest, root: Path | None = None) -> None:
         """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
         self._write(self.path / _MANIFEST, manifest)
+        add_key_uses(self.path, manifest.key_uses)
         if root is None:
             return
         places = [os.path.relpath(root, self.path.resolve()), str(root)]

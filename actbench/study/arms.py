@@ -14,9 +14,10 @@ from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.records import Arm, Trial, digest
 from actbench.study.candidates import Candidate, trial_points
+from actbench.study.mends import mends_of
 from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
 from actbench.study.smoothness import input_derivative_order, smoothness_warnings
-from actbench.study.suitability import check_behaviour, check_kind
+from actbench.study.suitability import check_behaviour, check_kind, draws_random_numbers
 from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant
 from actbench.tasks.losses import Objective
@@ -35,6 +36,8 @@ class PlannedArm:
     dataset: Dataset
     setups: dict[str, tuple[Workload, Hyperparameters]]
     """By trial key. Trials share one workload, unless they differ in what must be a constant of the program."""
+    specs: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each key as it is made from the config and the source text, the digest of the config's part alone."""
 
     @property
     def scorer(self) -> Scorer:
@@ -42,7 +45,7 @@ class PlannedArm:
 
     def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
         workload, hyperparameters = self.setups[trial.key]
-        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported)
+        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported, trial.signature)
 
 
 class ArmPlanner:
@@ -72,6 +75,11 @@ class ArmPlanner:
             budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget)
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
+            if draws_random_numbers(self._written):
+                self.warnings.append(
+                    f"{self._text} draws random numbers when it is evaluated, as dropout that is left on does, which "
+                    "worsens its scores. Use act.dropout or Flax's Dropout, or take a `train` argument."
+                )
             if setup.loss:  # Only now that the model is known to be sound can a fault be blamed on the loss.
                 network = Network(self._written)
                 check_loss(setup.loss, network, data, train.batch_size)
@@ -98,6 +106,7 @@ class ArmPlanner:
         match = self._budget.match(unsized)
         train = stretched(train, match.steps)
         shared = Workload(match.model_config, match.counts, data, train, self._objective, self._scorer, setup.optimizer)
+        shared = dataclasses.replace(shared, mends=mends_of(shared))
         if setup.optimizer:
             network = Network(match.model_config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
@@ -105,18 +114,25 @@ class ArmPlanner:
             raise InputError(
                 f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
             )
-        setups = {}
+        setups, specs = {}, {}
+
+        def keyed(identity: dict[str, Any]) -> str:
+            specs[key := digest(identity)] = digest(
+                _without_sources(identity, {source.digest for source in shared.sources})
+            )
+            return key
 
         def trial(rate: float, knobs: dict[str, float]) -> Trial:
             tuned = activation.with_knobs(knobs) if knobs else activation
             workload = self._workload_at(shared, tuned)
-            key = digest({**_identity(workload, tuned), "learning_rate": rate})
+            key = keyed(_identity(workload, tuned) | {"learning_rate": rate})
             setups[key] = (workload, workload.model_config.hyperparameters(tuned))
             return Trial(key=key, learning_rate=rate, knobs=knobs)
 
         swap = trial(settings.train.learning_rate, {})
         trials = tuple(trial(*point) for point in trial_points(candidate, settings.tune))
-        return PlannedArm(self._record(candidate, match, shared, swap, trials, note), self._dataset, setups)
+        record = self._record(candidate, match, keyed(_identity(shared, activation)), swap, trials, note)
+        return PlannedArm(record, self._dataset, setups, specs)
 
     def _workload_at(self, shared: Workload, tuned: Activation) -> Workload:
         model_config = shared.model_config
@@ -128,7 +144,7 @@ class ArmPlanner:
         return dataclasses.replace(shared, model_config=dataclasses.replace(model_config, activation=tuned, init=rule))
 
     def _record(
-        self, candidate: Candidate, match: Match, workload: Workload, swap: Trial, trials: tuple, note: str | None
+        self, candidate: Candidate, match: Match, cost_key: str, swap: Trial, trials: tuple, note: str | None
     ) -> Arm:
         model_config, is_reference = match.model_config, candidate is _NO_ACTIVATION
         return Arm(
@@ -138,7 +154,7 @@ class ArmPlanner:
             model_index=self._index,
             model_key=model_key(self._model),
             activation_key=candidate.key,
-            cost_key=digest(_identity(workload, candidate.activation)),
+            cost_key=cost_key,
             baseline=candidate.baseline,
             reference=is_reference,
             in_shape=model_config.in_shape,
@@ -214,6 +230,12 @@ def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
         "data": workload.data.fingerprint,
         **({"metrics": metrics} if metrics else {}),
     }
+
+
+def _without_sources(identity: Any, digests: set[str]) -> Any:
+    if isinstance(identity, dict):
+        return {key: _without_sources(value, digests) for key, value in identity.items()}
+    return None if isinstance(identity, str) and identity in digests else identity
 
 
 def stretched(train: TrainSettings, steps: int) -> TrainSettings:

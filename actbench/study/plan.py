@@ -1,26 +1,31 @@
 """From settings to a plan. Every check of the input happens here, before anything is written or trained."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+import jax
 
 from actbench.config import Config, Settings
 from actbench.data import load_dataset
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
+from actbench.plugins import own_names
 from actbench.records import Arm, DataSummary, Manifest
 from actbench.store import StudyFolder
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.candidates import Candidate, resolve_candidates
+from actbench.study.reuse import asks_nothing_new, reusing
 from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant, variants
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of
+from actbench.training.fixed_settings import fixed_settings
+from actbench.usercode import forget_results
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,21 @@ class Plan:
     root: Path
 
 
-def make_plan(config: Config, candidates: list[Candidate] | None = None) -> Plan:
-    """`candidates` stand in for the config's activations."""
+@fixed_settings()
+def make_plan(config: Config, candidates: list[Candidate] | None = None, mended: bool = True) -> Plan:
+    """`candidates` stand in for the config's activations. Unless `mended`, data is read as for format 1."""
     settings = config.settings
     configure_jax(settings.execution)
     config.load_plugins()
+    if own_names() & set(re.findall(r"\w+", settings.model_dump_json())):
+        # What a user's function reads, such as a global, may have changed since it was last traced.
+        jax.clear_caches()
+        forget_results()
     # Names are checked before the data is read, so that a typing error shows at once.
     candidates = candidates or resolve_candidates(settings)
     resolved = [(variant, _models(variant), _setup(variant)) for variant in variants(settings)]
     warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
-    dataset = load_dataset(settings.data, config.root)
+    dataset = load_dataset(settings.data, config.root, mended=mended)
     arms: list[PlannedArm] = []
     for variant, specs, setup in resolved:
         with _concerning(variant):
@@ -53,7 +63,7 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None) -> Plan
     records = tuple(arm.record for arm in arms)
     manifest = Manifest(
         settings=settings,
-        data=_summary(settings, arms[0]),
+        data=_summary(settings, arms[0]).model_copy(update={"mended": mended}),
         arms=records,
         own_optimizer=resolved[0][2].optimizer is not None,
         warnings=tuple(dict.fromkeys([*dataset.warnings, *warnings, *_idle_ablations(records)])),
@@ -64,10 +74,41 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None) -> Plan
 def plan_for(folder: StudyFolder, config: Config) -> Plan:
     """The plan of a config whose runs go into this folder."""
     folder.check_usable()
-    plan = make_plan(config)
-    if folder.exists():
-        _check_same_functions(folder.manifest(), plan.manifest)
-    return plan
+    stored = folder.manifest() if folder.exists() else None
+    if stored is None or stored.data.mended or stored.settings.data != config.settings.data:
+        return in_folder(make_plan(config), folder, stored)
+    try:
+        plan = make_plan(config)
+    except InputError:
+        if older := _as_first_read(folder, config, stored):
+            return older
+        raise
+    is_same = _fingerprints(plan.manifest) == _fingerprints(stored)
+    return (None if is_same else _as_first_read(folder, config, stored)) or in_folder(plan, folder, stored)
+
+
+def in_folder(plan: Plan, folder: StudyFolder, stored: Manifest | None = None) -> Plan:
+    """The plan with the keys under which this folder holds its runs. `stored` is the folder's latest manifest."""
+    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.root)
+
+
+def _as_first_read(folder: StudyFolder, config: Config, stored: Manifest) -> Plan | None:
+    """An older folder's unchanged study keeps its data as that version read it, even where today's reading differs."""
+    try:
+        plan = in_folder(make_plan(config, mended=False), folder, stored)
+    except InputError:
+        return None
+    if _fingerprints(plan.manifest) != _fingerprints(stored) or not asks_nothing_new(plan.manifest, folder, stored):
+        return None
+    warning = (
+        f"An earlier version misread {config.settings.data.source}, and these runs keep its reading. To correct "
+        "them, run the config in a new folder."
+    )
+    return Plan(plan.manifest.model_copy(update={"warnings": (*plan.manifest.warnings, warning)}), plan.arms, plan.root)
+
+
+def _fingerprints(manifest: Manifest) -> tuple[str, str | None]:
+    return manifest.data.fingerprint, manifest.data.test_fingerprint
 
 
 def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] = plan_for) -> Plan:
@@ -165,17 +206,3 @@ def _idle_ablations(arms: tuple[Arm, ...]) -> Iterator[str]:
     for name in keys:
         if name is not None and keys[name] == keys[None]:
             yield f"The ablation {name!r} changes nothing: its runs are the study's own."
-
-
-def _check_same_functions(before: Manifest, now: Manifest) -> None:
-    """A plugin can depend on more than its source, such as a file that it reads. Its curve gives that away."""
-    shapes = {arm.activation_key: arm.shape for arm in before.arms}
-    for arm in now.arms:
-        old, new = shapes.get(arm.activation_key), arm.shape
-        if old and new and old.z == new.z:
-            was, is_now = (np.array([*shape.value, *shape.slope], float) for shape in (old, new))
-            if not np.allclose(was, is_now, rtol=1e-3, atol=1e-5, equal_nan=True):
-                raise InputError(
-                    f"{arm.activation} computes other values than when this folder's runs were trained, though its "
-                    "source is the same. Edit its definition, even a comment in it, so that it trains afresh."
-                )

@@ -12,6 +12,7 @@ from actbench.store import StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.restoring import run_with_weights
 from actbench.tasks.heads import UNSCORED
+from actbench.training.fixed_settings import fixed_settings
 from actbench.training.program import Program
 
 SPLITS = ("train", "val", "test")
@@ -26,6 +27,7 @@ class Predictions(NamedTuple):
     """Class indices, or a regression's targets in their own units."""
 
 
+@fixed_settings()
 def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Predictions:
     study = folder.read(plan.manifest)
     run = run_with_weights(folder, study, run_id)

@@ -17,6 +17,7 @@ from actbench.records.probes import ArmView, Histogram, SiteView
 from actbench.study.arms import PlannedArm
 from actbench.study.diagnosis import diagnose
 from actbench.study.plan import make_plan
+from actbench.training.fixed_settings import fixed_settings
 from actbench.training.probes import Measured, Prober
 from actbench.training.program import Program
 from actbench.training.workload import Workload
@@ -25,6 +26,7 @@ _GROUPS = 16
 """Examples are grouped by their size, and each group is followed through the layers."""
 
 
+@fixed_settings()
 def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
     """Each arm at the initial weights of its first reported run, and the plan's warnings. Nothing is written."""
     plan = make_plan(config)

@@ -7,6 +7,7 @@ from actbench.study.arms import PlannedArm
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.training import cost, device
+from actbench.training.fixed_settings import fixed_settings
 from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Job
@@ -30,6 +31,7 @@ def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
     )
 
 
+@fixed_settings()
 def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
     """Measure every arm. Arms that are compared with each other are all stacked alike."""
     progress.stage("profile")

@@ -16,7 +16,7 @@ from actbench.records import Trial, digest
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
 from actbench.study.candidates import Candidate
-from actbench.study.plan import Plan, make_plan
+from actbench.study.plan import Plan, in_folder, make_plan
 
 
 def grammar_of(search: SearchSettings) -> Grammar:
@@ -25,7 +25,9 @@ def grammar_of(search: SearchSettings) -> Grammar:
 
 def replan(folder: StudyFolder, config: Config) -> Plan:
     """Rebuild, on a cluster's worker, the plan of the batch that the folder's manifest describes."""
-    return with_candidates(plan_proposals(config), [trial.knobs for trial in folder.manifest().arms[0].trials])
+    return with_candidates(
+        in_folder(plan_proposals(config), folder), [trial.knobs for trial in folder.manifest().arms[0].trials]
+    )
 
 
 def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Plan:

@@ -1,5 +1,6 @@
 """A reported run's selected weights, as a Flax module. It needs the study's plugins, and not its data."""
 
+import dataclasses
 from pathlib import Path
 
 from flax import nnx
@@ -11,8 +12,10 @@ from actbench.plugins import load_plugins
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
+from actbench.study.behaviour import forward_behaviour, tracer
 from actbench.study.candidates import resolve_candidates
 from actbench.study.variants import variants
+from actbench.training.fixed_settings import fixed_settings
 
 
 def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun:
@@ -26,6 +29,7 @@ def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun
     return run
 
 
+@fixed_settings()
 def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     run = run_with_weights(folder, study, run_id)
     settings, arm = study.manifest.settings, run.arm
@@ -37,9 +41,13 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     variant = next(variant for variant in variants(settings) if variant.name == arm.ablation)
     model = resolve_model(arm.model, variant.model_changes)
     candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
-    if model_key(model) != arm.model_key or (candidate and candidate.key != arm.activation_key):
-        raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
-    activation = candidate.activation.with_knobs(run.trial.knobs) if candidate else PLAIN
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
-    network = Network(ModelConfig(sized, activation, arm.init, arm.in_shape, arm.out_dim))
+    config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
+    if arm.forward and arm.forward[0] == tracer():
+        is_same = forward_behaviour(config) == arm.forward[1]
+    else:
+        is_same = model_key(model) == arm.model_key and (candidate is None or candidate.key == arm.activation_key)
+    if not is_same:
+        raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
+    network = Network(dataclasses.replace(config, activation=config.activation.with_knobs(run.trial.knobs)))
     return network.module(network.from_named(folder.weights(run_id)))

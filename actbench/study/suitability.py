@@ -51,6 +51,14 @@ def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, ba
             _check_causal(network)
 
 
+def draws_random_numbers(written: ModelConfig) -> bool:
+    """Whether a user's model does so when it is evaluated."""
+    if not written.model.family.source:
+        return False
+    network = Network(written)
+    return "random_bits" in str(jax.make_jaxpr(network.apply)(network.abstract_weights(), written.inputs(2)))
+
+
 def _check_output(found: tuple[int, ...], batch_size: int, data: TrainingData) -> None:
     wanted = (batch_size, *data.task.constant_outputs(data.sample.y[:1]).shape[1:])
     if found != wanted:

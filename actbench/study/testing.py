@@ -14,6 +14,7 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.tasks.metrics import Columns
 from actbench.training.evaluation import constant_columns, scores_of
+from actbench.training.fixed_settings import fixed_settings
 from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Workload
@@ -39,6 +40,7 @@ def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool
     return bool(examples and folder.test(look.test_fingerprint, run_id))
 
 
+@fixed_settings()
 def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
     """Score the selected weights of every reported run. The ledger is written first, so that no look goes uncounted."""
     require_test_split(plan)

@@ -1,7 +1,6 @@
 """Compiling: once per program, for one run or a stack of them, through a cache on disk."""
 
 import collections
-import concurrent.futures
 import contextlib
 import hashlib
 import threading
@@ -16,6 +15,7 @@ from actbench.runtime import keep_compiled_programs
 from actbench.store import cache_folder, write_bytes
 from actbench.training import device
 from actbench.training.backend import Backend
+from actbench.training.fixed_settings import thread_pool
 
 _by_program: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 """Arms often have a program in common. With this lock one of them compiles it, and the others find it in the cache."""
@@ -49,7 +49,7 @@ def configure_jax(execution: ExecutionSettings) -> None:
 @contextlib.contextmanager
 def compiling_ahead(compilations: Iterable[Callable[[], object]]) -> Iterator[None]:
     """Compile in this order, on every core. A failure is left for the program's first call to meet and report."""
-    pool = concurrent.futures.ThreadPoolExecutor(device.cores())
+    pool = thread_pool(device.cores())
     try:
         for compilation in compilations:
             pool.submit(compilation)

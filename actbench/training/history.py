@@ -76,7 +76,7 @@ class History:
         self.initial_loss = loss
         self._diverge(~finite, 0)
         self._note_validation(program, jax.device_get(validation), 0)
-        if program.has_batch_statistics:
+        if program.statistics_lag:
             # Running statistics have seen no data yet, so they normalise nothing, and a deep gated model overflows.
             self.diverged_step[:] = NEVER
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from actbench.models import Weights
 from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.evaluation import Stopped
 from actbench.training.history import ChunkReport, History
@@ -82,16 +81,13 @@ class _Training:
             if history.alive.any():
                 return None
         self._read()
-        last, selected = self._state.weights, self._selected
+        last = program.to_score(self._state.weights)
+        selected = self._best.weights if self._best else last
         del self._state  # Scoring and probing can use the memory of the optimiser's state.
         return results(self._pack, last, selected, self._statistics, history)
 
-    @property
-    def _selected(self) -> Weights:
-        return self._best.weights if self._best else self._state.weights
-
     def _begin(self) -> None:
-        program, weights = self._program, self._state.weights
+        program, weights = self._program, self._program.to_score(self._state.weights)
         self._best, validation = program.validate(program.validate.first(weights), weights, False, self._stop)
         sample = program.workload.data.sample
         initial = program.evaluate(weights, sample)
@@ -123,7 +119,8 @@ class _Training:
         validation = None
         try:
             if self._history.lacks_validation(self._step):
-                self._best, validation = self._program.validate(self._best, self._state.weights, True, self._stop)
+                weights = self._program.to_score(self._state.weights)
+                self._best, validation = self._program.validate(self._best, weights, True, self._stop)
         finally:
             self._unread.append(ChunkReport(self._step, statistics, validation))
             if self._program.chunks_ahead:
@@ -140,5 +137,7 @@ class _Training:
     def _save(self) -> None:
         self._read()
         if self._history.alive.any():
-            snapshot = Snapshot(self._state, self._history, self._selected, self._program.placement.stacked)
+            snapshot = Snapshot(
+                self._state, self._history, (self._best or self._state).weights, self._program.placement.stacked
+            )
             self._checkpoints.save(self._step, snapshot, [job.id for job in self._pack.lanes])

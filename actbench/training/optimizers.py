@@ -10,7 +10,7 @@ import optax
 from actbench.config import TrainSettings
 from actbench.errors import InputError, unknown
 from actbench.models import Network, Tree
-from actbench.models.roles import hidden_matrices
+from actbench.models.roles import hidden_matrices, used_as_vectors
 from actbench.plugins import BoundPlugin, FunctionRegistry
 from actbench.specs import parse_spec
 
@@ -75,8 +75,12 @@ class Optimizer:
     """For each array, how Muon reads it as a matrix, or None where AdamW updates it."""
 
     @classmethod
-    def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
-        decay_mask = network.map_params(lambda leaf: train.decay_all or leaf.decays)
+    def of(
+        cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None, by_role: bool = False
+    ) -> "Optimizer":
+        """`by_role` also spares gains and biases that their shapes and names do not give away."""
+        spared = used_as_vectors(network) if by_role else ()
+        decay_mask = network.map_params(lambda leaf: train.decay_all or (leaf.decays and leaf.path not in spared))
         if plugin or train.optimizer != "muon":
             return cls(train, plugin, decay_mask)
         hidden = {path: optax.contrib.MuonDimensionNumbers(*axes) for path, axes in hidden_matrices(network).items()}

@@ -50,7 +50,7 @@ def results(
     final = program.evaluate(last, sample)
     final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final), np.nan)
     statistics = jax.device_get(statistics)
-    if program.has_batch_statistics:
+    if program.statistics_lag:
         # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
         history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
         final_loss = np.where(final.finite, statistics.running_loss, np.nan)
@@ -67,6 +67,7 @@ def results(
             seed=job.seed,
             learning_rate=job.learning_rate,
             environment=program.environment,
+            signature=job.signature,
             val=history.scores(lane, column) if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
             initial_loss=_if_finite(history.initial_loss[lane]),

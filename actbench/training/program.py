@@ -14,6 +14,7 @@ from actbench.config import ExecutionSettings
 from actbench.models import Network, Weights
 from actbench.training import device
 from actbench.training.backend import Step
+from actbench.training.batch_statistics import measured_state
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import LaneFunction, abstract, backend_for
 from actbench.training.evaluation import Evaluator
@@ -47,9 +48,13 @@ class Program:
         self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
         self.backend = backend_for(execution)
         self.placement = placement = Placement(self.backend, stack_size is not None, devices)
-        self.network = Network(workload.model_config, self.backend.kernels(workload))
+        self.network = Network(workload.model_config, self.backend.kernels(workload), "coordinates" in workload.mends)
         self.learner = Learner.of(workload, self.network)
-        self.has_batch_statistics = bool(nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat))
+        self._measures = "batch statistics" in workload.mends
+        self.statistics_lag = not self._measures and bool(
+            nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat)
+        )
+        """Whether it is scored with running statistics, which early in training say little about its weights."""
         self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
         self.chunks_ahead = 0 if device.on_cpu() else 1
         """How many chunks are queued behind the one whose results the host waits for."""
@@ -58,6 +63,9 @@ class Program:
         self.validate = Validator(workload, self.network, self.evaluate, placement)
         self._init = placement.function(
             functools.partial(init_state, self.network, self.learner.optimizer), 3, minor=True
+        )
+        self._measure = placement.function(
+            self.backend.forward(functools.partial(measured_state, workload, self.network))
         )
         self._any_chunk, static_chunk = (
             placement.function(functools.partial(self._chunk, static), 2, True, single_threaded=single_threaded)
@@ -75,10 +83,12 @@ class Program:
 
         The statistics come back a second time, so that the host can read them after the next chunk has begun.
         """
-        train = self.workload.data.train
-        data = (device.resident(array, self.placement.shared) for array in (train.x, train.y))
         function = self.full_chunk if steps == self.chunk_steps else self._any_chunk
-        return function(state, indices, np.array([start, steps], np.int32), *data)
+        return function(state, indices, np.array([start, steps], np.int32), *self._training_split())
+
+    def to_score(self, weights: Weights) -> Weights:
+        """These weights as they are validated and kept: with batch statistics that belong to them."""
+        return weights._replace(state=self._measure(weights, *self._training_split())) if self._measures else weights
 
     def padded(self, indices: np.ndarray) -> np.ndarray:
         """The batches `indices[lane, step]` as `chunk` takes them: as long as a full chunk."""
@@ -116,7 +126,12 @@ class Program:
             lambda: self._init.compile(*_init_arguments([job] * self.lanes)),
             *self.evaluate.compilations(weights),
             lambda: self.validate.compile(weights()),
+            *[lambda: self._measure.compile(weights(), *self.chunk_arguments(job)[-2:])] * self._measures,
         ]
+
+    def _training_split(self) -> list[jax.Array]:
+        train = self.workload.data.train
+        return [device.resident(array, self.placement.shared) for array in (train.x, train.y)]
 
     def _chunk(
         self, static: bool, state: TrainState, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array

@@ -54,7 +54,7 @@ class Learner:
 
     @classmethod
     def of(cls, workload: Workload, network: Network) -> "Learner":
-        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer)
+        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer, "decay by role" in workload.mends)
         return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
 
 

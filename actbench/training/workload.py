@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 
@@ -15,6 +16,9 @@ from actbench.tasks.scoring import Scorer
 REVISION = 1
 """Part of every run ID. Raise it when a change to training changes its results by more than rounding."""
 
+Mend = Literal["batch statistics", "coordinates", "decay by role"]
+"""A correction of results that format 1's release got wrong. `study.mends` says where each applies."""
+
 
 @dataclass(frozen=True, eq=False)
 class Workload:
@@ -27,6 +31,8 @@ class Workload:
     scorer: Scorer
     own_optimizer: BoundPlugin | None = None
     """The plugin that `train.optimizer` names, if it names one."""
+    mends: tuple[Mend, ...] = ()
+    """Those that are in force. An older folder's unchanged study is finished without them."""
 
     @property
     def sources(self) -> list[Source]:
@@ -51,3 +57,5 @@ class Job:
     hyperparameters: Hyperparameters
     reported: bool = True
     """A reported run keeps its weights and is probed. A tuning run keeps only its scores."""
+    signature: str | None = None
+    """Its trial's, for the record."""

@@ -68,15 +68,6 @@ def test_editing_a_plugin_retrains_only_its_arm(small):
     assert trained_by(small, *WITH_PLUGIN) == {("mine", 5), ("mine", 6)}
 
 
-def test_a_plugin_that_changes_behind_its_source_is_caught(small, monkeypatch):
-    (small.root / "plugin.py").write_text("import os\n" + PLUGIN.replace("a * z", "float(os.environ['SLOPE']) * z"))
-    monkeypatch.setenv("SLOPE", "0.1")
-    small.run(*WITH_PLUGIN)
-    monkeypatch.setenv("SLOPE", "0.2")
-    with pytest.raises(InputError, match="mine computes other values"):
-        small.run(*WITH_PLUGIN)
-
-
 def test_a_plugin_that_branches_on_a_knob_is_trained_at_each_value(small):
     (small.root / "plugin.py").write_text(PLUGIN.replace("jnp.maximum(z, a * z)", "jnp.tanh(z) if a > 0.5 else z"))
     knobs = "tune.knobs={'mine': {'a': [0.0, 1.2]}}"
