@@ -13,7 +13,7 @@ from actbench.errors import InputError
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
 
 
-def load_dataset(settings: DataSettings, root: Path, mended: bool = True) -> Dataset:
+def load_dataset(settings: DataSettings, root: Path) -> Dataset:
     """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError."""
     request = Request(settings, root)
     source = find_source(request)

@@ -1,12 +1,15 @@
 """The driver of a cluster: it submits a study's runs to Ray or Slurm, and reads their results from the folder."""
 
 import contextlib
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 from actbench.analysis.selection import StageRun
 from actbench.config import Settings
-from actbench.errors import ActbenchError
+from actbench.data.own import OWN_SOURCES
+from actbench.errors import ActbenchError, InputError
 from actbench.executors.engines import find_engine
 from actbench.executors.task import ClusterTask, Ending, Kind
 from actbench.store import StudyFolder

@@ -59,7 +59,7 @@ class RunRecord(Record):
     final_loss: float | None = None
     """Training loss before the first step and after the last, on one fixed sample of training examples.
 
-    For an older run with batch normalisation: of the first batch, and the running mean of the last ones.
+    With batch normalisation: of the first batch, and the running mean of the last ones.
     """
     selected_step: int | None = None
     diverged_step: int | None = None

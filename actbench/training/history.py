@@ -74,11 +74,8 @@ class History:
     def note_start(self, program: Program, loss: np.ndarray, finite: np.ndarray, validation: Validation) -> None:
         """Take in the training loss of the initial weights, whether their outputs are finite, and their validation."""
         self.initial_loss = loss
-        self._diverge(~finite, 0)
+        self._diverge(~finite & (not program.has_batch_statistics), 0)
         self._note_validation(program, jax.device_get(validation), 0)
-        if program.statistics_lag:
-            # Running statistics have seen no data yet, so they normalise nothing, and a deep gated model overflows.
-            self.diverged_step[:] = NEVER
 
     def note_chunk(self, program: Program, report: ChunkReport) -> None:
         """Take in a report that has come to the host."""
@@ -90,7 +87,13 @@ class History:
             self.train_loss[:, column] = statistics.loss_sum / (step - self.steps[column - 1])
             self._diverge(~np.isfinite(statistics.loss_sum), step)
             self._note_validation(program, validation, column)
-            self.selected[self.alive & (validation.is_best | (step == self.steps[-1]) & (self.selected == 0))] = column
+            self.selected[self.alive & validation.is_best] = column
+            if step == self.steps[-1]:
+                takes_last = self.selected == 0
+                self._diverge(takes_last & ~np.asarray(validation.finite), step)
+                self.selected[self.alive & takes_last] = column
+                for table in self.val.values():
+                    self._diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
 
     def note_final_loss(self, final_loss: np.ndarray) -> None:
         # For a positive loss this is the factor times the first loss. A user's loss may be negative.
@@ -102,7 +105,13 @@ class History:
         is_known = metrics and np.isfinite(list(metrics.values())).all()
         return Scores(metrics=metrics, n=int(self.n_val[0])) if is_known else None
 
-    def curves(self, lane: int) -> Curves:
+    def curves(self, lane: int, constant: Scores | None) -> Curves:
+        """A validation that overflowed and was passed over shows the `constant` predictor's scores."""
+        is_known = np.isfinite([table[lane] for table in self.val.values()]).all(axis=0)
+        val = {
+            name: np.where(is_known, table, constant.metrics[name] if constant else np.nan)
+            for name, table in self.val.items()
+        }
         kept = (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
 
         def series(table: np.ndarray) -> tuple[float, ...]:
@@ -111,7 +120,7 @@ class History:
         return Curves(
             step=tuple(self.steps[kept].tolist()),
             train_loss=series(self.train_loss),
-            val={name: series(table) for name, table in self.val.items()},
+            val={name: series(table) for name, table in val.items()},
             knobs={name: series(table) for name, table in self.knobs.items()},
         )
 
@@ -132,4 +141,7 @@ class History:
             is_sound = self.alive & outputs_finite & (metrics["loss"] <= DIVERGENCE_FACTOR * self.val["loss"][:, 0])
             if (is_sound & ~np.isfinite(metrics[name])).any():
                 raise plugin.refusal(f"is not finite at step {self.steps[column]}, though the model's outputs are")
-        self._diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])
+        # Outside training, nothing bounds a normalised outlier, and a deep gated model can overflow on one while it
+        # trains well. Such weights are passed over.
+        if not program.has_batch_statistics:
+            self._diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])

@@ -50,10 +50,10 @@ def results(
     final = program.evaluate(last, sample)
     final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final), np.nan)
     statistics = jax.device_get(statistics)
-    if program.statistics_lag:
-        # Running statistics lag behind the weights, so early on a healthy model can evaluate very badly.
+    if program.has_batch_statistics:
+        # Evaluation normalises otherwise than training does, so only the training batches tell if training diverged.
         history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
-        final_loss = np.where(final.finite, statistics.running_loss, np.nan)
+        final_loss = np.asarray(statistics.running_loss)
     history.note_final_loss(final_loss)
     probes = _probes(pack, last, history)
     keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
@@ -76,7 +76,7 @@ def results(
             diverged_step=None if done else int(history.diverged_step[lane]),
             max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
             spikes=int(statistics.spikes[lane]),
-            curves=history.curves(lane),
+            curves=history.curves(lane, pack.constant_val),
             outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
             probes=probes[lane] if job.reported else None,
         )

@@ -51,10 +51,9 @@ class Program:
         self.network = Network(workload.model_config, self.backend.kernels(workload), "coordinates" in workload.mends)
         self.learner = Learner.of(workload, self.network)
         self._measures = "batch statistics" in workload.mends
-        self.statistics_lag = not self._measures and bool(
+        self.has_batch_statistics = self._measures or bool(
             nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat)
         )
-        """Whether it is scored with running statistics, which early in training say little about its weights."""
         self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
         self.chunks_ahead = 0 if device.on_cpu() else 1
         """How many chunks are queued behind the one whose results the host waits for."""

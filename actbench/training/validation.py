@@ -73,10 +73,13 @@ class Validator:
             columns, finite = jax.tree.map(lambda column: column[: len(val)], scores)
             totals = totals_of(scorer, columns)
             flags += [finite, jnp.isfinite(columns["loss"])]
+        # One reduction over all the flags compiles much faster than one for each array.
+        finite = jnp.concatenate(flags).all()
         if best and totals:
             metric = scorer.metrics[workload.train.select_metric or scorer.names[0]]
             now = Best(weights, merit(metric, totals), -merit(scorer.metrics["loss"], totals))
-            is_best = eligible & ((now.merit > best.merit) | (now.merit == best.merit) & (now.loss < best.loss))
+            is_best = (
+                eligible & finite & ((now.merit > best.merit) | (now.merit == best.merit) & (now.loss < best.loss))
+            )
             best = jax.tree.map(lambda new, old: jnp.where(is_best, new, old), now, best)
-        # One reduction over all the flags compiles much faster than one for each array.
-        return best, Validation(totals, jnp.concatenate(flags).all(), self._network.learned_knobs(weights), is_best)
+        return best, Validation(totals, finite, self._network.learned_knobs(weights), is_best)

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import threading
 
 import jax
@@ -113,19 +114,36 @@ def test_the_last_batch_of_an_evaluation_counts_once(small, monkeypatch):
     assert summarise(columns, ["accuracy"])["accuracy"] == [0.8]
 
 
-def test_stale_batch_statistics_are_no_divergence(small, tmp_path):
+def test_a_few_large_steps_leave_no_stale_batch_statistics(small, tmp_path):
     pack = pack_of(small, None, [0.5], "models=mlp(width=24, depth=6, norm=batch)", "train.steps=4")
     record = trained(pack, tmp_path)[0][0].record
-    assert record.val.metrics["loss"] > 10 * record.initial_val.metrics["loss"]
+    assert record.val.metrics["loss"] < 2 * record.initial_val.metrics["loss"]
     assert record.status == "done"
 
 
-def test_an_overflow_under_untrained_batch_statistics_is_no_divergence(small, tmp_path):
-    model = "models=mlp(width=24, depth=8, norm=batch)"
-    pack = pack_of(small, None, [0.01], model, "activations=bilinear", "budget.match=none")
-    state = pack.program.init(pack.lanes)
-    assert not pack.program.evaluate(state.weights, pack.program.workload.data.sample).finite.any()
-    assert trained(pack, tmp_path)[0][0].record.diverged_step != 0
+@pytest.mark.parametrize(("select", "status"), [("best", "done"), ("last", "diverged")])
+def test_with_batch_statistics_an_evaluation_that_overflows_is_passed_over(
+    small, tmp_path, monkeypatch, select, status
+):
+    overrides = ("models=mlp(width=24, norm=batch)", f"train.select={select}")
+    constant = small.plan(*ONE_ARM, *overrides).manifest.data.constant_val
+    pack = dataclasses.replace(pack_of(small, None, [0.01], *overrides), constant_val=constant)
+    to_score, calls = pack.program.to_score, itertools.count()
+
+    def overflowing(weights):
+        """Only the evaluation after step 20 is finite."""
+        measured = to_score(weights)
+        return (
+            measured
+            if next(calls) == 2
+            else measured._replace(state=jax.tree.map(lambda a: a * np.nan, measured.state))
+        )
+
+    monkeypatch.setattr(pack.program, "to_score", overflowing)
+    record = trained(pack, tmp_path)[0][0].record
+    assert (record.status, record.selected_step) == (status, 20 if status == "done" else None)
+    assert record.curves.val["loss"][0] == pytest.approx(constant.metrics["loss"], rel=1e-5)
+    assert record.curves.val["loss"][1] < constant.metrics["loss"]
 
 
 @pytest.mark.parametrize("stop_at", [20, 40])
