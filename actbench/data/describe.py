@@ -15,7 +15,8 @@ def describe(dataset: Dataset, source: str) -> dict[str, Any]:
     seen = {name: split for name, split in dataset.splits.items() if name != "test"}
     counts = {}
     if dataset.classes:
-        counts = {name: np.bincount(each.y[each.y >= 0], minlength=len(dataset.classes)) for name, each in seen.items()}
+        labels = {name: task.labels(each.y) for name, each in seen.items()}
+        counts = {name: np.bincount(y[y >= 0], minlength=len(dataset.classes)) for name, y in labels.items()}
     targets = []
     if isinstance(task, Regression):
         in_units = training.train.y * np.array(task.unit) + np.array(task.offset)

@@ -10,9 +10,18 @@ from actbench.data import leaks
 from actbench.data.dataset import ColumnNote, Dataset, Split, TrainingData, fingerprint
 from actbench.data.images import ImageData
 from actbench.data.memory import check_host
-from actbench.data.scaling import moments, standardised
+from actbench.data.scaling import fit_scaling, moments, standardised
 from actbench.data.splits import carve, fractions
-from actbench.data.targets import Locate, Targets, check_targets, fit_targets, infer_task, number_classes
+from actbench.data.targets import (
+    Locate,
+    Targets,
+    check_targets,
+    doubt_about_task,
+    fit_targets,
+    infer_task,
+    likeliest,
+    number_classes,
+)
 from actbench.errors import InputError
 
 _WIDEST_SEARCHED = 256
@@ -40,24 +49,23 @@ class Inputs:
 
 
 FitInputs = Callable[[Mapping[str, np.ndarray], np.ndarray, DataSettings], Inputs]
-"""Takes each split's `Examples.x` and the stored training targets."""
+"""Takes each split's `Examples.x` and the training targets: class indices, or columns of numbers."""
 
 
 def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Inputs:
     """Standardise each feature or channel. Images in uint8 stay so, and carry their scaling."""
     train = xs["train"]
     channels = train.shape[-1]
-    stays_uint8 = train.ndim == 4 and train.dtype == np.uint8
-    unscaled = np.zeros(channels), np.full(channels, 255.0 if stays_uint8 else 1.0)
-    mean, deviation = moments(train) if settings.scale else unscaled
-    if stays_uint8:
+    if train.ndim == 4 and train.dtype == np.uint8:
+        mean, deviation = moments(train) if settings.scale else (np.zeros(channels), np.full(channels, 255.0))
+        deviation = np.where(deviation == 0, 1.0, deviation)
         stored = {name: x if x.dtype == np.uint8 else standardised(x, 0, 1) for name, x in xs.items()}
         return Inputs(stored, (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
     check_host(settings.source, sum(4 * x.size for x in xs.values()))
+    mean, deviation, warnings = fit_scaling(
+        xs, f"input {'column' if train.ndim == 2 else 'channel'} {{}}".format, settings
+    )
     stored = {name: standardised(x, mean, deviation) for name, x in xs.items()}
-    if not all(np.isfinite(x).all() for x in stored.values()):
-        raise InputError(f"{settings.source}: the inputs have values too large for float32. Give them in another unit.")
-    warnings = []
     for index, column in enumerate(train.T if train.ndim == 2 and channels <= _WIDEST_SEARCHED else ()):
         if leaks.copies_target(stored["train"][:, index], y):
             warnings.append(f"Input column {index} looks like a copy of the target.")
@@ -75,18 +83,21 @@ def assemble(
     """
     pool = given["train"]
     own = {name: given[name] for name in fractions(settings) if name in given}
-    task = settings.task or task or infer_task(pool.y, settings)
+    stated = settings.task or task
+    task = stated or infer_task(pool.y, settings)
+    doubts = () if stated else doubt_about_task(pool.y, task)
     for examples in (pool, *own.values()):
         check_targets(examples.y, task, settings, examples.locate)
 
-    strata = np.zeros(len(pool.y), np.int32) if task == "regression" else number_classes(pool.y)[1]
+    strata = np.zeros(len(pool.y), np.int32) if task == "regression" else number_classes(likeliest(pool.y))[1]
     if task != "regression" and len(strata) >= leaks.MIN_ROWS and strata.max() >= 0.9 * len(strata):
         raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
     rows = carve(settings, strata, own)
     parts = {name: Examples(pool.x[each], pool.y[each]) for name, each in rows.items()} | own
     names = [name for name in ("train", "val", "test") if name in parts]
     targets = fit_targets({name: parts[name].y for name in names}, task, settings)
-    inputs = fit_inputs({name: parts[name].x for name in names}, targets.stored["train"], settings)
+    y = likeliest(targets.stored["train"]) if targets.classes else targets.stored["train"]
+    inputs = fit_inputs({name: parts[name].x for name in names}, y, settings)
 
     splits: dict[str, Split] = {name: Split(inputs.stored[name], targets.stored[name]) for name in names}
     train, val, test = splits["train"], splits.get("val"), splits.get("test")
@@ -96,7 +107,13 @@ def assemble(
         training=ImageData(*fields, *inputs.pixel_scaling) if inputs.pixel_scaling else TrainingData(*fields),
         test=test,
         test_fingerprint=None if test is None else fingerprint(test),
-        warnings=(*inputs.warnings, *_doubtful_classes(targets), *leaks.repeated_rows(splits)),
+        warnings=(
+            *doubts,
+            *targets.warnings,
+            *inputs.warnings,
+            *_doubtful_classes(targets),
+            *leaks.repeated_rows(splits),
+        ),
         classes=targets.classes,
         columns=inputs.columns,
         origins={name: drawn if name in rows and len(rows) > 1 else "the source's own" for name in names},
@@ -106,7 +123,7 @@ def assemble(
 def _doubtful_classes(targets: Targets) -> Iterator[str]:
     if not targets.classes:
         return
-    counts = np.bincount(targets.stored["train"])
+    counts = np.bincount(likeliest(targets.stored["train"]), minlength=len(targets.classes))
     if lone := [name for name, count in zip(targets.classes, counts, strict=True) if count == 1]:
         yield f"Classes with a single training row: {', '.join(map(repr, lone[:5]))}" + (", ..." if lone[5:] else ".")
     if doubt := leaks.spelled_twice(targets.classes):

@@ -1,10 +1,11 @@
-"""Signs that a score will mislead: repeated rows, identifiers, copies of the target, and labels spelled two ways."""
+"""Signs that a score will mislead: repeats, identifiers, copies of the target, and labels spelled two ways."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from actbench.data.dataset import Split
 from actbench.data.scaling import blocks
@@ -12,6 +13,11 @@ from actbench.data.scaling import blocks
 MIN_ROWS = 20
 """With fewer rows, any column may be distinct or follow the target by chance."""
 SAMPLE_ROWS = 20_000
+_PASSAGE = 32
+"""This many characters seldom recur by chance in running text."""
+_SAMPLE_PASSAGES = 2000
+_STOCK_PHRASES = 0.02
+"""The share of passages that may recur without a warning."""
 _IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|index|idx|key|row|serial)($|[\W_]))|[a-z]I[dD]$")
 
 
@@ -19,12 +25,36 @@ def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
     """A warning for each pair of splits that share rows, inputs and target alike."""
     hashes = {name: np.sort(_row_hashes(split.x, 0) + _row_hashes(split.y, 1)) for name, split in splits.items()}
     for first, second in combinations(hashes, 2):
-        known, others = hashes[first], hashes[second]
-        if count := (known[np.searchsorted(known, others).clip(max=len(known) - 1)] == others).sum():
+        others = hashes[second]
+        if count := _are_among(others, hashes[first]).sum():
             yield (
                 f"{count:,} of the {len(others):,} {second} rows repeat a {first} row. "
                 f"If they are duplicates, {second} scores are too good."
             )
+
+
+def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """A warning for each pair of splits that share more text than stock phrases explain. They hold code points.
+
+    The earlier split is cut into passages. A sample of the later one's is looked up at every alignment.
+    """
+    long_enough = {name: text for name, text in splits.items() if len(text) >= _PASSAGE}
+    views = {name: sliding_window_view(text, _PASSAGE) for name, text in long_enough.items()}
+    hashes = {name: np.sort(_row_hashes(views[name][::_PASSAGE], 0)) for name in list(views)[:-1]}
+    for first, second in combinations(views, 2):
+        known, last = hashes[first], len(views[second]) - 1
+        starts = np.linspace(0, max(0, last - _PASSAGE + 1), min(_SAMPLE_PASSAGES, last // _PASSAGE + 1)).astype(int)
+        shifted = (starts[:, None] + np.arange(_PASSAGE)).clip(max=last)
+        found = _are_among(_row_hashes(views[second][shifted.ravel()], 0), known).reshape(shifted.shape)
+        if (share := found.any(axis=1).mean()) > _STOCK_PHRASES:
+            yield (
+                f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text. "
+                f"If they are duplicates, {second} scores are too good."
+            )
+
+
+def _are_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered[np.searchsorted(ordered, hashes).clip(max=len(ordered) - 1)] == hashes
 
 
 def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 from actbench.config import DataSettings
 from actbench.data.dataset import Dataset
 from actbench.data.memory import check_device
+from actbench.data.mends import mending
 from actbench.data.request import Request
 from actbench.data.sources import find_source
 from actbench.errors import InputError
@@ -13,14 +14,18 @@ from actbench.errors import InputError
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
 
 
-def load_dataset(settings: DataSettings, root: Path) -> Dataset:
-    """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError."""
+def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> Dataset:
+    """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError.
+
+    With `mended=False` the data is read as earlier releases read it, to recognise the fingerprints that they stored.
+    """
     request = Request(settings, root)
     source = find_source(request)
     if settings.task not in (None, *source.tasks):
         raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
     try:
-        dataset = source.load(request)
+        with mending(mended):
+            dataset = source.load(request)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or settings.source}: {error.strerror or error}") from None
     task = dataset.training.task.name

@@ -1,11 +1,26 @@
 """What a data source is asked to load."""
 
+import contextlib
+import importlib
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 from actbench.config import DataSettings
-from actbench.errors import InputError
+from actbench.data.memory import check_host
+from actbench.data.unreadable import refuse_disguised
+from actbench.errors import InputError, brief
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
+"""The module that opens each kind of compressed text."""
+_CHUNK_BYTES = 2**24
+
+
+def text_suffixes(*suffixes: str) -> list[str]:
+    """Each suffix, plain and compressed."""
+    return [suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS)]
 
 
 @dataclass(frozen=True)
@@ -19,14 +34,48 @@ class Request:
     def path(self) -> Path:
         return self.root / Path(self.settings.source).expanduser()
 
+    @property
+    def suffix(self) -> str:
+        """The file's type in lower case, with that of its compression, such as `.csv.gz`."""
+        name = Path(self.settings.source.lower())
+        return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
+
+    def check_memory(self, copies: int) -> None:
+        """Refuse a file of which so many copies, once it is decompressed, do not fit in memory."""
+        if self.path.suffix.lower() not in COMPRESSIONS:
+            check_host(self.settings.source, copies * self.path.stat().st_size)
+            return
+        size = 0
+        with self._open("rb") as stream:
+            while chunk := stream.read(_CHUNK_BYTES):
+                size += len(chunk)
+        check_host(self.settings.source, copies * size)
+
+    @contextlib.contextmanager
+    def _open(self, mode: str, encoding: str | None = None) -> Iterator[IO[Any]]:
+        module = COMPRESSIONS.get(self.path.suffix.lower())
+        opener = importlib.import_module(module).open if module else Path.open
+        with opener(self.path, mode, encoding=encoding) as stream:
+            try:
+                yield stream
+            except Exception as error:  # Each decompressor has errors of its own.
+                if not module or isinstance(error, UnicodeError | MemoryError):
+                    raise
+                raise InputError(
+                    f"{self.settings.source} is damaged, or is not compressed as its name says ({brief(error)})"
+                ) from None
+
     def read_text(self) -> str:
         """The file's characters, without a byte-order mark, with accents composed and every line end a line feed."""
         name, encoding = self.settings.source, self.settings.encoding
         mend = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
         try:
-            text = self.path.read_text(encoding)
+            with self._open("rt", encoding) as stream:
+                text = stream.read()
         except UnicodeError as error:
+            refuse_disguised(name, self.path)
             raise InputError(f"{name} is not in the {encoding} encoding ({error}). {mend}") from None
         if "\0" in text:
+            refuse_disguised(name, self.path)
             raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {mend}")
         return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))

@@ -1,8 +1,11 @@
 """Standardising arrays in float64, a block of rows at a time, so that no float64 copy of the data is ever whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+
+from actbench.config import DataSettings
+from actbench.data.extremes import Namer, check_extremes, rounded_constants
 
 _BLOCK_VALUES = 2**18
 
@@ -14,7 +17,7 @@ def blocks(x: np.ndarray) -> Iterator[slice]:
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of each entry of the last axis. A constant has a deviation of 1."""
+    """The mean and standard deviation of each entry of the last axis. An overflow gives NaN."""
     flat, channels = x.reshape(len(x), -1), x.shape[-1]
 
     def average(centre: np.ndarray, power: int) -> np.ndarray:
@@ -27,7 +30,29 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(over="ignore", invalid="ignore"):
         mean = first + average(first, 1)
         deviation = np.sqrt(average(mean, 2))
-    return mean, np.where(deviation == 0, 1.0, np.where(np.isinf(deviation), np.nan, deviation))
+    return mean, np.where(np.isinf(deviation), np.nan, deviation)
+
+
+def fit_scaling(
+    splits: Mapping[str, np.ndarray], name: Namer, settings: DataSettings
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """What to subtract from each input column and what to divide it by, fitted on `train`; and warnings.
+
+    A constant column is only centred. Dividing by its rounding error would magnify any other value without limit.
+    """
+    train, warnings = splits["train"], []
+    mean, deviation = np.zeros(train.shape[-1]), np.ones(train.shape[-1])
+    if settings.scale:
+        mean, deviation = moments(train)
+        rounded = rounded_constants(train, mean, deviation)
+        deviation = np.where(rounded, np.maximum(np.abs(mean), 1), np.where(deviation == 0, 1.0, deviation))
+        if rounded.any():
+            first = int(rounded.argmax())
+            warnings.append(
+                f"In training, {name(first)} differs from {mean[first]:g} by rounding error only, and is taken as "
+                "constant. If the differences are real, subtract that value from it."
+            )
+    return mean, deviation, warnings + check_extremes(splits, mean, deviation, name, settings.source)
 
 
 def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray | float) -> np.ndarray:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from actbench.config import DataSettings
+from actbench.data.extremes import check_extremes, rounded_constants
+from actbench.data.mends import mended
 from actbench.data.scaling import moments
 from actbench.errors import InputError
-from actbench.tasks.heads import Binary, Classification, Regression, Task
+from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
 
 FEW_VALUES = 20
 """Whole numbers with at most this many values are classes."""
+_SUM_TOLERANCE = 0.02
+"""How far from 1 a row of probabilities may sum, since they may be rounded to two decimals."""
 _HEAD_RANGES = {"softplus": (0.0, np.inf, "0 or more"), "tanh": (-1.0, 1.0, "-1 to 1")}
 
 Locate = Callable[[int], str]
@@ -23,11 +27,26 @@ class Targets:
     task: Task
     stored: dict[str, np.ndarray]
     classes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def likeliest(labels: np.ndarray) -> np.ndarray:
+    """One label a row: the label itself, or the index of the greatest of a row of probabilities."""
+    return labels.argmax(axis=1) if labels.ndim > 1 else labels
+
+
+def _are_probabilities(y: np.ndarray) -> np.ndarray:
+    """For each row, whether it is a distribution over two or more classes."""
+    if y.ndim != 2 or y.shape[1] < 2 or y.dtype.kind == "U":
+        return np.zeros(len(y), bool)
+    return (y >= 0).all(axis=1) & (np.abs(y.sum(axis=1, dtype=np.float64) - 1) <= _SUM_TOLERANCE)
 
 
 def infer_task(y: np.ndarray, settings: DataSettings) -> str:
     """The task that these targets mean beyond doubt."""
     if y.dtype.kind in "Ub":
+        return "classification"
+    if settings.head == "identity" and _are_probabilities(y).all() and mended():
         return "classification"
     if settings.head != "identity" or y.ndim > 1 or (y != np.round(y)).any():
         return "regression"
@@ -43,6 +62,23 @@ def infer_task(y: np.ndarray, settings: DataSettings) -> str:
     return "regression"
 
 
+def doubt_about_task(y: np.ndarray, task: str) -> tuple[str, ...]:
+    """A warning if the targets from which this task was inferred may mean another."""
+    if task != "regression" and y.ndim > 1:
+        return (
+            "Each row of targets sums to 1, so they are read as soft labels: the probabilities of classes. "
+            'Set data.task to "classification" to confirm that, or to "regression".',
+        )
+    if task == "regression" and y.min() >= 0 and y.max() <= 1:
+        has_two_values = ((y == y.min()) | (y == y.max())).all()
+        if has_two_values or _are_probabilities(y).mean() > 0.5:
+            return (
+                "The targets look like labels, but are read as a regression. Classes need one label a row, or "
+                'probabilities that sum to 1 in every row. Set data.task to "regression" to confirm it.',
+            )
+    return ()
+
+
 def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Locate) -> None:
     """Refuse the first target that the task or its head cannot have."""
 
@@ -51,9 +87,19 @@ def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Loca
             first = np.unravel_index(wrong.argmax(), wrong.shape)
             raise InputError(f"{locate(int(first[0]))}: the target {y[first].item()!r} {problem}")
 
-    if task != "regression":
-        if y.ndim > 1:
-            raise InputError(f"{settings.source}: {task} needs one label a row, and the target has shape {y.shape}")
+    if task != "regression" and y.ndim > 1:
+        if task == "binary" or not (valid := _are_probabilities(y)).any():
+            soft = "" if task == "binary" else " or probabilities that sum to 1,"
+            raise InputError(
+                f"{settings.source}: {task} needs one label a row,{soft} and the target has shape {y.shape}"
+            )
+        if not valid.all():
+            row = int(valid.argmin())
+            raise InputError(
+                f"{locate(row)}: soft labels must be 0 or more and sum to 1. These sum to {y[row].sum():g}, and the "
+                f'least is {y[row].min():g}. Correct them, or set data.task to "regression".'
+            )
+    elif task != "regression":
         if y.dtype.kind == "f":
             refuse(y != np.round(y), 'is not a whole number, so it is no class. Set data.task to "regression".')
     elif y.dtype.kind == "U":
@@ -77,7 +123,9 @@ def number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def fit_targets(ys: Mapping[str, np.ndarray], task: str, settings: DataSettings) -> Targets:
     """Fit classes or scaling on `ys["train"]`, and encode every split with them."""
-    return _fit_numbers(ys, settings) if task == "regression" else _fit_classes(ys, task, settings.source)
+    if task == "regression":
+        return _fit_numbers(ys, settings)
+    return _fit_soft_labels(ys, settings.source) if ys["train"].ndim > 1 else _fit_classes(ys, task, settings.source)
 
 
 def _name(label: np.generic) -> str:
@@ -109,19 +157,45 @@ def _fit_classes(ys: Mapping[str, np.ndarray], task: str, source: str) -> Target
     return Targets(Binary(shares[1]) if task == "binary" else Classification(tuple(shares)), stored, classes)
 
 
+def _fit_soft_labels(ys: Mapping[str, np.ndarray], source: str) -> Targets:
+    """The classes are the columns to which some training row gives a probability."""
+    seen = ys["train"].any(axis=0)
+    stored = {}
+    for split, y in ys.items():
+        if (unseen := y.any(axis=0) & ~seen).any():
+            raise InputError(
+                f"{source}: the {split} split has the class '{unseen.argmax()}', which no training row has"
+            )
+        stored[split] = (y[:, seen] / y.sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
+    if (stored["train"] == stored["train"][0]).all():
+        raise InputError(f"{source}: the soft labels are the same in every training row, so there is nothing to learn")
+    task = SoftClassification(tuple(stored["train"].mean(axis=0, dtype=np.float64).tolist()))
+    return Targets(task, stored, tuple(map(str, np.flatnonzero(seen))))
+
+
 def _fit_numbers(ys: Mapping[str, np.ndarray], settings: DataSettings) -> Targets:
     columns = {split: y.reshape(len(y), -1).astype(np.float64) for split, y in ys.items()}
     train = columns["train"]
-    if (constant := train.min(axis=0) == train.max(axis=0)).any():
-        value = train[0, constant.argmax()]
-        raise InputError(f"{settings.source}: the target is {value:g} in every training row: there is nothing to learn")
+
+    def name(index: int) -> str:
+        if train.shape[1] > 1:
+            return f"target column {index}"
+        return f"the target {settings.target!r}" if settings.target else "the target"
+
     offset, unit = moments(train)
-    largest = max(np.abs(column).max() for column in columns.values())
-    if largest > 1e15 or np.ptp(train, axis=0).min() < 1e-15:
+    if (constant := (train.min(axis=0) == train.max(axis=0)) | rounded_constants(train, offset, unit)).any():
+        index = int(constant.argmax())
         raise InputError(
-            f"{settings.source}: the target reaches {largest:.3g}, and float32 cannot hold the square of errors beyond "
-            "1e15 or below 1e-15. Give it in another unit."
+            f"{settings.source}: {name(index)} is {train[0, index]:g} in every training row: there is nothing to learn"
         )
+    largest = np.max([np.abs(column).max(axis=0) for column in columns.values()], axis=0)
+    if (unfit := (largest > 1e15) | (np.ptp(train, axis=0) < 1e-15)).any():
+        index = int(unfit.argmax())
+        raise InputError(
+            f"{settings.source}: {name(index)} reaches {largest[index]:.3g}, and float32 cannot hold the square of "
+            "errors beyond 1e15 or below 1e-15. Correct that value, or give the target in another unit."
+        )
+    warnings = check_extremes(columns, offset, unit, name, settings.source)
     if settings.head == "tanh" or not settings.scale:
         offset, unit = np.zeros_like(offset), np.ones_like(unit)
     elif settings.head == "softplus":  # A shift would move targets out of the head's range.
@@ -129,6 +203,5 @@ def _fit_numbers(ys: Mapping[str, np.ndarray], settings: DataSettings) -> Target
     unit = unit.astype(np.float32)
     stored = {split: ((column - offset) / unit).astype(np.float32) for split, column in columns.items()}
     means = stored["train"].mean(axis=0, dtype=np.float64)
-    return Targets(
-        Regression(settings.head, tuple(unit.tolist()), tuple(offset.tolist()), tuple(means.tolist())), stored
-    )
+    task = Regression(settings.head, tuple(unit.tolist()), tuple(offset.tolist()), tuple(means.tolist()))
+    return Targets(task, stored, warnings=tuple(warnings))

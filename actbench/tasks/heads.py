@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 UNSCORED = -1
 """The target at a position of a text window that counts in no metric."""
 Head = Literal["identity", "softplus", "tanh"]
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 class Task(ABC):
@@ -45,6 +46,10 @@ class Task(ABC):
         """Outputs and targets as a user reads them. Only a regression's differ from those of training."""
         return outputs, y
 
+    def labels(self, y: Array) -> Array:
+        """The class index of each target, in a task that has classes."""
+        return y
+
 
 @dataclass(frozen=True)
 class Classification(Task):
@@ -75,6 +80,21 @@ class Classification(Task):
 
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.log(self.frequencies).astype(np.float32), (*y.shape, self.out_dim))
+
+
+@dataclass(frozen=True)
+class SoftClassification(Classification):
+    """Cross-entropy against a row of probabilities per example. Accuracy is that of the row's likeliest class."""
+
+    def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        loss = -(y * jnp.where(y > 0, jax.nn.log_softmax(outputs), 0)).sum(axis=-1)
+        return {"loss": loss, "correct": (self.predicted(outputs) == self.labels(y)) & jnp.isfinite(loss)}
+
+    def labels(self, y: Array) -> Array:
+        return y.argmax(axis=-1)
+
+    def constant_outputs(self, y: np.ndarray) -> np.ndarray:
+        return super().constant_outputs(y[..., 0])
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Scorer:
             if plugin:
                 columns[self.metrics[name].reads[0]] = self._per_example(plugin, outputs, y)
             elif isinstance(task, Classification | Binary):
-                columns |= {"predicted": task.predicted(outputs), "target": y}
+                columns |= {"predicted": task.predicted(outputs), "target": task.labels(y)}
         return columns
 
     def summarise(self, columns: Columns) -> dict[str, np.ndarray]:

@@ -54,7 +54,7 @@ def test_a_key_that_the_source_does_not_read_is_pointed_out(load):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("mnist_1d", "Did you mean 'mnist1d'"), ("a.xlsx", r"file types are .*\.csv"), ("a.csv", "there is no file")],
+    [("mnist_1d", "Did you mean 'mnist1d'"), ("a.json", r"file types are .*\.csv"), ("a.csv", "there is no file")],
 )
 def test_unknown_sources(load, source, message):
     with pytest.raises(InputError, match=message):

@@ -198,7 +198,7 @@ def test_repeated_rows_are_pointed_out(table):
 
 
 def test_numbers_become_categories_only_on_request(table):
-    content = with_column(["10", "9", "9.0", ""] * 15)
+    content = with_column(["10", "9", " 9", ""] * 15)
     assert table(content).columns[-1].kind == "number"
     dataset = table(content, categorical=["extra"], val_fraction=0, test_fraction=0)
     assert dataset.training.train.x[:4, -3:].tolist() == [[0, 1, 0], [1, 0, 0], [1, 0, 0], [0, 0, 1]]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from actbench.data.dataset import Dataset
 from actbench.data.own import OWN_SOURCES, load_own
-from actbench.data.request import Request
+from actbench.data.request import COMPRESSIONS, Request
+from actbench.data.unreadable import refuse_folder, refuse_other_format
 from actbench.errors import InputError, unknown
 
 SUPERVISED = ("classification", "binary", "regression")
@@ -59,8 +60,9 @@ def find_source(request: Request) -> Loader:
     prefix = "".join(name.partition(":")[:2])
     if prefix in sources and not name.startswith("."):
         return sources[prefix]
-    suffix = Path(name).suffix.lower()
+    suffix = request.suffix
     if suffix in sources:
+        refuse_folder(name, request.path)
         if not request.path.is_file():
             raise InputError(f"data.source: there is no file {request.path}. Paths are relative to the config file.")
         return sources[suffix]
@@ -68,8 +70,15 @@ def find_source(request: Request) -> Loader:
         if call[1] in sources:
             raise InputError(f"data.source: {call[1]} takes no arguments")
         name = call[1]
-    elif suffix or "/" in name:
-        readable = ", ".join(key for key in sources if key.startswith("."))
-        raise InputError(f"data.source: cannot read {name}. The file types are {readable}.")
+    else:
+        refuse_folder(name, request.path)
+        refuse_folder(name, Path(name))  # A name typed in a shell may be relative to the current folder.
+        refuse_other_format(name, suffix)
+        if suffix or "/" in name:
+            readable = ", ".join(key for key in sources if key.startswith(".") and not key.endswith((*COMPRESSIONS,)))
+            raise InputError(
+                f"data.source: cannot read {name}. The file types are {readable}. "
+                f"CSV, TSV and text may be compressed ({', '.join(COMPRESSIONS)})."
+            )
     names = [key.replace(":", ":NAME") for key in sources if not key.startswith(".")]
     raise unknown("data.source", name, [*names, *OWN_SOURCES])

@@ -1,15 +1,20 @@
 """One picture, as a function from coordinates to colours."""
 
+import io
+
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
 from actbench.data.memory import check_host
+from actbench.data.mends import mended
+from actbench.data.pixels import decode_rgba
 from actbench.data.request import Request
 from actbench.data.sources import source
 from actbench.data.splits import carve
 from actbench.errors import InputError, brief
 from actbench.tasks.heads import Field
 
+_FORMATS = ("PNG", "JPEG")
 _BYTES_PER_PIXEL = 120
 """At the peak of loading: colours in float64, coordinates, the shuffled rows and the splits."""
 
@@ -44,17 +49,32 @@ def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
     """Upright pixels from 0 to 1, with one channel if they are all grey and three otherwise; and warnings."""
     from PIL import Image, ImageOps
 
-    name = request.settings.source
+    name, content, warnings = request.settings.source, request.path.read_bytes(), []
     try:
-        with Image.open(request.path, formats=("PNG", "JPEG")) as file:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as file:
             check_host(name, _BYTES_PER_PIXEL * file.width * file.height)
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip to 255.
-                return np.asarray(image)[..., None] / 65535, ()
-            rgba = np.asarray(image.convert("RGBA")) / 255
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            if file.format == "PNG" and getattr(file, "is_animated", False):
+                warnings.append(f"{name} has several frames, and only the first is fitted.")
+            if mended():
+                levels = decode_rgba(content, upright=True, formats=_FORMATS)
+            elif file.mode.startswith("I"):
+                return np.asarray(ImageOps.exif_transpose(file))[..., None] / 65535, ()
+            else:
+                levels = np.asarray(ImageOps.exif_transpose(file).convert("RGBA"))
+    except InputError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{name} is not a readable PNG or JPEG picture. Save it as one of those.") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} is not a readable PNG or JPEG picture ({brief(error)})") from None
+    rgba = levels / np.iinfo(levels.dtype).max
     colour, alpha = rgba[..., :3], rgba[..., 3:]
-    warnings = (f"{name} has transparent pixels, and is laid on white.",) if (alpha < 1).any() else ()
+    if (alpha < 1).any():
+        warnings.append(f"{name} has transparent pixels, and is laid on white.")
+    if levels.dtype == np.uint16 and colour.max() < 1 / 4:
+        warnings.append(
+            f"{name} has 16 bits a channel, and its values reach only {levels[..., :3].max():,} of 65,535. "
+            "PSNR is measured against the whole range, so it will look high."
+        )
     colour = colour * alpha + (1 - alpha)
-    return colour[..., :1] if (colour == colour[..., :1]).all() else colour, warnings
+    return colour[..., :1] if (colour == colour[..., :1]).all() else colour, tuple(warnings)

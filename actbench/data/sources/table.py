@@ -11,18 +11,19 @@ from actbench.config import DataSettings
 from actbench.data.dataset import ColumnNote, Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
-from actbench.data.request import Request
+from actbench.data.request import Request, text_suffixes
 from actbench.data.sources import source
 from actbench.errors import InputError
 
 if TYPE_CHECKING:
+    from actbench.data.tables.columns import Column
     from actbench.data.tables.sheet import Sheet
 
 _KEYS = ("target", "scale", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
 _NAMELESS = re.compile(r"|Unnamed: \d+")
 
 
-@source(".csv", ".tsv", keys=(*_KEYS, "delimiter", "encoding"))
+@source(*text_suffixes(".csv", ".tsv"), keys=(*_KEYS, "delimiter", "encoding"))
 def delimited(request: Request) -> Dataset:
     from actbench.data.tables.delimited import read_delimited
 
@@ -37,7 +38,7 @@ def parquet(request: Request) -> Dataset:
 
 
 def _from_sheet(sheet: "Sheet", settings: DataSettings) -> Dataset:
-    from actbench.data.tables.columns import read_column
+    from actbench.data.tables.columns import numbers_as_categories, read_column
     from actbench.data.tables.features import fit_columns
 
     if settings.target is None:
@@ -57,7 +58,7 @@ def _from_sheet(sheet: "Sheet", settings: DataSettings) -> Dataset:
     if not used:
         raise InputError(f"{sheet.file} has no input column beside the target. {sheet.listing}")
 
-    labels = read_column(sheet, target, settings, target in categorical)
+    labels, task = _read_target(sheet, target, settings, target in categorical)
     rows = np.flatnonzero(~labels.missing)
     if not len(rows):
         raise InputError(f"{sheet.file}: no row has a value in the target column, {labels.name!r}")
@@ -68,18 +69,39 @@ def _from_sheet(sheet: "Sheet", settings: DataSettings) -> Dataset:
                 "Fill it in, or set data.drop_unlabelled to leave such rows out. data.missing says what is missing."
             )
         warnings.append(f"Rows left out because they have no target: {unlabelled:,}.")
-    y = labels.values[rows]
+    y, spellings = labels.values[rows], {}
     if labels.labels is not None:
-        words = labels.labels.to_pylist()
+        words = (labels.labels if labels.sort_keys is None else labels.sort_keys).to_pylist()
+        spellings = dict(zip(words, labels.labels.to_pylist(), strict=True))
         check_host(f"{sheet.file}, with its target {labels.name!r},", 12 * max(map(len, words)) * len(y))
         y = np.array(words)[y]
 
-    columns = [read_column(sheet, index, settings, index in categorical) for index in used]
+    columns = [read_column(sheet, index, settings, index in categorical | sheet.categorical) for index in used]
     examples = Examples(rows, y, lambda row: sheet.locate(target, int(rows[row])))
-    dataset = assemble({"train": examples}, settings, fit_inputs=partial(fit_columns, columns))
+    dataset = assemble({"train": examples}, settings, task, partial(fit_columns, columns))
+    if (
+        dataset.classes
+        and labels.labels is None
+        and (twins := numbers_as_categories(sheet, target, labels.values).doubt)
+    ):
+        warnings.append(f"{twins}, and are read as one class. To keep them apart, add it to data.categorical.")
     notes = dict(zip(used, dataset.columns, strict=True)) | {target: ColumnNote(labels.name, "target")}
     return replace(
         dataset,
+        classes=tuple(spellings.get(label, label) for label in dataset.classes),
         columns=tuple(notes.get(index, ColumnNote(name, "ignored")) for index, name in enumerate(sheet.names)),
         warnings=(*warnings, *filter(None, [labels.doubt]), *dataset.warnings),
     )
+
+
+def _read_target(sheet: "Sheet", index: int, settings: DataSettings, categorical: bool) -> tuple["Column", str | None]:
+    """The target, and its task if the file declares it to be categories. The config's own word comes first."""
+    from actbench.data.tables.columns import read_column
+
+    column = read_column(sheet, index, settings, categorical)
+    wants_numbers = settings.task == "regression" or settings.head != "identity"
+    if column.labels is not None or index not in sheet.categorical or wants_numbers:
+        return column, None
+    present = column.values[~column.missing]
+    are_whole = ((present == np.round(present)) & (np.abs(present) < 2**53)).all()
+    return column if are_whole else read_column(sheet, index, settings, categorical=True), "classification"

@@ -3,8 +3,8 @@
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, fingerprint
-from actbench.data.memory import check_host
-from actbench.data.request import Request
+from actbench.data.leaks import repeated_passages
+from actbench.data.request import Request, text_suffixes
 from actbench.data.sources import source
 from actbench.data.splits import fractions, held_out
 from actbench.data.windows import TextData, TextDataset
@@ -15,13 +15,13 @@ _BYTES_PER_CHARACTER = 24
 """At the peak of loading: the text, its code points, their counts' indices, the tokens and the windows."""
 
 
-@source(".txt", tasks=("language",), keys=("encoding",))
+@source(*text_suffixes(".txt"), tasks=("language",), keys=("encoding",))
 def load(request: Request) -> Dataset:
     """The splits are consecutive passages: train, then val, then test."""
     name = request.settings.source
     if request.settings.target:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")
-    check_host(name, _BYTES_PER_CHARACTER * request.path.stat().st_size)
+    request.check_memory(_BYTES_PER_CHARACTER)
     points = np.frombuffer(request.read_text().encode("utf-32-le"), "<u4")
     spans, end = {}, len(points)
     for split, fraction in fractions(request.settings).items():
@@ -39,7 +39,7 @@ def load(request: Request) -> Dataset:
     # A split's first character is predicted from the one before it, so only the file's first is never a target.
     spans = {"train": (1, end)} | dict(reversed(spans.items()))
     streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}
-    warnings = []
+    warnings = list(repeated_passages({split: points[start:end] for split, (start, end) in spans.items()}))
     for split, stream in streams.items():
         unseen = np.flatnonzero(stream.y == UNSCORED)
         if len(unseen) == len(stream):

@@ -1,9 +1,11 @@
 """TensorFlow Datasets. Reading needs neither TensorFlow nor a network; only `prepare` downloads anything."""
 
+import importlib
+import io
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -15,13 +17,22 @@ from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_host
+from actbench.data.mends import mended
+from actbench.data.pixels import decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.sources import source
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
 
 _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
-_CACHE_REVISION = 1
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("validation", "val", "valid", "dev"),
+    "test": ("test", "testing"),
+}
+"""What data sets call each split, with TFDS's own name first."""
+_CACHE_REVISION = 2
+_LUMA = np.array([0.299, 0.587, 0.114])
 _COPIES = 3
 """Loading holds the arrays as read, the bytes of their cache, and their splits."""
 
@@ -36,11 +47,13 @@ def prepare(request: Request) -> None:
         # `tfds.builder` would ask a remote registry about a name that it does not know.
         builder_class = tfds.core.registered.imported_builder_cls(name["name"])
         options = {"config": name["config"], "version": name["version"], "data_dir": _data_folder(request)}
-        builder = builder_class(**options, file_format="array_record")
+        builder = builder_class(**options, file_format=_file_format())
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except tfds.core.registered.DatasetNotFoundError:
         raise unknown("TFDS data set", name["name"], tfds.core.registered.list_imported_builders()) from None
     except ImportError as error:
+        if not re.search(r"\btensorflow(?![\w-])", str(error), re.IGNORECASE):
+            raise InputError(f"preparing {name[0]} needs a package that is not installed: {brief(error)}") from None
         raise InputError(
             f"preparing {name[0]} needs the `prepare` extra ({brief(error)}). Give scripts/actbench "
             "ACTBENCH_EXTRAS=prepare, or run: pip install tensorflow"
@@ -59,7 +72,7 @@ def load(request: Request) -> Dataset:
             "or set data.tfds_dir to the folder that holds it."
         )
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir())
-    key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target])
+    key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target, mended()])
     arrays = cached(f"tfds-{_parse(request)['name']}-{key}", lambda: _read(folder, request))
     given = {
         split: Examples(arrays[f"x_{split}"], arrays[f"y_{split}"], f"{settings.source}, {split} example {{}}".format)
@@ -70,6 +83,15 @@ def load(request: Request) -> Dataset:
     dataset = assemble(given, settings, "classification" if names else None)
     classes = tuple(names[int(label)] for label in dataset.classes) if names else dataset.classes
     return replace(dataset, classes=classes, warnings=(*arrays["warnings"].tolist(), *dataset.warnings))
+
+
+def _file_format() -> str:
+    """ArrayRecord can be written without TensorFlow, but it has no build for some systems, such as macOS."""
+    try:
+        importlib.import_module("array_record.python.array_record_module")
+    except ImportError:
+        return "tfrecord"
+    return "array_record"
 
 
 def _parse(request: Request) -> re.Match[str]:
@@ -114,10 +136,14 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
         builder = tfds.builder_from_directory(folder)
         info = builder.info
         x_key, y_key = _choose_features(info, request)
-        if "train" not in info.splits:
+        splits = _choose_splits(list(info.splits))
+        if "train" not in splits:
             raise InputError(f"{name} has no train split, only {', '.join(info.splits)}")
-        splits = [split for split in ("train", "validation", "test") if split in info.splits]
-        read = {split: _stack(builder, split, (x_key, y_key), name) for split in splits}
+        count = sum(info.splits[split].num_examples for split in splits.values())
+        read = {
+            role: _stack(builder, split, (x_key, y_key), name, count if role == "train" else 0)
+            for role, split in splits.items()
+        }
     except InputError:
         raise
     except Exception as error:  # Damaged files surface as errors of protobuf, Pillow or the record reader.
@@ -125,13 +151,15 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
 
     is_class = isinstance(info.features[y_key], tfds.features.ClassLabel)
     warnings = []
-    if is_class and "test" in read and (read["test"][1] < 0).all():
-        del read["test"]
-        warnings.append(f"{name}: the official test split has no labels, and is not used.")
-    if "validation" in read:
-        if "test" not in read:
-            warnings.append(f"{name}: the official validation split is sealed as the test split.")
-        read["val" if "test" in read else "test"] = read.pop("validation")
+    for role in ("test", "val"):
+        if is_class and role in read and (read[role][1] < 0).all():
+            del read[role]
+            warnings.append(f"{name}: the official {splits[role]} split has no labels, and is not used.")
+    if "val" in read and "test" not in read:
+        warnings.append(f"{name}: the official {splits['val']} split is sealed as the test split.")
+        read["test"] = read.pop("val")
+    if unread := [split for split in info.splits if split not in splits.values()]:
+        warnings.append(f"{name}: these splits are not used: {', '.join(unread)}.")
     arrays = {
         "names": np.array(info.features[y_key].names if is_class else [], str),
         "warnings": np.array(warnings, str),
@@ -143,6 +171,15 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
             raise InputError(f"{name}: the {split} split's examples differ in shape from the train split's")
         arrays |= {f"x_{split}": x[:, None] if x.ndim == 1 else x, f"y_{split}": y}
     return arrays
+
+
+def _choose_splits(offered: list[str]) -> dict[str, str]:
+    """The data set's own name for each of `train`, `val` and `test` that it has."""
+    chosen = {}
+    for role, names in _SPLIT_NAMES.items():
+        if found := [split for split in (names if mended() else names[:1]) if split in offered]:
+            chosen[role] = found[0]
+    return chosen
 
 
 def _choose_features(info: Any, request: Request) -> tuple[str, str]:
@@ -161,14 +198,15 @@ def _choose_features(info: Any, request: Request) -> tuple[str, str]:
     return x_key, y_key
 
 
-def _stack(builder: Any, split: str, keys: tuple[str, str], name: str) -> list[np.ndarray]:
-    splits, arrays, count = builder.info.splits, [], 0
-    total = splits[split].num_examples
-    for count, example in enumerate(_examples(builder, split), 1):
-        values = [np.asarray(example[key]) for key in keys]
+def _stack(builder: Any, split: str, keys: tuple[str, str], name: str, to_hold: int) -> list[np.ndarray]:
+    """A split's inputs and targets. It first checks that `to_hold` examples like its first one fit in memory."""
+    tfds, features = _import_tfds(), builder.info.features
+    images = [key for key in keys if isinstance(features[key], tfds.features.Image) and mended()]
+    arrays, count, total = [], 0, builder.info.splits[split].num_examples
+    for count, example in enumerate(_examples(builder, split, {key: tfds.decode.SkipDecoding() for key in images}), 1):
+        values = [_decode(example[key], features[key]) if key in images else np.asarray(example[key]) for key in keys]
         if count == 1:
-            if split == "train":
-                check_host(name, _COPIES * splits.total_num_examples * sum(value.nbytes for value in values))
+            check_host(name, _COPIES * to_hold * sum(value.nbytes for value in values))
             arrays = [np.empty((total, *value.shape), value.dtype) for value in values]
         for key, array, value in zip(keys, arrays, values, strict=True):
             if value.shape != array.shape[1:]:
@@ -181,10 +219,27 @@ def _stack(builder: Any, split: str, keys: tuple[str, str], name: str) -> list[n
     return arrays
 
 
-def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+def _decode(content: bytes, feature: Any) -> np.ndarray:
+    """An image's colours. Without OpenCV, TFDS returns what the file stores: palette indices, single bits, or ink."""
+    from PIL import Image
+
+    with Image.open(io.BytesIO(content)) as image:
+        if image.mode in ("L", "LA", "RGB", "RGBA") and not is_16_bit(content) and feature.np_dtype != np.uint16:
+            return feature.decode_example_np(content)
+    rgba = decode_rgba(content, upright=False)
+    if rgba.dtype != feature.np_dtype:
+        rgba = (rgba >> 8).astype(np.uint8) if rgba.dtype == np.uint16 else rgba * np.uint16(257)
+    channels = feature.shape[-1] or 3
+    if channels >= 3:
+        return rgba[..., :channels]
+    grey = np.rint(rgba[..., :3] @ _LUMA).astype(rgba.dtype)
+    return np.stack([grey, rgba[..., 3]], axis=-1)[..., :channels]
+
+
+def _examples(builder: Any, split: str, decoders: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     info = builder.info
     if info.file_format is not None and info.file_format.value != "tfrecord":
-        records = builder.as_data_source(split)
+        records = builder.as_data_source(split, decoders=decoders or None)
         for start in range(0, len(records), 256):
             yield from records.__getitems__(list(range(start, min(start + 256, len(records)))))
         return
@@ -192,5 +247,6 @@ def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
     for shard in info.splits[split].filenames:
         with Path(builder.data_dir, shard).open("rb") as stream:
             while header := stream.read(12):
-                yield info.features.deserialize_example_np(stream.read(struct.unpack("<QI", header)[0]))
+                record = stream.read(struct.unpack("<QI", header)[0])
+                yield info.features.deserialize_example_np(record, decoders=decoders or None)
                 stream.read(4)

@@ -1,7 +1,7 @@
 """From a column's cells to numbers or categories. A column that is partly numbers is refused, not guessed at."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actbench.config import DataSettings
+from actbench.data.mends import mended
 from actbench.data.tables.sheet import Sheet
 from actbench.errors import InputError
 
@@ -31,7 +32,9 @@ class Column:
     """Numbers in float64, NaN where missing; or indices into `labels`, -1 where missing."""
     labels: pa.Array | None = None
     doubt: str | None = None
-    """Why these may not be categories."""
+    """Why these may not be the categories that were meant."""
+    sort_keys: pa.Array | None = None
+    """What stands for each label when a target's classes are put in order, if not the label itself."""
 
     @cached_property
     def missing(self) -> np.ndarray:
@@ -54,18 +57,54 @@ def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: b
             return Column(name, *_sorted_labels(words, codes, is_blank), doubt)
         numbers = pc.if_else(is_number & ~is_blank, spelled, "nan").cast(pa.float64()).to_numpy()[codes]
 
-    for marker in settings.missing:
-        with contextlib.suppress(ValueError):
-            if not np.isnan(value := float(marker)):
-                numbers = np.where(numbers == value, np.nan, numbers)
+    for value in _missing_numbers(cells.type, settings):
+        numbers = np.where(numbers == value, np.nan, numbers)
     if (infinite := np.isinf(numbers)).any():
         place = sheet.locate(index, int(infinite.argmax()))
         raise InputError(f'{place}: the value is infinite. Correct it, or add "inf" to data.missing.')
     if not categorical:
         return Column(name, numbers)
-    distinct, codes = np.unique(numbers, return_inverse=True)
-    labels = pa.array(distinct[~np.isnan(distinct)]).cast(pa.string())
-    return Column(name, np.where(np.isnan(numbers), -1, codes), labels)
+    column = numbers_as_categories(sheet, index, numbers)
+    return replace(column, doubt=column.doubt and f"{column.doubt}, and are kept apart as categories.")
+
+
+def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Column:
+    """One category for each spelling of a number, in numerical order. `doubt` says if two spell the same number."""
+    name, present = sheet.names[index], ~np.isnan(numbers)
+    if pa.types.is_floating(sheet.cells[index].type) or not mended():
+        distinct, codes = np.unique(numbers, return_inverse=True)
+        return Column(name, np.where(present, codes, -1), pa.array(distinct[~np.isnan(distinct)]).cast(pa.string()))
+    words, codes = _distinct_words(sheet, index)
+    values = np.full(len(words), np.nan)
+    values[codes[present]] = numbers[present]
+    keys = pa.table({"value": values, "spelling": words})
+    order = pc.sort_indices(keys, [("value", "ascending"), ("spelling", "ascending")]).to_numpy()
+    order = order[~np.isnan(values[order])]
+    rank = np.full(len(words), -1, np.int32)
+    rank[order] = np.arange(len(order))
+    labels, values = words.take(order), values[order]
+    if len(twins := np.flatnonzero(values[1:] == values[:-1])):
+        first, second = labels[int(twins[0]) :][:2].to_pylist()
+        return Column(name, rank[codes], labels, f"In column {name!r}, {first!r} and {second!r} spell the same number")
+    return Column(name, rank[codes], labels, sort_keys=pa.array(values).cast(pa.string()))
+
+
+def _missing_numbers(kind: pa.DataType, settings: DataSettings) -> set[float]:
+    """The numbers in `data.missing`, as they are written and as a column of this type would have rounded them."""
+    found = set()
+    for marker in settings.missing:
+        with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+            found.add(value := float(marker.replace(settings.decimal, ".") if mended() else marker))
+            if not mended():
+                continue
+            if pa.types.is_decimal(kind):
+                found.add(pa.array([marker]).cast(kind).cast(pa.float64())[0].as_py())
+            rounded = float(np.float16(value) if pa.types.is_float16(kind) else np.float32(value))
+            # A wider column may once have been float32. But there a whole number, such as 1e8 for 99999999, is data.
+            is_narrow = pa.types.is_float16(kind) or pa.types.is_float32(kind)
+            if 0 < abs(rounded) < np.inf and (is_narrow or not rounded.is_integer() or abs(rounded) > 2**53):
+                found.add(rounded)
+    return {value for value in found if not np.isnan(value)}
 
 
 def _plain_numbers(cells: pa.ChunkedArray, settings: DataSettings) -> np.ndarray | None:

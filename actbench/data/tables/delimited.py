@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from actbench.config import DataSettings
-from actbench.data.memory import check_host
+from actbench.data.mends import mended
 from actbench.data.request import Request
 from actbench.data.tables.sheet import Sheet, column_key
 from actbench.errors import InputError, brief
@@ -39,7 +39,7 @@ class _Row:
 def read_delimited(request: Request) -> Sheet:
     """Cells as numbers or text, and null where spelled exactly as a missing one. Empty rows are dropped."""
     settings, file = request.settings, request.settings.source
-    check_host(file, _COPIES * request.path.stat().st_size)
+    request.check_memory(_COPIES)
     text = request.read_text()
     delimiter, header, titles = _find_header(text, request)
 
@@ -53,7 +53,7 @@ def read_delimited(request: Request) -> Sheet:
 
     header_end = len("".join(islice(_lines(text), header.last_line)).removesuffix("\n"))
     try:
-        table, may_hide_rows = _parse(text[header_end:], len(header.cells), delimiter, settings)
+        table, may_hide_rows = _parse(text[header_end:], header.cells, delimiter, settings)
     except pa.ArrowException as error:
         check_rows()
         raise InputError(f"cannot read {file}: {brief(error)}") from None
@@ -71,9 +71,12 @@ def read_delimited(request: Request) -> Sheet:
     return Sheet(file, header.cells, table.columns, place, (note,) if titles else ())
 
 
-def _parse(body: str, width: int, delimiter: str, settings: DataSettings) -> tuple[pa.Table, bool]:
+def _parse(body: str, names: list[str], delimiter: str, settings: DataSettings) -> tuple[pa.Table, bool]:
     """The rows after the header, and whether some span lines: Arrow lets an unclosed quote swallow later rows."""
-    keys, has_quotes = [str(index) for index in range(width)], '"' in body
+    keys, has_quotes = [str(index) for index in range(len(names))], '"' in body
+    # A column that may hold labels keeps its spelling, which tells `1.1` from `1.10`.
+    labels = {column_key(name) for name in (settings.target or "", *settings.categorical) if mended()}
+    may_be_numbers = {key for key, name in zip(keys, names, strict=True) if column_key(name) not in labels}
     as_text = dict.fromkeys(keys, pa.string())
 
     def read(text: str, types: dict[str, pa.DataType]) -> pa.Table:
@@ -94,7 +97,7 @@ def _parse(body: str, width: int, delimiter: str, settings: DataSettings) -> tup
     with contextlib.suppress(pa.ArrowInvalid):
         start = read(body[: body.rfind("\n", 0, 2**16) + 1], {})
         numeric = [each.name for each in start.schema if each.type in (pa.int64(), pa.float64())]
-        table = read(body, as_text | dict.fromkeys(numeric, pa.float64()))
+        table = read(body, as_text | dict.fromkeys(may_be_numbers.intersection(numeric), pa.float64()))
     if table is None or _may_have_empty_rows(table):
         body = re.sub(rf'\n(?:[ \t{re.escape(delimiter)}]|"")*+(?=\n|\Z)', "", body)
         table = read(body, as_text)

@@ -10,7 +10,7 @@ from actbench.data import leaks
 from actbench.data.dataset import ColumnNote
 from actbench.data.examples import Inputs
 from actbench.data.memory import check_host
-from actbench.data.scaling import moments, standardised
+from actbench.data.scaling import fit_scaling, standardised
 from actbench.data.tables.columns import Column
 from actbench.errors import InputError
 
@@ -53,8 +53,8 @@ Fitted = tuple[_Numbers | _OneHot, ColumnNote, list[str]]
 def fit_columns(
     columns: Sequence[Column], rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings
 ) -> Inputs:
-    """Each split's features, given its rows. `y` holds the stored training targets."""
-    encoders, notes, warnings = zip(*(_fit(column, rows["train"], y, settings) for column in columns), strict=True)
+    """Each split's features, given its rows. `y` holds the training targets."""
+    encoders, notes, warnings = zip(*(_fit(column, rows, y, settings) for column in columns), strict=True)
     ends = np.cumsum([encoder.width for encoder in encoders])
     if not ends[-1]:
         raise InputError(f"{settings.source}: no input column is left. Each is empty or an identifier.")
@@ -66,36 +66,40 @@ def fit_columns(
             block = each[start : start + _BLOCK_ROWS]
             features = np.empty((ends[-1], len(block)), np.float32)
             for column, encoder, end in zip(columns, encoders, ends, strict=True):
-                encoder.write(column.values[block], out := features[end - encoder.width : end])
-                if isinstance(encoder, _Numbers) and not np.isfinite(out).all():
-                    raise InputError(f"{settings.source}: column {column.name!r} is too large for float32. Rescale it.")
+                encoder.write(column.values[block], features[end - encoder.width : end])
             stored[split][start : start + _BLOCK_ROWS] = features.T
     return Inputs(stored, columns=notes, warnings=tuple(warning for each in warnings for warning in each))
 
 
-def _fit(column: Column, rows: np.ndarray, y: np.ndarray, settings: DataSettings) -> Fitted:
-    values, missing = column.values[rows], column.missing[rows]
+def _fit(column: Column, rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Fitted:
+    values, missing = column.values[rows["train"]], column.missing[rows["train"]]
     if missing.any():
         values, y = values[~missing], y[~missing]
     if missing.all():
         warning = f"Column {column.name!r} is empty in the training rows, and is left out."
         return _OneHot(), ColumnNote(column.name, "ignored", "empty"), [warning]
-    fit = _fit_numbers if column.labels is None else _fit_categories
-    encoder, note, warnings = fit(column, values, int(missing.sum()), settings)
+    if column.labels is None:
+        encoder, note, warnings = _fit_numbers(column, values, rows, settings)
+    else:
+        encoder, note, warnings = _fit_categories(column, values, int(missing.sum()), settings)
     if leaks.copies_target(values, y, is_category=column.labels is not None):
         warnings.append(f"Column {column.name!r} looks like a copy of the target. If it is, add it to data.ignore.")
     return encoder, note, warnings
 
 
-def _fit_numbers(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> Fitted:
+def _fit_numbers(column: Column, present: np.ndarray, rows: Mapping[str, np.ndarray], settings: DataSettings) -> Fitted:
+    n_missing = len(rows["train"]) - len(present)
     median = float(np.median(present)) if column.missing.any() else np.nan
     imputed = np.concatenate([present, np.full(n_missing, median)]) if n_missing else present
-    mean, deviation = (each.item() for each in moments(imputed[:, None])) if settings.scale else (0.0, 1.0)
+    splits = {split: (imputed if split == "train" else column.values[each])[:, None] for split, each in rows.items()}
+    mean, deviation, warnings = fit_scaling(splits, lambda _: f"column {column.name!r}", settings)
     detail = f"{present.min():g} to {present.max():g}"
     if n_missing:
         detail += f"; {n_missing:,} missing, filled with {median:g} and marked"
-    warnings = [_identifier(column)] if leaks.is_numbering(column.name, present) else []
-    return _Numbers(median, mean, deviation, 2 if n_missing else 1), ColumnNote(column.name, "number", detail), warnings
+    if leaks.is_numbering(column.name, present):
+        warnings.append(_identifier(column))
+    encoder = _Numbers(median, mean.item(), deviation.item(), 2 if n_missing else 1)
+    return encoder, ColumnNote(column.name, "number", detail), warnings
 
 
 def _fit_categories(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> Fitted:
