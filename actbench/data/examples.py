@@ -1,5 +1,6 @@
 """From examples with targets, as a source gives them, to a data set: choose the task, split, then fit on `train`."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -126,5 +127,9 @@ def _doubtful_classes(targets: Targets) -> Iterator[str]:
     counts = np.bincount(likeliest(targets.stored["train"]), minlength=len(targets.classes))
     if lone := [name for name, count in zip(targets.classes, counts, strict=True) if count == 1]:
         yield f"Classes with a single training row: {', '.join(map(repr, lone[:5]))}" + (", ..." if lone[5:] else ".")
+    first, *others = targets.classes
+    is_numbered = others == [str(number) for number in range(len(others))]
+    if is_numbered and re.fullmatch(r"-\d+", first) and targets.classes not in (("-1", "0"), ("-1", "0", "1")):
+        yield f"The label {first} is read as a class. If it marks rows that have no label, remove those rows."
     if doubt := leaks.spelled_twice(targets.classes):
         yield f"The classes {doubt}."

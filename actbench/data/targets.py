@@ -69,14 +69,20 @@ def doubt_about_task(y: np.ndarray, task: str) -> tuple[str, ...]:
             "Each row of targets sums to 1, so they are read as soft labels: the probabilities of classes. "
             'Set data.task to "classification" to confirm that, or to "regression".',
         )
-    if task == "regression" and y.min() >= 0 and y.max() <= 1:
-        has_two_values = ((y == y.min()) | (y == y.max())).all()
-        if has_two_values or _are_probabilities(y).mean() > 0.5:
-            return (
-                "The targets look like labels, but are read as a regression. Classes need one label a row, or "
-                'probabilities that sum to 1 in every row. Set data.task to "regression" to confirm it.',
-            )
+    if task == "regression" and _look_like_labels(y):
+        return (
+            "The targets look like labels, but are read as a regression. Classes need one whole number or word a row, "
+            'or probabilities that sum to 1 in every row. Set data.task to "regression" to confirm it.',
+        )
     return ()
+
+
+def _look_like_labels(y: np.ndarray) -> bool:
+    """Whether they code classes in an unusual way, or would be labels but for a few rows or for rounding error."""
+    if ((y == y.min()) | (y == y.max())).all() or _are_probabilities(y).mean() > 0.5:
+        return True
+    whole = np.round(y)
+    return bool(y.ndim == 1 and 0 < np.abs(y - whole).max() < 1e-6 and 1 < len(np.unique(whole)) <= FEW_VALUES)
 
 
 def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Locate) -> None:

@@ -204,13 +204,26 @@ def test_smoothed_labels_may_be_rounded_and_tested_against_one_hot_rows(load_arr
 
 @pytest.mark.parametrize(
     "y",
-    [cycle(0.05, 0.95), np.where(SMOOTHED > 0.5, 0.9, 0.1), SMOOTHED < 0.5, with_cell(SMOOTHED, "val", 0)],
-    ids=["one column", "not normalised", "several ones", "an empty row"],
+    [
+        cycle(0.05, 0.95),
+        np.where(SMOOTHED > 0.5, 0.9, 0.1),
+        SMOOTHED < 0.5,
+        with_cell(SMOOTHED, "val", 0),
+        np.sign(SMOOTHED - 0.5),
+        cycle(1, 2, (0.1 + 0.2) * 10),
+    ],
+    ids=["one column", "not normalised", "several ones", "an empty row", "signs", "rounding error"],
 )
 def test_labels_that_are_no_distributions_are_not_silently_a_regression(read, y):
     file = npz(y=y.astype(float))
     assert warned(read(file), "look like labels, but are read as a regression")
     assert not warned(read(file, task="regression"), "look like labels")
+
+
+def test_a_label_that_may_mean_unlabelled_is_pointed_out(read):
+    assert warned(read(npz(y=cycle(-1, 0, 1, 2))), "The label -1 is read as a class")
+    assert warned(read(csv(y=cycle(-100, 0, 1))), "The label -100 is read as a class")
+    assert read(npz(y=cycle(-1, 0, 1))).warnings == ()
 
 
 def letters(rng, count):
