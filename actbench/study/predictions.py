@@ -24,7 +24,7 @@ class Predictions(NamedTuple):
     outputs: np.ndarray
     """Logits, or a regression's predictions in the target's own units."""
     targets: np.ndarray
-    """Class indices, or a regression's targets in their own units."""
+    """Class indices, soft labels, or a regression's targets in their own units."""
 
 
 @fixed_settings()

@@ -189,7 +189,16 @@ def _changes(stored: Manifest | None, manifest: Manifest, arms: Sequence[Planned
         return
     if (stored.data.fingerprint, stored.data.metrics) != (manifest.data.fingerprint, manifest.data.metrics):
         return
-    before = {arm.label: arm.swap.key for arm in stored.arms}
+    earlier = {arm.label: arm for arm in stored.arms}
+    behaviours = {use.key: use.behaviour for use in (*stored.key_uses, *manifest.key_uses)}
     for arm, planned in zip(manifest.arms, arms, strict=True):
-        if _workload(planned).sources and before.get(arm.label, arm.swap.key) != arm.swap.key:
+        before = earlier.get(arm.label)
+        if not (before and _workload(planned).sources and before.swap.key != arm.swap.key):
+            continue
+        # A mend changes keys too, and has its own warning.
+        if before.swap.key in behaviours:
+            has_changed = behaviours[before.swap.key] != behaviours[arm.swap.key]
+        else:
+            has_changed = before.swap.key != planned.record.swap.key or _differs(before, arm)
+        if has_changed:
             yield f"The code of {arm.label} has changed since this folder's last runs, so those are not reused."

@@ -1,12 +1,17 @@
 """Results that the first release got wrong, and what becomes of its runs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
 
+import actbench
+from actbench import api
 from actbench.models import Network
+from actbench.study import plan
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 
@@ -166,3 +171,26 @@ def test_older_runs_are_kept_with_a_warning_until_they_would_be_paired_with_new_
     assert grown.runs[retrained].val == fresh.runs[normalised].val
     assert (small.out / "runs" / normalised / "weights.npz").exists()
     assert retrained in small.run(*BATCH_NORM).study.runs
+
+
+@pytest.mark.parametrize("cell", [0.3001, 1e38], ids=["read otherwise today", "refused today"])
+def test_an_older_folder_keeps_its_reading_of_the_data_until_it_needs_new_runs(small, monkeypatch, cell):
+    rng = np.random.default_rng(0)
+    x = {split: np.c_[rng.normal(size=60), rng.choice([0.3, 0.1 + 0.2], 60)] for split in ("train", "val", "test")}
+    x["test"][0, int(cell < 1)] = cell
+    arrays = {
+        f"{name}_{split}": rows if name == "x" else rows[:, 0].clip(-9, 9) for split, rows in x.items() for name in "xy"
+    }
+    np.savez(small.root / "table.npz", **arrays)
+    overrides = (*ONE_ARM, "data.source=table.npz", "seeds=5")
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "make_plan", functools.partial(plan.make_plan, mended=False))
+        older = small.run(*overrides).study
+    for kept in (small.run(*overrides), api.look(small.out)):
+        assert kept.study.runs == older.runs
+    assert "An earlier version misread table.npz" in " ".join(kept.report("md").split())
+    if cell > 1:
+        with pytest.raises(actbench.InputError, match=r"1e\+38"):
+            small.run(*overrides, "seeds=5,6")
+    else:
+        assert not small.run(*overrides, "seeds=5,6").study.runs.keys() & older.runs.keys()
