@@ -1,10 +1,11 @@
 """Paired t-tests over seeds, Holm's correction, and the four verdicts that follow from them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,21 +86,31 @@ class Paired:
         return int(enough[0]) if enough.size else None
 
 
-def compare(candidate: ArrayLike, baseline: ArrayLike, margin: float = 0.005, alpha: float = 0.05) -> Paired:
-    """Compare two arms' scores, paired by position. Higher is better.
+def compare(
+    candidate: ArrayLike, baseline: ArrayLike, margin: float = 0.005, alpha: float = 0.05, higher_is_better: bool = True
+) -> Paired:
+    """Compare two arms' scores. Two pandas Series are paired by their index, and anything else by position.
+
+    Pass `higher_is_better=False` for a loss or an error. As in a report, a positive difference is then still an
+    improvement: it is the baseline minus the candidate.
 
     >>> result = compare([0.712, 0.698, 0.705, 0.721, 0.709], [0.701, 0.695, 0.690, 0.708, 0.702])
     >>> round(result.difference, 4), round(result.p, 4), result.verdict
     (0.0098, 0.0104, 'better')
     """
     ours, theirs = _scores("candidate", candidate), _scores("baseline", baseline)
+    if _is_series(candidate) and _is_series(baseline):
+        theirs = theirs[_partners(candidate, baseline)]
     if len(ours) != len(theirs):
         raise InputError(f"scores are paired, but candidate has {len(ours)} and baseline has {len(theirs)}")
     if not (isinstance(margin, Real) and 0 <= margin < math.inf):
         raise InputError(f"margin must be a number, zero or above, and is {margin!r}")
     if not (isinstance(alpha, Real) and 0 < alpha < 1):
         raise InputError(f"alpha must lie between 0 and 1, and is {alpha!r}")
-    return paired(ours, theirs, float(margin), float(alpha))
+    if not isinstance(higher_is_better, bool | np.bool_):
+        raise InputError(f"higher_is_better must be True or False, and is {higher_is_better!r}")
+    sign = 1 if higher_is_better else -1
+    return paired(sign * ours, sign * theirs, float(margin), float(alpha))
 
 
 def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float, resolution: float = 0) -> Paired:
@@ -178,3 +189,31 @@ def _scores(name: str, values: ArrayLike) -> np.ndarray:
     if not np.isfinite(scores).all():
         raise InputError(f"{name} has a score that is not finite. Give a diverged run a constant predictor's score")
     return scores
+
+
+def _is_series(values: object) -> bool:
+    """No Series can exist before pandas is imported, so this does not import it."""
+    return "pandas" in sys.modules and isinstance(values, sys.modules["pandas"].Series)
+
+
+def _partners(candidate: Any, baseline: Any) -> np.ndarray:
+    """For each score in the candidate's Series, the position of the baseline's score with the same label."""
+    ours, theirs = candidate.index, baseline.index
+    if set(ours.names) == set(theirs.names) and 1 < ours.nlevels == theirs.nlevels == len(set(ours.names)):
+        theirs = theirs.reorder_levels(ours.names)
+    ours, theirs = ours.to_flat_index(), theirs.to_flat_index()
+
+    def refusal(cause: str, labels: list[Any]) -> InputError:
+        listed = ", ".join(map(repr, labels[:5])) + f" and {len(labels) - 5} more" * (len(labels) > 5)
+        return InputError(
+            f"two Series are paired by their index, but {cause} {listed}. Index both by the same seeds, as "
+            '.set_index("seed") does, or pass .to_numpy() to pair them by position'
+        )
+
+    for name, index in (("candidate", ours), ("baseline", theirs)):
+        if index.has_duplicates:
+            raise refusal(f"that of {name} repeats", index[index.duplicated()].unique().tolist())
+    for name, index, other in (("candidate", ours, theirs), ("baseline", theirs, ours)):
+        if alone := index[other.get_indexer(index) < 0].tolist():
+            raise refusal(f"only that of {name} has", alone)
+    return theirs.get_indexer(ours)

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
@@ -30,6 +31,31 @@ def test_agrees_with_scipy_and_statsmodels(seeds, alpha):
     assert result.p_equivalent == pytest.approx(ttost_paired(ours, theirs, -0.4, 0.4)[0])
     alone = estimate(ours, alpha)
     assert (alone.low, alone.high) == pytest.approx(tuple(stats.ttest_1samp(ours, 0).confidence_interval(1 - alpha)))
+
+
+def test_a_lower_loss_is_better_and_gives_a_positive_difference():
+    result, expected = actbench.compare(BASE, CLOSE, higher_is_better=False), stats.ttest_rel(CLOSE, BASE)
+    assert (result.difference, result.p) == pytest.approx((np.mean(CLOSE) - np.mean(BASE), expected.pvalue))
+    assert (result.low, result.high) == pytest.approx(tuple(expected.confidence_interval()))
+    assert (result.verdict, actbench.compare(CLOSE, BASE, higher_is_better=False).verdict) == ("better", "worse")
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(5),
+        pd.Index([104, 100, 103, 101, 102], name="seed"),
+        pd.Index(list("abcde")),
+        pd.MultiIndex.from_tuples([(0, 0), (0, 1), (1, 0), (1, 2), (2, 1)], names=["fold", "seed"]),
+    ],
+)
+def test_series_are_paired_by_their_index(index):
+    ours, theirs = pd.Series(CLOSE, index), pd.Series(BASE, index).iloc[[3, 0, 4, 2, 1]]
+    theirs = theirs.swaplevel() if index.nlevels > 1 else theirs
+    result = actbench.compare(ours, theirs)
+    assert (result.p, result.verdict) == (pytest.approx(stats.ttest_rel(CLOSE, BASE).pvalue), "better")
+    by_position = stats.ttest_rel(CLOSE, theirs.tolist()).pvalue
+    assert actbench.compare(ours, theirs.to_numpy()).p == pytest.approx(by_position)
 
 
 def test_holm_agrees_with_statsmodels_and_counts_tests_without_a_p():
@@ -87,6 +113,12 @@ def test_the_suggested_seeds_settle_about_four_studies_in_five(difference, margi
         (([1, 2], [1, math.nan]), "baseline has a score that is not finite"),
         (([1, 2], [1, 2], -1), "margin"),
         (([1, 2], [1, 2], 0.1, 5), "alpha"),
+        (([1, 2], [1, 2], 0.1, 0.05, "lower"), "higher_is_better must be True or False"),
+        ((pd.Series([1, 2], [7, 8]), pd.Series([1, 2], [8, 9])), "only that of candidate has 7. .*to_numpy"),
+        ((pd.Series([1, 2]), pd.Series(range(9))), "only that of baseline has 2, 3, 4, 5, 6 and 2 more"),
+        ((pd.Series([1, 2], [7, 8]), pd.Series([1, 2], ["7", "8"])), "only that of candidate has 7, 8"),
+        ((pd.Series([1, 2], [7, 7]), pd.Series([1, 2], [7, 7])), "that of candidate repeats 7"),
+        ((pd.Series([1, 2], [7, 8]), pd.Series([1, 2, 3], [7, 8, 8])), "that of baseline repeats 8"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, cause):
