@@ -2,7 +2,9 @@
 
 Each docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
 derivative as written on paper, which `check` compares with the one that training uses. A function decorated with
-`with_slopes` returns its value, its slope, and its derivative in each knob.
+`with_slopes` returns its value, its slope, and its derivative in each knob. Second derivatives are autodiff's of that
+slope, unless `curved` gives them in closed form. Wherever z meets a factor that vanishes, z is clipped, so that an
+infinite input gives the limit.
 """
 
 import dataclasses
@@ -20,11 +22,14 @@ from actbench.activations.definition import Recipe
 from actbench.activations.knobs import Knob
 from actbench.activations.numerics import (
     FAR,
+    clipped,
+    curved,
     expm1_left,
     finite,
     log1p_unit,
     log_mean_exp,
     logistic,
+    logistic_slope,
     magnitude,
     normal,
     self_gated,
@@ -70,7 +75,7 @@ def step(z: Array) -> Array:
 @with_slopes
 def sigmoid(z: Array) -> Rule:
     """1 / (1 + e^-z)."""
-    return logistic(z)
+    return logistic(z)[0], logistic_slope(z)
 
 
 @builtin(slope=lambda z: jnp.cosh(z) ** -2, odd=True, monotonic=True, bounds=(-1, 1), slope_bounds=(0, 1))
@@ -80,7 +85,7 @@ def tanh(z: Array) -> Rule:
 
     The slope is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
     """
-    return jnp.tanh(z), 4 * logistic(2 * z)[1]
+    return jnp.tanh(z), 4 * logistic_slope(2 * z)
 
 
 @builtin(slope=lambda z: z > 0, zero_at_zero=True, monotonic=True, homogeneous=True, slope_bounds=(0, 1))
@@ -100,7 +105,7 @@ def leaky_relu(z: Array, alpha: Any = 0.01) -> Rule:
     Any alpha.
     """
     slope = jnp.where(z > 0, 1, alpha)
-    return slope * z, slope, jnp.where(z > 0, 0, z)
+    return slope * jnp.maximum(z, jnp.where(alpha == 0, -FAR, -jnp.inf)), slope, jnp.where(z > 0, 0, z)
 
 
 alias(
@@ -164,6 +169,10 @@ def softplus(z: Array, beta: Any = 1.0) -> Rule:
     return jnp.where(u >= 0, z, 0) + excess, logistic(u)[0], -(excess + size * e / (1 + e) / beta) / beta
 
 
+def _gelu_curvature(z: Array) -> Array:
+    return normal(z)[1] * (2 - clipped(z) ** 2)
+
+
 @builtin(slope=lambda z: jax.scipy.stats.norm.cdf(z) + z * jax.scipy.stats.norm.pdf(z), zero_at_zero=True)
 @with_slopes
 def gelu(z: Array) -> Rule:
@@ -172,12 +181,19 @@ def gelu(z: Array) -> Rule:
     The exact form.
     """
     cdf, density = normal(z)
-    return z * cdf, cdf + z * density
+    return jnp.maximum(z, -FAR) * cdf, curved(_gelu_curvature, z, cdf + clipped(z) * density)
 
 
 def _gelu_tanh_slope(z: Array) -> Array:
     t = jnp.tanh(2 / _ROOT_2PI * (z + _CUBIC * z**3))
     return (1 + t) / 2 + z * (1 - t**2) * (1 + 3 * _CUBIC * z**2) / _ROOT_2PI
+
+
+def _gelu_tanh_curvature(z: Array) -> Array:
+    near = clipped(z)
+    bend = _CUBIC * near**2
+    u, du = 4 / _ROOT_2PI * near * (1 + bend), 4 / _ROOT_2PI * (1 + 3 * bend)
+    return logistic_slope(u) * (8 / _ROOT_2PI * (1 + 6 * bend) - near * du**2 * jnp.tanh(u / 2))
 
 
 @builtin(slope=_gelu_tanh_slope, zero_at_zero=True)
@@ -187,14 +203,20 @@ def gelu_tanh(z: Array) -> Rule:
 
     Computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
     """
-    near = jnp.clip(z, -FAR, FAR)
+    near = clipped(z)
     linear, bend = 4 / _ROOT_2PI * near, _CUBIC * near**2
-    return self_gated(z, linear * (1 + bend), linear * (1 + 3 * bend))
+    value, slope = self_gated(z, linear * (1 + bend), linear * (1 + 3 * bend))
+    return value, curved(_gelu_tanh_curvature, z, slope)
 
 
-def _swish(z: Array, beta: Any) -> Rule:
-    u = jnp.clip(beta * z, -FAR, FAR)
-    return *self_gated(z, u, u), z * (z * logistic(u)[1])
+def _silu_curvature(u: Array) -> Array:
+    return logistic_slope(u) * (2 - clipped(u) * jnp.tanh(u / 2))
+
+
+def _swish(z: Array, u: Array) -> Rule:
+    """The value and slope of z s(u), where u is a multiple of z."""
+    value, slope = self_gated(z, u, clipped(u))
+    return value, curved(_silu_curvature, u, slope)
 
 
 def _swish_slope(z: Array, beta: float = 1.0) -> Array:
@@ -205,14 +227,14 @@ def _swish_slope(z: Array, beta: float = 1.0) -> Array:
 @with_slopes
 def gelu_sigmoid(z: Array) -> Rule:
     """z s(1.702 z)."""
-    return _swish(z, 1.702)[:2]
+    return _swish(z, 1.702 * z)
 
 
 @builtin(slope=_swish_slope, zero_at_zero=True)
 @with_slopes
 def silu(z: Array) -> Rule:
     """z s(z)."""
-    return self_gated(z, z, z)
+    return _swish(z, z)
 
 
 @builtin(slope=_swish_slope, zero_at_zero=True)
@@ -222,12 +244,21 @@ def swish(z: Array, beta: Any = 1.0) -> Rule:
 
     Any beta: 0 gives z / 2, and a large one approaches ReLU.
     """
-    return _swish(z, beta)
+    held = finite(z)
+    u = beta * held
+    return *_swish(z, u), held * (held * logistic(u)[1])
 
 
 def _mish_slope(z: Array) -> Array:
     t = jnp.tanh(jax.nn.softplus(z))
     return t + z * (1 - t**2) * s(z)
+
+
+def _mish_curvature(z: Array) -> Array:
+    """With p = s(z) and q = s(-z), the gate is p (1 + q) / (1 + q^2), and its slope is 4 p q^2 / (1 + q^2)^2."""
+    p, q = logistic(z)[0], logistic(-z)[0]
+    gate = p * (1 + q) / (1 + q * q)
+    return 4 * p * (q / (1 + q * q)) ** 2 * (2 + clipped(z) * (q - 2 * gate * p))
 
 
 @builtin(slope=_mish_slope, zero_at_zero=True)
@@ -237,12 +268,13 @@ def mish(z: Array) -> Rule:
 
     With n = e^z (e^z + 2) the gate is n / (n + 2), so one exponential does. Beyond 21 the gate is 1 in every dtype.
     """
-    near = jnp.minimum(z, 21.0)
+    near = jnp.clip(z, -FAR, 21.0)
     e = jnp.exp(near)
     n = e * (e + 2)
     inverse = 1 / (n + 2)
     gate = jnp.where(z > 21, 1, n * inverse)
-    return z * gate, gate + near * (4 * e * inverse) * ((e + 1) * inverse)
+    slope = gate + near * (4 * e * inverse) * ((e + 1) * inverse)
+    return jnp.maximum(z, -FAR) * gate, curved(_mish_curvature, z, slope)
 
 
 @builtin(
@@ -301,7 +333,8 @@ def relu2(z: Array) -> Rule:
 @with_slopes
 def hard_swish(z: Array) -> Rule:
     """z clip(z + 3, 0, 6) / 6."""
-    return z * (jnp.clip(z + 3, 0, 6) / 6), jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) / 3))
+    value = jnp.maximum(z, -3) * (jnp.clip(z + 3, 0, 6) / 6)
+    return value, jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, (z + 1.5) / 3))
 
 
 @builtin(slope=lambda z, alpha: 1 + jnp.sin(2 * alpha * z), zero_at_zero=True, monotonic=True, slope_bounds=(0, 2))
@@ -311,9 +344,10 @@ def snake(z: Array, alpha: Any = 1.0) -> Rule:
 
     Any alpha. At 0 the pole is removable, and the function is z.
     """
-    phase = finite(alpha * z)
+    held = finite(z)
+    phase = finite(alpha * held)
     sin, cos = jnp.sin(phase), jnp.cos(phase)
-    ratio = jnp.where(alpha == 0, z, sin * (1 / jnp.where(alpha == 0, 1, alpha)))
+    ratio = jnp.where(alpha == 0, held, sin * (1 / jnp.where(alpha == 0, 1, alpha)))
     return z + sin * ratio, (sin + cos) ** 2, ratio * (2 * cos * z - ratio)
 
 
@@ -331,7 +365,7 @@ def softmax(z: Array) -> Array:
     """
     x = z.astype(wide(z))
     winner = jax.nn.one_hot(jnp.argmax(x, axis=-1), x.shape[-1], dtype=bool)
-    e = jnp.exp(jnp.where(winner & jnp.isfinite(x), 0, x - jnp.where(winner, x, 0).sum(axis=-1, keepdims=True)))
+    e = jnp.exp(jnp.where(winner & (x > -jnp.inf), 0, x - jnp.where(winner, x, 0).sum(axis=-1, keepdims=True)))
     return (e / e.sum(axis=-1, keepdims=True)).astype(z.dtype)
 
 

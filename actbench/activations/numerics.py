@@ -1,6 +1,6 @@
 """Building blocks for the built-ins.
 
-They stay accurate in every dtype and in both tails, and use one exponential each.
+They stay accurate in every dtype, in both tails and at infinity, and use one exponential each.
 """
 
 import functools
@@ -49,6 +49,21 @@ def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
     return function  # type: ignore[return-value]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def curved(curvature: Callable[[Array], Array], u: Array, slope: Array) -> Array:
+    """Return `slope`, which must be a function of u alone, and make `curvature(u)` its derivative.
+
+    A slope that is accurate can still cancel under autodiff. `curvature` is not even traced until a second derivative
+    is taken, and autodiff goes through it for the higher ones.
+    """
+    return slope
+
+
+@curved.defjvp
+def _(curvature: Callable[[Array], Array], primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    return curved(curvature, *primals), curvature(primals[0]) * tangents[0]
+
+
 def wide(z: Array) -> Any:
     """The dtype to compute in: that of z, or float32 if z is in half precision."""
     return z.dtype if z.dtype.itemsize >= 4 else jnp.float32
@@ -62,6 +77,11 @@ def magnitude(u: Array) -> Array:
     return jnp.minimum(jnp.where(u >= 0, u, -u), FAR)
 
 
+def clipped(u: Array) -> Array:
+    """u, clipped at FAR on both sides. It stands for u beside a factor that vanishes exponentially in both tails."""
+    return jnp.clip(u, -FAR, FAR)
+
+
 def logistic(u: Array) -> tuple[Array, Array]:
     """The sigmoid and its slope. The usual slope, s (1 - s), rounds to zero in the right tail.
 
@@ -71,11 +91,16 @@ def logistic(u: Array) -> tuple[Array, Array]:
     return jnp.where(u >= 0, 1, e) / (1 + e), e / (1 + e) ** 2
 
 
+def logistic_slope(u: Array) -> Array:
+    """The slope of the sigmoid, with a derivative that does not cancel near 0."""
+    return curved(lambda u: -logistic_slope(u) * jnp.tanh(u / 2), u, logistic(u)[1])
+
+
 def self_gated(z: Array, u: Array, z_du: Array) -> tuple[Array, Array]:
-    """The value and slope of z sigmoid(u), where u is a function of z and `z_du` is z times du/dz."""
+    """The value and slope of z sigmoid(u), where u is a function of z and `z_du` is z times du/dz, kept finite."""
     e = jnp.exp(-magnitude(u))
     top = jnp.where(u >= 0, 1, e)
-    return z * top / (1 + e), (top * (1 + e) + z_du * e) / (1 + e) ** 2
+    return jnp.where(u <= -FAR, 0, z) * top / (1 + e), (top * (1 + e) + z_du * e) / (1 + e) ** 2
 
 
 def finite(u: Array) -> Array:

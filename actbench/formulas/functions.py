@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from actbench.activations.catalogue import ACTIVATIONS, smooth_leaky
+from actbench.activations.catalogue import ACTIVATIONS, smooth_leaky, tanh
 from actbench.activations.definition import Definition
-from actbench.activations.numerics import log_mean_exp, magnitude, normal, with_slopes
+from actbench.activations.numerics import FAR, log_mean_exp, magnitude, normal, with_slopes
 from actbench.formulas.tree import Node
 
 
@@ -42,7 +42,7 @@ def _sech(u: Array) -> tuple[Array, ...]:
 def _logcosh(u: Array) -> tuple[Array, ...]:
     size = jnp.abs(u)
     near = jnp.log1p(2 * jnp.sinh(jnp.minimum(size, 1) / 2) ** 2)
-    return jnp.where(size < 1, near, size + log_mean_exp(magnitude(2 * u))), jnp.tanh(u)
+    return jnp.where(size < 1, near, size + log_mean_exp(magnitude(2 * u))), tanh(u)
 
 
 def _stepwise(function: Callable[[float], int]) -> Callable[[float], float]:
@@ -80,7 +80,7 @@ UNARY = {
 }
 STABLE_FORMS: dict[str, Callable[..., Array]] = {
     "log_cosh": _logcosh,
-    "centred_softplus": lambda u: smooth_leaky(u, a=0.0, tau=1.0),
+    "centred_softplus": lambda u: smooth_leaky(jnp.maximum(u, -FAR), a=0.0, tau=1.0),
 }
 """Functions that only the rewrite rules introduce. A formula cannot call them by name."""
 ALIASES = {
