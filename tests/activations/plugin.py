@@ -94,6 +94,38 @@ def half_gelu(z):
 
 
 @activation
+def usual_silu(z):
+    return z * jax.nn.sigmoid(z)
+
+
+@activation
+def clipped_silu(z):
+    return jnp.maximum(z, -1e3) * jax.nn.sigmoid(jnp.clip(z, -1e3, 1e3))
+
+
+@activation
+def quotient_mish(z):
+    x = z.astype(jnp.float32)
+    e = jnp.exp(jnp.minimum(x, 20))
+    return (x * (e * (e + 2) / (e * (e + 2) + 2))).astype(z.dtype)
+
+
+@activation
+def zero_at_infinity(z):
+    return jnp.where(jnp.isinf(z), 0, jax.nn.relu(z))
+
+
+@activation
+def late_ceiling(z):
+    return jnp.clip(z.astype(jnp.float32), -1e12, 1e12).astype(z.dtype)
+
+
+@activation
+def usual_softmax(z):
+    return jax.nn.softmax(z)
+
+
+@activation
 def logarithm(z):
     return jnp.log(z)
 

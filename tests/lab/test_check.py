@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 from actbench.activations import ACTIVATIONS
 from actbench.lab import check, vet
+from actbench.report.commands.lab import as_json
 from actbench.resolve import resolve
-from tests.activations.exact import GATES
+from tests.activations.exact import FORMULAS, GATES, derivatives
 
 pytestmark = pytest.mark.usefixtures("plugin")
 CORNERS = {
@@ -95,6 +98,42 @@ def test_lesser_troubles_are_warnings(name, what):
     report = check(resolve(name))
     assert report.passed
     assert any(what in warning.what for warning in findings(report, "warning")), report.findings
+
+
+def warnings_of(report, kind):
+    return [warning.what for warning in findings(report, "warning") if warning.check == kind]
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "usual_silu",
+            [
+                "the value at z = -inf is nan in float32, but its limit is 0",
+                "the slope at z = inf is nan in float32, but its limit is 1",
+            ],
+        ),
+        ("zero_at_infinity", ["the value at z = inf is 0 in float32, but its limit is inf"]),
+        ("usual_softmax", ["output 0 at z = [inf, -1, 0.5, 2] is nan in float32, but its limit is 1"]),
+        ("late_ceiling", []),
+        ("rectified_sine", []),
+    ],
+)
+def test_a_missed_limit_at_infinity_is_a_warning(name, expected):
+    report = check(resolve(name))
+    assert report.passed
+    assert warnings_of(report, "limits") == expected
+    assert json.loads(as_json(report))["passed"]
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_a_second_derivative_that_cancels_in_a_tail_is_a_warning_that_gives_the_true_one():
+    report = check(resolve("quotient_mish"))
+    (warning,) = [item for item in report.findings if item.what.startswith("a lost tail: the second derivative")]
+    assert (report.passed, warning.level, warning.check) == (True, "warning", "curvature tails")
+    assert float(warning.what.rpartition("not ")[2]) == pytest.approx(derivatives(FORMULAS["mish"], warning.z)[2], 1e-3)
 
 
 def test_the_quick_check_warns_of_faults_only(small, plugin):

@@ -135,6 +135,14 @@ def test_a_sound_plugin_passes(name):
     assert check(resolve(name)).passed
 
 
+@slow
+def test_limits_and_second_derivatives_are_checked_in_each_input():
+    found = {(item.check, item.input): item.what for item in check(resolve("restated")).findings}
+    assert found["limits", "g"].startswith(("the value at g = -inf, u = 1 is nan", "the slope in g at g = inf, u = 1"))
+    assert found["curvature tails", "g"].startswith("a lost tail: the second derivative in g at g = ")
+    assert {("limits", "u"), ("curvature tails", "u")}.isdisjoint(found)
+
+
 def test_the_quick_check_finds_a_slope_that_is_wrong_for_some_g_only():
     assert "the slope in u at g = -2.5, u = 0 is 0, but differences give -0.986614" in vet(resolve("detached_u"))[0]
 

@@ -54,7 +54,7 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
     """Report values and slopes that are not finite, but only where the true result would fit the dtype."""
     reported = set()
     for dtype in subject.dtypes:
-        z, low = _ladder(subject, dtype), subject.in_dtype(dtype)
+        z, low = ladder(subject, dtype), subject.in_dtype(dtype)
         value_fits = _fits(subject.exact.value(z), z, dtype)
         for name in ("value", "slope"):
             got, true = getattr(low, name)(z), getattr(subject.exact, name)(z)
@@ -77,7 +77,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
     reported = set()
     for dtype in subject.dtypes:
         info, low, exact = jnp.finfo(dtype), subject.in_dtype(dtype), subject.exact
-        z = _ladder(subject, dtype)
+        z = ladder(subject, dtype)
         z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4)]
         z = z[~near(z, [found.z for found in subject.breaks], 2 * float(info.eps))]
         worst = {}
@@ -103,7 +103,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
         subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
 
 
-def _ladder(subject: Subject, dtype: str) -> np.ndarray:
+def ladder(subject: Subject, dtype: str) -> np.ndarray:
     """Inputs that the type holds exactly, from its smallest normal number to its largest."""
     info = jnp.finfo(dtype)
     wide = np.geomspace(float(info.tiny), float(info.max), 300)

@@ -10,13 +10,13 @@ import numpy as np
 from actbench.activations.definition import Activation
 from actbench.activations.own import require_usable
 from actbench.errors import brief
-from actbench.lab.checks import claims, derivatives, floats, sections, vectors
+from actbench.lab.checks import claims, derivatives, floats, sections, tails, vectors
 from actbench.lab.checks.subject import MOST_BREAKS, TOLERANCES, Subject, finding
 from actbench.records.lab import CheckReport, Finding
 
 Check = Callable[[Subject], Iterator[Finding]]
 _QUICK = ("independent examples", "dtype", "NaN", "slope", "Jacobian", "finite")
-_ONCE = ("independent examples", "dtype", "NaN", "corners and jumps")
+_ONCE = ("independent examples", "dtype", "NaN", "corners and jumps", "limits")
 """The checks that are not repeated at extreme knobs."""
 
 
@@ -65,6 +65,7 @@ def _checks(activation: Activation) -> dict[str, Check]:
         tests = (sections.on_sections(test), *of_whole_unit) if two_inputs else (test,)
         return lambda subject: itertools.chain.from_iterable(test(subject) for test in tests)
 
+    limits = tails.limits_of_two_inputs if two_inputs else tails.limits if pointwise else tails.limits_of_vectors
     table: list[tuple[str, Check, object]] = [
         ("independent examples", each(vectors.independence), True),
         ("slope", each(derivatives.slope, sections.flat_slopes), pointwise),
@@ -82,6 +83,8 @@ def _checks(activation: Activation) -> dict[str, Check]:
         ("NaN", sections.hidden_nan if two_inputs else floats.hidden_nan, True),
         ("finite", each(floats.finiteness, vectors.overflow) if pointwise else vectors.floats, True),
         ("accuracy", each(floats.accuracy), pointwise),
+        ("curvature tails", each(tails.curvature), pointwise),
+        ("limits", limits, True),
     ]
     return {label: test for label, test, applies in table if applies}
 
