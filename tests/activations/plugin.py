@@ -99,11 +99,6 @@ def usual_silu(z):
 
 
 @activation
-def clipped_silu(z):
-    return jnp.maximum(z, -1e3) * jax.nn.sigmoid(jnp.clip(z, -1e3, 1e3))
-
-
-@activation
 def quotient_mish(z):
     x = z.astype(jnp.float32)
     e = jnp.exp(jnp.minimum(x, 20))

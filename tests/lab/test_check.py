@@ -48,6 +48,7 @@ def test_corners_at_unusual_places_are_found_and_are_no_fault(name):
     report = check(resolve(name))
     assert report.passed
     assert breaks(report) == CORNERS[name]
+    assert warnings_of(report, "curvature tails") == []
 
 
 @pytest.mark.parametrize("name", ["rectified_sine", "exponential", "reverse_only", "centred"])
@@ -134,6 +135,13 @@ def test_a_second_derivative_that_cancels_in_a_tail_is_a_warning_that_gives_the_
     (warning,) = [item for item in report.findings if item.what.startswith("a lost tail: the second derivative")]
     assert (report.passed, warning.level, warning.check) == (True, "warning", "curvature tails")
     assert float(warning.what.rpartition("not ")[2]) == pytest.approx(derivatives(FORMULAS["mish"], warning.z)[2], 1e-3)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_a_second_derivative_that_overflows_is_a_warning():
+    report = check(resolve('formula("z * tanh(exp(z))")'))
+    assert report.passed
+    assert "is nan in float32, where float64 gives 0" in warnings_of(report, "curvature tails")[0]
 
 
 def test_the_quick_check_warns_of_faults_only(small, plugin):
