@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+import uuid
 
 import pytest
 
@@ -15,6 +16,8 @@ def pytest_configure(config):
     if "ACTBENCH_CACHE" not in os.environ:
         cache = os.environ["ACTBENCH_CACHE"] = tempfile.mkdtemp(prefix="actbench-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    state = os.environ["ACTBENCH_STATE"] = tempfile.mkdtemp(prefix="actbench-state-")
+    config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,6 +25,17 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="slow: give --slow to run it"))
+
+
+def fresh_state():
+    """Keep the looks that are taken meanwhile from all others. The folder is made only if there is one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACTBENCH_STATE", f"{os.environ['ACTBENCH_STATE']}/{uuid.uuid4().hex[:8]}")
+        yield
+
+
+state_of_module = pytest.fixture(fresh_state, scope="module", autouse=True, name="state_of_module")
+state_of_test = pytest.fixture(fresh_state, autouse=True, name="state_of_test")
 
 
 @pytest.fixture

@@ -51,10 +51,32 @@ def _incomplete(results: Analysis) -> Iterator[str]:
         yield f"The test stage is incomplete, with {progress.untested} of its runs unscored. Run `actbench test` again."
     if study.damaged:
         yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
-    if study.looks and not results.look:
-        yield "The test set was last opened for another config, so no test score is shown for this one."
+    yield from _looks(results)
     if len(study.manifest.settings.seeds) == 1:
         yield "One seed gives no interval, and no verdict but inconclusive."
+
+
+def _looks(results: Analysis) -> Iterator[str]:
+    study = results.study
+    if study.missing_looks:
+        yield (
+            f"Looks are missing from the ledger: looks.jsonl holds {study.look_count - study.missing_looks}, and the "
+            f"stored test scores and questions show at least {study.look_count}. Decisions on the test split are "
+            "exploratory until that file is restored."
+        )
+    if study.looks and not results.look:
+        named = results.changes_by_model.values() if results.progress.complete else ()
+        changes = _some(change for found in named for change in found)
+        yield "The test set was last opened for another config, so no test score is shown for this one." + (
+            f" Since a look, {changes}." if changes else ""
+        )
+    for same, question, meaning in (
+        (True, "the same question", "Reproducing a study is not a new question, and its scores are not new evidence."),
+        (False, "other questions", "The verdicts here are not corrected for those looks."),
+    ):
+        if others := [other for other in results.looks_elsewhere if other.same_question == same]:
+            places = _some(other.folder + (f" on {other.time[:10]}" if other.time else "") for other in others)
+            yield f"This user has asked {question} of this test split before, in another folder: {places}. {meaning}"
 
 
 def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:

@@ -70,11 +70,15 @@ class ComparisonGroup:
 def asked_look(study: Study) -> Look | None:
     """Return the recorded look at the test set that matches the latest config.
 
-    None means that this config has not been tested, so no test score may be shown.
+    None means that this config has not been tested, so no test score may be shown. The look may have frozen
+    other rules or grids, as long as it scored the same runs.
     """
     current = current_look(study) if study.looks else None
-    key = current.key if current else None
-    return next((look for look in study.looks if look.key == key), None)
+    if current is None:
+        return None
+    key = current.key
+    alike = [look for look in study.looks if look.key == key]
+    return next(filter(current.repeats, alike), alike[-1]) if alike else None
 
 
 def gather(study: Study, look: Look | None) -> tuple[ComparisonGroup, ...]:

@@ -8,8 +8,10 @@ from itertools import product
 import numpy as np
 
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
+from actbench.analysis.changes import models_of
 from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
 from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
+from actbench.analysis.selection import current_look
 from actbench.records import Look, Scores, Study, TestedArm
 
 
@@ -85,7 +87,7 @@ def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: 
     keys = [_question(tested, _run_ids(study, ours), _run_ids(study, theirs)) for ours, theirs in cells]
     family = {key: comparison.test for key, comparison in zip(keys, comparisons, strict=True)}
     if tested and comparisons:
-        family = dict(_earlier(study, group, tested)) | family
+        family = dict(_earlier(study, group, tested) if len(study.looks) > 1 else ()) | family
         comparisons = list(_with_sample_noise(study, tested, comparisons))
     adjusted = dict(zip(family, corrected(list(family.values())), strict=True))
     rivals = len({(key.asked, key.candidate) for key in family})
@@ -119,8 +121,10 @@ def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[
 
 def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tuple[_Question, Paired]]:
     """Yield the comparisons that other looks made for this model, or for a model that is no longer in the config."""
-    others = {arm.model_key for arm in study.manifest.arms if arm.ablation == group.ablation}
-    others.discard(group.cells[0].arm.model_key)
+    now = current_look(study)
+    assert now is not None
+    others = models_of(now)
+    own = others.pop((group.ablation, group.cells[0].arm.model_key))
 
     def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
         tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
@@ -129,9 +133,10 @@ def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tu
     for look in (look for look in study.looks if look is not current):
         arms = [
             arm
-            for arm in look.arms
-            if (arm.stage, arm.ablation) == (group.stage, group.ablation)
-            and not (arm.reference or arm.model_key in others)
+            for model in models_of(look).values()
+            if model.continues(own) or not any(map(model.continues, others.values()))
+            for arm in model.arms
+            if (arm.stage, arm.ablation) == (group.stage, group.ablation) and not arm.reference
         ]
         for ours, theirs in product(arms, arms):
             if theirs.baseline and not ours.baseline and ours.model_key == theirs.model_key:

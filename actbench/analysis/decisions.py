@@ -41,6 +41,8 @@ class Decision:
     """The conditions that are not met."""
     flags: tuple[Reason, ...]
     """Doubts that do not change the outcome."""
+    changes: tuple[str, ...] = ()
+    """What makes it exploratory: each way in which its question differs from a look's, as a clause."""
 
     @property
     def outcome(self) -> Outcome:
@@ -58,19 +60,18 @@ class Decision:
 
 
 def decide(
-    study: Study, group: ComparisonGroup, split: SplitName, comparisons: Sequence[Comparison]
+    study: Study, group: ComparisonGroup, split: SplitName, comparisons: Sequence[Comparison], changes: tuple[str, ...]
 ) -> Iterator[Decision]:
     """Decide on each candidate of `group`, which is a model's last stage, from its comparisons on `split`."""
-    standing: Evidence = "provisional" if split == "val" else "exploratory" if len(study.looks) > 1 else "confirmatory"
+    standing: Evidence = "provisional" if split == "val" else "exploratory" if changes else "confirmatory"
     for cell in group.candidates:
         own = tuple(comparison for comparison in comparisons if comparison.candidate is cell)
         failures = [Reason("invalid")] if cell.no_valid_setting else []
         failures += [finding for comparison in own for finding in _failures(study, comparison)]
         failures += [finding for baseline in group.baselines for finding in _overruns(study, cell, baseline)]
         flags = tuple(finding for comparison in own for finding in _flags(comparison))
-        yield Decision(
-            cell, split, standing, own, tuple(_obstacles(study, group, cell, split, own)), tuple(failures), flags
-        )
+        obstacles = tuple(_obstacles(study, group, cell, split, own))
+        yield Decision(cell, split, standing, own, obstacles, tuple(failures), flags, changes)
 
 
 def cost_ratios(cell: Cell, baseline: Cell) -> tuple[float | None, float | None]:

@@ -6,8 +6,9 @@ arms alike.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.errors import InputError
-from actbench.records import digest
+from actbench.records import Scores, digest
 
 RESAMPLES = 2000
 
@@ -44,6 +45,10 @@ class Pooled:
     """The activations that were left out because some task has no scores for them."""
     incomplete: tuple[str, ...]
     """The tasks whose study is unfinished. They contribute only the seeds that every activation has finished."""
+    exploratory: tuple[str, ...] = ()
+    """The tasks whose own decisions are exploratory."""
+    repeated: tuple[str, ...] = ()
+    """The tasks that have an earlier task's runs with other scores, as when a study is trained on a second device."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ def pool(studies: Mapping[str, Analysis]) -> Pooled:
         _task(name, results, [cells[key] for key in keys], split, baselines[0])
         for (name, results, _), cells in zip(found, keyed, strict=True)
     ]
+    reported = {name: _reported(results, group, keys, split) for name, results, group in found if len(studies) > 1}
     alpha = min(results.alpha for results in studies.values())
     return Pooled(
         stage,
@@ -95,6 +101,8 @@ def pool(studies: Mapping[str, Analysis]) -> Pooled:
         _standings(tasks, [names[key] for key in keys], baselines, alpha),
         tuple(name for key, name in names.items() if key not in keys),
         tuple(name for name, results, _ in found if not results.progress.complete),
+        tuple(name for name, results, group in found if results.changes(group)),
+        tuple(dict.fromkeys(_repeated(reported))),
     )
 
 
@@ -122,6 +130,33 @@ def _by_key(group: ComparisonGroup) -> dict[str, Cell]:
         cell.arm.activation_key if counts[cell.arm.activation_key] == 1 else cell.arm.activation: cell
         for cell in group.cells
     }
+
+
+def _reported(
+    results: Analysis, group: ComparisonGroup, keys: Sequence[str], split: SplitName
+) -> list[dict[str, Scores]]:
+    """For each pooled activation, the scores of its runs in both stages, by run ID."""
+    stages = [_by_key(stage) for stage in results.stages(group)]
+    return [
+        {cells[key].runs[seed].id: scores for cells in stages for seed, scores in cells[key].scores[split].items()}
+        for key in keys
+    ]
+
+
+def _repeated(tasks: Mapping[str, list[dict[str, Scores]]]) -> Iterator[str]:
+    """Yield the tasks that share runs of every activation with an earlier one, and refuse those that share scores too.
+
+    A copy is recognised by its content, so moving it, publishing it, or adding seeds or arms to it does not hide it.
+    """
+    for first, second in combinations(tasks, 2):
+        arms = zip(tasks[first], tasks[second], strict=True)
+        shared = [[one[run] == other[run] for run in one.keys() & other.keys()] for one, other in arms]
+        if all(map(any, shared)):
+            raise InputError(
+                f"{second} is a copy of {first}: they hold the same runs, which would count twice. Pool one of them."
+            )
+        if all(shared):
+            yield second
 
 
 def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:

@@ -5,12 +5,14 @@ from functools import cached_property
 
 from actbench.analysis import ablations
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, asked_look, gather
+from actbench.analysis.changes import changes
 from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.paired import Estimate
 from actbench.analysis.progress import Completion, progress
+from actbench.analysis.selection import current_look
 from actbench.analysis.stability import Stability, stability
-from actbench.records import Environment, Look, Scores, Study
+from actbench.records import Environment, Look, OtherLook, Scores, Study
 from actbench.tasks.metrics import Metric
 
 
@@ -33,6 +35,11 @@ class Analysis:
     @cached_property
     def look(self) -> Look | None:
         return asked_look(self.study)
+
+    @property
+    def looks_elsewhere(self) -> tuple[OtherLook, ...]:
+        """The user's earlier looks at this test split from other folders, as this config's look recorded them."""
+        return self.look.elsewhere if self.look else ()
 
     @property
     def split(self) -> SplitName:
@@ -99,6 +106,19 @@ class Analysis:
             self._compared[key] = compare_group(self.study, *key, self.look) if key[1] in self.splits else ()
         return self._compared[key]
 
+    def changes(self, group: ComparisonGroup) -> tuple[str, ...]:
+        """Why the group's decisions are exploratory. It is empty if they are not, and before this config's look."""
+        if self.look is None:
+            return ()
+        missing = ("lines have gone missing from the ledger",) if self.study.missing_looks else ()
+        return *missing, *self.changes_by_model[group.ablation, group.cells[0].arm.model_key]
+
+    @cached_property
+    def changes_by_model(self) -> dict[tuple[str | None, str], tuple[str, ...]]:
+        """How the latest config differs from the folder's looks, by ablation and model key."""
+        now = current_look(self.study) if self.study.looks else None
+        return changes(self.study.looks, now) if now else {}
+
     def wins(self, group: ComparisonGroup, cell: Cell) -> bool:
         """Whether the statistics support calling this arm better than every baseline."""
         own = [comparison for comparison in self.compared(group) if comparison.candidate is cell]
@@ -113,7 +133,7 @@ class Analysis:
         return tuple(
             decision
             for group in self.last_groups
-            for decision in decide(self.study, group, self.split, self.compared(group))
+            for decision in decide(self.study, group, self.split, self.compared(group), self.changes(group))
         )
 
     @cached_property

@@ -98,4 +98,4 @@ def current_look(study: Study) -> Look | None:
         margin=decision.margin,
         alpha=decision.alpha,
         arms=tuple(arms),
-    )
+    ).frozen(manifest)

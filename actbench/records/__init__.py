@@ -1,10 +1,11 @@
 """Typed results: what a study folder holds."""
 
 from actbench.records.base import Record, digest
+from actbench.records.looks import Look, OtherLook, TestedArm
 from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, Manifest, Shape, Trial
 from actbench.records.probes import Probes, SiteProbe
 from actbench.records.runs import DIVERGENCE_FACTOR, SPIKE_FACTOR, Curves, Environment, RunRecord, Scores, TestRecord
-from actbench.records.study import Cost, Look, Profile, Study, TestedArm
+from actbench.records.study import Cost, Profile, Study
 
 __all__ = [
     "DIVERGENCE_FACTOR",
@@ -17,6 +18,7 @@ __all__ = [
     "Environment",
     "Look",
     "Manifest",
+    "OtherLook",
     "Probes",
     "Profile",
     "Record",

@@ -1,11 +1,12 @@
-"""Records that concern a whole study: its costs, its looks at the test set, and all of it together."""
+"""Records that concern a whole study: its costs, and all that its folder holds."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from actbench.records.base import Record, digest
+from actbench.records.base import Record
+from actbench.records.looks import Look
 from actbench.records.manifest import Manifest
-from actbench.records.runs import Environment, RunRecord, Scores, TestRecord
+from actbench.records.runs import Environment, RunRecord, TestRecord
 from actbench.tasks.metrics import Columns
 
 
@@ -39,43 +40,6 @@ class Profile(Record):
     costs: dict[str, Cost]
 
 
-class TestedArm(Record):
-    """An arm's reported runs in one stage, as a look saw them."""
-
-    __test__ = False
-
-    stage: str
-    ablation: str | None
-    model: str
-    model_key: str
-    activation: str
-    activation_key: str
-    baseline: bool
-    reference: bool = False
-    runs: dict[int, str]
-    """Run IDs by seed."""
-
-
-class Look(Record):
-    """One question put to the test set."""
-
-    test_fingerprint: str
-    metric: str
-    margin: float
-    alpha: float
-    arms: tuple[TestedArm, ...]
-    constant: Scores | None = None
-    """What the constant predictor scores on this test set."""
-    time: str | None = None
-
-    @property
-    def key(self) -> str:
-        """Equal for the same question, however the config spells and orders it."""
-        runs = sorted({run for arm in self.arms for run in arm.runs.values()})
-        baselines = sorted({run for arm in self.arms if arm.baseline for run in arm.runs.values()})
-        return digest([runs, baselines, self.test_fingerprint, self.metric, self.margin, self.alpha])
-
-
 @dataclass(frozen=True)
 class Study:
     """All that a study folder holds about its latest config, which is all that analysis may use."""
@@ -91,3 +55,12 @@ class Study:
     """Per-example scores for a test fingerprint and a run ID, or None if they are missing."""
     damaged: tuple[str, ...] = ()
     """Files that could not be read, relative to the folder. Their runs count as pending."""
+    missing_looks: int = 0
+    """How many looks the ledger lacks, at least. `looks` includes those of which a copy is left."""
+    unknown_looks: int = 0
+    """How many of the missing looks have no copy either."""
+
+    @property
+    def look_count(self) -> int:
+        """The number of looks at the test set. It is a lower bound if some are missing from the ledger."""
+        return len(self.looks) + self.unknown_looks

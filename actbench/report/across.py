@@ -52,11 +52,14 @@ def ablations(results: Analysis) -> Iterator[Table]:
             for decision in wording.decisions_of(results, group)
             if (before := written.get(place(decision.cell)))
         ]
+        if decisions and (changed := results.changes(group)):
+            decisions.append(f"Since a look at the test set, {'; '.join(changed)}.")
         header = ["candidate", "baseline", "as written", "ablated", "survives"]
         yield Table(f"{name}: do the verdicts survive?", header, verdicts, decisions, labels=2)
 
 
 def pooled(found: Pooled) -> Table:
+    again = found.repeated
     rows = [
         [
             standing.activation,
@@ -73,6 +76,8 @@ def pooled(found: Pooled) -> Table:
         f"They hold for these tasks only: {listing(found.tasks)}.",
         *([f"Left out, for lack of scores in some task: {listing(found.left_out)}."] if found.left_out else []),
         *([f"Incomplete, and so on fewer seeds: {listing(found.incomplete)}."] if found.incomplete else []),
+        *([f"Exploratory, as their reports explain: {listing(found.exploratory)}."] if found.exploratory else []),
+        *([f"Not independent, since an earlier task has the same runs: {listing(again)}."] if again else []),
     ]
     return Table(
         f"Across {len(found.tasks)} tasks: {found.stage} stage, {wording.SPLITS[found.split]} split",

@@ -120,6 +120,9 @@ def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         f"{decision.max_time_ratio:g} times the step time and {decision.max_memory_ratio:g} times the peak memory."
     )
     yield wording.looks(results)
+    if changed := dict.fromkeys(change for decision in results.decisions for change in decision.changes):
+        which = "The" if all(decision.changes for decision in results.decisions) else "Some"
+        yield f"{which} decisions are exploratory: since a look at the test set, {'; '.join(changed)}."
 
 
 def _machines(results: Analysis, arms: list[Arm]) -> Iterator[str]:

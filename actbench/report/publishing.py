@@ -9,6 +9,7 @@ from actbench.errors import InputError
 from actbench.records import FORMAT_VERSION, Manifest
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
+from actbench.store.manifest import ManifestFile
 
 
 def publish(source: Path, out: Path) -> str:
@@ -26,11 +27,12 @@ def publish(source: Path, out: Path) -> str:
     for (fingerprint, run_id), test in study.tests.items():
         examples = study.manifest.metric_definition.needed(study.test_examples(fingerprint, run_id))
         copy.write_test(fingerprint, run_id, test, examples or {})
-    for look in study.looks:
-        copy.add_look(look)
     if study.profile:
         copy.write_profile(study.profile)
-    copy.write_manifest(_without_places(study.manifest))  # Last, so that half a copy is no study.
+    ledger = folder.ledger()
+    ledger.write(copy.path)
+    # Last, so that half a copy is no study.
+    ManifestFile(copy.path).replace(_without_places(study.manifest), ledger.count)
     with writing_to(copy.path):
         write_bytes(copy.path / "report.md", render(copy.read(), "md").encode())
     return f"Wrote {numbers.count(len(records), 'run')} to {out}\n"

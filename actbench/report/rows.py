@@ -93,6 +93,7 @@ def decisions(results: Analysis) -> Iterator[Row]:
             "earned": decision.earned,
             "outcome": decision.outcome,
             "standing": decision.standing,
+            "changes": decision.changes,
             "split": decision.split,
             "reasons": wording.reasons(decision),
             "sentence": wording.sentence(decision),

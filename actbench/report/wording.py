@@ -37,9 +37,11 @@ def title(results: Analysis) -> str:
 
 
 def looks(results: Analysis) -> str:
+    if results.study.missing_looks:
+        return "The test set has had looks that are missing from the ledger."
     if not (results.study.manifest.data.n_test or results.study.looks):
         return "There is no test split."
-    return f"The test set has had {numbers.count(len(results.study.looks), 'look')}."
+    return f"The test set has had {numbers.count(results.study.look_count, 'look')}."
 
 
 def scope(results: Analysis, group: ComparisonGroup) -> str:
@@ -88,7 +90,9 @@ def reasons(decision: Decision) -> list[str]:
 def standing(decision: Decision) -> str | None:
     if decision.standing == "provisional":
         return "provisional: the validation split also chose the settings, and `actbench test` has not been run on them"
-    return "exploratory: this is not the only look at the test set" if decision.standing == "exploratory" else None
+    if decision.standing == "exploratory":
+        return f"exploratory: since a look at the test set, {'; '.join(decision.changes)}"
+    return None
 
 
 def decisions_of(results: Analysis, group: ComparisonGroup) -> list[Decision]:

@@ -35,6 +35,14 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("ACTBENCH_CACHE") or platformdirs.user_cache_dir("actbench")) / name
 
 
+def names_in(folder: Path) -> set[str]:
+    """List a folder's entries, or nothing if it is missing, since another process may delete it at any moment."""
+    try:
+        return {entry.name for entry in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Write the file atomically: if the process is killed, it holds either its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,14 +13,16 @@ import filelock
 import numpy as np
 from pydantic import ValidationError
 
-from actbench.errors import InputError, brief
-from actbench.records import FORMAT_VERSION, Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
+from actbench.errors import InputError
+from actbench.records import Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
 from actbench.store.claims import CLAIMS, claim
-from actbench.store.files import TEMPORARY, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.store.files import TEMPORARY, names_in, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.store.ledger import LEDGER, RUN_ID, Ledger, read_ledger
+from actbench.store.manifest import NAME, ManifestFile
 from actbench.tasks.metrics import Columns
 
 R = TypeVar("R", bound=Record)
-_MANIFEST, _LOCK, _ORIGIN, _LEDGER, _PROFILE = "study.json", ".lock", "origin.json", "looks.jsonl", "profile.json"
+_LOCK, _ORIGIN, _PROFILE = ".lock", "origin.json", "profile.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -36,18 +38,27 @@ class StudyFolder:
         self.jobs = self.path.absolute() / "jobs"
 
     def exists(self) -> bool:
-        return (self.path / _MANIFEST).is_file()
+        """Whether the folder has a study.json that can be read."""
+        return ManifestFile(self.path).manifest() is not None
 
     def check_usable(self) -> None:
-        """Raise an InputError unless the path is new, is an empty folder, or holds a study that can be continued."""
-        if self.exists():
-            self.manifest()
-            self.looks()
-        elif self.path.is_dir():
+        """Raise an InputError unless the path is new, is an empty folder, or holds a study that can be continued.
+
+        A study can be continued without its study.json, which running a config writes anew.
+        """
+        if self.exists() or self._holds_work():
+            return
+        if self.path.is_dir():
             if any(entry.name not in (_LOCK, CLAIMS) and entry.suffix != TEMPORARY for entry in self.path.iterdir()):
                 raise InputError(f"{self.path} is not empty and is not a study folder. Choose another --out.")
         elif not next(place for place in (self.path, *self.path.absolute().parents) if place.exists()).is_dir():
             raise InputError(f"{self.path} cannot be a study folder: a file is in the way. Choose another --out.")
+
+    def _holds_work(self) -> bool:
+        """Whether files other than study.json show that this is a study folder."""
+        names = names_in(self.path)
+        runs = (name.partition(".")[0] for name in (*self.run_ids(), *names_in(self.checkpoints)))
+        return LEDGER in names or {_ORIGIN, CLAIMS} <= names or any(map(RUN_ID.fullmatch, runs))
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -87,7 +98,7 @@ class StudyFolder:
 
         A folder's name holds only a digest of its pack, so the sizes are tried in order.
         """
-        names, found = _names(self.checkpoints), {}
+        names, found = names_in(self.checkpoints), {}
         firsts = {name.partition(".")[0] for name in names}
         for start in (index for index, run_id in enumerate(run_ids) if run_id in firsts):
             for size in stack_sizes:
@@ -98,32 +109,30 @@ class StudyFolder:
 
     def saved_steps(self, run_ids: Collection[str]) -> set[str]:
         """Return a name for each complete checkpoint of a run or stack whose first run is among `run_ids`."""
-        packs = [pack for pack in _names(self.checkpoints) if pack.partition(".")[0] in run_ids]
-        return {f"{pack}/{step}" for pack in packs for step in _names(self.checkpoints / pack) if step.isdecimal()}
+        packs = [pack for pack in names_in(self.checkpoints) if pack.partition(".")[0] in run_ids]
+        return {f"{pack}/{step}" for pack in packs for step in names_in(self.checkpoints / pack) if step.isdecimal()}
 
     def run_ids(self) -> set[str]:
         """Return the IDs of all runs that have files in the folder, including those of earlier configs."""
-        return _names(self.path / "runs")
+        return names_in(self.path / "runs")
 
     def manifest(self) -> Manifest:
-        file = self.path / _MANIFEST
-        if not self.exists():
-            raise InputError(f"{self.path} is not a study folder: it has no {_MANIFEST}")
-        try:
-            content = json.loads(file.read_bytes())
-            version = int(content["format"])
-            if version <= FORMAT_VERSION:
-                return Manifest.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged, or is not actbench's ({brief(error)})") from None
-        raise InputError(
-            f"{self.path} has format {version}, which is newer than this actbench reads ({FORMAT_VERSION}). "
-            "Upgrade actbench."
-        )
+        stored = ManifestFile(self.path)
+        if manifest := stored.manifest():
+            return manifest
+        if self._holds_work():
+            raise InputError(
+                f"{self.path / NAME} {stored.fault}. `actbench run CONFIG --out {self.path}` writes it anew from the "
+                "study's config, and keeps the runs and the ledger."
+            )
+        raise InputError(f"{self.path} is not a study folder: its {NAME} {stored.fault}")
 
     def write_manifest(self, manifest: Manifest, root: Path | None = None) -> None:
         """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
-        self._write(self.path / _MANIFEST, manifest)
+        stored = ManifestFile(self.path)
+        ledger = read_ledger(self.path, stored)
+        ledger.write(self.path)  # First, because a look that recorded no config takes the one that is replaced.
+        stored.replace(manifest, ledger.count)
         if root is None:
             return
         places = [os.path.relpath(root, self.path.resolve()), str(root)]
@@ -158,7 +167,7 @@ class StudyFolder:
         try:
             return read_arrays(file)
         except _UNREADABLE_ARRAYS:
-            raise InputError(f"{file} is missing or damaged. Delete {file.parent} and run the config again.") from None
+            raise InputError(f"{file} is missing or damaged. Delete it and run the config again.") from None
 
     def write_test(self, fingerprint: str, run_id: str, record: TestRecord, examples: Columns) -> None:
         with writing_to(self.path):
@@ -174,23 +183,22 @@ class StudyFolder:
         except _UNREADABLE_ARRAYS:
             return None
 
+    def ledger(self) -> Ledger:
+        return read_ledger(self.path, ManifestFile(self.path))
+
     def looks(self) -> tuple[Look, ...]:
-        file = self.path / _LEDGER
-        try:
-            lines = file.read_bytes().splitlines() if file.exists() else []
-            return tuple(Look.model_validate_json(line) for line in lines if line.strip())
-        except ValidationError:
-            raise InputError(
-                f"{file} is damaged, so the looks at the test set cannot be counted. Restore it."
-            ) from None
+        return self.ledger().looks
 
     def add_look(self, look: Look) -> None:
-        """Record a look at the test set in the ledger, unless the same look is there already."""
-        looks = self.looks()
-        if all(earlier.key != look.key for earlier in looks):
-            lines = "".join(f"{entry.model_dump_json()}\n" for entry in (*looks, look))
-            with writing_to(self.path):
-                write_bytes(self.path / _LEDGER, lines.encode())
+        """Record a look at the test set in the ledger, unless it repeats an earlier one."""
+        ledger = self.ledger()
+        if any(map(look.repeats, ledger.looks)):
+            return
+        ledger = ledger.after(look)
+        ledger.write(self.path)
+        stored = ManifestFile(self.path)
+        if manifest := stored.manifest():
+            stored.replace(manifest, ledger.count)
 
     def profile(self, damaged: list[str] | None = None) -> Profile | None:
         return self._read(self.path / _PROFILE, Profile, damaged)
@@ -211,10 +219,12 @@ class StudyFolder:
             key, _, seed = run_id.partition("-")
             if (run_id in wanted or (key in keys and seed in wanted_seeds)) and (record := self.run(run_id, damaged)):
                 runs[run_id] = record
-        looks = self.looks()
+        ledger = self.ledger()
+        looks = ledger.looks
         tested = {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
         tests = {pair: test for pair in sorted(tested) if (test := self.test(*pair, damaged))}
-        return Study(manifest, runs, self.profile(damaged), looks, tests, self.test_examples, tuple(damaged))
+        profile, unknown = self.profile(damaged), ledger.count - len(looks)
+        return Study(manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown)
 
     def _run_file(self, run_id: str, name: str) -> Path:
         return self.path.joinpath("runs", run_id, name)
@@ -232,11 +242,3 @@ class StudyFolder:
     def _write(self, file: Path, record: Record) -> None:
         with writing_to(self.path):
             write_bytes(file, record.model_dump_json().encode())
-
-
-def _names(folder: Path) -> set[str]:
-    """List a folder's entries, or nothing if it is missing, since another process may delete it at any moment."""
-    try:
-        return {entry.name for entry in folder.iterdir()}
-    except (FileNotFoundError, NotADirectoryError):
-        return set()

@@ -9,6 +9,7 @@ from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
 from actbench.records import Study
 from actbench.store import StudyFolder
+from actbench.store.user_looks import remember
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.profiling import is_profiled
@@ -52,6 +53,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, 
             machines.profile()
         if test and not has_looked(plan, folder):
             machines.look()
+        remember(folder.looks(), folder.path)  # A cluster's worker, or an earlier version, may have taken them.
 
 
 def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:

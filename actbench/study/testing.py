@@ -8,6 +8,7 @@ from actbench.data import Split
 from actbench.errors import InputError
 from actbench.records import Look, TestRecord
 from actbench.store import StudyFolder
+from actbench.store.user_looks import looks_elsewhere, remember, state_folder
 from actbench.study.arms import PlannedArm
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
@@ -28,7 +29,7 @@ def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the ledger holds the plan's look, and the folder all of its scores."""
     study = folder.read(plan.manifest)
     look = current_look(study)
-    if look is None or all(earlier.key != look.key for earlier in study.looks):
+    if look is None or not any(map(look.repeats, study.looks)):
         return False
     return all(_is_scored(folder, plan, look, run_id) for arm in look.arms for run_id in arm.runs.values())
 
@@ -57,7 +58,13 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     constants = {key: constant_columns(scorer, dataset.test) for key, dataset in constant.items() if dataset.test}
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     floor = scores_of(scorer, next(iter(constants.values())), "the constant predictor on the test split")
-    folder.add_look(look.model_copy(update={"time": now, "constant": floor}))
+    others = looks_elsewhere(look, study.looks)
+    folder.add_look(look.model_copy(update={"time": now, "constant": floor, "elsewhere": others}))
+    if not remember(folder.looks(), folder.path):
+        progress.warn(
+            f"{state_folder()} cannot be written, so your other study folders will not learn of this look. "
+            "ACTBENCH_STATE moves that folder."
+        )
 
     due: dict[Workload, tuple[PlannedArm, dict[str, bool]]] = {}
     for run in stage_runs(study):

@@ -62,14 +62,18 @@ def scores_of(accuracy):
     return CONSTANT if accuracy is None else Scores(metrics={"accuracy": accuracy, "loss": 1 - accuracy}, n=EXAMPLES)
 
 
-def make_study(*fakes, tested=False, tuned=True, earlier=None, **settings):
-    """`earlier` is a study of the same folder, whose ledger and test scores this one inherits."""
+def make_study(*fakes, tested=False, tuned=True, earlier=None, rates=RATES, tuning_seeds=(0, 1), **settings):
+    """`earlier` is a study of the same folder, whose ledger and test scores this one inherits.
+
+    A rate that is not among RATES loses.
+    """
+    rates = rates if tuned else ()
     models = list(dict.fromkeys(fake.model for fake in fakes))
     settings = Settings(
         models=models,
         activations=list(dict.fromkeys(fake.activation for fake in fakes)),
         seeds=list(range(100, 100 + len(fakes[0].scores))),
-        tune={"learning_rates": RATES if tuned else ()},
+        tune={"learning_rates": rates, "seeds": tuning_seeds},
         train={"steps": STEPS[-1], "learning_rate": 5e-3},
         ablations={fake.ablation: {"init": "he"} for fake in fakes if fake.ablation},
         **settings,
@@ -85,7 +89,7 @@ def make_study(*fakes, tested=False, tuned=True, earlier=None, **settings):
         test_fingerprint="test",
         constant_val=CONSTANT,
     )
-    arms = [_arm(fake, models.index(fake.model), tuned) for fake in fakes]
+    arms = [_arm(fake, models.index(fake.model), rates) for fake in fakes]
     by_key = {arm.cost_key: fake for arm, fake in zip(arms, fakes, strict=True)}
     costs = {key: _cost(fake) for key, fake in by_key.items()}
     profile = Profile(environment=MACHINE, memory_method="the compiler's buffer sizes", costs=costs)
@@ -149,7 +153,7 @@ def _cost(fake):
     )
 
 
-def _arm(fake, model_index, tuned):
+def _arm(fake, model_index, rates):
     name = [fake.activation, fake.model, fake.ablation]
     z = np.linspace(-4, 4, 17)
     bend = 1 + int(digest(fake.activation), 16) % 100 / 30
@@ -169,7 +173,7 @@ def _arm(fake, model_index, tuned):
         "steps": STEPS[-1],
         "init": "matched",
         "swap": Trial(key=digest([name, "swap"]), learning_rate=5e-3),
-        "trials": [Trial(key=digest([name, rate]), learning_rate=rate) for rate in RATES if tuned],
+        "trials": [Trial(key=digest([name, rate]), learning_rate=rate) for rate in rates],
         "shape": Shape(z=z, value=np.logaddexp(0, bend * z) / bend, slope=1 / (1 + np.exp(-bend * z))),
     }
     return Arm(**fields | fake.arm)
@@ -177,7 +181,8 @@ def _arm(fake, model_index, tuned):
 
 def _record(fake, run):
     rate = run.trial.learning_rate
-    accuracy = fake.tuning[RATES.index(rate)] if run.stage == "tune" else fake.scores[run.seed - 100]
+    tuning = dict(zip(RATES, fake.tuning, strict=True))
+    accuracy = tuning.get(rate, 0.5) if run.stage == "tune" else fake.scores[run.seed - 100]
     common = {
         "id": run.id,
         "seed": run.seed,

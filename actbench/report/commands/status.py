@@ -19,7 +19,8 @@ def status(study: Study, width: int = 80) -> str:
     problems += [f"Damaged: {file}" for file in study.damaged]
     notes = [
         f"Profile: {found.profiled} of {len(manifest.arms)} arms measured.",
-        f"Test: {tested}. Looks at the test set: {len(study.looks)}.",
+        f"Test: {tested}. Looks at the test set: {study.look_count}.",
+        *([f"Missing from the ledger: {study.missing_looks} of them, or more."] if study.missing_looks else []),
         *problems[:_MOST_LISTED],
         *([f"... and {len(problems) - _MOST_LISTED:,} more."] if len(problems) > _MOST_LISTED else []),
     ]

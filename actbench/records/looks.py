@@ -1,0 +1,134 @@
+"""A look at the test set, and the question that it freezes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import JsonValue
+
+from actbench.records.base import Record, digest
+from actbench.records.manifest import Manifest
+from actbench.records.runs import Scores
+
+GRID_KEYS = ("tune.learning_rates", "tune.trials", "tune.knobs")
+TRAINING_DATA = "data.fingerprint"
+_FROZEN_SECTIONS = {"data", "init", "budget", "train", "tune", "ablations", "decision"}
+_NOT_FROZEN = ("data.source", "data.tfds_dir", "train.checkpoint_seconds")
+"""They change no result by themselves, and a ledger is published, so it must hold no path."""
+
+
+class TestedArm(Record):
+    """An arm's reported runs in one stage, as a look saw them."""
+
+    __test__ = False
+
+    stage: str
+    ablation: str | None
+    model: str
+    model_key: str
+    activation: str
+    activation_key: str
+    baseline: bool
+    reference: bool = False
+    runs: dict[int, str]
+    """Run IDs by seed."""
+    grid: tuple[str, ...] | None = None
+    """In the swap stage, the sorted keys of the trials that tuning chose from. None if they are not on record."""
+
+    @property
+    def trial_key(self) -> str:
+        return next(iter(self.runs.values())).partition("-")[0]
+
+
+class OtherLook(Record):
+    """An earlier look at the same test split that this user took from another folder."""
+
+    folder: str
+    """The folder's name, without its path."""
+    time: str | None
+    same_question: bool
+
+
+class Look(Record):
+    """One question put to the test set."""
+
+    test_fingerprint: str
+    metric: str
+    margin: float
+    alpha: float
+    arms: tuple[TestedArm, ...]
+    constant: Scores | None = None
+    """What the constant predictor scores on this test set."""
+    time: str | None = None
+    number: int | None = None
+    """Its place among the folder's looks, from 1. It shows when earlier lines of the ledger have gone."""
+    config: dict[str, JsonValue] | None = None
+    """The settings at the time, by dotted key. Earlier versions of actbench recorded none."""
+    elsewhere: tuple[OtherLook, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """Equal for looks that show the same test scores and verdicts, however the config spells and orders them."""
+        runs = sorted({run for arm in self.arms for run in arm.runs.values()})
+        baselines = sorted({run for arm in self.arms if arm.baseline for run in arm.runs.values()})
+        return digest([runs, baselines, self.test_fingerprint, self.metric, self.margin, self.alpha])
+
+    @property
+    def rules(self) -> dict[str, JsonValue]:
+        """The settings that bear on every decision, and that no trial key covers."""
+        seeds: list[JsonValue] = [*sorted(self.arms[0].runs)] if self.arms else []
+        frozen = {key: value for key, value in (self.config or {}).items() if is_rule(key)}
+        decision: dict[str, JsonValue] = {"metric": self.metric, "margin": self.margin, "alpha": self.alpha}
+        return frozen | {"seeds": seeds} | {f"decision.{key}": value for key, value in decision.items()}
+
+    @property
+    def question(self) -> str:
+        """Equal for the same test data, rules, arms and grids, whichever trials the tuning then selected."""
+        swapped = [arm for arm in self.arms if arm.stage == "swap"]
+        return digest([self.test_fingerprint, self.rules, sorted(map(identity, swapped))])
+
+    def repeats(self, earlier: "Look") -> bool:
+        """Whether it asks nothing that the earlier look did not, as far as that one's record can tell."""
+        is_on_record = all(arm.grid is not None for arm in earlier.arms if arm.stage == "swap")
+        return self.key == earlier.key and (not is_on_record or self.question == earlier.question)
+
+    def frozen(self, manifest: Manifest) -> "Look":
+        """This look, with the manifest's settings and grids as the ones that it was taken under."""
+        grids = {
+            (arm.ablation, arm.swap.key, name): arm.trials for arm in manifest.arms for name in (None, arm.activation)
+        }
+
+        def with_grid(arm: TestedArm) -> TestedArm:
+            place = arm.ablation, arm.trial_key
+            trials = grids.get((*place, arm.activation), grids.get((*place, None)))
+            if arm.stage != "swap" or trials is None:
+                return arm
+            return arm.model_copy(update={"grid": tuple(sorted(trial.key for trial in trials))})
+
+        return self.model_copy(update={"config": _config(manifest), "arms": tuple(map(with_grid, self.arms))})
+
+
+def is_rule(key: str) -> bool:
+    """Every key of `decision` and `tune` is a rule, so a new one is frozen too. Trial keys stand for the grid's."""
+    return key.startswith(("decision.", "tune.")) and key not in GRID_KEYS
+
+
+def identity(arm: TestedArm) -> str:
+    """Identify an arm by its role and what it trains. Names, and digests of a plugin's source, play no part."""
+    return digest([arm.stage, arm.ablation is None, arm.baseline, arm.trial_key, arm.grid])
+
+
+def _config(manifest: Manifest) -> dict[str, JsonValue]:
+    config = dict(_dotted(manifest.settings.model_dump(mode="json", include=_FROZEN_SECTIONS)))
+    tune = manifest.settings.tune
+    config["tune.learning_rates"] = sorted(tune.learning_rates)
+    config["tune.seeds"] = sorted(tune.seeds) if tune.learning_rates else []
+    config[TRAINING_DATA] = manifest.data.fingerprint
+    return {key: value for key, value in config.items() if key not in _NOT_FROZEN}
+
+
+def _dotted(sections: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    for name, section in sections.items():
+        if isinstance(section, Mapping):
+            yield from ((f"{name}.{key}", value) for key, value in section.items())
+        else:
+            yield name, section

@@ -1,0 +1,108 @@
+"""The ledger of a study folder, and the evidence that shows when lines of it have gone.
+
+That evidence is a copy of each look under `questions/`, each look's number, the count in study.json, and the test
+scores in `runs/`. Each is written after the ledger's line and read before it, so a look in progress leaves no gap.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from actbench.errors import InputError
+from actbench.records import Look, digest
+from actbench.store.files import names_in, write_bytes, writing_to
+from actbench.store.manifest import ManifestFile
+
+LEDGER, COPIES = "looks.jsonl", "questions"
+RUN_ID = re.compile(r"[0-9a-f]{16}-\d+")
+_SCORES = re.compile(r"test-(\w+)\.(?:json|npz)")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    looks: tuple[Look, ...]
+    """In order, those of the file and those of which only the copy is left."""
+    count: int
+    """The fewest looks that explain all the evidence."""
+    missing: int
+    """How many of that count the file lacks."""
+    content: bytes
+
+    def after(self, look: Look) -> "Ledger":
+        """The ledger with one more line. Earlier lines stay as they are, even if they are damaged."""
+        look = look.model_copy(update={"number": self.count + 1})
+        kept = self.content.rstrip(b"\n") + b"\n" if self.content.strip() else b""
+        return Ledger((*self.looks, look), self.count + 1, self.missing, kept + _line(look))
+
+    def write(self, folder: Path) -> None:
+        """Write whatever the folder lacks of the ledger and the copies."""
+        files = {folder / LEDGER: self.content} if self.content else {}
+        files |= {folder / COPIES / f"{digest([look.key, look.question])}.json": _line(look) for look in self.looks}
+        with writing_to(folder):
+            for file, content in files.items():
+                if _content(file) != content:
+                    write_bytes(file, content)
+
+
+def read_ledger(folder: Path, stored: ManifestFile) -> Ledger:
+    scored = set(_scored(folder / "runs"))
+    files = [folder / COPIES / name for name in names_in(folder / COPIES) if name.endswith(".json")]
+    copies = sorted(_readable(map(_content, files)), key=_order)
+    content = _content(folder / LEDGER)
+    lines = [line for line in content.splitlines() if line.strip()]
+    held = [_completed(look, number, copies, stored) for number, look in enumerate(_readable(lines), 1)]
+    lost = [copy for copy in copies if not any(look.repeats(copy) for look in held)]
+    looks = tuple(sorted([*held, *lost], key=_order))
+    scored -= {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
+    count = max(len(looks) + bool(scored), len(lines), stored.looks, *map(_number, looks))
+    return Ledger(looks, count, count - len(held), content)
+
+
+def _completed(look: Look, number: int, copies: Sequence[Look], stored: ManifestFile) -> Look:
+    """A look that recorded no config is taken to have frozen the one that was stored beside it.
+
+    Its copy keeps that config once study.json is replaced. If both have been lost, the look stays without one.
+    """
+    if look.config is not None:
+        return look
+    if copy := next((copy for copy in copies if copy.config and (copy.key, copy.time) == (look.key, look.time)), None):
+        return copy
+    manifest = stored.before_freezing()
+    return (look.frozen(manifest) if manifest else look).model_copy(update={"number": look.number or number})
+
+
+def _scored(runs: Path) -> Iterator[tuple[str, str]]:
+    """The test fingerprint and the run ID of every stored test score."""
+    for run_id in filter(RUN_ID.fullmatch, names_in(runs)):
+        yield from ((match[1], run_id) for match in map(_SCORES.fullmatch, names_in(runs / run_id)) if match)
+
+
+def _readable(lines: Iterable[bytes]) -> Iterator[Look]:
+    for line in lines:
+        with contextlib.suppress(ValidationError):
+            yield Look.model_validate_json(line)
+
+
+def _content(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _line(look: Look) -> bytes:
+    return f"{look.model_dump_json()}\n".encode()
+
+
+def _number(look: Look) -> int:
+    return look.number or 0
+
+
+def _order(look: Look) -> tuple[int, str]:
+    return _number(look), look.time or ""
