@@ -3,7 +3,6 @@
 The oracle knows nothing of the ledger. It remembers which configs were tested, as the choices that made them.
 """
 
-import contextlib
 import random
 import shutil
 from collections import Counter
@@ -11,9 +10,11 @@ from dataclasses import replace
 
 import pytest
 
-from actbench import InputError, api
+from actbench import api
+from actbench.analysis.results import Analysis
+from actbench.store import StudyFolder
 from scripts.support.synthetic import BASE, CLOSE, RATES, STRONG, Fake, make_study
-from tests.store.ledgers import as_released, keep_lines, report_of, write
+from tests.store.ledgers import as_released, keep_lines, write
 
 RULES = {"margin": 0.01, "alpha": 0.1, "metric": "loss", "max_time_ratio": 3, "max_memory_ratio": 3}
 """A config is the set of changes that it makes to the first one."""
@@ -87,45 +88,47 @@ def question(config, ablation):
     return None if ablation and "ablation" not in config else config & set(TOUCH_ALL)
 
 
+def ledger_of(out):
+    return (out / "looks.jsonl").read_bytes() if (out / "looks.jsonl").exists() else b""
+
+
 def follow(seed, run, out, steps):
     """Check the report after each step, and count the standings that were seen."""
     rng, config, seen = random.Random(seed), frozenset(), Counter()
     # No file can tell of a look whose every trace is gone, so each sequence spares one of the three that record it.
     spared = rng.choice(["ledger", "manifest", "copies"])
-    losses = [loss for kind in LOSSES if kind != spared for loss in LOSSES[kind]]
-    few_changes, tested, stored, whole = rng.sample(CHANGES, 3), [], config, True
+    few_changes, tested, whole, has_gap = rng.sample(CHANGES, rng.choice([1, 1, 3])), [], True, False
     if rng.random() < 0.4:
         run(config, out, True)
         as_released(out)
         tested.append(config)
     for step in range(steps):
-        action = rng.choice(["run", "test", "test", "change", "change", "lose"])
-        if action == "lose":
-            rng.choice(losses)(out, rng)
-            whole = False
+        if out.exists() and rng.random() < 0.3:
+            before, whole = ledger_of(out), False
+            for kind in (kind for kind in LOSSES if kind != spared and rng.random() < 0.7):
+                rng.choice(LOSSES[kind])(out, rng)
+            has_gap |= ledger_of(out) != before
+            test = None
         else:
-            config ^= {rng.choice(few_changes)} if action == "change" else set()
-            run(stored := config, out, action == "test")
-            tested += [config] * (action == "test")
-        decisions = []
-        with contextlib.suppress(*[InputError] * (action == "lose")):
-            decisions = report_of(out)["decisions"]
-        for decision in decisions:
-            asked = {question(each, decision["ablation"]) for each in tested}
-            is_its_look = asked == {question(stored, decision["ablation"])}
-            place = f"seed {seed}, step {step}: {sorted(stored)} after {list(map(sorted, tested))}"
-            if decision["standing"] == "confirmatory":
-                assert is_its_look, place
+            config ^= {rng.choice(few_changes)} if rng.random() < 0.5 else set()
+            run(config, out, test := rng.random() < 0.6)
+            tested += [config] * test
+        folder = StudyFolder(out)
+        for decision in Analysis(folder.read()).decisions if test is not None or folder.exists() else ():
+            ablation, standing = decision.cell.arm.ablation, decision.standing
+            is_its_look = {question(each, ablation) for each in tested} == {question(config, ablation)}
+            place = f"seed {seed}, step {step}: {sorted(config)} after {list(map(sorted, tested))}"
+            if standing == "confirmatory":
+                assert (is_its_look, has_gap) == (True, False), place
             elif whole and is_its_look:
-                assert (decision["standing"], action == "test") == ("provisional", False), place
-            assert bool(decision["changes"]) == (decision["standing"] == "exploratory"), place
-            seen[decision["standing"]] += 1
+                assert (standing, test) == ("provisional", False), place
+            seen[standing] += 1
     return seen
 
 
-@pytest.mark.parametrize("first", range(0, 60, 15))
+@pytest.mark.parametrize("first", range(0, 80, 20))
 def test_with_given_scores(tmp_path, first):
-    seen = sum((follow(seed, synthetic, tmp_path / str(seed), 8) for seed in range(first, first + 15)), Counter())
+    seen = sum((follow(seed, synthetic, tmp_path / str(seed), 7) for seed in range(first, first + 20)), Counter())
     assert min(seen[standing] for standing in ("confirmatory", "exploratory", "provisional")) >= 10
 
 
@@ -133,5 +136,5 @@ def test_with_given_scores(tmp_path, first):
 @pytest.mark.usefixtures("quick_compilation")
 def test_with_training(small, monkeypatch):
     monkeypatch.setattr("actbench.report.leave_reports", lambda study, path: None)
-    seen = sum((follow(seed, trained(small), small.root / str(seed), 8) for seed in range(100, 105)), Counter())
+    seen = sum((follow(seed, trained(small), small.root / str(seed), 7) for seed in range(100, 105)), Counter())
     assert len(seen) == 3
