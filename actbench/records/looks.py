@@ -63,6 +63,8 @@ class Look(Record):
     """Its place among the folder's looks, from 1. It shows when earlier lines of the ledger have gone."""
     config: dict[str, JsonValue] | None = None
     """The settings at the time, by dotted key. Earlier versions of actbench recorded none."""
+    assumed: bool = False
+    """The look recorded no settings, and `config` has those that were stored beside it."""
     elsewhere: tuple[OtherLook, ...] = ()
 
     @property

@@ -69,10 +69,12 @@ def _completed(look: Look, number: int, copies: Sequence[Look], stored: Manifest
     """
     if look.config is not None:
         return look
-    if copy := next((copy for copy in copies if copy.config and (copy.key, copy.time) == (look.key, look.time)), None):
-        return copy
+    for copy in copies:
+        if copy.assumed and (copy.key, copy.time) == (look.key, look.time):
+            return copy
     manifest = stored.before_freezing()
-    return (look.frozen(manifest) if manifest else look).model_copy(update={"number": look.number or number})
+    look = look.model_copy(update={"number": number, "assumed": manifest is not None})
+    return look.frozen(manifest) if manifest else look
 
 
 def _scored(runs: Path) -> Iterator[tuple[str, str]]:

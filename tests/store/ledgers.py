@@ -48,7 +48,7 @@ def as_released(path):
     """Take out all that release 2af94a9 did not write."""
     looks = [json.loads(line) for line in (path / "looks.jsonl").read_text().splitlines()]
     for look in looks:
-        del look["number"], look["config"], look["elsewhere"]
+        del look["number"], look["config"], look["assumed"], look["elsewhere"]
         for arm in look["arms"]:
             del arm["grid"]
     (path / "looks.jsonl").write_text("".join(json.dumps(look) + "\n" for look in looks))
