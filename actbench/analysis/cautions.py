@@ -62,7 +62,7 @@ def _looks(results: Analysis) -> Iterator[str]:
         yield (
             f"Looks are missing from the ledger: looks.jsonl holds {study.look_count - study.missing_looks}, and the "
             f"stored test scores and questions show at least {study.look_count}. Decisions on the test split are "
-            "exploratory until that file is restored."
+            "exploratory until the lost lines are restored."
         )
     if study.looks and not results.look:
         named = results.changes_by_model.values() if results.progress.complete else ()

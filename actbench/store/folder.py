@@ -17,7 +17,7 @@ from actbench.errors import InputError
 from actbench.records import Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
 from actbench.store.claims import CLAIMS, claim
 from actbench.store.files import TEMPORARY, names_in, read_arrays, write_arrays, write_bytes, writing_to
-from actbench.store.ledger import LEDGER, RUN_ID, Ledger, read_ledger
+from actbench.store.ledger import COPIES, LEDGER, RUN_ID, Ledger, read_ledger
 from actbench.store.manifest import NAME, ManifestFile
 from actbench.tasks.metrics import Columns
 
@@ -86,8 +86,9 @@ class StudyFolder:
     def sweep(self) -> None:
         """Delete the temporary files that killed processes left behind. The caller must have claimed all runs."""
         with writing_to(self.path):
-            for file in (*self.path.glob(f".*{TEMPORARY}"), *self.path.glob(f"runs/*/.*{TEMPORARY}")):
-                file.unlink(missing_ok=True)
+            for place in (".", COPIES, "runs/*"):
+                for file in self.path.glob(f"{place}/.*{TEMPORARY}"):
+                    file.unlink(missing_ok=True)
 
     def checkpoints_of(self, run_ids: list[str], stack_size: int | None) -> Path:
         """Return the checkpoint folder of these runs when they train together, with this stack size."""
@@ -131,7 +132,7 @@ class StudyFolder:
         """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
         stored = ManifestFile(self.path)
         ledger = read_ledger(self.path, stored)
-        ledger.write(self.path)  # First, because a look that recorded no config takes the one that is replaced.
+        ledger.write_copies(self.path)  # First, because a look that recorded no config takes the one now stored.
         stored.replace(manifest, ledger.count)
         if root is None:
             return

@@ -39,13 +39,18 @@ class Ledger:
         return Ledger((*self.looks, look), self.count + 1, self.missing, kept + _line(look))
 
     def write(self, folder: Path) -> None:
-        """Write whatever the folder lacks of the ledger and the copies."""
-        files = {folder / LEDGER: self.content} if self.content else {}
-        files |= {folder / COPIES / f"{digest([look.key, look.question])}.json": _line(look) for look in self.looks}
+        if self.content:
+            with writing_to(folder):
+                write_bytes(folder / LEDGER, self.content)
+        self.write_copies(folder)
+
+    def write_copies(self, folder: Path) -> None:
+        """Write those copies that the folder lacks, or has in a damaged state."""
         with writing_to(folder):
-            for file, content in files.items():
-                if _content(file) != content:
-                    write_bytes(file, content)
+            for look in self.looks:
+                file = folder / COPIES / f"{digest([look.key, look.question])}.json"
+                if _content(file) != _line(look):
+                    write_bytes(file, _line(look))
 
 
 def read_ledger(folder: Path, stored: ManifestFile) -> Ledger:

@@ -7,8 +7,11 @@ from dataclasses import replace
 import pytest
 
 from actbench.analysis.cautions import cautions
+from actbench.analysis.changes import changes as changes_by_model
 from actbench.analysis.results import Analysis
+from actbench.analysis.selection import current_look
 from actbench.config.settings import DecisionSettings
+from actbench.records import Study
 from actbench.report import render
 from scripts.support.synthetic import BASE, CLOSE, MODEL, RATES, STRONG, Fake, make_study
 
@@ -124,3 +127,34 @@ def test_a_config_whose_test_scores_are_hidden_is_told_what_changed():
     second = make_study(RELU, WINNER, earlier=FIRST, decision={"margin": 0.01})
     assert json.loads(render(second, "json"))["decisions"][0]["standing"] == "provisional"
     assert any("decision.margin changed from 0.005 to 0.01" in warning for warning in cautions(Analysis(second)))
+
+
+ABLATION = "ablations={'slow': {'tune.learning_rates': [1e-4, %s]}}"
+PLANNED = {
+    ("train.steps=50",): ["train.steps changed from 40 to 50"] * 2,
+    ("data.scale=false",): ["the test data changed; data.scale changed from true to false; the training data changed"]
+    * 2,
+    (ABLATION % 0.1,): [
+        "",
+        'ablations.slow changed from {"tune.learning_rates": [0.0001, 0.001]} '
+        'to {"tune.learning_rates": [0.0001, 0.1]}',
+    ],
+    ("tune.knobs={'leaky_relu': {'alpha': [0.1, 0.5]}}",): [
+        'tune.knobs changed from {} to {"leaky_relu": {"alpha": [0.1, 0.5]}}'
+    ]
+    * 2,
+    (
+        "models=mlp(depth=2, width=24)",
+        "activations=leaky_relu(name='mine'),relu()",
+        "baselines=relu",
+        "decision.metric=accuracy",
+    ): ["", ""],
+}
+
+
+@pytest.mark.parametrize("overrides", PLANNED, ids=lambda overrides: overrides[0].partition("=")[0])
+def test_the_setting_behind_other_trials_is_named_in_a_real_plan(small, overrides):
+    written = ("activations=relu,leaky_relu", ABLATION % 0.001)
+    before, now = (current_look(Study(small.plan(*written, *more).manifest, {})) for more in ((), overrides))
+    assert ["; ".join(found) for found in changes_by_model([before], now).values()] == PLANNED[overrides]
+    assert now.repeats(before) == (not any(PLANNED[overrides]))
