@@ -139,6 +139,8 @@ class LocalExecutor:
         except CannotWrite:
             raise
         except Exception as error:
+            if stop.is_set():
+                return  # The folder may belong to another command by now, and the next one meets the error again.
             too_large = program.lanes > 1 and device.is_out_of_memory(error)
             outcomes = [] if too_large else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
         if outcomes:
