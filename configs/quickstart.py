@@ -2,7 +2,7 @@
 
     scripts/actbench run configs/quickstart.py --test
 
-About two minutes on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Each
+About a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Each
 arm is tuned over the same rates on two seeds, and reported on ten others. Neither candidate earns its place, as the
 README shows. `scripts/reproduce quickstart` compares a fresh run with that result.
 """
