@@ -105,11 +105,22 @@ class LocalExecutor:
             start = min(ends)
         return packs
 
-    def _train(self, pack: Pack, stop: threading.Event, writer: Background, on_start: Callable[[], None]) -> None:
+    def _train(
+        self,
+        pack: Pack,
+        stop: threading.Event,
+        writer: Background,
+        on_start: Callable[[], None],
+        may_split: bool = False,
+    ) -> None:
         if stop.is_set():
             return
         program, reached = pack.program, 0
-        if self.programs.is_too_large(program):
+        place = self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size)
+        checkpoints = Checkpoints(place, self._folder.damaged_checkpoints)
+        # Smaller stacks would start from step 0, so a stack that continues from a checkpoint is never split.
+        continues = not may_split and checkpoints.exist()
+        if self.programs.is_too_large(program) and not continues:
             smaller = self.programs.of(program.workload)
             for start in range(0, len(pack.jobs), smaller.lanes):
                 jobs, prober = pack.jobs[start : start + smaller.lanes], self.programs.prober(smaller)
@@ -117,7 +128,6 @@ class LocalExecutor:
                     dataclasses.replace(pack, program=smaller, jobs=jobs, prober=prober), stop, writer, on_start
                 )
             return
-        checkpoints = Checkpoints(self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size))
 
         def on_step(step: int) -> None:
             nonlocal reached
@@ -140,7 +150,13 @@ class LocalExecutor:
             raise
         except Exception as error:
             too_large = program.lanes > 1 and device.is_out_of_memory(error)
-            outcomes = [] if too_large else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
+            if too_large and continues:
+                self._progress.warn(
+                    f"A stack of {program.lanes} runs ran out of memory, and its checkpoint is kept. "
+                    "If that lasts, lower execution.stack_size to train them from step 0."
+                )
+            splits = too_large and not continues
+            outcomes = [] if splits else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
         if outcomes:
             return writer.submit(write)
         # Retry outside `except`, whose traceback keeps the stack's arrays alive.
@@ -148,7 +164,7 @@ class LocalExecutor:
         if not self.programs.is_too_large(program):
             half = self.programs.halve(program)
             self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
-        self._train(pack, stop, writer, on_start)
+        self._train(pack, stop, writer, on_start, may_split=True)
 
 
 def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:

@@ -5,7 +5,6 @@ so after an interruption it replays them from the runs in the folder, and trains
 """
 
 import itertools
-import shutil
 import time
 from collections.abc import Iterator
 
@@ -41,7 +40,7 @@ def search(config: Config, folder: SearchFolder, progress: Progress, executor: s
             return found
         with climb.trainer.working(started):
             finalists = climb.run()
-        shutil.rmtree(folder.rungs.checkpoints, ignore_errors=True)
+        folder.rungs.discard_finished_checkpoints()
         found = climb.record(finalists)
         folder.write_result(found, confirming_config(config, climb.baselines, found, folder.path))
     return found

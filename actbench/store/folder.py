@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ class StudyFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path.absolute() / "checkpoints"
+        self.damaged_checkpoints = self.path.absolute() / "damaged-checkpoints"
         self.jobs = self.path.absolute() / "jobs"
 
     def exists(self) -> bool:
@@ -100,6 +102,14 @@ class StudyFolder:
         """Return a name for each complete checkpoint of a run or stack whose first run is among `run_ids`."""
         packs = [pack for pack in _names(self.checkpoints) if pack.partition(".")[0] in run_ids]
         return {f"{pack}/{step}" for pack in packs for step in _names(self.checkpoints / pack) if step.isdecimal()}
+
+    def discard_finished_checkpoints(self) -> None:
+        """Delete the checkpoints whose first run has finished. Those of another config's unfinished runs stay."""
+        for pack in _names(self.checkpoints):
+            if (record := self.run(pack.partition(".")[0])) and record.status != "crashed":
+                shutil.rmtree(self.checkpoints / pack, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.checkpoints.rmdir()
 
     def run_ids(self) -> set[str]:
         """Return the IDs of all runs that have files in the folder, including those of earlier configs."""

@@ -1,7 +1,6 @@
 """Runs a study's stages in order (swap and tune, tuned, profile, test), on this machine or on a cluster."""
 
 import contextlib
-import shutil
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -70,7 +69,7 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
         tried.update(run.id for run in due)
     if left.due:
         raise crashed(left.study, left.due, given_up)
-    shutil.rmtree(folder.checkpoints, ignore_errors=True)
+    folder.discard_finished_checkpoints()
 
 
 def crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:

@@ -1,6 +1,7 @@
 """Checkpoints of runs in progress, as named trees that Orbax alone can restore. docs/study-folder.md lists the keys."""
 
 import contextlib
+import itertools
 import logging
 import re
 import shutil
@@ -13,10 +14,10 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from actbench.errors import brief
+from actbench.errors import ActbenchError, brief
 from actbench.models import Network, Weights
 from actbench.store import CannotWrite
-from actbench.training import device, format1
+from actbench.training import checkpoint_files, format1
 from actbench.training.background import Background
 from actbench.training.history import History
 from actbench.training.step import TrainState
@@ -25,6 +26,12 @@ logger = logging.getLogger("actbench")
 
 # Orbax's checkpointers share state within a process, so they are used synchronously and one at a time.
 _orbax = threading.Lock()
+_UNFINISHED = ".unfinished"
+_LEFT_BY_A_KILL = re.compile(r"\d+\.(unfinished|orbax-checkpoint-tmp).*")
+
+
+class CannotRestore(ActbenchError):
+    """A checkpoint failed to restore, and nothing shows that it is damaged. Its runs crash, and it stays as it is."""
 
 
 class Snapshot(NamedTuple):
@@ -39,9 +46,14 @@ class Snapshot(NamedTuple):
 class Checkpoints:
     """The last two checkpoints of runs that train together. Nothing is written, or imported, until the first save."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, damaged: Path | None = None) -> None:
+        """A damaged checkpoint is moved into the folder `damaged`, or else beside `folder`."""
         self._folder = folder.absolute()
+        self._damaged = damaged or self._folder.parent
         self._writer = Background()
+
+    def exist(self) -> bool:
+        return bool(self._steps())
 
     def save(self, step: int, snapshot: Snapshot, run_ids: Sequence[str]) -> None:
         """Copy the snapshot to the host, and write it in the background.
@@ -57,36 +69,60 @@ class Checkpoints:
         self._writer.wait()
 
     def _write(self, step: int, tree: dict[str, Any], run_ids: Sequence[str]) -> None:
-        kept = {str(number) for number in (*self._steps()[-1:], step)}
+        """The checkpoint gets its name when it is complete, and only then are older ones deleted."""
+        unfinished, finished = self._folder / f"{step}{_UNFINISHED}", self._folder / str(step)
         try:
-            with _checkpointer(saving=True) as checkpointer:
-                checkpointer.save(self._folder / str(step), tree, force=True, custom_metadata={"runs": list(run_ids)})
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with checkpoint_files.plainly_named(self._folder) as folder, _checkpointer(saving=True) as checkpointer:
+                checkpointer.save(folder / unfinished.name, tree, force=True, custom_metadata={"runs": list(run_ids)})
+            checkpoint_files.write_checksums(unfinished)
+            shutil.rmtree(finished, ignore_errors=True)
+            unfinished.rename(finished)
         except (OSError, ValueError) as error:
             # TensorStore reports a full disk as a ValueError with RESOURCE_EXHAUSTED, as XLA does a full device.
             named = re.search("No space left on device|Disk quota exceeded", str(error))
             raise CannotWrite(self._folder.parent, named[0] if named else brief(error)) from None
+        outdated = [str(earlier) for earlier in self._steps() if earlier < step][:-1]
         for entry in self._folder.iterdir():
-            if entry.name not in kept:
+            if entry.name in outdated or _LEFT_BY_A_KILL.fullmatch(entry.name):
                 shutil.rmtree(entry, ignore_errors=True)
 
     def restore(self, template: Snapshot, network: Network) -> tuple[int, Snapshot] | None:
-        """The latest readable step and its snapshot, as host arrays. Later steps that cannot be read are deleted."""
+        """The latest undamaged step and its snapshot, as host arrays. Later steps are set aside.
+
+        Damage is judged from the files, and never from an error in restoring them, which raises CannotRestore.
+        """
         for step in reversed(self._steps()):
             try:
-                return step, _read(self._folder / str(step), template, network)
-            except Exception as error:  # What Orbax raises depends on which file is missing or cut short.
-                if device.is_out_of_memory(error):
-                    raise
-                logger.warning("The checkpoint at step %d is incomplete. Continuing from before it.", step)
-                shutil.rmtree(self._folder / str(step))
+                with checkpoint_files.plainly_named(self._folder) as folder:
+                    if not (damage := checkpoint_files.damage(folder / str(step))):
+                        checkpoint_files.finish_merge(folder / str(step))
+                        return step, _read(folder / str(step), template, network)
+                self._set_aside(step, damage)
+            except Exception as error:
+                raise CannotRestore(
+                    f"the checkpoint at step {step} is kept, but restoring it raised {brief(error).rstrip('.')}. "
+                    f"If that lasts, remove {self._folder} to start from step 0"
+                ) from error
         return None
 
     def delete(self) -> None:
+        """Delete the checkpoints, once the records of their runs are written."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _set_aside(self, step: int, damage: str) -> None:
+        self._damaged.mkdir(parents=True, exist_ok=True)
+        places = (self._damaged / f"{self._folder.name}.{step}.{number}" for number in itertools.count(1))
+        place = (self._folder / str(step)).rename(next(place for place in places if not place.exists()))
+        message = "The checkpoint at step %d is incomplete. Continuing from before it. Its %s, and it is now in %s."
+        logger.warning(message, step, damage, place)
+
     def _steps(self) -> list[int]:
-        """Orbax gives a folder its name only when it is complete."""
-        return sorted(int(entry.name) for entry in self._folder.glob("*") if entry.name.isdecimal())
+        """An error in listing the folder is raised, because taking it for empty would start the runs again."""
+        try:
+            return sorted(int(entry.name) for entry in self._folder.iterdir() if entry.name.isdecimal())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
 
 def _tree(snapshot: Snapshot) -> dict[str, Any]:

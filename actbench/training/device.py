@@ -1,9 +1,11 @@
 """The device that runs train on: what it is, and what it holds."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
 import platform
+import re
 import threading
 import weakref
 from pathlib import Path
@@ -13,12 +15,18 @@ import jax
 import psutil
 
 from actbench.config import TrainSettings
+from actbench.errors import ActbenchError
 from actbench.records import Environment
 from actbench.version import VERSION
 
 _copies: dict[tuple[int, jax.sharding.Sharding | None], jax.Array] = {}
 _copying = threading.Lock()
 _DEVICE_FILES = Path("/dev")
+_IOMMU_GROUPS = Path("/sys/kernel/iommu_groups")
+_WSL_DRIVERS = Path("/usr/lib/wsl/lib")
+_GOOGLE = "0x1ae0"
+_DISK_OR_NETWORK = ("0x01", "0x02")
+"""The PCI vendor of TPUs, and the PCI classes of that vendor's other devices."""
 
 
 def on_cpu() -> bool:
@@ -47,7 +55,9 @@ def memory_bytes() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    """Whether a computation found no memory. An error of actbench's own is never that, even if it quotes one."""
+    is_reported = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    return is_reported and not isinstance(error, ActbenchError)
 
 
 def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
@@ -62,13 +72,45 @@ def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.A
 
 def unused_accelerator() -> str | None:
     """A warning if this machine has a GPU or a TPU, and JAX computes on the CPU."""
-    for kind, pattern, extra in (("GPU", "nvidia[0-9]*", "cuda"), ("TPU", "accel[0-9]*", "tpu")):
-        if on_cpu() and any(_DEVICE_FILES.glob(pattern)):
+    for kind, is_present, extra in (("GPU", _has_gpu, "cuda"), ("TPU", _has_tpu, "tpu")):
+        if on_cpu() and is_present():
             return (
                 f"This machine has a {kind}, but JAX uses the CPU. Install the `{extra}` extra "
                 f"(ACTBENCH_EXTRAS={extra} scripts/actbench ...), and check JAX_PLATFORMS."
             )
     return None
+
+
+def _has_gpu() -> bool:
+    """WSL2 shows any make of GPU as /dev/dxg. It is taken for NVIDIA's unless the host's drivers lack CUDA."""
+    devices, drivers = _entries(_DEVICE_FILES), _entries(_WSL_DRIVERS)
+    may_be_cuda = not drivers or any(name.startswith("libcuda.") for name in drivers)
+    return any(re.match(r"nvidia\d", name) for name in devices) or ("dxg" in devices and may_be_cuda)
+
+
+def _has_tpu() -> bool:
+    """Older TPUs are /dev/accel0 and so on. Newer ones are numbered groups in /dev/vfio, as other devices can be."""
+    groups = [name.removeprefix("noiommu-") for name in _entries(_DEVICE_FILES / "vfio")]
+    is_older = any(re.match(r"accel\d", name) for name in _entries(_DEVICE_FILES))
+    return is_older or any(_may_be_tpu(_IOMMU_GROUPS / group / "devices") for group in groups if group.isdecimal())
+
+
+def _may_be_tpu(members: Path) -> bool:
+    """Whether a VFIO group has a TPU among its members, or the system does not list them."""
+    names = _entries(members)
+    for name in names:
+        with contextlib.suppress(OSError):  # It is not a PCI device.
+            vendor, kind = ((members / name / fact).read_text().strip() for fact in ("vendor", "class"))
+            if vendor == _GOOGLE and not kind.startswith(_DISK_OR_NETWORK):
+                return True
+    return not names
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return [entry.name for entry in folder.iterdir()]
+    except OSError:
+        return []
 
 
 def matmul_precision(train: TrainSettings) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from actbench.training.checkpoints import Checkpoints, Snapshot
+from actbench.training.checkpoints import CannotRestore, Checkpoints, Snapshot
 from actbench.training.history import History
 from actbench.training.pack import Pack
 from actbench.training.program import Program
@@ -51,16 +51,20 @@ def test_every_bit_comes_back_from_the_latest_of_two_checkpoints(small, tmp_path
 def test_what_killed_saves_left_is_ignored_and_cleared(small, tmp_path):
     (snapshot, network), folder = start_of(pack_of(small)), tmp_path / "c"
     for step in (5, 7):
-        (folder / f"{step}.orbax-checkpoint-tmp" / "d").mkdir(parents=True)
+        for suffix in ("orbax-checkpoint-tmp", "unfinished", "unfinished.orbax-checkpoint-tmp"):
+            (folder / f"{step}.{suffix}" / "d").mkdir(parents=True)
     assert Checkpoints(folder).restore(snapshot, network) is None
     save(folder, 5, snapshot)
     assert [entry.name for entry in folder.iterdir()] == ["5"]
     assert Checkpoints(folder).restore(snapshot, network)[0] == 5
 
 
-def test_a_checkpoint_of_another_size_is_not_taken(small, tmp_path):
-    save(tmp_path / "c", 5, start_of(pack_of(small))[0])
-    assert Checkpoints(tmp_path / "c").restore(*start_of(pack_of(small, "models=mlp(width=8)"))) is None
+def test_a_checkpoint_of_another_size_is_neither_taken_nor_lost(small, tmp_path):
+    snapshot, network = start_of(pack_of(small))
+    save(tmp_path / "c", 5, snapshot)
+    with pytest.raises(CannotRestore, match="to start from step 0"):
+        Checkpoints(tmp_path / "c").restore(*start_of(pack_of(small, "models=mlp(width=8)")))
+    assert Checkpoints(tmp_path / "c").restore(snapshot, network)[0] == 5
 
 
 @pytest.mark.parametrize("stack", [None, 2])
