@@ -14,6 +14,7 @@ from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.records import Arm, Trial, digest
 from actbench.study.candidates import Candidate, trial_points
+from actbench.study.limits import check_limits
 from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
 from actbench.study.smoothness import input_derivative_order, smoothness_warnings
 from actbench.study.suitability import check_behaviour, check_kind
@@ -105,6 +106,7 @@ class ArmPlanner:
             raise InputError(
                 f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
             )
+        check_limits(shared, settings)
         setups = {}
 
         def trial(rate: float, knobs: dict[str, float]) -> Trial:
