@@ -24,6 +24,10 @@ from actbench.executors.worker import perform
 from actbench.study.progress import Progress
 
 _SECONDS_TO_SAVE = 60
+_NOT_ASKED = (
+    "A Ray node has an accelerator, but the tasks ask for none, so they use the CPU. "
+    "Set cluster.gpus, or TPU in cluster.resources."
+)
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -71,7 +75,7 @@ class RayEngine(Engine):
             while tasks or running:
                 while tasks and len(running) < self._settings.workers:
                     task = tasks.popleft()
-                    running[self._remote.remote(task, self._home)] = task
+                    running[self._remote.remote(task, self._home, self._settings.has_accelerator)] = task
                 with _interruptible():
                     ended, _ = ray.wait(list(running), timeout=1)
                     endings = [(running.pop(reference), _ending(reference)) for reference in ended]
@@ -98,12 +102,25 @@ class RayEngine(Engine):
             self._progress.warn(f"No node of the Ray cluster has {wanted}. Tasks wait until one joins.")
 
 
-def _perform(task: ClusterTask, home: str | None) -> Ending:
+def _perform(task: ClusterTask, home: str | None, has_accelerator: bool) -> Ending:
     # Ray cancels a task through the SIGINT handler, but workers of a Ray started in the background ignore SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if home:
         os.environ["HOME"] = home
-    return perform(task)
+    return perform(task) if has_accelerator else _perform_on_cpu(task)
+
+
+def _perform_on_cpu(task: ClusterTask) -> Ending:
+    """Ray shows all of a node's accelerators to a task that asks for none, and JAX would open every one."""
+    with variables({"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}):
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # JAX reads the variable on import, which may have been earlier.
+        from actbench.training.device import unused_accelerator
+
+        ending = perform(task)
+        usual = unused_accelerator() if ending.warnings else None
+    return ending.model_copy(update={"warnings": tuple(_NOT_ASKED if w == usual else w for w in ending.warnings)})
 
 
 def _ending(reference: Any) -> Ending:
