@@ -1,12 +1,15 @@
 """The `actbench` command."""
 
 import atexit
+import contextlib
 import gc
 import logging
 import os
 import signal
 import sys
+import threading
 
+from actbench.cli.streams import guarded_streams
 from actbench.errors import ActbenchError
 
 INTERRUPTED = 75
@@ -20,6 +23,7 @@ def main() -> None:
     """Run the command line, and turn errors and interruptions into exit codes."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    sys.unraisablehook = _stop_again
     # By default JAX takes most of a GPU at once, which would leave none for a second study or a notebook.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Importing JAX and tracing make many objects that live on. Python would search them all for cycles again and
@@ -28,9 +32,10 @@ def main() -> None:
     atexit.register(gc.freeze)
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
-        from actbench.cli.app import app
+        with guarded_streams():
+            from actbench.cli.app import app
 
-        app()
+            app()
     except ActbenchError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
@@ -41,9 +46,20 @@ def main() -> None:
 def _stop(number: int, frame: object) -> None:
     """The first signal lets the runs in progress save a checkpoint. A second one ends the process at once."""
     signal.signal(number, lambda *_: _exit_interrupted())
-    raise _Stopped
+    raise _Stopped(number)
+
+
+def _stop_again(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Repeat a signal that arrived in a finaliser or in JAX's garbage collection hook, where exceptions are dropped."""
+    if isinstance(unraisable.exc_value, _Stopped):
+        (number,) = unraisable.exc_value.args
+        signal.signal(number, _stop)
+        threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _exit_interrupted() -> None:
-    os.write(2, b"Interrupted. The same command continues from here.\n")
+    with contextlib.suppress(OSError):
+        os.write(2, b"Interrupted. The same command continues from here.\n")
     os._exit(INTERRUPTED)

@@ -19,6 +19,7 @@ def register(app: typer.Typer) -> None:
 
 def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show a study's splits, classes and columns as they were understood."""
+    from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.data import describe, load_dataset, prepare_dataset
     from actbench.report.commands.data import data_text
@@ -30,6 +31,7 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     if prepare:
         with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
             prepare_dataset(settings, loaded.root)
-    found = describe(load_dataset(settings, loaded.root), settings.source)
+    with showing_progress("reading"):
+        found = describe(load_dataset(settings, loaded.root), settings.source)
     width = min(shutil.get_terminal_size().columns, 120)
     print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, width))

@@ -67,6 +67,7 @@ def inspect(
 
 def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
     """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
+    from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.report.commands import lab
     from actbench.report.commands.lab.probe import probe_text
@@ -76,7 +77,8 @@ def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
         from actbench.report.commands.lab import figures
 
         figures.check_path(plot)
-    arms, warnings = probe_config(load_config(config, overrides or ()))
+    with showing_progress("probing"):
+        arms, warnings = probe_config(load_config(config, overrides or ()))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if plot:

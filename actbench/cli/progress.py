@@ -9,21 +9,25 @@ from collections.abc import Iterator
 from rich import progress as bars
 from rich.console import Console
 
+from actbench import activity
 from actbench.study.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_FRAMES = 0.5
 
 
 class _Display(Progress):
-    def __init__(self, bar: bars.Progress) -> None:
+    """Events only change the counts. `show` is called by the clock, so the display moves while no step completes."""
+
+    def __init__(self, bar: bars.Progress, description: str) -> None:
         self._bar = bar
-        self._task = bar.add_task("planning", total=None, status="")
+        self._task = bar.add_task(description, total=None, status="")
         self._lock = threading.Lock()
         self._runs = self._steps = self._total_runs = self._total_steps = 0
-        self._shown_at = time.monotonic()
+        self._started = time.monotonic()
 
     def stage(self, description: str) -> None:
-        self._bar.update(self._task, description=description, status="")
+        self._bar.update(self._task, description=description)
         if self._bar.disable:
             self._line(description)
 
@@ -35,24 +39,36 @@ class _Display(Progress):
         with self._lock:
             self._runs += runs
             self._steps += steps
-            remaining = self._bar.tasks[0].time_remaining
-            status = f"{self._runs}/{self._total_runs} runs"
-            if remaining:
-                status += f", about {datetime.timedelta(seconds=round(remaining))} remaining"
-            self._bar.update(self._task, completed=self._steps, status=status)
-            if self._bar.disable and time.monotonic() - self._shown_at > _SECONDS_BETWEEN_LINES:
-                self._shown_at = time.monotonic()
-                self._line(f"  {status}")
+            self._bar.update(self._task, completed=self._steps)
 
     def warn(self, message: str) -> None:
         self._line(f"warning: {message}")
+
+    def show(self) -> None:
+        task, parts = self._bar.tasks[0], []
+        if self._runs < self._total_runs:
+            parts += [f"{self._runs}/{self._total_runs} runs"]
+            parts += [f"{self._steps:,}/{self._total_steps:,} steps"] * self._bar.disable
+            if remaining := task.time_remaining:
+                parts += [f"about {_duration(remaining)} remaining"]
+        elif self._bar.disable:
+            parts += [task.description]
+        status = ", ".join([*parts, *activity.current()])
+        self._bar.update(self._task, status=status, refresh=True)
+        if self._bar.disable:
+            self._line(f"  {_duration(time.monotonic() - self._started)}  {status}")
 
     def _line(self, text: str) -> None:
         self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def _duration(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=round(seconds))
+
+
 @contextlib.contextmanager
-def showing_progress() -> Iterator[Progress]:
+def showing_progress(description: str = "planning") -> Iterator[Progress]:
+    """`description` names the work until its first stage begins."""
     console = Console(stderr=True)
     bar = bars.Progress(
         bars.SpinnerColumn(),
@@ -61,9 +77,21 @@ def showing_progress() -> Iterator[Progress]:
         bars.TextColumn("{task.fields[status]}"),
         console=console,
         transient=True,
-        refresh_per_second=2,
+        auto_refresh=False,
         speed_estimate_period=300,
         disable=not console.is_terminal,
     )
+    display, ended = _Display(bar, description), threading.Event()
+
+    def keep_showing() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LINES if bar.disable else _SECONDS_BETWEEN_FRAMES):
+            display.show()
+
+    clock = threading.Thread(target=keep_showing, daemon=True)
     with bar if console.is_terminal else contextlib.nullcontext():
-        yield _Display(bar)
+        clock.start()
+        try:
+            yield display
+        finally:
+            ended.set()
+            clock.join()

@@ -31,9 +31,11 @@ class Executor(enum.StrEnum):
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show each arm's size and how many runs are new, without training."""
     from actbench import api
+    from actbench.cli.progress import showing_progress
     from actbench.report.commands.plan import plan_json, plan_text
 
-    manifest, left = api.plan(config, study_folder(config, out), overrides or ())
+    with showing_progress():
+        manifest, left = api.plan(config, study_folder(config, out), overrides or ())
     runs = (left.runs, left.reused, left.unknown_runs)
     print(plan_json(manifest, *runs) if as_json else plan_text(manifest, *runs, _columns()))
 

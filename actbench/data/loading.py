@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.dataset import Dataset
 from actbench.data.memory import check_device
@@ -13,6 +14,7 @@ from actbench.errors import InputError
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
 
 
+@activity.doing("loading the data")
 def load_dataset(settings: DataSettings, root: Path) -> Dataset:
     """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError."""
     request = Request(settings, root)

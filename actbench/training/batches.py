@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from actbench import activity
+
 _MOST_KEPT_BYTES = 2**28
 
 
@@ -33,16 +35,21 @@ class BatchOrder:
     def indices(self, start: int, steps: int) -> np.ndarray:
         """The rows of `steps` batches, from step `start` on."""
         n, first, end = self._examples, start * self._batch_size, (start + steps) * self._batch_size
-        with self._lock:
-            pieces = [self._epoch(e)[max(first - e * n, 0) : end - e * n] for e in range(first // n, -(-end // n))]
-        return np.concatenate(pieces).reshape(steps, self._batch_size)
+        rows = np.empty(end - first, index_dtype(n))
+        with activity.doing("shuffling"), self._lock:
+            for epoch in range(first // n, -(-end // n)):
+                low, high = max(first, epoch * n), min(end, (epoch + 1) * n)
+                rows[low - first : high - first] = self._epoch(epoch)[low - epoch * n : high - epoch * n]
+        return rows.reshape(steps, self._batch_size)
 
     def _epoch(self, epoch: int) -> np.ndarray:
         if self._latest[0] != epoch:
-            rows = np.arange(self._examples)
+            # Both types give the same order. NumPy shuffles its own faster, but a long text needs the memory more.
+            is_large = 8 * self._examples > _MOST_KEPT_BYTES
+            rows = np.arange(self._examples, dtype=index_dtype(self._examples) if is_large else np.intp)
             if self._shuffle:
                 np.random.default_rng([self._seed, epoch]).shuffle(rows)
-            self._latest = (epoch, rows.astype(index_dtype(self._examples)))
+            self._latest = (epoch, rows.astype(index_dtype(self._examples), copy=False))
         return self._latest[1]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from actbench import activity
 from actbench.config import ExecutionSettings
 from actbench.runtime import keep_compiled_programs
 from actbench.store import cache_folder, write_bytes
@@ -116,7 +117,7 @@ class LaneFunction:
             if self._compiled is None:
                 lowered = self._trace(*args).lower()
                 key = hashlib.sha256(f"{device.device_name()}{self._options}{lowered.as_text()}".encode()).hexdigest()
-                with _by_program[key]:
+                with activity.doing("compiling"), _by_program[key]:
                     began, _this_thread.was_cached = time.perf_counter(), False
                     self._compiled = lowered.compile(self._options)
                     self.compile_seconds = _noted(key, None if _this_thread.was_cached else time.perf_counter() - began)

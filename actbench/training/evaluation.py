@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from actbench import activity
 from actbench.data import Split
 from actbench.models import Network, Weights
 from actbench.records import Scores
@@ -119,7 +120,7 @@ class Evaluator:
     ) -> Iterator[Any]:
         size = self._batch_size
         whole = tuple(device.resident(array, self._placement.shared) for array in (split.x, split.y))
-        for start in range(0, len(split), size):
+        for start in activity.counted("evaluating", range(0, len(split), size)):
             if start and stop and stop.is_set():
                 raise Stopped
             yield function(weights, *(whole if len(split) == size else _rows(whole, np.int32(start), size)))
@@ -136,12 +137,21 @@ def _concatenated(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def constant_columns(scorer: Scorer, split: Split) -> Columns:
-    """The per-example scores of the constant predictor, which a diverged run is given."""
-    score = jax.jit(lambda outputs, y: scorer.columns(outputs, y))
-    parts = [
-        jax.device_get(score(scorer.task.constant_outputs(y), y))
-        for y in (split.y[start : start + 16 * _MOST_EXAMPLES] for start in range(0, len(split), 16 * _MOST_EXAMPLES))
-    ]
+    """The per-example scores of the constant predictor, which a diverged run is given.
+
+    A batch is limited by the bytes of its outputs, because one window of text has a logit for each position and token.
+    """
+    output = np.ascontiguousarray(scorer.task.constant_outputs(split.y[:1]))
+    size = max(1, min(16 * _MOST_EXAMPLES, _MOST_WORK_BYTES // 8 // output.nbytes))
+    # A language task's own scores broadcast, so the softmax is taken once and not for every window of a long text.
+    broadcasts = scorer.task.name == "language" and not scorer.added
+
+    @jax.jit
+    def score(output: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        return scorer.columns(output if broadcasts else jnp.broadcast_to(output, (len(y), *output.shape[1:])), y)
+
+    starts = activity.counted("scoring the constant predictor", range(0, len(split), size))
+    parts = [jax.device_get(score(output, split.y[start : start + size])) for start in starts]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

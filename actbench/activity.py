@@ -1,0 +1,38 @@
+"""What the process is busy with at this moment, for a progress display to show while no training step completes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+_current: dict[object, tuple[str, float | None]] = {}
+
+
+@contextlib.contextmanager
+def doing(description: str) -> Iterator[None]:
+    """Name the work within this context, or within the function that this decorates."""
+    token = object()
+    _current[token] = description, None
+    try:
+        yield
+    finally:
+        del _current[token]
+
+
+def counted(description: str, items: Sequence[T]) -> Iterator[T]:
+    """Iterate over the items, and meanwhile name the work and the share of it that is done."""
+    token = object()
+    try:
+        for done, item in enumerate(items):
+            _current[token] = description, done / len(items)
+            yield item
+    finally:
+        _current.pop(token, None)
+
+
+def current() -> list[str]:
+    """Each kind of work in progress on any thread, with the share that its oldest instance has done."""
+    shares: dict[str, float | None] = {}
+    for description, share in _current.copy().values():
+        shares.setdefault(description, share)
+    return [f"{description} ({share:.1%})" if share else description for description, share in shares.items()]
