@@ -6,6 +6,7 @@ refused. `training.memory` asks the compiler about the sizes in between, when th
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import psutil
@@ -75,7 +76,7 @@ def _check_batch(workload: Workload, room: int) -> None:
 def _product_bytes(jaxpr: core.Jaxpr) -> Iterator[int]:
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("dot_general", CONVOLUTION):
-            arrays = {id(variable): variable.aval for variable in (*equation.invars, *equation.outvars)}
+            arrays: dict[int, Any] = {id(variable): variable.aval for variable in (*equation.invars, *equation.outvars)}
             yield sum(array.size * array.dtype.itemsize for array in arrays.values())
         for inner in core.jaxprs_in_params(equation.params):
             yield from _product_bytes(inner)

@@ -91,7 +91,8 @@ def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypa
     """It is how Ray cancels a task."""
     stopped = []
 
-    def train(pack, checkpoints, stop, on_step):
+    def train(pack, checkpoints, stop, on_step, on_start):
+        on_start()
         stop.wait(0.2)
         _thread.interrupt_main()
         stopped.append(stop.wait(60))
