@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ class StudyFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path.absolute() / "checkpoints"
+        self.damaged_checkpoints = self.path.absolute() / "damaged-checkpoints"
         self.jobs = self.path.absolute() / "jobs"
 
     def exists(self) -> bool:
@@ -117,6 +119,14 @@ class StudyFolder:
     def begun_runs(self) -> set[str]:
         """Return the IDs of the runs that have files, and of those that a checkpoint is named after."""
         return self.run_ids() | {name.partition(".")[0] for name in names_in(self.checkpoints)}
+
+    def discard_finished_checkpoints(self) -> None:
+        """Delete the checkpoints whose first run has finished. Those of another config's unfinished runs stay."""
+        for pack in names_in(self.checkpoints):
+            if (record := self.run(pack.partition(".")[0])) and record.status != "crashed":
+                shutil.rmtree(self.checkpoints / pack, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.checkpoints.rmdir()
 
     def run_ids(self) -> set[str]:
         """Return the IDs of all runs that have files in the folder, including those of earlier configs."""
