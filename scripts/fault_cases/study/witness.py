@@ -17,6 +17,7 @@ from actbench.training import loop
 def witnessed(pack: Any, checkpoints: Any, stop: threading.Event, on_step: Callable[[int], None], *rest: Any) -> Any:
     def note(step: int) -> None:
         on_step(step)
+        checkpoints.wait()  # A line in the journal then means that every earlier checkpoint is on disk.
         with Path(__file__).with_name("journal").open("a") as journal:
             journal.write(f"{os.getpid()} {pack.jobs[0].id} {step}\n")
         while step == 2000 and Path(__file__).with_name("hold").exists() and not stop.wait(0.1):
