@@ -77,6 +77,8 @@ def tiny(name: str) -> tuple[Workload, tuple[str, ...]]:
         "execution.cpu_optimizations=false",
         f"execution.packing={packing}",
     )
+    if name == "resnet":  # One run this narrow and this fast drifts by several percent on rounding alone.
+        changes += ("train.dtype=float32", "train.learning_rate=3e-3")
     return dataclasses.replace(workload, model=TINY_MODELS[name], in_shape=in_shape, **sizes), (*overrides, *changes)
 
 

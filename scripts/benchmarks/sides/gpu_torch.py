@@ -27,11 +27,15 @@ def stacked_mlp(p: Params, x: torch.Tensor) -> torch.Tensor:
 
 
 def resnet(p: Params, x: torch.Tensor, depth: int) -> torch.Tensor:
-    """It keeps no running statistics, since it is never evaluated. Its strided layers start one pixel earlier."""
+    """It keeps no running statistics, since it is never evaluated."""
 
     def layer(name: str, x: torch.Tensor, stride: int = 1) -> torch.Tensor:
         kernel = p[f"{name}/kernel"]
-        x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        padding = kernel.shape[-1] // 2
+        if stride > 1 and padding and not ON_GPU:
+            # Flax pads a strided layer at the far end only. A GPU is spared this copy, and starts one pixel earlier.
+            x, padding = F.pad(x, (0, 1, 0, 1)), 0
+        x = F.conv2d(x, kernel, stride=stride, padding=padding)
         return F.batch_norm(x, None, None, p[f"{name}/norm/scale"], p[f"{name}/norm/bias"], training=True)
 
     x = layer("stem/gate", x.permute(0, 3, 1, 2)).relu()
