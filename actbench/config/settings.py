@@ -91,6 +91,11 @@ class Settings(Section):
     search: SearchSettings = SearchSettings()
     searched: Searched = Searched()
 
+    @property
+    def runs_per_arm(self) -> int:
+        """The runs of an arm's swap and tune stages, which train together."""
+        return len(self.seeds) + self.tune.trial_count * len(self.tune.seeds)
+
     @model_validator(mode="after")
     def _seeds_are_fresh(self) -> Self:
         shared = sorted(set(self.seeds) & set(self.tune.seeds))

@@ -60,7 +60,7 @@ class StudyFolder:
     def _holds_work(self) -> bool:
         """Whether files other than study.json show that this is a study folder."""
         names = names_in(self.path)
-        runs = (name.partition(".")[0] for name in (*self.run_ids(), *names_in(self.checkpoints)))
+        runs = (name.partition(".")[0] for name in self.begun_runs())
         return LEDGER in names or {_ORIGIN, CLAIMS} <= names or any(map(RUN_ID.fullmatch, runs))
 
     @contextlib.contextmanager

@@ -30,7 +30,7 @@ _LARGEST_ACCELERATOR_BYTES = 2**39
 
 def check_limits(workload: Workload, settings: Settings) -> None:
     """Raise an InputError that names the key, if the batch, the evaluations or the stack are certainly too large."""
-    runs = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
+    runs = settings.runs_per_arm
     host = _host_bytes()
     _check_evaluations(workload, runs, host)
     room = max(host, _device_bytes(), _worker_bytes(settings.cluster))

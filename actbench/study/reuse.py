@@ -41,17 +41,17 @@ def reusing(
         # A model's runs are paired across its arms and ablations, so they take a mend all together or not at all.
         own = [index for index, arm in enumerate(arms) if arm.record.model_index == model]
         unmended = [keys.of(arms[index], mended=False) for index in own]
-        as_begun = _with(manifest, unmended)
-        faults = {FAULTS[mend]: None for index in own for mend in _workload(arms[index]).mends}
-        older = f"The runs of {arms[own[0]].record.model} by an earlier version {' and '.join(faults)}."
         if not any(keys.has_runs(use.key) for each in unmended for use in each.uses if keys.lacks_mend(use)):
             continue
-        mended_runs = any(keys.has_runs(use.key) for index in own for use in keyed[index].uses if use.mends)
-        if not mended_runs and asks_nothing_new(as_begun, folder, stored):
+        if any(keys.has_runs(use.key) for index in own for use in keyed[index].uses if use.mends):
+            continue  # The model has taken the mend already.
+        faults = {FAULTS[mend]: None for index in own for mend in _workload(arms[index]).mends}
+        older = f"The runs of {arms[own[0]].record.model} by an earlier version {' and '.join(faults)}."
+        if asks_nothing_new(_with(manifest, unmended), folder, stored):
             for index, each in zip(own, unmended, strict=True):
                 keyed[index] = each
             warnings.append(f"{older} They are kept. To correct them, run the config in a new folder.")
-        elif not mended_runs:
+        else:
             warnings.append(f"{older} They cannot be paired with new runs, so they are trained again under new IDs.")
     manifest = _with(manifest, keyed)
     warnings += _changes(stored, manifest, arms)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from actbench.data.memory import size
 from actbench.errors import InputError
 from actbench.training import device, packing
 from actbench.training.program import Program
@@ -36,13 +37,13 @@ def require_fit(program: Program, job: Job) -> None:
     except Exception as error:
         if not device.is_out_of_memory(error):
             return  # Training meets the same error, and records it.
-        size = f"it runs out of memory while it compiles, with {_gib(limit)} on the device"
+        cause = f"it runs out of memory while it compiles, with {size(limit)} on the device"
     else:
         if needed <= limit:
             return
-        size = f"training it takes {_gib(needed)}, of which {_gib(data)} is data, and the device has {_gib(limit)}"
+        cause = f"training it takes {size(needed)}, of which {size(data)} is data, and the device has {size(limit)}"
     halved = "set train.dtype='bfloat16', " * (workload.train.dtype == "float32")
-    raise InputError(f"{size}. Lower train.batch_size, {halved}or give a smaller model in `models`.")
+    raise InputError(f"{cause}. Lower train.batch_size, {halved}or give a smaller model in `models`.")
 
 
 def allocator_peak(work: Callable[[], object], expected: int) -> int | None:
@@ -72,7 +73,3 @@ def _bytes(tree: Any) -> int:
         math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape) * array.dtype.itemsize
         for array in jax.tree.leaves(tree)
     )
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB"

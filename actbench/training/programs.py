@@ -15,7 +15,7 @@ class Programs:
     def __init__(self, manifest: Manifest) -> None:
         self._settings = settings = manifest.settings
         # Packing follows from the config and not from what is left to do, so a continued study repeats it.
-        self._runs_per_arm = len(settings.seeds) + settings.tune.trial_count * len(settings.tune.seeds)
+        self._runs_per_arm = settings.runs_per_arm
         self._runs = self._runs_per_arm * len(manifest.arms)
         self._programs: dict[tuple[Workload, packing.Layout], Program] = {}
         self._probers: dict[Program, Prober] = {}
