@@ -29,6 +29,9 @@ class BudgetSettings(Section):
     match: Literal["params", "flops", "none"] = "params"
     adjust: Literal["width", "steps"] = "width"
     tolerance: NonNegative = 0.05
+    multiple_of: Count = 1
+
+    later_keys = ("multiple_of",)
 
 
 class TuneSettings(Section):

@@ -36,6 +36,8 @@ class TrainSettings(Section):
     """While `epochs` is set, this is not yet known: see `in_steps`."""
     epochs: Maybe[Positive] = None
     batch_size: Count = 100
+    accumulate: Count = 1
+    remat: bool = False
     learning_rate: Positive = 1e-2
     optimizer: Annotated[str, AfterValidator(str.strip)] = "adamw"
     momentum: Fraction = 0.9
@@ -55,11 +57,12 @@ class TrainSettings(Section):
     shuffle: bool = True
     augment: Many[Literal["crop", "flip"]] = ()
     eval_every: Maybe[Count] = None
+    eval_examples: Maybe[Count] = None
     select: Literal["best", "last"] = "best"
     select_metric: Maybe[str] = None
     checkpoint_seconds: NonNegative = 60.0
 
-    later_keys = ("epochs", "decay_fraction", "loss", "label_smoothing")
+    later_keys = ("epochs", "decay_fraction", "loss", "label_smoothing", "accumulate", "remat", "eval_examples")
 
     @model_validator(mode="before")
     @classmethod

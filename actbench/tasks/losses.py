@@ -51,12 +51,16 @@ class Objective:
         """Whether it equals the `loss` that reports show for validation and test data."""
         return not (self.plugin or self.label_smoothing)
 
-    def losses(self, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
-        """One loss per example. On text, an example is a window, in which training scores every position."""
+    def losses(self, model: Model, x: jax.Array, y: jax.Array, smoothing: Any = None) -> jax.Array:
+        """One loss per example. On text, an example is a window, in which training scores every position.
+
+        `smoothing`, which may be traced, replaces a `label_smoothing` that is not 0.
+        """
         if self.plugin:
             return self.plugin(model, x, y).astype(jnp.float32).reshape(len(x), -1).mean(axis=-1)
         outputs = model(x)
         losses = self.task.losses(outputs, y)
         if self.label_smoothing and isinstance(self.task, Classification | Binary):
-            return (1 - self.label_smoothing) * losses + self.label_smoothing * self.task.uniform_losses(outputs)
+            share = self.label_smoothing if smoothing is None else smoothing
+            return (1 - share) * losses + share * self.task.uniform_losses(outputs)
         return losses

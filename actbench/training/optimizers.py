@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from actbench.config import TrainSettings
@@ -24,6 +25,10 @@ BUILTIN = {
 """Each built-in optimiser, with the `train` keys that it reads and a plugin does not."""
 MUON_RMS = 0.2
 """Muon's updates are scaled to about the RMS of AdamW's, so that one learning rate serves both (Liu et al. 2025)."""
+
+Recipe = dict[str, Any] | None
+"""Values, which may be traced, for the numbers of `train` that tuning varies."""
+_OF_SCHEDULE = {"warmup_steps", "final_rate_fraction", "decay_fraction"}
 
 
 def optimizer(function: Callable[..., Any] | None = None, /) -> Any:
@@ -63,6 +68,22 @@ def schedule(train: TrainSettings) -> optax.Schedule:
     return optax.join_schedules([plateau, decay], [train.steps - train.decay_steps])
 
 
+def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedule:
+    """The same with the recipe's numbers. Optax's schedules cannot take a length that is traced."""
+    warmup = recipe.get("warmup_steps", train.warmup)
+    floor = recipe.get("final_rate_fraction", train.final_rate_fraction)
+    decay = jnp.round(recipe["decay_fraction"] * train.steps) if "decay_fraction" in recipe else train.decay_steps
+
+    def fraction(step: Any) -> Any:
+        if train.schedule == "cosine":
+            left: Any = (1 + jnp.cos(jnp.pi * jnp.clip((step - warmup) / (train.steps - warmup), 0, 1))) / 2
+        else:
+            left = jnp.clip((train.steps - step) / jnp.maximum(decay, 1), 0, 1) if train.schedule == "wsd" else 1
+        return jnp.where(step < warmup, (step + 1) / (warmup + 1), floor + (1 - floor) * left)
+
+    return fraction
+
+
 @dataclass(frozen=True, eq=False)
 class Optimizer:
     """Makes the transformation for a learning rate, which may be traced."""
@@ -91,19 +112,24 @@ class Optimizer:
         """Whether it is known to treat each number alone, whatever array that number belongs to."""
         return self.plugin is None and self.train.optimizer != "muon"
 
-    def at(self, learning_rate: jax.Array | float) -> optax.GradientTransformationExtraArgs:
-        """Clipping by the global norm, if the config asks for it, and then the optimiser."""
-        fraction = schedule(self.train)
+    def at(self, learning_rate: jax.Array | float, recipe: Recipe = None) -> optax.GradientTransformationExtraArgs:
+        """Clipping by the global norm, if the config asks for it, and then the optimiser.
+
+        The recipe gives other values to numbers of `train`, which itself says whether there is clipping or decay.
+        """
+        is_tuned = recipe and _OF_SCHEDULE & recipe.keys()
+        fraction = tuned_schedule(self.train, recipe or {}) if is_tuned else schedule(self.train)
+        values = self.train.model_copy(update=recipe)
 
         def rate(step: Any) -> Any:
             return learning_rate * fraction(step)
 
-        clip = [optax.clip_by_global_norm(self.train.clip)] if self.train.clip else []
-        return optax.chain(*clip, *([self.plugin(rate)] if self.plugin else self._builtin(rate)))
+        clip = [optax.clip_by_global_norm(values.clip)] if self.train.clip else []
+        return optax.chain(*clip, *([self.plugin(rate)] if self.plugin else self._builtin(rate, values)))
 
-    def _builtin(self, rate: optax.Schedule) -> list[optax.GradientTransformation]:
+    def _builtin(self, rate: optax.Schedule, train: TrainSettings) -> list[optax.GradientTransformation]:
         """AdamW and Muon decay the weights directly. Adam and SGD add the decay to the gradient."""
-        train, mask = self.train, self.decay_mask
+        mask = self.decay_mask
         if train.optimizer == "adamw":
             return [optax.adamw(rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=mask)]
         if train.optimizer == "muon":
@@ -116,7 +142,7 @@ class Optimizer:
             )
             # Optax's own decay would reach the biases, norms and knobs, because its AdamW part takes no mask.
             return [muon, optax.add_decayed_weights(lambda step: -rate(step) * train.weight_decay, mask)]
-        decay = [optax.add_decayed_weights(train.weight_decay, mask)] if train.weight_decay else []
+        decay = [optax.add_decayed_weights(train.weight_decay, mask)] if self.train.weight_decay else []
         if train.optimizer == "adam":
             return [*decay, optax.adam(rate, train.beta1, train.beta2)]
         return [*decay, optax.sgd(rate, train.momentum)]

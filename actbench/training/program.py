@@ -61,7 +61,7 @@ class Program:
         self.evaluate = Evaluator(workload, self.network, placement)
         self.validate = Validator(workload, self.network, self.evaluate, placement)
         self._init = placement.function(
-            functools.partial(init_state, self.network, self.learner.optimizer), 3, minor=True
+            functools.partial(init_state, self.network, self.learner.optimizer), 4, minor=True
         )
         self._measure = placement.function(
             self.backend.forward(functools.partial(measured_state, workload, self.network))
@@ -155,7 +155,8 @@ class Program:
 
 def _init_arguments(jobs: Sequence[Job]) -> tuple[Any, ...]:
     reals = jax.tree.map(
-        lambda *values: np.array(values, np.float32), *[(job.learning_rate, job.hyperparameters) for job in jobs]
+        lambda *values: np.array(values, np.float32),
+        *[(job.learning_rate, job.hyperparameters, job.recipe) for job in jobs],
     )
     return np.array([job.seed for job in jobs], np.int32), *reals
 

@@ -11,7 +11,7 @@ import optax
 
 from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
 from actbench.records import SPIKE_FACTOR
-from actbench.training.optimizers import Optimizer
+from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.workload import Workload
 
 _LOSS_AVERAGE_DECAY = 0.95
@@ -37,6 +37,7 @@ class TrainState(NamedTuple):
     learning_rate: jax.Array
     augment_key: jax.Array
     statistics: TrainingStatistics
+    recipe: Recipe = None
 
     @property
     def weights(self) -> Weights:
@@ -48,8 +49,8 @@ class Learner:
     """The functions that a step is made of."""
 
     workload: Workload
-    loss: Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Tree]]
-    """Takes the parameters, the model's state and a batch. Returns the mean loss and the model's next state."""
+    loss: Callable[[Any, Tree, jax.Array, jax.Array, Recipe], tuple[jax.Array, Tree]]
+    """Takes the parameters, the model's state, a batch and the recipe. Returns the mean loss and the next state."""
     optimizer: Optimizer
 
     @classmethod
@@ -59,14 +60,19 @@ class Learner:
 
 
 def init_state(
-    network: Network, optimizer: Optimizer, seed: jax.Array, rate: jax.Array, hyperparameters: Hyperparameters
+    network: Network,
+    optimizer: Optimizer,
+    seed: jax.Array,
+    rate: jax.Array,
+    hyperparameters: Hyperparameters,
+    recipe: Recipe = None,
 ) -> TrainState:
     model_key, augment_key = jax.random.split(jax.random.key(seed))
     params, model_state = network.init(model_key, hyperparameters)
     whole, real = jnp.int32(0), jnp.float32(0)
     statistics = TrainingStatistics(whole, real, whole, real, real, real)
-    opt_state = optimizer.at(rate).init(params)
-    return TrainState(params, model_state, opt_state, rate, jax.random.key_data(augment_key), statistics)
+    opt_state = optimizer.at(rate, recipe).init(params)
+    return TrainState(params, model_state, opt_state, rate, jax.random.key_data(augment_key), statistics, recipe)
 
 
 def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
@@ -76,13 +82,13 @@ def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Arra
     inputs = workload.data.inputs(x, augment, key)
 
     def loss_of(params: Tree) -> tuple[jax.Array, Tree]:
-        return learner.loss(params, state.model_state, inputs, y)
+        return learner.loss(params, state.model_state, inputs, y, state.recipe)
 
     with workload.precision():
         (loss, model_state), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
         # Optax's line searches and step-size rules read these extra arguments, and other optimisers ignore them.
         extra = {"value": loss, "grad": grads, "value_fn": lambda params: loss_of(params)[0]}
-        optimizer = learner.optimizer.at(state.learning_rate)
+        optimizer = learner.optimizer.at(state.learning_rate, state.recipe)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params, **extra)
     return state._replace(
         params=optax.apply_updates(state.params, updates),
@@ -93,7 +99,13 @@ def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Arra
 
 
 def batch_loss(
-    workload: Workload, network: Network, params: Tree, model_state: Tree, x: jax.Array, y: jax.Array
+    workload: Workload,
+    network: Network,
+    params: Tree,
+    model_state: Tree,
+    x: jax.Array,
+    y: jax.Array,
+    recipe: Recipe = None,
 ) -> tuple[jax.Array, Tree]:
     """The mean loss of a batch, and the batch statistics and dropout counters after it.
 
@@ -109,7 +121,7 @@ def batch_loss(
         def model(inputs: jax.Array) -> jax.Array:
             return outputs if inputs is x else network.apply(weights, jnp.asarray(inputs), train=True)[0]
 
-        return workload.objective.losses(model, x, y)
+        return workload.objective.losses(model, x, y, (recipe or {}).get("label_smoothing"))
 
     with kernels.using(network.kernels):
         return (losses(uncast) if workload.objective.plugin else kernels.lean(losses, uncast)).mean(), next_state

@@ -59,3 +59,5 @@ class Job:
     """A reported run keeps its weights and is probed. A tuning run keeps only its scores."""
     signature: str | None = None
     """Its trial's, for the record."""
+    recipe: dict[str, float] | None = None
+    """The `train` settings that its trial tunes, where they are arguments of the program."""

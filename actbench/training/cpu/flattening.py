@@ -15,7 +15,7 @@ import optax
 
 from actbench.models import Tree
 from actbench.models.rewriting import Rewrite
-from actbench.training.optimizers import Optimizer
+from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.step import Learner, TrainState
 
 _LARGE = 2**14
@@ -87,8 +87,8 @@ _BY_RECIPROCAL = Rewrite(_divides_by_scalar, lambda vector, scalar: vector * (1 
 class _VectorOptimizer(Optimizer):
     """The same Optax transformation, whose update is traced and then compiled in a cheaper form."""
 
-    def at(self, learning_rate: jax.Array | float) -> optax.GradientTransformationExtraArgs:
-        plain = super().at(learning_rate)
+    def at(self, learning_rate: jax.Array | float, recipe: Recipe = None) -> optax.GradientTransformationExtraArgs:
+        plain = super().at(learning_rate, recipe)
 
         def update(grads: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
             # XLA would otherwise store the squared gradients, to share them between Adam and the step's gradient norm.
