@@ -13,8 +13,10 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.activations import Activation
 from actbench.errors import InputError
+from actbench.models.attention import attend
 from actbench.models.init import Init, Place
-from actbench.models.layers import AlphaDropout, Conv, Dense, Embedding, Identity, norm_layer
+from actbench.models.layers import EPSILON, AlphaDropout, Conv, Dense, Embedding, Identity, norm_layer
+from actbench.models.rotary import rotary
 from actbench.models.sites import Site, Unit
 
 Maker = Callable[[jax.Array], nnx.Module]
@@ -45,6 +47,9 @@ class Act:
     - `scale`: a factor on its initial weights;
     - `rngs`: a stream to draw from instead, and in Linen `name`.
     """
+
+    attend = staticmethod(attend)
+    rotary = staticmethod(rotary)
 
     def __init__(
         self, activation: Activation, knobs: Mapping[str, Any], init: Init, keys: Mapping[str, jax.Array], axes: int
@@ -95,9 +100,21 @@ class Act:
         """A table that is called with integers."""
         return self._layer(functools.partial(Embedding, rows, width, self._init), "params", **common)
 
-    def norm(self, kind: str | None, channels: int, bias: bool = True, **common: Any) -> Any:
-        """A normalisation by its name, which may be "none"."""
-        return self._layer(lambda _: norm_layer(kind, channels, bias), "norm", **common)
+    def norm(
+        self,
+        kind: str | None,
+        channels: int,
+        bias: bool = True,
+        *,
+        epsilon: float = EPSILON,
+        positions: int | None = None,
+        **common: Any,
+    ) -> Any:
+        """A normalisation by its name, which may be "none".
+
+        A causal model gives its context as `positions`, so that batch normalisation shows no position its future.
+        """
+        return self._layer(lambda _: norm_layer(kind, channels, bias, positions, epsilon), "norm", **common)
 
     def dropout(self, rate: float, *, plain: bool = False, **common: Any) -> Any:
         """Dropout of the kind that suits the activation's output, or `plain` for any other place."""

@@ -5,23 +5,35 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from actbench.errors import InputError
 from actbench.models import kernels
 
 Dropout = Callable[[jax.Array], jax.Array]
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, causal: bool, dropout: Dropout | None) -> jax.Array:
-    """The three inputs and the result have the axes B, L, H and K. `dropout` acts on the attention weights."""
-    _, length, _, head_width = query.shape
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, causal: bool = False, dropout: Dropout | None = None
+) -> jax.Array:
+    """The three inputs and the result have the axes B, L, H and K. `dropout` acts on the attention weights.
+
+    Keys and values may have fewer heads than queries. Each of theirs then serves a group of neighbouring query heads.
+    """
+    batch, length, heads, head_width = query.shape
+    if heads % key.shape[2]:
+        raise InputError(f"the {key.shape[2]} heads of the keys and values must divide the {heads} of the queries")
     kernel = kernels.current().attention(query.dtype, length, head_width, dropout is not None)
     if kernel != "unfused":
         return jax.nn.dot_product_attention(query, key, value, is_causal=causal, implementation=kernel)
     query_BxHxLxK, key_BxHxLxK, value_BxHxLxK = (part.swapaxes(1, 2) for part in (query, key, value))
-    scores = jnp.matmul(query_BxHxLxK, key_BxHxLxK.mT, preferred_element_type=jnp.float32) * head_width**-0.5
+    # A group's queries stand one below another, so that its keys and values are not copied for each of them.
+    grouped = query_BxHxLxK.reshape(batch, key.shape[2], -1, head_width)
+    scores = jnp.matmul(grouped, key_BxHxLxK.mT, preferred_element_type=jnp.float32) * head_width**-0.5
     if causal:
-        scores = jnp.where(jnp.tri(length, dtype=bool)[None, None], scores, -jnp.inf)
+        visible = jnp.tri(length, dtype=bool)
+        scores = jnp.where(jnp.concatenate([visible] * (heads // key.shape[2]))[None, None], scores, -jnp.inf)
     weights = _softmax(scores).astype(value.dtype)
-    return ((dropout(weights) if dropout else weights) @ value_BxHxLxK).swapaxes(1, 2)
+    mixed = (dropout(weights) if dropout else weights) @ value_BxHxLxK
+    return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2)
 
 
 @jax.custom_jvp

@@ -15,7 +15,7 @@ from actbench.models.kernels import lean
 NORMS = ("none", "batch", "layer", "rms")
 MOST_COORDINATES = 16
 """A layer with at most this many inputs keeps them in float32 if they come so, which costs next to nothing."""
-_EPSILON = 1e-5
+EPSILON = 1e-5
 _MOMENTUM = 0.9
 _SELF_NORMALISING_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
@@ -32,10 +32,13 @@ class Norm(nnx.Module):
     position its future.
     """
 
-    def __init__(self, kind: str, channels: int, bias: bool, positions: int | None = None) -> None:
+    def __init__(
+        self, kind: str, channels: int, bias: bool, positions: int | None = None, epsilon: float = EPSILON
+    ) -> None:
         if kind not in NORMS:
             raise unknown("norm", str(kind), NORMS)
         self.kind = kind
+        self.epsilon = epsilon
         self.scale = nnx.Param(jnp.ones(channels, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(channels, jnp.float32)) if bias and kind != "rms" else nnx.data(None)
         if kind == "batch":
@@ -52,9 +55,9 @@ class Norm(nnx.Module):
         y = x.astype(jnp.float32)
         if self.kind == "batch":
             y, variance = self._across_batch(y)
-            y = y * jax.lax.rsqrt(variance + _EPSILON)
+            y = y * jax.lax.rsqrt(variance + self.epsilon)
         else:
-            y = _normalised(y, self.kind == "layer")
+            y = _normalised(y, self.kind == "layer", self.epsilon)
         y = y * _like(self.scale[...], y)
         return (y if self.bias is None else y + _like(self.bias[...], y)).astype(x.dtype)
 
@@ -73,28 +76,32 @@ class Norm(nnx.Module):
         return x - mean, variance
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _normalised(x: jax.Array, centre: bool) -> jax.Array:
-    return jnp.multiply(*_spread(x, centre))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _normalised(x: jax.Array, centre: bool, epsilon: float) -> jax.Array:
+    return jnp.multiply(*_spread(x, centre, epsilon))
 
 
 @_normalised.defjvp
-def _normalised_jvp(centre: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _normalised_jvp(
+    centre: bool, epsilon: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """In terms of the result, which takes fewer passes over the array than differentiating each statistic."""
-    centred, gain = _spread(*primals, centre)
+    centred, gain = _spread(*primals, centre, epsilon)
     y, change = centred * gain, tangents[0] * gain
     shift = change.mean(-1, keepdims=True) if centre else 0
     return y, change - shift - y * (y * change).mean(-1, keepdims=True)
 
 
-def _spread(x: jax.Array, centre: bool) -> tuple[jax.Array, jax.Array]:
+def _spread(x: jax.Array, centre: bool, epsilon: float) -> tuple[jax.Array, jax.Array]:
     """The rows, centred if so asked, and the factors that give them a mean square of 1."""
     x = x - x.mean(-1, keepdims=True) if centre else x
-    return x, jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + _EPSILON)
+    return x, jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
 
 
-def norm_layer(kind: str | None, channels: int, bias: bool, positions: int | None = None) -> Norm | Identity:
-    return Identity() if kind is None or kind == "none" else Norm(kind, channels, bias, positions)
+def norm_layer(
+    kind: str | None, channels: int, bias: bool, positions: int | None = None, epsilon: float = EPSILON
+) -> Norm | Identity:
+    return Identity() if kind is None or kind == "none" else Norm(kind, channels, bias, positions, epsilon)
 
 
 class Dense(nnx.Module):

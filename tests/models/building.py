@@ -15,6 +15,7 @@ SMALL = {
     "resnet": ("resnet(width=4, depth=2, ", (12,)),
     "vit": ("vit(width=8, depth=1, heads=2, ", (6, 6, 2)),
     "transformer": ("transformer(width=8, depth=1, heads=2, context=6, ", (6,)),
+    "llama": ("llama(width=8, depth=1, heads=2, kv_heads=1, context=6, ", (6,)),
 }
 
 

@@ -17,7 +17,7 @@ def test_every_family_is_tested_here():
 
 
 @pytest.mark.parametrize(
-    ("family", "norm"), [*zip(SMALL, ["batch", "none", "rms", "layer", "batch", "layer", "batch"], strict=True)]
+    ("family", "norm"), [*zip(SMALL, ["batch", "none", "rms", "layer", "batch", "layer", "batch", "rms"], strict=True)]
 )
 def test_bfloat16_reaches_every_product_and_site(family, norm):
     activation = {"none": "selu", "batch": "swiglu", "layer": "prelu", "rms": "tanh"}[norm]

@@ -1,0 +1,157 @@
+"""The Llama family. It is made of `act`'s layers alone, so a copy of it can be the start of a user's own model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from actbench.config.fields import Count, Fraction, Many, Maybe, Positive
+from actbench.errors import InputError
+from actbench.models.act import Act
+from actbench.models.arguments import Depth, NormKind
+from actbench.models.blocks import FEED_FORWARD, four_times_width
+from actbench.models.family import builtin
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    hidden: int
+    context: int
+    qk_norm: bool
+    norm: str
+    norm_epsilon: float
+    rope_base: float
+    rope_frequencies: tuple[float, ...]
+    dropout: float
+    bias: bool
+    branch_scale: float
+    """On each branch's last weights, so that all branches together add about as much as one would."""
+
+    def norm_layer(self, act: Act) -> Any:
+        return act.norm(self.norm, self.width, self.bias, epsilon=self.norm_epsilon, positions=self.context)
+
+
+class Attention(nnx.Module):
+    def __init__(self, act: Act, config: LlamaConfig) -> None:
+        self.config = config
+        queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+        self.query = act.linear(config.width, queries, bias=config.bias)
+        self.key = act.linear(config.width, keys, bias=config.bias)
+        self.value = act.linear(config.width, keys, bias=config.bias)
+        self.out = act.linear(queries, config.width, bias=config.bias, scale=config.branch_scale)
+        kind = "rms" if config.qk_norm else "none"
+        self.query_norm = act.norm(kind, config.head_width, epsilon=config.norm_epsilon)
+        self.key_norm = act.norm(kind, config.head_width, epsilon=config.norm_epsilon)
+
+    def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
+        config, rows = self.config, x_BxLxD.shape[:2]
+        query, key, value = (
+            project(x_BxLxD).reshape(*rows, -1, config.head_width) for project in (self.query, self.key, self.value)
+        )
+        query = Act.rotary(self.query_norm(query), config.rope_base, config.rope_frequencies)
+        key = Act.rotary(self.key_norm(key), config.rope_base, config.rope_frequencies)
+        return self.out(Act.attend(query, key, value, causal=True).reshape(*rows, -1))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, act: Act, config: LlamaConfig) -> None:
+        self.up = act.dense(config.width, config.hidden, bias=config.bias)
+        self.down = act.linear(config.hidden, config.width, bias=config.bias, scale=config.branch_scale)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        with jax.named_scope(FEED_FORWARD):
+            return self.down(self.up(x))
+
+
+class Block(nnx.Module):
+    def __init__(self, act: Act, config: LlamaConfig) -> None:
+        self.attention_norm = config.norm_layer(act)
+        self.attention = Attention(act, config)
+        self.norm = config.norm_layer(act)
+        self.feed_forward = FeedForward(act, config)
+        self.dropout = act.dropout(config.dropout, plain=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.feed_forward(self.norm(x)))
+
+
+@builtin(
+    "llama",
+    adjusts="hidden",
+    derived={"hidden": four_times_width, "kv_heads": lambda heads, **_: heads},
+)
+class Llama(nnx.Module):
+    """A language model of `depth` blocks over `context` tokens, with rotary positions and grouped key-value heads."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        width: Count = 128,
+        depth: Depth = 4,
+        heads: Count = 4,
+        kv_heads: Maybe[Count] = None,
+        hidden: Maybe[Count] = None,
+        context: Count = 64,
+        qk_norm: bool = False,
+        tied: bool = True,
+        head_width: Maybe[Count] = None,
+        rope_base: Positive = 10_000.0,
+        rope_frequencies: Many[Positive] = (),
+        norm: NormKind = "rms",
+        norm_epsilon: Positive = 1e-5,
+        dropout: Fraction = 0.0,
+        bias: bool = False,
+    ) -> None:
+        assert hidden is not None
+        assert kv_heads is not None
+        config = LlamaConfig(
+            width=width,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_width=_head_width(width, heads, kv_heads, head_width, rope_frequencies),
+            hidden=hidden,
+            context=context,
+            qk_norm=qk_norm,
+            norm=norm,
+            norm_epsilon=norm_epsilon,
+            rope_base=rope_base,
+            rope_frequencies=rope_frequencies,
+            dropout=dropout,
+            bias=bias,
+            branch_scale=(2 * depth) ** -0.5,
+        )
+        self.tokens = act.embedding(out_dim, width)
+        self.blocks = nnx.List([Block(act, config) for _ in range(depth)])
+        self.norm = config.norm_layer(act)
+        self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=bias))
+
+    def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
+        x_BxLxD = self.tokens(tokens_BxL)
+        for block in self.blocks:
+            x_BxLxD = block(x_BxLxD)
+        x_BxLxD = self.norm(x_BxLxD)
+        return self.tokens.attend(x_BxLxD) if self.head is None else self.head(x_BxLxD)
+
+
+def _head_width(width: int, heads: int, kv_heads: int, given: int | None, frequencies: tuple[float, ...]) -> int:
+    if given is None and width % heads:
+        raise InputError(f"heads={heads} must divide width={width}. Change one of them, or give head_width.")
+    if heads % kv_heads:
+        choices = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise InputError(f"kv_heads={kv_heads} must divide heads={heads}. Choose from: {choices}.")
+    head_width = given or width // heads
+    if head_width % 2:
+        origin = f"head_width={given}" if given else f"width={width} and heads={heads} give {head_width}"
+        raise InputError(f"rotary positions turn pairs of channels, so a head's width must be even: {origin}")
+    if frequencies and 2 * len(frequencies) != head_width:
+        raise InputError(f"rope_frequencies has {len(frequencies)} values, and a head has {head_width // 2} pairs")
+    return head_width
