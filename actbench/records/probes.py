@@ -24,11 +24,38 @@ class SiteProbe(Record):
     """The norm of the loss's gradient in the pre-activation."""
 
 
+class SiteOutputs(Record):
+    """What one site hands to the next layer. For a gated unit that is the product of both projections."""
+
+    site: str
+    sparsity: float
+    """The share of outputs that are exactly zero."""
+    largest: float
+    """The largest magnitude."""
+    kurtosis: float | None
+    """Of all outputs together: 3 for a normal distribution, and None if they are all equal."""
+
+
+class Deployment(Record):
+    """The selected weights in evaluation mode, on fixed validation examples."""
+
+    n: int
+    """The number of examples, or of tokens in a text."""
+    sites: tuple[SiteOutputs, ...]
+    unseen_sites: bool = False
+    """Whether the model has further sites inside a transformation of its own. Nothing is rounded then."""
+    loss: float
+    int8_loss: float | None = None
+    fp8_loss: float | None = None
+    """The loss on the same examples with every site's outputs rounded. None if it is unknown or not finite."""
+
+
 class Probes(Record):
     """Every site, in the order of the forward pass, before the first step and after the last."""
 
     initial: tuple[SiteProbe, ...] = ()
     final: tuple[SiteProbe, ...] = ()
+    deployment: Deployment | None = None
 
 
 class Histogram(Record):

@@ -25,7 +25,7 @@ def paper(results: Analysis) -> Iterator[File]:
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", render_results(results, format).encode()
     yield "methods.txt", f"{methods(results)}\n".encode()
-    for source in (rows.runs, rows.arms, rows.comparisons, rows.decisions, rows.curves, rows.effects):
+    for source in (rows.runs, rows.arms, rows.comparisons, rows.decisions, rows.curves, rows.effects, rows.sites):
         if found := list(source(results)):
             yield f"data/{source.__name__}.csv", csv.write(found).encode()
     taken: set[str] = set()

@@ -53,6 +53,12 @@ class Frames:
         """One row per ablated arm, stage and split, with its paired difference from the arm without the ablation."""
         return _frame(rows.effects(self._results), _PAIRED)
 
+    @cached_property
+    def sites(self) -> "pd.DataFrame":
+        """One row per arm, reported stage and site, with the sparsity, largest value and kurtosis of its outputs."""
+        columns = ("stage", *_NAMES, "site", "seeds", "sparsity", "largest_activation", "kurtosis")
+        return _frame(rows.sites(self._results), columns)
+
     @property
     def warnings(self) -> tuple[str, ...]:
         return cautions(self._results)

@@ -2,7 +2,7 @@
 
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import across
+from actbench.report import across, deployment
 from actbench.report import tables as build
 from actbench.report.table import Table
 
@@ -16,6 +16,9 @@ def tables(results: Analysis) -> dict[str, list[Table]]:
         "Across models": [across.pooled(pooled)] if (pooled := across_models(results)) else [],
         "Learning": [build.speed(results, group) for group in written],
         "Stability": [build.stability(results, group) for group in written],
+        "Deployment": [
+            table(results, group) for group in written for table in (deployment.summary, deployment.by_site)
+        ],
         "Cost": [table(results, group) for group in written for table in (build.costs, build.budgets)],
         "Ablations": [
             *across.ablations(results),

@@ -8,12 +8,13 @@ from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.curves import reach
 from actbench.analysis.decisions import cost_ratios
+from actbench.analysis.deployment import measurement, run_figures, site_figures
 from actbench.analysis.progress import run_status
 from actbench.analysis.results import Analysis
 from actbench.analysis.selection import StageRun, finished, stage_runs
 from actbench.analysis.tuning import edge, expected_best, luck
 from actbench.records import Arm, Cost, Scores
-from actbench.report import wording
+from actbench.report import deployment, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
@@ -32,6 +33,7 @@ def runs(results: Analysis) -> Iterator[Row]:
             "val": _scores(result.val if result else None),
             "test": _scores(test.scores if test else None),
             **{name: getattr(record, name, None) for name in _RUN_FIELDS},
+            **vars(run_figures(measurement(result))),
         }
 
 
@@ -49,6 +51,12 @@ def curves(results: Analysis) -> Iterator[Row]:
 
 def arms(results: Analysis) -> Iterator[Row]:
     return (_arm(results, group, cell) for group in results.groups for cell in group.cells)
+
+
+def sites(results: Analysis) -> Iterator[Row]:
+    """One row per arm, reported stage and site whose outputs were measured."""
+    for cell in (cell for group in results.groups for cell in group.cells):
+        yield from ({"stage": cell.stage, **_names(cell.arm), **vars(site)} for site in site_figures(cell))
 
 
 def comparisons(results: Analysis) -> Iterator[Row]:
@@ -165,6 +173,7 @@ def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
         "seeds_reaching_baseline": reached.reached if reached else None,
         "steps_to_baseline": reached.steps if reached else None,
         "seconds_to_baseline": reached.seconds if reached else None,
+        **deployment.arm_fields(results, cell),
     }
 
 

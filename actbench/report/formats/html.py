@@ -27,6 +27,7 @@ _SECTIONS = (
     "Tuning",
     "Cost",
     "Stability",
+    "Deployment",
     "Probes",
     "Learned knobs",
     "Shapes",

@@ -29,6 +29,7 @@ def render(results: Analysis, width: int) -> str:
         "ablation_effects": list(rows.effects(results)),
         "ablation_verdicts": list(rows.survivals(results)),
         "across_models": asdict(pooled) if (pooled := across_models(results)) else None,
+        "sites": list(rows.sites(results)),
         "runs": list(rows.runs(results)),
     }
     return json.dumps(report, indent=2, allow_nan=False) + "\n"

@@ -14,7 +14,7 @@ from actbench.report.table import Strong, Table, printable
 PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
 \providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
   \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
-_SECTIONS = ("Scores", "Paired differences", "Across models", "Ablations")
+_SECTIONS = ("Scores", "Paired differences", "Across models", "Deployment", "Ablations")
 _ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 30, 16, 20
 _SYMBOLS = {
     **{char: "\\" + char for char in "&%$#_{}"},

@@ -3,7 +3,7 @@
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import across, tables, wording
+from actbench.report import across, deployment, tables, wording
 from actbench.report.formulas import formulas, spellings
 from actbench.report.terminal import paragraph, table
 
@@ -12,6 +12,8 @@ def render(results: Analysis, width: int) -> str:
     blocks = [paragraph(wording.title(results), width)]
     for group in results.written:
         blocks.append(table(tables.scores(results, group, compact=True), width))
+        if (hidden := deployment.summary(results, group, compact=True)).rows:
+            blocks.append(table(hidden, width))
         *sentences, footing = wording.conclusion(results, group)
         blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
     manifest = results.study.manifest
