@@ -65,7 +65,7 @@ class Switch(Section):
 
 
 class ExecutionSettings(Section):
-    packing: Literal["auto", "solo", "stacked", "sharded"] = "auto"
+    packing: Literal["auto", "solo", "stacked", "sharded", "fsdp"] = "auto"
     stack_size: Maybe[Count] = None
     workers: Maybe[Count] = None
     deterministic: bool = False

@@ -23,6 +23,8 @@ from actbench.config.fields import (
 )
 from actbench.errors import InputError
 
+LENGTHS = ("steps", "epochs", "tokens_per_param")
+"""The keys that give the length of a run. A config sets one of them."""
 _DEFAULT_STEPS = int("1000")
 """This very object, which `default_config` hands out, means that `steps` was left alone. A user's 1000 is another."""
 
@@ -33,8 +35,9 @@ def _schedule_name(name: Any) -> Any:
 
 class TrainSettings(Section):
     steps: Count = _DEFAULT_STEPS
-    """While `epochs` is set, this is not yet known: see `in_steps`."""
+    """While `epochs` or `tokens_per_param` is set, this is not yet known: see `in_steps`."""
     epochs: Maybe[Positive] = None
+    tokens_per_param: Maybe[Positive] = None
     batch_size: Count = 100
     accumulate: Count = 1
     remat: bool = False
@@ -62,7 +65,16 @@ class TrainSettings(Section):
     select_metric: Maybe[str] = None
     checkpoint_seconds: NonNegative = 60.0
 
-    later_keys = ("epochs", "decay_fraction", "loss", "label_smoothing", "accumulate", "remat", "eval_examples")
+    later_keys = (
+        "epochs",
+        "tokens_per_param",
+        "decay_fraction",
+        "loss",
+        "label_smoothing",
+        "accumulate",
+        "remat",
+        "eval_examples",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -70,14 +82,26 @@ class TrainSettings(Section):
         if not isinstance(values, Mapping):
             return values
         if none_if_blank(values.get("steps")) is None or values["steps"] is _DEFAULT_STEPS:
-            return {key: value for key, value in values.items() if key != "steps"}
-        if none_if_blank(values.get("epochs")) is not None:
-            raise ValueError("steps and epochs both give the length of a run. Keep one, and set the other to None")
+            values = {key: value for key, value in values.items() if key != "steps"}
+        given = [key for key in LENGTHS if none_if_blank(values.get(key)) is not None]
+        if len(given) > 1:
+            raise ValueError(
+                f"{given[0]} and {given[1]} both give the length of a run. Keep one, and set the other to None"
+            )
         return values
 
     @model_validator(mode="after")
+    def _batch_divides(self) -> Self:
+        if self.batch_size % self.accumulate:
+            raise ValueError(
+                f"accumulate ({self.accumulate}) must divide batch_size ({self.batch_size}), which is the whole "
+                "batch of a step"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _schedule_fits(self) -> Self:
-        if self.epochs:
+        if not self.has_steps:
             return self  # It is checked again once the data has given the number of steps.
         if self.warmup >= self.steps:
             raise ValueError(f"warmup_steps ({self.warmup}) must be fewer than steps ({self.steps})")
@@ -89,18 +113,32 @@ class TrainSettings(Section):
         return self
 
     def is_left_out(self, key: str) -> bool:
-        return super().is_left_out(key) or (key == "steps" and self.epochs is not None)
+        return super().is_left_out(key) or (key == "steps" and not self.has_steps)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether `steps` gives the length of a run."""
+        return self.epochs is None and self.tokens_per_param is None
 
     def in_steps(self, examples: float) -> "TrainSettings":
-        """These settings with `steps` in place of `epochs`, rounded up, for data with so many examples in an epoch."""
-        if self.epochs is None:
+        """These settings with their length in `steps`, rounded up.
+
+        `examples` are those of one epoch or, with `tokens_per_param`, those that hold one token for each parameter.
+        """
+        if self.has_steps:
             return self
-        steps = math.ceil(round(min(self.epochs * examples / self.batch_size, 2.0**62), 6))
+        key = "epochs" if self.epochs else "tokens_per_param"
+        steps = math.ceil(round(min(getattr(self, key) * examples / self.batch_size, 2.0**62), 6))
         try:
-            return TrainSettings.model_validate(self.model_dump() | {"epochs": None, "steps": max(1, steps)})
+            return TrainSettings.model_validate(self.model_dump() | {key: None, "steps": max(1, steps)})
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "steps")
-            raise InputError(f"train.epochs={self.epochs:g} is {steps:,} steps, and {cause}") from None
+            raise InputError(f"train.{key}={getattr(self, key):g} is {steps:,} steps, and {cause}") from None
+
+    @property
+    def micro_batch(self) -> int:
+        """The examples that go through the model together."""
+        return self.batch_size // self.accumulate
 
     @property
     def warmup(self) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 
 from actbench.activations import Activation, Definition
@@ -38,6 +39,11 @@ class Match:
     flops_mismatch: float
 
 
+def reference_of(written: ModelConfig) -> ModelConfig:
+    """The model whose size and cost its arms are held to."""
+    return dataclasses.replace(written, activation=PLAIN)
+
+
 class Budget:
     """The budget that one model, as written, sets for its arms."""
 
@@ -51,7 +57,7 @@ class Budget:
     ) -> None:
         """`loss` is a user's loss, whose calls of the model decide the FLOPs of a step."""
         self._loss = loss
-        self._plain = dataclasses.replace(written, activation=PLAIN)
+        self._plain = reference_of(written)
         self._batch_size = batch_size
         self._steps = steps
         self._settings = settings
@@ -101,16 +107,20 @@ class Budget:
         return network.feed_forward_size if self._by_blocks else network.size
 
     def _nearest(self, arm: ModelConfig, target: int) -> ModelConfig:
-        """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it."""
-        model, written = arm.model, arm.model.width
-        if not arm.activation.gated or written is None:
+        """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it.
+
+        The search counts in units of `budget.multiple_of`.
+        """
+        model, unit = arm.model, self._settings.multiple_of
+        if not arm.activation.gated or model.width is None:
             return arm
-        at = functools.cache(functools.partial(_at, arm))
-        amount = functools.cache(lambda width: self._amount(at(width)))
+        written = math.ceil(model.width / unit)
+        at = functools.cache(lambda units: _at(arm, _times(units, unit)))
+        amount = functools.cache(lambda units: self._amount(at(units)))
         if (largest := amount(_scaled(model, written))) is None:
             return arm  # Counting it again raises the model's own error.
         guess = written * target / max(largest, 1)
-        whole = nearest(lambda width: amount(_scaled(model, width)), target, 1, written, guess)
+        whole = nearest(lambda units: amount(_scaled(model, units)), target, 1, written, guess)
         excess = _excess(amount(_scaled(model, whole)) or 0, target)
         low = whole - (excess > 0)
         if model.family.layer_widths and abs(excess) > _CLOSE and low >= _NARROWEST:
@@ -121,16 +131,17 @@ class Budget:
         return at(_scaled(model, whole))
 
     def _mend(self, arm: ModelConfig) -> str:
-        width, name = arm.model.width, arm.model.family.adjusts
+        width, name, unit = arm.model.width, arm.model.family.adjusts, self._settings.multiple_of
         if width is None:
             return f"Give the model a `{name}` argument, set budget.adjust='steps'"
-        for wider in (*range(width + 1, width + 5), *(width * 2**doubling for doubling in range(1, 11))):
-            value = _scaled(arm.model, wider)
+        units, finer = width // unit, f", lower budget.multiple_of ({unit})" * (unit > 1)
+        for wider in (*range(units + 1, units + 5), *(max(units, 1) * 2**doubling for doubling in range(1, 11))):
+            value = _times(_scaled(arm.model, wider), unit)
             if target := self._amount(_at(self._plain, value)):
                 amount = self._amount(self._nearest(_at(arm, value), target))
                 if amount and abs(_excess(amount, target)) <= self._settings.tolerance:
-                    return f"Write {name}={value}, which would match"
-        return "No width near it would match. Set budget.match='none'"
+                    return f"Write {name}={value}, which would match{finer}"
+        return f"No width near it would match. Set budget.match='none'{finer}"
 
 
 def _excess(amount: int, reference: int) -> float:
@@ -140,6 +151,10 @@ def _excess(amount: int, reference: int) -> float:
 def _scaled(model: ModelSpec, width: int) -> int | Widths:
     """A model that is written with a width for each layer keeps their proportions."""
     return along(model.layer_widths, width) if model.layer_widths else width
+
+
+def _times(units: int | Widths, unit: int) -> int | Widths:
+    return units * unit if isinstance(units, int) else tuple(each * unit for each in units)
 
 
 def _at(model_config: ModelConfig, width: int | Widths) -> ModelConfig:

@@ -46,7 +46,7 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
 def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     manifest, steps = results.study.manifest, sorted({arm.steps for arm in arms})
     written = manifest.settings.train
-    train = written.model_copy(update={"steps": arms[0].steps}) if written.epochs else written
+    train = written if written.has_steps else written.model_copy(update={"steps": arms[0].steps})
     warmup = f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""
     wsd = f"a rate that was constant{warmup} and fell linearly in the last {100 * train.decay_fraction:g}% of the steps"
     decay = [f"weight decay {train.weight_decay:g}"] if train.weight_decay else []
@@ -61,7 +61,9 @@ def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     ]
     length = count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps"
     length += f" ({train.epochs:g} {'epoch' if train.epochs == 1 else 'epochs'})" if train.epochs else ""
-    yield f"Each run took {length} of batch size {train.batch_size:,} in {train.dtype}, with {listing(details)}."
+    length += f" ({train.tokens_per_param:g} tokens per parameter)" if train.tokens_per_param else ""
+    parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
+    yield f"Each run took {length} of batch size {train.batch_size:,}{parts} in {train.dtype}, with {listing(details)}."
     yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
     if train.loss or train.label_smoothing:
         yield "Validation and test losses are the task's plain loss, and not the one that was minimised."

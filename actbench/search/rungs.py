@@ -5,7 +5,9 @@ import math
 from actbench.config import Config, Settings
 from actbench.config.settings import TuneSettings
 from actbench.errors import InputError
+from actbench.models import resolve_model
 from actbench.records.search import Rung
+from actbench.study import length
 from actbench.study.arms import stretched
 from actbench.study.plan import Plan
 from actbench.study.proposals import plan_proposals
@@ -15,13 +17,13 @@ _EVALUATIONS = 4
 
 
 def in_steps(config: Config) -> Config:
-    """The config with `train.steps` in place of `train.epochs`, which takes a plan of its data and first model."""
+    """The config with `train.steps` in place of another length, which takes a plan of its data and first model."""
     settings = config.settings
-    if settings.train.epochs is None:
+    if settings.train.has_steps:
         return config
     first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}})
     (arm,) = plan_proposals(Config(first, config.root)).arms
-    train = settings.train.in_steps(arm.dataset.training.examples_per_epoch)
+    train = length.in_steps(settings.train, resolve_model(settings.models[0]), arm.dataset.training)
     return Config(settings.model_copy(update={"train": train}), config.root)
 
 

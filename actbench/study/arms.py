@@ -14,16 +14,17 @@ from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.records import Arm, Trial, digest
 from actbench.study.candidates import Candidate, trial_points
+from actbench.study.length import in_steps
 from actbench.study.limits import check_limits
 from actbench.study.mends import mends_of
 from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
 from actbench.study.smoothness import input_derivative_order, smoothness_warnings
-from actbench.study.suitability import check_behaviour, check_kind, draws_random_numbers
+from actbench.study.suitability import check_behaviour, check_kind, model_warnings
 from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
-from actbench.training import device, packing
+from actbench.training import packing
 from actbench.training.optimizers import Optimizer
 from actbench.training.workload import REVISION, Job, Workload
 from actbench.usercode import at_line
@@ -65,8 +66,8 @@ class ArmPlanner:
         with self._blame(self._text):
             check_kind(model, dataset)
             self._dataset = dataset.for_context(model.context)
-        data = self._dataset.training
-        self._train = train = variant.settings.train.in_steps(data.examples_per_epoch)
+            data = self._dataset.training
+            self._train = train = in_steps(variant.settings.train, model, data)
         self._objective = Objective(data.task, setup.loss, train.label_smoothing)
         with concerning("data.metrics"):
             self._scorer = Scorer.of(data.task, setup.metrics)
@@ -76,11 +77,7 @@ class ArmPlanner:
             budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget)
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
-            if draws_random_numbers(self._written):
-                self.warnings.append(
-                    f"{self._text} draws random numbers when it is evaluated, as dropout that is left on does, which "
-                    "worsens its scores. Use act.dropout or Flax's Dropout, or take a `train` argument."
-                )
+            self.warnings += [f"{self._text} {warning}" for warning in model_warnings(self._written, train)]
             if setup.loss:  # Only now that the model is known to be sound can a fault be blamed on the loss.
                 network = Network(self._written)
                 check_loss(setup.loss, network, data, train.batch_size)
@@ -111,10 +108,7 @@ class ArmPlanner:
         if setup.optimizer:
             network = Network(match.model_config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
-        if (needed := packing.least_bytes(shared)) > device.memory_bytes():
-            raise InputError(
-                f"training it takes {needed / 2**30:,.1f} GiB, of {device.memory_bytes() / 2**30:,.1f} GiB"
-            )
+        packing.require_room(shared, settings.execution)
         check_limits(shared, settings)
         setups, specs = {}, {}
 

@@ -1,10 +1,13 @@
 """Whether a model suits a data set, and can give honest scores on it."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
@@ -51,7 +54,23 @@ def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, ba
             _check_causal(network)
 
 
-def draws_random_numbers(written: ModelConfig) -> bool:
+def model_warnings(written: ModelConfig, train: TrainSettings) -> Iterator[str]:
+    """Each goes on from the model's name. Micro-batches that the model cannot take are refused."""
+    if _draws_random_numbers(written):
+        yield (
+            "draws random numbers when it is evaluated, as dropout that is left on does, which worsens its scores. "
+            "Use act.dropout or Flax's Dropout, or take a `train` argument."
+        )
+    if train.accumulate > 1 and any(leaf.is_statistic for leaf in Network(written).leaves):
+        if train.micro_batch < 2:
+            raise InputError("batch normalisation needs micro-batches of 2 or more. Lower train.accumulate.")
+        yield (
+            f"normalises over each micro-batch of {train.micro_batch} examples, so train.accumulate changes its "
+            "results."
+        )
+
+
+def _draws_random_numbers(written: ModelConfig) -> bool:
     """Whether a user's model does so when it is evaluated."""
     if not written.model.family.source:
         return False

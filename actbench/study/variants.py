@@ -6,6 +6,7 @@ from typing import Any
 
 from actbench.config import Settings
 from actbench.config.loading import all_keys, validate
+from actbench.config.train import LENGTHS
 from actbench.errors import InputError, concerning
 
 _VARIABLE = ("init", "models", "budget.", "train.", "tune.learning_rates", "tune.trials")
@@ -42,8 +43,8 @@ def _ablation(name: str, overrides: Mapping[str, Any], written: Settings) -> Var
             )
         else:
             changes[key] = value
-    # An ablation that gives the length of a run replaces the study's, whichever of the two keys each of them uses.
-    lengths = {"train.steps": None, "train.epochs": None}
+    # An ablation that gives the length of a run replaces the study's, whichever key each of them uses.
+    lengths = {f"train.{key}": None for key in LENGTHS}
     settings = validate(written.model_dump(), lengths | changes if lengths.keys() & changes.keys() else changes)
     if len(settings.models) != len(written.models):
         raise InputError(f"models must list {len(written.models)}, one for each of the study's")

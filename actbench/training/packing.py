@@ -2,7 +2,7 @@
 
 On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves
 most of the chip idle, so runs are stacked until a step has enough work to fill it. A stack is spread over all local
-devices, and a run that fills a device alone splits its batch over them.
+devices, and a run that fills a device alone splits its batch over them, and its state too if that is large.
 """
 
 import math
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 
 from actbench.config import ExecutionSettings
+from actbench.errors import InputError
 from actbench.training import device
 from actbench.training.evaluation import evaluation_batch_size
 from actbench.training.workload import Workload
@@ -35,8 +36,23 @@ def least_bytes(workload: Workload) -> int:
 def most_bytes(workload: Workload) -> int:
     """An estimate of one run's memory that errs on the high side."""
     # Evaluation takes larger batches, but keeps nothing for a backward pass.
-    widening = max(1, evaluation_batch_size(workload) / workload.train.batch_size / 3)
-    return int(least_bytes(workload) + workload.counts.work_bytes * widening)
+    widening = max(1, evaluation_batch_size(workload) / workload.train.micro_batch / 3)
+    return int(least_bytes(workload) + workload.counts.work_bytes / workload.train.accumulate * widening)
+
+
+def require_room(workload: Workload, execution: ExecutionSettings) -> None:
+    """Refuse a run whose parameters and optimiser's state exceed all the memory that they could be spread over."""
+    room = device.memory_bytes() * (1 if device.on_cpu() else layout(workload, 1, execution)[1])
+    if (needed := least_bytes(workload)) > room:
+        raise InputError(f"training it takes {needed / 2**30:,.1f} GiB, of {room / 2**30:,.1f} GiB")
+
+
+def shards_state(workload: Workload, execution: ExecutionSettings) -> bool:
+    """Whether a run on several devices divides its parameters and its optimiser's state among them, as FSDP does.
+
+    It does if a copy of those would take over half of a device, and so leave a step too little to work in.
+    """
+    return execution.packing == "fsdp" or 2 * least_bytes(workload) > device.memory_bytes()
 
 
 def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layout:
@@ -46,8 +62,8 @@ def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layou
         return None, 1
     most = min(MOST_STACKED, _fitting(workload), filling(workload.counts.flops) if packing == "auto" else MOST_STACKED)
     is_large = packing == "auto" and not execution.stack_size and (most == 1 or runs < max(devices, 2))
-    if packing == "sharded" or is_large:
-        return None, math.gcd(devices, workload.train.batch_size)
+    if packing in ("sharded", "fsdp") or is_large:
+        return None, devices if shards_state(workload, execution) else math.gcd(devices, workload.train.micro_batch)
     if execution.stack_size:
         return stack_of(execution.stack_size)
     stacks = math.ceil(runs / (devices * most))
@@ -65,7 +81,7 @@ def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSetti
     On a CPU, a second run per core has the core while the first waits for a compilation, and evens out the end of a
     sweep. On an accelerator, stacks that are too small to fill it cover each other's pauses.
     """
-    if execution.packing == "sharded" or any(lanes is None and devices > 1 for _, (lanes, devices) in packed):
+    if execution.packing in ("sharded", "fsdp") or any(lanes is None and devices > 1 for _, (lanes, devices) in packed):
         return 1  # Programs that wait for each other across devices must not interleave.
     if execution.workers:
         return execution.workers
