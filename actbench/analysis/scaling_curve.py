@@ -1,0 +1,200 @@
+"""A baseline's loss against its training compute: a power law with a floor, and how far the truth may lie from it.
+
+Three things separate the fitted curve from the truth. Seeds add noise to each rung. Each rung has an *offset* that
+seeds do not average away, from its shape and its tuning. And the true curve may *bend* in a way that no power law does:
+its slope, relative to the fitted one, drifts as a random walk. A few rungs cannot measure the last two, so their sizes
+have a prior, which the residuals update. Every error is linear in these terms, and is given as a row of their weights.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from actbench.analysis.rungs import Mean
+
+FEWEST_RUNGS = 3
+REACH = float(np.log(1000))
+"""How far beyond its rungs, in log FLOPs, the curve is followed."""
+_OFFSET = 0.02  # The prior's median for a rung's offset, as a share of the fall in loss from one rung to the next.
+_BEND = 0.05  # The prior's median for the relative drift of the slope from one rung to the next.
+_FLATTENING, _STEEPENING = 0.2, 1.0  # These shares of the fitted slope's own change between rungs add to that median.
+_KINK, _KINK_LENGTH = 0.3, 0.3  # The variance, relative to the drift's, and the length in rungs of abrupt changes.
+_PRIOR = np.linspace(-2, 5, 11)  # Both priors are log-normal with a standard deviation of 1, on this grid.
+_DECAYS = np.linspace(-4, 10, 29)  # The exponents that are searched, times the ladder's span in log FLOPs.
+_CELLS_INSIDE, _CELLS_BEYOND = 20, 8
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """floor + A C^-exponent, written through its loss and its slope at one place so that an exponent of 0 is a line.
+
+    A *place* is the natural logarithm of FLOPs. A negative exponent gives a curve that steepens, and has no floor.
+    """
+
+    place: float
+    level: float
+    steepness: float
+    exponent: float
+
+    @property
+    def floor(self) -> float | None:
+        return self.level - self.steepness / self.exponent if self.exponent > 0 else None
+
+    def loss(self, places: ArrayLike) -> np.ndarray:
+        return self.level - self.steepness * _progress(np.asarray(places) - self.place, self.exponent)
+
+    def slope(self, places: ArrayLike) -> np.ndarray:
+        """The fall in loss per unit of log FLOPs."""
+        return self.steepness * np.exp(-self.exponent * (np.asarray(places) - self.place))
+
+    def distance(self, place: float, fall: float) -> float:
+        """The log of the factor in compute that lowers the loss at `place` by `fall`, or infinity if none does."""
+        straight = fall / float(self.slope(place))
+        if (share := self.exponent * straight) >= 1:
+            return float(np.copysign(np.inf, fall))
+        return -float(np.log1p(-share)) / self.exponent if share else straight
+
+
+def _progress(distances: np.ndarray, exponent: float | np.ndarray) -> np.ndarray:
+    return distances * special.exprel(-exponent * distances)
+
+
+class Curve:
+    """Fits a power law to the mean losses of at least three rungs, at rising `places`."""
+
+    def __init__(self, places: Sequence[float], means: Sequence[Mean]) -> None:
+        self.places, self.losses = np.array(places), np.array([mean.value for mean in means])
+        self._noise = np.array([mean.error**2 for mean in means])
+        self._span = float(np.ptp(self.places))
+        self._spacing = self._span / (len(places) - 1)
+        self._rough = self._fitted(np.ones(len(places)), refine=False)
+        variances = self._noise + (2 * _OFFSET * self._step(self.places)) ** 2
+        self._weights = variances.min() / variances if variances.all() else np.ones(len(places))
+        self.law = self._fitted(self._weights, refine=True)
+        self.residuals = self.losses - self.law.loss(self.places)
+        self.fall = float(self.law.loss(self.places[0]) - self.law.loss(self.places[-1]))
+        """The fitted fall in loss from the first rung to the last."""
+        self.freedom = 2 * len(places)
+        """The degrees of freedom for the curve's error, whose tails are heavy because its size is uncertain."""
+
+    @property
+    def falls(self) -> bool:
+        """Whether the loss falls over the ladder by more than twice the standard error that the seeds give it."""
+        noise = max(2 * np.sqrt(self._noise[0] + self._noise[-1]), 1e-9 * np.abs(self.losses).max())
+        return bool(min(self.fall, self.losses[0] - self.losses[1:].min()) > noise and self._rough.steepness > 0)
+
+    @property
+    def misfit(self) -> float | None:
+        """The residuals' standard deviation over the mean fall between rungs. Three rungs leave none to measure."""
+        spare = len(self.places) - FEWEST_RUNGS
+        if not spare or not self.falls:
+            return None
+        return float(np.sqrt(self.residuals @ self.residuals / spare) / self.fall * (len(self.places) - 1))
+
+    @property
+    def r_squared(self) -> float | None:
+        if len(self.places) == FEWEST_RUNGS or not self.falls:
+            return None
+        return float(1 - np.mean(self.residuals**2) / self.losses.var())
+
+    def error_at(self, place: float) -> np.ndarray:
+        """The true loss at `place` minus the fitted one, as a row for `covariance`."""
+        bend, basis = self._linearised(np.array([place]))
+        return np.concatenate([bend[0], np.zeros(len(self.places))]) - basis[0] @ self._response
+
+    def covariance(self, rows: np.ndarray) -> np.ndarray:
+        """The expected products of errors. They include any bias that the residuals reveal."""
+        return rows @ self._posterior[0] @ rows.T
+
+    def offset_variance(self, place: float) -> float:
+        """The variance of the offset of a rung at `place` that is not among those fitted."""
+        return self._posterior[1] * float(self._step(np.array(place))) ** 2
+
+    def _fitted(self, weights: np.ndarray, refine: bool) -> PowerLaw:
+        """Least squares. At a given exponent the law is linear, so only the exponent is searched."""
+        from scipy.optimize import minimize_scalar
+
+        centre, weights = float(self.places.mean()), weights / weights.sum()
+        mean = weights @ self.losses
+
+        def solve(decays: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            progress = _progress(self.places - centre, np.asarray(decays)[..., None] / self._span)
+            centred = progress - (progress @ weights)[..., None]
+            steepness = centred @ (weights * (mean - self.losses)) / (centred**2 @ weights)
+            squares = (self.losses - mean + steepness[..., None] * centred) ** 2 @ weights
+            return squares, mean + steepness * (progress @ weights), steepness
+
+        best = int(solve(_DECAYS)[0].argmin())
+        decay = _DECAYS[best]
+        if refine:
+            bounds = _DECAYS[max(best - 1, 0)], _DECAYS[min(best + 1, len(_DECAYS) - 1)]
+            decay = minimize_scalar(lambda at: solve(at)[0], bounds=bounds, method="bounded", options={"xatol": 1e-7}).x
+        _, level, steepness = solve(decay)
+        return PowerLaw(centre, float(level), float(steepness), float(decay / self._span))
+
+    def _step(self, places: np.ndarray) -> np.ndarray:
+        """The fall between rungs that scales an offset: the geometric mean of the local one and the ladder's."""
+        whole = self._rough.loss(self.places[0]) - self._rough.loss(self.places[-1])
+        return self._spacing * np.sqrt(np.abs(self._rough.slope(places) * whole / self._span))
+
+    @cached_property
+    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The edges of the short stretches on which the slope's drift is constant, and the fitted loss at each."""
+        beyond = np.geomspace(REACH / 100, REACH, _CELLS_BEYOND)
+        inside = np.linspace(self.places[0], self.places[-1], _CELLS_INSIDE + 1)
+        edges = np.concatenate([inside[0] - beyond[::-1], inside, inside[-1] + beyond])
+        return edges, self.law.loss(edges)
+
+    def _linearised(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How the loss at each place moves with the drift in each cell, and with the law's three parameters."""
+        edges, losses = self._cells
+        start, ends = (
+            np.clip(loss, losses[1:], losses[:-1]) for loss in (self.law.level, self.law.loss(places)[:, None])
+        )
+        bend = ends - start
+        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.place) / self._span
+        return bend, np.column_stack([np.ones(len(places)), bend.sum(axis=1) / self.fall, bend @ middles / self.fall])
+
+    @cached_property
+    def _observed(self) -> tuple[np.ndarray, np.ndarray]:
+        """How the rungs' losses move with the terms, which are each cell's drift and each rung's own error."""
+        bend, basis = self._linearised(self.places)
+        return np.hstack([bend, np.eye(len(self.places))]), basis
+
+    @cached_property
+    def _response(self) -> np.ndarray:
+        """How the fitted parameters move with the terms."""
+        (terms, basis), roots = self._observed, np.sqrt(self._weights)[:, None]
+        return np.linalg.pinv(roots * basis) @ (roots * terms)
+
+    @cached_property
+    def _posterior(self) -> tuple[np.ndarray, float]:
+        """The second moments of the terms given the residuals, and the expected square of the offsets' size."""
+        (terms, basis), edges = self._observed, self._cells[0]
+        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.place) / self._spacing
+        cells, unit = len(middles), np.zeros((3, terms.shape[1], terms.shape[1]))
+        unit[0, :cells, :cells] = np.minimum.outer(abs(middles), abs(middles)) * (np.outer(middles, middles) > 0)
+        unit[0, :cells, :cells] += _KINK * np.exp(-abs(np.subtract.outer(middles, middles)) / _KINK_LENGTH)
+        unit[1, cells:, cells:] = np.diag(self._step(self.places) ** 2)
+        unit[2, cells:, cells:] = np.diag(self._noise)
+        bends, offsets = (grid.ravel() for grid in np.meshgrid(_PRIOR, _PRIOR))
+        change = self.law.exponent * self._spacing
+        bend = np.hypot(_BEND, change * (_FLATTENING if change > 0 else _STEEPENING))
+        sizes = np.column_stack([(bend * np.exp(bends)) ** 2, (_OFFSET * np.exp(offsets)) ** 2, np.ones(len(bends))])
+
+        # Only the part of the residuals that no choice of parameters removes says anything about the terms.
+        contrasts = np.linalg.svd(basis)[0][:, FEWEST_RUNGS:].T
+        seen, residuals = contrasts @ terms, contrasts @ self.residuals
+        cross = np.tensordot(sizes, unit @ seen.T, 1)
+        precision = np.linalg.inv(seen @ cross)
+        evidence = np.linalg.slogdet(precision)[1] - precision @ residuals @ residuals
+        chances = special.softmax((evidence - bends**2 - offsets**2) / 2)
+        gains = cross @ precision
+        means = gains @ residuals
+        explained = np.tensordot(chances[:, None, None] * gains, cross, ([0, 2], [0, 2]))
+        moments = np.tensordot(chances @ sizes, unit, 1) - explained + (chances * means.T) @ means
+        return moments, float(chances @ sizes[:, 1])

@@ -1,0 +1,270 @@
+"""Speed-ups: the compute that a baseline needs to reach a candidate's score, over the compute that the candidate used.
+
+Where both arms have a rung, the speed-up starts from their own difference there, and the curve only converts that
+difference into compute. Whatever the rung does to both arms then cancels.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from actbench.analysis.paired import Estimate, t_quantile
+from actbench.analysis.rungs import Mean, Rung, Runs, Transform, gain, mean_of, with_borrowed_spread
+from actbench.analysis.scaling_curve import FEWEST_RUNGS, REACH, Curve
+
+MOST_MISFIT = 0.5
+_SAME_RUNG = math.log(1.75)  # Arms whose FLOPs differ by more are not taken to share the rung's offset.
+_FARTHEST = f"a factor of {math.exp(REACH):,.0f} in compute"
+_NEAR = 1e-4  # Places that are closer than this, in log FLOPs, count as one.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A baseline's curve, or the reason why it has none that gives speed-ups."""
+
+    baseline: str
+    transform: Transform
+    rungs: tuple[str, ...]
+    """The rungs that were fitted, from small to large. One on which the baseline diverged is left out."""
+    curve: Curve | None = None
+    reason: str | None = None
+
+    @property
+    def exponent(self) -> float | None:
+        return self.curve.law.exponent if self.curve else None
+
+    @property
+    def floor(self) -> float | None:
+        """The score that the curve approaches, if it levels off. A few rungs determine it only loosely."""
+        floor = self.curve.law.floor if self.curve else None
+        return None if floor is None else float(self.transform.to_score(np.array(floor)))
+
+    @property
+    def misfit(self) -> float | None:
+        return self.curve.misfit if self.curve else None
+
+    @property
+    def r_squared(self) -> float | None:
+        return self.curve.r_squared if self.curve else None
+
+    def score(self, flops: ArrayLike) -> np.ndarray:
+        """The fitted score at these FLOPs, in the metric's own units."""
+        assert self.curve is not None
+        return self.transform.to_score(self.curve.law.loss(np.log(np.asarray(flops, np.float64))))
+
+
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """The error of the logarithm of a speed-up, in the parts that a trend has to combine differently."""
+
+    variance: float
+    """The variance that belongs to this rung alone."""
+    freedom: float
+    curve: np.ndarray
+    """The error that comes from the curve, and so is shared between rungs, as a row for `Curve.covariance`."""
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A candidate against a baseline on one rung. Above 1, the candidate saves compute or time."""
+
+    activation: str
+    baseline: str
+    rung: str
+    flops: float | None
+    """The candidate's training FLOPs."""
+    alpha: float
+    compute: Estimate | None = None
+    time: Estimate | None = None
+    extrapolated: bool = False
+    """Whether the candidate's score lies beyond those of the baseline's rungs."""
+    reason: str | None = None
+    """Why there is no figure."""
+    note: str | None = None
+    """What a reader has to know about a figure's interval."""
+    errors: Errors | None = field(default=None, repr=False, compare=False)
+
+
+def fit_baseline(rungs: Sequence[Rung], baseline: str, transform: Transform) -> Fit:
+    """Fit the baseline's curve to the rungs on which it has scores and did not diverge."""
+    trained = [rung for rung in rungs if baseline in rung.arms and rung.arms[baseline].scores]
+    usable = [rung for rung in trained if not _diverged(rung.arms[baseline], transform)]
+    usable.sort(key=lambda rung: rung.arms[baseline].flops)
+    fit = Fit(baseline, transform, tuple(rung.name for rung in usable))
+    places = [math.log(rung.arms[baseline].flops) for rung in usable]
+    if (sizes := int((np.diff(places, prepend=-np.inf) > _NEAR).sum())) < FEWEST_RUNGS:
+        reason = f"a curve needs {FEWEST_RUNGS} rungs of different compute, and {baseline} has {sizes}"
+        lost = ", ".join(rung.name for rung in trained if rung.name not in fit.rungs)
+        return replace(fit, reason=f"{reason} besides {lost}, where it diverged" if lost else reason)
+    means = [mean_of(list(transform.losses(rung.arms[baseline]).values())) for rung in usable]
+    curve = Curve(places, with_borrowed_spread(means, places))
+    if not curve.falls:
+        return replace(fit, reason=f"more compute does not help {baseline}: it does not clearly improve up the ladder")
+    if (curve.misfit or 0) > MOST_MISFIT:
+        reason = f"the curve fits {baseline} badly: its rungs lie off it by {curve.misfit:.0%} of the step between them"
+        return replace(fit, curve=curve, reason=reason)
+    return replace(fit, curve=curve)
+
+
+def speedups(rungs: Sequence[Rung], candidate: str, fit: Fit, alpha: float, resolution: float = 0) -> list[Speedup]:
+    """The candidate's speed-up on each rung. `resolution` is the smallest step of a score."""
+    obstacles = {rung.name: _obstacle(rung, candidate, fit) for rung in rungs}
+    ready = [rung for rung in rungs if not obstacles[rung.name]]
+    anchored = [rung for rung in ready if _shares_rung(rung, candidate, fit)]
+    losses = {rung.name: fit.transform.losses(rung.arms[candidate]) for rung in ready}
+
+    def pooled(own: Sequence[Rung], means: Sequence[Mean]) -> dict[str, Mean]:
+        places = [math.log(rung.arms[candidate].flops) for rung in own]
+        return {rung.name: mean for rung, mean in zip(own, with_borrowed_spread(means, places), strict=True)}
+
+    levels = pooled(ready, [mean_of(list(losses[rung.name].values())) for rung in ready])
+    gains = pooled(
+        anchored,
+        [gain(losses[rung.name], fit.transform.losses(rung.arms[fit.baseline]), resolution) for rung in anchored],
+    )
+    found = []
+    for rung in rungs:
+        runs = rung.arms.get(candidate)
+        level = runs.alpha if runs and runs.alpha else alpha
+        blank = Speedup(candidate, fit.baseline, rung.name, runs.flops if runs else None, level)
+        if obstacles[rung.name]:
+            found.append(replace(blank, reason=obstacles[rung.name]))
+        elif rung.name in gains:
+            found.append(_timed(_from_gain(blank, fit, gains[rung.name]), rung))
+        else:
+            found.append(_timed(_from_level(blank, fit, levels[rung.name]), rung))
+    return found
+
+
+def _diverged(runs: Runs, transform: Transform) -> int:
+    return max(runs.diverged, sum(not math.isfinite(loss) for loss in transform.losses(runs).values()))
+
+
+def _obstacle(rung: Rung, candidate: str, fit: Fit) -> str | None:
+    """Say what rules out a speed-up on this rung, before any is computed."""
+    for name in (candidate, fit.baseline):
+        if (runs := rung.arms.get(name)) and runs.scores:
+            if count := _diverged(runs, fit.transform):
+                return f"{name} diverged in {count} of {max(count, len(runs.scores))} runs on this rung"
+            if fit.transform.best is not None and min(runs.scores.values()) >= fit.transform.best:
+                return f"{name} has the best possible score on this rung, which more compute cannot improve"
+        elif name == candidate:
+            return f"{name} has no scores on this rung"
+    return fit.reason
+
+
+def _shares_rung(rung: Rung, candidate: str, fit: Fit) -> bool:
+    return (
+        rung.name in fit.rungs
+        and abs(math.log(rung.arms[candidate].flops / rung.arms[fit.baseline].flops)) < _SAME_RUNG
+    )
+
+
+def _from_gain(blank: Speedup, fit: Fit, lead: Mean) -> Speedup:
+    """Follow the curve from the baseline's own rung until it has fallen by the candidate's lead."""
+    assert fit.curve is not None
+    curve, index = fit.curve, fit.rungs.index(blank.rung)
+    place, loss = float(curve.places[index]), curve.losses[index]
+    blank = replace(blank, extrapolated=_beyond(curve, loss - lead.value))
+    smaller, larger = curve.losses[curve.places < place - _NEAR], curve.losses[curve.places > place + _NEAR]
+    if smaller.size and loss >= smaller.min():
+        return replace(
+            blank, reason=f"more compute does not help {fit.baseline}: a smaller rung scores at least as well"
+        )
+    if lead.value > 0 and larger.size and loss <= larger.min():
+        return replace(blank, reason=f"more compute does not help {fit.baseline}: no larger rung scores better")
+    if not _within_reach(curve, reached := place + curve.law.distance(place, lead.value)):
+        return _out_of_reach(blank)
+
+    # The relative error of the curve's fall between the two places. With no lead, it is that of the slope.
+    other = reached if abs(reached - place) > _NEAR else place + _NEAR
+    relative = (curve.error_at(place) - curve.error_at(other)) / float(curve.law.loss(place) - curve.law.loss(other))
+    doubt = t_quantile(curve.freedom, blank.alpha / 2) ** 2 * float(curve.covariance(relative))
+    if doubt >= 1:
+        reason = f"it is not clear that more compute helps {fit.baseline} here: its curve is too flat or too uneven"
+        return replace(blank, reason=reason)
+    if not lead.freedom:
+        return _figure(blank, curve, lead, [reached])
+    # Fieller's interval for a ratio. It leaves out a fall of 0 exactly where the rung's own t-test does.
+    half = t_quantile(lead.freedom, blank.alpha / 2) * lead.error
+    root = math.sqrt(doubt * lead.value**2 + (1 - doubt) * half**2)
+    ends = [place + curve.law.distance(place, (lead.value + side * root) / (1 - doubt)) for side in (-1, 1)]
+    slope = float(curve.law.slope(reached))
+    errors = Errors((lead.error / slope) ** 2, lead.freedom, relative * lead.value / slope)
+    return _figure(replace(blank, errors=errors), curve, lead, [reached, *ends])
+
+
+def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
+    """Read the candidate's loss off the curve. No offset cancels, so the interval has to include one."""
+    assert fit.curve is not None
+    assert blank.flops is not None
+    curve, law = fit.curve, fit.curve.law
+    note = f"{fit.baseline} has no rung of this size, so the figure rests on its curve alone"
+    blank = replace(blank, extrapolated=_beyond(curve, loss.value), note=note)
+    if blank.extrapolated and loss.value < curve.losses.min() < curve.losses[-1]:
+        return replace(blank, note=None, reason=f"more compute does not help {fit.baseline} beyond its best rung")
+    if not _within_reach(curve, reached := law.place + law.distance(law.place, law.level - loss.value)):
+        return _out_of_reach(blank)
+    if not loss.freedom:
+        return _figure(blank, curve, loss, [reached])
+    row, offset = curve.error_at(reached), curve.offset_variance(math.log(blank.flops))
+    half = math.hypot(
+        t_quantile(loss.freedom, blank.alpha / 2) * loss.error,
+        t_quantile(curve.freedom, blank.alpha / 2) * math.sqrt(float(curve.covariance(row)) + offset),
+    )
+    slope = float(law.slope(reached))
+    errors = Errors((loss.error**2 + offset) / slope**2, loss.freedom, -row / slope)
+    ends = [reached + law.distance(reached, side * half) for side in (-1, 1)]
+    return _figure(replace(blank, errors=errors), curve, loss, [reached, *ends])
+
+
+def _figure(blank: Speedup, curve: Curve, noise: Mean, places: Sequence[float]) -> Speedup:
+    """Complete a speed-up from the log FLOPs that the baseline needs, followed by the ends of their interval if any."""
+    assert blank.flops is not None
+    if not all(_within_reach(curve, place) for place in places):
+        reason = f"the interval has no end within {_FARTHEST} of {blank.baseline}'s rungs"
+        return replace(blank, reason=reason, note=None, errors=None)
+    notes = [blank.note] if blank.note else []
+    notes += ["one seed gives no interval"] * (not noise.freedom)
+    notes += ["the spread over seeds is pooled with that of the nearest rungs"] * noise.borrowed
+    outside = not curve.places[0] - 1e-9 <= places[0] <= curve.places[-1] + 1e-9
+    compute = Estimate(*(math.exp(place - math.log(blank.flops)) for place in places))
+    return replace(blank, compute=compute, extrapolated=blank.extrapolated or outside, note="; ".join(notes) or None)
+
+
+def _beyond(curve: Curve, loss: float) -> bool:
+    return not curve.losses.min() <= loss <= curve.losses.max()
+
+
+def _within_reach(curve: Curve, place: float) -> bool:
+    return bool(curve.places[0] - REACH <= place <= curve.places[-1] + REACH)
+
+
+def _out_of_reach(blank: Speedup) -> Speedup:
+    reason = f"{blank.baseline}'s curve does not reach this score within {_FARTHEST} of its rungs"
+    return replace(blank, extrapolated=True, reason=reason, note=None)
+
+
+def _timed(found: Speedup, rung: Rung) -> Speedup:
+    """Add the time speed-up: the compute speed-up, times the ratio of the arms' FLOPs per second on this rung."""
+    ours, theirs = rung.arms[found.activation], rung.arms.get(found.baseline)
+    if not (found.compute and ours.seconds and theirs and theirs.seconds):
+        return found
+    mean = found.compute.mean * (ours.flops / ours.seconds.mean) / (theirs.flops / theirs.seconds.mean)
+    if found.compute.half_width is None:
+        return replace(found, time=Estimate(mean))
+    down, up = zip(
+        _log_widths(found.compute), _log_widths(theirs.seconds), _log_widths(ours.seconds)[::-1], strict=True
+    )
+    return replace(found, time=Estimate(mean, mean / math.exp(math.hypot(*down)), mean * math.exp(math.hypot(*up))))
+
+
+def _log_widths(value: Estimate) -> tuple[float, float]:
+    """How far the interval reaches down and up, as logarithms. A value that has no interval counts as exact."""
+    if value.low is None or value.high is None:
+        return 0.0, 0.0
+    up = math.log(value.high / value.mean)
+    return math.log(value.mean / value.low) if value.low > 0 else up, up
