@@ -1,16 +1,32 @@
-"""Arrays that are slow to make, kept in the user's cache folder."""
+"""Arrays and digests that are slow to make, kept in the user's cache folder."""
 
 import contextlib
+import hashlib
+import shutil
+import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
+import filelock
 import numpy as np
 
+from actbench import activity
 from actbench.data.memory import check_host
-from actbench.store import cache_folder, read_arrays, write_arrays
+from actbench.errors import InputError
+from actbench.records.base import digest
+from actbench.store import cache_folder, read_arrays, write_arrays, write_bytes
+
+Arrays = dict[str, np.ndarray]
+
+_BLOCK_BYTES = 2**22
+_SMALL_BYTES = 2**24
+_SETTLED_SECONDS = 0.05
+"""A file's times advance in ticks. One that changed more recently than this could change again and keep them."""
+_SIZES = "sizes.txt"
 
 
-def cached(key: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def cached(key: str, make: Callable[[], Arrays]) -> Arrays:
     """A cache that is damaged, full or read-only costs only time."""
     path = cache_folder("data") / f"{key}.npz"
     if path.is_file():
@@ -21,3 +37,72 @@ def cached(key: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.
     with contextlib.suppress(OSError):
         write_arrays(path, arrays)
     return arrays
+
+
+def once_per_version(kind: str, files: Iterable[Path], settings: object, make: Callable[[], Arrays]) -> Arrays:
+    """What `make` finds out by reading these files. Unless they are small, it is kept until one of them changes.
+
+    A change shows in the size or in the times, of which a program that restores `mtime` still moves `ctime`.
+    """
+    stats = [(str(path.resolve()), path.stat()) for path in files]
+    if sum(stat.st_size for _, stat in stats) < _SMALL_BYTES:
+        return make()
+    if 0 <= time.time() - max(stat.st_ctime for _, stat in stats) < _SETTLED_SECONDS:
+        time.sleep(_SETTLED_SECONDS)
+    versions = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return cached(f"{kind}-{digest([versions, settings])}", make)
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file. A large one is read once, and not on every command."""
+
+    def read() -> Arrays:
+        found = hashlib.sha256()
+        with path.open("rb") as stream:
+            for _ in activity.counted(f"hashing {path.name}", range(0, path.stat().st_size, _BLOCK_BYTES)):
+                found.update(stream.read(_BLOCK_BYTES))
+        return {"sha256": np.array(found.hexdigest())}
+
+    return str(once_per_version("digest", [path], None, read)["sha256"])
+
+
+def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder that `fill` writes once, however many processes ask. One that is incomplete is written again."""
+    folder = cache_folder("data") / key
+    if _is_whole(folder):
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f"{key}.lock")):
+            if not _is_whole(folder):
+                _fill_afresh(folder, fill)
+    except OSError as error:
+        if error.filename and not Path(error.filename).is_relative_to(folder.parent.parent):
+            raise  # It concerns the source.
+        raise InputError(
+            f"cannot write the prepared data to {folder.parent}: {error.strerror or error}. "
+            "Make room there, or set ACTBENCH_CACHE to another folder."
+        ) from None
+    return folder
+
+
+def _fill_afresh(folder: Path, fill: Callable[[Path], None]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        fill(folder)
+        write_bytes(folder / _SIZES, _listing(folder).encode())
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _listing(folder: Path) -> str:
+    return "".join(f"{path.name} {path.stat().st_size}\n" for path in sorted(folder.iterdir()) if path.name != _SIZES)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SIZES).read_bytes() == _listing(folder).encode()
+    except OSError:
+        return False
