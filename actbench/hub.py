@@ -48,7 +48,7 @@ def fetch(name: str, file: str, root: Path) -> Path | None:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "the Hugging Face Hub has no public repository of that name. Check the spelling, or set HF_TOKEN"
     except Exception as error:  # The hub's HTTP client has errors of its own, and differs between its versions.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
             return None
         problem = f"the Hugging Face Hub did not deliver its {file} ({brief(error)}). Check the network and the name"
     raise InputError(f"{name} is not a folder here, and {problem}, or name a folder that holds a copy.")

@@ -4,13 +4,15 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from actbench.data.scaling import blocks
 from actbench.errors import InputError
-from actbench.tasks.heads import Task
+from actbench.tasks.heads import UNSCORED, Task
 
 SAMPLE_SIZE = 512
 REVISION = 1
@@ -19,13 +21,35 @@ REVISION = 1
 
 @dataclass(frozen=True)
 class Split:
-    """Examples along the first axis, as they are stored: `TrainingData.inputs` makes them ready for a model."""
+    """Examples along the first axis, as they are stored: `TrainingData.inputs` makes them ready for a model.
 
-    x: np.ndarray
-    y: np.ndarray
+    In streamed data the arrays may stay on disk. They then offer only `len`, `shape`, `dtype` and indexing by rows.
+    """
+
+    x: Any
+    y: Any
+    bytes: Any = None
+    """For held-out text, the UTF-8 bytes that each example's scored targets stand for, on average."""
 
     def __len__(self) -> int:
         return len(self.x)
+
+    @property
+    def nbytes(self) -> int:
+        return self.x.nbytes + self.y.nbytes
+
+    @property
+    def bytes_per_target(self) -> float:
+        """The mean over all scored targets of a text's windows."""
+        total = count = 0.0
+        for rows in blocks(self.y):
+            scored = (self.y[rows] != UNSCORED).sum(axis=-1)
+            total, count = total + self.bytes[rows] @ scored, count + scored.sum()
+        return float(total / count)
+
+    def take(self, rows: np.ndarray) -> "Split":
+        """These examples, in memory."""
+        return Split(*(None if array is None else np.asarray(array[rows]) for array in (self.x, self.y, self.bytes)))
 
 
 def fingerprint(*splits: Split | None, settings: object = None) -> str:
@@ -35,7 +59,8 @@ def fingerprint(*splits: Split | None, settings: object = None) -> str:
         digest.update(b"|")
         for array in () if split is None else (split.x, split.y):
             digest.update(repr((array.dtype.name, array.shape)).encode())
-            digest.update(np.ascontiguousarray(array).data)
+            for rows in blocks(array):
+                digest.update(np.ascontiguousarray(array[rows]).data)
     return digest.hexdigest()[:16]
 
 
@@ -48,6 +73,10 @@ class TrainingData:
     val: Split | None
     fingerprint: str
     """Changes with anything here that could change a run's result, and with nothing else."""
+    streamed: bool = field(default=False, kw_only=True)
+    """Whether the host reads each batch and sends it over. Otherwise the device holds the splits. Batches are equal."""
+    computed_order: ClassVar[bool] = False
+    """Whether batches follow `permutation.permuted`, and not a shuffled array of all indices."""
 
     @property
     def in_shape(self) -> tuple[int, ...]:
@@ -56,7 +85,7 @@ class TrainingData:
 
     @property
     def n_train(self) -> int:
-        """`gather` takes indices below this."""
+        """`gather` and `read` take indices below this."""
         return len(self.train)
 
     @property
@@ -68,7 +97,29 @@ class TrainingData:
     def sample(self) -> Split:
         """Fixed training examples, laid out like `val`, on which the training loss and the probes are measured."""
         rows = np.linspace(0, len(self.train) - 1, min(SAMPLE_SIZE, len(self.train))).astype(int)
-        return Split(self.train.x[rows], self.train.y[rows])
+        return self.train.take(rows)
+
+    @property
+    def resident_bytes(self) -> int:
+        """What the device holds of the data during training."""
+        return 0 if self.streamed else sum(split.nbytes for split in (self.train, self.val) if split)
+
+    def val_subset(self, most: int | None) -> Split | None:
+        """At most so many validation examples, drawn at random and the same for every arm and seed."""
+        if self.val is None or most is None or most >= len(self.val):
+            return self.val
+        if most not in self._val_subsets:
+            rows = np.sort(np.random.default_rng(0).choice(len(self.val), most, replace=False))
+            self._val_subsets[most] = self.val.take(rows)
+        return self._val_subsets[most]
+
+    @functools.cached_property
+    def _val_subsets(self) -> dict[int, Split]:
+        return {}
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """On the host, the training examples that `gather` gives. `indices` may have any shape."""
+        return np.asarray(self.train.x[indices]), np.asarray(self.train.y[indices])
 
     def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A batch, laid out like `val`, from the device's copy of `train`."""
@@ -107,6 +158,8 @@ class Dataset:
     columns: tuple[ColumnNote, ...] = ()
     origins: Mapping[str, str] = field(default_factory=dict)
     """How each split came about, by its name."""
+    vocabulary: tuple[str, ...] = ()
+    """The spelling of each token, if a Hugging Face tokenizer defines them."""
 
     @property
     def splits(self) -> dict[str, Split]:

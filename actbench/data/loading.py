@@ -6,7 +6,7 @@ from pathlib import Path
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.dataset import Dataset
-from actbench.data.memory import check_device
+from actbench.data.memory import fits_device
 from actbench.data.mends import mending
 from actbench.data.request import Request
 from actbench.data.sources import find_source
@@ -33,8 +33,8 @@ def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> 
     task = dataset.training.task.name
     if settings.head != "identity" and task not in ("regression", "field"):
         raise InputError(f"data.head: {settings.head} is an output for regression, and this task is {task}")
-    splits = dataset.splits.values()
-    check_device(settings.source, sum(split.x.nbytes + split.y.nbytes for split in splits))
+    if not fits_device(sum(split.nbytes for split in dataset.splits.values())):
+        dataset = dataclasses.replace(dataset, training=dataclasses.replace(dataset.training, streamed=True))
     unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
     return dataclasses.replace(dataset, warnings=dataset.warnings + notes)

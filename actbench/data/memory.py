@@ -1,4 +1,4 @@
-"""Refusing data that will not fit, before it is read or copied."""
+"""Whether data fits into memory and onto the device, decided before it is read or copied."""
 
 from pathlib import Path
 
@@ -7,8 +7,10 @@ import psutil
 
 from actbench.errors import InputError
 
-DEVICE_SHARE = 0.8
+_DEVICE_SHARE = 0.5
 """Data may take this much of an accelerator. Weights and activations need the rest."""
+_MOST_COPIED_BYTES = 2**30
+"""A CPU's copy of the data is in the same memory as the original, and is worth making only while it is small."""
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -31,12 +33,10 @@ def check_host(name: str, needed: int) -> None:
         )
 
 
-def check_device(name: str, needed: int) -> None:
-    if (limit := device_bytes()) and needed > DEVICE_SHARE * limit:
-        raise InputError(
-            f"{name} does not fit on the device: it needs {size(needed)}, and data may take {DEVICE_SHARE:.0%} of the "
-            f"device's {size(limit)}. Use a part of the data, or the CPU (JAX_PLATFORMS=cpu)."
-        )
+def fits_device(needed: int) -> bool:
+    """Whether the device may hold data of this size. Free memory has no say, so a continued study decides alike."""
+    limit = device_bytes()
+    return needed <= (_DEVICE_SHARE * limit if limit else _MOST_COPIED_BYTES)
 
 
 def size(count: float) -> str:

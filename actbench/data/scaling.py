@@ -1,5 +1,6 @@
 """Standardising arrays in float64, a block of rows at a time, so that no float64 copy of the data is ever whole."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ _BLOCK_VALUES = 2**18
 
 def blocks(x: np.ndarray) -> Iterator[slice]:
     """Slices of rows that are small enough to stay in the processor's cache."""
-    rows = max(1, _BLOCK_VALUES // max(1, x[0].size))
+    rows = max(1, _BLOCK_VALUES // max(1, math.prod(x.shape[1:])))
     return (slice(start, start + rows) for start in range(0, len(x), rows))
 
 

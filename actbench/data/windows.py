@@ -20,7 +20,16 @@ def windows(stream: Split, context: int) -> Split:
     padding = (0, -len(stream) % context)
     x = np.pad(stream.x.astype(np.int32), padding)
     y = np.pad(stream.y.astype(np.int32), padding, constant_values=UNSCORED)
-    return Split(x.reshape(-1, context), y.reshape(-1, context))
+    x, y = x.reshape(-1, context), y.reshape(-1, context)
+    if stream.bytes is None:
+        return Split(x, y)
+    return Split(x, y, bytes_per_target(np.pad(stream.bytes, padding).reshape(-1, context), y))
+
+
+def bytes_per_target(sizes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Each window's mean of the `sizes` of its scored targets."""
+    scored = y != UNSCORED
+    return np.where(scored, sizes, 0).sum(axis=-1) / np.maximum(scored.sum(axis=-1), 1)
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,11 @@ class TextData(TrainingData):
     def sample(self) -> Split:
         whole = len(self.train) // self.context
         starts = self.context * np.linspace(0, whole - 1, min(SAMPLE_WINDOWS, whole)).astype(int)
-        positions = starts[:, None] + np.arange(self.context)
-        return Split(self.train.x[positions].astype(np.int32), self.train.y[positions].astype(np.int32))
+        return Split(*self.read(starts))
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x, y = super().read(indices[..., None] + np.arange(self.context))
+        return x.astype(np.int32), y.astype(np.int32)
 
     def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, y = super().gather(x, y, indices[:, None] + jnp.arange(self.context, dtype=indices.dtype)[None])
@@ -71,5 +83,5 @@ class TextDataset(Dataset):
         if not 1 <= context <= len(train):
             raise InputError(f"context={context} does not fit the training text, which allows 1 to {len(train):,}")
         cut = {name: windows(stream, context) for name, stream in self.streams.items() if name != "train"}
-        training = TextData(self.training.task, train, cut.get("val"), self.training.fingerprint, context)
+        training = replace(self.training, val=cut.get("val"), context=context)  # type: ignore[call-arg]
         return replace(self, training=training, test=cut.get("test"))

@@ -20,6 +20,8 @@ class Task(ABC):
     name: ClassVar[str]
     metrics: ClassVar[tuple[str, ...]]
     """Keys of `actbench.tasks.metrics.METRICS`, the main one first."""
+    optional_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those that `data.metrics` may add."""
 
     @property
     @abstractmethod
@@ -57,6 +59,7 @@ class Classification(Task):
 
     name: ClassVar[str] = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
+    optional_metrics: ClassVar[tuple[str, ...]] = ("macro_f1",)
 
     frequencies: tuple[float, ...]
     """Each class's share of the training rows."""
@@ -102,12 +105,20 @@ class Language(Classification):
     """The next character at each position of a window. An example is a window, weighted by its `count`."""
 
     name = "language"
-    metrics = ("loss", "perplexity", "accuracy")
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy")
+    optional_metrics: ClassVar[tuple[str, ...]] = ("bits_per_byte",)
 
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        return self._by_window(super().scores(outputs, y), y)
+
+    def constant_scores(self, logits: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        """The `scores` of one vector of logits at every position, in a time that is independent of its length."""
+        return self._by_window({"loss": -jax.nn.log_softmax(logits)[y], "correct": y == logits.argmax()}, y)
+
+    def _by_window(self, by_position: dict[str, jax.Array], y: jax.Array) -> dict[str, jax.Array]:
         scored = y != UNSCORED
         count = scored.sum(axis=-1)
-        totals = {name: jnp.where(scored, each, 0).sum(axis=-1) for name, each in super().scores(outputs, y).items()}
+        totals = {name: jnp.where(scored, each, 0).sum(axis=-1) for name, each in by_position.items()}
         return {name: total / jnp.maximum(count, 1) for name, total in totals.items()} | {"count": count}
 
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
@@ -116,11 +127,26 @@ class Language(Classification):
 
 
 @dataclass(frozen=True)
+class Tokens(Language):
+    """The next token, where the text that the tokens stand for is not known."""
+
+    optional_metrics = ()
+
+
+@dataclass(frozen=True)
+class TextTokens(Tokens):
+    """The next token of a known text, so that scores can be compared between tokenizers."""
+
+    metrics = ("loss", "bits_per_byte", "perplexity", "accuracy")
+
+
+@dataclass(frozen=True)
 class Binary(Task):
     """Two classes and one logit. The sigmoid is fused with cross-entropy."""
 
     name = "binary"
     metrics = ("accuracy", "auc", "loss")
+    optional_metrics = ("macro_f1",)
 
     positive_share: float
 

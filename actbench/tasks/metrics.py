@@ -18,7 +18,7 @@ class Metric:
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
     reads: tuple[str, ...] = ("loss",)
-    """The columns that it needs, apart from `count`."""
+    """The columns that it needs, apart from `count`. Of a metric of means, only the first depends on the model."""
     of_means: bool = True
     """Whether it depends on the columns only through their means, which makes resampling the examples cheap."""
 
@@ -70,6 +70,11 @@ def psnr(columns: Columns) -> np.ndarray:
     return -10 * np.log10(np.maximum(mean(columns, "squared_error"), 1e-20))
 
 
+def bits_per_byte(columns: Columns) -> np.ndarray:
+    """The code length of the scored tokens, over the UTF-8 bytes of the text that they stand for."""
+    return mean(columns, "loss") / mean(columns, "bytes") / np.log(2)
+
+
 METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in (
@@ -79,6 +84,7 @@ METRICS: dict[str, Metric] = {
         Metric("macro_f1", True, macro_f1, ("predicted", "target"), of_means=False),
         Metric("rmse", False, lambda columns: np.sqrt(mean(columns, "squared_error")), ("squared_error",)),
         Metric("perplexity", False, lambda columns: np.exp(mean(columns, "loss"))),
+        Metric("bits_per_byte", False, bits_per_byte, ("loss", "bytes")),
         Metric("psnr", True, psnr, ("squared_error",)),
     )
 }
@@ -99,6 +105,17 @@ def summarise(columns: Columns, names: Iterable[str], known: Mapping[str, Metric
     """The named metrics of these examples. Scores that are not finite give metrics that are not finite."""
     with np.errstate(all="ignore"):
         return {name: known[name].compute(columns) for name in names}
+
+
+def pooled(columns: Columns, most: int) -> Columns:
+    """One run's columns of a text, with neighbouring windows joined into at most so many entries. Means are kept."""
+    counts = np.asarray(columns["count"], np.int64)
+    if len(counts) <= most:
+        return columns
+    starts = np.arange(most) * len(counts) // most
+    totals = np.add.reduceat(counts, starts)
+    means = {name: np.add.reduceat(values * counts, starts) / np.maximum(totals, 1) for name, values in columns.items()}
+    return means | {"count": totals}
 
 
 def example_count(columns: Columns) -> int:

@@ -59,7 +59,7 @@ class Scorer:
     @classmethod
     def of(cls, task: Task, asked: Mapping[str, BoundPlugin | None]) -> "Scorer":
         """`asked` may repeat the task's own metrics, which changes nothing."""
-        offered = [*task.metrics, *["macro_f1"] * (task.name in ("classification", "binary"))]
+        offered = [*task.metrics, *task.optional_metrics]
         for name, plugin in asked.items():
             if plugin and name in task.metrics:
                 raise plugin.refusal(f"has the name of a metric that every {task.name} task reports. Rename it.")
@@ -71,6 +71,10 @@ class Scorer:
     def names(self) -> tuple[str, ...]:
         """Every metric, with the task's main one first."""
         return (*self.task.metrics, *self.added)
+
+    @property
+    def needs_bytes(self) -> bool:
+        return "bits_per_byte" in self.names and "bits_per_byte" not in self.plugins
 
     @property
     def plugins(self) -> dict[str, BoundPlugin]:
@@ -92,12 +96,12 @@ class Scorer:
         return {name: plugin and plugin.identity | offset for name, plugin in self.added.items()}
 
     def columns(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        """All per-example scores that the metrics need."""
+        """All per-example scores that the metrics need, apart from a text's `bytes`, which the data knows."""
         task, columns = self.task, self.task.scores(outputs, y)
         for name, plugin in self.added.items():
             if plugin:
                 columns[self.metrics[name].reads[0]] = self._per_example(plugin, outputs, y)
-            elif isinstance(task, Classification | Binary):
+            elif name == "macro_f1" and isinstance(task, Classification | Binary):
                 columns |= {"predicted": task.predicted(outputs), "target": task.labels(y)}
         return columns
 

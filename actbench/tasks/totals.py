@@ -27,7 +27,7 @@ class Totals(NamedTuple):
 def totals_of(scorer: Scorer, columns: Mapping[str, jax.Array]) -> Totals:
     """Reduce one run's columns."""
     metrics = [scorer.metrics[name] for name in scorer.names]
-    names = sorted({metric.reads[0] for metric in metrics if metric.of_means})
+    names = sorted({name for metric in metrics if metric.of_means for name in metric.reads})
     values = jnp.stack([columns[name].astype(jnp.float32) for name in names])
     counts = columns.get("count", np.ones(values.shape[1], np.int32))
     count = counts.sum()
@@ -44,8 +44,8 @@ def merit(metric: Metric, totals: Totals) -> jax.Array:
     """A number that rises as the metric improves. It only ranks, so it need not be the metric itself."""
     if not metric.of_means:
         return metric.sign * totals.others[metric.name]
-    (column,) = metric.reads
-    at_one, at_two = metric.compute({column: np.array([[1.0], [2.0]])})
+    column = metric.reads[0]
+    at_one, at_two = metric.compute(dict.fromkeys(metric.reads, np.ones((2, 1))) | {column: np.array([[1.0], [2.0]])})
     mean = jnp.where(jnp.isfinite(totals.sums[column]), totals.sums[column] / totals.predictions, totals.means[column])
     return metric.sign * (1 if at_two > at_one else -1) * mean
 

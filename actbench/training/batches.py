@@ -9,26 +9,29 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from actbench import activity
+from actbench.data.permutation import permuted
 
 _MOST_KEPT_BYTES = 2**28
 
 
 def index_dtype(examples: int) -> np.dtype:
     """A large stack's indices are most of what goes to the device, so they are as narrow as they can be."""
-    return np.dtype(np.uint16 if examples <= 2**16 else np.int32)
+    return np.dtype(np.uint16 if examples <= 2**16 else np.int32 if examples <= 2**31 else np.int64)
 
 
 class BatchOrder:
     """A function of the seed and the step alone: it is the same for every arm, and needs no checkpoint.
 
     Epochs follow each other without a gap, so every batch is full and every example is seen equally often.
+    A `computed` order holds nothing, and the other holds one epoch's shuffled indices.
     """
 
-    def __init__(self, examples: int, batch_size: int, seed: int, shuffle: bool) -> None:
+    def __init__(self, examples: int, batch_size: int, seed: int, shuffle: bool, computed: bool = False) -> None:
         self._examples = examples
         self._batch_size = batch_size
         self._seed = seed
         self._shuffle = shuffle
+        self._computed = computed
         self._latest = (-1, np.empty(0, np.int32))
         self._lock = threading.Lock()
 
@@ -39,8 +42,14 @@ class BatchOrder:
         with activity.doing("shuffling"), self._lock:
             for epoch in range(first // n, -(-end // n)):
                 low, high = max(first, epoch * n), min(end, (epoch + 1) * n)
-                rows[low - first : high - first] = self._epoch(epoch)[low - epoch * n : high - epoch * n]
+                rows[low - first : high - first] = self._part(epoch, low - epoch * n, high - epoch * n)
         return rows.reshape(steps, self._batch_size)
+
+    def _part(self, epoch: int, low: int, high: int) -> np.ndarray:
+        if not self._computed:
+            return self._epoch(epoch)[low:high]
+        positions = np.arange(low, high)
+        return permuted(positions, self._examples, (self._seed, epoch)) if self._shuffle else positions
 
     def _epoch(self, epoch: int) -> np.ndarray:
         if self._latest[0] != epoch:
@@ -68,10 +77,10 @@ class SharedOrders:
         self._kept_bytes = 0
 
     def of(
-        self, examples: int, batch_size: int, seeds: Sequence[int], shuffle: bool
+        self, examples: int, batch_size: int, seeds: Sequence[int], shuffle: bool, computed: bool = False
     ) -> Callable[[int, int], np.ndarray]:
         """A function of the first step and the number of steps, which gives `indices[lane, step]` for these seeds."""
-        keys = [(examples, batch_size, seed, shuffle) for seed in seeds]
+        keys = [(examples, batch_size, seed, shuffle, computed) for seed in seeds]
         with self._lock:
             orders = {key: self._orders.setdefault(key, BatchOrder(*key)) for key in keys}
         shares = [list(orders)[first :: self._threads] for first in range(min(self._threads, len(orders)))]
@@ -89,7 +98,7 @@ class SharedOrders:
     def _indices(self, key: tuple, order: BatchOrder, start: int, steps: int) -> np.ndarray:
         if (indices := self._kept.get((key, start, steps))) is None:
             indices = order.indices(start, steps)
-            if key[2] in self._repeated and self._kept_bytes < _MOST_KEPT_BYTES:
+            if key[2] in self._repeated and not key[4] and self._kept_bytes < _MOST_KEPT_BYTES:
                 self._kept[key, start, steps] = indices
                 self._kept_bytes += indices.nbytes
         return indices

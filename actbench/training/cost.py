@@ -51,7 +51,7 @@ class _Subject:
         program, seconds = self._program, _SECONDS_PER_ROUND[device.on_cpu()]
         shape = (program.lanes, program.chunk_steps, program.workload.train.batch_size)
         indices = np.random.default_rng(0).integers(program.workload.data.n_train, size=shape)
-        self._indices = jax.device_put(program.padded(indices), program.placement.lanes)
+        self._indices = jax.device_put(program.padded(indices), program.batch_sharding)
         for _ in range(3):
             step, inference = self.seconds()
             self._steps, self._calls = max(1, round(seconds / step)), max(1, round(seconds / 4 / inference))

@@ -1,6 +1,7 @@
 """Scoring every example of a split exactly once."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ import numpy as np
 
 from actbench import activity
 from actbench.data import Split
+from actbench.data.scaling import blocks
 from actbench.models import Network, Weights
 from actbench.records import Scores
+from actbench.tasks.heads import Language
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer
 from actbench.training import device
 from actbench.training.compiling import LaneFunction, abstract
+from actbench.training.feeding import read_ahead
 from actbench.training.placement import Placement
 from actbench.training.workload import Workload
 
@@ -42,20 +46,21 @@ def evaluation_batch_size(workload: Workload) -> int:
     """As large as memory comfortably allows, and dividing the validation split evenly. It ignores the test split."""
     data, batch_size = workload.data, workload.train.batch_size
     most = max(batch_size, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes))
-    examples = max(len(data.val or ()), len(data.sample))
-    return -(-examples // -(-examples // most))
+    examples = max(min(len(data.val or ()), workload.train.eval_examples or math.inf), len(data.sample))
+    return int(-(-examples // -(-examples // most)))
 
 
 class Evaluator:
     """One compiled program for every split: the last batch is padded, and its padding's scores are cut off.
 
-    A split goes to the device once, and all arms share that copy.
+    A split goes to the device once, and all arms share that copy. Streamed data goes a batch at a time.
     """
 
     def __init__(self, workload: Workload, network: Network, placement: Placement) -> None:
         self._batch_size = evaluation_batch_size(workload)
         self._objective = workload.objective
         self._placement = placement
+        self._scorer, self._streamed = workload.scorer, workload.data.streamed
         data, scorer = workload.data, workload.scorer
         self._batch = abstract((data.sample.x[0], data.sample.y[0]), placement.shared, (self._batch_size,))
 
@@ -77,8 +82,9 @@ class Evaluator:
             placement.function(placement.backend.forward(function)) for function in (score, objective, predict)
         )
 
-    def __call__(self, weights: Weights, split: Split) -> Evaluation:
-        columns, finite = self._fetched(self._score, weights, split)
+    def __call__(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Evaluation:
+        columns, finite = self._fetched(self._score, weights, split, stop)
+        columns |= {name: np.broadcast_to(own, finite.shape) for name, own in _of_data(self._scorer, split).items()}
         return Evaluation(columns, (finite & np.isfinite(columns["loss"])).all(axis=1))
 
     def on_device(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Any:
@@ -111,19 +117,29 @@ class Evaluator:
         """Each lane's outputs and targets, a regression's in the target's own units."""
         return self._fetched(self._predict, weights, split)
 
-    def _fetched(self, function: LaneFunction, weights: Weights, split: Split) -> Any:
-        batches = map(jax.device_get, self._batches(function, weights, split))
+    def _fetched(
+        self, function: LaneFunction, weights: Weights, split: Split, stop: threading.Event | None = None
+    ) -> Any:
+        batches = map(jax.device_get, self._batches(function, weights, split, stop))
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[:, : len(split)], *batches)
 
     def _batches(
         self, function: LaneFunction, weights: Weights, split: Split, stop: threading.Event | None = None
     ) -> Iterator[Any]:
-        size = self._batch_size
-        whole = tuple(device.resident(array, self._placement.shared) for array in (split.x, split.y))
-        for start in activity.counted("evaluating", range(0, len(split), size)):
+        starts = range(0, len(split), self._batch_size)
+        batches = (read_ahead if self._streamed else map)(functools.partial(self._batch_at, split), starts)
+        for start, batch in zip(activity.counted("evaluating", starts), batches, strict=True):
             if start and stop and stop.is_set():
                 raise Stopped
-            yield function(weights, *(whole if len(split) == size else _rows(whole, np.int32(start), size)))
+            yield function(weights, *batch)
+
+    def _batch_at(self, split: Split, start: int) -> tuple[jax.Array, ...]:
+        size, sharding = self._batch_size, self._placement.shared
+        if self._streamed:
+            rows = np.minimum(np.arange(start, start + size), len(split) - 1)
+            return jax.device_put((split.x[rows], split.y[rows]), sharding)
+        whole = tuple(device.resident(array, sharding) for array in (split.x, split.y))
+        return whole if len(split) == size else _rows(whole, np.int32(start), size)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -136,23 +152,32 @@ def _concatenated(parts: Sequence[jax.Array]) -> jax.Array:
     return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=1)
 
 
+def _of_data(scorer: Scorer, split: Split) -> dict[str, np.ndarray]:
+    """The columns that no model changes. The sample of training examples has none."""
+    if not scorer.needs_bytes or split.bytes is None:
+        return {}
+    return {"bytes": np.concatenate([split.bytes[rows] for rows in blocks(split.y)])}
+
+
 def constant_columns(scorer: Scorer, split: Split) -> Columns:
     """The per-example scores of the constant predictor, which a diverged run is given.
 
-    A batch is limited by the bytes of its outputs, because one window of text has a logit for each position and token.
+    A window of text has a logit for each position and token. Only a user's metric needs them all, in small batches.
     """
-    output = np.ascontiguousarray(scorer.task.constant_outputs(split.y[:1]))
-    size = max(1, min(16 * _MOST_EXAMPLES, _MOST_WORK_BYTES // 8 // output.nbytes))
-    # A language task's own scores broadcast, so the softmax is taken once and not for every window of a long text.
-    broadcasts = scorer.task.name == "language" and not scorer.added
+    task, first = scorer.task, split.y[:1]
+    text = task if isinstance(task, Language) and not scorer.plugins else None
+    output = np.ascontiguousarray(task.constant_outputs(first)[0, 0] if text else task.constant_outputs(first))
+    size = max(1, min(16 * _MOST_EXAMPLES, _MOST_WORK_BYTES // 8 // (8 * first.nbytes if text else output.nbytes)))
 
     @jax.jit
     def score(output: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        return scorer.columns(output if broadcasts else jnp.broadcast_to(output, (len(y), *output.shape[1:])), y)
+        if text:
+            return text.constant_scores(output, y)
+        return scorer.columns(jnp.broadcast_to(output, (len(y), *output.shape[1:])), y)
 
     starts = activity.counted("scoring the constant predictor", range(0, len(split), size))
     parts = [jax.device_get(score(output, split.y[start : start + size])) for start in starts]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | _of_data(scorer, split)
 
 
 def scores_of(scorer: Scorer, columns: Columns, subject: str) -> Scores:

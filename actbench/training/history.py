@@ -1,5 +1,6 @@
 """The host's side of training: curves, which weights were selected, and when each run diverged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,6 +100,10 @@ class History:
         # For a positive loss this is the factor times the first loss. A user's loss may be negative.
         limit = self.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(self.initial_loss)
         self._diverge(~(final_loss <= limit), self.steps[-1])
+
+    def note_whole_split(self, scores: Sequence[Scores | None]) -> None:
+        """Selected weights that overflow on a validation example that training passed over have diverged, too."""
+        self._diverge(np.array([found is None for found in scores]), self.steps[-1])
 
     def scores(self, lane: int, column: int) -> Scores | None:
         metrics = {name: float(table[lane, column]) for name, table in self.val.items()}

@@ -3,13 +3,15 @@
 import collections
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.evaluation import Stopped
+from actbench.training.feeding import read_ahead
 from actbench.training.history import ChunkReport, History
 from actbench.training.pack import Pack, TrainedRun, results
 from actbench.training.step import TrainingStatistics
@@ -37,6 +39,27 @@ def train(
         checkpoints.wait()
 
 
+def _chunks(pack: Pack, first: int) -> Iterator[tuple[int, Any]]:
+    """The steps and batches of each chunk from step `first` on. A chunk ends at the next evaluation, at the latest."""
+    program, seeds = pack.program, [job.seed for job in pack.lanes]
+    data, settings, length = program.workload.data, program.workload.train, program.chunk_steps
+    indices = pack.orders.of(data.n_train, settings.batch_size, seeds, settings.shuffle, data.computed_order)
+
+    def spans(start: int) -> Iterator[tuple[int, int]]:
+        while start < settings.steps:
+            since_evaluation = start % settings.eval_interval
+            steps = min(
+                length - since_evaluation % length, settings.eval_interval - since_evaluation, settings.steps - start
+            )
+            yield start, steps
+            start += steps
+
+    def chunk(span: tuple[int, int]) -> tuple[int, Any]:
+        return span[1], program.padded(indices(*span))
+
+    return read_ahead(chunk, spans(first)) if data.streamed else map(chunk, spans(first))
+
+
 class _Training:
     """The constructor does all that may take long and leaves nothing to save: compiling, restoring and shuffling."""
 
@@ -45,9 +68,7 @@ class _Training:
     ) -> None:
         self._pack, self._checkpoints, self._stop, self._on_step = pack, checkpoints, stop, on_step
         self._program = program = pack.program
-        self._settings, data = program.workload.train, program.workload.data
-        seeds = [job.seed for job in pack.lanes]
-        self._batches = pack.orders.of(data.n_train, self._settings.batch_size, seeds, self._settings.shuffle)
+        self._settings = program.workload.train
         self._unread: collections.deque[ChunkReport] = collections.deque()
 
         self._step, self._history, self._state = 0, History.blank(program), program.init(pack.lanes)
@@ -56,35 +77,36 @@ class _Training:
         del blank
         self._resume(*restored) if restored else self._begin()
         self._statistics = jax.device_get(self._state.statistics)
-        self._indices = self._next_batches()
+        self._chunks = _chunks(pack, self._step)
+        self._next = next(self._chunks, None)
         program.compiled_chunk(pack.jobs[0])
 
     def finish(self) -> list[TrainedRun] | None:
         program, history, saved_at = self._program, self._history, time.monotonic()
         try:
-            if self._step and history.lacks_validation(self._step):
+            if self._step and history.alive.any() and history.lacks_validation(self._step):
                 self._report(self._statistics)
-            while self._indices is not None and history.alive.any():
-                steps = self._indices.shape[1]
-                self._state, statistics = program.chunk(self._state, program.padded(self._indices), self._step, steps)
+            while self._next and history.alive.any():
+                steps, batches = self._next
+                self._state, statistics = program.chunk(self._state, batches, self._step, steps)
                 self._step += steps
                 self._report(statistics)
-                self._indices = self._next_batches()  # while the device is busy
+                self._next = next(self._chunks, None)  # while the device is busy
                 self._read(leave=program.chunks_ahead)
-                if self._indices is not None and self._stop.is_set():
+                if self._next and self._stop.is_set():
                     raise Stopped
-                if self._indices is not None and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
+                if self._next and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
                     self._save()
                     saved_at = time.monotonic()
+            self._read()
+            last = program.to_score(self._state.weights)
+            selected = self._best.weights if self._best else last
+            whole = program.validate.on_whole_split(selected, self._stop) if history.alive.any() else None
         except Stopped:
             self._save()
-            if history.alive.any():
-                return None
-        self._read()
-        last = program.to_score(self._state.weights)
-        selected = self._best.weights if self._best else last
+            return None if history.alive.any() else self.finish()
         del self._state  # Scoring and probing can use the memory of the optimiser's state.
-        return results(self._pack, last, selected, self._statistics, history)
+        return results(self._pack, last, selected, self._statistics, history, whole)
 
     def _begin(self) -> None:
         program, weights = self._program, self._program.to_score(self._state.weights)
@@ -104,15 +126,6 @@ class _Training:
         if self._best and self._history.selected.any():
             selected = jax.device_put(snapshot.selected, program.placement.lanes)
             self._best, _ = program.validate(self._best, selected, True, self._stop)
-
-    def _next_batches(self) -> np.ndarray | None:
-        """The indices of the next chunk's examples. A chunk ends at the next evaluation, at the latest."""
-        settings, length, start = self._settings, self._program.chunk_steps, self._step
-        since_evaluation = start % settings.eval_interval
-        steps = min(
-            length - since_evaluation % length, settings.eval_interval - since_evaluation, settings.steps - start
-        )
-        return self._batches(start, steps) if steps else None
 
     def _report(self, statistics: TrainingStatistics) -> None:
         """Queue the report of the chunk that ends at this step, with a validation if one is due."""

@@ -42,9 +42,17 @@ class Pack:
 
 
 def results(
-    pack: Pack, last: Weights, selected: Weights, statistics: TrainingStatistics, history: History
+    pack: Pack,
+    last: Weights,
+    selected: Weights,
+    statistics: TrainingStatistics,
+    history: History,
+    whole: Sequence[Scores | None] | None = None,
 ) -> list[TrainedRun]:
-    """The selected weights come to the host here, and only if some run keeps them."""
+    """The selected weights come to the host here, and only if some run keeps them.
+
+    `whole` has their scores on the whole validation split, if training validated on a part of it.
+    """
     program = pack.program
     sample = program.workload.data.sample
     final = program.evaluate(last, sample)
@@ -55,12 +63,15 @@ def results(
         history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
         final_loss = np.asarray(statistics.running_loss)
     history.note_final_loss(final_loss)
+    if whole:
+        history.note_whole_split(whole)
     probes = _probes(pack, last, history)
     keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
     named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
     runs = []
     for lane, job in enumerate(pack.jobs):
         done, column = history.alive[lane], history.selected[lane]
+        val = whole[lane] if whole else history.scores(lane, column)
         record = RunRecord(
             id=job.id,
             status="done" if done else "diverged",
@@ -68,7 +79,7 @@ def results(
             learning_rate=job.learning_rate,
             environment=program.environment,
             signature=job.signature,
-            val=history.scores(lane, column) if done else pack.constant_val,
+            val=val if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
             initial_loss=_if_finite(history.initial_loss[lane]),
             final_loss=_if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,

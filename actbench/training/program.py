@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench.config import ExecutionSettings
 from actbench.models import Network, Weights
 from actbench.training import device
 from actbench.training.backend import Step
-from actbench.training.batch_statistics import measured_state
+from actbench.training.batch_statistics import measured_state, streamed_batches
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import LaneFunction, abstract, backend_for
 from actbench.training.evaluation import Evaluator
@@ -25,6 +26,7 @@ from actbench.training.workload import Job, Workload
 
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23
+_MOST_STREAMED_BYTES = 2**26
 _CHUNK_FLOPS = {True: 1e11, False: 2e12}
 """The most FLOPs in one chunk, by whether the device is a CPU. Longer chunks would delay a request to stop, and shorter
 ones would allocate their working memory more often."""
@@ -77,23 +79,40 @@ class Program:
         """The state before the first step, with one lane per job."""
         return self._init(*_init_arguments(jobs))
 
-    def chunk(self, state: TrainState, indices: Any, start: int, steps: int) -> tuple[TrainState, TrainingStatistics]:
+    def chunk(self, state: TrainState, batches: Any, start: int, steps: int) -> tuple[TrainState, TrainingStatistics]:
         """Train on `steps` of the `padded` batches, from step `start` on. It consumes `state`, and waits for nothing.
 
         The statistics come back a second time, so that the host can read them after the next chunk has begun.
         """
         function = self.full_chunk if steps == self.chunk_steps else self._any_chunk
-        return function(state, indices, np.array([start, steps], np.int32), *self._training_split())
+        return function(state, batches, np.array([start, steps], np.int32), *self._training_split())
 
     def to_score(self, weights: Weights) -> Weights:
         """These weights as they are validated and kept: with batch statistics that belong to them."""
-        return weights._replace(state=self._measure(weights, *self._training_split())) if self._measures else weights
+        return weights._replace(state=self._measure(weights, *self._measured_on())) if self._measures else weights
 
-    def padded(self, indices: np.ndarray) -> np.ndarray:
-        """The batches `indices[lane, step]` as `chunk` takes them: as long as a full chunk."""
-        if missing := self.chunk_steps - indices.shape[1]:
-            indices = np.pad(indices, ((0, 0), (0, missing), (0, 0)))
-        return indices.astype(index_dtype(self.workload.data.n_train), copy=False)
+    def padded(self, indices: np.ndarray) -> Any:
+        """The batches `indices[lane, step]` as `chunk` takes them: as long as a full chunk.
+
+        They stay indices where the device holds the data. Streamed examples are read here and sent to the device.
+        """
+        data, missing = self.workload.data, self.chunk_steps - indices.shape[1]
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            return np.pad(array, [(0, 0), (0, missing), *[(0, 0)] * (array.ndim - 2)]) if missing else array
+
+        if data.streamed:
+            return jax.device_put(tuple(map(pad, data.read(indices))), self.batch_sharding)
+        return pad(indices).astype(index_dtype(data.n_train), copy=False)
+
+    @property
+    def batch_sharding(self) -> NamedSharding | None:
+        """Where `padded` batches belong. Of a single run's streamed batch, each device gets only its share."""
+        divided = self.placement.divided
+        if divided is None or self.stack_size:
+            return divided
+        is_divided = self.workload.data.streamed
+        return NamedSharding(divided.mesh, PartitionSpec(None, None, *divided.spec) if is_divided else PartitionSpec())
 
     def loaded(self, runs: Sequence[Mapping[str, np.ndarray]]) -> Weights:
         """These runs' stored weights on the device, with the last repeated to fill the lanes."""
@@ -105,11 +124,11 @@ class Program:
         return self._init.results(*_init_arguments([job] * self.lanes))
 
     def chunk_arguments(self, job: Job) -> tuple[Any, ...]:
-        """The abstract arguments of `full_chunk`: the state, the indices, the span of steps, and the data."""
+        """The abstract arguments of `full_chunk`: the state, the batches, the span of steps, and any resident data."""
         data, shape = self.workload.data, (self.lanes, self.chunk_steps, self.workload.train.batch_size)
-        indices = jax.ShapeDtypeStruct(shape, index_dtype(data.n_train), sharding=self.placement.lanes)
-        shared = abstract((np.zeros(2, np.int32), data.train.x, data.train.y), self.placement.shared)
-        return self.abstract_state(job), indices, *shared
+        example = (data.sample.x[0], data.sample.y[0]) if data.streamed else np.zeros((), index_dtype(data.n_train))
+        shared = abstract((np.zeros(2, np.int32), *self._resident_arrays()), self.placement.shared)
+        return self.abstract_state(job), abstract(example, self.batch_sharding, shape), *shared
 
     def compiled_chunk(self, job: Job) -> jax.stages.Compiled:
         return self.full_chunk.compile(*self.chunk_arguments(job))
@@ -125,21 +144,31 @@ class Program:
             lambda: self._init.compile(*_init_arguments([job] * self.lanes)),
             *self.evaluate.compilations(weights),
             lambda: self.validate.compile(weights()),
-            *[lambda: self._measure.compile(weights(), *self.chunk_arguments(job)[-2:])] * self._measures,
+            *[lambda: self._measure.compile(weights(), *self._measured_on())] * self._measures,
         ]
 
     def _training_split(self) -> list[jax.Array]:
-        train = self.workload.data.train
-        return [device.resident(array, self.placement.shared) for array in (train.x, train.y)]
+        return [device.resident(array, self.placement.shared) for array in self._resident_arrays()]
+
+    def _resident_arrays(self) -> tuple[np.ndarray, ...]:
+        data = self.workload.data
+        return () if data.streamed else (data.train.x, data.train.y)
+
+    def _measured_on(self) -> Sequence[jax.Array]:
+        if self.workload.data.streamed:
+            return jax.device_put(streamed_batches(self.workload), self.placement.shared)
+        return self._training_split()
 
     def _chunk(
-        self, static: bool, state: TrainState, indices: jax.Array, span: jax.Array, x: jax.Array, y: jax.Array
+        self, static: bool, state: TrainState, batches: Any, span: jax.Array, *split: jax.Array
     ) -> tuple[TrainState, TrainingStatistics]:
         start, steps = span
 
         def loop(step: Step, state: TrainState) -> TrainState:
             def body(offset: jax.Array, state: TrainState) -> TrainState:
-                batch = self.workload.data.gather(x, y, indices[offset].astype(jnp.int32))
+                batch = jax.tree.map(lambda array: array[offset], batches)
+                if split:
+                    batch = self.workload.data.gather(split[0], split[1], batch.astype(jnp.int32))
                 if self.placement.divided and self.stack_size is None:
                     batch = jax.lax.with_sharding_constraint(batch, self.placement.divided)
                 return step(state, start + offset, *batch)
@@ -170,6 +199,9 @@ def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:
     train = workload.train
     by_flops = int(_CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1))
     most = max(1, min(_MOST_STEPS, by_flops, _MOST_INDICES // (train.batch_size * lanes)))
+    if (data := workload.data).streamed:
+        step_bytes = data.sample.nbytes // len(data.sample) * train.batch_size * lanes
+        most = max(1, min(most, _MOST_STREAMED_BYTES // step_bytes))
     even = math.ceil(train.eval_interval / math.ceil(train.eval_interval / most))
     common = math.gcd(train.eval_interval, train.steps)
     dividing = max(steps for steps in range(1, most + 1) if common % steps == 0)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.models import Network, Weights
+from actbench.records import Scores
+from actbench.tasks.metrics import example_count
 from actbench.tasks.totals import Totals, merit, totals_of
 from actbench.training.compiling import abstract
 from actbench.training.evaluation import Evaluator
@@ -37,6 +39,7 @@ class Validation(NamedTuple):
 class Validator:
     def __init__(self, workload: Workload, network: Network, evaluate: Evaluator, placement: Placement) -> None:
         self._workload, self._network, self._evaluate, self._placement = workload, network, evaluate, placement
+        self._val = workload.data.val_subset(workload.train.eval_examples)
         self._selects = workload.train.select == "best"
         self._review = placement.function(self._reviewed, per_run=3, donate=True, minor=True)
 
@@ -44,9 +47,21 @@ class Validator:
         self, best: Best | None, weights: Weights, eligible: bool, stop: threading.Event | None = None
     ) -> tuple[Best | None, Validation]:
         """It consumes `best`, and waits for nothing. Weights that are not `eligible` are scored, and never kept."""
-        val = self._workload.data.val
-        scores = self._evaluate.on_device(weights, val, stop) if val else None
+        scores = self._evaluate.on_device(weights, self._val, stop) if self._val else None
         return self._review(best, weights, scores, np.bool_(eligible))
+
+    def on_whole_split(self, weights: Weights, stop: threading.Event) -> list[Scores | None] | None:
+        """Each lane's scores, or None for a lane that overflows. Nothing is scored if training sees the whole split."""
+        val = self._workload.data.val
+        if val is None or val is self._val:
+            return None
+        evaluation = self._evaluate(weights, val, stop)
+        metrics, n = self._workload.scorer.summarise(evaluation.columns), example_count(evaluation.columns)
+        finite = evaluation.finite & np.isfinite(list(metrics.values())).all(axis=0)
+        return [
+            Scores(metrics={name: float(values[lane]) for name, values in metrics.items()}, n=n) if is_finite else None
+            for lane, is_finite in enumerate(finite)
+        ]
 
     def first(self, weights: Weights) -> Best | None:
         """A copy of these weights, which any eligible ones replace."""
@@ -57,7 +72,7 @@ class Validator:
 
     def compile(self, weights: Weights) -> None:
         """Compile for these abstract weights."""
-        val, lanes = self._workload.data.val, len(jax.tree.leaves(weights)[0])
+        val, lanes = self._val, len(jax.tree.leaves(weights)[0])
         number = abstract(np.float32(0), self._placement.lanes, (lanes,))
         scores = self._evaluate.abstract_scores(weights, val) if val else None
         self._review.compile(Best(weights, number, number) if self._selects else None, weights, scores, np.True_)
@@ -69,8 +84,10 @@ class Validator:
         workload, scorer = self._workload, self._workload.scorer
         flags = [jnp.isfinite(array).ravel() for array in jax.tree.leaves(weights.params)]
         totals, is_best = None, jnp.bool_(False)
-        if val := workload.data.val:
+        if val := self._val:
             columns, finite = jax.tree.map(lambda column: column[: len(val)], scores)
+            if scorer.needs_bytes:
+                columns["bytes"] = jnp.full(len(val), val.bytes_per_target)
             totals = totals_of(scorer, columns)
             flags += [finite, jnp.isfinite(columns["loss"])]
         # One reduction over all the flags compiles much faster than one for each array.

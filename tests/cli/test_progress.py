@@ -59,14 +59,13 @@ def test_every_long_part_of_a_study_of_text_is_named(small, monkeypatch):
     assert [run.status for run in actbench.load(small.out).study.runs.values()] == ["done"]
 
 
-def test_the_constant_predictor_is_scored_in_small_batches_whatever_the_vocabulary(monkeypatch):
+def test_the_constant_predictor_is_scored_without_a_logit_for_every_position(monkeypatch):
     frequencies = np.random.default_rng(0).dirichlet(np.ones(5000))
     y = np.random.default_rng(1).integers(5000, size=(40, 64), dtype=np.int32)
-    columns, logits = Scorer.columns, []
-    monkeypatch.setattr(Scorer, "columns", lambda self, out, y: logits.append(y.size * 5000) or columns(self, out, y))
+    monkeypatch.delattr(Scorer, "columns")
     found = constant_columns(Scorer(Language(tuple(frequencies))), Split(y, y))
     np.testing.assert_allclose(found["loss"], -np.log(frequencies)[y].mean(axis=1), rtol=1e-5)
-    assert max(logits) <= 2**22 < y.size * 5000
+    np.testing.assert_allclose(found["correct"], (y == frequencies.argmax()).mean(axis=1))
 
 
 @pytest.mark.parametrize("most_bytes", [0, 2**28])

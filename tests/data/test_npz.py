@@ -133,10 +133,12 @@ def test_arrays_too_large_for_memory_are_refused_by_their_headers(tmp_path, load
         load("huge.npz")
 
 
-def test_data_too_large_for_the_device_is_refused(load_arrays, monkeypatch):
+def test_data_too_large_for_the_device_is_streamed(load_arrays, monkeypatch):
+    resident = load_arrays({"x": X, "y": Y}).training
     monkeypatch.setattr(memory, "device_bytes", lambda: 1024)
-    with pytest.raises(InputError, match=r"it needs 1\.2 KiB.* device's 1\.0 KiB"):
-        load_arrays({"x": X, "y": Y})
+    streamed = load_arrays({"x": X, "y": Y}).training
+    assert (resident.streamed, streamed.streamed) == (False, True)
+    assert streamed.fingerprint == resident.fingerprint
 
 
 def test_warnings(load_arrays):

@@ -1,5 +1,7 @@
 """A text file, modelled one character at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, fingerprint
@@ -39,6 +41,8 @@ def load(request: Request) -> Dataset:
     # A split's first character is predicted from the one before it, so only the file's first is never a target.
     spans = {"train": (1, end)} | dict(reversed(spans.items()))
     streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}
+    sizes = (1 + np.searchsorted([0x80, 0x800, 0x10000], vocabulary, "right")).astype(np.uint8)
+    streams |= {split: replace(stream, bytes=sizes[stream.y]) for split, stream in streams.items() if split != "train"}
     warnings = list(repeated_passages({split: points[start:end] for split, (start, end) in spans.items()}))
     for split, stream in streams.items():
         unseen = np.flatnonzero(stream.y == UNSCORED)
