@@ -17,12 +17,14 @@ from scipy import special
 from actbench.analysis.rungs import Mean
 
 FEWEST_RUNGS = 3
+FREEDOM = 6
+"""The degrees of freedom for the curve's error, whose tails are heavy because its size is uncertain."""
 REACH = float(np.log(1000))
 """How far beyond its rungs, in log FLOPs, the curve is followed."""
-_OFFSET = 0.02  # The prior's median for a rung's offset, as a share of the fall in loss from one rung to the next.
-_BEND = 0.05  # The prior's median for the relative drift of the slope from one rung to the next.
-_FLATTENING, _STEEPENING = 0.2, 1.0  # These shares of the fitted slope's own change between rungs add to that median.
-_KINK, _KINK_LENGTH = 0.3, 0.3  # The variance, relative to the drift's, and the length in rungs of abrupt changes.
+_OFFSET = 0.025  # The prior's median for a rung's offset, as a share of the fall in loss from one rung to the next.
+_BEND = 0.03  # The prior's median for the relative drift of the slope from one rung to the next.
+_FLATTENING, _STEEPENING = 0.05, 0.35  # These shares of the fitted slope's own change between rungs add to that median.
+_KINK, _KINK_LENGTH = 1.5, 0.3  # The variance, relative to the drift's, and the length in rungs of abrupt changes.
 _PRIOR = np.linspace(-2, 5, 11)  # Both priors are log-normal with a standard deviation of 1, on this grid.
 _DECAYS = np.linspace(-4, 10, 29)  # The exponents that are searched, times the ladder's span in log FLOPs.
 _CELLS_INSIDE, _CELLS_BEYOND = 20, 8
@@ -78,8 +80,6 @@ class Curve:
         self.residuals = self.losses - self.law.loss(self.places)
         self.fall = float(self.law.loss(self.places[0]) - self.law.loss(self.places[-1]))
         """The fitted fall in loss from the first rung to the last."""
-        self.freedom = 2 * len(places)
-        """The degrees of freedom for the curve's error, whose tails are heavy because its size is uncertain."""
 
     @property
     def falls(self) -> bool:

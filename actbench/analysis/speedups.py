@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from actbench.analysis.paired import Estimate, t_quantile
 from actbench.analysis.rungs import Mean, Rung, Runs, Transform, gain, mean_of, with_borrowed_spread
-from actbench.analysis.scaling_curve import FEWEST_RUNGS, REACH, Curve
+from actbench.analysis.scaling_curve import FEWEST_RUNGS, FREEDOM, REACH, Curve
 
 MOST_MISFIT = 0.5
 _SAME_RUNG = math.log(1.75)  # Arms whose FLOPs differ by more are not taken to share the rung's offset.
@@ -182,7 +182,7 @@ def _from_gain(blank: Speedup, fit: Fit, lead: Mean) -> Speedup:
     # The relative error of the curve's fall between the two places. With no lead, it is that of the slope.
     other = reached if abs(reached - place) > _NEAR else place + _NEAR
     relative = (curve.error_at(place) - curve.error_at(other)) / float(curve.law.loss(place) - curve.law.loss(other))
-    doubt = t_quantile(curve.freedom, blank.alpha / 2) ** 2 * float(curve.covariance(relative))
+    doubt = t_quantile(FREEDOM, blank.alpha / 2) ** 2 * float(curve.covariance(relative))
     if doubt >= 1:
         reason = f"it is not clear that more compute helps {fit.baseline} here: its curve is too flat or too uneven"
         return replace(blank, reason=reason)
@@ -210,10 +210,13 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
         return _out_of_reach(blank)
     if not loss.freedom:
         return _figure(blank, curve, loss, [reached])
-    row, offset = curve.error_at(reached), curve.offset_variance(math.log(blank.flops))
+    # The curve's error differs along the interval, so take the larger of those at the estimate and at 1.
+    own = math.log(blank.flops)
+    row = max(curve.error_at(reached), curve.error_at(own), key=lambda each: float(curve.covariance(each)))
+    offset = curve.offset_variance(own)
     half = math.hypot(
         t_quantile(loss.freedom, blank.alpha / 2) * loss.error,
-        t_quantile(curve.freedom, blank.alpha / 2) * math.sqrt(float(curve.covariance(row)) + offset),
+        t_quantile(FREEDOM, blank.alpha / 2) * math.sqrt(float(curve.covariance(row)) + offset),
     )
     slope = float(law.slope(reached))
     errors = Errors((loss.error**2 + offset) / slope**2, loss.freedom, -row / slope)

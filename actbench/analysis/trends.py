@@ -10,6 +10,7 @@ from scipy import special
 
 from actbench.analysis.paired import Estimate, holm, t_quantile
 from actbench.analysis.rungs import joint_freedom
+from actbench.analysis.scaling_curve import FREEDOM
 from actbench.analysis.speedups import Fit, Speedup
 
 Direction = Literal["grows", "fades", "holds", "unsettled"]
@@ -71,7 +72,7 @@ def trend(candidate: str, speedups: Sequence[Speedup], fit: Fit, alpha: float) -
     leftover = np.eye(len(x)) - 1 / len(x) - np.outer(x, weights)
     excess = max(0.0, y @ leftover @ y - np.trace(leftover @ (np.diag(own) + shared))) / (len(x) - 2)
     parts = [*(weights**2 * own), max(0.0, weights @ shared @ weights), excess * (weights @ weights)]
-    freedom = joint_freedom(parts, [*(error.freedom for error in errors), fit.curve.freedom, fit.curve.freedom])
+    freedom = joint_freedom(parts, [*(error.freedom for error in errors), FREEDOM, FREEDOM])
     error, level = max(math.sqrt(sum(parts)), 1e-12), min(each.alpha for each in used)
     half = t_quantile(freedom, level / 2) * error
     return Trend(
