@@ -14,6 +14,7 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import expected_best
 from actbench.report import wording
 from actbench.report.figures.palette import Style, styles
+from actbench.report.figures.scaling import SizeChart
 
 Values = Sequence[float] | np.ndarray
 Point = tuple[float, float]
@@ -83,7 +84,7 @@ class Forest:
     margin: float
 
 
-Chart = Lines | Forest
+Chart = Lines | Forest | SizeChart
 
 
 class Charts:

@@ -1,10 +1,6 @@
-"""Draws charts as SVG, PDF or PNG, at the width of one column of a paper.
-
-Positions are computed in inches, because Matplotlib's automatic layout would draw each figure twice.
-"""
+"""Draws charts as SVG, PDF or PNG, at the width of one column of a paper."""
 
 import io
-import textwrap
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,23 +10,20 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
+from actbench.report.figures.canvas import DASHES, GREY, LABEL_LENGTH, LINE, WIDTH, canvas, ticks, with_legend, wrapped
 from actbench.report.figures.charts import Chart, Forest, Lines, Series
-from actbench.report.table import printable
+from actbench.report.figures.scaling import SizeChart
+from actbench.report.figures.scaling_drawing import against_size
 
-_WIDTH, _TOP, _PLOT, _BELOW, _LINE = 3.5, 0.28, 1.9, 0.45, 0.155
-_LABEL_LENGTH, _MOST_MARKERS = 46, 12
-_GREY = "#555555"
-_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)))
+_MOST_MARKERS = 12
 _SETTINGS: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 8.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": _GREY,
+    "axes.edgecolor": GREY,
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
@@ -55,33 +48,23 @@ def draw(chart: Chart, format: str, live_text: bool = False) -> bytes:
     stream = io.BytesIO()
     with mpl.rc_context(settings), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = _forest(chart) if isinstance(chart, Forest) else _lines(chart)
-        figure.savefig(stream, format=format, dpi=200, metadata=_UNDATED.get(format))
+        _figure(chart).savefig(stream, format=format, dpi=200, metadata=_UNDATED.get(format))
     return stream.getvalue()
 
 
-def _canvas(title: str, left: float, plot: float, footer: float) -> tuple[Figure, Axes]:
-    lines = _wrapped(title, 50)
-    height = _TOP + _LINE * lines.count("\n") + plot + _BELOW + footer
-    figure = Figure((_WIDTH, height))
-    figure.text(0.02, 1 - 0.06 / height, lines, va="top", fontsize=8.5, fontweight="bold")
-    axes = figure.add_axes((left / _WIDTH, (_BELOW + footer) / height, 1 - (left + 0.17) / _WIDTH, plot / height))
-    return figure, axes
-
-
-def _wrapped(text: str, length: int) -> str:
-    return textwrap.fill(printable(text), length, max_lines=3, placeholder="...")
+def _figure(chart: Chart) -> Figure:
+    if isinstance(chart, SizeChart):
+        return against_size(chart)
+    return _forest(chart) if isinstance(chart, Forest) else _lines(chart)
 
 
 def _lines(chart: Lines) -> Figure:
-    keys = [(_wrapped(series.label, _LABEL_LENGTH), _pen(series)) for series in chart.series]
+    keys = [(wrapped(series.label, LABEL_LENGTH), _pen(series)) for series in chart.series]
     if any(series.rings for series in chart.series):
-        keys.append(("selected", {"marker": "o", "ms": 8, "mfc": "none", "color": _GREY, "ls": ""}))
+        keys.append(("selected", {"marker": "o", "ms": 8, "mfc": "none", "color": GREY, "ls": ""}))
     if any(series.crosses for series in chart.series):
-        keys.append(("a run diverged", {"marker": "x", "ms": 7, "color": _GREY, "ls": ""}))
-    columns = 2 if all(len(label) <= 20 for label, _ in keys) else 1
-    rows = -(-sum(label.count("\n") + 1 for label, _ in keys) // columns)
-    figure, axes = _canvas(chart.title, 0.66, _PLOT, _LINE * rows + 0.08)
+        keys.append(("a run diverged", {"marker": "x", "ms": 7, "color": GREY, "ls": ""}))
+    figure, axes = with_legend(chart.title, keys)
 
     framed = chart.frame or chart.series
     x, y = (np.concatenate([np.asarray(getattr(series, name), float) for series in framed]) for name in "xy")
@@ -98,18 +81,9 @@ def _lines(chart: Lines) -> Figure:
     axes.set_autoscale_on(False)  # A wide band around one early point must not flatten the curves.
     for series in chart.series:
         _plot(axes, series)
-    _ticks(axes.xaxis, chart.counts)
-    _ticks(axes.yaxis)
+    ticks(axes.xaxis, chart.counts)
+    ticks(axes.yaxis)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-    axes.xaxis.set_label_coords(0.5, -0.26 / _PLOT)
-    axes.yaxis.set_label_coords(-0.19, 0.5)
-    axes.grid(axis="y")
-    handles = [Line2D([], [], **pen) for _, pen in keys]
-    legend = figure.legend(
-        handles, ["-"] * len(keys), loc="lower left", ncols=columns, frameon=False, fontsize=7.5, labelspacing=0.4
-    )
-    for text, (label, _) in zip(legend.get_texts(), keys, strict=True):
-        text.set_text(label)  # Given to `legend`, a label that starts with an underscore might be dropped.
     return figure
 
 
@@ -117,7 +91,7 @@ def _pen(series: Series) -> dict[str, Any]:
     return {
         "color": series.style.colour,
         "marker": series.style.marker if len(series.x) <= _MOST_MARKERS or not series.joined else "",
-        "ls": _DASHES[series.dashes] if series.joined else "",
+        "ls": DASHES[series.dashes] if series.joined else "",
         "ms": 3.5 if series.joined else 5,
     }
 
@@ -135,37 +109,24 @@ def _plot(axes: Axes, series: Series) -> None:
             axes.plot(*zip(*points, strict=True), marker=marker, ms=8, mfc="none", color=colour, ls="")
 
 
-def _ticks(axis: Axis, counts: bool = False) -> None:
-    if axis.get_scale() != "log":
-        axis.set_major_locator(
-            ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=counts, min_n_ticks=1 if counts else 3)
-        )
-        return
-    low, high = axis.get_view_interval()
-    subs = (1,) if high > 300 * low else (1, 3) if high > 20 * low else (1, 2, 5)
-    axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=6) if high > 4 * low else ticker.MaxNLocator(4))
-    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axis.set_minor_locator(ticker.NullLocator())
-
-
 def _forest(chart: Forest) -> Figure:
     labels: Sequence[str] = [row.label for row in chart.rows]
     opens = [label != before for before, label in pairwise([None, *labels])]
     heights = [
-        _LINE * (_wrapped(label, _LABEL_LENGTH).count("\n") + 1) * new for label, new in zip(labels, opens, strict=True)
+        LINE * (wrapped(label, LABEL_LENGTH).count("\n") + 1) * new for label, new in zip(labels, opens, strict=True)
     ]
     places = np.cumsum([height + 0.2 for height in heights]) - 0.1
     plot = float(places[-1]) + 0.14
-    figure, axes = _canvas(chart.title, 1.12, plot, 0.02)
+    figure, axes = canvas(chart.title, 1.12, plot, 0.02)
     axes.axvspan(-chart.margin, chart.margin, color="#e8e8e8", lw=0)
-    axes.axvline(0, color=_GREY, lw=0.6)
-    margin: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "x": -1.05 / (_WIDTH - 1.29)}
+    axes.axvline(0, color=GREY, lw=0.6)
+    margin: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "x": -1.05 / (WIDTH - 1.29)}
     for row, place, height in zip(chart.rows, places, heights, strict=True):
         colour, score = row.style.colour, row.estimate
         if height:
-            label = _wrapped(row.label, _LABEL_LENGTH)
+            label = wrapped(row.label, LABEL_LENGTH)
             axes.text(y=place - 0.08, s=label, va="bottom", bbox={"fc": "white", "ec": "none", "pad": 0.5}, **margin)
-        axes.text(y=place, s=row.remark, va="center", fontsize=7, color=_GREY, **margin)
+        axes.text(y=place, s=row.remark, va="center", fontsize=7, color=GREY, **margin)
         axes.plot(row.points, np.full(len(row.points), place + 0.06), "|", ms=4, mew=0.8, alpha=0.65, color=colour)
         for interval, weight in ((row.outer, 0.8), (score, 2.4)):
             if interval and interval.low is not None and interval.high is not None:
