@@ -1,7 +1,7 @@
-"""Replacing a primitive throughout a traced function, which reaches every layer and library that a model calls."""
+"""Reworking a traced function, which reaches every layer and library that a model calls."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,3 +48,23 @@ class Rewrite:
 
 def replacing_convolutions(replacement: Callable[..., jax.Array]) -> Rewrite:
     return Rewrite(lambda equation: equation.primitive.name == CONVOLUTION, replacement)
+
+
+def depending_on(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> set[int]:
+    """The `id` of each of these variables, and of each that is computed from any of them."""
+    found = set(map(id, inputs))
+    for equation in jaxpr.eqns:
+        if any(id(variable) in found for variable in equation.invars):
+            found.update(map(id, equation.outvars))
+    return found
+
+
+def part_of(jaxpr: core.Jaxpr, equations: Sequence[Any], results: Sequence[Any]) -> core.ClosedJaxpr:
+    """A function of those of the equations that the results need. It takes what they read and do not compute."""
+    needed, kept = {id(variable): variable for variable in results}, []
+    for equation in reversed(equations):
+        if [needed.pop(id(variable)) for variable in equation.outvars if id(variable) in needed] or equation.effects:
+            kept.append(equation)
+            needed |= {id(variable): variable for variable in equation.invars}
+    arguments = [variable for variable in needed.values() if not isinstance(variable, core.Literal)]
+    return core.ClosedJaxpr(jaxpr.replace(constvars=[], invars=arguments, outvars=results, eqns=kept[::-1]), [])

@@ -87,19 +87,23 @@ class LaneFunction:
         stacked: bool,
         *,
         donate: bool = False,
-        sharding: jax.sharding.Sharding | None = None,
+        sharding: jax.sharding.Sharding | Callable[[Any], Any] | None = None,
         options: dict[str, Any] | None = None,
     ) -> None:
-        """`sharding` places the results on several devices, and `options` are XLA's."""
+        """`sharding` places the results on several devices, or gives each array's place. `options` are XLA's."""
 
         def over_lanes(*args: Any) -> Any:
             own, shared = args[:per_run], args[per_run:]
             if stacked:
                 return jax.vmap(lambda own: function(*own, *shared))(own)
             result = function(*jax.tree.map(lambda array: array[0], own), *shared)
-            return jax.tree.map(lambda array: array[None], result)
+            result = jax.tree.map(lambda array: array[None], result)
+            if callable(sharding):
+                return jax.lax.with_sharding_constraint(result, jax.tree.map(sharding, result))
+            return result
 
-        self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=sharding)
+        for_all = None if callable(sharding) else sharding
+        self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)
         self._options = options
         self._sharding = sharding
         self._tracing, self._compiling = threading.Lock(), threading.Lock()
@@ -110,7 +114,8 @@ class LaneFunction:
 
     def results(self, *args: Any) -> Any:
         """The shapes and types of its results. The arguments may be abstract, here and in `compile`."""
-        return abstract(self._trace(*args).out_info, self._sharding)
+        sharding, arrays = self._sharding, self._trace(*args).out_info
+        return jax.tree.map(lambda array: abstract(array, sharding(array) if callable(sharding) else sharding), arrays)
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
         with self._compiling:

@@ -11,7 +11,7 @@ import numpy as np
 from actbench.data.windows import TextData
 from actbench.models import Weights
 from actbench.records import Cost
-from actbench.training import device, memory
+from actbench.training import device, large_vocabulary, memory
 from actbench.training.compiling import abstract, compiling_ahead
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
@@ -30,11 +30,14 @@ class _Subject:
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job = program, job
         workload, placement = program.workload, program.placement
-        self._batch = np.resize(workload.data.sample.x, (workload.train.batch_size, *workload.data.sample.x.shape[1:]))
+        self._batch = np.resize(workload.data.sample.x, (workload.train.micro_batch, *workload.data.sample.x.shape[1:]))
 
         def forward(weights: Weights, x: jax.Array) -> jax.Array:
+            def model(inputs: jax.Array) -> jax.Array:
+                return program.network.apply(weights, inputs)[0]
+
             with workload.precision():
-                return program.network.apply(weights, workload.data.inputs(x))[0]
+                return large_vocabulary.predicted(workload.data.task, model, workload.data.inputs(x))
 
         self._forward = placement.function(placement.backend.forward(forward))
         self._steps = self._calls = 1
@@ -63,7 +66,7 @@ class _Subject:
         chunks = max(1, self._steps // length)
         state = program.init([self._job] * program.lanes)
         state, batch = jax.block_until_ready((state, device.resident(self._batch, program.placement.shared)))
-        inference = _timed(lambda: self._forward(state.weights, batch), self._calls)
+        inference = _timed(lambda: self._forward(state.weights, batch), self._calls) * program.workload.train.accumulate
 
         def train() -> object:
             nonlocal state

@@ -43,7 +43,10 @@ def require_fit(program: Program, job: Job) -> None:
             return
         cause = f"training it takes {size(needed)}, of which {size(data)} is data, and the device has {size(limit)}"
     halved = "set train.dtype='bfloat16', " * (workload.train.dtype == "float32")
-    raise InputError(f"{cause}. Lower train.batch_size, {halved}or give a smaller model in `models`.")
+    remat = "set train.remat, " * (not workload.train.remat)
+    raise InputError(
+        f"{cause}. Lower train.batch_size, raise train.accumulate, {remat}{halved}or give a smaller model in `models`."
+    )
 
 
 def allocator_peak(work: Callable[[], object], expected: int) -> int | None:

@@ -23,6 +23,8 @@ class Placement:
     backend: Backend
     stacked: bool
     devices: int
+    shards_state: bool = False
+    """Whether a single run also divides each of its matrices, in the parameters and in the optimiser's state."""
 
     @functools.cached_property
     def divided(self) -> NamedSharding | None:
@@ -39,12 +41,28 @@ class Placement:
         """For an array with one row per lane."""
         return self.divided if self.stacked else self.shared
 
+    def of(self, tree: Any) -> Any:
+        """The shardings of arrays that have one row per lane, as `jax.device_put` takes them."""
+        return jax.tree.map(self._by_shape, tree) if self._divides_matrices else self.lanes
+
     def function(
         self, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
     ) -> LaneFunction:
         """`kind` is as for the backend's `compiler_options`."""
         options = self.backend.compiler_options(**kind)
-        return LaneFunction(function, per_run, self.stacked, donate=donate, sharding=self.lanes, options=options)
+        sharding = self._by_shape if self._divides_matrices else self.lanes
+        return LaneFunction(function, per_run, self.stacked, donate=donate, sharding=sharding, options=options)
+
+    @property
+    def _divides_matrices(self) -> bool:
+        return self.shards_state and not self.stacked and self.devices > 1
+
+    def _by_shape(self, array: Any) -> NamedSharding | None:
+        """Splits the longest axis that divides. The shape alone decides, so a matrix and its moments lie alike."""
+        axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
+        if array.ndim < 3 or not axes:
+            return self.shared
+        return self._sharding(PartitionSpec(*[None] * max(axes, key=lambda axis: array.shape[axis]), "devices"))
 
     def _sharding(self, spec: PartitionSpec) -> NamedSharding | None:
         mesh = Mesh(np.array(jax.local_devices()[: self.devices]), "devices")

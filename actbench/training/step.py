@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
+from actbench.models import Hyperparameters, Network, Tree, Weights
 from actbench.records import SPIKE_FACTOR
+from actbench.training.batch_loss import batch_loss, value, value_and_grad
 from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.workload import Workload
 
@@ -81,13 +82,16 @@ def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Arra
     key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if augment else None
     inputs = workload.data.inputs(x, augment, key)
 
-    def loss_of(params: Tree) -> tuple[jax.Array, Tree]:
-        return learner.loss(params, state.model_state, inputs, y, state.recipe)
+    def loss_of(params: Tree, model_state: Tree, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Tree]:
+        return learner.loss(params, model_state, x, y, state.recipe)
+
+    def value_fn(params: Tree) -> jax.Array:
+        return value(loss_of, workload.train.accumulate, params, state.model_state, inputs, y)
 
     with workload.precision():
-        (loss, model_state), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        (loss, model_state), grads = value_and_grad(loss_of, workload.train.accumulate, *state.weights, inputs, y)
         # Optax's line searches and step-size rules read these extra arguments, and other optimisers ignore them.
-        extra = {"value": loss, "grad": grads, "value_fn": lambda params: loss_of(params)[0]}
+        extra = {"value": loss, "grad": grads, "value_fn": value_fn}
         optimizer = learner.optimizer.at(state.learning_rate, state.recipe)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params, **extra)
     return state._replace(
@@ -96,35 +100,6 @@ def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Arra
         opt_state=opt_state,
         statistics=_updated(state.statistics, step, loss, optax.tree.norm(grads)),
     )
-
-
-def batch_loss(
-    workload: Workload,
-    network: Network,
-    params: Tree,
-    model_state: Tree,
-    x: jax.Array,
-    y: jax.Array,
-    recipe: Recipe = None,
-) -> tuple[jax.Array, Tree]:
-    """The mean loss of a batch, and the batch statistics and dropout counters after it.
-
-    A user's loss may call the model many times, and under transformations that no state can leave. So every call
-    starts from the same state, and the next state is that of one plain call on the batch.
-    """
-    weights = Weights(params, model_state)
-    uncast, next_state = network.apply_uncast(weights, x, train=True)
-
-    def losses(uncast: jax.Array) -> jax.Array:
-        outputs = uncast.astype(jnp.float32)
-
-        def model(inputs: jax.Array) -> jax.Array:
-            return outputs if inputs is x else network.apply(weights, jnp.asarray(inputs), train=True)[0]
-
-        return workload.objective.losses(model, x, y, (recipe or {}).get("label_smoothing"))
-
-    with kernels.using(network.kernels):
-        return (losses(uncast) if workload.objective.plugin else kernels.lean(losses, uncast)).mean(), next_state
 
 
 def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> TrainingStatistics:

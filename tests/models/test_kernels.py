@@ -15,9 +15,9 @@ from actbench.models.counting import _operations, count
 from actbench.models.kernels import Kernels
 from actbench.training import device
 from actbench.training.backend import Backend
+from actbench.training.batch_loss import batch_loss
 from actbench.training.cpu import CpuBackend
 from actbench.training.program import Program
-from actbench.training.step import batch_loss
 from tests.small import ONE_ARM
 
 PLAIN = ExecutionSettings(cpu_optimizations=False)
