@@ -41,12 +41,12 @@ class OutputLayer:
 
 
 def without_output_layer(traced: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, OutputLayer]:
-    """Cut a function from a model's inputs to its outputs, which any further results may follow.
+    """Cut a function whose last argument is a model's input, and whose first result is its output.
 
-    The function that is left returns the features, those further results, and then the output layer's weights.
+    The function that is left returns the features, any further results, and then the output layer's weights.
     """
     jaxpr = traced.jaxpr
-    signals = depending_on(jaxpr, jaxpr.invars)
+    signals = depending_on(jaxpr, jaxpr.invars[-1:])
     makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
     features, steps = jaxpr.outvars[0], []
     while (equation := makers.get(id(features))) and (place := _signal_place(equation, signals)) is not None:

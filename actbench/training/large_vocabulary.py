@@ -78,6 +78,13 @@ def per_example(task: Task, score: Callable[[jax.Array, jax.Array], Any], model:
     return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[: len(x)], scores)
 
 
+def losses(objective: Objective, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Each example's loss as training takes it. A user's loss is handed the model, and so all of its logits."""
+    if objective.plugin:
+        return objective.losses(model, x, y)
+    return per_example(objective.task, lambda outputs, y: objective.losses(lambda _: outputs, x, y), model, x, y)
+
+
 def predicted(task: Task, model: Model, x: jax.Array) -> jax.Array:
     """The model's outputs or, where those are too many to hold, the likeliest token at each position."""
     if piece_count(task, x.size) == 1:
