@@ -193,3 +193,38 @@ def always_drops(act, in_shape, out_dim, rngs):
 @actbench.model
 def no_module(act, in_shape, out_dim, rngs):
     return lambda x: x
+
+
+class Capped(nn.Module):
+    """A language model of Flax's own layers, whose logits have a bias and a soft cap, or are normalised."""
+
+    act: object
+    vocabulary: int
+    ending: str
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(self.vocabulary, 8)(tokens)
+        x = x + self.act.linear(16, 8)(self.act.dense(8, 16)(x))
+        logits = nn.Dense(self.vocabulary, bias_init=nn.initializers.normal(1))(x)
+        return 2 * jnp.tanh(logits / 2) if self.ending == "cap" else 2 * nn.log_softmax(logits)
+
+
+@actbench.model
+def capped(act, in_shape, out_dim, rngs, context=7, ending="cap"):
+    return Capped(act, out_dim, ending)
+
+
+class Compiled(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    @nnx.jit
+    def __call__(self, x):
+        return self.inner(x)
+
+
+@actbench.model
+def compiled(act, in_shape, out_dim, rngs, width=24):
+    layers = [act.dense(in_shape[0], width), act.dense(width, width), act.linear(width, out_dim)]
+    return Compiled(nnx.Sequential(*layers))
