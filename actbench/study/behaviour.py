@@ -65,7 +65,8 @@ def reproduces(program: Program, job: Job, record: RunRecord) -> bool:
     """Whether training up to the first evaluation gives the record's loss and scores again, up to rounding."""
     workload = program.workload
     data, train = workload.data, workload.train
-    order, state = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle), program.init([job])
+    order = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle, data.computed_order)
+    state = program.init([job])
     for start in range(0, train.eval_interval, program.chunk_steps):
         steps = min(program.chunk_steps, train.eval_interval - start)
         state, statistics = program.chunk(state, program.padded(order.indices(start, steps)[None]), start, steps)

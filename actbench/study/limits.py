@@ -17,8 +17,9 @@ from actbench.config.cluster import ClusterSettings
 from actbench.data.memory import size
 from actbench.errors import InputError
 from actbench.models import Network
+from actbench.models.output_layer import without_output_layer
 from actbench.models.rewriting import CONVOLUTION
-from actbench.training import device, packing
+from actbench.training import device, large_vocabulary, packing
 from actbench.training.batches import index_dtype
 from actbench.training.workload import Workload
 
@@ -65,11 +66,15 @@ def _check_batch(workload: Workload, room: int) -> None:
         return
     network = Network(workload.model_config)
     forward = jax.make_jaxpr(lambda weights, x: network.apply(weights, x, train=True)[0])
-    traced = forward(network.abstract_weights(), workload.model_config.inputs(batch_size))
+    traced = forward(network.abstract_weights(), workload.model_config.inputs(workload.train.micro_batch))
+    if large_vocabulary.piece_count(workload.data.task, math.prod(traced.in_avals[-1].shape)) > 1:
+        traced, _ = without_output_layer(traced)
     if (needed := indices + max(_product_bytes(traced.jaxpr), default=0)) > room:
         raise InputError(
             f"train.batch_size={batch_size:,} needs at least {size(needed)} of memory for one step, and there is "
             f"{size(room)}. Lower it: the training split has {workload.data.n_train:,} examples."
+            + " Or raise train.accumulate."
+            * (indices <= room)
         )
 
 

@@ -27,11 +27,16 @@ class Backend:
 
     deterministic: bool = False
 
-    def compiler_options(self, single_threaded: bool = False, minor: bool = False) -> dict[str, Any] | None:
+    def compiler_options(
+        self, single_threaded: bool = False, minor: bool = False, remat: bool = False
+    ) -> dict[str, Any] | None:
         """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy.
 
-        A `minor` program, such as initialisation, takes far longer to compile than it will ever run.
+        A `minor` program, such as initialisation, takes far longer to compile than it will ever run. One with
+        `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once and save nothing.
         """
+        if remat and jax.default_backend() == "cpu":
+            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
         return _DETERMINISTIC_OPTIONS if self.deterministic and jax.default_backend() == "gpu" else None
 
     def kernels(self, workload: Workload) -> Kernels:

@@ -39,14 +39,14 @@ def measured_state(workload: Workload, network: Network, weights: Weights, x: ja
         return {path: jnp.where(shares[path] <= 0, named[path], from_zero[path] / shares[path]) for path in paths}
 
     by_batch = jax.lax.map(
-        of_batch, x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.batch_size))
+        of_batch, x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.micro_batch))
     )
     return network.from_named(named | {path: by_batch[path].mean(axis=0) for path in paths}).state
 
 
 def streamed_batches(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     """The batches that statistics are measured on, for data that the device does not hold."""
-    return workload.data.read(_rows(workload.data.n_train, workload.train.batch_size))
+    return workload.data.read(_rows(workload.data.n_train, workload.train.micro_batch))
 
 
 def _rows(examples: int, batch_size: int) -> np.ndarray:

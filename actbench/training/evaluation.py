@@ -19,7 +19,7 @@ from actbench.records import Scores
 from actbench.tasks.heads import Language
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer
-from actbench.training import device
+from actbench.training import device, large_vocabulary
 from actbench.training.compiling import LaneFunction, abstract
 from actbench.training.feeding import read_ahead
 from actbench.training.placement import Placement
@@ -45,7 +45,9 @@ class Evaluation:
 def evaluation_batch_size(workload: Workload) -> int:
     """As large as memory comfortably allows, and dividing the validation split evenly. It ignores the test split."""
     data, batch_size = workload.data, workload.train.batch_size
-    most = max(batch_size, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes))
+    most = max(
+        workload.train.micro_batch, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes)
+    )
     examples = max(min(len(data.val or ()), workload.train.eval_examples or math.inf), len(data.sample))
     return int(-(-examples // -(-examples // most)))
 
@@ -68,12 +70,15 @@ class Evaluator:
             with workload.precision():
                 return network.apply(weights, jnp.asarray(inputs))[0]
 
-        def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
-            outputs = forward(weights, data.inputs(x))
+        def columns(outputs: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
             return scorer.columns(outputs, y), jnp.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
 
+        def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+            model = functools.partial(forward, weights)
+            return large_vocabulary.per_example(data.task, columns, model, data.inputs(x), y)
+
         def objective(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
-            return workload.objective.losses(functools.partial(forward, weights), data.inputs(x), y)
+            return large_vocabulary.losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
 
         def predict(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
             return data.task.in_own_units(forward(weights, data.inputs(x)), y)

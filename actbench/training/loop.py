@@ -121,10 +121,10 @@ class _Training:
         program = self._program
         del self._state
         self._step, self._history = step, snapshot.history
-        self._state = jax.device_put(snapshot.state, program.placement.lanes)
+        self._state = jax.device_put(snapshot.state, program.placement.of(snapshot.state))
         self._best = program.validate.first(snapshot.selected)
         if self._best and self._history.selected.any():
-            selected = jax.device_put(snapshot.selected, program.placement.lanes)
+            selected = jax.device_put(snapshot.selected, program.placement.of(snapshot.selected))
             self._best, _ = program.validate(self._best, selected, True, self._stop)
 
     def _report(self, statistics: TrainingStatistics) -> None:

@@ -27,8 +27,7 @@ def step_bytes(program: Program, job: Job) -> int | None:
 def require_fit(program: Program, job: Job) -> None:
     """Refuse a single run that cannot fit the device. It compiles only where an estimate leaves that in doubt."""
     workload, limit = program.workload, device.memory_bytes()
-    splits = [split for split in (workload.data.train, workload.data.val) if split]
-    data = sum(split.x.nbytes + split.y.nbytes for split in splits)
+    data = workload.data.resident_bytes
     if program.lanes > 1 or data + packing.most_bytes(workload) <= limit:
         return
     try:

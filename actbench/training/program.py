@@ -13,14 +13,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench.config import ExecutionSettings
 from actbench.models import Network, Weights
-from actbench.training import device
+from actbench.training import device, packing
 from actbench.training.backend import Step
 from actbench.training.batch_statistics import measured_state, streamed_batches
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import LaneFunction, abstract, backend_for
 from actbench.training.evaluation import Evaluator
+from actbench.training.initial import Initializer
 from actbench.training.placement import Placement
-from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
+from actbench.training.step import Learner, TrainingStatistics, TrainState
 from actbench.training.validation import Validator
 from actbench.training.workload import Job, Workload
 
@@ -49,7 +50,8 @@ class Program:
         self.lanes = stack_size or 1
         self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
         self.backend = backend_for(execution)
-        self.placement = placement = Placement(self.backend, stack_size is not None, devices)
+        shards_state = devices > 1 and packing.shards_state(workload, execution)
+        self.placement = placement = Placement(self.backend, stack_size is not None, devices, shards_state)
         self.network = Network(workload.model_config, self.backend.kernels(workload), "coordinates" in workload.mends)
         self.learner = Learner.of(workload, self.network)
         self._measures = "batch statistics" in workload.mends
@@ -62,22 +64,20 @@ class Program:
 
         self.evaluate = Evaluator(workload, self.network, placement)
         self.validate = Validator(workload, self.network, self.evaluate, placement)
-        self._init = placement.function(
-            functools.partial(init_state, self.network, self.learner.optimizer), 4, minor=True
-        )
+        self._init = Initializer(self.network, self.learner.optimizer, placement)
         self._measure = placement.function(
             self.backend.forward(functools.partial(measured_state, workload, self.network))
         )
+        kind = {"single_threaded": single_threaded, "remat": workload.train.remat}
         self._any_chunk, static_chunk = (
-            placement.function(functools.partial(self._chunk, static), 2, True, single_threaded=single_threaded)
-            for static in (False, True)
+            placement.function(functools.partial(self._chunk, static), 2, True, **kind) for static in (False, True)
         )
         self.full_chunk: LaneFunction = static_chunk if self.static_length else self._any_chunk
         """The program for `chunk_steps` steps."""
 
     def init(self, jobs: Sequence[Job]) -> TrainState:
         """The state before the first step, with one lane per job."""
-        return self._init(*_init_arguments(jobs))
+        return self._init(jobs)
 
     def chunk(self, state: TrainState, batches: Any, start: int, steps: int) -> tuple[TrainState, TrainingStatistics]:
         """Train on `steps` of the `padded` batches, from step `start` on. It consumes `state`, and waits for nothing.
@@ -111,17 +111,17 @@ class Program:
         divided = self.placement.divided
         if divided is None or self.stack_size:
             return divided
-        is_divided = self.workload.data.streamed
+        is_divided = self.workload.data.streamed and self.workload.train.batch_size % self.devices == 0
         return NamedSharding(divided.mesh, PartitionSpec(None, None, *divided.spec) if is_divided else PartitionSpec())
 
     def loaded(self, runs: Sequence[Mapping[str, np.ndarray]]) -> Weights:
         """These runs' stored weights on the device, with the last repeated to fill the lanes."""
         lanes = [*runs, *[runs[-1]] * (self.lanes - len(runs))]
         weights = self.network.from_named({name: np.stack([run[name] for run in lanes]) for name in runs[0]})
-        return jax.device_put(weights, self.placement.lanes)
+        return jax.device_put(weights, self.placement.of(weights))
 
     def abstract_state(self, job: Job) -> TrainState:
-        return self._init.results(*_init_arguments([job] * self.lanes))
+        return self._init.results([job] * self.lanes)
 
     def chunk_arguments(self, job: Job) -> tuple[Any, ...]:
         """The abstract arguments of `full_chunk`: the state, the batches, the span of steps, and any resident data."""
@@ -141,7 +141,7 @@ class Program:
 
         return [
             lambda: self.compiled_chunk(job),
-            lambda: self._init.compile(*_init_arguments([job] * self.lanes)),
+            lambda: self._init.compile([job] * self.lanes),
             *self.evaluate.compilations(weights),
             lambda: self.validate.compile(weights()),
             *[lambda: self._measure.compile(weights(), *self._measured_on())] * self._measures,
@@ -180,14 +180,6 @@ class Program:
         solo = self.stack_size is None and self.devices == 1
         state = self.backend.run_steps(self.learner, state._replace(statistics=statistics), loop, solo)
         return state, state.statistics
-
-
-def _init_arguments(jobs: Sequence[Job]) -> tuple[Any, ...]:
-    reals = jax.tree.map(
-        lambda *values: np.array(values, np.float32),
-        *[(job.learning_rate, job.hyperparameters, job.recipe) for job in jobs],
-    )
-    return np.array([job.seed for job in jobs], np.int32), *reals
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:

@@ -68,7 +68,8 @@ class Validator:
         if not self._selects:
             return None
         worst: Any = np.full(len(jax.tree.leaves(weights)[0]), np.inf, np.float32)
-        return jax.device_put(Best(weights, -worst, worst), self._placement.lanes, may_alias=False)
+        best = Best(weights, -worst, worst)
+        return jax.device_put(best, self._placement.of(best), may_alias=False)
 
     def compile(self, weights: Weights) -> None:
         """Compile for these abstract weights."""

@@ -175,11 +175,12 @@ def test_evaluation_in_pieces_scores_as_numpy_does(small, text):
 
 @pytest.mark.slow
 def test_the_compiler_reserves_less_memory_for_each(small, text, monkeypatch):
-    model = "models=llama(width=32, depth=6, heads=2, context=64)"
+    model = "models=llama(width=32, depth=4, heads=2, context=64)"
     workload, job = first_job(small, *text, model, "train.batch_size=32")
     monkeypatch.setattr(large_vocabulary, "_PIECE_LOGITS", (2**17, 2**17))
     plain, *smaller = (
-        step_bytes(Program(changed(workload, **train)), job) for train in ({}, {"remat": True}, {"accumulate": 4})
+        step_bytes(Program(changed(workload, **train), single_threaded=True), job)
+        for train in ({}, {"remat": True}, {"accumulate": 4})
     )
     assert max(smaller) < plain / 2
 

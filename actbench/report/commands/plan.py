@@ -34,7 +34,8 @@ def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: in
         runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
     paragraphs = [
         f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.match]}. "
-        "Percentages are the excess over the model as written.",
+        + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
+        + "Percentages are the excess over the model as written.",
         f"Data: {data.source} ({data.task}); {data.n_train:,} training, {data.n_val:,} validation and "
         f"{data.n_test:,} test examples.",
         f"Each arm: {len(settings.seeds)} reported seeds, "

@@ -20,8 +20,8 @@ from actbench.training.workload import Workload
 
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """By default XLA uses vectors of at most 256 bits, even where the processor has wider ones."""
-_SINGLE_THREADED_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-"""Keeps each elementwise operation on one thread. Splitting it only costs time when no core is free."""
+_SPLITTING_PASS = "cpu-parallel-task-assigner"
+"""Without it each elementwise operation stays on one thread. Splitting one only costs time when no core is free."""
 
 
 @functools.cache
@@ -44,8 +44,14 @@ def dispatch_synchronously() -> None:
 
 
 class CpuBackend(Backend):
-    def compiler_options(self, single_threaded: bool = False, minor: bool = False) -> dict[str, Any]:
-        return _OPTIONS | (_SINGLE_THREADED_OPTIONS if single_threaded else {}) | (_minor_options() if minor else {})
+    def compiler_options(
+        self, single_threaded: bool = False, minor: bool = False, remat: bool = False
+    ) -> dict[str, Any]:
+        options = _OPTIONS | (super().compiler_options(remat=remat) or {}) | (_minor_options() if minor else {})
+        if single_threaded:
+            disabled = options.get("xla_disable_hlo_passes")
+            options["xla_disable_hlo_passes"] = f"{disabled},{_SPLITTING_PASS}" if disabled else _SPLITTING_PASS
+        return options
 
     def kernels(self, workload: Workload) -> Kernels:
         """XLA fuses no attention on a CPU, where the layout of the unfused form is the faster one."""
