@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from actbench.analysis.rungs import Rung, Transform
@@ -54,7 +54,7 @@ def leave_one_out(
     for index, rung in enumerate(rungs):
         if baseline in rung.arms:
             fit = fit_baseline([*rungs[:index], *rungs[index + 1 :]], baseline, transform)
-            found.append(speedups(rungs, baseline, fit, alpha)[index])
+            found.append(replace(speedups(rungs, baseline, fit, alpha)[index], time=None))
     return tuple(found)
 
 

@@ -119,10 +119,10 @@ class Curve:
         from scipy.optimize import minimize_scalar
 
         centre, weights = float(self.places.mean()), weights / weights.sum()
-        mean = weights @ self.losses
+        mean, span = weights @ self.losses, max(self._span, 1)  # Rungs that nearly coincide must not overflow the law.
 
         def solve(decays: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            progress = _progress(self.places - centre, np.asarray(decays)[..., None] / self._span)
+            progress = _progress(self.places - centre, np.asarray(decays)[..., None] / span)
             centred = progress - (progress @ weights)[..., None]
             steepness = centred @ (weights * (mean - self.losses)) / (centred**2 @ weights)
             squares = (self.losses - mean + steepness[..., None] * centred) ** 2 @ weights
@@ -134,7 +134,7 @@ class Curve:
             bounds = _DECAYS[max(best - 1, 0)], _DECAYS[min(best + 1, len(_DECAYS) - 1)]
             decay = minimize_scalar(lambda at: solve(at)[0], bounds=bounds, method="bounded", options={"xatol": 1e-7}).x
         _, level, steepness = solve(decay)
-        return PowerLaw(centre, float(level), float(steepness), float(decay / self._span))
+        return PowerLaw(centre, float(level), float(steepness), float(decay / span))
 
     def _step(self, places: np.ndarray) -> np.ndarray:
         """The fall between rungs that scales an offset: the geometric mean of the local one and the ladder's."""

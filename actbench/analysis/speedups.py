@@ -259,6 +259,9 @@ def _timed(found: Speedup, rung: Rung) -> Speedup:
     mean = found.compute.mean * (ours.flops / ours.seconds.mean) / (theirs.flops / theirs.seconds.mean)
     if found.compute.half_width is None:
         return replace(found, time=Estimate(mean))
+    if ours.seconds.half_width is None or theirs.seconds.half_width is None:
+        note = "the measured time has no interval, and counts as exact"
+        found = replace(found, note=f"{found.note}; {note}" if found.note else note)
     down, up = zip(
         _log_widths(found.compute), _log_widths(theirs.seconds), _log_widths(ours.seconds)[::-1], strict=True
     )
