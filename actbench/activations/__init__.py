@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from actbench.activations import recent  # noqa: F401  It registers its activations.
 from actbench.activations.catalogue import ACTIVATIONS
 from actbench.activations.definition import Activation, Claims, Definition, Recipe
 from actbench.activations.describe import describe_catalogue, sample_shape

@@ -44,9 +44,14 @@ Function = Callable[..., Array]
 Rule = tuple[Array, ...]
 
 
-def builtin(revision: int = 1, **declared: Any) -> Callable[[Function], Function]:
+def builtin(
+    revision: int = 1, learn: bool = False, reserved: bool = True, **declared: Any
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        ACTIVATIONS.builtin[function.__name__] = dataclasses.replace(declare(function, **declared), revision=revision)
+        definition = dataclasses.replace(
+            declare(function, **declared), revision=revision, learn=learn, reserved=reserved
+        )
+        ACTIVATIONS.builtin[definition.name] = definition
         return function
 
     return register

@@ -120,6 +120,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 
 
 _EXPM1_RATIO = _fit(lambda x: math.expm1(x) / x, -0.5, 0, 5)
+_EXPM1_EXCESS = _fit(lambda x: (math.expm1(x) - x) / x**2, -0.5, 0, 5)
 _LOG1P_RATIO = _fit(lambda x: math.log1p(x) / x, 0, 1, 8)
 _LOG_MEAN_RATIO = _fit(lambda x: math.log1p(math.expm1(-x) / 2) / x, 0, 0.5, 5)
 _NORMAL_TAIL = _fit(lambda t: math.erfc(x := (1 / t - 1) / 0.3 / math.sqrt(2)) * math.exp(x * x) / (2 * t), 0.18, 1, 8)
@@ -130,6 +131,11 @@ def expm1_left(x: Array) -> Array:
     if x.dtype == jnp.float64:
         return jnp.expm1(x)
     return jnp.where(x > -0.5, x * _EXPM1_RATIO(jnp.maximum(x, -1)), jnp.exp(x) - 1)
+
+
+def expm1_excess(x: Array) -> Array:
+    """e^x - 1 - x for -0.5 <= x <= 0."""
+    return jnp.expm1(x) - x if x.dtype == jnp.float64 else x * x * _EXPM1_EXCESS(x)
 
 
 def log1p_unit(x: Array) -> Array:

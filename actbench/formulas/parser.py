@@ -268,7 +268,9 @@ class _Parser:
         if name in ACTIVATIONS.own:
             return f"{name} is a plugin's, and a formula calls built-in functions only"
         if found := ACTIVATIONS.builtin.get(name.lower()):
-            if found.learn:
+            if found.learn and found.kind == "pointwise":
+                if not found.alias_of:
+                    return f"{name} learns its knobs. Write out {found.formula!r}, and give the formula learn=True"
                 return f"{name} learns a knob. Write {found.alias_of}(z, a), and give the formula a=0.25, learn=True"
             return (
                 f"{name} is not a function of one number" + ". Write gated(formula(...)), or use g and u" * found.gated

@@ -74,7 +74,7 @@ def _resolved(text: str, key: str) -> Activation:
 
 def _check_names(activations: Mapping[str, Activation]) -> None:
     """A name stands for its activation in every table, so it may not be another arm's, nor a built-in's."""
-    taken = {*activations, *ACTIVATIONS}
+    taken = {*activations, *(name for name, found in ACTIVATIONS.items() if found.reserved)}
     for name in filter(None, (activation.name for activation in activations.values())):
         if name in taken:
             raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")

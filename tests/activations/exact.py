@@ -18,6 +18,20 @@ def elu(z, alpha=1):
     return z if z > 0 else alpha * mp.expm1(z)
 
 
+def clamped_swiglu(g, u, limit=7, alpha=1.702):
+    c = min(g, limit)
+    return c * sigmoid(alpha * c) * (min(max(u, -limit), limit) + 1)
+
+
+def polynorm(row, w0=1 / 3, w1=1 / 3, w2=1 / 3, b=0):
+    def normalised(values):
+        size = mp.sqrt(sum(value**2 for value in values) / len(values) + mp.mpf("1e-6"))
+        return [value / size for value in values]
+
+    cubes, squares, plain = (normalised([mp.mpf(z) ** power for z in row]) for power in (3, 2, 1))
+    return [w0 * cube + w1 * square + w2 * z + b for cube, square, z in zip(cubes, squares, plain, strict=True)]
+
+
 FORMULAS = {
     "identity": lambda z: z,
     "step": lambda z: mp.mpf(int(z > 0)),
@@ -40,6 +54,15 @@ FORMULAS = {
     "relu2": lambda z: max(0 * z, z) ** 2,
     "hard_swish": lambda z: z * min(max(z + 3, 0), 6) / 6,
     "snake": lambda z, alpha=1: z + mp.sin(alpha * z) ** 2 / alpha if alpha else z,
+    "leaky_relu2": lambda z, alpha=0.5: (z if z > 0 else alpha * z) ** 2,
+    "xielu": lambda z, p=0.8, n=0.8: (p * z**2 if z > 0 else n * (mp.expm1(z) - z)) + z / 2,
+    "xiprelu": lambda z, p=0.8, n=0.8: (p if z > 0 else n) * z**2 + z / 2,
+    "polyrelu": lambda z, w0=1 / 3, w1=1 / 3, w2=1 / 3, b=0: mp.polyval([w0, w1, w2, b], max(0 * z, z)),
+}
+TWO_INPUTS = {
+    "clamped_swiglu": clamped_swiglu,
+    "situ_glu": lambda g, u, beta1=4, beta2=25: beta1 * mp.tanh(g / beta1) * sigmoid(g) * beta2 * mp.tanh(u / beta2),
+    "drelu": lambda g, u: max(0 * g, g) * max(0 * u, u),
 }
 GATES = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "identity"}
 

@@ -1,6 +1,7 @@
 """Every built-in against mpmath, in every dtype."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 from actbench import get_activation
 from actbench.activations import ACTIVATIONS
 from actbench.resolve import resolve
-from tests.activations.exact import FORMULAS, GATES, derivatives, mp
+from tests.activations.exact import FORMULAS, GATES, TWO_INPUTS, derivatives, mp, polynorm
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
 NUDGE = 3e-7
@@ -26,6 +27,10 @@ OTHER_KNOBS = {
     "sine": [{"omega": 30.0}],
     "smooth_leaky": [{"a": 1e-4, "tau": 0.01}, {"a": 0.9, "tau": 50.0}],
     "snake": [{"alpha": 0.0}, {"alpha": 1e-3}, {"alpha": -4.3}],
+    "leaky_relu2": [{"alpha": 0.0}, {"alpha": -3.0}],
+    "xielu": [{"p": 25.0, "n": 0.5002}, {"p": 1e-3, "n": 40.0}],
+    "xiprelu": [{"p": 25.0, "n": 0.2}],
+    "polyrelu": [{"w0": 0.0, "w1": 2.0, "w2": 0.01, "b": 0.5}],
 }
 POINTWISE = [name for name, entry in ACTIVATIONS.builtin.items() if entry.kind == "pointwise"]
 
@@ -81,7 +86,7 @@ def test_values_and_slopes(name):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_softmax_and_every_entry_of_its_jacobian(dtype):
-    assert set(ACTIVATIONS.builtin) - set(POINTWISE) == {"softmax"}
+    assert set(ACTIVATIONS.builtin) - set(POINTWISE) == {"softmax", "polynorm", *TWO_INPUTS}
     rows = np.outer(np.geomspace(1e-4, 3e4, 40), [1, -0.3, 0.8, 0.999]).astype(jnp.dtype(dtype))
     rows, softmax = np.concatenate([rows, -rows]), get_activation("softmax")
     values, jacobians = jax.jit(jax.vmap(lambda z: (softmax(z), jax.jacrev(softmax)(z))))(rows)
@@ -91,6 +96,62 @@ def test_softmax_and_every_entry_of_its_jacobian(dtype):
         true = [[p[i] * ((i == j) - p[j]) for j in range(4)] for i in range(4)]
         hold(value, np.array(p, float), 0, z, dtype)
         hold(jacobian.ravel(), np.array(true, float).ravel(), 0, np.tile(z, 4), dtype)
+
+
+@pytest.mark.parametrize("name", TWO_INPUTS)
+def test_values_and_both_slopes_of_two_inputs(name):
+    activation, held = resolve(name), (-9.0, 0.75)
+
+    @jax.jit
+    def evaluate(g, u):
+        value, backward = jax.vjp(activation, g, u)
+        return value, *backward(jnp.ones_like(value))
+
+    for dtype, axis, other in itertools.product(TOLERANCES, (0, 1), held):
+        z, order = inputs(dtype)[inputs(dtype).astype(float) ** 2 != 49], -1 if axis else 1
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            value, *slopes = evaluate(*(z, np.full_like(z, other))[::order])
+
+        def section(z, other=other, order=order):
+            return TWO_INPUTS[name](*(z, mp.mpf(other))[::order])
+
+        true = np.array([derivatives(section, float(x)) for x in z]).T
+        assert value.dtype == slopes[axis].dtype == jnp.dtype(dtype)
+        hold(value, true[0], true[1], z, dtype)
+        hold(slopes[axis], true[1], true[2], z, dtype)
+
+
+@pytest.mark.parametrize("name", ["clamped_swiglu", "situ_glu"])
+def test_knobs_of_two_inputs_and_their_derivatives(name):
+    activation, (g, u) = resolve(name), np.float32([[-3, -0.4, 1.2, 9], [0.3, -8, 5, -1.5]])
+    knobs = dict(zip(activation.knobs, (2.5, 0.75), strict=True))
+    total, slopes = jax.jit(jax.value_and_grad(lambda knobs: activation(g, u, **knobs).sum()))(knobs)
+    for key in knobs:
+
+        def true(value, key=key):
+            return sum(TWO_INPUTS[name](*map(mp.mpf, pair), **knobs | {key: value}) for pair in np.c_[g, u].tolist())
+
+        assert (total, slopes[key]) == pytest.approx(derivatives(true, knobs[key])[:2], rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_polynorm_and_its_jacobian_relative_to_their_largest_entries(dtype):
+    """Its powers have either sign, so a single entry can cancel to any degree."""
+    knobs, largest = {"w0": 0.5, "w1": -0.25, "w2": 1.5, "b": 0.125}, min(1e20, float(jnp.finfo(dtype).max))
+    rows = np.outer([0, *np.geomspace(1e-4, largest, 16)], [1, -0.3, 0.8, -0.999]).astype(jnp.dtype(dtype))
+    function = functools.partial(resolve("polynorm"), **knobs)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        results = jax.jit(jax.vmap(lambda z: (function(z), jax.jacrev(function)(z))))(rows)
+    assert {result.dtype for result in results} == {jnp.dtype(dtype)}
+    for z, *got in zip(rows.astype(float).tolist(), *map(np.asarray, results), strict=True):
+
+        def output(i, j, x, z=z):
+            return polynorm([*z[:j], x, *z[j + 1 :]], **knobs)[i]
+
+        jacobian = [[derivatives(functools.partial(output, i, j), z[j])[1] for j in range(4)] for i in range(4)]
+        for found, true in zip(got, (np.array(polynorm(z, **knobs), float), np.array(jacobian)), strict=True):
+            allowed = max(TOLERANCES[dtype] * np.abs(true).max(), float(jnp.finfo(dtype).tiny))
+            assert np.abs(found.astype(float) - true).max() <= allowed
 
 
 @pytest.mark.parametrize("name", OTHER_KNOBS)

@@ -10,7 +10,7 @@ import pytest
 
 from actbench import get_activation
 from actbench.resolve import resolve
-from tests.activations.exact import FORMULAS, GATES, mp
+from tests.activations.exact import FORMULAS, GATES, TWO_INPUTS, mp, polynorm
 from tests.activations.test_contract import OTHER_KNOBS, POINTWISE
 
 BOUNDS = {"float64": (1e-12, 1e-15, 1e-280), "float32": (1e-4, 3e-7, 1e-25), "bfloat16": (2e-2, 3e-7, 1e-25)}
@@ -35,6 +35,12 @@ LIMITS = {
     "swish(beta=-2)": ((-INF, 1, 0), (0, 0, 0)),
     "smooth_leaky": ((-INF, 0.1, 0), (INF, 1, 0)),
     "relu2": ((0, 0, 0), (INF, INF, 2)),
+    "leaky_relu2": ((INF, -INF, 0.5), (INF, INF, 2)),
+    "leaky_relu2(alpha=0)": ((0, 0, 0), (INF, INF, 2)),
+    "xielu": ((INF, -0.3, 0), (INF, INF, 1.6)),
+    "xiprelu": ((INF, -INF, 1.6), (INF, INF, 1.6)),
+    "polyrelu": ((0, 0, 0), (INF, INF, INF)),
+    "polyrelu(w0=0)": ((0, 0, 0), (INF,)),
     "snake": ((-INF,), (INF,)),
     "sine": ((), ()),
     'formula("z * sigmoid(z)")': LIKE_RELU,
@@ -88,6 +94,43 @@ def test_value_slope_and_second_derivative(name):
 def test_a_gated_unit_in_forward_mode(name):
     got = jax.jit(lambda g: three(lambda g: get_activation(name)(g, jnp.full_like(g, -2)), g, forward))(np.float32(Z))
     hold(got, -2 * exact(FORMULAS[GATES[name]], Z), "float32")
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("order", [1, -1], ids=["g", "u"])
+@pytest.mark.parametrize("name", TWO_INPUTS)
+def test_two_inputs_along_each_and_at_infinity(name, order):
+    activation, z = resolve(name), np.array([*Z, -INF, INF, np.nan])
+    evaluate = jax.jit(lambda z: three(lambda z: activation(*(z, jnp.full_like(z, 1.5))[::order]), z))
+
+    def section(z):
+        return TWO_INPUTS[name](*(z, mp.mpf(1.5))[::order])
+
+    true, ends = exact(section, Z), exact(section, [-1e6, 1e6])[:3]
+    ends[np.abs(ends) > 1e5] *= INF
+    for dtype in BOUNDS:
+        with jax.enable_x64(dtype == "float64"):
+            got = np.asarray(evaluate(z.astype(jnp.dtype(dtype))), float)
+        hold(got[:, :-3], true, dtype)
+        np.testing.assert_allclose(got[:, -3:-1], ends, rtol=BOUNDS[dtype][0])
+        assert np.isnan(got[0, -1])
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("channel", [0, 1])
+def test_polynorm_along_one_channel_and_at_infinity(channel):
+    """Far out its derivatives are differences of terms of size z^-order, so their error is held to that size."""
+
+    def output(z):
+        return get_activation("polynorm")(jnp.stack([z, jnp.full_like(z, 0.5), jnp.full_like(z, -1)], -1))[:, channel]
+
+    true = exact(lambda z: polynorm([z, 0.5, -1])[channel], [*Z, -1e30, 1e30])[:3]
+    size = np.abs(true[:, :-2]) + np.maximum(np.abs(Z), 1) ** -np.arange(3)[:, None]
+    for dtype, (tolerance, _, _) in BOUNDS.items():
+        with jax.enable_x64(dtype == "float64"):
+            got = np.asarray(jax.jit(lambda z: three(output, z))(np.array([*Z, -INF, INF], jnp.dtype(dtype))), float)
+        assert (np.abs(got[:, :-2] - true[:, :-2]) <= tolerance * size).all()
+        np.testing.assert_allclose(got[:, -2:], true[:, -2:], rtol=tolerance, atol=1e-25)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

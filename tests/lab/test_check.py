@@ -6,7 +6,7 @@ from actbench.activations import ACTIVATIONS
 from actbench.lab import check, vet
 from actbench.report.commands.lab import as_json
 from actbench.resolve import resolve
-from tests.activations.exact import FORMULAS, GATES, derivatives
+from tests.activations.exact import FORMULAS, GATES, TWO_INPUTS, derivatives
 
 pytestmark = pytest.mark.usefixtures("plugin")
 CORNERS = {
@@ -17,6 +17,9 @@ CORNERS = {
     "prelu": [(0, 0.25, 1)],
     "selu": [(0, 1.758099, 1.050701)],
     "hard_swish": [(-3, 0, -0.5), (3, 1.5, 1)],
+    "polyrelu": [(0, 0, 0.333333)],
+    "drelu": [(0, 0, 1), (0, 0, 1)],
+    "clamped_swiglu": [(-7, 0, 0.845796), (7, 0.845796, 0), (7, 2.000146, 0)],
     "kinked": [(-1.37, 0.2, 1), (0.613, 1, 0.5)],
     "close_corners": [(0.3, 0, 1), (0.3007, 1, 0.5)],
 }
@@ -38,7 +41,7 @@ def test_every_built_in_passes_without_a_warning(name):
     report = check(resolve(name))
     assert findings(report, "fault") == findings(report, "warning") == []
     assert breaks(report) == CORNERS.get(name, [])
-    assert ("Jacobian" in report.checks) == (name in (*GATES, "softmax"))
+    assert ("Jacobian" in report.checks) == (name in (*GATES, *TWO_INPUTS, "softmax", "polynorm"))
     assert ACTIVATIONS[name].slope is not None
     assert all(max(a.value, a.slope) <= a.tolerance for a in report.accuracy)
 

@@ -43,7 +43,7 @@ def design(
     if not 0 <= seconds <= _LONGEST_WAIT:
         raise InputError(f"--time-limit must be between 0 and {_LONGEST_WAIT} seconds")
     if name is not None:
-        require_identifier(name, ACTIVATIONS.builtin)
+        require_identifier(name, [key for key, found in ACTIVATIONS.builtin.items() if found.reserved])
     with concerning("--slope"):
         slope = parse(slope_text, values)
         if has(slope, "integral"):

@@ -112,7 +112,8 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
     for name, knob in activation.definition.knobs.items():
         ranged = math.isfinite(knob.low) or math.isfinite(knob.high)
         for value in knob.extremes:
-            extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: value})
+            # Knobs are kept in float32. Near a bound, the reference would otherwise be another function.
+            extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: float(np.float32(value))})
             for item in _run(_subject(extreme, quick=True), checks):
                 fault = item.level == "fault" and ranged
                 key = (item.check, "unpromised" if item.level == "fault" and not ranged else item.level)
@@ -127,6 +128,6 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
                         "check": "extreme knobs",
                         "what": f"with {name}={value:g}, {item.what}",
                         "cause": item.cause + hint,
-                        "knobs": dict(extreme.knobs),
+                        "knobs": {**activation.knobs, name: value},
                     }
                 )
