@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,15 +26,16 @@ class Visit(NamedTuple):
 
 
 Observer = Callable[[Visit, jax.Array], jax.Array]
-"""Is called with each visit and the site's input, and returns the input that the site goes on with."""
+"""Is called with each visit and the site's input or output, and returns the array that the model goes on with."""
+Side = Literal["input", "output"]
 
-_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+_observer = contextvars.ContextVar[tuple[Observer, Side] | None]("observer", default=None)
 
 
 @contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
-    """Show every site that this thread calls to the observer, in the order of the calls."""
-    token = _observer.set(observer)
+def observing(observer: Observer, side: Side = "input") -> Iterator[None]:
+    """Show that side of every site that this thread calls to the observer, in the order of the calls."""
+    token = _observer.set((observer, side))
     try:
         yield
     finally:
@@ -98,14 +99,19 @@ class Site(nnx.Module):
         return self.activation(z, u, **self.knob_values())
 
     def __call__(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
-        activation, observer = self.activation, _observer.get()
+        activation = self.activation
         if z.shape[-1:] != (self.channels,) and (activation.per_channel or activation.definition.kind == "vector"):
             raise InputError(
                 f"act({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
             )
-        z = observer(Visit(self, u), z) if observer else z
+        z = self._observed("input", z, u)
         with jax.named_scope(SITE_SCOPE):
-            return lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
+            outputs = lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
+        return self._observed("output", outputs, u)
+
+    def _observed(self, side: Side, array: jax.Array, u: jax.Array | None) -> jax.Array:
+        observer, watched = _observer.get() or (None, None)
+        return observer(Visit(self, u), array) if observer and watched == side else array
 
 
 class Unit(nnx.Module):

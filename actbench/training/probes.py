@@ -2,26 +2,26 @@
 
 import logging
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax.extend.core import get_opaque_trace_state
 
 from actbench.errors import brief
 from actbench.models import Weights
 from actbench.models.sites import Visit, observing
 from actbench.records import SiteProbe
-from actbench.records.probes import TINY_SLOPE
+from actbench.records.probes import TINY_SLOPE, Deployment
 from actbench.training import device
 from actbench.training.compiling import abstract
+from actbench.training.deployment import DeploymentProber
+from actbench.training.observing import MOST_SITES, VisitedSites, column_sums, equal_batches
 from actbench.training.program import Program
 from actbench.training.workload import Job
 
-_MOST_SITES = 2048
-_MOST_WORK_BYTES = 2**27
+T = TypeVar("T")
 _MAGNIFIER = 2.0**64
 """A vanishing gradient's squares would underflow long before it does, so they are also summed magnified."""
 
@@ -45,16 +45,11 @@ class Prober:
     def __init__(self, program: Program, keep: int = 0) -> None:
         """`keep` is about how many of each site's inputs `measure` hands back."""
         self._program = program
-        workload = program.workload
-        sample, batch_size = workload.data.sample, workload.train.batch_size
-        fewest = -(-len(sample) // max(batch_size, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes))
-        # Batches are equal, so that one program serves them. If no count near enough divides, a few examples go.
-        count = next((count for count in range(fewest, 2 * fewest + 1) if len(sample) % count == 0), fewest)
-        self.examples = len(sample) // count * count
-        self._batches = [
-            (sample.x[i : self.examples : count], sample.y[i : self.examples : count]) for i in range(count)
-        ]
-        self._keep = -(-keep // count)
+        sample = program.workload.data.sample
+        self._batches = [(sample.x[part], sample.y[part]) for part in equal_batches(program, len(sample))]
+        self.examples = sum(len(x) for x, _ in self._batches)
+        self._keep = -(-keep // len(self._batches))
+        self._deployment = DeploymentProber(program)
         self._names: list[str] = []
         self._observe = program.placement.function(self._observed)
 
@@ -63,15 +58,11 @@ class Prober:
         self._observe.compile(
             program.abstract_state(job).weights, *abstract(self._batches[0], program.placement.shared)
         )
+        self._deployment.compile(job)
 
     def __call__(self, weights: Weights) -> list[tuple[SiteProbe, ...]]:
         """Each lane's sites, on `data.sample`. A lane whose figures are not finite has none."""
-        try:
-            lanes = self.measure(weights)
-        except Exception as error:
-            # The run has trained, and must not count as crashed for what a probe could not do, such as find memory.
-            logging.getLogger("actbench").warning("A run is kept without probes: %s", brief(error))
-            return [()] * self._program.lanes
+        lanes = _attempted(self.measure, weights) or [[]] * self._program.lanes
         return [
             tuple(SiteProbe(site=site.site, **site.figures) for site in sites)
             if all(np.isfinite([*site.figures.values()]).all() for site in sites)
@@ -79,16 +70,20 @@ class Prober:
             for sites in lanes
         ]
 
+    def deployment(self, selected: Weights) -> list[Deployment | None]:
+        """Each lane's outputs of sites and rounded losses, on validation examples."""
+        return _attempted(self._deployment.measure, selected) or [None] * self._program.lanes
+
     def measure(self, weights: Weights) -> list[list[Measured]]:
         """By lane, each site in the order of the forward pass."""
         uploaded = jax.tree.map(lambda array: device.resident(array, self._program.placement.shared), self._batches)
         batches = jax.device_get([self._observe(weights, x, y) for x, y in uploaded])
         with np.errstate(all="ignore"):
-            found = jax.tree.map(lambda *parts: np.stack(parts, axis=1).astype(np.float64), *batches)
+            found = jax.tree.map(lambda *parts: np.stack(parts, axis=1), *batches)
             lanes = [jax.tree.map(operator.itemgetter(lane), found) for lane in range(self._program.lanes)]
             return [
                 [
-                    Measured(name, _figures(sums, squares[:, index]), *map(np.ravel, kept))
+                    Measured(name, _figures(sums, squares[:, index]), *(part.ravel().astype(float) for part in kept))
                     for index, (name, (sums, kept)) in enumerate(zip(self._names, sites, strict=True))
                 ]
                 for squares, sites in lanes
@@ -101,37 +96,37 @@ class Prober:
         def loss(sinks: jax.Array) -> tuple[jax.Array, list[Any]]:
             module = network.module(weights, train=False, dtype=jnp.dtype(workload.model_config.dtype))
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
-            paths = {id(node): path for path, node in nnx.iter_graph(module)}
-            here = get_opaque_trace_state()
-            names: list[str] = []
+            sites = VisitedSites(module)
             seen: list[Any] = []
 
             def observer(visit: Visit, z: jax.Array) -> jax.Array:
-                if get_opaque_trace_state() != here or len(seen) == _MOST_SITES:
+                if (index := sites.add(visit)) is None:
                     return z
-                names.append("/".join(str(part) for part in paths.get(id(visit.site), ()) if part != "site") or "site")
                 seen.append((_by_channel(visit, jax.lax.stop_gradient(z)), self._kept(z.astype(jnp.float32))))
-                return _tap(z, sinks[len(seen) - 1])
+                return _tap(z, sinks[index])
 
             with observing(observer):
                 outputs = network.call(module, workload.data.inputs(x)).astype(jnp.float32)
-            self._names = [f"{n}#{names[: i + 1].count(n)}" if names.count(n) > 1 else n for i, n in enumerate(names)]
+            self._names = sites.names
             return workload.data.task.loss(outputs, y), seen
 
-        squares, seen = jax.grad(loss, has_aux=True)(jnp.zeros((_MOST_SITES, 2), jnp.float32))
+        squares, seen = jax.grad(loss, has_aux=True)(jnp.zeros((MOST_SITES, 2), jnp.float32))
         return squares[: len(seen)], seen
 
     def _kept(self, z: jax.Array) -> tuple[Any, Any]:
         if not self._keep:
             return np.zeros(0, np.float32), np.zeros(0, np.float32)
         picks = np.random.default_rng(0).integers(z.size, size=self._keep)
-        return z.ravel()[picks], _column_sums([(z.reshape(len(z), -1) ** 2).T])[0] * (len(z) / z.size)
+        return z.ravel()[picks], column_sums([(z.reshape(len(z), -1) ** 2).T])[0] * (len(z) / z.size)
 
 
-def _column_sums(parts: list[jax.Array]) -> list[jax.Array]:
-    """In one pass. Compiling is nearly all that a probe costs, and separate sums would compile several kernels each."""
-    zeros = [np.float32(0)] * len(parts)
-    return jax.lax.reduce(list(map(jax.lax.stop_gradient, parts)), zeros, lambda a, b: list(map(jnp.add, a, b)), [0])
+def _attempted(measure: Callable[[Weights], T], weights: Weights) -> T | None:
+    """The run has trained, and must not count as crashed for what a probe could not do, such as find memory."""
+    try:
+        return measure(weights)
+    except Exception as error:
+        logging.getLogger("actbench").warning("A run is kept without probes: %s", brief(error))
+        return None
 
 
 def _by_channel(visit: Visit, z: jax.Array) -> list[Any]:
@@ -140,7 +135,7 @@ def _by_channel(visit: Visit, z: jax.Array) -> list[Any]:
     z = z.reshape(-1, z.shape[-1]).astype(jnp.float32)
     offset = z - z[:1]
     parts = *flags, offset, offset**2
-    return [np.float32(len(z)), z[0], *_column_sums([part.astype(jnp.float32) for part in parts])]
+    return [np.float32(len(z)), z[0], *column_sums([part.astype(jnp.float32) for part in parts])]
 
 
 def _flags(visit: Visit, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -165,11 +160,11 @@ def _flags(visit: Visit, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]
 
 def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, float]:
     """From each batch's sums, and the squared gradient of each batch's own mean loss."""
-    rows, first, *sums = by_channel
+    rows, first, *sums = (part.astype(np.float64) for part in by_channel)
     alive, saturated, sparse, offset, spread = (part / rows[:, None] for part in sums)
     means = first + offset
     variance = np.maximum(spread - offset**2, 0).mean() + means.var()
-    plain, magnified = squares.sum(axis=0)
+    plain, magnified = squares.sum(axis=0, dtype=np.float64)
     figures = {
         "dead": np.mean(alive.max(axis=0) == 0),
         "saturated": saturated.mean(),
@@ -190,7 +185,7 @@ def _tap(z: jax.Array, sink: jax.Array) -> jax.Array:
 
 def _tap_backward(_: None, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows = gradient.reshape(-1, gradient.shape[-1]).astype(jnp.float32)
-    return gradient, jnp.stack(_column_sums(_column_sums([rows**2, (rows * _MAGNIFIER) ** 2])))
+    return gradient, jnp.stack(column_sums(column_sums([rows**2, (rows * _MAGNIFIER) ** 2])))
 
 
 _tap.defvjp(lambda z, sink: (z, None), _tap_backward)
