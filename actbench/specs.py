@@ -36,6 +36,8 @@ def parse_spec(text: str) -> Spec:
         form = (
             'formula("z * tanh(a * z)", a=0.5), with the quotes'
             if "formula" in text
+            else 'llama(pretrained="OWNER/NAME"), with the quotes'
+            if "pretrained" in text
             else "name or name(key=value, ...)"
         )
         raise InputError(f"cannot read {text!r}: {cause}. Write {form}.") from None

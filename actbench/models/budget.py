@@ -40,8 +40,9 @@ class Match:
 
 
 def reference_of(written: ModelConfig) -> ModelConfig:
-    """The model whose size and cost its arms are held to."""
-    return dataclasses.replace(written, activation=PLAIN)
+    """The model whose size and cost its arms are held to. Pretrained weights are those of a gated one."""
+    activation = dataclasses.replace(PLAIN, gated=True) if written.model.pretrained else PLAIN
+    return dataclasses.replace(written, activation=activation)
 
 
 class Budget:
@@ -66,9 +67,14 @@ class Budget:
 
     def match(self, arm: ModelConfig) -> Match:
         """The arm at its matched size. Beyond the tolerance it is refused."""
-        settings, reference = self._settings, self.reference
+        settings, reference, pretrained = self._settings, self.reference, arm.model.pretrained
+        if pretrained and not arm.activation.gated:
+            raise InputError(
+                "it does not fit the weights: their feed-forward blocks have a gate and a second projection, and this "
+                "activation takes only one. Use a gated activation, such as swiglu, geglu or gated(NAME)."
+            )
         by_steps = settings.match != "none" and settings.adjust == "steps"
-        by_width = settings.match != "none" and not by_steps
+        by_width = settings.match != "none" and not by_steps and not pretrained
         sized = self._nearest(arm, self._part(reference)) if by_width else arm
         counts = self._count(sized)
         params, flops = _excess(counts.params, reference.params), _excess(counts.flops, reference.flops)
@@ -132,6 +138,8 @@ class Budget:
 
     def _mend(self, arm: ModelConfig) -> str:
         width, name, unit = arm.model.width, arm.model.family.adjusts, self._settings.multiple_of
+        if arm.model.pretrained:
+            return "The weights fix the widths. Set budget.match='none'"
         if width is None:
             return f"Give the model a `{name}` argument, set budget.adjust='steps'"
         units, finer = width // unit, f", lower budget.multiple_of ({unit})" * (unit > 1)

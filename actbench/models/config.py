@@ -13,7 +13,7 @@ from actbench.activations import Activation
 from actbench.errors import InputError
 from actbench.models.act import Act, Usage
 from actbench.models.family import ModelSpec
-from actbench.models.init import Init, Scales, scales
+from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.linen import LinenAct, LinenModel
 from actbench.models.modes import call_parameters
 
@@ -33,6 +33,10 @@ class ModelConfig:
     in_shape: tuple[int, ...]
     out_dim: int
     dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.init == PRETRAINED and not self.model.pretrained:
+            raise InputError('init cannot be "pretrained". Name the weights in the model: llama(pretrained="...").')
 
     @functools.cached_property
     def traced_knobs(self) -> bool:

@@ -5,11 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from actbench.errors import InputError, unknown
+from actbench.models.init import PRETRAINED
+from actbench.models.pretrained import Pretrained
 from actbench.plugins import Registry, Source, calling_source
 from actbench.specs import parse_spec
 
@@ -58,6 +61,8 @@ class ModelSpec:
     arguments: Mapping[str, Any]
     init: str | None = None
     """The model's own initialisation rule, which replaces the study's."""
+    pretrained: Pretrained | None = None
+    """The weights that its runs start from."""
 
     @property
     def width(self) -> int | None:
@@ -83,10 +88,11 @@ class ModelSpec:
     def identity(self) -> dict[str, Any]:
         """All that decides the architecture, as JSON. Defaults are left out, so a new argument changes no run ID."""
         family, defaults = self.family, self.family.parameters
+        arguments = {**self.arguments, **({"pretrained": self.pretrained.digest} if self.pretrained else {})}
         return {
             "name": family.name,
             "version": family.source.digest if family.source else family.revision,
-            "arguments": {name: repr(v) for name, v in self.arguments.items() if v != defaults[name].default},
+            "arguments": {name: repr(v) for name, v in arguments.items() if v != defaults[name].default},
         }
 
 
@@ -116,8 +122,8 @@ def model(build: Callable[..., Any] | None = None, *, adjusts: str = "width") ->
     return build
 
 
-def resolve_model(text: str, changes: Mapping[str, Any] | None = None) -> ModelSpec:
-    """The model that `text` names, with `changes` to its arguments."""
+def resolve_model(text: str, changes: Mapping[str, Any] | None = None, root: Path = Path()) -> ModelSpec:
+    """The model that `text` names, with `changes` to its arguments. A folder of weights is relative to `root`."""
     spec = parse_spec(text)
     family = MODELS.find(spec.name)
     parameters = family.parameters
@@ -136,8 +142,25 @@ def resolve_model(text: str, changes: Mapping[str, Any] | None = None) -> ModelS
             arguments[name] = parameter.default
         elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             raise InputError(f"{family.name} needs a value for {name}")
+    if not family.source and arguments.get("pretrained"):
+        return _from_weights(ModelSpec(family, arguments, init), given, root)
     arguments |= {name: rule(**arguments) for name, rule in family.derived.items() if arguments[name] is None}
     return ModelSpec(family, arguments, init)
+
+
+def _from_weights(written: ModelSpec, given: Mapping[str, Any], root: Path) -> ModelSpec:
+    """The model at the sizes of the weights that it names. `given` are the arguments that the config spells out."""
+    pretrained = Pretrained.find(written.arguments["pretrained"], root)
+    for name, value in pretrained.arguments.items():
+        if name in given and written.arguments[name] not in (value, None):
+            raise InputError(
+                f"{name}={given[name]!r} does not fit the weights, which have {name}={value!r}. Leave it out."
+            )
+    if written.init:
+        raise InputError(f"init={written.init!r} has nothing to initialise, since the weights are given. Leave it out.")
+    if written.arguments["context"] > (longest := pretrained.config.max_position_embeddings):
+        raise InputError(f"context={written.context} is longer than the {longest:,} that the weights were trained for")
+    return ModelSpec(written.family, {**written.arguments, **pretrained.arguments}, PRETRAINED, pretrained)
 
 
 def _checked(parameter: inspect.Parameter, value: Any) -> Any:

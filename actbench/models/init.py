@@ -16,6 +16,8 @@ from actbench.lab.plane import Unresolved
 from actbench.lab.theory import critical_point
 
 RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
+PRETRAINED = "pretrained"
+"""Stands in the place of a rule where a checkpoint gives the weights."""
 _GPT2_STD = 0.02
 
 
@@ -88,6 +90,8 @@ def _advising() -> Iterator[None]:
 @_advising()
 def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     """The rule that this activation gets, and a note for the table if it is not the one asked for."""
+    if asked == PRETRAINED:
+        return asked, None
     if asked not in RULES:
         raise unknown("init", str(asked), RULES)
     own = activation.definition.recipe.init

@@ -96,8 +96,13 @@ class Network:
         if not self.size:
             raise InputError("it has no parameters to train")
 
-    def init(self, key: jax.Array, hyperparameters: Hyperparameters) -> Weights:
-        return self.from_named(_arrays(self.model_config.build(key, hyperparameters)))
+    def init(
+        self, key: jax.Array, hyperparameters: Hyperparameters, tensors: Mapping[str, Any] | None = None
+    ) -> Weights:
+        """`tensors` are those that a pretrained model's checkpoint gives. They replace all but its learned knobs."""
+        pretrained = self.model_config.model.pretrained
+        given = pretrained.params(tensors) if pretrained and tensors else {}
+        return self.from_named(_arrays(self.model_config.build(key, hyperparameters)) | given)
 
     def abstract_weights(self) -> Weights:
         """The shapes and types of the weights."""

@@ -39,8 +39,12 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         yield "Widths were kept, and the number of steps was set to equalise total training FLOPs."
     elif compared:
         yield f"The largest mismatch in {quantity} was {max(abs(arm.mismatch) for arm in compared):.1%}."
-    own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
-    yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
+    drawn = [arm for arm in arms if arm.init != "pretrained"]
+    if len(drawn) < len(arms):
+        yield "Runs of a pretrained model all started from its weights, at its widths, and differed in their batches."
+    own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in drawn if arm.init != manifest.settings.init))
+    if drawn:
+        yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 
 def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:

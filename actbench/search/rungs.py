@@ -23,7 +23,7 @@ def in_steps(config: Config) -> Config:
         return config
     first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}})
     (arm,) = plan_proposals(Config(first, config.root)).arms
-    train = length.in_steps(settings.train, resolve_model(settings.models[0]), arm.dataset.training)
+    train = length.in_steps(settings.train, resolve_model(settings.models[0], root=config.root), arm.dataset.training)
     return Config(settings.model_copy(update={"train": train}), config.root)
 
 

@@ -48,7 +48,7 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None, mended:
         forget_results()
     # Names are checked before the data is read, so that a typing error shows at once.
     candidates = candidates or resolve_candidates(settings)
-    resolved = [(variant, _models(variant), _setup(variant)) for variant in variants(settings)]
+    resolved = [(variant, _models(variant, config.root), _setup(variant)) for variant in variants(settings)]
     warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
     dataset = load_dataset(settings.data, config.root, mended=mended)
     arms: list[PlannedArm] = []
@@ -140,11 +140,11 @@ def _setup(variant: Variant) -> TrainingSetup:
         return TrainingSetup.of(variant.settings)
 
 
-def _models(variant: Variant) -> list[ModelSpec]:
+def _models(variant: Variant, root: Path) -> list[ModelSpec]:
     found: dict[str, tuple[str, ModelSpec]] = {}
     for text in variant.settings.models:
         with concerning(f"ablations[{variant.name!r}]: {text}" if variant.name else f"models: {text}"):
-            spec = resolve_model(text, variant.model_changes)
+            spec = resolve_model(text, variant.model_changes, root)
         if (key := model_key(spec)) in found:
             raise InputError(f"models has a duplicate: {found[key][0]!r} and {text!r} are the same model")
         found[key] = (text, spec)

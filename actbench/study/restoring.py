@@ -1,20 +1,22 @@
 """A reported run's selected weights, as a Flax module. It needs the study's plugins, and not its data."""
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from flax import nnx
 
 from actbench.analysis.selection import StageRun, finished, stage_runs
 from actbench.errors import InputError
-from actbench.models import PLAIN, ModelConfig, Network, resolve_model
+from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
 from actbench.plugins import load_plugins
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
 from actbench.study.behaviour import forward_behaviour, tracer
 from actbench.study.candidates import resolve_candidates
-from actbench.study.variants import variants
+from actbench.study.variants import Variant, variants
 from actbench.training.fixed_settings import fixed_settings
 
 
@@ -39,7 +41,7 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     load_plugins(root / plugin for plugin in plugins)
 
     variant = next(variant for variant in variants(settings) if variant.name == arm.ablation)
-    model = resolve_model(arm.model, variant.model_changes)
+    model = _resolved(arm.model, variant, roots)
     candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
     config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
@@ -51,3 +53,11 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
         raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
     network = Network(dataclasses.replace(config, activation=config.activation.with_knobs(run.trial.knobs)))
     return network.module(network.from_named(folder.weights(run_id)))
+
+
+def _resolved(text: str, variant: Variant, roots: Sequence[Path]) -> ModelSpec:
+    """A folder of pretrained weights may lie under any of the places where the config may be."""
+    for root in roots[:-1]:
+        with contextlib.suppress(InputError):
+            return resolve_model(text, variant.model_changes, root)
+    return resolve_model(text, variant.model_changes, roots[-1])

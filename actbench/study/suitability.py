@@ -11,6 +11,7 @@ from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
+from actbench.models.pretrained import Pretrained
 
 _SHORTEST_SIGNAL = 16
 """A vector with fewer numbers is taken for a row of unrelated features."""
@@ -26,6 +27,8 @@ def check_kind(model: ModelSpec, dataset: Dataset) -> None:
             f"it does not suit this data: a model with a `context` takes text, and this is {data.task.name} on "
             f"examples of shape {data.in_shape}. Use vit for images and signals, or resmlp for tables."
         )
+    if model.pretrained:
+        _check_vocabulary(model.pretrained, dataset)
     if not model.family.spatial or len(data.in_shape) != 1 or data.task.name == "language":
         return
     categories = [column.name for column in dataset.columns if column.kind == "category"]
@@ -34,6 +37,17 @@ def check_kind(model: ModelSpec, dataset: Dataset) -> None:
         raise InputError(
             f"it does not suit this data: it takes images or signals, and an example here has {found}. Use mlp or "
             "resmlp. If these are signals, give them in an .npz with shape (examples, length, channels)."
+        )
+
+
+def _check_vocabulary(pretrained: Pretrained, dataset: Dataset) -> None:
+    """Under another tokenizer the model would train, and its scores would say nothing of what it knew."""
+    name, size, found = pretrained.name, pretrained.config.vocab_size, dataset.training.task.out_dim
+    if found != size:
+        raise InputError(
+            f"its weights have a vocabulary of {size:,}, and the data has one of {found:,}. Set "
+            f"data.tokenizer={name!r} for text, and data.vocab_size={size} for files of its tokens or if its "
+            "tokenizer has fewer."
         )
 
 

@@ -33,7 +33,7 @@ class Backend:
         """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy.
 
         A `minor` program, such as initialisation, takes far longer to compile than it will ever run. One with
-        `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once and save nothing.
+        `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once.
         """
         if remat and jax.default_backend() == "cpu":
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}

@@ -15,20 +15,22 @@ from actbench.training.workload import Job
 
 
 class Initializer:
-    """Each method takes one job for each lane."""
+    """Each method takes one job for each lane. Pretrained weights are an argument that all lanes share."""
 
     def __init__(self, network: Network, optimizer: Optimizer, placement: Placement) -> None:
         self._function = placement.function(functools.partial(init_state, network, optimizer), 4, minor=True)
+        self._pretrained = pretrained = network.model_config.model.pretrained
+        self._tensors = pretrained and pretrained.abstract
 
     def __call__(self, jobs: Sequence[Job]) -> TrainState:
-        return self._function(*_per_run(jobs))
+        return self._function(*_per_run(jobs), self._pretrained and self._pretrained.read())
 
     def results(self, jobs: Sequence[Job]) -> TrainState:
         """The state's shapes, types and shardings."""
-        return self._function.results(*_per_run(jobs))
+        return self._function.results(*_per_run(jobs), self._tensors)
 
     def compile(self, jobs: Sequence[Job]) -> None:
-        self._function.compile(*_per_run(jobs))
+        self._function.compile(*_per_run(jobs), self._tensors)
 
 
 def _per_run(jobs: Sequence[Job]) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """One run's training step, as pure functions of a tree of state."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,9 +67,10 @@ def init_state(
     rate: jax.Array,
     hyperparameters: Hyperparameters,
     recipe: Recipe = None,
+    pretrained: Mapping[str, jax.Array] | None = None,
 ) -> TrainState:
     model_key, augment_key = jax.random.split(jax.random.key(seed))
-    params, model_state = network.init(model_key, hyperparameters)
+    params, model_state = network.init(model_key, hyperparameters, pretrained)
     whole, real = jnp.int32(0), jnp.float32(0)
     statistics = TrainingStatistics(whole, real, whole, real, real, real)
     opt_state = optimizer.at(rate, recipe).init(params)

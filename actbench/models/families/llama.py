@@ -110,7 +110,9 @@ class Llama(nnx.Module):
         norm_epsilon: Positive = 1e-5,
         dropout: Fraction = 0.0,
         bias: bool = False,
+        pretrained: Maybe[str] = None,
     ) -> None:
+        """`pretrained` has decided the other arguments by now. Its weights replace the drawn ones when a run starts."""
         assert hidden is not None
         assert kv_heads is not None
         config = LlamaConfig(
@@ -132,7 +134,7 @@ class Llama(nnx.Module):
         self.tokens = act.embedding(out_dim, width)
         self.blocks = nnx.List([Block(act, config) for _ in range(depth)])
         self.norm = config.norm_layer(act)
-        self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=bias))
+        self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=False))
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
         x_BxLxD = self.tokens(tokens_BxL)
