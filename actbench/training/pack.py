@@ -65,7 +65,7 @@ def results(
     history.note_final_loss(final_loss)
     if whole:
         history.note_whole_split(whole)
-    probes = _probes(pack, last, history)
+    probes = _probes(pack, last, selected, history)
     keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
     named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
     runs = []
@@ -96,13 +96,21 @@ def results(
     return runs
 
 
-def _probes(pack: Pack, last: Weights, history: History) -> Sequence[Probes | None]:
+def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> Sequence[Probes | None]:
     """A run that diverged before its last step has no final weights: a stack, or a queued chunk, trained it further."""
     if pack.prober is None or not any(job.reported for job in pack.jobs):
         return [None] * len(pack.jobs)
     initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(last)
     ended = history.alive | (history.diverged_step == history.steps[-1])
-    return [Probes(initial=initial[lane], final=final[lane] if ended[lane] else ()) for lane in range(len(pack.jobs))]
+    deployment = pack.prober.deployment(selected)
+    return [
+        Probes(
+            initial=initial[lane],
+            final=final[lane] if ended[lane] else (),
+            deployment=deployment[lane] if history.alive[lane] else None,
+        )
+        for lane in range(len(pack.jobs))
+    ]
 
 
 def _if_finite(value: float) -> float | None:
