@@ -77,8 +77,6 @@ class DeploymentProber:
         if not self._batches:
             return [None] * lanes
         losses, count, sums = self._run(weights, self._no_rounding, INT8)
-        if not (self._names or self._unseen):
-            return [None] * lanes
         with np.errstate(all="ignore"):
             sparsity, largest, kurtosis = _statistics(sums)
         int8 = fp8 = np.full(lanes, np.nan)
@@ -145,25 +143,29 @@ class DeploymentProber:
 
         # A transformation whose trace JAX has kept calls no observer, so only the jaxpr shows its sites.
         traced = jax.make_jaxpr(forward)()
-        self._unseen |= any(map(_holds_site, core.subjaxprs(traced.jaxpr)))
+        self._unseen |= _hides_site(traced.jaxpr)
         return core.jaxpr_as_fun(traced)()
 
 
 def _examples(workload: Workload) -> Split | None:
-    """The validation split, or evenly spaced examples of it."""
+    """The validation split, or evenly spaced examples of it. None if there is nothing to measure."""
     val, is_text = workload.data.val, workload.data.task.name == "language"
-    if not val:
+    if not (val and workload.model_config.model.family.has_sites):
         return None
     # The padding of a text's last window has activations too, which would count with the others.
     whole = len(val) - int(is_text and len(val) > 1 and bool((val.y[len(val) - 1 :] == UNSCORED).any()))
     count = min(whole, MOST_WINDOWS if is_text else MOST_EXAMPLES, workload.train.eval_examples or whole)
-    rows = np.arange(count) * whole // count
-    return Split(np.asarray(val.x[rows]), np.asarray(val.y[rows]))
+    return val.take(np.arange(count) * whole // count)
 
 
-def _holds_site(jaxpr: core.Jaxpr) -> bool:
-    named = any(SITE_SCOPE in str(equation.source_info.name_stack) for equation in jaxpr.eqns)
-    return named or any(map(_holds_site, core.subjaxprs(jaxpr)))
+def _hides_site(jaxpr: core.Jaxpr, nested: bool = False) -> bool:
+    """Whether a site lies in the body of one of its equations."""
+    return any(
+        nested
+        if SITE_SCOPE in str(equation.source_info.name_stack)
+        else any(_hides_site(body, True) for body in core.jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
 
 
 def _sums(values: jax.Array) -> jax.Array:

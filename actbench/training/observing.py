@@ -47,10 +47,10 @@ class VisitedSites:
 
 def equal_batches(program: Program, examples: int) -> list[slice]:
     """Batches of one size, so that one program serves them. If no count near enough divides, a few examples go."""
-    batch_size, work_bytes = program.workload.train.batch_size, program.workload.counts.work_bytes
-    usual, most = (limit * batch_size // work_bytes for limit in (_USUAL_WORK_BYTES, _MOST_WORK_BYTES))
+    train, work_bytes = program.workload.train, program.workload.counts.work_bytes
+    usual, most = (limit * train.batch_size // work_bytes for limit in (_USUAL_WORK_BYTES, _MOST_WORK_BYTES))
     # Batch normalisation must see batches as large as those of training.
-    size = max(1, usual, batch_size if program.has_batch_statistics else min(batch_size, most))
+    size = max(1, usual, train.micro_batch if program.has_batch_statistics else min(train.micro_batch, most))
     fewest = -(-examples // size)
     count = next((count for count in range(fewest, 2 * fewest + 1) if examples % count == 0), fewest)
     return [slice(first, examples // count * count, count) for first in range(count)]

@@ -43,6 +43,7 @@ def time_probes() -> None:
         prober = Prober(program)
         for _ in 2 * config.settings.seeds:  # The swap stage and the tuned one.
             assert prober(program.init([job]).weights)[0] == prober(weights)[0] != ()
+            assert prober.deployment(weights)[0]
             runs += 1
         seconds += np.subtract((time.perf_counter(), time.process_time()), began)
     print(f"Probing {runs} runs takes {seconds[0]:.1f} s, and {seconds[1]:.1f} s of CPU time")
