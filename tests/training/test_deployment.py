@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+import actbench
 from actbench.training.deployment import FP8, INT8, DeploymentProber, rounded
 from tests.models.conftest import plugin  # noqa: F401
+from tests.small import ONE_ARM, arrays
 from tests.training.test_probes import Subject
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -139,3 +141,14 @@ def test_a_text_is_measured_on_whole_windows(small):
     assert (found.n, found.loss) == (losses.size, pytest.approx(losses.mean(), rel=1e-5))
     assert found.sites[0].sparsity == pytest.approx(0.75, abs=0.1)
     assert found.int8_loss != found.loss != found.fp8_loss
+
+
+def test_a_study_measures_the_selected_weights(small):
+    small.write_data(y_val=arrays()["y_val"][::-1])  # Training then only makes the validation loss worse.
+    results = small.run(*ONE_ARM, "probes.enabled=true", "train.select_metric=loss")
+    val = Subject(small, *ONE_ARM).program.workload.data.val
+    for run in results.study.runs.values():
+        assert run.selected_step < 40
+        assert run.probes.deployment.loss == pytest.approx(run.val.metrics["loss"], rel=1e-5)
+        hold(run.probes.deployment, dict(np.load(small.out / "runs" / run.id / "weights.npz")), val)
+    assert list(actbench.load(small.out).sites.site) == ["hidden/0", "hidden/1"]
