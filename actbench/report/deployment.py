@@ -25,7 +25,8 @@ def summary(results: Analysis, group: ComparisonGroup, compact: bool = False) ->
                 numbers.figure(found.means.largest_activation),
                 numbers.figure(found.means.kurtosis),
                 numbers.figure(found.means.unrounded_loss, 4),
-                *(_increase(each, compact) for each in (found.int8_increase, found.fp8_increase)),
+                _increase(found.int8_increase, found.means.unrounded_loss, compact),
+                _increase(found.fp8_increase, found.means.unrounded_loss, compact),
             ]
         )
     unit = "token" if results.study.manifest.data.task == "language" else "example"
@@ -64,9 +65,13 @@ def _entries(site: SiteFigures) -> list[str]:
     return [numbers.share(site.sparsity), numbers.figure(site.largest_activation), numbers.figure(site.kurtosis)]
 
 
-def _increase(found: Estimate | None, compact: bool) -> str:
-    text = numbers.plus_minus(found, "" if compact else " ")
-    return f"+{text}" if found and found.mean > 0 else text
+def _increase(found: Estimate | None, loss: float | None, compact: bool) -> str:
+    """Digits beyond the loss's fifth are left out, even where the interval would support them."""
+    if found is None or loss is None:
+        return numbers.MISSING
+    place = max(numbers.last_place(found.half_width, found.mean), numbers.last_place(None, loss) - 2)
+    half_width = [] if found.half_width is None else [numbers.rounded(found.half_width, place)]
+    return ("±" if compact else " ± ").join([numbers.rounded(found.mean, place, "+"), *half_width])
 
 
 def _gaps(group: ComparisonGroup) -> Iterator[str]:
