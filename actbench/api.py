@@ -3,12 +3,13 @@
 import functools
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from actbench import report
-from actbench.config import load_config
+from actbench.config import Config, load_config
 from actbench.errors import RunsCrashed
-from actbench.records import Manifest
+from actbench.records import Manifest, Study
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
 from actbench.study.backlog import Backlog, backlog
@@ -68,18 +69,20 @@ def run(
 ) -> Results:
     """Run the study of a ConfigDict or a config file in the folder `out`, reusing every run that is there.
 
+    A study folder may stand for the config that it last ran.
     `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
     `executor` is local, ray or slurm. The last two take what they ask for from the config's `cluster` keys.
     `before_peaks` is accepted and never called, since measuring memory takes no other process.
     """
-    loaded, folder = load_config(config, overrides), StudyFolder(out)
+    loaded, folder = _config(config, overrides), StudyFolder(out)
     from actbench.executors.choice import machines_for
     from actbench.study.plan import plan_for
     from actbench.study.stages import run_stages
 
     planned, progress = plan_for(folder, loaded), progress or Progress()
+    gate = functools.partial(_may_look, progress) if test else None
     try:
-        run_stages(planned, folder, test, progress, machines_for(executor, planned, folder, progress))
+        run_stages(planned, folder, gate, progress, machines_for(executor, planned, folder, progress))
     except RunsCrashed:
         _conclude(folder)
         raise
@@ -88,7 +91,7 @@ def run(
 
 def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
     """What `run` would do. Nothing is trained or written."""
-    loaded, folder = load_config(config, overrides), StudyFolder(out)
+    loaded, folder = _config(config, overrides), StudyFolder(out)
     from actbench.study.plan import plan_for
 
     manifest = plan_for(folder, loaded).manifest
@@ -120,18 +123,37 @@ def measure_peaks(
     return profile(out, progress) if lacks_peaks else _conclude(folder)
 
 
-def look(out: Place, progress: Progress | None = None) -> Results:
-    """Score a finished study on the test set."""
+def look(out: Place, progress: Progress | None = None, executor: str = "local") -> Results:
+    """Score a finished study on the test set. With `decision.settle_at`, it trains further seeds as they are needed."""
     folder = _existing(out)
+    from actbench.executors.choice import machines_for
     from actbench.study.plan import reopen
-    from actbench.study.testing import take_look
-    from actbench.training.programs import Programs
+    from actbench.study.stages import run_test_stage
 
     with folder.lock():
-        reopened = reopen(folder)
-        take_look(reopened, folder, progress or Progress(), Programs(reopened.manifest))
-        folder.write_manifest(reopened.manifest, reopened.root)  # The test data may be new.
+        reopened, progress = reopen(folder), progress or Progress()
+        machines = machines_for(executor, reopened, folder, progress)
+        run_test_stage(reopened, folder, functools.partial(_may_look, progress), progress, machines)
     return _conclude(folder)
+
+
+def _may_look(progress: Progress, study: Study) -> bool:
+    """Before a look is spent on a study that cannot be decided, say so."""
+    from actbench.report.advice import before_look
+
+    doubts = before_look(study)
+    return doubts is None or progress.confirm(doubts, "Look at the test set all the same?")
+
+
+def _config(source: "Place | ConfigDict", overrides: Iterable[str]) -> Config:
+    """A study folder's paths start from the first of its roots that has its files."""
+    if not (isinstance(source, str | os.PathLike) and Path(source).is_dir()):
+        return load_config(source, overrides)
+    folder = StudyFolder(source)
+    settings, roots = folder.manifest().settings, folder.roots()
+    files = [Path(name).expanduser() for name in (*settings.plugins, settings.data.source)]
+    root = max(roots, key=lambda root: (root.is_dir(), sum((root / file).exists() for file in files)))
+    return Config(settings, root, folder.script(root)).with_script_run().overridden(overrides)
 
 
 def _existing(out: Place) -> StudyFolder:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
-from actbench.analysis.comparisons import Comparison, pair
+from actbench.analysis.comparisons import Comparison, pair, stops_of
 from actbench.analysis.paired import corrected
 from actbench.records import Study
 
@@ -20,16 +20,16 @@ class Survival:
     def survives(self) -> bool | None:
         """Whether the ablation leaves the verdict unchanged.
 
-        None if the original verdict is inconclusive, or if the ablation has fewer paired seeds so far.
+        None if the original verdict is inconclusive, or if the ablation still lacks some of its seeds.
         """
-        if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < self.written.test.pairs:
+        if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < len(self.ablated.candidate.seeds):
             return None
         return self.ablated.test.verdict == self.written.test.verdict
 
 
-def place(cell: Cell) -> tuple[int, str, str]:
+def place(cell: Cell) -> tuple[int, str | None, str, str]:
     """Return the key that matches an ablated cell with the same cell without the ablation."""
-    return cell.arm.model_index, cell.arm.activation, cell.stage
+    return cell.arm.model_index, cell.arm.rung, cell.arm.activation, cell.stage
 
 
 def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
@@ -41,7 +41,7 @@ def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -
     for group in (group for group in groups if group.ablation is not None):
         cells = [cell for cell in group.cells if cell.trial and place(cell) in written]
         family = [pair(study, cell, written[place(cell)], split) for cell in cells]
-        for effect, test in zip(family, corrected([effect.test for effect in family]), strict=True):
+        for effect, test in zip(family, corrected([effect.test for effect in family], stops_of(study, group.cells[0])), strict=True):
             yield replace(effect, test=test)
 
 

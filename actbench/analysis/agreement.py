@@ -25,6 +25,7 @@ class Expected:
     split: SplitName | None = None
     metric: str | None = None
     ablation: str | None = None
+    rung: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterat
         if score := cell.estimate(split, results.metric, other.alpha):
             arm = cell.arm
             yield Expected(
-                arm.model, arm.activation, score.mean, tolerance, cell.stage, split, results.metric, arm.ablation
+                arm.model, arm.activation, score.mean, tolerance, cell.stage, split, results.metric, *arm.place[:2]
             )
 
 
@@ -66,17 +67,16 @@ def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreemen
     for cell in (cell for group in results.groups for cell in group.cells):
         arm = cell.arm
         for name in (arm.activation, _canonical(arm.activation)):
-            key = arm.ablation, _canonical(arm.model), name
+            key = arm.ablation, arm.rung, _canonical(arm.model), name
             cells[(*key, cell.stage)] = cells[(*key, None)] = cell
-    seeds = len(results.study.manifest.settings.seeds)
     for row in rows:
         keys = [
-            (row.ablation, _canonical(row.model), name, row.stage)
+            (row.ablation, row.rung, _canonical(row.model), name, row.stage)
             for name in (row.activation, _canonical(row.activation))
         ]
         match = next((cells[key] for key in keys if key in cells), None)
         split, metric = row.split or results.split, row.metric or results.metric
-        whole = match is not None and len(match.scores[split]) == seeds
+        whole = match is not None and len(match.scores[split]) == len(match.seeds)
         found = match.estimate(split, metric, results.alpha) if match and whole else None
         yield Agreement(row, match.stage if match else row.stage or results.last_groups[0].stage, split, metric, found)
 

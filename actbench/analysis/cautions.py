@@ -1,9 +1,10 @@
 """The warnings of a report."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, product
 
 from actbench.analysis.cells import Cell, ComparisonGroup
+from actbench.analysis.costs import time_ratio
 from actbench.analysis.curves import late_gain
 from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
@@ -19,10 +20,13 @@ def cautions(results: Analysis) -> tuple[str, ...]:
 
 
 def _all(results: Analysis) -> Iterator[str]:
+    if results.is_imported:
+        yield from (*_no_spread(results), *results.study.manifest.warnings)
+        return
     yield from _incomplete(results)
     for group in results.last_groups:
-        place = f"In {group.model}" + (f" [{group.ablation}]" if group.ablation else "") + ", "
-        for text in (*_edges(results, group), *_improving(results, group), *_unlearned(results, group)):
+        place = f"In {group.setting}, "
+        for text in (*_edges(results, group), *_improving(results, group), *_unlearned(results, group), *_unequal_time(results, group)):
             yield place + text if len(results.last_groups) > 1 else text[0].upper() + text[1:]
     yield from _identical(results.groups)
     yield from _no_spread(results)
@@ -47,7 +51,12 @@ def _incomplete(results: Analysis) -> Iterator[str]:
     if crashed:
         errors = {run.error.strip().splitlines()[-1] for run in study.runs.values() if run.error and run.error.strip()}
         yield f"Runs crashed with: {_some(sorted(errors)) or 'no message'}"
-    if progress.untested:
+    if results.course.is_settling:
+        yield (
+            "The look at the test set has not finished, and its interim scores are not shown. `actbench test` goes on "
+            "with it, as the same look."
+        )
+    elif progress.untested:
         yield f"The test stage is incomplete, with {progress.untested} of its runs unscored. Run `actbench test` again."
     if study.damaged:
         yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
@@ -64,7 +73,7 @@ def _looks(results: Analysis) -> Iterator[str]:
             f"stored test scores and questions show at least {study.look_count}. Decisions on the test split are "
             "exploratory until the lost lines are restored."
         )
-    if study.looks and not results.look:
+    if study.looks and not results.course.asked:
         named = results.changes_by_model.values() if results.progress.complete else ()
         changes = _some(change for found in named for change in found)
         yield "The test set was last opened for another config, so no test score is shown for this one." + (
@@ -93,14 +102,14 @@ def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
         if names:
             yield (
                 f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
-                f"Add {mend} rates to tune.learning_rates."
+                f"Add {mend} rates to tune.learning_rates, or raise tune.extend."
             )
     if names := [cell.arm.name for cell in group.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
 
 
 def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    margin = results.study.manifest.settings.decision.margin
+    margin = results.margin(group)
     if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric_definition) or 0) > margin]:
         yield (
             f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
@@ -113,6 +122,19 @@ def _unlearned(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     constant = results.constant
     if constant and means and not any(beats(results.metric_definition, mean, constant) for mean in means):
         yield "no arm beat the constant predictor, so the comparison says nothing about activations."
+
+
+def _unequal_time(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    """The steps were set from an earlier measurement, which the profile checks."""
+    tolerance = results.study.manifest.settings.budget.tolerance
+    for cell, first in product(group.cells, group.baselines[:1]):
+        ratio, steps = time_ratio(cell.cost, first.cost), cell.arm.steps / first.arm.steps
+        if cell.arm.timing == "measured" and ratio and ratio.low and ratio.high:
+            if steps * ratio.low > 1 + tolerance or steps * ratio.high < 1 - tolerance:
+                yield (
+                    f"a run of {cell.arm.name} takes {steps * ratio.mean:.2f} times {first.arm.name}'s time by the "
+                    "profile, so the steps no longer match the time. A new folder measures them anew."
+                )
 
 
 def _identical(groups: Sequence[ComparisonGroup]) -> Iterator[str]:

@@ -1,12 +1,12 @@
 """Groups a study's runs on the reported seeds by arm and stage, and then into the groups that are compared."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from actbench.analysis.paired import Estimate, estimate
-from actbench.analysis.selection import Selection, current_look, finished, select
-from actbench.records import Arm, Cost, Look, RunRecord, Scores, Study, Trial
+from actbench.analysis.selection import Selection, finished
+from actbench.records import Arm, Cost, Look, Place, RunRecord, Scores, Study, Trial
 
 SplitName = Literal["val", "test"]
 ReportedStage = Literal["swap", "tuned"]
@@ -24,6 +24,8 @@ class Cell:
     In the tuned stage it is None until tuning has finished, and stays None if every tuning run diverged.
     """
     selection: Selection
+    seeds: tuple[int, ...]
+    """The seeds that it is reported on, finished or not."""
     runs: Mapping[int, RunRecord]
     """The finished runs, by seed."""
     scores: Mapping[SplitName, Mapping[int, Scores]]
@@ -44,14 +46,31 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class ComparisonGroup:
-    """The arms that are compared with each other: those of one model, in one stage of the study or of an ablation."""
+    """The arms that are compared with each other: those of one model, rung and ablation, in one stage."""
 
-    ablation: str | None
-    model_index: int
-    stage: ReportedStage
     cells: tuple[Cell, ...]
     baselines: tuple[Cell, ...]
     """The cells that are baselines, in the order of the config's `baselines`."""
+
+    @property
+    def place(self) -> Place:
+        return self.cells[0].arm.place
+
+    @property
+    def ablation(self) -> str | None:
+        return self.place.ablation
+
+    @property
+    def rung(self) -> str | None:
+        return self.place.rung
+
+    @property
+    def stage(self) -> ReportedStage:
+        return self.cells[0].stage
+
+    @property
+    def setting(self) -> str:
+        return self.cells[0].arm.setting
 
     @property
     def model(self) -> str:
@@ -67,41 +86,10 @@ class ComparisonGroup:
         return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
 
 
-def asked_look(study: Study) -> Look | None:
-    """Return the recorded look at the test set that matches the latest config.
-
-    None means that this config has not been tested, so no test score may be shown. The look may have frozen
-    other rules or grids, as long as it scored the same runs.
-    """
-    current = current_look(study) if study.looks else None
-    if current is None:
-        return None
-    key = current.key
-    alike = [look for look in study.looks if look.key == key]
-    return next(filter(current.repeats, alike), alike[-1]) if alike else None
-
-
-def gather(study: Study, look: Look | None) -> tuple[ComparisonGroup, ...]:
-    """Build every comparison group, in the config's order, with a model's swap stage before its tuned stage."""
-    by_key: dict[tuple[str | None, int, ReportedStage], list[Cell]] = {}
-    for arm in study.manifest.arms:
-        selection = select(study, arm)
-        stages: tuple[ReportedStage, ...] = ("swap", "tuned") if arm.trials else ("swap",)
-        for stage in stages:
-            cell = _cell(study, look, arm, stage, selection)
-            by_key.setdefault((arm.ablation, arm.model_index, stage), []).append(cell)
-    places = {name: place for place, name in enumerate(study.manifest.settings.baselines)}
-    groups = []
-    for key, cells in by_key.items():
-        baselines = [cell for cell in cells if cell.arm.baseline and not cell.arm.reference]
-        baselines.sort(key=lambda cell: places.get(cell.arm.activation, places.get(cell.arm.name, len(places))))
-        groups.append(ComparisonGroup(*key, tuple(cells), tuple(baselines)))
-    return tuple(groups)
-
-
-def _cell(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selection: Selection) -> Cell:
-    trial = arm.swap if stage == "swap" else selection.winner
-    ids = {seed: trial.run_id(seed) for seed in sorted(study.manifest.settings.seeds)} if trial else {}
+def cell_of(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selection: Selection, count: int) -> Cell:
+    """The arm's results on the first `count` of the study's seeds. Without a look it has no test scores."""
+    trial, seeds = arm.swap if stage == "swap" else selection.winner, study.manifest.settings.seeds[:count]
+    ids = {seed: trial.run_id(seed) for seed in sorted(seeds)} if trial else {}
     runs = {seed: record for seed, run_id in ids.items() if (record := finished(study, run_id))}
     tests = {seed: test for seed in runs if look and (test := study.tests.get((look.test_fingerprint, ids[seed])))}
     scores: dict[SplitName, dict[int, Scores]] = {
@@ -110,4 +98,10 @@ def _cell(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selec
     }
     diverged = sum(run.status == "diverged" or (seed in tests and tests[seed].diverged) for seed, run in runs.items())
     cost = study.profile.costs.get(arm.cost_key) if study.profile else None
-    return Cell(arm, stage, trial, selection, runs, scores, diverged, cost)
+    return Cell(arm, stage, trial, selection, seeds, runs, scores, diverged, cost)
+
+
+def group_of(study: Study, cells: Sequence[Cell]) -> ComparisonGroup:
+    by_arm = {id(cell.arm): cell for cell in cells}
+    baselines = study.manifest.baselines(cell.arm for cell in cells)
+    return ComparisonGroup(tuple(cells), tuple(by_arm[id(arm)] for arm in baselines))

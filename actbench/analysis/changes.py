@@ -15,6 +15,8 @@ from actbench.records import Look, TestedArm
 from actbench.records.looks import GRID_KEYS, TRAINING_DATA, identity, is_rule
 
 _MOST_ITEMS = 8
+ModelKey = tuple[str | None, str | None, str]
+"""An ablation, a rung and a model's key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +32,12 @@ class TestedModel:
         return self.arms[0].ablation
 
     @property
+    def rung(self) -> str | None:
+        return self.arms[0].rung
+
+    @property
     def text(self) -> str:
-        return self.arms[0].model
+        return self.arms[0].model + (f" [{self.rung}]" if self.rung else "")
 
     @property
     def swapped(self) -> list[TestedArm]:
@@ -44,22 +50,22 @@ class TestedModel:
     def continues(self, other: "TestedModel") -> bool:
         """Whether both are the same model in the same ablation, though their arms or their training may differ."""
         shares_runs = {arm.trial_key for arm in self.arms} & {arm.trial_key for arm in other.arms}
-        is_named_alike = self.text == other.text or self.arms[0].model_key == other.arms[0].model_key
+        is_named_alike = self.text == other.text or (self.rung, self.arms[0].model_key) == (other.rung, other.arms[0].model_key)
         return self.ablation == other.ablation and bool(shares_runs or is_named_alike)
 
 
-def models_of(look: Look) -> dict[tuple[str | None, str], TestedModel]:
-    """By ablation and model key. That key tells models apart within one look, but may differ between two."""
-    arms: dict[tuple[str | None, str], list[TestedArm]] = {}
+def models_of(look: Look) -> dict[ModelKey, TestedModel]:
+    """A model's key tells models apart within one look, but may differ between two."""
+    arms: dict[ModelKey, list[TestedArm]] = {}
     for arm in look.arms:
-        arms.setdefault((arm.ablation, arm.model_key), []).append(arm)
+        arms.setdefault((arm.ablation, arm.rung, arm.model_key), []).append(arm)
     return {key: TestedModel(tuple(found)) for key, found in arms.items()}
 
 
-def changes(looks: Sequence[Look], now: Look) -> dict[tuple[str | None, str], tuple[str, ...]]:
+def changes(looks: Sequence[Look], now: Look) -> dict[ModelKey, tuple[str, ...]]:
     """For each model of `now`, keyed as by `models_of`, a clause for each change from any look that touches it."""
     models = models_of(now)
-    found: dict[tuple[str | None, str], list[str]] = {key: [] for key in models}
+    found: dict[ModelKey, list[str]] = {key: [] for key in models}
     for look in looks:
         general, before = list(_rules(look, now)), list(models_of(look).values())
         gone = [old for old in before if not (old.arms[0].reference or any(map(old.continues, models.values())))]
@@ -87,7 +93,10 @@ def _model(look: Look, now: Look, before: Sequence[TestedModel], model: TestedMo
         if clauses := list(_arms(look, now, old, model)):
             yield from clauses
         elif not explained:
-            yield "tuning selected other trials"
+            is_same = old.arms[0].stops == model.arms[0].stops
+            yield "tuning selected other trials" if is_same else "the seeds at which it may stop changed"
+    elif model.rung and not any(old.rung == model.rung for old in before):
+        yield f"the rung {model.rung} was added"
     elif any(old.ablation == model.ablation for old in before):
         yield f"the model {model.text} was added"
     else:
@@ -114,8 +123,9 @@ def _arms(look: Look, now: Look, old: TestedModel, model: TestedModel) -> Iterat
     yield from (f"{arm.activation} was removed" for arm in left)
 
     before, config = look.config or {}, now.config or {}
-    own = [f"ablations.{model.ablation}"] if before and model.ablation else []
-    keys = [key for key in before | config if before and not (is_rule(key) or key.startswith("ablations."))]
+    named = (("ablations", model.ablation), ("ladder", model.rung))
+    own = [f"{section}.{name}" for section, name in named if before and name]
+    keys = [key for key in before | config if before and not (is_rule(key) or key.startswith(("ablations.", "ladder.")))]
     if retrained:
         causes = list(_settings(before, config, [*(key for key in keys if key not in GRID_KEYS), *own]))
         yield from causes or [f"what is trained changed for {', '.join(retrained)}"]

@@ -7,11 +7,11 @@ from itertools import product
 
 import numpy as np
 
+from actbench.analysis.boundaries import nominal_level
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.changes import models_of
 from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
 from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
-from actbench.analysis.selection import current_look
 from actbench.records import Look, Scores, Study, TestedArm
 
 
@@ -41,9 +41,14 @@ class Comparison:
         over_seeds = self.test.estimate
         if self.sample is None or over_seeds is None or over_seeds.half_width is None:
             return None
-        over_examples = t_quantile(self.sample.blocks - 1, self.test.alpha / 2) * math.sqrt(self.sample.variance)
-        half = math.hypot(over_seeds.half_width, over_examples)
+        half = math.hypot(over_seeds.half_width, self.over_examples)
         return Estimate(over_seeds.mean, over_seeds.mean - half, over_seeds.mean + half)
+
+    @property
+    def over_examples(self) -> float:
+        """The half-width that the joint interval would keep with any number of seeds."""
+        sample = self.sample
+        return t_quantile(sample.blocks - 1, self.test.alpha / 2) * math.sqrt(sample.variance) if sample else 0
 
     @property
     def supported(self) -> bool:
@@ -52,6 +57,14 @@ class Comparison:
             return False
         joint = self.joint
         return self.split == "val" or (joint is not None and joint.low is not None and joint.low > 0)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The recorded look that matches the latest config, and the look as that config spells it."""
+
+    look: Look
+    now: Look
 
 
 @dataclass(frozen=True)
@@ -68,13 +81,20 @@ class _Question:
     """The run IDs of the two arms."""
 
 
+def stops_of(study: Study, cell: Cell) -> tuple[int, ...]:
+    """The counts of seeds at which the cell may stop. The swap stage of a tuned arm has the first count only."""
+    counts = study.manifest.seed_counts(cell.arm)
+    return counts[:1] if cell.stage == "swap" and cell.arm.trials else counts
+
+
 def pair(study: Study, candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
     """Compare two cells seed by seed, without correcting for multiple tests."""
-    differences, test = _paired(study, study.manifest.metric, candidate.scores[split], baseline.scores[split])
+    scores = candidate.scores[split], baseline.scores[split]
+    differences, test = _paired(study, study.manifest.metric, *scores, stops_of(study, candidate))
     return Comparison(candidate, baseline, split, differences, test)
 
 
-def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: Look | None) -> tuple[Comparison, ...]:
+def compare_group(study: Study, group: ComparisonGroup, split: SplitName, asked: Asked | None) -> tuple[Comparison, ...]:
     """Compare each of the group's candidates with each baseline, and apply Holm's correction.
 
     On the test split, the correction also counts the comparisons of the folder's other looks.
@@ -83,13 +103,13 @@ def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: 
         (ours, theirs) for ours, theirs in product(group.candidates, group.baselines) if ours.trial and theirs.trial
     ]
     comparisons = [pair(study, ours, theirs, split) for ours, theirs in cells]
-    tested = look if split == "test" else None
+    tested = asked.look if asked and split == "test" else None
     keys = [_question(tested, _run_ids(study, ours), _run_ids(study, theirs)) for ours, theirs in cells]
     family = {key: comparison.test for key, comparison in zip(keys, comparisons, strict=True)}
-    if tested and comparisons:
-        family = dict(_earlier(study, group, tested) if len(study.looks) > 1 else ()) | family
+    if asked and tested and comparisons:
+        family = dict(_earlier(study, group, asked) if len(study.looks) > 1 else ()) | family
         comparisons = list(_with_sample_noise(study, tested, comparisons))
-    adjusted = dict(zip(family, corrected(list(family.values())), strict=True))
+    adjusted = dict(zip(family, corrected(list(family.values()), stops_of(study, group.cells[0])), strict=True))
     rivals = len({(key.asked, key.candidate) for key in family})
     return tuple(
         replace(found, test=adjusted[key], rivals=rivals) for key, found in zip(keys, comparisons, strict=True)
@@ -97,7 +117,7 @@ def compare_group(study: Study, group: ComparisonGroup, split: SplitName, look: 
 
 
 def _paired(
-    study: Study, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores]
+    study: Study, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores], stops: tuple[int, ...]
 ) -> tuple[dict[int, float], Paired]:
     decision = study.manifest.settings.decision
     seeds = [s for s in candidate if s in baseline and metric in candidate[s].metrics and metric in baseline[s].metrics]
@@ -107,30 +127,30 @@ def _paired(
         for scores in (candidate, baseline)
     )
     resolution = 1 / candidate[seeds[0]].n if seeds and metric == "accuracy" else 0
-    test = paired(ours, theirs, decision.margin, decision.alpha, resolution)
+    margin = decision.margin_at(float(theirs.mean()) if seeds else 0)
+    test = paired(ours, theirs, margin, level := nominal_level(stops, len(seeds), decision.alpha), resolution)
+    test = replace(test, alpha=decision.alpha, level=level) if len(stops) > 1 else test
     return dict(zip(seeds, (ours - theirs).tolist(), strict=True)), test
 
 
 def _run_ids(study: Study, cell: Cell) -> frozenset[str]:
-    return frozenset(map(cell.trial.run_id, study.manifest.settings.seeds) if cell.trial else ())
+    return frozenset(map(cell.trial.run_id, study.manifest.seeds(cell.arm)) if cell.trial else ())
 
 
 def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[str]) -> _Question:
     return _Question((look.test_fingerprint, look.metric) if look else None, candidate, baseline)
 
 
-def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tuple[_Question, Paired]]:
+def _earlier(study: Study, group: ComparisonGroup, asked: Asked) -> Iterator[tuple[_Question, Paired]]:
     """Yield the comparisons that other looks made for this model, or for a model that is no longer in the config."""
-    now = current_look(study)
-    assert now is not None
-    others = models_of(now)
-    own = others.pop((group.ablation, group.cells[0].arm.model_key))
+    others = models_of(asked.now)
+    own = others.pop((group.ablation, group.rung, group.cells[0].arm.model_key))
 
     def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
         tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
         return {seed: test.scores for seed, test in tests.items() if test}
 
-    for look in (look for look in study.looks if look is not current):
+    for look in (look for look in study.looks if look is not asked.look):
         arms = [
             arm
             for model in models_of(look).values()
@@ -139,9 +159,10 @@ def _earlier(study: Study, group: ComparisonGroup, current: Look) -> Iterator[tu
             if (arm.stage, arm.ablation) == (group.stage, group.ablation) and not arm.reference
         ]
         for ours, theirs in product(arms, arms):
-            if theirs.baseline and not ours.baseline and ours.model_key == theirs.model_key:
+            if theirs.baseline and not ours.baseline and (ours.rung, ours.model_key) == (theirs.rung, theirs.model_key):
                 key = _question(look, frozenset(ours.runs.values()), frozenset(theirs.runs.values()))
-                yield key, _paired(study, look.metric, scores(look, ours), scores(look, theirs))[1]
+                stops = tuple(map(len, ours.stops)) or (len(ours.runs),)
+                yield key, _paired(study, look.metric, scores(look, ours), scores(look, theirs), stops)[1]
 
 
 def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) -> Iterator[Comparison]:

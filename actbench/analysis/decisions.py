@@ -1,4 +1,4 @@
-"""Whether a candidate has earned its place, and why."""
+"""Decides whether each candidate has earned its place, and lists what stands against it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,20 @@ from typing import Literal
 
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
+from actbench.analysis.costs import memory_ratio, side, time_ratio
+from actbench.analysis.paired import Estimate
 from actbench.analysis.tuning import edge, luck, runner_up_gap
 from actbench.records import Study
 
 Outcome = Literal["earned", "not earned", "undecided"]
-Evidence = Literal["confirmatory", "provisional", "exploratory"]
+Evidence = Literal["confirmatory", "provisional", "exploratory", "imported"]
+Finding = Literal["wins", "loses", "ties", "too costly", "less stable", "unsettled"]
+Stop = Literal["found", "out of reach", "test split", "cap"]
 Obstacle = Literal[
-    "untuned", "unscored", "unfinished", "baseline invalid", "edge", "pairs", "examples missing", "unmeasured"
+    "untuned", "unscored", "unfinished", "baseline invalid", "edge", "pairs", "examples missing", "unmeasured", "time unsettled"
 ]
 Failure = Literal["invalid", "verdict", "examples", "luck", "diverges", "time", "memory"]
-Flag = Literal["gap"]
+Flag = Literal["gap", "own edge", "time unsettled"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Reason:
     comparison: Comparison | None = None
     value: float | None = None
     limit: float | None = None
+    ratio: Estimate | None = None
+    """A cost's `value`, with its interval."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,26 @@ class Decision:
     """Doubts that do not change the outcome."""
     changes: tuple[str, ...] = ()
     """What makes it exploratory: each way in which its question differs from a look's, as a clause."""
+    stop: Stop | None = None
+    """Why a sequential design gave it no more seeds."""
+
+    @property
+    def kinds(self) -> set[str]:
+        return {reason.kind for reason in (*self.obstacles, *self.failures)}
+
+    @property
+    def finding(self) -> Finding:
+        """The first of these that is shown. Nothing about scores is shown while some are still to come."""
+        is_whole = not self.kinds & {"pairs", "unfinished"}
+        verdicts = {comparison.test.verdict for comparison in self.comparisons if is_whole}
+        shown: dict[Finding, object] = {
+            "loses": "worse" in verdicts,
+            "ties": "equivalent" in verdicts,
+            "less stable": is_whole and self.kinds & {"diverges", "invalid"},
+            "too costly": self.kinds & {"time", "memory"},
+            "wins": self.outcome == "earned",
+        }
+        return next((finding for finding, is_shown in shown.items() if is_shown), "unsettled")
 
     @property
     def outcome(self) -> Outcome:
@@ -68,27 +94,31 @@ def decide(
         own = tuple(comparison for comparison in comparisons if comparison.candidate is cell)
         failures = [Reason("invalid")] if cell.no_valid_setting else []
         failures += [finding for comparison in own for finding in _failures(study, comparison)]
-        failures += [finding for baseline in group.baselines for finding in _overruns(study, cell, baseline)]
-        flags = tuple(finding for comparison in own for finding in _flags(comparison))
-        obstacles = tuple(_obstacles(study, group, cell, split, own))
-        yield Decision(cell, split, standing, own, obstacles, tuple(failures), flags, changes)
+        costs = [reason for baseline in group.baselines for reason in cost_reasons(study, cell, baseline)]
+        failures += [reason for reason in costs if reason.kind != "time unsettled"]
+        flags = [finding for comparison in own for finding in _flags(comparison)]
+        flags += [Reason("own edge", cell)] if group.stage == "tuned" and edge(cell.selection) else []
+        obstacles = list(_obstacles(study, group, cell, split, own))
+        # A doubt about the time decides nothing for a candidate that fails anyway.
+        (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
+        yield Decision(cell, split, standing, own, tuple(obstacles), tuple(failures), tuple(flags), changes)
 
 
-def cost_ratios(cell: Cell, baseline: Cell) -> tuple[float | None, float | None]:
-    """Step time and peak memory, as multiples of the baseline's."""
-    ours, theirs = cell.cost, baseline.cost
-    if ours is None or theirs is None:
-        return None, None
-    return (
-        ours.step_seconds / theirs.step_seconds if ours.step_seconds and theirs.step_seconds else None,
-        ours.peak_bytes / theirs.peak_bytes if ours.peak_bytes and theirs.peak_bytes else None,
-    )
+def cost_reasons(study: Study, cell: Cell, baseline: Cell) -> Iterator[Reason]:
+    """Where time is matched, a slower step is paid for in steps, and has no limit."""
+    limits = study.manifest.settings.decision
+    time, memory = time_ratio(cell.cost, baseline.cost), memory_ratio(cell.cost, baseline.cost)
+    if time and not cell.arm.timing and (found := side(time, limits.max_time_ratio)) != "within":
+        kind: Failure | Flag = "time" if found == "over" else "time unsettled"
+        yield Reason(kind, baseline, None, time.mean, limits.max_time_ratio, time)
+    if memory is not None and memory > limits.max_memory_ratio:
+        yield Reason("memory", baseline, None, memory, limits.max_memory_ratio)
 
 
 def _obstacles(
     study: Study, group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: Sequence[Comparison]
 ) -> Iterator[Reason]:
-    seeds = len(study.manifest.settings.seeds)
+    seeds = len(cell.seeds)
     unscored = split == "val" and not study.manifest.data.n_val
     if unscored:
         yield Reason("unscored")
@@ -106,7 +136,7 @@ def _obstacles(
             yield Reason("pairs", comparison.baseline, comparison, comparison.test.pairs, seeds)
         elif split == "test" and comparison.test.verdict == "better" and comparison.sample is None:
             yield Reason("examples missing", comparison.baseline, comparison)
-    if any(None in cost_ratios(cell, baseline) for baseline in group.baselines):
+    if not all(ratio(cell.cost, other.cost) for other in group.baselines for ratio in (time_ratio, memory_ratio)):
         yield Reason("unmeasured")
 
 
@@ -122,15 +152,6 @@ def _failures(study: Study, comparison: Comparison) -> Iterator[Reason]:
         yield Reason("luck", baseline, comparison, difference, limit)
     if candidate.diverged > baseline.diverged:
         yield Reason("diverges", baseline, comparison, candidate.diverged, baseline.diverged)
-
-
-def _overruns(study: Study, cell: Cell, baseline: Cell) -> Iterator[Reason]:
-    limits = study.manifest.settings.decision
-    time, memory = cost_ratios(cell, baseline)
-    if time is not None and time > limits.max_time_ratio:
-        yield Reason("time", baseline, None, time, limits.max_time_ratio)
-    if memory is not None and memory > limits.max_memory_ratio:
-        yield Reason("memory", baseline, None, memory, limits.max_memory_ratio)
 
 
 def _flags(comparison: Comparison) -> Iterator[Reason]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from actbench.analysis.boundaries import nominal_level
 from actbench.errors import InputError
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
@@ -55,6 +56,10 @@ class Paired:
     p_equivalent_holm: float | None = None
     family: int = 1
     """The number of comparisons that Holm's correction covers."""
+    level: float | None = None
+    """In a sequential design, the nominal level of the count reached, which the interval has in place of `alpha`."""
+    unpaired: tuple[int, int] | None = None
+    """If the arms share no seeds, the number that each has. The test is then Welch's, and `pairs` is 0."""
 
     @property
     def estimate(self) -> Estimate | None:
@@ -82,7 +87,7 @@ class Paired:
         agrees = np.maximum(0, self.margin + special.stdtrit(seeds - 1, level) * error)
         power = special.ndtr((size - differs) / error) + special.ndtr((-size - differs) / error)
         power += special.ndtr((agrees - size) / error) - special.ndtr((-agrees - size) / error)
-        enough = seeds[(power >= _POWER) & (seeds > self.pairs)]
+        enough = seeds[(power >= _POWER) & (seeds > min(self.unpaired or [self.pairs]))]
         return int(enough[0]) if enough.size else None
 
 
@@ -130,14 +135,32 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
         return Paired(1, margin, alpha, mean)
     spread = float(differences.std(ddof=1))
     spread = spread if spread > noise else resolution / math.sqrt(n)
-    error = spread / math.sqrt(n)
+    return _t_test(Paired(n, margin, alpha, spread=spread), mean, spread / math.sqrt(n), n - 1)
+
+
+def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float) -> Paired:
+    """The same verdicts for arms whose seeds have nothing to do with each other."""
+    test = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline)))
+    mean = float(candidate.mean() - baseline.mean())
+    if min(len(candidate), len(baseline)) < 2:
+        return replace(test, difference=mean)
+    sizes = np.array(test.unpaired)
+    variances = np.array([candidate.var(ddof=1), baseline.var(ddof=1)]) / sizes
+    total = float(variances.sum())
+    freedom = 1 / float(np.sum((variances / total) ** 2 / (sizes - 1))) if total else 1
+    # The spread is that of a difference between two runs, from which further seeds are estimated.
+    return _t_test(replace(test, spread=math.sqrt(variances @ sizes)), mean, math.sqrt(total), freedom)
+
+
+def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:
     if error:
-        p = 2 * float(special.stdtr(n - 1, -abs(mean) / error))
-        p_equivalent = float(special.stdtr(n - 1, (abs(mean) - margin) / error))
+        p = 2 * float(special.stdtr(freedom, -abs(mean) / error))
+        agrees = float(special.stdtr(freedom, (abs(mean) - test.margin) / error))
     else:
-        p, p_equivalent = float(mean == 0), float(_reaches(mean, margin))
-    half = t_quantile(n - 1, alpha / 2) * error
-    return Paired(n, margin, alpha, mean, mean - half, mean + half, spread, p, p_equivalent, p, p_equivalent)
+        p, agrees = float(mean == 0), float(_reaches(mean, test.margin))
+    half = t_quantile(freedom, test.alpha / 2) * error
+    test = replace(test, difference=mean, low=mean - half, high=mean + half)
+    return replace(test, p=p, p_equivalent=agrees, p_holm=p, p_equivalent_holm=agrees)
 
 
 def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | None:
@@ -152,7 +175,7 @@ def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | N
     return Estimate(mean, mean - half, mean + half)
 
 
-def t_quantile(freedom: int, tail: float) -> float:
+def t_quantile(freedom: float, tail: float) -> float:
     """The value that Student's t exceeds with probability `tail`."""
     return -float(special.stdtrit(freedom, tail))
 
@@ -166,9 +189,19 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     return adjusted
 
 
-def corrected(family: Sequence[Paired]) -> list[Paired]:
-    """Apply Holm's correction over `family`, to the p-values for a difference and to those for equivalence."""
-    differs, agrees = holm([test.p for test in family]), holm([test.p_equivalent for test in family])
+def corrected(family: Sequence[Paired], counts: tuple[int, ...] = (0,)) -> list[Paired]:
+    """Apply Holm's correction over `family`, to the p-values for a difference and to those for equivalence.
+
+    In a design that may stop at `counts`, each test spends its share of alpha over them (Maurer and Bretz 2013). Its
+    p-values are first multiplied by that share over the nominal level, so the results are compared with alpha itself.
+    """
+
+    def scaled(test: Paired, p: float | None) -> float | None:
+        share = test.alpha / len(family)
+        return p and p * (share / nominal_level(counts, test.pairs, share))
+
+    differs = holm([scaled(test, test.p) for test in family])
+    agrees = holm([scaled(test, test.p_equivalent) for test in family])
     return [
         replace(test, p_holm=p, p_equivalent_holm=p_equivalent, family=len(family))
         for test, p, p_equivalent in zip(family, differs, agrees, strict=True)

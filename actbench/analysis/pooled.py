@@ -62,15 +62,15 @@ class _Task:
 
 
 def pool(studies: Mapping[str, Analysis]) -> Pooled:
-    """Rank the activations across the models of these studies, leaving out ablations.
+    """Rank the activations across the models of these studies, leaving out ablations and all rungs but the last.
 
     It uses the tuned stage if every task has one, and the test split if every study has been tested.
     """
     found = [
         (f"{name}: {group.model}" if name else group.model, results, group)
         for name, results in studies.items()
-        for group in results.last_groups
-        if group.ablation is None and group.baselines
+        for group in {group.place.model_index: group for group in results.written}.values()
+        if group.baselines
     ]
     if len(found) < 2:
         raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")

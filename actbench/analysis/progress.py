@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from actbench.analysis.selection import Stage, current_look, select, stage_runs
-from actbench.records import Study
+from actbench.analysis.course import Course
+from actbench.analysis.selection import Stage
+from actbench.records import Arm, Study
 
 STATUSES = ("done", "diverged", "crashed", "pending")
 
@@ -34,17 +35,22 @@ def run_status(study: Study, run_id: str) -> str:
     return study.runs[run_id].status if run_id in study.runs else "pending"
 
 
-def progress(study: Study) -> Completion:
-    manifest = study.manifest
+def awaiting(course: Course) -> list[Arm]:
+    """The arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
+    arms = course.study.manifest.arms
+    return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not course.selection(arm).ranking)]
+
+
+def progress(course: Course) -> Completion:
+    study, manifest = course.study, course.study.manifest
     stages: dict[Stage, Counter[str]] = {}
-    for run in stage_runs(study):
+    for run in course.runs:
         stages.setdefault(run.stage, Counter())[run_status(study, run.id)] += 1
-    if unchosen := sum(1 for arm in manifest.arms if arm.trials and not select(study, arm).ranking):
-        stages.setdefault("tuned", Counter())["pending"] += unchosen * len(manifest.settings.seeds)
-    look = current_look(study) if study.looks else None
+    for arm in awaiting(course):
+        stages.setdefault(course.last_stage(arm.place), Counter())["pending"] += manifest.seed_counts(arm)[0]
     asked = set()
-    if look and look.key in {earlier.key for earlier in study.looks}:
-        asked = {(look.test_fingerprint, run) for arm in look.arms for run in arm.runs.values()}
+    if course.asked:
+        asked = {(course.asked.look.test_fingerprint, run.id) for run in course.runs if run.stage != "tune"}
     tested = sum(key in study.tests for key in asked)
     profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
     return Completion(stages, profiled, tested, len(asked) - tested)

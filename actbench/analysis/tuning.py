@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from actbench.analysis.boundaries import nominal_level
 from actbench.analysis.cells import Cell
-from actbench.analysis.comparisons import Comparison
+from actbench.analysis.comparisons import Comparison, stops_of
 from actbench.analysis.paired import t_quantile
 from actbench.analysis.selection import Selection
 from actbench.records import RunRecord, Study
@@ -41,7 +42,9 @@ def runner_up_gap(selection: Selection) -> float | None:
     return abs(selection.ranking[0].score - selection.ranking[1].score) if len(selection.ranking) > 1 else None
 
 
-def luck(study: Study, comparison: Comparison) -> float | None:
+def luck(
+    study: Study, comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None
+) -> float | None:
     """Return the lead that chance alone would give a candidate with probability `alpha`.
 
     Chance covers the seeds, the test examples, and an unlucky tuning of the baseline. Tuning measures each trial's
@@ -51,15 +54,20 @@ def luck(study: Study, comparison: Comparison) -> float | None:
 
     Each candidate is another chance of a lucky win, so `alpha` is divided by the number of candidates. It is not
     divided by the number of baselines, because a candidate has to beat them all.
+
+    `seeds` and `tuning_seeds` give the lead that it would be with so many, if the spreads stayed as they are.
     """
-    test, settings = comparison.test, study.manifest.settings
+    test = comparison.test
     scores = list(comparison.baseline.values("val", study.manifest.metric).values())
     if test.spread is None or len(scores) < 2:
         return None
-    variance = test.spread**2 / test.pairs + float(np.var(scores, ddof=1)) / len(settings.tune.seeds)
-    sample, tail = comparison.sample, test.alpha / comparison.rivals
+    seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
+    # Only the seeds are looked at repeatedly, so only their term takes a sequential design's nominal level.
+    level = nominal_level(stops_of(study, comparison.candidate), seeds, test.alpha)
+    of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or comparison.baseline.selection.seeds)
     return math.hypot(
-        t_quantile(test.pairs - 1, tail) * math.sqrt(variance),
+        t_quantile(seeds - 1, level / comparison.rivals) * test.spread / math.sqrt(seeds),
+        t_quantile(seeds - 1, tail) * math.sqrt(of_tuning),
         t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
     )
 
@@ -69,7 +77,7 @@ def expected_best(selection: Selection) -> tuple[float, ...]:
 
     The k trials are drawn without replacement from those that were run.
     """
-    scores = np.array([score.score for score in selection.ranking])
+    scores = np.array([score.score for score in selection.screened])
     total, best = len(scores), []
     for drawn in range(1, total + 1):
         # The chance that the trial of each rank wins, built as a running product so that no binomial overflows.

@@ -2,12 +2,14 @@
 
 import contextlib
 import datetime
+import sys
 import threading
 import time
 from collections.abc import Iterator
 
 from rich import progress as bars
 from rich.console import Console
+from rich.prompt import Confirm
 
 from actbench import activity
 from actbench.study.progress import Progress
@@ -43,6 +45,18 @@ class _Display(Progress):
 
     def warn(self, message: str) -> None:
         self._line(f"warning: {message}")
+
+    def confirm(self, message: str, question: str) -> bool:
+        if not (sys.stdin and sys.stdin.isatty() and self._bar.console.is_terminal):
+            return super().confirm(message, question)
+        self._bar.stop()
+        try:
+            self._line(message)
+            return Confirm.ask(question, console=self._bar.console, default=False)
+        except EOFError:
+            return False
+        finally:
+            self._bar.start()
 
     def show(self) -> None:
         task, parts = self._bar.tasks[0], []

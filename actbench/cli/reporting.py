@@ -4,7 +4,7 @@ import io
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -43,7 +43,7 @@ def export(
     """Write every table and figure as a file for a paper."""
     from actbench.report.export import paper, write_export
 
-    _print(write_export(folder, out or folder / "export", paper))
+    _print(write_export(_analysis(folder), out or folder / "export", paper))
 
 
 def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
@@ -60,7 +60,7 @@ def tensorboard(
     """Write the learning curves for TensorBoard."""
     from actbench.report.export import tensorboard, write_export
 
-    _print(write_export(folder, out or folder / "tensorboard", tensorboard))
+    _print(write_export(_analysis(folder), out or folder / "tensorboard", tensorboard))
 
 
 def pool(
@@ -85,6 +85,13 @@ def diff(
     text, agrees = diff(folder, other, tolerance, format, _width())
     _print(text, format)
     raise typer.Exit(0 if agrees else 1)
+
+
+def _analysis(folder: Path) -> "Analysis":
+    from actbench.analysis.results import Analysis
+    from actbench.store import StudyFolder
+
+    return Analysis(StudyFolder(folder).read())
 
 
 def _print(text: str, format: str = "text") -> None:

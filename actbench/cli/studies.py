@@ -75,13 +75,15 @@ def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-on
     _print(results)
 
 
-def test(folder: Folder) -> None:
+def test(
+    folder: Folder, executor: Annotated[Executor, typer.Option(help="Where further seeds train.")] = Executor.LOCAL
+) -> None:
     """Score a finished study on the test set. Asking the same question again is the same look."""
     from actbench import api
     from actbench.cli.progress import showing_progress
 
     with showing_progress() as progress:
-        results = api.look(folder, progress)
+        results = api.look(folder, progress, executor.prepare())
     _print(results)
 
 

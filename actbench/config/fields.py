@@ -15,6 +15,8 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationError,
     model_serializer,
 )
 
@@ -37,7 +39,16 @@ class Section(BaseModel):
 
     def is_left_out(self, key: str) -> bool:
         """Whether a dump omits this key."""
-        return key in self.later_keys and getattr(self, key) == type(self).model_fields[key].default
+        field = type(self).model_fields[key]
+        return key in self.later_keys and getattr(self, key) == field.get_default(call_default_factory=True)
+
+
+def checked_as(kind: Any, value: Any) -> Any:
+    """The value as a setting of this type, or a ValueError that says why it is none."""
+    try:
+        return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")) from None
 
 
 def _number(value: Any) -> Any:

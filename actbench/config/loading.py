@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from actbench.config.fields import Section
 from actbench.config.settings import Settings
 from actbench.errors import InputError, unknown
-from actbench.plugins import load_plugins
+from actbench.plugins import load_plugins, watching_definitions
 from actbench.specs import split_list, unquote
 from actbench.usercode import blamed_on, execute
 
@@ -26,6 +26,17 @@ class Config:
 
     settings: Settings
     root: Path
+    script: Path | None = None
+    """The config file, if running it registers activations, models or other plugins."""
+
+    def with_script_run(self) -> "Config":
+        """Register what the config file defines, for settings that come from a study folder."""
+        if self.script:
+            _read(self.script)
+        return self
+
+    def overridden(self, overrides: Iterable[str]) -> "Config":
+        return replace(self, settings=validate(self.settings.model_dump(), _changes(overrides, self.root)))
 
     def load_plugins(self) -> None:
         """Run the config's plugin files, so that the names which they register can be used."""
@@ -50,18 +61,23 @@ def default_config() -> "ConfigDict":
 def load_config(source: "str | os.PathLike[str] | ConfigDict", overrides: Iterable[str] = ()) -> Config:
     """Validate a config file or a ConfigDict, after applying overrides of the form `KEY=VALUE`."""
     config: Any = source
-    root = Path.cwd()
+    root, script, has_defined = Path.cwd(), None, watching_definitions()
     if isinstance(source, str | os.PathLike):
         config, root = _read(Path(source)), Path(source).resolve().parent
+        script = Path(source).resolve() if has_defined() else None
     if not hasattr(config, "to_dict"):
         raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
+    return Config(validate(config.to_dict(), _changes(overrides, root)), root, script)
+
+
+def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:
     changes = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise InputError(f"--set {override}: write KEY=VALUE, such as train.steps=2000")
         changes[key.strip()] = _typed_value(key.strip(), value, root)
-    return Config(validate(config.to_dict(), changes), root)
+    return changes
 
 
 def validate(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:

@@ -8,7 +8,7 @@ from actbench.executors.cluster import Cluster
 from actbench.executors.local import LocalExecutor, jobs_of
 from actbench.store import StudyFolder
 from actbench.study.plan import Plan
-from actbench.study.profiling import profile
+from actbench.study.profiling import pace, profile
 from actbench.study.progress import Progress
 from actbench.study.stages import Machines
 from actbench.study.testing import take_look
@@ -36,6 +36,9 @@ class _ThisMachine:
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         self._executor.run(jobs_of(self._plan, due))
         return {}
+
+    def pace(self) -> None:
+        pace(self._plan, self._folder, self._progress, self._executor.programs)
 
     def profile(self) -> None:
         profile(self._plan, self._folder, self._progress, self._executor.programs)

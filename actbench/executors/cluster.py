@@ -63,8 +63,13 @@ class Cluster:
 
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. Returns, by run ID, the reason for each run that was abandoned after its task failed."""
-        tasks = [ClusterTask(self._path, "train", runs) for runs in split(due, self._manifest.settings)]
+        tuning = frozenset(run.id for run in due if run.stage == "tune")
+        parts = split(due, self._manifest.settings)
+        tasks = [ClusterTask(self._path, "train", runs, tuning.intersection(runs)) for runs in parts]
         return self._complete(tasks, self._watcher(due))
+
+    def pace(self) -> None:
+        self._stage("pace", "timing")
 
     def profile(self) -> None:
         self._stage("profile", "profile")

@@ -9,9 +9,9 @@ from typing import Literal
 from actbench.analysis.selection import StageRun
 from actbench.records import Manifest, Record
 from actbench.store import StudyFolder
-from actbench.study.backlog import backlog
+from actbench.study.backlog import is_kept
 
-Kind = Literal["train", "profile", "test"]
+Kind = Literal["train", "pace", "profile", "test"]
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,18 @@ class ClusterTask:
     folder: str
     kind: Kind
     runs: tuple[str, ...] = ()
+    tuning: frozenset[str] = frozenset()
+    """Those of the runs that only tune, and so keep no weights."""
 
     def due(self, manifest: Manifest) -> list[StageRun]:
-        """Return this task's runs that still need training. Only the records of their own arms are read."""
-        runs, keys = set(self.runs), {run_id.partition("-")[0] for run_id in self.runs}
-        arms = tuple(arm for arm in manifest.arms if any(trial.key in keys for trial in (arm.swap, *arm.trials)))
-        left = backlog(StudyFolder(self.folder), manifest.model_copy(update={"arms": arms}))
-        return [run for run in left.due if run.id in runs]
+        """Return this task's runs that still need training. Only their own records are read."""
+        folder, due = StudyFolder(self.folder), []
+        trials = {trial.key: (arm, trial) for arm in reversed(manifest.arms) for trial in (arm.swap, *arm.trials)}
+        for key, _, seed in (run_id.partition("-") for run_id in self.runs):
+            if key in trials:
+                run = StageRun("tune" if f"{key}-{seed}" in self.tuning else "tuned", *trials[key], int(seed))
+                due += [] if is_kept(folder, run, folder.run(run.id)) else [run]
+        return due
 
     def milestones(self) -> set[str]:
         """Return the names of this task's finished runs and checkpoints, which show if an attempt made progress."""

@@ -73,15 +73,14 @@ class _Worker:
 
     def perform(self, task: ClusterTask) -> None:
         from actbench.executors.local import jobs_of
-        from actbench.study.profiling import profile
+        from actbench.study.profiling import pace, profile
         from actbench.study.testing import take_look
 
         if task.kind == "train":
             self._executor.run(jobs_of(self._plan, task.due(self._plan.manifest)))
-        elif task.kind == "profile":
-            profile(self._plan, self._folder, _warnings, self._executor.programs)
         else:
-            take_look(self._plan, self._folder, _warnings, self._executor.programs)
+            stage = {"pace": pace, "profile": profile, "test": take_look}[task.kind]
+            stage(self._plan, self._folder, _warnings, self._executor.programs)
 
 
 def _replan(folder: StudyFolder) -> "Plan":

@@ -1,6 +1,7 @@
 """Registries of what a config can name, and the loading of plugin files into them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 _registries: list["Registry[Any]"] = []
 _loading: list[Path] = []
+_definitions = itertools.count()
 _from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
 
 
@@ -50,11 +52,18 @@ class Registry(Mapping[str, T], Generic[T]):
             if first_file != _loading[-1]:
                 raise InputError(f"the {self.kind} {name!r} is already defined in {first_file}")
         self.own[name] = entry
+        next(_definitions)
 
 
 def own_names() -> set[str]:
     """The names that users have registered, of every kind."""
     return {name for registry in _registries for name in registry.own}
+
+
+def watching_definitions() -> Callable[[], bool]:
+    """Return a function that says, when it is first called, whether a user has registered anything since."""
+    start = next(_definitions)
+    return lambda: next(_definitions) > start + 1
 
 
 def load_plugins(paths: Iterable[Path]) -> None:

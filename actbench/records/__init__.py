@@ -2,7 +2,7 @@
 
 from actbench.records.base import Record, digest
 from actbench.records.looks import Look, OtherLook, TestedArm
-from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, KeyUse, Manifest, Shape, Trial
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, KeyUse, Manifest, Place, Shape, Trial
 from actbench.records.probes import Probes, SiteProbe
 from actbench.records.runs import DIVERGENCE_FACTOR, SPIKE_FACTOR, Curves, Environment, RunRecord, Scores, TestRecord
 from actbench.records.study import Cost, Profile, Study
@@ -20,6 +20,7 @@ __all__ = [
     "Look",
     "Manifest",
     "OtherLook",
+    "Place",
     "Probes",
     "Profile",
     "Record",

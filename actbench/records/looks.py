@@ -11,7 +11,7 @@ from actbench.records.runs import Scores
 
 GRID_KEYS = ("tune.learning_rates", "tune.trials", "tune.knobs")
 TRAINING_DATA = "data.fingerprint"
-_FROZEN_SECTIONS = {"data", "init", "budget", "train", "tune", "ablations", "decision"}
+_FROZEN_SECTIONS = {"data", "init", "budget", "train", "tune", "ablations", "ladder", "decision"}
 _NOT_FROZEN = ("data.source", "data.tfds_dir", "train.checkpoint_seconds")
 """They change no result by themselves, and a ledger is published, so it must hold no path."""
 
@@ -23,6 +23,7 @@ class TestedArm(Record):
 
     stage: str
     ablation: str | None
+    rung: str | None = None
     model: str
     model_key: str
     activation: str
@@ -30,9 +31,11 @@ class TestedArm(Record):
     baseline: bool
     reference: bool = False
     runs: dict[int, str]
-    """Run IDs by seed."""
+    """Run IDs by seed. A design that settles early scores only the first of them."""
     grid: tuple[str, ...] | None = None
     """In the swap stage, the sorted keys of the trials that tuning chose from. None if they are not on record."""
+    stops: tuple[tuple[int, ...], ...] = ()
+    """On a rung or in a sequential design: the sorted seeds of each count at which it may stop."""
 
     @property
     def trial_key(self) -> str:
@@ -53,7 +56,7 @@ class Look(Record):
 
     test_fingerprint: str
     metric: str
-    margin: float
+    margin: float | str
     alpha: float
     arms: tuple[TestedArm, ...]
     constant: Scores | None = None
@@ -72,7 +75,8 @@ class Look(Record):
         """Equal for looks that show the same test scores and verdicts, however the config spells and orders them."""
         runs = sorted({run for arm in self.arms for run in arm.runs.values()})
         baselines = sorted({run for arm in self.arms if arm.baseline for run in arm.runs.values()})
-        return digest([runs, baselines, self.test_fingerprint, self.metric, self.margin, self.alpha])
+        stops = sorted({(arm.trial_key, arm.stops) for arm in self.arms if arm.stops})
+        return digest([runs, baselines, self.test_fingerprint, self.metric, self.margin, self.alpha, *stops])
 
     @property
     def rules(self) -> dict[str, JsonValue]:
@@ -96,11 +100,11 @@ class Look(Record):
     def frozen(self, manifest: Manifest) -> "Look":
         """This look, with the manifest's settings and grids as the ones that it was taken under."""
         grids = {
-            (arm.ablation, arm.swap.key, name): arm.trials for arm in manifest.arms for name in (None, arm.activation)
+            (arm.ablation, arm.rung, arm.swap.key, name): arm.trials for arm in manifest.arms for name in (None, arm.activation)
         }
 
         def with_grid(arm: TestedArm) -> TestedArm:
-            place = arm.ablation, arm.trial_key
+            place = arm.ablation, arm.rung, arm.trial_key
             trials = grids.get((*place, arm.activation), grids.get((*place, None)))
             if arm.stage != "swap" or trials is None:
                 return arm
@@ -116,7 +120,7 @@ def is_rule(key: str) -> bool:
 
 def identity(arm: TestedArm) -> str:
     """Identify an arm by its role and what it trains. Names, and digests of a plugin's source, play no part."""
-    return digest([arm.stage, arm.ablation is None, arm.baseline, arm.trial_key, arm.grid])
+    return digest([arm.stage, arm.ablation is None, arm.baseline, arm.trial_key, arm.grid, *arm.stops])
 
 
 def _config(manifest: Manifest) -> dict[str, JsonValue]:

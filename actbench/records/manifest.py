@@ -1,6 +1,9 @@
 """The plan of a study as its folder keeps it: enough to name every run and to report without JAX."""
 
-from pydantic import Field
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from pydantic import Field, JsonValue
 
 from actbench.config import Settings
 from actbench.records.base import Record, digest
@@ -13,7 +16,7 @@ FORMAT_VERSION = 2
 
 
 class Trial(Record):
-    """An arm at one learning rate and one setting of its tuned knobs."""
+    """An arm at one learning rate, and one setting of its tuned knobs and of the tuned recipe."""
 
     key: str
     """A digest of all that decides a run's result, except for the seed."""
@@ -21,6 +24,9 @@ class Trial(Record):
     knobs: dict[str, float] = Field(default_factory=dict)
     signature: str | None = None
     """That of its `KeyUse`, if it has one."""
+    recipe: dict[str, JsonValue] = Field(default_factory=dict)
+    spare: bool = False
+    """Its rate lies beyond the grid, and is tried only if tuning extends the grid that far."""
 
     def run_id(self, seed: int) -> str:
         return f"{self.key}-{seed}"
@@ -53,10 +59,19 @@ class Shape(Record):
     slope: tuple[float | None, ...]
 
 
+class Place(NamedTuple):
+    """Arms that share a place are tuned together and compared with each other."""
+
+    ablation: str | None
+    rung: str | None
+    model_index: int
+
+
 class Arm(Record):
-    """One model with one activation, at its matched size, in the study as written or in one ablation."""
+    """One model with one activation, at its matched size, in the study as written or in one ablation, on one rung."""
 
     ablation: str | None = None
+    rung: str | None = None
     model: str
     activation: str
     model_index: int = 0
@@ -95,6 +110,26 @@ class Arm(Record):
     """The activation's `name=`. Older folders have one only for formulas, and keep it in `formula`."""
     forward: tuple[str, str] | None = None
     """With a user's model or activation: the tracer, and a digest of the forward pass that its weights belong to."""
+    seed_counts: tuple[int, ...] = ()
+    """Its rung's, if they are not the study's."""
+    timing: Literal["pending", "measured"] | None = None
+    """Where time is matched: whether `steps` has been set from a measurement yet."""
+    tokens_per_step: int | None = None
+    run_flops: float | None = None
+    """Those of a whole run, where an imported table gives them."""
+
+    @property
+    def total_flops(self) -> float:
+        return self.run_flops or float(self.flops * self.steps)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.ablation, self.rung, self.model_index)
+
+    @property
+    def setting(self) -> str:
+        """The model, with its rung and ablation."""
+        return " ".join(filter(None, [self.model, *(f"[{name}]" for name in (self.rung, self.ablation) if name)]))
 
     @property
     def name(self) -> str:
@@ -106,7 +141,7 @@ class Arm(Record):
 
     @property
     def label(self) -> str:
-        return f"{self.name} in {self.model}" + (f" [{self.ablation}]" if self.ablation else "")
+        return f"{self.name} in {self.setting}" if self.setting else self.name
 
 
 class DataSummary(Record):
@@ -140,6 +175,30 @@ class Manifest(Record):
     own_optimizer: bool = False
     """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
     key_uses: tuple[KeyUse, ...] = ()
+
+    def places(self) -> dict[Place, list[Arm]]:
+        found: dict[Place, list[Arm]] = {}
+        for arm in self.arms:
+            found.setdefault(arm.place, []).append(arm)
+        return found
+
+    def baselines(self, arms: Iterable[Arm]) -> list[Arm]:
+        """The baselines among these arms, in the order of the config's `baselines`."""
+        order = {name: index for index, name in enumerate(self.settings.baselines)}
+        found = (arm for arm in arms if arm.baseline and not arm.reference)
+        return sorted(found, key=lambda arm: order.get(arm.activation, order.get(arm.name, len(order))))
+
+    def pace_key(self, arm: Arm) -> str:
+        """Names the step time of an arm whose timing is pending, over that of its first baseline."""
+        return digest([arm.cost_key, self.baselines(self.places()[arm.place])[0].cost_key])
+
+    def seed_counts(self, arm: Arm) -> tuple[int, ...]:
+        """The numbers of reported seeds at which the arm may stop. They are the first so many of `seeds`."""
+        return arm.seed_counts or self.settings.seed_counts
+
+    def seeds(self, arm: Arm) -> tuple[int, ...]:
+        """Every seed that the arm may be reported on."""
+        return self.settings.seeds[: self.seed_counts(arm)[-1]]
 
     @property
     def metric(self) -> str:

@@ -30,6 +30,8 @@ class Cost(Record):
     tokens_per_second: float | None = None
     matrix_rate_share: float | None = None
     """Its FLOPs per second, over those of a large matrix product on the same devices."""
+    rounds: tuple[float, ...] = ()
+    """The seconds per step in each round. All arms of a profile were timed in the same rounds."""
 
 
 class Profile(Record):
@@ -59,6 +61,8 @@ class Study:
     """How many looks the ledger lacks, at least. `looks` includes those of which a copy is left."""
     unknown_looks: int = 0
     """How many of the missing looks have no copy either."""
+    folder: str | None = None
+    """The path that commands should name, if the study can be continued there."""
 
     @property
     def look_count(self) -> int:

@@ -14,7 +14,7 @@ def ablations(results: Analysis) -> Iterator[Table]:
     """Yield two tables for each ablation and model: its effect on each arm, and whether each verdict still holds."""
     written = {place(decision.cell): decision for decision in results.decisions if decision.cell.arm.ablation is None}
     for group in results.ablated:
-        name, cells = wording.model_name(group.cells[0].arm), set(group.cells)
+        name, cells = group.setting, set(group.cells)
         overrides = results.study.manifest.settings.ablations.get(group.ablation or "", {})
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
         effects = [
@@ -47,9 +47,9 @@ def ablations(results: Analysis) -> Iterator[Table]:
             if found.ablated.split == results.split and found.ablated.candidate in cells
         ]
         decisions = [
-            f"{decision.cell.arm.name}: {before.outcome} as written, {decision.outcome} under {group.ablation}"
+            f"{decision.cell.arm.name}: {before.finding} as written, {decision.finding} under {group.ablation}"
             + ("." if decision.standing == "confirmatory" else f" ({decision.standing}).")
-            for decision in wording.decisions_of(results, group)
+            for decision in results.decisions_of(group)
             if (before := written.get(place(decision.cell)))
         ]
         if decisions and (changed := results.changes(group)):
@@ -91,7 +91,7 @@ def agreement(found: Sequence[Agreement]) -> Table:
     rows = [
         [
             f"{row.expected.activation} in {row.expected.model}"
-            + (f" [{row.expected.ablation}]" if row.expected.ablation else ""),
+            + "".join(f" [{name}]" for name in (row.expected.rung, row.expected.ablation) if name),
             f"{row.stage} {row.split} {row.metric}",
             f"{row.expected.value:.4g}",
             numbers.plus_minus(row.found, ""),

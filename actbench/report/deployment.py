@@ -41,7 +41,7 @@ def summary(results: Analysis, group: ComparisonGroup, compact: bool = False) ->
             "which takes its largest magnitude to 127 in int8 and to 448 in FP8 (E4M3). Weights are not rounded."
         )
     return Table(
-        f"{wording.model_name(group.cells[0].arm)}: hidden activations of the {group.stage} runs",
+        f"{group.setting}: hidden activations of the {group.stage} runs",
         ["activation", "sparsity", "largest", "kurtosis", "loss", "int8", "FP8"],
         rows,
         [note, *_gaps(group)] if measured else [],
@@ -50,7 +50,7 @@ def summary(results: Analysis, group: ComparisonGroup, compact: bool = False) ->
 
 def by_site(results: Analysis, group: ComparisonGroup) -> Table:
     rows = [[cell.arm.name, site.site, *_entries(site)] for cell in group.cells for site in site_figures(cell)]
-    title = f"{wording.model_name(group.cells[0].arm)}: hidden activations by site"
+    title = f"{group.setting}: hidden activations by site"
     note = f"Sites are in the order of the forward pass, and figures are means over the {group.stage} runs."
     return Table(title, ["activation", "site", "sparsity", "largest", "kurtosis"], rows, [note], labels=2)
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import finished, stage_runs
+from actbench.analysis.selection import finished
 from actbench.errors import InputError
 from actbench.records import Curves, digest
-from actbench.report import numbers, outline, render_results, rows, wording
+from actbench.report import ladder, numbers, outline, recipes, render_results, rows, wording
 from actbench.report.figures import gallery
 from actbench.report.formats import csv, latex
 from actbench.report.methods import methods
-from actbench.store import StudyFolder, write_bytes
+from actbench.store import write_bytes
 
 File = tuple[str, bytes]
+_ROWS = ("runs", "arms", "comparisons", "decisions", "curves", "effects", "sites", "scores")
 _INDEX = ".actbench-export"
 
 
@@ -25,40 +26,44 @@ def paper(results: Analysis) -> Iterator[File]:
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", render_results(results, format).encode()
     yield "methods.txt", f"{methods(results)}\n".encode()
-    for source in (rows.runs, rows.arms, rows.comparisons, rows.decisions, rows.curves, rows.effects, rows.sites):
+    sources: dict[str, Callable[[Analysis], Iterable[rows.Row]]] = {
+        **{name: getattr(rows, name) for name in _ROWS},
+        **{"recipes": recipes.rows, "speedups": ladder.speedup_rows, "trends": ladder.trend_rows, "fits": ladder.fit_rows},
+    }
+    for name, source in sources.items():
         if found := list(source(results)):
-            yield f"data/{source.__name__}.csv", csv.write(found).encode()
+            yield f"data/{name}.csv", csv.write(found).encode()
     taken: set[str] = set()
     for table in (table for tables in outline.tables(results).values() for table in tables):
         text = "\n\n".join([latex.PREAMBLE, *latex.floats(table)])
         yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", f"{text}\n".encode()
     for plate in (plate for plates in gallery.plates(results).values() for plate in plates):
         for chart in plate.charts:
-            stem = _unique(f"figures/{_slug(plate.subject or 'shapes')}/{_slug(chart.name)}", taken)
+            stem = _unique(f"figures/{_slug(plate.subject or ('scores' if results.is_imported else 'shapes'))}/{_slug(chart.name)}", taken)
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
 def tensorboard(results: Analysis) -> Iterator[File]:
     """One event file per finished run, under `model/activation/stage/`."""
-    names: dict[tuple[str | None, str, str], str] = {}
+    names: dict[tuple[str, str], str] = {}
     taken: set[str] = set()
     with tempfile.TemporaryDirectory() as scratch:
-        for run in stage_runs(results.study):
+        for run in results.runs:
             arm, record = run.arm, finished(results.study, run.id)
             if record and record.curves.step:
-                key = arm.ablation, arm.model, arm.activation
+                key = arm.setting, arm.activation
                 if key not in names:
-                    names[key] = _unique(f"{_slug(wording.model_name(arm))}/{_slug(arm.activation)}", taken)
+                    names[key] = _unique(f"{_slug(arm.setting)}/{_slug(arm.activation)}", taken)
                 name = _unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
                 yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
 
 
-def write_export(folder: Path, out: Path, make: Callable[[Analysis], Iterable[File]]) -> str:
+def write_export(results: Analysis, out: Path, make: Callable[[Analysis], Iterable[File]]) -> str:
     """Write the files that `make` yields into `out`, and return a message for the user.
 
     The files of an earlier export are deleted first, so that no stale figure remains.
     """
-    files, index = make(Analysis(StudyFolder(folder).read())), out / _INDEX
+    files, index = make(results), out / _INDEX
     try:
         if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):
             raise InputError(f"{out} is not empty and is not an earlier export. Choose another --out.")

@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING
 from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.records import Study
-from actbench.report import render_results, rows, tables, wording
+from actbench.report import ladder, outline, recipes, render_results, rows, wording
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NAMES = ("model", "activation", "ablation")
+_NAMES = ("model", "activation", "ablation", "rung")
+_RATIOS = ("compute", "time")
 _PAIRED = ("stage", "split", *_NAMES, "difference", "low", "high", "p", "p_holm", "verdict")
 
 
 class Frames:
     """The rows of the JSON report, with nested fields as columns such as `val_accuracy` and `val_accuracy_low`."""
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self._results = Analysis(study)
+    def __init__(self, study: Study | Analysis) -> None:
+        self._results = study if isinstance(study, Analysis) else Analysis(study)
+        self.study = self._results.study
 
     @cached_property
     def runs(self) -> "pd.DataFrame":
@@ -41,7 +42,7 @@ class Frames:
     @cached_property
     def decisions(self) -> "pd.DataFrame":
         """One row per candidate and model."""
-        return _frame(rows.decisions(self._results), (*_NAMES, "earned", "reasons"))
+        return _frame(rows.decisions(self._results), (*_NAMES, "finding", "earned", "reasons"))
 
     @cached_property
     def curves(self) -> "pd.DataFrame":
@@ -59,6 +60,31 @@ class Frames:
         columns = ("stage", *_NAMES, "site", "seeds", "sparsity", "largest_activation", "kurtosis")
         return _frame(rows.sites(self._results), columns)
 
+    @cached_property
+    def scores(self) -> "pd.DataFrame":
+        """One row per arm and seed, with the score that decides, as `actbench.judge` takes them."""
+        return _frame(rows.scores(self._results), ("model", "activation", "seed", "score"))
+
+    @cached_property
+    def recipes(self) -> "pd.DataFrame":
+        """One row per arm and tuned recipe, with its best validation score and its rank."""
+        return _frame(recipes.rows(self._results), (*_NAMES, "score", "rank"))
+
+    @cached_property
+    def speedups(self) -> "pd.DataFrame":
+        """One row per candidate, baseline and rung."""
+        return _frame(ladder.speedup_rows(self._results), (*_NAMES, "baseline", "extrapolated", "reason"), _RATIOS)
+
+    @cached_property
+    def trends(self) -> "pd.DataFrame":
+        """One row per candidate and baseline of a ladder."""
+        return _frame(ladder.trend_rows(self._results), (*_NAMES, "baseline", "trend"), ("slope",))
+
+    @cached_property
+    def fits(self) -> "pd.DataFrame":
+        """One row per baseline of a ladder, with its fitted curve."""
+        return _frame(ladder.fit_rows(self._results), (*_NAMES, "exponent", "floor"))
+
     @property
     def warnings(self) -> tuple[str, ...]:
         return cautions(self._results)
@@ -73,12 +99,17 @@ class Frames:
         from actbench.report.markup import fill
 
         results = self._results
-        parts = [(tables.scores(results, group), wording.conclusion(results, group)) for group in results.written]
-        return fill("notebook.html", title=wording.title(results), parts=parts, warnings=cautions(results))
+        tables = [ladder.speedups(results, found) for found in results.ladders]
+        tables += [outline.scores(results, group) for group in results.written]
+        title, blocks = wording.title(results), outline.blocks(results)
+        return fill("notebook.html", title=title, blocks=blocks, tables=tables, warnings=cautions(results))
 
 
-def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...]) -> "pd.DataFrame":
+def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...], estimates: tuple[str, ...] = ()) -> "pd.DataFrame":
+    """`estimates` get their three columns even if no row has a figure."""
     import pandas as pd
 
     flat = [rows.flat(row) for row in nested]
-    return pd.DataFrame(flat) if flat else pd.DataFrame(columns=list(columns_if_empty))
+    frame = pd.DataFrame(flat) if flat else pd.DataFrame(columns=list(columns_if_empty))
+    bounds = [name + end for name in estimates for end in ("", "_low", "_high")]
+    return frame.reindex(columns=list(dict.fromkeys([*frame.columns, *bounds]))).astype(dict.fromkeys(bounds, float))

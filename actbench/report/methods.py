@@ -1,11 +1,17 @@
 """A methods paragraph, written from the records."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from actbench.analysis.boundaries import nominal_level
+from actbench.analysis.comparisons import stops_of
 from actbench.analysis.results import Analysis
+from actbench.analysis.trends import HOLDS_RULE
 from actbench.config import TrainSettings
+from actbench.config.recipe import is_range
+from actbench.config.settings import LEADING_TRIALS
 from actbench.records import DIVERGENCE_FACTOR, Arm
-from actbench.report import numbers, wording
+from actbench.report import imported, numbers, wording
 from actbench.report.formulas import spellings
 from actbench.report.numbers import count
 from actbench.report.table import listing
@@ -13,7 +19,9 @@ from actbench.report.table import listing
 
 def methods(results: Analysis) -> str:
     arms = [arm for arm in results.study.manifest.arms if arm.ablation is None]
-    parts = (_design, _training, _tuning, _statistics, _machines)
+    parts = (_design, _training, _tuning, _statistics, _speedups, _machines)
+    if results.is_imported:
+        return " ".join([*imported.methods(results), *_speedups(results, arms)])
     return " ".join(sentence for part in parts for sentence in part(results, arms))
 
 
@@ -33,17 +41,28 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     if not results.progress.complete:
         yield "The study is incomplete, so what follows describes its plan."
     quantity = "parameters" if budget.match == "params" else "FLOPs per step"
+    if budget.match == "time":
+        yield "Each arm took the steps that fit the first baseline's training time, by step times measured beforehand."
+        budget, quantity = budget.sizes, "parameters"
     if budget.match == "none":
         yield "Model sizes were not matched."
     elif budget.adjust == "steps":
         yield "Widths were kept, and the number of steps was set to equalise total training FLOPs."
     elif compared:
         yield f"The largest mismatch in {quantity} was {max(abs(arm.mismatch) for arm in compared):.1%}."
+<<<<<<< HEAD
     drawn = [arm for arm in arms if arm.init != "pretrained"]
     if len(drawn) < len(arms):
         yield "Runs of a pretrained model all started from its weights, at its widths, and differed in their batches."
     own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in drawn if arm.init != manifest.settings.init))
     if drawn:
+=======
+    own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
+    if ladder := manifest.settings.ladder:
+        rungs = "; ".join(f"{name}: {wording.recipe(changes) or 'as written'}" for name, changes in ladder.items())
+        yield f"The ladder had {count(len(ladder), 'rung')}, each matched and tuned on its own ({rungs})."
+    if "init" not in manifest.settings.tune.recipe:
+>>>>>>> 0dd6220 (Tune, add seeds and climb a ladder until a study is settled)
         yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 
@@ -68,6 +87,9 @@ def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     length += f" ({train.tokens_per_param:g} tokens per parameter)" if train.tokens_per_param else ""
     parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
     yield f"Each run took {length} of batch size {train.batch_size:,}{parts} in {train.dtype}, with {listing(details)}."
+    if manifest.settings.ladder or manifest.settings.tune.recipe:
+        varied = ["the rungs"] * bool(manifest.settings.ladder) + ["tuning"] * bool(manifest.settings.tune.recipe)
+        yield f"Those settings held except where {listing(varied, 'or')} varied them."
     yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
     if train.loss or train.label_smoothing:
         yield "Validation and test losses are the task's plain loss, and not the one that was minimised."
@@ -88,20 +110,41 @@ def _optimizer(train: TrainSettings) -> str:
 
 def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     settings = results.study.manifest.settings
-    seeds = count(len(settings.seeds), "seed")
-    yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {seeds}."
-    if rates := sorted({trial.learning_rate for arm in arms for trial in arm.trials}):
-        knobs = listing(f"{listing(ranges)} of {name}" for name, ranges in settings.tune.knobs.items())
+    swapped = wording.seeds(cell for group in results.written for cell in results.stages(group)[0].cells)
+    yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {swapped}."
+    selections = [cell.selection for group in results.written for cell in group.cells if cell.selection.ranking]
+    planned = [trial for trial in arms[0].trials if not trial.spare]
+    tried = [[score.trial for score in found.ranking] for found in selections] or [planned]
+    if rates := sorted({trial.learning_rate for trials in tried for trial in trials}):
+        varied = [f"{listing(ranges)} of {name}" for name, ranges in settings.tune.knobs.items()]
+        varied += [f"{key.removeprefix('train.')} {_spanned(values)}" for key, values in settings.tune.recipe.items()]
+        sizes = sorted(set(map(len, tried)))
         yield (
-            f"Every arm then had {count(len(arms[0].trials), 'trial')}, with rates from {numbers.setting(rates[0])} to "
-            f"{numbers.setting(rates[-1])}{f' and varying {knobs}' if knobs else ''}, on "
-            f"{count(len(settings.tune.seeds), 'other seed')}. The trial with the fewest divergences and then the best "
-            f"mean validation {wording.metric_name(results.metric)} was trained on the {seeds} of the swap stage."
+            f"Every arm then had {f'{sizes[0]} to ' * (len(sizes) > 1)}{count(sizes[-1], 'trial')}, with rates from "
+            f"{numbers.setting(rates[0])} to {numbers.setting(rates[-1])}{f' and varying {listing(varied)}' if varied else ''}, "
+            f"on {count(len(settings.tune.seeds), 'other seed')}."
+        )
+        if settings.tune.from_rung_below and settings.ladder:
+            yield "Each rung after the first started from the rates and recipes that won on the rung below."
+        if settings.tune.extend:
+            yield (
+                "While any arm's best rate was on the grid's edge, all arms got the next rate on that side, up to "
+                f"{settings.tune.extend} beyond the grid."
+            )
+        if (most := max((found.seeds for found in selections), default=0)) > len(settings.tune.seeds):
+            yield f"Where luck in tuning blocked a decision, every arm's {LEADING_TRIALS} best trials got up to {most} seeds."
+        yield (
+            f"The trial with the fewest divergences and then the best mean validation {wording.metric_name(results.metric)} "
+            f"was trained on the {'reported seeds' if settings.decision.settle_at else f'{swapped} of the swap stage'}."
         )
     else:
         yield "Nothing was tuned."
     if settings.ablations:
         yield f"The same was done under {count(len(settings.ablations), 'ablation')}: {listing(settings.ablations)}."
+
+
+def _spanned(values: list[Any]) -> str:
+    return f"from {values[0]:g} to {values[1]:g}" if is_range(values) else f"among {listing(map(str, values))}"
 
 
 def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
@@ -114,21 +157,55 @@ def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     )
     yield (
         f"Differences in {wording.measure(results)} were paired by seed and given {numbers.level(decision.alpha)} "
-        f"Student's t intervals, with Holm's correction within each model and stage. "
-        f"The margin was {decision.margin:g}."
+        f"Student's t intervals, with Holm's correction within each model{', rung' * bool(arms[0].rung)} and stage. "
+        f"The margin was {wording.margin(results)}."
     )
+    yield from _sequential(results)
     if results.look:
         units = "contiguous blocks of test text" if results.study.manifest.data.task == "language" else "test examples"
         yield f"A second interval adds the variance from a paired jackknife over {units}."
+    has_rounds = results.study.profile and any(cost.rounds for cost in results.study.profile.costs.values())
+    by_interval = ", by its whole interval," if has_rounds else ""
     yield (
-        "To earn its place, a candidate had to be better than every baseline on the test split, by more than luck "
+        "To win, a candidate had to be better than every baseline on the test split, by more than luck "
         "in seeds, test examples and tuning explains, diverge no more often, and take at most "
-        f"{decision.max_time_ratio:g} times the step time and {decision.max_memory_ratio:g} times the peak memory."
+        + f"{decision.max_time_ratio:g} times the step time{by_interval} and " * (not any(arm.timing for arm in arms))
+        + f"{decision.max_memory_ratio:g} times the peak memory."
     )
     yield wording.looks(results)
     if changed := dict.fromkeys(change for decision in results.decisions for change in decision.changes):
         which = "The" if all(decision.changes for decision in results.decisions) else "Some"
         yield f"{which} decisions are exploratory: since a look at the test set, {'; '.join(changed)}."
+
+
+def _sequential(results: Analysis) -> Iterator[str]:
+    designs = dict.fromkeys(stops_of(results.study, group.cells[0]) for group in results.written)
+    for stops in (stops for stops in designs if len(stops) > 1):
+        levels = listing(f"{nominal_level(stops, seeds, results.alpha):.3g}" for seeds in stops)
+        yield (
+            f"Seeds followed a group-sequential design with Lan and DeMets's Pocock-type spending, at "
+            f"{listing(map(str, stops))} seeds with the nominal levels {levels}, which the intervals have too."
+        )
+    if stopped := [found for group in results.written for found in results.decisions_of(group) if found.stop]:
+        used = listing(
+            f"{found.cell.arm.name}{f' on {found.cell.arm.rung}' if found.cell.arm.rung else ''} at {len(found.cell.seeds)}"
+            for found in stopped
+        )
+        yield (
+            f"A candidate stopped once it won, lost, tied or could not win ({used}), and baselines went on while any "
+            "candidate did. No interim score was shown, and an estimate from an early stop is biased away from 0."
+        )
+
+
+def _speedups(results: Analysis, arms: list[Arm]) -> Iterator[str]:
+    for ladder in results.ladders[:1]:
+        yield (
+            "A compute speed-up is the training FLOPs that a baseline needs for a candidate's score, over those that the "
+            "candidate used, by a power law with a floor through the baseline's rungs. "
+            f"{ladder.scaling.transform.statement} Its interval covers the seeds and the curve. A trend is the slope of "
+            "log speed-up against log FLOPs, with Holm's correction over a model's candidates and baselines. "
+            f"{HOLDS_RULE} A candidate's finding over the ladder is that of its largest rung."
+        )
 
 
 def _machines(results: Analysis, arms: list[Arm]) -> Iterator[str]:

@@ -72,6 +72,13 @@ def figure(value: float | None, digits: int = 3) -> str:
     return f"{float(text):,.{max(0, digits - 1 - int(text.partition('e')[2]))}f}" if plain else text
 
 
+def ratio(found: Estimate | None) -> str:
+    """Such as `1.31 (1.24 to 1.38)`, or the value alone if its interval has no width."""
+    if found is None:
+        return MISSING
+    return figure(found.mean) + (f" ({figure(found.low)} to {figure(found.high)})" if found.half_width else "")
+
+
 def setting(value: float | None) -> str:
     """A learning rate or a knob, without trailing zeros."""
     return MISSING if value is None else f"{value:.3g}"
@@ -92,7 +99,7 @@ def share(value: float | None) -> str:
 
 
 def level(alpha: float) -> str:
-    return f"{100 * (1 - alpha):g}%"
+    return f"{100 - float(f'{100 * alpha:.2g}'):.10g}%"
 
 
 def seconds(value: float | None) -> str:
@@ -103,6 +110,19 @@ def size(value: float | None) -> str:
     return _scaled(value, {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10})
 
 
+def amount(value: float) -> str:
+    """A large count, such as `12.5M`."""
+    return _scaled(value, {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}).replace(" ", "") if value >= 1e3 else f"{value:g}"
+
+
+def flops(value: float) -> str:
+    return f"{value:.1e}".replace("e+0", "e").replace("e+", "e")
+
+
+def duration(value: float) -> str:
+    return _scaled(value, {"days": 86400, "h": 3600, "min": 60, "s": 1}, 2)
+
+
 def rate(value: float | None) -> str:
     return _scaled(value, {"M": 1e6, "k": 1e3, "": 1}).rstrip()
 
@@ -111,8 +131,8 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def _scaled(value: float | None, units: dict[str, float]) -> str:
+def _scaled(value: float | None, units: dict[str, float], digits: int = 3) -> str:
     if not value:
         return MISSING
     unit = next((unit for unit, factor in units.items() if value >= factor), list(units)[-1])
-    return f"{figure(value / units[unit])} {unit}"
+    return f"{figure(value / units[unit], digits)} {unit}"

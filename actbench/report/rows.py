@@ -7,28 +7,31 @@ from typing import Any
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.curves import reach
-from actbench.analysis.decisions import cost_ratios
+from actbench.analysis.costs import memory_ratio, time_ratio
 from actbench.analysis.deployment import measurement, run_figures, site_figures
 from actbench.analysis.progress import run_status
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import StageRun, finished, stage_runs
+from actbench.analysis.selection import StageRun, finished
 from actbench.analysis.tuning import edge, expected_best, luck
 from actbench.records import Arm, Cost, Scores
-from actbench.report import deployment, wording
+from actbench.report import deployment, findings, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
+_IMPORTED_FIELDS = {"stage", "model", "activation", "ablation", "rung", "seed", "status", "test", "seeds", "diverged"}
+_IMPORTED_FIELDS |= {"baseline", "reference", "spread", "step_seconds", "time_ratio", "time_ratio_low", "time_ratio_high"}
 _ARM_FIELDS = ("baseline", "reference", "width", "params", "flops", "mismatch", "steps", "init", "notes")
 
 
 def runs(results: Analysis) -> Iterator[Row]:
     study, look = results.study, results.look
-    for run in stage_runs(study):
+    for run in results.runs:
         record, result = study.runs.get(run.id), finished(study, run.id)
         test = study.tests.get((look.test_fingerprint, run.id)) if look and result and run.stage != "tune" else None
-        yield {
+        yield _known(results, {
             **_run(run),
             "knobs": run.trial.knobs,
+            "recipe": run.trial.recipe,
             "status": run_status(study, run.id),
             "val": _scores(result.val if result else None),
             "test": _scores(test.scores if test else None),
@@ -39,7 +42,7 @@ def runs(results: Analysis) -> Iterator[Row]:
 
 def curves(results: Analysis) -> Iterator[Row]:
     """One row per run and evaluation."""
-    for run in stage_runs(results.study):
+    for run in results.runs:
         if record := finished(results.study, run.id):
             found, names = record.curves, _run(run)
             series = {"step": found.step, "train_loss": found.train_loss}
@@ -50,18 +53,18 @@ def curves(results: Analysis) -> Iterator[Row]:
 
 
 def arms(results: Analysis) -> Iterator[Row]:
-    return (_arm(results, group, cell) for group in results.groups for cell in group.cells)
+    return (_known(results, _arm(results, group, cell)) for group in results.groups for cell in group.cells)
 
 
 def sites(results: Analysis) -> Iterator[Row]:
     """One row per arm, reported stage and site whose outputs were measured."""
     for cell in (cell for group in results.groups for cell in group.cells):
-        yield from ({"stage": cell.stage, **_names(cell.arm), **vars(site)} for site in site_figures(cell))
+        yield from ({"stage": cell.stage, **wording.names(cell.arm), **vars(site)} for site in site_figures(cell))
 
 
 def comparisons(results: Analysis) -> Iterator[Row]:
     for found in results.comparisons:
-        joint, decides = found.joint, found.candidate.stage == "tuned"
+        joint, decides = found.joint, found.candidate.stage == "tuned" and not results.is_imported
         yield {
             **_paired(results, found),
             "baseline": found.baseline.arm.activation,
@@ -80,7 +83,7 @@ def survivals(results: Analysis) -> Iterator[Row]:
         yield {
             "stage": found.ablated.candidate.stage,
             "split": found.ablated.split,
-            **_names(found.ablated.candidate.arm),
+            **wording.names(found.ablated.candidate.arm),
             "baseline": found.ablated.baseline.arm.activation,
             "verdict_as_written": found.written.test.verdict,
             "verdict": found.ablated.test.verdict,
@@ -96,17 +99,49 @@ def decisions(results: Analysis) -> Iterator[Row]:
         for cell in group.cells
     }
     for decision in results.decisions:
+        statement = findings.statement(results, decision)
         yield {
-            **_names(decision.cell.arm),
+            **wording.names(decision.cell.arm),
+            "finding": decision.finding,
             "earned": decision.earned,
             "outcome": decision.outcome,
             "standing": decision.standing,
             "changes": decision.changes,
             "split": decision.split,
-            "reasons": wording.reasons(decision),
-            "sentence": wording.sentence(decision),
+            "seeds": len(decision.cell.scores[decision.split]),
+            "stop": decision.stop,
+            "reasons": list(filter(None, [statement.result, *statement.reasons, wording.standing(decision)])),
+            "sentence": statement.paragraph,
+            "next": statement.next,
             "scope": scopes[decision.cell],
         }
+
+
+def scores(results: Analysis) -> Iterator[Row]:
+    """The scores that decide, in the table that `judge` reads."""
+    models = results.study.manifest.settings.models
+    for cell in (cell for group in results.last_groups if not group.reference for cell in group.cells):
+        arm, values = cell.arm, cell.values(results.split, results.metric)
+        for seed in filter(values.__contains__, cell.seeds):
+            test = results.study.tests.get((results.look.test_fingerprint, cell.runs[seed].id)) if results.look else None
+            yield {
+                "model": arm.model_copy(update={"rung": None, "model": models[arm.model_index]}).setting,
+                **({"rung": arm.rung} if arm.rung else {}),
+                "activation": arm.name,
+                "seed": seed,
+                "score": values[seed],
+                "diverged": cell.runs[seed].status == "diverged" or bool(test and test.diverged),
+                "flops": arm.total_flops,
+                "steps": arm.steps,
+                **({"step_seconds": cell.cost.step_seconds} if cell.cost else {}),
+            }
+
+
+def _known(results: Analysis, row: Row) -> Row:
+    """What an imported table does not hold is null."""
+    if not results.is_imported:
+        return row
+    return {name: value if name in _IMPORTED_FIELDS else None for name, value in row.items()}
 
 
 def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
@@ -122,16 +157,11 @@ def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
     return columns
 
 
-def _names(arm: Arm) -> Row:
-    named = {"name": arm.name} if arm.name != arm.activation else {}
-    return {"model": arm.model, "activation": arm.activation, **named, "ablation": arm.ablation}
-
-
 def _run(run: StageRun) -> Row:
     return {
         "id": run.id,
         "stage": run.stage,
-        **_names(run.arm),
+        **wording.names(run.arm),
         "seed": run.seed,
         "learning_rate": run.trial.learning_rate,
     }
@@ -142,26 +172,31 @@ def _scores(scores: Scores | None) -> Row | None:
 
 
 def _estimates(results: Analysis, cell: Cell, split: SplitName) -> Row | None:
-    found = {metric: cell.estimate(split, metric, results.alpha) for metric in results.study.manifest.data.metrics}
+    found = {metric: cell.estimate(split, metric, results.level(cell)) for metric in results.study.manifest.data.metrics}
     return {metric: asdict(score) for metric, score in found.items() if score} or None
 
 
 def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
     first, tuned = next(iter(group.baselines), None), cell.stage == "tuned"
-    time, memory = cost_ratios(cell, first) if first else (None, None)
+    time, memory = (time_ratio(cell.cost, first.cost), memory_ratio(cell.cost, first.cost)) if first else (None, None)
     reached = reach(cell, first, results.metric_definition) if first else None
     stability = results.stability(cell)
     return {
         "stage": cell.stage,
-        **_names(cell.arm),
+        **wording.names(cell.arm),
         "learning_rate": cell.trial.learning_rate if cell.trial else None,
         "knobs": cell.trial.knobs if cell.trial else {},
+        "recipe": cell.trial.recipe if cell.trial else {},
+        "trials": len(cell.selection.ranking) if tuned else 0,
+        "tuning_seeds": cell.selection.seeds if tuned else 0,
         "seeds": len(cell.runs),
         "diverged": cell.diverged,
         "val": _estimates(results, cell, "val"),
         "test": _estimates(results, cell, "test"),
-        **{name: getattr(cell.cost, name, None) for name in Cost.model_fields},
-        "time_ratio": time,
+        **{name: getattr(cell.cost, name, None) for name in Cost.model_fields if name != "rounds"},
+        "time_ratio": time and time.mean,
+        "time_ratio_low": time and time.low,
+        "time_ratio_high": time and time.high,
         "memory_ratio": memory,
         **{name: getattr(cell.arm, name) for name in _ARM_FIELDS},
         **{name: value for name, value in vars(stability).items() if name != "sensitivity"},
@@ -182,7 +217,9 @@ def _paired(results: Analysis, found: Comparison) -> Row:
     return {
         "stage": found.candidate.stage,
         "split": found.split,
-        **_names(found.candidate.arm),
+        **wording.names(found.candidate.arm),
         "metric": results.metric,
-        **{name: getattr(found.test, name) for name in (*fields, "seeds_needed")},
+        **{name: getattr(found.test, name) for name in (*fields, "seeds_needed", "margin")},
+        "level": found.test.level or found.test.alpha,
+        "method": "welch" if found.test.unpaired else "paired",
     }

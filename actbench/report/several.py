@@ -53,7 +53,7 @@ def diff(folder: Path, other: Path, tolerance: float | None, format: str, width:
     Returns the rendered table, and whether every row agrees. The tolerance defaults to the study's margin.
     """
     results = Analysis(StudyFolder(folder).read())
-    tolerance = results.study.manifest.settings.decision.margin if tolerance is None else tolerance
+    tolerance = min(map(results.margin, results.last_groups)) if tolerance is None else tolerance
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be zero or above, and is {tolerance}")
     if other.is_dir():

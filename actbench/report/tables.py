@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from actbench.analysis.cells import Cell, ComparisonGroup
-from actbench.analysis.comparisons import Comparison
+from actbench.analysis.comparisons import Comparison, stops_of
 from actbench.analysis.curves import reach
-from actbench.analysis.decisions import cost_ratios
+from actbench.analysis.costs import memory_ratio, time_ratio
 from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.numbers import MISSING
@@ -14,10 +14,10 @@ from actbench.report.table import Strong, Table, listing
 
 def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> Table:
     """The main table, with swap and tuned side by side. `compact` suits a terminal, and leaves more to the notes."""
-    stages, settings = results.stages(group), results.study.manifest.settings
+    stages = results.stages(group)
     tuned = group.stage == "tuned"
     rows, notes = [], []
-    beside = [other for other in results.last_groups if other.reference and other.ablation == group.ablation]
+    beside = [other for other in results.last_groups if other.reference and other.place[:2] == group.place[:2]]
     lines = [
         cells
         for model in (group, *([] if group.reference else beside))
@@ -41,8 +41,10 @@ def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> 
         )
     diverged = ["diverged"] if compact or not tuned else ["swap diverged", "tuned diverged"]
     costs = ["ms", "MiB"] if compact else ["ms/step", "peak MiB"]
-    key = f"* Baseline. The mean over seeds ± its {numbers.level(results.alpha)} interval"
-    key += f"; swap is at the rate {numbers.setting(group.cells[0].arm.swap.learning_rate)}." if tuned else "."
+    is_sequential = len(stops_of(results.study, group.cells[0])) > 1
+    key = f"* Baseline. The mean over seeds ± its {'' if is_sequential else f'{numbers.level(results.alpha)} '}interval"
+    key += f"; swap is at the rate {numbers.setting(group.cells[0].arm.swap.learning_rate)}" * tuned
+    key += f", on {wording.seeds(stages[0].cells)}." if tuned and is_sequential else "."
     if compact:
         key += " ms is the time of a step, and MiB its peak memory."
     if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
@@ -50,8 +52,8 @@ def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> 
     elif any(isinstance(entry, Strong) for row in rows for entry in row):
         key += " Bold is better than every baseline after Holm's correction."
     return Table(
-        f"{wording.model_name(group.cells[0].arm)}: {wording.measure(results)}, "
-        f"{numbers.count(len(settings.seeds), 'seed')}{'' if results.progress.complete else ' (incomplete)'}",
+        f"{group.setting}: {wording.measure(results)}, "
+        f"{wording.seeds(group.cells)}{'' if results.progress.complete else ' (incomplete)'}",
         ["activation", *(stage.stage for stage in stages), "rate", *diverged, *costs, "params"],
         rows,
         [key, *notes],
@@ -60,12 +62,15 @@ def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> 
 
 def comparisons(results: Analysis, group: ComparisonGroup) -> Table:
     found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
-    level, tested = numbers.level(results.alpha), results.split == "test"
+    level = listing(dict.fromkeys(numbers.level(each.test.level or results.alpha) for each in found), "or")
+    tested, staged = results.split == "test" and not results.is_imported, not results.is_imported
+    counted = len({each.test.pairs for each in found}) > 1 and not any(each.test.unpaired for each in found)
     rows = [
         [
             comparison.candidate.arm.name,
             comparison.baseline.arm.name,
-            comparison.candidate.stage,
+            *[comparison.candidate.stage] * staged,
+            *[str(comparison.test.pairs)] * counted,
             numbers.centre(comparison.test.estimate),
             numbers.bounds(comparison.test.estimate),
             *([numbers.bounds(comparison.joint)] if tested else []),
@@ -76,14 +81,18 @@ def comparisons(results: Analysis, group: ComparisonGroup) -> Table:
     ]
     families = {comparison.candidate.stage: comparison.test.family for comparison in found}
     note = (
-        f"A positive difference is an improvement. The intervals are {level}, paired, and not adjusted; p is adjusted "
-        f"over {listing(numbers.count(size, f'{stage} comparison') for stage, size in families.items())}"
-        f"{', those of other looks included' if tested and len(results.study.looks) > 1 else ''}. "
+        f"A positive difference is an improvement. The intervals are {level}, "
+        + ("Welch's where arms share no seeds" if any(each.test.unpaired for each in found) else "paired")
+        + ", and not adjusted; p is adjusted over "
+        + listing(numbers.count(size, f"{stage} " * staged + "comparison") for stage, size in families.items())
+        + ", those of other looks included" * (tested and len(results.study.looks) > 1)
+        + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
+        + ". "
         "In brackets are the fresh seeds that would settle an inconclusive comparison."
     )
-    header = ["difference", "over seeds", *(["and examples"] if tested else []), "Holm p", "verdict"]
-    title = f"{wording.model_name(group.cells[0].arm)}: differences in {wording.measure(results)}"
-    return Table(title, ["candidate", "baseline", "stage", *header], rows, [note], labels=3)
+    header = [*["stage"] * staged, *["seeds"] * counted, "difference", "over seeds", *(["and examples"] if tested else []), "Holm p", "verdict"]
+    title = wording.titled(group, f"differences in {wording.measure(results)}")
+    return Table(title, ["candidate", "baseline", *header], rows, [note], labels=2 + staged)
 
 
 def stability(results: Analysis, group: ComparisonGroup) -> Table:
@@ -112,7 +121,7 @@ def stability(results: Analysis, group: ComparisonGroup) -> Table:
         f"clipping, and spread is the standard deviation of {wording.measure(results)} over seeds. Rate sensitivity is "
         "the mean over trials of min(validation loss, initial loss), minus the best loss."
     )
-    title = f"{wording.model_name(group.cells[0].arm)}: stability"
+    title = f"{group.setting}: stability"
     return Table(title, ["activation", "stage", *header], rows, [note], labels=2)
 
 
@@ -121,7 +130,7 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
     rows = []
     for cell in group.cells:
         arm, cost = cell.arm, cell.cost
-        time, memory = cost_ratios(cell, first) if first else (None, None)
+        time, memory = (time_ratio(cost, first.cost), memory_ratio(cost, first.cost)) if first else (None, None)
         quartiles = (
             cost and f"{numbers.figure(cost.step_seconds_low * 1e3)}–{numbers.figure(cost.step_seconds_high * 1e3)}"
         )
@@ -129,7 +138,7 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
             [
                 arm.name,
                 f"{numbers.figure(cost.step_seconds * 1e3)} ({quartiles})" if cost else MISSING,
-                numbers.figure(time),
+                numbers.ratio(time),
                 numbers.size(cost.peak_bytes if cost else None),
                 numbers.figure(memory),
                 numbers.seconds(cost.compile_seconds if cost else None),
@@ -140,7 +149,7 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
         )
     measured = [cell.cost for cell in group.cells if cell.cost]
     unit = "tokens" if results.study.manifest.data.task == "language" else "examples"
-    against = f" Ratios are to {first.arm.name}." if first else ""
+    against = f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one." if first else ""
     note = "Costs have not been measured: run `actbench profile`."
     if profile:
         note = (
@@ -150,7 +159,7 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
     header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
     header += [f"{unit}/s", "of matrix rate"] * any(cost.examples_per_second for cost in measured)
     rows = [row[: len(header)] for row in rows]
-    return Table(f"{wording.model_name(group.cells[0].arm)}: cost", header, rows, [note])
+    return Table(f"{group.setting}: cost", header, rows, [note])
 
 
 def budgets(results: Analysis, group: ComparisonGroup) -> Table:
@@ -168,7 +177,7 @@ def budgets(results: Analysis, group: ComparisonGroup) -> Table:
     ]
     header = ["activation", "width", "parameters", "FLOPs/step", "matched part", "steps", "init"]
     note = "Percentages are the excess over the model as written, with a plain pointwise activation."
-    return Table(f"{wording.model_name(group.cells[0].arm)}: budget", header, rows, [note])
+    return Table(f"{group.setting}: budget", header, rows, [note])
 
 
 def speed(results: Analysis, group: ComparisonGroup) -> Table:
@@ -188,7 +197,7 @@ def speed(results: Analysis, group: ComparisonGroup) -> Table:
         "median over seeds, and never if half did not. Time is steps times the measured step time."
     )
     target = f"{first.arm.name if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
-    title = f"{wording.model_name(group.cells[0].arm)}: reaching {target}"
+    title = f"{group.setting}: reaching {target}"
     return Table(title, ["activation", "reached", "steps", "time"], rows, [note])
 
 
@@ -206,26 +215,29 @@ def _diverged(cell: Cell) -> str:
 
 
 def _remarks(results: Analysis, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:
-    arm, last, seeds = cells[0].arm, cells[-1], len(results.study.manifest.settings.seeds)
+    arm, last = cells[0].arm, cells[-1]
     yield from (note.rstrip(".") for note in arm.notes)
     if arm.reference:
         yield "a reference row, with no activation and no verdict"
     if last.no_valid_setting:
         yield "no valid setting, because every trial diverged"
-    if last.trial and last.trial.knobs:
-        yield "tuned to " + ", ".join(f"{name}={numbers.setting(value)}" for name, value in last.trial.knobs.items())
+    if last.trial and (last.trial.knobs or last.trial.recipe):
+        knobs = [f"{name}={numbers.setting(value)}" for name, value in last.trial.knobs.items()]
+        yield "tuned to " + ", ".join(filter(None, [*knobs, wording.recipe(last.trial.recipe)]))
+    if arm.timing == "measured":
+        yield numbers.count(arm.steps, "step")
     for cell in cells:
         if cell.diverged and compact and cell is not last:
             yield f"{cell.diverged} of {len(cell.runs)} diverged in the swap stage"
-        if 0 < len(cell.scores[results.split]) < seeds:
-            yield f"{cell.stage} has {len(cell.scores[results.split])} of {seeds} seeds"
+        if 0 < len(cell.scores[results.split]) < len(cell.seeds):
+            yield f"{cell.stage} has {len(cell.scores[results.split])} of {len(cell.seeds)} seeds"
     if any(cell.diverged for cell in cells):
         yield "diverged runs count with a constant predictor's score"
 
 
 def _verdict(results: Analysis, comparison: Comparison) -> str:
     test = comparison.test
-    if test.pairs < len(results.study.manifest.settings.seeds):
+    if test.pairs < len(comparison.candidate.seeds) and not results.is_imported:
         return f"{test.verdict} ({numbers.count(test.pairs, 'pair')} so far)"
     if test.verdict == "inconclusive" and (seeds := wording.settling([comparison])):
         return f"inconclusive ({seeds})"

@@ -1,9 +1,9 @@
-"""Decisions and their scope, as sentences."""
+"""The names that a report uses, and the scope of its decisions as sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from actbench.analysis.cells import ComparisonGroup
-from actbench.analysis.comparisons import Comparison
+from actbench.analysis.cells import Cell, ComparisonGroup
+from actbench.analysis.comparisons import Comparison, stops_of
 from actbench.analysis.decisions import Decision, Reason
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Analysis
@@ -14,6 +14,11 @@ from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
 METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
+UNCHECKED = (
+    "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal tuning, "
+    "how much luck their tuning had, how often the test set was looked at, the uncertainty over test examples, that no "
+    "run was left out, and peak memory."
+)
 _LAUNCH_BOUND_SECONDS = 1e-4
 """On an H200, a small MLP's step takes 0.04 ms with any activation."""
 
@@ -24,11 +29,39 @@ def metric_name(metric: str) -> str:
 
 def measure(results: Analysis) -> str:
     """Name the split and metric that decisions use, such as `test accuracy`."""
+    if results.is_imported:
+        return results.metric
     return f"{SPLITS[results.split]} {metric_name(results.metric)}"
 
 
-def model_name(arm: Arm) -> str:
-    return arm.model + (f" [{arm.ablation}]" if arm.ablation else "")
+def names(arm: Arm) -> dict[str, str | None]:
+    """The fields by which a row names its arm."""
+    named = {"name": arm.name} if arm.name != arm.activation else {}
+    return {"model": arm.model, "activation": arm.activation, **named, "ablation": arm.ablation, "rung": arm.rung}
+
+
+def titled(group: ComparisonGroup, subject: str) -> str:
+    """An imported table may name no model."""
+    return f"{group.setting}: {subject}" if group.setting else subject[0].upper() + subject[1:]
+
+
+def seeds(cells: Iterable[Cell]) -> str:
+    """Such as `10 seeds`, or `5 to 20 seeds` where arms stopped at different counts."""
+    counts = sorted({len(cell.seeds) for cell in cells})
+    return f"{counts[0]:,} to " * (len(counts) > 1) + numbers.count(counts[-1], "seed")
+
+
+def margin(results: Analysis) -> str:
+    value = results.study.manifest.settings.decision.margin
+    if isinstance(value, str):
+        return f"{value} of the baseline's {metric_name(results.metric)}"
+    return f"{value:g} in {metric_name(results.metric)}"
+
+
+def recipe(point: Mapping[str, object]) -> str:
+    """Such as `warmup_steps=40, init=he`."""
+    values = {key.removeprefix("train."): value for key, value in point.items()}
+    return ", ".join(f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
 
 
 def title(results: Analysis) -> str:
@@ -37,6 +70,8 @@ def title(results: Analysis) -> str:
 
 
 def looks(results: Analysis) -> str:
+    if results.is_imported:
+        return UNCHECKED
     if results.study.missing_looks:
         return "The test set has had looks that are missing from the ledger."
     if not (results.study.manifest.data.n_test or results.study.looks):
@@ -52,39 +87,34 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
     direction = "" if results.metric_definition.higher_is_better else ", where a fall counts as a positive difference"
     parts = [
         manifest.data.source,
-        model_name(group.cells[0].arm),
+        group.setting,
         numbers.count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps",
-        numbers.count(len(manifest.settings.seeds), "seed"),
+        seeds(group.cells),
         f"{SPLITS[results.split]} split" if results.splits else "no split scored yet",
         *([listing(devices)] if devices else []),
     ]
-    return (
-        f"Scope: {', '.join(parts)}. Verdicts compare the selected settings, with a margin of "
-        f"{manifest.settings.decision.margin:g} in {metric_name(results.metric)}{direction}. {looks(results)}"
+    compared = "the table's scores" if results.is_imported else "the selected settings"
+    parts = [*filter(None, parts[:2]), seeds(group.cells)] if results.is_imported else parts
+    return " ".join(
+        [
+            f"Scope: {', '.join(parts)}. Verdicts compare {compared}, with a margin of {margin(results)}{direction}.",
+            *_design(results, group),
+            looks(results),
+        ]
     )
 
 
-def headline(decision: Decision) -> str:
-    """What follows the candidate's name, such as `earns its place (exploratory)`."""
-    if decision.outcome == "undecided":
-        return "is undecided"
-    if decision.standing == "provisional":
-        return f"{'would earn' if decision.outcome == 'earned' else 'does not earn'} its place (provisional)"
-    verb = "earns" if decision.outcome == "earned" else "does not earn"
-    return f"{verb} its place" + (" (exploratory)" if decision.standing == "exploratory" else "")
-
-
-def sentence(decision: Decision) -> str:
-    return f"{decision.cell.arm.name} {headline(decision)}: {grounds(decision)}."
-
-
-def grounds(decision: Decision) -> str:
-    return "; ".join(_grounds(decision))
-
-
-def reasons(decision: Decision) -> list[str]:
-    """Return the reasons for a decision, with an explanation if it is provisional or exploratory."""
-    return [*_grounds(decision), *filter(None, [standing(decision)])]
+def _design(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    if any(cell.arm.timing for cell in group.cells):
+        yield f"Each arm took the steps that fit {group.baselines[0].arm.name}'s time, so step time has no limit."
+    if len(stops := stops_of(results.study, group.cells[0])) > 1:
+        levels = sorted({results.level(cell) for cell in group.cells}, reverse=True)
+        yield (
+            f"A candidate may stop at {listing(map(str, stops), 'or')} seeds, so intervals are at "
+            f"{listing(map(numbers.level, levels), 'or')} to keep {numbers.level(results.alpha)} over all of those counts."
+        )
+    if any(found.stop and len(found.cell.seeds) < stops[-1] for found in results.decisions_of(group)):
+        yield "An estimate from an early stop is biased away from 0."
 
 
 def standing(decision: Decision) -> str | None:
@@ -95,20 +125,9 @@ def standing(decision: Decision) -> str | None:
     return None
 
 
-def decisions_of(results: Analysis, group: ComparisonGroup) -> list[Decision]:
-    return [decision for decision in results.decisions if decision.cell in group.cells]
-
-
-def conclusion(results: Analysis, group: ComparisonGroup) -> list[str]:
-    """Return one sentence for each candidate's decision, followed by a paragraph on their scope."""
-    decisions = decisions_of(results, group)
-    sentences = [sentence(decision) for decision in decisions] or ["There is no candidate to decide on."]
-    return [*sentences, footing(results, group)]
-
-
 def footing(results: Analysis, group: ComparisonGroup) -> str:
     """Return the paragraph under the decisions: their scope, any caveat about the test set, and a search's cost."""
-    notes = {note for decision in decisions_of(results, group) if results.splits and (note := standing(decision))}
+    notes = {note for decision in results.decisions_of(group) if results.splits and (note := standing(decision))}
     return " ".join([scope(results, group), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
 
 
@@ -129,67 +148,6 @@ def settling(comparisons: Sequence[Comparison]) -> str | None:
         return None
     needed = [comparison.test.seeds_needed for comparison in comparisons]
     return f"over {MOST_SEEDS:,}" if None in needed else f"about {max(filter(None, needed))}"
-
-
-def _grounds(decision: Decision) -> Iterator[str]:
-    yield from dict.fromkeys(map(_clause, decision.obstacles))
-    yield from _verdicts(decision.comparisons)
-    failures = [finding for finding in decision.failures if finding.kind != "verdict"]
-    for kind in dict.fromkeys(finding.kind for finding in (*failures, *decision.flags)):
-        same = [finding for finding in (*failures, *decision.flags) if finding.kind == kind]
-        yield _overrun(same) if kind in ("time", "memory") else listing(map(_clause, same))
-    if decision.outcome == "earned":
-        yield "it diverges no more often, and its step time and memory are within the limits"
-
-
-def _verdicts(comparisons: Sequence[Comparison]) -> Iterator[str]:
-    phrases = {
-        "worse": "worse than",
-        "equivalent": "equivalent to",
-        "inconclusive": "inconclusive against",
-        "better": "better than",
-    }
-    for verdict, phrase in phrases.items():
-        same = [found for found in comparisons if found.test.pairs and found.test.verdict == verdict]
-        if same:
-            names = listing(f"{found.baseline.arm.name} ({numbers.centre(found.test.estimate)})" for found in same)
-            seeds = settling(same) if verdict == "inconclusive" else None
-            yield f"it is {phrase} {names}" + (f", which would take {seeds} fresh seeds to settle" if seeds else "")
-
-
-def _overrun(findings: Sequence[Reason]) -> str:
-    limit = findings[0].limit or 0
-    ratios = listing(
-        f"{numbers.apart(finding.value or 0, limit, 3)[0]} times {finding.baseline.arm.name}'s"
-        for finding in findings
-        if finding.baseline
-    )
-    return (
-        f"its {'step time' if findings[0].kind == 'time' else 'peak memory'} is {ratios}, over the limit of {limit:g}"
-    )
-
-
-def _clause(finding: Reason) -> str:
-    baseline = finding.baseline.arm.name if finding.baseline else ""
-    value, limit = finding.value or 0, finding.limit or 0
-    ours, theirs = numbers.apart(value, limit)
-    end = edge(finding.baseline.selection) if finding.baseline else None
-    joint = numbers.bounds(finding.comparison.joint if finding.comparison else None)
-    return {
-        "unscored": "there is no validation split, and the test set has not been opened",
-        "untuned": "nothing was tuned",
-        "unfinished": "tuning has not finished",
-        "baseline invalid": f"{baseline} has no valid setting",
-        "edge": f"{baseline}'s best learning rate is on the grid's edge (the {end} tried)",
-        "pairs": f"only {value:.0f} of {limit:.0f} seeds are paired with {baseline}",
-        "examples missing": f"the interval over test examples against {baseline} cannot be computed from the records",
-        "unmeasured": "step time or peak memory is unmeasured",
-        "invalid": "every trial diverged, so it has no valid setting",
-        "examples": f"the interval over seeds and test examples against {baseline} ({joint}) includes 0",
-        "luck": f"its lead of {ours} over {baseline} is within the {theirs} that luck in tuning could give",
-        "diverges": f"it diverged on {value:.0f} of the seeds against {baseline}'s {limit:.0f}",
-        "gap": f"note that its lead of {ours} is less than the gap of {theirs} between {baseline}'s two best trials",
-    }[finding.kind]
 
 
 def timing(costs: Sequence[Cost], environment: Environment) -> str:

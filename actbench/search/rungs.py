@@ -21,7 +21,7 @@ def in_steps(config: Config) -> Config:
     settings = config.settings
     if settings.train.has_steps:
         return config
-    first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}})
+    first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}, "ladder": {}})
     (arm,) = plan_proposals(Config(first, config.root)).arms
     train = length.in_steps(settings.train, resolve_model(settings.models[0], root=config.root), arm.dataset.training)
     return Config(settings.model_copy(update={"train": train}), config.root)
@@ -61,6 +61,7 @@ def plan_rung(config: Config, rung: Rung) -> Plan:
     changes = {
         "models": settings.models[:1],
         "ablations": {},
+        "ladder": {},
         "train": train,
         "tune": TuneSettings(learning_rates=(), seeds=rung.seeds),
         "probes": settings.probes.model_copy(update={"enabled": False}),

@@ -1,6 +1,7 @@
 """The study folder. docs/study-folder.md describes its files."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import filelock
 import numpy as np
@@ -143,8 +144,8 @@ class StudyFolder:
             )
         raise InputError(f"{self.path} is not a study folder: its {NAME} {stored.fault}")
 
-    def write_manifest(self, manifest: Manifest, root: Path | None = None) -> None:
-        """Make this the folder's latest config. `root` is the folder that its paths are relative to."""
+    def write_manifest(self, manifest: Manifest, root: Path | None = None, script: Path | None = None) -> None:
+        """Make this the folder's latest config. `root` and `script` are those of its `Config`."""
         stored = ManifestFile(self.path)
         ledger = read_ledger(self.path, stored)
         ledger.write_copies(self.path)  # First, because a look that recorded no config takes the one now stored.
@@ -154,18 +155,27 @@ class StudyFolder:
             return
         places = [os.path.relpath(root, self.path.resolve()), str(root)]
         with writing_to(self.path):
-            write_bytes(self.path / _ORIGIN, json.dumps(places).encode())
+            write_bytes(self.path / _ORIGIN, json.dumps({"places": places, "script": script and script.name}).encode())
 
     def roots(self) -> list[Path]:
         """Return the folders that the config's relative paths may now start from.
 
         They are the config's folder relative to the study folder, its original absolute path, and the current folder.
         """
+        return [*((self.path / place).resolve() for place in self._origin().get("places", ())), Path.cwd()]
+
+    def script(self, root: Path) -> Path | None:
+        """The config file under this root, if it defines code that the study uses and is still there."""
+        name = self._origin().get("script")
+        return root / name if name and (root / name).is_file() else None
+
+    def _origin(self) -> dict[str, Any]:
+        """Format 1 has only the list of places."""
         try:
-            places = json.loads((self.path / _ORIGIN).read_bytes())
+            origin = json.loads((self.path / _ORIGIN).read_bytes())
         except (OSError, ValueError):
-            places = []
-        return [*((self.path / place).resolve() for place in places), Path.cwd()]
+            return {}
+        return origin if isinstance(origin, dict) else {"places": origin}
 
     def write_run(self, record: RunRecord, weights: Mapping[str, np.ndarray] | None = None) -> None:
         if weights is not None:
@@ -226,7 +236,7 @@ class StudyFolder:
     def read(self, manifest: Manifest | None = None) -> Study:
         """The folder's records for its latest config, or for a manifest that has not been written yet."""
         manifest = manifest or self.manifest()
-        seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tune.seeds
+        seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tuning_seeds
         wanted = {arm.swap.run_id(seed) for arm in manifest.arms for seed in seeds}
         keys = {trial.key for arm in manifest.arms for trial in arm.trials}
         wanted_seeds = {str(seed) for seed in (*seeds, *tuning_seeds)}
@@ -241,7 +251,9 @@ class StudyFolder:
         tested = {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
         tests = {pair: test for pair in sorted(tested) if (test := self.test(*pair, damaged))}
         profile, unknown = self.profile(damaged), ledger.count - len(looks)
-        return Study(manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown)
+        study = Study(manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown)
+        # A published copy has neither an origin nor weights, so no command can continue it.
+        return dataclasses.replace(study, folder=str(self.path)) if self._origin() else study
 
     def _run_file(self, run_id: str, name: str) -> Path:
         return self.path.joinpath("runs", run_id, name)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,13 @@ from actbench.data import Dataset
 from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.records import Arm, Trial, digest
-from actbench.study.candidates import Candidate, trial_points
+from actbench.study.candidates import Candidate
 from actbench.study.length import in_steps
 from actbench.study.limits import check_limits
 from actbench.study.mends import mends_of
 from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
+from actbench.study.recipes import Recipe, SharedPrograms, described, recipes_of
+from actbench.study.trials import TrialPoint, trial_points
 from actbench.study.smoothness import input_derivative_order, smoothness_warnings
 from actbench.study.suitability import check_behaviour, check_kind, model_warnings
 from actbench.study.training_setup import TrainingSetup
@@ -37,7 +39,8 @@ class PlannedArm:
     record: Arm
     dataset: Dataset
     setups: dict[str, tuple[Workload, Hyperparameters]]
-    """By trial key. Trials share one workload, unless they differ in what must be a constant of the program."""
+    """By trial key: what the trial computes. `job` gives the workload that is compiled for it."""
+    programs: SharedPrograms = dataclasses.field(default_factory=SharedPrograms)
     specs: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each key as it is made from the config and the source text, the digest of the config's part alone."""
 
@@ -46,8 +49,11 @@ class PlannedArm:
         return self.setups[self.record.swap.key][0].scorer
 
     def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
-        workload, hyperparameters = self.setups[trial.key]
-        return workload, Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported, trial.signature)
+        """Trials share one workload, unless they differ in what must be a constant of the program."""
+        own, hyperparameters = self.setups[trial.key]
+        workload, recipe = self.programs(own)
+        job = Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported, trial.signature, recipe)
+        return workload, job
 
 
 class ArmPlanner:
@@ -60,6 +66,7 @@ class ArmPlanner:
         self._index = index
         self._text = variant.settings.models[index]
         self._model = model
+        self._recipes = recipes_of(variant.settings)
         self._dataset = dataset
         self._rule = model.init or variant.settings.init
         rule, _ = choose_rule(self._rule, PLAIN)
@@ -74,7 +81,7 @@ class ArmPlanner:
             check_metrics(self._scorer, data)
         with self._blame(self._text):
             self._written = ModelConfig(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
-            budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget)
+            budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget.sizes)
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
             self.warnings += [f"{self._text} {warning}" for warning in model_warnings(self._written, train)]
@@ -84,17 +91,18 @@ class ArmPlanner:
                 self._budget = budget(counted_loss(self._objective, data))
                 self._derivative_order = input_derivative_order(self._objective, network, data, train.batch_size)
 
-    def arms(self, candidates: list[Candidate]) -> list[PlannedArm]:
+    def arms(self, candidates: list[Candidate], paces: Mapping[str, float] | None = None) -> list[PlannedArm]:
+        """Where time is matched, `paces` has each activation's step time over the first baseline's, once measured."""
         arms = []
         for candidate in candidates if self._model.family.has_sites else [_NO_ACTIVATION]:
             with self._blame(f"{candidate.text} in {self._text}"):
-                arms.append(self._arm(candidate))
+                arms.append(self._arm(candidate, paces))
             if self._setup.loss and candidate is not _NO_ACTIVATION:
                 name, loss = arms[-1].record.name, self._setup.loss.plugin.name
                 self.warnings += smoothness_warnings(name, candidate.activation, loss, self._derivative_order)
         return arms
 
-    def _arm(self, candidate: Candidate) -> PlannedArm:
+    def _arm(self, candidate: Candidate, paces: Mapping[str, float] | None) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation
         rule, note = choose_rule(self._rule, activation)
         unsized, setup = dataclasses.replace(self._written, activation=activation, init=rule), self._setup
@@ -102,6 +110,9 @@ class ArmPlanner:
         if setup.loss and activation.definition.source:  # A user's derivative rule may not allow what the loss does.
             check_loss(setup.loss, Network(unsized), data, train.batch_size)
         match = self._budget.match(unsized)
+        is_timed = settings.budget.match == "time" and candidate is not _NO_ACTIVATION
+        if is_timed and paces:
+            match = dataclasses.replace(match, steps=max(1, round(match.steps / paces[candidate.key])))
         train = stretched(train, match.steps)
         shared = Workload(match.model_config, match.counts, data, train, self._objective, self._scorer, setup.optimizer)
         shared = dataclasses.replace(shared, mends=mends_of(shared))
@@ -110,34 +121,55 @@ class ArmPlanner:
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         packing.require_room(shared, settings.execution)
         check_limits(shared, settings)
-        setups, specs = {}, {}
+        setups, specs, configs, workloads = {}, {}, [shared.model_config], [shared]
 
         def keyed(identity: dict[str, Any]) -> str:
             specs[key := digest(identity)] = digest(
-                _without_sources(identity, {source.digest for source in shared.sources})
+                _without_sources(identity, {source.digest for each in workloads for source in each.sources})
             )
             return key
 
-        def trial(rate: float, knobs: dict[str, float]) -> Trial:
-            tuned = activation.with_knobs(knobs) if knobs else activation
-            workload = self._workload_at(shared, tuned)
-            key = keyed(_identity(workload, tuned) | {"learning_rate": rate})
+        def trial(point: TrialPoint) -> Trial:
+            tuned = activation.with_knobs(point.knobs) if point.knobs else activation
+            recipe = next((recipe for recipe in self._recipes if recipe.point == point.recipe), None)
+            workload = self._workload_at(workloads, self._config_at(configs, tuned, recipe), recipe)
+            key = keyed(_identity(workload, tuned) | {"learning_rate": point.learning_rate})
             setups[key] = (workload, workload.model_config.hyperparameters(tuned))
-            return Trial(key=key, learning_rate=rate, knobs=knobs)
+            return Trial(key=key, **point._asdict())
 
-        swap = trial(settings.train.learning_rate, {})
-        trials = tuple(trial(*point) for point in trial_points(candidate, settings.tune))
+        swap = trial(TrialPoint(settings.train.learning_rate, {}, {}))
+        trials = tuple(map(trial, trial_points(candidate.ranges, settings.tune)))
         record = self._record(candidate, match, keyed(_identity(shared, activation)), swap, trials, note)
-        return PlannedArm(record, self._dataset, setups, specs)
+        record = record.model_copy(update={"timing": "measured" if paces else "pending"}) if is_timed else record
+        return PlannedArm(record, self._dataset, setups, SharedPrograms.of(settings), specs)
 
-    def _workload_at(self, shared: Workload, tuned: Activation) -> Workload:
-        model_config = shared.model_config
-        if tuned is model_config.activation:
-            return shared
-        rule, _ = choose_rule(self._rule, tuned)
-        if model_config.traced_knobs and rule == model_config.init:
-            return shared
-        return dataclasses.replace(shared, model_config=dataclasses.replace(model_config, activation=tuned, init=rule))
+    def _config_at(self, known: list[ModelConfig], tuned: Activation, recipe: Recipe | None) -> ModelConfig:
+        """One of the arm's `known` configs, the first of which is as written, or a new one that joins them."""
+        rule, _ = choose_rule(self._model.init or recipe.settings.init if recipe else self._rule, tuned)
+        for config in known:
+            if config.init == rule and (config.traced_knobs or config.activation.knobs == tuned.knobs):
+                return config
+        known.append(dataclasses.replace(known[0], activation=tuned, init=rule))
+        return known[-1]
+
+    def _workload_at(self, known: list[Workload], config: ModelConfig, recipe: Recipe | None) -> Workload:
+        """The same for the arm's workloads."""
+        written = known[0]
+        train = written.train
+        if recipe:
+            with concerning(f"tune.recipe at {described(recipe.point)}"):
+                train = stretched(in_steps(recipe.settings.train, self._model, written.data), train.steps)
+        for workload in known:
+            if workload.model_config is config and workload.train == train:
+                return workload
+        setup = recipe.setup if recipe else self._setup
+        if setup.optimizer and train != written.train:
+            network = Network(config)
+            check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
+        objective = Objective(written.data.task, setup.loss, train.label_smoothing)
+        new = Workload(config, written.counts, written.data, train, objective, self._scorer, setup.optimizer)
+        known.append(dataclasses.replace(new, mends=mends_of(new) if recipe else written.mends))
+        return known[-1]
 
     def _record(
         self, candidate: Candidate, match: Match, cost_key: str, swap: Trial, trials: tuple, note: str | None
@@ -145,6 +177,9 @@ class ArmPlanner:
         model_config, is_reference = match.model_config, candidate is _NO_ACTIVATION
         return Arm(
             ablation=self._variant.name,
+            rung=self._variant.rung,
+            seed_counts=self._variant.settings.seed_counts if self._variant.rung else (),
+            tokens_per_step=self._model.context and self._model.context * self._train.batch_size,
             model=self._text,
             activation=candidate.text,
             model_index=self._index,

@@ -2,23 +2,29 @@
 
 from dataclasses import dataclass
 
-from actbench.analysis.selection import StageRun, finished, select, stage_runs
-from actbench.records import Manifest, Study
+from actbench.analysis.course import Course
+from actbench.analysis.progress import awaiting
+from actbench.analysis.selection import StageRun
+from actbench.records import Manifest, RunRecord, Study
 from actbench.store import StudyFolder
 
 
 @dataclass(frozen=True)
 class Backlog:
-    study: Study
+    course: Course
     due: list[StageRun]
     """The runs that still need training. Each is listed once, even if it serves two stages or two arms."""
     reused: int
     unknown_runs: int
     unknown_steps: int
-    """The tuned-stage runs and steps of arms that are still being tuned.
+    """The runs and steps that have no IDs yet, because their arms are still being timed or tuned.
 
-    These are upper bounds, because the selected trial may turn out to have been run already.
+    The selected trial may turn out to have been run already. What settling may add is not counted.
     """
+
+    @property
+    def study(self) -> Study:
+        return self.course.study
 
     @property
     def runs(self) -> int:
@@ -30,21 +36,28 @@ class Backlog:
 
 
 def backlog(folder: StudyFolder, manifest: Manifest) -> Backlog:
-    study, seeds = folder.read(manifest), len(manifest.settings.seeds)
-    runs = {run.id: run for run in reversed(list(stage_runs(study)))}
-    due = [run for run in reversed(runs.values()) if not _is_kept(folder, study, run)]
-    undecided = [
-        arm
-        for arm in manifest.arms
-        if any(trial.key != arm.swap.key for trial in arm.trials) and not select(study, arm).ranking
-    ]
-    return Backlog(study, due, len(runs) - len(due), seeds * len(undecided), seeds * sum(a.steps for a in undecided))
+    course = Course(folder.read(manifest))
+    runs: dict[str, StageRun] = {}
+    for run in course.runs:
+        # A run that is reported for one arm and tunes another keeps its weights.
+        if run.id not in runs or (runs[run.id].stage == "tune" and run.stage != "tune"):
+            runs[run.id] = run
+    due = [run for run in runs.values() if not is_kept(folder, run, course.study.runs.get(run.id))]
+    unknown = []
+    for arm in awaiting(course):
+        count, tuning = manifest.seed_counts(arm)[0], course.tunings[arm.place]
+        tuned = count * any(trial.key != arm.swap.key for trial in arm.trials)
+        trials = 0 if tuning.runs else sum(not trial.spare for trial in arm.trials) * len(manifest.settings.tune.seeds)
+        unknown.append((count * (arm.timing == "pending") + trials + tuned, arm.steps))
+    counted = sum(count for count, _ in unknown), sum(count * steps for count, steps in unknown)
+    return Backlog(course, due, len(runs) - len(due), *counted)
 
 
-def _is_kept(folder: StudyFolder, study: Study, run: StageRun) -> bool:
+def is_kept(folder: StudyFolder, run: StageRun, record: RunRecord | None) -> bool:
     """Whether the folder holds all that this run's stage needs.
 
     A reported run needs its weights unless it diverged, and a run that was trained for tuning saved none.
     """
-    record = finished(study, run.id)
-    return record is not None and (run.stage == "tune" or record.status == "diverged" or folder.has_weights(run.id))
+    if record is None or record.status == "crashed":
+        return False
+    return run.stage == "tune" or record.status == "diverged" or folder.has_weights(run.id)

@@ -1,4 +1,4 @@
-"""The activations of a config, baselines included: resolving their names, refusing duplicates, and their trials."""
+"""The activations of a config, baselines included: resolving their names, and refusing duplicates."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -44,29 +44,6 @@ def resolve_candidates(settings: Settings) -> list[Candidate]:
     return list(seen.values())
 
 
-def trial_points(candidate: Candidate, tune: TuneSettings) -> list[tuple[float, dict[str, float]]]:
-    """A learning rate and knob values for each trial. Every arm gets the same rates, whatever its knobs.
-
-    The rates are `tune.learning_rates`, or `tune.trials` rates that span them evenly on a log scale. Knobs follow a
-    Halton sequence, which together with the rates makes a Hammersley set.
-    """
-    rates, count = sorted(tune.learning_rates), tune.trial_count
-    if count != len(rates):
-        if len(rates) < 2 or count < 2:
-            raise InputError("tune.trials spreads two or more trials over the range of two or more tune.learning_rates")
-        rates = [_rounded(rate) for rate in np.geomspace(rates[0], rates[-1], count)]
-    if not (candidate.ranges and rates):
-        return [(rate, {}) for rate in rates]
-    from scipy.stats import qmc
-
-    names = sorted(candidate.ranges)
-    points = qmc.Halton(len(names), scramble=False).random(count + 1)[1:]
-    return [
-        (rate, {name: _between(*candidate.ranges[name], share) for name, share in zip(names, point, strict=True)})
-        for rate, point in zip(rates, points, strict=True)
-    ]
-
-
 def _resolved(text: str, key: str) -> Activation:
     with concerning(key):
         return resolve(text)
@@ -101,15 +78,3 @@ def _check_ranges(candidate: Candidate) -> None:
             raise InputError(f"the range of {name} must be [low, high] with low < high, not [{low:g}, {high:g}]")
         for end in (low, high):
             candidate.activation.with_knobs({name: end})
-
-
-def _between(low: float, high: float, share: float) -> float:
-    """A positive range of a factor of ten or more is sampled on a log scale."""
-    on_log_scale = low > 0 and high >= 10 * low
-    value = low * math.pow(high / low, share) if on_log_scale else low + share * (high - low)
-    return min(max(_rounded(value), low), high)
-
-
-def _rounded(value: float) -> float:
-    """Few digits keep run IDs the same on machines that round the last bit differently."""
-    return float(f"{value:.5g}")

@@ -1,31 +1,35 @@
 """From settings to a plan. Every check of the input happens here, before anything is written or trained."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
 
-from actbench.config import Config, Settings
+from actbench.config import Config, DecisionSettings, Settings
 from actbench.data import load_dataset
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
 from actbench.plugins import own_names
-from actbench.records import Arm, DataSummary, Manifest
+from actbench.records import Arm, DataSummary, Manifest, Place
 from actbench.store import StudyFolder
+from actbench.store.paces import read_paces
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.candidates import Candidate, resolve_candidates
 from actbench.study.reuse import asks_nothing_new, reusing
 from actbench.study.training_setup import TrainingSetup
-from actbench.study.variants import Variant, variants
+from actbench.study.variants import Variant, check_rising, variants
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.compiling import configure_jax
 from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.fixed_settings import fixed_settings
 from actbench.usercode import forget_results
+
+
+Paces = Mapping[Place, Mapping[str, float]]
+"""Where time is matched and has been measured: each step time over the first baseline's, by the activation's key."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,16 @@ class Plan:
     arms: tuple[PlannedArm, ...]
     """In the order of the manifest's."""
     root: Path
+    script: Path | None = None
+    """The config file, if it defines code that the study uses."""
+
+    @property
+    def config(self) -> Config:
+        return Config(self.manifest.settings, self.root, self.script)
 
 
 @fixed_settings()
-def make_plan(config: Config, candidates: list[Candidate] | None = None, mended: bool = True) -> Plan:
+def make_plan(config: Config, candidates: list[Candidate] | None = None, mended: bool = True, paces: Paces | None = None) -> Plan:
     """`candidates` stand in for the config's activations. Unless `mended`, data is read as for format 1."""
     settings = config.settings
     configure_jax(settings.execution)
@@ -53,10 +63,10 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None, mended:
     dataset = load_dataset(settings.data, config.root, mended=mended)
     arms: list[PlannedArm] = []
     for variant, specs, setup in resolved:
-        with _concerning(variant):
+        with concerning(variant.subject):
             for index, spec in enumerate(specs):
                 planner = ArmPlanner(variant, setup, index, spec, dataset)
-                arms += planner.arms(candidates)
+                arms += planner.arms(candidates, (paces or {}).get(Place(variant.name, variant.rung, index)))
                 warnings += planner.warnings
             _check_against_data(variant.settings, arms[-1])
         warnings += [*_recipe_warnings(variant, specs, candidates), *setup.warnings(variant.settings.train)]
@@ -68,13 +78,32 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None, mended:
         own_optimizer=resolved[0][2].optimizer is not None,
         warnings=tuple(dict.fromkeys([*dataset.warnings, *warnings, *_idle_ablations(records)])),
     )
-    return Plan(manifest, tuple(arms), config.root)
+    check_rising(manifest)
+    manifest = manifest.model_copy(update={"warnings": (*manifest.warnings, *_margin_warnings(manifest))})
+    return Plan(manifest, tuple(arms), config.root, config.script)
 
 
 def plan_for(folder: StudyFolder, config: Config) -> Plan:
     """The plan of a config whose runs go into this folder."""
     folder.check_usable()
     stored = folder.manifest() if folder.exists() else None
+    plan = _at_written_steps(folder, config, stored)
+    if paces := _paces(plan.manifest, read_paces(folder.path)):
+        return in_folder(make_plan(config, mended=plan.manifest.data.mended, paces=paces), folder, stored)
+    return plan
+
+
+def _paces(manifest: Manifest, known: Mapping[str, float]) -> Paces:
+    """Those of the places in which every arm has been timed."""
+    found = {}
+    for place, arms in manifest.places().items():
+        keys = {arm.activation_key: manifest.pace_key(arm) for arm in arms if arm.timing}
+        if keys and all(key in known for key in keys.values()):
+            found[place] = {activation: known[key] for activation, key in keys.items()}
+    return found
+
+
+def _at_written_steps(folder: StudyFolder, config: Config, stored: Manifest | None) -> Plan:
     if stored is None or stored.data.mended or stored.settings.data != config.settings.data:
         return in_folder(make_plan(config), folder, stored)
     try:
@@ -89,7 +118,7 @@ def plan_for(folder: StudyFolder, config: Config) -> Plan:
 
 def in_folder(plan: Plan, folder: StudyFolder, stored: Manifest | None = None) -> Plan:
     """The plan with the keys under which this folder holds its runs. `stored` is the folder's latest manifest."""
-    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.root)
+    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.root, plan.script)
 
 
 def _as_first_read(folder: StudyFolder, config: Config, stored: Manifest) -> Plan | None:
@@ -104,7 +133,7 @@ def _as_first_read(folder: StudyFolder, config: Config, stored: Manifest) -> Pla
         f"An earlier version misread {config.settings.data.source}, and these runs keep its reading. To correct "
         "them, run the config in a new folder."
     )
-    return Plan(plan.manifest.model_copy(update={"warnings": (*plan.manifest.warnings, warning)}), plan.arms, plan.root)
+    return replace(plan, manifest=plan.manifest.model_copy(update={"warnings": (*plan.manifest.warnings, warning)}))
 
 
 def _fingerprints(manifest: Manifest) -> tuple[str, str | None]:
@@ -116,7 +145,7 @@ def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] =
     manifest, errors = folder.manifest(), []
     for root in dict.fromkeys(folder.roots()):
         try:
-            plan = planner(folder, Config(manifest.settings, root))
+            plan = planner(folder, Config(manifest.settings, root, folder.script(root)).with_script_run())
         except InputError as error:
             errors.append(error)
             continue
@@ -131,19 +160,15 @@ def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] =
     raise errors[0]
 
 
-def _concerning(variant: Variant) -> contextlib.AbstractContextManager[None]:
-    return concerning(f"ablations[{variant.name!r}]" if variant.name else "")
-
-
 def _setup(variant: Variant) -> TrainingSetup:
-    with _concerning(variant):
+    with concerning(variant.subject):
         return TrainingSetup.of(variant.settings)
 
 
 def _models(variant: Variant, root: Path) -> list[ModelSpec]:
     found: dict[str, tuple[str, ModelSpec]] = {}
     for text in variant.settings.models:
-        with concerning(f"ablations[{variant.name!r}]: {text}" if variant.name else f"models: {text}"):
+        with concerning(f"{variant.subject or 'models'}: {text}"):
             spec = resolve_model(text, variant.model_changes, root)
         if (key := model_key(spec)) in found:
             raise InputError(f"models has a duplicate: {found[key][0]!r} and {text!r} are the same model")
@@ -197,6 +222,18 @@ def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list
                     f"{candidate.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
                     "stack of dense layers, without gates, skips or normalisation layers."
                 )
+
+
+def _margin_warnings(manifest: Manifest) -> Iterator[str]:
+    """The default margin is half a point of a score that lies between 0 and 1."""
+    default, is_own = DecisionSettings().margin, manifest.metric in manifest.data.own_metrics
+    is_share = manifest.metric in ("accuracy", "auc", "macro_f1") and not is_own
+    has_candidates = any(not (arm.baseline or arm.reference) for arm in manifest.arms)
+    if manifest.settings.decision.margin == default and has_candidates and not is_share:
+        yield (
+            f"decision.margin is at its default, {default}, which suits accuracy and may not suit {manifest.metric}. "
+            'Before you look at the test set, give the smallest difference that matters, as a number or as "1%".'
+        )
 
 
 def _idle_ablations(arms: tuple[Arm, ...]) -> Iterator[str]:

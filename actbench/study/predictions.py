@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from actbench.analysis.course import Course
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
 from actbench.data.windows import TextData, windows
@@ -34,7 +35,8 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
     arm = next(arm for arm in plan.arms if arm.record is run.arm)
     examples = _examples(arm.dataset, split)
     looks = [look for look in study.looks if look.test_fingerprint == arm.dataset.test_fingerprint]
-    if split == "test" and not any(run_id in tested.runs.values() for look in looks for tested in look.arms):
+    has_look = any(run_id in tested.runs.values() for look in looks for tested in look.arms)
+    if split == "test" and (not has_look or Course(study).is_settling):
         raise InputError(
             f"run {run_id} has had no look at the test split, so its test predictions are held back. "
             f"`actbench test {folder.path}` takes that look, and the ledger counts it."

@@ -1,8 +1,15 @@
 """The profile stage: each arm's time and memory, with nothing else running."""
 
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from actbench.analysis.costs import side, time_ratio
 from actbench.errors import ActbenchError
-from actbench.records import Cost, Profile
+from actbench.records import Cost, Place, Profile
 from actbench.store import StudyFolder
+from actbench.store.paces import add_paces
 from actbench.study.arms import PlannedArm
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
@@ -33,26 +40,21 @@ def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
 
 @fixed_settings()
 def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Measure every arm. Arms that are compared with each other are all stacked alike."""
+    """Measure every arm, and go on while the interval of some candidate's time ratio holds the limit."""
     progress.stage("profile")
-    settings = plan.manifest.settings
-    groups: dict[tuple[str | None, int], list[PlannedArm]] = {}
-    for arm in plan.arms:
-        groups.setdefault((arm.record.ablation, arm.record.model_index), []).append(arm)
-    runs: dict[str, tuple[Program, Job]] = {}
-    for arms in groups.values():
-        workloads, jobs = zip(*(arm.job(arm.record.swap, settings.seeds[0]) for arm in arms), strict=True)
-        for arm, program, job in zip(arms, programs.alike(workloads), jobs, strict=True):
-            runs.setdefault(arm.record.cost_key, (program, job))
-    try:
-        costs = dict(zip(runs, cost.measure(list(runs.values())), strict=True))
-    except Exception as error:
-        if not device.is_out_of_memory(error):
-            raise
-        raise ActbenchError(
-            "the device ran out of memory while the arms were timed. All runs are saved. Free the device, or lower "
-            "execution.stack_size, and run the same command again."
-        ) from None
+    manifest, runs = plan.manifest, _subjects(plan, plan.arms, programs)
+    pairs = {
+        (arm.cost_key, baseline.cost_key)
+        for arms in manifest.places().values()
+        for arm, baseline in itertools.product(arms, manifest.baselines(arms))
+        if not (arm.baseline or arm.timing)
+    }
+
+    def is_unsettled(so_far: Mapping[str, Cost]) -> bool:
+        ratios = (time_ratio(so_far[ours], so_far[theirs]) for ours, theirs in pairs)
+        return any(ratio and side(ratio, manifest.settings.decision.max_time_ratio) == "unsettled" for ratio in ratios)
+
+    costs = _measured(runs, is_unsettled)
     environment = next(iter(runs.values()))[0].environment
     folder.write_profile(Profile(environment=environment, memory_method=_MEMORY_METHOD, costs=costs))
     for record in plan.manifest.arms:
@@ -60,6 +62,45 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
             progress.warn(
                 f"The allocator gave {record.label} {excess:.2f} times the peak memory that the report shows."
             )
+
+
+@fixed_settings()
+def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
+    """Time each arm whose steps are still to be set beside its first baseline, for as many rounds as there may be."""
+    progress.stage("timing the arms")
+    manifest = plan.manifest
+    pending = [arm for arm in plan.arms if arm.record.timing == "pending"]
+    costs, paces = _measured(_subjects(plan, pending, programs), lambda so_far: True), {}
+    for arm in (planned.record for planned in pending):
+        first = manifest.baselines(manifest.places()[arm.place])[0]
+        paces[manifest.pace_key(arm)] = float(np.median(np.divide(*(costs[a.cost_key].rounds for a in (arm, first)))))
+    add_paces(folder.path, paces)
+
+
+def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dict[str, tuple[Program, Job]]:
+    """By cost key. Arms that are compared with each other are all stacked alike."""
+    groups: dict[Place, list[PlannedArm]] = {}
+    for arm in arms:
+        groups.setdefault(arm.record.place, []).append(arm)
+    runs: dict[str, tuple[Program, Job]] = {}
+    for group in groups.values():
+        workloads, jobs = zip(*(arm.job(arm.record.swap, plan.manifest.settings.seeds[0]) for arm in group), strict=True)
+        for arm, program, job in zip(group, programs.alike(workloads), jobs, strict=True):
+            runs.setdefault(arm.record.cost_key, (program, job))
+    return runs
+
+
+def _measured(runs: Mapping[str, tuple[Program, Job]], goes_on: Callable[[Mapping[str, Cost]], bool]) -> dict[str, Cost]:
+    try:
+        costs = cost.measure(list(runs.values()), lambda so_far: goes_on(dict(zip(runs, so_far, strict=True))))
+    except Exception as error:
+        if not device.is_out_of_memory(error):
+            raise
+        raise ActbenchError(
+            "the device ran out of memory while the arms were timed. All runs are saved. Free the device, or lower "
+            "execution.stack_size, and run the same command again."
+        ) from None
+    return dict(zip(runs, costs, strict=True))
 
 
 def _allocator_excess(found: Cost) -> float | None:

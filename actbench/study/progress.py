@@ -18,3 +18,8 @@ class Progress:
 
     def warn(self, message: str) -> None:
         """Called with a warning that the user should see before the work ends."""
+
+    def confirm(self, message: str, question: str) -> bool:
+        """Called before a step that cannot be undone and seems unwise. Where nobody can answer, it goes ahead."""
+        self.warn(message)
+        return True

@@ -49,7 +49,8 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
 def plan_proposals(config: Config) -> Plan:
     """Plan the one arm that all candidates share, with no trials yet. The test data is removed from the plan."""
     shared = Candidate("a candidate", grammar_of(config.settings.search).activation(), baseline=False, ranges={})
-    plan = make_plan(config, [shared])
+    sized = config.settings.model_copy(update={"budget": config.settings.budget.sizes})
+    plan = make_plan(dataclasses.replace(config, settings=sized), [shared])
     (arm,) = plan.arms
     if arm.record.reference:
         raise InputError(f"a search trains the first of `models`, and {arm.record.model} has no activation")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from flax import nnx
 
-from actbench.analysis.selection import StageRun, finished, stage_runs
+from actbench.analysis.course import stage_runs
+from actbench.analysis.selection import StageRun, finished
 from actbench.errors import InputError
 from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
 from actbench.plugins import load_plugins
@@ -40,7 +41,7 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     root = next((root for root in roots if all((root / plugin).is_file() for plugin in plugins)), roots[0])
     load_plugins(root / plugin for plugin in plugins)
 
-    variant = next(variant for variant in variants(settings) if variant.name == arm.ablation)
+    variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.place[:2])
     model = _resolved(arm.model, variant, roots)
     candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)

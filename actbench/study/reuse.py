@@ -60,7 +60,7 @@ def reusing(
 
 def asks_nothing_new(manifest: Manifest, folder: StudyFolder, stored: Manifest | None) -> bool:
     """Whether every run that is still to train was part of the folder's latest config too."""
-    seeds = (*stored.settings.seeds, *stored.settings.tune.seeds) if stored else ()
+    seeds = (*stored.settings.seeds, *stored.settings.tuning_seeds) if stored else ()
     known = {trial.key for arm in stored.arms for trial in (arm.swap, *arm.trials)} if stored else ()
     return all(run.trial.key in known and run.seed in seeds for run in backlog(folder, manifest).due)
 
@@ -86,7 +86,7 @@ class _Keys:
 
     def of(self, arm: PlannedArm, mended: bool = True) -> _Keyed:
         record, shared = arm.record, _workload(arm)
-        if not (shared.sources or shared.mends):
+        if not any(workload.sources or workload.mends for workload, _ in arm.setups.values()):
             return _Keyed(arm, [])
         self._mendable.update(arm.specs if shared.mends else ())
         in_force = functools.cache(lambda workload: workload if mended else dataclasses.replace(workload, mends=()))
@@ -119,7 +119,7 @@ class _Keys:
         forward = (behaviour.tracer(), behaviour.forward_behaviour(config)) if is_own else None
         changes = {"swap": swap, "trials": tuple(tuning), "cost_key": uses[cost.key].key, "forward": forward}
         setups = {uses[key].key: (in_force(workload), values) for key, (workload, values) in arm.setups.items()}
-        return _Keyed(PlannedArm(record.model_copy(update=changes), arm.dataset, setups), list(uses.values()))
+        return _Keyed(PlannedArm(record.model_copy(update=changes), arm.dataset, setups, arm.programs), list(uses.values()))
 
     def _resolved(self, asked: KeyUse, has_changed: bool) -> KeyUse:
         """`has_changed` says that runs which this source gave before are known to have computed something else."""
@@ -184,7 +184,7 @@ def _differs(before: Arm | None, now: Arm) -> bool:
 
 def _changes(stored: Manifest | None, manifest: Manifest, arms: Sequence[PlannedArm]) -> Iterator[str]:
     """Name each arm whose keys have changed although its config and its data have not."""
-    fields = {"train", "init", "budget", "ablations"}
+    fields = {"train", "init", "budget", "ablations", "ladder"}
     if stored is None or stored.settings.model_dump(include=fields) != manifest.settings.model_dump(include=fields):
         return
     if (stored.data.fingerprint, stored.data.metrics) != (manifest.data.fingerprint, manifest.data.metrics):
@@ -194,6 +194,8 @@ def _changes(stored: Manifest | None, manifest: Manifest, arms: Sequence[Planned
     for arm, planned in zip(manifest.arms, arms, strict=True):
         before = earlier.get(arm.label)
         if not (before and _workload(planned).sources and before.swap.key != arm.swap.key):
+            continue
+        if before.steps != arm.steps and arm.timing:
             continue
         # A mend changes keys too, and has its own warning.
         if before.swap.key in behaviours:

@@ -1,19 +1,20 @@
-"""Runs a study's stages in order (swap and tune, tuned, profile, test), on this machine or on a cluster."""
+"""Runs a study's stages in order (timing, swap and tune, tuned, profile, test), on this machine or on a cluster."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from actbench.analysis.course import Course
 from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
 from actbench.records import Study
 from actbench.store import StudyFolder
 from actbench.store.user_looks import remember
 from actbench.study.backlog import backlog
-from actbench.study.plan import Plan
+from actbench.study.plan import Plan, plan_for
 from actbench.study.profiling import is_profiled
 from actbench.study.progress import Progress
-from actbench.study.testing import has_looked, require_test_split
+from actbench.study.testing import has_looked, require_complete, require_test_split
 
 
 class Machines(Protocol):
@@ -32,31 +33,71 @@ class Machines(Protocol):
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. Returns, by run ID, the reason for each one that was given up without a record."""
 
+    def pace(self) -> None:
+        """Measure the step times from which the arms' steps are set, where time is matched."""
+
     def profile(self) -> None:
         """Measure every arm's step time and peak memory."""
 
     def look(self) -> None:
-        """Score the reported runs on the test split."""
+        """Score the reported runs that have been trained on the test split."""
 
 
-def run_stages(plan: Plan, folder: StudyFolder, test: bool, progress: Progress, machines: Machines) -> None:
-    """Run every part of the plan whose results the folder does not hold yet."""
+Gate = Callable[[Study], bool]
+"""Is asked before a new look is taken, and says whether to take it."""
+
+
+def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Progress, machines: Machines) -> None:
+    """Run every part of the plan whose results the folder does not hold yet. Without `test`, it takes no look."""
     if test:
         require_test_split(plan)
     with folder.lock(), machines.working():
-        folder.write_manifest(plan.manifest, plan.root)
+        folder.write_manifest(plan.manifest, plan.root, plan.script)
         for warning in plan.manifest.warnings:
             progress.warn(warning)
+        if any(arm.timing == "pending" for arm in plan.manifest.arms):
+            machines.pace()
+            plan = plan_for(folder, plan.config)
+            folder.write_manifest(plan.manifest, plan.root, plan.script)
+            machines.follow(plan)
         _train_all(machines, plan, folder, progress)
         if plan.manifest.settings.profile.enabled and not is_profiled(plan, folder):
             machines.profile()
-        if test and not has_looked(plan, folder):
-            machines.look()
+        if test:
+            _look(machines, plan, folder, progress, test)
         remember(folder.looks(), folder.path)  # A cluster's worker, or an earlier version, may have taken them.
 
 
+def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progress, machines: Machines) -> None:
+    """Take the look of a finished study, or go on with one that was interrupted. The caller holds the folder's lock."""
+    require_test_split(plan)
+    if not (left := backlog(folder, plan.manifest)).course.is_settling:
+        require_complete(left, folder)
+    with machines.working():
+        folder.write_manifest(plan.manifest, plan.root, plan.script)  # The test data may be new.
+        _look(machines, plan, folder, progress, gate)
+        remember(folder.looks(), folder.path)
+
+
+def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress, gate: Gate) -> None:
+    """Score the seeds that are trained, train those that the design then asks for, and so on to its end."""
+    study = folder.read(plan.manifest)
+    course = Course(study)
+    is_new = course.current_look is not None and not any(map(course.current_look.repeats, study.looks))
+    if is_new and not gate(study):
+        return
+    for _ in range(1 + max(len(plan.manifest.seed_counts(arm)) for arm in plan.manifest.arms)):
+        if has_looked(plan, folder):
+            return
+        _train_all(machines, plan, folder, progress)
+        machines.look()
+
+
 def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
-    """Train the swap and tune stages together, since they are independent, and then each arm's best trial."""
+    """Train the swap and tune stages together, since they are independent, and then each arm's best trial.
+
+    A ladder's rungs are finished from small to large.
+    """
     tried: set[str] = set()
     given_up: dict[str, str] = {}
     while True:
@@ -64,8 +105,10 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
         due = [run for run in left.due if run.id not in tried]
         if not due:
             break
+        rung = min((run.arm.rung for run in due), key=[None, *plan.manifest.settings.ladder].index)
+        due = [run for run in due if run.arm.rung == rung]
         stages = [name for name in ("swap", "tune", "tuned") if any(run.stage == name for run in due)]
-        progress.stage(f"{', '.join(stages)} on {machines.name}")
+        progress.stage(f"{', '.join(stages)} on {machines.name}" + (f", rung {rung}" if rung else ""))
         progress.expect(left.runs, left.steps)
         given_up |= machines.train(due)
         tried.update(run.id for run in due)

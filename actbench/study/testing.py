@@ -3,14 +3,14 @@
 import datetime
 from collections.abc import Iterator
 
-from actbench.analysis.selection import current_look, stage_runs
+from actbench.analysis.course import Course
 from actbench.data import Split
 from actbench.errors import InputError
 from actbench.records import Look, TestRecord
 from actbench.store import StudyFolder
 from actbench.store.user_looks import looks_elsewhere, remember, state_folder
 from actbench.study.arms import PlannedArm
-from actbench.study.backlog import backlog
+from actbench.study.backlog import Backlog, backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.tasks.metrics import Columns
@@ -26,13 +26,22 @@ def require_test_split(plan: Plan) -> None:
         raise InputError("this study has no test split. Give the data one, or set data.test_fraction above 0.")
 
 
+def require_complete(left: Backlog, folder: StudyFolder) -> None:
+    if left.runs:
+        raise InputError(
+            f"{folder.path} is incomplete: up to {left.runs} runs are still to train. "
+            "Run its config to the end before you look at the test set."
+        )
+
+
 def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the ledger holds the plan's look, and the folder all of its scores."""
     study = folder.read(plan.manifest)
-    look = current_look(study)
+    course = Course(study)
+    look = course.current_look
     if look is None or not any(map(look.repeats, study.looks)):
         return False
-    return all(_is_scored(folder, plan, look, run_id) for arm in look.arms for run_id in arm.runs.values())
+    return all(_is_scored(folder, plan, look, run_id) for run_id in {run.id for run in course.runs if run.stage != "tune"})
 
 
 def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool:
@@ -43,16 +52,13 @@ def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool
 
 @fixed_settings()
 def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Score the selected weights of every reported run. The ledger is written first, so that no look goes uncounted."""
+    """Score the selected weights of the reported runs. The ledger is written first, so that no look goes uncounted."""
     require_test_split(plan)
     left = backlog(folder, plan.manifest)
-    if left.runs:
-        raise InputError(
-            f"{folder.path} is incomplete: up to {left.runs} runs are still to train. "
-            "Run its config to the end before you look at the test set."
-        )
+    if not left.course.is_settling:
+        require_complete(left, folder)
     progress.stage("test")
-    study, look = left.study, current_look(left.study)
+    study, look = left.study, left.course.current_look
     assert look is not None
     planned = {id(arm.record): arm for arm in plan.arms}
     scorer = plan.arms[0].scorer
@@ -69,10 +75,11 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
         )
 
     due: dict[Workload, tuple[PlannedArm, dict[str, bool]]] = {}
-    for run in stage_runs(study):
-        if run.stage != "tune" and not _is_scored(folder, plan, look, run.id):
+    untrained = {run.id for run in left.due}  # A design that was interrupted may already ask for more.
+    for run in left.course.runs:
+        if run.stage != "tune" and run.id not in untrained and not _is_scored(folder, plan, look, run.id):
             arm = planned[id(run.arm)]
-            _, is_done = due.setdefault(arm.setups[run.trial.key][0], (arm, {}))
+            _, is_done = due.setdefault(arm.job(run.trial, run.seed)[0], (arm, {}))
             is_done[run.id] = study.runs[run.id].status == "done"
     for workload, (arm, is_done) in due.items():
         assert arm.dataset.test is not None

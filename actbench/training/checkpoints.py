@@ -97,7 +97,8 @@ class Checkpoints:
                 with checkpoint_files.plainly_named(self._folder) as folder:
                     if not (damage := checkpoint_files.damage(folder / str(step))):
                         checkpoint_files.finish_merge(folder / str(step))
-                        return step, _read(folder / str(step), template, network)
+                        saved, recipe = _read(folder / str(step), template, network), template.state.recipe
+                        return step, saved._replace(state=saved.state._replace(recipe=jax.device_get(recipe)))
                 self._set_aside(step, damage)
             except Exception as error:
                 raise CannotRestore(
@@ -126,7 +127,8 @@ class Checkpoints:
 
 
 def _tree(snapshot: Snapshot) -> dict[str, Any]:
-    return {**snapshot.state._asdict(), "history": {**vars(snapshot.history), "weights": snapshot.selected}}
+    """The recipe is left out. It follows from the run's ID, and is an argument of some configs' programs only."""
+    return {**snapshot.state._replace(recipe=None)._asdict(), "history": {**vars(snapshot.history), "weights": snapshot.selected}}
 
 
 def _names(path: Sequence[Any]) -> tuple[str, ...]:

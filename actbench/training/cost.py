@@ -17,6 +17,8 @@ from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
 ROUNDS = 25
+MOST_SERIES = 4
+"""How many series of up to `ROUNDS` rounds a measurement may take."""
 _FEWEST_ROUNDS = 9
 _SECONDS_PER_ARM = 2.0
 """Rounds beyond the fewest are taken only while an arm's timings add up to less than this, on average."""
@@ -41,6 +43,7 @@ class _Subject:
 
         self._forward = placement.function(placement.backend.forward(forward))
         self._steps = self._calls = 1
+        self.rounds: list[tuple[float, float]] = []
 
     def compile(self) -> None:
         program = self._program
@@ -75,19 +78,24 @@ class _Subject:
 
         return _timed(train, chunks) / length, inference
 
-    def cost(self, seconds: np.ndarray) -> Cost:
-        """`seconds` has a row for each round."""
-        program, workload = self._program, self._program.workload
-        (low, _), (step, inference), (high, _) = np.quantile(seconds / program.lanes, [0.25, 0.5, 0.75], axis=0)
+    def times(self) -> Cost:
+        """The part of the cost that comes from the rounds so far."""
+        seconds = np.array(self.rounds) / self._program.lanes
+        (low, _), (step, inference), (high, _) = np.quantile(seconds, [0.25, 0.5, 0.75], axis=0)
+        rounds = tuple(float(f"{value:.6g}") for value in seconds[:, 0])
+        return Cost(
+            step_seconds=step, step_seconds_low=low, step_seconds_high=high, inference_seconds=inference, rounds=rounds
+        )
+
+    def cost(self) -> Cost:
+        program, workload, times = self._program, self._program.workload, self.times()
+        step = times.step_seconds
         examples = workload.train.batch_size / step
         lanes_per_device = max(1, program.lanes // program.devices)
         reserved = memory.step_bytes(program, self._job)
         allocated = reserved and memory.allocator_peak(self._one_chunk, reserved)
         return Cost(
-            step_seconds=step,
-            step_seconds_low=low,
-            step_seconds_high=high,
-            inference_seconds=inference,
+            **times.model_dump(exclude_unset=True),
             compile_seconds=program.full_chunk.compile_seconds,
             peak_bytes=reserved and reserved // lanes_per_device,
             allocator_bytes=allocated and allocated // lanes_per_device,
@@ -104,21 +112,26 @@ class _Subject:
         return program.chunk(program.init([self._job] * program.lanes), self._indices, 0, steps)
 
 
-def measure(runs: Sequence[tuple[Program, Job]]) -> list[Cost]:
-    """Time the runs in turn, round after round, so that a change in the machine's speed touches them all."""
+def measure(runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]], bool] = lambda times: False) -> list[Cost]:
+    """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
+
+    After each series of rounds, `goes_on` is given the times so far, and says whether to take another.
+    """
     subjects = [_Subject(*run) for run in runs]
     with compiling_ahead(subject.compile for subject in subjects):
         pass
     for subject in subjects:
         subject.warm_up()
-    seconds = np.empty((len(subjects), ROUNDS, 2))
-    deadline = time.perf_counter() + _SECONDS_PER_ARM * len(subjects)
-    for rounds in range(1, ROUNDS + 1):
-        for index in np.roll(range(len(subjects)), rounds):
-            seconds[index, rounds - 1] = subjects[index].seconds()
-        if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+    for _ in range(MOST_SERIES):
+        deadline = time.perf_counter() + _SECONDS_PER_ARM * len(subjects)
+        for rounds in range(1, ROUNDS + 1):
+            for index in np.roll(range(len(subjects)), rounds):
+                subjects[index].rounds.append(subjects[index].seconds())
+            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
+        if not goes_on([subject.times() for subject in subjects]):
             break
-    return [subject.cost(own[:rounds]) for subject, own in zip(subjects, seconds, strict=True)]
+    return [subject.cost() for subject in subjects]
 
 
 def matrix_rate(workload: Workload) -> float:

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from actbench.training import device, large_vocabulary
 from actbench.training.compiling import LaneFunction, abstract
 from actbench.training.feeding import read_ahead
 from actbench.training.placement import Placement
-from actbench.training.workload import Workload
+from actbench.training.workload import Job, Workload
 
 _MOST_EXAMPLES = 1024
 _MOST_WORK_BYTES = 2**27
@@ -111,12 +111,17 @@ class Evaluator:
 
         return [functools.partial(compile, function) for function in functions]
 
-    def training_loss(self, weights: Weights, split: Split, evaluation: Evaluation) -> np.ndarray:
-        """Each lane's mean of the loss that training minimises. `evaluation` is of the same weights and examples."""
-        columns = evaluation.columns
-        if not self._objective.is_task_loss:
-            columns = {"loss": self._fetched(self._losses, weights, split)}
-        return summarise(columns, ["loss"])["loss"]
+    def training_loss(self, weights: Weights, split: Split, evaluation: Evaluation, jobs: Sequence[Job] = ()) -> np.ndarray:
+        """Each lane's mean of the loss that training minimises. `evaluation` is of the same weights and examples.
+
+        Where the lanes' `jobs` tune label smoothing, the program's own is 1, and the loss is linear in it.
+        """
+        plain = summarise(evaluation.columns, ["loss"])["loss"]
+        if self._objective.is_task_loss:
+            return plain
+        own = summarise({"loss": self._fetched(self._losses, weights, split)}, ["loss"])["loss"]
+        shares = [job.recipe["label_smoothing"] for job in jobs if job.recipe and "label_smoothing" in job.recipe]
+        return plain + np.array(shares) * (own - plain) if shares else own
 
     def predictions(self, weights: Weights, split: Split) -> tuple[np.ndarray, np.ndarray]:
         """Each lane's outputs and targets, a regression's in the target's own units."""

@@ -113,7 +113,7 @@ class _Training:
         self._best, validation = program.validate(program.validate.first(weights), weights, False, self._stop)
         sample = program.workload.data.sample
         initial = program.evaluate(weights, sample)
-        loss = program.evaluate.training_loss(weights, sample, initial)
+        loss = program.evaluate.training_loss(weights, sample, initial, self._pack.lanes)
         self._history.note_start(program, loss, initial.finite, validation)
 
     def _resume(self, step: int, snapshot: Snapshot) -> None:

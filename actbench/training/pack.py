@@ -56,7 +56,7 @@ def results(
     program = pack.program
     sample = program.workload.data.sample
     final = program.evaluate(last, sample)
-    final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final), np.nan)
+    final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final, pack.lanes), np.nan)
     statistics = jax.device_get(statistics)
     if program.has_batch_statistics:
         # Evaluation normalises otherwise than training does, so only the training batches tell if training diverged.

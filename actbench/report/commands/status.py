@@ -1,5 +1,6 @@
 """What `actbench status` prints."""
 
+from actbench.analysis.course import Course
 from actbench.analysis.progress import STATUSES, progress
 from actbench.records import Study
 from actbench.report.table import Table
@@ -9,7 +10,7 @@ _MOST_LISTED = 5
 
 
 def status(study: Study, width: int = 80) -> str:
-    found, manifest = progress(study), study.manifest
+    found, manifest = progress(Course(study)), study.manifest
     stages = [stage for stage in ("swap", "tune", "tuned") if stage in found.stages]
     rows = [[stage, *(f"{found.stages[stage][name]:,}" for name in STATUSES)] for stage in stages]
     tested = f"{found.tested:,} of {found.tested + found.untested:,} runs scored"

@@ -129,7 +129,9 @@ class Charts:
         for cell in group.cells:
             ranking = cell.selection.ranking
             points = {score.trial.key: (score.trial.learning_rate, score.score) for score in ranking}
-            ordered = sorted(points.values())
+            # Of the recipes at one rate, the best stands for it.
+            ranking = tuple({score.trial.learning_rate: score for score in reversed(ranking)}.values())
+            ordered = sorted(points[score.trial.key] for score in ranking)
             rates.append(
                 replace(
                     self._series(cell, [x for x, _ in ordered], [y for _, y in ordered]),
@@ -138,7 +140,7 @@ class Charts:
                     rings=[points[cell.selection.winner.key]] if cell.selection.winner else [],
                 )
             )
-            best.append(self._series(cell, range(1, len(ranking) + 1), expected_best(cell.selection)))
+            best.append(self._series(cell, range(1, len(cell.selection.screened) + 1), expected_best(cell.selection)))
         yield from _sheets(
             Lines("rates", "Quality against learning rate", "learning rate", self._validation, rates, "x")
         )
@@ -154,7 +156,7 @@ class Charts:
                     point = replace(point, low=[score.low], high=[score.high])
                 time.append(point)
                 memory += [replace(point, x=[cell.cost.peak_bytes / 2**20])] if cell.cost.peak_bytes else []
-        quality = f"{group.stage} {wording.measure(self._results)}"
+        quality = f"{group.stage} " * (not self._results.is_imported) + wording.measure(self._results)
         yield from _sheets(Lines("time", "Quality against step time", "ms per step", quality, time))
         yield from _sheets(Lines("memory", "Quality against memory", "peak MiB", quality, memory))
 
@@ -202,7 +204,7 @@ class Charts:
         rows = [
             Interval(
                 activation,
-                f"{comparison.candidate.stage}: {comparison.test.verdict}",
+                f"{comparison.candidate.stage}: " * (not self._results.is_imported) + comparison.test.verdict,
                 self._styles[activation],
                 list(comparison.differences.values()),
                 comparison.test.estimate,
@@ -213,10 +215,10 @@ class Charts:
             for comparison in found
             if comparison.candidate.arm.name == activation and comparison.test.estimate
         ]
-        margin = self._results.study.manifest.settings.decision.margin
+        margin = max((comparison.test.margin for comparison in found), default=0)
         label = f"improvement in {wording.measure(self._results)}"
         # Arms with far larger differences go into a separate chart, so that the others stay readable.
-        extents = [max(margin, *map(abs, row.points)) for row in rows]
+        extents = [max(margin, abs(row.estimate.mean), *map(abs, row.points)) for row in rows]
         limit = _FAR * sorted(extents)[(len(rows) - 1) // 2] if rows else 0
         if near := [row for row, extent in zip(rows, extents, strict=True) if extent <= limit]:
             yield Forest(name, title, label, near, margin)

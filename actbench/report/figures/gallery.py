@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from actbench.analysis.ladder import Ladder
 from actbench.analysis.results import Analysis
-from actbench.report import numbers, wording
+from actbench.report import ladder as ladder_report
+from actbench.report import numbers
 from actbench.report.figures.charts import Chart, Charts
+from actbench.report.figures.sizes import size_charts
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ def plates(results: Analysis) -> dict[str, list[Plate]]:
     """Return the report's figures by section title. Empty plates and sections are left out."""
     charts, level = Charts(results), numbers.level(results.alpha)
     written, ablated = results.written, results.ablated
-    thin = ", and thin bars the interval over seeds and test examples" if results.look else ""
+    thin = ", and thin bars the interval over seeds and test examples" if results.look and not results.is_imported else ""
     paired = f"Ticks are seeds and the grey band is the margin. Thick bars are the {level} interval over seeds"
     parts = {
         "Paired differences": (charts.differences, written, f"{paired}{thin}."),
@@ -39,11 +42,18 @@ def plates(results: Analysis) -> dict[str, list[Plate]]:
         "Ablations": (charts.effects, ablated, f"Each arm under the ablation, against itself as written. {paired}."),
     }
     sections = {
-        name: [Plate(wording.model_name(group.cells[0].arm), caption, list(make(group))) for group in groups]
+        name: [Plate(group.setting, caption, list(make(group))) for group in groups]
         for name, (make, groups, caption) in parts.items()
     }
+    sections["Speed-ups"] = [_ladder_plate(results, ladder) for ladder in results.ladders]
     sections["Shapes"] = [
         Plate("", "Knobs are as written. A gated unit shows its gate, or f(z, 1).", list(charts.shapes()))
     ]
     filled = {name: [plate for plate in found if plate.charts] for name, found in sections.items()}
     return {name: found for name, found in filled.items() if found}
+
+
+def _ladder_plate(results: Analysis, ladder: Ladder) -> Plate:
+    drawn = [(caption, charts) for caption, charts in size_charts(results, ladder) if charts]
+    caption = " ".join(f"{charts[0].title.partition(' over ')[0]}: {text}" for text, charts in drawn)
+    return Plate(ladder_report.title(ladder), caption, [chart for _, charts in drawn for chart in charts])

@@ -20,6 +20,7 @@ from actbench.report.methods import methods
 from actbench.report.table import Table
 
 _SECTIONS = (
+    "Speed-ups",
     "Scores",
     "Paired differences",
     "Across models",
@@ -42,13 +43,14 @@ def render(results: Analysis, width: int) -> str:
         results=results,
         wording=wording,
         warnings=cautions(results),
-        groups=results.written,
+        blocks=outline.blocks(results),
+        rung_blocks=outline.rung_blocks(results),
         colours={name: style.colour for name, style in styles(results).items()},
         sections=[(name, plates.get(name, []), tables.get(name, [])) for name in _SECTIONS if name in tables | plates],
         svg=_svg,
         formulas=[(shown, Markup(shown.formula.mathml)) for shown in formulas(results.study.manifest)],
         methods=methods(results),
-        config=_config(results.study.manifest.settings),
+        config=None if results.is_imported else _config(results.study.manifest.settings),
         machines=_machines(results),
     )
 
@@ -75,7 +77,7 @@ def _config(settings: Settings) -> Table:
 
 def _settings(section: dict[str, object], prefix: str = "") -> Iterator[list[str]]:
     for key, value in section.items():
-        if isinstance(value, dict) and not prefix and key != "ablations":
+        if isinstance(value, dict) and not prefix and key not in ("ablations", "ladder"):
             yield from _settings(value, f"{key}.")
         else:
             yield [

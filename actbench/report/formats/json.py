@@ -6,7 +6,7 @@ from dataclasses import asdict
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import rows
+from actbench.report import ladder, recipes, rows
 from actbench.report.formulas import formulas
 
 
@@ -17,10 +17,14 @@ def render(results: Analysis, width: int) -> str:
         "metric": results.metric,
         "margin": study.manifest.settings.decision.margin,
         "alpha": results.alpha,
-        "test_looks": study.look_count,
+        "test_looks": None if results.is_imported else study.look_count,
         "missing_looks": study.missing_looks,
         "looks_elsewhere": [other.model_dump() for other in results.looks_elsewhere],
         "decisions": list(rows.decisions(results)),
+        "speedups": list(ladder.speedup_rows(results)),
+        "trends": list(ladder.trend_rows(results)),
+        "fits": list(ladder.fit_rows(results)),
+        "recipes": list(recipes.rows(results)),
         "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in formulas(study.manifest)],
         "searched": searched.model_dump() if (searched := study.manifest.settings.searched).candidates else None,
         "warnings": cautions(results),

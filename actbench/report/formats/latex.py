@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
-from actbench.report import outline, wording
+from actbench.report import outline
 from actbench.report.formulas import formulas
 from actbench.report.methods import methods
 from actbench.report.table import Strong, Table, printable
@@ -14,7 +14,7 @@ from actbench.report.table import Strong, Table, printable
 PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
 \providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
   \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
-_SECTIONS = ("Scores", "Paired differences", "Across models", "Deployment", "Ablations")
+_SECTIONS = ("Speed-ups", "Scores", "Paired differences", "Across models", "Tuning", "Deployment", "Ablations")
 _ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 30, 16, 20
 _SYMBOLS = {
     **{char: "\\" + char for char in "&%$#_{}"},
@@ -43,8 +43,12 @@ def render(results: Analysis, width: int) -> str:
     # LaTeX can queue only a limited number of floats, so flush them regularly.
     found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
     paragraphs = {
+        "Findings": [
+            text
+            for block in outline.blocks(results)
+            for text in (*(statement.paragraph for statement in block.statements), block.footing)
+        ],
         "Methods": [methods(results)],
-        "Decision": [" ".join(wording.conclusion(results, group)) for group in results.written],
         "Warnings": [" ".join(warnings)] if (warnings := cautions(results)) else [],
     }
     # Names such as mlp(width=100, depth=2) do not hyphenate, and would run into the margin.

@@ -1,11 +1,12 @@
 """The full report without its figures, as GitHub-flavoured Markdown."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.report import outline, wording
+from actbench.report.findings import Block
 from actbench.report.formulas import formulas
 from actbench.report.methods import methods
 from actbench.report.table import Strong, Table, printable
@@ -15,10 +16,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render(results: Analysis, width: int) -> str:
-    blocks = [f"# {escape(wording.title(results))}", "## Decision"]
-    for group in results.written:
-        *sentences, footing = wording.conclusion(results, group)
-        blocks += [_bullets(sentences), escape(footing)]
+    blocks = [f"# {escape(wording.title(results))}", "## Findings", *_findings(outline.blocks(results))]
     if warnings := cautions(results):
         blocks += ["## Warnings", _bullets(warnings)]
     for index, shown in enumerate(formulas(results.study.manifest)):
@@ -29,7 +27,20 @@ def render(results: Analysis, width: int) -> str:
         ]
     for section, found in outline.tables(results).items():
         blocks += [f"## {section}", *map(table, found)]
+    if by_rung := outline.rung_blocks(results):
+        blocks += ["## Findings by rung", *_findings(by_rung)]
     return "\n\n".join([*blocks, "## Methods", escape(methods(results))]) + "\n"
+
+
+def _findings(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        yield from [f"### {escape(block.title)}"] * (len(blocks) > 1)
+        yield from ["There is no candidate to decide on."] * (not block.statements)
+        for found in block.statements:
+            yield f"**{_inline(found.name)}: {_inline(found.headline)}.** {_inline(found.result)}".rstrip()
+            yield from [_bullets(found.reasons)] * bool(found.reasons)
+            yield from [f"Next:\n\n    {printable(found.next)}"] if found.next else []
+        yield escape(block.footing)
 
 
 def table(found: Table) -> str:

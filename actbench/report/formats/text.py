@@ -1,27 +1,45 @@
-"""The short report that ends a run: the main table, a sentence per candidate, and the warnings."""
+"""The short report that ends a run: each candidate's finding, the main tables, and the warnings."""
+
+from collections.abc import Iterator
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import across, deployment, tables, wording
+from actbench.report import across, deployment, ladder, outline, recipes, wording
+from actbench.report.findings import Block
 from actbench.report.formulas import formulas, spellings
+from actbench.report.table import printable
 from actbench.report.terminal import paragraph, table
 
 
 def render(results: Analysis, width: int) -> str:
-    blocks = [paragraph(wording.title(results), width)]
+    blocks, opening = [paragraph(wording.title(results), width)], outline.blocks(results)
+    for block in opening:
+        blocks += [paragraph(f"In {block.title}:", width)] * (len(opening) > 1)
+        blocks += _statements(block, width)
+    found = [each for own in results.ladders for each in (ladder.speedups(results, own), ladder.trends(results, own))]
     for group in results.written:
-        blocks.append(table(tables.scores(results, group, compact=True), width))
-        if (hidden := deployment.summary(results, group, compact=True)).rows:
-            blocks.append(table(hidden, width))
-        *sentences, footing = wording.conclusion(results, group)
-        blocks += ["\n".join(paragraph(sentence, width, "  ") for sentence in sentences), paragraph(footing, width)]
+        found.append(outline.scores(results, group, compact=True))
+        if not results.ladders:
+            found += [recipes.table(results, group), deployment.summary(results, group, compact=True)]
+    blocks += [table(each, width) for each in found if each.rows]
+    blocks += [paragraph(block.footing, width) for block in opening]
     manifest = results.study.manifest
     if named := [shown.line for shown in formulas(manifest) if shown.formula.name] + spellings(manifest):
         blocks.append("\n".join(paragraph(line, width, "  ") for line in named))
-    blocks += [table(found, width) for found in across.ablations(results) if found.rows]
+    blocks += [table(each, width) for each in across.ablations(results) if each.rows]
     if pooled := across_models(results):
         blocks.append(table(across.pooled(pooled), width))
     if warnings := cautions(results):
         blocks.append("\n".join(paragraph(f"Warning: {warning}", width, "  ") for warning in warnings))
     return "\n\n".join(blocks) + "\n"
+
+
+def _statements(block: Block, width: int) -> Iterator[str]:
+    """A command is never wrapped, so that it can be pasted."""
+    if not block.statements:
+        yield "There is no candidate to decide on."
+    for found in block.statements:
+        lines = [paragraph(found.opening, width, "  ")]
+        lines += [paragraph(f"  - {reason}", width, "    ") for reason in found.reasons]
+        yield "\n".join([*lines, *([f"  Next: {printable(found.next)}"] if found.next else [])])

@@ -1,0 +1,108 @@
+"""A study's rungs as the plain data from which speed-ups and trends are computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from actbench.analysis.boundaries import nominal_level
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
+from actbench.analysis.comparisons import stops_of
+from actbench.analysis.costs import time_ratio
+from actbench.analysis.decisions import Decision
+from actbench.analysis.paired import Estimate
+from actbench.analysis.rungs import Rung, Runs, transform_for
+from actbench.analysis.scaling import Scaling, analyse_scaling, leave_one_out
+from actbench.analysis.speedups import Speedup
+from actbench.analysis.tuning import edge
+from actbench.records import Place, Study
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """One model in the study as written or in one ablation, on every rung."""
+
+    model: str
+    ablation: str | None
+    groups: Sequence[ComparisonGroup]
+    """From small to large."""
+    scaling: Scaling
+    """It knows the arms by their names."""
+    decisions: Sequence[Decision]
+    alpha: float
+
+    def cells(self, name: str) -> list[Cell]:
+        return [cell for group in self.groups for cell in group.cells if cell.arm.name == name]
+
+    def decisions_of(self, name: str) -> list[Decision]:
+        return [decision for decision in self.decisions if decision.cell.arm.name == name]
+
+    def deciding(self, name: str) -> Decision:
+        """A candidate's decision on the largest rung that has all its runs, which is its finding over the ladder.
+
+        That is one test, fixed beforehand, so further rungs are no further chances of a win.
+        """
+        own = self.decisions_of(name)
+        return next((found for found in reversed(own) if not found.kinds & {"pairs", "unfinished"}), own[0])
+
+    @cached_property
+    def left_out(self) -> dict[str, list[Speedup]]:
+        """For each baseline, the speed-ups of its own rungs, each against a curve that was fitted without it."""
+        scaling = self.scaling
+        checks = {name: leave_one_out(scaling.rungs, name, scaling.transform, self.alpha) for name in scaling.fits}
+        return {name: [each for each in found if each.compute and each.compute.low] for name, found in checks.items()}
+
+
+def ladders(
+    study: Study, groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequence[Decision]
+) -> Iterator[Ladder]:
+    manifest, metric = study.manifest, study.manifest.metric_definition
+    by_model: dict[Place, list[ComparisonGroup]] = {}
+    for group in groups:
+        if group.rung is not None and not group.reference:
+            by_model.setdefault(group.place._replace(rung=None), []).append(group)
+    for place, own in by_model.items():
+        cells = [cell for group in own for cell in group.cells]
+        scored = next((scores for cell in cells for scores in cell.scores[split].values()), None)
+        scaling = analyse_scaling(
+            [_rung(study, group, split) for group in own],
+            list(dict.fromkeys(cell.arm.name for group in own for cell in group.candidates)),
+            list(dict.fromkeys(cell.arm.name for group in own for cell in group.baselines)),
+            transform_for(metric.name, metric.higher_is_better),
+            alpha := manifest.settings.decision.alpha,
+            1 / scored.n if scored and metric.name == "accuracy" else 0,
+        )
+        scaling = replace(scaling, speedups=tuple(_with_doubts(found, cells) for found in scaling.speedups))
+        decided = [decision for decision in decisions if decision.cell in cells]
+        yield Ladder(manifest.settings.models[place.model_index], place.ablation, own, scaling, decided, alpha)
+
+
+def _rung(study: Study, group: ComparisonGroup, split: SplitName) -> Rung:
+    """An arm counts once it has all its scores. One whose every trial diverged is a rung that diverged."""
+    alpha, arms = study.manifest.settings.decision.alpha, {}
+    for cell in group.cells:
+        values, stops = cell.values(split, study.manifest.metric), stops_of(study, cell)
+        arms[cell.arm.name] = Runs(
+            cell.arm.total_flops,
+            {0: float("nan")} if cell.no_valid_setting else values if len(values) == len(cell.seeds) else {},
+            cell.diverged + cell.no_valid_setting,
+            _seconds(cell, group),
+            nominal_level(stops, len(cell.seeds), alpha) if len(stops) > 1 else None,
+        )
+    return Rung(group.rung or "", arms)
+
+
+def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:
+    """The time of a whole run. Only ratios matter, so its interval is that of its ratio to the first baseline's."""
+    first = group.baselines[0].cost if group.baselines else None
+    if first is None or (ratio := time_ratio(cell.cost, first)) is None:
+        return None
+    scale = first.step_seconds * cell.arm.steps
+    return Estimate(ratio.mean * scale, ratio.low and ratio.low * scale, ratio.high and ratio.high * scale)
+
+
+def _with_doubts(found: Speedup, cells: Sequence[Cell]) -> Speedup:
+    """A figure from a rung that was not tuned to an optimum is marked."""
+    names = found.activation, found.baseline
+    on_edge = [cell.arm.name for cell in cells if cell.arm.rung == found.rung and edge(cell.selection)]
+    doubts = [f"{name}'s best rate is on the grid's edge" for name in names if name in on_edge and found.compute]
+    return replace(found, note="; ".join(filter(None, [found.note, *doubts])) or None)

@@ -1,0 +1,149 @@
+"""The command that takes a study nearer to an answer, and the warning before a look that could decide nothing.
+
+Commands name the study folder, which stands for the config that it last ran, so earlier overrides stay in force.
+"""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from actbench.analysis.decisions import Decision
+from actbench.analysis.results import Analysis
+from actbench.analysis.settling import lacks_examples
+from actbench.analysis.tuner import needs_tuning_seeds
+from actbench.analysis.tuning import luck
+from actbench.config import Settings
+from actbench.config.fields import MAX_RUNS
+from actbench.config.settings import DEFAULT_TRIAL_RATES, MOST_EXTENSIONS
+from actbench.records import Study
+
+_MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
+_OF_COST = {"unmeasured", "time unsettled"}
+
+
+def next_command(results: Analysis, decision: Decision) -> str | None:
+    """Before the look, all candidates get one command, because a look that one is ready for is spent for all."""
+    study = results.study
+    if study.folder is None:
+        return None
+    if not results.progress.complete:
+        return _command(study, "run", {}, test=results.course.asked is not None)
+    if not results.look:
+        changes = dict(mend for found in results.decisions for _, mend in _blocks(study, found) if mend)
+        if any(map(_wants_seeds, results.decisions)) and not study.manifest.settings.decision.settle_at:
+            changes |= _more_seeds(study.manifest.settings, study.manifest.settings.seeds)
+        if changes or _lacks_cost(results.decisions):
+            return _mending(study, changes, results.decisions)
+        return _command(study, "test", {}) if study.manifest.data.test_fingerprint else None
+    if changes := _second_look(results, decision):
+        return _mending(study, changes, [decision], test=True)
+    return _command(study, "profile", {}) if decision.finding == "unsettled" and decision.kinds & _OF_COST else None
+
+
+def is_second_look(results: Analysis, decision: Decision) -> bool:
+    return results.progress.complete and bool(_second_look(results, decision))
+
+
+def before_look(study: Study) -> str | None:
+    """What validation already shows to stand against any win, and its mend. None if nothing does."""
+    results = Analysis(study)
+    decisions = [found for found in results.decisions if found.standing == "provisional"]
+    blocks = [block for found in decisions for block in _blocks(study, found)]
+    causes = [cause for cause, _ in blocks]
+    if any("unmeasured" in found.kinds for found in decisions):
+        causes.append("step time or peak memory is not measured")
+    elif _lacks_cost(decisions):
+        causes.append("a step time is too near its limit to say which side it is on")
+    if not causes:
+        return None
+    command = study.folder and _mending(study, dict(mend for _, mend in blocks if mend), decisions)
+    return (
+        f"This study cannot be decided as it stands: {'; '.join(dict.fromkeys(causes))}. A look at the test set counts "
+        "all the same, and a later change to the question makes its findings exploratory."
+    ) + (f"\nMend it first with: {command}" if command else "")
+
+
+def _lacks_cost(decisions: Sequence[Decision]) -> bool:
+    return any(found.kinds & _OF_COST for found in decisions)
+
+
+def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, str] | None]]:
+    """What no test score can get a candidate past, each with the key and the value that mend it."""
+    settings, tune = study.manifest.settings, study.manifest.settings.tune
+    wider = ("tune.extend", str(tune.extend + 4)) if tune.extend + 4 <= MOST_EXTENSIONS else None
+    for reason in decision.obstacles:
+        name = reason.baseline.arm.name if reason.baseline else ""
+        if reason.kind == "edge":
+            yield f"{name}'s best learning rate is on the grid's edge", wider
+        elif reason.kind == "baseline invalid":
+            yield f"every trial of {name} diverged", wider
+        elif reason.kind == "untuned" and study.manifest.data.n_val:
+            yield "nothing was tuned", ("tune.learning_rates", ",".join(map(str, DEFAULT_TRIAL_RATES)))
+            if not tune.seeds or set(tune.seeds) & set(settings.seeds):
+                yield "nothing was tuned", ("tune.seeds", _spelled(_fresh(settings, 2)))
+    if len(settings.seeds) == 1:
+        yield from (("one seed gives no interval", mend) for mend in _more_seeds(settings, settings.seeds).items())
+    if decision.cell.stage == "tuned" and (needed := _tuning_seeds_needed(study, decision)):
+        cause = f"luck in tuning could give {decision.cell.arm.name}'s lead"
+        yield cause, ("tune.max_seeds", str(max(needed, 2 * tune.seed_counts[-1])))
+
+
+def _tuning_seeds_needed(study: Study, decision: Decision) -> int | None:
+    """So many would shrink the luck in tuning below a lead that it now covers even with every reported seed."""
+    comparisons, most = decision.comparisons, study.manifest.seed_counts(decision.cell.arm)[-1]
+    if not (comparisons and needs_tuning_seeds(study, comparisons)):
+        return None
+    seeds = have = comparisons[0].baseline.selection.seeds
+    while any((found.test.difference or 0) <= (luck(study, found, most, seeds) or 0) for found in comparisons):
+        if (seeds := 2 * seeds) > _MOST_TUNING_SEEDS:
+            return None
+    return seeds if seeds > have else None
+
+
+def _wants_seeds(decision: Decision) -> bool:
+    is_open = decision.finding == "unsettled" and decision.stop != "out of reach" and not lacks_examples(decision)
+    return is_open and not decision.cell.arm.rung and bool(decision.kinds & {"verdict", "examples"})
+
+
+def _second_look(results: Analysis, decision: Decision) -> dict[str, str]:
+    """The changes that could still settle a candidate after the look."""
+    settings = results.study.manifest.settings
+    if decision.finding == "too costly" and decision.kinds == {"time"}:
+        return {"budget.match": "time"}
+    if decision.finding != "unsettled" or lacks_examples(decision):
+        return {}
+    changes = dict(mend for _, mend in _blocks(results.study, decision) if mend)
+    return changes | (_more_seeds(settings, ()) if _wants_seeds(decision) else {})
+
+
+def _more_seeds(settings: Settings, kept: Sequence[int]) -> dict[str, str]:
+    """A sequential design that starts with as many seeds as the study has, and may take four times as many."""
+    first = max(len(settings.seeds), 5)
+    arms = len(settings.models) * len(settings.activations) * (1 + len(settings.ablations))
+    if settings.ladder or 4 * first > min(_MOST_SUGGESTED_SEEDS, MAX_RUNS // 4 // arms):
+        return {}
+    seeds = [*kept, *_fresh(settings, 4 * first - len(kept))]
+    return {"seeds": _spelled(seeds), "decision.settle_at": f"{first},{2 * first}"}
+
+
+def _fresh(settings: Settings, count: int) -> list[int]:
+    taken = {*settings.tuning_seeds, *settings.searched.seeds}
+    return list(itertools.islice((s for s in itertools.count(max(settings.seeds) + 1) if s not in taken), count))
+
+
+def _spelled(seeds: list[int]) -> str:
+    is_range = len(seeds) > 2 and seeds == list(range(seeds[0], seeds[-1] + 1))
+    return f"range({seeds[0]},{seeds[-1] + 1})" if is_range else ",".join(map(str, seeds))
+
+
+def _mending(study: Study, changes: Mapping[str, str], decisions: Sequence[Decision], test: bool = False) -> str | None:
+    if not changes:
+        return _command(study, "profile", {}) if _lacks_cost(decisions) else None
+    profiled = {} if study.manifest.settings.profile.enabled else {"profile.enabled": "true"}
+    return _command(study, "run", {**changes, **profiled}, test)
+
+
+def _command(study: Study, name: str, changes: Mapping[str, str], test: bool = False) -> str:
+    folder = study.folder or ""
+    overrides = [part for key, value in changes.items() for part in ("--set", f"{key}={value}")]
+    return shlex.join(["actbench", name, "./" * folder.startswith("-") + folder, *overrides, *["--test"] * test])

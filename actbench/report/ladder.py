@@ -1,0 +1,202 @@
+"""A ladder's findings, tables and rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from actbench.analysis.cells import Cell
+from actbench.analysis.ladder import Ladder
+from actbench.analysis.paired import Estimate
+from actbench.analysis.results import Analysis
+from actbench.analysis.speedups import Speedup
+from actbench.analysis.trends import HOLDS_RULE, Trend
+from actbench.report import findings, numbers, wording
+from actbench.report.numbers import MISSING
+from actbench.report.table import Table, listing
+
+_OVER = {"grows": "grows with size", "fades": "fades with size", "holds": "holds across those sizes"}
+
+
+def title(ladder: Ladder) -> str:
+    return " ".join(filter(None, [ladder.model, f"[{ladder.ablation}]" if ladder.ablation else ""])) or "The ladder"
+
+
+def candidates(ladder: Ladder) -> list[str]:
+    return list(dict.fromkeys(decision.cell.arm.name for decision in ladder.decisions))
+
+
+def block(results: Analysis, ladder: Ladder) -> findings.Block:
+    """Each candidate's sentence over the ladder, with the reasons of the rung that decides."""
+    statements = []
+    for name in candidates(ladder):
+        deciding = ladder.deciding(name)
+        on_rung = findings.statement(results, deciding)
+        reasons = [f"On rung {deciding.cell.arm.rung}: {on_rung.result}"] * bool(on_rung.result)
+        headline = f"{on_rung.headline} on rung {deciding.cell.arm.rung}"
+        result, reasons = sentence(results, ladder, name), [*reasons, *on_rung.reasons]
+        statements.append(replace(on_rung, headline=headline, result=result, reasons=reasons))
+    top = next((ladder.deciding(name).cell for name in candidates(ladder)), ladder.groups[-1].cells[0])
+    group = next(group for group in ladder.groups if top in group.cells)
+    footing = "A finding is that of the largest finished rung, and says nothing of sizes that were not trained."
+    changed = dict.fromkeys(change for found in ladder.decisions for change in found.changes)
+    if changed and not results.changes(group):
+        footing += f" The speed-ups are exploratory: since a look at the test set, {'; '.join(changed)}."
+    return findings.Block(title(ladder), statements, f"{footing} {wording.footing(results, group)}")
+
+
+def sentence(results: Analysis, ladder: Ladder, name: str) -> str:
+    """One sentence that a paper could quote: the sizes, the speed-up over each baseline, and its trend."""
+    trends = [trend for trend in ladder.scaling.trends if trend.activation == name]
+    own = [found for found in ladder.scaling.speedups if found.activation == name and found.compute]
+    cells = [cell for cell in ladder.cells(name) if cell.arm.rung in {found.rung for found in own}]
+    if not cells:
+        causes = (found.reason for found in ladder.scaling.speedups if found.activation == name and found.reason)
+        return f"No speed-up can be given for {name}: {'; '.join(dict.fromkeys(causes)) or 'it has no baseline'}."
+    clauses = [_over(trend, [found for found in own if found.baseline == trend.baseline]) for trend in trends]
+    kinds = {found.standing for found in ladder.decisions_of(name)} & {"provisional", "exploratory"}
+    return f"{_sizes(cells)}, {name}'s compute speed-up {'; its speed-up '.join(clauses)}" + (
+        f" ({listing(sorted(kinds))})." if kinds else "."
+    )
+
+
+def _sizes(cells: Sequence[Cell]) -> str:
+    ends = [cells[0].arm, cells[-1].arm]
+    flops = " to ".join(dict.fromkeys(numbers.flops(arm.total_flops) for arm in ends))
+    params = " to ".join(dict.fromkeys(numbers.amount(arm.params) for arm in ends))
+    return f"{'From' if len(cells) > 1 else 'At'} {flops} training FLOPs" + f" ({params} parameters)" * all(
+        arm.params for arm in ends
+    )
+
+
+def _over(trend: Trend, speedups: Sequence[Speedup]) -> str:
+    if not speedups:
+        return f"over {trend.baseline} cannot be given"
+    first, last = (_ratio(found.compute, ", extrapolated" * found.extrapolated) for found in (speedups[0], speedups[-1]))
+    figures = f"goes from {first} to {last}" if len(speedups) > 1 else f"is {first}"
+    return f"over {trend.baseline} {figures}, and {_OVER.get(trend.trend, 'its trend is unsettled')}"
+
+
+def _ratio(found: Estimate | None, remark: str = "") -> str:
+    if found is None:
+        return MISSING
+    width = found.half_width or 1
+    digits = 4 if width < 0.01 * found.mean else 2 if width > 0.5 * found.mean else 3
+    mean, low, high = (numbers.figure(value, digits) for value in (found.mean, found.low, found.high))
+    return f"{mean} ({'no interval' if found.low is None else f'{low} to {high}'}{remark})"
+
+
+def tables(results: Analysis, ladder: Ladder) -> list[Table]:
+    return [speedups(results, ladder), trends(results, ladder), fits(results, ladder)]
+
+
+def speedups(results: Analysis, ladder: Ladder) -> Table:
+    found = {(each.cell.arm.name, each.cell.arm.rung): findings.headline(each) for each in ladder.decisions}
+    remarks: dict[str, int] = {}
+    rows = []
+    for each in ladder.scaling.speedups:
+        said = [each.reason, "extrapolated beyond the baseline's rungs" * each.extrapolated, each.note]
+        marks = [remarks.setdefault(text, len(remarks) + 1) for text in said if text]
+        rows.append(
+            [
+                each.activation,
+                each.baseline,
+                each.rung,
+                _ratio(each.compute) + "".join(f" [{mark}]" for mark in marks),
+                _ratio(each.time),
+                found.get((each.activation, each.rung), MISSING).partition(" (")[0],
+            ]
+        )
+    note = (
+        "A speed-up is what the baseline needs to reach the candidate's score, over what the candidate used. The "
+        f"intervals cover the seeds and the baseline's curve at {numbers.level(results.alpha)}, and are not adjusted. "
+        "A rung's finding is against all baselines, and is corrected within that rung."
+    )
+    notes = [note, *(f"[{mark}]: {text}." for text, mark in remarks.items())]
+    header = ["candidate", "baseline", "rung", "compute", "time", "finding"]
+    return Table(f"{title(ladder)}: speed-ups in {wording.measure(results)}", header, rows, notes, labels=3)
+
+
+def trends(results: Analysis, ladder: Ladder) -> Table:
+    found = ladder.scaling.trends
+    rows = [
+        [each.activation, each.baseline, _ratio(each.per_tenfold), numbers.p_value(each.p_holm, results.alpha), each.trend]
+        for each in found
+    ]
+    note = (
+        "The factor by which the compute speed-up changes with each tenfold of compute, within the rungs that were "
+        f"trained. p is adjusted over all {numbers.count(len(found), 'trend')}. {HOLDS_RULE}"
+    )
+    causes: dict[str, list[str]] = {}
+    for each in found:
+        if each.reason:
+            causes.setdefault(each.reason, []).append(f"{each.activation} over {each.baseline}")
+    notes = [note, *(f"{listing(names)}: {cause}." for cause, names in causes.items())]
+    return Table(f"{title(ladder)}: trends", ["candidate", "baseline", "per tenfold", "Holm p", "trend"], rows, notes, 2)
+
+
+def fits(results: Analysis, ladder: Ladder) -> Table:
+    rows = [
+        [
+            name,
+            str(len(fit.rungs)),
+            numbers.figure(fit.exponent),
+            numbers.figure(fit.floor),
+            numbers.figure(fit.r_squared, 4),
+            numbers.figure(fit.misfit, 2),
+            f"{_holding(checks)} of {len(checks)}" if (checks := ladder.left_out[name]) else MISSING,
+        ]
+        for name, fit in ladder.scaling.fits.items()
+    ]
+    note = (
+        f"{ladder.scaling.transform.statement} It is a power law with a floor, which a few rungs determine only loosely. "
+        "Misfit is the rungs' scatter about it, in log FLOPs, and widens the intervals. The last column leaves each "
+        "rung out of the fit in turn, treats it as a candidate, and counts the intervals that hold 1."
+    )
+    causes = [f"{name}: {fit.reason}." for name, fit in ladder.scaling.fits.items() if fit.reason]
+    header = ["baseline", "rungs", "exponent", "floor", "R squared", "misfit", "left out"]
+    return Table(f"{title(ladder)}: the baselines' curves", header, rows, [note, *causes])
+
+
+def _holding(checks: Sequence[Speedup]) -> int:
+    return sum((each.compute.low or 1) <= 1 <= (each.compute.high or 1) for each in checks if each.compute)
+
+
+def speedup_rows(results: Analysis) -> Iterator[dict[str, Any]]:
+    for ladder in results.ladders:
+        for each in ladder.scaling.speedups:
+            fields = {name: _plain(getattr(each, name)) for name in ("compute", "time", "extrapolated", "reason", "note")}
+            yield {**_names(ladder, each.activation, each.baseline), "rung": each.rung, "flops": each.flops, **fields}
+
+
+def trend_rows(results: Analysis) -> Iterator[dict[str, Any]]:
+    for ladder in results.ladders:
+        for each in ladder.scaling.trends:
+            names = ("slope", "trend", "p_holm", "family", "rungs", "extrapolated", "reason")
+            yield {
+                **_names(ladder, each.activation, each.baseline),
+                **{name: _plain(getattr(each, name)) for name in names},
+                "finding": ladder.deciding(each.activation).finding if ladder.decisions_of(each.activation) else None,
+                "sentence": sentence(results, ladder, each.activation),
+            }
+
+
+def fit_rows(results: Analysis) -> Iterator[dict[str, Any]]:
+    for ladder in results.ladders:
+        for name, fit in ladder.scaling.fits.items():
+            yield {
+                **_names(ladder, name),
+                **{key: getattr(fit, key) for key in ("rungs", "exponent", "floor", "r_squared", "misfit", "reason")},
+                "left_out": len(ladder.left_out[name]),
+                "left_out_holding_one": _holding(ladder.left_out[name]),
+            }
+
+
+def _names(ladder: Ladder, name: str, baseline: str | None = None) -> dict[str, Any]:
+    activation = ladder.cells(name)[0].arm.activation
+    found = {"model": ladder.model, "activation": activation, **({"name": name} if name != activation else {})}
+    found |= {"baseline": ladder.cells(baseline)[0].arm.activation} if baseline else {}
+    return {**found, "ablation": ladder.ablation, "rung": None}
+
+
+def _plain(value: object) -> object:
+    return asdict(value) if isinstance(value, Estimate) else value
