@@ -11,7 +11,7 @@ from actbench.version import VERSION
 if TYPE_CHECKING:
     from actbench.activations import activation
     from actbench.analysis.paired import compare
-    from actbench.api import load, run
+    from actbench.api import judge, load, run
     from actbench.config import default_config
     from actbench.data.own import source
     from actbench.errors import ActbenchError, InputError
@@ -29,6 +29,7 @@ __all__ = [
     "compare",
     "default_config",
     "get_activation",
+    "judge",
     "load",
     "loss",
     "metric",
@@ -45,6 +46,7 @@ _HOMES = {
     "compare": "analysis.paired",
     "default_config": "config",
     "get_activation": "resolve",
+    "judge": "api",
     "load": "api",
     "loss": "tasks.losses",
     "metric": "tasks.scoring",

@@ -10,12 +10,14 @@ from actbench import report
 from actbench.config import Config, load_config
 from actbench.errors import RunsCrashed
 from actbench.records import Manifest, Study
+from actbench.records.study import RungCost
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.progress import Progress
 
 if TYPE_CHECKING:
+    import pandas as pd
     from flax import nnx
     from ml_collections import ConfigDict
 
@@ -89,6 +91,29 @@ def run(
     return _conclude(folder)
 
 
+def judge(
+    frame: "pd.DataFrame | Place",
+    baselines: str | Iterable[str],
+    margin: float | str,
+    higher_is_better: bool = True,
+    *,
+    alpha: float = 0.05,
+    max_time_ratio: float = 1.25,
+    diverged: float | None = None,
+    settle_at: Iterable[int] = (),
+) -> Frames:
+    """Give a study's verdicts for scores that were trained elsewhere, in a DataFrame or a file. It loads no JAX.
+
+    The columns are `activation`, `seed` and `score`, and optionally `model`, `rung`, `flops` (of a whole run), `steps`,
+    `step_seconds` and `diverged`. A score that is not finite is refused, unless `diverged` gives one for such runs.
+    If seeds were added in a sequential design, `settle_at` has its counts, with the cap last.
+    """
+    from actbench.judging import judged
+
+    rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": list(settle_at)}
+    return Frames(judged(frame, baselines, higher_is_better, diverged, rules, {}))
+
+
 def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
     """What `run` would do. Nothing is trained or written."""
     loaded, folder = _config(config, overrides), StudyFolder(out)
@@ -96,6 +121,16 @@ def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()
 
     manifest = plan_for(folder, loaded).manifest
     return manifest, backlog(folder, manifest)
+
+
+def outlook(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Backlog, list[RungCost]]:
+    """The same, with what each rung of a ladder would cost on this machine. That takes a few steps of each."""
+    loaded, folder = _config(config, overrides), StudyFolder(out)
+    from actbench.study.estimates import rung_costs
+    from actbench.study.plan import plan_for
+
+    planned = plan_for(folder, loaded)
+    return backlog(folder, planned.manifest), rung_costs(planned)
 
 
 def profile(

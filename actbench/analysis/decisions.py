@@ -16,7 +16,7 @@ Evidence = Literal["confirmatory", "provisional", "exploratory", "imported"]
 Finding = Literal["wins", "loses", "ties", "too costly", "less stable", "unsettled"]
 Stop = Literal["found", "out of reach", "test split", "cap"]
 Obstacle = Literal[
-    "untuned", "unscored", "unfinished", "baseline invalid", "edge", "pairs", "examples missing", "unmeasured", "time unsettled"
+    "untuned", "unscored", "unfinished", "baseline invalid", "baseline missing", "edge", "pairs", "examples missing", "unmeasured", "time unsettled"
 ]
 Failure = Literal["invalid", "verdict", "examples", "luck", "diverges", "time", "memory"]
 Flag = Literal["gap", "own edge", "time unsettled"]

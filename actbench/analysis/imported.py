@@ -133,6 +133,8 @@ class ImportedAnalysis(Analysis):
             failures += [reason for reason in costs if reason.kind == "time"]
             doubts = tuple(reason for reason in costs if reason.kind != "time")
             obstacles, flags = ((), doubts) if failures else (doubts, ())
+            if len(group.baselines) < len(self.study.manifest.settings.baselines):
+                obstacles += (Reason("baseline missing"),)
             yield Decision(cell, "test", "imported", own, obstacles, tuple(failures), flags)
 
     def _pair(self, candidate: Cell, baseline: Cell) -> Comparison:

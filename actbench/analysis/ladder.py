@@ -16,6 +16,8 @@ from actbench.analysis.speedups import Speedup
 from actbench.analysis.tuning import edge
 from actbench.records import Place, Study
 
+_INCOMPLETE = {"pairs", "unfinished", "baseline missing"}
+
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
@@ -42,7 +44,7 @@ class Ladder:
         That is one test, fixed beforehand, so further rungs are no further chances of a win.
         """
         own = self.decisions_of(name)
-        return next((found for found in reversed(own) if not found.kinds & {"pairs", "unfinished"}), own[0])
+        return next((found for found in reversed(own) if not found.kinds & _INCOMPLETE), own[0])
 
     @cached_property
     def left_out(self) -> dict[str, list[Speedup]]:
@@ -57,7 +59,8 @@ def ladders(
 ) -> Iterator[Ladder]:
     manifest, metric = study.manifest, study.manifest.metric_definition
     by_model: dict[Place, list[ComparisonGroup]] = {}
-    for group in groups:
+    # An imported table may lack its FLOPs.
+    for group in groups if all(arm.total_flops or arm.reference for arm in manifest.arms) else ():
         if group.rung is not None and not group.reference:
             by_model.setdefault(group.place._replace(rung=None), []).append(group)
     for place, own in by_model.items():

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import actbench
-from actbench.cli import data, design, lab, reporting, search, studies
+from actbench.cli import data, design, judging, lab, reporting, search, studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -27,6 +27,7 @@ def _main(
 
 studies.register(app)
 reporting.register(app)
+judging.register(app)
 data.register(app)
 lab.register(app)
 design.register(app)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.prompt import Confirm
 
 from actbench import activity
+from actbench.cli.common import as_launched
 from actbench.study.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -47,6 +48,7 @@ class _Display(Progress):
         self._line(f"warning: {message}")
 
     def confirm(self, message: str, question: str) -> bool:
+        message = as_launched(message)
         if not (sys.stdin and sys.stdin.isatty() and self._bar.console.is_terminal):
             return super().confirm(message, question)
         self._bar.stop()

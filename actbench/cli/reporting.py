@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from actbench.cli.common import Folder
+from actbench.cli.common import Folder, print_report
+
+if TYPE_CHECKING:
+    from actbench.analysis.results import Analysis
 
 TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
 
@@ -23,7 +26,7 @@ def status(folder: Folder) -> None:
     from actbench.report.commands.status import status
     from actbench.store import StudyFolder
 
-    _print(status(StudyFolder(folder).read(), _width()))
+    print_report(status(StudyFolder(folder).read(), _width()))
 
 
 def report(
@@ -34,7 +37,7 @@ def report(
     from actbench.report import render
     from actbench.store import StudyFolder
 
-    _print(render(StudyFolder(folder).read(), format, _width()), format)
+    print_report(render(StudyFolder(folder).read(), format, _width()), format)
 
 
 def export(
@@ -43,14 +46,14 @@ def export(
     """Write every table and figure as a file for a paper."""
     from actbench.report.export import paper, write_export
 
-    _print(write_export(_analysis(folder), out or folder / "export", paper))
+    print_report(write_export(_analysis(folder), out or folder / "export", paper))
 
 
 def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
     """Copy a finished study for others to read, without its weights or this machine's paths."""
     from actbench.report.publishing import publish
 
-    _print(publish(folder, out))
+    print_report(publish(folder, out))
 
 
 def tensorboard(
@@ -60,7 +63,7 @@ def tensorboard(
     """Write the learning curves for TensorBoard."""
     from actbench.report.export import tensorboard, write_export
 
-    _print(write_export(_analysis(folder), out or folder / "tensorboard", tensorboard))
+    print_report(write_export(_analysis(folder), out or folder / "tensorboard", tensorboard))
 
 
 def pool(
@@ -70,7 +73,7 @@ def pool(
     """Rank activations across the models of several studies."""
     from actbench.report.several import pool
 
-    _print(pool(folders, format, _width()), format)
+    print_report(pool(folders, format, _width()), format)
 
 
 def diff(
@@ -83,7 +86,7 @@ def diff(
     from actbench.report.several import diff
 
     text, agrees = diff(folder, other, tolerance, format, _width())
-    _print(text, format)
+    print_report(text, format)
     raise typer.Exit(0 if agrees else 1)
 
 
@@ -92,13 +95,6 @@ def _analysis(folder: Path) -> "Analysis":
     from actbench.store import StudyFolder
 
     return Analysis(StudyFolder(folder).read())
-
-
-def _print(text: str, format: str = "text") -> None:
-    """Print `text` in the terminal's encoding, replacing what that cannot show. Other formats are always UTF-8."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if format == "text" else "utf-8", errors="replace")
-    sys.stdout.write(text)
 
 
 def _width() -> int:

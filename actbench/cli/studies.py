@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from actbench.cli.common import AsJson, ConfigFile, Folder, Out, Overrides, study_folder
+from actbench.cli.common import AsJson, ConfigFile, Folder, Out, Overrides, print_report, study_folder
 
 if TYPE_CHECKING:
     from actbench.api import Results
@@ -29,15 +29,15 @@ class Executor(enum.StrEnum):
 
 
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show each arm's size and how many runs are new, without training."""
+    """Show each arm's size and how many runs are new, without training. A ladder's rungs are timed briefly."""
     from actbench import api
     from actbench.cli.progress import showing_progress
     from actbench.report.commands.plan import plan_json, plan_text
 
     with showing_progress():
-        manifest, left = api.plan(config, study_folder(config, out), overrides or ())
-    runs = (left.runs, left.reused, left.unknown_runs)
-    print(plan_json(manifest, *runs) if as_json else plan_text(manifest, *runs, _columns()))
+        left, rungs = api.outlook(config, study_folder(config, out), overrides or ())
+    found = (left.study.manifest, left.runs, left.reused, left.unknown_runs)
+    print(plan_json(*found, rungs) if as_json else plan_text(*found, _columns(), rungs))
 
 
 def run(
@@ -75,7 +75,7 @@ def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-on
     _print(results)
 
 
-def test(
+def look(
     folder: Folder, executor: Annotated[Executor, typer.Option(help="Where further seeds train.")] = Executor.LOCAL
 ) -> None:
     """Score a finished study on the test set. Asking the same question again is the same look."""
@@ -108,10 +108,11 @@ def _columns() -> int:
 def _print(results: "Results") -> None:
     from actbench.report import render
 
-    print(render(results.study, "text", _columns()).rstrip("\n"))
+    print_report(render(results.study, "text", _columns()))
 
 
 def register(app: typer.Typer) -> None:
-    for command in (plan, run, profile, test):
+    for command in (plan, run, profile):
         app.command()(command)
+    app.command("test")(look)
     app.command("list")(list_names)

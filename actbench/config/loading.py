@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,6 +18,8 @@ from actbench.usercode import blamed_on, execute
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
+
+S = TypeVar("S", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,14 @@ def validate(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
         (tree.setdefault(section, {}) if section else tree)[leaf] = value
     try:
         return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def validate_section(kind: type[S], values: Mapping[str, Any]) -> S:
+    """One section by itself."""
+    try:
+        return kind.model_validate(values)
     except ValidationError as error:
         raise _explain(error) from None
 

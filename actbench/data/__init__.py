@@ -1,9 +1,25 @@
-"""Data sources, splits and tasks."""
+"""Data sources, splits and tasks. The names here are imported on first use, so that `tables` can be read without JAX."""
 
-from actbench.data.dataset import Dataset, Split, TrainingData
-from actbench.data.describe import describe
-from actbench.data.loading import load_dataset, prepare_dataset
-from actbench.data.sources import all_sources
-from actbench.tasks.heads import Task
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Dataset", "Split", "Task", "TrainingData", "all_sources", "describe", "load_dataset", "prepare_dataset"]
+if TYPE_CHECKING:
+    from actbench.data.dataset import Dataset, Split, TrainingData
+    from actbench.data.loading import load_dataset, prepare_dataset
+    from actbench.data.sources import all_sources
+    from actbench.tasks.heads import Task
+
+__all__ = ["Dataset", "Split", "Task", "TrainingData", "all_sources", "load_dataset", "prepare_dataset"]
+
+_HOMES = {
+    **dict.fromkeys(("Dataset", "Split", "TrainingData"), "data.dataset"),
+    **dict.fromkeys(("load_dataset", "prepare_dataset"), "data.loading"),
+    "all_sources": "data.sources",
+    "Task": "tasks.heads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'actbench.data' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"actbench.{_HOMES[name]}"), name)

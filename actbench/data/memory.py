@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import psutil
 
 from actbench.errors import InputError
@@ -22,6 +21,8 @@ def host_bytes() -> int:
 
 def device_bytes() -> int | None:
     """What JAX may allocate on the accelerator. None on a CPU."""
+    import jax  # Reading a table needs none.
+
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 

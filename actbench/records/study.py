@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from actbench.records.base import Record
 from actbench.records.looks import Look
-from actbench.records.manifest import Manifest
+from actbench.records.manifest import Manifest, Place
 from actbench.records.runs import Environment, RunRecord, TestRecord
 from actbench.tasks.metrics import Columns
 
@@ -32,6 +32,18 @@ class Cost(Record):
     """Its FLOPs per second, over those of a large matrix product on the same devices."""
     rounds: tuple[float, ...] = ()
     """The seconds per step in each round. All arms of a profile were timed in the same rounds."""
+
+
+class RungCost(Record):
+    """What a plan expects of one model's runs on one rung, from its first arm."""
+
+    place: Place
+    seconds_per_step: float
+    """Of the whole machine for one run's step, with its share of the evaluations."""
+    peak_bytes: int
+    measured: bool
+    """Otherwise a step would have taken too long to time, and both figures follow from its FLOPs and its shapes."""
+    device: str
 
 
 class Profile(Record):

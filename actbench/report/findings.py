@@ -149,6 +149,7 @@ def _said(reason: Reason) -> str:
         "untuned": "Nothing was tuned.",
         "unfinished": "Tuning has not finished.",
         "baseline invalid": f"Every trial of {baseline} diverged, so it has no valid setting.",
+        "baseline missing": "A baseline has no scores on this rung.",
         "edge": f"{baseline}'s best learning rate is on the grid's edge, {end_name} tried.",
         "own edge": f"Its own best learning rate is on the grid's edge, {end_name} tried.",
         "pairs": f"Only {value:.0f} of {limit:.0f} seeds are paired with {baseline}.",

@@ -50,19 +50,14 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         yield "Widths were kept, and the number of steps was set to equalise total training FLOPs."
     elif compared:
         yield f"The largest mismatch in {quantity} was {max(abs(arm.mismatch) for arm in compared):.1%}."
-<<<<<<< HEAD
     drawn = [arm for arm in arms if arm.init != "pretrained"]
     if len(drawn) < len(arms):
         yield "Runs of a pretrained model all started from its weights, at its widths, and differed in their batches."
     own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in drawn if arm.init != manifest.settings.init))
-    if drawn:
-=======
-    own = listing(dict.fromkeys(f"{arm.name}: {arm.init}" for arm in arms if arm.init != manifest.settings.init))
     if ladder := manifest.settings.ladder:
         rungs = "; ".join(f"{name}: {wording.recipe(changes) or 'as written'}" for name, changes in ladder.items())
         yield f"The ladder had {count(len(ladder), 'rung')}, each matched and tuned on its own ({rungs})."
-    if "init" not in manifest.settings.tune.recipe:
->>>>>>> 0dd6220 (Tune, add seeds and climb a ladder until a study is settled)
+    if drawn and "init" not in manifest.settings.tune.recipe:
         yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 

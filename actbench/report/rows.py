@@ -37,7 +37,7 @@ def runs(results: Analysis) -> Iterator[Row]:
             "test": _scores(test.scores if test else None),
             **{name: getattr(record, name, None) for name in _RUN_FIELDS},
             **vars(run_figures(measurement(result))),
-        }
+        })
 
 
 def curves(results: Analysis) -> Iterator[Row]:

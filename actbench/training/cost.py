@@ -134,6 +134,15 @@ def measure(runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]],
     return [subject.cost() for subject in subjects]
 
 
+def glance(program: Program, job: Job) -> Cost:
+    """One run's cost from three rounds, which is enough to plan by."""
+    subject = _Subject(program, job)
+    subject.compile()
+    subject.warm_up()
+    subject.rounds += [subject.seconds() for _ in range(3)]
+    return subject.cost()
+
+
 def matrix_rate(workload: Workload) -> float:
     """The FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
     return _matrix_rate(workload.train.dtype, workload.train.precision)

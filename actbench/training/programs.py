@@ -32,9 +32,12 @@ class Programs:
         key, execution = (workload, layout or self.layout(workload)), self._settings.execution
         with self._lock:
             if key not in self._programs:
-                single_threaded = packing.is_single_threaded(workload, self._runs, execution)
+                single_threaded = self.is_single_threaded(workload)
                 self._programs[key] = Program(workload, *key[1], execution, single_threaded)
             return self._programs[key]
+
+    def is_single_threaded(self, workload: Workload) -> bool:
+        return packing.is_single_threaded(workload, self._runs, self._settings.execution)
 
     def alike(self, workloads: Sequence[Workload]) -> list[Program]:
         """Programs whose costs can be compared: all take the layout with the fewest lanes."""

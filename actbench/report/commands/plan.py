@@ -1,49 +1,53 @@
 """What `plan` prints."""
 
 import json
+from collections.abc import Sequence
 
 from actbench.records import Arm, Manifest
+from actbench.records.study import RungCost
 from actbench.report import terminal
+from actbench.report.commands import outlook
 from actbench.report.table import Table
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
 
 
-def plan_json(manifest: Manifest, new: int, reused: int, unknown: int) -> str:
+def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Sequence[RungCost] = ()) -> str:
     """Format the plan as JSON.
 
     `unknown` is the number of new runs whose settings depend on unfinished tuning. Some of them may turn out to exist
     already.
     """
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
-    fields |= {"mismatch", "params_mismatch", "flops_mismatch"}
-    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": len(arm.trials)} for arm in manifest.arms]
+    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "rung", "timing"}
+    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": outlook.trials(arm)} for arm in manifest.arms]
     runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
-    return json.dumps({"arms": arms, "runs": runs, "warnings": manifest.warnings}, indent=2, allow_nan=False)
+    found = {"arms": arms, "runs": runs, **outlook.fields(manifest, rungs), "warnings": manifest.warnings}
+    return json.dumps(found, indent=2, allow_nan=False)
 
 
-def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: int) -> str:
+def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()) -> str:
     settings, data = manifest.settings, manifest.data
     groups: dict[str, list[Arm]] = {}
     for arm in manifest.arms:
-        groups.setdefault(arm.model + (f" [{arm.ablation}]" if arm.ablation else ""), []).append(arm)
-    by_steps = settings.budget.adjust == "steps" and settings.budget.match != "none"
-    trials = settings.tune.trial_count
+        groups.setdefault(arm.setting, []).append(arm)
+    by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
     runs = f"Runs: {new:,} new, {reused:,} reused."
     if unknown:
         runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
     paragraphs = [
-        f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.match]}. "
+        f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
         + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
         + "Percentages are the excess over the model as written.",
         f"Data: {data.source} ({data.task}); {data.n_train:,} training, {data.n_val:,} validation and "
         f"{data.n_test:,} test examples.",
-        f"Each arm: {len(settings.seeds)} reported seeds, "
-        + (f"and {trials} trials on {len(settings.tune.seeds)} tuning seeds." if trials else "and no tuning."),
+        *outlook.design(manifest),
         runs,
+        *outlook.bounds(manifest),
         *(f"Warning: {warning}" for warning in manifest.warnings),
     ]
     tables = [terminal.table(_table(title, arms), width) for title, arms in groups.items()]
+    tables += [terminal.table(table, width) for table in outlook.ladder_tables(manifest, rungs)]
     return "\n\n".join([*tables, "\n".join(terminal.paragraph(text, width, "  ") for text in paragraphs)])
 
 
