@@ -16,7 +16,6 @@ import numpy as np
 
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import current_look, select
 from actbench.config import Settings
 from actbench.records import (
     Arm,
@@ -33,6 +32,7 @@ from actbench.records import (
     Trial,
     digest,
 )
+from actbench.study.trials import trial_points
 from actbench.tasks.metrics import METRICS, Columns
 
 SEEDS = (3, 5, 10)
@@ -53,7 +53,7 @@ class Outcome:
 
 
 Train = Callable[[int, int, int], Outcome]
-"""From the number of the arm, of the rate and of the seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
+"""From the number of the arm, of its trial and of the seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,22 @@ CASES = (
 POWER_CASE = "tuning and sample"
 
 
-def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candidates: int = 1) -> Manifest:
-    """One baseline and its candidates, tuned on two seeds."""
+def design(
+    rates: Sequence[float],
+    seeds: int,
+    margin: float,
+    metric: str,
+    candidates: int = 1,
+    settle_at: Sequence[int] = (),
+    **tune: object,
+) -> Manifest:
+    """One baseline and its candidates, tuned on two seeds. `tune` has further keys of that section."""
     settings = Settings.model_validate(
-        {"seeds": range(2, 2 + seeds), "tune": {"learning_rates": rates}, "decision": {"margin": margin}}
+        {
+            "seeds": range(2, 2 + seeds),
+            "tune": {"learning_rates": rates, **tune},
+            "decision": {"margin": margin, "settle_at": settle_at},
+        }
     )
     sizes = dict.fromkeys(("n_train", "n_val", "n_test"), EXAMPLES)
     data = DataSummary(
@@ -95,7 +107,8 @@ def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candi
     )
     arms = []
     for arm in range(1 + candidates):
-        trials = tuple(Trial(key=f"{arm}.{index}", learning_rate=rate) for index, rate in enumerate(rates))
+        points = enumerate(trial_points({}, settings.tune))
+        trials = tuple(Trial(key=f"{arm}.{index}", **point._asdict()) for index, point in points)
         names = {"model": "", "model_key": "", "activation": str(arm), "activation_key": str(arm), "cost_key": ""}
         counts = dict.fromkeys(("width", "params", "flops", "steps"), 1)
         arms.append(Arm(baseline=arm == 0, mismatch=0, init="", swap=trials[0], trials=trials, **names, **counts))
@@ -103,33 +116,38 @@ def design(rates: Sequence[float], seeds: int, margin: float, metric: str, candi
 
 
 def conduct(manifest: Manifest, train: Train) -> Analysis:
-    """Tune, train the winners and look at the test set once. All arms cost the same, and no swap stage is run."""
-    metric, runs, tests, examples = manifest.metric, {}, {}, {}
-    study = Study(manifest, runs, Profile(environment=_MACHINE, memory_method="", costs={"": _COST}))
+    """Train what the study's course asks for, through one look at the test set, as `run --test` does.
 
-    def record(trial: Trial, seed: int, found: Outcome) -> None:
-        runs[trial.run_id(seed)] = RunRecord(
-            id=trial.run_id(seed),
-            status="diverged" if found.diverged else "done",
-            seed=seed,
-            learning_rate=trial.learning_rate,
-            environment=_MACHINE,
-            curves=_NO_CURVES,
-            val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
-        )
-
-    for number, arm in enumerate(manifest.arms):
-        for rate, trial in enumerate(arm.trials):
-            for seed in manifest.settings.tune.seeds:
-                record(trial, seed, train(number, rate, seed))
-        if winner := select(study, arm).winner:
-            for seed in manifest.settings.seeds:
-                found, key = train(number, arm.trials.index(winner), seed), ("test", winner.run_id(seed))
-                record(winner, seed, found)
-                scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
-                tests[key], examples[key] = TestRecord(scores=scores, diverged=found.diverged), found.test
-    look = current_look(study)
-    return Analysis(replace(study, looks=(look,), tests=tests, test_examples=lambda *key: examples[key]))
+    All arms cost the same, and no swap stage is run.
+    """
+    metric, runs, outcomes, tests, examples = manifest.metric, {}, {}, {}, {}
+    profile = Profile(environment=_MACHINE, memory_method="", costs={"": _COST})
+    study = Study(manifest, runs, profile, tests=tests, test_examples=lambda *key: examples[key])
+    while True:
+        results = Analysis(study)
+        asked = [(run, run.id) for run in results.runs if run.stage != "swap"]
+        due = {name: run for run, name in asked if name not in runs}
+        for name, run in due.items():
+            found = outcomes[name] = train(*map(int, run.trial.key.split(".")), run.seed)
+            runs[name] = RunRecord(
+                id=name,
+                status="diverged" if found.diverged else "done",
+                seed=run.seed,
+                learning_rate=run.trial.learning_rate,
+                environment=_MACHINE,
+                curves=_NO_CURVES,
+                val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
+            )
+        if not study.looks and due:
+            continue
+        unscored = [name for run, name in asked if run.stage == "tuned" and ("test", name) not in tests]
+        if study.looks and not unscored:
+            return results
+        for name in unscored:
+            found = outcomes[name]
+            scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
+            tests["test", name], examples["test", name] = TestRecord(scores=scores, diverged=found.diverged), found.test
+        study = replace(study, looks=study.looks or (results.course.current_look,))
 
 
 class World:

@@ -41,7 +41,9 @@ def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -
     for group in (group for group in groups if group.ablation is not None):
         cells = [cell for cell in group.cells if cell.trial and place(cell) in written]
         family = [pair(study, cell, written[place(cell)], split) for cell in cells]
-        for effect, test in zip(family, corrected([effect.test for effect in family], stops_of(study, group.cells[0])), strict=True):
+        for effect, test in zip(
+            family, corrected([effect.test for effect in family], stops_of(study, group.cells[0])), strict=True
+        ):
             yield replace(effect, test=test)
 
 

@@ -26,7 +26,12 @@ def _all(results: Analysis) -> Iterator[str]:
     yield from _incomplete(results)
     for group in results.last_groups:
         place = f"In {group.setting}, "
-        for text in (*_edges(results, group), *_improving(results, group), *_unlearned(results, group), *_unequal_time(results, group)):
+        for text in (
+            *_edges(results, group),
+            *_improving(results, group),
+            *_unlearned(results, group),
+            *_unequal_time(results, group),
+        ):
             yield place + text if len(results.last_groups) > 1 else text[0].upper() + text[1:]
     yield from _identical(results.groups)
     yield from _no_spread(results)
@@ -129,12 +134,13 @@ def _unequal_time(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     tolerance = results.study.manifest.settings.budget.tolerance
     for cell, first in product(group.cells, group.baselines[:1]):
         ratio, steps = time_ratio(cell.cost, first.cost), cell.arm.steps / first.arm.steps
-        if cell.arm.timing == "measured" and ratio and ratio.low and ratio.high:
-            if steps * ratio.low > 1 + tolerance or steps * ratio.high < 1 - tolerance:
-                yield (
-                    f"a run of {cell.arm.name} takes {steps * ratio.mean:.2f} times {first.arm.name}'s time by the "
-                    "profile, so the steps no longer match the time. A new folder measures them anew."
-                )
+        if cell.arm.timing != "measured" or not (ratio and ratio.low and ratio.high):
+            continue
+        if steps * ratio.low > 1 + tolerance or steps * ratio.high < 1 - tolerance:
+            yield (
+                f"a run of {cell.arm.name} takes {steps * ratio.mean:.2f} times {first.arm.name}'s time by the "
+                "profile, so the steps no longer match the time. A new folder measures them anew."
+            )
 
 
 def _identical(groups: Sequence[ComparisonGroup]) -> Iterator[str]:

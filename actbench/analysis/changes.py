@@ -50,7 +50,10 @@ class TestedModel:
     def continues(self, other: "TestedModel") -> bool:
         """Whether both are the same model in the same ablation, though their arms or their training may differ."""
         shares_runs = {arm.trial_key for arm in self.arms} & {arm.trial_key for arm in other.arms}
-        is_named_alike = self.text == other.text or (self.rung, self.arms[0].model_key) == (other.rung, other.arms[0].model_key)
+        is_named_alike = self.text == other.text or (self.rung, self.arms[0].model_key) == (
+            other.rung,
+            other.arms[0].model_key,
+        )
         return self.ablation == other.ablation and bool(shares_runs or is_named_alike)
 
 
@@ -125,7 +128,9 @@ def _arms(look: Look, now: Look, old: TestedModel, model: TestedModel) -> Iterat
     before, config = look.config or {}, now.config or {}
     named = (("ablations", model.ablation), ("ladder", model.rung))
     own = [f"{section}.{name}" for section, name in named if before and name]
-    keys = [key for key in before | config if before and not (is_rule(key) or key.startswith(("ablations.", "ladder.")))]
+    keys = [
+        key for key in before | config if before and not (is_rule(key) or key.startswith(("ablations.", "ladder.")))
+    ]
     if retrained:
         causes = list(_settings(before, config, [*(key for key in keys if key not in GRID_KEYS), *own]))
         yield from causes or [f"what is trained changed for {', '.join(retrained)}"]

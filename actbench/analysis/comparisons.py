@@ -94,7 +94,9 @@ def pair(study: Study, candidate: Cell, baseline: Cell, split: SplitName) -> Com
     return Comparison(candidate, baseline, split, differences, test)
 
 
-def compare_group(study: Study, group: ComparisonGroup, split: SplitName, asked: Asked | None) -> tuple[Comparison, ...]:
+def compare_group(
+    study: Study, group: ComparisonGroup, split: SplitName, asked: Asked | None
+) -> tuple[Comparison, ...]:
     """Compare each of the group's candidates with each baseline, and apply Holm's correction.
 
     On the test split, the correction also counts the comparisons of the folder's other looks.

@@ -16,7 +16,16 @@ Evidence = Literal["confirmatory", "provisional", "exploratory", "imported"]
 Finding = Literal["wins", "loses", "ties", "too costly", "less stable", "unsettled"]
 Stop = Literal["found", "out of reach", "test split", "cap"]
 Obstacle = Literal[
-    "untuned", "unscored", "unfinished", "baseline invalid", "baseline missing", "edge", "pairs", "examples missing", "unmeasured", "time unsettled"
+    "untuned",
+    "unscored",
+    "unfinished",
+    "baseline invalid",
+    "baseline missing",
+    "edge",
+    "pairs",
+    "examples missing",
+    "unmeasured",
+    "time unsettled",
 ]
 Failure = Literal["invalid", "verdict", "examples", "luck", "diverges", "time", "memory"]
 Flag = Literal["gap", "own edge", "time unsettled"]
@@ -66,7 +75,7 @@ class Decision:
             "ties": "equivalent" in verdicts,
             "less stable": is_whole and self.kinds & {"diverges", "invalid"},
             "too costly": self.kinds & {"time", "memory"},
-            "wins": self.outcome == "earned",
+            "wins": self.earned,
         }
         return next((finding for finding, is_shown in shown.items() if is_shown), "unsettled")
 

@@ -1,4 +1,4 @@
-"""The analysis of scores that were trained elsewhere. It has the tests and the rules of a study, as far as they apply."""
+"""The analysis of scores that were trained elsewhere, by the rules of a study as far as they apply."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -163,7 +163,9 @@ def _cost(rows: Sequence[ScoredRun]) -> Cost | None:
     if not seconds:
         return None
     rounds = tuple(seconds) if len(set(seconds)) > 1 else ()
-    return Cost(step_seconds=median(seconds), step_seconds_low=min(seconds), step_seconds_high=max(seconds), rounds=rounds)
+    return Cost(
+        step_seconds=median(seconds), step_seconds_low=min(seconds), step_seconds_high=max(seconds), rounds=rounds
+    )
 
 
 def analyse(
@@ -206,9 +208,17 @@ def analyse(
         )
         for row in own:
             name, scores = trial.run_id(row.seed), Scores(metrics={METRIC: row.score}, n=1)
-            runs[name] = RunRecord(id=name, status="diverged" if row.diverged else "done", seed=row.seed, learning_rate=0, environment=_ELSEWHERE)
+            runs[name] = RunRecord(
+                id=name,
+                status="diverged" if row.diverged else "done",
+                seed=row.seed,
+                learning_rate=0,
+                environment=_ELSEWHERE,
+            )
             tests["", name] = TestRecord(scores=scores, diverged=row.diverged)
-    settings = Settings().model_copy(update={"models": tuple(models), "baselines": tuple(baselines), "decision": decision})
+    settings = Settings().model_copy(
+        update={"models": tuple(models), "baselines": tuple(baselines), "decision": decision}
+    )
     data = DataSummary(
         source=source,
         task="imported",

@@ -7,15 +7,15 @@ from typing import ClassVar
 
 from actbench.analysis import ablations
 from actbench.analysis.boundaries import nominal_level
-from actbench.analysis.ladder import Ladder, ladders
-from actbench.analysis.selection import StageRun
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.changes import ModelKey, changes
 from actbench.analysis.comparisons import Comparison, compare_group, stops_of
+from actbench.analysis.course import Course
 from actbench.analysis.decisions import Decision, decide
+from actbench.analysis.ladder import Ladder, ladders
 from actbench.analysis.paired import Estimate
 from actbench.analysis.progress import Completion, progress
-from actbench.analysis.course import Course
+from actbench.analysis.selection import StageRun
 from actbench.analysis.stability import Stability, stability
 from actbench.records import Environment, Look, OtherLook, Scores, Study
 from actbench.tasks.metrics import Metric

@@ -107,7 +107,9 @@ def _wants(study: Study, selection: Selection) -> tuple[bool, bool]:
         return True, False
     side, constant = edge(selection), study.manifest.data.constant_val
     highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
-    is_stuck = constant is not None and not beats(study.manifest.metric_definition, selection.ranking[0].score, constant)
+    is_stuck = constant is not None and not beats(
+        study.manifest.metric_definition, selection.ranking[0].score, constant
+    )
     return side in ("lowest", "only"), side in ("highest", "only") or (is_stuck and not highest.diverged)
 
 

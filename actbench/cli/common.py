@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder to continue.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder to continue.")
+]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
 Out = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="The study folder.", show_default="runs/<config's stem>")

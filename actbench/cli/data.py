@@ -21,7 +21,8 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     """Show a study's splits, classes and columns as they were understood."""
     from actbench.cli.progress import showing_progress
     from actbench.config import load_config
-    from actbench.data import describe, load_dataset, prepare_dataset
+    from actbench.data import load_dataset, prepare_dataset
+    from actbench.data.describe import describe
     from actbench.report.commands.data import data_text
 
     loaded = load_config(config, overrides or ())

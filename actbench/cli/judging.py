@@ -14,7 +14,9 @@ def judge(
     baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
     margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    lower_is_better: Annotated[bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")] = False,
+    lower_is_better: Annotated[
+        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
+    ] = False,
     format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
     alpha: float = 0.05,

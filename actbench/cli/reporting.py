@@ -1,8 +1,6 @@
 """Commands that read study folders. None of them loads JAX."""
 
-import io
 import shutil
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

@@ -29,7 +29,7 @@ Point = dict[str, JsonValue]
 
 
 def checked(dimensions: dict[str, Any]) -> dict[str, Any]:
-    """Refuse what is wrong whatever the other settings are. Planning checks each value as the key that it stands for."""
+    """Refuse what is wrong whatever the other settings are. Planning checks the values themselves."""
     for key, values in dimensions.items():
         if key not in (*NUMBERS, *WORDS):
             error = unknown("recipe key", key, [*NUMBERS, *WORDS])

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from actbench.config import recipe as recipes
-from actbench.config.decision import DecisionSettings
 from actbench.config.cluster import ClusterSettings
 from actbench.config.data import DataSettings
+from actbench.config.decision import DecisionSettings
 from actbench.config.fields import (
     MAX_RUNS,
     Count,

@@ -1,4 +1,4 @@
-"""Data sources, splits and tasks. The names here are imported on first use, so that `tables` can be read without JAX."""
+"""Data sources, splits and tasks. The names here are imported on first use, so that a table needs no JAX."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from actbench.analysis.imported import ImportedAnalysis, analyse
-from actbench.config.loading import validate_section
 from actbench.config import DataSettings, DecisionSettings
+from actbench.config.loading import validate_section
 from actbench.errors import InputError
 from actbench.judging.checks import checked
 from actbench.judging.rows import scored_runs

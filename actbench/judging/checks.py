@@ -18,7 +18,9 @@ def checked(
 ) -> tuple[list[ScoredRun], list[str], list[str]]:
     """The rows with each model's rungs from small to large, the baselines' names, and the warnings."""
     names = list(dict.fromkeys(row.activation for row in rows))
-    named = list(dict.fromkeys(part for text in map(str, baselines) for part in ([text] if text in names else split_list(text))))
+    named = list(
+        dict.fromkeys(part for text in map(str, baselines) for part in ([text] if text in names else split_list(text)))
+    )
     for name in named:
         if name not in names:
             raise InputError(f"the table does not hold the baseline: {unknown('activation', name, names)}")
@@ -33,11 +35,15 @@ def checked(
             raise InputError(f"the table does not hold the baseline {name} for the model {model}")
     warnings = []
     if rows[0].rung and not all(row.flops for row in rows):
-        warnings.append("Speed-ups need every run's training FLOPs in a flops column, so each rung has its findings only.")
+        warnings.append(
+            "Speed-ups need every run's training FLOPs in a flops column, so each rung has its findings only."
+        )
     elif rows[0].rung:
         groups = dict(sorted(groups.items(), key=lambda item: (models.index(item[0][0]), _flops(item[1], named))))
         if any(row.step_seconds for row in rows) and all(row.steps == 1 for row in rows):
-            warnings.append("Time speed-ups take the arms of a rung to have equal steps. A steps column says otherwise.")
+            warnings.append(
+                "Time speed-ups take the arms of a rung to have equal steps. A steps column says otherwise."
+            )
     for place, group in groups.items():
         where = f" in {' '.join(filter(None, place))}" if any(place) else ""
         _check_counts(group, named, decision.settle_at, where)
@@ -54,10 +60,12 @@ def _check_counts(group: Group, baselines: Sequence[str], counts: Sequence[int],
     """A sequential design has stopped each candidate at one of its counts, on the first of the baselines' seeds."""
     for name, own in group.items() if counts else ():
         if len(own) not in counts:
-            raise InputError(f"{name} has {len(own)} seeds{where}, and the design stops at {list(counts)}, its cap last")
+            raise InputError(
+                f"{name} has {len(own)} seeds{where}, and the design stops at {list(counts)}, its cap last"
+            )
         for baseline in (baseline for baseline in baselines if name not in baselines and baseline in group):
             if [row.seed for row in own] != [row.seed for row in group[baseline][: len(own)]]:
-                raise InputError(f"with interim counts, {name}'s seeds{where} must be the first of {baseline}'s, in order")
+                raise InputError(f"with interim counts, {name}'s seeds{where} must be {baseline}'s first, in order")
 
 
 def _gaps(group: Group, baselines: Sequence[str], is_sequential: bool, where: str) -> Iterator[str]:
@@ -68,7 +76,7 @@ def _gaps(group: Group, baselines: Sequence[str], is_sequential: bool, where: st
             if len(shared) > 1 and alone:
                 listed = ", ".join(map(str, alone[:_MOST_NAMED])) + ", ..." * (len(alone) > _MOST_NAMED)
                 yield (
-                    f"{name} and {baseline}{where} are paired on {len(shared)} seeds, and only one of them has {listed}. "
+                    f"{name} and {baseline}{where} are paired on {len(shared)} seeds, and only one has {listed}. "
                     "A run that diverged belongs in the table, and seeds that were added until a verdict appeared need "
                     "--settle-at."
                 )

@@ -22,7 +22,9 @@ def scored_runs(sheet: Sheet, settings: DataSettings, diverged: float | None) ->
     """The runs and the warnings. `diverged` is the score that stands for one that is missing or not finite."""
     for name in _REQUIRED:
         if not _has(sheet, name):
-            raise InputError(f"{sheet.file} has no column {name!r}. It needs activation, seed and score. {sheet.listing}")
+            raise InputError(
+                f"{sheet.file} has no column {name!r}. It needs activation, seed and score. {sheet.listing}"
+            )
     if not 0 < (count := len(sheet.cells[0])) <= MAX_RUNS:
         raise InputError(f"{sheet.file} has {count:,} rows, and needs one for each run, up to {MAX_RUNS:,}")
     settings = settings.model_copy(update={"missing": (*settings.missing, *_NOT_FINITE)})
@@ -35,11 +37,14 @@ def scored_runs(sheet: Sheet, settings: DataSettings, diverged: float | None) ->
                 "Give such runs a constant predictor's score with --diverged, or `diverged=` in Python."
             )
         scores = np.where(lost, diverged, scores)
-        warnings.append(f"Scores that are missing or not finite count as diverged runs, at {diverged:g}: {lost.sum():,}.")
+        warnings.append(
+            f"Scores that are missing or not finite count as diverged runs, at {diverged:g}: {lost.sum():,}."
+        )
     names, seeds = _labels(sheet, "activation"), _labels(sheet, "seed")
     models, rungs = (_labels(sheet, name, optional=True) for name in ("model", "rung"))
     flops, steps, seconds = (_amounts(sheet, name, settings) for name in ("flops", "steps", "step_seconds"))
-    marked, numbers, first = _marked(sheet), _seed_numbers(seeds), {}
+    marked, numbers = _marked(sheet), _seed_numbers(seeds)
+    first: dict[tuple, int] = {}
     rows = []
     for row in range(count):
         key = models[row], rungs[row] or None, names[row], numbers[row]
@@ -107,5 +112,7 @@ def _marked(sheet: Sheet) -> list[bool]:
     words = _words(sheet, "diverged") if _has(sheet, "diverged") else [""] * len(sheet.cells[0])
     for row, word in enumerate(words):
         if word and word.lower() not in _TRUTHS:
-            raise InputError(f"{sheet.locate(sheet.find('diverged', 'diverged'), row)}: {word[:60]!r} is not true or false")
+            raise InputError(
+                f"{sheet.locate(sheet.find('diverged', 'diverged'), row)}: {word[:60]!r} is not true or false"
+            )
     return [_TRUTHS.get(word.lower(), False) for word in words]

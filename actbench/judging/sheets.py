@@ -59,14 +59,20 @@ def _json_lines(text: str, file: str) -> Sheet:
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):
-                raise InputError(f"{file}, line {number}: JSON Lines has one whole object on each line, and this is none")
+                raise InputError(
+                    f"{file}, line {number}: JSON Lines has one whole object on each line, and this is none"
+                )
             records.append(record)
             lines.append(number)
     names = list(dict.fromkeys(name for record in records for name in record))
-    return _sheet(file, names, [[record.get(name) for record in records] for name in names], lambda row: f"line {lines[row]}")
+    return _sheet(
+        file, names, [[record.get(name) for record in records] for name in names], lambda row: f"line {lines[row]}"
+    )
 
 
 def _sheet(file: str, names: list[str], columns: Sequence[Sequence[Any]], place: Callable[[int], str]) -> Sheet:
     """Cells are kept as text, which a mixed column needs and which loses no digit of a float."""
-    cells = [pa.chunked_array([[None if cell is None else str(cell) for cell in column]], pa.string()) for column in columns]
+    cells = [
+        pa.chunked_array([[None if cell is None else str(cell) for cell in column]], pa.string()) for column in columns
+    ]
     return Sheet(file, [name.strip() for name in names], cells, place)

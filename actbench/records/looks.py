@@ -100,7 +100,9 @@ class Look(Record):
     def frozen(self, manifest: Manifest) -> "Look":
         """This look, with the manifest's settings and grids as the ones that it was taken under."""
         grids = {
-            (arm.ablation, arm.rung, arm.swap.key, name): arm.trials for arm in manifest.arms for name in (None, arm.activation)
+            (arm.ablation, arm.rung, arm.swap.key, name): arm.trials
+            for arm in manifest.arms
+            for name in (None, arm.activation)
         }
 
         def with_grid(arm: TestedArm) -> TestedArm:

@@ -8,7 +8,7 @@ from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.deployment import SiteFigures, arm_figures, measurements, site_figures
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.report import numbers, wording
+from actbench.report import numbers
 from actbench.report.table import Table, listing
 
 

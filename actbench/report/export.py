@@ -9,7 +9,7 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.selection import finished
 from actbench.errors import InputError
 from actbench.records import Curves, digest
-from actbench.report import ladder, numbers, outline, recipes, render_results, rows, wording
+from actbench.report import ladder, numbers, outline, recipes, render_results, rows
 from actbench.report.figures import gallery
 from actbench.report.formats import csv, latex
 from actbench.report.methods import methods
@@ -26,10 +26,8 @@ def paper(results: Analysis) -> Iterator[File]:
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", render_results(results, format).encode()
     yield "methods.txt", f"{methods(results)}\n".encode()
-    sources: dict[str, Callable[[Analysis], Iterable[rows.Row]]] = {
-        **{name: getattr(rows, name) for name in _ROWS},
-        **{"recipes": recipes.rows, "speedups": ladder.speedup_rows, "trends": ladder.trend_rows, "fits": ladder.fit_rows},
-    }
+    sources = {name: getattr(rows, name) for name in _ROWS} | {"recipes": recipes.rows}
+    sources |= {"speedups": ladder.speedup_rows, "trends": ladder.trend_rows, "fits": ladder.fit_rows}
     for name, source in sources.items():
         if found := list(source(results)):
             yield f"data/{name}.csv", csv.write(found).encode()
@@ -37,9 +35,13 @@ def paper(results: Analysis) -> Iterator[File]:
     for table in (table for tables in outline.tables(results).values() for table in tables):
         text = "\n\n".join([latex.PREAMBLE, *latex.floats(table)])
         yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", f"{text}\n".encode()
+    nameless = "scores" if results.is_imported else "shapes"
     for plate in (plate for plates in gallery.plates(results).values() for plate in plates):
         for chart in plate.charts:
-            stem = _unique(f"figures/{_slug(plate.subject or ('scores' if results.is_imported else 'shapes'))}/{_slug(chart.name)}", taken)
+            stem = _unique(
+                f"figures/{_slug(plate.subject or nameless)}/{_slug(chart.name)}",
+                taken,
+            )
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 

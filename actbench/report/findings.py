@@ -93,7 +93,11 @@ def _reasons(results: Analysis, decision: Decision) -> Iterator[str]:
     elif decision.outcome == "earned" and decision.standing == "provisional":
         yield "It meets every condition on the validation split, and a win needs the test split."
     elif decision.outcome == "earned":
-        limited = "its peak memory is within the limit" if decision.cell.arm.timing else "its time and memory are within the limits"
+        limited = (
+            "its peak memory is within the limit"
+            if decision.cell.arm.timing
+            else "its time and memory are within the limits"
+        )
         yield f"It diverges no more often, and {limited}."
 
 

@@ -105,7 +105,9 @@ class Frames:
         return fill("notebook.html", title=title, blocks=blocks, tables=tables, warnings=cautions(results))
 
 
-def _frame(nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...], estimates: tuple[str, ...] = ()) -> "pd.DataFrame":
+def _frame(
+    nested: Iterable[rows.Row], columns_if_empty: tuple[str, ...], estimates: tuple[str, ...] = ()
+) -> "pd.DataFrame":
     """`estimates` get their three columns even if no row has a figure."""
     import pandas as pd
 

@@ -24,7 +24,9 @@ def scores(results: Analysis, group: ComparisonGroup) -> Table:
         )
     header = ["activation", "score", "seeds", *["diverged"] * has_diverged, *["ms/step"] * is_timed]
     levels = listing(dict.fromkeys(numbers.level(results.level(cell)) for cell in group.cells), "or")
-    title = wording.titled(group, f"scores, where {'higher' if results.metric_definition.sign > 0 else 'lower'} is better")
+    title = wording.titled(
+        group, f"scores, where {'higher' if results.metric_definition.sign > 0 else 'lower'} is better"
+    )
     return Table(title, header, rows, [f"* Baseline. The mean over seeds ± its {levels} interval."])
 
 

@@ -71,7 +71,9 @@ def _sizes(cells: Sequence[Cell]) -> str:
 def _over(trend: Trend, speedups: Sequence[Speedup]) -> str:
     if not speedups:
         return f"over {trend.baseline} cannot be given"
-    first, last = (_ratio(found.compute, ", extrapolated" * found.extrapolated) for found in (speedups[0], speedups[-1]))
+    first, last = (
+        _ratio(found.compute, ", extrapolated" * found.extrapolated) for found in (speedups[0], speedups[-1])
+    )
     figures = f"goes from {first} to {last}" if len(speedups) > 1 else f"is {first}"
     return f"over {trend.baseline} {figures}, and {_OVER.get(trend.trend, 'its trend is unsettled')}"
 
@@ -119,7 +121,13 @@ def speedups(results: Analysis, ladder: Ladder) -> Table:
 def trends(results: Analysis, ladder: Ladder) -> Table:
     found = ladder.scaling.trends
     rows = [
-        [each.activation, each.baseline, _ratio(each.per_tenfold), numbers.p_value(each.p_holm, results.alpha), each.trend]
+        [
+            each.activation,
+            each.baseline,
+            _ratio(each.per_tenfold),
+            numbers.p_value(each.p_holm, results.alpha),
+            each.trend,
+        ]
         for each in found
     ]
     note = (
@@ -131,7 +139,9 @@ def trends(results: Analysis, ladder: Ladder) -> Table:
         if each.reason:
             causes.setdefault(each.reason, []).append(f"{each.activation} over {each.baseline}")
     notes = [note, *(f"{listing(names)}: {cause}." for cause, names in causes.items())]
-    return Table(f"{title(ladder)}: trends", ["candidate", "baseline", "per tenfold", "Holm p", "trend"], rows, notes, 2)
+    return Table(
+        f"{title(ladder)}: trends", ["candidate", "baseline", "per tenfold", "Holm p", "trend"], rows, notes, 2
+    )
 
 
 def fits(results: Analysis, ladder: Ladder) -> Table:
@@ -148,7 +158,7 @@ def fits(results: Analysis, ladder: Ladder) -> Table:
         for name, fit in ladder.scaling.fits.items()
     ]
     note = (
-        f"{ladder.scaling.transform.statement} It is a power law with a floor, which a few rungs determine only loosely. "
+        f"{ladder.scaling.transform.statement} It is a power law with a floor, which few rungs fix only loosely. "
         "Misfit is the rungs' scatter about it, in log FLOPs, and widens the intervals. The last column leaves each "
         "rung out of the fit in turn, treats it as a candidate, and counts the intervals that hold 1."
     )
@@ -164,7 +174,9 @@ def _holding(checks: Sequence[Speedup]) -> int:
 def speedup_rows(results: Analysis) -> Iterator[dict[str, Any]]:
     for ladder in results.ladders:
         for each in ladder.scaling.speedups:
-            fields = {name: _plain(getattr(each, name)) for name in ("compute", "time", "extrapolated", "reason", "note")}
+            fields = {
+                name: _plain(getattr(each, name)) for name in ("compute", "time", "extrapolated", "reason", "note")
+            }
             yield {**_names(ladder, each.activation, each.baseline), "rung": each.rung, "flops": each.flops, **fields}
 
 

@@ -116,7 +116,8 @@ def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         sizes = sorted(set(map(len, tried)))
         yield (
             f"Every arm then had {f'{sizes[0]} to ' * (len(sizes) > 1)}{count(sizes[-1], 'trial')}, with rates from "
-            f"{numbers.setting(rates[0])} to {numbers.setting(rates[-1])}{f' and varying {listing(varied)}' if varied else ''}, "
+            f"{numbers.setting(rates[0])} to {numbers.setting(rates[-1])}"
+            f"{f' and varying {listing(varied)}' if varied else ''}, "
             f"on {count(len(settings.tune.seeds), 'other seed')}."
         )
         if settings.tune.from_rung_below and settings.ladder:
@@ -127,10 +128,11 @@ def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
                 f"{settings.tune.extend} beyond the grid."
             )
         if (most := max((found.seeds for found in selections), default=0)) > len(settings.tune.seeds):
-            yield f"Where luck in tuning blocked a decision, every arm's {LEADING_TRIALS} best trials got up to {most} seeds."
+            yield f"Where luck in tuning blocked a win, each arm's {LEADING_TRIALS} best trials got up to {most} seeds."
         yield (
-            f"The trial with the fewest divergences and then the best mean validation {wording.metric_name(results.metric)} "
-            f"was trained on the {'reported seeds' if settings.decision.settle_at else f'{swapped} of the swap stage'}."
+            "The trial with the fewest divergences and then the best mean validation "
+            f"{wording.metric_name(results.metric)} was trained on the "
+            f"{'reported seeds' if settings.decision.settle_at else f'{swapped} of the swap stage'}."
         )
     else:
         yield "Nothing was tuned."
@@ -182,10 +184,8 @@ def _sequential(results: Analysis) -> Iterator[str]:
             f"{listing(map(str, stops))} seeds with the nominal levels {levels}, which the intervals have too."
         )
     if stopped := [found for group in results.written for found in results.decisions_of(group) if found.stop]:
-        used = listing(
-            f"{found.cell.arm.name}{f' on {found.cell.arm.rung}' if found.cell.arm.rung else ''} at {len(found.cell.seeds)}"
-            for found in stopped
-        )
+        cells = [found.cell for found in stopped]
+        used = listing(f"{c.arm.name}{f' on {c.arm.rung}' * bool(c.arm.rung)} at {len(c.seeds)}" for c in cells)
         yield (
             f"A candidate stopped once it won, lost, tied or could not win ({used}), and baselines went on while any "
             "candidate did. No interim score was shown, and an estimate from an early stop is biased away from 0."
@@ -195,9 +195,9 @@ def _sequential(results: Analysis) -> Iterator[str]:
 def _speedups(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     for ladder in results.ladders[:1]:
         yield (
-            "A compute speed-up is the training FLOPs that a baseline needs for a candidate's score, over those that the "
-            "candidate used, by a power law with a floor through the baseline's rungs. "
-            f"{ladder.scaling.transform.statement} Its interval covers the seeds and the curve. A trend is the slope of "
+            "A compute speed-up is the training FLOPs that a baseline needs for a candidate's score, over those that "
+            "the candidate used, by a power law with a floor through the baseline's rungs. "
+            f"{ladder.scaling.transform.statement} Intervals cover the seeds and the curve. A trend is the slope of "
             "log speed-up against log FLOPs, with Holm's correction over a model's candidates and baselines. "
             f"{HOLDS_RULE} A candidate's finding over the ladder is that of its largest rung."
         )

@@ -23,7 +23,11 @@ def table(results: Analysis, group: ComparisonGroup) -> Table:
         texts = [(rank, f"{numbers.figure(best.score, 4)} ({rank})") for rank, best in entries]
         rows.append([cell.arm.name, *(Strong(text) if rank == 1 else text for rank, text in texts)])
     key = "; ".join(f"{number}: {wording.recipe(under.recipe)}" for number, under in enumerate(found.recipes, 1))
-    method = "Each recipe had one learning rate" if results.study.manifest.settings.tune.trials else "Each entry is at its best rate"
+    method = (
+        "Each recipe had one learning rate"
+        if results.study.manifest.settings.tune.trials
+        else "Each entry is at its best rate"
+    )
     notes = [conclusion(found), f"Recipe {key}. {method}, as a mean over the tuning seeds, with its rank."]
     return Table(title, ["activation", *(f"recipe {n}" for n in range(1, len(found.recipes) + 1))], rows, notes)
 

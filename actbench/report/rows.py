@@ -6,20 +6,28 @@ from typing import Any
 
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.curves import reach
 from actbench.analysis.costs import memory_ratio, time_ratio
+from actbench.analysis.curves import reach
 from actbench.analysis.deployment import measurement, run_figures, site_figures
 from actbench.analysis.progress import run_status
 from actbench.analysis.results import Analysis
 from actbench.analysis.selection import StageRun, finished
 from actbench.analysis.tuning import edge, expected_best, luck
-from actbench.records import Arm, Cost, Scores
+from actbench.records import Cost, Scores
 from actbench.report import deployment, findings, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
 _IMPORTED_FIELDS = {"stage", "model", "activation", "ablation", "rung", "seed", "status", "test", "seeds", "diverged"}
-_IMPORTED_FIELDS |= {"baseline", "reference", "spread", "step_seconds", "time_ratio", "time_ratio_low", "time_ratio_high"}
+_IMPORTED_FIELDS |= {
+    "baseline",
+    "reference",
+    "spread",
+    "step_seconds",
+    "time_ratio",
+    "time_ratio_low",
+    "time_ratio_high",
+}
 _ARM_FIELDS = ("baseline", "reference", "width", "params", "flops", "mismatch", "steps", "init", "notes")
 
 
@@ -28,16 +36,19 @@ def runs(results: Analysis) -> Iterator[Row]:
     for run in results.runs:
         record, result = study.runs.get(run.id), finished(study, run.id)
         test = study.tests.get((look.test_fingerprint, run.id)) if look and result and run.stage != "tune" else None
-        yield _known(results, {
-            **_run(run),
-            "knobs": run.trial.knobs,
-            "recipe": run.trial.recipe,
-            "status": run_status(study, run.id),
-            "val": _scores(result.val if result else None),
-            "test": _scores(test.scores if test else None),
-            **{name: getattr(record, name, None) for name in _RUN_FIELDS},
-            **vars(run_figures(measurement(result))),
-        })
+        yield _known(
+            results,
+            {
+                **_run(run),
+                "knobs": run.trial.knobs,
+                "recipe": run.trial.recipe,
+                "status": run_status(study, run.id),
+                "val": _scores(result.val if result else None),
+                "test": _scores(test.scores if test else None),
+                **{name: getattr(record, name, None) for name in _RUN_FIELDS},
+                **vars(run_figures(measurement(result))),
+            },
+        )
 
 
 def curves(results: Analysis) -> Iterator[Row]:
@@ -123,7 +134,9 @@ def scores(results: Analysis) -> Iterator[Row]:
     for cell in (cell for group in results.last_groups if not group.reference for cell in group.cells):
         arm, values = cell.arm, cell.values(results.split, results.metric)
         for seed in filter(values.__contains__, cell.seeds):
-            test = results.study.tests.get((results.look.test_fingerprint, cell.runs[seed].id)) if results.look else None
+            test = (
+                results.study.tests.get((results.look.test_fingerprint, cell.runs[seed].id)) if results.look else None
+            )
             yield {
                 "model": arm.model_copy(update={"rung": None, "model": models[arm.model_index]}).setting,
                 **({"rung": arm.rung} if arm.rung else {}),
@@ -172,7 +185,9 @@ def _scores(scores: Scores | None) -> Row | None:
 
 
 def _estimates(results: Analysis, cell: Cell, split: SplitName) -> Row | None:
-    found = {metric: cell.estimate(split, metric, results.level(cell)) for metric in results.study.manifest.data.metrics}
+    found = {
+        metric: cell.estimate(split, metric, results.level(cell)) for metric in results.study.manifest.data.metrics
+    }
     return {metric: asdict(score) for metric, score in found.items() if score} or None
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison, stops_of
-from actbench.analysis.curves import reach
 from actbench.analysis.costs import memory_ratio, time_ratio
+from actbench.analysis.curves import reach
 from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.numbers import MISSING
@@ -49,7 +49,7 @@ def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> 
         key += " ms is the time of a step, and MiB its peak memory."
     if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
         key += f" Costs are one run's share of a stack of {lanes}."
-    elif any(isinstance(entry, Strong) for row in rows for entry in row):
+    if not compact and any(isinstance(entry, Strong) for row in rows for entry in row):
         key += " Bold is better than every baseline after Holm's correction."
     return Table(
         f"{group.setting}: {wording.measure(results)}, "
@@ -90,7 +90,15 @@ def comparisons(results: Analysis, group: ComparisonGroup) -> Table:
         + ". "
         "In brackets are the fresh seeds that would settle an inconclusive comparison."
     )
-    header = [*["stage"] * staged, *["seeds"] * counted, "difference", "over seeds", *(["and examples"] if tested else []), "Holm p", "verdict"]
+    header = [
+        *["stage"] * staged,
+        *["seeds"] * counted,
+        "difference",
+        "over seeds",
+        *(["and examples"] if tested else []),
+        "Holm p",
+        "verdict",
+    ]
     title = wording.titled(group, f"differences in {wording.measure(results)}")
     return Table(title, ["candidate", "baseline", *header], rows, [note], labels=2 + staged)
 
@@ -149,7 +157,9 @@ def costs(results: Analysis, group: ComparisonGroup) -> Table:
         )
     measured = [cell.cost for cell in group.cells if cell.cost]
     unit = "tokens" if results.study.manifest.data.task == "language" else "examples"
-    against = f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one." if first else ""
+    against = (
+        f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one." if first else ""
+    )
     note = "Costs have not been measured: run `actbench profile`."
     if profile:
         note = (

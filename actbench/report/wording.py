@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison, stops_of
-from actbench.analysis.decisions import Decision, Reason
+from actbench.analysis.decisions import Decision
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Analysis
-from actbench.analysis.tuning import edge
 from actbench.records import Arm, Cost, Environment
 from actbench.report import numbers
 from actbench.report.table import listing
@@ -15,9 +14,9 @@ from actbench.report.table import listing
 SPLITS = {"val": "validation", "test": "test"}
 METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
 UNCHECKED = (
-    "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal tuning, "
-    "how much luck their tuning had, how often the test set was looked at, the uncertainty over test examples, that no "
-    "run was left out, and peak memory."
+    "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal "
+    "tuning, how much luck their tuning had, the ledger of looks at the test set, the uncertainty over test examples, "
+    "that no run was left out, and peak memory."
 )
 _LAUNCH_BOUND_SECONDS = 1e-4
 """On an H200, a small MLP's step takes 0.04 ms with any activation."""
@@ -111,7 +110,7 @@ def _design(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
         levels = sorted({results.level(cell) for cell in group.cells}, reverse=True)
         yield (
             f"A candidate may stop at {listing(map(str, stops), 'or')} seeds, so intervals are at "
-            f"{listing(map(numbers.level, levels), 'or')} to keep {numbers.level(results.alpha)} over all of those counts."
+            f"{listing(map(numbers.level, levels), 'or')} to keep {numbers.level(results.alpha)} overall."
         )
     if any(found.stop and len(found.cell.seeds) < stops[-1] for found in results.decisions_of(group)):
         yield "An estimate from an early stop is biased away from 0."

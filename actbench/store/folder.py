@@ -251,7 +251,9 @@ class StudyFolder:
         tested = {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
         tests = {pair: test for pair in sorted(tested) if (test := self.test(*pair, damaged))}
         profile, unknown = self.profile(damaged), ledger.count - len(looks)
-        study = Study(manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown)
+        study = Study(
+            manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown
+        )
         # A published copy has neither an origin nor weights, so no command can continue it.
         return dataclasses.replace(study, folder=str(self.path)) if self._origin() else study
 

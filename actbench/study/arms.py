@@ -19,10 +19,10 @@ from actbench.study.limits import check_limits
 from actbench.study.mends import mends_of
 from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
 from actbench.study.recipes import Recipe, SharedPrograms, described, recipes_of
-from actbench.study.trials import TrialPoint, trial_points
 from actbench.study.smoothness import input_derivative_order, smoothness_warnings
 from actbench.study.suitability import check_behaviour, check_kind, model_warnings
 from actbench.study.training_setup import TrainingSetup
+from actbench.study.trials import TrialPoint, trial_points
 from actbench.study.variants import Variant
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
@@ -81,7 +81,9 @@ class ArmPlanner:
             check_metrics(self._scorer, data)
         with self._blame(self._text):
             self._written = ModelConfig(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
-            budget = functools.partial(Budget, self._written, train.batch_size, train.steps, variant.settings.budget.sizes)
+            budget = functools.partial(
+                Budget, self._written, train.batch_size, train.steps, variant.settings.budget.sizes
+            )
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
             self.warnings += [f"{self._text} {warning}" for warning in model_warnings(self._written, train)]

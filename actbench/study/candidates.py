@@ -1,14 +1,10 @@
 """The activations of a config, baselines included: resolving their names, and refusing duplicates."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from actbench.activations import ACTIVATIONS, Activation
 from actbench.config import Settings
-from actbench.config.settings import TuneSettings
 from actbench.errors import InputError, concerning, unknown
 from actbench.records import digest
 from actbench.resolve import resolve

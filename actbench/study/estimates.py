@@ -35,13 +35,15 @@ def rung_costs(plan: Plan) -> list[RungCost]:
             rates[ladder] = flops / seconds
         peak = peak or packing.most_bytes(workload)
         found.append(
-            RungCost(place=place, seconds_per_step=seconds, peak_bytes=peak, measured=is_timed, device=device.device_name())
+            RungCost(
+                place=place, seconds_per_step=seconds, peak_bytes=peak, measured=is_timed, device=device.device_name()
+            )
         )
     return found
 
 
 def _with_evaluations(workload: Workload, timed: Cost) -> float:
-    """A run scores the validation split at the start, at intervals and, if those took a part of it, whole at the end."""
+    """A run scores the validation split at the start, at intervals and, if those took a part, whole at the end."""
     train, whole = workload.train, len(workload.data.val or ())
     part = min(whole, train.eval_examples or whole)
     examples = part * (1 + math.ceil(train.steps / train.eval_interval)) + whole * (part < whole)

@@ -27,7 +27,6 @@ from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.fixed_settings import fixed_settings
 from actbench.usercode import forget_results
 
-
 Paces = Mapping[Place, Mapping[str, float]]
 """Where time is matched and has been measured: each step time over the first baseline's, by the activation's key."""
 
@@ -47,7 +46,9 @@ class Plan:
 
 
 @fixed_settings()
-def make_plan(config: Config, candidates: list[Candidate] | None = None, mended: bool = True, paces: Paces | None = None) -> Plan:
+def make_plan(
+    config: Config, candidates: list[Candidate] | None = None, mended: bool = True, paces: Paces | None = None
+) -> Plan:
     """`candidates` stand in for the config's activations. Unless `mended`, data is read as for format 1."""
     settings = config.settings
     configure_jax(settings.execution)

@@ -73,7 +73,8 @@ def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs
     costs, paces = _measured(_subjects(plan, pending, programs), lambda so_far: True), {}
     for arm in (planned.record for planned in pending):
         first = manifest.baselines(manifest.places()[arm.place])[0]
-        paces[manifest.pace_key(arm)] = float(np.median(np.divide(*(costs[a.cost_key].rounds for a in (arm, first)))))
+        ratios = np.divide(costs[arm.cost_key].rounds, costs[first.cost_key].rounds)
+        paces[manifest.pace_key(arm)] = float(np.median(ratios))
     add_paces(folder.path, paces)
 
 
@@ -84,13 +85,17 @@ def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dic
         groups.setdefault(arm.record.place, []).append(arm)
     runs: dict[str, tuple[Program, Job]] = {}
     for group in groups.values():
-        workloads, jobs = zip(*(arm.job(arm.record.swap, plan.manifest.settings.seeds[0]) for arm in group), strict=True)
+        workloads, jobs = zip(
+            *(arm.job(arm.record.swap, plan.manifest.settings.seeds[0]) for arm in group), strict=True
+        )
         for arm, program, job in zip(group, programs.alike(workloads), jobs, strict=True):
             runs.setdefault(arm.record.cost_key, (program, job))
     return runs
 
 
-def _measured(runs: Mapping[str, tuple[Program, Job]], goes_on: Callable[[Mapping[str, Cost]], bool]) -> dict[str, Cost]:
+def _measured(
+    runs: Mapping[str, tuple[Program, Job]], goes_on: Callable[[Mapping[str, Cost]], bool]
+) -> dict[str, Cost]:
     try:
         costs = cost.measure(list(runs.values()), lambda so_far: goes_on(dict(zip(runs, so_far, strict=True))))
     except Exception as error:

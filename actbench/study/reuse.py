@@ -119,7 +119,9 @@ class _Keys:
         forward = (behaviour.tracer(), behaviour.forward_behaviour(config)) if is_own else None
         changes = {"swap": swap, "trials": tuple(tuning), "cost_key": uses[cost.key].key, "forward": forward}
         setups = {uses[key].key: (in_force(workload), values) for key, (workload, values) in arm.setups.items()}
-        return _Keyed(PlannedArm(record.model_copy(update=changes), arm.dataset, setups, arm.programs), list(uses.values()))
+        return _Keyed(
+            PlannedArm(record.model_copy(update=changes), arm.dataset, setups, arm.programs), list(uses.values())
+        )
 
     def _resolved(self, asked: KeyUse, has_changed: bool) -> KeyUse:
         """`has_changed` says that runs which this source gave before are known to have computed something else."""

@@ -41,7 +41,9 @@ def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     look = course.current_look
     if look is None or not any(map(look.repeats, study.looks)):
         return False
-    return all(_is_scored(folder, plan, look, run_id) for run_id in {run.id for run in course.runs if run.stage != "tune"})
+    return all(
+        _is_scored(folder, plan, look, run_id) for run_id in {run.id for run in course.runs if run.stage != "tune"}
+    )
 
 
 def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool:

@@ -128,7 +128,10 @@ class Checkpoints:
 
 def _tree(snapshot: Snapshot) -> dict[str, Any]:
     """The recipe is left out. It follows from the run's ID, and is an argument of some configs' programs only."""
-    return {**snapshot.state._replace(recipe=None)._asdict(), "history": {**vars(snapshot.history), "weights": snapshot.selected}}
+    return {
+        **snapshot.state._replace(recipe=None)._asdict(),
+        "history": {**vars(snapshot.history), "weights": snapshot.selected},
+    }
 
 
 def _names(path: Sequence[Any]) -> tuple[str, ...]:

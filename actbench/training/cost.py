@@ -112,7 +112,9 @@ class _Subject:
         return program.chunk(program.init([self._job] * program.lanes), self._indices, 0, steps)
 
 
-def measure(runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]], bool] = lambda times: False) -> list[Cost]:
+def measure(
+    runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]], bool] = lambda times: False
+) -> list[Cost]:
     """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
 
     After each series of rounds, `goes_on` is given the times so far, and says whether to take another.

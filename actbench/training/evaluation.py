@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,7 +111,9 @@ class Evaluator:
 
         return [functools.partial(compile, function) for function in functions]
 
-    def training_loss(self, weights: Weights, split: Split, evaluation: Evaluation, jobs: Sequence[Job] = ()) -> np.ndarray:
+    def training_loss(
+        self, weights: Weights, split: Split, evaluation: Evaluation, jobs: Sequence[Job] = ()
+    ) -> np.ndarray:
         """Each lane's mean of the loss that training minimises. `evaluation` is of the same weights and examples.
 
         Where the lanes' `jobs` tune label smoothing, the program's own is 1, and the loss is linear in it.

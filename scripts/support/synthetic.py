@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from actbench.analysis.selection import current_look, stage_runs
+from actbench.analysis.course import current_look, stage_runs
 from actbench.config import Settings
 from actbench.records import (
     Arm,

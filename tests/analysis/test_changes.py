@@ -8,8 +8,8 @@ import pytest
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.changes import changes as changes_by_model
+from actbench.analysis.course import current_look
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import current_look
 from actbench.config.settings import DecisionSettings
 from actbench.records import Study
 from actbench.report import render
@@ -42,7 +42,8 @@ def test_a_raised_limit_turns_a_refusal_into_an_exploratory_win(format):
 @pytest.mark.parametrize("key", DecisionSettings.model_fields)
 def test_every_decision_rule_is_frozen(key):
     was = getattr(DecisionSettings(), key)
-    second = make_study(RELU, WINNER, earlier=FIRST, tested=True, decision={key: was * 2 if was else "loss"})
+    value = {"metric": "loss", "settle_at": [3]}.get(key) or was * 2
+    second = make_study(RELU, WINNER, earlier=FIRST, tested=True, decision={key: value})
     ((change,),) = changes(second).values()
     assert change.startswith(f"decision.{key} changed from ")
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from actbench.analysis.results import Analysis
-from actbench.report import wording
+from actbench.report import findings
 from scripts.support.synthetic import BASE, CLOSE, STRONG, Fake, edited, make_study, with_data, without
 
 RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
@@ -25,28 +25,30 @@ def test_a_place_is_earned_only_on_the_test_split_and_a_second_look_is_explorato
     second = make_study(RELU, WINNER, tested=True, earlier=first, decision={"margin": 0.01})
     found = [decision(study) for study in (before, first, second)]
     assert [each.earned for each in found] == [None, True, True]
-    assert list(map(wording.headline, found)) == [
-        "would earn its place (provisional)",
-        "earns its place",
-        "earns its place (exploratory)",
-    ]
+    assert list(map(findings.headline, found)) == ["unsettled (provisional)", "wins", "wins (exploratory)"]
 
 
 @pytest.mark.parametrize(
-    ("candidate", "failed", "words"),
+    ("candidate", "failed", "finding", "words"),
     [
-        (Fake("tie", BASE), ["verdict"], "equivalent to relu"),
-        (Fake("close", CLOSE), ["luck"], "luck in tuning"),
-        (replace(WINNER, step_seconds=1.251e-3), ["time"], "1.251 times relu's, over the limit of 1.25"),
-        (replace(WINNER, peak_bytes=2**21), ["memory"], "peak memory is 2.00 times relu's"),
-        (replace(WINNER, scores=(None, *STRONG[1:])), ["verdict", "diverges"], "diverged on 1 of the seeds"),
-        (replace(WINNER, tuning=(None,) * 3), ["invalid"], "no valid setting"),
+        (Fake("tie", BASE), ["verdict"], "ties", "within the margin"),
+        (Fake("close", CLOSE), ["luck"], "unsettled", "luck in tuning"),
+        (replace(WINNER, step_seconds=1.251e-3), ["time"], "too costly", "1.251 times relu's, over the limit of 1.25"),
+        (replace(WINNER, peak_bytes=2**21), ["memory"], "too costly", "peak memory is 2.00 times relu's"),
+        (
+            replace(WINNER, scores=(None, *STRONG[1:])),
+            ["verdict", "diverges"],
+            "less stable",
+            "diverged on 1 of the seeds",
+        ),
+        (replace(WINNER, tuning=(None,) * 3), ["invalid"], "less stable", "no valid setting"),
     ],
 )
-def test_the_failed_condition_is_named(candidate, failed, words):
-    found = decision(make_study(RELU, candidate, tested=True))
-    assert (found.earned, kinds(found.failures)) == (False, failed)
-    assert words in wording.sentence(found)
+def test_the_failed_condition_is_named(candidate, failed, finding, words):
+    results = Analysis(make_study(RELU, candidate, tested=True))
+    (found,) = results.decisions
+    assert (found.earned, kinds(found.failures), found.finding) == (False, failed, finding)
+    assert words in findings.statement(results, found).paragraph
 
 
 def test_every_baseline_must_be_beaten():
@@ -112,7 +114,7 @@ UNDECIDED = {
 def test_an_obstacle_leaves_even_a_clear_win_undecided(case):
     found = decision(UNDECIDED[case])
     (obstacle,) = found.obstacles
-    assert (found.outcome, found.earned) == ("undecided", None)
+    assert (found.outcome, found.earned, found.finding) == ("undecided", None, "unsettled")
     assert case.startswith(obstacle.kind)
 
 

@@ -44,7 +44,7 @@ def test_the_expected_best_is_the_mean_winner_of_all_subsets():
     scores = [0.9, 0.8, 0.8, 0.5, 0.45, 0.1]
     ranking = tuple(TrialScore(Trial(key="", learning_rate=1), 0, score) for score in scores)
     expected = [np.mean([max(subset) for subset in combinations(scores, size)]) for size in range(1, 7)]
-    assert tuning.expected_best(Selection(ranking)) == pytest.approx(expected)
+    assert tuning.expected_best(Selection(screened=ranking)) == pytest.approx(expected)
 
 
 def test_a_band_leaves_diverged_runs_out():

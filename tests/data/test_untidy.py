@@ -19,7 +19,8 @@ from scipy.special import log_softmax
 from sklearn import metrics as reference
 from sklearn.linear_model import Ridge
 
-from actbench.data import describe, memory
+from actbench.data import memory
+from actbench.data.describe import describe
 from actbench.errors import InputError
 from actbench.tasks.scoring import Scorer
 from tests.data.untidy import (

@@ -27,7 +27,7 @@ def design(manifest: Manifest) -> Iterator[str]:
         longer = [f"{tune.max_seeds} tuning seeds for the leading trials"] * (len(tune.seed_counts) > 1)
         yield f"Tuning may take up to {listing([*wider, *longer])}, for all arms alike."
     if any(arm.timing == "pending" for arm in manifest.arms):
-        yield "Time is matched: `run` first measures the steps that fit the first baseline's time. These are as written."
+        yield "Time is matched: `run` will set the steps above to those that fit the first baseline's time."
     elif any(arm.timing for arm in manifest.arms):
         yield "Time is matched, by the step times that this folder measured."
 
@@ -90,7 +90,9 @@ def ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Tab
             "of each rung's first arm, without compiling and without what the folder holds already."
         ]
         if not all(rung["measured"] for rung in found):
-            notes.append("\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound.")
+            notes.append(
+                "\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound."
+            )
         title = manifest.settings.models[place.model_index] + (f" [{place.ablation}]" if place.ablation else "")
         header = ["rung", "params", "tokens" if found[0]["tokens"] else "steps", "FLOPs", "memory", "runs", "time"]
         yield Table(f"{title}: the ladder", header, rows, notes)

@@ -20,13 +20,17 @@ def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Se
     """
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
     fields |= {"mismatch", "params_mismatch", "flops_mismatch", "rung", "timing"}
-    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": outlook.trials(arm)} for arm in manifest.arms]
+    arms = [
+        {**arm.model_dump(include=fields), "name": arm.name, "trials": outlook.trials(arm)} for arm in manifest.arms
+    ]
     runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
     found = {"arms": arms, "runs": runs, **outlook.fields(manifest, rungs), "warnings": manifest.warnings}
     return json.dumps(found, indent=2, allow_nan=False)
 
 
-def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()) -> str:
+def plan_text(
+    manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()
+) -> str:
     settings, data = manifest.settings, manifest.data
     groups: dict[str, list[Arm]] = {}
     for arm in manifest.arms:

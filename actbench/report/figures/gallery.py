@@ -25,7 +25,9 @@ def plates(results: Analysis) -> dict[str, list[Plate]]:
     """Return the report's figures by section title. Empty plates and sections are left out."""
     charts, level = Charts(results), numbers.level(results.alpha)
     written, ablated = results.written, results.ablated
-    thin = ", and thin bars the interval over seeds and test examples" if results.look and not results.is_imported else ""
+    thin = (
+        ", and thin bars the interval over seeds and test examples" if results.look and not results.is_imported else ""
+    )
     paired = f"Ticks are seeds and the grey band is the margin. Thick bars are the {level} interval over seeds"
     parts = {
         "Paired differences": (charts.differences, written, f"{paired}{thin}."),
