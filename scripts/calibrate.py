@@ -68,6 +68,8 @@ class Case:
     divergence: float = 0
     candidates: int = 1
     metric: str = "loss"
+    skewed: Sequence[int] = ()
+    """The arms whose noise over seeds has a long tail of poor scores, with the same mean and spread."""
 
 
 CASES = (
@@ -163,6 +165,8 @@ class World:
         if self.case.divergence and self.rng.random() < self.case.divergence:
             return Outcome(30.0, {"loss": np.full(EXAMPLES, 30.0)}, diverged=True)
         noise = math.sqrt(0.5) * self.rng.normal(size=EXAMPLES + 2)
+        if arm in self.case.skewed:  # Nearly all of the variance is then in an exponential term.
+            noise = np.r_[math.sqrt(0.95) * (1 - self.rng.exponential()), math.sqrt(0.1) * noise[1:]]
         score = self.true[arm, rate] + noise[0]
         test = score + self.luck[arm] + math.sqrt(EXAMPLES) * noise[2:]
         if self.case.metric == "accuracy":
@@ -192,6 +196,8 @@ class Tally:
     covered_by_seeds: float
     covered_jointly: float
     """The interval holds the true difference between the settings that tuning selected."""
+    seeds: float
+    """Not a share: the number of seeds on which the first candidate was decided."""
 
 
 def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
@@ -211,6 +217,7 @@ def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
         decisions[0].outcome == "undecided",
         bool(comparisons) and covers(comparisons[0].test.estimate),
         bool(comparisons) and covers(comparisons[0].joint),
+        len(decisions[0].cell.seeds),
     )
 
 

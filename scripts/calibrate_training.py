@@ -20,18 +20,19 @@ RATES = (0.005, 0.01, 0.02, 0.04, 0.08)
 REGROUPINGS = 1000
 
 
-def train(out: Path, rate: float, pool: int) -> list[Outcome]:
+def train(out: Path, rate: float, pool: int, init: str = "matched") -> list[Outcome]:
     config = actbench.default_config()
     config.data.source = "mnist1d"
     config.models = ["mlp(width=32, depth=2)"]
     config.activations = ["relu"]
+    config.init = init
     config.train.steps = 400
     config.train.eval_every = 100
     config.train.learning_rate = rate
     config.tune.learning_rates = []
     config.seeds = list(range(pool))
     config.profile.enabled = config.probes.enabled = False
-    study = actbench.run(config, out / f"rate-{rate:g}", test=True).study
+    study = actbench.run(config, out / f"rate-{rate:g}-{init}", test=True).study
     runs = [study.runs[study.manifest.arms[0].swap.run_id(seed)] for seed in range(pool)]
     fingerprint = study.manifest.data.test_fingerprint
     return [
@@ -73,6 +74,26 @@ def main() -> None:
             found = studies(groups, seeds)
             wins = found.better, found.without_luck, found.earned
             print_row(seeds, f"{len(groups):,} {kind}", *wins, found.undecided, found.covered_by_seeds)
+
+    pools = {(rate, "matched"): found for rate, found in zip(RATES, outcomes, strict=True)}
+    pools |= {(rate, "he"): train(options.out, rate, options.pool, "he") for rate in RATES}
+    found = settled(pools, margin, rng)
+    print_header("Design", "Studies", "Wins", "Covered, seeds", "Mean seeds")
+    print_row("settling", f"{REGROUPINGS:,} regrouped", found.earned, found.covered_by_seeds, f"{found.seeds:.1f}")
+
+
+def settled(pools: dict[tuple[float, str], list[Outcome]], margin: float, rng: np.random.Generator) -> Tally:
+    """Twins whose grid is extended, whose initialisation is tuned, and who get up to 8 tuning and 40 reported seeds."""
+    tune = {"extend": 1, "max_seeds": 8, "recipe": {"init": ["matched", "he"]}}
+    manifest = design(RATES[1:-1], 40, margin, "accuracy", 1, (5, 10, 20), **tune)
+    by_trial = [pools[trial.learning_rate, trial.recipe["init"]] for trial in manifest.arms[0].trials]
+    means = [np.mean([found.test["correct"].mean() for found in pool]) for pool in by_trial]
+
+    def one(group: np.ndarray) -> Tally:
+        results = conduct(manifest, lambda arm, trial, seed: by_trial[trial][group[arm, seed]])
+        return judge(results, lambda arm, trial: means[trial])
+
+    return average(one(rng.choice(len(by_trial[0]), (2, 48), replace=False)) for _ in range(REGROUPINGS))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 import functools
 from bisect import bisect_right
+from statistics import NormalDist
 
 import numpy as np
-from scipy import special
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def nominal_level(counts: tuple[int, ...], seeds: int, alpha: float) -> float:
     if len(counts) == 1:
         return alpha
     boundary = z_boundaries(counts, alpha)[max(0, bisect_right(counts, seeds) - 1)]
-    return float(f"{2 * special.ndtr(-boundary):.4g}")  # The integration's error lies beyond these digits.
+    return float(f"{2 * NormalDist().cdf(-boundary):.4g}")  # The integration's error lies beyond these digits.
 
 
 def _next_boundary(earlier: np.ndarray, correlation: np.ndarray, spent: float, alpha: float) -> float:
@@ -46,4 +46,4 @@ def _next_boundary(earlier: np.ndarray, correlation: np.ndarray, spent: float, a
 
 
 def _two_sided(level: float) -> float:
-    return -float(special.ndtri(level / 2))
+    return -NormalDist().inv_cdf(level / 2)

@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import numpy as np
-from scipy import special
 
 from actbench.analysis.paired import Estimate
 from actbench.records import Cost
@@ -27,6 +26,8 @@ def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:
         return Estimate(ratio)
     if ours is theirs:
         return Estimate(ratio, ratio, ratio)
+    from scipy import special
+
     logs = np.sort(np.log(np.divide(ours.rounds[:rounds], theirs.rounds[:rounds])))
     outside = max(0, int(np.sum(special.bdtr(np.arange(rounds), rounds, 0.5) <= LEVEL / 2)) - 1)
     middle = float(np.median(logs))

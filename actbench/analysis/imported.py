@@ -216,9 +216,8 @@ def analyse(
                 environment=_ELSEWHERE,
             )
             tests["", name] = TestRecord(scores=scores, diverged=row.diverged)
-    settings = Settings().model_copy(
-        update={"models": tuple(models), "baselines": tuple(baselines), "decision": decision}
-    )
+    seeds = range(100, 100 + max(decision.settle_at, default=1))  # They only bound the counts: each arm has its own.
+    settings = Settings(models=models, baselines=baselines, decision=decision, seeds=seeds)
     data = DataSummary(
         source=source,
         task="imported",

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from actbench.analysis.boundaries import nominal_level
 from actbench.errors import InputError
@@ -81,6 +80,8 @@ class Paired:
         """
         if self.verdict != "inconclusive" or self.difference is None or not self.spread:
             return None
+        from scipy import special
+
         seeds = np.r_[2:30, 30:100:5, 100:300:20, 300 : MOST_SEEDS + 1 : 100]
         error, level, size = self.spread / np.sqrt(seeds), self.alpha / self.family, abs(self.difference)
         differs = np.maximum(self.margin, -special.stdtrit(seeds - 1, level / 2) * error)
@@ -153,6 +154,8 @@ def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: flo
 
 
 def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:
+    from scipy import special  # `status` needs no SciPy.
+
     if error:
         p = 2 * float(special.stdtr(freedom, -abs(mean) / error))
         agrees = float(special.stdtr(freedom, (abs(mean) - test.margin) / error))
@@ -177,6 +180,8 @@ def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | N
 
 def t_quantile(freedom: float, tail: float) -> float:
     """The value that Student's t exceeds with probability `tail`."""
+    from scipy import special
+
     return -float(special.stdtrit(freedom, tail))
 
 

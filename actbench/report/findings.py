@@ -78,8 +78,8 @@ def _compared(comparison: Comparison, finding: Finding) -> str:
         return f"It trails {baseline} by {numbers.with_bounds(Estimate(-test.difference, -test.high, -test.low), '')}."
     difference = f"Its difference from {baseline} is {numbers.with_bounds(test.estimate)}"
     if test.verdict == "equivalent":
-        return f"{difference}, within the margin."
-    return f"{difference}, which {'settles nothing yet' if test.verdict == 'inconclusive' else 'is not final'}."
+        return f"{difference}, which is equivalent within the margin."
+    return f"{difference}, which {'is inconclusive' if test.verdict == 'inconclusive' else 'is not final'}."
 
 
 def _reasons(results: Analysis, decision: Decision) -> Iterator[str]:

@@ -108,7 +108,9 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
         rung = min((run.arm.rung for run in due), key=[None, *plan.manifest.settings.ladder].index)
         due = [run for run in due if run.arm.rung == rung]
         stages = [name for name in ("swap", "tune", "tuned") if any(run.stage == name for run in due)]
-        progress.stage(f"{', '.join(stages)} on {machines.name}" + (f", rung {rung}" if rung else ""))
+        added = sorted({run.trial.learning_rate for run in due if run.trial.spare and run.stage == "tune"})
+        details = [f"rung {rung}"] * bool(rung) + [f"rate {rate:g}" for rate in added]
+        progress.stage(", ".join([f"{', '.join(stages)} on {machines.name}", *details]))
         progress.expect(left.runs, left.steps)
         given_up |= machines.train(due)
         tried.update(run.id for run in due)

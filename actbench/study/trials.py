@@ -45,7 +45,13 @@ def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) 
 
 def recipe_points(tune: TuneSettings) -> list[recipes.Point]:
     """Without `tune.recipe`, each of them is empty."""
-    return recipes.points(tune.recipe, tune.trials or recipes.usual_count(tune.recipe))
+    points = recipes.points(tune.recipe, tune.trials or recipes.usual_count(tune.recipe))
+    if tune.trials:
+        return points  # Their order pairs them with the rates.
+    distinct = {repr(point): point for point in points}.values()
+    return sorted(
+        distinct, key=lambda point: [(v, "") if isinstance(v, int | float) else (0, str(v)) for v in point.values()]
+    )
 
 
 def _spread(rates: list[float], count: int) -> list[float]:

@@ -94,7 +94,7 @@ def test_names_stay_text_in_markdown():
     assert {child.type for children in inline for child in children} == {"text", "strong_open", "strong_close"}
     texts = ["".join(child.content for child in children) for children in inline]
     assert set(NAMES) <= set(texts)
-    assert any(text.startswith(f"{NAMES[-1]} does not earn") for text in texts)
+    assert any(text.startswith(f"{NAMES[-1]}: unsettled") for text in texts)
 
 
 def test_names_stay_text_in_csv():

@@ -35,11 +35,11 @@ def test_the_page_opens_offline_with_its_figures_and_keeps_names_as_text(tmp_pat
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         assert (problems, requests) == ([], [file.as_uri()])
-        assert page.locator("h2").first.inner_text() == "Decision"
+        assert page.locator("h2").first.inner_text() == "Findings"
         for section in ("paired-differences", "learning", "tuning", "cost", "probes", "shapes", "ablations"):
             assert page.locator(f"#{section} svg").first.bounding_box()["height"] > 100
         assert page.locator("script").count() == 0
-        assert page.locator(".headline b").all_inner_texts() == list(NAMES[1:])
+        assert page.locator(".headline b").all_inner_texts() == [f"{name}: unsettled." for name in NAMES[1:]]
         assert set(NAMES) <= set(page.locator("#shapes svg text").all_text_contents())
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
@@ -65,9 +65,9 @@ def test_a_winner_is_not_buried_among_many_candidates():
     fakes = RELU, *(Fake(f"act{arm}", BASE) for arm in range(7)), WINNER
     with mock.patch.object(gallery, "plates", return_value={}):
         shown, folded = render(make_study(*fakes, tested=True), "html").split("<details>")[:2]
-    assert "<b>strong</b> earns its place" in shown
-    assert "7 of 8 candidates do not earn" in folded
-    assert all(f"<b>act{arm}</b>" in folded for arm in range(7))
+    assert "<b>strong: wins.</b>" in shown
+    assert "7 of 8 candidates lose or tie" in folded
+    assert all(f"<b>act{arm}: ties.</b>" in folded for arm in range(7))
 
 
 def test_charts_show_every_seed_each_divergence_and_the_learned_knobs():
