@@ -1,7 +1,7 @@
 """What the process is busy with at this moment, for a progress display to show while no training step completes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,20 +19,37 @@ def doing(description: str) -> Iterator[None]:
         del _current[token]
 
 
+@contextlib.contextmanager
+def measured(description: str) -> Iterator[Callable[[float], None]]:
+    """Name the work within this context, which gives a function that takes the share that is done."""
+    token = object()
+
+    def show(share: float) -> None:
+        _current[token] = description, share
+
+    show(0)
+    try:
+        yield show
+    finally:
+        del _current[token]
+
+
 def counted(description: str, items: Sequence[T]) -> Iterator[T]:
     """Iterate over the items, and meanwhile name the work and the share of it that is done."""
-    token = object()
-    try:
+    with measured(description) as show:
         for done, item in enumerate(items):
-            _current[token] = description, done / len(items)
+            show(done / len(items))
             yield item
-    finally:
-        _current.pop(token, None)
+
+
+def share() -> float | None:
+    """How much is done of the oldest work in progress that can tell."""
+    return next((share for _, share in _current.copy().values() if share), None)
 
 
 def current() -> list[str]:
     """Each kind of work in progress on any thread, with the share that its oldest instance has done."""
     shares: dict[str, float | None] = {}
     for description, share in _current.copy().values():
-        shares.setdefault(description, share)
+        shares[description] = shares.get(description) or share
     return [f"{description} ({share:.1%})" if share else description for description, share in shares.items()]

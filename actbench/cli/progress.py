@@ -53,6 +53,9 @@ class _Display(Progress):
                 parts += [f"about {_duration(remaining)} remaining"]
         elif self._bar.disable:
             parts += [task.description]
+        if not self._total_steps:  # Until training is planned, the bar follows other work, such as tokenising.
+            share = activity.share()
+            task.total, task.completed = share and 1, share or 0
         status = ", ".join([*parts, *activity.current()])
         self._bar.update(self._task, status=status, refresh=True)
         if self._bar.disable:

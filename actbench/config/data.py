@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from actbench.config.fields import Count, Fraction, Many, Maybe, Natural, Section, Text
 
@@ -55,13 +55,17 @@ class DataSettings(Section):
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     tfds_dir: Maybe[Text] = None
     metrics: Many[Annotated[str, AfterValidator(str.strip)]] = ()
+    tokenizer: Maybe[Annotated[Text, AfterValidator(str.strip)]] = None
+    vocab_size: Maybe[Annotated[Count, Field(ge=2, le=2**21)]] = None
+    text_field: Cell = "text"
 
-    later_keys = ("metrics",)
+    later_keys = ("metrics", "tokenizer", "vocab_size", "text_field")
 
     @property
     def names_file(self) -> bool:
-        """Whether `source` is a path, and not the name of a built-in, a TFDS data set or a plugin with arguments."""
-        return bool(Path(self.source).suffix) and not (self.source.startswith("tfds:") or self.source.endswith(")"))
+        """Whether `source` can only be a path. A bare word may be a built-in, a plugin or a folder."""
+        is_path = bool(Path(self.source).suffix) or any(mark in self.source for mark in "/*")
+        return is_path and not (self.source.startswith("tfds:") or self.source.endswith(")"))
 
     @model_validator(mode="after")
     def _leaves_training_rows(self) -> Self:

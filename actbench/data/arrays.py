@@ -8,6 +8,8 @@ import numpy as np
 from actbench.config import DataSettings
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
+from actbench.data.scaling import first_not_finite
+from actbench.data.spill import contiguous
 from actbench.errors import InputError
 
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
@@ -94,8 +96,7 @@ def _check_pair(name: str, arrays: dict[str, np.ndarray], pair: tuple[str, str],
             raise InputError(f"{name}: {key} has shape {array.shape}, which does not match {first}'s {model.shape}")
         if array.ndim > 2 and (array.dtype == np.uint8) != (model.dtype == np.uint8):
             raise InputError(f"{name}: {key} is {array.dtype} and {first} is {model.dtype}. Give them the same scale.")
-        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-            place = np.unravel_index(finite.argmin(), array.shape)
+        if place := first_not_finite(array):
             value = "NaN" if np.isnan(array[place]) else "infinite"
             raise InputError(f"{name}: {key}[{', '.join(map(str, place))}] is {value}. Fill it in, or drop the row.")
         if array.dtype.kind == "U" and (blank := np.isin(array, ("", "nan"))).any():
@@ -122,4 +123,4 @@ def _guess_layout(x: np.ndarray) -> str | None:
 def _channels_last(x: np.ndarray, layout: str | None) -> np.ndarray:
     if layout == "NHW":
         x = x[..., None]
-    return np.ascontiguousarray(np.moveaxis(x, 1, -1) if layout in ("NCHW", "NCL") else x)
+    return contiguous(np.moveaxis(x, 1, -1) if layout in ("NCHW", "NCL") else x)

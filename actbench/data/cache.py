@@ -3,9 +3,8 @@
 import contextlib
 import hashlib
 import shutil
-import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import filelock
@@ -21,8 +20,7 @@ Arrays = dict[str, np.ndarray]
 
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24
-_SETTLED_SECONDS = 0.05
-"""A file's times advance in ticks. One that changed more recently than this could change again and keep them."""
+"""Smaller files are quick to read, and could be written twice within one tick of the file system's clock."""
 _SIZES = "sizes.txt"
 
 
@@ -39,18 +37,17 @@ def cached(key: str, make: Callable[[], Arrays]) -> Arrays:
     return arrays
 
 
-def once_per_version(kind: str, files: Iterable[Path], settings: object, make: Callable[[], Arrays]) -> Arrays:
-    """What `make` finds out by reading these files. Unless they are small, it is kept until one of them changes.
-
-    A change shows in the size or in the times, of which a program that restores `mtime` still moves `ctime`.
-    """
-    stats = [(str(path.resolve()), path.stat()) for path in files]
-    if sum(stat.st_size for _, stat in stats) < _SMALL_BYTES:
+def once_per_version(kind: str, files: Sequence[Path], settings: object, make: Callable[[], Arrays]) -> Arrays:
+    """What `make` finds out by reading these files. Unless they are small, it is kept until one of them changes."""
+    if sum(path.stat().st_size for path in files) < _SMALL_BYTES:
         return make()
-    if 0 <= time.time() - max(stat.st_ctime for _, stat in stats) < _SETTLED_SECONDS:
-        time.sleep(_SETTLED_SECONDS)
-    versions = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    return cached(f"{kind}-{digest([versions, settings])}", make)
+    return cached(f"{kind}-{digest([versions(files), settings])}", make)
+
+
+def versions(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """The files' sizes and times, which change with their content. Restoring `mtime` still moves `ctime`."""
+    stats = [(str(path.resolve()), path.stat()) for path in files]
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def file_digest(path: Path) -> str:
@@ -64,6 +61,11 @@ def file_digest(path: Path) -> str:
         return {"sha256": np.array(found.hexdigest())}
 
     return str(once_per_version("digest", [path], None, read)["sha256"])
+
+
+def is_cached(key: str) -> bool:
+    """Whether `cached_folder` has this folder."""
+    return _is_whole(cache_folder("data") / key)
 
 
 def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:

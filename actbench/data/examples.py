@@ -10,8 +10,8 @@ from actbench.config import DataSettings
 from actbench.data import leaks
 from actbench.data.dataset import ColumnNote, Dataset, Split, TrainingData, fingerprint
 from actbench.data.images import ImageData
-from actbench.data.memory import check_host
 from actbench.data.scaling import fit_scaling, moments, standardised
+from actbench.data.spill import check_room, rows_of
 from actbench.data.splits import carve, fractions
 from actbench.data.targets import (
     Locate,
@@ -62,7 +62,7 @@ def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettin
         deviation = np.where(deviation == 0, 1.0, deviation)
         stored = {name: x if x.dtype == np.uint8 else standardised(x, 0, 1) for name, x in xs.items()}
         return Inputs(stored, (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
-    check_host(settings.source, sum(4 * x.size for x in xs.values()))
+    check_room(settings.source, sum(4 * x.size for x in xs.values()))
     mean, deviation, warnings = fit_scaling(
         xs, f"input {'column' if train.ndim == 2 else 'channel'} {{}}".format, settings
     )
@@ -94,7 +94,7 @@ def assemble(
     if task != "regression" and len(strata) >= leaks.MIN_ROWS and strata.max() >= 0.9 * len(strata):
         raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
     rows = carve(settings, strata, own)
-    parts = {name: Examples(pool.x[each], pool.y[each]) for name, each in rows.items()} | own
+    parts = {name: Examples(rows_of(pool.x, each), pool.y[each]) for name, each in rows.items()} | own
     names = [name for name in ("train", "val", "test") if name in parts]
     targets = fit_targets({name: parts[name].y for name in names}, task, settings)
     y = likeliest(targets.stored["train"]) if targets.classes else targets.stored["train"]

@@ -23,7 +23,7 @@ _IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|index|idx|key|row|seri
 
 def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
     """A warning for each pair of splits that share rows, inputs and target alike."""
-    hashes = {name: np.sort(_row_hashes(split.x, 0) + _row_hashes(split.y, 1)) for name, split in splits.items()}
+    hashes = {name: np.sort(row_hashes(split.x, 0) + row_hashes(split.y, 1)) for name, split in splits.items()}
     for first, second in combinations(hashes, 2):
         others = hashes[second]
         if count := _are_among(others, hashes[first]).sum():
@@ -40,12 +40,12 @@ def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
     """
     long_enough = {name: text for name, text in splits.items() if len(text) >= _PASSAGE}
     views = {name: sliding_window_view(text, _PASSAGE) for name, text in long_enough.items()}
-    hashes = {name: np.sort(_row_hashes(views[name][::_PASSAGE], 0)) for name in list(views)[:-1]}
+    hashes = {name: np.sort(row_hashes(views[name][::_PASSAGE], 0)) for name in list(views)[:-1]}
     for first, second in combinations(views, 2):
         known, last = hashes[first], len(views[second]) - 1
         starts = np.linspace(0, max(0, last - _PASSAGE + 1), min(_SAMPLE_PASSAGES, last // _PASSAGE + 1)).astype(int)
         shifted = (starts[:, None] + np.arange(_PASSAGE)).clip(max=last)
-        found = _are_among(_row_hashes(views[second][shifted.ravel()], 0), known).reshape(shifted.shape)
+        found = _are_among(row_hashes(views[second][shifted.ravel()], 0), known).reshape(shifted.shape)
         if (share := found.any(axis=1).mean()) > _STOCK_PHRASES:
             yield (
                 f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text. "
@@ -57,7 +57,7 @@ def _are_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     return ordered[np.searchsorted(ordered, hashes).clip(max=len(ordered) - 1)] == hashes
 
 
-def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
+def row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
     words = np.ascontiguousarray(array).reshape(len(array), -1).view(f"u{array.itemsize}")
     weights = np.random.default_rng(seed).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
     return np.concatenate([words[rows].astype(np.uint64) @ weights for rows in blocks(words)])

@@ -14,6 +14,10 @@ _MOST_COPIED_BYTES = 2**30
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+class DoesNotFit(InputError):
+    """Data is too large to load into memory. A source that can work on disk does so instead."""
+
+
 def host_bytes() -> int:
     """The memory that is free, or a container's limit if that is less."""
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file()]
@@ -27,7 +31,7 @@ def device_bytes() -> int | None:
 
 def check_host(name: str, needed: int) -> None:
     if needed > (free := host_bytes()):
-        raise InputError(
+        raise DoesNotFit(
             f"{name} does not fit in memory: loading it needs {size(needed)}, and {size(free)} is available. "
             "Use a part of the data, or a larger machine."
         )

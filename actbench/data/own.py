@@ -8,7 +8,10 @@ import numpy as np
 
 from actbench.data.arrays import choose_arrays, from_arrays
 from actbench.data.dataset import Dataset
+from actbench.data.prepared import in_memory_or_on_disk
 from actbench.data.request import Request
+from actbench.data.scaling import blocks
+from actbench.data.spill import check_room
 from actbench.errors import concerning
 from actbench.plugins import BoundPlugin, FunctionRegistry
 
@@ -36,7 +39,12 @@ def load_own(request: Request) -> Dataset:
     arrays, unread = _arrays(plugin)
     if _digest(arrays) != first:
         raise plugin.refusal("returns other data on each call. Seed its random numbers inside the function.")
-    return from_arrays(arrays, unread, request.settings)
+
+    def load() -> Dataset:
+        check_room(request.settings.source, 2 * sum(array.nbytes for array in arrays.values()))
+        return from_arrays(arrays, unread, request.settings)
+
+    return in_memory_or_on_disk(request.settings, [first, unread], load)
 
 
 def _arrays(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -55,5 +63,11 @@ def _arrays(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
     return arrays, unread
 
 
-def _digest(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[tuple[int, ...], bytes]]:
-    return {key: (array.shape, hashlib.sha256(array.tobytes()).digest()) for key, array in arrays.items()}
+def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    """It copies a block at a time, since the arrays may be memory-mapped."""
+    digest = hashlib.sha256()
+    for key, array in sorted(arrays.items()):
+        digest.update(repr((key, array.dtype, array.shape)).encode())
+        for rows in blocks(array) if array.ndim else [...]:
+            digest.update(array[rows].tobytes())
+    return digest.hexdigest()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from actbench.config import DataSettings
 from actbench.data.memory import check_host
 from actbench.data.unreadable import refuse_disguised
@@ -16,11 +18,24 @@ from actbench.errors import InputError, brief
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 """The module that opens each kind of compressed text."""
 _CHUNK_BYTES = 2**24
+_CHUNK_CHARACTERS = 2**20
 
 
 def text_suffixes(*suffixes: str) -> list[str]:
     """Each suffix, plain and compressed."""
     return [suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS)]
+
+
+def suffix_of(file: str) -> str:
+    """A file's type in lower case, with that of its compression, such as `.csv.gz`."""
+    name = Path(file.lower())
+    return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
+
+
+def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the type. The stream is left at the first element."""
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(stream)
 
 
 @dataclass(frozen=True)
@@ -36,9 +51,7 @@ class Request:
 
     @property
     def suffix(self) -> str:
-        """The file's type in lower case, with that of its compression, such as `.csv.gz`."""
-        name = Path(self.settings.source.lower())
-        return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
+        return suffix_of(self.settings.source)
 
     def check_memory(self, copies: int) -> None:
         """Refuse a file of which so many copies, once it is decompressed, do not fit in memory."""
@@ -67,15 +80,22 @@ class Request:
 
     def read_text(self) -> str:
         """The file's characters, without a byte-order mark, with accents composed and every line end a line feed."""
+        return unicodedata.normalize("NFC", "".join(self.text_parts()))
+
+    def text_parts(self, by_line: bool = False) -> Iterator[str]:
+        """The file's characters in blocks or lines, without a byte-order mark, and with every line end a line feed."""
         name, encoding = self.settings.source, self.settings.encoding
         mend = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
         try:
             with self._open("rt", encoding) as stream:
-                text = stream.read()
+                for number, text in enumerate(stream if by_line else iter(lambda: stream.read(_CHUNK_CHARACTERS), "")):
+                    if "\0" in text:
+                        break
+                    yield text if number else text.removeprefix("\ufeff")
+                else:
+                    return
         except UnicodeError as error:
             refuse_disguised(name, self.path)
             raise InputError(f"{name} is not in the {encoding} encoding ({error}). {mend}") from None
-        if "\0" in text:
-            refuse_disguised(name, self.path)
-            raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {mend}")
-        return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+        refuse_disguised(name, self.path)
+        raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {mend}")

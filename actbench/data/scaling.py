@@ -7,6 +7,7 @@ import numpy as np
 
 from actbench.config import DataSettings
 from actbench.data.extremes import Namer, check_extremes, rounded_constants
+from actbench.data.spill import empty
 
 _BLOCK_VALUES = 2**18
 
@@ -15,6 +16,15 @@ def blocks(x: np.ndarray) -> Iterator[slice]:
     """Slices of rows that are small enough to stay in the processor's cache."""
     rows = max(1, _BLOCK_VALUES // max(1, math.prod(x.shape[1:])))
     return (slice(start, start + rows) for start in range(0, len(x), rows))
+
+
+def first_not_finite(x: np.ndarray) -> tuple[int, ...] | None:
+    """The place of the first NaN or infinity."""
+    for rows in blocks(x) if x.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(x[rows])).all():
+            row, *rest = np.unravel_index(finite.argmin(), finite.shape)
+            return rows.start + int(row), *map(int, rest)
+    return None
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +68,7 @@ def fit_scaling(
 
 def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray | float) -> np.ndarray:
     """(x - mean) / deviation in float32. What overflows is not finite."""
-    result = np.empty(x.shape, np.float32)
+    result = empty(x.shape, np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         for rows in blocks(x):
             result[rows] = (x[rows] - np.asarray(mean, np.float64)) / deviation

@@ -8,6 +8,13 @@ import numpy as np
 from actbench.config import DataSettings
 from actbench.errors import InputError
 
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("validation", "val", "valid", "dev"),
+    "test": ("test", "testing"),
+}
+"""What data sets call each split, with TFDS's own name first."""
+
 
 def fractions(settings: DataSettings) -> dict[str, float]:
     """The held-out splits that are wanted. Test is drawn first, so that `val_fraction` does not move it."""
@@ -18,6 +25,16 @@ def fractions(settings: DataSettings) -> dict[str, float]:
 def held_out(total: int, fraction: float) -> int:
     """The share rounded up, except for the float error in a product such as 0.07 * 100."""
     return max(1, math.ceil(round(total * fraction, 6)))
+
+
+def passages(settings: DataSettings, total: int, given: Collection[str] = ()) -> dict[str, tuple[int, int]]:
+    """The start and end of `train`, and of each wanted split that is not `given`, one after the other."""
+    spans, end = {}, total
+    for name, fraction in fractions(settings).items():
+        if name not in given:
+            start = max(0, end - held_out(total, fraction))
+            spans[name], end = (start, end), start
+    return {"train": (0, end)} | dict(reversed(spans.items()))
 
 
 def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:

@@ -13,7 +13,6 @@ _FORMATS = {
     (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"): _SPREADSHEET,
     (".zip", ".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".7z", ".rar", ".zst"): _ARCHIVE,
     (".pkl", ".pickle", ".pt", ".pth", ".joblib"): f"is a pickle, which is never loaded. {_OWN_SOURCE}",
-    (".npy",): f"holds one array, and inputs and targets need two. {_OWN_SOURCE}",
 }
 _SIGNATURES = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive, whatever its name says. Export it as CSV, or unpack it.",
@@ -35,7 +34,10 @@ def refuse_folder(name: str, path: Path) -> None:
     elif any(file.endswith(_PICTURES) for file in files):
         problem = f"a folder of pictures, which is not read. {_OWN_SOURCE}"
     else:
-        problem = "a folder, and a source is one file. Name a file in it, or join its parts into one."
+        problem = (
+            "a folder, and a source is one file, unless it is tokens (.bin, .npy) or text (.txt, .jsonl, .parquet) "
+            "with no data.target. Name a file in it, or join its parts into one."
+        )
     raise InputError(f"data.source: {name} is {problem}")
 
 

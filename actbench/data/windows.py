@@ -13,6 +13,7 @@ from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED
 
 SAMPLE_WINDOWS = 128
+NEEDS_CONTEXT = "text needs a language model, which has a `context` argument, such as transformer or llama"
 
 
 def windows(stream: Split, context: int) -> Split:
@@ -61,6 +62,10 @@ class TextData(TrainingData):
         x, y = super().read(indices[..., None] + np.arange(self.context))
         return x.astype(np.int32), y.astype(np.int32)
 
+    def train_windows(self) -> Split:
+        """The training text, laid out like `val`."""
+        return windows(self.train, self.context)
+
     def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, y = super().gather(x, y, indices[:, None] + jnp.arange(self.context, dtype=indices.dtype)[None])
         return x.astype(jnp.int32), y.astype(jnp.int32)
@@ -78,7 +83,7 @@ class TextDataset(Dataset):
 
     def for_context(self, context: int | None) -> "TextDataset":
         if context is None:
-            raise InputError("text needs a language model, which has a `context` argument, such as transformer")
+            raise InputError(NEEDS_CONTEXT)
         train = self.streams["train"]
         if not 1 <= context <= len(train):
             raise InputError(f"context={context} does not fit the training text, which allows 1 to {len(train):,}")

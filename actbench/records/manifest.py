@@ -84,6 +84,8 @@ class Arm(Record):
     flops_mismatch: float = 0.0
     """The whole model's signed excess in each quantity."""
     steps: int
+    passes: float | None = None
+    """How many times a run goes through the training split."""
     init: str
     notes: tuple[str, ...] = ()
     """Ways in which this arm departs from the study's rules, such as a recipe of its own. Tables mark them."""
@@ -126,6 +128,15 @@ class DataSummary(Record):
     """What the best constant prediction, fitted on the training rows, scores on validation."""
     mended: bool = False
     """Whether it was read by today's rules. An older folder's unchanged study keeps the reading that it began with."""
+    tokens: dict[str, int] = Field(default_factory=dict)
+    """The tokens of each split, for token files and tokenised text."""
+
+    @property
+    def sizes(self) -> str:
+        """The sizes of the splits, in words."""
+        counts = [self.tokens.get(name, 0) for name in ("train", "val", "test")]
+        train, val, test = counts if self.tokens else (self.n_train, self.n_val, self.n_test)
+        return f"{train:,} training, {val:,} validation and {test:,} test {'tokens' if self.tokens else 'examples'}"
 
 
 class Manifest(Record):

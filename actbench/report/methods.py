@@ -26,8 +26,14 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     what = f"compared {candidates} with {baselines}" if candidates else f"trained {baselines or 'a reference model'}"
     yield (
         f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {data.source} ({data.task}; "
-        f"{data.n_train:,} training, {data.n_val:,} validation and {data.n_test:,} test examples)."
+        f"{data.sizes})."
     )
+    if data.tokens and (tokenizer := manifest.settings.data.tokenizer):
+        yield (
+            f"The tokenizer was {tokenizer}"
+            + ", trained on the training split alone" * tokenizer.startswith("bpe(")
+            + "."
+        )
     yield from spellings(manifest)
     yield from wording.search(results)
     if not results.progress.complete:

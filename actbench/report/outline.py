@@ -2,7 +2,7 @@
 
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import across, deployment
+from actbench.report import across, deployment, language
 from actbench.report import tables as build
 from actbench.report.table import Table
 
@@ -11,7 +11,7 @@ def tables(results: Analysis) -> dict[str, list[Table]]:
     """Return the report's tables by section title. Empty tables and sections are left out."""
     written, ablated = results.written, results.ablated
     sections = {
-        "Scores": [build.scores(results, group) for group in written],
+        "Scores": [table(results, group) for group in written for table in (build.scores, language.units)],
         "Paired differences": [build.comparisons(results, group) for group in written],
         "Across models": [across.pooled(pooled)] if (pooled := across_models(results)) else [],
         "Learning": [build.speed(results, group) for group in written],

@@ -43,14 +43,18 @@ def _without_places(manifest: Manifest) -> Manifest:
     settings = manifest.settings
     source, folder = settings.data.source, settings.data.tfds_dir
     files = [source] if settings.data.names_file else re.findall(r"""(?<=['"])[~/][^'"]*(?=['"])""", source)
-    paths = [*settings.plugins, *files, *filter(None, [folder])]
+    tokenizer = settings.data.tokenizer
+    is_local = tokenizer and (tokenizer.startswith(("/", "~", ".")) or tokenizer.endswith(".json"))
+    paths = [*settings.plugins, *files, *filter(None, [folder, tokenizer if is_local else None])]
 
     def shorten(text: str) -> str:
         for path in sorted(paths, key=len, reverse=True):
             text = text.replace(path, Path(path).name or path)
         return text
 
-    data = settings.data.model_copy(update={"source": shorten(source), "tfds_dir": None})
+    data = settings.data.model_copy(
+        update={"source": shorten(source), "tfds_dir": None, "tokenizer": tokenizer and shorten(tokenizer)}
+    )
     changes = {"data": data, "plugins": tuple(map(shorten, settings.plugins)), "cluster": ClusterSettings()}
     return manifest.model_copy(
         update={

@@ -13,7 +13,7 @@ from actbench.report import numbers
 from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
-METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
+METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1", "bits_per_byte": "bits per byte"}
 _LAUNCH_BOUND_SECONDS = 1e-4
 """On an H200, a small MLP's step takes 0.04 ms with any activation."""
 

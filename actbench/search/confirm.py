@@ -8,7 +8,10 @@ from typing import Any
 
 from actbench.config import Config
 from actbench.config.fields import Section
+from actbench.data import all_sources
+from actbench.plugins import own_names
 from actbench.records.search import Search
+from actbench.store.files import names_in
 from actbench.study.candidates import Candidate
 
 _TEMPLATE = '''"""Do the finalists of a search earn their place, on seeds that it never used?
@@ -39,7 +42,10 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
 
     values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"search"})
     data = values["data"] = {"source": settings.data.source, **values.get("data", {})}
-    if settings.data.names_file:
+    if settings.data.tokenizer and (config.root / settings.data.tokenizer).exists():
+        data["tokenizer"] = moved(settings.data.tokenizer)
+    is_folder = data["source"] in names_in(config.root) - {*all_sources(), *own_names()}
+    if settings.data.names_file or is_folder:
         data["source"] = moved(data["source"])
     if settings.data.tfds_dir:
         data["tfds_dir"] = moved(settings.data.tfds_dir)

@@ -16,6 +16,7 @@ from actbench.models import ModelSpec, resolve_model
 from actbench.plugins import own_names
 from actbench.records import Arm, DataSummary, Manifest
 from actbench.store import StudyFolder
+from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.candidates import Candidate, resolve_candidates
 from actbench.study.reuse import asks_nothing_new, reusing
@@ -23,7 +24,6 @@ from actbench.study.training_setup import TrainingSetup
 from actbench.study.variants import Variant, variants
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.compiling import configure_jax
-from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.fixed_settings import fixed_settings
 from actbench.usercode import forget_results
 
@@ -60,6 +60,8 @@ def make_plan(config: Config, candidates: list[Candidate] | None = None, mended:
                 warnings += planner.warnings
             _check_against_data(variant.settings, arms[-1])
         warnings += [*_recipe_warnings(variant, specs, candidates), *setup.warnings(variant.settings.train)]
+    arms = list(map(data_use.with_passes, arms))
+    warnings += data_use.data_warnings(arms)
     records = tuple(arm.record for arm in arms)
     manifest = Manifest(
         settings=settings,
@@ -158,7 +160,9 @@ def _check_against_data(settings: Settings, arm: PlannedArm) -> None:
         ("train.select_metric", settings.train.select_metric),
     ):
         if metric is not None and metric not in metrics:
-            if OWN_METRICS.is_named_by(metric) or metric == "macro_f1":
+            if metric == "bits_per_byte" and data.task.name == "language" and not data.task.optional_metrics:
+                raise InputError(f"{key}: {metric} needs the bytes of the text. Name the tokens' data.tokenizer.")
+            if OWN_METRICS.is_named_by(metric) or metric in ("macro_f1", *data.task.optional_metrics):
                 raise InputError(f"{key}: {metric} is not measured. Add it to data.metrics, spelled the same way.")
             raise InputError(f"{key}: {unknown(f'{data.task.name} metric', metric, metrics)}")
     if data.val is None and (settings.tune.learning_rates or settings.train.select == "best"):
@@ -167,11 +171,11 @@ def _check_against_data(settings: Settings, arm: PlannedArm) -> None:
             "or empty tune.learning_rates and set train.select='last'."
         )
     data.check_augment(settings.train.augment)
+    data_use.check_validation(arm)
 
 
 def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
     dataset, data, scorer = arm.dataset, arm.dataset.training, arm.scorer
-    subject = "the constant predictor on the validation split, whose scores a diverged run gets"
     return DataSummary(
         source=settings.data.source,
         task=data.task.name,
@@ -182,7 +186,8 @@ def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
         n_test=len(dataset.test or ()),
         fingerprint=data.fingerprint,
         test_fingerprint=dataset.test_fingerprint,
-        constant_val=scores_of(scorer, constant_columns(scorer, data.val), subject) if data.val else None,
+        constant_val=data_use.constant_val(scorer, data),
+        tokens=data_use.token_counts(dataset),
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
-from actbench.data.windows import TextData, windows
+from actbench.data.windows import TextData
 from actbench.errors import InputError, unknown
 from actbench.store import StudyFolder
 from actbench.study.plan import Plan
@@ -56,5 +56,5 @@ def _examples(dataset: Dataset, split: str) -> Split:
     if split not in dataset.splits:
         raise InputError(f"this study has no {split} split")
     if split == "train" and isinstance(dataset.training, TextData):
-        return windows(dataset.training.train, dataset.training.context)
+        return dataset.training.train_windows()
     return dataset.splits[split]

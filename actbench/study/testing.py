@@ -13,12 +13,15 @@ from actbench.study.arms import PlannedArm
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.tasks.metrics import Columns
+from actbench.tasks.heads import Task, Tokens
+from actbench.tasks.metrics import Columns, pooled
 from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.fixed_settings import fixed_settings
 from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Workload
+
+_MOST_PASSAGES = 2**14
 
 
 def require_test_split(plan: Plan) -> None:
@@ -57,7 +60,11 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     planned = {id(arm.record): arm for arm in plan.arms}
     scorer = plan.arms[0].scorer
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
-    constants = {key: constant_columns(scorer, dataset.test) for key, dataset in constant.items() if dataset.test}
+    constants = {
+        key: _kept(scorer.task, constant_columns(scorer, dataset.test))
+        for key, dataset in constant.items()
+        if dataset.test
+    }
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     floor = scores_of(scorer, next(iter(constants.values())), "the constant predictor on the test split")
     others = looks_elsewhere(look, study.looks)
@@ -92,4 +99,10 @@ def _scored(program: Program, folder: StudyFolder, run_ids: list[str], split: Sp
         evaluation = program.evaluate(program.loaded([folder.weights(run_id) for run_id in pack]), split)
         for lane, run_id in enumerate(pack):
             if evaluation.finite[lane]:
-                yield run_id, {name: column[lane] for name, column in evaluation.columns.items()}
+                columns = {name: column[lane] for name, column in evaluation.columns.items()}
+                yield run_id, _kept(program.workload.data.task, columns)
+
+
+def _kept(task: Task, columns: Columns) -> Columns:
+    """A long stream of tokens keeps its scores by passage, still far finer than the blocks that are resampled."""
+    return pooled(columns, _MOST_PASSAGES) if isinstance(task, Tokens) else columns

@@ -121,7 +121,7 @@ def test_a_truncated_file_is_refused(load_file):
         load_file("cut.npz", buffer.getvalue()[:900])
 
 
-def test_arrays_too_large_for_memory_are_refused_by_their_headers(tmp_path, load, monkeypatch):
+def test_arrays_too_large_for_memory_and_disk_are_refused_by_their_headers(tmp_path, load, monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 2**30)
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         for name in ("x.npy", "y.npy"):
@@ -129,7 +129,7 @@ def test_arrays_too_large_for_memory_are_refused_by_their_headers(tmp_path, load
                 np.lib.format.write_array_header_1_0(
                     stream, {"descr": "<f4", "fortran_order": False, "shape": (2**38,)}
                 )
-    with pytest.raises(InputError, match=r"needs 6\.0 TiB, and 1\.0 GiB is available"):
+    with pytest.raises(InputError, match=r"preparing it on disk needs 6\.0 TiB"):
         load("huge.npz")
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from actbench.config import DataSettings
 from actbench.data import memory, prepare_dataset
 from actbench.errors import InputError
+from tests.data.test_large_arrays import assert_same
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (330, 6, 6, 1), dtype=np.uint8)
 PIXELS[:, 0, 0, 0], PIXELS[:, 0, 1, 0] = np.divmod(np.arange(330), 256)
@@ -118,11 +119,12 @@ def test_tfrecord_files_are_read_without_tensorflow(load, folder, tmp_path):
         load("tfds:actbench_toy/three", tfds_dir="own")
 
 
-def test_data_that_will_not_fit_is_refused(load, monkeypatch, tmp_path):
+def test_data_that_will_not_fit_is_prepared_on_disk(load, monkeypatch, tmp_path):
     monkeypatch.setenv("ACTBENCH_CACHE", str(tmp_path))
+    expected = load("tfds:actbench_toy")
+    monkeypatch.setenv("ACTBENCH_CACHE", str(tmp_path / "small machine"))
     monkeypatch.setattr(memory, "host_bytes", lambda: 2048)
-    with pytest.raises(InputError, match=r"needs 42\.5 KiB, and 2\.0 KiB is available"):  # 3 * 330 * (36 + 8) bytes
-        load("tfds:actbench_toy")
+    assert_same(load("tfds:actbench_toy"), expected)
 
 
 @pytest.mark.parametrize(

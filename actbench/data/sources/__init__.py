@@ -10,6 +10,7 @@ from pathlib import Path
 from actbench.data.dataset import Dataset
 from actbench.data.own import OWN_SOURCES, load_own
 from actbench.data.request import COMPRESSIONS, Request
+from actbench.data.tokens.files import is_token_source
 from actbench.data.unreadable import refuse_folder, refuse_other_format
 from actbench.errors import InputError, unknown
 
@@ -60,6 +61,8 @@ def find_source(request: Request) -> Loader:
     prefix = "".join(name.partition(":")[:2])
     if prefix in sources and not name.startswith("."):
         return sources[prefix]
+    if is_token_source(request):
+        return sources[".bin"]
     suffix = request.suffix
     if suffix in sources:
         refuse_folder(name, request.path)
@@ -78,7 +81,7 @@ def find_source(request: Request) -> Loader:
             readable = ", ".join(key for key in sources if key.startswith(".") and not key.endswith((*COMPRESSIONS,)))
             raise InputError(
                 f"data.source: cannot read {name}. The file types are {readable}. "
-                f"CSV, TSV and text may be compressed ({', '.join(COMPRESSIONS)})."
+                f"CSV, TSV, JSON Lines and text may be compressed ({', '.join(COMPRESSIONS)})."
             )
     names = [key.replace(":", ":NAME") for key in sources if not key.startswith(".")]
     raise unknown("data.source", name, [*names, *OWN_SOURCES])

@@ -3,14 +3,19 @@
 import math
 import zipfile
 import zlib
+from typing import IO
 
 import numpy as np
 
+from actbench import activity
 from actbench.data.arrays import choose_arrays, from_arrays
+from actbench.data.cache import versions
 from actbench.data.dataset import Dataset
-from actbench.data.memory import check_host
-from actbench.data.request import Request
+from actbench.data.prepared import in_memory_or_on_disk
+from actbench.data.request import Request, npy_header
+from actbench.data.scaling import blocks
 from actbench.data.sources import source
+from actbench.data.spill import check_room, empty, is_spilling
 from actbench.errors import InputError, brief
 
 _COPIES = 3
@@ -19,7 +24,8 @@ _COPIES = 3
 
 @source(".npz", keys=("scale", "layout"))
 def load(request: Request) -> Dataset:
-    return from_arrays(*_read(request), request.settings)
+    settings = request.settings
+    return in_memory_or_on_disk(settings, versions([request.path]), lambda: from_arrays(*_read(request), settings))
 
 
 def _read(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -30,11 +36,15 @@ def _read(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
             wanted, unread = choose_arrays(name, members)
             keys = {key: members[spelled] for key, spelled in wanted.items()}
-            check_host(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in keys.values()))
+            check_room(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in keys.values()))
             arrays = {}
             for key, member in keys.items():
                 with archive.open(member) as stream:
-                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
+                    arrays[key] = (
+                        _spilled(name, member, stream)
+                        if is_spilling()
+                        else np.lib.format.read_array(stream, allow_pickle=False)
+                    )
             return arrays, unread
     except InputError:
         raise
@@ -42,11 +52,18 @@ def _read(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
         raise InputError(f"{name} is not a readable .npz file ({brief(error)}). Write it with numpy.savez.") from None
 
 
+def _spilled(name: str, member: str, stream: IO[bytes]) -> np.ndarray:
+    shape, is_fortran, dtype = npy_header(stream)
+    array = empty(shape[::-1] if is_fortran else shape, dtype)
+    flat = array.reshape(-1)
+    for part in activity.counted(f"copying {member} of {name}", list(blocks(flat))):
+        flat[part] = np.frombuffer(stream.read(flat[part].nbytes), dtype, len(flat[part]))
+    return array.T if is_fortran else array
+
+
 def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
     with archive.open(member) as stream:
-        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
+        shape, _, dtype = npy_header(stream)
     if dtype.hasobject:
         raise InputError(
             f"{name}: {member.removesuffix('.npy')} holds pickled Python objects, which are never loaded. "

@@ -8,7 +8,7 @@ from actbench.data.dataset import Dataset, Split, fingerprint
 from actbench.data.leaks import repeated_passages
 from actbench.data.request import Request, text_suffixes
 from actbench.data.sources import source
-from actbench.data.splits import fractions, held_out
+from actbench.data.splits import passages
 from actbench.data.windows import TextData, TextDataset
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, Language
@@ -25,11 +25,9 @@ def load(request: Request) -> Dataset:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")
     request.check_memory(_BYTES_PER_CHARACTER)
     points = np.frombuffer(request.read_text().encode("utf-32-le"), "<u4")
-    spans, end = {}, len(points)
-    for split, fraction in fractions(request.settings).items():
-        start = end - held_out(len(points), fraction)
-        spans[split], end = (start, end), start
-    counts = np.bincount(points[: max(end, 0)], minlength=int(points.max(initial=0)) + 1)
+    spans = passages(request.settings, len(points))
+    end = spans["train"][1]
+    counts = np.bincount(points[:end], minlength=int(points.max(initial=0)) + 1)
     vocabulary = np.flatnonzero(counts)
     if len(vocabulary) < 2:
         raise InputError(f"{name} has {len(points):,} characters, and its training part needs two that differ")
@@ -39,7 +37,7 @@ def load(request: Request) -> Dataset:
     targets = lookup[points]
     tokens = np.where(targets == UNSCORED, lookup[counts.argmax()], targets)
     # A split's first character is predicted from the one before it, so only the file's first is never a target.
-    spans = {"train": (1, end)} | dict(reversed(spans.items()))
+    spans["train"] = (1, end)
     streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}
     sizes = (1 + np.searchsorted([0x80, 0x800, 0x10000], vocabulary, "right")).astype(np.uint8)
     streams |= {split: replace(stream, bytes=sizes[stream.y]) for split, stream in streams.items() if split != "train"}

@@ -1,5 +1,6 @@
 """TensorFlow Datasets. Reading needs neither TensorFlow nor a network; only `prepare` downloads anything."""
 
+import functools
 import importlib
 import io
 import os
@@ -13,24 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from actbench.config import DataSettings
 from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
-from actbench.data.memory import check_host
 from actbench.data.mends import mended
 from actbench.data.pixels import decode_rgba, is_16_bit
+from actbench.data.prepared import in_memory_or_on_disk
 from actbench.data.request import Request
+from actbench.data.scaling import first_not_finite
 from actbench.data.sources import source
+from actbench.data.spill import check_room, empty, is_spilling
+from actbench.data.splits import SPLIT_NAMES
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
 
 _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("validation", "val", "valid", "dev"),
-    "test": ("test", "testing"),
-}
-"""What data sets call each split, with TFDS's own name first."""
 _CACHE_REVISION = 2
 _LUMA = np.array([0.299, 0.587, 0.114])
 _COPIES = 3
@@ -73,7 +72,13 @@ def load(request: Request) -> Dataset:
         )
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir())
     key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target, mended()])
-    arrays = cached(f"tfds-{_parse(request)['name']}-{key}", lambda: _read(folder, request))
+    read, name = functools.partial(_read, folder, request), f"tfds-{_parse(request)['name']}-{key}"
+    return in_memory_or_on_disk(
+        settings, key, lambda: _assembled(read() if is_spilling() else cached(name, read), settings)
+    )
+
+
+def _assembled(arrays: Mapping[str, np.ndarray], settings: DataSettings) -> Dataset:
     given = {
         split: Examples(arrays[f"x_{split}"], arrays[f"y_{split}"], f"{settings.source}, {split} example {{}}".format)
         for split in ("train", "val", "test")
@@ -165,7 +170,7 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
         "warnings": np.array(warnings, str),
     }
     for split, (x, y) in read.items():
-        if (wrong := (y < 0) if is_class else ~np.isfinite(y)).any() or not np.isfinite(x).all():
+        if (wrong := (y < 0) if is_class else ~np.isfinite(y)).any() or first_not_finite(x):
             raise InputError(f"{name}: the {split} split has {'missing targets' if wrong.any() else 'NaN or infinity'}")
         if x.shape[1:] != read["train"][0].shape[1:]:
             raise InputError(f"{name}: the {split} split's examples differ in shape from the train split's")
@@ -176,7 +181,7 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
 def _choose_splits(offered: list[str]) -> dict[str, str]:
     """The data set's own name for each of `train`, `val` and `test` that it has."""
     chosen = {}
-    for role, names in _SPLIT_NAMES.items():
+    for role, names in SPLIT_NAMES.items():
         if found := [split for split in (names if mended() else names[:1]) if split in offered]:
             chosen[role] = found[0]
     return chosen
@@ -199,15 +204,15 @@ def _choose_features(info: Any, request: Request) -> tuple[str, str]:
 
 
 def _stack(builder: Any, split: str, keys: tuple[str, str], name: str, to_hold: int) -> list[np.ndarray]:
-    """A split's inputs and targets. It first checks that `to_hold` examples like its first one fit in memory."""
+    """A split's inputs and targets. It first checks that `to_hold` examples like its first one have room."""
     tfds, features = _import_tfds(), builder.info.features
     images = [key for key in keys if isinstance(features[key], tfds.features.Image) and mended()]
     arrays, count, total = [], 0, builder.info.splits[split].num_examples
     for count, example in enumerate(_examples(builder, split, {key: tfds.decode.SkipDecoding() for key in images}), 1):
         values = [_decode(example[key], features[key]) if key in images else np.asarray(example[key]) for key in keys]
         if count == 1:
-            check_host(name, _COPIES * to_hold * sum(value.nbytes for value in values))
-            arrays = [np.empty((total, *value.shape), value.dtype) for value in values]
+            check_room(name, _COPIES * to_hold * sum(value.nbytes for value in values))
+            arrays = [empty((total, *value.shape), value.dtype) for value in values]
         for key, array, value in zip(keys, arrays, values, strict=True):
             if value.shape != array.shape[1:]:
                 raise InputError(

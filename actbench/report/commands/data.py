@@ -17,15 +17,17 @@ def data_text(found: Mapping[str, Any], width: int) -> str:
 def _sections(found: Mapping[str, Any], width: int) -> Iterator[str]:
     is_text = found["in_shape"] is None
     head = f" ({found['head']} head)" if found["head"] else ""
-    inputs = "characters" if is_text else f"{' × '.join(map(str, found['in_shape']))} {found['dtype']}"
+    inputs = found["unit"] if is_text else f"{' × '.join(map(str, found['in_shape']))} {found['dtype']}"
     yield paragraph(
         f"{found['source']}: {found['task']}{head}. Inputs: {inputs}. Outputs: {found['out_dim']:,}. "
         f"Metrics: {', '.join(found['metrics'])}. Fingerprint: {found['fingerprint']}.",
         width,
     )
     splits = [(each["name"], f"{each['examples']:,}", each["origin"]) for each in found["splits"]]
-    yield _columns(("split", "characters" if is_text else "examples", "origin"), splits, "<><", width)
-    if is_text:
+    yield _columns(("split", found["unit"], "origin"), splits, "<><", width)
+    if found["tokenizer"]:
+        yield f"Tokenizer: {found['tokenizer']}"
+    elif found["unit"] == "characters":
         yield paragraph(f"Vocabulary: {''.join(each['label'] for each in found['classes'])!r}", width, "  ")
     elif found["classes"]:
         names = [name for name in found["classes"][0] if name != "label"]

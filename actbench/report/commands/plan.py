@@ -3,7 +3,7 @@
 import json
 
 from actbench.records import Arm, Manifest
-from actbench.report import terminal
+from actbench.report import numbers, terminal
 from actbench.report.table import Table
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
@@ -16,7 +16,7 @@ def plan_json(manifest: Manifest, new: int, reused: int, unknown: int) -> str:
     already.
     """
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
-    fields |= {"mismatch", "params_mismatch", "flops_mismatch"}
+    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes"}
     arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": len(arm.trials)} for arm in manifest.arms]
     runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
     return json.dumps({"arms": arms, "runs": runs, "warnings": manifest.warnings}, indent=2, allow_nan=False)
@@ -36,8 +36,7 @@ def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: in
         f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.match]}. "
         + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
         + "Percentages are the excess over the model as written.",
-        f"Data: {data.source} ({data.task}); {data.n_train:,} training, {data.n_val:,} validation and "
-        f"{data.n_test:,} test examples.",
+        f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
         f"Each arm: {len(settings.seeds)} reported seeds, "
         + (f"and {trials} trials on {len(settings.tune.seeds)} tuning seeds." if trials else "and no tuning."),
         runs,
@@ -45,6 +44,12 @@ def plan_text(manifest: Manifest, new: int, reused: int, unknown: int, width: in
     ]
     tables = [terminal.table(_table(title, arms), width) for title, arms in groups.items()]
     return "\n\n".join([*tables, "\n".join(terminal.paragraph(text, width, "  ") for text in paragraphs)])
+
+
+def _passes(manifest: Manifest) -> str:
+    counts = sorted(arm.passes for arm in manifest.arms if arm.passes)
+    ends = dict.fromkeys(numbers.figure(count) for count in (*counts[:1], *counts[-1:]))
+    return f" A run makes {' to '.join(ends)} passes over the training split." if counts else ""
 
 
 def _table(title: str, arms: list[Arm]) -> Table:

@@ -1,0 +1,217 @@
+"""Text, split by document and tokenised once into the cache."""
+
+import array
+import contextlib
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from actbench import activity
+from actbench.data.cache import cached_folder, file_digest, once_per_version
+from actbench.data.request import Request
+from actbench.data.splits import carve, fractions, held_out, passages
+from actbench.data.tokenizers import Bpe, Tokenizer, find_tokenizer, read_tokenizer
+from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
+from actbench.data.tokens.documents import Piece, pieces
+from actbench.data.tokens.files import Files, listing
+from actbench.data.tokens.shards import Shard, Stream
+from actbench.errors import InputError
+from actbench.records.base import digest
+
+_REVISION = 1
+_BATCH_CHARACTERS = 2**20
+_BPE_CHARACTERS = 2**28
+"""A BPE is trained on an even sample of about this much of the training text, at most."""
+_SPLITS = ("train", "val", "test")
+_KEYS = {"source", "val_fraction", "test_fraction", "split_seed", "encoding", "text_field"}
+
+
+def from_text(files: Files, request: Request) -> TokenDataset:
+    settings = request.settings
+    name = settings.tokenizer or "bytes"
+    chosen = find_tokenizer(name, request.root)
+    known = read_tokenizer(chosen) if isinstance(chosen, Path) else chosen
+    paths = [file.path for own in files.by_split.values() for file in own]
+    contents = once_per_version("texts", paths, None, lambda: {"digests": np.array(list(map(file_digest, paths)))})
+    key = [
+        _REVISION,
+        {split: [file.name for file in own] for split, own in files.by_split.items()},
+        contents["digests"].tolist(),
+        settings.model_dump(include=_KEYS),
+        file_digest(chosen) if isinstance(chosen, Path) else chosen.vocab if isinstance(chosen, Bpe) else name,
+    ]
+    folder = cached_folder(f"tokens-{digest(key)}", lambda folder: _tokenise(_Corpus(files, request), known, folder))
+    notes = json.loads((folder / "notes.json").read_bytes())
+    tokenizer = read_tokenizer(folder / "tokenizer.json") if isinstance(known, Bpe) else known
+    parts = {}
+    for split, origin in notes["origins"].items():
+        tokens = Stream([Shard.of(f"the {split} tokens in {folder}", folder / f"{split}.bin", _dtype(tokenizer))])
+        parts[split] = Part(tokens, origin)
+        if split != "train":
+            sizes = Stream([Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", "<u2")])
+            parts[split] = Part(tokens, origin, sizes, notes["sizes"][split])
+    dataset = token_dataset(parts, settings, known.vocab if isinstance(known, Bpe) else tokenizer.size)
+    return replace(
+        dataset,
+        warnings=(*notes["warnings"], *dataset.warnings),
+        vocabulary=tokenizer.vocabulary,
+        tokenizer=f"{name}, kept as {folder / 'tokenizer.json'}" if isinstance(known, Bpe) else name,
+    )
+
+
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
+
+
+class _Corpus:
+    """The documents of each split. The constructor reads all files, to check them and to count their documents."""
+
+    def __init__(self, files: Files, request: Request) -> None:
+        self._files, self._request = files.by_split, request
+        self.warnings: list[str] = []
+        settings = request.settings
+        found = {split: self._census(split) for split in self._files}
+        lengths, hashes = found["train"]
+        drawn = {name: share for name, share in fractions(settings).items() if name not in found}
+        self._owners = np.zeros(len(lengths), np.int8)
+        """The split of each document in the training files."""
+        self._spans: dict[str, tuple[int, int]] = {}
+        """With too few documents to draw from, each split's characters in the training files."""
+        self.origins = {
+            name: f"{_documents(len(found[name][0]))} of {listing(own)}" for name, own in self._files.items()
+        }
+        if drawn and sum(held_out(len(lengths), share) for share in drawn.values()) < len(lengths):
+            for name, rows in carve(settings, self._owners.astype(int), found).items():
+                self._owners[rows], found[name] = _SPLITS.index(name), (lengths[rows], hashes[rows])
+                self.origins[name] = f"{_documents(len(rows))}, drawn with seed {settings.split_seed}"
+                if (share := lengths[rows].sum() / lengths.sum()) > 2 * drawn.get(name, 1):
+                    self.warnings.append(
+                        f"The {name} split holds {share:.0%} of the text, and not {drawn[name]:.2%}, because it takes "
+                        "whole documents."
+                    )
+        elif drawn:
+            self._spans = passages(settings, int(lengths.sum()), found)
+            place = listing(self._files["train"])
+            self.origins |= {name: f"characters {a + 1:,} to {b:,} of {place}" for name, (a, b) in self._spans.items()}
+        self.characters = {name: int(own.sum()) for name, (own, _) in found.items()}
+        self.characters |= {name: end - start for name, (start, end) in self._spans.items()}
+        self.warnings += _repeated({name: found[name][1] for name in _SPLITS if name in found})
+
+    def _census(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        """The length and a hash of each document in the split's files."""
+        lengths, hashes = array.array("q"), bytearray()
+        for file in activity.counted(f"reading the {split} text", self._files[split]):
+            for text, is_first in pieces(file, self._request):
+                if is_first:
+                    lengths.append(0)
+                    hashes += bytes(8)
+                lengths[-1] += len(text)
+                hashes[-8:] = hashlib.blake2b(hashes[-8:] + text.strip().encode(), digest_size=8).digest()
+        if not lengths:
+            raise InputError(
+                f"{self._request.settings.source} has no {split} text: {listing(self._files[split])} is blank"
+            )
+        return np.array(lengths), np.frombuffer(hashes, np.uint64)
+
+    def pieces(self, held_out_files: bool = True) -> Iterator[tuple[str, Piece]]:
+        """Each piece of text with its split, in the order of the files."""
+        document, position = -1, 0
+        for piece in self._read("train"):
+            document += piece.is_first
+            if not self._spans:
+                yield _SPLITS[self._owners[document]], piece
+            for split, (start, end) in self._spans.items():
+                if text := piece.text[max(0, start - position) : max(0, end - position)]:
+                    yield split, Piece(text, piece.is_first or start >= position)
+            position += len(piece.text)
+        for split in self._files if held_out_files else ():
+            if split != "train":
+                yield from ((split, piece) for piece in self._read(split))
+
+    def _read(self, split: str) -> Iterator[Piece]:
+        return (piece for file in self._files[split] for piece in pieces(file, self._request))
+
+
+def _documents(count: int) -> str:
+    return f"{count:,} document{'s' * (count != 1)}"
+
+
+def _repeated(hashes: dict[str, np.ndarray]) -> Iterator[str]:
+    for first, second in itertools.combinations(hashes, 2):
+        if count := int(np.isin(hashes[second], hashes[first]).sum()):
+            yield (
+                f"{count:,} of the {len(hashes[second]):,} {second} documents repeat a {first} document. "
+                f"If they are duplicates, {second} scores are too good."
+            )
+
+
+def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
+    """Write each split's tokens, the bytes that each held-out token stands for, and notes on them."""
+    warnings = list(corpus.warnings)
+    tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
+    if isinstance(chosen, Bpe) and tokenizer.size < chosen.vocab:
+        warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.vocab:,} tokens.")
+    splits = [split for split in _SPLITS if split in corpus.origins]
+    dtype, sizes_digests = _dtype(tokenizer), {split: hashlib.sha256() for split in splits}
+    start = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
+    with contextlib.ExitStack() as stack:
+        tokens_out = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in splits}
+        sizes_out = {split: stack.enter_context((folder / f"{split}.sizes").open("wb")) for split in splits[1:]}
+        shown = _shown("tokenising", corpus.pieces(), sum(corpus.characters.values()))
+        for number, (split, batch) in enumerate(_batches(shown)):
+            if not number and not all(tokenizer.restores(piece.text) for piece in batch[:16]):
+                warnings.append(
+                    "The tokenizer does not give the text back: it drops or rewrites some of it, which no model then "
+                    "has to predict. Its bits per byte are too low to compare with another tokenizer's."
+                )
+            encoded = tokenizer.encode([piece.text for piece in batch], with_sizes=split != "train")
+            for piece, (tokens, sizes) in zip(batch, encoded, strict=True):
+                tokens_out[split].write(start.tobytes() * piece.is_first + tokens.astype(dtype).tobytes())
+                if sizes is not None:
+                    content = bytes(2 * len(start) * piece.is_first) + sizes.astype("<u2").tobytes()
+                    sizes_out[split].write(content)
+                    sizes_digests[split].update(content)
+    notes = {
+        "origins": {split: corpus.origins[split] for split in splits},
+        "sizes": {split: found.hexdigest() for split, found in sizes_digests.items()},
+        "warnings": warnings,
+    }
+    (folder / "notes.json").write_text(json.dumps(notes))
+
+
+def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
+    own = (pair for pair in corpus.pieces(held_out_files=False) if pair[0] == "train")
+    texts = (piece.text for _, piece in _shown("training the tokenizer", own, corpus.characters["train"]))
+    with activity.doing("training the tokenizer"):
+        bpe.train(
+            itertools.islice(texts, 0, None, max(1, math.ceil(corpus.characters["train"] / _BPE_CHARACTERS))), path
+        )
+    return read_tokenizer(path)
+
+
+def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int) -> Iterator[tuple[str, Piece]]:
+    done = 0
+    with activity.measured(description) as show:
+        for split, piece in found:
+            yield split, piece
+            done += len(piece.text)
+            show(done / characters)
+
+
+def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Piece]]]:
+    """Each split's pieces in their order, in batches that keep the tokenizer's threads busy."""
+    waiting: dict[str, list[Piece]] = {}
+    characters = dict.fromkeys(_SPLITS, 0)
+    for split, piece in found:
+        waiting.setdefault(split, []).append(piece)
+        characters[split] += len(piece.text)
+        if characters[split] >= _BATCH_CHARACTERS:
+            characters[split] = 0
+            yield split, waiting.pop(split)
+    yield from waiting.items()

@@ -1,0 +1,94 @@
+"""How a plan uses its data: passes over the training split, the work of validating, and the constant predictor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from actbench.data import Dataset, Split, TrainingData
+from actbench.data.cache import cached
+from actbench.data.tokens.dataset import TokenDataset
+from actbench.errors import InputError
+from actbench.records import Scores, digest
+from actbench.study.arms import PlannedArm
+from actbench.tasks.scoring import Scorer
+from actbench.training.evaluation import constant_columns, scores_of
+from actbench.training.workload import Workload
+
+MANY_PASSES = 4
+"""Over a text. Classifiers are usually trained for many more, and draw no warning."""
+_LARGE_BYTES = 2**24
+_SLOW_VALIDATION_FLOPS = 1e12
+
+
+def with_passes(arm: PlannedArm) -> PlannedArm:
+    workload = _workload(arm)
+    passes = workload.train.steps * workload.train.batch_size / workload.data.examples_per_epoch
+    return replace(arm, record=arm.record.model_copy(update={"passes": passes}))
+
+
+def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
+    passes = max(arm.record.passes or 0 for arm in arms)
+    if arms[0].dataset.training.task.name == "language" and passes > MANY_PASSES:
+        yield (
+            f"A run makes up to {passes:,.1f} passes over the training text. With more than {MANY_PASSES}, "
+            "the study also measures how each arm overfits, which says little about training on fresh text. "
+            "Give more text, or fewer steps."
+        )
+    ratio = max(_validation_ratio(_workload(arm)) for arm in arms)
+    if ratio > 1 and arms[0].dataset.training.streamed:
+        yield (
+            f"Validation takes about {ratio:,.1f} times the work of training. Set train.eval_examples, which limits it "
+            "during training, or hold out less with data.val_fraction."
+        )
+
+
+def _workload(arm: PlannedArm) -> Workload:
+    return arm.setups[arm.record.swap.key][0]
+
+
+def _validation_ratio(workload: Workload) -> float:
+    """A forward pass counts as a third of a step. Validation that is quick anyway counts as none."""
+    train, whole = workload.train, len(workload.data.val or ())
+    part = min(whole, train.eval_examples or whole)
+    steps = (part * (1 + -(-train.steps // train.eval_interval)) + whole * (part < whole)) / train.batch_size / 3
+    return steps / train.steps if steps * workload.counts.flops > _SLOW_VALIDATION_FLOPS else 0
+
+
+def check_validation(arm: PlannedArm) -> None:
+    """Refuse validation examples on which training could not compute its metrics."""
+    workload = _workload(arm)
+    data, most = workload.data, workload.train.eval_examples
+    if data.val is None:
+        return
+    if min(len(data.val), most or len(data.val)) * (data.in_shape[0] if data.task.name == "language" else 1) >= 2**31:
+        raise InputError(
+            "the validation split has over 2**31 tokens, which is too many to score during training. "
+            "Set train.eval_examples, or lower data.val_fraction."
+        )
+    if (part := data.val_subset(most)) is not None and part is not data.val:
+        for name, value in arm.scorer.summarise(constant_columns(arm.scorer, part)).items():
+            if not np.isfinite(value) and name not in arm.scorer.plugins:
+                raise InputError(f"train.eval_examples={most} leaves too few examples to measure {name}. Raise it.")
+
+
+def constant_val(scorer: Scorer, data: TrainingData) -> Scores | None:
+    """The constant predictor's validation scores. Those of a large split are computed once, and kept in the cache."""
+    subject = "the constant predictor on the validation split, whose scores a diverged run gets"
+
+    def scores(val: Split) -> Scores:
+        return scores_of(scorer, constant_columns(scorer, val), subject)
+
+    if (val := data.val) is None:
+        return None
+    if not data.streamed or val.y.nbytes < _LARGE_BYTES or scorer.plugins:
+        return scores(val)
+    key = f"constant-{digest([data.fingerprint, data.in_shape, scorer.names])}"
+    return Scores.model_validate_json(
+        str(cached(key, lambda: {"json": np.array(scores(val).model_dump_json())})["json"])
+    )
+
+
+def token_counts(dataset: Dataset) -> dict[str, int]:
+    """The tokens of each split, if the data is tokens."""
+    return {name: len(part.tokens) for name, part in dataset.parts.items()} if isinstance(dataset, TokenDataset) else {}
