@@ -84,22 +84,26 @@ CASES = (
     Case("unpaired", paired=False),
     Case("seed effects recur", seeds=(5, 5, 3, 3), lasting=0.01),
     Case("offsets 5%, 3 rungs", offsets=0.05, seeds=THREE, noise=0.003, speedup=1.3),
+    Case("offsets 10%, 3 rungs", offsets=0.1, seeds=THREE, noise=0.003, speedup=1.3),
     Case("offsets 10%", offsets=0.1, noise=0.003, speedup=1.3),
     Case("offsets 10%, 6 rungs", offsets=0.1, seeds=SIX, noise=0.003, speedup=1.3),
+    Case("offsets 20%, 5 rungs", offsets=0.2, seeds=(3,) * 5, speedup=1.3),
     Case("straight line", lambda x: 3 - 0.2 * x),
     Case("two power laws", lambda x: 1.5 + np.exp(-0.05 * x) + 0.3 * np.exp(-0.6 * x), noise=0.003, speedup=1.3),
     Case("exponent halves", broken(0.14, 0.07), noise=0.003, speedup=1.3),
     Case("exponent halves, 6 rungs", broken(0.14, 0.07), SIX, noise=0.003, speedup=1.3),
     Case("exponent doubles", broken(0.07, 0.14), noise=0.003, speedup=1.3),
     Case("waves", lambda x: 1.6 + 2 * np.exp(-0.1 * x) + 0.03 * np.sin(1.3 * x + 1), SIX, noise=0.003, speedup=1.3),
+    Case("1 / log", lambda x: 1 + 12 / (x + 7), noise=0.003, speedup=1.3),
+    Case("stretched exponential", lambda x: 1.5 + 3 * np.exp(-np.exp(0.3 * x)), (5,) * 5, noise=0.003, speedup=1.3),
+    Case("a ledge", lambda x: 3 - 0.2 * x + 0.1 * np.tanh(x), (5,) * 5, noise=0.003, speedup=1.3),
     Case("S-shaped accuracy", lambda x: 0.05 + 0.85 * special.expit(-0.5 * x - 0.5), (5,) * 5, metric="accuracy"),
     Case("4 candidates, 2 baselines", candidates=4, baselines=2),
-    Case("offsets 10%, 3 rungs", offsets=0.1, seeds=THREE, noise=0.003, speedup=1.3, promised=False),
     Case("seeds 5, 3, 2, 1, noise grows", seeds=(5, 3, 2, 1), growth=1.4, promised=False),
     Case("each arm's own luck", luck=0.005, promised=False),
 )
 BY_NAME = {case.name: case for case in CASES}
-LEFT_OUT = ("reference", "6 rungs", "noise 0.05", "offsets 10%", "offsets 10%, 6 rungs", "exponent halves, 6 rungs")
+LEFT_OUT = ("reference", "6 rungs", "noise 0.05", "offsets 10%", "offsets 20%, 5 rungs", "exponent halves, 6 rungs")
 POWER = ("3 rungs", "reference", "6 rungs", "seeds 5, 3, 2, 1")
 
 
@@ -197,7 +201,7 @@ def simulate_left_out(case: Case, count: int) -> Tally:
 
 
 def known_curve_width(case: Case) -> float:
-    """The median half-width of an interval that knew the true curve and the true noise, which no method can beat."""
+    """The median half-width of an interval that knew the true curve and the true noise."""
     rungs = len(case.seeds)
     x = math.log(case.spacing) * (np.arange(rungs) - (rungs - 1) / 2) + math.log(case.speedup)
     slopes = (case.loss(x - 1e-4) - case.loss(x + 1e-4)) / 2e-4
