@@ -1,6 +1,6 @@
 """actbench's runner beside PyTorch and a Flax loop, on a Linux machine's CPU. It needs the `bench` extra.
 
-    .venv/bin/python scripts/benchmarks/peers.py [small] [medium] [cnn] [transformer]
+    .venv/bin/python scripts/benchmarks/peers.py [small] [medium] [cnn] [transformer] [llama]
 
 Every side trains the same runs: one model, data, initial weights, batches, Adam and float32. After one sweep from a
 cold start, the sides take turns. Exits 1 if a floor is missed or the sides do not reach the same loss.

@@ -69,7 +69,7 @@ def compare_quickstart(earlier: Path, overrides: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=[*workloads.WORKLOADS, "quickstart"])
+    parser.add_argument("workloads", nargs="*", default=["small", "medium", "cnn", "transformer", "quickstart"])
     parser.add_argument("--commit", default="2af94a9")
     parser.add_argument("--seconds", type=float, default=120, help="of taking turns, for each workload")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for this checkout's side")

@@ -51,8 +51,38 @@ def transformer(
     return F.linear(norm("trunk/norm", x), p["tokens/table"])
 
 
+def llama(p: Params, tokens: torch.Tensor, depth: int = 4, heads: int = 4) -> torch.Tensor:
+    """With SwiGLU and tied embeddings."""
+    table = p["tokens/table"]
+    head_width = table.shape[1] // heads
+    frequencies = 10_000 ** (-torch.arange(0, head_width, 2, device=table.device) / head_width)
+    angles = torch.arange(tokens.shape[1], device=table.device)[:, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+
+    def norm(name: str, x: torch.Tensor) -> torch.Tensor:
+        return F.rms_norm(x, x.shape[-1:], p[f"{name}/scale"], 1e-5)
+
+    def turned(x: torch.Tensor) -> torch.Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    x = F.embedding(tokens, table)
+    for block in (f"blocks/{index}" for index in range(depth)):
+        normed = norm(f"{block}/attention_norm", x)
+        query, key, value = (
+            dense(p, f"{block}/attention/{name}", normed).unflatten(-1, (-1, head_width)).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        mixed = F.scaled_dot_product_attention(turned(query), turned(key), value, is_causal=True, enable_gqa=True)
+        x = x + dense(p, f"{block}/attention/out", mixed.transpose(1, 2).flatten(2))
+        normed = norm(f"{block}/norm", x)
+        gate, up = (dense(p, f"{block}/feed_forward/up/{name}", normed) for name in ("gate", "value"))
+        x = x + dense(p, f"{block}/feed_forward/down", F.silu(gate) * up)
+    return F.linear(norm("norm", x), table)
+
+
 def loss(p: Params, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    model = transformer if "tokens/table" in p else cnn if x.ndim == 4 else mlp
+    model = transformer if "positions/table" in p else llama if "tokens/table" in p else cnn if x.ndim == 4 else mlp
     return F.cross_entropy(model(p, x).flatten(0, -2), y.flatten())
 
 
