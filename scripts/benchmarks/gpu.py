@@ -1,7 +1,7 @@
 """The runner on one GPU, beside PyTorch with torch.compile, fused AdamW and CUDA graphs.
 
     ACTBENCH_EXTRAS=cuda,bench scripts/setup
-    .venv/bin/python scripts/benchmarks/gpu.py [mlp] [resnet] [10M] [85M] [quickstart]
+    .venv/bin/python scripts/benchmarks/gpu.py [mlp] [resnet] [10M] [85M] [120M] [quickstart]
     .venv/bin/python scripts/benchmarks/gpu.py --tiny   # the same code on a CPU; its figures mean nothing
 
 Both sides train the same runs from the same weights on the same batches, each in a process of its own. They start
@@ -55,6 +55,19 @@ CASES = {
         ),
         _GPT,
     ),
+    "120M": (
+        Workload(
+            "llama(width=768, depth=12, heads=12, kv_heads=6, hidden=2176, context=1024)",
+            None,
+            16,
+            1,
+            300,
+            0.85,
+            200_000,
+            vocabulary=50_304,
+        ),
+        (*_GPT, "activations=swiglu"),
+    ),
 }
 """Each workload, whose sweep takes several seconds on an H100, and its changes to the config."""
 TINY_MODELS = {
@@ -62,6 +75,7 @@ TINY_MODELS = {
     "resnet": "resnet(width=4, depth=2)",
     "10M": "transformer(width=16, depth=1, heads=2, context=8, dropout=0.2, bias=False)",
     "85M": "transformer(width=16, depth=2, heads=2, context=8, bias=False)",
+    "120M": "llama(width=16, depth=1, heads=4, kv_heads=2, hidden=32, context=8)",
 }
 TINY_QUICKSTART = ("activations=relu", "baselines=", "seeds=5,6", "tune.learning_rates=", "train.steps=20")
 
@@ -70,6 +84,7 @@ def tiny(name: str) -> tuple[Workload, tuple[str, ...]]:
     workload, overrides = CASES[name]
     in_shape = (8, 8, 3) if name == "resnet" else workload.in_shape
     sizes = {"batch_size": 16, "runs": min(workload.runs, 3), "steps": 300, "examples": 500}
+    sizes["vocabulary"] = workload.vocabulary and 256
     packing = "stacked" if workload.runs > 1 else "solo"
     changes = (
         "train.eval_every=50",
@@ -110,7 +125,7 @@ def compare(name: str, is_tiny: bool) -> bool:
         flush=True,
     )
     is_fast = np.median(speed) >= workload.floor and overhead <= MOST_OVERHEAD
-    return agree and (is_tiny or (is_fast and (name != "85M" or memory <= MOST_MEMORY)))
+    return agree and (is_tiny or (is_fast and (name not in ("85M", "120M") or memory <= MOST_MEMORY)))
 
 
 def time_quickstart(is_tiny: bool) -> bool:

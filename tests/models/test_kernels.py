@@ -116,6 +116,18 @@ def test_with_cudnn_a_step_is_traced_without_the_scores(small, monkeypatch, pret
     assert not [v for equation in equations for v in equation.outvars if v.aval.shape.count(CONTEXT) > 1]
 
 
+def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatch, pretended_h100):
+    model = f"models=llama(width=32, depth=1, heads=4, kv_heads=2, context={CONTEXT})"
+    workload, job = language_model(small, model, "train.remat=true", "train.accumulate=2")
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    monkeypatch.setattr("actbench.training.large_vocabulary.piece_count", lambda task, positions: 2)
+    program = Program(workload, execution=PLAIN)
+    jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
+    calls = [op.equation for op in _operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]
+    # The forward pass, that pass again, and the backward pass, each on a micro-batch.
+    assert [[v.aval.shape for v in call.invars[:2]] for call in calls] == [[(2, CONTEXT, 4, 8), (2, CONTEXT, 2, 8)]] * 3
+
+
 @pytest.mark.skipif(
     (device.compute_capability() or 0) < 8, reason="cuDNN's attention needs an NVIDIA GPU, Ampere or later"
 )

@@ -23,6 +23,7 @@ MODELS = {
     "resnet": "resnet(width=12, depth=2, dropout=0.1)",
     "vit": "vit(width=24, depth=1, heads=2, patch=4, dropout=0.1)",
     "transformer": "transformer(width=24, depth=1, heads=2, context=8, dropout=0.05)",
+    "llama": "llama(width=24, depth=1, heads=2, kv_heads=1, context=8, qk_norm=True, dropout=0.05)",
 }
 
 
@@ -49,16 +50,17 @@ def trained_with_and_without_a_stop(pack, folder):
         pytest.param(family, activation, marks=() if (family, activation) == ("cnn", "swiglu") else slow)
         for family in MODELS
         for activation in ("gelu", "prelu", "swiglu")
+        if family != "llama" or activation == "swiglu"
     ],
 )
 def test_a_family_learns_real_data_and_continues_bit_identically(small, family, activation):
     (small.root / "text.txt").write_text(TEXT, encoding="utf-8")
-    source = "text.txt" if family == "transformer" else "digits"
+    source = "text.txt" if family in ("transformer", "llama") else "digits"
     settings = "train.steps=200", "train.batch_size=32", "train.eval_every=100", f"data.source={source}"
     pack = pack_of(small, f"models={MODELS[family]}", f"activations={activation}", *settings)
     (outcome,) = trained_with_and_without_a_stop(pack, small.root)
     scores = outcome.record.val.metrics
-    if family == "transformer":
+    if family in ("transformer", "llama"):
         shares = np.array([*Counter(TEXT).values()]) / len(TEXT)
         assert scores["loss"] < -(shares * np.log(shares)).sum() - 0.5, "it must beat the letters' frequencies"
     else:

@@ -16,6 +16,7 @@ FAMILIES = {
     "resnet": "resnet(width=4, depth=1)",
     "vit": "vit(width=8, depth=1, heads=2)",
     "transformer": "transformer(width=8, depth=1, heads=2, context=6)",
+    "llama": "llama(width=8, depth=1, heads=2, kv_heads=1, context=6, qk_norm=True)",
 }
 
 
@@ -23,14 +24,17 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
-    source = "text.txt" if family == "transformer" else "digits"
+    source = "text.txt" if family in ("transformer", "llama") else "digits"
     overrides = (
         f"models={FAMILIES[family]}",
         f"data.source={source}",
         "train.dtype=bfloat16",
         "budget.match=none",
         "train.optimizer=muon" if family in ("cnn", "transformer") else "train.optimizer=adamw",
+        *(("train.remat=true", "train.accumulate=2") if family == "llama" else ()),
     )
+    if family == "llama":
+        monkeypatch.setattr("actbench.training.large_vocabulary.piece_count", lambda task, positions: 2)
     (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
     workload, job = arm.job(arm.record.swap, 0)
     monkeypatch.setattr(device, "on_cpu", lambda: False)

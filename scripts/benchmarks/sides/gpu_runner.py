@@ -73,8 +73,14 @@ def export(program: Program, jobs: Sequence[Job], folder: Path) -> jax.Array:
     weights = jax.device_get(program.init(jobs).weights)
     np.savez(folder / "weights.npz", **program.network.named(weights._replace(state={})))
     orders = SharedOrders(threads=device.cores())
-    rows = orders.of(data.n_train, train.batch_size, [job.seed for job in jobs], True)(0, train.steps)
-    np.savez(folder / "batches.npz", x=data.train.x, y=data.train.y, rows=rows)
+    rows = orders.of(data.n_train, train.batch_size, [job.seed for job in jobs], True, data.computed_order)(
+        0, train.steps
+    )
+    if data.streamed:  # The peer gets the windows end to end, and where each begins.
+        x, y = data.read(rows)
+        np.savez(folder / "batches.npz", x=x.ravel(), y=y.ravel(), rows=np.arange(x.size).reshape(x.shape)[..., 0])
+    else:
+        np.savez(folder / "batches.npz", x=data.train.x, y=data.train.y, rows=rows)
     write_bytes(folder / "device.txt", device.device_name().encode())
     recipe = {"family": model.family.name, **model.arguments, **train.model_dump(), "interval": train.eval_interval}
     write_bytes(folder / "recipe.json", json.dumps(recipe).encode())  # Last, since the peer waits for it.

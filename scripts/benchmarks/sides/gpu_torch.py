@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional as F
 
 from sides import Sweep
-from sides.torch_sides import Params, dense, laid_out, transformer
+from sides.torch_sides import Params, dense, laid_out, llama, transformer
 
 ON_GPU = torch.cuda.is_available()
 
@@ -50,6 +50,8 @@ def model_of(recipe: dict[str, Any]) -> Callable[[Params, torch.Tensor], torch.T
     if recipe["family"] == "transformer":
         sizes = {name: recipe[name] for name in ("depth", "heads", "dropout")}
         return functools.partial(transformer, activation=F.gelu, **sizes)
+    if recipe["family"] == "llama":
+        return functools.partial(llama, depth=recipe["depth"], heads=recipe["heads"])
     return stacked_mlp if recipe["family"] == "mlp" else functools.partial(resnet, depth=recipe["depth"])
 
 
@@ -62,7 +64,7 @@ def peer(folder: Path, _: Iterable[str]) -> Sweep:
     (folder / "waited.txt").write_text(str(time.perf_counter() - began))
     recipe, device = json.loads((folder / "recipe.json").read_text()), "cuda" if ON_GPU else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
-    is_stack, is_text = recipe["family"] == "mlp", recipe["family"] == "transformer"
+    is_stack, is_text = recipe["family"] == "mlp", "context" in recipe
     with np.load(folder / "batches.npz") as stored:
         x = torch.from_numpy(stored["x"].astype("i8" if is_text else "f4")).to(device)
         y = torch.from_numpy(stored["y"].astype("i8")).to(device)
