@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.interpreters.partial_eval import dce_jaxpr
 
+from actbench import hub
 from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
+from actbench.data.tokenizers import read_tokenizer
 from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
 from actbench.models.pretrained import Pretrained
@@ -49,6 +52,13 @@ def _check_vocabulary(pretrained: Pretrained, dataset: Dataset) -> None:
             f"data.tokenizer={name!r} for text, and data.vocab_size={size} for files of its tokens or if its "
             "tokenizer has fewer."
         )
+    if dataset.vocabulary and (path := hub.fetch(name, "tokenizer.json", pretrained.root)):
+        for token, (ours, theirs) in enumerate(zip(dataset.vocabulary, read_tokenizer(path).vocabulary, strict=False)):
+            if ours != theirs:
+                raise InputError(
+                    f"its weights were trained with another tokenizer: token {token} is {theirs!r} in {path}, and "
+                    f"{ours!r} in the data. Set data.tokenizer={name!r}."
+                )
 
 
 def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, batch_size: int) -> None:
@@ -89,7 +99,9 @@ def _draws_random_numbers(written: ModelConfig) -> bool:
     if not written.model.family.source:
         return False
     network = Network(written)
-    return "random_bits" in str(jax.make_jaxpr(network.apply)(network.abstract_weights(), written.inputs(2)))
+    traced = jax.make_jaxpr(lambda *args: network.apply(*args)[0])(network.abstract_weights(), written.inputs(2))
+    # In Linen, each call of one of `act`'s layers draws initial weights, which nothing uses.
+    return "random_bits" in str(dce_jaxpr(traced.jaxpr, [True])[0])
 
 
 def _check_output(found: tuple[int, ...], batch_size: int, data: TrainingData) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from scipy import special
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 import actbench
 from actbench.errors import InputError
@@ -212,6 +214,16 @@ def test_a_checkpoint_of_another_kind_is_refused(small, tuning, config, tensors,
     rewrite(small.root / "weights", config, **tensors)
     with pytest.raises(InputError, match=message):
         small.plan(*tuning)
+
+
+def test_the_data_must_have_the_models_own_tokenizer(small, tuning):
+    letters = [chr(65 + token) for token in range(38)]
+    for folder, order in ((small.root / "weights", letters), (small.root, letters[::-1])):
+        Tokenizer(BPE({letter: token for token, letter in enumerate(order)}, [])).save(str(folder / "tokenizer.json"))
+    (small.root / "text.txt").write_text("".join(np.random.default_rng(0).choice(letters, 2000)))
+    assert small.plan(*tuning, "data.tokenizer=weights", "data.vocab_size=40").manifest.arms[0].out_dim == 40
+    with pytest.raises(InputError, match=r"another tokenizer: token 0 is 'A' in .*, and 'f' in the data"):
+        small.plan(*tuning, "data.tokenizer=tokenizer.json", "data.vocab_size=40")
 
 
 def test_an_older_checkpoints_spellings_are_read(small, tuning):

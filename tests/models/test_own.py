@@ -158,3 +158,8 @@ def test_a_language_model_that_reads_ahead_is_refused(small, plugin):
     assert small.plan(*overrides, "models=next_token").manifest.arms[0].in_shape == (8,)
     with pytest.raises(InputError, match="can see the future"):
         small.plan(*overrides, "models=next_token(padding=SAME)")
+
+
+@pytest.mark.parametrize("model", ["with_setup", "linen_scanned"])
+def test_the_initialisers_of_a_linen_model_are_not_taken_for_dropout(small, plugin, model):
+    assert small.plan(f"plugins={plugin}", f"models={model}", "activations=relu").manifest.warnings == ()
