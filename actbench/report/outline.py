@@ -5,7 +5,7 @@ from dataclasses import replace
 from actbench.analysis.cells import ComparisonGroup
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import across, deployment, findings, imported, ladder, recipes
+from actbench.report import across, deployment, findings, imported, ladder, language, recipes
 from actbench.report import tables as build
 from actbench.report.table import Table
 
@@ -32,7 +32,7 @@ def tables(results: Analysis) -> dict[str, list[Table]]:
     written, ablated = results.written, results.ablated
     sections = {
         "Speed-ups": [table for found in results.ladders for table in ladder.tables(results, found)],
-        "Scores": [scores(results, group) for group in written],
+        "Scores": [table(results, group) for group in written for table in (scores, language.units)],
         "Paired differences": [build.comparisons(results, group) for group in written],
         "Across models": [across.pooled(pooled)] if (pooled := across_models(results)) else [],
         "Tuning": [recipes.table(results, group) for group in written],

@@ -12,7 +12,7 @@ from actbench.report import numbers
 from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
-METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1"}
+METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1", "bits_per_byte": "bits per byte"}
 UNCHECKED = (
     "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal "
     "tuning, how much luck their tuning had, the ledger of looks at the test set, the uncertainty over test examples, "

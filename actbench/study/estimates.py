@@ -1,10 +1,9 @@
 """The time and memory that a ladder's rungs will take on this machine, from a few steps of each."""
 
-import math
-
 from actbench import activity
 from actbench.records import Cost, Place
 from actbench.records.study import RungCost
+from actbench.study.data_use import validation_batches
 from actbench.study.plan import Plan
 from actbench.training import cost, device, packing
 from actbench.training.fixed_settings import fixed_settings
@@ -43,8 +42,4 @@ def rung_costs(plan: Plan) -> list[RungCost]:
 
 
 def _with_evaluations(workload: Workload, timed: Cost) -> float:
-    """A run scores the validation split at the start, at intervals and, if those took a part, whole at the end."""
-    train, whole = workload.train, len(workload.data.val or ())
-    part = min(whole, train.eval_examples or whole)
-    examples = part * (1 + math.ceil(train.steps / train.eval_interval)) + whole * (part < whole)
-    return timed.step_seconds + (timed.inference_seconds or 0) * examples / train.batch_size / train.steps
+    return timed.step_seconds + (timed.inference_seconds or 0) * validation_batches(workload) / workload.train.steps

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from actbench.records import Arm, Manifest
 from actbench.records.study import RungCost
-from actbench.report import terminal
+from actbench.report import numbers, terminal
 from actbench.report.commands import outlook
 from actbench.report.table import Table
 
@@ -19,7 +19,7 @@ def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Se
     already.
     """
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
-    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "rung", "timing"}
+    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes", "rung", "timing"}
     arms = [
         {**arm.model_dump(include=fields), "name": arm.name, "trials": outlook.trials(arm)} for arm in manifest.arms
     ]
@@ -43,8 +43,7 @@ def plan_text(
         f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
         + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
         + "Percentages are the excess over the model as written.",
-        f"Data: {data.source} ({data.task}); {data.n_train:,} training, {data.n_val:,} validation and "
-        f"{data.n_test:,} test examples.",
+        f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
         *outlook.design(manifest),
         runs,
         *outlook.bounds(manifest),
@@ -53,6 +52,12 @@ def plan_text(
     tables = [terminal.table(_table(title, arms), width) for title, arms in groups.items()]
     tables += [terminal.table(table, width) for table in outlook.ladder_tables(manifest, rungs)]
     return "\n\n".join([*tables, "\n".join(terminal.paragraph(text, width, "  ") for text in paragraphs)])
+
+
+def _passes(manifest: Manifest) -> str:
+    counts = sorted(arm.passes for arm in manifest.arms if arm.passes)
+    ends = dict.fromkeys(numbers.figure(count) for count in (*counts[:1], *counts[-1:]))
+    return f" A run makes {' to '.join(ends)} passes over the training split." if counts else ""
 
 
 def _table(title: str, arms: list[Arm]) -> Table:
