@@ -11,7 +11,7 @@ from actbench.lab.inspection import gaussian_moments
 from actbench.resolve import resolve
 from tests.activations.exact import FORMULAS, mp
 
-pytestmark = pytest.mark.usefixtures("plugin")
+pytestmark = pytest.mark.usefixtures("plugin", "quick_compilation")
 near = functools.partial(pytest.approx, abs=2e-6)
 
 

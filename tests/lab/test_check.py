@@ -8,7 +8,7 @@ from actbench.report.commands.lab import as_json
 from actbench.resolve import resolve
 from tests.activations.exact import FORMULAS, GATES, TWO_INPUTS, derivatives
 
-pytestmark = pytest.mark.usefixtures("plugin")
+pytestmark = pytest.mark.usefixtures("plugin", "quick_compilation")
 CORNERS = {
     "relu": [(0, 0, 1)],
     "reglu": [(0, 0, 1)],
@@ -108,7 +108,6 @@ def warnings_of(report, kind):
     return [warning.what for warning in findings(report, "warning") if warning.check == kind]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -132,7 +131,6 @@ def test_a_missed_limit_at_infinity_is_a_warning(name, expected):
     assert json.loads(as_json(report))["passed"]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_second_derivative_that_cancels_in_a_tail_is_a_warning_that_gives_the_true_one():
     report = check(resolve("quotient_mish"))
     (warning,) = [item for item in report.findings if item.what.startswith("a lost tail: the second derivative")]
@@ -140,7 +138,6 @@ def test_a_second_derivative_that_cancels_in_a_tail_is_a_warning_that_gives_the_
     assert float(warning.what.rpartition("not ")[2]) == pytest.approx(derivatives(FORMULAS["mish"], warning.z)[2], 1e-3)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_second_derivative_that_overflows_is_a_warning():
     report = check(resolve('formula("z * tanh(exp(z))")'))
     assert report.passed
