@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import actbench
@@ -45,6 +46,9 @@ def stand_ins(path, folder):
     source = load_config(path, ()).settings.data.source
     if source.startswith("tfds:"):
         return "data.source=digits", "train.batch_size=16"
+    if source.endswith(".bin"):
+        (folder / "tokens.bin").write_bytes(np.random.default_rng(0).integers(255, size=200_000, dtype="u2").tobytes())
+        return f"data.source={folder / 'tokens.bin'}", "data.tokenizer=bytes"
     if source.startswith("../data/"):
         (folder / "text.txt").write_text(" ".join(map(str, range(5000))))
         return (f"data.source={folder / 'text.txt'}",)

@@ -1,0 +1,148 @@
+"""Whole studies on streamed tokens."""
+
+import json
+import math
+import os
+import signal
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import actbench
+from actbench.analysis.examples import leave_out
+from actbench.errors import InputError
+from actbench.executors import cluster
+from actbench.report.commands.plan import plan_text
+from actbench.store import StudyFolder
+from actbench.study import data_use, testing
+from actbench.tasks.metrics import METRICS, pooled
+from tests.cli.test_signals import wait_for_checkpoint
+from tests.data.test_tokenising import documents, lines
+from tests.data.test_tokens import headed
+from tests.executors.test_cluster import Inline
+from tests.small import ONE_ARM, SmallStudy, results_of, start
+
+STATES = 16
+MODEL = "models=llama(width=16, depth=1, heads=2, context=16)"
+CHAIN = (*ONE_ARM, MODEL, "data.source=chain", f"data.vocab_size={STATES}", "train.eval_examples=64", "seeds=5")
+LONG = ("train.steps=600", "train.eval_every=100")
+
+
+def write_chain(root):
+    """Shards of a Markov chain. Returns its entropy rate, and its own loss on the validation tokens."""
+    rng = np.random.default_rng(0)
+    transitions = rng.dirichlet(np.full(STATES, 0.3), STATES)
+    draws = [iter(rng.choice(STATES, 100_000, p=row).tolist()) for row in transitions]
+    tokens = [0]
+    for _ in range(220_000):
+        tokens.append(next(draws[tokens[-1]]))
+    (root / "chain").mkdir()
+    for name, part in zip(("train_1", "train_2", "val_0"), np.split(tokens, [70_001, 200_000]), strict=True):
+        (root / "chain" / f"chain_{name}.bin").write_bytes(headed(part))
+    stationary = np.linalg.matrix_power(transitions, 500)[0]
+    entropy = -stationary @ (transitions * np.log(transitions)).sum(axis=1)
+    return entropy, -np.log(transitions[part[:-1], part[1:]]).mean()
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    study = SmallStudy(tmp_path_factory.mktemp("chain"))
+    study.entropy, study.true_loss = write_chain(study.root)
+    study.whole = study.run(*CHAIN, *LONG, test=True, out="whole").study
+    return study
+
+
+def test_the_loss_on_a_markov_chain_comes_close_to_its_entropy_and_not_below(chain):
+    (run,) = chain.whole.runs.values()
+    assert chain.true_loss == pytest.approx(chain.entropy, abs=0.02)
+    assert chain.true_loss < run.val.metrics["loss"] < chain.true_loss + 0.02
+    assert run.val.n == 20_000
+    assert chain.whole.manifest.data.constant_val.metrics["loss"] > chain.entropy + 0.5
+
+
+def test_a_streamed_run_continues_bit_identically_after_a_kill(chain):
+    process = start(*chain.command("run", *CHAIN, *LONG, "train.checkpoint_seconds=0"))
+    try:
+        wait_for_checkpoint(chain, process, set())
+    finally:
+        process.kill()
+        process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert not actbench.load(chain.out).study.runs
+    continued = chain.run(*CHAIN, *LONG, test=True).study
+    assert (results_of(continued), continued.tests) == (results_of(chain.whole), chain.whole.tests)
+
+
+@pytest.mark.slow
+def test_cluster_workers_stream_the_same_batches(chain, monkeypatch):
+    monkeypatch.setattr(cluster, "find_engine", lambda *_: Inline())
+    found = actbench.run(chain.config, chain.root / "cluster", True, executor="ray", overrides=(*CHAIN, *LONG)).study
+    assert (results_of(found), found.tests) == (results_of(chain.whole), chain.whole.tests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["stacked", "sharded"])
+def test_so_do_several_devices(chain, packing):
+    overrides = (*CHAIN, *LONG, "seeds=5,6", f"execution.packing={packing}", "profile.enabled=true")
+    command = [*chain.command("run", *overrides), "--out", chain.root / packing, "--test"]
+    process = start(*command, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
+    _, err = process.communicate()
+    assert process.returncode == 0, err
+    found = actbench.load(chain.root / packing).study
+    ((run_id, expected),) = chain.whole.runs.items()
+    assert (found.runs[run_id].environment.packing, found.runs[run_id].environment.devices) == (packing, 2)
+    assert found.runs[run_id].curves.train_loss == pytest.approx(expected.curves.train_loss, abs=2e-3)
+    assert all(cost.tokens_per_second for cost in found.profile.costs.values())
+
+
+def test_the_plan_counts_passes_and_warns_when_they_are_many(chain):
+    few, many = (chain.plan(*CHAIN, f"train.steps={steps}").manifest for steps in (625, 6250))
+    assert few.arms[0].passes == pytest.approx(625 * 16 * 16 / 159_999)
+    assert "160,000 training, 20,001 validation and 40,000 test tokens. A run makes 1" in plan_text(few, 1, 0, 0, 999)
+    assert not few.warnings
+    assert "10.0 passes" in many.warnings[0]
+    with pytest.raises(InputError, match="bits_per_byte needs the bytes of the text"):
+        chain.plan(*CHAIN, "decision.metric=bits_per_byte")
+
+
+def test_a_large_splits_constant_scores_are_computed_once(chain, monkeypatch):
+    monkeypatch.setattr(data_use, "_LARGE_BYTES", 0)
+    arm = chain.plan(*CHAIN).arms[0]
+    monkeypatch.delattr(data_use, "constant_columns")
+    assert data_use.constant_val(arm.scorer, arm.dataset.training) == chain.whole.manifest.data.constant_val
+
+
+def test_bits_per_byte_is_the_code_length_over_the_real_bytes(small, monkeypatch, quick_compilation):
+    monkeypatch.setattr(testing, "_MOST_PASSAGES", 25)
+    texts = dict(zip(("train", "val", "test"), np.split(documents(40), [20, 30]), strict=True))
+    for name, own in texts.items():
+        (small.root / f"{name}.jsonl").write_text(lines(own.tolist()))
+    overrides = "data.source=*.jsonl", "data.tokenizer=bpe(vocab=280)", "decision.metric=bits_per_byte"
+    results = small.run(*ONE_ARM, MODEL, *overrides, "train.select_metric=bits_per_byte", "seeds=5", test=True)
+    ((run_id, run),) = results.study.runs.items()
+    ((key, test),) = results.study.tests.items()
+    for name, scores in (("val", run.val), ("test", test.scores)):
+        logits, targets = results.predictions(run_id, name)
+        bits = -log_softmax(logits.astype(float), axis=1)[np.arange(len(targets)), targets].sum() / math.log(2)
+        assert scores.metrics["bits_per_byte"] == pytest.approx(bits / len("".join(texts[name]).encode()), rel=1e-5)
+        assert scores.n == len(targets)
+    assert len(results.predictions(run_id, "train").targets) == results.study.manifest.data.tokens["train"] - 1
+    assert min(run.curves.val["bits_per_byte"]) == pytest.approx(run.val.metrics["bits_per_byte"], rel=1e-5)
+    assert {len(column) for column in StudyFolder(small.out).test_examples(*key).values()} == {25}
+    assert "bits per byte" in results.report("md")
+    assert "bits_per_byte" in json.loads(results.report("json"))["runs"][0]["val"]
+
+
+def test_scores_kept_by_passage_resample_as_the_windows_do():
+    rng = np.random.default_rng(0)
+    windows = {"loss": rng.random(1600), "bytes": 1 + rng.random(1600), "count": rng.integers(1, 9, 1600)}
+    found = leave_out(METRICS["bits_per_byte"], pooled(windows, 400), text=True)
+    nats, size = ((windows[name] * windows["count"]).reshape(20, 80).sum(axis=1) for name in ("loss", "bytes"))
+    np.testing.assert_allclose(found, (nats.sum() - nats) / (size.sum() - size) / math.log(2), rtol=1e-12)
+
+
+def test_too_few_examples_for_a_metric_are_refused(small):
+    small.write_data(**{f"y_{name}": np.arange(size) % 2 for name, size in (("train", 96), ("val", 45), ("test", 50))})
+    with pytest.raises(InputError, match="eval_examples=1 leaves too few examples to measure auc"):
+        small.plan("data.task=binary", "train.eval_examples=1")
