@@ -15,6 +15,7 @@ from actbench.analysis.speedups import Fit, Speedup
 
 Direction = Literal["grows", "fades", "holds", "unsettled"]
 FEWEST_SPEEDUPS = 3
+_CURVE_FREEDOM = 3  # Offsets that happen to look like curvature leave no residuals and tilt the slope: a heavy tail.
 HOLDS_WITHIN = 1.05
 HOLDS_RULE = (
     "A speed-up holds if its slope's whole interval lies within a factor of "
@@ -72,7 +73,7 @@ def trend(candidate: str, speedups: Sequence[Speedup], fit: Fit, alpha: float) -
     leftover = np.eye(len(x)) - 1 / len(x) - np.outer(x, weights)
     excess = max(0.0, y @ leftover @ y - np.trace(leftover @ (np.diag(own) + shared))) / (len(x) - 2)
     parts = [*(weights**2 * own), max(0.0, weights @ shared @ weights), excess * (weights @ weights)]
-    freedom = joint_freedom(parts, [*(error.freedom for error in errors), FREEDOM, FREEDOM])
+    freedom = joint_freedom(parts, [*(error.freedom for error in errors), _CURVE_FREEDOM, FREEDOM])
     error, level = max(math.sqrt(sum(parts)), 1e-12), min(each.alpha for each in used)
     half = t_quantile(freedom, level / 2) * error
     return Trend(
