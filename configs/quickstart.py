@@ -2,9 +2,10 @@
 
     scripts/actbench run configs/quickstart.py --test
 
-About a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Each
-arm is tuned over the same rates on two seeds, and reported on ten others. Neither candidate earns its place, as the
-README shows. `scripts/reproduce quickstart` compares a fresh run with that result.
+About a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Every
+arm is tuned over the same rates, and the grid grows while a best rate is on its edge. Then seeds are added until each
+candidate is settled, at 5, 10 or 20. The README shows the findings, and `scripts/reproduce quickstart` compares a
+fresh run with them.
 """
 
 import actbench
@@ -20,8 +21,11 @@ def get_config():
     c.train.steps = 1500
     c.train.batch_size = 100
     c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0]
+    c.tune.learning_rates = [1e-2, 3e-2, 1e-1]
+    c.tune.extend = 3
     c.tune.seeds = [0, 1]
-    c.seeds = list(range(100, 110))
+    c.tune.max_seeds = 4
+    c.seeds = list(range(100, 120))
+    c.decision.settle_at = [5, 10]
     c.decision.margin = 0.02
     return c

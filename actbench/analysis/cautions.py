@@ -9,7 +9,7 @@ from actbench.analysis.curves import late_gain
 from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.analysis.tuning import edge
-from actbench.records import Study
+from actbench.records import Place, Study
 
 _MOST_NAMED = 6
 
@@ -24,15 +24,15 @@ def _all(results: Analysis) -> Iterator[str]:
         yield from (*_no_spread(results), *results.study.manifest.warnings)
         return
     yield from _incomplete(results)
+    found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
     for group in results.last_groups:
-        place = f"In {group.setting}, "
-        for text in (
-            *_edges(results, group),
-            *_improving(results, group),
-            *_unlearned(results, group),
-            *_unequal_time(results, group),
-        ):
-            yield place + text if len(results.last_groups) > 1 else text[0].upper() + text[1:]
+        for check in (_edges, _improving, _unlearned, _unequal_time):
+            for text in check(results, group):
+                found.setdefault((group.place._replace(rung=None), text), []).append(group)
+    for (_, text), groups in found.items():
+        # The same warning on several rungs is given once.
+        places = ", ".join([groups[0].setting, *(f"[{group.rung}]" for group in groups[1:])])
+        yield f"In {places}, {text}" if len(results.last_groups) > 1 else text[0].upper() + text[1:]
     yield from _identical(results.groups)
     yield from _no_spread(results)
     yield from _environments(results.study)

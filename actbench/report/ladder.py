@@ -1,5 +1,6 @@
 """A ladder's findings, tables and rows."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -88,7 +89,24 @@ def _ratio(found: Estimate | None, remark: str = "") -> str:
 
 
 def tables(results: Analysis, ladder: Ladder) -> list[Table]:
-    return [speedups(results, ladder), trends(results, ladder), fits(results, ladder)]
+    return [table(results, ladder) for table in (speedups, trends, scores, fits)]
+
+
+def scores(results: Analysis, ladder: Ladder) -> Table:
+    """Every rung's scores side by side, which a terminal shows in place of a table for each."""
+    rungs, rows = [group.rung or "" for group in ladder.groups], []
+    for name, arm in {cell.arm.name: cell.arm for group in ladder.groups for cell in group.cells}.items():
+        cells = {cell.arm.rung: cell for cell in ladder.cells(name)}
+        entries = (numbers.plus_minus(results.score(cells[rung]), "") if rung in cells else MISSING for rung in rungs)
+        marks = ("\N{DAGGER}" * (rung in cells and bool(cells[rung].diverged)) for rung in rungs)
+        rows.append([name + "*" * arm.baseline, *map(operator.add, entries, marks)])
+    firsts = [group.cells[0].arm for group in ladder.groups]
+    rows.append(["FLOPs", *(numbers.flops(arm.total_flops) for arm in firsts)])
+    rows += [["params", *(numbers.amount(arm.params) for arm in firsts)]] * (not results.is_imported)
+    rows.append(["seeds", *(wording.seeds(group.cells).rpartition(" ")[0] for group in ladder.groups)])
+    notes = ["* Baseline. The mean over seeds ± its interval."]
+    notes += ["\N{DAGGER} Some runs diverged."] * any(cell.diverged for group in ladder.groups for cell in group.cells)
+    return Table(f"{title(ladder)}: {wording.measure(results)} by rung", ["activation", *rungs], rows, notes)
 
 
 def speedups(results: Analysis, ladder: Ladder) -> Table:
@@ -132,7 +150,7 @@ def trends(results: Analysis, ladder: Ladder) -> Table:
     ]
     note = (
         "The factor by which the compute speed-up changes with each tenfold of compute, within the rungs that were "
-        f"trained. p is adjusted over all {numbers.count(len(found), 'trend')}. {HOLDS_RULE}"
+        f"trained. p is adjusted over {numbers.count(len(found), 'trend')}. {HOLDS_RULE}"
     )
     causes: dict[str, list[str]] = {}
     for each in found:

@@ -13,8 +13,8 @@ from actbench.executors import cluster as driver
 from actbench.report.commands.plan import plan_json, plan_text
 from tests.executors.test_cluster import Inline
 
-RUNGS = {"S": {"train.steps": 10}, "M": {"train.steps": 20}, "L": {"seeds": [5, 6]}}
-DESIGN = ("seeds=5,6,7", "decision.metric=loss", "decision.margin=1%", "tune.learning_rates=3e-4,1e-3")
+RUNGS = {"S": {"train.steps": 4}, "M": {"train.steps": 12}, "L": {"seeds": [5, 6]}}
+DESIGN = ("seeds=5,6,7", "decision.metric=loss", "decision.margin=1%", "tune.learning_rates=2e-3,5e-3")
 
 
 def ladder(*names, **changes):
@@ -92,8 +92,8 @@ def test_ablations_and_settling_apply_on_every_rung(small):
 @pytest.mark.parametrize(
     ("second", "words"),
     [
-        ({"train.steps": 10}, "rungs must rise in compute"),
-        ({"train.steps": 20, "models.width": 4}, "rungs must rise in compute"),
+        ({"train.steps": 4}, "rungs must rise in compute"),
+        ({"train.steps": 8, "models.width": 4}, "rungs must rise in compute"),
         ({"data.source": "digits"}, r"ladder\['M'\]: data.source cannot vary"),
         ({"data": {"split_seed": 1}}, "data.split_seed cannot vary"),
         ({"activations": ["gelu"]}, "activations cannot vary"),

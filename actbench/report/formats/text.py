@@ -17,11 +17,10 @@ def render(results: Analysis, width: int) -> str:
     for block in opening:
         blocks += [paragraph(f"In {block.title}:", width)] * (len(opening) > 1)
         blocks += _statements(block, width)
-    found = [each for own in results.ladders for each in (ladder.speedups(results, own), ladder.trends(results, own))]
-    for group in results.written:
-        found.append(outline.scores(results, group, compact=True))
-        if not results.ladders:
-            found += [recipes.table(results, group), deployment.summary(results, group, compact=True)]
+    found = [make(results, own) for own in results.ladders for make in (ladder.speedups, ladder.trends, ladder.scores)]
+    for group in () if results.ladders else results.written:
+        found += [outline.scores(results, group, compact=True), recipes.table(results, group)]
+        found.append(deployment.summary(results, group, compact=True))
     blocks += [table(each, width) for each in found if each.rows]
     blocks += [paragraph(block.footing, width) for block in opening]
     manifest = results.study.manifest
