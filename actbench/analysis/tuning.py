@@ -62,12 +62,11 @@ def luck(
     if test.spread is None or len(scores) < 2:
         return None
     seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
-    # Only the seeds are looked at repeatedly, so only their term takes a sequential design's nominal level.
+    # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
     level = nominal_level(stops_of(study, comparison.candidate), seeds, test.alpha)
     of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or comparison.baseline.selection.seeds)
     return math.hypot(
-        t_quantile(seeds - 1, level / comparison.rivals) * test.spread / math.sqrt(seeds),
-        t_quantile(seeds - 1, tail) * math.sqrt(of_tuning),
+        t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.spread**2 / seeds + of_tuning),
         t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
     )
 
