@@ -73,6 +73,10 @@ def late_gain(cell: Cell, metric: Metric) -> float | None:
 def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
     """Measure how soon `cell` reaches the baseline's score. Seeds on which the baseline diverged are left out."""
     sign, targets = metric.sign, baseline.values("val", metric.name)
+    for seed, run in baseline.runs.items():
+        # With `train.eval_examples`, the curves are of fewer examples than the score, and can be held only to a curve.
+        if run.val and run.initial_val and run.initial_val.n != run.val.n and run.selected_step in run.curves.step:
+            targets[seed] = run.curves.val[metric.name][run.curves.step.index(run.selected_step)]
     firsts = []
     for seed, run in cell.runs.items():
         if seed in targets and baseline.runs[seed].status == "done":

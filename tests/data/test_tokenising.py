@@ -63,6 +63,14 @@ def test_every_format_gives_the_same_documents_each_in_one_split(tmp_path, load)
     assert "4 documents, drawn with seed 0" in data_text(describe(datasets[0], "plain"), 100)
 
 
+def test_files_of_another_type_among_the_texts_are_named(tmp_path, load):
+    (tmp_path / "texts (1)").mkdir()
+    for name in ("a.txt", "b.md", "c.md"):
+        (tmp_path / "texts (1)" / name).write_text(documents(1)[0] + name)
+    assert load("texts (1)").warnings[0] == "These files are not read, because of their type: b.md, c.md."
+    assert "of b.md, c.md" in load("texts (1)/*.md").origins["train"]
+
+
 def test_one_long_document_is_cut_into_passages_and_tokenised_as_if_whole(load_file, monkeypatch):
     monkeypatch.setattr("actbench.data.request._CHUNK_CHARACTERS", 25_000)
     (text,) = documents(1, 20_000)

@@ -5,8 +5,11 @@ import pytest
 from scipy import stats
 
 import actbench
+from actbench.analysis.cells import gather
+from actbench.analysis.curves import reach
 from actbench.data import memory
 from actbench.data.permutation import permuted
+from actbench.tasks.metrics import METRICS
 from actbench.training.batches import BatchOrder
 from actbench.training.feeding import read_ahead
 from tests.small import ONE_ARM, arrays
@@ -79,3 +82,8 @@ def test_training_validates_on_a_part_and_the_selected_weights_on_the_whole(smal
     assert run.val.metrics["loss"] == pytest.approx(losses.mean(), rel=1e-5)
     at_selection = run.curves.val["loss"][run.curves.step.index(run.selected_step)]
     assert at_selection == pytest.approx(losses[rows].mean(), rel=1e-4)
+    (cell,) = gather(results.study, None)[0].cells
+    for name in ("loss", "accuracy"):
+        curve = METRICS[name].sign * np.array(run.curves.val[name])
+        first = run.curves.step[np.argmax(curve >= curve[run.curves.step.index(run.selected_step)])]
+        assert reach(cell, cell, METRICS[name]).steps == first

@@ -11,9 +11,9 @@ from actbench.data.splits import SPLIT_NAMES, fractions
 from actbench.errors import InputError
 
 TOKEN_SUFFIXES = (".bin", ".npy")
-LINES_SUFFIXES = (*text_suffixes(".jsonl", ".ndjson"),)
+LINES_SUFFIXES = tuple(text_suffixes(".jsonl", ".ndjson"))
 TEXT_SUFFIXES = (*text_suffixes(".txt"), *LINES_SUFFIXES, ".parquet")
-JSON_SUFFIXES = (*text_suffixes(".json"),)
+JSON_SUFFIXES = tuple(text_suffixes(".json"))
 _ON_REQUEST = (*JSON_SUFFIXES, *text_suffixes(".md", ".text"))
 """These are read when a name or a glob asks for their type. In a folder they are taken for its metadata."""
 
@@ -43,16 +43,19 @@ def is_glob(request: Request) -> bool:
 def is_token_source(request: Request) -> bool:
     """Whether the source is read here. One .txt or .parquet file is, only if the settings ask for tokens."""
     settings, suffix = request.settings, request.suffix
-    if settings.target is not None or settings.source.endswith(")"):
+    if settings.target is not None or settings.task not in (None, "language"):
         return False
     if os.path.isdir(request.path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
-        return not any(request.path.glob("**/dataset_info.json")) and bool(_listed(request))
+        return not any(request.path.glob("**/dataset_info.json")) and bool(_readable(_listed(request), request))
+    if settings.source.endswith(")"):
+        return False
     wants_tokens = settings.tokenizer is not None or (suffix == ".parquet" and settings.task == "language")
     return is_glob(request) or (wants_tokens and suffix in (*TEXT_SUFFIXES, *_ON_REQUEST) and request.path.is_file())
 
 
 def find_files(request: Request) -> Files:
-    source, files = request.settings.source, _listed(request)
+    source, listed = request.settings.source, _listed(request)
+    files = _readable(listed, request)
     if not files:
         raise InputError(
             f"data.source: no file of tokens or text matches {request.path}. Paths are relative to the config file."
@@ -61,10 +64,12 @@ def find_files(request: Request) -> Files:
     named: dict[str | None, list[File]] = {}
     for file in files:
         named.setdefault(_role(file, common), []).append(file)
+    warnings, others = [], named.pop(None, [])
+    if suffix_of(files[0].name) not in TOKEN_SUFFIXES and (unread := sorted(set(listed) - set(files), key=repr)):
+        warnings.append(f"These files are not read, because of their type: {listing(unread)}.")
     if len(files) == 1:
         warning = f"{files[0].name} is named as held-out data, but it is the only file, so most of it is trained on."
-        return Files({"train": files}, (warning,) if named.keys() & {"val", "test"} else ())
-    warnings, others = [], named.pop(None, [])
+        return Files({"train": files}, (*warnings, *[warning] * bool(named.keys() & {"val", "test"})))
     if "train" in named and others:
         warnings.append(f"These files are not named as train, validation or test, and are not used: {listing(others)}.")
     elif others:
@@ -84,7 +89,7 @@ def listing(files: list[File]) -> str:
 
 
 def _listed(request: Request) -> list[File]:
-    """The readable files in the order of their numbers. Token files go before text, which they were made from."""
+    """All files but hidden ones, in the order of their numbers."""
     source = request.settings.source
     if is_glob(request):
         pattern = source
@@ -94,8 +99,12 @@ def _listed(request: Request) -> list[File]:
         return [File(source, request.path)]
     names = glob.glob(os.path.expanduser(pattern), root_dir=request.root, recursive=True)  # noqa: PTH111, PTH207
     files = [File(name, request.root / name) for name in sorted(set(names), key=_by_numbers)]
-    files = [file for file in files if not file.path.is_dir()]
-    texts = TEXT_SUFFIXES + (_ON_REQUEST if is_glob(request) and request.suffix in _ON_REQUEST else ())
+    return [file for file in files if not file.path.is_dir()]
+
+
+def _readable(files: list[File], request: Request) -> list[File]:
+    """Token files go before text, which they may have been made from."""
+    texts = TEXT_SUFFIXES + (_ON_REQUEST if request.suffix in _ON_REQUEST else ())
     tokens = [file for file in files if suffix_of(file.name) in TOKEN_SUFFIXES]
     return tokens or [file for file in files if suffix_of(file.name) in texts]
 
