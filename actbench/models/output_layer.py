@@ -48,7 +48,8 @@ def without_output_layer(traced: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, Ou
     jaxpr = traced.jaxpr
     signals = depending_on(jaxpr, jaxpr.invars[-1:])
     makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
-    features, steps = jaxpr.outvars[0], []
+    features = jaxpr.outvars[0]
+    steps: list[tuple[Any, int]] = []
     while (equation := makers.get(id(features))) and (place := _signal_place(equation, signals)) is not None:
         features = equation.invars[place]
         if equation.primitive.name != "reshape":

@@ -58,7 +58,7 @@ class Pretrained:
 
     def read(self) -> dict[str, np.ndarray]:
         """The tensors as they are stored."""
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for path in self.files:
             with _opened(path) as file:
                 tensors |= {name: file.get_tensor(name) for name in self.abstract.keys() & file.keys()}

@@ -44,7 +44,7 @@ def _by_blocks(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> Callable[...,
     return run
 
 
-def _cuts(jaxpr: core.Jaxpr, signals: set[int], last_use: dict[int, int]) -> list[int]:
+def _cuts(jaxpr: Any, signals: set[int], last_use: dict[int, int]) -> list[int]:
     """The equations before which a block begins, and the number of all."""
     changes = [0] * (len(jaxpr.eqns) + 2)
     for index, equation in enumerate(jaxpr.eqns):

@@ -33,7 +33,7 @@ def batch_loss(
     starts from the same state, and the next state is that of one plain call on the batch.
     """
     objective, smoothing = workload.objective, (recipe or {}).get("label_smoothing")
-    structure = jax.tree.structure(model_state)
+    structure: Any = jax.tree.structure(model_state)
 
     def plain(inputs: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(network.apply_uncast(Weights(params, model_state), inputs, train=True))
@@ -73,7 +73,7 @@ def value_and_grad(
     if micro_batches == 1:
         return of_batch(params, model_state, x, y)
 
-    def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, jax.Array]) -> tuple[tuple[Any, Tree], jax.Array]:
+    def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, ...]) -> tuple[tuple[Any, Tree], jax.Array]:
         total, state = carry
         (value, state), grads = of_batch(params, state, *batch)
         return (jax.tree.map(lambda a, b: a + b * (1 / micro_batches), total, grads), state), value
