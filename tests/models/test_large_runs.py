@@ -137,7 +137,12 @@ def test_each_micro_batch_has_its_own_dropout_masks(small):
 
 @pytest.mark.parametrize(
     ("model", "has_layer"),
-    [(f"{LLAMA})", True), (f"{LLAMA}, tied=False)", True), ("capped", True), ("capped(ending=normalised)", False)],
+    [
+        (f"{LLAMA})", True),
+        ("capped", True),
+        pytest.param(f"{LLAMA}, tied=False)", True, marks=pytest.mark.slow),
+        pytest.param("capped(ending=normalised)", False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_large_vocabularys_loss_is_taken_in_pieces(small, text, plugin, monkeypatch, model, has_layer):
     step = Step(*first_job(small, *text, f"plugins={plugin}", f"models={model}", "train.label_smoothing=0.1"))
