@@ -38,8 +38,8 @@ def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
     ratio = max(_validation_ratio(_workload(arm)) for arm in arms)
     if ratio > 1 and arms[0].dataset.training.streamed:
         yield (
-            f"Validation takes about {ratio:,.1f} times the work of training. Set train.eval_examples, which limits it "
-            "during training, or hold out less with data.val_fraction."
+            f"Validation takes about {ratio:,.1f} times the work of training. train.eval_examples limits it during "
+            "training, and a smaller validation split (data.val_fraction) also shortens the last evaluation."
         )
 
 

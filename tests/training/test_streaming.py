@@ -1,18 +1,23 @@
 """Data that the device does not hold, and validation on a part of the split."""
 
+import _thread
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import actbench
-from actbench.analysis.cells import gather
 from actbench.analysis.curves import reach
+from actbench.analysis.results import Analysis
 from actbench.data import memory
 from actbench.data.permutation import permuted
 from actbench.tasks.metrics import METRICS
 from actbench.training.batches import BatchOrder
+from actbench.training.evaluation import Stopped
 from actbench.training.feeding import read_ahead
-from tests.small import ONE_ARM, arrays
+from actbench.training.program import Program
+from actbench.training.validation import Validator
+from tests.small import ONE_ARM, arrays, results_of
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 64, 65, 1000, 70_001])
@@ -82,8 +87,25 @@ def test_training_validates_on_a_part_and_the_selected_weights_on_the_whole(smal
     assert run.val.metrics["loss"] == pytest.approx(losses.mean(), rel=1e-5)
     at_selection = run.curves.val["loss"][run.curves.step.index(run.selected_step)]
     assert at_selection == pytest.approx(losses[rows].mean(), rel=1e-4)
-    (cell,) = gather(results.study, None)[0].cells
+    (cell,) = Analysis(results.study).groups[0].cells
     for name in ("loss", "accuracy"):
         curve = METRICS[name].sign * np.array(run.curves.val[name])
         first = run.curves.step[np.argmax(curve >= curve[run.curves.step.index(run.selected_step)])]
         assert reach(cell, cell, METRICS[name]).steps == first
+
+
+def test_a_run_that_is_stopped_while_the_whole_split_is_scored_continues_from_its_last_step(small, monkeypatch):
+    overrides = (*ONE_ARM, "train.eval_examples=12", "seeds=5")
+    expected = small.run(*overrides, out="whole").study
+
+    def interrupted(self, weights, stop):
+        _thread.interrupt_main()
+        assert stop.wait(60)
+        raise Stopped
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Validator, "on_whole_split", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            small.run(*overrides)
+    monkeypatch.delattr(Program, "chunk")
+    assert results_of(small.run(*overrides).study) == results_of(expected)
