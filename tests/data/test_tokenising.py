@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 from actbench import hub
-from actbench.data import describe
+from actbench.data.describe import describe
 from actbench.data.tokens import corpus
 from actbench.errors import InputError
 from actbench.report.commands.data import data_text
@@ -61,6 +61,14 @@ def test_every_format_gives_the_same_documents_each_in_one_split(tmp_path, load)
     assert texts_of(load("a.jsonl", split_seed=1), "test") != found["test"]
     assert texts_of(load("a.jsonl", val_fraction=0.1), "test") == found["test"]
     assert "4 documents, drawn with seed 0" in data_text(describe(datasets[0], "plain"), 100)
+
+
+def test_files_of_another_type_among_the_texts_are_named(tmp_path, load):
+    (tmp_path / "texts (1)").mkdir()
+    for name in ("a.txt", "b.md", "c.md"):
+        (tmp_path / "texts (1)" / name).write_text(documents(1)[0] + name)
+    assert load("texts (1)").warnings[0] == "These files are not read, because of their type: b.md, c.md."
+    assert "of b.md, c.md" in load("texts (1)/*.md").origins["train"]
 
 
 def test_one_long_document_is_cut_into_passages_and_tokenised_as_if_whole(load_file, monkeypatch):
