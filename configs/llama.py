@@ -40,8 +40,10 @@ def get_config():
     c.train.select = "last"
     c.train.learning_rate = 4e-3
     c.tune.learning_rates = [2e-3, 4e-3, 8e-3]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
+    c.tune.extend = 2
+    c.tune.seeds = [0, 1]
+    c.seeds = list(range(100, 108))
+    c.decision.settle_at = [4]
     c.decision.metric = "bits_per_byte"
     c.decision.margin = 0.01
     return c

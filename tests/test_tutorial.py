@@ -28,6 +28,7 @@ def get_config():
     c.activations, c.baselines = list(dict.fromkeys([c.activations[0], c.activations[-1]])), []
     c.train.steps = c.train.eval_every = 30
     c.tune.learning_rates, c.tune.seeds, c.seeds = c.tune.learning_rates[:2], [0], [100, 101]
+    c.tune.extend, c.tune.max_seeds, c.decision.settle_at = 0, None, []
     c.profile.enabled = c.probes.enabled = False
     return c
 """

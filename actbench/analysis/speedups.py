@@ -211,6 +211,7 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
     if not loss.freedom:
         return _figure(blank, curve, loss, [reached])
     # The curve's error differs along the interval, so take the larger of those at the estimate and at 1.
+    assert blank.flops is not None
     own = math.log(blank.flops)
     row = max(curve.error_at(reached), curve.error_at(own), key=lambda each: float(curve.covariance(each)))
     offset = curve.offset_variance(own)
@@ -259,12 +260,11 @@ def _timed(found: Speedup, rung: Rung) -> Speedup:
     mean = found.compute.mean * (ours.flops / ours.seconds.mean) / (theirs.flops / theirs.seconds.mean)
     if found.compute.half_width is None:
         return replace(found, time=Estimate(mean))
+    compute = found.compute
     if ours.seconds.half_width is None or theirs.seconds.half_width is None:
         note = "the measured time has no interval, and counts as exact"
         found = replace(found, note=f"{found.note}; {note}" if found.note else note)
-    down, up = zip(
-        _log_widths(found.compute), _log_widths(theirs.seconds), _log_widths(ours.seconds)[::-1], strict=True
-    )
+    down, up = zip(_log_widths(compute), _log_widths(theirs.seconds), _log_widths(ours.seconds)[::-1], strict=True)
     return replace(found, time=Estimate(mean, mean / math.exp(math.hypot(*down)), mean * math.exp(math.hypot(*up))))
 
 

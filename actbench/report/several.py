@@ -36,6 +36,7 @@ class _Published(BaseModel):
     split: Literal["val", "test"] | None = None
     metric: str | None = None
     ablation: str | None = None
+    rung: str | None = None
 
 
 def pool(folders: Sequence[Path], format: str, width: int) -> str:

@@ -49,7 +49,8 @@ def test_the_sentence_quotes_the_sizes_the_speed_up_and_the_trend():
     assert [row["extrapolated"] for row in report["speedups"]] == [False, False, False, True]
     (trend,) = report["trends"]
     assert trend["sentence"].startswith("From 1.0e9 to 1.0e12 training FLOPs")
-    assert (trend["trend"], trend["finding"], ", extrapolated" in trend["sentence"]) == ("holds", "wins", True)
+    assert (trend["finding"], ", extrapolated" in trend["sentence"]) == ("wins", True)
+    assert trend["slope"]["low"] < 0 < trend["slope"]["high"]
     for key in ("decisions", "arms", "comparisons", "runs", "speedups"):
         assert {row["rung"] for row in report[key]} == {"r0", "r1", "r2", "r3"}
     for format in ("text", "md", "latex"):

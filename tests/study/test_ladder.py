@@ -53,7 +53,8 @@ def test_a_stopped_ladder_continues_to_the_same_report_and_one_more_rung_trains_
     assert results.study.look_count == 2
     assert list(results.decisions.standing) == ["confirmatory", "confirmatory", "exploratory"]
     assert (list(results.decisions.seeds), results.decisions.changes[2]) == ([3, 3, 2], "the rung L was added")
-    assert results.speedups.compute.notna().all()
+    assert results.speedups.compute.notna().any()
+    assert (results.speedups.compute.notna() != results.speedups.reason.notna()).all()
     assert "exploratory" in results.trends.sentence[0]
     run_id = results.runs.query("rung == 'S' and stage == 'tuned'").id.iloc[0]
     assert results.model(run_id)(results.predictions(run_id).outputs[:2, :1].repeat(6, axis=1)).shape == (2, 3)

@@ -41,7 +41,7 @@ def against_size(chart: SizeChart) -> Figure:
         shift = (high / low) ** (_SHIFT * (index - (len(chart.tracks) - 1) / 2))
         _plot(axes, track, shift if chart.spread else 1)
         crosses = [mark.size * shift for mark in track.marks if mark.diverged]
-        on_frame = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        on_frame: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(crosses, [0.97] * len(crosses), "x", ms=5, color=track.style.colour, **on_frame)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     return figure
@@ -148,7 +148,7 @@ def _plot(axes: Axes, track: Track, shift: float) -> None:
         axes.fill_between(x, low, high, color=colour, alpha=0.13, lw=0)
     axes.vlines(x, low, high, color=colour, lw=0.8)
     if track.curve or track.line != "none":
-        axes.plot(*(track.curve or (x, y)), **pen | {"marker": ""})
+        axes.plot(*(track.curve or (x, y)), **dict(pen, marker=""))
     hollow = np.array([mark.hollow for mark in marks], bool)
     for chosen, face in ((~hollow, pen.get("mfc", colour)), (hollow, "white")):
-        axes.plot(x[chosen], y[chosen], **pen | {"ls": "", "mfc": face, "zorder": 4 if track.curve else 3})
+        axes.plot(x[chosen], y[chosen], **dict(pen, ls="", mfc=face, zorder=4 if track.curve else 3))
