@@ -19,7 +19,7 @@ def llm_library(module: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"{purpose} needs the `llm` extra ({brief(error)}). Give scripts/actbench ACTBENCH_EXTRAS=llm, "
-            "or run: pip install 'actbench-jax[llm]'"
+            "or run: pip install 'PATH[llm]', where PATH is a checkout or git+URL"
         ) from None
 
 

@@ -54,6 +54,11 @@ class Ladder:
         return {name: [each for each in found if each.compute and each.compute.low] for name, found in checks.items()}
 
 
+def holding_one(speedups: Sequence[Speedup]) -> int:
+    """How many of their intervals hold 1."""
+    return sum((each.compute.low or 1) <= 1 <= (each.compute.high or 1) for each in speedups if each.compute)
+
+
 def ladders(
     study: Study, groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequence[Decision]
 ) -> Iterator[Ladder]:

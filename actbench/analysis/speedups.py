@@ -201,7 +201,7 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
     """Read the candidate's loss off the curve. No offset cancels, so the interval has to include one."""
     assert fit.curve is not None
     assert blank.flops is not None
-    curve, law = fit.curve, fit.curve.law
+    curve, law, own = fit.curve, fit.curve.law, math.log(blank.flops)
     note = f"{fit.baseline} has no rung of this size, so the figure rests on its curve alone"
     blank = replace(blank, extrapolated=_beyond(curve, loss.value), note=note)
     if blank.extrapolated and loss.value < curve.losses.min() < curve.losses[-1]:
@@ -211,8 +211,6 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
     if not loss.freedom:
         return _figure(blank, curve, loss, [reached])
     # The curve's error differs along the interval, so take the larger of those at the estimate and at 1.
-    assert blank.flops is not None
-    own = math.log(blank.flops)
     row = max(curve.error_at(reached), curve.error_at(own), key=lambda each: float(curve.covariance(each)))
     offset = curve.offset_variance(own)
     half = math.hypot(

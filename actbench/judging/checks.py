@@ -1,11 +1,13 @@
 """Whether a table's runs make a comparison, and what a reader has to know about their gaps."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import product
 from statistics import median
 
 from actbench.analysis.imported import ScoredRun
 from actbench.config import DecisionSettings
+from actbench.data.tables.sheet import column_key
 from actbench.errors import InputError, unknown
 from actbench.specs import split_list
 
@@ -33,7 +35,7 @@ def checked(
     for model, name in product(models, named):
         if not any(name in group for (own, _), group in groups.items() if own == model):
             raise InputError(f"the table does not hold the baseline {name} for the model {model}")
-    warnings = []
+    warnings = list(_spellings(rows))
     if rows[0].rung and not all(row.flops for row in rows):
         warnings.append(
             "Speed-ups need every run's training FLOPs in a flops column, so each rung has its findings only."
@@ -49,6 +51,15 @@ def checked(
         _check_counts(group, named, decision.settle_at, where)
         warnings += _gaps(group, named, bool(decision.settle_at), where)
     return [row for group in groups.values() for own in group.values() for row in own], named, warnings
+
+
+def _spellings(rows: Sequence[ScoredRun]) -> Iterator[str]:
+    for column in ("activation", "model", "rung"):
+        alike: dict[str, list[str]] = {}
+        for name in filter(None, dict.fromkeys(getattr(row, column) for row in rows)):
+            alike.setdefault(column_key(unicodedata.normalize("NFKC", name)).strip("."), []).append(name)
+        for first, second, *_ in (names for names in alike.values() if len(names) > 1):
+            yield f"The {column}s {first!r} and {second!r} are kept apart. If they are one, spell them alike."
 
 
 def _flops(group: Group, baselines: Sequence[str]) -> float:

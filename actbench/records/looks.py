@@ -12,7 +12,7 @@ from actbench.records.runs import Scores
 GRID_KEYS = ("tune.learning_rates", "tune.trials", "tune.knobs")
 TRAINING_DATA = "data.fingerprint"
 _FROZEN_SECTIONS = {"data", "init", "budget", "train", "tune", "ablations", "ladder", "decision"}
-_NOT_FROZEN = ("data.source", "data.tfds_dir", "train.checkpoint_seconds")
+_NOT_FROZEN = ("data.source", "data.tfds_dir", "data.tokenizer", "train.checkpoint_seconds")
 """They change no result by themselves, and a ledger is published, so it must hold no path."""
 
 

@@ -85,6 +85,7 @@ class SiteView(Record):
 
 class ArmView(Record):
     ablation: str | None
+    rung: str | None = None
     model: str
     activation: str
     name: str | None = None

@@ -9,7 +9,7 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.selection import finished
 from actbench.errors import InputError
 from actbench.records import Curves, digest
-from actbench.report import ladder, numbers, outline, recipes, render_results, rows
+from actbench.report import ladder_rows, numbers, outline, recipes, render_results, rows
 from actbench.report.figures import gallery
 from actbench.report.formats import csv, latex
 from actbench.report.methods import methods
@@ -27,7 +27,7 @@ def paper(results: Analysis) -> Iterator[File]:
         yield f"report.{suffix}", render_results(results, format).encode()
     yield "methods.txt", f"{methods(results)}\n".encode()
     sources = {name: getattr(rows, name) for name in _ROWS} | {"recipes": recipes.rows}
-    sources |= {"speedups": ladder.speedup_rows, "trends": ladder.trend_rows, "fits": ladder.fit_rows}
+    sources |= {"speedups": ladder_rows.speedups, "trends": ladder_rows.trends, "fits": ladder_rows.fits}
     for name, source in sources.items():
         if found := list(source(results)):
             yield f"data/{name}.csv", csv.write(found).encode()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.records import Study
-from actbench.report import ladder, outline, recipes, render_results, rows, wording
+from actbench.report import ladder, ladder_rows, outline, recipes, render_results, rows, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,17 +73,17 @@ class Frames:
     @cached_property
     def speedups(self) -> "pd.DataFrame":
         """One row per candidate, baseline and rung."""
-        return _frame(ladder.speedup_rows(self._results), (*_NAMES, "baseline", "extrapolated", "reason"), _RATIOS)
+        return _frame(ladder_rows.speedups(self._results), (*_NAMES, "baseline", "extrapolated", "reason"), _RATIOS)
 
     @cached_property
     def trends(self) -> "pd.DataFrame":
         """One row per candidate and baseline of a ladder."""
-        return _frame(ladder.trend_rows(self._results), (*_NAMES, "baseline", "trend"), ("slope",))
+        return _frame(ladder_rows.trends(self._results), (*_NAMES, "baseline", "trend"), ("slope",))
 
     @cached_property
     def fits(self) -> "pd.DataFrame":
         """One row per baseline of a ladder, with its fitted curve."""
-        return _frame(ladder.fit_rows(self._results), (*_NAMES, "exponent", "floor"))
+        return _frame(ladder_rows.fits(self._results), (*_NAMES, "exponent", "floor"))
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -1,12 +1,11 @@
 """A ladder's findings, tables and rows."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 from actbench.analysis.cells import Cell
-from actbench.analysis.ladder import Ladder
+from actbench.analysis.ladder import Ladder, holding_one
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.speedups import Speedup
@@ -73,7 +72,8 @@ def _over(trend: Trend, speedups: Sequence[Speedup]) -> str:
     if not speedups:
         return f"over {trend.baseline} cannot be given"
     first, last = (
-        _ratio(found.compute, ", extrapolated" * found.extrapolated) for found in (speedups[0], speedups[-1])
+        _ratio(found.compute, ", extrapolated" * found.extrapolated + f"; {found.note}" * bool(found.note))
+        for found in (speedups[0], speedups[-1])
     )
     figures = f"goes from {first} to {last}" if len(speedups) > 1 else f"is {first}"
     return f"over {trend.baseline} {figures}, and {_OVER.get(trend.trend, 'its trend is unsettled')}"
@@ -170,63 +170,16 @@ def fits(results: Analysis, ladder: Ladder) -> Table:
             numbers.figure(fit.exponent),
             numbers.figure(fit.floor),
             numbers.figure(fit.r_squared, 4),
-            numbers.figure(fit.misfit, 2),
-            f"{_holding(checks)} of {len(checks)}" if (checks := ladder.left_out[name]) else MISSING,
+            numbers.share(fit.misfit),
+            f"{holding_one(checks)} of {len(checks)}" if (checks := ladder.left_out[name]) else MISSING,
         ]
         for name, fit in ladder.scaling.fits.items()
     ]
     note = (
         f"{ladder.scaling.transform.statement} It is a power law with a floor, which few rungs fix only loosely. "
-        "Misfit is the rungs' scatter about it, in log FLOPs, and widens the intervals. The last column leaves each "
-        "rung out of the fit in turn, treats it as a candidate, and counts the intervals that hold 1."
+        "Misfit is the rungs' scatter about it, as a share of the step between two, and widens the intervals. The last "
+        "column leaves each rung out of the fit in turn, treats it as a candidate, and counts intervals that hold 1."
     )
     causes = [f"{name}: {fit.reason}." for name, fit in ladder.scaling.fits.items() if fit.reason]
     header = ["baseline", "rungs", "exponent", "floor", "R squared", "misfit", "left out"]
     return Table(f"{title(ladder)}: the baselines' curves", header, rows, [note, *causes])
-
-
-def _holding(checks: Sequence[Speedup]) -> int:
-    return sum((each.compute.low or 1) <= 1 <= (each.compute.high or 1) for each in checks if each.compute)
-
-
-def speedup_rows(results: Analysis) -> Iterator[dict[str, Any]]:
-    for ladder in results.ladders:
-        for each in ladder.scaling.speedups:
-            fields = {
-                name: _plain(getattr(each, name)) for name in ("compute", "time", "extrapolated", "reason", "note")
-            }
-            yield {**_names(ladder, each.activation, each.baseline), "rung": each.rung, "flops": each.flops, **fields}
-
-
-def trend_rows(results: Analysis) -> Iterator[dict[str, Any]]:
-    for ladder in results.ladders:
-        for each in ladder.scaling.trends:
-            names = ("slope", "trend", "p_holm", "family", "rungs", "extrapolated", "reason")
-            yield {
-                **_names(ladder, each.activation, each.baseline),
-                **{name: _plain(getattr(each, name)) for name in names},
-                "finding": ladder.deciding(each.activation).finding if ladder.decisions_of(each.activation) else None,
-                "sentence": sentence(results, ladder, each.activation),
-            }
-
-
-def fit_rows(results: Analysis) -> Iterator[dict[str, Any]]:
-    for ladder in results.ladders:
-        for name, fit in ladder.scaling.fits.items():
-            yield {
-                **_names(ladder, name),
-                **{key: getattr(fit, key) for key in ("rungs", "exponent", "floor", "r_squared", "misfit", "reason")},
-                "left_out": len(ladder.left_out[name]),
-                "left_out_holding_one": _holding(ladder.left_out[name]),
-            }
-
-
-def _names(ladder: Ladder, name: str, baseline: str | None = None) -> dict[str, Any]:
-    activation = ladder.cells(name)[0].arm.activation
-    found = {"model": ladder.model, "activation": activation, **({"name": name} if name != activation else {})}
-    found |= {"baseline": ladder.cells(baseline)[0].arm.activation} if baseline else {}
-    return {**found, "ablation": ladder.ablation, "rung": None}
-
-
-def _plain(value: object) -> object:
-    return asdict(value) if isinstance(value, Estimate) else value

@@ -158,12 +158,14 @@ def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training loss; "
         "such runs enter every mean with the score of a constant predictor."
     )
+    sequential = list(_sequential(results))
+    level = "" if sequential else f"{numbers.level(decision.alpha)} "
     yield (
-        f"Differences in {wording.measure(results)} were paired by seed and given {numbers.level(decision.alpha)} "
+        f"Differences in {wording.measure(results)} were paired by seed and given {level}"
         f"Student's t intervals, with Holm's correction within each model{', rung' * bool(arms[0].rung)} and stage. "
         f"The margin was {wording.margin(results)}."
     )
-    yield from _sequential(results)
+    yield from sequential
     if results.look:
         units = "contiguous blocks of test text" if results.study.manifest.data.task == "language" else "test examples"
         yield f"A second interval adds the variance from a paired jackknife over {units}."

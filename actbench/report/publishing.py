@@ -10,6 +10,7 @@ from actbench.records import FORMAT_VERSION, Manifest
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
 from actbench.store.manifest import ManifestFile
+from actbench.store.paces import add_paces, read_paces
 
 
 def publish(source: Path, out: Path) -> str:
@@ -29,6 +30,8 @@ def publish(source: Path, out: Path) -> str:
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:
         copy.write_profile(study.profile)
+    if paces := read_paces(folder.path):
+        add_paces(copy.path, paces)
     ledger = folder.ledger()
     ledger.write(copy.path)
     # Last, so that half a copy is no study.

@@ -57,6 +57,7 @@ def _view(arm: PlannedArm, seed: int, execution: ExecutionSettings) -> ArmView:
     sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
     return ArmView(
         ablation=arm.record.ablation,
+        rung=arm.record.rung,
         model=arm.record.model,
         activation=arm.record.activation,
         name=activation.name,

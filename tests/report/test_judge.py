@@ -150,6 +150,11 @@ def test_a_seed_that_only_one_arm_has_gets_a_warning():
     assert "only one has 4" in actbench.judge(table()[:-1], ["relu"], 0.005).warnings[0]
 
 
+def test_names_that_differ_only_in_their_spelling_get_a_warning():
+    frame = table({"relu": BASE, "ReLU": CLOSE})
+    assert "'relu' and 'ReLU' are kept apart" in actbench.judge(frame, ["relu"], 0.005).warnings[0]
+
+
 def test_tables_as_people_save_them_give_the_same_verdicts(tmp_path):
     frame = table().replace("close", "NA")
     frame.to_csv(tmp_path / "clean.csv", index=False)

@@ -148,7 +148,9 @@ def _plot(axes: Axes, track: Track, shift: float) -> None:
         axes.fill_between(x, low, high, color=colour, alpha=0.13, lw=0)
     axes.vlines(x, low, high, color=colour, lw=0.8)
     if track.curve or track.line != "none":
-        axes.plot(*(track.curve or (x, y)), **dict(pen, marker=""))
+        line: dict[str, Any] = {**pen, "marker": ""}
+        axes.plot(*(track.curve or (x, y)), **line)
     hollow = np.array([mark.hollow for mark in marks], bool)
     for chosen, face in ((~hollow, pen.get("mfc", colour)), (hollow, "white")):
-        axes.plot(x[chosen], y[chosen], **dict(pen, ls="", mfc=face, zorder=4 if track.curve else 3))
+        dots: dict[str, Any] = {**pen, "ls": "", "mfc": face, "zorder": 4 if track.curve else 3}
+        axes.plot(x[chosen], y[chosen], **dots)

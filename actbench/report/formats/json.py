@@ -6,7 +6,7 @@ from dataclasses import asdict
 from actbench.analysis.cautions import cautions
 from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
-from actbench.report import ladder, recipes, rows
+from actbench.report import ladder_rows, recipes, rows
 from actbench.report.formulas import formulas
 
 
@@ -21,9 +21,9 @@ def render(results: Analysis, width: int) -> str:
         "missing_looks": study.missing_looks,
         "looks_elsewhere": [other.model_dump() for other in results.looks_elsewhere],
         "decisions": list(rows.decisions(results)),
-        "speedups": list(ladder.speedup_rows(results)),
-        "trends": list(ladder.trend_rows(results)),
-        "fits": list(ladder.fit_rows(results)),
+        "speedups": list(ladder_rows.speedups(results)),
+        "trends": list(ladder_rows.trends(results)),
+        "fits": list(ladder_rows.fits(results)),
         "recipes": list(recipes.rows(results)),
         "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in formulas(study.manifest)],
         "searched": searched.model_dump() if (searched := study.manifest.settings.searched).candidates else None,

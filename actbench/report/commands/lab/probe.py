@@ -16,7 +16,8 @@ _LEGEND = (
 
 
 def label(arm: ArmView) -> str:
-    return f"{arm.name or arm.activation} in {arm.model}" + (f" [{arm.ablation}]" if arm.ablation else "")
+    within = "".join(f" [{name}]" for name in (arm.rung, arm.ablation) if name)
+    return f"{arm.name or arm.activation} in {arm.model}{within}"
 
 
 def probe_text(arms: Sequence[ArmView], width: int) -> str:
