@@ -26,7 +26,7 @@ def get_config():
         "XS": {"models.width": 16, "models.hidden": 72, "train.steps": 250},
         "S": {"models.width": 24, "models.hidden": 96, "train.steps": 400},
         "M": {"models.width": 32, "models.hidden": 144, "train.steps": 700},
-        "L": {"models.width": 48, "models.hidden": 192, "train.steps": 1100, "seeds": [100, 101, 102, 103]},
+        "L": {"models.width": 48, "models.hidden": 192, "train.steps": 1100, "seeds": 4},
     }
     c.train.batch_size = 16
     c.train.schedule = "wsd"

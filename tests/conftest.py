@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--exhaustive", action="store_true", help="run every test, which takes too long for CI")
 
 
 def pytest_configure(config):
@@ -21,10 +23,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        for item in items:
-            if item.get_closest_marker("slow"):
-                item.add_marker(pytest.mark.skip(reason="slow: give --slow to run it"))
+    for item, tier in itertools.product(items, ("slow", "exhaustive")):
+        if item.get_closest_marker(tier) and not (config.getoption(f"--{tier}") or config.getoption("--exhaustive")):
+            item.add_marker(pytest.mark.skip(reason=f"{tier}: give --{tier} to run it"))
 
 
 def fresh_state():

@@ -10,8 +10,11 @@ from actbench.records import Cost
 
 LEVEL = 0.01
 """Lower than a study's alpha, because a ratio that is near its limit is measured and tested up to four times."""
-BETWEEN_PROCESSES = 0.05
-"""How far a ratio moves from one process to the next, with the layout of memory, however many rounds each takes."""
+BETWEEN_PROCESSES = 0.1
+"""How far a ratio moves from one process to the next, with the layout of memory, however many rounds each takes.
+
+Its standard deviation was 2% to 8% among the quickstart's arms.
+"""
 
 
 def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:

@@ -109,7 +109,8 @@ def decide(
         flags += [Reason("own edge", cell)] if group.stage == "tuned" and edge(cell.selection) else []
         obstacles = list(_obstacles(study, group, cell, split, own))
         # A doubt about the time decides nothing for a candidate that fails anyway.
-        (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
+        if not any(reason.kind == "time" for reason in costs):
+            (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
         yield Decision(cell, split, standing, own, tuple(obstacles), tuple(failures), tuple(flags), changes)
 
 

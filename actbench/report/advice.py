@@ -18,7 +18,6 @@ from actbench.config.settings import DEFAULT_TRIAL_RATES, MOST_EXTENSIONS
 from actbench.records import Study
 
 _MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
-_OF_COST = {"unmeasured", "time unsettled"}
 
 
 def next_command(results: Analysis, decision: Decision) -> str | None:
@@ -37,7 +36,7 @@ def next_command(results: Analysis, decision: Decision) -> str | None:
         return _command(study, "test", {}) if study.manifest.data.test_fingerprint else None
     if changes := _second_look(results, decision):
         return _mending(study, changes, [decision], test=True)
-    return _command(study, "profile", {}) if decision.finding == "unsettled" and decision.kinds & _OF_COST else None
+    return _command(study, "profile", {}) if decision.finding == "unsettled" and _lacks_cost([decision]) else None
 
 
 def is_second_look(results: Analysis, decision: Decision) -> bool:
@@ -50,10 +49,7 @@ def before_look(study: Study) -> str | None:
     decisions = [found for found in results.decisions if found.standing == "provisional"]
     blocks = [block for found in decisions for block in _blocks(study, found)]
     causes = [cause for cause, _ in blocks]
-    if any("unmeasured" in found.kinds for found in decisions):
-        causes.append("step time or peak memory is not measured")
-    elif _lacks_cost(decisions):
-        causes.append("a step time is too near its limit to say which side it is on")
+    causes += ["step time or peak memory is not measured"] * _lacks_cost(decisions)
     if not causes:
         return None
     command = study.folder and _mending(study, dict(mend for _, mend in blocks if mend), decisions)
@@ -64,7 +60,7 @@ def before_look(study: Study) -> str | None:
 
 
 def _lacks_cost(decisions: Sequence[Decision]) -> bool:
-    return any(found.kinds & _OF_COST for found in decisions)
+    return any("unmeasured" in found.kinds for found in decisions)
 
 
 def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, str] | None]]:
@@ -77,6 +73,8 @@ def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, 
             yield f"{name}'s best learning rate is on the grid's edge", wider
         elif reason.kind == "baseline invalid":
             yield f"every trial of {name} diverged", wider
+        elif reason.kind == "time unsettled":
+            yield f"{decision.cell.arm.name}'s step time is too near its limit to say", ("budget.match", "time")
         elif reason.kind == "untuned" and study.manifest.data.n_val:
             yield "nothing was tuned", ("tune.learning_rates", ",".join(map(str, DEFAULT_TRIAL_RATES)))
             if not tune.seeds or set(tune.seeds) & set(settings.seeds):

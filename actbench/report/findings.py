@@ -87,6 +87,8 @@ def _reasons(results: Analysis, decision: Decision) -> Iterator[str]:
     for kind in dict.fromkeys(reason.kind for reason in reasons if reason.kind != "verdict"):
         same = [reason for reason in reasons if reason.kind == kind]
         yield from [_cost(same)] if kind in ("time", "time unsettled", "memory") else dict.fromkeys(map(_said, same))
+    if decision.finding == "too costly" and "memory" not in decision.kinds and not results.is_imported:
+        yield "budget.match=time asks whether it is better in the same time."
     yield from _seeds(results, decision)
     if results.is_imported:
         yield from _imported(decision)

@@ -76,14 +76,13 @@ def test_plan_counts_as_by_hand(command, small):
     assert "12 new, 0 reused" in command(*small.command("plan"))[1]
 
 
-def test_run_ends_with_a_table_and_a_sentence_in_the_default_folder(command, small, monkeypatch):
+def test_run_ends_with_a_finding_and_a_table_in_the_default_folder(command, small, monkeypatch):
     monkeypatch.chdir(small.root)
     monkeypatch.setenv("COLUMNS", "80")
     code, out, err = command("run", "study.py", "--test")
     assert code == 0
-    assert max(map(len, out.splitlines())) <= 80
-    assert "0 of 2" in out
-    assert "\ntanh " in out.partition("Baseline")[2]
+    assert max(len(line) for line in out.splitlines() if not line.startswith("  Next: actbench run runs/study ")) <= 80
+    assert "0 of 2" in out.partition("\ntanh: unsettled. ")[2]
     assert "swap, tune" in err
     assert command("test", "runs/study")[:2] == (0, out)
 

@@ -130,7 +130,7 @@ def test_a_sound_unit_passes_with_its_corners_in_both_inputs():
 
 
 @slow
-@pytest.mark.parametrize("name", ["restated", "clamped"])
+@pytest.mark.parametrize("name", ["restated", pytest.param("clamped", marks=pytest.mark.exhaustive)])
 def test_a_sound_plugin_passes(name):
     assert check(resolve(name)).passed
 

@@ -140,6 +140,7 @@ def rewrite(folder, config=(), **tensors):
     save_file({name: array for name, array in arrays.items() if array is not None}, folder / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_study_starts_from_the_weights_and_keeps_their_widths(small, tuning):
     study = small.run(*tuning, "activations=swiglu,gated(prelu)", "seeds=1,2", "train.steps=10").study
     assert [(arm.width, arm.init) for arm in study.manifest.arms] == [(24, "pretrained")] * 2

@@ -25,6 +25,8 @@ MODELS = {
     "transformer": "transformer(width=24, depth=1, heads=2, context=8, dropout=0.05)",
     "llama": "llama(width=24, depth=1, heads=2, kv_heads=1, context=8, qk_norm=True, dropout=0.05)",
 }
+TIERS = {("cnn", "swiglu"): (), ("mlp", "prelu"): slow, ("vit", "gelu"): slow}
+TIERS |= dict.fromkeys([("resnet", "gelu"), ("transformer", "swiglu"), ("llama", "swiglu"), ("resmlp", "swiglu")], slow)
 
 
 def pack_of(small, *overrides, stack=None, seeds=(5,)):
@@ -47,7 +49,7 @@ def trained_with_and_without_a_stop(pack, folder):
 @pytest.mark.parametrize(
     ("family", "activation"),
     [
-        pytest.param(family, activation, marks=() if (family, activation) == ("cnn", "swiglu") else slow)
+        pytest.param(family, activation, marks=TIERS.get((family, activation), pytest.mark.exhaustive))
         for family in MODELS
         for activation in ("gelu", "prelu", "swiglu")
         if family != "llama" or activation == "swiglu"
@@ -78,7 +80,7 @@ def test_bfloat16_learns_too(small):
 
 
 @slow
-@pytest.mark.parametrize("model", ["compact", "scanned"])
+@pytest.mark.parametrize("model", ["compact", pytest.param("scanned", marks=pytest.mark.exhaustive)])
 def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
     overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
     if model == "scanned":  # Three gated blocks without normalisation start with a very large gradient.

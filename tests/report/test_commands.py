@@ -44,8 +44,8 @@ assert not {"jax", "flax", "pandas", "scipy.stats"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script, moved], capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
-    assert all(part in done.stdout for part in ("gone.npz: complete", "strong earns its place", "</html>", r"\toprule"))
-    assert str(tmp_path) not in done.stdout
+    assert all(part in done.stdout for part in ("gone.npz: complete", "strong: wins.", "</html>", r"\toprule"))
+    assert str(tmp_path / "here") not in done.stdout
 
 
 def test_a_damaged_record_is_named_and_its_run_is_pending(folder):

@@ -103,7 +103,7 @@ def test_a_sequential_study_is_repeated_at_its_own_levels():
 def test_findings_follow_the_direction_and_the_step_time_and_say_what_was_not_checked():
     assert list(actbench.judge(table(), ["relu"], 0.05).decisions.finding) == ["ties", "wins"]
     assert list(actbench.judge(table(), ["relu"], "7%", higher_is_better=False).decisions.finding) == ["ties", "loses"]
-    for seconds, finding in ((1.1, "wins"), (1.26, "unsettled"), (2, "too costly")):
+    for seconds, finding in ((1.05, "wins"), (1.26, "unsettled"), (2, "too costly")):
         noisy = np.r_[np.ones(10), np.full(5, seconds)] * np.random.default_rng(0).uniform(0.99, 1.01, 15)
         results = actbench.judge(table(step_seconds=noisy), ["relu"], 0.05)
         assert results.decisions.finding[1] == finding
@@ -199,6 +199,7 @@ def test_rungs_and_flops_give_speed_ups_and_rungs_alone_say_what_is_missing():
     assert (beyond.speedups.extrapolated.iloc[-1], beyond.decisions.finding.iloc[-1]) == (True, "unsettled")
 
 
+@pytest.mark.slow
 def test_every_format_and_the_figures_are_written_without_jax(tmp_path):
     ladder_table().to_csv(tmp_path / "scores.csv", index=False)
     script = """

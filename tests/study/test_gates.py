@@ -60,7 +60,7 @@ def test_every_family_and_own_model_trains_it_as_it_trains_swiglu(small, model):
 
 
 @slow
-@pytest.mark.parametrize("model", ["mlp(width=24, depth=2)", "compact"])
+@pytest.mark.parametrize("model", ["mlp(width=24, depth=2)", pytest.param("compact", marks=pytest.mark.exhaustive)])
 def test_a_knob_is_learned_per_channel_in_bfloat16_while_another_is_tuned(small, gates, model):  # noqa: F811
     arm = 'clamped(limit=2, learn=[alpha], per_channel=True, name="own")'
     settings = "train.dtype=bfloat16", "init=critical", 'tune.knobs={"own": {"limit": [0.5, 3]}}', "seeds=5"

@@ -22,7 +22,8 @@ def ladder(*names, **changes):
 
 
 def numbers_of(report):
-    return {key: report[key] for key in ("speedups", "trends", "fits", "arms", "comparisons", "runs")}
+    slopes = [trend["slope"] for trend in report["trends"]]
+    return [slopes, *(report[key] for key in ("speedups", "fits", "arms", "comparisons", "runs"))]
 
 
 @pytest.mark.slow

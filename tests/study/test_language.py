@@ -82,7 +82,7 @@ def test_cluster_workers_stream_the_same_batches(chain, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packing", ["stacked", "sharded"])
+@pytest.mark.parametrize("packing", [pytest.param("stacked", marks=pytest.mark.exhaustive), "sharded"])
 def test_so_do_several_devices(chain, packing):
     overrides = (*CHAIN, *LONG, "seeds=5,6", f"execution.packing={packing}", "profile.enabled=true")
     command = [*chain.command("run", *overrides), "--out", chain.root / packing, "--test"]

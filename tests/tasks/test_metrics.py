@@ -34,7 +34,7 @@ def test_auc_of_one_class_is_undefined():
 @pytest.mark.parametrize("name", sorted(METRICS.keys() - {"macro_f1"}))
 def test_rows_are_reduced_apart_and_nan_is_not_hidden(name):
     values = np.array([[0.1, 0.7, 0.4], [0.1, np.nan, 0.4]])
-    columns = dict.fromkeys(("loss", "correct", "squared_error", "logit"), values)
+    columns = dict.fromkeys(("loss", "correct", "squared_error", "logit", "bytes"), values)
     columns["label"] = np.array([[0, 1, 0], [0, 1, 0]])
     both = summarise(columns, [name])[name]
     assert both[0] == summarise({key: column[0] for key, column in columns.items()}, [name])[name]

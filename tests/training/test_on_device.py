@@ -29,7 +29,7 @@ def traffic(small, out, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packing", ["auto", "sharded"])
+@pytest.mark.parametrize("packing", ["auto", pytest.param("sharded", marks=pytest.mark.exhaustive)])
 def test_more_evaluations_move_only_a_few_numbers_and_compile_nothing(small, packing):
     small.write_data(**{name: np.concatenate([arrays()[name]] * 40) for name in ("x_val", "y_val")})
     study = ("activations=relu", "models=mlp(width=300)", "probes.enabled=true", f"execution.packing={packing}")
@@ -44,8 +44,8 @@ def test_more_evaluations_move_only_a_few_numbers_and_compile_nothing(small, pac
     assert many["train up"] - few["train up"] < 100 * further_evaluations
     # The selected weights come back once, which also shows that the counter sees them.
     assert model_bytes < few["train down"] < 1.2 * model_bytes * packs * lanes
-    # Initialising, a chunk, scoring, selecting and probing; the profile adds the forward pass, and testing nothing.
-    assert few["train programs"] == many["train programs"] == 5
+    # Initialising, a chunk, scoring, selecting, probing and rounding; the profile adds a pass, and testing nothing.
+    assert few["train programs"] == many["train programs"] == 6
     assert (few["profile programs"], few.get("test programs", 0)) == (1, 0)
 
 
