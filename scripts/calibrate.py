@@ -129,6 +129,8 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
         results = Analysis(study)
         asked = [(run, run.id) for run in results.runs if run.stage != "swap"]
         due = {name: run for run, name in asked if name not in runs}
+        if not manifest.settings.tune.extend:  # No arm waits for another, so they draw their noise in turn.
+            due = {name: run for name, run in due.items() if run.arm is next(iter(due.values())).arm}
         for name, run in due.items():
             found = outcomes[name] = train(*map(int, run.trial.key.split(".")), run.seed)
             runs[name] = RunRecord(
@@ -140,7 +142,7 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
                 curves=_NO_CURVES,
                 val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
             )
-        if not study.looks and due:
+        if due:
             continue
         unscored = [name for run, name in asked if run.stage == "tuned" and ("test", name) not in tests]
         if study.looks and not unscored:

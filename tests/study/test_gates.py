@@ -42,13 +42,18 @@ def test_a_restated_swiglu_gets_the_same_width_scores_and_probes(small, gates): 
     "model",
     [
         "mlp(width=32, norm=batch, dropout=0.1)",
-        "resmlp(width=16, depth=1)",
         "cnn(width=8)",
-        "resnet(width=12, depth=2)",
-        "vit(width=24, depth=1, heads=2, patch=4)",
-        "transformer(width=24, depth=1, heads=2, context=8)",
         "compact",
-        "scanned",
+        *(
+            pytest.param(model, marks=pytest.mark.exhaustive)
+            for model in (
+                "resmlp(width=16, depth=1)",
+                "resnet(width=12, depth=2)",
+                "vit(width=24, depth=1, heads=2, patch=4)",
+                "transformer(width=24, depth=1, heads=2, context=8)",
+                "scanned",
+            )
+        ),
     ],
 )
 def test_every_family_and_own_model_trains_it_as_it_trains_swiglu(small, model):
