@@ -3,9 +3,11 @@
     scripts/actbench plan configs/ladder.py
     scripts/actbench run configs/ladder.py --test
 
-About ten minutes on two cores. It shows a ladder of four rungs, each tuned on its own. The largest is a thousand times
+About 12 minutes on two cores. It shows a ladder of four rungs, each tuned on its own. The largest is a thousand times
 smaller than a model that anyone deploys, so it shows the method and settles nothing about those. The text is that of
 configs/llama.py.
+
+Result: SwiGLU wins on the largest rung, with a compute speed-up of 1.15 that grows with size. docs/ladder.md has more.
 """
 
 from pathlib import Path

@@ -54,7 +54,7 @@ def before_look(study: Study) -> str | None:
         return None
     command = study.folder and _mending(study, dict(mend for _, mend in blocks if mend), decisions)
     return (
-        f"This study cannot be decided as it stands: {'; '.join(dict.fromkeys(causes))}. A look at the test set counts "
+        f"Some findings cannot be decided as the study stands: {'; '.join(dict.fromkeys(causes))}. A look counts "
         "all the same, and a later change to the question makes its findings exploratory."
     ) + (f"\nMend it first with: {command}" if command else "")
 
@@ -83,6 +83,7 @@ def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, 
         yield from (("one seed gives no interval", mend) for mend in _more_seeds(settings, settings.seeds).items())
     if decision.cell.stage == "tuned" and (needed := _tuning_seeds_needed(study, decision)):
         cause = f"luck in tuning could give {decision.cell.arm.name}'s lead"
+        cause += f" on rung {decision.cell.arm.rung}" * bool(decision.cell.arm.rung)
         yield cause, ("tune.max_seeds", str(max(needed, 2 * tune.seed_counts[-1])))
 
 

@@ -33,8 +33,8 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     baselines = listing(dict.fromkeys(arm.name for arm in compared if arm.baseline))
     what = f"compared {candidates} with {baselines}" if candidates else f"trained {baselines or 'a reference model'}"
     yield (
-        f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {data.source} ({data.task}; "
-        f"{data.sizes})."
+        f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {wording.source(results)} "
+        f"({data.task}; {data.sizes})."
     )
     if data.tokens and (tokenizer := manifest.settings.data.tokenizer):
         yield (

@@ -1,6 +1,7 @@
 """The names that a report uses, and the scope of its decisions as sentences."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 
 from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison, stops_of
@@ -63,9 +64,15 @@ def recipe(point: Mapping[str, object]) -> str:
     return ", ".join(f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
 
 
+def source(results: Analysis) -> str:
+    """The data as the config names it, but for the folders of an absolute path."""
+    path = PurePath(written := results.study.manifest.data.source)
+    return path.name if path.is_absolute() else written
+
+
 def title(results: Analysis) -> str:
     incomplete = "" if results.progress.complete else " (incomplete)"
-    return f"Activations on {results.study.manifest.data.source}{incomplete}"
+    return f"Activations on {source(results)}{incomplete}"
 
 
 def looks(results: Analysis) -> str:
@@ -80,12 +87,11 @@ def looks(results: Analysis) -> str:
 
 def scope(results: Analysis, group: ComparisonGroup) -> str:
     """State the conditions under which a decision holds: the data, model, steps, seeds, split and hardware."""
-    manifest = results.study.manifest
     steps = sorted({cell.arm.steps for cell in group.cells})
     devices = sorted({environment.device for environment in results.environments})
     direction = "" if results.metric_definition.higher_is_better else ", where a fall counts as a positive difference"
     parts = [
-        manifest.data.source,
+        source(results),
         group.setting,
         numbers.count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps",
         seeds(group.cells),

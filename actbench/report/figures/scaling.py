@@ -102,8 +102,8 @@ def captions(alpha: float) -> dict[str, str]:
         "top marks a rung on which a run diverged.",
         "speedup": "Above 1, the candidate needs less than the baseline for its score. Bands join the rungs' "
         "intervals, which cover the seeds and the curve. A hollow mark lies beyond the baseline's rungs, and a gap is "
-        f"a rung with no figure. {_SPREAD}",
-        "rate": f"The rate that tuning selected on each rung. {_SPREAD}",
+        "a rung with no figure.",
+        "rate": "The rate that tuning selected on each rung.",
         "activation": f"The largest absolute activation on each rung. {_SPREAD}",
     }
 
