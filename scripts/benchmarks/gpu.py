@@ -129,7 +129,7 @@ def compare(name: str, is_tiny: bool) -> bool:
 
 
 def time_quickstart(is_tiny: bool) -> bool:
-    seconds = quickstart.cold_seconds(ROOT, *(TINY_QUICKSTART if is_tiny else ()))
+    seconds = quickstart.cold_seconds(ROOT, *quickstart.FIXED_DESIGN, *(TINY_QUICKSTART if is_tiny else ()))
     print(f"The quickstart takes {seconds:.0f} s from empty caches; the most allowed is {MOST_QUICKSTART_SECONDS} s.")
     return is_tiny or seconds <= MOST_QUICKSTART_SECONDS
 

@@ -41,7 +41,7 @@ def time_probes() -> None:
         weights = program.init([job]).weights
         began = time.perf_counter(), time.process_time()
         prober = Prober(program)
-        for _ in 2 * config.settings.seeds:  # The swap stage and the tuned one.
+        for _ in range(2 * 10):  # Ten seeds in the swap stage and in the tuned one.
             assert prober(program.init([job]).weights)[0] == prober(weights)[0] != ()
             assert prober.deployment(weights)[0]
             runs += 1

@@ -54,7 +54,7 @@ def compare(name: str, earlier: Path, seconds: float, overrides: list[str]) -> b
 
 
 def compare_quickstart(earlier: Path, overrides: list[str]) -> bool:
-    sides = [(earlier,), (ROOT, *overrides)]
+    sides = [(earlier,), (ROOT, *quickstart.FIXED_DESIGN, *overrides)]
     before, now = np.array(
         [[quickstart.cold_seconds(*side) for side in sides[::order]][::order] for order in (1, -1) * 2]
     ).T

@@ -7,6 +7,15 @@ import tempfile
 import time
 from pathlib import Path
 
+FIXED_DESIGN = (
+    "tune.learning_rates=1e-3,3e-3,1e-2,3e-2,1e-1,3e-1,1",
+    "seeds=range(100,110)",
+    "tune.extend=0",
+    "tune.max_seeds=None",
+    "decision.settle_at=",
+)
+"""Overrides that give today's quickstart the release's 160 runs, so that its work does not depend on its results."""
+
 
 def cold_seconds(checkout: Path, *overrides: str) -> float:
     """`checkout` has the package and the config."""
