@@ -76,7 +76,7 @@ def cases(paths):
     return [pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem in longest)) for path in paths]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("path", cases(ONLY_PLANNED))
 def test_a_large_example_plans(path, tmp_path):
     written, left = plan(path, tmp_path / "out", stand_ins(path, tmp_path))

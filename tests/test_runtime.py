@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import jax, numpy as np
 from actbench.runtime import keep_compiled_programs
@@ -16,6 +18,7 @@ print(values, events.count("/jax/compilation_cache/cache_hits"))
 """
 
 
+@pytest.mark.slow
 def test_half_written_entries_are_compiled_once_more_and_then_found(tmp_path):
     def hits():
         environment = os.environ | {"ACTBENCH_CACHE": str(tmp_path / "cache[1]")}

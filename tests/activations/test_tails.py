@@ -79,6 +79,7 @@ def hold(got, true, dtype, z=Z):
 
 
 @pytest.mark.parametrize("name", [name for name in POINTWISE if name not in GATES])
+@pytest.mark.slow
 def test_value_slope_and_second_derivative(name):
     activation = resolve(name)
     evaluate = jax.jit(lambda z, knobs: three(functools.partial(activation, **knobs), z))
@@ -168,6 +169,7 @@ def test_a_loss_on_the_slope_has_the_right_gradient_in_a_knob(beta):
 
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("text", LIMITS)
+@pytest.mark.slow
 def test_limits_at_infinity_and_nan_stays_nan(text):
     function = get_activation(text)
     with jax.enable_x64():

@@ -14,6 +14,7 @@ def error(share):
 
 
 @pytest.mark.parametrize("name", ["selection, 1", "tuning and sample", "large sample noise"])
+@pytest.mark.slow
 def test_equal_arms_rarely_earn_a_place_where_the_verdict_alone_is_often_wrong(name):
     found = simulate(BY_NAME[name], seeds=10, margin=0.1, gain=0, studies=STUDIES)
     assert found.earned <= 0.05 + error(0.05) < found.better

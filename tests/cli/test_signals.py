@@ -38,6 +38,7 @@ def wait_for_checkpoint(study, process, seen):
     ("packing", "signals"),
     [("solo", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]), ("stacked", [signal.SIGKILL])],
 )
+@pytest.mark.slow
 def test_a_killed_study_continues_to_bit_identical_scores(tmp_path, packing, signals):
     study, overrides = SmallStudy(tmp_path), (*STUDY, f"execution.packing={packing}")
     whole = study.run(*overrides, test=True, out="whole").study
@@ -58,8 +59,8 @@ def test_a_killed_study_continues_to_bit_identical_scores(tmp_path, packing, sig
     assert continued.tests == whole.tests
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packing", ["stacked", pytest.param("sharded", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("packing", ["stacked", "sharded"])
 def test_so_does_one_on_several_devices(tmp_path, packing):
     study, forced = SmallStudy(tmp_path), os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     overrides = (*STUDY, "tune.learning_rates=", f"execution.packing={packing}", "execution.cpu_optimizations=false")

@@ -35,7 +35,8 @@ def breaks(report):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ACTIVATIONS.builtin]
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.exhaustive) for name in ACTIVATIONS.builtin],
 )
 def test_every_built_in_passes_without_a_warning(name):
     report = check(resolve(name))
@@ -75,6 +76,7 @@ def test_sound_plugins_pass(name):
         ("across_batch", "independent examples", "others in its batch", "axis=-1"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_named_with_its_input_and_cause(name, kind, what, cause):
     report = check(resolve(name))
     fault = findings(report, "fault")[0]

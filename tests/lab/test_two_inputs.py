@@ -147,7 +147,7 @@ def test_the_quick_check_finds_a_slope_that_is_wrong_for_some_g_only():
     assert "the slope in u at g = -2.5, u = 0 is 0, but differences give -0.986614" in vet(resolve("detached_u"))[0]
 
 
-@slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "kind", "what"),
     [

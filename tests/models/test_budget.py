@@ -107,6 +107,7 @@ AWKWARD = [
 
 @pytest.mark.parametrize("quantity", ["params", "flops"])
 @pytest.mark.parametrize(("model", "in_shape"), AWKWARD)
+@pytest.mark.slow
 def test_a_gated_arm_is_within_three_per_cent(model, in_shape, quantity):
     match = matched(model_config(model, "swiglu", in_shape), match=quantity)
     plain = count(Network(model_config(model, "relu", in_shape)), 4)

@@ -80,6 +80,7 @@ def test_each_form_is_the_textbook_formula(causal, fused):
         np.testing.assert_allclose(attend(*map(jnp.asarray, (query, key, value)), causal, None), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_attention_dropout_acts_in_training_only_and_keeps_the_initial_weights(small):
     found = {}
     for arguments in ("", ", attention_dropout=0", ", attention_dropout=0.5"):

@@ -92,6 +92,7 @@ def largest_array(jaxpr):
 @pytest.mark.parametrize(
     "model", ["resmlp(width=8, depth=3, norm=batch, dropout=0.2)", "scanned(width=8)", "compact", "compiled"]
 )
+@pytest.mark.slow
 def test_remat_gives_the_plain_step_with_its_masks_and_statistics(small, plugin, model):
     step = Step(*first_job(small, f"plugins={plugin}", f"models={model}"))
     assert_close(step(remat=True), step())
@@ -106,6 +107,7 @@ def test_remat_keeps_only_the_stream_between_a_llamas_blocks(small, text):
     assert kept(3) - kept(2) == 4 * 10 * 7 * 16
 
 
+@pytest.mark.slow
 def test_a_large_step_changes_no_count_and_hides_no_site(small):
     overrides = (*ONE_ARM, "seeds=1", "train.steps=10", "probes.enabled=true", "models=resmlp(width=8, depth=2)")
     plain = small.run(*overrides, out="plain").study
@@ -144,6 +146,7 @@ def test_each_micro_batch_has_its_own_dropout_masks(small):
         pytest.param("capped(ending=normalised)", False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_large_vocabularys_loss_is_taken_in_pieces(small, text, plugin, monkeypatch, model, has_layer):
     step = Step(*first_job(small, *text, f"plugins={plugin}", f"models={model}", "train.label_smoothing=0.1"))
     found, jaxpr = step(), step.jaxpr()
@@ -158,6 +161,7 @@ def test_a_large_vocabularys_loss_is_taken_in_pieces(small, text, plugin, monkey
         assert flops(jaxpr) - flops(step.jaxpr()) == 3 * 2 * 10 * 2 * (8 if model == "capped" else 16) * VOCABULARY
 
 
+@pytest.mark.slow
 def test_evaluation_in_pieces_scores_as_numpy_does(small, text):
     workload, job = first_job(small, *text, f"models={LLAMA})", "train.label_smoothing=0.25")
     program, val, sample = Program(workload), workload.data.val, workload.data.sample

@@ -79,8 +79,8 @@ def test_bfloat16_learns_too(small):
     assert outcome.record.val.metrics["accuracy"] > 0.85
 
 
-@slow
-@pytest.mark.parametrize("model", ["compact", pytest.param("scanned", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["compact", "scanned"])
 def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
     overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
     if model == "scanned":  # Three gated blocks without normalisation start with a very large gradient.
@@ -92,7 +92,7 @@ def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plu
     assert solo.record.val.metrics["loss"] < solo.record.initial_val.metrics["loss"]
 
 
-@slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("model", "sites"), [("compact", 1), ("scanned", 0)])
 def test_a_model_is_probed_and_loads_with_the_scores_that_were_reported(small, plugin, model, sites):
     settings = "activations=swiglu", "tune.learning_rates=", "seeds=5", "probes.enabled=true", "data.scale=false"

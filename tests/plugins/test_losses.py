@@ -34,6 +34,7 @@ def assert_agree(one, other):
     ],
     ids=["dropout and batch norm", "stacked and smoothed", "text"],
 )
+@pytest.mark.slow
 def test_a_plugin_that_restates_cross_entropy_agrees_with_the_built_in(own, overrides):
     (own.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
     built_in, plugin = own.run(*ONE_RUN, *overrides), own.run(*ONE_RUN, *overrides, "train.loss=cross_entropy", out="b")
@@ -61,8 +62,8 @@ def test_a_negative_loss_is_neither_a_divergence_nor_a_spike(own):
     assert run.val.metrics == pytest.approx(plain.val.metrics, rel=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", ["gradient_penalty", pytest.param("curvature_penalty", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("loss", ["gradient_penalty", "curvature_penalty"])
 def test_derivatives_of_a_strided_cnn_do_not_depend_on_the_cpu_optimizations(own, loss):
     overrides = ("data.source=digits", "models=cnn(width=4, norm=layer)", "activations=silu", f"train.loss={loss}")
     runs = [
@@ -97,6 +98,7 @@ def test_the_flops_of_a_step_count_the_loss_s_calls_of_the_model(own):
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_activation_that_is_not_smooth_enough_for_the_loss_is_pointed_out(own, loss, warned):
     warnings = own.plan("activations=step,relu,selu,elu,tanh", f"train.loss={loss}").manifest.warnings
     assert len(warnings) == len(warned)

@@ -25,6 +25,7 @@ def test_added_metrics_agree_with_scikit_learn_on_the_predictions(own, packing):
 
 
 @pytest.mark.parametrize("head", ["identity", "softplus"])
+@pytest.mark.slow
 def test_a_regressions_metric_and_predictions_are_in_the_targets_units(own, head):
     results = own.run(*ONE_ARM, "data.source=line", "data.metrics=mae", f"data.head={head}", "seeds=5")
     (run,) = results.runs.itertuples()
@@ -34,6 +35,7 @@ def test_a_regressions_metric_and_predictions_are_in_the_targets_units(own, head
     assert run.val_mae == pytest.approx(metrics.mean_absolute_error(y, predicted), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_on_text_a_metric_leaves_out_the_padding(own):
     (own.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 7)
     model = "models=transformer(width=8, depth=1, heads=2, context=6)"

@@ -54,6 +54,7 @@ def pack_of(study, *overrides, stack=None, **execution):
     ("name", "stack", "optimized"),
     [*((name, None, True) for name in PLAIN), ("adamw", None, False), ("muon", 2, True), ("lamb", 2, False)],
 )
+@pytest.mark.slow
 def test_every_step_is_that_of_plain_optax(own, name, stack, optimized):
     values = {"steps": STEPS, "warmup_steps": 2, "learning_rate": RATE, "weight_decay": DECAY, "clip": 1.0}
     overrides = [
@@ -88,6 +89,7 @@ def test_multi_transform_sees_the_names_and_trains_the_head_alone(own, tmp_path,
 
 
 @pytest.mark.parametrize("name", ["lamb", "muon", "noisy", pytest.param("lbfgs", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_it_trains_and_continues_bit_identically(own, tmp_path, name):
     pack = pack_of(own, f"train.optimizer={name}", "train.learning_rate=0.03", "train.batch_size=96")
     (whole,), _ = trained(pack, tmp_path / "whole")

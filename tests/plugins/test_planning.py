@@ -69,6 +69,7 @@ def test_a_users_metric_sees_a_shift_of_the_target_and_so_do_the_run_ids(own):
     assert (keys[0][0] == keys[1][0], keys[0][1] == keys[1][1]) == (True, False)
 
 
+@pytest.mark.slow
 def test_ablations_swap_the_optimiser_and_the_loss(own):
     ablations = {"lamb": {"train.optimizer": "lamb"}, "plain": {"train.loss": None}, "short": {"train.epochs": 2}}
     results = own.run(*ONE_ARM, *ALL, f"ablations={ablations}")

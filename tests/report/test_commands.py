@@ -66,6 +66,7 @@ def test_a_folder_of_a_newer_format_asks_for_an_upgrade(folder):
         run("report", folder)
 
 
+@pytest.mark.slow
 def test_export_writes_each_figure_twice_and_tidy_tables(folder):
     run("export", folder)
     figures = list((folder / "export" / "figures").rglob("*.pdf"))

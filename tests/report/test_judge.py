@@ -59,6 +59,7 @@ def test_arms_that_share_no_seeds_get_welchs_test_and_are_told_so():
     assert all("Welch" in results.report(format) for format in ("text", "md", "latex", "html"))
 
 
+@pytest.mark.slow
 def test_a_studys_exported_scores_repeat_its_comparisons(tmp_path):
     fakes = [
         Fake("relu", BASE, True),

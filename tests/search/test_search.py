@@ -60,6 +60,7 @@ def finished(tmp_path_factory):
             jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_its_budget_and_its_seeds_with_one_program_a_rung(finished):
     small, found, programs = finished
     run_ids = SearchFolder(small.root / "search").rungs.run_ids()

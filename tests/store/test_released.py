@@ -104,6 +104,7 @@ def assert_continues(cases, case, *overrides):
 
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("case", STOPPED)
+@pytest.mark.slow
 def test_a_stopped_study_continues_from_its_checkpoint(cases, case):
     assert_continues(cases, case)
 

@@ -127,12 +127,13 @@ def follow(seed, run, out, steps):
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.slow
 def test_with_given_scores(tmp_path, first):
     seen = sum((follow(seed, synthetic, tmp_path / str(seed), 7) for seed in range(first, first + 20)), Counter())
     assert min(seen[standing] for standing in ("confirmatory", "exploratory", "provisional")) >= 10
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("quick_compilation")
 def test_with_training(small, monkeypatch):
     monkeypatch.setattr("actbench.report.leave_reports", lambda study, path: None)

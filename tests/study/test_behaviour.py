@@ -114,8 +114,8 @@ def without_leftovers():
             registry.own.pop(name, None)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("edits", [4, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("edits", [4, 10])
 def test_after_random_edits_the_scores_are_those_of_a_fresh_folder(small, edits):
     rng, state, fresh = random.Random(0), dict(FIRST), {}
     for step in range(edits):
@@ -144,6 +144,7 @@ def test_each_edit_of_meaning_retrains_and_no_edit_of_spelling_does(small):
             assert is_due(small, *ALL_KINDS) == (name in MEANING), name
 
 
+@pytest.mark.slow
 def test_a_comment_after_the_look_keeps_the_runs_the_costs_and_the_one_look(small):
     overrides = (*ALL_KINDS, "profile.enabled=true")
     write(small, FIRST)
@@ -160,7 +161,7 @@ def test_a_comment_after_the_look_keeps_the_runs_the_costs_and_the_one_look(smal
     assert len(actbench.load(small.out).study.looks) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_notebooks_global_reaches_the_gain_the_training_and_a_jitted_helper(small):
     cell = {"slope": 0.1}
     helper = jax.jit(lambda z: jnp.maximum(z, cell["slope"] * z))
@@ -222,7 +223,7 @@ def test_two_names_for_one_function_are_two_arms(small):
     assert (left.runs, len({arm.swap.key for arm in manifest.arms})) == (2, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_upgrade_keeps_the_runs_only_of_unchanged_source_that_gives_the_same_values(small, monkeypatch):
     write(small, FIRST)
     small.run(*ALL_KINDS)
@@ -250,6 +251,7 @@ def test_an_upgrade_keeps_the_runs_only_of_unchanged_source_that_gives_the_same_
         ("jax_random_seed_offset", 3),
     ],
 )
+@pytest.mark.slow
 def test_jaxs_global_settings_change_no_score_and_stay_the_callers(small, name, value):
     overrides = (*ONE_RUN, "activations=tanh", "models=mlp(width=24, dropout=0.2)", "probes.enabled=true")
     usual, before = small.run(*overrides, test=True, out="usual").study, jax.config.values[name]

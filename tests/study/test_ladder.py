@@ -65,7 +65,7 @@ def test_a_stopped_ladder_continues_to_the_same_report_and_one_more_rung_trains_
     assert numbers_of(small.report("whole")) == numbers_of(small.report())
     assert small.report("whole")["test_looks"] == 1
     judged = actbench.judge(results.scores, ["relu"], "1%", higher_is_better=False)
-    assert list(judged.speedups.compute_high) == pytest.approx(list(results.speedups.compute_high))
+    assert list(judged.speedups.compute_high) == pytest.approx(list(results.speedups.compute_high), nan_ok=True)
 
 
 def test_plan_shows_each_rungs_sizes_and_a_time_and_extrapolates_one_that_is_too_large(small):

@@ -53,6 +53,7 @@ def chain(tmp_path_factory):
     return study
 
 
+@pytest.mark.slow
 def test_the_loss_on_a_markov_chain_comes_close_to_its_entropy_and_not_below(chain):
     (run,) = chain.whole.runs.values()
     assert chain.true_loss == pytest.approx(chain.entropy, abs=0.02)
@@ -61,6 +62,7 @@ def test_the_loss_on_a_markov_chain_comes_close_to_its_entropy_and_not_below(cha
     assert chain.whole.manifest.data.constant_val.metrics["loss"] > chain.entropy + 0.5
 
 
+@pytest.mark.slow
 def test_a_streamed_run_continues_bit_identically_after_a_kill(chain):
     process = start(*chain.command("run", *CHAIN, *LONG, "train.checkpoint_seconds=0"))
     try:
@@ -81,8 +83,8 @@ def test_cluster_workers_stream_the_same_batches(chain, monkeypatch):
     assert (results_of(found), found.tests) == (results_of(chain.whole), chain.whole.tests)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packing", [pytest.param("stacked", marks=pytest.mark.exhaustive), "sharded"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("packing", ["stacked", "sharded"])
 def test_so_do_several_devices(chain, packing):
     overrides = (*CHAIN, *LONG, "seeds=5,6", f"execution.packing={packing}", "profile.enabled=true")
     command = [*chain.command("run", *overrides), "--out", chain.root / packing, "--test"]

@@ -85,6 +85,7 @@ def one_run(own, *overrides, out=None):
 
 
 @pytest.mark.parametrize("family", ["in_linen", "in_nnx"])
+@pytest.mark.slow
 def test_the_momentum_of_batch_normalisation_changes_no_score(own, family):
     recipe = ("activations=sigmoid", "train.schedule=constant", "train.learning_rate=0.1")
     (slow, ours), (quick, theirs) = (
@@ -150,6 +151,7 @@ def test_coordinates_stay_apart_in_bfloat16(small, source):
     assert np.abs(now - exact).mean() < np.abs(before - exact).mean()
 
 
+@pytest.mark.slow
 def test_older_runs_are_kept_with_a_warning_until_they_would_be_paired_with_new_ones(small, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("actbench.study.arms.mends_of", lambda workload: ())
@@ -174,6 +176,7 @@ def test_older_runs_are_kept_with_a_warning_until_they_would_be_paired_with_new_
 
 
 @pytest.mark.parametrize("cell", [0.3001, 1e38], ids=["read otherwise today", "refused today"])
+@pytest.mark.slow
 def test_an_older_folder_keeps_its_reading_of_the_data_until_it_needs_new_runs(small, monkeypatch, cell):
     rng = np.random.default_rng(0)
     x = {split: np.c_[rng.normal(size=60), rng.choice([0.3, 0.1 + 0.2], 60)] for split in ("train", "val", "test")}

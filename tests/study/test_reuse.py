@@ -36,6 +36,7 @@ def planned(small, *overrides):
     return left.runs, left.reused
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_trained(small):
     assert planned(small) == (2 * (2 + 2 + 2), 0)
     assert not small.out.exists()
@@ -59,6 +60,7 @@ def test_a_tuning_run_that_becomes_a_reported_one_gets_its_weights(small):
     assert small.run(*ONE_ARM, "seeds=0", test=True).runs.test_accuracy.min() > 0.5
 
 
+@pytest.mark.slow
 def test_editing_a_plugin_retrains_only_its_arm(small):
     (small.root / "plugin.py").write_text(PLUGIN)
     small.run(*WITH_PLUGIN)
@@ -68,6 +70,7 @@ def test_editing_a_plugin_retrains_only_its_arm(small):
     assert trained_by(small, *WITH_PLUGIN) == {("mine", 5), ("mine", 6)}
 
 
+@pytest.mark.slow
 def test_a_plugin_that_branches_on_a_knob_is_trained_at_each_value(small):
     (small.root / "plugin.py").write_text(PLUGIN.replace("jnp.maximum(z, a * z)", "jnp.tanh(z) if a > 0.5 else z"))
     knobs = "tune.knobs={'mine': {'a': [0.0, 1.2]}}"

@@ -139,6 +139,7 @@ def test_a_grid_a_hundred_times_too_low_ends_settled_with_one_command_and_one_lo
     assert (report["test_looks"], decision["standing"], decision["next"]) == (1, "confirmatory", None)
 
 
+@pytest.mark.slow
 def test_a_look_that_is_cut_short_goes_on_as_the_same_look_under_any_executor(small, monkeypatch):
     whole = small.run(*SEQUENTIAL, test=True, out="whole")
     assert len(whole.study.runs) > 4
@@ -173,6 +174,7 @@ def test_matched_time_gives_a_slower_arm_fewer_steps_once_and_lifts_the_limit(sm
     assert "no longer match the time" in " ".join(api.profile(small.out).warnings)
 
 
+@pytest.mark.slow
 def test_a_look_that_can_decide_nothing_is_announced_with_a_mend_that_works_when_pasted(small, timed):
     own = "@actbench.activation\ndef mine(z):\n    return jax.nn.silu(z)\n\n\ndef get_config"
     small.config.write_text("import jax\n" + CONFIG.replace("def get_config", own))

@@ -20,6 +20,7 @@ def runs_of(report, stage):
 
 
 @pytest.mark.parametrize("packing", ["solo", "stacked"])
+@pytest.mark.slow
 def test_tuning_is_equal_and_a_diverged_rate_neither_wins_nor_disturbs(small, packing):
     how = (f"execution.packing={packing}", "execution.stack_size=4")
     calm = results_of(small.run(*how, out="calm").study)
@@ -65,6 +66,7 @@ def test_test_data_changes_no_validation_score_and_no_selection(small):
     assert scrambled.arms.test_accuracy.max() < 0.55 < honest.arms.test_accuracy.min()
 
 
+@pytest.mark.slow
 def test_the_ledger_counts_questions_and_not_commands(small):
     def seen():
         report = small.report()

@@ -28,6 +28,7 @@ def test_profile_measures_a_study_that_ran_without_it(small):
     assert small.report()["arms"][0]["step_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_a_stacked_arm_is_timed_in_its_stack_and_the_report_says_so(small):
     overrides = (*ONE_ARM, "profile.enabled=true", "execution.cpu_optimizations=false")
     stacked = small.run(*overrides, "execution.packing=stacked", "execution.stack_size=4")

@@ -111,6 +111,7 @@ def test_an_error_in_restoring_changes_nothing(start, tmp_path, monkeypatch, has
     ("stack", "owner", "name"),
     [(None, ocp.Checkpointer, "restore"), (2, ocp.Checkpointer, "restore"), (2, executor, "train")],
 )
+@pytest.mark.slow
 def test_runs_that_lack_memory_to_continue_crash_and_then_continue(small, monkeypatch, stack, owner, name):
     seeds = (5, 6)[: stack or 1]
     overrides = [*ONE_ARM, f"seeds={','.join(map(str, seeds))}", f"execution.packing={'stacked' if stack else 'solo'}"]

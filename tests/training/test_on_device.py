@@ -28,8 +28,8 @@ def traffic(small, out, *overrides):
     return json.loads(printed.stdout), actbench.load(small.root / out).study
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packing", ["auto", pytest.param("sharded", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("packing", ["auto", "sharded"])
 def test_more_evaluations_move_only_a_few_numbers_and_compile_nothing(small, packing):
     small.write_data(**{name: np.concatenate([arrays()[name]] * 40) for name in ("x_val", "y_val")})
     study = ("activations=relu", "models=mlp(width=300)", "probes.enabled=true", f"execution.packing={packing}")

@@ -55,6 +55,7 @@ def named(program, state):
     ("optimizer", "stack", "large"),
     [("sgd", None, 500), ("adam", None, None), ("adamw", None, 100), ("adamw", 2, None)],
 )
+@pytest.mark.slow
 def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, large):
     if large:  # Some of the kernels, of 144, 576 and 72 numbers, are then trained apart from the shared vector.
         monkeypatch.setattr("actbench.training.cpu.flattening._LARGE", large)
