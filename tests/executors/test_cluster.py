@@ -93,7 +93,7 @@ def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypa
 
     def train(pack, checkpoints, stop, on_step, on_start):
         on_start()
-        stop.wait(0.2)
+        stop.wait(2)  # On a busy machine, the main thread may still be submitting this pack.
         _thread.interrupt_main()
         stopped.append(stop.wait(60))
 
