@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actbench.tasks.metrics import Columns, Metric
+from actbench.tasks.metrics import Columns, Metric, joined
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
 _WORK = 200_000  # Sets the number of blocks for a metric such as AUC: about this many examples are rescored per run.
@@ -33,10 +33,16 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
         if metric.of_means:
-            return _from_sums(metric, columns, _passages(entries) if text else np.arange(entries))
+            return _from_sums(metric, columns, _passages_of(columns, entries) if text else np.arange(entries))
         blocks = _passages(entries) if text else _random_blocks(entries)
         kept = (blocks != block for block in range(blocks.max() + 1))
         return np.array([metric.compute({name: values[keep] for name, values in columns.items()}) for keep in kept])
+
+
+def by_passage(columns: Columns) -> Columns:
+    """A text's scores with each block of the jackknife joined into one entry, which gives the same `leave_out`."""
+    blocks, starts = np.unique(_passages_of(columns, len(columns["count"])), return_index=True)
+    return {**joined(columns, starts), "passage": blocks}
 
 
 def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> SampleNoise | None:
@@ -70,6 +76,10 @@ def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarr
     return metric.compute(
         {name: (rest(values * counts) / sizes)[:, None] for name, values in columns.items() if name != "count"}
     )
+
+
+def _passages_of(columns: Columns, entries: int) -> np.ndarray:
+    return columns["passage"] if "passage" in columns else _passages(entries)
 
 
 def _passages(windows: int) -> np.ndarray:

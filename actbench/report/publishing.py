@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from actbench.analysis.examples import by_passage
 from actbench.analysis.results import Analysis
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
@@ -27,6 +28,8 @@ def publish(source: Path, out: Path) -> str:
         copy.write_run(record)
     for (fingerprint, run_id), test in study.tests.items():
         examples = study.manifest.metric_definition.needed(study.test_examples(fingerprint, run_id))
+        if examples and study.manifest.data.task == "language" and "count" in examples:
+            examples = by_passage(examples)
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:
         copy.write_profile(study.profile)

@@ -18,7 +18,7 @@ class Metric:
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
     reads: tuple[str, ...] = ("loss",)
-    """The columns that it needs, apart from `count`. Of a metric of means, only the first depends on the model."""
+    """The columns that it needs, apart from `count` and `passage`. Only the first of a mean depends on the model."""
     of_means: bool = True
     """Whether it depends on the columns only through their means, which makes resampling the examples cheap."""
 
@@ -31,7 +31,7 @@ class Metric:
         """The columns that it reads, or None if one is missing."""
         if columns is None or not columns.keys() >= set(self.reads):
             return None
-        return {name: values for name, values in columns.items() if name in (*self.reads, "count")}
+        return {name: values for name, values in columns.items() if name in (*self.reads, "count", "passage")}
 
 
 def mean(columns: Columns, name: str) -> np.ndarray:
@@ -109,10 +109,13 @@ def summarise(columns: Columns, names: Iterable[str], known: Mapping[str, Metric
 
 def pooled(columns: Columns, most: int) -> Columns:
     """One run's columns of a text, with neighbouring windows joined into at most so many entries. Means are kept."""
+    entries = len(columns["count"])
+    return columns if entries <= most else joined(columns, np.arange(most) * entries // most)
+
+
+def joined(columns: Columns, starts: np.ndarray) -> Columns:
+    """One entry for each stretch of a text's entries that begins at one of `starts`. Means are kept."""
     counts = np.asarray(columns["count"], np.int64)
-    if len(counts) <= most:
-        return columns
-    starts = np.arange(most) * len(counts) // most
     totals = np.add.reduceat(counts, starts)
     means = {name: np.add.reduceat(values * counts, starts) / np.maximum(totals, 1) for name, values in columns.items()}
     return means | {"count": totals}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from actbench.analysis.examples import leave_out, sample_noise
+from actbench.analysis.examples import by_passage, leave_out, sample_noise
 from actbench.tasks.metrics import METRICS
 
 
@@ -52,3 +52,14 @@ def test_there_is_no_estimate_from_one_example_or_one_positive():
     assert noise("loss", [{"loss": np.ones(1)}] * 2, [{"loss": np.zeros(1)}] * 2) is None
     run = {"loss": np.ones(5), "logit": np.arange(5.0), "label": np.array([0, 0, 1, 0, 0])}
     assert noise("auc", [run] * 2, [run] * 2) is None
+
+
+@pytest.mark.parametrize("windows", [7, 500, 9553])
+def test_scores_joined_by_passage_give_the_same_jackknife_however_often_they_are_joined(windows):
+    rng, metric = np.random.default_rng(0), METRICS["bits_per_byte"]
+    columns = {name: rng.uniform(1, 3, windows).astype(np.float32) for name in ("loss", "bytes")}
+    columns["count"] = rng.integers(1, 65, windows).astype(np.int32)
+    once = metric.needed(by_passage(columns))
+    assert len(once["loss"]) == {7: 7, 500: 22, 9553: 97}[windows]
+    for joined in (once, by_passage(once)):
+        assert leave_out(metric, joined, True) == pytest.approx(leave_out(metric, columns, True), rel=1e-12)
