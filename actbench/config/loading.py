@@ -88,12 +88,24 @@ def validate(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
     for key, value in changes.items():
         if key not in all_keys():
             raise unknown("config key", key, all_keys())
+        if key == "ladder" and isinstance(value, str) and value.strip()[:1] not in ("", "{"):
+            value = _named_rungs(split_list(value), tree.get("ladder") or {})
         section, _, leaf = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[leaf] = value
     try:
         return Settings.model_validate(tree)
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def _named_rungs(names: list[str], ladder: Mapping[str, Any]) -> dict[str, Any]:
+    """`--set ladder=XS,S` keeps these rungs of the config's ladder, in its order."""
+    if not ladder:
+        raise InputError("ladder: the config has no rungs to choose from. Give a dictionary of rungs.")
+    for name in names:
+        if name not in ladder:
+            raise unknown("rung", name, list(ladder))
+    return {name: overrides for name, overrides in ladder.items() if name in names}
 
 
 def validate_section(kind: type[S], values: Mapping[str, Any]) -> S:

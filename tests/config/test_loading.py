@@ -123,3 +123,14 @@ def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
     text = "".join((docs / f"{page}.md").read_text() for page in ("config", "data", "search"))
     assert [key for key in all_keys() if f"`{key}`" not in text and f"`{key.removeprefix('data.')}`" not in text] == []
+
+
+def test_rungs_are_chosen_by_name(small):
+    rungs = {name: {"train.steps": steps} for name, steps in (("S", 10), ("M", 20), ("L", 40))}
+    whole = load_config(small.config, [f"ladder={rungs}"])
+    assert list(whole.overridden(["ladder=M, S"]).settings.ladder.items()) == [("S", rungs["S"]), ("M", rungs["M"])]
+    assert whole.overridden(["ladder="]).settings.ladder == {}
+    with pytest.raises(InputError, match="unknown rung 'XL'"):
+        whole.overridden(["ladder=S,XL"])
+    with pytest.raises(InputError, match="no rungs to choose from"):
+        load_config(small.config, ["ladder=S"])
