@@ -66,14 +66,17 @@ class Decision:
         return {reason.kind for reason in (*self.obstacles, *self.failures)}
 
     @property
+    def has_all_scores(self) -> bool:
+        return not self.kinds & {"pairs", "unfinished"}
+
+    @property
     def finding(self) -> Finding:
         """The first of these that is shown. Nothing about scores is shown while some are still to come."""
-        is_whole = not self.kinds & {"pairs", "unfinished"}
-        verdicts = {comparison.test.verdict for comparison in self.comparisons if is_whole}
+        verdicts = {comparison.test.verdict for comparison in self.comparisons if self.has_all_scores}
         shown: dict[Finding, object] = {
             "loses": "worse" in verdicts,
             "ties": "equivalent" in verdicts,
-            "less stable": is_whole and self.kinds & {"diverges", "invalid"},
+            "less stable": self.has_all_scores and self.kinds & {"diverges", "invalid"},
             "too costly": self.kinds & {"time", "memory"},
             "wins": self.earned,
         }

@@ -16,8 +16,6 @@ from actbench.analysis.speedups import Speedup
 from actbench.analysis.tuning import edge
 from actbench.records import Place, Study
 
-_INCOMPLETE = {"pairs", "unfinished", "baseline missing"}
-
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
@@ -44,7 +42,8 @@ class Ladder:
         That is one test, fixed beforehand, so further rungs are no further chances of a win.
         """
         own = self.decisions_of(name)
-        return next((found for found in reversed(own) if not found.kinds & _INCOMPLETE), own[0])
+        finished = [found for found in own if found.has_all_scores and "baseline missing" not in found.kinds]
+        return finished[-1] if finished else own[0]
 
     @cached_property
     def left_out(self) -> dict[str, list[Speedup]]:

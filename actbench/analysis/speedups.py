@@ -17,6 +17,7 @@ from actbench.analysis.scaling_curve import FEWEST_RUNGS, FREEDOM, REACH, Curve
 
 MOST_MISFIT = 0.5
 _SAME_RUNG = math.log(1.75)  # Arms whose FLOPs differ by more are not taken to share the rung's offset.
+EXACT_TIME = "the measured time has no interval, and counts as exact"
 _FARTHEST = f"a factor of {math.exp(REACH):,.0f} in compute"
 _NEAR = 1e-4  # Places that are closer than this, in log FLOPs, count as one.
 
@@ -260,8 +261,7 @@ def _timed(found: Speedup, rung: Rung) -> Speedup:
         return replace(found, time=Estimate(mean))
     compute = found.compute
     if ours.seconds.half_width is None or theirs.seconds.half_width is None:
-        note = "the measured time has no interval, and counts as exact"
-        found = replace(found, note=f"{found.note}; {note}" if found.note else note)
+        found = replace(found, note=f"{found.note}; {EXACT_TIME}" if found.note else EXACT_TIME)
     down, up = zip(_log_widths(compute), _log_widths(theirs.seconds), _log_widths(ours.seconds)[::-1], strict=True)
     return replace(found, time=Estimate(mean, mean / math.exp(math.hypot(*down)), mean * math.exp(math.hypot(*up))))
 

@@ -112,7 +112,7 @@ def _seeds(results: Analysis, decision: Decision) -> Iterator[str]:
         yield f"It stopped at {used} seeds, because all {most} could not make it a win."
     elif decision.stop and used < most:
         yield f"It stopped at {used} of {most} seeds."
-    if decision.finding != "unsettled" or not unclear or decision.kinds & {"pairs", "unfinished"}:
+    if decision.finding != "unsettled" or not unclear or not decision.has_all_scores:
         return
     if any(found.test.difference is not None and found.test.low is None for found in unclear):
         yield "One seed gives no interval."

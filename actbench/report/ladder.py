@@ -8,7 +8,7 @@ from actbench.analysis.cells import Cell
 from actbench.analysis.ladder import Ladder, holding_one
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.speedups import Speedup
+from actbench.analysis.speedups import EXACT_TIME, Speedup
 from actbench.analysis.trends import HOLDS_RULE, Trend
 from actbench.report import findings, numbers, wording
 from actbench.report.numbers import MISSING
@@ -71,12 +71,15 @@ def _sizes(cells: Sequence[Cell]) -> str:
 def _over(trend: Trend, speedups: Sequence[Speedup]) -> str:
     if not speedups:
         return f"over {trend.baseline} cannot be given"
-    first, last = (
-        _ratio(found.compute, ", extrapolated" * found.extrapolated + f"; {found.note}" * bool(found.note))
-        for found in (speedups[0], speedups[-1])
-    )
+    first, last = (_ratio(found.compute, _remark(found)) for found in (speedups[0], speedups[-1]))
     figures = f"goes from {first} to {last}" if len(speedups) > 1 else f"is {first}"
     return f"over {trend.baseline} {figures}, and {_OVER.get(trend.trend, 'its trend is unsettled')}"
+
+
+def _remark(found: Speedup) -> str:
+    """What qualifies a compute speed-up. A doubt about the measured time does not."""
+    notes = [note for note in (found.note or "").split("; ") if note not in ("", EXACT_TIME)]
+    return "; ".join([", extrapolated" * found.extrapolated, *notes])
 
 
 def _ratio(found: Estimate | None, remark: str = "") -> str:
@@ -121,7 +124,7 @@ def speedups(results: Analysis, ladder: Ladder) -> Table:
                 each.activation,
                 each.baseline,
                 each.rung,
-                _ratio(each.compute) + "".join(f" [{mark}]" for mark in marks),
+                _ratio(each.compute) + "".join(f" [{mark}]" for mark in sorted(marks)),
                 _ratio(each.time),
                 found.get((each.activation, each.rung), MISSING).partition(" (")[0],
             ]

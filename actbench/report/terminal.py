@@ -19,11 +19,12 @@ def table(found: Table, width: int) -> str:
     """Lay out a table in `width` characters without truncating any entry.
 
     A long row label gets a line of its own, and columns that do not fit continue in a second table below.
+    That repeats all the columns that name a row, if they are narrow, and otherwise the first.
     """
     grid = [[printable(entry) for entry in row] for row in (found.header, *found.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
     lines = [paragraph(found.title, width)]
-    for columns in _parts(widths, width - min(widths[0], _NARROWEST_NAME)):
+    for columns in _parts(widths, found.labels, width - min(widths[0], _NARROWEST_NAME)):
         room = min(widths[0], max(0, width - sum(widths[column] + len(_GAP) for column in columns)))
         room = max((cell_len(row[0]) for row in grid if cell_len(row[0]) <= room), default=0)
         lines.append("")
@@ -38,14 +39,22 @@ def table(found: Table, width: int) -> str:
     return "\n".join([*lines, *([""] if notes else []), *notes])
 
 
-def _parts(widths: Sequence[int], room: int) -> Iterator[list[int]]:
+def _parts(widths: Sequence[int], labels: int, room: int) -> Iterator[list[int]]:
+    """The columns after the first, in as many parts as fit `room`."""
+
+    def needed(*columns: int) -> int:
+        return sum(widths[column] + len(_GAP) for column in columns)
+
+    repeated = list(range(1, min(labels, len(widths))))
+    if needed(*repeated) > room // 3:
+        repeated = []
     part: list[int] = []
-    for column in range(1, len(widths)):
-        if part and sum(widths[index] + len(_GAP) for index in (*part, column)) > room:
-            yield part
+    for column in range(1 + len(repeated), len(widths)):
+        if part and needed(*repeated, *part, column) > room:
+            yield [*repeated, *part]
             part = []
         part.append(column)
-    yield part
+    yield [*repeated, *part]
 
 
 def _pad(text: str, width: int, right: bool = False) -> str:

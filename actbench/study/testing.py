@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Iterator
 
+from actbench import activity
 from actbench.analysis.course import Course
 from actbench.data import Split
 from actbench.errors import InputError
@@ -90,7 +91,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
             arm = planned[id(run.arm)]
             _, is_done = due.setdefault(arm.job(run.trial, run.seed)[0], (arm, {}))
             is_done[run.id] = study.runs[run.id].status == "done"
-    for workload, (arm, is_done) in due.items():
+    for workload, (arm, is_done) in activity.counted("scoring the arms", list(due.items())):
         assert arm.dataset.test is not None
         found = dict(_scored(programs.of(workload), folder, list(filter(is_done.get, is_done)), arm.dataset.test))
         for run_id in is_done:

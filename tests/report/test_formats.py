@@ -13,8 +13,9 @@ from rich.cells import cell_len
 from scipy import stats
 
 from actbench import InputError
-from actbench.report import FORMATS, render
+from actbench.report import FORMATS, render, terminal
 from actbench.report.frames import Frames
+from actbench.report.table import Table
 from scripts.support.synthetic import BASE, STRONG, Fake, make_study, without
 from tests.report.studies import AWKWARD, NAMES, ODD_NAMES, PLAIN, RELU, WINNER
 
@@ -142,3 +143,9 @@ def test_frames_hold_the_rows_and_show_in_a_notebook():
     assert list(frames.decisions.earned) == [True, False]
     assert Frames(make_study(RELU)).comparisons.verdict.empty
     assert "R&amp;D &lt;b&gt; 5%" in Frames(ODD_NAMES)._repr_html_()
+
+
+def test_a_table_that_is_split_names_its_rows_in_every_part():
+    rows = [["mine", "gelu", rung, "1" * 25, "2" * 25, finding] for rung, finding in (("S", "ties"), ("L", "wins"))]
+    text = terminal.table(Table("Title", ["candidate", "baseline", "rung", "a", "b", "finding"], rows, labels=3), 80)
+    assert [line.split() for line in text.splitlines()[-2:]] == [[*row[:3], row[-1]] for row in rows]
