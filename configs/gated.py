@@ -2,9 +2,8 @@
 
     scripts/reproduce gated
 
-About 26 minutes on two cores.
-Result: not with this recipe. The best gated arm, ReGLU, has a test loss of 2.045 ± 0.022, against GELU's 1.992 ± 0.008.
-gated_warmup.py looks for the cause.
+About 40 minutes on two cores. The warm-up is tuned beside the rate, and seeds are added until no candidate could win.
+Result: none wins. SwiGLU's test loss is 1.972 ± 0.018, against GELU's 1.971 ± 0.011.
 Data: save data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn as data/tinyshakespeare.txt in this checkout.
 """
 
@@ -27,8 +26,13 @@ def get_config():
     c.train.clip = 1.0
     c.train.eval_every = 200
     c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
+    c.tune.learning_rates = [2.5e-3, 5e-3, 1e-2, 2e-2]
+    c.tune.extend = 3
+    c.tune.recipe = {"train.warmup_steps": [40, 400]}
     c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
+    c.tune.max_seeds = 4
+    c.seeds = list(range(100, 115))
+    c.decision.settle_at = [5, 10]
     c.decision.margin = 0.01
+    c.decision.max_time_ratio = c.decision.max_memory_ratio = 1.5
     return c

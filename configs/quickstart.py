@@ -4,7 +4,7 @@
 
 About a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Every
 arm is tuned over the same rates, and the grid grows while a best rate is on its edge. Then seeds are added until each
-candidate is settled, at 5, 10 or 20. The README shows the findings, and `scripts/reproduce quickstart` compares a
+candidate is settled, at 5, 10 or 20. The README shows one finding, and `scripts/reproduce quickstart` compares a
 fresh run with them.
 """
 

@@ -3,7 +3,7 @@
     scripts/reproduce mnist1d
 
 About two minutes on two cores.
-Result: test accuracies of 31.31, 64.57 and 93.57%, where the authors' code gives 31.6, 65.4 and 93.4.
+Result: test accuracies of 31.31, 64.63 and 93.58%, where the authors' code gives 31.6, 65.4 and 93.4.
 Data: it is generated on the spot.
 """
 

@@ -2,7 +2,7 @@
 
     scripts/reproduce nanogpt
 
-About ten minutes on two cores.
+About six minutes on two cores.
 Result: a validation loss of 1.907 ± 0.013, where nanoGPT's README gives 1.88.
 Data: save data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn as data/tinyshakespeare.txt in this checkout.
 """

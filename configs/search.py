@@ -3,8 +3,7 @@
     scripts/actbench search configs/search.py
     scripts/actbench run runs/search/confirm.py --out runs/search/confirm --test
 
-About six minutes on two cores, and three more for the confirming study. Evolution and random search get the same
-number of runs. docs/search.md shows the result.
+A few minutes on two cores for each command. Evolution and random search get the same number of runs.
 """
 
 import actbench

@@ -29,7 +29,7 @@ EXPORTED = {
     "smooth_leaky_mlp": {"differences": "*/differences-silu", "rates": "*/rates"},
     "smooth_leaky_cnn": {"differences": "*/differences-relu", "rates": "*/rates"},
     "gated": {"differences": "*/differences-gelu"},
-    "gated_warmup": {"learning": "*/validation-swap"},
+    "ladder": {"over-gelu": "*/speedup-compute-gelu", "over-swiglu": "*/speedup-compute-swiglu"},
     "depth": {},
     "siren": {"rates": "*/rates"},
 }

@@ -15,6 +15,7 @@ import pandas as pd
 
 import actbench
 from actbench.api import Results
+from actbench.report import numbers
 
 RESULTS = Path(__file__).parents[1] / "results"
 PAGE = RESULTS / "README.md"
@@ -49,6 +50,17 @@ def difference(row: Any, digits: int, scale: float = 1) -> str:
     return f"{mean} ({low} to {high}) {row.verdict}"
 
 
+def ratio(row: Any, kind: str) -> str:
+    """A speed-up with its interval. A dagger marks one that is extrapolated."""
+    mean, low, high = (f"{row[kind + end]:.2f}" for end in ("", "_low", "_high"))
+    return f"{mean} ({low} to {high})" + "\N{DAGGER}" * bool(row.extrapolated)
+
+
+def short(column: str) -> str:
+    """The name of a tuned knob or of a key of the recipe."""
+    return column.partition("_")[2].rpartition(".")[2]
+
+
 def scope(study: Results) -> str:
     """As the report gives it."""
     return re.findall(r"^Scope: .*", study.report("md"), re.M)[-1]
@@ -79,19 +91,21 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
     """The tuned stage on the test split. `more` adds columns of published figures."""
     arms, column = study.arms.set_index(["stage", "activation"]), f"test_{metric}"
     paired = study.comparisons.query("stage == 'tuned' and split == 'test'")
-    knobs = [name for name in arms if name.startswith("knobs_")]
+    extras = [name for name in arms if name.startswith(("knobs_", "recipe_"))]
+    steps = ["Steps"] * (arms.steps.nunique() > 1)
 
     def setting(row: Any) -> str:
-        tuned = [f"{name.removeprefix('knobs_')}={row[name]:.2g}" for name in knobs if pd.notna(row[name])]
+        tuned = [f"{short(name)}={row[name]:.3g}" for name in extras if pd.notna(row[name])]
         return ", ".join([f"{row.learning_rate:.2g}" + " (edge)" * isinstance(row.edge, str), *tuned])
 
     yield table(
-        ("Arm", "Swap", "Tuned", "Its rate", "Step time", "Memory", *more),
+        ("Arm", "Swap", "Tuned", "Its setting", *steps, "Step time", "Memory", *more),
         (
             (
                 SMOOTH_LEAKY.get(name, name) + " (baseline)" * row.baseline,
                 *(score(stage, column, digits, scale) for stage in (arms.loc["swap", name], row)),
                 setting(row),
+                *(f"{row.steps:,}" for _ in steps),
                 *(f"{ratio:.2f}" for ratio in (row.time_ratio, row.memory_ratio)),
                 *(f"{figures[name]:.3f}" for figures in more.values()),
             )
@@ -99,12 +113,12 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
         ),
     )
     yield table(
-        ("Candidate", *(f"Against {name}" for name in paired.baseline.unique()), "Earns its place"),
+        ("Candidate", *(f"Against {name}" for name in paired.baseline.unique()), "Finding"),
         (
             (
                 SMOOTH_LEAKY.get(row.activation, row.activation),
                 *(difference(pair, digits, scale) for pair in paired.itertuples() if pair.activation == row.activation),
-                {True: "yes", False: "no"}.get(row.earned, "undecided"),
+                row.finding,
             )
             for row in study.decisions.itertuples()
         ),
@@ -112,10 +126,66 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
     yield scope(study)
 
 
-def gated_warmup(study: Results) -> Block:
-    (paired,) = study.comparisons.itertuples()
-    scores = [score(row, "val_loss", 3) for _, row in study.arms.iterrows()]
-    yield table((*study.arms.activation, "Difference"), [(*scores, difference(paired, 3))], labels=0)
+def gated(study: Results) -> Block:
+    *tables, scoped = contest(study, "loss", 3, Shazeer=SHAZEER)
+    yield from tables
+    recipes = study.recipes.rename(columns={"recipe_train.warmup_steps": "warmup"}).sort_values("warmup")
+    yield table(
+        ("Validation loss (rank)", *(f"Warm-up of {steps:.0f}" for steps in recipes.warmup.unique())),
+        (
+            (name, *(f"{row.score:.3f} ({row.rank})" for row in recipes[recipes.activation == name].itertuples()))
+            for name in study.arms.activation.unique()
+        ),
+    )
+    yield scoped
+
+
+def ladder(study: Results) -> Block:
+    """Test scores and best rates by rung, and then the speed-ups on the smallest and the largest."""
+    arms = study.arms.query("stage == 'tuned'")
+    rungs, firsts = list(arms.rung.unique()), arms.drop_duplicates("rung")
+    flops = study.speedups.drop_duplicates("rung").flops
+    yield table(
+        ("Bits per byte (best rate)", *rungs),
+        (
+            *(
+                (name, *(f"{score(row, 'test_bits_per_byte', 3)} ({row.learning_rate:g})" for _, row in own.iterrows()))
+                for name, own in arms.groupby("activation", sort=False)
+            ),
+            ("Parameters", *(f"{count:,}" for count in firsts.params)),
+            ("Training FLOPs", *map(numbers.flops, flops)),
+            ("Seeds", *firsts.seeds),
+        ),
+    )
+    speedups = study.speedups.set_index(["activation", "baseline", "rung"])
+    columns = [(rungs[0], "compute"), (rungs[-1], "compute"), (rungs[-1], "time")]
+    yield table(
+        ("Candidate", "Over", *(f"{kind.title()} on {rung}" for rung, kind in columns), "Trend", "Finding"),
+        (
+            (
+                row.activation,
+                row.baseline,
+                *(ratio(speedups.loc[row.activation, row.baseline, rung], kind) for rung, kind in columns),
+                row.trend,
+                row.finding,
+            )
+            for row in study.trends.itertuples()
+        ),
+        labels=2,
+    )
+    first, second = arms[arms.baseline].activation.unique()
+    scores = study.scores[study.scores.activation.isin([first, second])]
+    between = actbench.judge(scores, first, study.study.manifest.settings.decision.margin, higher_is_better=False)
+    yield table(
+        ("Exploratory", *rungs),
+        [
+            (
+                f"Compute speed-up of {second} over {first}",
+                *(ratio(row, "compute") for _, row in between.speedups.iterrows()),
+            )
+        ],
+    )
+    yield scope(study)
 
 
 def depth(study: Results) -> Block:
@@ -142,12 +212,12 @@ def depth(study: Results) -> Block:
 
 
 BLOCKS: dict[str, Callable[[Results], Block]] = {
+    "ladder": ladder,
     "mnist1d": mnist1d,
     "nanogpt": nanogpt,
     "smooth_leaky_mlp": lambda study: contest(study, "accuracy", 1, 100),
     "smooth_leaky_cnn": lambda study: contest(study, "accuracy", 2, 100),
-    "gated": lambda study: contest(study, "loss", 3, Shazeer=SHAZEER),
-    "gated_warmup": gated_warmup,
+    "gated": gated,
     "depth": depth,
     "siren": lambda study: contest(study, "psnr", 2),
 }

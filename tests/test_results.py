@@ -58,9 +58,31 @@ def test_a_config_opens_with_figures_from_its_table(name):
     assert set(quoted) <= set(re.findall(r"\d+\.\d+", table))
 
 
-def test_the_readme_quotes_the_quickstart():
-    quoted = re.search(r"```\n(Activations on .*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S)[1]
-    assert quoted.split() == actbench.load(ROOT / "results/quickstart").report().split()
+@pytest.mark.parametrize(("page", "name"), [("README.md", "quickstart"), ("docs/ladder.md", "ladder")])
+def test_a_page_quotes_a_shipped_finding(page, name):
+    quoted = re.search(
+        r"```text\n([^\n]*: (?:wins|loses|ties|too costly).*?)```", (ROOT / page).read_text("utf-8"), re.S
+    )[1]
+    assert " ".join(quoted.split()) in " ".join(actbench.load(ROOT / "results" / name).report().split())
+
+
+def test_the_ladder_is_wide_tuned_and_answered():
+    ladder = actbench.load(ROOT / "results/ladder")
+    tuned, speedups = ladder.arms.query("stage == 'tuned'"), ladder.speedups
+    assert speedups.flops.max() / speedups.flops.min() >= 30
+    assert tuned.edge.isna().all()
+    assert (tuned.groupby("rung").trials.nunique() == 1).all()
+    assert set(ladder.decisions.standing) == {"confirmatory"}
+    assert speedups[["compute", "time"]].notna().to_numpy().sum() == 2 * 3 * 2 * 4
+    assert ladder.trends.slope.notna().sum() == 3 * 2
+
+
+def test_the_ladders_scores_give_its_compute_speed_ups_again_and_time_stays_out_of_their_sentence():
+    ladder = actbench.load(ROOT / "results/ladder")
+    judged = actbench.judge(ladder.scores, ["gelu", "swiglu"], 0.01, higher_is_better=False)
+    assert list(judged.speedups.compute) == pytest.approx(list(ladder.speedups.compute))
+    assert judged.speedups.note.str.contains("measured time").all()
+    assert not judged.trends.sentence.str.contains("measured time").any()
 
 
 def test_the_folders_are_small_and_hold_no_weights_and_no_paths():
