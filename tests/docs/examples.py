@@ -1,0 +1,130 @@
+"""Follows a page of the manual as a reader would, with every study made small.
+
+| Block | What is done with it |
+|---|---|
+| `python` that opens with `# NAME.py` | It is saved under that name. |
+| `python` that sets keys of `c` | It is applied to a default config, which is planned. |
+| `python` with `>>>` | It is a doctest. |
+| any other `python` | It is executed. |
+| `csv` | It is saved under the name of the page's CSV file. |
+| `sh` | Each command must exit 0, unless it ends in `# exits N`. |
+| `text` after `check`, `inspect` or `design` | Its lines must stand in that command's output. |
+"""
+
+import doctest
+import re
+import shlex
+import string
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+import actbench
+from actbench.api import plan
+from actbench.cli.app import app
+from actbench.config import Settings, load_config
+
+ROOT = Path(__file__).parents[2]
+TOO_MUCH = {
+    r"ACTBENCH_EXTRAS=|pip install|scripts/setup|hf download|fashion_mnist": "installs or downloads",
+    r"\.venv/bin/python|scripts/(isolated|reproduce|test)": "measures for minutes, or runs these tests",
+}
+"""Commands that a test cannot run. The files that they name must exist, and their configs must load."""
+TINY_LLAMA = "llama(width=16, depth=1, heads=2, hidden=48, context=16)"
+
+
+def blocks(text):
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S)
+
+
+def commands(block):
+    return re.findall(r"^[^#\s].*", block.replace("\\\n", " "), re.M)
+
+
+def made_small(settings):
+    """Two arms, a few steps and two seeds. A Llama is tiny, has one arm and one rung, and reads a short text."""
+    small = settings.model_dump()
+    small["activations"] = list(dict.fromkeys([settings.activations[0], settings.activations[-1]]))
+    small["models"] = [re.sub(r"depth=\d+", "depth=2", model) for model in settings.models]
+    small["train"] |= {"steps": 30, "eval_every": 30, "warmup_steps": 2}
+    small["tune"] |= {"learning_rates": settings.tune.learning_rates[:2], "seeds": [0], "extend": 0, "max_seeds": None}
+    small["decision"]["settle_at"] = []
+    small["search"] |= {"runs": 8, "rungs": 1, "finalists": 1, "seeds": [1000], "units": 1, "strategies": ["random"]}
+    small |= {"baselines": [], "seeds": [100, 101], "profile": {"enabled": False}, "probes": {"enabled": False}}
+    if settings.models[0].startswith("llama"):
+        small |= {"models": [TINY_LLAMA], "activations": small["activations"][:1]}
+        small["ladder"] = {name: {} for name in list(settings.ladder)[:1]}
+        small["data"] |= {"source": str(Path("speeches").resolve()), "val_fraction": 0.2, "test_fraction": 0.2}
+    return Settings.model_validate(small)
+
+
+class Reader:
+    def __init__(self, page, shrinking):
+        """`shrinking` makes a context in which every config that is loaded is made small."""
+        self.text, self.shrinking = page.read_text(encoding="utf-8"), shrinking
+        self.names, self.variables = {"actbench": actbench}, {}
+        self.ran, self.output = [], ""
+
+    def follow(self):
+        for language, block in blocks(self.text):
+            getattr(self, f"read_{language}")(block)
+
+    def read_python(self, block):
+        if name := re.match(r"# (\S+\.py)\n", block):
+            Path(name[1]).write_text(block, encoding="utf-8")
+        elif block.startswith("c."):
+            self.plan(block)
+        elif block.startswith(">>>"):
+            example = doctest.DocTestParser().get_doctest(block, {}, "example", None, 0)
+            assert not doctest.DocTestRunner().run(example).failed
+        else:
+            Path("example.py").write_text(block, encoding="utf-8")
+            with self.shrinking():
+                exec(compile(block, str(Path("example.py").resolve()), "exec"), self.names)
+
+    def plan(self, block):
+        config = actbench.default_config()
+        exec(block, {"c": config})
+        if "llama(" in block and "data.source" not in block:
+            config.data.source = "speeches"
+        if "pretrained=" in block:  # A download. tests/models/test_llama.py trains from such a model.
+            assert load_config(config).settings.models == tuple(config.models)
+        else:
+            assert plan(config, "runs/planned")[1].runs
+
+    def read_csv(self, block):
+        Path(re.search(r"`(\w+\.csv)`", self.text)[1]).write_text(block, encoding="utf-8")
+
+    def read_sh(self, block):
+        for command in commands(block):
+            words = [string.Template(word).safe_substitute(self.variables) for word in shlex.split(command, True)]
+            if any(re.search(pattern, command) for pattern in TOO_MUCH):
+                self.check_files(words)
+            elif len(words) == 1:
+                self.variables.update([words[0].split("=", 1)])
+            else:
+                self.run(words, int((re.findall(r"# exits (\d+)$", command) or [0])[0]))
+
+    def check_files(self, words):
+        for word in words:
+            if word.startswith("scripts."):
+                word = word.replace(".", "/") + ".py"
+            if word.startswith(("scripts/", "configs/")):
+                assert (ROOT / word).exists(), word
+            if word.startswith("configs/"):
+                load_config(word)
+
+    def run(self, words, code):
+        """A cluster's command runs on this machine here, and on real Ray and Slurm in tests/test_faults.py."""
+        assert words[0] in ("actbench", "scripts/actbench"), words
+        arguments = ["local" if word in ("ray", "slurm") else word for word in words[1:]]
+        with self.shrinking():
+            result = CliRunner(env={"COLUMNS": "120"}).invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == code, f"{words}\n{result.output}"
+        self.ran.append(words[1])
+        self.output = result.output
+
+    def read_text(self, block):
+        if self.ran and self.ran[-1] in ("check", "inspect", "design"):
+            for line in block.splitlines():
+                assert " ".join(line.strip(". ").split()) in " ".join(self.output.split()), self.output
