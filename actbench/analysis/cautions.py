@@ -9,6 +9,7 @@ from actbench.analysis.curves import late_gain
 from actbench.analysis.results import Analysis
 from actbench.analysis.stability import beats
 from actbench.analysis.tuning import edge
+from actbench.config.recipe import open_ends
 from actbench.records import Place, Study
 
 _MOST_NAMED = 6
@@ -26,7 +27,7 @@ def _all(results: Analysis) -> Iterator[str]:
     yield from _incomplete(results)
     found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
     for group in results.last_groups:
-        for check in (_edges, _improving, _unlearned, _unequal_time):
+        for check in (_edges, _recipe_ends, _improving, _unlearned, _unequal_time):
             for text in check(results, group):
                 found.setdefault((group.place._replace(rung=None), text), []).append(group)
     for (_, text), groups in found.items():
@@ -111,6 +112,16 @@ def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
             )
     if names := [cell.arm.name for cell in group.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
+
+
+def _recipe_ends(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    chosen = {cell.arm.name: cell.selection.winner.recipe for cell in group.cells if cell.selection.winner}
+    for key, side, value in open_ends(results.study.manifest.settings.tune.recipe):
+        if names := [name for name, recipe in chosen.items() if recipe.get(key) == value]:
+            yield (
+                f"the best {key} is the {side} of its range, {value}, for {_some(names)}. A better one may lie "
+                "beyond it, so consider a wider range in tune.recipe."
+            )
 
 
 def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import JsonValue
@@ -45,6 +45,15 @@ def checked(dimensions: dict[str, Any]) -> dict[str, Any]:
 
 def is_range(values: Sequence[Any]) -> bool:
     return len(values) == 2 and all(type(value) in (int, float) for value in values)
+
+
+def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, str, JsonValue]]:
+    """The key, side and value of each end of a range beyond which there are further values."""
+    for key, values in dimensions.items():
+        if is_range(values):
+            for side, value in zip(("lowest", "highest"), values, strict=True):
+                if value != 0 and (key, value) != ("train.decay_fraction", 1):
+                    yield key, side, value
 
 
 def usual_count(dimensions: Dimensions) -> int:

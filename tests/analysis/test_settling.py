@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 from actbench.analysis.boundaries import nominal_level, z_boundaries
+from actbench.analysis.cautions import cautions
 from actbench.analysis.costs import side, time_ratio
 from actbench.analysis.extent import extents
 from actbench.analysis.results import Analysis
@@ -141,6 +142,23 @@ def test_the_report_says_whether_the_ranking_depends_on_the_recipe(swing, words)
     rows = json.loads(render_results(results, "json"))["recipes"]
     leaders = {row["recipe"]["init"]: row["activation"] for row in rows if row["rank"] == 1}
     assert leaders == {"matched": "1", "he": "0" if swing else "1"}
+
+
+@pytest.mark.parametrize(
+    ("ends", "best", "warned"),
+    [([0.1, 0.3], 0.3, "highest"), ([0.1, 0.3], 0.1, "lowest"), ([0.1, 0.3], 0.2, None), ([0, 0.3], 0, None)],
+)
+def test_a_best_value_on_the_end_of_its_range_is_warned_of_unless_nothing_lies_beyond(ends, best, warned):
+    manifest = design(RATES, 5, 0.5, "loss", recipe={"train.weight_decay": ends})
+
+    def train(arm, trial, seed):
+        decay = manifest.arms[0].trials[trial].recipe.get("train.weight_decay", 0) if trial is not None else 0
+        loss = 50 + 100 * abs(decay - (best if arm else sum(ends) / 2))
+        loss += np.random.default_rng([arm, seed]).normal(0, 0.3)
+        return Outcome(loss, {"loss": np.full(9, loss)})
+
+    found = [text.partition(". A")[0] for text in cautions(conduct(manifest, train)) if "of its range" in text]
+    assert found == [f"The best train.weight_decay is the {warned} of its range, {best}, for 1"] * bool(warned)
 
 
 def test_equal_arms_rarely_win_and_a_clear_lead_needs_few_seeds():
