@@ -7,7 +7,7 @@ from typing import Protocol
 from actbench.analysis.course import Course
 from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
-from actbench.records import Study
+from actbench.records import Manifest, Study
 from actbench.store import StudyFolder
 from actbench.store.user_looks import remember
 from actbench.study.backlog import backlog
@@ -108,8 +108,7 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
         rung = min((run.arm.rung for run in due), key=[None, *plan.manifest.settings.ladder].index)
         due = [run for run in due if run.arm.rung == rung]
         stages = [name for name in ("swap", "tune", "tuned") if any(run.stage == name for run in due)]
-        added = sorted({run.trial.learning_rate for run in due if run.trial.spare and run.stage == "tune"})
-        details = [f"rung {rung}"] * bool(rung) + [f"rate {rate:g}" for rate in added]
+        details = [f"rung {rung}"] * bool(rung) + _additions(due, plan.manifest)
         progress.stage(", ".join([f"{', '.join(stages)} on {machines.name}", *details]))
         progress.expect(left.runs, left.steps)
         given_up |= machines.train(due)
@@ -117,6 +116,13 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
     if left.due:
         raise crashed(left.study, left.due, given_up)
     folder.discard_finished_checkpoints()
+
+
+def _additions(due: list[StageRun], manifest: Manifest) -> list[str]:
+    """Name what tuning has added to the config's rates and seeds."""
+    tuning, seeds = [run for run in due if run.stage == "tune"], manifest.settings.tune.seeds
+    rates = sorted({run.trial.learning_rate for run in tuning if run.trial.spare and run.seed in seeds})
+    return [f"rate {rate:g}" for rate in rates] + ["more tuning seeds"] * any(run.seed not in seeds for run in tuning)
 
 
 def crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import actbench
 from actbench import api
+from actbench.analysis.selection import StageRun
 from actbench.cli import progress as display
 from actbench.cli.app import app
 from actbench.config import TrainSettings
@@ -18,6 +19,7 @@ from actbench.errors import InputError
 from actbench.executors import choice
 from actbench.executors import cluster as driver
 from actbench.records import Cost
+from actbench.study import stages
 from actbench.study.progress import Progress
 from actbench.training import cost
 from actbench.training.optimizers import schedule, tuned_schedule
@@ -94,6 +96,14 @@ def test_all_arms_get_the_same_recipes_and_every_choice(small):
         (rate, init) for rate in (3e-4, 3e-3, 3e-2, 0.3) for init in ("matched", "uniform")
     }
     assert len({trial.key for trial in relu.trials}) == len(relu.trials) == 16
+
+
+@pytest.mark.parametrize(("seed", "expected"), [(0, ["rate 0.3"]), (1, ["more tuning seeds"])])
+def test_progress_tells_an_added_rate_from_added_tuning_seeds(small, seed, expected):
+    manifest = small.plan("tune.extend=1", "tune.seeds=0", "tune.max_seeds=2").manifest
+    arm = manifest.arms[0]
+    due = [StageRun("tune", arm, trial, seed) for trial in arm.trials if trial.learning_rate > 0.01]
+    assert stages._additions(due, manifest) == expected
 
 
 @pytest.mark.parametrize(
