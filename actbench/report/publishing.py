@@ -1,17 +1,20 @@
 """A copy of a finished study that is fit to commit or to attach to a paper."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from actbench.analysis.examples import by_passage
 from actbench.analysis.results import Analysis
 from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
-from actbench.records import FORMAT_VERSION, Manifest
+from actbench.records import FORMAT_VERSION, Manifest, Study
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
 from actbench.store.manifest import ManifestFile
 from actbench.store.paces import add_paces, read_paces
+
+_QUOTED_PATH = re.compile(r"""(?<=['"])[~/][^'"]*(?=['"])""")
 
 
 def publish(source: Path, out: Path) -> str:
@@ -41,14 +44,21 @@ def publish(source: Path, out: Path) -> str:
     ManifestFile(copy.path).replace(_without_places(study.manifest), ledger.count)
     with writing_to(copy.path):
         write_bytes(copy.path / "report.md", render(copy.read(), "md").encode())
-    return f"Wrote {numbers.count(len(records), 'run')} to {out}\n"
+    return "".join([f"Wrote {numbers.count(len(records), 'run')} to {out}\n", *_kept_paths(study)])
+
+
+def _kept_paths(study: Study) -> Iterator[str]:
+    """A model's text is part of the ledger, which is copied as it is."""
+    models = [arm.model for arm in study.manifest.arms] + [arm.model for look in study.looks for arm in look.arms]
+    for path in dict.fromkeys(path for model in models for path in _QUOTED_PATH.findall(model)):
+        yield f"Warning: the copy names {path}, because that path is part of a model's name.\n"
 
 
 def _without_places(manifest: Manifest) -> Manifest:
     """Files keep only their names, and the cluster's addresses and accounts go."""
     settings = manifest.settings
     source, folder = settings.data.source, settings.data.tfds_dir
-    files = [source] if settings.data.names_file else re.findall(r"""(?<=['"])[~/][^'"]*(?=['"])""", source)
+    files = [source] if settings.data.names_file else _QUOTED_PATH.findall(source)
     tokenizer = settings.data.tokenizer
     is_local = tokenizer and (tokenizer.startswith(("/", "~", ".")) or tokenizer.endswith(".json"))
     paths = [*settings.plugins, *files, *filter(None, [folder, tokenizer if is_local else None])]

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -38,6 +39,14 @@ def test_the_copy_names_no_place(tmp_path, source, kept):
     assert tmp_path.name.encode() not in content
     manifest = actbench.load(tmp_path / "copy").study.manifest
     assert (manifest.settings.data.source, manifest.warnings) == (kept, (f"{kept} has duplicates",))
+
+
+@pytest.mark.parametrize(("weights", "is_named"), [("/home/private/tiny", True), ("owner/tiny", False)])
+def test_a_path_in_a_models_name_is_warned_of(tmp_path, weights, is_named):
+    arms = tuple(arm.model_copy(update={"model": f'llama(pretrained="{weights}")'}) for arm in PLAIN.manifest.arms)
+    study = replace(PLAIN, manifest=PLAIN.manifest.model_copy(update={"arms": arms}))
+    said = publish(save(study, tmp_path / "study"), tmp_path / "copy")
+    assert said.count(f"Warning: the copy names {weights},") == is_named
 
 
 def test_an_unfinished_study_and_an_occupied_folder_are_refused(tmp_path):
