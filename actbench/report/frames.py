@@ -99,7 +99,7 @@ class Frames:
         from actbench.report.markup import fill
 
         results = self._results
-        tables = [ladder.speedups(results, found) for found in results.ladders]
+        tables = [make(results, own) for own in results.ladders for make in (ladder.speedups, ladder.rung_findings)]
         tables += [outline.scores(results, group) for group in results.written]
         title, blocks = wording.title(results), outline.blocks(results)
         return fill("notebook.html", title=title, blocks=blocks, tables=tables, warnings=cautions(results))

@@ -92,7 +92,16 @@ def _ratio(found: Estimate | None, remark: str = "") -> str:
 
 
 def tables(results: Analysis, ladder: Ladder) -> list[Table]:
-    return [table(results, ladder) for table in (speedups, trends, scores, fits)]
+    return [table(results, ladder) for table in (speedups, trends, rung_findings, scores, fits)]
+
+
+def rung_findings(results: Analysis, ladder: Ladder) -> Table:
+    """A finding has no place beside a speed-up, where it would seem to be against that row's baseline alone."""
+    rungs = [group.rung or "" for group in ladder.groups]
+    found = {(each.cell.arm.name, each.cell.arm.rung): findings.headline(each) for each in ladder.decisions}
+    rows = [[name, *(found.get((name, rung), MISSING) for rung in rungs)] for name in candidates(ladder)]
+    note = "A finding is against all baselines, and is corrected within its rung."
+    return Table(f"{title(ladder)}: findings by rung", ["candidate", *rungs], rows, [note])
 
 
 def scores(results: Analysis, ladder: Ladder) -> Table:
@@ -113,7 +122,6 @@ def scores(results: Analysis, ladder: Ladder) -> Table:
 
 
 def speedups(results: Analysis, ladder: Ladder) -> Table:
-    found = {(each.cell.arm.name, each.cell.arm.rung): findings.headline(each) for each in ladder.decisions}
     remarks: dict[str, int] = {}
     rows = []
     for each in ladder.scaling.speedups:
@@ -126,16 +134,14 @@ def speedups(results: Analysis, ladder: Ladder) -> Table:
                 each.rung,
                 _ratio(each.compute) + "".join(f" [{mark}]" for mark in sorted(marks)),
                 _ratio(each.time),
-                found.get((each.activation, each.rung), MISSING).partition(" (")[0],
             ]
         )
     note = (
         "A speed-up is what the baseline needs to reach the candidate's score, over what the candidate used. The "
-        f"intervals cover the seeds and the baseline's curve at {numbers.level(results.alpha)}, and are not adjusted. "
-        "A rung's finding is against all baselines, and is corrected within that rung."
+        f"intervals cover the seeds and the baseline's curve at {numbers.level(results.alpha)}, and are not adjusted."
     )
     notes = [note, *(f"[{mark}]: {text}." for text, mark in remarks.items())]
-    header = ["candidate", "baseline", "rung", "compute", "time", "finding"]
+    header = ["candidate", "baseline", "rung", "compute", "time"]
     return Table(f"{title(ladder)}: speed-ups in {wording.measure(results)}", header, rows, notes, labels=3)
 
 

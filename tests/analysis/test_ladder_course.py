@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -56,6 +57,14 @@ def test_the_sentence_quotes_the_sizes_the_speed_up_and_the_trend():
     for format in ("text", "md", "latex"):
         text = " ".join(render_results(results, format).split())
         assert text.index("wins on rung r3") < text.index("speed-ups in")
+
+
+def test_findings_stand_by_rung_and_not_beside_one_baselines_speed_up():
+    text = render_results(climbed(lambda rung, arm: (rung, arm) == (1, 1)), "text")
+    speedups, _, rest = text.partition("speed-ups in")[2].partition("findings by rung")
+    row = next(re.split(" {2,}", line) for line in rest.splitlines() if line.startswith("1 "))
+    assert row == ["1", "wins", "less stable", "wins", "wins"]
+    assert "wins" not in speedups
 
 
 def test_a_rung_that_diverged_gives_no_number():

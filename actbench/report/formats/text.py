@@ -17,7 +17,8 @@ def render(results: Analysis, width: int) -> str:
     for block in opening:
         blocks += [paragraph(f"In {block.title}:", width)] * (len(opening) > 1)
         blocks += _statements(block, width)
-    found = [make(results, own) for own in results.ladders for make in (ladder.speedups, ladder.trends, ladder.scores)]
+    makers = (ladder.speedups, ladder.trends, ladder.rung_findings, ladder.scores)
+    found = [make(results, own) for own in results.ladders for make in makers]
     for group in () if results.ladders else results.written:
         found += [outline.scores(results, group, compact=True), recipes.table(results, group)]
         found.append(deployment.summary(results, group, compact=True))
