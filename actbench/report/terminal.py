@@ -46,7 +46,7 @@ def _parts(widths: Sequence[int], labels: int, room: int) -> Iterator[list[int]]
         return sum(widths[column] + len(_GAP) for column in columns)
 
     repeated = list(range(1, min(labels, len(widths))))
-    if needed(*repeated) > room // 3:
+    if needed(*repeated) > room // 2:
         repeated = []
     part: list[int] = []
     for column in range(1 + len(repeated), len(widths)):

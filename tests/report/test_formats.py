@@ -145,7 +145,10 @@ def test_frames_hold_the_rows_and_show_in_a_notebook():
     assert "R&amp;D &lt;b&gt; 5%" in Frames(ODD_NAMES)._repr_html_()
 
 
-def test_a_table_that_is_split_names_its_rows_in_every_part():
-    rows = [["mine", "gelu", rung, "1" * 25, "2" * 25, finding] for rung, finding in (("S", "ties"), ("L", "wins"))]
+@pytest.mark.parametrize("label", ["gelu", "tuned_test_bits_per_byte"])
+def test_a_table_that_is_split_names_its_rows_in_every_part(label):
+    rows = [["mine", label, rung, "1" * 25, "2" * 25, finding] for rung, finding in (("S", "ties"), ("L", "wins"))]
     text = terminal.table(Table("Title", ["candidate", "baseline", "rung", "a", "b", "finding"], rows, labels=3), 80)
-    assert [line.split() for line in text.splitlines()[-2:]] == [[*row[:3], row[-1]] for row in rows]
+    last = [line.split() for line in text.splitlines()[-2:]]
+    assert [[*row[:3], row[-1]] for row in last] == [[*row[:3], row[-1]] for row in rows]
+    assert "1" * 25 not in last[0]
