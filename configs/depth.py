@@ -2,9 +2,9 @@
 
     scripts/reproduce depth
 
-About twelve minutes on two cores.
-Result: at 32 layers ReLU, GELU and SiLU reach 47.8 to 50.6% under every rule. Tanh needs critical weights for 45.1%,
-and sigmoid learns only with them.
+About six minutes on two cores.
+Result: at 32 layers GELU reaches 47.9 to 50.4% under every rule. Tanh needs critical weights for 45.6%, and sigmoid
+learns only with them.
 Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
 """
 

@@ -2,7 +2,7 @@
 
     scripts/reproduce smooth_leaky_cnn
 
-About 17 minutes on two cores.
+About eight minutes on two cores.
 Result: no. Its best form reaches 87.78 ± 0.09% on the test set, against GELU's 88.46 ± 0.13.
 Data: Fashion-MNIST (Xiao, Rasul and Vollgraf), which TFDS downloads once:
 

@@ -2,8 +2,8 @@
 
     scripts/reproduce smooth_leaky_mlp
 
-About five minutes on two cores.
-Result: no. Its best form reaches 66.9 ± 1.3% on the test set, against SiLU's 65.9 ± 0.6, which is inconclusive.
+About three minutes on two cores.
+Result: no. Its best form reaches 66.5 ± 0.7% on the test set, against SiLU's 65.9 ± 1.0, which is inconclusive.
 Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
 """
 
