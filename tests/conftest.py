@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections import Counter
 
 import pytest
 
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(config, items):
     for item, tier in itertools.product(items, ("slow", "exhaustive")):
         if item.get_closest_marker(tier) and not (config.getoption(f"--{tier}") or config.getoption("--exhaustive")):
             item.add_marker(pytest.mark.skip(reason=f"{tier}: give --{tier} to run it"))
+    # A worker takes a file at a time. The long files go first, so that none is left to run alone at the end.
+    sizes = Counter(item.path for item in items)
+    slow = {item.path for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("skip")}
+    items.sort(key=lambda item: (item.path not in slow, -sizes[item.path]))
 
 
 def fresh_state():
