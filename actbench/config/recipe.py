@@ -48,10 +48,11 @@ def is_range(values: Sequence[Any]) -> bool:
 
 
 def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, str, JsonValue]]:
-    """The key, side and value of each end of a range beyond which there are further values."""
+    """The key, side and value, as tuning tries it, of each end of a range beyond which there are further values."""
     for key, values in dimensions.items():
         if is_range(values):
-            for side, value in zip(("lowest", "highest"), values, strict=True):
+            for side, share in (("lowest", 0), ("highest", 1)):
+                value = _tried(key, values, share)
                 if value != 0 and (key, value) != ("train.decay_fraction", 1):
                     yield key, side, value
 
@@ -72,12 +73,16 @@ def points(dimensions: Dimensions, count: int) -> list[Point]:
     turns = itertools.cycle(itertools.product(*(dimensions[key] for key in chosen)))
     found: list[Point] = [dict(zip(chosen, next(turns), strict=True)) for _ in range(count)]
     for key, prime in zip((key for key in keys if key not in chosen), (2, 3, 5, 7, 11, 13, 17, 19, 23), strict=False):
-        low, high = (float(end) for end in dimensions[key] if isinstance(end, int | float))
         order = sorted(range(count), key=lambda index: (index + 1) * math.sqrt(prime) % 1)
         for rank, index in enumerate(order):
-            value = between(low, high, rank / (count - 1) if count > 1 else 0.5)
-            found[index][key] = round(value) if key == "train.warmup_steps" else value
+            found[index][key] = _tried(key, dimensions[key], rank / (count - 1) if count > 1 else 0.5)
     return [{key: point[key] for key in keys} for point in found]
+
+
+def _tried(key: str, ends: Sequence[JsonValue], share: float) -> float:
+    low, high = (float(end) for end in ends if isinstance(end, int | float))
+    value = between(low, high, share)
+    return round(value) if key == "train.warmup_steps" else value
 
 
 def between(low: float, high: float, share: float) -> float:

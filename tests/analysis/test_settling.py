@@ -146,7 +146,13 @@ def test_the_report_says_whether_the_ranking_depends_on_the_recipe(swing, words)
 
 @pytest.mark.parametrize(
     ("ends", "best", "warned"),
-    [([0.1, 0.3], 0.3, "highest"), ([0.1, 0.3], 0.1, "lowest"), ([0.1, 0.3], 0.2, None), ([0, 0.3], 0, None)],
+    [
+        ([0.1, 0.3], 0.3, "highest"),
+        ([0.1, 0.3], 0.1, "lowest"),
+        ([0.1, 1 / 3], 0.33333, "highest"),
+        ([0.1, 0.3], 0.2, None),
+        ([0, 0.3], 0, None),
+    ],
 )
 def test_a_best_value_on_the_end_of_its_range_is_warned_of_unless_nothing_lies_beyond(ends, best, warned):
     manifest = design(RATES, 5, 0.5, "loss", recipe={"train.weight_decay": ends})
