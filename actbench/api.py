@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from actbench.study.plan import Plan
-    from actbench.study.predictions import Predictions
+    from actbench.study.trained import Predictions
 
 Place = str | os.PathLike[str]
 
@@ -36,13 +36,13 @@ class Results(Frames):
 
     def model(self, run_id: str) -> "nnx.Module":
         """The selected weights of a swap or tuned run, as a Flax module in evaluation mode."""
-        from actbench.study.restoring import restore_model
+        from actbench.study.trained import restore_model
 
         return restore_model(self._folder, self.study, run_id)
 
     def predictions(self, run_id: str, split: str = "val") -> "Predictions":
         """The outputs of those weights and the targets, on `train`, `val` or, once the run has had its look, `test`."""
-        from actbench.study.predictions import predictions
+        from actbench.study.trained import predictions
 
         return predictions(self._plan, self._folder, run_id, split)
 
@@ -126,8 +126,8 @@ def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()
 def outlook(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Backlog, list[RungCost]]:
     """The same, with what each rung of a ladder would cost on this machine. That takes a few steps of each."""
     loaded, folder = _config(config, overrides), StudyFolder(out)
-    from actbench.study.estimates import rung_costs
     from actbench.study.plan import plan_for
+    from actbench.study.profiling import rung_costs
 
     planned = plan_for(folder, loaded)
     return backlog(folder, planned.manifest), rung_costs(planned)

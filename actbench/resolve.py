@@ -8,9 +8,8 @@ from typing import Any
 import jax
 
 from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.declare import knobs_to_learn
+from actbench.activations.declare import knobs_to_learn, require_usable, settle
 from actbench.activations.definition import Activation, Definition, Recipe
-from actbench.activations.own import require_usable, settle
 from actbench.errors import InputError
 from actbench.formulas.define import define
 from actbench.specs import Spec, parse_spec

@@ -32,7 +32,7 @@ from actbench.records import (
     Trial,
     digest,
 )
-from actbench.study.trials import trial_points
+from actbench.study.sweep import trial_points
 from actbench.tasks.metrics import METRICS, Columns
 
 SEEDS = (3, 5, 10)

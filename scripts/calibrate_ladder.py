@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy import special
 
+from actbench.analysis.ladder import analyse_scaling, leave_one_out
 from actbench.analysis.paired import Estimate
-from actbench.analysis.rungs import Rung, Runs, transform_for
-from actbench.analysis.scaling import analyse_scaling, leave_one_out
+from actbench.analysis.scaling_curve import Rung, Runs, transform_for
 from actbench.records import digest
 
 Loss = Callable[[np.ndarray], np.ndarray]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actbench.analysis.costs import side, time_ratio
+from actbench.analysis.decisions import side, time_ratio
 from actbench.analysis.paired import Estimate
 from actbench.records import Cost
 from scripts.calibrate import print_header, print_row
@@ -26,7 +26,7 @@ def measured_rounds(_: int) -> dict[str, tuple[float, ...]]:
     from actbench.config import load_config
     from actbench.study.plan import make_plan
     from actbench.training import cost
-    from actbench.training.fixed_settings import fixed_settings
+    from actbench.training.compiling import fixed_settings
     from actbench.training.programs import Programs
 
     plan = make_plan(load_config(Path(__file__).parents[1] / "configs" / "quickstart.py"))

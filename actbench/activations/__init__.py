@@ -3,12 +3,11 @@
 import importlib
 from typing import Any
 
-from actbench.activations import recent  # noqa: F401  It registers its activations.
+from actbench.activations import catalogue  # noqa: F401  It registers its activations.
 from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.definition import Activation, Claims, Definition, Recipe
+from actbench.activations.declare import activation
+from actbench.activations.definition import Activation, Claims, Definition, Knob, Recipe
 from actbench.activations.describe import describe_catalogue, sample_shape
-from actbench.activations.knobs import Knob
-from actbench.activations.own import activation
 
 __all__ = [
     "ACTIVATIONS",

@@ -1,5 +1,8 @@
 """Evaluates an activation and its derivatives on NumPy arrays, in any precision.
 
+The checks use float64 as their reference. Without widening, the reference would share the float32 errors that it is
+meant to reveal.
+
 The lab takes every measurement this way.
 """
 
@@ -7,17 +10,63 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from actbench.activations.definition import Activation
-from actbench.activations.widen import widened
-from actbench.usercode import remembered
+from actbench.plugins import remembered
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
+
+
+def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Wrap the function so that float32 operations run in float64.
+
+    Custom derivatives are lost, so differentiate first.
+    """
+
+    def wide_function(*args: Any) -> jax.Array:
+        traced = jax.make_jaxpr(function)(*args)
+        if "f32[" in str(traced):
+            try:
+                return _run(traced, jax.tree.leaves(args))[0]
+            except Exception:
+                pass  # Loops and bit casts cannot be widened. `Curve.epsilon` then reports float32's precision.
+        return function(*args)
+
+    return wide_function
+
+
+def _run(program: Any, args: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *args], strict=True))
+
+    def read(variable: Any) -> Any:
+        value = variable.val if isinstance(variable, core.Literal) else values[variable]
+        return jnp.asarray(value, jnp.float64) if variable.aval.dtype == jnp.float32 else value
+
+    for equation in jaxpr.eqns:
+        inputs, primitive = [read(variable) for variable in equation.invars], equation.primitive
+        if primitive.name in _CALLS:
+            outputs = _run(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
+        elif primitive.name == "bitcast_convert_type" or any(hasattr(p, "eqns") for p in equation.params.values()):
+            raise TypeError(f"cannot widen {primitive.name}")
+        else:
+            outputs = primitive.bind(*inputs, **{name: _wider(value) for name, value in equation.params.items()})
+            outputs = outputs if primitive.multiple_results else [outputs]
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _wider(parameter: Any) -> Any:
+    return np.dtype("float64") if isinstance(parameter, np.dtype) and parameter == np.float32 else parameter
+
 
 CHUNK = 4096
 """Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""

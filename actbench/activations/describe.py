@@ -6,8 +6,8 @@ import numpy as np
 
 from actbench.activations.catalogue import ACTIVATIONS
 from actbench.activations.curve import Curve
+from actbench.activations.declare import settle
 from actbench.activations.definition import Activation, Definition
-from actbench.activations.own import settle
 from actbench.records import Shape
 
 

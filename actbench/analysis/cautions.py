@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
 from actbench.analysis.cells import Cell, ComparisonGroup
-from actbench.analysis.costs import time_ratio
 from actbench.analysis.curves import late_gain
+from actbench.analysis.decisions import time_ratio
 from actbench.analysis.results import Analysis
-from actbench.analysis.stability import beats
-from actbench.analysis.tuning import edge
+from actbench.analysis.tuning import beats, edge
 from actbench.config.recipe import open_ends
 from actbench.records import Place, Study
 

@@ -1,18 +1,100 @@
-"""Paired comparisons of every candidate with every baseline, with Holm's correction for multiple tests."""
+"""Paired comparisons of every candidate with every baseline, over seeds, over test examples and under ablations.
+
+All seeds and both arms are scored on the same test examples, so this sampling noise does not average out over seeds.
+Leaving the same block of examples out of every run, one block at a time, shows how far the differences of all seeds
+move together.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
-from actbench.analysis.boundaries import nominal_level
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.changes import models_of
-from actbench.analysis.examples import SampleNoise, leave_out, sample_noise
-from actbench.analysis.paired import Estimate, Paired, corrected, paired, t_quantile
+from actbench.analysis.paired import Estimate, Paired, corrected, nominal_level, paired, t_quantile
 from actbench.records import Look, Scores, Study, TestedArm
+from actbench.tasks.metrics import Columns, Metric, joined
+
+_FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
+_WORK = 200_000  # Sets the number of blocks for a metric such as AUC: about this many examples are rescored per run.
+
+
+@dataclass(frozen=True)
+class SampleNoise:
+    """The variance that the choice of test examples adds to a mean difference, whatever the number of seeds."""
+
+    variance: float
+    blocks: int
+
+
+def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
+    """Compute one run's metric with each block of examples left out in turn.
+
+    The blocks depend only on the number of examples, so all runs share them.
+    """
+    entries = columns[metric.reads[0]].shape[-1]
+    with np.errstate(all="ignore"):
+        if metric.of_means:
+            return _from_sums(metric, columns, _passages_of(columns, entries) if text else np.arange(entries))
+        blocks = _passages(entries) if text else _random_blocks(entries)
+        kept = (blocks != block for block in range(blocks.max() + 1))
+        return np.array([metric.compute({name: values[keep] for name, values in columns.items()}) for keep in kept])
+
+
+def by_passage(columns: Columns) -> Columns:
+    """A text's scores with each block of the jackknife joined into one entry, which gives the same `leave_out`."""
+    blocks, starts = np.unique(_passages_of(columns, len(columns["count"])), return_index=True)
+    return {**joined(columns, starts), "passage": blocks}
+
+
+def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> SampleNoise | None:
+    """Estimate the sampling variance from the `leave_out` results of two arms' runs, paired by seed.
+
+    The estimate is the mean covariance between the differences of two distinct seeds. Noise that a seed does not share
+    with the others is already in the spread over seeds, and is not counted twice. Returns None if there are too few
+    seeds or blocks, or if a value is not finite.
+    """
+    if len(candidate) < 2 or len({len(run) for run in (*candidate, *baseline)}) > 1:
+        return None
+    with np.errstate(all="ignore"):
+        moves = np.array(candidate) - np.array(baseline)
+    seeds, blocks = moves.shape
+    if blocks < 2 or not np.isfinite(moves).all():
+        return None
+    moves -= moves.mean(axis=1, keepdims=True)
+    covariance = (np.square(moves.sum(axis=0)).sum() - np.square(moves).sum()) / (seeds * (seeds - 1))
+    return SampleNoise(max(0.0, float(covariance) * (blocks - 1) / blocks), blocks)
+
+
+def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarray:
+    """A fast `leave_out` for a metric that depends only on column means: subtract each block's sum from the total."""
+    counts = np.asarray(columns["count"], np.float64) if "count" in columns else np.ones(len(blocks))
+
+    def rest(values: np.ndarray) -> np.ndarray:
+        sums = np.bincount(blocks, values)
+        return sums.sum() - sums
+
+    sizes = rest(counts)
+    return metric.compute(
+        {name: (rest(values * counts) / sizes)[:, None] for name, values in columns.items() if name != "count"}
+    )
+
+
+def _passages_of(columns: Columns, entries: int) -> np.ndarray:
+    return columns["passage"] if "passage" in columns else _passages(entries)
+
+
+def _passages(windows: int) -> np.ndarray:
+    """Assign n windows of text to about sqrt(n) contiguous blocks, since neighbouring windows are correlated."""
+    return np.arange(windows) * min(windows, max(_FEWEST_BLOCKS, math.isqrt(windows))) // windows
+
+
+def _random_blocks(examples: int) -> np.ndarray:
+    count = min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, _WORK // examples))
+    return np.random.default_rng(0).permutation(examples) % count
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,3 +265,51 @@ def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) 
         whole = all(seed in ours and seed in theirs for seed in seeds)
         noise = sample_noise([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]) if whole else None
         yield replace(comparison, sample=noise)
+
+
+@dataclass(frozen=True)
+class Survival:
+    """One candidate compared with one baseline twice: without any ablation (`written`), and under one."""
+
+    written: Comparison
+    ablated: Comparison
+
+    @property
+    def survives(self) -> bool | None:
+        """Whether the ablation leaves the verdict unchanged.
+
+        None if the original verdict is inconclusive, or if the ablation still lacks some of its seeds.
+        """
+        if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < len(self.ablated.candidate.seeds):
+            return None
+        return self.ablated.test.verdict == self.written.test.verdict
+
+
+def place(cell: Cell) -> tuple[int, str | None, str, str]:
+    """Return the key that matches an ablated cell with the same cell without the ablation."""
+    return cell.arm.model_index, cell.arm.rung, cell.arm.activation, cell.stage
+
+
+def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
+    """Compare each ablated arm with the same arm without the ablation, which takes the role of the baseline.
+
+    Holm's correction covers the arms of one comparison group.
+    """
+    written = {place(cell): cell for group in groups if group.ablation is None for cell in group.cells if cell.trial}
+    for group in (group for group in groups if group.ablation is not None):
+        cells = [cell for cell in group.cells if cell.trial and place(cell) in written]
+        family = [pair(study, cell, written[place(cell)], split) for cell in cells]
+        for effect, test in zip(
+            family, corrected([effect.test for effect in family], stops_of(study, group.cells[0])), strict=True
+        ):
+            yield replace(effect, test=test)
+
+
+def survivals(comparisons: Sequence[Comparison]) -> Iterator[Survival]:
+    def key(comparison: Comparison) -> tuple[object, ...]:
+        return place(comparison.candidate), place(comparison.baseline), comparison.split
+
+    written = {key(comparison): comparison for comparison in comparisons if comparison.candidate.arm.ablation is None}
+    for comparison in comparisons:
+        if comparison.candidate.arm.ablation is not None and key(comparison) in written:
+            yield Survival(written[key(comparison)], comparison)

@@ -1,17 +1,17 @@
-"""The course of a study, from its records: what tuning selected, which look it has had, and which runs it needs."""
+"""The state of a study's tuning and sequential design, replayed from its records, and the work that remains."""
 
 import functools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, cell_of, group_of
+from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, Selection, Stage, StageRun, cell_of, group_of
 from actbench.analysis.comparisons import Asked, compare_group
-from actbench.analysis.decisions import Decision, decide
-from actbench.analysis.selection import Selection, StageRun
-from actbench.analysis.settling import Settlement, settle, stop_of
-from actbench.analysis.tuner import Tuning, tune
-from actbench.records import Arm, Look, Place, Study, TestedArm
+from actbench.analysis.decisions import Decision, Settlement, decide, settle, stop_of
+from actbench.analysis.tuning import Tuning, tune
+from actbench.config.settings import LEADING_TRIALS
+from actbench.records import Arm, Look, Manifest, Place, Study, TestedArm
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,3 +128,95 @@ def stage_runs(study: Study) -> tuple[StageRun, ...]:
 
 def current_look(study: Study) -> Look | None:
     return Course(study).current_look
+
+
+STATUSES = ("done", "diverged", "crashed", "pending")
+
+
+@dataclass(frozen=True)
+class Completion:
+    stages: dict[Stage, Counter[str]]
+    """The number of runs with each status, by stage.
+
+    A run that serves two stages counts in both. The tuned runs of an arm that is still being tuned count as pending.
+    """
+    profiled: int
+    """The number of arms whose cost has been measured."""
+    tested: int
+    untested: int
+    """The numbers of reported runs with and without a test score. Both are 0 until the latest config is tested."""
+
+    def count(self, *statuses: str) -> int:
+        return sum(counts[status] for counts in self.stages.values() for status in statuses)
+
+    @property
+    def complete(self) -> bool:
+        return not (self.count("crashed", "pending") or self.untested)
+
+
+def run_status(study: Study, run_id: str) -> str:
+    return study.runs[run_id].status if run_id in study.runs else "pending"
+
+
+def awaiting(course: Course) -> list[Arm]:
+    """The arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
+    arms = course.study.manifest.arms
+    return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not course.selection(arm).ranking)]
+
+
+def progress(course: Course) -> Completion:
+    study, manifest = course.study, course.study.manifest
+    stages: dict[Stage, Counter[str]] = {}
+    for run in course.runs:
+        stages.setdefault(run.stage, Counter())[run_status(study, run.id)] += 1
+    for arm in awaiting(course):
+        stages.setdefault(course.last_stage(arm.place), Counter())["pending"] += manifest.seed_counts(arm)[0]
+    asked = set()
+    if course.asked:
+        asked = {(course.asked.look.test_fingerprint, run.id) for run in course.runs if run.stage != "tune"}
+    tested = sum(key in study.tests for key in asked)
+    profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
+    return Completion(stages, profiled, tested, len(asked) - tested)
+
+
+@dataclass(frozen=True)
+class Extent:
+    runs: int
+    steps: int
+    flops: int
+
+
+def extents(manifest: Manifest, arms: Iterable[Arm]) -> tuple[Extent, Extent]:
+    """Bounds for these arms, whatever their folder holds already. Runs that two arms share count twice."""
+    counted = [(arm, run_bounds(manifest, arm)) for arm in arms]
+    least, most = (
+        Extent(
+            sum(runs[end] for _, runs in counted),
+            sum(runs[end] * arm.steps for arm, runs in counted),
+            sum(runs[end] * arm.steps * arm.flops for arm, runs in counted),
+        )
+        for end in (0, 1)
+    )
+    return least, most
+
+
+def run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
+    tune, counts = manifest.settings.tune, manifest.seed_counts(arm)
+    first, cap = counts[0], _most_seeds(manifest, arm)
+    if not arm.trials:
+        return first, cap
+    trials, grid = len({trial.key for trial in arm.trials}), len({t.key for t in arm.trials if not t.spare})
+    follows = tune.from_rung_below and arm.rung not in (None, next(iter(manifest.settings.ladder), None))
+    start = min(grid, 2) if follows else grid
+    levels = tune.seed_counts
+    # A trial that joins the grid late may lead too, and each addition of seeds may give another winner.
+    leading = min(trials, LEADING_TRIALS + trials - start)
+    added = leading * (levels[-1] - levels[0]) + first * min(len(levels) - 1, trials - 1)
+    is_swap_tried = any(trial.key == arm.swap.key for trial in arm.trials)
+    return first + start * levels[0] + first * (not is_swap_tried), first + trials * levels[0] + added + cap
+
+
+def _most_seeds(manifest: Manifest, arm: Arm) -> int:
+    """The most reported seeds of an arm. With no candidate beside it, or no test split, that is the first count."""
+    has_candidate = any(not (other.baseline or other.reference) for other in manifest.places()[arm.place])
+    return manifest.seed_counts(arm)[-1 if has_candidate and manifest.data.test_fingerprint else 0]

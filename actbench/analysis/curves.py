@@ -1,7 +1,7 @@
-"""Learning curves, learned knobs and probe measurements, averaged over the seeds of one arm and stage."""
+"""Learning curves, learned knobs and measurements of hidden activations, averaged over an arm's seeds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high
 from typing import Literal
@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 
 from actbench.analysis.cells import Cell
-from actbench.analysis.paired import t_quantile
+from actbench.analysis.paired import Estimate, estimate, t_quantile
 from actbench.records import Curves, RunRecord
+from actbench.records.runs import Deployment
 from actbench.tasks.metrics import Metric
 
 _STORED = 5e-6  # Relative tolerance, because curves are stored with six significant digits and scores in full.
@@ -101,3 +102,99 @@ def site_means(cell: Cell, moment: Literal["initial", "final"], quantity: str) -
 
 def _done(cell: Cell) -> list[RunRecord]:
     return [run for run in cell.runs.values() if run.status == "done"]
+
+
+@dataclass(frozen=True)
+class RunFigures:
+    """One run's figures over all of its sites. None means not measured, and so it is if any site was out of sight."""
+
+    sparsity: float | None = None
+    """The mean over sites."""
+    largest_activation: float | None = None
+    kurtosis: float | None = None
+    """The largest over sites."""
+    unrounded_loss: float | None = None
+    int8_loss: float | None = None
+    fp8_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class ArmFigures:
+    seeds: int
+    """The number of runs that were measured."""
+    means: RunFigures
+    int8_increase: Estimate | None
+    fp8_increase: Estimate | None
+    """A run's rounded loss minus its own unrounded loss, with an interval over seeds."""
+
+
+@dataclass(frozen=True)
+class SiteFigures:
+    """Means over the seeds that were measured."""
+
+    site: str
+    seeds: int
+    sparsity: float | None
+    largest_activation: float | None
+    kurtosis: float | None
+
+
+def measurement(run: RunRecord | None) -> Deployment | None:
+    return run.probes.deployment if run and run.probes and run.status == "done" else None
+
+
+def measurements(cell: Cell) -> dict[int, Deployment]:
+    """By seed. A run has none if it diverged, was not probed, or is older than this measurement."""
+    return {seed: found for seed, run in cell.runs.items() if (found := measurement(run))}
+
+
+def run_figures(found: Deployment | None) -> RunFigures:
+    if found is None or found.unseen_sites or not found.sites:
+        return RunFigures()
+    return RunFigures(
+        sparsity=fmean(site.sparsity for site in found.sites),
+        largest_activation=max(site.largest for site in found.sites),
+        kurtosis=max((site.kurtosis for site in found.sites if site.kurtosis is not None), default=None),
+        unrounded_loss=found.loss,
+        int8_loss=found.int8_loss,
+        fp8_loss=found.fp8_loss,
+    )
+
+
+def largest_activations(cell: Cell) -> dict[int, float]:
+    """The largest magnitude that any site puts out, by seed. Seeds at which it is not known are left out."""
+    largest = {seed: run_figures(found).largest_activation for seed, found in measurements(cell).items()}
+    return {seed: value for seed, value in largest.items() if value is not None}
+
+
+def arm_figures(cell: Cell, alpha: float) -> ArmFigures:
+    runs = [vars(run_figures(found)) for found in measurements(cell).values()]
+
+    def increase(name: str) -> Estimate | None:
+        if any(run[name] is None for run in runs):
+            return None
+        return estimate([run[name] - run["unrounded_loss"] for run in runs], alpha)
+
+    means = RunFigures(**{name: _mean(run[name] for run in runs) for name in vars(RunFigures())})
+    return ArmFigures(len(runs), means, increase("int8_loss"), increase("fp8_loss"))
+
+
+def site_figures(cell: Cell) -> list[SiteFigures]:
+    """In the order of the forward pass."""
+    return [
+        SiteFigures(
+            site=seeds[0].site,
+            seeds=len(seeds),
+            sparsity=_mean(site.sparsity for site in seeds),
+            largest_activation=_mean(site.largest for site in seeds),
+            kurtosis=_mean(site.kurtosis for site in seeds),
+        )
+        for seeds in zip(*(found.sites for found in measurements(cell).values()), strict=False)
+    ]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    """None if any value is, since leaving out the seed at which rounding broke the model would flatter the arm."""
+    found = list(values)
+    known = [value for value in found if value is not None]
+    return fmean(known) if known and len(known) == len(found) else None

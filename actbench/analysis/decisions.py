@@ -1,15 +1,61 @@
-"""Decides whether each candidate has earned its place, and lists what stands against it."""
+"""Decides whether each candidate has earned its place, and how many seeds a sequential design needs for that.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+It is replayed from the stored test scores each time, so it continues after any interruption with no state of its own.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
+import numpy as np
+
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, group_of
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.costs import memory_ratio, side, time_ratio
 from actbench.analysis.paired import Estimate
 from actbench.analysis.tuning import edge, luck, runner_up_gap
-from actbench.records import Study
+from actbench.records import Cost, Study
+
+LEVEL = 0.01
+"""Lower than a study's alpha, because a ratio that is near its limit is measured and tested up to four times."""
+BETWEEN_PROCESSES = 0.1
+"""How far a ratio moves from one process to the next, with the layout of memory, however many rounds each takes.
+
+Its standard deviation was 2% to 8% among the quickstart's arms.
+"""
+
+
+def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:
+    """The ratio of the median step times. It has no interval if the profile did not keep its rounds.
+
+    The interval is the sign test's for the median ratio within a round, which a few disturbed rounds do not move.
+    """
+    if ours is None or theirs is None or not (ours.step_seconds and theirs.step_seconds):
+        return None
+    ratio, rounds = ours.step_seconds / theirs.step_seconds, min(len(ours.rounds), len(theirs.rounds))
+    if rounds < 2:
+        return Estimate(ratio)
+    if ours is theirs:
+        return Estimate(ratio, ratio, ratio)
+    from scipy import special
+
+    logs = np.sort(np.log(np.divide(ours.rounds[:rounds], theirs.rounds[:rounds])))
+    outside = max(0, int(np.sum(special.bdtr(np.arange(rounds), rounds, 0.5) <= LEVEL / 2)) - 1)
+    middle = float(np.median(logs))
+    low = math.exp(middle - math.hypot(middle - logs[outside], BETWEEN_PROCESSES))
+    high = math.exp(middle + math.hypot(logs[-1 - outside] - middle, BETWEEN_PROCESSES))
+    return Estimate(ratio, min(low, ratio), max(high, ratio))
+
+
+def memory_ratio(ours: Cost | None, theirs: Cost | None) -> float | None:
+    return ours.peak_bytes / theirs.peak_bytes if ours and theirs and ours.peak_bytes and theirs.peak_bytes else None
+
+
+def side(ratio: Estimate, limit: float) -> Literal["within", "over", "unsettled"]:
+    """Which side of the limit the whole interval lies on."""
+    low, high = (ratio.mean if end is None else end for end in (ratio.low, ratio.high))
+    return "over" if low > limit else "within" if high <= limit else "unsettled"
+
 
 Outcome = Literal["earned", "not earned", "undecided"]
 Evidence = Literal["confirmatory", "provisional", "exploratory", "imported"]
@@ -171,3 +217,72 @@ def _flags(comparison: Comparison) -> Iterator[Reason]:
     gap, difference = runner_up_gap(comparison.baseline.selection), comparison.test.difference
     if comparison.test.verdict == "better" and gap is not None and difference is not None and difference < gap:
         yield Reason("gap", comparison.baseline, comparison, difference, gap)
+
+
+_FOR_GOOD = {"edge", "baseline invalid", "invalid", "time", "memory"}
+"""What stands against a win whatever further seeds show."""
+
+
+@dataclass(frozen=True)
+class Settlement:
+    group: ComparisonGroup
+    """Each arm on the seeds that it has reached."""
+    decisions: tuple[Decision, ...] | None = None
+    """Each as it stood when its candidate stopped. None unless a design with interim counts has run to its end."""
+    waiting: bool = False
+    """Whether the design has asked for scores that are still missing."""
+
+
+def settle(
+    study: Study,
+    counts: Sequence[int],
+    cells_at: Callable[[int], list[Cell]],
+    decide: Callable[[ComparisonGroup], Iterable[Decision]],
+    stop_of: Callable[[Decision], Stop | None],
+) -> Settlement:
+    """Go from count to count until every candidate has stopped. Baselines go on while any candidate does."""
+    stopped: dict[int, Decision] = {}
+    for count in counts:
+        cells = [stopped[index].cell if index in stopped else cell for index, cell in enumerate(cells_at(count))]
+        group = group_of(study, cells)
+        if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in cells):
+            return Settlement(group, waiting=True)
+        for decision in decide(group):
+            if (index := cells.index(decision.cell)) not in stopped and (stop := stop_of(decision)):
+                stopped[index] = replace(decision, stop=stop)
+        if len(stopped) == len(group.candidates):
+            break
+    return Settlement(group, tuple(stopped[index] for index in sorted(stopped)))
+
+
+def stop_of(study: Study, decision: Decision) -> Stop | None:
+    """Why a candidate needs no more seeds, or None if it does."""
+    most, comparisons = study.manifest.seed_counts(decision.cell.arm)[-1], decision.comparisons
+    left = most - len(decision.cell.seeds)
+    # What else may be missing, such as a measurement of its cost, does not come with seeds.
+    if decision.finding in ("loses", "ties") or not decision.failures:
+        return "found"
+    if lacks_examples(decision):
+        return "test split"
+    excess = max((decision.cell.diverged - found.baseline.diverged for found in comparisons), default=0)
+    if not left:
+        return "cap"
+    if decision.kinds & _FOR_GOOD or excess > left or any(_is_hopeless(study, found, most) for found in comparisons):
+        return "out of reach"
+    return None
+
+
+def lacks_examples(decision: Decision) -> bool:
+    """Whether all that stands against it is the uncertainty over test examples, and that alone exceeds its lead."""
+    blocked = [reason.comparison for reason in decision.failures if reason.kind == "examples" and reason.comparison]
+    is_alone = all(reason.kind == "examples" for reason in decision.failures)
+    return is_alone and any((found.test.difference or 0) <= found.over_examples for found in blocked)
+
+
+def _is_hopeless(study: Study, comparison: Comparison, most: int) -> bool:
+    """Whether the top of the interval is too small a lead for a win, and all seeds would give no other verdict."""
+    test = comparison.test
+    needed = max(test.margin, (comparison.candidate.stage == "tuned" and luck(study, comparison, most)) or 0)
+    if test.high is None or test.high >= needed:
+        return False
+    return test.verdict == "better" or (test.seeds_needed or most + 1) > most

@@ -9,14 +9,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, group_of
+from actbench.analysis.cells import Cell, ComparisonGroup, Selection, SplitName, StageRun, group_of
 from actbench.analysis.comparisons import Comparison, pair, stops_of
-from actbench.analysis.decisions import Decision, Reason, Stop, cost_reasons
+from actbench.analysis.course import Completion
+from actbench.analysis.decisions import Decision, Reason, Stop, cost_reasons, settle
 from actbench.analysis.paired import corrected, welch
-from actbench.analysis.progress import Completion
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import Selection, StageRun
-from actbench.analysis.settling import settle
 from actbench.config import DecisionSettings, Settings
 from actbench.records import (
     Arm,

@@ -1,20 +1,78 @@
-"""A study's rungs as the plain data from which speed-ups and trends are computed."""
+"""The analysis of a study's ladder: each baseline's curve, the speed-ups on each rung, and their trends."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
-from actbench.analysis.boundaries import nominal_level
 from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
 from actbench.analysis.comparisons import stops_of
-from actbench.analysis.costs import time_ratio
-from actbench.analysis.decisions import Decision
-from actbench.analysis.paired import Estimate
-from actbench.analysis.rungs import Rung, Runs, transform_for
-from actbench.analysis.scaling import Scaling, analyse_scaling, leave_one_out
-from actbench.analysis.speedups import Speedup
+from actbench.analysis.decisions import Decision, time_ratio
+from actbench.analysis.paired import Estimate, nominal_level
+from actbench.analysis.scaling_curve import Rung, Runs, Transform, transform_for
+from actbench.analysis.speedups import Fit, Speedup, Trend, fit_baseline, settled, speedups, trend
 from actbench.analysis.tuning import edge
+from actbench.errors import InputError
 from actbench.records import Place, Study
+
+
+@dataclass(frozen=True)
+class Scaling:
+    rungs: tuple[Rung, ...]
+    transform: Transform
+    fits: Mapping[str, Fit]
+    speedups: tuple[Speedup, ...]
+    """One for each candidate, baseline and rung, in that order."""
+    trends: tuple[Trend, ...]
+    """One for each candidate and baseline. Together they are the family of Holm's correction."""
+
+
+def analyse_scaling(
+    rungs: Sequence[Rung],
+    candidates: Sequence[str],
+    baselines: Sequence[str],
+    transform: Transform,
+    alpha: float = 0.05,
+    resolution: float = 0,
+) -> Scaling:
+    """Compute the speed-ups and trends of one ladder. `resolution` is the smallest step of a score, as in `paired`."""
+    _check(rungs)
+    fits = {baseline: fit_baseline(rungs, baseline, transform) for baseline in baselines}
+    found: list[Speedup] = []
+    trends = []
+    for candidate, fit in product(candidates, fits.values()):
+        found += (own := speedups(rungs, candidate, fit, alpha, resolution))
+        trends.append(trend(candidate, own, fit, alpha))
+    return Scaling(tuple(rungs), transform, fits, tuple(found), tuple(settled(trends, alpha)))
+
+
+def leave_one_out(
+    rungs: Sequence[Rung], baseline: str, transform: Transform, alpha: float = 0.05
+) -> tuple[Speedup, ...]:
+    """Leave each of the baseline's rungs out of the fit in turn, and treat it as a candidate.
+
+    The true speed-up is 1, so an interval that misses 1 shows a curve that is trusted too much. This needs four rungs.
+    """
+    _check(rungs)
+    found = []
+    for index, rung in enumerate(rungs):
+        if baseline in rung.arms:
+            fit = fit_baseline([*rungs[:index], *rungs[index + 1 :]], baseline, transform)
+            found.append(replace(speedups(rungs, baseline, fit, alpha)[index], time=None))
+    return tuple(found)
+
+
+def _check(rungs: Sequence[Rung]) -> None:
+    for name, count in Counter(rung.name for rung in rungs).items():
+        if count > 1:
+            raise InputError(f"{count} rungs are named {name!r}. Give each rung a name of its own")
+    for rung in rungs:
+        for name, runs in rung.arms.items():
+            for quantity, value in (("FLOPs", runs.flops), ("seconds", runs.seconds.mean if runs.seconds else 1)):
+                if not 0 < value < math.inf:
+                    raise InputError(f"the {quantity} of {name} on rung {rung.name} must be above 0, and are {value!r}")
 
 
 @dataclass(frozen=True, eq=False)

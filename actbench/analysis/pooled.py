@@ -15,7 +15,7 @@ import numpy as np
 from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, SplitName
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.stability import beats
+from actbench.analysis.tuning import beats
 from actbench.errors import InputError
 from actbench.records import Scores, digest
 

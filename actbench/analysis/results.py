@@ -5,18 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from actbench.analysis import ablations
-from actbench.analysis.boundaries import nominal_level
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, StageRun
 from actbench.analysis.changes import ModelKey, changes
-from actbench.analysis.comparisons import Comparison, compare_group, stops_of
-from actbench.analysis.course import Course
+from actbench.analysis.comparisons import Comparison, Survival, compare_group, effects, stops_of, survivals
+from actbench.analysis.course import Completion, Course, progress
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
-from actbench.analysis.paired import Estimate
-from actbench.analysis.progress import Completion, progress
-from actbench.analysis.selection import StageRun
-from actbench.analysis.stability import Stability, stability
+from actbench.analysis.paired import Estimate, nominal_level
+from actbench.analysis.tuning import Stability, stability
 from actbench.records import Environment, Look, OtherLook, Scores, Study
 from actbench.tasks.metrics import Metric
 
@@ -176,11 +172,11 @@ class Analysis:
 
     @cached_property
     def effects(self) -> tuple[Comparison, ...]:
-        return tuple(effect for split in self.splits for effect in ablations.effects(self.study, self.groups, split))
+        return tuple(effect for split in self.splits for effect in effects(self.study, self.groups, split))
 
     @cached_property
-    def survivals(self) -> tuple[ablations.Survival, ...]:
-        return tuple(ablations.survivals(self.comparisons))
+    def survivals(self) -> tuple[Survival, ...]:
+        return tuple(survivals(self.comparisons))
 
     def _decided(self, group: ComparisonGroup) -> Iterable[Decision]:
         changed = self.changes(group)

@@ -1,18 +1,34 @@
-"""Diagnostics of an arm's tuning: a best rate at the grid's edge, selection noise, and sensitivity to the rate."""
+"""Tuning: how far each comparison group's grid and seeds must go, and how stable and sensitive its arms were.
 
+It is replayed from the records each time, and sees validation scores only.
+"""
+
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
 import numpy as np
+from pydantic import JsonValue
 
-from actbench.analysis.boundaries import nominal_level
-from actbench.analysis.cells import Cell
-from actbench.analysis.comparisons import Comparison, stops_of
-from actbench.analysis.paired import t_quantile
-from actbench.analysis.selection import Selection
-from actbench.records import RunRecord, Study
+from actbench.analysis.cells import (
+    Cell,
+    ComparisonGroup,
+    Selection,
+    SplitName,
+    StageRun,
+    TrialScore,
+    cell_of,
+    group_of,
+    rank,
+)
+from actbench.analysis.comparisons import Comparison, compare_group, pair, stops_of
+from actbench.analysis.paired import nominal_level, t_quantile
+from actbench.config.settings import LEADING_TRIALS
+from actbench.records import Arm, RunRecord, Scores, Study, Trial
+from actbench.tasks.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -97,3 +113,231 @@ def sensitivity(study: Study, cell: Cell) -> Sensitivity | None:
 
 def _capped_loss(run: RunRecord) -> float:
     return min(scores.metrics["loss"] for scores in (run.val, run.initial_val) if scores)
+
+
+@dataclass(frozen=True)
+class Stability:
+    """Stability statistics over the finished runs of one arm and stage. None means not measured."""
+
+    collapsed: int | None
+    """The number of runs that did not diverge, but scored no better than the constant predictor."""
+    spikes: int
+    max_grad_norm: float | None
+    spread: float | None
+    """The standard deviation of the deciding metric over seeds."""
+    dead: float | None
+    saturated: float | None
+    sparse: float | None
+    """The shares of dead units, saturated inputs and zero outputs after training, averaged over sites and seeds."""
+    sensitivity: Sensitivity | None
+
+
+def beats(metric: Metric, value: float, constant: Scores) -> bool:
+    """Whether a score is better than the constant predictor's by more than float32 rounding."""
+    floor = constant.metrics[metric.name]
+    return metric.sign * (value - floor) > 1e-6 * abs(floor)
+
+
+def stability(study: Study, cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
+    """Summarise the stability of the cell's runs. `constant` holds the constant predictor's scores on `split`."""
+    metric, runs = study.manifest.metric_definition, cell.runs.values()
+    values = cell.values(split, metric.name)
+    finite = [value for seed, value in values.items() if cell.runs[seed].status == "done"]
+    sites = [site for run in runs if run.probes and run.status == "done" for site in run.probes.final]
+    return Stability(
+        collapsed=sum(not beats(metric, value, constant) for value in finite) if constant and values else None,
+        spikes=sum(run.spikes for run in runs),
+        max_grad_norm=max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
+        spread=float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
+        dead=fmean(site.dead for site in sites) if sites else None,
+        saturated=fmean(site.saturated for site in sites) if sites else None,
+        sparse=fmean(site.sparse for site in sites) if sites else None,
+        sensitivity=sensitivity(study, cell) if cell.stage == "tuned" else None,
+    )
+
+
+@dataclass(frozen=True)
+class Tuning:
+    arms: Sequence[Arm]
+    selections: Sequence[Selection]
+    """One for each arm."""
+    runs: Sequence[StageRun]
+    """The tuning runs that it has asked for so far, with the reported runs of winners that were later overtaken."""
+    finished: bool
+
+
+def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuning:
+    """`below` is the tuning of the same model on the rung below."""
+    settings = study.manifest.settings
+    rates = _rates(arms[0])
+    if not rates:
+        return Tuning(arms, [Selection()] * len(arms), (), True)
+    follows = below if settings.tune.from_rung_below and below and _rates(below.arms[0]) == rates else None
+    if any(arm.timing == "pending" for arm in arms) or (follows and not follows.finished):
+        return Tuning(arms, [Selection()] * len(arms), (), False)
+    low, high, offered = _start(study, arms, rates, follows)
+    counts, added = settings.tune.seed_counts, 0
+    asked: dict[tuple[int, str, int], StageRun] = {}
+
+    def ranked(index: int, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
+        for trial, seed in ((trial, seed) for trial in trials for seed in seeds):
+            if (index, trial.key, seed) not in asked:
+                asked[index, trial.key, seed] = StageRun("tune", arms[index], trial, seed)
+        return rank(study, trials, seeds)
+
+    def selected(index: int) -> Selection:
+        trials = [trial for trial in offered[index] if rates[low] <= trial.learning_rate <= rates[high]]
+        found = ranked(index, trials, settings.tune.seeds)
+        for count in counts[1 : added + 1]:
+            leading = [score.trial for score in found.ranking[:LEADING_TRIALS]]
+            if not (again := ranked(index, leading, settings.tuning_seeds[:count])).ranking:
+                return Selection()
+            found = replace(again, ranking=again.ranking + found.ranking[LEADING_TRIALS:], screened=found.screened)
+        return found
+
+    while True:
+        selections = [selected(index) for index in range(len(arms))]
+        if not all(selection.ranking for selection in selections):
+            # Where the others' scores can still change an arm's trials, it has no winner yet.
+            is_fixed = (low, high, len(counts)) == (0, len(rates) - 1, 1)
+            return Tuning(arms, selections if is_fixed else [Selection()] * len(arms), [*asked.values()], False)
+        down, up = (any(side) for side in zip(*(_wants(study, found) for found in selections), strict=True))
+        if (wider := (max(0, low - down), min(len(rates) - 1, high + up))) != (low, high):
+            low, high = wider
+            continue
+        is_blocked = added + 1 < len(counts) and _is_blocked_by_luck(study, arms, selections)
+        if not is_blocked:
+            return Tuning(arms, selections, [*asked.values()], is_blocked is not None)
+        added += 1
+        for index, selection in enumerate(selections):
+            first = settings.seeds[: study.manifest.seed_counts(arms[index])[0]]
+            ranked(index, [selection.winner] if selection.winner else [], first)
+
+
+def _rates(arm: Arm) -> list[float]:
+    return sorted({trial.learning_rate for trial in arm.trials})
+
+
+def _start(
+    study: Study, arms: Sequence[Arm], rates: list[float], below: Tuning | None
+) -> tuple[int, int, list[Sequence[Trial]]]:
+    """The indices of the lowest and the highest rate to begin with, and the trials that each arm may get.
+
+    After a rung below, those are the rates and recipes that won there for any arm, and one more rate on each side.
+    """
+    winners = [selection.winner for selection in below.selections if selection.winner] if below else []
+    if not (below and winners):
+        within = [rates.index(trial.learning_rate) for trial in arms[0].trials if not trial.spare]
+        return min(within), max(within), [arm.trials for arm in arms]
+    won, recipes = [rates.index(trial.learning_rate) for trial in winners], [trial.recipe for trial in winners]
+    is_same = [trial.recipe for trial in below.arms[0].trials] == [trial.recipe for trial in arms[0].trials]
+    keeps_all = study.manifest.settings.tune.trials or not is_same  # With `trials`, each rate has a recipe of its own.
+    offered: list[Sequence[Trial]] = [
+        [trial for trial in arm.trials if keeps_all or trial.recipe in recipes] for arm in arms
+    ]
+    return max(0, min(won) - 1), min(len(rates) - 1, max(won) + 1), offered
+
+
+def _wants(study: Study, selection: Selection) -> tuple[bool, bool]:
+    """Whether an arm needs a lower rate, and a higher one.
+
+    If it learned nothing at any rate, its best one is arbitrary, and it needs both until the highest diverges.
+    """
+    if selection.winner is None:
+        return True, False
+    side, constant = edge(selection), study.manifest.data.constant_val
+    highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
+    is_stuck = constant is not None and not beats(
+        study.manifest.metric_definition, selection.ranking[0].score, constant
+    )
+    return side in ("lowest", "only"), side in ("highest", "only") or (is_stuck and not highest.diverged)
+
+
+def _is_blocked_by_luck(study: Study, arms: Sequence[Arm], selections: Sequence[Selection]) -> bool | None:
+    """Whether luck in tuning stands between a candidate and a win. None until the first count of seeds is trained."""
+    count = study.manifest.seed_counts(arms[0])[0]
+    cells = [cell_of(study, None, arm, "tuned", found, count) for arm, found in zip(arms, selections, strict=True)]
+    if any(cell.trial and len(cell.runs) < count for cell in cells):
+        return None
+    group = group_of(study, cells)
+    comparisons = compare_group(study, group, "val", None)
+    return any(
+        needs_tuning_seeds(study, [found for found in comparisons if found.candidate is cell])
+        for cell in group.candidates
+    )
+
+
+def needs_tuning_seeds(study: Study, comparisons: Sequence[Comparison]) -> bool:
+    """Whether a candidate leads every baseline by enough for all of `seeds`, but not for the luck in tuning too.
+
+    Its lead on the test split may be smaller, so a standard error is taken off it for the second condition.
+    """
+    falls_short = False
+    for found in comparisons:
+        test, most = found.test, study.manifest.seed_counts(found.candidate.arm)[-1]
+        with_tuning, without = luck(study, found, most), luck(study, found, most, math.inf)
+        if test.difference is None or test.spread is None or with_tuning is None or without is None:
+            return False
+        if test.difference < max(test.margin, without):
+            return False
+        falls_short |= test.difference - test.spread / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
+    return falls_short
+
+
+@dataclass(frozen=True, eq=False)
+class UnderRecipe:
+    recipe: Mapping[str, JsonValue]
+    best: Mapping[Cell, TrialScore]
+    """Each arm's best trial with this recipe, from the best arm to the worst."""
+
+
+@dataclass(frozen=True)
+class Reversal:
+    """`leader` beats `other` under one recipe, and `other` beats it under another, both by more than noise."""
+
+    leader: Cell
+    other: Cell
+    ahead: UnderRecipe
+    behind: UnderRecipe
+
+
+@dataclass(frozen=True)
+class Dependence:
+    recipes: tuple[UnderRecipe, ...]
+    reversals: tuple[Reversal, ...]
+
+    @property
+    def is_order_fixed(self) -> bool:
+        return len({tuple(found.best) for found in self.recipes}) == 1
+
+
+def dependence(study: Study, group: ComparisonGroup) -> Dependence | None:
+    """None unless the group's tuning has finished and tried several recipes."""
+    if not all(cell.selection.screened for cell in group.cells):
+        return None
+    sign, recipes = study.manifest.metric_definition.sign, []
+    tried = [score.trial.recipe for score in group.cells[0].selection.screened]
+    for recipe in {repr(trial.recipe): trial.recipe for trial in group.cells[0].arm.trials}.values():
+        if recipe in tried:
+            best = {c: next(s for s in c.selection.screened if s.trial.recipe == recipe) for c in group.cells}
+            order = sorted(best, key=lambda cell: (best[cell].diverged, -sign * best[cell].score))
+            recipes.append(UnderRecipe(recipe, {cell: best[cell] for cell in order}))
+    if len(recipes) < 2:
+        return None
+    pairs, reversals = list(itertools.combinations(group.cells, 2)), []
+    for one, other in pairs:
+        leads = {found: sign * (found.best[one].score - found.best[other].score) for found in recipes}
+        ahead, behind = max(leads, key=leads.__getitem__), min(leads, key=leads.__getitem__)
+        if min(leads[ahead], -leads[behind]) > _noise(study, one, other, len(pairs) * math.perm(len(recipes), 2)):
+            reversals.append(Reversal(one, other, ahead, behind))
+    return Dependence(tuple(recipes), tuple(reversals))
+
+
+def _noise(study: Study, one: Cell, other: Cell, chances: int) -> float:
+    """The margin, or the lead that the tuning seeds alone could give, by the two arms' spread on the reported seeds."""
+    test = pair(study, one, other, "val").test
+    if test.spread is None:
+        return math.inf
+    error = test.spread / math.sqrt(len(study.manifest.settings.tune.seeds))
+    # A reversal needs two chance events, so each may be as likely as the root of its share of alpha.
+    return max(test.margin, t_quantile(test.pairs - 1, math.sqrt(test.alpha / chances)) * error)

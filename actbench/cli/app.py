@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import actbench
-from actbench.cli import data, design, judging, lab, reporting, search, studies
+from actbench.cli import lab, reporting, studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,10 +25,10 @@ def _main(
     """Has this activation earned its place in my model?"""
 
 
-studies.register(app)
-reporting.register(app)
-judging.register(app)
-data.register(app)
-lab.register(app)
-design.register(app)
-search.register(app)
+for _command in (
+    *(studies.plan, studies.run, studies.profile, studies.look, studies.list_names),
+    *(reporting.status, reporting.report, reporting.export, reporting.publish, reporting.tensorboard),
+    *(reporting.pool, reporting.diff, reporting.judge, studies.data),
+    *(lab.check, lab.inspect, lab.probe, lab.design, studies.search),
+):
+    app.command({"look": "test", "list_names": "list"}.get(_command.__name__))(_command)

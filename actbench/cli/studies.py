@@ -1,6 +1,8 @@
-"""The commands that plan, train, profile and test a study, and `list`."""
+"""The commands that prepare data, plan, train, profile and test a study, search for activations, and list names."""
 
+import contextlib
 import enum
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -111,8 +113,47 @@ def _print(results: "Results") -> None:
     print_report(render(results.study, "text", _columns()))
 
 
-def register(app: typer.Typer) -> None:
-    for command in (plan, run, profile):
-        app.command()(command)
-    app.command("test")(look)
-    app.command("list")(list_names)
+def search(
+    config: ConfigFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+    as_json: AsJson = False,
+) -> None:
+    """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.report.commands.lab import as_json as json_text
+    from actbench.report.commands.search import search_text
+    from actbench.store.search import SearchFolder
+
+    loaded, folder = load_config(config, overrides or ()), SearchFolder(study_folder(config, out))
+    from actbench.search.searching import search as climb
+
+    with showing_progress() as progress:
+        found = climb(loaded, folder, progress, executor.prepare())
+    print(json_text(found) if as_json else search_text(found, folder.config, shutil.get_terminal_size().columns))
+
+
+Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
+
+
+def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show a study's splits, classes and columns as they were understood."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.data import load_dataset, prepare_dataset
+    from actbench.data.describe import describe
+    from actbench.report.commands.data import data_text
+
+    loaded = load_config(config, overrides or ())
+    settings = loaded.settings.data
+    if not settings.names_file:
+        loaded.load_plugins()
+    if prepare:
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+            prepare_dataset(settings, loaded.root)
+    with showing_progress("reading"):
+        found = describe(load_dataset(settings, loaded.root), settings.source)
+    width = min(shutil.get_terminal_size().columns, 120)
+    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, width))

@@ -1,10 +1,14 @@
 """Config files, overrides, and the typed settings that they become."""
 
-from actbench.config.data import DataSettings
-from actbench.config.decision import DecisionSettings
 from actbench.config.loading import Config, default_config, load_config
-from actbench.config.settings import BudgetSettings, ExecutionSettings, Settings
-from actbench.config.train import TrainSettings
+from actbench.config.settings import (
+    BudgetSettings,
+    DataSettings,
+    DecisionSettings,
+    ExecutionSettings,
+    Settings,
+    TrainSettings,
+)
 
 __all__ = [
     "BudgetSettings",

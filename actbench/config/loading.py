@@ -12,9 +12,8 @@ from pydantic import BaseModel, ValidationError
 from actbench.config.fields import Section
 from actbench.config.settings import Settings
 from actbench.errors import InputError, unknown
-from actbench.plugins import load_plugins, watching_definitions
+from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
 from actbench.specs import split_list, unquote
-from actbench.usercode import blamed_on, execute
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

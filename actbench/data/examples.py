@@ -10,8 +10,8 @@ from actbench.config import DataSettings
 from actbench.data import leaks
 from actbench.data.dataset import ColumnNote, Dataset, Split, TrainingData, fingerprint
 from actbench.data.images import ImageData
+from actbench.data.memory import check_room, rows_of
 from actbench.data.scaling import fit_scaling, moments, standardised
-from actbench.data.spill import check_room, rows_of
 from actbench.data.splits import carve, fractions
 from actbench.data.targets import (
     Locate,

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from actbench.data.arrays import choose_arrays, from_arrays
+from actbench.data.arrays import choose_arrays, from_arrays, in_memory_or_on_disk
 from actbench.data.dataset import Dataset
-from actbench.data.prepared import in_memory_or_on_disk
+from actbench.data.memory import check_room
 from actbench.data.request import Request
 from actbench.data.scaling import blocks
-from actbench.data.spill import check_room
 from actbench.errors import concerning
 from actbench.plugins import BoundPlugin, FunctionRegistry
 

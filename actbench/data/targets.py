@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from actbench.config import DataSettings
-from actbench.data.extremes import check_extremes, rounded_constants
 from actbench.data.mends import mended
-from actbench.data.scaling import moments
+from actbench.data.scaling import check_extremes, moments, rounded_constants
 from actbench.errors import InputError
 from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
 from actbench.executors.cluster import Cluster
 from actbench.executors.local import LocalExecutor, jobs_of
 from actbench.store import StudyFolder

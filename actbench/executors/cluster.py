@@ -1,22 +1,43 @@
 """The driver of a cluster: it submits a study's runs to Ray or Slurm, and reads their results from the folder."""
 
 import contextlib
+import importlib.util
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
 from actbench.config import Settings
+from actbench.config.settings import ClusterSettings
 from actbench.data.own import OWN_SOURCES
-from actbench.errors import ActbenchError, InputError
-from actbench.executors.engines import find_engine
-from actbench.executors.task import ClusterTask, Ending, Kind
+from actbench.errors import ActbenchError, InputError, unknown
+from actbench.executors.task import ClusterTask, Ending, Engine, Kind
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.training.packing import filling
+
+_LIBRARIES = {"ray": "ray", "slurm": "submitit"}
+
+
+def find_engine(executor: str, settings: ClusterSettings, folder: StudyFolder, progress: Progress) -> Engine:
+    if executor not in _LIBRARIES:
+        raise unknown("executor", executor, ["local", *_LIBRARIES])
+    if importlib.util.find_spec(_LIBRARIES[executor]) is None:
+        raise InputError(
+            f"the {executor} executor needs {_LIBRARIES[executor]}, which is not installed. "
+            f"Install actbench with its {executor} extra: pip install 'PATH[{executor}]'"
+        )
+    if executor == "ray":
+        from actbench.executors.on_ray import RayEngine
+
+        return RayEngine(settings, progress)
+    from actbench.executors.on_slurm import SlurmEngine
+
+    return SlurmEngine(settings, folder, progress)
+
 
 _SECONDS_FOR_CLAIM = 10
 """How long to wait for other processes to release the runs. Ray workers outlive a killed driver by a moment."""

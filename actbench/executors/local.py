@@ -7,20 +7,17 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
 from actbench.errors import brief, concerning
 from actbench.records import Manifest, RunRecord
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.training import device, memory, packing
-from actbench.training.background import Background
+from actbench.training import cost, device, packing
 from actbench.training.batches import SharedOrders
-from actbench.training.checkpoints import Checkpoints
-from actbench.training.compiling import compiling_ahead
-from actbench.training.fixed_settings import fixed_settings, thread_pool
-from actbench.training.loop import train
-from actbench.training.pack import Pack, TrainedRun
+from actbench.training.checkpoints import Background, Checkpoints
+from actbench.training.compiling import compiling_ahead, fixed_settings, thread_pool
+from actbench.training.loop import Pack, TrainedRun, train
 from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Job, Workload
@@ -53,7 +50,7 @@ class LocalExecutor:
         for workload, (job, *_) in groups.items():
             arm = next((arm for arm in self._manifest.arms if arm.owns(job.id)), None)
             with concerning(arm.label if arm else ""):
-                memory.require_fit(self.programs.of(workload), job)
+                cost.require_fit(self.programs.of(workload), job)
         # Arms take turns, so that a partial study is balanced.
         turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
         packs = [pack for turn in turns for pack in turn if pack]

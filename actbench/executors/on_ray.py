@@ -16,10 +16,9 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 
-from actbench.config.cluster import ClusterSettings
+from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError, brief
-from actbench.executors.task import ClusterTask, Ending, Engine
-from actbench.executors.variables import variables
+from actbench.executors.task import ClusterTask, Ending, Engine, variables
 from actbench.executors.worker import perform
 from actbench.study.progress import Progress
 

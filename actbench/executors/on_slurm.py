@@ -21,10 +21,9 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from actbench.config.cluster import ClusterSettings
+from actbench.config.settings import ClusterSettings
 from actbench.errors import ActbenchError, InputError
-from actbench.executors.task import ClusterTask, Ending, Engine
-from actbench.executors.variables import variables
+from actbench.executors.task import ClusterTask, Ending, Engine, variables
 from actbench.executors.worker import perform
 from actbench.records import digest
 from actbench.store import StudyFolder, write_bytes

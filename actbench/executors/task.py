@@ -1,15 +1,37 @@
 """The task that a cluster's worker performs, and the interface that the Ray and Slurm engines implement."""
 
 import abc
+import contextlib
+import os
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
 from actbench.records import Manifest, Record
 from actbench.store import StudyFolder
 from actbench.study.backlog import is_kept
+
+
+@contextlib.contextmanager
+def variables(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these environment variables within the context, and then restore them. A value of None unsets one."""
+    before = {name: os.environ.get(name) for name in changes}
+    try:
+        _apply(changes)
+        yield
+    finally:
+        _apply(before)
+
+
+def _apply(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
 
 Kind = Literal["train", "pace", "profile", "test"]
 

@@ -9,7 +9,7 @@ from actbench.errors import ActbenchError, InputError, brief
 from actbench.executors.task import ClusterTask, Ending
 from actbench.records import digest
 from actbench.store import StudyFolder
-from actbench.store.claims import Claimed
+from actbench.store.files import Claimed
 from actbench.study.progress import Progress
 
 if TYPE_CHECKING:

@@ -12,15 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from actbench.activations.definition import Activation, Definition
-from actbench.activations.knobs import Knob
+from actbench.activations.definition import Activation, Definition, Knob
 from actbench.errors import InputError, concerning
-from actbench.formulas.compiling import differentiable, prepared
-from actbench.formulas.define import revision_of
+from actbench.formulas.define import differentiable, prepared, revision_of
 from actbench.formulas.duals import Dual, Leaves, evaluate
 from actbench.formulas.parser import parse
-from actbench.formulas.printing import to_text
-from actbench.formulas.tree import Node, Z, call, has, number, rebuild, substitute
+from actbench.formulas.tree import Node, Z, call, has, number, rebuild, substitute, to_text
 from actbench.records import digest
 
 Genes = tuple[int, ...]

@@ -4,10 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from actbench.formulas import printing
-from actbench.formulas.printing import ATOM, COMPARISON, NOT, POWER, PRODUCT, SUM, WHERE
-from actbench.formulas.tree import Node, in_z
-from actbench.records.formula import GREEK
+from actbench.formulas import tree
+from actbench.formulas.tree import ATOM, COMPARISON, NOT, POWER, PRODUCT, SUM, WHERE, Node, in_z
+from actbench.records.manifest import GREEK
 
 _LETTERS = {name: unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('lambda', 'lamda')}") for name in GREEK}
 _LETTERS["Phi"] = "Φ"
@@ -67,7 +66,7 @@ class _Setter:
         self._variable = variable
 
     def set(self, node: Node, floor: int = WHERE) -> str:
-        text, own = self._bare(node), printing.level(node)
+        text, own = self._bare(node), tree.level(node)
         # A fraction needs brackets only under an exponent, and a sign wherever a sum does.
         own = {"/": POWER, "exp": POWER, "neg": SUM, "integral": SUM}.get(node.op, own)
         if node.op == "number" and (node.value < 0 or "e" in repr(node.value)):
@@ -81,7 +80,7 @@ class _Setter:
         return self._shape(shape, _SIGNS.get(op, (op, op))[self._notation])
 
     def _bare(self, node: Node) -> str:
-        args, own, shape = node.args, printing.level(node), self._shape
+        args, own, shape = node.args, tree.level(node), self._shape
         match node.op:
             case "z" | "knob" | "constant":
                 return self._name(node.value or self._variable)
@@ -117,7 +116,7 @@ class _Setter:
 
     def _factor(self, node: Node, floor: int) -> str:
         """Typeset a factor of a product. A condition used as a number is put in Iverson brackets."""
-        return self._shape("[]", self.set(node)) if WHERE < printing.level(node) < SUM else self.set(node, floor)
+        return self._shape("[]", self.set(node)) if WHERE < tree.level(node) < SUM else self.set(node, floor)
 
     def _cases(self, node: Node) -> Iterator[str]:
         while node.op == "where":
@@ -126,7 +125,7 @@ class _Setter:
         yield self._shape("case", self.set(node), self._shape("text", "otherwise"))
 
     def _number(self, value: float) -> str:
-        mantissa, _, exponent = printing.digits(abs(value)).partition("e")
+        mantissa, _, exponent = tree.digits(abs(value)).partition("e")
         text = self._shape("number", mantissa)
         if exponent:
             text += self._sign("*") + self._shape("^", self._shape("number", "10"), self._number(float(exponent)))

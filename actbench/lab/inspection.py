@@ -10,12 +10,9 @@ from actbench.activations.definition import Activation
 from actbench.activations.describe import describe, rounded, sample_shape
 from actbench.errors import InputError
 from actbench.lab import gaussian
-from actbench.lab.anatomy import anatomy
-from actbench.lab.depth import theory
-from actbench.lab.landmarks import tidy
-from actbench.lab.plane import Unresolved, expect_pair
-from actbench.lab.quadrature import expect
-from actbench.lab.theory import Signal
+from actbench.lab.anatomy import anatomy, tidy
+from actbench.lab.gaussian import Unresolved, expect, expect_pair
+from actbench.lab.theory import Signal, theory
 from actbench.records.lab import Gaussian, Inspection, KnobRange, Point, Surface
 
 _PLOTTED = np.linspace(-5, 5, 401).round(6)

@@ -1,4 +1,6 @@
-"""How a signal travels through a wide, random, plain network: the mean-field theory.
+"""The mean-field theory of how a signal travels through a wide, random, plain network, and its phase diagram.
+
+Inputs are normal with mean 0 and second moment q, and the two projections of a gated unit are independent.
 
 A layer has weights of variance w / fan_in and biases of variance b. If its pre-activations have second moment q, the
 next layer's have w V(q) + b, where V(q) = E[f(z)^2] for z ~ N(0, q). A small difference between two inputs grows by
@@ -8,15 +10,165 @@ w D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D =
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
-from actbench.lab.moments import Joint, Moments, integrals_of, moments_at_zero
-from actbench.records.lab import Edge
-from actbench.usercode import remembered
+from actbench.activations.describe import rounded
+from actbench.lab.breaks import grid
+from actbench.lab.gaussian import expect, expect_pair
+from actbench.plugins import remembered
+from actbench.records.lab import Edge, FixedPoint, PhaseDiagram, Propagation, Theory
+
+_CELLS = (np.arange(-(2**14), 2**14) + 0.5) * (10 / 2**14)
+_FREQUENCIES = 2 * np.pi * np.fft.rfftfreq(len(_CELLS), _CELLS[1] - _CELLS[0])
+_SAMPLES = np.concatenate([grid(1e3, 160), np.linspace(-8.013, 8.027, 320), np.sinh(np.linspace(-28, 28.1, 30))])
+"""The values of each input at which a function is tested for being a product."""
+_TINY = 1e-14
+"""The size of the inputs that stand for the limit q -> 0."""
+
+
+class Moments(NamedTuple):
+    second: float
+    """V(q) = E[f^2]."""
+    growth: float
+    """dV/dq."""
+    slope: float
+    """D(q), the expected squared slope. For two inputs it is the sum over both partial derivatives."""
+
+
+class Integrals(Protocol):
+    def moments(self, q: float) -> Moments: ...
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        """The expected product of the outputs for two examples, at each correlation of their inputs."""
+
+
+@dataclass(frozen=True)
+class OneInput:
+    """A function of one number, which is `factor` times the curve."""
+
+    curve: Curve
+    factor: float = 1.0
+
+    def moments(self, q: float) -> Moments:
+        def integrands(z: np.ndarray) -> list[np.ndarray]:
+            square = self.curve.value(z) ** 2
+            # Differentiating the density instead of f keeps the growth right across jumps.
+            return [square, square * (z**2 / q - 1) / (2 * q), self.curve.slope(z) ** 2]
+
+        return Moments(*(self.factor**2 * expect(integrands, q, max(1e-10, self.curve.epsilon / 10))).tolist())
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        """Each input is a shared normal plus one of its own. Averaging over its own blurs f, which one FFT does."""
+        spectrum = np.fft.rfft(self.factor * self.curve.value(math.sqrt(q) * _CELLS))
+        results = []
+        for c in correlations:
+            blurred = np.fft.irfft(spectrum * np.exp(-(1 - abs(c)) * _FREQUENCIES**2 / 2))
+            weights = np.exp(-(_CELLS**2 - _CELLS[len(_CELLS) // 2] ** 2) / (2 * abs(c) + 1e-30))
+            results.append(np.average(blurred * (blurred if c >= 0 else blurred[::-1]), weights=weights))
+        return np.array(results)
+
+
+class Linear:
+    """The function f(u) = u, by which an ordinary gated unit multiplies its gate."""
+
+    def moments(self, q: float) -> Moments:
+        return Moments(q, 1.0, 1.0)
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        return q * np.array(correlations)
+
+
+@dataclass(frozen=True)
+class Separable:
+    """A function a(g) b(u). Its inputs are independent, so each expectation is a product of one-dimensional ones."""
+
+    first: Integrals
+    second: Integrals
+
+    def moments(self, q: float) -> Moments:
+        a, b = self.first.moments(q), self.second.moments(q)
+        return Moments(
+            a.second * b.second, a.second * b.growth + b.second * a.growth, a.second * b.slope + b.second * a.slope
+        )
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        return self.first.kernel(q, correlations) * self.second.kernel(q, correlations)
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Any other function of g and u. Its kernel would be an integral in four dimensions, and is not computed."""
+
+    curve: Curve
+
+    def moments(self, q: float) -> Moments:
+        def integrands(g: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
+            value, (in_g, in_u) = self.curve.value(g, u), self.curve.partials(g, u)
+            # The value itself is integrated only to steer the panels to steep places, which its square can hide.
+            return [value**2, value**2 * ((g**2 + u**2) / q - 2) / (2 * q), in_g**2 + in_u**2, value]
+
+        return Moments(*expect_pair(integrands, q, max(1e-9, self.curve.epsilon), panels=16).tolist()[:3])
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        return np.full(len(correlations), np.nan)
+
+
+def integrals_of(curve: Curve) -> Integrals:
+    """Choose the cheapest way to integrate this activation."""
+    if curve.activation.two_inputs:
+        return _factorised(curve) or Joint(curve)
+    return Separable(OneInput(curve), Linear()) if curve.activation.gated else OneInput(curve)
+
+
+def _factorised(curve: Curve) -> Separable | None:
+    """The factors of f, if on a grid its values and slopes are those of f(g, u0) f(g0, u) / f(g0, u0)."""
+    g, u = _SAMPLES[:, None], _SAMPLES + 1.3e-3
+    with np.errstate(all="ignore"):
+        values = curve.value(g, u)
+        central = np.where((np.abs(g) < 3) & (np.abs(u) < 3) & np.isfinite(values), np.abs(values), 0)
+        i, j = np.unravel_index(central.argmax(), central.shape)
+        if not central[i, j]:
+            return None
+        a, b, factor = curve.section(0, float(u[j])), curve.section(1, float(g[i, 0])), 1 / float(values[i, j])
+        products = a.value(g) * b.value(u), a.slope(g) * b.value(u), a.value(g) * b.slope(u)
+        tolerance = max(1e-8, 100 * curve.epsilon)
+        for found, product in zip((values, *curve.partials(g, u)), products, strict=True):
+            # Far out, a factor may overflow although the function does not, or the reverse.
+            compared = (np.isfinite(found) & np.isfinite(product)) | ((np.abs(g) < 12) & (np.abs(u) < 12))
+            if not np.isclose(found, factor * product, tolerance, 1e-12 * central[i, j])[compared].all():
+                return None
+    return Separable(OneInput(a), OneInput(b, factor))
+
+
+def moments_at_zero(curve: Curve) -> Moments | None:
+    """The limits of the moments as q falls to 0. None unless V(0) = 0, which makes q = 0 a fixed point."""
+    tiny = np.array([-_TINY, _TINY])
+    if curve.activation.two_inputs:
+
+        def integrands(g: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
+            # Near the origin f equals its tangent, which is free of the rounding in its values.
+            in_g, in_u = curve.partials(g, u)
+            return [((g * in_g + u * in_u) / _TINY) ** 2, in_g**2 + in_u**2]
+
+        if not np.abs(curve.value(tiny[:, None], 1.3 * tiny)).max() < 1e-7:
+            return None
+        growth, slope = expect_pair(integrands, _TINY**2, max(1e-9, curve.epsilon), 16, atol=1e-20).tolist()
+    elif curve.activation.gated:
+        growth = slope = float(np.mean(curve.value(tiny) ** 2))
+    elif np.abs(curve.value(tiny)).max() < 1e-7:
+        growth = slope = float(np.mean(curve.slope(tiny) ** 2))
+    else:
+        return None
+    if not math.isfinite(growth + slope):
+        return None
+    return Moments(0.0, growth, slope) if slope > 1e-20 else Moments(0.0, 0.0, 0.0)
+
 
 SCAN = np.logspace(-4, 4, 49)
 """The grid of second moments that is scanned for fixed points."""
@@ -117,3 +269,130 @@ def critical_point(activation: Activation) -> tuple[float, float] | None:
 def _critical_point(activation: Activation) -> tuple[float, float] | None:
     edge = Signal(activation).critical()
     return None if edge is None else (float(f"{edge.weight_variance:.7g}"), float(f"{edge.bias_variance:.7g}"))
+
+
+DEPTH = 20
+_EDGE_WIDTH = 1e-4
+"""A gradient factor within this distance of 1 counts as being on the edge of chaos."""
+
+
+def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) -> Theory:
+    with np.errstate(all="ignore"):
+        critical, second = signal.critical(), signal.moments(1.0).second
+        inits = {"matched": (1 / second, 0.0), "he": (2.0, 0.0), "lecun": (1.0, 0.0)}
+        if critical:
+            inits["critical"] = critical.weight_variance, critical.bias_variance
+        angles = np.linspace(0, np.pi, 37)
+        kernel = signal.kernel(1.0, np.cos(angles).tolist())
+        return Theory(
+            inits=tuple(propagate(signal, name, *variances) for name, variances in inits.items()),
+            critical=critical,
+            bias_variance=bias_variance,
+            edges=tuple(signal.edges(bias_variance)),
+            marginal_edges=tuple(signal.marginal_edges()[:4]),
+            has_kernel=signal.has_kernel,
+            angles=tuple(angles.tolist()),
+            kernel=rounded(np.where(np.abs(kernel) < 1e-6 * second, 0, kernel)),
+            phases=phase_diagram(signal, max(weight for weight, _ in inits.values())) if phases else None,
+        )
+
+
+def propagate(signal: Signal, init: str, weight: float, bias: float) -> Propagation:
+    def drift(q: float) -> float:
+        return signal.gap(weight * signal.moments(q).second + bias, q)
+
+    flat = not any(drift(q) for q in SCAN.tolist())
+    points = [] if flat else fixed_points(signal, weight, bias)
+    # The signal enters at 1 and stops at the first fixed point in the direction of its drift.
+    places = [point.second_moment for point in points]
+    if drift(1.0) == 0:
+        settles: float | None = 1.0
+    elif drift(1.0) < 0:
+        settles = max((q for q in places if q < 1), default=0.0)
+    else:
+        settles = min((q for q in places if q > 1), default=None)
+    factor = None if settles is None else weight * signal.moments(max(settles, 1e-16)).slope
+    factor = factor if factor is not None and math.isfinite(factor) else None
+    path = [(1.0, 0.0)]
+    for _ in range(DEPTH):
+        # Rounding would push the signal off an unstable fixed point, which in theory it never leaves.
+        q, c = signal.layer(weight, bias, *path[-1]) if 1e-100 < path[-1][0] < 1e100 else (math.nan, math.nan)
+        path.append((1.0 if settles == 1.0 else q, c))
+    moments, correlations = np.array(path).T
+    return Propagation(
+        init=init,
+        weight_variance=weight,
+        bias_variance=bias,
+        fixed_points=tuple(points),
+        every_point_fixed=flat,
+        second_moments=rounded(moments),
+        correlations=rounded(correlations.round(5) + 0.0),
+        settles_at=settles,
+        gradient_factor=factor,
+        phase=_phase(factor),
+        depth_scale=_depth_scale(signal, weight, bias, settles, factor) if settles and factor is not None else None,
+    )
+
+
+def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]:
+    def point(q: float, slope: float, drift: float = 0.0) -> FixedPoint:
+        lean = drift if abs(abs(slope) - 1) <= NEUTRAL else abs(slope) - 1
+        stability: Literal["stable", "unstable", "neutral"] = (
+            "stable" if lean < 0 else "unstable" if lean else "neutral"
+        )
+        return FixedPoint(second_moment=float(f"{q:.6g}"), slope=slope, stability=stability)
+
+    found = roots(lambda q: signal.gap(weight * signal.moments(q).second + bias, q))
+    points = [point(q, weight * signal.moments(q).growth) for q in found]
+    if bias == 0 and signal.at_zero is not None:
+        points.insert(0, point(0.0, weight * signal.at_zero.growth, signal.drift_from_zero(weight)))
+    return points
+
+
+def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "unbounded"]:
+    if factor is None:
+        return "unbounded"
+    return "critical" if abs(factor - 1) < _EDGE_WIDTH else "ordered" if factor < 1 else "chaotic"
+
+
+def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: float) -> float | None:
+    """The number of layers over which a correlation's distance from its fixed point falls by a factor of e.
+
+    It follows from the slope of the correlation map at its stable fixed point, which is c = 1 only in the ordered
+    phase.
+    """
+    from scipy.optimize import brentq
+
+    def mapped(c: float) -> float:
+        return signal.layer(weight, bias, q, c)[1]
+
+    if _phase(factor) == "critical" or not signal.has_kernel:
+        return None
+    # A jump decorrelates nearby inputs without showing in the gradient factor, so the map itself is tested.
+    slope, top = factor, 1 - 1e-5
+    if mapped(top) < top:
+        c = brentq(lambda c: mapped(c) - c, 0, top, xtol=1e-8) if mapped(0) > 1e-9 else 0.0
+        h = min(1e-3, (1 - c) / 2)
+        slope = (mapped(c + h) - mapped(c - h)) / (2 * h)
+    return None if slope >= 1 else -1 / math.log(slope) if slope > 1e-6 else 0.0
+
+
+def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
+    """For a grid of weight and bias variances, the gradient factor once a signal that enters at q = 1 has settled.
+
+    V(q) and D(q) are interpolated between the scanned values of q, which is accurate enough for a figure.
+    """
+    edge = [point for q in np.geomspace(1e-4, 100, 97).tolist() if (point := signal.edge_at(q))]
+    weights, biases = np.linspace(0, 1.6 * largest_weight, 81)[1:], np.linspace(0, 0.6, 61)
+    second, _, slope = np.log(np.maximum([signal.moments(q) for q in SCAN.tolist()], 1e-300)).T
+    # Starting just below 1 keeps rounding from deciding the cells in which 1 is an unstable fixed point.
+    q = np.full((len(biases), len(weights)), 1 - 1e-6)
+    for _ in range(2000):
+        q = np.clip(weights * np.exp(np.interp(np.log(q), np.log(SCAN), second)) + biases[:, None], SCAN[0], SCAN[-1])
+    factors = np.where(q < SCAN[-1], weights * np.exp(np.interp(np.log(q), np.log(SCAN), slope)), np.nan)
+    return PhaseDiagram(
+        weight_variances=tuple(weights.tolist()),
+        bias_variances=tuple(biases.tolist()),
+        gradient_factors=tuple(rounded(row, 3) for row in factors),
+        edge=tuple(point for point in edge if point.bias_variance >= 0),
+    )

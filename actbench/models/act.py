@@ -13,8 +13,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.activations import Activation
 from actbench.errors import InputError
-from actbench.models.attention import attend
 from actbench.models.init import Init, Place
+from actbench.models.kernels import attend
 from actbench.models.layers import EPSILON, AlphaDropout, Conv, Dense, Embedding, Identity, norm_layer
 from actbench.models.rotary import rotary
 from actbench.models.sites import Site, Unit

@@ -9,7 +9,7 @@ from flax import nnx
 
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.attention import attend
+from actbench.models.kernels import attend
 from actbench.models.layers import norm_layer
 
 FEED_FORWARD = "feed_forward"

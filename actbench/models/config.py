@@ -14,8 +14,7 @@ from actbench.errors import InputError
 from actbench.models.act import Act, Usage
 from actbench.models.family import ModelSpec
 from actbench.models.init import PRETRAINED, Init, Scales, scales
-from actbench.models.linen import LinenAct, LinenModel
-from actbench.models.modes import call_parameters
+from actbench.models.linen import LinenAct, LinenModel, call_parameters
 
 
 class Hyperparameters(NamedTuple):

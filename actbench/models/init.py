@@ -11,8 +11,7 @@ import jax.numpy as jnp
 
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
-from actbench.lab.gaussian import second_moment
-from actbench.lab.plane import Unresolved
+from actbench.lab.gaussian import Unresolved, second_moment
 from actbench.lab.theory import critical_point
 
 RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")

@@ -1,7 +1,8 @@
 """Users' Linen models: `act` makes Linen layers for them, and the rest of actbench sees an NNX module."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +11,27 @@ from flax import linen, nnx, traverse_util
 
 from actbench.errors import InputError
 from actbench.models.act import Act, Maker
-from actbench.models.modes import call_parameters, mode_keywords
 from actbench.models.sites import LearnedKnob
+
+_IN_TRAINING = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+def mode_keywords(names: Iterable[str], train: bool) -> dict[str, Any]:
+    """The value of each of these names that is a mode."""
+    return {name: _IN_TRAINING[name] == train for name in names if name in _IN_TRAINING}
+
+
+def call_parameters(module: Any) -> list[str]:
+    """`nnx.Sequential` hands `rngs` to its layers, though newer Flax does not name that argument."""
+    handed_on = ["rngs"] if type(module).__call__ is nnx.Sequential.__call__ else []
+    return [*inspect.signature(module.__call__).parameters, *handed_on]
+
 
 _SOWN = ("intermediates", "perturbations")
 

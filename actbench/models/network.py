@@ -14,7 +14,7 @@ from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.config import Hyperparameters, ModelConfig
 from actbench.models.kernels import Kernels, using
-from actbench.models.modes import call_parameters, mode_keywords
+from actbench.models.linen import call_parameters, mode_keywords
 from actbench.models.sites import LearnedKnob
 
 Tree = dict[str, Any]

@@ -3,8 +3,17 @@
 from actbench.records.base import Record, digest
 from actbench.records.looks import Look, OtherLook, TestedArm
 from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, KeyUse, Manifest, Place, Shape, Trial
-from actbench.records.probes import Probes, SiteProbe
-from actbench.records.runs import DIVERGENCE_FACTOR, SPIKE_FACTOR, Curves, Environment, RunRecord, Scores, TestRecord
+from actbench.records.runs import (
+    DIVERGENCE_FACTOR,
+    SPIKE_FACTOR,
+    Curves,
+    Environment,
+    Probes,
+    RunRecord,
+    Scores,
+    SiteProbe,
+    TestRecord,
+)
 from actbench.records.study import Cost, Profile, Study
 
 __all__ = [

@@ -1,8 +1,8 @@
-"""What `check` and `inspect` find out about a function, as plain data. docs/lab.md explains each figure."""
+"""What `check`, `inspect` and `design` find out about a function, as plain data. docs/lab.md explains each figure."""
 
 from typing import Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from actbench.records.base import Record
 from actbench.records.manifest import Shape
@@ -224,3 +224,31 @@ class Inspection(Named):
     curvature: Series | None
     notes: tuple[str, ...] = ()
     evidence: str = "The formula and the knobs are as declared. All else is numerical evidence from samples, not proof."
+
+
+class Requirement(Record):
+    asked: str
+    holds: bool
+    found: str
+
+
+class Design(Record):
+    slope: str
+    formula: str
+    latex: str
+    activation: str
+    """The text that a config or `get_activation` takes."""
+    closed_form: bool
+    knobs: dict[str, float]
+    anatomy: Anatomy
+    gaussian: Gaussian
+    check: CheckReport
+    requirements: tuple[Requirement, ...] = ()
+    notes: tuple[str, ...] = ()
+    plugin: str | None = Field(default=None, exclude=True)
+    """The source of a plugin file."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.check.passed and all(requirement.holds for requirement in self.requirements)

@@ -1,11 +1,107 @@
-"""What training and testing leave behind for one run."""
+"""What training, probing and testing leave behind for one run."""
 
 from typing import Literal
 
 from pydantic import Field
 
 from actbench.records.base import Record
-from actbench.records.probes import Probes
+
+TINY_SLOPE = 0.01
+"""A slope of smaller magnitude counts as saturated."""
+
+
+class SiteProbe(Record):
+    """One site, on a fixed sample of training examples."""
+
+    site: str
+    dead: float
+    """The share of units whose slope is zero on every example."""
+    saturated: float
+    """The share of inputs at which the slope is tiny."""
+    sparse: float
+    """The share of outputs that are exactly zero."""
+    mean: float
+    variance: float
+    second_moment: float
+    """Moments of the pre-activation."""
+    grad_norm: float
+    """The norm of the loss's gradient in the pre-activation."""
+
+
+class SiteOutputs(Record):
+    """What one site hands to the next layer. For a gated unit that is the product of both projections."""
+
+    site: str
+    sparsity: float
+    """The share of outputs that are exactly zero."""
+    largest: float
+    """The largest magnitude."""
+    kurtosis: float | None
+    """Of all outputs together: 3 for a normal distribution, and None if they are all equal."""
+
+
+class Deployment(Record):
+    """The selected weights in evaluation mode, on fixed validation examples."""
+
+    n: int
+    """The number of examples, or of tokens in a text."""
+    sites: tuple[SiteOutputs, ...]
+    unseen_sites: bool = False
+    """Whether the model has further sites inside a transformation of its own. Nothing is rounded then."""
+    loss: float
+    int8_loss: float | None = None
+    fp8_loss: float | None = None
+    """The loss on the same examples with every site's outputs rounded. None if it is unknown or not finite."""
+
+
+class Probes(Record):
+    """Every site, in the order of the forward pass, before the first step and after the last."""
+
+    initial: tuple[SiteProbe, ...] = ()
+    final: tuple[SiteProbe, ...] = ()
+    deployment: Deployment | None = None
+
+
+class Histogram(Record):
+    edges: tuple[float, ...]
+    shares: tuple[float, ...]
+    curve: tuple[float | None, ...]
+    """The activation at each edge."""
+
+
+class SiteView(Record):
+    """A site at initialisation, as `actbench probe` shows it. None stands for a figure that is not finite."""
+
+    site: str
+    dead: float | None
+    saturated: float | None
+    sparse: float | None
+    mean: float | None
+    variance: float | None
+    second_moment: float | None
+    grad_norm: float | None
+    median_second_moment: float | None = None
+    """Of the median example. A few large examples can hold the mean up while all others fade."""
+    predicted_second_moment: float | None = None
+    """In an infinitely wide network with the same inputs."""
+    histogram: Histogram | None = None
+
+
+class ArmView(Record):
+    ablation: str | None
+    rung: str | None = None
+    model: str
+    activation: str
+    name: str | None = None
+    """The activation's `name=`, if it was given one."""
+    init: str
+    seed: int
+    examples: int
+    sites: tuple[SiteView, ...]
+    no_theory: str | None
+    """Why nothing is predicted."""
+    problems: tuple[str, ...]
+
 
 DIVERGENCE_FACTOR = 10
 """A run that ends with more than this many times its initial training loss has diverged."""

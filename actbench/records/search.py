@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from actbench.config.search import Searched, Strategy
+from actbench.config.settings import Searched, Strategy
 from actbench.records.base import Record
 from actbench.tasks.metrics import known_metrics
 

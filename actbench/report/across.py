@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from actbench.analysis.ablations import place
 from actbench.analysis.agreement import Agreement
+from actbench.analysis.comparisons import place
 from actbench.analysis.pooled import RESAMPLES, Pooled
 from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording

@@ -7,11 +7,9 @@ import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from actbench.analysis.decisions import Decision
+from actbench.analysis.decisions import Decision, lacks_examples
 from actbench.analysis.results import Analysis
-from actbench.analysis.settling import lacks_examples
-from actbench.analysis.tuner import needs_tuning_seeds
-from actbench.analysis.tuning import luck
+from actbench.analysis.tuning import luck, needs_tuning_seeds
 from actbench.config import Settings
 from actbench.config.fields import MAX_RUNS
 from actbench.config.settings import DEFAULT_TRIAL_RATES, MOST_EXTENSIONS

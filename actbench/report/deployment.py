@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from actbench.analysis.cells import Cell, ComparisonGroup
-from actbench.analysis.deployment import SiteFigures, arm_figures, measurements, site_figures
+from actbench.analysis.curves import SiteFigures, arm_figures, measurements, site_figures
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.report import numbers

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from actbench.analysis.cells import finished
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import finished
 from actbench.errors import InputError
 from actbench.records import Curves, digest
 from actbench.report import ladder_rows, numbers, outline, recipes, render_results, rows

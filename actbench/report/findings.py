@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from actbench.analysis.cells import ComparisonGroup
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.decisions import Decision, Finding, Reason
+from actbench.analysis.decisions import Decision, Finding, Reason, lacks_examples
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.settling import lacks_examples
 from actbench.analysis.tuning import edge
 from actbench.report import advice, numbers, wording
 from actbench.report.table import listing

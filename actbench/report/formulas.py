@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from actbench.records import Manifest
-from actbench.records.formula import Formula
+from actbench.records.manifest import Formula
 
 
 class Shown(NamedTuple):

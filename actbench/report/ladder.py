@@ -8,8 +8,7 @@ from actbench.analysis.cells import Cell
 from actbench.analysis.ladder import Ladder, holding_one
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.speedups import EXACT_TIME, Speedup
-from actbench.analysis.trends import HOLDS_RULE, Trend
+from actbench.analysis.speedups import EXACT_TIME, HOLDS_RULE, Speedup, Trend
 from actbench.report import findings, numbers, wording
 from actbench.report.numbers import MISSING
 from actbench.report.table import Table, listing

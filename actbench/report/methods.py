@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from actbench.analysis.boundaries import nominal_level
 from actbench.analysis.comparisons import stops_of
+from actbench.analysis.paired import nominal_level
 from actbench.analysis.results import Analysis
-from actbench.analysis.trends import HOLDS_RULE
+from actbench.analysis.speedups import HOLDS_RULE
 from actbench.config import TrainSettings
 from actbench.config.recipe import is_range
 from actbench.config.settings import LEADING_TRIALS

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from actbench.analysis.examples import by_passage
+from actbench.analysis.comparisons import by_passage
 from actbench.analysis.results import Analysis
-from actbench.config.cluster import ClusterSettings
+from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError
 from actbench.records import FORMAT_VERSION, Manifest, Study
 from actbench.report import numbers, render

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from actbench.analysis.cells import ComparisonGroup
-from actbench.analysis.recipes import Dependence, dependence
 from actbench.analysis.results import Analysis
+from actbench.analysis.tuning import Dependence, dependence
 from actbench.report import numbers, wording
 from actbench.report.table import Strong, Table
 

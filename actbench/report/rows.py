@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
+from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, StageRun, finished
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.costs import memory_ratio, time_ratio
-from actbench.analysis.curves import reach
-from actbench.analysis.deployment import measurement, run_figures, site_figures
-from actbench.analysis.progress import run_status
+from actbench.analysis.course import run_status
+from actbench.analysis.curves import measurement, reach, run_figures, site_figures
+from actbench.analysis.decisions import memory_ratio, time_ratio
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import StageRun, finished
 from actbench.analysis.tuning import edge, expected_best, luck
 from actbench.records import Cost, Scores
 from actbench.report import deployment, findings, wording

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from actbench.analysis.cells import Cell, ComparisonGroup
 from actbench.analysis.comparisons import Comparison, stops_of
-from actbench.analysis.costs import memory_ratio, time_ratio
 from actbench.analysis.curves import reach
+from actbench.analysis.decisions import memory_ratio, time_ratio
 from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.numbers import MISSING

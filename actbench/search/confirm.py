@@ -12,7 +12,7 @@ from actbench.data import all_sources
 from actbench.plugins import own_names
 from actbench.records.search import Search
 from actbench.store.files import names_in
-from actbench.study.candidates import Candidate
+from actbench.study.sweep import Candidate
 
 _TEMPLATE = '''"""Do the finalists of a search earn their place, on seeds that it never used?
 

@@ -1,29 +1,183 @@
-"""Runs a search from the first proposals to the finalists.
+"""Runs a search by successive halving, from the first proposals to the finalists.
 
 The search needs no checkpoint of its own. Its proposals are determined by the seed and by the scores of earlier runs,
 so after an interruption it replays them from the runs in the folder, and trains only those that are missing.
 """
 
+import contextlib
 import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from actbench.config import Config
+import jax.monitoring
+
+from actbench.config import Config, Settings
+from actbench.config.settings import TuneSettings
 from actbench.errors import ActbenchError, InputError
+from actbench.executors.choice import machines_for
+from actbench.formulas.grammar import Grammar
 from actbench.lab import check
+from actbench.models import resolve_model
 from actbench.records import digest
-from actbench.records.search import Finalist, ScoredCandidate, Search, Strand
+from actbench.records.search import Finalist, Rung, ScoredCandidate, Search, Strand
 from actbench.resolve import resolve
 from actbench.search.confirm import confirming_config
-from actbench.search.rungs import in_steps, plan_rung, schedule
-from actbench.search.screen import Proposal, Screen
-from actbench.search.strategies import Proposer
-from actbench.search.trainer import Score, Trainer
+from actbench.search.proposing import Proposal, Proposer, Screen
 from actbench.store.search import SearchFolder
-from actbench.study.candidates import resolve_candidates
+from actbench.study import arms
+from actbench.study.arms import stretched
+from actbench.study.backlog import backlog
 from actbench.study.plan import Plan, in_folder
 from actbench.study.progress import Progress
-from actbench.study.proposals import grammar_of
+from actbench.study.proposals import grammar_of, plan_proposals, with_candidates
+from actbench.study.stages import crashed
+from actbench.study.sweep import resolve_candidates
+
+_EVALUATIONS = 4
+"""Validation evaluations per run. A study's default of twenty would take longer than a short run's training."""
+
+
+def in_steps(config: Config) -> Config:
+    """The config with `train.steps` in place of another length, which takes a plan of its data and first model."""
+    settings = config.settings
+    if settings.train.has_steps:
+        return config
+    first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}, "ladder": {}})
+    (arm,) = plan_proposals(Config(first, config.root)).arms
+    train = arms.in_steps(settings.train, resolve_model(settings.models[0], root=config.root), arm.dataset.training)
+    return Config(settings.model_copy(update={"train": train}), config.root)
+
+
+def schedule(settings: Settings) -> list[Rung]:
+    """Return the rungs with the most candidates whose runs fit one strategy's share of `search.runs`.
+
+    The last rung trains for `train.steps` on all of `search.seeds`. Earlier ones are shorter and use the first seed.
+    """
+    search = settings.search
+    share = search.runs // len(search.strategies)
+
+    def starting_with(size: int) -> list[Rung]:
+        return [
+            Rung(
+                steps=math.ceil(settings.train.steps / search.reduction ** (search.rungs - 1 - index)),
+                seeds=search.seeds if index == search.rungs - 1 else search.seeds[:1],
+                size=math.ceil(size / search.reduction**index),
+            )
+            for index in range(search.rungs)
+        ]
+
+    def cost(size: int) -> int:
+        return sum(rung.size * len(rung.seeds) for rung in starting_with(size))
+
+    if cost(1) > share:
+        least = cost(1) * len(search.strategies)
+        raise InputError(f"search.runs is {search.runs}, and these rungs, seeds and strategies need at least {least}")
+    return starting_with(next(size for size in range(share, 0, -1) if cost(size) <= share))
+
+
+def plan_rung(config: Config, rung: Rung) -> Plan:
+    """Plan a rung's training on the first model. `with_candidates` adds the candidates later."""
+    settings = config.settings
+    train = stretched(settings.train, rung.steps).model_copy(update={"eval_every": -(-rung.steps // _EVALUATIONS)})
+    changes = {
+        "models": settings.models[:1],
+        "ablations": {},
+        "ladder": {},
+        "train": train,
+        "tune": TuneSettings(learning_rates=(), seeds=rung.seeds),
+        "probes": settings.probes.model_copy(update={"enabled": False}),
+    }
+    return plan_proposals(Config(settings.model_copy(update=changes), config.root))
+
+
+_COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
+
+
+class Score(NamedTuple):
+    """A candidate's result at one rung.
+
+    Tuples sort best first: by diverged runs, then the metric, then the loss. `shortfall` is the mean metric, signed so
+    that lower is better.
+    """
+
+    diverged: int
+    shortfall: float
+    loss: float
+    mean: float
+
+
+class Trainer:
+    def __init__(self, folder: SearchFolder, grammar: Grammar, first: Plan, executor: str, progress: Progress) -> None:
+        self._folder, self._grammar, self._progress = folder, grammar, progress
+        self._machines = machines_for(executor, first, folder.rungs, progress)
+        self.spent = folder.spent()
+        self._compile_seconds: list[float] = []
+        self._counted_to = time.monotonic()
+
+    @contextlib.contextmanager
+    def working(self, since: float) -> Iterator[None]:
+        """A context for training, which tracks the time spent from `since` and saves it even after an interruption.
+
+        The caller must hold the folder's lock.
+        """
+
+        def note(event: str, duration_secs: float, **_: Any) -> None:
+            self._compile_seconds += [duration_secs] * (event in _COMPILING)
+
+        self.spent, self._counted_to = self._folder.spent(), since
+        jax.monitoring.register_event_duration_secs_listener(note)
+        try:
+            with self._machines.working():
+                yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(note)
+            self.count()
+
+    def count(self, **changes: Any) -> None:
+        """Add the time since the last call to the record of the search's cost, apply `changes`, and save it."""
+        now, compiled, self._compile_seconds = time.monotonic(), self._compile_seconds, []
+        changes["seconds"] = self.spent.seconds + now - self._counted_to
+        changes["compile_seconds"] = self.spent.compile_seconds + sum(compiled)
+        self.spent, self._counted_to = self.spent.model_copy(update=changes), now
+        self._folder.write_spent(self.spent)
+
+    def scores(self, rung: Plan, functions: Sequence[Proposal], still_to_do: tuple[int, int]) -> dict[Proposal, Score]:
+        """Score the candidates at this rung, training any runs that the folder lacks.
+
+        `still_to_do` is the number of runs and of steps left in the whole search, for the progress display.
+        """
+        plan = with_candidates(rung, [self._grammar.knobs(function.genes) for function in functions])
+        manifest, folder = plan.manifest, self._folder.rungs
+        (arm,), seeds = manifest.arms, manifest.settings.tune.seeds
+        ids = [[trial.run_id(seed) for seed in seeds] for trial in arm.trials]
+        # The cost is saved before training, so that an interrupted batch is counted too.
+        self.count(
+            formulas=tuple(dict.fromkeys([*self.spent.formulas, *(function.formula for function in functions)])),
+            steps=self.spent.steps | {run_id: arm.steps for own in ids for run_id in own},
+            seeds=tuple(sorted({*self.spent.seeds, *seeds})),
+        )
+        left, given_up = backlog(folder, manifest), {}
+        if due := [run for run in left.due if run.stage == "tune"]:
+            folder.write_manifest(manifest, plan.root)
+            self._progress.expect(*still_to_do)
+            self._machines.follow(plan)
+            given_up = dict(self._machines.train(due))
+            left = backlog(folder, manifest)
+        if missing := [run for run in left.due if run.stage == "tune"]:
+            raise crashed(left.study, missing, given_up)
+        found = {}
+        for function, own in zip(functions, ids, strict=True):
+            records = [left.study.runs[run_id] for run_id in own]
+            mean, loss = (
+                round(math.fsum(record.val.metrics[name] for record in records if record.val) / len(own), 12)
+                for name in (manifest.metric, "loss")
+            )
+            diverged = sum(record.status == "diverged" for record in records)
+            found[function] = Score(diverged, -manifest.metric_definition.sign * mean, loss, mean)
+        return found
+
 
 REVISION = 1
 """Increase this when a code change makes the same config propose or promote different candidates."""

@@ -17,8 +17,7 @@ from pydantic import ValidationError
 
 from actbench.errors import InputError
 from actbench.records import Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
-from actbench.store.claims import CLAIMS, claim
-from actbench.store.files import TEMPORARY, names_in, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.store.files import CLAIMS, TEMPORARY, claim, names_in, read_arrays, write_arrays, write_bytes, writing_to
 from actbench.store.key_uses import add_key_uses
 from actbench.store.ledger import COPIES, LEDGER, RUN_ID, Ledger, read_ledger
 from actbench.store.manifest import NAME, ManifestFile

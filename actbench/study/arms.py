@@ -9,27 +9,42 @@ from typing import Any
 
 from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
-from actbench.data import Dataset
+from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
+from actbench.models.budget import reference_of
+from actbench.plugins import at_line
 from actbench.records import Arm, Trial, digest
-from actbench.study.candidates import Candidate
-from actbench.study.length import in_steps
-from actbench.study.limits import check_limits
 from actbench.study.mends import mends_of
-from actbench.study.plugin_checks import check_loss, check_metrics, check_optimizer, counted_loss
-from actbench.study.recipes import Recipe, SharedPrograms, described, recipes_of
-from actbench.study.smoothness import input_derivative_order, smoothness_warnings
-from actbench.study.suitability import check_behaviour, check_kind, model_warnings
-from actbench.study.training_setup import TrainingSetup
-from actbench.study.trials import TrialPoint, trial_points
-from actbench.study.variants import Variant
+from actbench.study.plugin_checks import (
+    check_loss,
+    check_metrics,
+    check_optimizer,
+    counted_loss,
+    input_derivative_order,
+    smoothness_warnings,
+)
+from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, described, recipes_of
+from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
+from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
 from actbench.training import packing
 from actbench.training.optimizers import Optimizer
 from actbench.training.workload import REVISION, Job, Workload
-from actbench.usercode import at_line
+
+
+def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> TrainSettings:
+    """The parameters are those of the model as written, embeddings included, so all its arms get the same steps."""
+    if train.tokens_per_param is None:
+        return train.in_steps(data.examples_per_epoch)
+    if model.context is None:
+        raise InputError(
+            f"train.tokens_per_param needs text, and this task is {data.task.name}. Give train.steps or train.epochs."
+        )
+    written = ModelConfig(model, PLAIN, "lecun", data.in_shape, data.task.out_dim)
+    return train.in_steps(Network(reference_of(written)).size / model.context)
+
 
 _NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from actbench.analysis.course import Course
-from actbench.analysis.progress import awaiting
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
+from actbench.analysis.course import Course, awaiting
 from actbench.records import Manifest, RunRecord, Study
 from actbench.store import StudyFolder
 

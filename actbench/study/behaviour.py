@@ -18,7 +18,7 @@ import numpy as np
 
 from actbench.models import Hyperparameters, ModelConfig, Network
 from actbench.records import RunRecord, digest
-from actbench.tasks.totals import metrics_of
+from actbench.tasks.scoring import metrics_of
 from actbench.training.batches import BatchOrder
 from actbench.training.compiling import abstract
 from actbench.training.program import Program

@@ -12,20 +12,17 @@ from actbench.data import load_dataset
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
-from actbench.plugins import own_names
+from actbench.plugins import forget_results, own_names
 from actbench.records import Arm, DataSummary, Manifest, Place
 from actbench.store import StudyFolder
 from actbench.store.paces import read_paces
 from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
-from actbench.study.candidates import Candidate, resolve_candidates
+from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import asks_nothing_new, reusing
-from actbench.study.training_setup import TrainingSetup
-from actbench.study.variants import Variant, check_rising, variants
+from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
 from actbench.tasks.scoring import OWN_METRICS
-from actbench.training.compiling import configure_jax
-from actbench.training.fixed_settings import fixed_settings
-from actbench.usercode import forget_results
+from actbench.training.compiling import configure_jax, fixed_settings
 
 Paces = Mapping[Place, Mapping[str, float]]
 """Where time is matched and has been measured: each step time over the first baseline's, by the activation's key."""

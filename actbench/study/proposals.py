@@ -9,14 +9,14 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from actbench.config import Config
-from actbench.config.search import SearchSettings
+from actbench.config.settings import SearchSettings
 from actbench.errors import InputError
 from actbench.formulas.grammar import Grammar
 from actbench.records import Trial, digest
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
-from actbench.study.candidates import Candidate
 from actbench.study.plan import Plan, in_folder, make_plan
+from actbench.study.sweep import Candidate
 
 
 def grammar_of(search: SearchSettings) -> Grammar:

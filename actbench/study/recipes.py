@@ -1,17 +1,54 @@
-"""The settings of each point of `tune.recipe`, and the one program that serves all points with the same words."""
+"""The optimiser, loss and metrics that a config names, and their settings at each point of `tune.recipe`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actbench.config import Settings, TrainSettings
 from actbench.config.recipe import NUMBERS, Point
 from actbench.errors import InputError, concerning
-from actbench.study.training_setup import TrainingSetup
-from actbench.study.trials import recipe_points
-from actbench.study.variants import changed
-from actbench.training.optimizers import BUILTIN
+from actbench.plugins import BoundPlugin
+from actbench.study.sweep import changed, recipe_points
+from actbench.tasks.losses import resolve_loss
+from actbench.tasks.scoring import resolve_metrics
+from actbench.training.optimizers import BUILTIN, resolve_optimizer
 from actbench.training.workload import Workload
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """None stands for a built-in."""
+
+    optimizer: BoundPlugin | None
+    loss: BoundPlugin | None
+    metrics: Mapping[str, BoundPlugin | None]
+
+    @classmethod
+    def of(cls, settings: Settings) -> "TrainingSetup":
+        """Check every name and argument. This needs no data."""
+        with concerning("train.optimizer"):
+            optimizer = resolve_optimizer(settings.train)
+        with concerning("train.loss"):
+            loss = resolve_loss(settings.train)
+        with concerning("data.metrics"):
+            return cls(optimizer, loss, resolve_metrics(settings.data.metrics))
+
+    def warnings(self, train: TrainSettings) -> Iterator[str]:
+        changed = train.model_dump(exclude_defaults=True).keys()
+        if self.optimizer or train.optimizer == "muon":
+            read = () if self.optimizer else BUILTIN[train.optimizer]
+            for key in sorted(changed & {key for keys in BUILTIN.values() for key in keys} - set(read)):
+                yield f"train.{key} has no effect on the optimiser {train.optimizer}."
+        if "decay_fraction" in changed and train.schedule != "wsd":
+            yield f"train.decay_fraction has no effect on the {train.schedule} schedule. Set train.schedule to wsd."
+        for bound, key in ((self.optimizer, "weight_decay"), (self.loss, "label_smoothing")):
+            parameter = bound.plugin.parameters.get(key) if bound and key not in bound.arguments else None
+            if bound and parameter and parameter.default:
+                name = bound.plugin.name
+                yield (
+                    f"train.{key} is 0, so {name} keeps its own default, {key}={parameter.default!r}. "
+                    f"Write {name}({key}=0) for none."
+                )
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from actbench.study import behaviour
 from actbench.study.arms import PlannedArm
 from actbench.study.backlog import backlog
 from actbench.study.mends import FAULTS
-from actbench.training.fixed_settings import fixed_settings
+from actbench.training.compiling import fixed_settings
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 

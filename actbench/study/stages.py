@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from actbench.analysis.cells import StageRun
 from actbench.analysis.course import Course
-from actbench.analysis.selection import StageRun
 from actbench.errors import RunsCrashed
 from actbench.records import Manifest, Study
 from actbench.store import StudyFolder
-from actbench.store.user_looks import remember
+from actbench.store.ledger import remember
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan, plan_for
 from actbench.study.profiling import is_profiled

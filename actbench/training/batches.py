@@ -1,10 +1,11 @@
-"""The order in which a run sees its examples."""
+"""The order in which a run sees its examples, and the reading of streamed data ahead of the device's need."""
 
 import concurrent.futures
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -102,3 +103,21 @@ class SharedOrders:
                 self._kept[key, start, steps] = indices
                 self._kept_bytes += indices.nbytes
         return indices
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, but a thread reads the next result while the caller uses this one. So at most three exist at once."""
+    pool, waiting = concurrent.futures.ThreadPoolExecutor(1), None
+    try:
+        for item in items:
+            ready, waiting = waiting, pool.submit(read, item)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,12 +1,16 @@
 """Checkpoints of runs in progress, as named trees that Orbax alone can restore. docs/study-folder.md lists the keys."""
 
+import concurrent.futures
 import contextlib
 import itertools
+import json
 import logging
 import re
 import shutil
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +21,140 @@ from flax import traverse_util
 from actbench.errors import ActbenchError, brief
 from actbench.models import Network, Weights
 from actbench.store import CannotWrite
-from actbench.training import checkpoint_files, format1
-from actbench.training.background import Background
+from actbench.training import format1
 from actbench.training.history import History
 from actbench.training.step import TrainState
+
+
+class Background:
+    """Does one job at a time on a thread of its own. At most one waits, which bounds the memory that jobs hold."""
+
+    def __init__(self) -> None:
+        self._pool = concurrent.futures.ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._latest: concurrent.futures.Future[None] | None = None
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Start the job once the one before it has ended. If that one failed, its error is raised instead."""
+        with self._lock:
+            self.wait()
+            self._latest = self._pool.submit(job)
+
+    def wait(self) -> None:
+        """Wait for the latest job, and raise its error if it failed."""
+        if self._latest:
+            self._latest.result()
+
+
+CHECKSUMS = "checksums.json"
+_INDEX = "manifest.ocdbt"
+_WRITTEN = "ocdbt.process_0"
+"""Orbax writes the arrays into a database in this folder, and then merges that into one in the checkpoint's root."""
+_DAMAGE_STATUSES = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND")
+"""TensorStore's statuses for a file that is corrupt, cut short or missing."""
+_PLAIN = re.compile(r"(?!/(gs|s3|az|hf)/|.*\.__lock)[\w/.-]+", re.ASCII)
+"""Paths that Orbax takes as they are. It reads those four root folders as cloud storage, and reserves that suffix."""
+
+
+@contextlib.contextmanager
+def plainly_named(folder: Path) -> Iterator[Path]:
+    """The folder's path, or a temporary link to it if Orbax might misread the path.
+
+    Orbax uses a path as a glob pattern, so under `lr[0.1]` it would not find the files that it has just written.
+    """
+    folder = folder.resolve()
+    with contextlib.ExitStack() as exits:
+        if not _PLAIN.fullmatch(str(folder)):
+            with contextlib.suppress(OSError):  # Where no link can be made, most names still work as they are.
+                place = None if _PLAIN.fullmatch(tempfile.gettempdir()) else "/tmp"
+                link = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="actbench-", dir=place)), "link")
+                link.symlink_to(folder, target_is_directory=True)
+                folder = link
+        yield folder
+
+
+def write_checksums(checkpoint: Path) -> None:
+    """Orbax keeps none for the arrays, and would restore a changed byte as another number."""
+    files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
+    checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files}
+    (checkpoint / CHECKSUMS).write_text(json.dumps(checksums))
+
+
+def damage(checkpoint: Path) -> str | None:
+    """What is wrong with the checkpoint's files, or None if they are whole.
+
+    An error that says nothing about their content, such as a refused permission or a lack of memory, is raised.
+    """
+    checksums = _json(checkpoint / CHECKSUMS)
+    if not checksums:
+        return _damage_without_checksums(checkpoint)
+    for name, checksum in checksums.items():
+        try:
+            if _checksum(checkpoint / name) != checksum:
+                return f"{name} has changed since it was written"
+        except FileNotFoundError:
+            return f"{name} is missing"
+    return None
+
+
+def finish_merge(checkpoint: Path) -> None:
+    """Complete a checkpoint that an earlier actbench wrote under a name like `lr[0.1]`, where Orbax skips its merge."""
+    import tensorstore
+
+    root = _root(checkpoint)
+    if not (root / _INDEX).exists():
+        written, merged = _database(root / _WRITTEN), _database(root)
+        with tensorstore.Transaction(atomic=True) as transaction:
+            for key in written.list().result():
+                merged.with_transaction(transaction)[key] = written[key]
+
+
+def _damage_without_checksums(checkpoint: Path) -> str | None:
+    """Earlier versions of actbench wrote no checksums, so every file that a restore needs is read."""
+    root = _root(checkpoint)
+    for file in (checkpoint / "_CHECKPOINT_METADATA", root / "_METADATA"):
+        if not _json(file):
+            return f"{file.name} is missing or cut short"
+    try:
+        database = _database(root if (root / _INDEX).exists() else root / _WRITTEN)
+        keys = database.list().result()
+        if keys and all(
+            database.read(key).result().value for key in keys
+        ):  # A value whose file is gone reads as empty.
+            return None
+    except ValueError as error:
+        if not str(error).startswith(_DAMAGE_STATUSES):
+            raise
+    return "arrays are missing or cut short"
+
+
+def _root(checkpoint: Path) -> Path:
+    """One layout of format 1 keeps the tree in a folder of its own."""
+    return checkpoint / "default" if (checkpoint / "default").is_dir() else checkpoint
+
+
+def _database(folder: Path) -> Any:
+    import tensorstore
+
+    return tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}).result()
+
+
+def _json(file: Path) -> dict[str, Any] | None:
+    """The file's JSON object, or None if it is missing or holds something else."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, UnicodeDecodeError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
 
 logger = logging.getLogger("actbench")
 
@@ -73,9 +207,9 @@ class Checkpoints:
         unfinished, finished = self._folder / f"{step}{_UNFINISHED}", self._folder / str(step)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with checkpoint_files.plainly_named(self._folder) as folder, _checkpointer(saving=True) as checkpointer:
+            with plainly_named(self._folder) as folder, _checkpointer(saving=True) as checkpointer:
                 checkpointer.save(folder / unfinished.name, tree, force=True, custom_metadata={"runs": list(run_ids)})
-            checkpoint_files.write_checksums(unfinished)
+            write_checksums(unfinished)
             shutil.rmtree(finished, ignore_errors=True)
             unfinished.rename(finished)
         except (OSError, ValueError) as error:
@@ -94,12 +228,12 @@ class Checkpoints:
         """
         for step in reversed(self._steps()):
             try:
-                with checkpoint_files.plainly_named(self._folder) as folder:
-                    if not (damage := checkpoint_files.damage(folder / str(step))):
-                        checkpoint_files.finish_merge(folder / str(step))
+                with plainly_named(self._folder) as folder:
+                    if not (fault := damage(folder / str(step))):
+                        finish_merge(folder / str(step))
                         saved, recipe = _read(folder / str(step), template, network), template.state.recipe
                         return step, saved._replace(state=saved.state._replace(recipe=jax.device_get(recipe)))
-                self._set_aside(step, damage)
+                self._set_aside(step, fault)
             except Exception as error:
                 raise CannotRestore(
                     f"the checkpoint at step {step} is kept, but restoring it raised {brief(error).rstrip('.')}. "

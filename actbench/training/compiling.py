@@ -1,14 +1,20 @@
-"""Compiling: once per program, for one run or a stack of them, through a cache on disk."""
+"""Compiles a function of one run for a run or a stack, under fixed JAX settings and through a cache on disk."""
 
 import collections
+import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
+from jax._src import config
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from actbench import activity
 from actbench.config import ExecutionSettings
@@ -16,7 +22,34 @@ from actbench.runtime import keep_compiled_programs
 from actbench.store import cache_folder, write_bytes
 from actbench.training import device
 from actbench.training.backend import Backend
-from actbench.training.fixed_settings import thread_pool
+
+_entered = threading.local()
+
+
+@contextlib.contextmanager
+def fixed_settings() -> Iterator[None]:
+    """JAX's defaults, in this thread only. They hold even if a plugin calls `jax.config.update`."""
+    with (
+        jax.enable_x64(False),
+        jax.default_prng_impl("threefry2x32"),
+        jax.threefry_partitionable(True),
+        jax.default_matmul_precision(None),
+        # These two have no public context.
+        config.random_seed_offset(0),
+        config.use_high_dynamic_range_gumbel(False),
+    ):
+        yield
+
+
+def thread_pool(threads: int) -> concurrent.futures.ThreadPoolExecutor:
+    """A pool whose threads all have these settings."""
+
+    def enter() -> None:
+        _entered.settings = fixed_settings()  # It lasts as long as the thread.
+        _entered.settings.__enter__()
+
+    return concurrent.futures.ThreadPoolExecutor(threads, initializer=enter)
+
 
 _by_program: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 """Arms often have a program in common. With this lock one of them compiles it, and the others find it in the cache."""
@@ -145,3 +178,59 @@ def _noted(key: str, seconds: float | None) -> float | None:
             return float(file.read_text())
         write_bytes(file, str(seconds).encode())
     return seconds
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With several devices, a stack divides its lanes among them, and a single run divides its batch.
+
+    With one device, every sharding is None.
+    """
+
+    backend: Backend
+    stacked: bool
+    devices: int
+    shards_state: bool = False
+    """Whether a single run also divides each of its matrices, in the parameters and in the optimiser's state."""
+
+    @functools.cached_property
+    def divided(self) -> NamedSharding | None:
+        """Splits the first axis over the devices."""
+        return self._sharding(PartitionSpec("devices"))
+
+    @functools.cached_property
+    def shared(self) -> NamedSharding | None:
+        """Gives every device a copy."""
+        return self._sharding(PartitionSpec())
+
+    @property
+    def lanes(self) -> NamedSharding | None:
+        """For an array with one row per lane."""
+        return self.divided if self.stacked else self.shared
+
+    def of(self, tree: Any) -> Any:
+        """The shardings of arrays that have one row per lane, as `jax.device_put` takes them."""
+        return jax.tree.map(self._by_shape, tree) if self._divides_matrices else self.lanes
+
+    def function(
+        self, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
+    ) -> LaneFunction:
+        """`kind` is as for the backend's `compiler_options`."""
+        options = self.backend.compiler_options(**kind)
+        sharding = self._by_shape if self._divides_matrices else self.lanes
+        return LaneFunction(function, per_run, self.stacked, donate=donate, sharding=sharding, options=options)
+
+    @property
+    def _divides_matrices(self) -> bool:
+        return self.shards_state and not self.stacked and self.devices > 1
+
+    def _by_shape(self, array: Any) -> NamedSharding | None:
+        """Splits the longest axis that divides. The shape alone decides, so a matrix and its moments lie alike."""
+        axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
+        if array.ndim < 3 or not axes:
+            return self.shared
+        return self._sharding(PartitionSpec(*[None] * max(axes, key=lambda axis: array.shape[axis]), "devices"))
+
+    def _sharding(self, spec: PartitionSpec) -> NamedSharding | None:
+        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), "devices")
+        return NamedSharding(mesh, spec) if self.devices > 1 else None

@@ -1,11 +1,15 @@
-"""Scoring every example of a split exactly once."""
+"""Scores every example of a split exactly once, and keeps the best weights on the device during training.
+
+A running average lags behind the weights, by more for some activations and momenta than for others. So it decides
+nothing: every score comes from the mean statistics of fixed training batches under the weights as they are.
+"""
 
 import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +18,60 @@ import numpy as np
 from actbench import activity
 from actbench.data import Split
 from actbench.data.scaling import blocks
-from actbench.models import Network, Weights
+from actbench.models import Network, Tree, Weights
 from actbench.records import Scores
 from actbench.tasks.heads import Language
 from actbench.tasks.metrics import Columns, example_count, summarise
-from actbench.tasks.scoring import Scorer
-from actbench.training import device, large_vocabulary
-from actbench.training.compiling import LaneFunction, abstract
-from actbench.training.feeding import read_ahead
-from actbench.training.placement import Placement
+from actbench.tasks.scoring import Scorer, Totals, merit, totals_of
+from actbench.training import batch_loss, device
+from actbench.training.batches import read_ahead
+from actbench.training.compiling import LaneFunction, Placement, abstract
 from actbench.training.workload import Job, Workload
+
+_EXAMPLES = 2048
+_MOST_BATCHES = 32
+_HUGE = 2.0**100
+
+
+def measured_state(workload: Workload, network: Network, weights: Weights, x: jax.Array, y: jax.Array) -> Tree:
+    """The model's state with new statistics. `x` and `y` are the whole training split, or its `streamed_batches`.
+
+    A layer's momentum m is not known, but a step from s leaves m s + (1 - m) b for a batch's statistic b. A step from 0
+    and one from a huge s give both m and b. The statistics do not affect a step's outputs, so XLA takes one pass.
+    """
+    data, named = workload.data, network.named(weights)
+    paths = [leaf.path for leaf in network.leaves if leaf.is_statistic]
+
+    def after_step(start: float, inputs: jax.Array) -> dict[str, jax.Array]:
+        before = network.from_named(named | {path: jnp.full_like(named[path], start) for path in paths})
+        with workload.precision():
+            after = network.named(before._replace(state=network.apply(before, inputs, train=True)[1]))
+        return {path: after[path] for path in paths}
+
+    def of_batch(batch: jax.Array) -> dict[str, jax.Array]:
+        inputs = data.inputs(batch if data.streamed else data.gather(x, y, batch)[0])
+        from_zero, from_huge = after_step(0, inputs), after_step(_HUGE, inputs)
+        shares = {path: 1 - (from_huge[path] - from_zero[path]) / _HUGE for path in paths}
+        # A layer that is frozen, or never called, keeps what it has.
+        return {path: jnp.where(shares[path] <= 0, named[path], from_zero[path] / shares[path]) for path in paths}
+
+    by_batch = jax.lax.map(
+        of_batch, x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.micro_batch))
+    )
+    return network.from_named(named | {path: by_batch[path].mean(axis=0) for path in paths}).state
+
+
+def streamed_batches(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    """The batches that statistics are measured on, for data that the device does not hold."""
+    return workload.data.read(_rows(workload.data.n_train, workload.train.micro_batch))
+
+
+def _rows(examples: int, batch_size: int) -> np.ndarray:
+    """The same batches for every arm and seed, of the size that training normalises over."""
+    batches = max(1, min(_MOST_BATCHES, _EXAMPLES // batch_size, examples // batch_size))
+    chosen = np.random.default_rng(0).choice(examples, min(examples, batches * batch_size), replace=False)
+    return np.resize(chosen.astype(np.int32 if examples <= 2**31 else np.int64), (batches, batch_size))
+
 
 _MOST_EXAMPLES = 1024
 _MOST_WORK_BYTES = 2**27
@@ -75,10 +123,10 @@ class Evaluator:
 
         def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
             model = functools.partial(forward, weights)
-            return large_vocabulary.per_example(data.task, columns, model, data.inputs(x), y)
+            return batch_loss.per_example(data.task, columns, model, data.inputs(x), y)
 
         def objective(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
-            return large_vocabulary.losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
+            return batch_loss.losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
 
         def predict(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
             return data.task.in_own_units(forward(weights, data.inputs(x)), y)
@@ -151,11 +199,11 @@ class Evaluator:
             rows = np.minimum(np.arange(start, start + size), len(split) - 1)
             return jax.device_put((split.x[rows], split.y[rows]), sharding)
         whole = tuple(device.resident(array, sharding) for array in (split.x, split.y))
-        return whole if len(split) == size else _rows(whole, np.int32(start), size)
+        return whole if len(split) == size else _slice_rows(whole, np.int32(start), size)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _rows(arrays: tuple[jax.Array, ...], start: jax.Array, size: int) -> tuple[jax.Array, ...]:
+def _slice_rows(arrays: tuple[jax.Array, ...], start: jax.Array, size: int) -> tuple[jax.Array, ...]:
     """Past the end, the last row repeats."""
     return tuple(jnp.take(array, start + jnp.arange(size), axis=0, mode="clip") for array in arrays)
 
@@ -199,3 +247,89 @@ def scores_of(scorer: Scorer, columns: Columns, subject: str) -> Scores:
         if not np.isfinite(metrics[name]):
             raise plugin.refusal(f"is not finite for {subject}. Make it finite for any finite outputs.")
     return Scores(metrics=metrics, n=example_count(columns))
+
+
+class Best(NamedTuple):
+    """The weights that have validated best so far. It is None where `train.select` takes the last ones."""
+
+    weights: Weights
+    merit: jax.Array
+    loss: jax.Array
+
+
+class Validation(NamedTuple):
+    """All that the host learns from one validation: a few numbers for each lane."""
+
+    totals: Totals | None
+    """None without a validation split."""
+    finite: jax.Array
+    """Whether the weights and the outputs were all finite."""
+    knobs: dict[str, jax.Array]
+    is_best: jax.Array
+
+
+class Validator:
+    def __init__(self, workload: Workload, network: Network, evaluate: Evaluator, placement: Placement) -> None:
+        self._workload, self._network, self._evaluate, self._placement = workload, network, evaluate, placement
+        self._val = workload.data.val_subset(workload.train.eval_examples)
+        self._selects = workload.train.select == "best"
+        self._review = placement.function(self._reviewed, per_run=3, donate=True, minor=True)
+
+    def __call__(
+        self, best: Best | None, weights: Weights, eligible: bool, stop: threading.Event | None = None
+    ) -> tuple[Best | None, Validation]:
+        """It consumes `best`, and waits for nothing. Weights that are not `eligible` are scored, and never kept."""
+        scores = self._evaluate.on_device(weights, self._val, stop) if self._val else None
+        return self._review(best, weights, scores, np.bool_(eligible))
+
+    def on_whole_split(self, weights: Weights, stop: threading.Event) -> list[Scores | None] | None:
+        """Each lane's scores, or None for a lane that overflows. Nothing is scored if training sees the whole split."""
+        val = self._workload.data.val
+        if val is None or val is self._val:
+            return None
+        evaluation = self._evaluate(weights, val, stop)
+        metrics, n = self._workload.scorer.summarise(evaluation.columns), example_count(evaluation.columns)
+        finite = evaluation.finite & np.isfinite(list(metrics.values())).all(axis=0)
+        return [
+            Scores(metrics={name: float(values[lane]) for name, values in metrics.items()}, n=n) if is_finite else None
+            for lane, is_finite in enumerate(finite)
+        ]
+
+    def first(self, weights: Weights) -> Best | None:
+        """A copy of these weights, which any eligible ones replace."""
+        if not self._selects:
+            return None
+        worst: Any = np.full(len(jax.tree.leaves(weights)[0]), np.inf, np.float32)
+        best = Best(weights, -worst, worst)
+        return jax.device_put(best, self._placement.of(best), may_alias=False)
+
+    def compile(self, weights: Weights) -> None:
+        """Compile for these abstract weights."""
+        val, lanes = self._val, len(jax.tree.leaves(weights)[0])
+        number = abstract(np.float32(0), self._placement.lanes, (lanes,))
+        scores = self._evaluate.abstract_scores(weights, val) if val else None
+        self._review.compile(Best(weights, number, number) if self._selects else None, weights, scores, np.True_)
+
+    def _reviewed(
+        self, best: Best | None, weights: Weights, scores: Any, eligible: jax.Array
+    ) -> tuple[Best | None, Validation]:
+        """Keep the weights with the best validation metric; among equals the lowest loss, and then the earliest."""
+        workload, scorer = self._workload, self._workload.scorer
+        flags = [jnp.isfinite(array).ravel() for array in jax.tree.leaves(weights.params)]
+        totals, is_best = None, jnp.bool_(False)
+        if val := self._val:
+            columns, finite = jax.tree.map(lambda column: column[: len(val)], scores)
+            if scorer.needs_bytes:
+                columns["bytes"] = jnp.full(len(val), val.bytes_per_target)
+            totals = totals_of(scorer, columns)
+            flags += [finite, jnp.isfinite(columns["loss"])]
+        # One reduction over all the flags compiles much faster than one for each array.
+        finite = jnp.concatenate(flags).all()
+        if best and totals:
+            metric = scorer.metrics[workload.train.select_metric or scorer.names[0]]
+            now = Best(weights, merit(metric, totals), -merit(scorer.metrics["loss"], totals))
+            is_best = (
+                eligible & finite & ((now.merit > best.merit) | (now.merit == best.merit) & (now.loss < best.loss))
+            )
+            best = jax.tree.map(lambda new, old: jnp.where(is_best, new, old), now, best)
+        return best, Validation(totals, finite, self._network.learned_knobs(weights), is_best)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from actbench.records import DIVERGENCE_FACTOR, Curves, Scores
-from actbench.tasks.totals import metrics_of
+from actbench.tasks.scoring import metrics_of
+from actbench.training.evaluation import Validation
 from actbench.training.program import Program
 from actbench.training.step import TrainingStatistics
-from actbench.training.validation import Validation
 
 NEVER = -1
 

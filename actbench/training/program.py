@@ -15,15 +15,40 @@ from actbench.config import ExecutionSettings
 from actbench.models import Network, Weights
 from actbench.training import device, packing
 from actbench.training.backend import Step
-from actbench.training.batch_statistics import measured_state, streamed_batches
 from actbench.training.batches import index_dtype
-from actbench.training.compiling import LaneFunction, abstract, backend_for
-from actbench.training.evaluation import Evaluator
-from actbench.training.initial import Initializer
-from actbench.training.placement import Placement
-from actbench.training.step import Learner, TrainingStatistics, TrainState
-from actbench.training.validation import Validator
+from actbench.training.compiling import LaneFunction, Placement, abstract, backend_for
+from actbench.training.evaluation import Evaluator, Validator, measured_state, streamed_batches
+from actbench.training.optimizers import Optimizer
+from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
 from actbench.training.workload import Job, Workload
+
+
+class Initializer:
+    """Each method takes one job for each lane. Pretrained weights are an argument that all lanes share."""
+
+    def __init__(self, network: Network, optimizer: Optimizer, placement: Placement) -> None:
+        self._function = placement.function(functools.partial(init_state, network, optimizer), 4, minor=True)
+        self._pretrained = pretrained = network.model_config.model.pretrained
+        self._tensors = pretrained and pretrained.abstract
+
+    def __call__(self, jobs: Sequence[Job]) -> TrainState:
+        return self._function(*_per_run(jobs), self._pretrained and self._pretrained.read())
+
+    def results(self, jobs: Sequence[Job]) -> TrainState:
+        """The state's shapes, types and shardings."""
+        return self._function.results(*_per_run(jobs), self._tensors)
+
+    def compile(self, jobs: Sequence[Job]) -> None:
+        self._function.compile(*_per_run(jobs), self._tensors)
+
+
+def _per_run(jobs: Sequence[Job]) -> tuple[Any, ...]:
+    reals = jax.tree.map(
+        lambda *values: np.array(values, np.float32),
+        *[(job.learning_rate, job.hyperparameters, job.recipe) for job in jobs],
+    )
+    return np.array([job.seed for job in jobs], np.int32), *reals
+
 
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23

@@ -23,8 +23,8 @@ from actbench import get_activation
 from actbench.config import load_config
 from actbench.records import Cost
 from actbench.records.search import Rung
-from actbench.search.rungs import plan_rung
-from actbench.search.screen import Proposal, Screen
+from actbench.search.proposing import Proposal, Screen
+from actbench.search.searching import plan_rung
 from actbench.study.plan import make_plan
 from actbench.study.proposals import grammar_of, with_candidates
 from actbench.training.cost import measure

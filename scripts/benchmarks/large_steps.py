@@ -14,8 +14,8 @@ from sides import workloads
 
 from actbench.config import load_config
 from actbench.study.plan import make_plan
-from actbench.training import device, large_vocabulary
-from actbench.training.memory import step_bytes
+from actbench.training import batch_loss, device
+from actbench.training.cost import step_bytes
 from actbench.training.program import Program
 
 MODEL = "llama(width=256, depth=8, heads=4, kv_heads=2, hidden=704, context=256)"
@@ -40,7 +40,7 @@ def main() -> None:
     print("| step | MiB | share | at most |")
     with tempfile.TemporaryDirectory() as temporary:
         workloads.write(WORKLOAD, folder := Path(temporary))
-        with mock.patch.object(large_vocabulary, "piece_count", return_value=1):
+        with mock.patch.object(batch_loss, "piece_count", return_value=1):
             plain = reserved(folder)
         print(f"| with all logits | {plain / 2**20:,.0f} | 1 | |")
         passed = []

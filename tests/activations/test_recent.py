@@ -10,7 +10,7 @@ from actbench.config import load_config
 from actbench.errors import InputError
 from actbench.plugins import load_plugins
 from actbench.resolve import resolve
-from actbench.study.candidates import resolve_candidates
+from actbench.study.sweep import resolve_candidates
 from tests.training.test_probes import Subject
 
 LEARNED = {

@@ -9,8 +9,8 @@ from scipy import stats
 
 from actbench.analysis import curves, tuning
 from actbench.analysis.cautions import cautions
+from actbench.analysis.cells import Selection, TrialScore
 from actbench.analysis.results import Analysis
-from actbench.analysis.selection import Selection, TrialScore
 from actbench.records import Trial
 from actbench.tasks.metrics import METRICS
 from scripts.support.synthetic import BASE, CLOSE, CONSTANT, MACHINE, STRONG, Fake, edited, make_study, without

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from actbench.analysis.boundaries import nominal_level, z_boundaries
 from actbench.analysis.cautions import cautions
-from actbench.analysis.costs import side, time_ratio
-from actbench.analysis.extent import extents
+from actbench.analysis.course import extents
+from actbench.analysis.decisions import side, time_ratio
+from actbench.analysis.paired import nominal_level, z_boundaries
 from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import edge
 from actbench.records import Cost

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
+from actbench.analysis.ladder import analyse_scaling, leave_one_out
 from actbench.analysis.paired import Estimate
-from actbench.analysis.rungs import Rung, Runs, gain, transform_for
-from actbench.analysis.scaling import analyse_scaling, leave_one_out
-from actbench.analysis.trends import Trend, settled
+from actbench.analysis.scaling_curve import Rung, Runs, gain, transform_for
+from actbench.analysis.speedups import Trend, settled
 from actbench.errors import InputError
 
 LOSS = transform_for("loss", False)

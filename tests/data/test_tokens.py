@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from actbench.data import cache
-from actbench.data.tokens import shards, survey
+from actbench.data.tokens import dataset as survey
+from actbench.data.tokens import files as shards
 from actbench.errors import InputError
 from actbench.training.batches import BatchOrder
 

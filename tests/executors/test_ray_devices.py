@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from actbench.config.cluster import ClusterSettings
+from actbench.config.settings import ClusterSettings
 from actbench.executors import on_ray
 from actbench.executors.task import ClusterTask, Ending
 from actbench.study.progress import Progress

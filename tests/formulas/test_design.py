@@ -10,10 +10,8 @@ from actbench import InputError, get_activation
 from actbench.activations import Activation
 from actbench.activations.curve import Curve
 from actbench.formulas.define import definition_of, knobs_of
-from actbench.formulas.design.closed import NoClosedForm, asking_sympy, verify
-from actbench.formulas.design.designer import integrate
+from actbench.formulas.design.designer import NoClosedForm, Wishes, asking_sympy, integrate, judge, verify
 from actbench.formulas.design.plugin import plugin_source
-from actbench.formulas.design.requirements import Wishes, judge
 from actbench.formulas.parser import parse
 from actbench.formulas.tree import Z
 from actbench.lab import check

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 import actbench
 from actbench import InputError
-from actbench.formulas.compiling import prepared
+from actbench.formulas.define import prepared
 from actbench.formulas.parser import parse
-from actbench.formulas.printing import to_text
+from actbench.formulas.tree import to_text
 from actbench.formulas.typeset import to_latex, to_mathml
-from actbench.records.formula import Formula
+from actbench.records.manifest import Formula
 from actbench.resolve import resolve
 
 KNOBS = ("a", "tau", "b_1", "β")

@@ -6,9 +6,8 @@ import pytest
 from scipy import optimize, special
 
 from actbench.lab import critical_point
-from actbench.lab.depth import phase_diagram, propagate
 from actbench.lab.gaussian import second_moment
-from actbench.lab.theory import Signal
+from actbench.lab.theory import Signal, phase_diagram, propagate
 from actbench.resolve import resolve
 
 NODES, WEIGHTS = special.roots_hermitenorm(400)

@@ -8,9 +8,8 @@ from scipy import integrate, special, stats
 
 from actbench.activations.curve import Curve
 from actbench.lab import check, critical_point, inspect, vet
-from actbench.lab.gaussian import second_moment
+from actbench.lab.gaussian import Unresolved, expect_pair, second_moment
 from actbench.lab.inspection import gaussian_moments
-from actbench.lab.plane import Unresolved, expect_pair
 from actbench.lab.theory import Signal
 from actbench.report.commands.lab.figures import inspection_figure
 from actbench.report.commands.lab.inspection import inspection_text

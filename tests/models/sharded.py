@@ -9,15 +9,15 @@ import actbench
 from actbench.config import load_config
 from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
-from actbench.training import large_vocabulary
-from actbench.training.pack import Pack
+from actbench.training import batch_loss
+from actbench.training.loop import Pack
 from actbench.training.programs import Programs
 from tests.training.stopping import trained
 
 if __name__ == "__main__":
     config, out, *overrides = sys.argv[1:]
     jax.config.update("jax_disable_most_optimizations", True)
-    large_vocabulary._PIECE_LOGITS = 2**15, 2**15
+    batch_loss._PIECE_LOGITS = 2**15, 2**15
     plan, folder = make_plan(load_config(config, overrides)), StudyFolder(Path(out))
     workload, job = plan.arms[0].job(plan.arms[0].record.swap, *plan.manifest.settings.seeds)
     program = Programs(plan.manifest).of(workload)

@@ -10,9 +10,8 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from actbench.config import ExecutionSettings
 from actbench.models import Network, kernels
-from actbench.models.attention import attend
 from actbench.models.counting import _operations, count
-from actbench.models.kernels import Kernels
+from actbench.models.kernels import Kernels, attend
 from actbench.training import device
 from actbench.training.backend import Backend
 from actbench.training.batch_loss import batch_loss
@@ -121,7 +120,7 @@ def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatc
     model = f"models=llama(width=32, depth=1, heads=4, kv_heads=2, context={CONTEXT})"
     workload, job = language_model(small, model, "train.remat=true", "train.accumulate=2")
     monkeypatch.setattr(device, "on_cpu", lambda: False)
-    monkeypatch.setattr("actbench.training.large_vocabulary.piece_count", lambda task, positions: 2)
+    monkeypatch.setattr("actbench.training.batch_loss.piece_count", lambda task, positions: 2)
     program = Program(workload, execution=PLAIN)
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
     calls = [op.equation for op in _operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]

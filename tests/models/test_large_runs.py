@@ -17,9 +17,10 @@ from actbench.config import ExecutionSettings
 from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.counting import _operations, flops
-from actbench.training import device, large_vocabulary, packing
+from actbench.training import batch_loss as large_vocabulary
+from actbench.training import device, packing
 from actbench.training.batch_loss import batch_loss, value, value_and_grad
-from actbench.training.memory import step_bytes
+from actbench.training.cost import step_bytes
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 

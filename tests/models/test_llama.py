@@ -16,9 +16,8 @@ from tokenizers.models import BPE
 import actbench
 from actbench.errors import InputError
 from actbench.models import Network, resolve_model
-from actbench.models.attention import attend
 from actbench.models.counting import count
-from actbench.models.kernels import Kernels, using
+from actbench.models.kernels import Kernels, attend, using
 from actbench.training.program import Program
 from scripts.support.llama import logits_of
 from tests.models.building import built, matched, model_config, normal, outputs, small_model_config

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench.training.pack import Pack
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import arrays
 from tests.training.stopping import trained

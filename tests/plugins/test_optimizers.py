@@ -7,7 +7,7 @@ import pytest
 
 from actbench.config import ExecutionSettings
 from actbench.training.batches import BatchOrder
-from actbench.training.pack import Pack
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 from tests.training.stopping import trained

@@ -6,22 +6,19 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-import typer
 from tensorboardX.proto.event_pb2 import Event
 from typer.testing import CliRunner
 
 from actbench import InputError
-from actbench.cli import reporting
+from actbench.cli.app import app
 from scripts.support.synthetic import BASE, MODEL, STEPS, STRONG, make_study, save
 from tests.report.studies import RELU, WINNER
 
 STUDY = make_study(RELU, WINNER, tested=True)
-APP = typer.Typer()
-reporting.register(APP)
 
 
 def run(*arguments):
-    return CliRunner().invoke(APP, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

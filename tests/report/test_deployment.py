@@ -5,9 +5,9 @@ import json
 import pytest
 from scipy import stats
 
-from actbench.analysis.deployment import largest_activations
+from actbench.analysis.curves import largest_activations
 from actbench.analysis.results import Analysis
-from actbench.records.probes import Deployment, SiteOutputs
+from actbench.records.runs import Deployment, SiteOutputs
 from actbench.report import render
 from actbench.report.frames import Frames
 from scripts.support.synthetic import Fake, edited, make_study

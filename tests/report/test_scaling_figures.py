@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from actbench.analysis.ladder import analyse_scaling
 from actbench.analysis.paired import Estimate
-from actbench.analysis.rungs import Rung, Runs, transform_for
-from actbench.analysis.scaling import analyse_scaling
+from actbench.analysis.scaling_curve import Rung, Runs, transform_for
 from actbench.report.figures.drawing import draw
 from actbench.report.figures.palette import COLOURS, Style
 from actbench.report.figures.scaling import Mark, activation_charts, rate_charts, score_charts, speedup_charts

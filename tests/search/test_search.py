@@ -13,17 +13,15 @@ import actbench
 from actbench import InputError
 from actbench.activations.curve import Curve
 from actbench.config import load_config
-from actbench.config.search import BINARY, UNARY, SearchSettings
+from actbench.config.settings import BINARY, UNARY, SearchSettings
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.formulas.grammar import Grammar
-from actbench.formulas.printing import to_text
+from actbench.formulas.tree import to_text
 from actbench.report.commands.search import search_text
 from actbench.resolve import resolve
-from actbench.search.rungs import schedule
-from actbench.search.screen import Proposal, Screen
-from actbench.search.searching import search
-from actbench.search.strategies import Proposer
+from actbench.search.proposing import Proposal, Proposer, Screen
+from actbench.search.searching import schedule, search
 from actbench.store.search import SearchFolder
 from actbench.study.progress import Progress
 from scripts.support.exact import exact

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import actbench
-from actbench.store.user_looks import state_folder
+from actbench.store.ledger import state_folder
 from actbench.study.progress import Progress
 from tests.small import arrays
 from tests.store.ledgers import standings

@@ -4,7 +4,7 @@ import pytest
 
 import actbench
 from actbench.config import load_config
-from actbench.search.rungs import in_steps
+from actbench.search.searching import in_steps
 from tests.small import ONE_ARM
 
 BY_EPOCHS = (*ONE_ARM, "train.steps=None")

@@ -3,7 +3,7 @@
 import pytest
 
 from actbench.errors import InputError
-from actbench.study import limits
+from actbench.study import suitability
 from tests.small import ONE_ARM
 
 CONVOLUTIONAL = ("data.source=digits", "models=cnn")
@@ -11,8 +11,8 @@ CONVOLUTIONAL = ("data.source=digits", "models=cnn")
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    monkeypatch.setattr(limits, "_host_bytes", lambda: 16 * 2**30)
-    monkeypatch.setattr(limits, "_device_bytes", lambda: 0)
+    monkeypatch.setattr(suitability, "_host_bytes", lambda: 16 * 2**30)
+    monkeypatch.setattr(suitability, "_device_bytes", lambda: 0)
 
 
 @pytest.mark.parametrize(

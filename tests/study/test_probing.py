@@ -1,9 +1,8 @@
 import pytest
 
 from actbench.config import load_config
-from actbench.records.probes import SiteView
-from actbench.study.diagnosis import diagnose
-from actbench.study.probing import probe_config
+from actbench.records.runs import SiteView
+from actbench.study.probing import diagnose, probe_config
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 HEALTHY = {"dead": 0, "saturated": 0.5, "sparse": 0.5, "mean": 0, "variance": 1, "second_moment": 1, "grad_norm": 0.1}

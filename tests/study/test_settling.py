@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import actbench
 from actbench import api
-from actbench.analysis.selection import StageRun
+from actbench.analysis.cells import StageRun
 from actbench.cli import progress as display
 from actbench.cli.app import app
 from actbench.config import TrainSettings

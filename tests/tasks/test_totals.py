@@ -6,8 +6,7 @@ import pytest
 from sklearn import metrics
 
 from actbench.tasks.heads import Binary, Classification, Field, Language, Regression
-from actbench.tasks.scoring import Scorer
-from actbench.tasks.totals import merit, metrics_of, totals_of
+from actbench.tasks.scoring import Scorer, merit, metrics_of, totals_of
 
 
 def reduced(scorer, outputs, y):

@@ -13,7 +13,7 @@ from actbench.executors import local as executor
 from actbench.store import StudyFolder
 from actbench.study.progress import Progress
 from actbench.training import device, packing
-from actbench.training.pack import Pack
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM, results_of, start
 from tests.training.stopping import trained

@@ -6,7 +6,8 @@ import pytest
 import actbench
 from actbench import api
 from actbench.study.progress import Progress
-from actbench.training import device, memory
+from actbench.training import cost as memory
+from actbench.training import device
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import actbench
-from actbench.training.deployment import FP8, INT8, DeploymentProber, rounded
+from actbench.training.probes import FP8, INT8, DeploymentProber, rounded
 from tests.models.conftest import plugin  # noqa: F401
 from tests.small import ONE_ARM, arrays
 from tests.training.test_probes import Subject
@@ -67,7 +67,7 @@ def test_rounding_is_the_cast_at_every_number_every_tie_and_beyond_the_range():
 @pytest.mark.parametrize(("activation", "work_bytes"), [("relu", 2**27), ("reglu", 1)])
 def test_each_lane_agrees_with_numpy_in_one_batch_or_many(small, monkeypatch, activation, work_bytes):
     for limit in ("_USUAL_WORK_BYTES", "_MOST_WORK_BYTES"):
-        monkeypatch.setattr(f"actbench.training.observing.{limit}", work_bytes)
+        monkeypatch.setattr(f"actbench.training.probes.{limit}", work_bytes)
     subject = Subject(small, f"activations={activation}", "models=mlp(width=24, depth=2, dropout=0.5)", stack=3)
     plain, outlying, broken = lanes = [subject.draw() for _ in range(3)]
     outlying["hidden/0/gate/kernel"][:, 0] *= 50

@@ -10,8 +10,7 @@ from actbench.data import Split
 from actbench.tasks.metrics import summarise
 from actbench.training import evaluation
 from actbench.training.checkpoints import Checkpoints
-from actbench.training.loop import train
-from actbench.training.pack import Pack
+from actbench.training.loop import Pack, train
 from actbench.training.probes import Prober
 from actbench.training.program import Program
 from actbench.training.workload import Job

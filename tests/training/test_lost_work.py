@@ -17,9 +17,9 @@ from actbench.errors import RunsCrashed
 from actbench.executors import local as executor
 from actbench.store import StudyFolder
 from actbench.study.progress import Progress
-from actbench.training import checkpoint_files
+from actbench.training import checkpoints
 from actbench.training.checkpoints import CannotRestore, Checkpoints
-from actbench.training.pack import Pack
+from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM, SmallStudy, results_of
 from tests.training.stopping import trained
@@ -213,7 +213,7 @@ def test_what_the_release_saved_under_such_a_name_continues(tmp_path):
     for checkpoint in cases.glob("solo/checkpoints/*/*"):
         (checkpoint / "manifest.ocdbt").unlink()
         shutil.rmtree(checkpoint / "d")
-        assert checkpoint_files.damage(checkpoint) is None
+        assert checkpoints.damage(checkpoint) is None
     overrides = [*json.loads((cases / "cases.json").read_text())["solo"], "probes.enabled=false"]
     (run,) = actbench.run(cases / "study.py", cases / "solo", overrides=overrides, progress=steps).study.runs.values()
     (expected,) = json.loads((cases / "solo.json").read_text())["runs"]

@@ -31,8 +31,8 @@ class Subject:
 
 @pytest.mark.parametrize("work_bytes", [2**27, 1])
 def test_every_figure_agrees_with_numpy_in_one_batch_or_several(small, monkeypatch, work_bytes):
-    monkeypatch.setattr("actbench.training.observing._MOST_WORK_BYTES", work_bytes)
-    monkeypatch.setattr("actbench.training.observing._USUAL_WORK_BYTES", work_bytes)
+    monkeypatch.setattr("actbench.training.probes._MOST_WORK_BYTES", work_bytes)
+    monkeypatch.setattr("actbench.training.probes._USUAL_WORK_BYTES", work_bytes)
     subject = Subject(small, "activations=relu", "models=mlp(width=24, depth=2, dropout=0.5)")
     w = subject.draw()
     z0 = subject.data.x.astype(float) @ w["hidden/0/gate/kernel"] + w["hidden/0/gate/bias"]

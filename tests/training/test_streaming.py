@@ -13,11 +13,9 @@ from actbench.analysis.results import Analysis
 from actbench.data import memory
 from actbench.data.permutation import permuted
 from actbench.tasks.metrics import METRICS
-from actbench.training.batches import BatchOrder
-from actbench.training.evaluation import Stopped
-from actbench.training.feeding import read_ahead
+from actbench.training.batches import BatchOrder, read_ahead
+from actbench.training.evaluation import Stopped, Validator
 from actbench.training.program import Program
-from actbench.training.validation import Validator
 from tests.small import ONE_ARM, arrays, results_of
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from actbench.data.dataset import Dataset
 from actbench.data.own import OWN_SOURCES, load_own
-from actbench.data.request import COMPRESSIONS, Request
+from actbench.data.request import COMPRESSIONS, Request, refuse_folder, refuse_other_format
 from actbench.data.tokens.files import is_token_source
-from actbench.data.unreadable import refuse_folder, refuse_other_format
 from actbench.errors import InputError, unknown
 
 SUPERVISED = ("classification", "binary", "regression")

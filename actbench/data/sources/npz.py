@@ -8,14 +8,13 @@ from typing import IO
 import numpy as np
 
 from actbench import activity
-from actbench.data.arrays import choose_arrays, from_arrays
+from actbench.data.arrays import choose_arrays, from_arrays, in_memory_or_on_disk
 from actbench.data.cache import versions
 from actbench.data.dataset import Dataset
-from actbench.data.prepared import in_memory_or_on_disk
+from actbench.data.memory import check_room, empty, is_spilling
 from actbench.data.request import Request, npy_header
 from actbench.data.scaling import blocks
 from actbench.data.sources import source
-from actbench.data.spill import check_room, empty, is_spilling
 from actbench.errors import InputError, brief
 
 _COPIES = 3

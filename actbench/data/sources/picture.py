@@ -5,9 +5,9 @@ import io
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
+from actbench.data.images import decode_rgba
 from actbench.data.memory import check_host
 from actbench.data.mends import mended
-from actbench.data.pixels import decode_rgba
 from actbench.data.request import Request
 from actbench.data.sources import source
 from actbench.data.splits import carve

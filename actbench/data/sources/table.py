@@ -16,8 +16,8 @@ from actbench.data.sources import source
 from actbench.errors import InputError
 
 if TYPE_CHECKING:
-    from actbench.data.tables.columns import Column
-    from actbench.data.tables.sheet import Sheet
+    from actbench.data.columns import Column
+    from actbench.data.sheets import Sheet
 
 _KEYS = ("target", "scale", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
 _NAMELESS = re.compile(r"|Unnamed: \d+")
@@ -25,21 +25,20 @@ _NAMELESS = re.compile(r"|Unnamed: \d+")
 
 @source(*text_suffixes(".csv", ".tsv"), keys=(*_KEYS, "delimiter", "encoding"))
 def delimited(request: Request) -> Dataset:
-    from actbench.data.tables.delimited import read_delimited
+    from actbench.data.sheets import read_delimited
 
     return _from_sheet(read_delimited(request), request.settings)
 
 
 @source(".parquet", keys=_KEYS)
 def parquet(request: Request) -> Dataset:
-    from actbench.data.tables.sheet import read_parquet
+    from actbench.data.sheets import read_parquet
 
     return _from_sheet(read_parquet(request.path, request.settings.source), request.settings)
 
 
 def _from_sheet(sheet: "Sheet", settings: DataSettings) -> Dataset:
-    from actbench.data.tables.columns import numbers_as_categories, read_column
-    from actbench.data.tables.features import fit_columns
+    from actbench.data.columns import fit_columns, numbers_as_categories, read_column
 
     if settings.target is None:
         raise InputError(f"data.target is not set: name the column of {sheet.file} to predict. {sheet.listing}")
@@ -96,7 +95,7 @@ def _from_sheet(sheet: "Sheet", settings: DataSettings) -> Dataset:
 
 def _read_target(sheet: "Sheet", index: int, settings: DataSettings, categorical: bool) -> tuple["Column", str | None]:
     """The target, and its task if the file declares it to be categories. The config's own word comes first."""
-    from actbench.data.tables.columns import read_column
+    from actbench.data.columns import read_column
 
     column = read_column(sheet, index, settings, categorical)
     wants_numbers = settings.task == "regression" or settings.head != "identity"

@@ -1,6 +1,8 @@
-"""A text file, modelled one character at a time."""
+"""The sources of language data: a text file read by character, token files, and text that is to be tokenised."""
 
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +11,10 @@ from actbench.data.leaks import repeated_passages
 from actbench.data.request import Request, text_suffixes
 from actbench.data.sources import source
 from actbench.data.splits import passages
+from actbench.data.tokenizers import Bpe, Tokenizer, find_tokenizer, read_tokenizer
+from actbench.data.tokens.corpus import from_text
+from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
+from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, Files, Stream, find_files, listing, open_shard
 from actbench.data.windows import TextData, TextDataset
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, Language
@@ -18,7 +24,7 @@ _BYTES_PER_CHARACTER = 24
 
 
 @source(*text_suffixes(".txt"), tasks=("language",), keys=("encoding",))
-def load(request: Request) -> Dataset:
+def load_characters(request: Request) -> Dataset:
     """The splits are consecutive passages: train, then val, then test."""
     name = request.settings.source
     if request.settings.target:
@@ -63,3 +69,48 @@ def load(request: Request) -> Dataset:
         origins={split: f"characters {start + 1:,} to {end:,}" for split, (start, end) in spans.items()},
         streams=streams,
     ).for_context(1)
+
+
+_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding")
+
+
+@source(*TOKEN_SUFFIXES, *LINES_SUFFIXES, tasks=("language",), keys=_KEYS)
+def load_tokens(request: Request) -> Dataset:
+    files = find_files(request)
+    dataset = (_from_tokens if files.are_tokens else from_text)(files, request)
+    return replace(dataset, warnings=(*files.warnings, *dataset.warnings))
+
+
+def _from_tokens(files: Files, request: Request) -> TokenDataset:
+    """A split that has no files of its own is a passage from the end of the training tokens."""
+    settings, tokenizer = request.settings, _tokenizer(request)
+    parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.by_split.items()}
+    whole = parts["train"]
+    if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
+        for name, (start, end) in spans.items():
+            parts[name] = Part(whole.tokens[start:end], f"tokens {start + 1:,} to {end:,} of {whole.origin}")
+    parts = {name: parts[name] for name in ("train", "val", "test") if name in parts}
+    if tokenizer is None:
+        return token_dataset(parts, settings, None)
+    if (sizes := tokenizer.sizes_by_token()) is not None:
+        known = hashlib.sha256(sizes.astype("<i4").tobytes()).hexdigest()
+        parts = {name: replace(part, sizes=sizes, sizes_digest=known) for name, part in parts.items()}
+    dataset = token_dataset(parts, settings, tokenizer.size)
+    unknown = (
+        f"{settings.tokenizer} is not a byte-level tokenizer, so its tokens alone do not tell the bytes of the text. "
+        "For bits per byte, give the text as data.source."
+    )
+    warnings = (*dataset.warnings, *[unknown] * (sizes is None))
+    return replace(dataset, warnings=warnings, vocabulary=tokenizer.vocabulary, tokenizer=settings.tokenizer)
+
+
+def _tokenizer(request: Request) -> Tokenizer | None:
+    if request.settings.tokenizer is None:
+        return None
+    chosen = find_tokenizer(request.settings.tokenizer, request.root)
+    if isinstance(chosen, Bpe):
+        raise InputError(
+            f"data.tokenizer: a BPE is trained on text, and {request.settings.source} holds tokens. "
+            "Name the tokenizer that made them, or set data.vocab_size instead."
+        )
+    return read_tokenizer(chosen) if isinstance(chosen, Path) else chosen

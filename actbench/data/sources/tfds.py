@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from actbench.config import DataSettings
+from actbench.data.arrays import in_memory_or_on_disk
 from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
+from actbench.data.images import decode_rgba, is_16_bit
+from actbench.data.memory import check_room, empty, is_spilling
 from actbench.data.mends import mended
-from actbench.data.pixels import decode_rgba, is_16_bit
-from actbench.data.prepared import in_memory_or_on_disk
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
 from actbench.data.sources import source
-from actbench.data.spill import check_room, empty, is_spilling
 from actbench.data.splits import SPLIT_NAMES
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest

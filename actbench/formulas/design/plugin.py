@@ -7,11 +7,10 @@ from collections.abc import Collection, Mapping
 
 from actbench.activations import Knob
 from actbench.errors import InputError
-from actbench.formulas import printing
+from actbench.formulas import tree as printing
 from actbench.formulas.functions import UNARY, catalogue, constant_value
-from actbench.formulas.printing import ATOM, COMPARISON, POWER, SIGN, SUM, to_text
 from actbench.formulas.rewrite import stabilise
-from actbench.formulas.tree import COMPARISONS, Node, has, rebuild, walk
+from actbench.formulas.tree import ATOM, COMPARISON, COMPARISONS, POWER, SIGN, SUM, Node, has, rebuild, to_text, walk
 
 _CALLS = {name: f"jnp.{name}" for name in UNARY} | {
     **{name: f"jax.nn.{name}" for name in ("sigmoid", "softplus")},

@@ -1,17 +1,73 @@
-"""Compares autodiff with finite differences in float64, and reports the corners and jumps that have no derivative."""
+"""Compares autodiff with finite differences in float64, for pointwise, gated and vector activations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import precision
+from actbench.activations.curve import Curve, precision
+from actbench.activations.declare import mixes
 from actbench.activations.definition import call_with
 from actbench.errors import brief
 from actbench.lab.breaks import Function, near
-from actbench.lab.checks.subject import MOST_BREAKS, Subject, finding
-from actbench.lab.differences import Derivative, differentiate, slope_of
-from actbench.records.lab import Finding
+from actbench.lab.checks.floats import FAULT_REACH, HALF_MEND
+from actbench.lab.checks.subject import MOST_BREAKS, TOLERANCES, Subject, finding
+from actbench.records.lab import Accuracy, Finding
+
+STEPS = 8.0 ** -np.arange(1, 12)
+_STENCIL = np.arange(-2, 3)
+
+
+class Derivative(NamedTuple):
+    slope: np.ndarray
+    error: np.ndarray
+    """The estimated error of `slope`. It is large at a corner or a jump, where no derivative exists."""
+    left: np.ndarray
+    right: np.ndarray
+
+    def contradicts(self, claimed: np.ndarray) -> np.ndarray:
+        """A mask of where the claimed derivative differs from the estimate by much more than its error."""
+        allowed = 10 * self.error + 1e-5 * np.abs(self.slope) + 1e-7
+        return np.isfinite(allowed) & (np.abs(claimed - self.slope) > allowed)
+
+
+def differentiate(
+    shifted: Callable[[np.ndarray], np.ndarray], scale: np.ndarray | float, epsilon: float, size: np.ndarray | float
+) -> Derivative:
+    """Take centred and one-sided differences at several step sizes, and return those with the least estimated error.
+
+    `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the machine epsilon of its
+    computation, and `size` is the magnitude of its intermediate values, which can exceed that of the result.
+    """
+    steps = STEPS[32 * epsilon < STEPS] if epsilon < 1e-4 else STEPS[:2]
+    values = shifted(np.outer(_STENCIL, steps).ravel())
+    far_left, near_left, middle, near_right, far_right = values.reshape(5, len(steps), *values.shape[1:])
+    with np.errstate(all="ignore"):
+        h = steps.reshape(-1, *[1] * (values.ndim - 1)) * scale
+        centred = (8 * (near_right - near_left) - (far_right - far_left)) / (12 * h)
+        left = (3 * middle - 4 * near_left + far_left) / (2 * h)
+        right = (4 * near_right - 3 * middle - far_right) / (2 * h)
+        rounding = 4 * epsilon * (np.abs(near_left) + np.abs(near_right) + np.abs(centred) * scale + size) / h
+        change = np.abs(np.diff(centred, axis=0))
+        # A long step can span a whole feature and still look converged. So its error includes any corner that a
+        # shorter step sees, and it is discarded if a shorter step contradicts it.
+        corner = np.fmax.accumulate(np.maximum(np.abs(right - left) - 4 * rounding, 0)[::-1])[::-1]
+        error = np.concatenate([change, change[-1:]]) + rounding + corner
+        for k in range(len(steps) - 1):
+            refuted = (np.abs(centred[k + 1 :] - centred[k]) > 4 * (error[k + 1 :] + error[k])).any(axis=0)
+            error[k] = np.where(refuted, np.inf, error[k])
+    best = np.argmin(np.where(np.isnan(error), np.inf, error), axis=0)[None]
+    return Derivative(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
+
+
+def slope_of(
+    function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
+) -> Derivative:
+    """The derivative of a pointwise function at each z."""
+    scale = np.maximum(np.abs(z), 1)
+    return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)
+
 
 WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
 _TIE = (
@@ -153,3 +209,103 @@ def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.nd
     """The index of the failure that is best to show in a message: a large error at a moderate input."""
     gap = np.nan_to_num(np.abs(got - estimate.slope) / (1 + np.abs(estimate.slope)) / (1 + z**2), nan=1.0)
     return int(np.argmax(np.where(wrong, gap, -1)))
+
+
+WIDTH = 4
+
+
+def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
+    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
+    normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
+    return np.vstack(
+        [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
+    )
+
+
+def independence(subject: Subject) -> Iterator[Finding]:
+    if mixes(subject.exact, axis=0):
+        cause = "A reduction runs over the whole batch. Give it axis=-1 and keepdims=True."
+        yield finding("fault", "independent examples", "one example's output depends on the others in its batch", cause)
+
+
+def jacobian(subject: Subject) -> Iterator[Finding]:
+    curve, gated = subject.exact, subject.activation.gated
+    x = sample_rows(WIDTH * (1 + gated))
+    got, width = curve.jacobians(x), x.shape[1]
+    scale = np.maximum(np.abs(x).max(axis=1), 1)[:, None, None]
+
+    def shifted(t: np.ndarray) -> np.ndarray:
+        moved = x[:, None] + t[:, None, None, None] * scale * np.eye(width)
+        return curve.unit(moved.reshape(-1, width)).reshape(len(t), len(x), width, WIDTH).swapaxes(2, 3)
+
+    estimate = differentiate(shifted, scale, curve.epsilon, subject.size * scale)
+    rivals = [(estimate.contradicts(got), estimate.slope, "differences give", WRONG_RULE)]
+    if subject.definition.slope and not gated:
+        with precision():
+            keywords = subject.activation.keywords
+            declared = np.stack([call_with(subject.definition.slope, keywords, jnp.asarray(row)) for row in x])
+        cause = "The code and the derivation describe different functions."
+        rivals.append((~np.isclose(got, declared, 1e-6, 1e-6), declared, "the declared one has", cause))
+    for wrong, expected, source, cause in rivals:
+        for row, i, j in np.argwhere(wrong)[:1]:
+            what = f"at {_row(x[row])} entry ({i}, {j}) is {got[row, i, j]:.6g}, but {source} {expected[row, i, j]:.6g}"
+            yield finding("fault", "Jacobian", what, cause, dtype="float64")
+
+
+def vector_knob_slopes(subject: Subject) -> Iterator[Finding]:
+    z = sample_rows()
+    for name in subject.activation.traced_knobs:
+        got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
+        for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.slope)))[:1]:
+            what = f"at {_row(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
+            yield finding("fault", "knob slopes", what, WRONG_RULE, dtype="float64")
+
+
+def floats(subject: Subject) -> Iterator[Finding]:
+    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
+
+    Only the first finding of each kind is reported.
+    """
+    found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
+    yield from reversed(found.values())
+
+
+def overflow(subject: Subject) -> Iterator[Finding]:
+    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
+    return (item for item in floats(subject) if item.check == "finite")
+
+
+def _floats(subject: Subject) -> Iterator[Finding]:
+    gated = subject.activation.gated
+    for dtype in subject.dtypes:
+        info, low, worst = jnp.finfo(dtype), Curve(subject.activation, dtype), {}
+        x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
+        x = x.astype(jnp.dtype(dtype)).astype(np.float64)
+        reach = np.abs(x).max(axis=1)
+        if subject.activation.two_inputs:
+            reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
+        for name, method in (("value", "unit"), ("slope", "jacobians")):
+            got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
+            size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)
+            for at in np.flatnonzero(~finite & ~(size > 0.9 * float(info.max)))[:1]:
+                cause = "An intermediate value overflows, or 0 is divided by 0." + f" {HALF_MEND}" * (
+                    dtype == "float16"
+                )
+                what = f"a {name} at {_row(x[at])} is not finite in {dtype}"
+                yield finding(
+                    "fault" if reach[at] <= FAULT_REACH[dtype] else "warning", "finite", what, cause, dtype=dtype
+                )
+            counted = finite & (size > max(1e-25, float(info.tiny))) & (size < float(info.max)) & (reach <= 3e4)
+            error = np.where(counted, np.abs(got - true).max(axis=1) / size, 0)
+            worst[name] = float(error.max())
+            if worst[name] > TOLERANCES[dtype]:
+                what = f"a {name} at {_row(x[error.argmax()])} has a relative error of {worst[name]:.2g} in {dtype}"
+                cause = "Nearly equal terms cancel, or an intermediate value is rounded coarsely."
+                yield finding("warning", "accuracy", what, cause, dtype=dtype)
+        subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
+
+
+def _row(row: np.ndarray) -> str:
+    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
+    parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
+    return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from actbench.analysis.extent import Extent, extents
+from actbench.analysis.course import Extent, extents
 from actbench.records import Arm, Manifest, Place
 from actbench.records.study import RungCost
 from actbench.report import numbers

@@ -1,7 +1,6 @@
 """What `actbench status` prints."""
 
-from actbench.analysis.course import Course
-from actbench.analysis.progress import STATUSES, progress
+from actbench.analysis.course import STATUSES, Course, progress
 from actbench.records import Study
 from actbench.report.table import Table
 from actbench.report.terminal import table

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from actbench.analysis.ladder import Scaling
 from actbench.analysis.paired import Estimate, estimate
-from actbench.analysis.rungs import Runs
-from actbench.analysis.scaling import Scaling
+from actbench.analysis.scaling_curve import Runs
 from actbench.report import numbers
 from actbench.report.figures.palette import Style
 

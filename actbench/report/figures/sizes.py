@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from actbench.analysis.cells import Cell
-from actbench.analysis.deployment import largest_activations
+from actbench.analysis.curves import largest_activations
 from actbench.analysis.ladder import Ladder
 from actbench.analysis.paired import Estimate, estimate
 from actbench.analysis.results import Analysis

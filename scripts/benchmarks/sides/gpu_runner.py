@@ -16,7 +16,7 @@ from actbench.executors.local import LocalExecutor
 from actbench.store import StudyFolder, write_bytes
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
-from actbench.training import device, memory
+from actbench.training import cost, device
 from actbench.training.batches import SharedOrders
 from actbench.training.program import Program
 from actbench.training.workload import Job
@@ -45,7 +45,7 @@ def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
         nonlocal peak
         done = len(seconds)
         if done == 1:  # The first sweep's peak is that of autotuning.
-            peak = memory.allocator_peak(timed, 0)
+            peak = cost.allocator_peak(timed, 0)
         if len(seconds) == done:
             timed()
         records = [study.run(job.id) for job in jobs]

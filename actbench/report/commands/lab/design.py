@@ -1,6 +1,6 @@
 """The result of `design` as text."""
 
-from actbench.records.design import Design
+from actbench.records.lab import Design
 from actbench.report import terminal
 from actbench.report.commands.lab import number
 from actbench.report.commands.lab.check import check_text

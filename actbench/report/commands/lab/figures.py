@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from actbench.errors import InputError
 from actbench.records.lab import Inspection, Surface, Theory
-from actbench.records.probes import ArmView, SiteView
+from actbench.records.runs import ArmView, SiteView
 from actbench.report.commands.lab.probe import label
 from actbench.report.figures.palette import COLOURS
 

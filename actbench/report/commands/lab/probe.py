@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from actbench.records.probes import TINY_SLOPE, ArmView
+from actbench.records.runs import TINY_SLOPE, ArmView
 from actbench.report import terminal
 from actbench.report.commands.lab import number
 from actbench.report.table import Table

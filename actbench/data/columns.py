@@ -1,0 +1,321 @@
+"""From a table's cells to typed columns, and from those to a matrix of features fitted on the training rows alone."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from actbench.config import DataSettings
+from actbench.data import leaks
+from actbench.data.dataset import ColumnNote
+from actbench.data.examples import Inputs
+from actbench.data.memory import check_host
+from actbench.data.mends import mended
+from actbench.data.scaling import fit_scaling, standardised
+from actbench.data.sheets import Sheet
+from actbench.errors import InputError
+
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_DRESSED_NUMBER = (
+    r"^[(<>~=≈≤≥'\"]*\s*[+-]?\p{Sc}?[\pZ]*[+-]?[.,]?\p{Nd}[\p{Nd}.,'\x{2019}_\pZ]*(e[+-]?\d+)?[%\p{Sc})*+-]?$"
+)
+_QUANTITY = r"^([a-z]{3}\pZ)?[+-]?\d[\d.,]*(\pZ*[\pL°/²³]{1,8}\.?)?$"
+_DATE = r"^(\d{4}-\d\d|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d\d|(\d\d?\W+\pL{3,9}|\pL{3,9}\W+\d\d?)\W+\d{2,4}\b)"
+_NO_NUMBER = ("none", "-", "--", ".", "–", "—")
+"""Missing among numbers. Among words they may be a category."""
+_MANY_QUANTITIES = 8
+"""Fewer values such as `2nd` or `4WD` are names. More, such as `12 kg`, are amounts."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    values: np.ndarray
+    """Numbers in float64, NaN where missing; or indices into `labels`, -1 where missing."""
+    labels: pa.Array | None = None
+    doubt: str | None = None
+    """Why these may not be the categories that were meant."""
+    sort_keys: pa.Array | None = None
+    """What stands for each label when a target's classes are put in order, if not the label itself."""
+
+    @cached_property
+    def missing(self) -> np.ndarray:
+        return np.isnan(self.values) if self.labels is None else self.values < 0
+
+
+def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: bool = False) -> Column:
+    name, cells = sheet.names[index], sheet.cells[index]
+    if pa.types.is_nested(cells.type):
+        raise InputError(f"{sheet.file}: column {name!r} holds {cells.type}. Flatten it, or add it to data.ignore.")
+    categorical |= pa.types.is_dictionary(cells.type)
+    numbers = _plain_numbers(cells, settings)
+    if numbers is None:
+        words, codes = _distinct_words(sheet, index)
+        spelled = _with_decimal_point(words, settings.decimal)
+        is_number = _matches(spelled, _NUMBER)
+        is_blank = _among(words, ("", *settings.missing))
+        if not (is_blank | is_number | (_among(words, _NO_NUMBER) & is_number.any())).all():
+            doubt = None if categorical else _check_words(sheet, index, words, codes, is_number, is_blank, settings)
+            return Column(name, *_sorted_labels(words, codes, is_blank), doubt)
+        numbers = pc.if_else(is_number & ~is_blank, spelled, "nan").cast(pa.float64()).to_numpy()[codes]
+
+    for value in _missing_numbers(cells.type, settings):
+        numbers = np.where(numbers == value, np.nan, numbers)
+    if (infinite := np.isinf(numbers)).any():
+        place = sheet.locate(index, int(infinite.argmax()))
+        raise InputError(f'{place}: the value is infinite. Correct it, or add "inf" to data.missing.')
+    if not categorical:
+        return Column(name, numbers)
+    column = numbers_as_categories(sheet, index, numbers)
+    return replace(column, doubt=column.doubt and f"{column.doubt}, and are kept apart as categories.")
+
+
+def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Column:
+    """One category for each spelling of a number, in numerical order. `doubt` says if two spell the same number."""
+    name, present = sheet.names[index], ~np.isnan(numbers)
+    if pa.types.is_floating(sheet.cells[index].type) or not mended():
+        distinct, codes = np.unique(numbers, return_inverse=True)
+        return Column(name, np.where(present, codes, -1), pa.array(distinct[~np.isnan(distinct)]).cast(pa.string()))
+    words, codes = _distinct_words(sheet, index)
+    values = np.full(len(words), np.nan)
+    values[codes[present]] = numbers[present]
+    keys = pa.table({"value": values, "spelling": words})
+    order = pc.sort_indices(keys, [("value", "ascending"), ("spelling", "ascending")]).to_numpy()
+    order = order[~np.isnan(values[order])]
+    rank = np.full(len(words), -1, np.int32)
+    rank[order] = np.arange(len(order))
+    labels, values = words.take(order), values[order]
+    if len(twins := np.flatnonzero(values[1:] == values[:-1])):
+        first, second = labels[int(twins[0]) :][:2].to_pylist()
+        return Column(name, rank[codes], labels, f"In column {name!r}, {first!r} and {second!r} spell the same number")
+    return Column(name, rank[codes], labels, sort_keys=pa.array(values).cast(pa.string()))
+
+
+def _missing_numbers(kind: pa.DataType, settings: DataSettings) -> set[float]:
+    """The numbers in `data.missing`, as they are written and as a column of this type would have rounded them."""
+    found = set()
+    for marker in settings.missing:
+        with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+            found.add(value := float(marker.replace(settings.decimal, ".") if mended() else marker))
+            if not mended():
+                continue
+            if pa.types.is_decimal(kind):
+                found.add(pa.array([marker]).cast(kind).cast(pa.float64())[0].as_py())
+            rounded = float(np.float16(value) if pa.types.is_float16(kind) else np.float32(value))
+            # A wider column may once have been float32. But there a whole number, such as 1e8 for 99999999, is data.
+            is_narrow = pa.types.is_float16(kind) or pa.types.is_float32(kind)
+            if 0 < abs(rounded) < np.inf and (is_narrow or not rounded.is_integer() or abs(rounded) > 2**53):
+                found.add(rounded)
+    return {value for value in found if not np.isnan(value)}
+
+
+def _plain_numbers(cells: pa.ChunkedArray, settings: DataSettings) -> np.ndarray | None:
+    """The fast path: the column as float64, if that needs no cleaning."""
+    is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+    if pa.types.is_boolean(cells.type) or (is_text and settings.decimal != "."):
+        return None
+    try:
+        cells[:100].cast(pa.float64(), safe=False)  # A cast that fails still visits every cell.
+        return cells.cast(pa.float64(), safe=False).to_numpy()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _distinct_words(sheet: Sheet, index: int) -> tuple[pa.Array, np.ndarray]:
+    """The distinct cells, trimmed, and each row's index among them."""
+    try:
+        encoded = sheet.cells[index].cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        name = sheet.names[index]
+        raise InputError(f"{sheet.file}: column {name!r} is neither numbers nor text. Add it to data.ignore.") from None
+    trimmed = pc.utf8_trim(encoded.dictionary, ' \t\n"\u00a0\u202f\u200b\ufeff').dictionary_encode()
+    return trimmed.dictionary, trimmed.indices.to_numpy()[encoded.indices.to_numpy()]
+
+
+def _with_decimal_point(words: pa.Array, decimal: str) -> pa.Array:
+    words = pc.replace_substring(words, "−", "-")
+    # Beside decimal commas, a point may separate thousands. Such a cell must not pass as a number.
+    return words if decimal == "." else pc.replace_substring(pc.replace_substring(words, ".", "_"), ",", ".")
+
+
+def _matches(words: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(words, pattern, ignore_case=True).to_numpy(zero_copy_only=False)
+
+
+def _among(words: pa.Array, choices: tuple[str, ...]) -> np.ndarray:
+    lowered = pa.array([choice.lower() for choice in choices], words.type)
+    return pc.is_in(pc.utf8_lower(words), lowered).to_numpy(zero_copy_only=False)
+
+
+def _sorted_labels(words: pa.Array, codes: np.ndarray, is_blank: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+    """Codes and labels in alphabetical order, so that neither depends on the order of the rows.
+
+    Labels that differ only in the kind of space or the width of their letters are one.
+    """
+    plain = pc.replace_substring_regex(pc.utf8_normalize(words, "NFKC"), r"\s+", " ")
+    merged = pc.if_else(is_blank, "", plain).dictionary_encode()
+    words, codes = merged.dictionary, merged.indices.to_numpy()[codes]
+    keys = pa.table({"lower": pc.utf8_lower(words), "exact": words})
+    order = pc.sort_indices(keys, [("lower", "ascending"), ("exact", "ascending")]).to_numpy()
+    order = order[~_among(words, ("",))[order]]
+    rank = np.full(len(words), -1, np.int32)
+    rank[order] = np.arange(len(order))
+    return rank[codes], words.take(order)
+
+
+def _check_words(
+    sheet: Sheet,
+    index: int,
+    words: pa.Array,
+    codes: np.ndarray,
+    is_number: np.ndarray,
+    is_blank: np.ndarray,
+    settings: DataSettings,
+) -> str | None:
+    """Refuse words that are mostly numbers. Return a warning if they may be something other than categories."""
+    counts = np.bincount(codes, minlength=len(words)) * ~is_blank
+    name, filled = sheet.names[index], (~is_blank).sum()
+    is_date = _matches(words, _DATE)
+    if 2 * counts[is_date].sum() > counts.sum():
+        return f"Column {name!r} looks like dates or times, and is read as categories. Make it a number, or ignore it."
+    is_quantity = _matches(words, _QUANTITY) & ~is_blank
+    numeric = (is_number | _matches(words, _DRESSED_NUMBER)) & ~is_blank
+    if is_quantity.sum() >= _MANY_QUANTITIES:
+        numeric |= is_quantity
+    if 2 * counts[numeric].sum() < counts.sum() and 2 * numeric.sum() <= filled:
+        if numeric.any() or 2 * is_quantity.sum() > filled:
+            example = words[int((numeric | is_quantity).argmax())].as_py()
+            return f"Column {name!r} has cells such as {example!r}, and is read as categories, not numbers."
+        return None
+    row = int((~(is_number | is_blank | _among(words, _NO_NUMBER)))[codes].argmax())
+    word = words[int(codes[row])].as_py()
+    if not numeric[codes[row]]:
+        mend = "Correct it, or add it to data.missing"
+    elif settings.decimal == "." and _matches(_with_decimal_point(pa.array([word]), ","), _NUMBER)[0]:
+        mend = 'If that is a decimal comma, set data.decimal to ","; if it separates thousands, remove it'
+    else:
+        mend = f"Write plain numbers, with {settings.decimal!r} for decimals and no units or thousands separators"
+    raise InputError(
+        f"{sheet.locate(index, row)}: {word[:60]!r} is not a number, though the column looks numeric. {mend}. "
+        "Or add the column to data.categorical or data.ignore."
+    )
+
+
+_SHOWN = 6
+_BLOCK_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    """One scaled feature; and a second, which marks missing cells, if training has any."""
+
+    median: float
+    mean: float
+    deviation: float
+    width: int
+
+    def write(self, values: np.ndarray, out: np.ndarray) -> None:
+        missing = np.isnan(values)
+        out[0] = standardised(np.where(missing, self.median, values), self.mean, self.deviation)
+        out[1:] = missing
+
+
+@dataclass(frozen=True)
+class _OneHot:
+    """One feature per kept category, the missing one (-1) included. Any other category is all zeros."""
+
+    kept: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @property
+    def width(self) -> int:
+        return len(self.kept)
+
+    def write(self, values: np.ndarray, out: np.ndarray) -> None:
+        np.equal(self.kept[:, None], values, out=out, casting="unsafe")
+
+
+Fitted = tuple[_Numbers | _OneHot, ColumnNote, list[str]]
+
+
+def fit_columns(
+    columns: Sequence[Column], rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings
+) -> Inputs:
+    """Each split's features, given its rows. `y` holds the training targets."""
+    encoders, notes, warnings = zip(*(_fit(column, rows, y, settings) for column in columns), strict=True)
+    ends = np.cumsum([encoder.width for encoder in encoders])
+    if not ends[-1]:
+        raise InputError(f"{settings.source}: no input column is left. Each is empty or an identifier.")
+    check_host(f"{settings.source}, as {ends[-1]:,} features,", 4 * int(ends[-1]) * sum(map(len, rows.values())))
+    stored = {}
+    for split, each in rows.items():
+        stored[split] = np.empty((len(each), ends[-1]), np.float32)
+        for start in range(0, len(each), _BLOCK_ROWS):
+            block = each[start : start + _BLOCK_ROWS]
+            features = np.empty((ends[-1], len(block)), np.float32)
+            for column, encoder, end in zip(columns, encoders, ends, strict=True):
+                encoder.write(column.values[block], features[end - encoder.width : end])
+            stored[split][start : start + _BLOCK_ROWS] = features.T
+    return Inputs(stored, columns=notes, warnings=tuple(warning for each in warnings for warning in each))
+
+
+def _fit(column: Column, rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Fitted:
+    values, missing = column.values[rows["train"]], column.missing[rows["train"]]
+    if missing.any():
+        values, y = values[~missing], y[~missing]
+    if missing.all():
+        warning = f"Column {column.name!r} is empty in the training rows, and is left out."
+        return _OneHot(), ColumnNote(column.name, "ignored", "empty"), [warning]
+    if column.labels is None:
+        encoder, note, warnings = _fit_numbers(column, values, rows, settings)
+    else:
+        encoder, note, warnings = _fit_categories(column, values, int(missing.sum()), settings)
+    if leaks.copies_target(values, y, is_category=column.labels is not None):
+        warnings.append(f"Column {column.name!r} looks like a copy of the target. If it is, add it to data.ignore.")
+    return encoder, note, warnings
+
+
+def _fit_numbers(column: Column, present: np.ndarray, rows: Mapping[str, np.ndarray], settings: DataSettings) -> Fitted:
+    n_missing = len(rows["train"]) - len(present)
+    median = float(np.median(present)) if column.missing.any() else np.nan
+    imputed = np.concatenate([present, np.full(n_missing, median)]) if n_missing else present
+    splits = {split: (imputed if split == "train" else column.values[each])[:, None] for split, each in rows.items()}
+    mean, deviation, warnings = fit_scaling(splits, lambda _: f"column {column.name!r}", settings)
+    detail = f"{present.min():g} to {present.max():g}"
+    if n_missing:
+        detail += f"; {n_missing:,} missing, filled with {median:g} and marked"
+    if leaks.is_numbering(column.name, present):
+        warnings.append(_identifier(column))
+    encoder = _Numbers(median, mean.item(), deviation.item(), 2 if n_missing else 1)
+    return encoder, ColumnNote(column.name, "number", detail), warnings
+
+
+def _fit_categories(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> Fitted:
+    assert column.labels is not None
+    counts = np.bincount(present)
+    kept = np.flatnonzero(counts)
+    distinct, warnings = len(kept), [column.doubt] if column.doubt else []
+    if len(present) >= leaks.MIN_ROWS and distinct > len(present) / 2:
+        kept = np.flatnonzero(counts > 1)
+        warnings.append(_identifier(column))
+    if len(kept) > settings.max_categories:
+        kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")[: settings.max_categories]])
+        warnings.append(
+            f"Column {column.name!r} has {distinct:,} categories, and only the {len(kept):,} commonest are told apart "
+            "(data.max_categories)."
+        )
+    labels = column.labels.take(kept).to_pylist()
+    if doubt := leaks.spelled_twice(labels):
+        warnings.append(f"In column {column.name!r}, {doubt}.")
+    detail = f"{len(kept):,}" + (f" of {distinct:,}" if len(kept) < distinct else "")
+    detail += (f": {', '.join(labels[:_SHOWN])}" if labels else "") + (", ..." if len(kept) > _SHOWN else "")
+    if n_missing:
+        kept, detail = np.append(kept, -1), f"{detail}; {n_missing:,} missing, a category of their own"
+    return _OneHot(kept), ColumnNote(column.name, "category", detail), warnings
+
+
+def _identifier(column: Column) -> str:
+    return f"Column {column.name!r} looks like an identifier. If it is, add it to data.ignore."

@@ -1,1 +1,0 @@
-"""Tables: files to sheets of cells, cells to typed columns, and columns to features."""

@@ -1,0 +1,131 @@
+"""The convolutional families, in one or two dimensions: a plain network and a residual one.
+
+It is the CIFAR network of He et al. (2016), without the activation after each addition. There a gated unit would
+multiply the identity path, and the arms would differ in more than their activation.
+"""
+
+import math
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from actbench.config.fields import Count, Fraction, Maybe, Natural
+from actbench.errors import InputError
+from actbench.models.act import Act
+from actbench.models.family import Depth, NormKind, PerLayer, builtin, grid_shape, per_layer
+
+_MOST_GROWTHS = 3
+
+
+def _widths(width: Any, depth: int, stride: Any, growth: int, **_: object) -> tuple[int, ...]:
+    strides = per_layer("stride", stride, [1] * depth)
+    growths = (sum(step > 1 for step in strides[1 : layer + 1]) for layer in range(depth))
+    return per_layer("width", width, [growth ** min(count, _MOST_GROWTHS) for count in growths])
+
+
+@builtin("cnn", layer_widths=_widths, spatial=True)
+class CNN(nnx.Module):
+    """`depth` convolutions and a linear head. The first has `width` channels; a later one with a stride grows them."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        width: PerLayer = 16,
+        depth: Depth = 2,
+        kernel: PerLayer = 3,
+        stride: PerLayer = 2,
+        padding: Maybe[Natural] = None,
+        growth: Count = 2,
+        pool: Literal["flatten", "mean"] = "flatten",
+        norm: NormKind = "none",
+        dropout: Fraction = 0.0,
+        bias: bool = True,
+    ) -> None:
+        self.grid, self.pool = grid_shape(in_shape), pool
+        kernels, strides = per_layer("kernel", kernel, [1] * depth), per_layer("stride", stride, [1] * depth)
+        *sides, channels = self.grid
+        self.hidden: nnx.List[Any] = nnx.List([])
+        for size, step, n_out in zip(kernels, strides, _widths(width, depth, stride, growth), strict=True):
+            added = size - 1 if padding is None else 2 * padding
+            if min(sides) + added < size:
+                raise InputError(
+                    f"it does not suit this data: layer {len(self.hidden) + 1}'s kernel of {size} does not fit its "
+                    f"input of {tuple(sides)}. Use fewer layers, a smaller stride or more padding."
+                )
+            ends = "SAME" if padding is None else padding
+            self.hidden.append(act.conv(channels, n_out, size, step, padding=ends, bias=bias, norm=norm))
+            sides, channels = [(side + added - size) // step + 1 for side in sides], n_out
+        self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
+        self.head = act.linear(channels * (math.prod(sides) if pool == "flatten" else 1), out_dim, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), *self.grid)
+        for unit, dropout in zip(self.hidden, self.dropouts, strict=True):
+            x = dropout(unit(x))
+        return self.head(x.reshape(len(x), -1) if self.pool == "flatten" else x.mean(range(1, x.ndim - 1)))
+
+
+class BasicBlock(nnx.Module):
+    def __init__(self, shortcut: Any, inner: Any, dropout: Any, outer: Any) -> None:
+        self.shortcut = nnx.data(shortcut)
+        self.inner = inner
+        self.dropout = dropout
+        self.outer = outer
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (x if self.shortcut is None else self.shortcut(x)) + self.outer(self.dropout(self.inner(x)))
+
+
+def _multiples(depth: int, stages: int) -> list[int]:
+    return [2 ** (block * min(stages, depth) // depth) for block in range(depth)]
+
+
+def _hidden(hidden: Any, depth: int, stages: int, **_: object) -> tuple[int, ...]:
+    return per_layer("hidden", hidden, _multiples(depth, stages))
+
+
+@builtin("resnet", adjusts="hidden", layer_widths=_hidden, spatial=True, derived={"hidden": lambda width, **_: width})
+class ResNet(nnx.Module):
+    """A stem, `depth` blocks and a mean over positions. Each later stage halves the sides and doubles the channels."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        width: Count = 16,
+        depth: Depth = 3,
+        hidden: Maybe[PerLayer] = None,
+        stages: Count = 3,
+        kernel: Count = 3,
+        norm: NormKind = "batch",
+        dropout: Fraction = 0.0,
+        bias: bool = True,
+    ) -> None:
+        assert hidden is not None
+        self.grid = grid_shape(in_shape)
+        # A normalisation at the end of a branch would undo the scale.
+        scale = depth**-0.5 if norm == "none" else 1.0
+        self.stem = act.conv(self.grid[-1], width, kernel, bias=bias, norm=norm)
+        self.blocks: nnx.List[BasicBlock] = nnx.List([])
+        n_in = width
+        for multiple, n_hidden in zip(_multiples(depth, stages), _hidden(hidden, depth, stages), strict=True):
+            n_out = width * multiple
+            stride = n_out // n_in
+            shortcut = act.linear_conv(n_in, n_out, 1, stride, bias=bias, norm=norm) if stride > 1 else None
+            inner = act.conv(n_in, n_hidden, kernel, stride, bias=bias, norm=norm)
+            outer = act.linear_conv(n_hidden, n_out, kernel, bias=bias, norm=norm, scale=scale)
+            self.blocks.append(BasicBlock(shortcut, inner, act.dropout(dropout), outer))
+            n_in = n_out
+        self.head = act.linear(n_in, out_dim, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x.reshape(len(x), *self.grid))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean(range(1, x.ndim - 1)))

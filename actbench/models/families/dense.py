@@ -1,0 +1,97 @@
+"""The families made of dense layers: the affine model, the multilayer perceptron and the residual MLP."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from actbench.config.fields import Count, Fraction, Maybe
+from actbench.models.act import Act
+from actbench.models.blocks import BlockConfig, Trunk, four_times_width
+from actbench.models.family import Depth, NormKind, PerLayer, builtin, per_layer
+
+
+@builtin("linear", has_sites=False)
+class Linear(nnx.Module):
+    """One affine map of the flattened input: a reference row, with no verdict."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        norm: NormKind = "none",
+        dropout: Fraction = 0.0,
+        bias: bool = True,
+    ) -> None:
+        self.norm = act.norm(norm, math.prod(in_shape), bias)
+        self.dropout = act.dropout(dropout, plain=True)
+        self.head = act.linear(math.prod(in_shape), out_dim, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.dropout(self.norm(x.reshape(len(x), -1))))
+
+
+def _widths(width: int | tuple[int, ...], depth: int, **_: object) -> tuple[int, ...]:
+    return per_layer("width", width, [1] * depth)
+
+
+@builtin("mlp", layer_widths=_widths)
+class MLP(nnx.Module):
+    """`depth` hidden layers of `width` units on the flattened input."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        width: PerLayer = 100,
+        depth: Depth = 2,
+        dropout: Fraction = 0.0,
+        norm: NormKind = "none",
+        bias: bool = True,
+        skip: bool = False,
+    ) -> None:
+        sizes = [math.prod(in_shape), *_widths(width, depth)]
+        self.skip = skip
+        self.hidden = nnx.List([act.dense(*pair, bias=bias, norm=norm) for pair in itertools.pairwise(sizes)])
+        self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
+        self.head = act.linear(sizes[-1], out_dim, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for layer, (unit, dropout) in enumerate(zip(self.hidden, self.dropouts, strict=True)):
+            y = dropout(unit(x))
+            shared = min(x.shape[1], y.shape[1])
+            x = y + jnp.pad(x[:, :shared], ((0, 0), (0, y.shape[1] - shared))) if self.skip and layer else y
+        return self.head(x)
+
+
+@builtin("resmlp", adjusts="hidden", derived={"hidden": four_times_width})
+class ResMLP(nnx.Module):
+    """`depth` residual feed-forward blocks on a projection of the flattened input."""
+
+    def __init__(
+        self,
+        act: Act,
+        in_shape: tuple[int, ...],
+        out_dim: int,
+        rngs: nnx.Rngs,
+        width: Count = 64,
+        depth: Depth = 2,
+        hidden: Maybe[Count] = None,
+        norm: NormKind = "layer",
+        dropout: Fraction = 0.0,
+        bias: bool = True,
+    ) -> None:
+        assert hidden is not None
+        self.embed = act.linear(math.prod(in_shape), width, bias=bias)
+        self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias))
+        self.head = act.linear(width, out_dim, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.trunk(self.embed(x.reshape(len(x), -1))))

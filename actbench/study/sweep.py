@@ -1,0 +1,283 @@
+"""The axes of a study's sweep: its activations, its rungs and ablations, and the points at which each arm is tuned."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actbench.activations import ACTIVATIONS, Activation
+from actbench.config import Settings
+from actbench.config import recipe as recipes
+from actbench.config.fields import Many, Natural, checked_as
+from actbench.config.loading import all_keys, validate
+from actbench.config.settings import LENGTHS, TuneSettings
+from actbench.errors import InputError, concerning, unknown
+from actbench.records import Manifest, digest
+from actbench.resolve import resolve
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    """The activation as the config spells it."""
+    activation: Activation
+    baseline: bool
+    ranges: Mapping[str, tuple[float, float]]
+    """The knobs that tuning varies."""
+
+    @property
+    def key(self) -> str:
+        return digest([self.activation.identity, self.ranges])
+
+
+def resolve_candidates(settings: Settings) -> list[Candidate]:
+    """One for each of `activations`, in order."""
+    activations = {text: _resolved(text, "activations") for text in settings.activations}
+    _check_names(activations)
+    baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
+    ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
+    seen: dict[str, Candidate] = {}
+    for text, activation in activations.items():
+        candidate = Candidate(text, activation, text in baselines, ranges.get(text, {}))
+        with concerning(f"tune.knobs[{text!r}]"):
+            _check_ranges(candidate)
+        if (first := seen.setdefault(candidate.key, candidate)) is not candidate:
+            raise InputError(f"activations has a duplicate: {first.text!r} and {text!r} are the same arm")
+    return list(seen.values())
+
+
+def _resolved(text: str, key: str) -> Activation:
+    with concerning(key):
+        return resolve(text)
+
+
+def _check_names(activations: Mapping[str, Activation]) -> None:
+    """A name stands for its activation in every table, so it may not be another arm's, nor a built-in's."""
+    taken = {*activations, *(name for name, found in ACTIVATIONS.items() if found.reserved)}
+    for name in filter(None, (activation.name for activation in activations.values())):
+        if name in taken:
+            raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")
+        taken.add(name)
+
+
+def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
+    """The arm that is spelled or named like this, or else the only one that means the same."""
+    for spelled, activation in activations.items():
+        if text in (spelled, activation.name):
+            return spelled
+    identity = _resolved(text, key).identity
+    same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]
+    if len(same) != 1:
+        raise InputError(f"{key}: {text!r} is not an arm. Spell it as in activations: {', '.join(activations)}.")
+    return same[0]
+
+
+def _check_ranges(candidate: Candidate) -> None:
+    for name, (low, high) in candidate.ranges.items():
+        if name not in candidate.activation.knobs:
+            raise unknown("knob", name, candidate.activation.knobs)
+        if not low < high:
+            raise InputError(f"the range of {name} must be [low, high] with low < high, not [{low:g}, {high:g}]")
+        for end in (low, high):
+            candidate.activation.with_knobs({name: end})
+
+
+_VARIABLE = ("init", "models", "budget.", "train.", "tune.learning_rates", "tune.trials", "tune.recipe")
+_NAMED = "init, models, models.ARGUMENT, budget.*, train.*, tune.recipe"
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str | None
+    """The ablation's."""
+    settings: Settings
+    model_changes: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that every model gets, from keys such as `models.norm`."""
+    rung: str | None = None
+
+    @property
+    def subject(self) -> str:
+        """What an error in it is put down to. It is empty for the study as written."""
+        return _subject(self.rung, self.name)
+
+
+def variants(settings: Settings) -> list[Variant]:
+    """Each ablation's rungs follow the study's own, from small to large."""
+    rungs = [Variant(None, settings)] if not settings.ladder else []
+    for name, overrides in settings.ladder.items():
+        with concerning(_subject(name, None)):
+            rungs.append(_rung(name, dict(_dotted(overrides)), settings))
+    found = list(rungs)
+    for (name, overrides), rung in itertools.product(settings.ablations.items(), rungs):
+        with concerning(_subject(rung.rung, name)):
+            found.append(_ablation(name, dict(_dotted(overrides)), rung))
+    return found
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """A change that gives the length of a run replaces the old length, whichever key each of them uses."""
+    lengths = {f"train.{key}": None for key in LENGTHS}
+    return validate(settings.model_dump(), {**lengths, **changes} if lengths.keys() & changes.keys() else changes)
+
+
+def check_rising(manifest: Manifest) -> None:
+    """Refuse a ladder on which a rung takes no more training FLOPs than the one before it."""
+    firsts = [next(iter(manifest.baselines(arms)), arms[0]) for arms in manifest.places().values()]
+    ordered = sorted(firsts, key=lambda arm: (arm.ablation or "", arm.model_index))
+    for below, above in itertools.pairwise(ordered):
+        is_next = (below.ablation, below.model_index) == (above.ablation, above.model_index)
+        if is_next and not above.reference and above.total_flops <= below.total_flops:
+            raise InputError(
+                f"{_subject(above.rung, above.ablation)}: rungs must rise in compute, but a run of {above.model} takes "
+                f"{above.total_flops:.3g} FLOPs here and {below.total_flops:.3g} on {below.rung!r}. "
+                "List the rungs from small to large."
+            )
+
+
+def _subject(rung: str | None, ablation: str | None) -> str:
+    named = (("ladder", rung), ("ablations", ablation))
+    return ", ".join(f"{key}[{name!r}]" for key, name in named if name is not None)
+
+
+def _rung(name: str, overrides: dict[str, Any], study: Settings) -> Variant:
+    """A rung with no overrides is the study as written."""
+    if not name:
+        raise InputError("a rung needs a name")
+    if "seeds" in overrides:
+        overrides["seeds"] = seeds = _first_seeds(overrides["seeds"], study.seeds)
+        overrides.setdefault("decision.settle_at", [count for count in study.decision.settle_at if count < len(seeds)])
+    refusal = (
+        "cannot vary, or the rungs' scores could not be compared. A rung may set "
+        f"{_NAMED}, tune.learning_rates, seeds and decision.settle_at."
+    )
+    settings, model_changes = _overridden(study, overrides, (*_VARIABLE, "seeds", "decision.settle_at"), refusal)
+    return Variant(None, settings, model_changes, name)
+
+
+def _first_seeds(value: Any, seeds: Sequence[int]) -> list[int]:
+    """The seeds themselves, or their number."""
+    try:
+        given = list(seeds[:value]) if type(value) is int and value > 0 else list(checked_as(Many[Natural], value))
+    except ValueError as error:
+        raise InputError(f"seeds: {error}") from None
+    if not given or set(given) != set(seeds[: len(given)]) or (type(value) is int and value != len(given)):
+        raise InputError(
+            f"seeds must be the first few of the study's {len(seeds):,}, such as {list(seeds[:2])}, or their number"
+        )
+    return list(seeds[: len(given)])
+
+
+def _ablation(name: str, overrides: Mapping[str, Any], rung: Variant) -> Variant:
+    if not (name and overrides):
+        raise InputError("an ablation needs a name and at least one override")
+    refusal = (
+        f"cannot vary, or the runs would not pair with the study's. An ablation may set {_NAMED} and "
+        "tune.learning_rates."
+    )
+    settings, model_changes = _overridden(rung.settings, overrides, _VARIABLE, refusal)
+    if settings.tune.trial_count != (trials := rung.settings.tune.trial_count):
+        raise InputError(f"it must be tuned equally, with {trials} trials like the study")
+    return Variant(name, settings, {**rung.model_changes, **model_changes}, rung.rung)
+
+
+def _overridden(
+    before: Settings, overrides: Mapping[str, Any], variable: tuple[str, ...], refusal: str
+) -> tuple[Settings, dict[str, Any]]:
+    changes, model_changes = {}, {}
+    for key, value in overrides.items():
+        section, _, argument = key.partition(".")
+        if section in ("models", "model") and argument:
+            model_changes[argument] = value
+        elif key in all_keys() and not key.startswith(variable):
+            raise InputError(f"{key} {refusal}")
+        else:
+            changes[key] = value
+    settings = changed(before, changes)
+    if len(settings.models) != len(before.models):
+        raise InputError(f"models must list {len(before.models)}, one for each of the study's")
+    if "tune.recipe" not in changes and (tuned := sorted(changes.keys() & settings.tune.recipe.keys())):
+        raise InputError(f"{tuned[0]} is tuned, so every trial would ignore this value. Set tune.recipe here too.")
+    return settings, model_changes
+
+
+def _dotted(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and key not in all_keys():
+            yield from ((f"{key}.{leaf}", inner) for leaf, inner in value.items())
+        else:
+            yield key, value
+
+
+class TrialPoint(NamedTuple):
+    learning_rate: float
+    knobs: dict[str, float]
+    recipe: recipes.Point
+    spare: bool = False
+
+
+def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) -> list[TrialPoint]:
+    """The grid, and then the trials by which `tune.extend` may widen it. `ranges` are those of the arm's knobs.
+
+    Every rate is tried with every recipe. With `tune.trials`, so many rates span the range on a log scale, and each
+    has one recipe. A rate beyond the grid repeats the knobs and recipes of the rate on that edge.
+    """
+    written = sorted(tune.learning_rates)
+    if not written:
+        return []
+    rates = _spread(written, tune.trials or len(written))
+    shared = recipe_points(tune)
+    grid = [
+        TrialPoint(rate, knobs, recipe)
+        for index, (rate, knobs) in enumerate(zip(rates, _knobs(ranges, len(rates)), strict=True))
+        for recipe in ([shared[index]] if tune.trials else shared)
+    ]
+    return grid + [
+        point._replace(learning_rate=rate, spare=True)
+        for end, outwards, step in ((rates[0], written[::-1], 1 / 3), (rates[-1], written, 3))
+        for rate in itertools.islice(_beyond(outwards, step), tune.extend)
+        for point in grid
+        if point.learning_rate == end
+    ]
+
+
+def recipe_points(tune: TuneSettings) -> list[recipes.Point]:
+    """Without `tune.recipe`, each of them is empty."""
+    points = recipes.points(tune.recipe, tune.trials or recipes.usual_count(tune.recipe))
+    if tune.trials:
+        return points  # Their order pairs them with the rates.
+    distinct = {repr(point): point for point in points}.values()
+    return sorted(
+        distinct, key=lambda point: [(v, "") if isinstance(v, int | float) else (0, str(v)) for v in point.values()]
+    )
+
+
+def _spread(rates: list[float], count: int) -> list[float]:
+    if count == len(rates):
+        return rates
+    if len(rates) < 2 or count < 2:
+        raise InputError("tune.trials spreads two or more trials over the range of two or more tune.learning_rates")
+    return [recipes.rounded(rate) for rate in np.geomspace(rates[0], rates[-1], count)]
+
+
+def _knobs(ranges: Mapping[str, tuple[float, float]], count: int) -> list[dict[str, float]]:
+    """A Halton sequence, which together with the rates makes a Hammersley set."""
+    if not ranges:
+        return [{} for _ in range(count)]
+    from scipy.stats import qmc
+
+    names = sorted(ranges)
+    return [
+        {name: recipes.between(*ranges[name], share) for name, share in zip(names, point, strict=True)}
+        for point in qmc.Halton(len(names), scramble=False).random(count + 1)[1:]
+    ]
+
+
+def _beyond(rates: Sequence[float], step: float) -> Iterator[float]:
+    """Go on past the last rate by repeating the last two steps, so that 0.001, 0.003, 0.01 leads to 0.03 and 0.1."""
+    factors = [later / earlier for earlier, later in itertools.pairwise(rates[-3:])] or [step]
+    rate = rates[-1]
+    for factor in itertools.cycle(factors):
+        rate *= factor
+        yield recipes.rounded(rate)

@@ -1,0 +1,117 @@
+"""A reported run's selected weights as a Flax module, and its outputs on a whole split."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from actbench.analysis.cells import StageRun, finished
+from actbench.analysis.course import Course, stage_runs
+from actbench.data import Dataset, Split
+from actbench.data.memory import check_host
+from actbench.data.windows import TextData
+from actbench.errors import InputError, unknown
+from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
+from actbench.plugins import load_plugins
+from actbench.records import Study
+from actbench.store import StudyFolder
+from actbench.study.arms import model_key
+from actbench.study.behaviour import forward_behaviour, tracer
+from actbench.study.plan import Plan
+from actbench.study.sweep import Variant, resolve_candidates, variants
+from actbench.tasks.heads import UNSCORED
+from actbench.training.compiling import fixed_settings
+from actbench.training.program import Program
+
+
+def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun:
+    """The reported run with this ID, or an error that says why it has no weights."""
+    run = next((run for run in stage_runs(study) if run.id == run_id), None)
+    record = finished(study, run_id)
+    if run is None:
+        raise InputError(f"{folder.path} has no run {run_id!r} in its latest config")
+    if run.stage == "tune" or record is None or record.status != "done":
+        raise InputError(f"run {run_id} has no weights: only finished runs of the swap and tuned stages keep theirs")
+    return run
+
+
+@fixed_settings()
+def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
+    run = run_with_weights(folder, study, run_id)
+    settings, arm = study.manifest.settings, run.arm
+    plugins = [Path(name).expanduser() for name in settings.plugins]
+    roots = folder.roots()
+    root = next((root for root in roots if all((root / plugin).is_file() for plugin in plugins)), roots[0])
+    load_plugins(root / plugin for plugin in plugins)
+
+    variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.place[:2])
+    model = _resolved(arm.model, variant, roots)
+    candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
+    sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
+    config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
+    if arm.forward and arm.forward[0] == tracer():
+        is_same = forward_behaviour(config) == arm.forward[1]
+    else:
+        is_same = model_key(model) == arm.model_key and (candidate is None or candidate.key == arm.activation_key)
+    if not is_same:
+        raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
+    network = Network(dataclasses.replace(config, activation=config.activation.with_knobs(run.trial.knobs)))
+    return network.module(network.from_named(folder.weights(run_id)))
+
+
+def _resolved(text: str, variant: Variant, roots: Sequence[Path]) -> ModelSpec:
+    """A folder of pretrained weights may lie under any of the places where the config may be."""
+    for root in roots[:-1]:
+        with contextlib.suppress(InputError):
+            return resolve_model(text, variant.model_changes, root)
+    return resolve_model(text, variant.model_changes, roots[-1])
+
+
+SPLITS = ("train", "val", "test")
+
+
+class Predictions(NamedTuple):
+    """One row per example, in the order of the split. On text, an example is one predicted token."""
+
+    outputs: np.ndarray
+    """Logits, or a regression's predictions in the target's own units."""
+    targets: np.ndarray
+    """Class indices, soft labels, or a regression's targets in their own units."""
+
+
+@fixed_settings()
+def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Predictions:
+    study = folder.read(plan.manifest)
+    run = run_with_weights(folder, study, run_id)
+    arm = next(arm for arm in plan.arms if arm.record is run.arm)
+    examples = _examples(arm.dataset, split)
+    looks = [look for look in study.looks if look.test_fingerprint == arm.dataset.test_fingerprint]
+    has_look = any(run_id in tested.runs.values() for look in looks for tested in look.arms)
+    if split == "test" and (not has_look or Course(study).is_settling):
+        raise InputError(
+            f"run {run_id} has had no look at the test split, so its test predictions are held back. "
+            f"`actbench test {folder.path}` takes that look, and the ledger counts it."
+        )
+    workload, _ = arm.setups[run.trial.key]
+    check_host(f"the outputs of run {run_id}", 3 * workload.data.task.constant_outputs(examples.y).nbytes)
+    program = Program(workload, execution=plan.manifest.settings.execution)
+    outputs, targets = (
+        array[0] for array in program.evaluate.predictions(program.loaded([folder.weights(run_id)]), examples)
+    )
+    if isinstance(workload.data, TextData):
+        return Predictions(outputs[targets != UNSCORED], targets[targets != UNSCORED])
+    return Predictions(outputs, targets)
+
+
+def _examples(dataset: Dataset, split: str) -> Split:
+    if split not in SPLITS:
+        raise unknown("split", str(split), SPLITS)
+    if split not in dataset.splits:
+        raise InputError(f"this study has no {split} split")
+    if split == "train" and isinstance(dataset.training, TextData):
+        return dataset.training.train_windows()
+    return dataset.splits[split]
