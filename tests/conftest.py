@@ -1,4 +1,3 @@
-import itertools
 import os
 import shutil
 import tempfile
@@ -10,7 +9,6 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
-    parser.addoption("--exhaustive", action="store_true", help="run every test, which takes too long for CI")
 
 
 def pytest_configure(config):
@@ -24,9 +22,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for item, tier in itertools.product(items, ("slow", "exhaustive")):
-        if item.get_closest_marker(tier) and not (config.getoption(f"--{tier}") or config.getoption("--exhaustive")):
-            item.add_marker(pytest.mark.skip(reason=f"{tier}: give --{tier} to run it"))
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: give --slow to run it"))
     # A worker takes a file at a time. The long files go first, so that none is left to run alone at the end.
     sizes = Counter(item.path for item in items)
     slow = {item.path for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("skip")}

@@ -73,10 +73,10 @@ def cases(paths):
         "cnn",
     }
     longest |= {"own_optimizer", "own_model_nnx", "smooth_leaky_cnn", "gated", "transformer_large"}
-    return [pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem in longest)) for path in paths]
+    return [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in longest)) for path in paths]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("path", cases(ONLY_PLANNED))
 def test_a_large_example_plans(path, tmp_path):
     written, left = plan(path, tmp_path / "out", stand_ins(path, tmp_path))

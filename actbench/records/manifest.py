@@ -142,6 +142,8 @@ class Arm(Record):
     timing: Literal["pending", "measured"] | None = None
     """Where time is matched: whether `steps` has been set from a measurement yet."""
     tokens_per_step: int | None = None
+    fault: str | None = None
+    """What a fault of an earlier release, since corrected, did to this arm's runs. Such runs support no finding."""
     run_flops: float | None = None
     """Those of a whole run, where an imported table gives them."""
 

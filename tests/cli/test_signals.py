@@ -59,7 +59,7 @@ def test_a_killed_study_continues_to_bit_identical_scores(tmp_path, packing, sig
     assert continued.tests == whole.tests
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["stacked", "sharded"])
 def test_so_does_one_on_several_devices(tmp_path, packing):
     study, forced = SmallStudy(tmp_path), os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}

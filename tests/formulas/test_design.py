@@ -56,7 +56,7 @@ def test_the_slope_of_smooth_leaky_gives_smooth_leaky(tmp_path, load):
         np.testing.assert_allclose(value_and_slope(text), value_and_slope("smooth_leaky"), rtol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", SLOPES)
 def test_ten_slopes_agree_with_mpmath(slope):
     breaks, step, reach = SLOPES[slope]

@@ -36,7 +36,7 @@ def breaks(report):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.exhaustive) for name in ACTIVATIONS.builtin],
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ACTIVATIONS.builtin],
 )
 def test_every_built_in_passes_without_a_warning(name):
     report = check(resolve(name))

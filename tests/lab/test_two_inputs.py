@@ -129,7 +129,7 @@ def test_a_sound_unit_passes_with_its_corners_in_both_inputs():
 
 
 @slow
-@pytest.mark.parametrize("name", ["restated", pytest.param("clamped", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["restated", pytest.param("clamped", marks=pytest.mark.slow)])
 def test_a_sound_plugin_passes(name):
     assert check(resolve(name)).passed
 
@@ -146,7 +146,7 @@ def test_the_quick_check_finds_a_slope_that_is_wrong_for_some_g_only():
     assert "the slope in u at g = -2.5, u = 0 is 0, but differences give -0.986614" in vet(resolve("detached_u"))[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "what"),
     [

@@ -88,7 +88,7 @@ AWKWARD = [
     ("cnn(width=8, depth=2)", (28, 28, 1)),
     ("mlp(width=32, depth=6, skip=True)", (10,)),
     *(
-        pytest.param(*case, marks=pytest.mark.exhaustive)
+        pytest.param(*case, marks=pytest.mark.slow)
         for case in [
             ("mlp(width=37, depth=3, norm=layer)", (784,)),
             ("mlp(width=(200, 50))", (40,)),

@@ -49,7 +49,7 @@ def trained_with_and_without_a_stop(pack, folder):
 @pytest.mark.parametrize(
     ("family", "activation"),
     [
-        pytest.param(family, activation, marks=TIERS.get((family, activation), pytest.mark.exhaustive))
+        pytest.param(family, activation, marks=TIERS.get((family, activation), pytest.mark.slow))
         for family in MODELS
         for activation in ("gelu", "prelu", "swiglu")
         if family != "llama" or activation == "swiglu"
@@ -79,7 +79,7 @@ def test_bfloat16_learns_too(small):
     assert outcome.record.val.metrics["accuracy"] > 0.85
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["compact", "scanned"])
 def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plugin, model):
     overrides = f"plugins={plugin}", f"models={model}", "activations=swiglu", "train.steps=20", "train.optimizer=sgd"
@@ -92,7 +92,7 @@ def test_an_own_model_trains_alike_in_both_packings_and_across_a_stop(small, plu
     assert solo.record.val.metrics["loss"] < solo.record.initial_val.metrics["loss"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "sites"), [("compact", 1), ("scanned", 0)])
 def test_a_model_is_probed_and_loads_with_the_scores_that_were_reported(small, plugin, model, sites):
     settings = "activations=swiglu", "tune.learning_rates=", "seeds=5", "probes.enabled=true", "data.scale=false"

@@ -62,7 +62,7 @@ def test_a_negative_loss_is_neither_a_divergence_nor_a_spike(own):
     assert run.val.metrics == pytest.approx(plain.val.metrics, rel=1e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["gradient_penalty", "curvature_penalty"])
 def test_derivatives_of_a_strided_cnn_do_not_depend_on_the_cpu_optimizations(own, loss):
     overrides = ("data.source=digits", "models=cnn(width=4, norm=layer)", "activations=silu", f"train.loss={loss}")

@@ -133,7 +133,7 @@ def test_with_given_scores(tmp_path, first):
     assert min(seen[standing] for standing in ("confirmatory", "exploratory", "provisional")) >= 10
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
 def test_with_training(small, monkeypatch):
     monkeypatch.setattr("actbench.report.leave_reports", lambda study, path: None)

@@ -114,7 +114,7 @@ def without_leftovers():
             registry.own.pop(name, None)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("edits", [4, 10])
 def test_after_random_edits_the_scores_are_those_of_a_fresh_folder(small, edits):
     rng, state, fresh = random.Random(0), dict(FIRST), {}
@@ -161,7 +161,7 @@ def test_a_comment_after_the_look_keeps_the_runs_the_costs_and_the_one_look(smal
     assert len(actbench.load(small.out).study.looks) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_notebooks_global_reaches_the_gain_the_training_and_a_jitted_helper(small):
     cell = {"slope": 0.1}
     helper = jax.jit(lambda z: jnp.maximum(z, cell["slope"] * z))
@@ -223,7 +223,7 @@ def test_two_names_for_one_function_are_two_arms(small):
     assert (left.runs, len({arm.swap.key for arm in manifest.arms})) == (2, 2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_upgrade_keeps_the_runs_only_of_unchanged_source_that_gives_the_same_values(small, monkeypatch):
     write(small, FIRST)
     small.run(*ALL_KINDS)

@@ -38,7 +38,7 @@ def test_a_restated_swiglu_gets_the_same_width_scores_and_probes(small, gates): 
     assert "<mi>g</mi><mo>,</mo><mi>u</mi>" in (small.out / "report.html").read_text()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -46,7 +46,7 @@ def test_a_restated_swiglu_gets_the_same_width_scores_and_probes(small, gates): 
         "cnn(width=8)",
         "compact",
         *(
-            pytest.param(model, marks=pytest.mark.exhaustive)
+            pytest.param(model, marks=pytest.mark.slow)
             for model in (
                 "resmlp(width=16, depth=1)",
                 "resnet(width=12, depth=2)",
@@ -65,7 +65,7 @@ def test_every_family_and_own_model_trains_it_as_it_trains_swiglu(small, model):
     assert losses(small)[FORMULA] == pytest.approx(losses(small)["swiglu"], rel=1e-4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp(width=24, depth=2)", "compact"])
 def test_a_knob_is_learned_per_channel_in_bfloat16_while_another_is_tuned(small, gates, model):  # noqa: F811
     arm = 'clamped(limit=2, learn=[alpha], per_channel=True, name="own")'
@@ -77,7 +77,7 @@ def test_a_knob_is_learned_per_channel_in_bfloat16_while_another_is_tuned(small,
         assert all(abs(path[-1] - 1.702) > 1e-4 for path in run.curves.knobs.values())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_stacked_runs_agree_with_solo_ones_while_knobs_are_tuned_and_learned(small):
     arm = 'formula("silu(a * g) * clip(u, -c, c)", a=1, c=2, learn=a, name="own")'
     settings = f"activations={arm}", 'tune.knobs={"own": {"c": [0.5, 3]}}', "train.optimizer=sgd"

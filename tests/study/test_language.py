@@ -83,7 +83,7 @@ def test_cluster_workers_stream_the_same_batches(chain, monkeypatch):
     assert (results_of(found), found.tests) == (results_of(chain.whole), chain.whole.tests)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["stacked", "sharded"])
 def test_so_do_several_devices(chain, packing):
     overrides = (*CHAIN, *LONG, "seeds=5,6", f"execution.packing={packing}", "profile.enabled=true")

@@ -14,7 +14,7 @@ import actbench
 actbench.run(sys.argv[1], sys.argv[2], True, overrides=sys.argv[3:])"""
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_whole_study_runs_without_the_package_and_gives_the_same_scores(small):
     overrides = [*ONE_ARM, "data.source=digits", "models=cnn(width=8, norm=batch, dropout=0.1)", "activations=swiglu"]
     overrides += ["train.weight_decay=0.1", "train.steps=20", "profile.enabled=true", "probes.enabled=true", "seeds=5"]

@@ -28,7 +28,7 @@ def traffic(small, out, *overrides):
     return json.loads(printed.stdout), actbench.load(small.root / out).study
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["auto", "sharded"])
 def test_more_evaluations_move_only_a_few_numbers_and_compile_nothing(small, packing):
     small.write_data(**{name: np.concatenate([arrays()[name]] * 40) for name in ("x_val", "y_val")})
