@@ -179,9 +179,7 @@ def load_plugins(paths: Iterable[Path]) -> None:
             _loading.pop()
 
 
-_DECORATORS = ("activation", "model")
-_LATER_DECORATORS = ("optimizer", "loss", "metric", "source")
-"""These count only where they come from actbench. A released file may have its own, and must keep its digest."""
+_DECORATORS = ("activation", "model", "optimizer", "loss", "metric", "source")
 
 
 @dataclass(frozen=True)
@@ -226,11 +224,9 @@ def _first_line(node: ast.stmt) -> int:
 
 def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     """The statements of a file, less the plain or registered functions that nothing kept refers to."""
-    later = set(_later_decorators(body))
 
     def registers(decorator: ast.expr) -> bool:
-        name = ast.unparse(decorator).partition("(")[0]
-        return name in later or name.rpartition(".")[2] in _DECORATORS
+        return ast.unparse(decorator).partition("(")[0].rpartition(".")[2] in _DECORATORS
 
     optional = {
         node: node.name
@@ -247,16 +243,6 @@ def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
         if names.isdisjoint(optional.values()):
             return kept
         optional = {node: name for node, name in optional.items() if name not in names}
-
-
-def _later_decorators(body: list[ast.stmt]) -> Iterator[str]:
-    """The spellings of `_LATER_DECORATORS` under this file's imports."""
-    for node in body:
-        if isinstance(node, ast.Import):
-            packages = [alias.asname or alias.name for alias in node.names if alias.name == "actbench"]
-            yield from (f"{package}.{name}" for package in packages for name in _LATER_DECORATORS)
-        elif isinstance(node, ast.ImportFrom) and node.module == "actbench":
-            yield from (alias.asname or alias.name for alias in node.names if alias.name in _LATER_DECORATORS)
 
 
 def _imported_texts(statements: Iterable[ast.stmt], folder: Path, package: str, seen: set[Path]) -> Iterator[str]:
@@ -404,15 +390,3 @@ def _plain(value: Any, called: str) -> Any:
             raise InputError(f"{called} takes plain values as arguments, and {value.name}(...) is a call")
         return {name: _plain(item, called) for name, item in value.kwargs.items()}
     return tuple(_plain(item, called) for item in value) if isinstance(value, tuple) else value
-
-
-__all__ = [
-    "BoundPlugin",
-    "FunctionRegistry",
-    "Registry",
-    "Source",
-    "calling_source",
-    "load_plugins",
-    "own_names",
-    "watching_definitions",
-]

@@ -1,7 +1,7 @@
 import pytest
 
 from actbench.errors import InputError
-from actbench.plugins import load_plugins
+from actbench.plugins import Source, load_plugins
 from actbench.resolve import resolve
 
 PLUGIN = """import jax
@@ -76,3 +76,16 @@ def test_two_plugins_cannot_define_one_name(identity, tmp_path):
     (tmp_path / "copy.py").write_text(PLUGIN)
     with pytest.raises(InputError, match="already defined"):
         load_plugins([tmp_path / "plugin.py", tmp_path / "copy.py"])
+
+
+@pytest.mark.parametrize("decorator", ["optimizer", "loss", "metric(higher_is_better=True)", "source", "model"])
+def test_a_plugin_of_another_kind_in_the_same_file_leaves_it_alone(decorator):
+    def digest(text):
+        return Source("plugin.py", text, PLUGIN.splitlines().index("def mine(z, a=0.1):"), b"").digest
+
+    assert digest(f"{PLUGIN}\n@actbench.{decorator}\ndef extra(a, b, c):\n    return a\n") == digest(PLUGIN)
+    assert digest(f"{PLUGIN}\n@unknown_effect\ndef extra(a, b, c):\n    return a\n") != digest(PLUGIN)
+
+
+def test_the_digest_is_that_of_release_0_2_0(identity):
+    assert identity("mine")["version"] == "6849225c36cca25f"
