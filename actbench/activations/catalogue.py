@@ -5,12 +5,9 @@ derivative as written on paper, which `check` compares with the one that trainin
 `with_slopes` returns its value, its slope, and its derivative in each knob. Second derivatives are autodiff's of that
 slope, unless `curved` gives them in closed form. Wherever z meets a factor that vanishes, z is clipped, so that an
 infinite input gives the limit.
-
-Released configs may use these names as labels of their own, so the names are not reserved.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -42,18 +39,15 @@ from actbench.activations.numerics import (
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _ROOT_2PI, _CUBIC = math.sqrt(2 * math.pi), 0.044715
+_POLYNORM_EPSILON = 1e-6
 _POSITIVE = (0, None)
 Function = Callable[..., Array]
 Rule = tuple[Array, ...]
 
 
-def builtin(
-    revision: int = 1, learn: bool = False, reserved: bool = True, **declared: Any
-) -> Callable[[Function], Function]:
+def builtin(revision: int = 1, learn: bool = False, **declared: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        definition = dataclasses.replace(
-            declare(function, **declared), revision=revision, learn=learn, reserved=reserved
-        )
+        definition = dataclasses.replace(declare(function, **declared), revision=revision, learn=learn)
         ACTIVATIONS.builtin[definition.name] = definition
         return function
 
@@ -382,10 +376,6 @@ alias("reglu", "relu", "relu(x W) * (x V).", gated=True)
 alias("geglu", "gelu", "gelu(x W) * (x V).", gated=True)
 alias("swiglu", "silu", "silu(x W) * (x V).", gated=True)
 alias("bilinear", "identity", "(x W) * (x V).", gated=True)
-
-
-builtin = functools.partial(builtin, reserved=False)
-_POLYNORM_EPSILON = 1e-6
 
 
 @builtin(slope=lambda z, alpha: 2 * z * jnp.where(z > 0, 1, alpha**2), zero_at_zero=True)

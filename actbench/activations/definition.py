@@ -170,8 +170,6 @@ class Definition:
     """Where a user's activation was defined."""
     written: Formula | None = field(default=None, compare=False)
     """The formula that this definition was compiled from, or None for a Python function."""
-    reserved: bool = True
-    """Whether its name is refused as another activation's. A new built-in's is not, since a config may have used it."""
 
     @property
     def inputs(self) -> tuple[str, ...]:

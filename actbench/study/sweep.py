@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actbench.activations import ACTIVATIONS, Activation
+from actbench.activations import Activation
 from actbench.config import Settings
 from actbench.config import recipe as recipes
 from actbench.config.fields import Many, Natural, checked_as
@@ -54,11 +54,11 @@ def _resolved(text: str, key: str) -> Activation:
 
 
 def _check_names(activations: Mapping[str, Activation]) -> None:
-    """A name stands for its activation in every table, so it may not be another arm's, nor a built-in's."""
-    taken = {*activations, *(name for name, found in ACTIVATIONS.items() if found.reserved)}
+    """Refuse a `name=` that is also another arm's name or spelling. It may hide an activation that is not an arm."""
+    taken = set(activations)
     for name in filter(None, (activation.name for activation in activations.values())):
         if name in taken:
-            raise InputError(f"activations: the name {name!r} is taken by another activation. Choose another.")
+            raise InputError(f"activations: the name {name!r} is taken by another arm. Choose another.")
         taken.add(name)
 
 

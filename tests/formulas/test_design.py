@@ -11,7 +11,7 @@ from actbench.activations import Activation
 from actbench.activations.curve import Curve
 from actbench.formulas.define import definition_of, knobs_of
 from actbench.formulas.design.designer import NoClosedForm, Wishes, asking_sympy, integrate, judge, verify
-from actbench.formulas.design.plugin import plugin_source
+from actbench.formulas.design.plugin import plugin_source, require_identifier
 from actbench.formulas.parser import parse
 from actbench.formulas.tree import Z
 from actbench.lab import check
@@ -114,6 +114,12 @@ def test_a_plugin_computes_what_its_formula_does(text, load):
     assert "integral" in text or check(resolve("mine")).passed
 
 
+def test_a_design_may_hide_the_built_in_that_its_own_slope_calls(load):
+    require_identifier("relu")
+    load(plugin_source("relu", parse("integral(relu(z))"), parse("relu(z)"), {}))
+    assert resolve("relu")(3.0) == pytest.approx(4.5)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -122,7 +128,7 @@ def test_a_plugin_computes_what_its_formula_does(text, load):
         (("--slope", "a * z", "--knob", "a=nan"), "a must be a number"),
         (("--slope", "a * z", "--knob", "a=2", "--range", "a=0,1"), "0 < a < 1"),
         (("--slope", "log(z)", "--time-limit", "0"), "no integral beyond z = 0"),
-        (("--slope", "z", "--name", "relu"), "cannot name"),
+        (("--slope", "z", "--name", "formula"), "cannot name"),
         (("--slope", "z", "--write", __file__), "does not exist yet"),
     ],
 )

@@ -6,7 +6,6 @@ from html.parser import HTMLParser
 import pytest
 
 import actbench
-from actbench import InputError
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 NAME = "=<b>R&D</b> $5%"
@@ -29,12 +28,6 @@ def test_a_name_selects_a_baseline_and_tuned_knobs_which_share_one_program(small
     assert (arm.record.name, arm.record.baseline, arm.record.width < 24) == ("gated(own)", True, True)
     assert len({trial.knobs["a"] for trial in arm.record.trials}) == 2
     assert len({workload for workload, _ in arm.setups.values()}) == 1
-
-
-@pytest.mark.parametrize("arms", ['formula("z^2", name="gelu")', 'formula("z^2", name="a"),formula("z^3", name="a")'])
-def test_a_name_cannot_stand_for_two_things(small, arms):
-    with pytest.raises(InputError, match="is taken"):
-        small.plan(f"activations={arms}")
 
 
 class Tags(HTMLParser):

@@ -62,7 +62,7 @@ def test_a_formula_that_gated_names_keeps_its_released_label(small):
 @pytest.mark.parametrize(
     ("arms", "message"),
     [
-        ('relu(name="gelu")', "is taken"),
+        ('gelu,relu(name="gelu")', "is taken"),
         ('relu(name="a"),gated(tanh, name="a")', "is taken"),
         ('relu(name="a"),relu(name="b")', "duplicate"),
         ("relu(name=3)", "name must be one line"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actbench.activations import ACTIVATIONS, Activation, Knob
+from actbench.activations import Activation, Knob
 from actbench.activations.curve import Curve
 from actbench.errors import InputError, concerning
 from actbench.formulas.define import definition_of, knobs_of, prepared, spell
@@ -182,7 +182,7 @@ def design(
     if not 0 <= seconds <= _LONGEST_WAIT:
         raise InputError(f"--time-limit must be between 0 and {_LONGEST_WAIT} seconds")
     if name is not None:
-        require_identifier(name, [key for key, found in ACTIVATIONS.builtin.items() if found.reserved])
+        require_identifier(name)
     with concerning("--slope"):
         slope = parse(slope_text, values)
         if has(slope, "integral"):

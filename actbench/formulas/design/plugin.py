@@ -3,7 +3,7 @@
 import keyword
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from actbench.activations import Knob
 from actbench.errors import InputError
@@ -38,8 +38,8 @@ _PLAIN = {"z", "number", "constant", "knob", "neg", "+", "-", "*", "/", "^", *CO
 _TAKEN = ("actbench", "jax", "jnp", "math", "dtype", "text", "either", "formula", "gated", "float", *_HELPERS)
 
 
-def require_identifier(name: str, builtin: Collection[str]) -> None:
-    if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or keyword.iskeyword(name) or name in (*_TAKEN, *builtin):
+def require_identifier(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or keyword.iskeyword(name) or name in _TAKEN:
         raise InputError(f"--name {name!r} cannot name a new activation. Use a word such as my_act.")
 
 
