@@ -26,6 +26,8 @@ class Expected:
     metric: str | None = None
     ablation: str | None = None
     rung: str | None = None
+    fault: str | None = None
+    """What a fault of an earlier release did to the runs that gave the value."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Agreement:
     metric: str
     found: Estimate | None
     """None if the study has no such row, or has not finished it."""
+    fault: str | None = None
+    """What a fault of an earlier release did to the runs on either side. Such a row never agrees."""
 
     @property
     def difference(self) -> float | None:
@@ -45,7 +49,9 @@ class Agreement:
     @property
     def agrees(self) -> bool:
         slack = 1e-12 * abs(self.expected.value)
-        return self.difference is not None and abs(self.difference) <= self.expected.tolerance + slack
+        return (
+            not self.fault and self.difference is not None and abs(self.difference) <= self.expected.tolerance + slack
+        )
 
 
 def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[Expected]:
@@ -58,7 +64,15 @@ def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterat
         if score := cell.estimate(split, results.metric, other.alpha):
             arm = cell.arm
             yield Expected(
-                arm.model, arm.activation, score.mean, tolerance, cell.stage, split, results.metric, *arm.place[:2]
+                arm.model,
+                arm.activation,
+                score.mean,
+                tolerance,
+                cell.stage,
+                split,
+                results.metric,
+                *arm.place[:2],
+                arm.fault,
             )
 
 
@@ -78,7 +92,14 @@ def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreemen
         split, metric = row.split or results.split, row.metric or results.metric
         whole = match is not None and len(match.scores[split]) == len(match.seeds)
         found = match.estimate(split, metric, results.alpha) if match and whole else None
-        yield Agreement(row, match.stage if match else row.stage or results.last_groups[0].stage, split, metric, found)
+        yield Agreement(
+            row,
+            match.stage if match else row.stage or results.last_groups[0].stage,
+            split,
+            metric,
+            found,
+            (match.arm.fault if match else None) or row.fault,
+        )
 
 
 def _canonical(text: str) -> tuple[object, ...]:

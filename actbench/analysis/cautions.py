@@ -23,6 +23,7 @@ def _all(results: Analysis) -> Iterator[str]:
     if results.is_imported:
         yield from (*_no_spread(results), *results.study.manifest.warnings)
         return
+    yield from faults(results.last_groups)
     yield from _incomplete(results)
     found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
     for group in results.last_groups:
@@ -37,6 +38,19 @@ def _all(results: Analysis) -> Iterator[str]:
     yield from _no_spread(results)
     yield from _environments(results.study)
     yield from results.study.manifest.warnings
+
+
+def faults(groups: Iterable[ComparisonGroup]) -> list[str]:
+    """Say, for each fault of an earlier release that touched these groups, why they have no finding."""
+    labels: dict[str, list[str]] = {}
+    for arm in (cell.arm for group in groups for cell in group.cells):
+        if arm.fault:
+            labels.setdefault(arm.fault, []).append(arm.label)
+    return [
+        f"An earlier version of actbench {fault}. That affects the runs of {_some(names)}, so no finding, verdict or "
+        "speed-up is drawn from them or from the arms that they are compared with. `actbench run` trains them again."
+        for fault, names in labels.items()
+    ]
 
 
 def _some(names: Iterable[str]) -> str:

@@ -143,6 +143,11 @@ class ComparisonGroup:
         return self.cells[0].arm.reference
 
     @property
+    def is_faulty(self) -> bool:
+        """Whether a fault of an earlier release made some arm's runs wrong. Nothing is then concluded in the group."""
+        return any(cell.arm.fault for cell in self.cells)
+
+    @property
     def candidates(self) -> tuple[Cell, ...]:
         return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
 

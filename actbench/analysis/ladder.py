@@ -128,10 +128,11 @@ def ladders(
     for place, own in by_model.items():
         cells = [cell for group in own for cell in group.cells]
         scored = next((scores for cell in cells for scores in cell.scores[split].values()), None)
+        sound = [group for group in own if not group.is_faulty]
         scaling = analyse_scaling(
-            [_rung(study, group, split) for group in own],
-            list(dict.fromkeys(cell.arm.name for group in own for cell in group.candidates)),
-            list(dict.fromkeys(cell.arm.name for group in own for cell in group.baselines)),
+            [_rung(study, group, split) for group in sound],
+            list(dict.fromkeys(cell.arm.name for group in sound for cell in group.candidates)),
+            list(dict.fromkeys(cell.arm.name for group in sound for cell in group.baselines)),
             transform_for(metric.name, metric.higher_is_better),
             alpha := manifest.settings.decision.alpha,
             1 / scored.n if scored and metric.name == "accuracy" else 0,

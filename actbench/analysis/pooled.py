@@ -12,6 +12,7 @@ from itertools import combinations
 
 import numpy as np
 
+from actbench.analysis.cautions import faults
 from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, SplitName
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
@@ -61,7 +62,7 @@ class _Task:
     """The bootstrap's seed indices, with shape (RESAMPLES + 1, seeds). Row 0 is the original sample."""
 
 
-def pool(studies: Mapping[str, Analysis]) -> Pooled:
+def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     """Rank the activations across the models of these studies, leaving out ablations and all rungs but the last.
 
     It uses the tuned stage if every task has one, and the test split if every study has been tested.
@@ -70,8 +71,11 @@ def pool(studies: Mapping[str, Analysis]) -> Pooled:
         (f"{name}: {group.model}" if name else group.model, results, group)
         for name, results in studies.items()
         for group in {group.place.model_index: group for group in results.written}.values()
-        if group.baselines
+        if group.baselines and not (skip_faulty and group.is_faulty)
     ]
+    for name, _, group in found:
+        if group.is_faulty:
+            raise InputError(f"{name} cannot be pooled. {' '.join(faults([group]))}")
     if len(found) < 2:
         raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")
     stage: ReportedStage = "tuned" if all(group.stage == "tuned" for *_, group in found) else "swap"
@@ -109,7 +113,7 @@ def pool(studies: Mapping[str, Analysis]) -> Pooled:
 def across_models(results: Analysis) -> Pooled | None:
     """Pool the models of one study. Returns None unless at least two have scores for the same activations."""
     try:
-        return pool({"": results})
+        return pool({"": results}, skip_faulty=True)
     except InputError:
         return None
 

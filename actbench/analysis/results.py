@@ -135,6 +135,8 @@ class Analysis:
 
     def compared(self, group: ComparisonGroup, split: SplitName | None = None) -> tuple[Comparison, ...]:
         key = group, split or self.split
+        if group.is_faulty:
+            return ()
         if key[1] == "test" and (settled := self._settled(group)) is not None:
             return tuple(comparison for decision in settled for comparison in decision.comparisons)
         if key not in self._compared:
@@ -165,14 +167,15 @@ class Analysis:
 
     @cached_property
     def decisions(self) -> tuple[Decision, ...]:
-        return tuple(decision for group in self.last_groups for decision in self._decided(group))
+        return tuple(decision for group in self.last_groups if not group.is_faulty for decision in self._decided(group))
 
     def decisions_of(self, group: ComparisonGroup) -> list[Decision]:
         return [decision for decision in self.decisions if decision.cell in group.cells]
 
     @cached_property
     def effects(self) -> tuple[Comparison, ...]:
-        return tuple(effect for split in self.splits for effect in effects(self.study, self.groups, split))
+        sound = [group for group in self.groups if not group.is_faulty]
+        return tuple(effect for split in self.splits for effect in effects(self.study, sound, split))
 
     @cached_property
     def survivals(self) -> tuple[Survival, ...]:

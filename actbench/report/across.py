@@ -97,11 +97,15 @@ def agreement(found: Sequence[Agreement]) -> Table:
             numbers.plus_minus(row.found, ""),
             numbers.MISSING if row.difference is None else f"{row.difference:+.2g}",
             f"{row.expected.tolerance:g}",
-            "yes" if row.agrees else Strong("no" if row.found else "missing"),
+            "yes" if row.agrees else Strong("faulty" if row.fault else "no" if row.found else "missing"),
         ]
         for row in found
     ]
+    notes = [
+        f"An earlier version of actbench {fault}, so a faulty row shows nothing. `actbench run` trains its runs again."
+        for fault in dict.fromkeys(row.fault for row in found if row.fault)
+    ]
     header = ["arm", "figure", "expected", "found", "off by", "within", "agrees"]
     return Table(
-        f"{sum(row.agrees for row in found)} of {numbers.count(len(found), 'row')} agree", header, rows, labels=2
+        f"{sum(row.agrees for row in found)} of {numbers.count(len(found), 'row')} agree", header, rows, notes, labels=2
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from actbench.analysis.cautions import faults
 from actbench.analysis.cells import ComparisonGroup
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import Decision, Finding, Reason, lacks_examples
@@ -40,11 +41,17 @@ class Block:
     title: str
     statements: Sequence[Statement]
     footing: str
+    remarks: Sequence[str] = ()
+    """What stands in place of findings that cannot be given."""
 
 
 def block(results: Analysis, group: ComparisonGroup) -> Block:
     statements = [statement(results, decision) for decision in results.decisions_of(group)]
-    return Block(group.setting, statements, wording.footing(results, group))
+    return Block(group.setting, statements, wording.footing(results, group), remarks([group], statements))
+
+
+def remarks(groups: Sequence[ComparisonGroup], statements: Sequence[Statement]) -> list[str]:
+    return faults(groups) or ["There is no candidate to decide on."] * (not statements)
 
 
 def statement(results: Analysis, decision: Decision) -> Statement:

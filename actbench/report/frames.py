@@ -42,7 +42,7 @@ class Frames:
     @cached_property
     def decisions(self) -> "pd.DataFrame":
         """One row per candidate and model."""
-        return _frame(rows.decisions(self._results), (*_NAMES, "finding", "earned", "reasons"))
+        return _frame(rows.decisions(self._results), (*_NAMES, "finding", "reasons"))
 
     @cached_property
     def curves(self) -> "pd.DataFrame":

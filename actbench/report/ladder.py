@@ -40,7 +40,12 @@ def block(results: Analysis, ladder: Ladder) -> findings.Block:
     changed = dict.fromkeys(change for found in ladder.decisions for change in found.changes)
     if changed and not results.changes(group):
         footing += f" The speed-ups are exploratory: since a look at the test set, {'; '.join(changed)}."
-    return findings.Block(title(ladder), statements, f"{footing} {wording.footing(results, group)}")
+    return findings.Block(
+        title(ladder),
+        statements,
+        f"{footing} {wording.footing(results, group)}",
+        findings.remarks(ladder.groups, statements),
+    )
 
 
 def sentence(results: Analysis, ladder: Ladder, name: str) -> str:

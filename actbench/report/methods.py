@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from actbench.analysis.cautions import faults
 from actbench.analysis.comparisons import stops_of
 from actbench.analysis.paired import nominal_level
 from actbench.analysis.results import Analysis
@@ -158,6 +159,10 @@ def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training loss; "
         "such runs enter every mean with the score of a constant predictor."
     )
+    yield from faults(results.last_groups)
+    if all(group.is_faulty for group in results.written):
+        yield wording.looks(results)
+        return
     sequential = list(_sequential(results))
     level = "" if sequential else f"{numbers.level(decision.alpha)} "
     yield (
@@ -201,7 +206,7 @@ def _sequential(results: Analysis) -> Iterator[str]:
 
 
 def _speedups(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    for ladder in results.ladders[:1]:
+    for ladder in [found for found in results.ladders if found.scaling.rungs][:1]:
         yield (
             "A compute speed-up is the training FLOPs that a baseline needs for a candidate's score, over those that "
             "the candidate used, by a power law with a floor through the baseline's rungs. "

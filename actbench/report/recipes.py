@@ -28,7 +28,10 @@ def table(results: Analysis, group: ComparisonGroup) -> Table:
         if results.study.manifest.settings.tune.trials
         else "Each entry is at its best rate"
     )
-    notes = [conclusion(found), f"Recipe {key}. {method}, as a mean over the tuning seeds, with its rank."]
+    notes = [
+        *[conclusion(found)] * (not group.is_faulty),
+        f"Recipe {key}. {method}, as a mean over the tuning seeds, with its rank.",
+    ]
     return Table(title, ["activation", *(f"recipe {n}" for n in range(1, len(found.recipes) + 1))], rows, notes)
 
 
@@ -59,5 +62,5 @@ def rows(results: Analysis) -> Iterator[dict[str, Any]]:
                     "score": best.score,
                     "diverged": best.diverged,
                     "rank": rank,
-                    "ranking_depends_on_recipe": bool(found and found.reversals),
+                    "ranking_depends_on_recipe": None if group.is_faulty else bool(found and found.reversals),
                 }

@@ -112,8 +112,6 @@ def decisions(results: Analysis) -> Iterator[Row]:
         yield {
             **wording.names(decision.cell.arm),
             "finding": decision.finding,
-            "earned": decision.earned,
-            "outcome": decision.outcome,
             "standing": decision.standing,
             "changes": decision.changes,
             "split": decision.split,
@@ -129,7 +127,9 @@ def decisions(results: Analysis) -> Iterator[Row]:
 def scores(results: Analysis) -> Iterator[Row]:
     """The scores that decide, in the table that `judge` reads."""
     models = results.study.manifest.settings.models
-    for cell in (cell for group in results.last_groups if not group.reference for cell in group.cells):
+    for cell in (
+        cell for group in results.last_groups if not (group.reference or group.is_faulty) for cell in group.cells
+    ):
         arm, values = cell.arm, cell.values(results.split, results.metric)
         for seed in filter(values.__contains__, cell.seeds):
             test = (
@@ -222,6 +222,7 @@ def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
         "steps_to_baseline": reached.steps if reached else None,
         "seconds_to_baseline": reached.seconds if reached else None,
         **deployment.arm_fields(results, cell),
+        **({"fault": cell.arm.fault} if cell.arm.fault else {}),
     }
 
 

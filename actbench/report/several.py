@@ -65,7 +65,8 @@ def diff(folder: Path, other: Path, tolerance: float | None, format: str, width:
         raise InputError(f"{other} has no figure to compare with")
     found = list(agreement.agreements(results, expected))
     listed = [
-        asdict(row.expected)
+        {key: value for key, value in asdict(row.expected).items() if key != "fault"}
+        | ({"fault": row.fault} if row.fault else {})
         | {"stage": row.stage, "split": row.split, "metric": row.metric}
         | {"found": row.found.mean if row.found else None, "difference": row.difference, "agrees": row.agrees}
         for row in found

@@ -50,7 +50,7 @@ def test_a_damaged_record_is_named_and_its_run_is_pending(folder):
     (folder / "runs" / run_id / "record.json").write_text('{"id": ')
     report = json.loads(run("report", folder, "--format", "json").stdout)
     assert [row["id"] for row in report["runs"] if row["status"] == "pending"] == [run_id]
-    assert (report["complete"], report["decisions"][0]["earned"]) == (False, None)
+    assert (report["complete"], report["decisions"][0]["finding"]) == (False, "unsettled")
     assert any(run_id in warning for warning in report["warnings"])
     status = run("status", folder).stdout
     assert ["tuned", "9", "0", "0", "1"] in [line.split() for line in status.splitlines()]

@@ -32,10 +32,11 @@ def test_json_has_the_public_fields_with_the_right_values():
     assert {row["stage"] for row in report["runs"] if row["test"] is None} == {"tune"}
     assert len(report["comparisons"]) == 2 * 2 * 2
     assert report["comparisons"][0].keys() >= {"stage", "split", "baseline", "low", "high", "p", "p_holm", "verdict"}
-    assert [(row["activation"], row["earned"]) for row in report["decisions"]] == [
-        ("strong", True),
-        ("near(learn=True)", False),
+    assert [(row["activation"], row["finding"]) for row in report["decisions"]] == [
+        ("strong", "wins"),
+        ("near(learn=True)", "unsettled"),
     ]
+    assert not {"earned", "outcome"} & report["decisions"][0].keys()
     assert report["test_looks"] == 1
 
 
@@ -54,7 +55,7 @@ def test_an_awkward_study_reports_in_every_format_without_nan(case):
         assert not re.search(
             r"\b(nan|inf|infinity)\b|None\b(?!\.)", render(AWKWARD[case], format).replace("NaN", "nan")
         )
-    assert not any(row["earned"] for row in json.loads(render(AWKWARD[case], "json"))["decisions"])
+    assert not any(row["finding"] == "wins" for row in json.loads(render(AWKWARD[case], "json"))["decisions"])
 
 
 def test_an_unfinished_study_says_so_and_drops_no_run():
@@ -140,7 +141,7 @@ def test_frames_hold_the_rows_and_show_in_a_notebook():
     assert list(last.val_accuracy) == list(STRONG)
     assert list(frames.runs.query("stage == 'swap' and activation == 'relu'").test_accuracy) == list(BASE)
     assert frames.arms.val_accuracy.dtype == frames.comparisons.p_holm.dtype == float
-    assert list(frames.decisions.earned) == [True, False]
+    assert list(frames.decisions.finding) == ["wins", "unsettled"]
     assert Frames(make_study(RELU)).comparisons.verdict.empty
     assert "R&amp;D &lt;b&gt; 5%" in Frames(ODD_NAMES)._repr_html_()
 

@@ -44,7 +44,7 @@ def test_tuning_is_equal_and_a_diverged_rate_neither_wins_nor_disturbs(small, pa
 def test_an_arm_whose_every_trial_diverged_has_no_tuned_runs(small):
     small.run("tune.learning_rates=1e9", test=True)
     assert runs_of(small.report(), "tuned") == []
-    assert small.report()["decisions"][0]["earned"] is not True
+    assert small.report()["decisions"][0]["finding"] != "wins"
 
 
 def test_an_arm_compiles_once_for_all_rates_seeds_and_knobs(small, monkeypatch):

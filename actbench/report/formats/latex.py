@@ -46,7 +46,7 @@ def render(results: Analysis, width: int) -> str:
         "Findings": [
             text
             for block in outline.blocks(results)
-            for text in (*(statement.paragraph for statement in block.statements), block.footing)
+            for text in (*block.remarks, *(statement.paragraph for statement in block.statements), block.footing)
         ],
         "Methods": [methods(results)],
         "Warnings": [" ".join(warnings)] if (warnings := cautions(results)) else [],

@@ -35,7 +35,7 @@ def render(results: Analysis, width: int) -> str:
 def _findings(blocks: Sequence[Block]) -> Iterator[str]:
     for block in blocks:
         yield from [f"### {escape(block.title)}"] * (len(blocks) > 1)
-        yield from ["There is no candidate to decide on."] * (not block.statements)
+        yield from map(escape, block.remarks)
         for found in block.statements:
             yield f"**{_inline(found.name)}: {_inline(found.headline)}.** {_inline(found.result)}".rstrip()
             yield from [_bullets(found.reasons)] * bool(found.reasons)

@@ -37,8 +37,7 @@ def render(results: Analysis, width: int) -> str:
 
 def _statements(block: Block, width: int) -> Iterator[str]:
     """A command is never wrapped, so that it can be pasted."""
-    if not block.statements:
-        yield "There is no candidate to decide on."
+    yield from (paragraph(remark, width) for remark in block.remarks)
     for found in block.statements:
         lines = [paragraph(found.opening, width, "  ")]
         lines += [paragraph(f"  - {reason}", width, "    ") for reason in found.reasons]
