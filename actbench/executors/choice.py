@@ -12,16 +12,18 @@ from actbench.study.profiling import pace, profile
 from actbench.study.progress import Progress
 from actbench.study.stages import Machines
 from actbench.study.testing import take_look
-from actbench.training import device
+from actbench.target import unused_accelerator
 
 
 class _ThisMachine:
     """Runs every stage in this process. `Cluster` has the same interface, and sends the work to workers."""
 
     def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
-        self.name = device.device_name()
+        self.name = plan.target.name
         self._plan, self._folder, self._progress = plan, folder, progress
         self._executor = LocalExecutor(folder, plan.manifest, progress)
+        if warning := unused_accelerator(plan.target):
+            progress.warn(warning)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

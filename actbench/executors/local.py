@@ -13,7 +13,8 @@ from actbench.records import Manifest, RunRecord
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.training import cost, device, packing
+from actbench.target import Target, is_out_of_memory
+from actbench.training import cost, packing
 from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Background, Checkpoints
 from actbench.training.compiling import compiling_ahead, fixed_settings, thread_pool
@@ -33,13 +34,12 @@ class LocalExecutor:
     """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing."""
 
     def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
+        """`cores` is this process's share of the machine, if it does not have all of it."""
         self.programs = Programs(manifest)
         self._folder = folder
         self._cores = cores
         self._manifest = manifest
         self._progress = progress
-        if warning := device.unused_accelerator():
-            progress.warn(warning)
 
     @fixed_settings()
     def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
@@ -47,6 +47,10 @@ class LocalExecutor:
         groups: dict[Workload, list[Job]] = {}
         for workload, job in work:
             groups.setdefault(workload, []).append(job)
+        if not groups:
+            return
+        target = next(iter(groups)).target
+        target = dataclasses.replace(target, cores=self._cores or target.cores)
         for workload, (job, *_) in groups.items():
             arm = next((arm for arm in self._manifest.arms if arm.owns(job.id)), None)
             with concerning(arm.label if arm else ""):
@@ -55,13 +59,13 @@ class LocalExecutor:
         turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
         packs = [pack for turn in turns for pack in turn if pack]
         seeds = (seed for pack in packs for seed in {job.seed for job in pack.jobs})
-        orders = SharedOrders(seeds, 1 if device.on_cpu() else self._cores or device.cores())
+        orders = SharedOrders(seeds, 1 if target.is_cpu else target.cores)
         with compiling_ahead(_compilations(packs)):
-            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs])
+            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs], target)
 
-    def _train_all(self, packs: list[Pack]) -> None:
+    def _train_all(self, packs: list[Pack], target: Target) -> None:
         packed = {(pack.program.workload, (pack.program.stack_size, pack.program.devices)) for pack in packs}
-        pool = thread_pool(packing.workers(list(packed), self._manifest.settings.execution, self._cores))
+        pool = thread_pool(packing.workers(list(packed), self._manifest.settings.execution, target))
         stop, writer, started = threading.Event(), Background(), {}
         try:
             for pack in packs:
@@ -94,7 +98,7 @@ class LocalExecutor:
         while start < len(jobs):
             size, program = saved.get(start, usual.stack_size), usual
             if size != usual.stack_size:
-                program = self.programs.of(workload, packing.stack_of(size) if size else (None, 1))
+                program = self.programs.of(workload, packing.stack_of(size, workload.target) if size else (None, 1))
             ends = [start + program.lanes, *(first for first in saved if start not in saved and first > start)]
             packs.append(
                 Pack(program, jobs[start : min(ends)], self._manifest.data.constant_val, self.programs.prober(program))
@@ -148,7 +152,7 @@ class LocalExecutor:
         except Exception as error:
             if stop.is_set():
                 return  # The folder may belong to another command by now, and the next one meets the error again.
-            too_large = program.lanes > 1 and device.is_out_of_memory(error)
+            too_large = program.lanes > 1 and is_out_of_memory(error)
             if too_large and continues:
                 self._progress.warn(
                     f"A stack of {program.lanes} runs ran out of memory, and its checkpoint is kept. "

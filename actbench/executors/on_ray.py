@@ -115,10 +115,10 @@ def _perform_on_cpu(task: ClusterTask) -> Ending:
         import jax
 
         jax.config.update("jax_platforms", "cpu")  # JAX reads the variable on import, which may have been earlier.
-        from actbench.training.device import unused_accelerator
+        from actbench.target import Target, unused_accelerator
 
         ending = perform(task)
-        usual = unused_accelerator() if ending.warnings else None
+        usual = unused_accelerator(Target.local()) if ending.warnings else None
     return ending.model_copy(update={"warnings": tuple(_NOT_ASKED if w == usual else w for w in ending.warnings)})
 
 

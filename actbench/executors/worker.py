@@ -65,11 +65,14 @@ class _Worker:
 
     def __init__(self, folder: StudyFolder) -> None:
         from actbench.executors.local import LocalExecutor
+        from actbench.target import unused_accelerator
 
         self._folder = folder
         self._plan = _replan(folder)
         cores = self._plan.manifest.settings.cluster.cpus
         self._executor = LocalExecutor(folder, self._plan.manifest, _warnings, cores)
+        if warning := unused_accelerator(self._plan.target):
+            _warnings.warn(warning)
 
     def perform(self, task: ClusterTask) -> None:
         from actbench.executors.local import jobs_of
@@ -86,7 +89,6 @@ class _Worker:
 def _replan(folder: StudyFolder) -> "Plan":
     from actbench.study import proposals
     from actbench.study.plan import plan_for, reopen
-    from actbench.training import device
 
     try:
         plan = reopen(folder, proposals.replan if folder.manifest().is_rung else plan_for)
@@ -97,7 +99,7 @@ def _replan(folder: StudyFolder) -> "Plan":
             f"a worker could not plan the same runs: {str(error).rstrip('.')}. "
             "Workers need the same actbench, data and `plugins` files as the driver, unchanged while tasks wait."
         ) from None
-    if plan.manifest.settings.cluster.gpus and device.on_cpu():
+    if plan.manifest.settings.cluster.gpus and plan.target.is_cpu:
         raise InputError(
             "cluster.gpus asks for a GPU, but JAX finds none on the worker. "
             "Install the cuda extra there, and leave JAX_PLATFORMS unset."

@@ -27,6 +27,7 @@ from actbench.study.plugin_checks import (
 from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, described, recipes_of
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
+from actbench.target import Target
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
 from actbench.training import packing
@@ -74,7 +75,10 @@ class PlannedArm:
 class ArmPlanner:
     """Plans the arms of one model in one variant."""
 
-    def __init__(self, variant: Variant, setup: TrainingSetup, index: int, model: ModelSpec, dataset: Dataset) -> None:
+    def __init__(
+        self, variant: Variant, setup: TrainingSetup, index: int, model: ModelSpec, dataset: Dataset, target: Target
+    ) -> None:
+        self._target = target
         self.warnings: list[str] = []
         self._variant = variant
         self._setup = setup
@@ -131,7 +135,9 @@ class ArmPlanner:
         if is_timed and paces:
             match = dataclasses.replace(match, steps=max(1, round(match.steps / paces[candidate.key])))
         train = stretched(train, match.steps)
-        shared = Workload(match.model_config, match.counts, data, train, self._objective, self._scorer, setup.optimizer)
+        shared = Workload(
+            match.model_config, match.counts, data, train, self._objective, self._scorer, self._target, setup.optimizer
+        )
         shared = dataclasses.replace(shared, mends=mends_of(shared))
         if setup.optimizer:
             network = Network(match.model_config)
@@ -184,7 +190,9 @@ class ArmPlanner:
             network = Network(config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         objective = Objective(written.data.task, setup.loss, train.label_smoothing)
-        new = Workload(config, written.counts, written.data, train, objective, self._scorer, setup.optimizer)
+        new = Workload(
+            config, written.counts, written.data, train, objective, self._scorer, self._target, setup.optimizer
+        )
         known.append(dataclasses.replace(new, mends=mends_of(new) if recipe else written.mends))
         return known[-1]
 

@@ -21,6 +21,7 @@ from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import asks_nothing_new, reusing
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
+from actbench.target import Target
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.compiling import configure_jax, fixed_settings
 
@@ -33,6 +34,8 @@ class Plan:
     manifest: Manifest
     arms: tuple[PlannedArm, ...]
     """In the order of the manifest's."""
+    target: Target
+    """The devices that its limits were checked against, and that its programs are built for."""
     root: Path
     script: Path | None = None
     """The config file, if it defines code that the study uses."""
@@ -44,12 +47,17 @@ class Plan:
 
 @fixed_settings()
 def make_plan(
-    config: Config, candidates: list[Candidate] | None = None, mended: bool = True, paces: Paces | None = None
+    config: Config,
+    candidates: list[Candidate] | None = None,
+    mended: bool = True,
+    paces: Paces | None = None,
+    target: Target | None = None,
 ) -> Plan:
     """`candidates` stand in for the config's activations. Unless `mended`, data is read as for format 1."""
     settings = config.settings
     configure_jax(settings.execution)
     config.load_plugins()
+    target = target or Target.local()
     if own_names() & set(re.findall(r"\w+", settings.model_dump_json())):
         # What a user's function reads, such as a global, may have changed since it was last traced.
         jax.clear_caches()
@@ -63,7 +71,7 @@ def make_plan(
     for variant, specs, setup in resolved:
         with concerning(variant.subject):
             for index, spec in enumerate(specs):
-                planner = ArmPlanner(variant, setup, index, spec, dataset)
+                planner = ArmPlanner(variant, setup, index, spec, dataset, target)
                 arms += planner.arms(candidates, (paces or {}).get(Place(variant.name, variant.rung, index)))
                 warnings += planner.warnings
             _check_against_data(variant.settings, arms[-1])
@@ -80,7 +88,7 @@ def make_plan(
     )
     check_rising(manifest)
     manifest = manifest.model_copy(update={"warnings": (*manifest.warnings, *_margin_warnings(manifest))})
-    return Plan(manifest, tuple(arms), config.root, config.script)
+    return Plan(manifest, tuple(arms), target, config.root, config.script)
 
 
 def plan_for(folder: StudyFolder, config: Config) -> Plan:
@@ -118,7 +126,7 @@ def _at_written_steps(folder: StudyFolder, config: Config, stored: Manifest | No
 
 def in_folder(plan: Plan, folder: StudyFolder, stored: Manifest | None = None) -> Plan:
     """The plan with the keys under which this folder holds its runs. `stored` is the folder's latest manifest."""
-    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.root, plan.script)
+    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.target, plan.root, plan.script)
 
 
 def _as_first_read(folder: StudyFolder, config: Config, stored: Manifest) -> Plan | None:

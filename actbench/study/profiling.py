@@ -16,7 +16,8 @@ from actbench.study.arms import PlannedArm
 from actbench.study.data_use import validation_batches
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.training import cost, device, packing
+from actbench.target import is_out_of_memory
+from actbench.training import cost, packing
 from actbench.training.compiling import fixed_settings
 from actbench.training.program import Program
 from actbench.training.programs import Programs
@@ -102,7 +103,7 @@ def _measured(
     try:
         costs = cost.measure(list(runs.values()), lambda so_far: goes_on(dict(zip(runs, so_far, strict=True))))
     except Exception as error:
-        if not device.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise ActbenchError(
             "the device ran out of memory while the arms were timed. All runs are saved. Free the device, or lower "
@@ -135,18 +136,16 @@ def rung_costs(plan: Plan) -> list[RungCost]:
         workload, job = arm.job(arm.record.swap, plan.manifest.settings.seeds[0])
         flops, ladder = max(1, workload.counts.flops), place._replace(rung=None)
         seconds, peak = flops / (rates.get(ladder) or cost.matrix_rate(workload) / 2), None
-        is_timed = seconds <= _LONGEST_STEP_SECONDS and packing.most_bytes(workload) <= device.memory_bytes()
+        is_timed = seconds <= _LONGEST_STEP_SECONDS and packing.most_bytes(workload) <= plan.target.memory_bytes
         if is_timed:
             with activity.doing(f"timing rung {place.rung}"):
                 timed = cost.glance(programs.of(workload), job)
-            side_by_side = device.cores() if programs.is_single_threaded(workload) else 1
+            side_by_side = plan.target.cores if programs.is_single_threaded(workload) else 1
             seconds, peak = _with_evaluations(workload, timed) / side_by_side, timed.peak_bytes
             rates[ladder] = flops / seconds
         peak = peak or packing.most_bytes(workload)
         found.append(
-            RungCost(
-                place=place, seconds_per_step=seconds, peak_bytes=peak, measured=is_timed, device=device.device_name()
-            )
+            RungCost(place=place, seconds_per_step=seconds, peak_bytes=peak, measured=is_timed, device=plan.target.name)
         )
     return found
 

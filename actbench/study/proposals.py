@@ -42,7 +42,10 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
         setups[trials[-1].key] = (workload, workload.model_config.hyperparameters(activation))
     record = arm.record.model_copy(update={"trials": tuple(trials)})
     return Plan(
-        plan.manifest.model_copy(update={"arms": (record,)}), (PlannedArm(record, arm.dataset, setups),), plan.root
+        plan.manifest.model_copy(update={"arms": (record,)}),
+        (PlannedArm(record, arm.dataset, setups),),
+        plan.target,
+        plan.root,
     )
 
 
@@ -58,4 +61,4 @@ def plan_proposals(config: Config) -> Plan:
         raise InputError("a search selects on validation data. Set data.val_fraction above 0.")
     data = plan.manifest.data.model_copy(update={"n_test": 0, "test_fingerprint": None})
     blind = dataclasses.replace(arm, dataset=dataclasses.replace(arm.dataset, test=None, test_fingerprint=None))
-    return Plan(plan.manifest.model_copy(update={"data": data, "is_rung": True}), (blind,), plan.root)
+    return Plan(plan.manifest.model_copy(update={"data": data, "is_rung": True}), (blind,), plan.target, plan.root)

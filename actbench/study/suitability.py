@@ -27,7 +27,7 @@ from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Net
 from actbench.models.output_layer import without_output_layer
 from actbench.models.pretrained import Pretrained
 from actbench.models.rewriting import CONVOLUTION
-from actbench.training import batch_loss, device, packing
+from actbench.training import batch_loss, packing
 from actbench.training.batches import index_dtype
 from actbench.training.workload import Workload
 
@@ -162,7 +162,7 @@ def check_limits(workload: Workload, settings: Settings) -> None:
     runs = settings.runs_per_arm
     host = _host_bytes()
     _check_evaluations(workload, runs, host)
-    room = max(host, _device_bytes(), _worker_bytes(settings.cluster))
+    room = max(host, workload.target.total_memory_bytes, _worker_bytes(settings.cluster))
     _check_batch(workload, room)
     lanes = settings.execution.stack_size and packing.layout(workload, runs, settings.execution)[0]
     # A stack that is merely too large is halved when it runs out of memory. One of mostly padding never gets that far.
@@ -217,11 +217,6 @@ def _product_bytes(jaxpr: core.Jaxpr) -> Iterator[int]:
 
 def _host_bytes() -> int:
     return psutil.virtual_memory().total + psutil.swap_memory().total
-
-
-def _device_bytes() -> int:
-    """A batch or a stack may be spread over all accelerators."""
-    return device.memory_stats().get("bytes_limit", 0) * jax.local_device_count()
 
 
 def _worker_bytes(cluster: ClusterSettings) -> int:

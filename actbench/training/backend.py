@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from actbench.models.kernels import Kernels
-from actbench.training import device
+from actbench.target import Target
 from actbench.training.step import Learner, TrainState, train_step
 from actbench.training.workload import Workload
 
@@ -25,6 +25,7 @@ _DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xl
 class Backend:
     """A subclass may change speed and rounding, and nothing else: not the state's tree, a checkpoint or a run ID."""
 
+    target: Target
     deterministic: bool = False
 
     def compiler_options(
@@ -35,13 +36,13 @@ class Backend:
         A `minor` program, such as initialisation, takes far longer to compile than it will ever run. One with
         `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once.
         """
-        if remat and jax.default_backend() == "cpu":
+        if remat and self.target.is_cpu:
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        return _DETERMINISTIC_OPTIONS if self.deterministic and jax.default_backend() == "gpu" else None
+        return _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else None
 
     def kernels(self, workload: Workload) -> Kernels:
         """A user's loss or optimiser may take a second derivative of the model, which cuDNN's attention lacks."""
-        capability, is_plain = device.compute_capability(), not (workload.objective.plugin or workload.own_optimizer)
+        capability, is_plain = self.target.compute_capability, not (workload.objective.plugin or workload.own_optimizer)
         cudnn = capability is not None and is_plain and not self.deterministic
         return Kernels(fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True)
 

@@ -7,20 +7,21 @@ import functools
 import hashlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src import config
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench import activity
 from actbench.config import ExecutionSettings
+from actbench.errors import ActbenchError
 from actbench.runtime import keep_compiled_programs
 from actbench.store import cache_folder, write_bytes
-from actbench.training import device
+from actbench.target import Target, local_cores
 from actbench.training.backend import Backend
 
 _entered = threading.local()
@@ -64,12 +65,12 @@ def _note_cache_hit(event: str, **_: Any) -> None:
 jax.monitoring.register_event_listener(_note_cache_hit)
 
 
-def backend_for(execution: ExecutionSettings) -> Backend:
-    if execution.cpu_optimizations and jax.default_backend() == "cpu":
+def backend_for(target: Target, execution: ExecutionSettings) -> Backend:
+    if execution.cpu_optimizations and target.is_cpu:
         from actbench.training.cpu import CpuBackend
 
-        return CpuBackend()
-    return Backend(execution.deterministic)
+        return CpuBackend(target)
+    return Backend(target, execution.deterministic)
 
 
 def configure_jax(execution: ExecutionSettings) -> None:
@@ -83,7 +84,7 @@ def configure_jax(execution: ExecutionSettings) -> None:
 @contextlib.contextmanager
 def compiling_ahead(compilations: Iterable[Callable[[], object]]) -> Iterator[None]:
     """Compile in this order, on every core. A failure is left for the program's first call to meet and report."""
-    pool = thread_pool(device.cores())
+    pool = thread_pool(local_cores())
     try:
         for compilation in compilations:
             pool.submit(compilation)
@@ -105,6 +106,20 @@ def abstract(tree: Any, sharding: jax.sharding.Sharding | None = None, leading: 
     return jax.tree.map(described, tree)
 
 
+_copies: dict[tuple[int, jax.sharding.Sharding | None], jax.Array] = {}
+_copying = threading.Lock()
+
+
+def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
+    """The device's one copy of a host array, shared by all arms for as long as the array lives."""
+    key = id(array), sharding
+    with _copying:
+        if key not in _copies:
+            _copies[key] = jax.device_put(array, sharding, may_alias=False)
+            weakref.finalize(array, _copies.pop, key)
+        return _copies[key]
+
+
 class LaneFunction:
     """A function of one run, compiled to take several.
 
@@ -118,6 +133,7 @@ class LaneFunction:
         function: Callable[..., Any],
         per_run: int,
         stacked: bool,
+        target: Target,
         *,
         donate: bool = False,
         sharding: jax.sharding.Sharding | Callable[[Any], Any] | None = None,
@@ -137,6 +153,7 @@ class LaneFunction:
 
         for_all = None if callable(sharding) else sharding
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)
+        self._target = target
         self._options = options
         self._sharding = sharding
         self._tracing, self._compiling = threading.Lock(), threading.Lock()
@@ -150,11 +167,17 @@ class LaneFunction:
         sharding, arrays = self._sharding, self._trace(*args).out_info
         return jax.tree.map(lambda array: abstract(array, sharding(array) if callable(sharding) else sharding), arrays)
 
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        """Lower the function for its target, whose devices need not be there."""
+        return self._trace(*args).lower(lowering_platforms=self._target.lowering_platforms)
+
     def compile(self, *args: Any) -> jax.stages.Compiled:
+        if not self._target.devices:
+            raise ActbenchError(f"a program for {self._target.name} cannot be compiled, since that device is not here")
         with self._compiling:
             if self._compiled is None:
-                lowered = self._trace(*args).lower()
-                key = hashlib.sha256(f"{device.device_name()}{self._options}{lowered.as_text()}".encode()).hexdigest()
+                lowered = self.lower(*args)
+                key = hashlib.sha256(f"{self._target.name}{self._options}{lowered.as_text()}".encode()).hexdigest()
                 with activity.doing("compiling"), _by_program[key]:
                     began, _this_thread.was_cached = time.perf_counter(), False
                     self._compiled = lowered.compile(self._options)
@@ -218,7 +241,9 @@ class Placement:
         """`kind` is as for the backend's `compiler_options`."""
         options = self.backend.compiler_options(**kind)
         sharding = self._by_shape if self._divides_matrices else self.lanes
-        return LaneFunction(function, per_run, self.stacked, donate=donate, sharding=sharding, options=options)
+        return LaneFunction(
+            function, per_run, self.stacked, self.backend.target, donate=donate, sharding=sharding, options=options
+        )
 
     @property
     def _divides_matrices(self) -> bool:
@@ -232,5 +257,4 @@ class Placement:
         return self._sharding(PartitionSpec(*[None] * max(axes, key=lambda axis: array.shape[axis]), "devices"))
 
     def _sharding(self, spec: PartitionSpec) -> NamedSharding | None:
-        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), "devices")
-        return NamedSharding(mesh, spec) if self.devices > 1 else None
+        return NamedSharding(self.backend.target.mesh(self.devices), spec) if self.devices > 1 else None

@@ -15,8 +15,9 @@ from actbench.data.windows import TextData
 from actbench.errors import InputError
 from actbench.models import Weights
 from actbench.records import Cost
-from actbench.training import batch_loss, device, packing
-from actbench.training.compiling import abstract, compiling_ahead
+from actbench.target import Target, is_out_of_memory
+from actbench.training import batch_loss, packing
+from actbench.training.compiling import abstract, compiling_ahead, resident
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
@@ -33,7 +34,7 @@ def step_bytes(program: Program, job: Job) -> int | None:
 
 def require_fit(program: Program, job: Job) -> None:
     """Refuse a single run that cannot fit the device. It compiles only where an estimate leaves that in doubt."""
-    workload, limit = program.workload, device.memory_bytes()
+    workload, limit = program.workload, program.target.memory_bytes
     data = workload.data.resident_bytes
     if program.lanes > 1 or data + packing.most_bytes(workload) <= limit:
         return
@@ -41,7 +42,7 @@ def require_fit(program: Program, job: Job) -> None:
         selected = _bytes(program.abstract_state(job).weights) * (workload.train.select == "best")
         needed = data + selected + (step_bytes(program, job) or 0)
     except Exception as error:
-        if not device.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             return  # Training meets the same error, and records it.
         cause = f"it runs out of memory while it compiles, with {size(limit)} on the device"
     else:
@@ -55,25 +56,25 @@ def require_fit(program: Program, job: Job) -> None:
     )
 
 
-def allocator_peak(work: Callable[[], object], expected: int) -> int | None:
+def allocator_peak(target: Target, work: Callable[[], object], expected: int) -> int | None:
     """The most that the allocator hands out for this work. None where it keeps no count, or has no room to tell.
 
     Its peak cannot be reset, so an unused array first takes up the room between the bytes in use and the peak so far.
     """
-    stats = device.memory_stats()
-    if "peak_bytes_in_use" not in stats or stats["peak_bytes_in_use"] + expected > 0.8 * device.memory_bytes():
+    stats = target.memory_stats()
+    if "peak_bytes_in_use" not in stats or stats["peak_bytes_in_use"] + expected > 0.8 * target.memory_bytes:
         return None
     try:
         rows = math.ceil((stats["peak_bytes_in_use"] - stats["bytes_in_use"]) / _BALLAST_ROW)
         ballast = jax.block_until_ready(jnp.zeros((rows, _BALLAST_ROW), jnp.uint8))
-        before = device.memory_stats()["bytes_in_use"]
+        before = target.memory_stats()["bytes_in_use"]
         jax.block_until_ready(work())
         del ballast
     except Exception as error:
-        if device.is_out_of_memory(error):
+        if is_out_of_memory(error):
             return None
         raise
-    return device.memory_stats()["peak_bytes_in_use"] - before
+    return target.memory_stats()["peak_bytes_in_use"] - before
 
 
 def _bytes(tree: Any) -> int:
@@ -122,7 +123,8 @@ class _Subject:
 
     def warm_up(self) -> None:
         """Run both programs, and choose how much of each to time in a round."""
-        program, seconds = self._program, _SECONDS_PER_ROUND[device.on_cpu()]
+        program = self._program
+        seconds = _SECONDS_PER_ROUND[program.target.is_cpu]
         shape = (program.lanes, program.chunk_steps, program.workload.train.batch_size)
         indices = np.random.default_rng(0).integers(program.workload.data.n_train, size=shape)
         self._indices = jax.device_put(program.padded(indices), program.batch_sharding)
@@ -136,7 +138,7 @@ class _Subject:
         length = program.chunk_steps if program.static_length else min(self._steps, program.chunk_steps)
         chunks = max(1, self._steps // length)
         state = program.init([self._job] * program.lanes)
-        state, batch = jax.block_until_ready((state, device.resident(self._batch, program.placement.shared)))
+        state, batch = jax.block_until_ready((state, resident(self._batch, program.placement.shared)))
         inference = _timed(lambda: self._forward(state.weights, batch), self._calls) * program.workload.train.accumulate
 
         def train() -> object:
@@ -161,7 +163,7 @@ class _Subject:
         examples = workload.train.batch_size / step
         lanes_per_device = max(1, program.lanes // program.devices)
         reserved = step_bytes(program, self._job)
-        allocated = reserved and allocator_peak(self._one_chunk, reserved)
+        allocated = reserved and allocator_peak(program.target, self._one_chunk, reserved)
         return Cost(
             **times.model_dump(exclude_unset=True),
             compile_seconds=program.full_chunk.compile_seconds,
@@ -215,12 +217,12 @@ def glance(program: Program, job: Job) -> Cost:
 
 def matrix_rate(workload: Workload) -> float:
     """The FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
-    return _matrix_rate(workload.train.dtype, workload.train.precision)
+    return _matrix_rate(workload.target, workload.train.dtype, workload.train.precision)
 
 
 @functools.cache
-def _matrix_rate(dtype: str, precision: str) -> float:
-    side, calls = (1024, 1) if device.on_cpu() else (4096, 20)
+def _matrix_rate(target: Target, dtype: str, precision: str) -> float:
+    side, calls = (1024, 1) if target.is_cpu else (4096, 20)
     matrix = jnp.asarray(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)
     return 2 * side**3 / min(_timed(lambda: jnp.matmul(matrix, matrix, precision=precision), calls) for _ in range(8))
 

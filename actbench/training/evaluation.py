@@ -23,9 +23,9 @@ from actbench.records import Scores
 from actbench.tasks.heads import Language
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer, Totals, merit, totals_of
-from actbench.training import batch_loss, device
+from actbench.training import batch_loss
 from actbench.training.batches import read_ahead
-from actbench.training.compiling import LaneFunction, Placement, abstract
+from actbench.training.compiling import LaneFunction, Placement, abstract, resident
 from actbench.training.workload import Job, Workload
 
 _EXAMPLES = 2048
@@ -198,7 +198,7 @@ class Evaluator:
         if self._streamed:
             rows = np.minimum(np.arange(start, start + size), len(split) - 1)
             return jax.device_put((split.x[rows], split.y[rows]), sharding)
-        whole = tuple(device.resident(array, sharding) for array in (split.x, split.y))
+        whole = tuple(resident(array, sharding) for array in (split.x, split.y))
         return whole if len(split) == size else _slice_rows(whole, np.int32(start), size)
 
 

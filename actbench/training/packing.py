@@ -8,11 +8,9 @@ devices, and a run that fills a device alone splits its batch over them, and its
 import math
 from collections.abc import Sequence
 
-import jax
-
 from actbench.config import ExecutionSettings
 from actbench.errors import InputError
-from actbench.training import device
+from actbench.target import Target
 from actbench.training.evaluation import evaluation_batch_size
 from actbench.training.workload import Workload
 
@@ -42,7 +40,8 @@ def most_bytes(workload: Workload) -> int:
 
 def require_room(workload: Workload, execution: ExecutionSettings) -> None:
     """Refuse a run whose parameters and optimiser's state exceed all the memory that they could be spread over."""
-    room = device.memory_bytes() * (1 if device.on_cpu() else layout(workload, 1, execution)[1])
+    target = workload.target
+    room = target.memory_bytes * (1 if target.is_cpu else layout(workload, 1, execution)[1])
     if (needed := least_bytes(workload)) > room:
         raise InputError(f"training it takes {needed / 2**30:,.1f} GiB, of {room / 2**30:,.1f} GiB")
 
@@ -52,31 +51,31 @@ def shards_state(workload: Workload, execution: ExecutionSettings) -> bool:
 
     It does if a copy of those would take over half of a device, and so leave a step too little to work in.
     """
-    return execution.packing == "fsdp" or 2 * least_bytes(workload) > device.memory_bytes()
+    return execution.packing == "fsdp" or 2 * least_bytes(workload) > workload.target.memory_bytes
 
 
 def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layout:
     """The layout of a workload with this many runs."""
-    packing, devices = execution.packing, jax.local_device_count()
-    if packing == "solo" or (packing == "auto" and device.on_cpu()):
+    packing, devices = execution.packing, workload.target.device_count
+    if packing == "solo" or (packing == "auto" and workload.target.is_cpu):
         return None, 1
     most = min(MOST_STACKED, _fitting(workload), filling(workload.counts.flops) if packing == "auto" else MOST_STACKED)
     is_large = packing == "auto" and not execution.stack_size and (most == 1 or runs < max(devices, 2))
     if packing in ("sharded", "fsdp") or is_large:
         return None, devices if shards_state(workload, execution) else math.gcd(devices, workload.train.micro_batch)
     if execution.stack_size:
-        return stack_of(execution.stack_size)
+        return stack_of(execution.stack_size, workload.target)
     stacks = math.ceil(runs / (devices * most))
     return devices * math.ceil(runs / stacks / devices), devices
 
 
-def stack_of(lanes: int) -> Layout:
+def stack_of(lanes: int, target: Target) -> Layout:
     """A stack of this size, on as many devices as divide it."""
-    return lanes, math.gcd(jax.local_device_count(), lanes)
+    return lanes, math.gcd(target.device_count, lanes)
 
 
-def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSettings, cores: int | None = None) -> int:
-    """How many packs train at once. `cores` is this process's share of the machine, if it has not all of it.
+def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSettings, target: Target) -> int:
+    """The number of packs that train at once.
 
     On a CPU, a second run per core has the core while the first waits for a compilation, and evens out the end of a
     sweep. On an accelerator, stacks that are too small to fill it cover each other's pauses.
@@ -85,23 +84,23 @@ def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSetti
         return 1  # Programs that wait for each other across devices must not interleave.
     if execution.workers:
         return execution.workers
-    most = 2 * (cores or device.cores()) if device.on_cpu() else _MOST_AT_ONCE
+    most = 2 * target.cores if target.is_cpu else _MOST_AT_ONCE
     for workload, (lanes, devices) in packed:
-        room = _fitting(workload) if device.on_cpu() else min(_fitting(workload), filling(workload.counts.flops))
+        room = _fitting(workload) if target.is_cpu else min(_fitting(workload), filling(workload.counts.flops))
         most = min(most, room * devices // (lanes or 1))
     return max(1, most)
 
 
 def is_single_threaded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
     """Whether a study of this many runs has one in progress for every core."""
-    if not device.on_cpu() or layout(workload, runs, execution) != (None, 1):
+    if not workload.target.is_cpu or layout(workload, runs, execution) != (None, 1):
         return False
-    return min(runs, workers([(workload, (None, 1))], execution)) >= device.cores()
+    return min(runs, workers([(workload, (None, 1))], execution, workload.target)) >= workload.target.cores
 
 
 def _fitting(workload: Workload) -> int:
     """How many runs fit into half of the device's memory."""
-    return max(1, device.memory_bytes() // 2 // most_bytes(workload))
+    return max(1, workload.target.memory_bytes // 2 // most_bytes(workload))
 
 
 def filling(flops: int) -> int:

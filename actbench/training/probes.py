@@ -19,8 +19,7 @@ from actbench.models.sites import SITE_SCOPE, Visit, observing
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED
-from actbench.training import device
-from actbench.training.compiling import abstract
+from actbench.training.compiling import abstract, resident
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
@@ -311,7 +310,7 @@ class Prober:
 
     def measure(self, weights: Weights) -> list[list[Measured]]:
         """By lane, each site in the order of the forward pass."""
-        uploaded = jax.tree.map(lambda array: device.resident(array, self._program.placement.shared), self._batches)
+        uploaded = jax.tree.map(lambda array: resident(array, self._program.placement.shared), self._batches)
         batches = jax.device_get([self._observe(weights, x, y) for x, y in uploaded])
         with np.errstate(all="ignore"):
             found = jax.tree.map(lambda *parts: np.stack(parts, axis=1), *batches)

@@ -1,7 +1,9 @@
 """A workload's compiled functions, for one run at a time or for a stack."""
 
 import functools
+import importlib.metadata
 import math
+import platform
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +13,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from actbench.config import ExecutionSettings
+from actbench.config import ExecutionSettings, TrainSettings
 from actbench.models import Network, Weights
-from actbench.training import device, packing
+from actbench.records import Environment
+from actbench.target import Target
+from actbench.training import packing
 from actbench.training.backend import Step
 from actbench.training.batches import index_dtype
-from actbench.training.compiling import LaneFunction, Placement, abstract, backend_for
+from actbench.training.compiling import LaneFunction, Placement, abstract, backend_for, resident
 from actbench.training.evaluation import Evaluator, Validator, measured_state, streamed_batches
 from actbench.training.optimizers import Optimizer
 from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
 from actbench.training.workload import Job, Workload
+from actbench.version import VERSION
 
 
 class Initializer:
@@ -70,11 +75,12 @@ class Program:
         single_threaded: bool = False,
     ) -> None:
         self.workload = workload
+        self.target = workload.target
         self.stack_size = stack_size
         self.devices = devices
         self.lanes = stack_size or 1
-        self.environment = device.environment(workload.train, stack_size, devices, execution.deterministic)
-        self.backend = backend_for(execution)
+        self.environment = _environment(self.target, workload.train, stack_size, devices, execution.deterministic)
+        self.backend = backend_for(self.target, execution)
         shards_state = devices > 1 and packing.shards_state(workload, execution)
         self.placement = placement = Placement(self.backend, stack_size is not None, devices, shards_state)
         self.network = Network(workload.model_config, self.backend.kernels(workload), "coordinates" in workload.mends)
@@ -84,7 +90,7 @@ class Program:
             nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat)
         )
         self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
-        self.chunks_ahead = 0 if device.on_cpu() else 1
+        self.chunks_ahead = 0 if self.target.is_cpu else 1
         """How many chunks are queued behind the one whose results the host waits for."""
 
         self.evaluate = Evaluator(workload, self.network, placement)
@@ -155,6 +161,10 @@ class Program:
         shared = abstract((np.zeros(2, np.int32), *self._resident_arrays()), self.placement.shared)
         return self.abstract_state(job), abstract(example, self.batch_sharding, shape), *shared
 
+    def lowered_chunk(self, job: Job) -> jax.stages.Lowered:
+        """The training program, lowered for the target. Nothing is allocated, and the devices need not be there."""
+        return self.full_chunk.lower(*self.chunk_arguments(job))
+
     def compiled_chunk(self, job: Job) -> jax.stages.Compiled:
         return self.full_chunk.compile(*self.chunk_arguments(job))
 
@@ -173,7 +183,7 @@ class Program:
         ]
 
     def _training_split(self) -> list[jax.Array]:
-        return [device.resident(array, self.placement.shared) for array in self._resident_arrays()]
+        return [resident(array, self.placement.shared) for array in self._resident_arrays()]
 
     def _resident_arrays(self) -> tuple[np.ndarray, ...]:
         data = self.workload.data
@@ -214,7 +224,7 @@ def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:
     divides every stretch between two evaluations, unless that would make its chunks much shorter.
     """
     train = workload.train
-    by_flops = int(_CHUNK_FLOPS[device.on_cpu()] // max(workload.counts.flops * lanes, 1))
+    by_flops = int(_CHUNK_FLOPS[workload.target.is_cpu] // max(workload.counts.flops * lanes, 1))
     most = max(1, min(_MOST_STEPS, by_flops, _MOST_INDICES // (train.batch_size * lanes)))
     if (data := workload.data).streamed:
         step_bytes = data.sample.nbytes // len(data.sample) * train.batch_size * lanes
@@ -222,4 +232,23 @@ def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:
     even = math.ceil(train.eval_interval / math.ceil(train.eval_interval / most))
     common = math.gcd(train.eval_interval, train.steps)
     dividing = max(steps for steps in range(1, most + 1) if common % steps == 0)
-    return (dividing, True) if not device.on_cpu() and 4 * dividing >= even else (even, False)
+    return (dividing, True) if not workload.target.is_cpu and 4 * dividing >= even else (even, False)
+
+
+@functools.cache
+def _environment(
+    target: Target, train: TrainSettings, stack_size: int | None, devices: int, deterministic: bool
+) -> Environment:
+    libraries = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    return Environment(
+        device=target.name,
+        backend=target.platform,
+        dtype=train.dtype,
+        precision=target.matmul_precision(train),
+        deterministic=deterministic or target.platform != "gpu",
+        packing="stacked" if stack_size else "sharded" if devices > 1 else "solo",
+        devices=devices,
+        stack_size=stack_size or 1,
+        threads=target.cores,
+        versions={"actbench": VERSION, "python": platform.python_version(), **libraries},
+    )

@@ -24,7 +24,7 @@ class Programs:
 
     def layout(self, workload: Workload) -> packing.Layout:
         if workload in self._most_lanes:
-            return packing.stack_of(self._most_lanes[workload])
+            return packing.stack_of(self._most_lanes[workload], workload.target)
         return packing.layout(workload, self._runs_per_arm, self._settings.execution)
 
     def of(self, workload: Workload, layout: packing.Layout | None = None) -> Program:

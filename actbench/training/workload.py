@@ -10,6 +10,7 @@ from actbench.config import TrainSettings
 from actbench.data import TrainingData
 from actbench.models import Counts, Hyperparameters, ModelConfig
 from actbench.plugins import BoundPlugin, Source
+from actbench.target import Target
 from actbench.tasks.losses import Objective
 from actbench.tasks.scoring import Scorer
 
@@ -29,6 +30,7 @@ class Workload:
     """Its length is in `steps`, even where the config gives `epochs`."""
     objective: Objective
     scorer: Scorer
+    target: Target
     own_optimizer: BoundPlugin | None = None
     """The plugin that `train.optimizer` names, if it names one."""
     mends: tuple[Mend, ...] = ()

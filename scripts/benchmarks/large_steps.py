@@ -14,7 +14,8 @@ from sides import workloads
 
 from actbench.config import load_config
 from actbench.study.plan import make_plan
-from actbench.training import batch_loss, device
+from actbench.target import Target
+from actbench.training import batch_loss
 from actbench.training.cost import step_bytes
 from actbench.training.program import Program
 
@@ -36,7 +37,7 @@ def reserved(folder: Path, *overrides: str) -> int:
 
 
 def main() -> None:
-    print(f"{device.device_name()}: {MODEL}, a vocabulary of {WORKLOAD.vocabulary:,}, batch {WORKLOAD.batch_size}")
+    print(f"{Target.local().name}: {MODEL}, a vocabulary of {WORKLOAD.vocabulary:,}, batch {WORKLOAD.batch_size}")
     print("| step | MiB | share | at most |")
     with tempfile.TemporaryDirectory() as temporary:
         workloads.write(WORKLOAD, folder := Path(temporary))

@@ -18,7 +18,7 @@ import numpy as np
 from sides import workloads
 
 import actbench
-from actbench.training import device
+from actbench.target import Target, local_cores
 
 MOST_SHARE_OF_IMPORT, MOST_GROWTH = 0.5, 1.2
 STEPS = 50
@@ -64,7 +64,7 @@ def main() -> None:
         least, hundred = np.median(rounds, axis=0)
         each_few, each_many = (hundred - least) / 98, (in_process("many", 1000) - least) / 998
 
-    print(f"{device.device_name()}, {device.cores()} cores")
+    print(f"{Target.local().name}, {local_cores()} cores")
     print(f"import jax {importing:.2f} s; --help {helping / importing:.2f} of that; status {status / importing:.2f}")
     print(f"1 run {base:.1f} s; 100 runs {few:.1f} s, {few_peak:.0f} MiB; 1,000 runs {many:.1f} s, {many_peak:.0f} MiB")
     print(f"each further run: {1e3 * each_few:.0f} ms of 100, {1e3 * each_many:.0f} ms of 1,000")

@@ -15,7 +15,7 @@ import numpy as np
 from sides import jax_sides, workloads
 from sides.processes import Side
 
-from actbench.training import device
+from actbench.target import Target, local_cores
 
 SIDES = {
     "actbench": "actbench_side.runner",
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter with torch, numpy and psutil")
     parser.add_argument("--skip", action="append", default=[], metavar="WORD", help="leave out the peers so named")
     args = parser.parse_args()
-    print(f"{device.device_name()}, {device.cores()} cores")
+    print(f"{Target.local().name}, {local_cores()} cores")
     passed = [compare(name, args.rounds, args.torch_python, args.skip) for name in args.workloads]
     sys.exit(0 if all(passed) else 1)
 

@@ -11,7 +11,7 @@ import time
 import jax
 import numpy as np
 
-from actbench.training import device
+from actbench.target import Target, local_cores
 from actbench.training.cpu.products import TRANSPOSING
 
 CASES = {
@@ -52,7 +52,7 @@ def gigaflops(rows: int, n_in: int, n_out: int) -> np.ndarray:
 
 
 def main() -> None:
-    print(f"{device.device_name()}, cores: {device.cores()}. GFLOP/s, with the time to fetch the factors.")
+    print(f"{Target.local().name}, cores: {local_cores()}. GFLOP/s, with the time to fetch the factors.")
     print("| kind | rows, inputs, outputs | as written | rewritten | ratio |")
     for kind, shapes in CASES.items():
         for shape in shapes:

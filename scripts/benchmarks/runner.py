@@ -20,7 +20,7 @@ import numpy as np
 from sides import jax_sides, workloads
 from sides.processes import Side
 
-from actbench.training import device
+from actbench.target import Target, local_cores
 
 STEPS = 10_000
 TARGET = 2.5
@@ -60,7 +60,7 @@ def main() -> None:
         for _, side in sides.values():
             side.finish()
 
-    print(f"{device.device_name()}, {device.cores()} cores; runs of {STEPS:,} steps; {args.rounds} rounds")
+    print(f"{Target.local().name}, {local_cores()} cores; runs of {STEPS:,} steps; {args.rounds} rounds")
     print("| side | run-steps/s | ratio | range |")
     for name, rate, ratio in zip(sides, rates, rates / rates[0], strict=True):
         print(f"| {name} | {np.median(rate):,.0f} | {np.median(ratio):.2f} | {ratio.min():.2f} to {ratio.max():.2f} |")

@@ -12,7 +12,6 @@ from actbench.config.settings import ClusterSettings
 from actbench.executors import on_ray
 from actbench.executors.task import ClusterTask, Ending
 from actbench.study.progress import Progress
-from actbench.training import device
 
 
 @pytest.fixture
@@ -26,7 +25,7 @@ def gpu_node(monkeypatch):
     )
     monkeypatch.setattr(on_ray, "ray", stand_in)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(device, "unused_accelerator", lambda: "Install the extra.")
+    monkeypatch.setattr("actbench.target.unused_accelerator", lambda target: "Install the extra.")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     platforms = jax.config.values["jax_platforms"]
@@ -47,7 +46,7 @@ def gpu_node(monkeypatch):
 def test_a_task_that_asks_for_no_accelerator_sees_none(monkeypatch, asked, expected, advice):
     def perform(task):
         seen.append((jax.config.values["jax_platforms"], *map(os.getenv, ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"))))
-        return Ending(warnings=(device.unused_accelerator(),))
+        return Ending(warnings=("Install the extra.",))
 
     seen, engine = [], on_ray.RayEngine(ClusterSettings(**asked), Progress())
     monkeypatch.setattr(on_ray, "perform", perform)

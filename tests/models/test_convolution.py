@@ -10,6 +10,7 @@ from scipy import signal
 
 from actbench.config import ExecutionSettings
 from actbench.models import Network
+from actbench.target import Target
 from actbench.training.compiling import backend_for
 from actbench.training.cpu import convolution
 from tests.models.building import built, model_config, normal, outputs, small_model_config
@@ -68,7 +69,7 @@ def test_convolutions_are_found_inside_loops_branches_and_calls():
 def test_the_backend_chooses_the_method(model):
     network = Network(plan := model_config(model, in_shape=(7, 7, 2)))
     for patches in (True, False):
-        forward = backend_for(ExecutionSettings(cpu_optimizations=patches)).forward(network.apply)
+        forward = backend_for(Target.local(), ExecutionSettings(cpu_optimizations=patches)).forward(network.apply)
         traced = jax.make_jaxpr(forward)(network.abstract_weights(), plan.inputs(2))
         assert ("conv_general_dilated" in str(traced)) != patches
 

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from actbench.config import ExecutionSettings
 from actbench.models import Network, kernels
 from actbench.models.counting import _operations, count
 from actbench.models.kernels import Kernels, attend
-from actbench.training import device
+from actbench.target import Target
 from actbench.training.backend import Backend
 from actbench.training.batch_loss import batch_loss
 from actbench.training.cpu import CpuBackend
 from actbench.training.program import Program
 from tests.small import ONE_ARM
+from tests.training.targets import H100, on
 
-PLAIN = ExecutionSettings(cpu_optimizations=False)
 CONTEXT = 192
 
 
@@ -34,7 +33,6 @@ def language_model(small, *overrides, arguments=""):
 @pytest.fixture
 def pretended_h100(monkeypatch):
     """JAX then traces cuDNN's attention, though it cannot lower it."""
-    monkeypatch.setattr(device, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: float(capability) <= 9)
 
@@ -56,17 +54,18 @@ def pretended_h100(monkeypatch):
         (None, "float32", 1024, 64, True, "unfused"),
     ],
 )
-def test_the_choice_for_each_device_dtype_and_shape(
-    small, monkeypatch, capability, dtype, length, head_width, dropout, expected
-):
+def test_the_choice_for_each_device_dtype_and_shape(small, capability, dtype, length, head_width, dropout, expected):
     (arm,) = small.plan(*ONE_ARM).arms
     workload, shape = arm.job(arm.record.swap, 0)[0], (jnp.dtype(dtype), length, head_width, dropout)
-    monkeypatch.setattr(device, "compute_capability", lambda: capability)
-    assert Backend().kernels(workload).attention(*shape) == expected
-    assert CpuBackend().kernels(workload).attention(*shape) == "unfused"
+    target = dataclasses.replace(H100, compute_capability=capability)
+    assert Backend(target).kernels(workload).attention(*shape) == expected
+    assert CpuBackend(target).kernels(workload).attention(*shape) == "unfused"
     without_cudnn = expected.replace("cudnn", "xla")
-    assert Backend(deterministic=True).kernels(workload).attention(*shape) == without_cudnn
-    assert Backend().kernels(dataclasses.replace(workload, own_optimizer=object())).attention(*shape) == without_cudnn
+    assert Backend(target, deterministic=True).kernels(workload).attention(*shape) == without_cudnn
+    assert (
+        Backend(target).kernels(dataclasses.replace(workload, own_optimizer=object())).attention(*shape)
+        == without_cudnn
+    )
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -100,16 +99,15 @@ def test_flops_do_not_depend_on_the_kernel(small, pretended_h100):
     workload, _ = language_model(small)
     tokens, width, vocabulary = 4 * CONTEXT, 32, workload.data.task.out_dim
     by_hand = 6 * tokens * (12 * width**2 + 2 * CONTEXT * width + width * vocabulary)
-    choices = Kernels(), Kernels(fused_attention=True), Backend().kernels(workload)
+    choices = Kernels(), Kernels(fused_attention=True), Backend(H100).kernels(workload)
     assert [count(Network(workload.model_config, choice), 4).flops for choice in choices] == [by_hand] * 3
     assert workload.counts.flops == by_hand
 
 
 @pytest.mark.parametrize("stack", [None, 3])
-def test_with_cudnn_a_step_is_traced_without_the_scores(small, monkeypatch, pretended_h100, stack):
+def test_with_cudnn_a_step_is_traced_without_the_scores(small, pretended_h100, stack):
     workload, job = language_model(small)
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    program = Program(workload, stack, execution=PLAIN)
+    program = Program(on(workload, H100), stack)
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
     equations = [operation.equation for operation in _operations(jaxpr)]
     assert sum(equation.primitive.name.startswith("dot_product_attention") for equation in equations) == 2
@@ -119,9 +117,8 @@ def test_with_cudnn_a_step_is_traced_without_the_scores(small, monkeypatch, pret
 def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatch, pretended_h100):
     model = f"models=llama(width=32, depth=1, heads=4, kv_heads=2, context={CONTEXT})"
     workload, job = language_model(small, model, "train.remat=true", "train.accumulate=2")
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
     monkeypatch.setattr("actbench.training.batch_loss.piece_count", lambda task, positions: 2)
-    program = Program(workload, execution=PLAIN)
+    program = Program(on(workload, H100))
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
     calls = [op.equation for op in _operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]
     # The forward pass, that pass again, and the backward pass, each on a micro-batch.
@@ -129,7 +126,7 @@ def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatc
 
 
 @pytest.mark.skipif(
-    (device.compute_capability() or 0) < 8, reason="cuDNN's attention needs an NVIDIA GPU, Ampere or later"
+    (Target.local().compute_capability or 0) < 8, reason="cuDNN's attention needs an NVIDIA GPU, Ampere or later"
 )
 def test_on_a_gpu_the_compiled_program_holds_no_scores_and_trains_as_the_unfused_one(small, monkeypatch):
     workload, job = language_model(small)
@@ -159,7 +156,7 @@ def kept_for_backward(workload, job, choice):
 @pytest.mark.parametrize("activation", ["gelu", "swiglu", "prelu"])
 def test_a_bfloat16_step_keeps_no_float32_activations_or_logits(small, pretended_h100, activation):
     workload, job = language_model(small, f"activations={activation}")
-    choice = Backend().kernels(workload)
+    choice = Backend(H100).kernels(workload)
     assert "float32" in kept_for_backward(workload, job, dataclasses.replace(choice, recompute=False))
     assert "float32" not in kept_for_backward(workload, job, choice)
 

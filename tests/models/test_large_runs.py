@@ -18,11 +18,12 @@ from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.counting import _operations, flops
 from actbench.training import batch_loss as large_vocabulary
-from actbench.training import device, packing
+from actbench.training import packing
 from actbench.training.batch_loss import batch_loss, value, value_and_grad
 from actbench.training.cost import step_bytes
 from actbench.training.program import Program
 from tests.small import ONE_ARM
+from tests.training.targets import H100, on
 
 LLAMA = "llama(width=16, depth=2, heads=4, kv_heads=2, context=7, qk_norm=True"
 VOCABULARY = 1100
@@ -218,13 +219,11 @@ def test_tokens_per_param_gives_every_arm_the_steps_of_the_model_as_written(smal
         small.plan("train.steps=None", "train.tokens_per_param=2")
 
 
-def test_state_is_sharded_where_a_copy_would_crowd_a_device(small, monkeypatch):
+def test_state_is_sharded_where_a_copy_would_crowd_a_device(small):
     workload, _ = first_job(small, "train.batch_size=6")
     state, auto = packing.least_bytes(workload), ExecutionSettings()
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    monkeypatch.setattr(jax, "local_device_count", lambda: 4)
     for memory, shards, devices in ((3 * state, False, 2), (state, True, 4), (state // 3, True, 4)):
-        monkeypatch.setattr(device, "memory_bytes", lambda memory=memory: memory)
+        workload = on(workload, H100, memory_bytes=memory, device_count=4)
         assert (packing.shards_state(workload, auto), packing.layout(workload, 1, auto)) == (shards, (None, devices))
         packing.require_room(workload, auto)
     with pytest.raises(InputError, match="training it takes"):

@@ -1,9 +1,12 @@
 """Sizes that cannot fit are refused by planning, on a stand-in machine with 16 GiB."""
 
+import dataclasses
+
 import pytest
 
 from actbench.errors import InputError
 from actbench.study import suitability
+from actbench.target import Target
 from tests.small import ONE_ARM
 
 CONVOLUTIONAL = ("data.source=digits", "models=cnn")
@@ -12,7 +15,8 @@ CONVOLUTIONAL = ("data.source=digits", "models=cnn")
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.setattr(suitability, "_host_bytes", lambda: 16 * 2**30)
-    monkeypatch.setattr(suitability, "_device_bytes", lambda: 0)
+    target = dataclasses.replace(Target.local(), memory_bytes=16 * 2**30)
+    monkeypatch.setattr(Target, "local", lambda: target)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,13 @@ from actbench.config import ExecutionSettings
 from actbench.executors import local as executor
 from actbench.store import StudyFolder
 from actbench.study.progress import Progress
-from actbench.training import device, packing
+from actbench.target import Target, local_cores
+from actbench.training import packing
 from actbench.training.loop import Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM, results_of, start
 from tests.training.stopping import trained
+from tests.training.targets import H100, on
 
 
 def first_job(small, *overrides):
@@ -44,10 +46,9 @@ class Warnings(Progress):
         (8, {}, 3, (None, 8)),
     ],
 )
-def test_packing_follows_the_accelerators_unless_it_is_forced(small, monkeypatch, devices, asked, runs, expected):
+def test_packing_follows_the_accelerators_unless_it_is_forced(small, devices, asked, runs, expected):
     workload, _ = first_job(small)
-    monkeypatch.setattr(device, "on_cpu", lambda: not devices)
-    monkeypatch.setattr(jax, "local_device_count", lambda: devices or 1)
+    workload = on(workload, H100, device_count=devices) if devices else on(workload, platform="cpu", device_count=1)
     assert packing.layout(workload, runs, ExecutionSettings(**asked)) == expected
 
 
@@ -55,14 +56,13 @@ def test_packing_follows_the_accelerators_unless_it_is_forced(small, monkeypatch
     ("runs", "asked", "expected"),
     [(8, {}, True), (7, {}, False), (20, {"workers": 7}, False), (20, {"packing": "stacked"}, False)],
 )
-def test_runs_crowd_a_cpu_when_every_core_has_one(small, monkeypatch, runs, asked, expected):
+def test_runs_crowd_a_cpu_when_every_core_has_one(small, runs, asked, expected):
     workload, _ = first_job(small)
-    monkeypatch.setattr(device, "on_cpu", lambda: True)
-    monkeypatch.setattr(device, "cores", lambda: 8)
+    workload = on(workload, platform="cpu", device_count=1, cores=8)
     assert packing.is_single_threaded(workload, runs, ExecutionSettings(**asked)) == expected
 
 
-@pytest.mark.skipif(not device.on_cpu() or device.cores() < 2, reason="only several CPU cores share an operation")
+@pytest.mark.skipif(not Target.local().is_cpu or local_cores() < 2, reason="only several CPU cores share an operation")
 def test_a_single_threaded_run_keeps_to_one_thread_and_to_the_same_bits(small):
     overrides = ("models=mlp(width=400, depth=2, norm=layer)", "activations=gelu", "train.clip=1")
     (arm,) = small.plan(*overrides).arms
@@ -75,11 +75,11 @@ def test_a_single_threaded_run_keeps_to_one_thread_and_to_the_same_bits(small):
     jax.tree.map(np.testing.assert_array_equal, *trained)
 
 
-def test_a_stack_is_sized_from_the_devices_memory(small, monkeypatch):
+def test_a_stack_is_sized_from_the_devices_memory(small):
     workload, _ = first_job(small)
     sizes = []
     for memory in (2**22, 2**23):
-        monkeypatch.setattr(device, "memory_bytes", lambda memory=memory: memory)
+        workload = on(workload, memory_bytes=memory)
         sizes.append(packing.layout(workload, 5000, ExecutionSettings(packing="stacked"))[0])
         assert 0 < sizes[-1] * packing.least_bytes(workload) < memory / 2
     assert sizes[1] == pytest.approx(2 * sizes[0], abs=1)
@@ -104,14 +104,13 @@ def test_a_stack_that_runs_out_of_memory_is_halved(small, monkeypatch):
     [(8.2e6, 256, (256, 1), 4), (8.2e6, 24, (24, 1), 4), (4e9, 24, (4, 1), 1), (3.1e10, 8, (None, 1), 1)],
     ids=["many MLPs", "few MLPs", "small transformers", "ResNet-20"],
 )
-def test_runs_are_stacked_until_they_fill_an_accelerator(small, monkeypatch, flops, runs, layout, at_once):
+def test_runs_are_stacked_until_they_fill_an_accelerator(small, flops, runs, layout, at_once):
     workload, _ = first_job(small)
     workload = dataclasses.replace(workload, counts=dataclasses.replace(workload.counts, flops=int(flops)))
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    monkeypatch.setattr(device, "memory_bytes", lambda: 80 * 2**30)
+    workload = on(workload, H100)
     assert packing.layout(workload, runs, ExecutionSettings()) == layout
-    assert packing.workers([(workload, layout)], ExecutionSettings()) == at_once
-    assert packing.workers([(workload, (None, 2))], ExecutionSettings(workers=3)) == 1
+    assert packing.workers([(workload, layout)], ExecutionSettings(), H100) == at_once
+    assert packing.workers([(workload, (None, 2))], ExecutionSettings(workers=3), H100) == 1
 
 
 def test_a_stack_keeps_its_checkpoint_where_it_would_now_be_packed_otherwise(small):
@@ -129,14 +128,6 @@ def test_a_stack_keeps_its_checkpoint_where_it_would_now_be_packed_otherwise(sma
     continued = actbench.run(small.config, small.out, overrides=overrides, progress=advances).study
     assert [steps for steps in advances.seen if steps] == [3 * 40]
     assert results_of(continued) == results_of(whole)
-
-
-def test_an_unused_gpu_is_pointed_out(monkeypatch, tmp_path):
-    monkeypatch.setattr(device, "_DEVICE_FILES", tmp_path)
-    monkeypatch.setattr(device, "on_cpu", lambda: True)
-    assert device.unused_accelerator() is None
-    (tmp_path / "nvidia0").touch()
-    assert "`cuda` extra" in device.unused_accelerator()
 
 
 @pytest.mark.slow

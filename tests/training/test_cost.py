@@ -1,4 +1,6 @@
+import dataclasses
 import json
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -6,8 +8,8 @@ import pytest
 import actbench
 from actbench import api
 from actbench.study.progress import Progress
+from actbench.target import Target
 from actbench.training import cost as memory
-from actbench.training import device
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 
@@ -63,7 +65,7 @@ def test_released_arguments_are_accepted_and_missing_peaks_are_measured(small):
     assert not called
 
 
-def test_the_allocators_peak_is_read_below_an_earlier_one(monkeypatch):
+def test_the_allocators_peak_is_read_below_an_earlier_one():
     peak = [50_000_000 + sum(array.nbytes for array in jax.live_arrays())]
 
     def stats():
@@ -71,22 +73,22 @@ def test_the_allocators_peak_is_read_below_an_earlier_one(monkeypatch):
         peak[0] = max(peak[0], in_use)
         return {"bytes_in_use": in_use, "peak_bytes_in_use": peak[0], "bytes_limit": 2**40}
 
-    monkeypatch.setattr(device, "memory_stats", stats)
-    assert memory.allocator_peak(lambda: (jax.numpy.ones(250_000), stats())[1:], 10**6) == pytest.approx(
+    target = SimpleNamespace(memory_stats=stats, memory_bytes=2**40)
+    assert memory.allocator_peak(target, lambda: (jax.numpy.ones(250_000), stats())[1:], 10**6) == pytest.approx(
         10**6, rel=0.01
     )
-    assert memory.allocator_peak(lambda: pytest.fail("there is no room"), 2**40) is None
+    assert memory.allocator_peak(target, lambda: pytest.fail("there is no room"), 2**40) is None
 
 
 def test_an_allocator_that_disagrees_with_the_compiler_is_pointed_out(small, monkeypatch):
     progress, warnings = Progress(), []
     progress.warn = warnings.append
-    monkeypatch.setattr(memory, "allocator_peak", lambda work, expected: work() and 1000 * expected)
+    monkeypatch.setattr(memory, "allocator_peak", lambda target, work, expected: work() and 1000 * expected)
     actbench.run(small.config, small.out, overrides=[*ONE_ARM, "profile.enabled=true"], progress=progress)
     assert [warning for warning in warnings if "allocator gave relu" in warning and "1000.00 times" in warning]
 
 
-@pytest.mark.skipif(not device.memory_stats(), reason="only an accelerator's allocator keeps a count")
+@pytest.mark.skipif(not Target.local().memory_stats(), reason="only an accelerator's allocator keeps a count")
 def test_on_an_accelerator_the_allocator_agrees_with_the_compiler(small):
     small.run(*ONE_ARM, "models=mlp(width=4000)", "profile.enabled=true", "execution.packing=solo")
     (arm,) = small.report()["arms"]
@@ -94,7 +96,8 @@ def test_on_an_accelerator_the_allocator_agrees_with_the_compiler(small):
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_other_trains(small, monkeypatch):
-    monkeypatch.setattr(device, "memory_bytes", lambda: 2**30)
+    cramped = dataclasses.replace(Target.local(), memory_bytes=2**30)
+    monkeypatch.setattr(Target, "local", lambda: cramped)
     overrides = (*ONE_ARM, "models=mlp(width=2),mlp(width=1000)", "train.batch_size=200000")
     with pytest.raises(
         actbench.InputError, match=r"relu in mlp\(width=1000\): training it takes \d\.\d GiB.*train.batch_size"

@@ -3,10 +3,9 @@
 import jax
 import pytest
 
-from actbench.config import ExecutionSettings
-from actbench.training import device
 from actbench.training.program import Program
 from tests.small import ONE_ARM
+from tests.training.targets import H100, on
 
 FAMILIES = {
     "linear": "linear",
@@ -37,8 +36,7 @@ def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
         monkeypatch.setattr("actbench.training.batch_loss.piece_count", lambda task, positions: 2)
     (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
     workload, job = arm.job(arm.record.swap, 0)
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    program = Program(workload, stack_size=2, execution=ExecutionSettings(cpu_optimizations=False))
+    program = Program(on(workload, H100), stack_size=2)
     exported = jax.export.export(program.full_chunk.jitted, platforms=["cuda", "tpu"])(*program.chunk_arguments(job))
     text = exported.mlir_module()
     assert exported.platforms == ("cuda", "tpu")

@@ -11,14 +11,11 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench.config import ExecutionSettings
 from actbench.models.counting import _operations
-from actbench.training import device
 from actbench.training.batches import BatchOrder, SharedOrders
 from actbench.training.program import Program
 from tests.small import ONE_ARM, arrays
-
-PLAIN = ExecutionSettings(cpu_optimizations=False)
+from tests.training.targets import on
 
 
 def traffic(small, out, *overrides):
@@ -49,16 +46,15 @@ def test_more_evaluations_move_only_a_few_numbers_and_compile_nothing(small, pac
     assert (few["profile programs"], few.get("test programs", 0)) == (1, 0)
 
 
-def accelerator_program(small, monkeypatch, stack, *overrides):
+def accelerator_program(small, stack, *overrides):
     (arm,) = small.plan(*ONE_ARM, "activations=tanh", *overrides).arms
     workload, job = arm.job(arm.record.swap, 0)
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    return Program(workload, stack, execution=PLAIN), job
+    return Program(on(workload, platform="gpu"), stack), job
 
 
 @pytest.mark.parametrize("stack", [None, 3])
-def test_a_chunk_has_a_known_length_and_neither_selects_nor_copies_the_state(small, monkeypatch, stack):
-    program, job = accelerator_program(small, monkeypatch, stack, "models=mlp(width=200)")
+def test_a_chunk_has_a_known_length_and_neither_selects_nor_copies_the_state(small, stack):
+    program, job = accelerator_program(small, stack, "models=mlp(width=200)")
     arguments = program.chunk_arguments(job)
     equations = [
         operation.equation for operation in _operations(program.full_chunk.jitted.trace(*arguments).jaxpr.jaxpr)
@@ -78,13 +74,13 @@ def test_a_chunk_has_a_known_length_and_neither_selects_nor_copies_the_state(sma
     ("steps", "every", "length", "static"),
     [(3000, 150, 150, True), (5000, 2500, 625, True), (50, 20, 10, True), (1234, 62, 62, False)],
 )
-def test_chunks_have_one_length_unless_that_would_make_them_tiny(small, monkeypatch, steps, every, length, static):
-    program, _ = accelerator_program(small, monkeypatch, None, f"train.steps={steps}", f"train.eval_every={every}")
+def test_chunks_have_one_length_unless_that_would_make_them_tiny(small, steps, every, length, static):
+    program, _ = accelerator_program(small, None, f"train.steps={steps}", f"train.eval_every={every}")
     assert (program.chunk_steps, program.static_length) == (length, static)
 
 
-def test_a_short_chunk_takes_only_its_own_steps(small, monkeypatch):
-    program, job = accelerator_program(small, monkeypatch, None, "models=mlp(width=24, dropout=0.2)")
+def test_a_short_chunk_takes_only_its_own_steps(small):
+    program, job = accelerator_program(small, None, "models=mlp(width=24, dropout=0.2)")
     indices = BatchOrder(96, 16, 0, True).indices(0, 10)[None]
     whole, _ = program.chunk(program.init([job]), program.padded(indices), 0, 10)
     state, statistics = program.chunk(program.init([job]), program.padded(indices[:, :7]), 0, 7)

@@ -4,6 +4,7 @@ JAX_NUM_CPU_DEVICES=2 python -m tests.training.traffic CONFIG OUT OVERRIDE...
 """
 
 import collections
+import dataclasses
 import json
 import sys
 
@@ -13,7 +14,8 @@ from jax._src.array import ArrayImpl
 
 import actbench
 from actbench.study.progress import Progress
-from actbench.training import cost, device
+from actbench.target import Target
+from actbench.training import cost
 from actbench.training.compiling import LaneFunction
 
 counts, stage = collections.Counter(), ["plan"]
@@ -50,7 +52,8 @@ def compiled(event, seconds, fun_name=None, **_):
 
 
 if __name__ == "__main__":
-    device.on_cpu = lambda: False
+    accelerator = dataclasses.replace(Target.local(), platform="gpu")
+    Target.local = lambda: accelerator
     cost.matrix_rate, cost.ROUNDS = lambda workload: 1e12, 2
     ArrayImpl._value = property(fetched)
     counting(jax, "device_put", lambda args: host_bytes(args[0]))

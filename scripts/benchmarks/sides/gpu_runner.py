@@ -16,7 +16,8 @@ from actbench.executors.local import LocalExecutor
 from actbench.store import StudyFolder, write_bytes
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
-from actbench.training import cost, device
+from actbench.target import Target, local_cores
+from actbench.training import cost
 from actbench.training.batches import SharedOrders
 from actbench.training.program import Program
 from actbench.training.workload import Job
@@ -72,7 +73,7 @@ def export(program: Program, jobs: Sequence[Job], folder: Path) -> jax.Array:
     data, train, model = program.workload.data, program.workload.train, program.workload.model_config.model
     weights = jax.device_get(program.init(jobs).weights)
     np.savez(folder / "weights.npz", **program.network.named(weights._replace(state={})))
-    orders = SharedOrders(threads=device.cores())
+    orders = SharedOrders(threads=local_cores())
     rows = orders.of(data.n_train, train.batch_size, [job.seed for job in jobs], True, data.computed_order)(
         0, train.steps
     )
@@ -81,7 +82,7 @@ def export(program: Program, jobs: Sequence[Job], folder: Path) -> jax.Array:
         np.savez(folder / "batches.npz", x=x.ravel(), y=y.ravel(), rows=np.arange(x.size).reshape(x.shape)[..., 0])
     else:
         np.savez(folder / "batches.npz", x=data.train.x, y=data.train.y, rows=rows)
-    write_bytes(folder / "device.txt", device.device_name().encode())
+    write_bytes(folder / "device.txt", Target.local().name.encode())
     recipe = {"family": model.family.name, **model.arguments, **train.model_dump(), "interval": train.eval_interval}
     write_bytes(folder / "recipe.json", json.dumps(recipe).encode())  # Last, since the peer waits for it.
     return jax.device_put(program.padded(rows[:, : program.chunk_steps]))

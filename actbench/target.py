@@ -1,0 +1,165 @@
+"""The hardware that programs are built for. This is the only module that asks JAX which devices there are.
+
+Everything that chooses kernels, packing or limits reads a `Target`, so it can choose for a card that is not there.
+"""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import AbstractMesh, Mesh
+
+from actbench.config import TrainSettings
+from actbench.errors import ActbenchError
+
+
+@dataclass(frozen=True)
+class Target:
+    """One machine's devices, which are all of one kind.
+
+    `Target.local()` describes this machine. Any other is written out, and its programs can be lowered but not run:
+
+        Target("gpu", "NVIDIA H100", memory_bytes=80 * 2**30, device_count=8, compute_capability=9.0)
+
+    Attributes:
+        platform: JAX's name for the kind of device: "cpu", "gpu" or "tpu".
+        name: The device's model, as records and reports show it.
+        memory_bytes: The memory that JAX may allocate on one device. For a CPU it is the machine's RAM.
+        device_count: The number of devices that a stack or a batch may be divided over.
+        compute_capability: That of an NVIDIA card, such as 9.0 for an H100, and None for any other device.
+        cores: The CPU cores that a process may use.
+        devices: JAX's handles of the devices, or none if they are not there.
+    """
+
+    platform: str
+    name: str
+    memory_bytes: int
+    device_count: int = 1
+    compute_capability: float | None = None
+    cores: int = 1
+    devices: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+
+    @classmethod
+    def local(cls) -> "Target":
+        """Describe the devices that JAX uses in this process. The first call opens them."""
+        devices = tuple(jax.local_devices())
+        first = devices[0]
+        return cls(
+            platform=first.platform,
+            name=_processor_name() if first.platform == "cpu" else first.device_kind,
+            memory_bytes=(first.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total,
+            device_count=len(devices),
+            compute_capability=float(first.compute_capability) if "cuda" in first.client.platform_version else None,
+            cores=local_cores(),
+            devices=devices,
+        )
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def total_memory_bytes(self) -> int:
+        """The memory of all devices together. Several CPU devices share the same RAM."""
+        return self.memory_bytes * (1 if self.is_cpu else self.device_count)
+
+    @property
+    def lowering_platforms(self) -> tuple[str] | None:
+        """The argument of that name for `jax.stages.Traced.lower`. JAX needs none where the devices are there."""
+        if self.devices:
+            return None
+        return (("cuda" if self.compute_capability else "rocm") if self.platform == "gpu" else self.platform,)
+
+    def mesh(self, size: int) -> Mesh | AbstractMesh:
+        """A mesh of the first `size` devices, along one axis named "devices"."""
+        return Mesh(np.array(self.devices[:size]), "devices") if self.devices else AbstractMesh((size,), ("devices",))
+
+    def matmul_precision(self, train: TrainSettings) -> str:
+        """The format to which matrix products round their inputs under these settings."""
+        if train.dtype != "float32" or train.precision == "highest" or self.is_cpu:
+            return train.dtype
+        if self.platform == "tpu":
+            return "bfloat16"
+        return "tf32" if (self.compute_capability or 0) >= 8 else "float32"
+
+    def memory_stats(self) -> dict[str, int]:
+        """The current counts of the first device's allocator. They are empty for a CPU, and for an absent device."""
+        return (self.devices and self.devices[0].memory_stats()) or {}
+
+
+def local_cores() -> int:
+    """The number of CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())} CPU"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a computation found no memory. An error of actbench's own is never that, even if it quotes one."""
+    is_reported = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    return is_reported and not isinstance(error, ActbenchError)
+
+
+_DEVICE_FILES = Path("/dev")
+_IOMMU_GROUPS = Path("/sys/kernel/iommu_groups")
+_WSL_DRIVERS = Path("/usr/lib/wsl/lib")
+_GOOGLE = "0x1ae0"
+_DISK_OR_NETWORK = ("0x01", "0x02")
+"""The PCI vendor of TPUs, and the PCI classes of that vendor's other devices."""
+
+
+def unused_accelerator(target: Target) -> str | None:
+    """Return a warning if the target is the CPU although this machine has a GPU or a TPU."""
+    for kind, is_present, extra in (("GPU", _has_gpu, "cuda"), ("TPU", _has_tpu, "tpu")):
+        if target.is_cpu and is_present():
+            return (
+                f"This machine has a {kind}, but JAX uses the CPU. Install the `{extra}` extra "
+                f"(ACTBENCH_EXTRAS={extra} scripts/actbench ...), and check JAX_PLATFORMS."
+            )
+    return None
+
+
+def _has_gpu() -> bool:
+    """WSL2 shows any make of GPU as /dev/dxg. It is taken for NVIDIA's unless the host's drivers lack CUDA."""
+    devices, drivers = _entries(_DEVICE_FILES), _entries(_WSL_DRIVERS)
+    may_be_cuda = not drivers or any(name.startswith("libcuda.") for name in drivers)
+    return any(re.match(r"nvidia\d", name) for name in devices) or ("dxg" in devices and may_be_cuda)
+
+
+def _has_tpu() -> bool:
+    """Older TPUs are /dev/accel0 and so on. Newer ones are numbered groups in /dev/vfio, as other devices can be."""
+    groups = [name.removeprefix("noiommu-") for name in _entries(_DEVICE_FILES / "vfio")]
+    is_older = any(re.match(r"accel\d", name) for name in _entries(_DEVICE_FILES))
+    return is_older or any(_may_be_tpu(_IOMMU_GROUPS / group / "devices") for group in groups if group.isdecimal())
+
+
+def _may_be_tpu(members: Path) -> bool:
+    """Whether a VFIO group has a TPU among its members, or the system does not list them."""
+    names = _entries(members)
+    for name in names:
+        with contextlib.suppress(OSError):  # It is not a PCI device.
+            vendor, kind = ((members / name / fact).read_text().strip() for fact in ("vendor", "class"))
+            if vendor == _GOOGLE and not kind.startswith(_DISK_OR_NETWORK):
+                return True
+    return not names
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return [entry.name for entry in folder.iterdir()]
+    except OSError:
+        return []
