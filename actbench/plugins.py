@@ -24,6 +24,7 @@ from typing import Any, Generic, TypeVar
 from actbench.errors import InputError, brief, unknown
 from actbench.specs import Spec, parse_spec
 
+_DECORATORS = ("activation", "model", "optimizer", "loss", "metric", "source")
 _INSTALLED = [
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -33,6 +34,12 @@ _INSTALLED = [
 _imported_by_files: set[str] = set()
 _caches: list[Any] = []
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+_registries: list["Registry[Any]"] = []
+_loading: list[Path] = []
+_definitions = itertools.count()
+_from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
 
 
 def remembered(function: F) -> F:
@@ -108,14 +115,6 @@ def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, InputError) else brief(error)
 
 
-T = TypeVar("T")
-
-_registries: list["Registry[Any]"] = []
-_loading: list[Path] = []
-_definitions = itertools.count()
-_from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
-
-
 class Registry(Mapping[str, T], Generic[T]):
     """Named things of one kind: the built-in ones, which stay, and users' own, which can be defined again."""
 
@@ -177,9 +176,6 @@ def load_plugins(paths: Iterable[Path]) -> None:
             execute(path, "plugin")
         finally:
             _loading.pop()
-
-
-_DECORATORS = ("activation", "model", "optimizer", "loss", "metric", "source")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 from pathlib import Path
 
 from actbench.activations import ACTIVATIONS, Definition
-from actbench.activations.describe import describe
+from actbench.activations.declare import describe
 
 PAGE = Path(__file__).parents[1] / "docs" / "activations.md"
 START, END = "<!-- written by scripts/write_catalogue.py -->\n", "<!-- end of the catalogue -->\n"

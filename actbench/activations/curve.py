@@ -9,6 +9,7 @@ The lab takes every measurement this way.
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,53 +22,9 @@ from jax.extend import core
 
 from actbench.activations.definition import Activation
 from actbench.plugins import remembered
+from actbench.records import Shape
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
-
-
-def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Wrap the function so that float32 operations run in float64.
-
-    Custom derivatives are lost, so differentiate first.
-    """
-
-    def wide_function(*args: Any) -> jax.Array:
-        traced = jax.make_jaxpr(function)(*args)
-        if "f32[" in str(traced):
-            try:
-                return _run(traced, jax.tree.leaves(args))[0]
-            except Exception:
-                pass  # Loops and bit casts cannot be widened. `Curve.epsilon` then reports float32's precision.
-        return function(*args)
-
-    return wide_function
-
-
-def _run(program: Any, args: Sequence[Any]) -> list[Any]:
-    jaxpr = getattr(program, "jaxpr", program)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *args], strict=True))
-
-    def read(variable: Any) -> Any:
-        value = variable.val if isinstance(variable, core.Literal) else values[variable]
-        return jnp.asarray(value, jnp.float64) if variable.aval.dtype == jnp.float32 else value
-
-    for equation in jaxpr.eqns:
-        inputs, primitive = [read(variable) for variable in equation.invars], equation.primitive
-        if primitive.name in _CALLS:
-            outputs = _run(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
-        elif primitive.name == "bitcast_convert_type" or any(hasattr(p, "eqns") for p in equation.params.values()):
-            raise TypeError(f"cannot widen {primitive.name}")
-        else:
-            outputs = primitive.bind(*inputs, **{name: _wider(value) for name, value in equation.params.items()})
-            outputs = outputs if primitive.multiple_results else [outputs]
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [read(variable) for variable in jaxpr.outvars]
-
-
-def _wider(parameter: Any) -> Any:
-    return np.dtype("float64") if isinstance(parameter, np.dtype) and parameter == np.float32 else parameter
-
-
 CHUNK = 4096
 """Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""
 Keywords = tuple[tuple[str, Any], ...]
@@ -267,3 +224,67 @@ def _compiled(
         return jax.jit(widened(function) if own else function)
     # By default XLA may keep half-precision intermediates in float32, which would hide faults from the checks.
     return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
+
+
+def sample_shape(activation: Activation, z: np.ndarray | None = None) -> Shape:
+    """Sample the values and slopes, by default at 101 points of [-5, 5].
+
+    A vector activation is given two channels, with the second held at 0, and the first is sampled. A function of two
+    inputs is sampled in g at u = 1.
+    """
+    z = np.linspace(-5, 5, 101).round(6) if z is None else z
+    curve = Curve(activation)
+    if activation.definition.kind == "vector":
+        value, above, below = (curve.rows(np.stack([z + h, 0 * z], axis=1))[:, 0] for h in (0, 1e-3, -1e-3))
+        slope = (above - below) / 2e-3
+    else:
+        value, slope = curve.value(z), curve.slope(z)
+    return Shape(z=tuple(z.tolist()), value=rounded(value), slope=rounded(slope))
+
+
+def rounded(values: np.ndarray, digits: int = 6) -> tuple[float | None, ...]:
+    """Round numbers for storing in a record, with None for those that are not finite."""
+    return tuple(float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values.tolist())
+
+
+def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Wrap the function so that float32 operations run in float64.
+
+    Custom derivatives are lost, so differentiate first.
+    """
+
+    def wide_function(*args: Any) -> jax.Array:
+        traced = jax.make_jaxpr(function)(*args)
+        if "f32[" in str(traced):
+            try:
+                return _run(traced, jax.tree.leaves(args))[0]
+            except Exception:
+                pass  # Loops and bit casts cannot be widened. `Curve.epsilon` then reports float32's precision.
+        return function(*args)
+
+    return wide_function
+
+
+def _run(program: Any, args: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *args], strict=True))
+
+    def read(variable: Any) -> Any:
+        value = variable.val if isinstance(variable, core.Literal) else values[variable]
+        return jnp.asarray(value, jnp.float64) if variable.aval.dtype == jnp.float32 else value
+
+    for equation in jaxpr.eqns:
+        inputs, primitive = [read(variable) for variable in equation.invars], equation.primitive
+        if primitive.name in _CALLS:
+            outputs = _run(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
+        elif primitive.name == "bitcast_convert_type" or any(hasattr(p, "eqns") for p in equation.params.values()):
+            raise TypeError(f"cannot widen {primitive.name}")
+        else:
+            outputs = primitive.bind(*inputs, **{name: _wider(value) for name, value in equation.params.items()})
+            outputs = outputs if primitive.multiple_results else [outputs]
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _wider(parameter: Any) -> Any:
+    return np.dtype("float64") if isinstance(parameter, np.dtype) and parameter == np.float32 else parameter

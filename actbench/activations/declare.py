@@ -23,6 +23,31 @@ Ranges = Mapping[str, tuple[float | None, float | None]]
 
 _CLAIMS = [claim.name for claim in dataclasses.fields(Claims)]
 _CLAIMS_OF_TWO_INPUTS = ("zero_at_zero", "bounds", "slope_bounds", "jumps")
+_SAMPLE = np.linspace(-2.9, 3.4, 24).reshape(3, 8)
+_SPREAD = np.sinh(np.linspace(-7.1, 7.2, 64))
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -> Any:
+    """Register a function under its own name, and return it unchanged. Its keywords are its knobs.
+
+    The function takes one array. With `kind="gated"` it takes both projections of a gated unit, as f(g, u).
+
+    All arguments are optional: `ranges={"a": (0, 1), "tau": (0, None)}` for the knobs; `kind="vector"`; `slope`, the
+    derivative as a function of the same arguments; `recipe`; and the properties of `Claims`, which `check` tests.
+    """
+    if function is None:
+        return functools.partial(activation, **declared)
+    definition = dataclasses.replace(declare(function, **declared), source=calling_source())
+    if built := {"gated": "gated units", "formula": "formulas"}.get(definition.name):
+        raise InputError(f"{definition.name}(...) builds {built}, so an activation cannot have that name")
+    ACTIVATIONS.add_own(definition.name, definition)
+    return function
 
 
 def declare(
@@ -142,33 +167,6 @@ def _check_claims(name: str, claims: Mapping[str, Any], kind: Kind) -> None:
             raise InputError(
                 f"{key} of {name} must be {form}, or a function of the knobs that returns it, not {claim!r}"
             )
-
-
-_SAMPLE = np.linspace(-2.9, 3.4, 24).reshape(3, 8)
-_SPREAD = np.sinh(np.linspace(-7.1, 7.2, 64))
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
-
-
-def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -> Any:
-    """Register a function under its own name, and return it unchanged. Its keywords are its knobs.
-
-    The function takes one array. With `kind="gated"` it takes both projections of a gated unit, as f(g, u).
-
-    All arguments are optional: `ranges={"a": (0, 1), "tau": (0, None)}` for the knobs; `kind="vector"`; `slope`, the
-    derivative as a function of the same arguments; `recipe`; and the properties of `Claims`, which `check` tests.
-    """
-    if function is None:
-        return functools.partial(activation, **declared)
-    definition = dataclasses.replace(declare(function, **declared), source=calling_source())
-    if built := {"gated": "gated units", "formula": "formulas"}.get(definition.name):
-        raise InputError(f"{definition.name}(...) builds {built}, so an activation cannot have that name")
-    ACTIVATIONS.add_own(definition.name, definition)
-    return function
 
 
 @remembered
@@ -293,3 +291,25 @@ def _misuse_of_inputs(activation: Activation) -> str | None:
                 'one and leave out kind="gated".'
             )
     return None
+
+
+def describe_catalogue() -> list[dict[str, str]]:
+    """The name, kind, knobs and formula of each activation, with users' own last."""
+    return [describe(settle(definition)) for definition in ACTIVATIONS.values()]
+
+
+def describe(definition: Definition) -> dict[str, str]:
+    knobs = [
+        f"{name}={knob.default:g}" + (f" ({knob.rule(name)})" if math.isfinite(min(-knob.low, knob.high)) else "")
+        for name, knob in definition.knobs.items()
+    ]
+    options = [f"{name}={default!r}" for name, default in definition.options.items()]
+    formula = definition.formula
+    if definition.kind == "gated" and not formula.startswith("f("):
+        formula = f"f(g, u) = {formula}" if formula else "f(g, u)"
+    return {
+        "name": definition.name,
+        "kind": "gated" if definition.gated else definition.kind,
+        "knobs": ", ".join(knobs + options + ["learned"] * definition.learn),
+        "formula": formula,
+    }

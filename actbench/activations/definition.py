@@ -22,6 +22,9 @@ FLOOR = 1e-4
 MARGIN = 1e-6
 """The least distance that a learned knob keeps from each of two bounds, as a share of the range."""
 _SINGLE = np.finfo(np.float32)
+Kind = Literal["pointwise", "vector", "gated"]
+"""What the function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
+Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,6 @@ class Knob:
 
 def _inverse_softplus(value: jax.Array) -> jax.Array:
     return value + jnp.log(-jnp.expm1(-value))
-
-
-Kind = Literal["pointwise", "vector", "gated"]
-"""What the function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)

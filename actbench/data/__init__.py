@@ -5,16 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from actbench.data.dataset import Dataset, Split, TrainingData
-    from actbench.data.loading import load_dataset, prepare_dataset
-    from actbench.data.sources import all_sources
+    from actbench.data.loading import all_sources, load_dataset, prepare_dataset
     from actbench.tasks.heads import Task
 
 __all__ = ["Dataset", "Split", "Task", "TrainingData", "all_sources", "load_dataset", "prepare_dataset"]
 
 _HOMES = {
     **dict.fromkeys(("Dataset", "Split", "TrainingData"), "data.dataset"),
-    **dict.fromkeys(("load_dataset", "prepare_dataset"), "data.loading"),
-    "all_sources": "data.sources",
+    **dict.fromkeys(("all_sources", "load_dataset", "prepare_dataset"), "data.loading"),
     "Task": "tasks.heads",
 }
 

@@ -3,30 +3,78 @@
 The same code loads them as loads small ones, so the fingerprint and the run IDs do not depend on the machine.
 """
 
-import contextlib
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 
+from actbench import activity
 from actbench.config import DataSettings
-from actbench.data.cache import cached_folder, is_cached
-from actbench.data.dataset import REVISION, Dataset, Split, TrainingData
+from actbench.data.cache import in_memory_or_on_disk, versions
+from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
-from actbench.data.images import ImageData
-from actbench.data.memory import DoesNotFit, contiguous, spilling
-from actbench.data.mends import mended
-from actbench.data.scaling import first_not_finite
-from actbench.errors import InputError
-from actbench.records.base import digest
-from actbench.tasks import heads
-from actbench.version import VERSION
+from actbench.data.memory import check_room, contiguous, empty, is_spilling
+from actbench.data.request import Request, npy_header
+from actbench.data.scaling import blocks, first_not_finite
+from actbench.errors import InputError, brief
 
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
 _WANTED = {axis + split for axis in "xy" for split in ("", "_train", "_val", "_test")}
+_COPIES = 3
+"""Loading holds the arrays as read, their splits, and the splits once scaled."""
+
+
+def load_npz(request: Request) -> Dataset:
+    settings = request.settings
+    return in_memory_or_on_disk(settings, versions([request.path]), lambda: from_arrays(*_read_npz(request), settings))
+
+
+def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays of the splits by their names in lower case, and the names of the other arrays."""
+    name = request.settings.source
+    try:
+        with zipfile.ZipFile(request.path) as archive:
+            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+            wanted, unread = choose_arrays(name, members)
+            keys = {key: members[spelled] for key, spelled in wanted.items()}
+            check_room(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in keys.values()))
+            arrays = {}
+            for key, member in keys.items():
+                with archive.open(member) as stream:
+                    arrays[key] = (
+                        _spilled(name, member, stream)
+                        if is_spilling()
+                        else np.lib.format.read_array(stream, allow_pickle=False)
+                    )
+            return arrays, unread
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
+        raise InputError(f"{name} is not a readable .npz file ({brief(error)}). Write it with numpy.savez.") from None
+
+
+def _spilled(name: str, member: str, stream: IO[bytes]) -> np.ndarray:
+    shape, is_fortran, dtype = npy_header(stream)
+    array = empty(shape[::-1] if is_fortran else shape, dtype)
+    flat = array.reshape(-1)
+    for part in activity.counted(f"copying {member} of {name}", list(blocks(flat))):
+        flat[part] = np.frombuffer(stream.read(flat[part].nbytes), dtype, len(flat[part]))
+    return array.T if is_fortran else array
+
+
+def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
+    with archive.open(member) as stream:
+        shape, _, dtype = npy_header(stream)
+    if dtype.hasobject:
+        raise InputError(
+            f"{name}: {member.removesuffix('.npy')} holds pickled Python objects, which are never loaded. "
+            "Save numbers with .astype(float) and labels with .astype(str)."
+        )
+    return math.prod(shape) * dtype.itemsize
 
 
 def choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], list[str]]:
@@ -137,67 +185,3 @@ def _channels_last(x: np.ndarray, layout: str | None) -> np.ndarray:
     if layout == "NHW":
         x = x[..., None]
     return contiguous(np.moveaxis(x, 1, -1) if layout in ("NCHW", "NCL") else x)
-
-
-def in_memory_or_on_disk(settings: DataSettings, version: object, load: Callable[[], Dataset]) -> Dataset:
-    """What `load` gives. `version` is JSON that changes whenever the source's content does."""
-    key = f"arrays-{digest([VERSION, REVISION, version, settings.model_dump(exclude={'metrics'}), mended()])}"
-    if not is_cached(key):
-        with contextlib.suppress(DoesNotFit):
-            return load()
-
-    def fill(folder: Path) -> None:
-        with spilling(folder):
-            _save(load(), folder)
-        for path in folder.glob("*.work"):
-            path.unlink()
-
-    return _open(cached_folder(key, fill))
-
-
-def _save(dataset: Dataset, folder: Path) -> None:
-    training, layouts = dataset.training, {}
-    for name, split in dataset.splits.items():
-        for axis, array in (("x", split.x), ("y", split.y)):
-            layouts[f"{axis}_{name}"] = array.dtype.str, array.shape
-            _keep(array, folder / f"{axis}_{name}")
-    notes = {
-        "arrays": layouts,
-        "task": [type(training.task).__name__, vars(training.task)],
-        "scaling": [training.mean, training.deviation] if isinstance(training, ImageData) else [],
-        "fingerprint": training.fingerprint,
-        "dataset": {key: getattr(dataset, key) for key in ("test_fingerprint", "warnings", "classes", "origins")},
-    }
-    (folder / "notes.json").write_text(json.dumps(notes))
-
-
-def _keep(array: np.ndarray, path: Path) -> None:
-    """An array that is a whole file of this folder is renamed, and any other is written."""
-    file = Path(array.filename) if isinstance(array, np.memmap) and array.filename else None
-    is_own = file and file.parent.resolve() == path.parent.resolve() and file.exists()
-    if file and is_own and array.flags.c_contiguous and file.stat().st_size == array.nbytes:
-        array.flush()  # type: ignore[attr-defined]
-        file.rename(path)
-    else:
-        array.tofile(path)
-
-
-def _open(folder: Path) -> Dataset:
-    notes = json.loads((folder / "notes.json").read_bytes())
-    arrays = {
-        name: np.asarray(np.memmap(folder / name, dtype, "r", shape=tuple(shape)))
-        for name, (dtype, shape) in notes["arrays"].items()
-    }
-    train, val, test = (
-        Split(arrays[f"x_{name}"], arrays[f"y_{name}"]) if f"x_{name}" in arrays else None
-        for name in ("train", "val", "test")
-    )
-    assert train is not None
-    kind, fields = notes["task"]
-    common = getattr(heads, kind)(**_tuples(fields)), train, val, notes["fingerprint"]
-    training = ImageData(*common, *map(tuple, notes["scaling"])) if notes["scaling"] else TrainingData(*common)
-    return Dataset(training, test, **_tuples(notes["dataset"]))
-
-
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -1,8 +1,7 @@
 """From a table's cells to typed columns, and from those to a matrix of features fitted on the training rows alone."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,12 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actbench.config import DataSettings
-from actbench.data import leaks
-from actbench.data.dataset import ColumnNote
-from actbench.data.examples import Inputs
-from actbench.data.memory import check_host
 from actbench.data.mends import mended
-from actbench.data.scaling import fit_scaling, standardised
 from actbench.data.sheets import Sheet
 from actbench.errors import InputError
 
@@ -203,119 +197,3 @@ def _check_words(
         f"{sheet.locate(index, row)}: {word[:60]!r} is not a number, though the column looks numeric. {mend}. "
         "Or add the column to data.categorical or data.ignore."
     )
-
-
-_SHOWN = 6
-_BLOCK_ROWS = 10_000
-
-
-@dataclass(frozen=True)
-class _Numbers:
-    """One scaled feature; and a second, which marks missing cells, if training has any."""
-
-    median: float
-    mean: float
-    deviation: float
-    width: int
-
-    def write(self, values: np.ndarray, out: np.ndarray) -> None:
-        missing = np.isnan(values)
-        out[0] = standardised(np.where(missing, self.median, values), self.mean, self.deviation)
-        out[1:] = missing
-
-
-@dataclass(frozen=True)
-class _OneHot:
-    """One feature per kept category, the missing one (-1) included. Any other category is all zeros."""
-
-    kept: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-
-    @property
-    def width(self) -> int:
-        return len(self.kept)
-
-    def write(self, values: np.ndarray, out: np.ndarray) -> None:
-        np.equal(self.kept[:, None], values, out=out, casting="unsafe")
-
-
-Fitted = tuple[_Numbers | _OneHot, ColumnNote, list[str]]
-
-
-def fit_columns(
-    columns: Sequence[Column], rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings
-) -> Inputs:
-    """Each split's features, given its rows. `y` holds the training targets."""
-    encoders, notes, warnings = zip(*(_fit(column, rows, y, settings) for column in columns), strict=True)
-    ends = np.cumsum([encoder.width for encoder in encoders])
-    if not ends[-1]:
-        raise InputError(f"{settings.source}: no input column is left. Each is empty or an identifier.")
-    check_host(f"{settings.source}, as {ends[-1]:,} features,", 4 * int(ends[-1]) * sum(map(len, rows.values())))
-    stored = {}
-    for split, each in rows.items():
-        stored[split] = np.empty((len(each), ends[-1]), np.float32)
-        for start in range(0, len(each), _BLOCK_ROWS):
-            block = each[start : start + _BLOCK_ROWS]
-            features = np.empty((ends[-1], len(block)), np.float32)
-            for column, encoder, end in zip(columns, encoders, ends, strict=True):
-                encoder.write(column.values[block], features[end - encoder.width : end])
-            stored[split][start : start + _BLOCK_ROWS] = features.T
-    return Inputs(stored, columns=notes, warnings=tuple(warning for each in warnings for warning in each))
-
-
-def _fit(column: Column, rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Fitted:
-    values, missing = column.values[rows["train"]], column.missing[rows["train"]]
-    if missing.any():
-        values, y = values[~missing], y[~missing]
-    if missing.all():
-        warning = f"Column {column.name!r} is empty in the training rows, and is left out."
-        return _OneHot(), ColumnNote(column.name, "ignored", "empty"), [warning]
-    if column.labels is None:
-        encoder, note, warnings = _fit_numbers(column, values, rows, settings)
-    else:
-        encoder, note, warnings = _fit_categories(column, values, int(missing.sum()), settings)
-    if leaks.copies_target(values, y, is_category=column.labels is not None):
-        warnings.append(f"Column {column.name!r} looks like a copy of the target. If it is, add it to data.ignore.")
-    return encoder, note, warnings
-
-
-def _fit_numbers(column: Column, present: np.ndarray, rows: Mapping[str, np.ndarray], settings: DataSettings) -> Fitted:
-    n_missing = len(rows["train"]) - len(present)
-    median = float(np.median(present)) if column.missing.any() else np.nan
-    imputed = np.concatenate([present, np.full(n_missing, median)]) if n_missing else present
-    splits = {split: (imputed if split == "train" else column.values[each])[:, None] for split, each in rows.items()}
-    mean, deviation, warnings = fit_scaling(splits, lambda _: f"column {column.name!r}", settings)
-    detail = f"{present.min():g} to {present.max():g}"
-    if n_missing:
-        detail += f"; {n_missing:,} missing, filled with {median:g} and marked"
-    if leaks.is_numbering(column.name, present):
-        warnings.append(_identifier(column))
-    encoder = _Numbers(median, mean.item(), deviation.item(), 2 if n_missing else 1)
-    return encoder, ColumnNote(column.name, "number", detail), warnings
-
-
-def _fit_categories(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> Fitted:
-    assert column.labels is not None
-    counts = np.bincount(present)
-    kept = np.flatnonzero(counts)
-    distinct, warnings = len(kept), [column.doubt] if column.doubt else []
-    if len(present) >= leaks.MIN_ROWS and distinct > len(present) / 2:
-        kept = np.flatnonzero(counts > 1)
-        warnings.append(_identifier(column))
-    if len(kept) > settings.max_categories:
-        kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")[: settings.max_categories]])
-        warnings.append(
-            f"Column {column.name!r} has {distinct:,} categories, and only the {len(kept):,} commonest are told apart "
-            "(data.max_categories)."
-        )
-    labels = column.labels.take(kept).to_pylist()
-    if doubt := leaks.spelled_twice(labels):
-        warnings.append(f"In column {column.name!r}, {doubt}.")
-    detail = f"{len(kept):,}" + (f" of {distinct:,}" if len(kept) < distinct else "")
-    detail += (f": {', '.join(labels[:_SHOWN])}" if labels else "") + (", ..." if len(kept) > _SHOWN else "")
-    if n_missing:
-        kept, detail = np.append(kept, -1), f"{detail}; {n_missing:,} missing, a category of their own"
-    return _OneHot(kept), ColumnNote(column.name, "category", detail), warnings
-
-
-def _identifier(column: Column) -> str:
-    return f"Column {column.name!r} looks like an identifier. If it is, add it to data.ignore."

@@ -8,8 +8,7 @@ import numpy as np
 
 from actbench.config import DataSettings
 from actbench.data import leaks
-from actbench.data.dataset import ColumnNote, Dataset, Split, TrainingData, fingerprint
-from actbench.data.images import ImageData
+from actbench.data.dataset import ColumnNote, Dataset, ImageData, Split, TrainingData, fingerprint
 from actbench.data.memory import check_room, rows_of
 from actbench.data.scaling import fit_scaling, moments, standardised
 from actbench.data.splits import carve, fractions

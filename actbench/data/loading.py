@@ -1,18 +1,81 @@
 """From the `data` section of a config to a data set."""
 
-import dataclasses
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from actbench import activity
 from actbench.config import DataSettings
+from actbench.data import builtin
+from actbench.data.arrays import load_npz
 from actbench.data.dataset import Dataset
 from actbench.data.memory import fits_device
 from actbench.data.mends import mending
-from actbench.data.request import Request
-from actbench.data.sources import find_source
-from actbench.errors import InputError
+from actbench.data.own import OWN_SOURCES, load_own
+from actbench.data.pictures import load_picture
+from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, text_suffixes
+from actbench.data.tfds import load_tfds, prepare_tfds
+from actbench.data.tokens import load_tokens
+from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, is_token_source
+from actbench.data.windows import load_characters
+from actbench.errors import InputError, unknown
 
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
+_ARRAY_KEYS = ("scale", "layout")
+_TABLE_KEYS = ("target", "scale", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
+_TOKEN_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding")
+
+_OWN_SOURCE = "Save the examples as the arrays x and y of an .npz, or return those from an @actbench.source function."
+_ARCHIVE = "is an archive, which is not read. Unpack it, and name the file inside."
+_FORMATS = {
+    (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"): SPREADSHEET_ADVICE,
+    (".zip", ".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".7z", ".rar", ".zst"): _ARCHIVE,
+    (".pkl", ".pickle", ".pt", ".pth", ".joblib"): f"is a pickle, which is never loaded. {_OWN_SOURCE}",
+}
+_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+_FILES_SEEN = 200
+
+
+@dataclass(frozen=True)
+class Loader:
+    """How one kind of data source is loaded."""
+
+    load: Callable[[Request], Dataset]
+    keys: tuple[str, ...] = ()
+    """The `data` keys that the source reads, beyond those that every source reads."""
+    tasks: tuple[str, ...] = ("classification", "binary", "regression")
+    """The values of `data.task` that suit the source."""
+    prepare: Callable[[Request], None] | None = None
+    """The function that downloads and converts the data, for a source that needs this."""
+
+
+def _load_table(request: Request) -> Dataset:
+    from actbench.data.tables import load_table  # Only tables need Arrow, which is slow to import.
+
+    return load_table(request)
+
+
+_LOADERS = {
+    ("mnist1d",): Loader(builtin.mnist1d),
+    ("digits",): Loader(builtin.digits, ("scale",)),
+    ("diabetes",): Loader(builtin.diabetes, ("scale",), tasks=("regression",)),
+    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir"), prepare=prepare_tfds),
+    (".npz",): Loader(load_npz, _ARRAY_KEYS),
+    (".parquet",): Loader(_load_table, _TABLE_KEYS),
+    text_suffixes(".csv", ".tsv"): Loader(_load_table, (*_TABLE_KEYS, "delimiter", "encoding")),
+    (".png", ".jpg", ".jpeg"): Loader(load_picture, tasks=("field",)),
+    text_suffixes(".txt"): Loader(load_characters, ("encoding",), tasks=("language",)),
+    (*TOKEN_SUFFIXES, *LINES_SUFFIXES): Loader(load_tokens, _TOKEN_KEYS, tasks=("language",)),
+}
+"""The built-in sources, by the names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`) that select them."""
+
+
+def all_sources() -> dict[str, Loader]:
+    """Return the loader of each built-in source by its name, prefix or suffix, in alphabetical order."""
+    return dict(sorted((name, loader) for names, loader in _LOADERS.items() for name in names))
 
 
 @activity.doing("loading the data")
@@ -22,7 +85,7 @@ def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> 
     With `mended=False` the data is read as earlier releases read it, to recognise the fingerprints that they stored.
     """
     request = Request(settings, root)
-    source = find_source(request)
+    source = _find_source(request)
     if settings.task not in (None, *source.tasks):
         raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
     try:
@@ -34,14 +97,71 @@ def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> 
     if settings.head != "identity" and task not in ("regression", "field"):
         raise InputError(f"data.head: {settings.head} is an output for regression, and this task is {task}")
     if not fits_device(sum(split.nbytes for split in dataset.splits.values())):
-        dataset = dataclasses.replace(dataset, training=dataclasses.replace(dataset.training, streamed=True))
+        dataset = replace(dataset, training=replace(dataset.training, streamed=True))
     unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
-    return dataclasses.replace(dataset, warnings=dataset.warnings + notes)
+    return replace(dataset, warnings=dataset.warnings + notes)
 
 
 def prepare_dataset(settings: DataSettings, root: Path) -> None:
     """Download and convert the data, if its source needs that and it is not yet done."""
     request = Request(settings, root)
-    if prepare := find_source(request).prepare:
+    if prepare := _find_source(request).prepare:
         prepare(request)
+
+
+def _find_source(request: Request) -> Loader:
+    sources, name = all_sources(), request.settings.source
+    if OWN_SOURCES.is_named_by(name):
+        return Loader(load_own, _ARRAY_KEYS)
+    prefix = "".join(name.partition(":")[:2])
+    if prefix in sources and not name.startswith("."):
+        return sources[prefix]
+    if is_token_source(request):
+        return sources[".bin"]
+    suffix = request.suffix
+    if suffix in sources:
+        _refuse_folder(name, request.path)
+        if not request.path.is_file():
+            raise InputError(f"data.source: there is no file {request.path}. Paths are relative to the config file.")
+        return sources[suffix]
+    if call := re.fullmatch(r"(\w+) *\(.*\)", name, re.DOTALL):
+        if call[1] in sources:
+            raise InputError(f"data.source: {call[1]} takes no arguments")
+        name = call[1]
+    else:
+        _refuse_folder(name, request.path)
+        _refuse_folder(name, Path(name))  # A name typed in a shell may be relative to the current folder.
+        _refuse_other_format(name, suffix)
+        if suffix or "/" in name:
+            readable = ", ".join(key for key in sources if key.startswith(".") and not key.endswith((*COMPRESSIONS,)))
+            raise InputError(
+                f"data.source: cannot read {name}. The file types are {readable}. "
+                f"CSV, TSV, JSON Lines and text may be compressed ({', '.join(COMPRESSIONS)})."
+            )
+    names = [key.replace(":", ":NAME") for key in sources if not key.startswith(".")]
+    raise unknown("data.source", name, [*names, *OWN_SOURCES])
+
+
+def _refuse_folder(name: str, path: Path) -> None:
+    """Raise an InputError if `path` is a folder."""
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
+        return
+    files = [file.name.lower() for file in islice(path.rglob("*"), _FILES_SEEN)]
+    if "dataset_info.json" in files:
+        problem = "a folder of TFDS data. Write tfds:NAME, and set data.tfds_dir to the folder that holds NAME."
+    elif any(file.endswith(_PICTURES) for file in files):
+        problem = f"a folder of pictures, which is not read. {_OWN_SOURCE}"
+    else:
+        problem = (
+            "a folder, and a source is one file, unless it is tokens (.bin, .npy) or text (.txt, .jsonl, .parquet) "
+            "with no data.target. Name a file in it, or join its parts into one."
+        )
+    raise InputError(f"data.source: {name} is {problem}")
+
+
+def _refuse_other_format(name: str, suffix: str) -> None:
+    """Raise an InputError if the suffix is that of a well-known format that has no reader."""
+    for suffixes, problem in _FORMATS.items():
+        if suffix in suffixes:
+            raise InputError(f"data.source: {name} {problem}")

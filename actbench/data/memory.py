@@ -20,6 +20,9 @@ _DEVICE_SHARE = 0.5
 _MOST_COPIED_BYTES = 2**30
 """A CPU's copy of the data is in the same memory as the original, and is worth making only while it is small."""
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_MOST_HELD_BYTES = 2**32
+"""Loading that needs more goes to disk if there is room, because then it is done once and not on every command."""
+_FOLDER: ContextVar[Path | None] = ContextVar("spill folder", default=None)
 
 
 class DoesNotFit(InputError):
@@ -60,11 +63,6 @@ def size(count: float) -> str:
             return f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:,.1f} TiB"
-
-
-_MOST_HELD_BYTES = 2**32
-"""Loading that needs more goes to disk if there is room, because then it is done once and not on every command."""
-_FOLDER: ContextVar[Path | None] = ContextVar("spill folder", default=None)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from actbench.data.arrays import choose_arrays, from_arrays, in_memory_or_on_disk
+from actbench.data.arrays import choose_arrays, from_arrays
+from actbench.data.cache import in_memory_or_on_disk
 from actbench.data.dataset import Dataset
 from actbench.data.memory import check_room
 from actbench.data.request import Request

@@ -22,6 +22,11 @@ from actbench.errors import InputError, brief
 
 _BYTES_PER_CELL = 24
 """At the peak of loading: the cell as read, as float64, and as a feature."""
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 200
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
+_COPIES = 5
+"""At the peak of loading, in multiples of the file's size: its text, the cells, and their numbers."""
 
 
 def column_key(name: str) -> str:
@@ -84,13 +89,6 @@ def _declared_categories(schema: pa.Schema, metadata: Mapping[bytes, bytes]) -> 
     with contextlib.suppress(KeyError, ValueError, OSError):
         written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
         yield from (field.name for field in written if pa.types.is_dictionary(field.type))
-
-
-DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 200
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
-_COPIES = 5
-"""At the peak of loading, in multiples of the file's size: its text, the cells, and their numbers."""
 
 
 @dataclass(frozen=True)

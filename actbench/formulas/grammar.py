@@ -15,7 +15,7 @@ from jax import Array
 from actbench.activations.definition import Activation, Definition, Knob
 from actbench.errors import InputError, concerning
 from actbench.formulas.define import differentiable, prepared, revision_of
-from actbench.formulas.duals import Dual, Leaves, evaluate
+from actbench.formulas.evaluation import Dual, Leaves, evaluate
 from actbench.formulas.parser import parse
 from actbench.formulas.tree import Node, Z, call, has, number, rebuild, substitute, to_text
 from actbench.records import digest

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from actbench.activations.curve import precision
-from actbench.formulas.duals import Dual, Leaves, evaluate
+from actbench.formulas.evaluation import Dual, Leaves, evaluate
 from actbench.formulas.tree import Node, Z, call, knob_names, substitute
 from actbench.lab.gaussian import LOBATTO_NODES, LOBATTO_WEIGHTS
 
@@ -35,6 +35,8 @@ _OCTAVES = [
     np.array([0, 2.0**-20]),
     *(np.linspace(2.0**k, 2.0 ** (k + 1), 17 if -4 <= k < 7 else 2) for k in range(-20, 127)),
 ]
+_CHUNK = 2048
+_NUDGED = call("where", call("==", Z, 0), call("+", Z, 1e-12), Z)
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,6 @@ def _mean(slope: Slope, edges: np.ndarray, size: float) -> float | None:
         means.append(areas(lambda z: slope(z) * window(z), *panels).sum() / areas(window, *panels).sum())
     noise = 1e-6 * size / reach if reach else 0.0
     return (0.0 if abs(means[1]) < noise else float(means[1])) if abs(means[1] - means[0]) < noise else None
-
-
-_CHUNK = 2048
-_NUDGED = call("where", call("==", Z, 0), call("+", Z, 1e-12), Z)
 
 
 class Integral:

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from actbench.formulas.functions import constant_value
+from actbench.formulas.evaluation import constant_value
 from actbench.formulas.tree import CONDITIONS, Node, call, has, number, rebuild
+
+_ROOT_2 = math.sqrt(2)
 
 
 @dataclass
@@ -114,9 +116,6 @@ def _power(base: float, power: int) -> float | None:
         return math.pow(base, power)
     except (OverflowError, ValueError):
         return None
-
-
-_ROOT_2 = math.sqrt(2)
 
 
 def _of(op: str, factor: float, inner: float = 1.0) -> Callable[[Node], Node]:

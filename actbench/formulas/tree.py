@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 CONDITIONS = (*COMPARISONS, "and", "or", "not")
+WHERE, OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
+_LEVELS = {"where": WHERE, "or": OR, "and": AND, "not": NOT, "+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT}
+_LEVELS |= {"neg": SIGN, "^": POWER} | dict.fromkeys(COMPARISONS, COMPARISON)
 
 
 class Node(NamedTuple):
@@ -69,11 +72,6 @@ def substitute(node: Node, leaves: Mapping[str, Node | float]) -> Node:
         return new if isinstance(new, Node) else number(new)
 
     return rebuild(node, change)
-
-
-WHERE, OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
-_LEVELS = {"where": WHERE, "or": OR, "and": AND, "not": NOT, "+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT}
-_LEVELS |= {"neg": SIGN, "^": POWER} | dict.fromkeys(COMPARISONS, COMPARISON)
 
 
 def level(node: Node) -> int:

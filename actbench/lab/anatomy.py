@@ -12,8 +12,38 @@ from actbench.records.runs import TINY_SLOPE
 
 Limit = float | Literal["inf", "-inf", "none"]
 GRID = np.sort(np.concatenate([grid(1e8, 8192), np.linspace(-20.003, 20.0071, 8192)]))
+_NEAR = GRID[np.abs(GRID) < 100]
 FAR = 1e4
 """A minimum or maximum further from 0 than this is treated as part of a tail."""
+
+
+def anatomy(curve: Curve) -> Anatomy:
+    with np.errstate(all="ignore"):
+        breaks, turns = find_breaks(curve), sign_changes(curve.slope)
+        value_at_zero, slope_at_zero = float(curve.value(0.0)), float(curve.slope(0.0))
+        peaks = lowest(curve.curvature), highest(curve.curvature)
+        # Of two equal peaks, as an odd function has, the positive one is shown.
+        peak = max(reversed(peaks), key=lambda bound: math.inf if bound.value is None else abs(bound.value))
+        return Anatomy(
+            domain=_domain(curve),
+            range=(lowest(curve.value), highest(curve.value)),
+            turning_points=tuple(
+                Point(z=z, value=tidy(value))
+                for z, value in zip(turns, curve.value(turns).tolist(), strict=True)
+                if math.isfinite(value)
+            ),
+            value_at_zero=tidy(value_at_zero) if math.isfinite(value_at_zero) else None,
+            slope_at_zero=tidy(slope_at_zero) if math.isfinite(slope_at_zero) else None,
+            slope_range=(lowest(curve.slope), highest(curve.slope)),
+            breaks=tuple(sorted(breaks[:16], key=lambda found: found.z)),
+            curvature_peak=Bound(value=0.0) if peak.value == 0 else peak,
+            inflections=tuple(sign_changes(curve.curvature)),
+            left=_tail(curve, -1),
+            right=_tail(curve, 1),
+            symmetry=_symmetry(curve),
+            homogeneity=_homogeneity(curve),
+            monotonicity=_monotonicity(curve),
+        )
 
 
 def tidy(value: float, digits: int = 7) -> float:
@@ -128,38 +158,6 @@ def boundary(holds: Function, inside: np.ndarray, outside: np.ndarray) -> np.nda
         held = holds(middle)
         inside, outside = np.where(held, middle, inside), np.where(held, outside, middle)
     return inside
-
-
-_NEAR = GRID[np.abs(GRID) < 100]
-
-
-def anatomy(curve: Curve) -> Anatomy:
-    with np.errstate(all="ignore"):
-        breaks, turns = find_breaks(curve), sign_changes(curve.slope)
-        value_at_zero, slope_at_zero = float(curve.value(0.0)), float(curve.slope(0.0))
-        peaks = lowest(curve.curvature), highest(curve.curvature)
-        # Of two equal peaks, as an odd function has, the positive one is shown.
-        peak = max(reversed(peaks), key=lambda bound: math.inf if bound.value is None else abs(bound.value))
-        return Anatomy(
-            domain=_domain(curve),
-            range=(lowest(curve.value), highest(curve.value)),
-            turning_points=tuple(
-                Point(z=z, value=tidy(value))
-                for z, value in zip(turns, curve.value(turns).tolist(), strict=True)
-                if math.isfinite(value)
-            ),
-            value_at_zero=tidy(value_at_zero) if math.isfinite(value_at_zero) else None,
-            slope_at_zero=tidy(slope_at_zero) if math.isfinite(slope_at_zero) else None,
-            slope_range=(lowest(curve.slope), highest(curve.slope)),
-            breaks=tuple(sorted(breaks[:16], key=lambda found: found.z)),
-            curvature_peak=Bound(value=0.0) if peak.value == 0 else peak,
-            inflections=tuple(sign_changes(curve.curvature)),
-            left=_tail(curve, -1),
-            right=_tail(curve, 1),
-            symmetry=_symmetry(curve),
-            homogeneity=_homogeneity(curve),
-            monotonicity=_monotonicity(curve),
-        )
 
 
 def _domain(curve: Curve) -> tuple[tuple[float | None, float | None], ...]:

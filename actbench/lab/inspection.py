@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from actbench.activations.curve import Curve
+from actbench.activations.curve import Curve, rounded, sample_shape
+from actbench.activations.declare import describe
 from actbench.activations.definition import Activation
-from actbench.activations.describe import describe, rounded, sample_shape
 from actbench.errors import InputError
 from actbench.lab import gaussian
 from actbench.lab.anatomy import anatomy, tidy

@@ -42,8 +42,7 @@ def with_actbench() -> Load:
     from actbench.data import load_dataset
 
     importlib.import_module("pandas")  # Arrow imports it on first use.
-    for name in ("delimited", "features"):
-        importlib.import_module(f"actbench.data.tables.{name}")
+    importlib.import_module("actbench.data.tables")
     return lambda path: load_dataset(DataSettings(source=path.name, target="label"), path.parent).training.train.x.shape
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from actbench.data import memory
-from actbench.data.sources import npz
 from actbench.errors import InputError
 
 
@@ -41,7 +40,7 @@ def test_an_npz_gives_the_same_data_from_disk_and_is_read_once(tmp_path, load, m
     kept = sum(path.stat().st_size for path in (tmp_path / "cache").rglob("[xy]_*"))
     assert kept == sum(split.nbytes for split in expected.splits.values())
     assert not list((tmp_path / "cache").rglob("*.work"))
-    monkeypatch.delattr(npz, "_read")
+    monkeypatch.delattr("actbench.data.arrays._read_npz")
     assert_same(load("a.npz"), expected)
 
 

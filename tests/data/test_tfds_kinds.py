@@ -107,7 +107,7 @@ def test_a_split_named_val_is_used(prepared):
 
 def test_an_unread_split_is_named_and_not_counted_against_memory(prepared, monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 3 * 26 * (75 + 8))
-    monkeypatch.delattr("actbench.data.arrays.cached_folder")
+    monkeypatch.delattr("actbench.data.cache.cached_folder")
     assert prepared("unlabelled").warnings == (
         "tfds:actbench_kinds/unlabelled: these splits are not used: unlabelled.",
     )

@@ -1,1 +1,55 @@
 """Token files, and text that is tokenised into such files. They are memory-mapped and streamed."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from actbench.data.dataset import Dataset
+from actbench.data.request import Request
+from actbench.data.splits import passages
+from actbench.data.tokenizers import Bpe, Tokenizer, find_tokenizer, read_tokenizer
+from actbench.data.tokens.corpus import from_text
+from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
+from actbench.data.tokens.files import Files, Stream, find_files, listing, open_shard
+from actbench.errors import InputError
+
+
+def load_tokens(request: Request) -> Dataset:
+    files = find_files(request)
+    dataset = (_from_tokens if files.are_tokens else from_text)(files, request)
+    return replace(dataset, warnings=(*files.warnings, *dataset.warnings))
+
+
+def _from_tokens(files: Files, request: Request) -> TokenDataset:
+    """A split that has no files of its own is a passage from the end of the training tokens."""
+    settings, tokenizer = request.settings, _tokenizer(request)
+    parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.by_split.items()}
+    whole = parts["train"]
+    if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
+        for name, (start, end) in spans.items():
+            parts[name] = Part(whole.tokens[start:end], f"tokens {start + 1:,} to {end:,} of {whole.origin}")
+    parts = {name: parts[name] for name in ("train", "val", "test") if name in parts}
+    if tokenizer is None:
+        return token_dataset(parts, settings, None)
+    if (sizes := tokenizer.sizes_by_token()) is not None:
+        known = hashlib.sha256(sizes.astype("<i4").tobytes()).hexdigest()
+        parts = {name: replace(part, sizes=sizes, sizes_digest=known) for name, part in parts.items()}
+    dataset = token_dataset(parts, settings, tokenizer.size)
+    unknown = (
+        f"{settings.tokenizer} is not a byte-level tokenizer, so its tokens alone do not tell the bytes of the text. "
+        "For bits per byte, give the text as data.source."
+    )
+    warnings = (*dataset.warnings, *[unknown] * (sizes is None))
+    return replace(dataset, warnings=warnings, vocabulary=tokenizer.vocabulary, tokenizer=settings.tokenizer)
+
+
+def _tokenizer(request: Request) -> Tokenizer | None:
+    if request.settings.tokenizer is None:
+        return None
+    chosen = find_tokenizer(request.settings.tokenizer, request.root)
+    if isinstance(chosen, Bpe):
+        raise InputError(
+            f"data.tokenizer: a BPE is trained on text, and {request.settings.source} holds tokens. "
+            "Name the tokenizer that made them, or set data.vocab_size instead."
+        )
+    return read_tokenizer(chosen) if isinstance(chosen, Path) else chosen

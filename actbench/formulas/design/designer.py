@@ -30,87 +30,17 @@ from actbench.records.lab import Anatomy, Bound, Design, Requirement
 
 RELATIVE, ABSOLUTE = 1e-5, 1e-7
 """A closed form in float32 may differ from quadrature by this share of its value, plus this much."""
+_LONGEST_WAIT = 600
 _SECONDS_TO_START = 30
 _WORKER = Path(__file__).with_name("symbolic.py")
 _SIZES = np.concatenate([np.geomspace(1e-6, 1e6, 600), np.linspace(0.01, 20, 400)])
 _INPUTS = np.concatenate([_SIZES, -_SIZES]).astype(np.float32).astype(np.float64)
+_SLACK = 2e-6
+"""The tolerance of each comparison. The measured figures are rounded to six decimals."""
 
 
 class NoClosedForm(Exception):
     """No usable closed form was found. The message gives the reason."""
-
-
-@contextlib.contextmanager
-def asking_sympy(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Iterator[Callable[[], Node]]:
-    """Start SymPy, and give a function that waits for its answer."""
-    names = list(knobs)
-
-    def encode(node: Node) -> list[Any]:
-        value = node.value
-        if node.op == "number":
-            value = Fraction(repr(value)).as_integer_ratio()
-        elif node.op == "knob":
-            value = names.index(value), knobs[value].low >= 0
-        return [node.op, [encode(arg) for arg in node.args], value]
-
-    def decode(op: str, args: list[Any], value: Any) -> Node:
-        return Node(op, tuple(decode(*arg) for arg in args), names[value] if op == "knob" else value)
-
-    def answer() -> Node:
-        try:
-            output, _ = process.communicate(timeout=_SECONDS_TO_START + 10 * seconds)
-        except subprocess.TimeoutExpired:
-            output = ""
-        if not output or (tree := json.loads(output)) is None:
-            within = "in the functions that formulas have" if output else f"within {seconds:g} s"
-            raise NoClosedForm(f"SymPy found no closed form {within}")
-        try:
-            return parse(to_text(decode(*tree)), names)
-        except InputError:
-            raise NoClosedForm("SymPy's closed form is beyond the limits of a formula") from None
-
-    # -P keeps a file in the current folder from standing in for a library.
-    command = [sys.executable, "-P", str(_WORKER), json.dumps(encode(slope)), str(seconds)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            yield answer
-        finally:
-            process.kill()
-
-
-def table_of(slope: Node, knobs: Mapping[str, float]) -> Integral:
-    return integral_at(prepared(call("integral", slope)).args[0], knobs, learned=False)
-
-
-def verify(closed: Activation, slope: Node) -> None:
-    """Raise NoClosedForm unless the closed form agrees with quadrature.
-
-    It is compared in float32 at the knobs given, and in float64 with each knob changed, since knobs may be tuned or
-    learned.
-    """
-    curves = [Curve(closed, "float32"), Curve(closed)]
-    for name, value in closed.knobs.items():
-        knob = closed.definition.knobs[name]
-        moved = next(
-            v for v in (0.7 * value or 0.3, (value + knob.low) / 2, (value + knob.high) / 2) if knob.low < v < knob.high
-        )
-        curves.append(Curve(closed).at(**{name: moved}))
-    for curve in curves:
-        table = table_of(slope, curve.activation.knobs)
-        z = _INPUTS[np.abs(_INPUTS) < table.reach]
-        got, true = curve.value(z), table.on_host(z)
-        with np.errstate(all="ignore"):
-            wrong = (np.abs(true) < 1e30) & ~(np.abs(got - true) <= RELATIVE * np.abs(true) + ABSOLUTE)
-        if wrong.any():
-            at = np.flatnonzero(wrong)[np.argmin(np.abs(z[wrong]))]
-            raise NoClosedForm(
-                f"SymPy's closed form gives {got[at]:.7g} in {curve.dtype} at z = {z[at]:.4g}, "
-                f"where quadrature gives {true[at]:.7g}"
-            )
-
-
-_SLACK = 2e-6
-"""The tolerance of each comparison. The measured figures are rounded to six decimals."""
 
 
 @dataclass(frozen=True)
@@ -126,41 +56,6 @@ class Wishes:
         for name, value in vars(self).items():
             if value is not None and not math.isfinite(value):
                 raise InputError(f"--{name.replace('_', '-')} must be a finite number")
-
-
-def judge(wishes: Wishes, curve: Curve, parts: Anatomy) -> Iterator[Requirement]:
-    least, greatest = parts.slope_range
-    for wanted, bound, sign, word in ((wishes.min_slope, least, -1, "least"), (wishes.max_slope, greatest, 1, "most")):
-        if wanted is not None:
-            holds = bound.value is not None and _at_most(sign * bound.value, sign * wanted)
-            yield Requirement(asked=f"slope at {word} {wanted:g}", holds=holds, found=_describe(bound))
-    for wanted, side in ((wishes.left_slope, -1), (wishes.right_slope, 1)):
-        if wanted is not None:
-            end = limit(curve.slope, side)
-            holds = isinstance(end, float) and _at_most(end, wanted) and _at_most(wanted, end)
-            found = f"{end:.6g}" if isinstance(end, float) else "no limit" if end == "none" else end
-            yield Requirement(asked=f"slope tends to {wanted:g} at {side * math.inf:+}", holds=holds, found=found)
-    if wishes.monotonic:
-        found = parts.monotonicity or "it rises and falls"
-        yield Requirement(asked="monotonic", holds=parts.monotonicity is not None, found=found)
-    if (wanted := wishes.max_curvature) is not None:
-        peak = parts.curvature_peak
-        holds = not parts.breaks and peak.value is not None and _at_most(abs(peak.value), wanted)
-        found = f"a {parts.breaks[0].kind} at {parts.breaks[0].z:.6g}" if parts.breaks else _describe(peak)
-        yield Requirement(asked=f"curvature at most {wanted:g} in size", holds=holds, found=found)
-
-
-def _at_most(value: float, bound: float) -> bool:
-    return value <= bound + _SLACK * max(1, abs(bound))
-
-
-def _describe(bound: Bound) -> str:
-    if bound.value is None:
-        return "unbounded"
-    return f"{bound.value:.6g}" + (" in the limit" if bound.z is None else f" at z = {bound.z:.6g}")
-
-
-_LONGEST_WAIT = 600
 
 
 class Integrated(NamedTuple):
@@ -260,3 +155,104 @@ def _as_sigmoid(node: Node) -> Node:
 
 def _activation(tree: Node, knobs: Mapping[str, Knob]) -> Activation:
     return Activation(definition_of(tree, knobs), {name: knob.default for name, knob in knobs.items()})
+
+
+@contextlib.contextmanager
+def asking_sympy(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Iterator[Callable[[], Node]]:
+    """Start SymPy, and give a function that waits for its answer."""
+    names = list(knobs)
+
+    def encode(node: Node) -> list[Any]:
+        value = node.value
+        if node.op == "number":
+            value = Fraction(repr(value)).as_integer_ratio()
+        elif node.op == "knob":
+            value = names.index(value), knobs[value].low >= 0
+        return [node.op, [encode(arg) for arg in node.args], value]
+
+    def decode(op: str, args: list[Any], value: Any) -> Node:
+        return Node(op, tuple(decode(*arg) for arg in args), names[value] if op == "knob" else value)
+
+    def answer() -> Node:
+        try:
+            output, _ = process.communicate(timeout=_SECONDS_TO_START + 10 * seconds)
+        except subprocess.TimeoutExpired:
+            output = ""
+        if not output or (tree := json.loads(output)) is None:
+            within = "in the functions that formulas have" if output else f"within {seconds:g} s"
+            raise NoClosedForm(f"SymPy found no closed form {within}")
+        try:
+            return parse(to_text(decode(*tree)), names)
+        except InputError:
+            raise NoClosedForm("SymPy's closed form is beyond the limits of a formula") from None
+
+    # -P keeps a file in the current folder from standing in for a library.
+    command = [sys.executable, "-P", str(_WORKER), json.dumps(encode(slope)), str(seconds)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            yield answer
+        finally:
+            process.kill()
+
+
+def table_of(slope: Node, knobs: Mapping[str, float]) -> Integral:
+    return integral_at(prepared(call("integral", slope)).args[0], knobs, learned=False)
+
+
+def verify(closed: Activation, slope: Node) -> None:
+    """Raise NoClosedForm unless the closed form agrees with quadrature.
+
+    It is compared in float32 at the knobs given, and in float64 with each knob changed, since knobs may be tuned or
+    learned.
+    """
+    curves = [Curve(closed, "float32"), Curve(closed)]
+    for name, value in closed.knobs.items():
+        knob = closed.definition.knobs[name]
+        moved = next(
+            v for v in (0.7 * value or 0.3, (value + knob.low) / 2, (value + knob.high) / 2) if knob.low < v < knob.high
+        )
+        curves.append(Curve(closed).at(**{name: moved}))
+    for curve in curves:
+        table = table_of(slope, curve.activation.knobs)
+        z = _INPUTS[np.abs(_INPUTS) < table.reach]
+        got, true = curve.value(z), table.on_host(z)
+        with np.errstate(all="ignore"):
+            wrong = (np.abs(true) < 1e30) & ~(np.abs(got - true) <= RELATIVE * np.abs(true) + ABSOLUTE)
+        if wrong.any():
+            at = np.flatnonzero(wrong)[np.argmin(np.abs(z[wrong]))]
+            raise NoClosedForm(
+                f"SymPy's closed form gives {got[at]:.7g} in {curve.dtype} at z = {z[at]:.4g}, "
+                f"where quadrature gives {true[at]:.7g}"
+            )
+
+
+def judge(wishes: Wishes, curve: Curve, parts: Anatomy) -> Iterator[Requirement]:
+    least, greatest = parts.slope_range
+    for wanted, bound, sign, word in ((wishes.min_slope, least, -1, "least"), (wishes.max_slope, greatest, 1, "most")):
+        if wanted is not None:
+            holds = bound.value is not None and _at_most(sign * bound.value, sign * wanted)
+            yield Requirement(asked=f"slope at {word} {wanted:g}", holds=holds, found=_describe(bound))
+    for wanted, side in ((wishes.left_slope, -1), (wishes.right_slope, 1)):
+        if wanted is not None:
+            end = limit(curve.slope, side)
+            holds = isinstance(end, float) and _at_most(end, wanted) and _at_most(wanted, end)
+            found = f"{end:.6g}" if isinstance(end, float) else "no limit" if end == "none" else end
+            yield Requirement(asked=f"slope tends to {wanted:g} at {side * math.inf:+}", holds=holds, found=found)
+    if wishes.monotonic:
+        found = parts.monotonicity or "it rises and falls"
+        yield Requirement(asked="monotonic", holds=parts.monotonicity is not None, found=found)
+    if (wanted := wishes.max_curvature) is not None:
+        peak = parts.curvature_peak
+        holds = not parts.breaks and peak.value is not None and _at_most(abs(peak.value), wanted)
+        found = f"a {parts.breaks[0].kind} at {parts.breaks[0].z:.6g}" if parts.breaks else _describe(peak)
+        yield Requirement(asked=f"curvature at most {wanted:g} in size", holds=holds, found=found)
+
+
+def _at_most(value: float, bound: float) -> bool:
+    return value <= bound + _SLACK * max(1, abs(bound))
+
+
+def _describe(bound: Bound) -> str:
+    if bound.value is None:
+        return "unbounded"
+    return f"{bound.value:.6g}" + (" in the limit" if bound.z is None else f" at z = {bound.z:.6g}")

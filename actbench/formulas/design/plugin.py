@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from actbench.activations import Knob
 from actbench.errors import InputError
 from actbench.formulas import tree as printing
-from actbench.formulas.functions import UNARY, catalogue, constant_value
+from actbench.formulas.evaluation import UNARY, catalogue, constant_value
 from actbench.formulas.rewrite import stabilise
 from actbench.formulas.tree import ATOM, COMPARISON, COMPARISONS, POWER, SIGN, SUM, Node, has, rebuild, to_text, walk
 

@@ -6,17 +6,29 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import Curve, precision
+from actbench.activations.curve import precision
 from actbench.activations.declare import mixes
 from actbench.activations.definition import call_with
 from actbench.errors import brief
 from actbench.lab.breaks import Function, near
-from actbench.lab.checks.floats import FAULT_REACH, HALF_MEND
-from actbench.lab.checks.subject import MOST_BREAKS, TOLERANCES, Subject, finding
-from actbench.records.lab import Accuracy, Finding
+from actbench.lab.checks.subject import (
+    MOST_BREAKS,
+    WIDTH,
+    Subject,
+    TwoInputs,
+    finding,
+    row_text,
+    sample_rows,
+)
+from actbench.records.lab import Finding
 
 STEPS = 8.0 ** -np.arange(1, 12)
 _STENCIL = np.arange(-2, 3)
+WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
+_TIE = (
+    "Two kinks cancel in the value here but not under autodiff, which picks a side for each max, min or abs. "
+    "Choose the branch once, with a single jnp.where."
+)
 
 
 class Derivative(NamedTuple):
@@ -69,13 +81,6 @@ def slope_of(
     return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)
 
 
-WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
-_TIE = (
-    "Two kinks cancel in the value here but not under autodiff, which picks a side for each max, min or abs. "
-    "Choose the branch once, with a single jnp.where."
-)
-
-
 def slope(subject: Subject) -> Iterator[Finding]:
     z, curve = subject.inputs, subject.exact
     got, estimate = curve.slope(z), slope_of(curve.value, z, curve.epsilon, subject.size)
@@ -87,6 +92,14 @@ def slope(subject: Subject) -> Iterator[Finding]:
         yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, z[at], "float64")
     elif not (got.any() or subject.activation.two_inputs):
         yield finding("note", "slope", "the slope is 0 everywhere, so no gradient reaches earlier layers")
+
+
+def flat_slopes(subject: Subject) -> Iterator[Finding]:
+    """A note for an input whose slope is 0 in every section."""
+    assert isinstance(subject, TwoInputs)
+    for name in subject.definition.inputs:
+        if not any(np.any(s.exact.slope(s.inputs)) for s in subject.sections if s.variable == name):
+            yield finding("note", "slope", f"the slope in {name} is 0 everywhere, so that projection gets no gradient")
 
 
 def curvature(subject: Subject) -> Iterator[Finding]:
@@ -211,17 +224,6 @@ def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.nd
     return int(np.argmax(np.where(wrong, gap, -1)))
 
 
-WIDTH = 4
-
-
-def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
-    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
-    normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
-    return np.vstack(
-        [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
-    )
-
-
 def independence(subject: Subject) -> Iterator[Finding]:
     if mixes(subject.exact, axis=0):
         cause = "A reduction runs over the whole batch. Give it axis=-1 and keepdims=True."
@@ -248,7 +250,8 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
         rivals.append((~np.isclose(got, declared, 1e-6, 1e-6), declared, "the declared one has", cause))
     for wrong, expected, source, cause in rivals:
         for row, i, j in np.argwhere(wrong)[:1]:
-            what = f"at {_row(x[row])} entry ({i}, {j}) is {got[row, i, j]:.6g}, but {source} {expected[row, i, j]:.6g}"
+            entry = f"at {row_text(x[row])} entry ({i}, {j})"
+            what = f"{entry} is {got[row, i, j]:.6g}, but {source} {expected[row, i, j]:.6g}"
             yield finding("fault", "Jacobian", what, cause, dtype="float64")
 
 
@@ -257,55 +260,5 @@ def vector_knob_slopes(subject: Subject) -> Iterator[Finding]:
     for name in subject.activation.traced_knobs:
         got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
         for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.slope)))[:1]:
-            what = f"at {_row(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
+            what = f"at {row_text(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
             yield finding("fault", "knob slopes", what, WRONG_RULE, dtype="float64")
-
-
-def floats(subject: Subject) -> Iterator[Finding]:
-    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
-
-    Only the first finding of each kind is reported.
-    """
-    found = {(item.level, item.check): item for item in reversed(list(_floats(subject)))}
-    yield from reversed(found.values())
-
-
-def overflow(subject: Subject) -> Iterator[Finding]:
-    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
-    return (item for item in floats(subject) if item.check == "finite")
-
-
-def _floats(subject: Subject) -> Iterator[Finding]:
-    gated = subject.activation.gated
-    for dtype in subject.dtypes:
-        info, low, worst = jnp.finfo(dtype), Curve(subject.activation, dtype), {}
-        x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
-        x = x.astype(jnp.dtype(dtype)).astype(np.float64)
-        reach = np.abs(x).max(axis=1)
-        if subject.activation.two_inputs:
-            reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
-        for name, method in (("value", "unit"), ("slope", "jacobians")):
-            got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
-            size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)
-            for at in np.flatnonzero(~finite & ~(size > 0.9 * float(info.max)))[:1]:
-                cause = "An intermediate value overflows, or 0 is divided by 0." + f" {HALF_MEND}" * (
-                    dtype == "float16"
-                )
-                what = f"a {name} at {_row(x[at])} is not finite in {dtype}"
-                yield finding(
-                    "fault" if reach[at] <= FAULT_REACH[dtype] else "warning", "finite", what, cause, dtype=dtype
-                )
-            counted = finite & (size > max(1e-25, float(info.tiny))) & (size < float(info.max)) & (reach <= 3e4)
-            error = np.where(counted, np.abs(got - true).max(axis=1) / size, 0)
-            worst[name] = float(error.max())
-            if worst[name] > TOLERANCES[dtype]:
-                what = f"a {name} at {_row(x[error.argmax()])} has a relative error of {worst[name]:.2g} in {dtype}"
-                cause = "Nearly equal terms cancel, or an intermediate value is rounded coarsely."
-                yield finding("warning", "accuracy", what, cause, dtype=dtype)
-        subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
-
-
-def _row(row: np.ndarray) -> str:
-    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
-    parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
-    return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)

@@ -5,18 +5,17 @@ Both give warnings only. Most sound functions, as they are usually written, fail
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import precision
-from actbench.activations.definition import Activation
+from actbench.activations.curve import Curve, precision
 from actbench.lab.anatomy import limit
 from actbench.lab.breaks import Function, near
-from actbench.lab.checks.subject import TOLERANCES, Subject, finding, outwards
-from actbench.records.lab import Accuracy, Break, Finding, Level
+from actbench.lab.checks.subject import TOLERANCES, WIDTH, Subject, TwoInputs, finding, outwards, row_text, sample_rows
+from actbench.records.lab import Accuracy, Finding, Level
 
 FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
 """Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning.
@@ -29,6 +28,17 @@ _CAUSES = {
     "a lost tail": "A small result is the difference of large terms, such as 1 + erf(z) or 1 - tanh(z)^2.",
     "lost accuracy": "An intermediate value is rounded coarsely, or overflows to a finite result.",
 }
+CURVATURE_TOLERANCE = 1e-2
+"""The relative error of a float32 second derivative from which it counts as lost."""
+_OTHER_CHANNELS = (-1.0, 0.5, 2.0)
+_NO_NUMBER = (
+    "Infinity is multiplied by 0, divided by infinity or subtracted from it. It matters only once a layer's input has "
+    "overflowed. Clip z where it meets a factor that vanishes, as in jnp.maximum(z, -1e3) * sigmoid(z)."
+)
+_WRONG_NUMBER = (
+    "An overflow, or a special case for infinite inputs, gives a number that the function does not approach."
+)
+_ON_DERIVATIVES = "It matters for a loss on derivatives, as in physics-informed networks."
 
 
 def dtypes(subject: Subject) -> Iterator[Finding]:
@@ -54,6 +64,16 @@ def hidden_nan(subject: Subject) -> Iterator[Finding]:
         yield finding(
             "fault", "NaN", f"the input {given} gives {result[0, 0]:g}, not NaN", cause + mend, dtype="float32"
         )
+
+
+def hidden_nan_of_two_inputs(subject: Subject) -> Iterator[Finding]:
+    """A NaN that is always hidden is a fault. One that is hidden in some sections only is a warning."""
+    assert isinstance(subject, TwoInputs)
+    for name in subject.definition.inputs:
+        sections = [section for section in subject.sections if section.variable == name]
+        found = [item for section in sections for item in section.label(hidden_nan(section))]
+        for item in found[:1]:
+            yield item if len(found) == len(sections) else item.model_copy(update={"level": "warning"})
 
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
@@ -109,6 +129,50 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
         subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
 
 
+def whole_rows(subject: Subject) -> Iterator[Finding]:
+    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
+
+    Only the first finding of each kind is reported.
+    """
+    found = {(item.level, item.check): item for item in reversed(list(_whole_rows(subject)))}
+    yield from reversed(found.values())
+
+
+def overflow(subject: Subject) -> Iterator[Finding]:
+    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
+    return (item for item in whole_rows(subject) if item.check == "finite")
+
+
+def _whole_rows(subject: Subject) -> Iterator[Finding]:
+    gated = subject.activation.gated
+    for dtype in subject.dtypes:
+        info, low, worst = jnp.finfo(dtype), Curve(subject.activation, dtype), {}
+        x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
+        x = x.astype(jnp.dtype(dtype)).astype(np.float64)
+        reach = np.abs(x).max(axis=1)
+        if subject.activation.two_inputs:
+            reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
+        for name, method in (("value", "unit"), ("slope", "jacobians")):
+            got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
+            size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)
+            for at in np.flatnonzero(~finite & ~(size > 0.9 * float(info.max)))[:1]:
+                cause = "An intermediate value overflows, or 0 is divided by 0." + f" {HALF_MEND}" * (
+                    dtype == "float16"
+                )
+                what = f"a {name} at {row_text(x[at])} is not finite in {dtype}"
+                yield finding(
+                    "fault" if reach[at] <= FAULT_REACH[dtype] else "warning", "finite", what, cause, dtype=dtype
+                )
+            counted = finite & (size > max(1e-25, float(info.tiny))) & (size < float(info.max)) & (reach <= 3e4)
+            error = np.where(counted, np.abs(got - true).max(axis=1) / size, 0)
+            worst[name] = float(error.max())
+            if worst[name] > TOLERANCES[dtype]:
+                what = f"a {name} at {row_text(x[error.argmax()])} has a relative error of {worst[name]:.2g} in {dtype}"
+                cause = "Nearly equal terms cancel, or an intermediate value is rounded coarsely."
+                yield finding("warning", "accuracy", what, cause, dtype=dtype)
+        subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
+
+
 def ladder(subject: Subject, dtype: str) -> np.ndarray:
     """Inputs that the type holds exactly, from its smallest normal number to its largest."""
     info = jnp.finfo(dtype)
@@ -140,89 +204,6 @@ def _why_not_finite(name: str, dtype: str, finite_in_float64: bool) -> str:
     return "An intermediate value overflows." + (
         f" {branch}" if name == "slope" else " Rearrange the formula, or clip it."
     )
-
-
-HELD = (1.0, -2.5, 0.0, 12.0, -100.0)
-"""The values at which the other input is held. Every dtype represents them exactly."""
-
-
-class TwoInputs(Subject):
-    """A subject with a section along each input for every held value."""
-
-    def __init__(self, activation: Activation, dtypes: tuple[str, ...], held: tuple[float, ...] = HELD) -> None:
-        super().__init__(activation, dtypes)
-        self.sections = [Subject(activation, dtypes, axis, value) for axis in (0, 1) for value in held]
-
-    @functools.cached_property
-    def breaks(self) -> list[Break]:
-        """Each break once, with the first section in which it was found."""
-        found: dict[tuple[object, ...], Break] = {}
-        for section in self.sections:
-            for item in section.breaks:
-                found.setdefault((section.variable, item.kind, item.z), item)
-        return list(found.values())
-
-    def worst_accuracy(self) -> list[Accuracy]:
-        measured = [entry for section in self.sections for entry in section.accuracy]
-        return [
-            same[0].model_copy(update={key: max(getattr(entry, key) for entry in same) for key in ("value", "slope")})
-            for dtype in self.dtypes
-            if (same := [entry for entry in measured if entry.dtype == dtype])
-        ]
-
-
-def on_sections(test: Callable[[Subject], Iterator[Finding]]) -> Callable[[Subject], Iterator[Finding]]:
-    """Run a check of one input on every section. Most flaws show in many sections, and are reported for the first."""
-
-    def run(subject: Subject) -> Iterator[Finding]:
-        assert isinstance(subject, TwoInputs)
-        seen: set[tuple[object, ...]] = set()
-        for section in subject.sections:
-            keyed = [(_flaw(item), item) for item in section.label(test(section))]
-            yield from (item for key, item in keyed if key not in seen)
-            seen.update(key for key, _ in keyed)
-
-    return run
-
-
-def _flaw(item: Finding) -> tuple[object, ...]:
-    """What two findings share if they describe the same flaw. Corners differ by place, except along a diagonal."""
-    if item.z is None:
-        return (item.what,)
-    if item.check == "corners and jumps":
-        return item.input, item.level, "diagonal" if abs(item.z) == abs(item.held or 0) else item.z
-    return item.input, item.level, item.cause.partition(".")[0]
-
-
-def hidden_nan_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """A NaN that is always hidden is a fault. One that is hidden in some sections only is a warning."""
-    assert isinstance(subject, TwoInputs)
-    for name in subject.definition.inputs:
-        sections = [section for section in subject.sections if section.variable == name]
-        found = [item for section in sections for item in section.label(hidden_nan(section))]
-        for item in found[:1]:
-            yield item if len(found) == len(sections) else item.model_copy(update={"level": "warning"})
-
-
-def flat_slopes(subject: Subject) -> Iterator[Finding]:
-    """A note for an input whose slope is 0 in every section."""
-    assert isinstance(subject, TwoInputs)
-    for name in subject.definition.inputs:
-        if not any(np.any(s.exact.slope(s.inputs)) for s in subject.sections if s.variable == name):
-            yield finding("note", "slope", f"the slope in {name} is 0 everywhere, so that projection gets no gradient")
-
-
-CURVATURE_TOLERANCE = 1e-2
-"""The relative error of a float32 second derivative from which it counts as lost."""
-_OTHER_CHANNELS = (-1.0, 0.5, 2.0)
-_NO_NUMBER = (
-    "Infinity is multiplied by 0, divided by infinity or subtracted from it. It matters only once a layer's input has "
-    "overflowed. Clip z where it meets a factor that vanishes, as in jnp.maximum(z, -1e3) * sigmoid(z)."
-)
-_WRONG_NUMBER = (
-    "An overflow, or a special case for infinite inputs, gives a number that the function does not approach."
-)
-_ON_DERIVATIVES = "It matters for a loss on derivatives, as in physics-informed networks."
 
 
 def limits(subject: Subject) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The activation under test, with the inputs and facts that several checks share."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,10 @@ from actbench.records.lab import Accuracy, Break, Finding, Level
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
 """The largest relative error that is allowed in each dtype."""
 MOST_BREAKS = 64
+HELD = (1.0, -2.5, 0.0, 12.0, -100.0)
+"""The values at which the other input is held. Every dtype represents them exactly."""
+WIDTH = 4
+Check = Callable[["Subject"], Iterator[Finding]]
 
 
 class Subject:
@@ -75,6 +79,54 @@ class Subject:
         return outwards(self.special, sides.ravel(), grid(1e3, 240), np.linspace(-8.01, 8.02, 160))
 
 
+class TwoInputs(Subject):
+    """A subject with a section along each input for every held value."""
+
+    def __init__(self, activation: Activation, dtypes: tuple[str, ...], held: tuple[float, ...] = HELD) -> None:
+        super().__init__(activation, dtypes)
+        self.sections = [Subject(activation, dtypes, axis, value) for axis in (0, 1) for value in held]
+
+    @functools.cached_property
+    def breaks(self) -> list[Break]:
+        """Each break once, with the first section in which it was found."""
+        found: dict[tuple[object, ...], Break] = {}
+        for section in self.sections:
+            for item in section.breaks:
+                found.setdefault((section.variable, item.kind, item.z), item)
+        return list(found.values())
+
+    def worst_accuracy(self) -> list[Accuracy]:
+        measured = [entry for section in self.sections for entry in section.accuracy]
+        return [
+            same[0].model_copy(update={key: max(getattr(entry, key) for entry in same) for key in ("value", "slope")})
+            for dtype in self.dtypes
+            if (same := [entry for entry in measured if entry.dtype == dtype])
+        ]
+
+
+def on_sections(test: Check) -> Check:
+    """Run a check of one input on every section. Most flaws show in many sections, and are reported for the first."""
+
+    def run(subject: Subject) -> Iterator[Finding]:
+        assert isinstance(subject, TwoInputs)
+        seen: set[tuple[object, ...]] = set()
+        for section in subject.sections:
+            keyed = [(_flaw(item), item) for item in section.label(test(section))]
+            yield from (item for key, item in keyed if key not in seen)
+            seen.update(key for key, _ in keyed)
+
+    return run
+
+
+def _flaw(item: Finding) -> tuple[object, ...]:
+    """What two findings share if they describe the same flaw. Corners differ by place, except along a diagonal."""
+    if item.z is None:
+        return (item.what,)
+    if item.check == "corners and jumps":
+        return item.input, item.level, "diagonal" if abs(item.z) == abs(item.held or 0) else item.z
+    return item.input, item.level, item.cause.partition(".")[0]
+
+
 def outwards(*parts: Any) -> np.ndarray:
     """The distinct inputs, the nearest to 0 first, so that the first failure is the simplest."""
     z = np.unique(np.concatenate(parts)) + 0.0
@@ -83,3 +135,17 @@ def outwards(*parts: Any) -> np.ndarray:
 
 def finding(level: Level, check: str, what: str, cause: str = "", z: Any = None, dtype: str | None = None) -> Finding:
     return Finding(level=level, check=check, what=what, cause=cause, z=None if z is None else float(z), dtype=dtype)
+
+
+def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
+    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
+    normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
+    return np.vstack(
+        [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
+    )
+
+
+def row_text(row: np.ndarray) -> str:
+    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
+    parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
+    return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)

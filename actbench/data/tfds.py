@@ -15,16 +15,14 @@ from typing import Any
 import numpy as np
 
 from actbench.config import DataSettings
-from actbench.data.arrays import in_memory_or_on_disk
-from actbench.data.cache import cached
+from actbench.data.cache import cached, in_memory_or_on_disk
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
-from actbench.data.images import decode_rgba, is_16_bit
 from actbench.data.memory import check_room, empty, is_spilling
 from actbench.data.mends import mended
+from actbench.data.pictures import decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
-from actbench.data.sources import source
 from actbench.data.splits import SPLIT_NAMES
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
@@ -36,7 +34,7 @@ _COPIES = 3
 """Loading holds the arrays as read, the bytes of their cache, and their splits."""
 
 
-def prepare(request: Request) -> None:
+def prepare_tfds(request: Request) -> None:
     """Download and convert the data set, unless that is done."""
     name = _parse(request)
     if _find_prepared(request):
@@ -61,8 +59,7 @@ def prepare(request: Request) -> None:
         raise InputError(f"cannot prepare {name[0]}: {brief(error)}") from None
 
 
-@source("tfds:", keys=("target", "scale", "tfds_dir"), prepare=prepare)
-def load(request: Request) -> Dataset:
+def load_tfds(request: Request) -> Dataset:
     settings = request.settings
     folder = _find_prepared(request)
     if folder is None:

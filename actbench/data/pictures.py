@@ -1,26 +1,38 @@
 """One picture, as a function from coordinates to colours."""
 
 import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
-from actbench.data.images import decode_rgba
 from actbench.data.memory import check_host
 from actbench.data.mends import mended
 from actbench.data.request import Request
-from actbench.data.sources import source
 from actbench.data.splits import carve
 from actbench.errors import InputError, brief
 from actbench.tasks.heads import Field
+
+if TYPE_CHECKING:
+    from PIL import Image, ImageFile
 
 _FORMATS = ("PNG", "JPEG")
 _BYTES_PER_PIXEL = 120
 """At the peak of loading: colours in float64, coordinates, the shuffled rows and the splits."""
 
 
-@source(".png", ".jpg", ".jpeg", tasks=("field",))
-def load(request: Request) -> Dataset:
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_DEPTH_AT = 24
+_LOW_BYTES = {
+    "RGB;16B": ("RGB;16L", [0, 1, 2]),
+    "RGBA;16B": ("RGBA;16L", [0, 1, 2, 3]),
+    "LA;16B": ("RGBA", [1, 1, 1, 3]),
+}
+"""Pillow keeps only the high byte of these layouts. Each maps to a layout, and its channels, that give the low byte."""
+
+
+def load_picture(request: Request) -> Dataset:
     """An example is a pixel: (row, column) and its colour, all from -1 to 1."""
     settings = request.settings
     if settings.head == "softplus":
@@ -78,3 +90,35 @@ def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
         )
     colour = colour * alpha + (1 - alpha)
     return colour[..., :1] if (colour == colour[..., :1]).all() else colour, tuple(warnings)
+
+
+def is_16_bit(content: bytes) -> bool:
+    return content.startswith(_PNG_SIGNATURE) and content[_PNG_DEPTH_AT : _PNG_DEPTH_AT + 1] == b"\x10"
+
+
+def decode_rgba(content: bytes, upright: bool, formats: Sequence[str] | None = None) -> np.ndarray:
+    """Red, green, blue and opacity, in uint16 for a 16-bit PNG and else in uint8. `upright` applies the EXIF tag."""
+    from PIL import Image, ImageOps
+
+    def opened() -> "ImageFile.ImageFile":
+        return Image.open(io.BytesIO(content), formats=tuple(formats) if formats else None)
+
+    def decoded(image: "Image.Image") -> "Image.Image":
+        return ImageOps.exif_transpose(image) if upright else image
+
+    if not is_16_bit(content):
+        return np.asarray(decoded(opened()).convert("RGBA"))
+    image = opened()
+    pixels = np.asarray(decoded(image)).astype(np.uint16)
+    if pixels.ndim == 2:
+        pixels = np.repeat(pixels[..., None], 3, axis=-1)
+    else:
+        again = opened()
+        (tile,) = again.tile
+        layout, channels = _LOW_BYTES[str(tile.args)]
+        again.tile = [tile._replace(args=layout)]
+        pixels = pixels << 8 | np.asarray(decoded(again))[..., channels]
+    if pixels.shape[-1] == 4:
+        return pixels
+    is_opaque = (pixels != np.array(image.info.get("transparency", -1))).any(axis=-1, keepdims=True)
+    return np.concatenate([pixels, is_opaque * np.uint16(65535)], axis=-1)

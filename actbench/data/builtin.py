@@ -10,10 +10,8 @@ from actbench.data.cache import cached
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.request import Request
-from actbench.data.sources import source
 
 
-@source("mnist1d")
 def mnist1d(request: Request) -> Dataset:
     """MNIST-1D (Greydanus and Kobak), as its authors scale it: 4,000 examples to split, and 1,000 to test on."""
     arrays = cached(f"mnist1d-{importlib.metadata.version('mnist1d')}", _generate_mnist1d)
@@ -46,7 +44,6 @@ def _unit_grid(points: int) -> np.ndarray:
     return np.linspace(0, 1, points)
 
 
-@source("digits", keys=("scale",))
 def digits(request: Request) -> Dataset:
     """1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak), from scikit-learn."""
     from sklearn.datasets import load_digits
@@ -56,7 +53,6 @@ def digits(request: Request) -> Dataset:
     return assemble({"train": Examples(pixels, bunch.target)}, request.settings, "classification")
 
 
-@source("diabetes", tasks=("regression",), keys=("scale",))
 def diabetes(request: Request) -> Dataset:
     """Progression of the disease in 442 patients (Efron, Hastie, Johnstone and Tibshirani), from scikit-learn."""
     from sklearn.datasets import load_diabetes
