@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
     from actbench.resolve import get_activation
-    from actbench.tasks.losses import loss
+    from actbench.tasks.heads import loss
     from actbench.tasks.scoring import metric
     from actbench.training.optimizers import optimizer
 
@@ -48,7 +48,7 @@ _HOMES = {
     "get_activation": "resolve",
     "judge": "api",
     "load": "api",
-    "loss": "tasks.losses",
+    "loss": "tasks.heads",
     "metric": "tasks.scoring",
     "model": "models",
     "optimizer": "training.optimizers",

@@ -24,9 +24,9 @@ DISTANCES = (-0.2, -0.1, -0.05, -0.001, 0.001, 0.05, 0.1, 0.2)
 
 def measured_rounds(_: int) -> dict[str, tuple[float, ...]]:
     from actbench.config import load_config
+    from actbench.runtime import fixed_settings
     from actbench.study.plan import make_plan
     from actbench.training import cost
-    from actbench.training.compiling import fixed_settings
     from actbench.training.programs import Programs
 
     plan = make_plan(load_config(Path(__file__).parents[1] / "configs" / "quickstart.py"))

@@ -12,7 +12,7 @@ from actbench.config import Settings
 from actbench.config.settings import ClusterSettings
 from actbench.data.own import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, unknown
-from actbench.executors.task import ClusterTask, Ending, Engine, Kind
+from actbench.executors.worker import ClusterTask, Ending, Engine, Kind
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.plan import Plan

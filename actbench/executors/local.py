@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from actbench.analysis.cells import StageRun
 from actbench.errors import brief, concerning
 from actbench.records import Manifest, RunRecord
+from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
@@ -17,7 +18,7 @@ from actbench.target import Target, is_out_of_memory
 from actbench.training import cost, packing
 from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Background, Checkpoints
-from actbench.training.compiling import compiling_ahead, fixed_settings, thread_pool
+from actbench.training.compiling import compiling_ahead
 from actbench.training.loop import Pack, TrainedRun, train
 from actbench.training.program import Program
 from actbench.training.programs import Programs

@@ -18,8 +18,7 @@ from ray._private import ray_constants
 
 from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError, brief
-from actbench.executors.task import ClusterTask, Ending, Engine, variables
-from actbench.executors.worker import perform
+from actbench.executors.worker import ClusterTask, Ending, Engine, perform, variables
 from actbench.study.progress import Progress
 
 _SECONDS_TO_SAVE = 60

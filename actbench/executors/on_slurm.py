@@ -23,8 +23,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from actbench.config.settings import ClusterSettings
 from actbench.errors import ActbenchError, InputError
-from actbench.executors.task import ClusterTask, Ending, Engine, variables
-from actbench.executors.worker import perform
+from actbench.executors.worker import ClusterTask, Ending, Engine, perform, variables
 from actbench.records import digest
 from actbench.store import StudyFolder, write_bytes
 from actbench.study.progress import Progress

@@ -1,12 +1,10 @@
 """Model families, their initialisation and their budgets."""
 
 from actbench.models import families  # noqa: F401  Importing them registers them.
-from actbench.models.budget import PLAIN, Budget, Match
-from actbench.models.config import Hyperparameters, ModelConfig
-from actbench.models.counting import Counts
+from actbench.models.budget import PLAIN, Budget, Counts, Match
 from actbench.models.family import MODELS, ModelSpec, model, resolve_model
 from actbench.models.init import choose_rule
-from actbench.models.network import Network, Tree, Weights
+from actbench.models.network import Hyperparameters, ModelConfig, Network, Tree, Weights
 
 __all__ = [
     "MODELS",

@@ -14,10 +14,8 @@ from jax.extend.core import get_opaque_trace_state
 from actbench.activations import Activation
 from actbench.errors import InputError
 from actbench.models.init import Init, Place
-from actbench.models.kernels import attend
-from actbench.models.layers import EPSILON, AlphaDropout, Conv, Dense, Embedding, Identity, norm_layer
-from actbench.models.rotary import rotary
-from actbench.models.sites import Site, Unit
+from actbench.models.kernels import attend, rotary
+from actbench.models.layers import EPSILON, AlphaDropout, Conv, Dense, Embedding, Identity, Site, Unit, norm_layer
 
 Maker = Callable[[jax.Array], nnx.Module]
 """Makes a layer from a key."""

@@ -11,7 +11,7 @@ from flax import linen, nnx, traverse_util
 
 from actbench.errors import InputError
 from actbench.models.act import Act, Maker
-from actbench.models.sites import LearnedKnob
+from actbench.models.layers import LearnedKnob
 
 _IN_TRAINING = {
     "train": True,

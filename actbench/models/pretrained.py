@@ -17,7 +17,7 @@ from actbench import hub
 from actbench.config.fields import Count, Positive
 from actbench.data.cache import file_digest
 from actbench.errors import InputError, brief, concerning
-from actbench.models.rotary import rotary_frequencies
+from actbench.models.kernels import rotary_frequencies
 from actbench.records import digest
 
 

@@ -28,7 +28,7 @@ from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, descri
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target
-from actbench.tasks.losses import Objective
+from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
 from actbench.training import packing
 from actbench.training.optimizers import Optimizer

@@ -10,7 +10,7 @@ from actbench.data.own import OWN_SOURCES
 from actbench.models import MODELS
 from actbench.models.init import RULES
 from actbench.plugins import FunctionRegistry, load_plugins
-from actbench.tasks.losses import LOSSES
+from actbench.tasks.heads import LOSSES
 from actbench.tasks.metrics import METRICS
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.optimizers import BUILTIN, OWN_OPTIMIZERS

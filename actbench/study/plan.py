@@ -14,6 +14,7 @@ from actbench.lab import vet
 from actbench.models import ModelSpec, resolve_model
 from actbench.plugins import forget_results, own_names
 from actbench.records import Arm, DataSummary, Manifest, Place
+from actbench.runtime import configure_jax, fixed_settings
 from actbench.store import StudyFolder
 from actbench.store.paces import read_paces
 from actbench.study import data_use
@@ -23,7 +24,6 @@ from actbench.study.reuse import asks_nothing_new, reusing
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
 from actbench.target import Target
 from actbench.tasks.scoring import OWN_METRICS
-from actbench.training.compiling import configure_jax, fixed_settings
 
 Paces = Mapping[Place, Mapping[str, float]]
 """Where time is matched and has been measured: each step time over the first baseline's, by the activation's key."""

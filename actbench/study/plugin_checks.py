@@ -16,9 +16,9 @@ from actbench.data import TrainingData
 from actbench.errors import InputError
 from actbench.lab.breaks import find_breaks, grid
 from actbench.models import Network, Tree, Weights
-from actbench.models.counting import CountedLoss
+from actbench.models.budget import CountedLoss
 from actbench.plugins import BoundPlugin
-from actbench.tasks.losses import Objective
+from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
 from actbench.training.optimizers import Optimizer
 

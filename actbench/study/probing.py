@@ -15,9 +15,9 @@ from actbench.lab.gaussian import Unresolved
 from actbench.lab.theory import Signal
 from actbench.models import Hyperparameters
 from actbench.records.runs import ArmView, Histogram, SiteView
+from actbench.runtime import fixed_settings
 from actbench.study.arms import PlannedArm
 from actbench.study.plan import make_plan
-from actbench.training.compiling import fixed_settings
 from actbench.training.probes import Measured, Prober
 from actbench.training.program import Program
 from actbench.training.workload import Workload

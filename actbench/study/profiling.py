@@ -10,6 +10,7 @@ from actbench.analysis.decisions import side, time_ratio
 from actbench.errors import ActbenchError
 from actbench.records import Cost, Place, Profile
 from actbench.records.study import RungCost
+from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.store.paces import add_paces
 from actbench.study.arms import PlannedArm
@@ -18,7 +19,6 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.target import is_out_of_memory
 from actbench.training import cost, packing
-from actbench.training.compiling import fixed_settings
 from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Job, Workload

@@ -9,7 +9,7 @@ from actbench.config.recipe import NUMBERS, Point
 from actbench.errors import InputError, concerning
 from actbench.plugins import BoundPlugin
 from actbench.study.sweep import changed, recipe_points
-from actbench.tasks.losses import resolve_loss
+from actbench.tasks.heads import resolve_loss
 from actbench.tasks.scoring import resolve_metrics
 from actbench.training.optimizers import BUILTIN, resolve_optimizer
 from actbench.training.workload import Workload

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from actbench.records import Arm, KeyUse, Manifest, RunRecord, digest
+from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.store.key_uses import read_key_uses
 from actbench.study import behaviour
 from actbench.study.arms import PlannedArm
 from actbench.study.backlog import backlog
 from actbench.study.mends import FAULTS
-from actbench.training.compiling import fixed_settings
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 

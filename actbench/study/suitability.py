@@ -24,11 +24,11 @@ from actbench.data.memory import size
 from actbench.data.tokenizers import read_tokenizer
 from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
-from actbench.models.output_layer import without_output_layer
 from actbench.models.pretrained import Pretrained
-from actbench.models.rewriting import CONVOLUTION
-from actbench.training import batch_loss, packing
+from actbench.models.rewriting import CONVOLUTION, without_output_layer
+from actbench.training import packing
 from actbench.training.batches import index_dtype
+from actbench.training.step import piece_count
 from actbench.training.workload import Workload
 
 _SHORTEST_SIGNAL = 16
@@ -195,7 +195,7 @@ def _check_batch(workload: Workload, room: int) -> None:
     network = Network(workload.model_config)
     forward = jax.make_jaxpr(lambda weights, x: network.apply(weights, x, train=True)[0])
     traced = forward(network.abstract_weights(), workload.model_config.inputs(workload.train.micro_batch))
-    if batch_loss.piece_count(workload.data.task, math.prod(traced.in_avals[-1].shape)) > 1:
+    if piece_count(workload.data.task, math.prod(traced.in_avals[-1].shape)) > 1:
         traced, _ = without_output_layer(traced)
     if (needed := indices + max(_product_bytes(traced.jaxpr), default=0)) > room:
         raise InputError(

@@ -8,6 +8,7 @@ from actbench.analysis.course import Course
 from actbench.data import Split
 from actbench.errors import InputError
 from actbench.records import Look, TestRecord
+from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.store.ledger import looks_elsewhere, remember, state_folder
 from actbench.study.arms import PlannedArm
@@ -16,7 +17,6 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.tasks.heads import Task, Tokens
 from actbench.tasks.metrics import Columns, pooled
-from actbench.training.compiling import fixed_settings
 from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.program import Program
 from actbench.training.programs import Programs

@@ -1,7 +1,6 @@
-"""Compiles a function of one run for a run or a stack, under fixed JAX settings and through a cache on disk."""
+"""Compiling."""
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -13,43 +12,58 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import config
 from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench import activity
-from actbench.config import ExecutionSettings
 from actbench.errors import ActbenchError
-from actbench.runtime import keep_compiled_programs
+from actbench.models.kernels import Kernels
+from actbench.runtime import thread_pool
 from actbench.store import cache_folder, write_bytes
 from actbench.target import Target, local_cores
-from actbench.training.backend import Backend
+from actbench.training.step import Learner, TrainState, train_step
+from actbench.training.workload import Workload
 
-_entered = threading.local()
+Step = Callable[[TrainState, jax.Array, jax.Array, jax.Array], TrainState]
+"""Takes the state, the number of the step and a batch."""
+Loop = Callable[[Step, TrainState], TrainState]
+"""Applies a step to each batch of a chunk."""
 
-
-@contextlib.contextmanager
-def fixed_settings() -> Iterator[None]:
-    """JAX's defaults, in this thread only. They hold even if a plugin calls `jax.config.update`."""
-    with (
-        jax.enable_x64(False),
-        jax.default_prng_impl("threefry2x32"),
-        jax.threefry_partitionable(True),
-        jax.default_matmul_precision(None),
-        # These two have no public context.
-        config.random_seed_offset(0),
-        config.use_high_dynamic_range_gumbel(False),
-    ):
-        yield
+_DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+"""These forbid a GPU's atomic sums, and its choice of kernels by timing them."""
 
 
-def thread_pool(threads: int) -> concurrent.futures.ThreadPoolExecutor:
-    """A pool whose threads all have these settings."""
+@dataclass(frozen=True)
+class Backend:
+    """A subclass may change speed and rounding, and nothing else: not the state's tree, a checkpoint or a run ID."""
 
-    def enter() -> None:
-        _entered.settings = fixed_settings()  # It lasts as long as the thread.
-        _entered.settings.__enter__()
+    target: Target
+    deterministic: bool = False
 
-    return concurrent.futures.ThreadPoolExecutor(threads, initializer=enter)
+    def compiler_options(
+        self, single_threaded: bool = False, minor: bool = False, remat: bool = False
+    ) -> dict[str, Any] | None:
+        """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy.
+
+        A `minor` program, such as initialisation, takes far longer to compile than it will ever run. One with
+        `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once.
+        """
+        if remat and self.target.is_cpu:
+            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        return _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else None
+
+    def kernels(self, workload: Workload) -> Kernels:
+        """A user's loss or optimiser may take a second derivative of the model, which cuDNN's attention lacks."""
+        capability, is_plain = self.target.compute_capability, not (workload.objective.plugin or workload.own_optimizer)
+        cudnn = capability is not None and is_plain and not self.deterministic
+        return Kernels(fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True)
+
+    def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of arrays that calls the model, in the form in which it is to be run or differentiated."""
+        return function
+
+    def run_steps(self, learner: Learner, state: TrainState, loop: Loop, solo: bool) -> TrainState:
+        """The state after a chunk of steps. `solo` says that the run is neither stacked nor sharded."""
+        return loop(functools.partial(train_step, learner), state)
 
 
 _by_program: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
@@ -63,22 +77,6 @@ def _note_cache_hit(event: str, **_: Any) -> None:
 
 
 jax.monitoring.register_event_listener(_note_cache_hit)
-
-
-def backend_for(target: Target, execution: ExecutionSettings) -> Backend:
-    if execution.cpu_optimizations and target.is_cpu:
-        from actbench.training.cpu import CpuBackend
-
-        return CpuBackend(target)
-    return Backend(target, execution.deterministic)
-
-
-def configure_jax(execution: ExecutionSettings) -> None:
-    if execution.cpu_optimizations:
-        from actbench.training.cpu import dispatch_synchronously
-
-        dispatch_synchronously()
-    keep_compiled_programs()
 
 
 @contextlib.contextmanager

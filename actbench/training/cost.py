@@ -16,9 +16,10 @@ from actbench.errors import InputError
 from actbench.models import Weights
 from actbench.records import Cost
 from actbench.target import Target, is_out_of_memory
-from actbench.training import batch_loss, packing
+from actbench.training import packing
 from actbench.training.compiling import abstract, compiling_ahead, resident
 from actbench.training.program import Program
+from actbench.training.step import predicted
 from actbench.training.workload import Job, Workload
 
 _BALLAST_ROW = 2**12
@@ -108,7 +109,7 @@ class _Subject:
                 return program.network.apply(weights, inputs)[0]
 
             with workload.precision():
-                return batch_loss.predicted(workload.data.task, model, workload.data.inputs(x))
+                return predicted(workload.data.task, model, workload.data.inputs(x))
 
         self._forward = placement.function(placement.backend.forward(forward))
         self._steps = self._calls = 1

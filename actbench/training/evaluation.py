@@ -23,9 +23,9 @@ from actbench.records import Scores
 from actbench.tasks.heads import Language
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer, Totals, merit, totals_of
-from actbench.training import batch_loss
 from actbench.training.batches import read_ahead
 from actbench.training.compiling import LaneFunction, Placement, abstract, resident
+from actbench.training.step import example_losses, per_example
 from actbench.training.workload import Job, Workload
 
 _EXAMPLES = 2048
@@ -123,10 +123,10 @@ class Evaluator:
 
         def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
             model = functools.partial(forward, weights)
-            return batch_loss.per_example(data.task, columns, model, data.inputs(x), y)
+            return per_example(data.task, columns, model, data.inputs(x), y)
 
         def objective(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
-            return batch_loss.losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
+            return example_losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
 
         def predict(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
             return data.task.in_own_units(forward(weights, data.inputs(x)), y)

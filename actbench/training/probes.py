@@ -15,7 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from actbench.data import Split
 from actbench.errors import brief
 from actbench.models import Weights
-from actbench.models.sites import SITE_SCOPE, Visit, observing
+from actbench.models.layers import SITE_SCOPE, Visit, observing
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED

@@ -1,4 +1,4 @@
-"""A workload's compiled functions, for one run at a time or for a stack."""
+"""A workload's compiled functions."""
 
 import functools
 import importlib.metadata
@@ -18,9 +18,8 @@ from actbench.models import Network, Weights
 from actbench.records import Environment
 from actbench.target import Target
 from actbench.training import packing
-from actbench.training.backend import Step
 from actbench.training.batches import index_dtype
-from actbench.training.compiling import LaneFunction, Placement, abstract, backend_for, resident
+from actbench.training.compiling import Backend, LaneFunction, Placement, Step, abstract, resident
 from actbench.training.evaluation import Evaluator, Validator, measured_state, streamed_batches
 from actbench.training.optimizers import Optimizer
 from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
@@ -252,3 +251,11 @@ def _environment(
         threads=target.cores,
         versions={"actbench": VERSION, "python": platform.python_version(), **libraries},
     )
+
+
+def backend_for(target: Target, execution: ExecutionSettings) -> Backend:
+    if execution.cpu_optimizations and target.is_cpu:
+        from actbench.training.cpu import CpuBackend
+
+        return CpuBackend(target)
+    return Backend(target, execution.deterministic)

@@ -1,19 +1,191 @@
-"""One run's training step, as pure functions of a tree of state."""
+"""One run's training step.
+
+The output layer is applied to one piece of the batch at a time, and a piece's logits are gone before the next is made.
+"""
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
-from actbench.models import Hyperparameters, Network, Tree, Weights
+from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
+from actbench.models.rewriting import OutputLayer, recomputed, without_output_layer
 from actbench.records import SPIKE_FACTOR
-from actbench.training.batch_loss import batch_loss, value, value_and_grad
+from actbench.tasks.heads import Language, Model, Objective, Task
 from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.workload import Workload
+
+_LARGE_VOCABULARY = 1024
+_USUAL_PIECES = 8
+_PIECE_LOGITS = 2**22, 2**27
+"""The fewest and the most logits in a piece. Each piece also costs a pass over the output layer's gradient."""
+
+
+def piece_count(task: Task, positions: int) -> int:
+    """Into how many pieces the logits of this many positions are cut. It does not depend on the device."""
+    if not isinstance(task, Language) or task.out_dim < _LARGE_VOCABULARY:
+        return 1
+    most, fewest = (math.ceil(positions * task.out_dim / logits) for logits in _PIECE_LOGITS)
+    return max(fewest, min(most, _USUAL_PIECES))
+
+
+def mean_loss(
+    objective: Objective, layer: OutputLayer, features: jax.Array, weights: Sequence[Any], y: jax.Array, smoothing: Any
+) -> jax.Array:
+    """The mean over all positions. A piece has some positions of every window, so a sharded batch stays sharded."""
+    pieces = piece_count(objective.task, y.size)
+    shares = jnp.full(y.shape, 1 / y.size, jnp.float32)
+    features, y, shares = (_cut(array, 1, pieces) for array in (features.reshape(*y.shape, -1), y, shares))
+
+    def loss(weights: Any, features: jax.Array, y: jax.Array, shares: jax.Array, smoothing: Any) -> jax.Array:
+        # As windows of one position each, these get a loss each.
+        logits = layer(features.reshape(y.size, 1, -1), weights).astype(jnp.float32)
+        return (objective.losses(lambda _: logits, logits, y.reshape(-1, 1), smoothing) * shares.ravel()).sum()
+
+    return _summed(loss, list(weights), (features, y, shares), smoothing)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed(loss: Callable[..., jax.Array], weights: Any, pieces: Any, smoothing: Any) -> jax.Array:
+    return jax.lax.map(jax.checkpoint(lambda piece: loss(weights, *piece, smoothing)), pieces).sum()
+
+
+@_summed.defjvp
+def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A piece's gradient is taken while its logits exist, so the backward pass need not compute them again."""
+    weights, pieces, smoothing = primals
+
+    def add(total: Any, piece: Any) -> tuple[Any, Any]:
+        value, (of_weights, of_features) = jax.value_and_grad(loss, (0, 1))(weights, *piece, smoothing)
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, of_weights), (value, of_features)
+
+    zeros = [jnp.zeros(array.shape, jnp.float32) for array in weights]
+    of_weights, (values, of_features) = jax.lax.scan(add, zeros, pieces)
+    pairs = zip([*of_weights, of_features], [*tangents[0], tangents[1][0]], strict=True)
+    changes = [(slope.astype(jnp.float32) * tangent.astype(jnp.float32)).sum() for slope, tangent in pairs]
+    return values.sum(), jnp.stack(changes).sum()
+
+
+def per_example(task: Task, score: Callable[[jax.Array, jax.Array], Any], model: Model, x: jax.Array, y: Any) -> Any:
+    """`score(model(x), y)`, whose arrays have a row per example. A piece is one or more whole windows."""
+    if (pieces := piece_count(task, x.size)) == 1:
+        return score(model(x), y)
+    trunk, layer = without_output_layer(jax.make_jaxpr(lambda x: model(x))(x))
+    features, *weights = core.jaxpr_as_fun(trunk)(x)
+    cut = _cut(features.reshape(*x.shape, -1), 0, pieces), _cut(y, 0, pieces)
+    scores = jax.lax.map(lambda piece: score(layer(piece[0], weights), piece[1]), cut)
+    return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[: len(x)], scores)
+
+
+def example_losses(objective: Objective, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Each example's loss as training takes it. A user's loss is handed the model, and so all of its logits."""
+    if objective.plugin:
+        return objective.losses(model, x, y)
+    return per_example(objective.task, lambda outputs, y: objective.losses(lambda _: outputs, x, y), model, x, y)
+
+
+def predicted(task: Task, model: Model, x: jax.Array) -> jax.Array:
+    """The model's outputs or, where those are too many to hold, the likeliest token at each position."""
+    if piece_count(task, x.size) == 1:
+        return model(x)
+    return per_example(task, lambda logits, _: logits.argmax(axis=-1), model, x, x)
+
+
+def _cut(array: jax.Array, axis: int, pieces: int) -> jax.Array:
+    """At most so many equal pieces along a new first axis. Zeros fill the last."""
+    size = math.ceil(array.shape[axis] / pieces)
+    padding = [(0, -length % size if index == axis else 0) for index, length in enumerate(array.shape)]
+    shape = (*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
+    return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
+
+
+Loss = Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Tree]]
+"""Takes the parameters, the model's state and a batch. Returns the mean loss and the next state."""
+
+
+def batch_loss(
+    workload: Workload,
+    network: Network,
+    params: Tree,
+    model_state: Tree,
+    x: jax.Array,
+    y: jax.Array,
+    recipe: Recipe = None,
+) -> tuple[jax.Array, Tree]:
+    """The mean loss of a batch, and the batch statistics and dropout counters after it.
+
+    A user's loss may call the model many times, and under transformations that no state can leave. So every call
+    starts from the same state, and the next state is that of one plain call on the batch.
+    """
+    objective, smoothing = workload.objective, (recipe or {}).get("label_smoothing")
+    structure: Any = jax.tree.structure(model_state)
+
+    def plain(inputs: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(network.apply_uncast(Weights(params, model_state), inputs, train=True))
+
+    def forward(inputs: jax.Array) -> list[jax.Array]:
+        """The outputs in the model's dtype, and then the arrays of its next state."""
+        return recomputed(jax.make_jaxpr(plain)(inputs))(inputs) if workload.train.remat else plain(inputs)
+
+    if not objective.plugin and piece_count(objective.task, y.size) > 1:
+        trunk, layer = without_output_layer(jax.make_jaxpr(plain)(x))
+        features, *rest = (recomputed if workload.train.remat else core.jaxpr_as_fun)(trunk)(x)
+        next_state, weights = rest[: structure.num_leaves], rest[structure.num_leaves :]
+        loss = mean_loss(objective, layer, features, weights, y, smoothing)
+        return loss, jax.tree.unflatten(structure, next_state)
+
+    uncast, *next_state = forward(x)
+
+    def losses(uncast: jax.Array) -> jax.Array:
+        def model(inputs: jax.Array) -> jax.Array:
+            return (uncast if inputs is x else forward(jnp.asarray(inputs))[0]).astype(jnp.float32)
+
+        return objective.losses(model, x, y, smoothing)
+
+    with kernels.using(network.kernels):
+        loss = (losses(uncast) if objective.plugin else kernels.lean(losses, uncast)).mean()
+    return loss, jax.tree.unflatten(structure, next_state)
+
+
+def value_and_grad(
+    loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array
+) -> tuple[tuple[jax.Array, Tree], Any]:
+    """The mean loss, the next state, and the gradient, from one micro-batch after another.
+
+    Each micro-batch goes on from the state that the last one left, and so has dropout masks of its own.
+    """
+    of_batch = jax.value_and_grad(loss, has_aux=True)
+    if micro_batches == 1:
+        return of_batch(params, model_state, x, y)
+
+    def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, ...]) -> tuple[tuple[Any, Tree], jax.Array]:
+        total, state = carry
+        (value, state), grads = of_batch(params, state, *batch)
+        return (jax.tree.map(lambda a, b: a + b * (1 / micro_batches), total, grads), state), value
+
+    start = jax.tree.map(jnp.zeros_like, params), model_state
+    (grads, model_state), values = jax.lax.scan(add, start, _dealt(micro_batches, x, y))
+    return (values.mean(), model_state), grads
+
+
+def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
+    """That same mean loss alone, for a line search, which may differentiate it."""
+    if micro_batches == 1:
+        return loss(params, model_state, x, y)[0]
+    step = jax.checkpoint(lambda state, batch: loss(params, state, *batch)[::-1], prevent_cse=False)
+    return jax.lax.scan(step, model_state, _dealt(micro_batches, x, y))[1].mean()
+
+
+def _dealt(micro_batches: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Examples are dealt out in turn, so that each device of a sharded batch has a part of every micro-batch."""
+    return tuple(array.reshape(-1, micro_batches, *array.shape[1:]).swapaxes(0, 1) for array in arrays)
+
 
 _LOSS_AVERAGE_DECAY = 0.95
 """Decay of the loss's moving average, against which spikes are detected."""

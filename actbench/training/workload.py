@@ -11,7 +11,7 @@ from actbench.data import TrainingData
 from actbench.models import Counts, Hyperparameters, ModelConfig
 from actbench.plugins import BoundPlugin, Source
 from actbench.target import Target
-from actbench.tasks.losses import Objective
+from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
 
 REVISION = 1

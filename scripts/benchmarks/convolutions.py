@@ -15,7 +15,7 @@ import optax
 
 from actbench.models import ModelConfig, Network, Tree, Weights, resolve_model
 from actbench.resolve import resolve
-from actbench.training.cpu.convolution import TO_PATCHES
+from actbench.training.cpu import TO_PATCHES
 
 CASES = [
     ("cnn(width=16, depth=2)", (28, 28, 1), 64, 1),

@@ -15,7 +15,7 @@ from sides import workloads
 from actbench.config import load_config
 from actbench.study.plan import make_plan
 from actbench.target import Target
-from actbench.training import batch_loss
+from actbench.training import step
 from actbench.training.cost import step_bytes
 from actbench.training.program import Program
 
@@ -41,7 +41,7 @@ def main() -> None:
     print("| step | MiB | share | at most |")
     with tempfile.TemporaryDirectory() as temporary:
         workloads.write(WORKLOAD, folder := Path(temporary))
-        with mock.patch.object(batch_loss, "piece_count", return_value=1):
+        with mock.patch.object(step, "piece_count", return_value=1):
             plain = reserved(folder)
         print(f"| with all logits | {plain / 2**20:,.0f} | 1 | |")
         passed = []

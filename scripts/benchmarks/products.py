@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from actbench.target import Target, local_cores
-from actbench.training.cpu.products import TRANSPOSING
+from actbench.training.cpu import TRANSPOSING
 
 CASES = {
     "small": [(100, 100, 100), (100, 40, 100)],

@@ -13,12 +13,11 @@ from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.executors import on_slurm
-from actbench.executors.task import ClusterTask, Ending, Engine
-from actbench.executors.worker import perform
+from actbench.executors.worker import ClusterTask, Ending, Engine, perform
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.progress import Progress
-from actbench.tasks.losses import LOSSES
+from actbench.tasks.heads import LOSSES
 from actbench.tasks.scoring import OWN_METRICS
 from actbench.training.optimizers import OWN_OPTIMIZERS
 from tests.small import ONE_ARM, arrays, results_of

@@ -10,7 +10,7 @@ import pytest
 
 from actbench.config.settings import ClusterSettings
 from actbench.executors import on_ray
-from actbench.executors.task import ClusterTask, Ending
+from actbench.executors.worker import ClusterTask, Ending
 from actbench.study.progress import Progress
 
 

@@ -9,7 +9,7 @@ import actbench
 from actbench.config import load_config
 from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
-from actbench.training import batch_loss
+from actbench.training import step
 from actbench.training.loop import Pack
 from actbench.training.programs import Programs
 from tests.training.stopping import trained
@@ -17,7 +17,7 @@ from tests.training.stopping import trained
 if __name__ == "__main__":
     config, out, *overrides = sys.argv[1:]
     jax.config.update("jax_disable_most_optimizations", True)
-    batch_loss._PIECE_LOGITS = 2**15, 2**15
+    step._PIECE_LOGITS = 2**15, 2**15
     plan, folder = make_plan(load_config(config, overrides)), StudyFolder(Path(out))
     workload, job = plan.arms[0].job(plan.arms[0].record.swap, *plan.manifest.settings.seeds)
     program = Programs(plan.manifest).of(workload)

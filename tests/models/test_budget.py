@@ -6,8 +6,7 @@ import pytest
 
 from actbench.errors import InputError
 from actbench.models import Network
-from actbench.models.budget import nearest
-from actbench.models.counting import count, flops
+from actbench.models.budget import count, flops, nearest
 from tests.models.building import matched, model_config, normal
 
 NANOGPT = "transformer(width=128, depth=4, heads=4, hidden=512, context=64, bias=False)"

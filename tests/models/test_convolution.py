@@ -11,15 +11,15 @@ from scipy import signal
 from actbench.config import ExecutionSettings
 from actbench.models import Network
 from actbench.target import Target
-from actbench.training.compiling import backend_for
-from actbench.training.cpu import convolution
+from actbench.training import cpu
+from actbench.training.program import backend_for
 from tests.models.building import built, model_config, normal, outputs, small_model_config
 
 LAST = ("NHWC", "HWIO", "NHWC")
 
 
 def as_patches(function):
-    return functools.partial(convolution.TO_PATCHES.call, function)
+    return functools.partial(cpu.TO_PATCHES.call, function)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from scipy import special
 
 from actbench.errors import InputError
 from actbench.models import MODELS, Network, resolve_model
-from actbench.models.counting import count
-from actbench.models.sites import observing
+from actbench.models.budget import count
+from actbench.models.layers import observing
 from tests.models.building import SMALL, built, model_config, normal, outputs, small_model_config
 
 

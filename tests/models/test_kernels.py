@@ -9,13 +9,13 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from actbench.models import Network, kernels
-from actbench.models.counting import _operations, count
+from actbench.models.budget import _operations, count
 from actbench.models.kernels import Kernels, attend
 from actbench.target import Target
-from actbench.training.backend import Backend
-from actbench.training.batch_loss import batch_loss
+from actbench.training.compiling import Backend
 from actbench.training.cpu import CpuBackend
 from actbench.training.program import Program
+from actbench.training.step import batch_loss
 from tests.small import ONE_ARM
 from tests.training.targets import H100, on
 
@@ -117,7 +117,7 @@ def test_with_cudnn_a_step_is_traced_without_the_scores(small, pretended_h100, s
 def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatch, pretended_h100):
     model = f"models=llama(width=32, depth=1, heads=4, kv_heads=2, context={CONTEXT})"
     workload, job = language_model(small, model, "train.remat=true", "train.accumulate=2")
-    monkeypatch.setattr("actbench.training.batch_loss.piece_count", lambda task, positions: 2)
+    monkeypatch.setattr("actbench.training.step.piece_count", lambda task, positions: 2)
     program = Program(on(workload, H100))
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
     calls = [op.equation for op in _operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]

@@ -16,12 +16,12 @@ import actbench
 from actbench.config import ExecutionSettings
 from actbench.errors import InputError
 from actbench.models import Network
-from actbench.models.counting import _operations, flops
-from actbench.training import batch_loss as large_vocabulary
+from actbench.models.budget import _operations, flops
 from actbench.training import packing
-from actbench.training.batch_loss import batch_loss, value, value_and_grad
+from actbench.training import step as large_vocabulary
 from actbench.training.cost import step_bytes
 from actbench.training.program import Program
+from actbench.training.step import batch_loss, value, value_and_grad
 from tests.small import ONE_ARM
 from tests.training.targets import H100, on
 

@@ -8,8 +8,7 @@ from flax import nnx
 from scipy import special
 
 from actbench.errors import InputError
-from actbench.models.layers import Norm
-from actbench.models.sites import Site
+from actbench.models.layers import Norm, Site
 from actbench.resolve import resolve
 from tests.models.building import built, model_config, normal, outputs
 

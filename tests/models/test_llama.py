@@ -16,7 +16,7 @@ from tokenizers.models import BPE
 import actbench
 from actbench.errors import InputError
 from actbench.models import Network, resolve_model
-from actbench.models.counting import count
+from actbench.models.budget import count
 from actbench.models.kernels import Kernels, attend, using
 from actbench.training.program import Program
 from scripts.support.llama import logits_of

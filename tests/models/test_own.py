@@ -6,8 +6,8 @@ import pytest
 
 from actbench.errors import InputError
 from actbench.models import Network
-from actbench.models.counting import count
-from actbench.models.sites import observing
+from actbench.models.budget import count
+from actbench.models.layers import observing
 from tests.models.building import built, matched, model_config, normal, outputs
 
 pytestmark = pytest.mark.usefixtures("plugin")

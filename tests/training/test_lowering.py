@@ -33,7 +33,7 @@ def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
         *(("train.remat=true", "train.accumulate=2") if family == "llama" else ()),
     )
     if family == "llama":
-        monkeypatch.setattr("actbench.training.batch_loss.piece_count", lambda task, positions: 2)
+        monkeypatch.setattr("actbench.training.step.piece_count", lambda task, positions: 2)
     (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
     workload, job = arm.job(arm.record.swap, 0)
     program = Program(on(workload, H100), stack_size=2)

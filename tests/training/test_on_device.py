@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench.models.counting import _operations
+from actbench.models.budget import _operations
 from actbench.training.batches import BatchOrder, SharedOrders
 from actbench.training.program import Program
 from tests.small import ONE_ARM, arrays

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from actbench.training.cpu.products import TRANSPOSING
+from actbench.training.cpu import TRANSPOSING
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 

@@ -58,7 +58,7 @@ def named(program, state):
 @pytest.mark.slow
 def test_a_few_steps_agree_with_numpy(small, monkeypatch, optimizer, stack, large):
     if large:  # Some of the kernels, of 144, 576 and 72 numbers, are then trained apart from the shared vector.
-        monkeypatch.setattr("actbench.training.cpu.flattening._LARGE", large)
+        monkeypatch.setattr("actbench.training.cpu._LARGE", large)
     values = {"steps": STEPS, "warmup_steps": WARMUP, "learning_rate": RATE, "weight_decay": DECAY, "clip": CLIP}
     overrides = [f"train.{key}={value}" for key, value in values.items()]
     overrides += [f"train.optimizer={optimizer}", "train.precision=highest"]
