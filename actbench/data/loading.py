@@ -79,7 +79,9 @@ def all_sources() -> dict[str, Loader]:
 
 
 @activity.doing("loading the data")
-def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> Dataset:
+def load_dataset(
+    settings: DataSettings, root: Path, *, mended: bool = True, accelerator_bytes: int | None = None
+) -> Dataset:
     """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError.
 
     With `mended=False` the data is read as earlier releases read it, to recognise the fingerprints that they stored.
@@ -96,7 +98,7 @@ def load_dataset(settings: DataSettings, root: Path, *, mended: bool = True) -> 
     task = dataset.training.task.name
     if settings.head != "identity" and task not in ("regression", "field"):
         raise InputError(f"data.head: {settings.head} is an output for regression, and this task is {task}")
-    if not fits_device(sum(split.nbytes for split in dataset.splits.values())):
+    if not fits_device(sum(split.nbytes for split in dataset.splits.values()), accelerator_bytes):
         dataset = replace(dataset, training=replace(dataset.training, streamed=True))
     unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)

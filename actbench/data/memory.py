@@ -35,13 +35,6 @@ def host_bytes() -> int:
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def device_bytes() -> int | None:
-    """What JAX may allocate on the accelerator. None on a CPU."""
-    import jax  # Reading a table needs none.
-
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-
-
 def check_host(name: str, needed: int) -> None:
     if needed > (free := host_bytes()):
         raise DoesNotFit(
@@ -50,10 +43,9 @@ def check_host(name: str, needed: int) -> None:
         )
 
 
-def fits_device(needed: int) -> bool:
+def fits_device(needed: int, accelerator_bytes: int | None) -> bool:
     """Whether the device may hold data of this size. Free memory has no say, so a continued study decides alike."""
-    limit = device_bytes()
-    return needed <= (_DEVICE_SHARE * limit if limit else _MOST_COPIED_BYTES)
+    return needed <= (_DEVICE_SHARE * accelerator_bytes if accelerator_bytes else _MOST_COPIED_BYTES)
 
 
 def size(count: float) -> str:

@@ -66,7 +66,8 @@ def make_plan(
     candidates = candidates or resolve_candidates(settings)
     resolved = [(variant, _models(variant, config.root), _setup(variant)) for variant in variants(settings)]
     warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
-    dataset = load_dataset(settings.data, config.root, mended=mended)
+    accelerator_bytes = None if target.is_cpu else target.memory_bytes
+    dataset = load_dataset(settings.data, config.root, mended=mended, accelerator_bytes=accelerator_bytes)
     arms: list[PlannedArm] = []
     for variant, specs, setup in resolved:
         with concerning(variant.subject):

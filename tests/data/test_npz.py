@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import StandardScaler
 
-from actbench.data import memory
+from actbench.config import DataSettings
+from actbench.data import load_dataset, memory
 from actbench.errors import InputError
 
 _rng = np.random.default_rng(0)
@@ -133,11 +134,14 @@ def test_arrays_too_large_for_memory_and_disk_are_refused_by_their_headers(tmp_p
         load("huge.npz")
 
 
-def test_data_too_large_for_the_device_is_streamed(load_arrays, monkeypatch):
-    resident = load_arrays({"x": X, "y": Y}).training
-    monkeypatch.setattr(memory, "device_bytes", lambda: 1024)
-    streamed = load_arrays({"x": X, "y": Y}).training
-    assert (resident.streamed, streamed.streamed) == (False, True)
+def test_data_over_half_of_an_accelerator_is_streamed(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=Y)
+    twice = 2 * 4 * (X.size + Y.size)
+    on_cpu, resident, streamed = (
+        load_dataset(DataSettings(source="a.npz"), tmp_path, accelerator_bytes=limit).training
+        for limit in (None, twice, twice - 1)
+    )
+    assert (on_cpu.streamed, resident.streamed, streamed.streamed) == (False, False, True)
     assert streamed.fingerprint == resident.fingerprint
 
 

@@ -63,7 +63,7 @@ def test_reading_ahead_keeps_the_order_and_stays_one_item_ahead():
 )
 def test_streamed_arrays_give_the_runs_of_resident_ones(small, monkeypatch, overrides):
     resident = small.run(*ONE_ARM, *overrides, test=True, out="resident").study
-    monkeypatch.setattr(memory, "device_bytes", lambda: 1024)
+    monkeypatch.setattr(memory, "_MOST_COPIED_BYTES", 512)
     assert small.plan().arms[0].dataset.training.streamed
     streamed = small.run(*ONE_ARM, *overrides, test=True).study
     assert streamed.runs.keys() == resident.runs.keys()

@@ -62,7 +62,7 @@ def test_only_one_module_asks_jax_for_its_devices():
             is_from_jax = isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jax"
             if is_used or (is_from_jax and questions & {alias.name for alias in node.names}):
                 asking.add(file.relative_to(root).as_posix())
-    assert asking == {"target.py", "data/memory.py"}
+    assert asking == {"target.py"}
 
 
 @pytest.mark.parametrize(
