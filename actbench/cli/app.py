@@ -1,11 +1,437 @@
-"""The Typer application with all commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
-from typing import Annotated
+import contextlib
+import enum
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import actbench
-from actbench.cli import lab, reporting, studies
+from actbench.cli.streams import print_report
+from actbench.errors import InputError
+
+if TYPE_CHECKING:
+    from actbench.analysis.results import Analysis
+    from actbench.api import Results
+
+
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder to continue.")
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
+Out = Annotated[
+    Path | None, typer.Option("--out", metavar="DIR", help="The study folder.", show_default="runs/<config's stem>")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def study_folder(config: Path, out: Path | None) -> Path:
+    return out or (config if config.is_dir() else Path("runs", config.stem))
+
+
+class Executor(enum.StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
+    SLURM = "slurm"
+
+    def prepare(self) -> str:
+        """Return the executor's name. For a cluster, first restrict JAX to the CPU to leave accelerators to workers."""
+        if self is not Executor.LOCAL:
+            import jax
+
+            jax.config.update("jax_platforms", "cpu")  # Not JAX_PLATFORMS, which the workers would inherit.
+        return self.value
+
+
+def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show each arm's size and how many runs are new, without training. A ladder's rungs are timed briefly."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+    from actbench.report.commands.plan import plan_json, plan_text
+
+    with showing_progress():
+        left, rungs = api.outlook(config, study_folder(config, out), overrides or ())
+    found = (left.study.manifest, left.runs, left.reused, left.unknown_runs)
+    print(plan_json(*found, rungs) if as_json else plan_text(*found, _columns(), rungs))
+
+
+def run(
+    config: ConfigFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    test: Annotated[bool, typer.Option("--test", help="Also look at the test set. Every look is counted.")] = False,
+    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+) -> None:
+    """Train what the study folder does not hold yet, and print the verdicts."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    folder = study_folder(config, out)
+    with showing_progress() as progress:
+        results = api.run(
+            config,
+            folder,
+            test,
+            executor=executor.prepare(),
+            overrides=overrides or (),
+            progress=progress,
+        )
+    _print(results)
+    print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
+
+
+def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-only", hidden=True)] = False) -> None:
+    """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    with showing_progress() as progress:
+        results = api.measure_peaks(folder, progress) if peaks_only else api.profile(folder, progress)
+    _print(results)
+
+
+def look(
+    folder: Folder, executor: Annotated[Executor, typer.Option(help="Where further seeds train.")] = Executor.LOCAL
+) -> None:
+    """Score a finished study on the test set. Asking the same question again is the same look."""
+    from actbench import api
+    from actbench.cli.progress import showing_progress
+
+    with showing_progress() as progress:
+        results = api.look(folder, progress, executor.prepare())
+    _print(results)
+
+
+def list_names(
+    plugins: Annotated[
+        list[Path] | None, typer.Option("--plugin", metavar="FILE", help="Add a plugin's names.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the activations, models, data sources, initialisations, optimisers, losses and metrics."""
+    from actbench.report.commands.summaries import names_json, names_text
+    from actbench.study.names import known_names
+
+    names = known_names(plugins or ())
+    print(names_json(names) if as_json else names_text(names, _columns()))
+
+
+def _columns() -> int:
+    return shutil.get_terminal_size().columns
+
+
+def _print(results: "Results") -> None:
+    from actbench.report import render
+
+    print_report(render(results.study, "text", _columns()))
+
+
+def search(
+    config: ConfigFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+    as_json: AsJson = False,
+) -> None:
+    """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.report.commands.lab import as_json as json_text
+    from actbench.report.commands.summaries import search_text
+    from actbench.store.search import SearchFolder
+
+    loaded, folder = load_config(config, overrides or ()), SearchFolder(study_folder(config, out))
+    from actbench.search.searching import search as climb
+
+    with showing_progress() as progress:
+        found = climb(loaded, folder, progress, executor.prepare())
+    print(json_text(found) if as_json else search_text(found, folder.config, shutil.get_terminal_size().columns))
+
+
+Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
+
+
+def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show a study's splits, classes and columns as they were understood."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.data import load_dataset, prepare_dataset
+    from actbench.data.describe import describe
+    from actbench.report.commands.data import data_text
+
+    loaded = load_config(config, overrides or ())
+    settings = loaded.settings.data
+    if not settings.names_file:
+        loaded.load_plugins()
+    if prepare:
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+            prepare_dataset(settings, loaded.root)
+    with showing_progress("reading"):
+        found = describe(load_dataset(settings, loaded.root), settings.source)
+    width = min(shutil.get_terminal_size().columns, 120)
+    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, width))
+
+
+TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
+
+
+def status(folder: Folder) -> None:
+    """Show how far a study has come, even while it runs."""
+    from actbench.report.commands.summaries import status
+    from actbench.store import StudyFolder
+
+    print_report(status(StudyFolder(folder).read(), _width()))
+
+
+def report(
+    folder: Folder,
+    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
+) -> None:
+    """Print a study's report."""
+    from actbench.report import render
+    from actbench.store import StudyFolder
+
+    print_report(render(StudyFolder(folder).read(), format, _width()), format)
+
+
+def export(
+    folder: Folder, out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None
+) -> None:
+    """Write every table and figure as a file for a paper."""
+    from actbench.report.export import paper, write_export
+
+    print_report(write_export(_analysis(folder), out or folder / "export", paper))
+
+
+def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
+    """Copy a finished study for others to read, without its weights or this machine's paths."""
+    from actbench.report.publishing import publish
+
+    print_report(publish(folder, out))
+
+
+def tensorboard(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
+) -> None:
+    """Write the learning curves for TensorBoard."""
+    from actbench.report.export import tensorboard, write_export
+
+    print_report(write_export(_analysis(folder), out or folder / "tensorboard", tensorboard))
+
+
+def pool(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Study folders.")],
+    format: TableFormat = "text",
+) -> None:
+    """Rank activations across the models of several studies."""
+    from actbench.report.several import pool
+
+    print_report(pool(folders, format, _width()), format)
+
+
+def diff(
+    folder: Folder,
+    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV of model,activation,value.")],
+    tolerance: Annotated[float | None, typer.Option(help="In the metric's units.", show_default="the margin")] = None,
+    format: TableFormat = "text",
+) -> None:
+    """Check a study against another, or published figures. Exits 1 if a row disagrees."""
+    from actbench.report.several import diff
+
+    text, agrees = diff(folder, other, tolerance, format, _width())
+    print_report(text, format)
+    raise typer.Exit(0 if agrees else 1)
+
+
+def _analysis(folder: Path) -> "Analysis":
+    from actbench.analysis.results import Analysis
+    from actbench.store import StudyFolder
+
+    return Analysis(StudyFolder(folder).read())
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size().columns, 120)
+
+
+def judge(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with the columns activation, seed and score.")],
+    baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
+    margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    lower_is_better: Annotated[
+        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
+    ] = False,
+    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
+    alpha: float = 0.05,
+    max_time_ratio: Annotated[float, typer.Option(help="The limit on step_seconds, against each baseline.")] = 1.25,
+    diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
+    settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
+    delimiter: Annotated[str | None, typer.Option(help="Of a CSV file.", show_default="found")] = None,
+    decimal: Annotated[str, typer.Option(help="The decimal mark, . or ,")] = ".",
+    encoding: str = "utf-8",
+) -> None:
+    """Give verdicts, and speed-ups over rungs, for scores that were trained elsewhere."""
+    from actbench.judging import judged
+    from actbench.report import render_results
+    from actbench.report.export import paper, write_export
+
+    rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": settle_at}
+    reading = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    results = judged(file, [*baseline, *(more or ())], not lower_is_better, diverged, rules, reading)
+    print_report(render_results(results, format, min(shutil.get_terminal_size().columns, 120)), format)
+    if export:
+        typer.echo(write_export(results, export, paper), err=True, nl=False)
+
+
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
+]
+Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a figure: .png, .svg or .pdf.")]
+
+
+def check(
+    activation: Annotated[str, typer.Argument(metavar="ACTIVATION", help="A name, with knobs if you like.")],
+    plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test an activation's code: derivatives, corners, precision and declared properties. Exits 1 on a fault."""
+    from actbench.lab import check as run_checks
+    from actbench.plugins import load_plugins
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.check import check_text
+    from actbench.resolve import resolve
+    from actbench.runtime import keep_compiled_programs
+
+    keep_compiled_programs()
+    load_plugins(plugins or ())
+    report = run_checks(resolve(activation), activation)
+    print(lab.as_json(report) if as_json else check_text(report, shutil.get_terminal_size().columns))
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def inspect(
+    names: Annotated[list[str], typer.Argument(metavar="ACTIVATION...", help="Names, with knobs if you like.")],
+    plugins: Plugins = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+    bias_variance: Annotated[float, typer.Option(help="Solve for the edge of chaos at this bias variance.")] = 0.05,
+) -> None:
+    """Show activations side by side: their shape, their Gaussian moments, and what they do to a deep signal."""
+    from actbench.lab import inspect as examine
+    from actbench.plugins import load_plugins
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.inspection import inspection_text
+    from actbench.resolve import resolve
+    from actbench.runtime import keep_compiled_programs
+
+    keep_compiled_programs()
+    if plot:
+        from actbench.report.commands.lab import figures
+
+        figures.check_path(plot)
+    load_plugins(plugins or ())
+    resolved = [(resolve(name), name) for name in names]
+    found = [examine(*pair, bias_variance, phases=plot is not None) for pair in resolved]
+    if plot:
+        figures.save(figures.inspection_figure, found, plot)
+    print(lab.as_json(found) if as_json else inspection_text(found, shutil.get_terminal_size().columns))
+
+
+def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
+    """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.report.commands import lab
+    from actbench.report.commands.lab.probe import probe_text
+    from actbench.study.probing import probe_config
+
+    if plot:
+        from actbench.report.commands.lab import figures
+
+        figures.check_path(plot)
+    with showing_progress("probing"):
+        arms, warnings = probe_config(load_config(config, overrides or ()))
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if plot:
+        figures.save(figures.probe_figure, arms, plot)
+    print(lab.as_json(arms) if as_json else probe_text(arms, shutil.get_terminal_size().columns))
+
+
+def _limit(text: str) -> Any:
+    return typer.Option(metavar="NUMBER", help=f"Require {text}.")
+
+
+def design(
+    slope: Annotated[str, typer.Option(metavar="FORMULA", help="The derivative that you want, in z or x.")],
+    knobs: Annotated[
+        list[str] | None, typer.Option("--knob", metavar="NAME=VALUE", help="A knob of the slope. May be repeated.")
+    ] = None,
+    ranges: Annotated[
+        list[str] | None, typer.Option("--range", metavar="NAME=LOW,HIGH", help="A knob's range, such as tau=0,inf.")
+    ] = None,
+    min_slope: Annotated[float | None, _limit("a slope of at least this")] = None,
+    max_slope: Annotated[float | None, _limit("a slope of at most this")] = None,
+    left_slope: Annotated[float | None, _limit("this slope in the limit towards -inf")] = None,
+    right_slope: Annotated[float | None, _limit("this slope in the limit towards +inf")] = None,
+    max_curvature: Annotated[float | None, _limit("a second derivative of at most this size")] = None,
+    monotonic: Annotated[bool, typer.Option("--monotonic", help="Require a monotonic function.")] = False,
+    name: Annotated[str | None, typer.Option(metavar="WORD", help="What tables and the plugin call it.")] = None,
+    write: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as a new plugin file.")] = None,
+    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For finding a closed form.")] = 3.0,
+    as_json: AsJson = False,
+) -> None:
+    """Integrate a slope into an activation with f(0) = 0. Exits 1 on a fault, or if a requirement fails."""
+    values = {key: value for key, (value,) in _numbers("--knob", knobs, "NAME=VALUE").items()}
+    ends = _numbers("--range", ranges, "NAME=LOW,HIGH")
+    if write and (write.exists() or write.suffix != ".py" or not write.parent.is_dir()):
+        raise InputError(f"--write {write}: name a .py file that does not exist yet, in a folder that does")
+    from actbench.formulas.design.designer import Wishes
+    from actbench.formulas.design.designer import design as integrate
+    from actbench.report.commands.lab import as_json as json_text
+    from actbench.report.commands.lab.design import design_text
+    from actbench.runtime import keep_compiled_programs
+    from actbench.store import write_bytes, writing_to
+
+    keep_compiled_programs()
+    wishes = Wishes(min_slope, max_slope, left_slope, right_slope, max_curvature, monotonic)
+    found = integrate(slope, values, ends, wishes, name, time_limit)
+    if write:
+        if found.plugin is None:
+            raise InputError("--write: a knob has a name that the plugin's own code needs. Rename it.")
+        with writing_to(write.parent):
+            write_bytes(write, found.plugin.encode())
+        print(f"Wrote {write}, which defines {name or 'designed'}.", file=sys.stderr)
+    print(json_text(found) if as_json else design_text(found, shutil.get_terminal_size().columns))
+    if not found.passed:
+        raise typer.Exit(1)
+
+
+def _numbers(option: str, items: list[str] | None, form: str) -> dict[str, tuple[float, ...]]:
+    found: dict[str, tuple[float, ...]] = {}
+    for item in items or ():
+        name, _, text = (part.strip() for part in item.partition("="))
+        try:
+            numbers = tuple(map(float, text.split(",")))
+        except ValueError:
+            numbers = ()
+        if name in found or len(numbers) != form.count(",") + 1:
+            raise InputError(f"{option} {item}: write {form} with numbers, once for each knob")
+        found[name] = numbers
+    return found
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -26,9 +452,9 @@ def _main(
 
 
 for _command in (
-    *(studies.plan, studies.run, studies.profile, studies.look, studies.list_names),
-    *(reporting.status, reporting.report, reporting.export, reporting.publish, reporting.tensorboard),
-    *(reporting.pool, reporting.diff, reporting.judge, studies.data),
-    *(lab.check, lab.inspect, lab.probe, lab.design, studies.search),
+    *(plan, run, profile, look, list_names),
+    *(status, report, export, publish, tensorboard),
+    *(pool, diff, judge, data),
+    *(check, inspect, probe, design, search),
 ):
     app.command({"look": "test", "list_names": "list"}.get(_command.__name__))(_command)

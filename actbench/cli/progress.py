@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.prompt import Confirm
 
 from actbench import activity
-from actbench.cli.common import as_launched
+from actbench.cli.streams import as_launched
 from actbench.study.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import os
+import re
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -71,3 +73,18 @@ def _discard(descriptor: int) -> None:
     if null != descriptor:
         os.dup2(null, descriptor)
         os.close(null)
+
+
+def print_report(text: str, format: str = "text") -> None:
+    """Print `text` in the terminal's encoding, replacing what that cannot show. Other formats are always UTF-8.
+
+    A launcher that is not on the PATH names itself in ACTBENCH_COMMAND, so that the next command can be pasted.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if format == "text" else "utf-8", errors="replace")
+    sys.stdout.write(as_launched(text) if format == "text" else text)
+
+
+def as_launched(text: str) -> str:
+    launcher = shlex.quote(os.environ.get("ACTBENCH_COMMAND") or "actbench")
+    return re.sub(r"(?m)(?:(?<=^  Next: )|(?<=^Mend it first with: ))actbench", lambda _: launcher, text)

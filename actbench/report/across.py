@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from actbench.analysis.agreement import Agreement
+from actbench.analysis.across import RESAMPLES, Agreement, Pooled
 from actbench.analysis.comparisons import place
-from actbench.analysis.pooled import RESAMPLES, Pooled
 from actbench.analysis.results import Analysis
 from actbench.report import numbers, wording
 from actbench.report.table import Strong, Table, listing

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from actbench.analysis.across import across_models
 from actbench.analysis.cells import ComparisonGroup
-from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
 from actbench.report import across, deployment, findings, imported, ladder, language, recipes
 from actbench.report import tables as build

@@ -11,7 +11,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from actbench.analysis import agreement, pooled
+from actbench.analysis import across as agreement
+from actbench.analysis import across as pooled
 from actbench.analysis.results import Analysis
 from actbench.errors import InputError, unknown
 from actbench.report import across, rows, terminal

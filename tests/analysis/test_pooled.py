@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from actbench import InputError
-from actbench.analysis.pooled import across_models, pool
+from actbench.analysis.across import across_models, pool
 from actbench.analysis.results import Analysis
 from scripts.support.synthetic import Fake, make_study
 

@@ -18,7 +18,7 @@ from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.formulas.grammar import Grammar
 from actbench.formulas.tree import to_text
-from actbench.report.commands.search import search_text
+from actbench.report.commands.summaries import search_text
 from actbench.resolve import resolve
 from actbench.search.proposing import Proposal, Proposer, Screen
 from actbench.search.searching import schedule, search

@@ -8,7 +8,7 @@ import pytest
 
 import actbench
 from actbench import InputError, api
-from actbench.report.commands.status import status
+from actbench.report.commands.summaries import status
 from actbench.report.publishing import publish
 from actbench.store import StudyFolder
 from scripts.support.synthetic import make_study

@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict
 
+from actbench.analysis.across import across_models
 from actbench.analysis.cautions import cautions
-from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
 from actbench.report import ladder_rows, recipes, rows
 from actbench.report.formulas import formulas

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from actbench.analysis.across import across_models
 from actbench.analysis.cautions import cautions
-from actbench.analysis.pooled import across_models
 from actbench.analysis.results import Analysis
 from actbench.report import across, deployment, ladder, outline, recipes, wording
 from actbench.report.findings import Block
