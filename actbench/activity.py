@@ -5,18 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-_current: dict[object, tuple[str, float | None]] = {}
+_current: dict[object, tuple[str, float]] = {}
 
 
 @contextlib.contextmanager
 def doing(description: str) -> Iterator[None]:
     """Name the work within this context, or within the function that this decorates."""
-    token = object()
-    _current[token] = description, None
-    try:
+    with measured(description):
         yield
-    finally:
-        del _current[token]
 
 
 @contextlib.contextmanager
@@ -49,7 +45,7 @@ def share() -> float | None:
 
 def current() -> list[str]:
     """Each kind of work in progress on any thread, with the share that its oldest instance has done."""
-    shares: dict[str, float | None] = {}
+    shares: dict[str, float] = {}
     for description, share in _current.copy().values():
         shares[description] = shares.get(description) or share
     return [f"{description} ({share:.1%})" if share else description for description, share in shares.items()]

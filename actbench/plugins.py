@@ -202,6 +202,10 @@ class Source:
         imported = sorted(_imported_texts(statements, Path(self.file).parent, "", set()))
         return hashlib.sha256("\n".join(parts + imported).encode()).hexdigest()[:16]
 
+    def refusal(self, subject: str, cause: str, error: BaseException | None = None) -> InputError:
+        """Return an error that names the subject, this file, and the line of this file at which `error` was raised."""
+        return InputError(f"{subject} ({self.file}{at_line(self.file, error)}) {cause}")
+
 
 def calling_source() -> Source:
     """The source of the nearest caller outside actbench."""
@@ -309,8 +313,7 @@ class BoundPlugin:
 
     def refusal(self, cause: str, error: BaseException | None = None) -> InputError:
         """An error that names the plugin and its file, and the line of that file at which `error` was raised."""
-        plugin, file = self.plugin, self.plugin.source.file
-        return InputError(f"the {plugin.kind} {plugin.name} ({file}{at_line(file, error)}) {cause}")
+        return self.plugin.source.refusal(f"the {self.plugin.kind} {self.plugin.name}", cause, error)
 
     @contextlib.contextmanager
     def blamed(self, failure: str = "raised") -> Iterator[None]:

@@ -71,9 +71,10 @@ def _plain(spec: Spec) -> Activation:
         raise InputError("per_channel=True needs learn=True: fixed knobs are the same in every channel")
     options = {name: _option(definition, name, given.pop(name)) for name in definition.options if name in given}
     changed = {name: value for name, value in options.items() if repr(value) != repr(definition.options[name])}
-    defaults = {name: knob.default for name, knob in definition.knobs.items()}
     frozen = tuple(name for name in definition.knobs if learn and name not in learned)
-    activation = Activation(definition, defaults, definition.gated, learn, per_channel, changed, frozen, label)
+    activation = Activation(
+        definition, definition.defaults, definition.gated, learn, per_channel, changed, frozen, label
+    )
     return activation.with_knobs(given)
 
 
@@ -100,7 +101,7 @@ def _gated(spec: Spec) -> Activation:
         raise InputError("gated is already a gated unit")
     outer = dict(spec.kwargs)
     takes_name = inner.name != "formula" and _has_keyword(ACTIVATIONS.find(inner.name), "name")
-    # As released, a name beside a formula that has none of its own is the formula's, and so the gate's.
+    # In gated(formula(...), name=...), the name belongs to the formula unless that has one already.
     is_inner = (takes_name or inner.name == "formula") and "name" not in inner.kwargs
     label = None if is_inner else _label(outer.pop("name", None))
     for name in inner.kwargs.keys() & outer.keys():

@@ -2,7 +2,7 @@
 
 Each docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
 derivative as written on paper, which `check` compares with the one that training uses. A function decorated with
-`with_slopes` returns its value, its slope, and its derivative in each knob. Second derivatives are autodiff's of that
+`with_derivatives` returns its value, its slope, and its derivative in each knob. Second derivatives are autodiff's of that
 slope, unless `curved` gives them in closed form. Wherever z meets a factor that vanishes, z is clipped, so that an
 infinite input gives the limit.
 """
@@ -29,12 +29,12 @@ from actbench.activations.numerics import (
     log1p_unit,
     log_mean_exp,
     logistic,
-    logistic_slope,
+    logistic_derivative,
     magnitude,
     normal,
     self_gated,
     wide,
-    with_slopes,
+    with_derivatives,
 )
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -74,20 +74,20 @@ def step(z: Array) -> Array:
 
 
 @builtin(slope=lambda z: s(z) * s(-z), monotonic=True, bounds=(0, 1), slope_bounds=(0, 0.25))
-@with_slopes
+@with_derivatives
 def sigmoid(z: Array) -> Rule:
     """1 / (1 + e^-z)."""
-    return logistic(z)[0], logistic_slope(z)
+    return logistic(z)[0], logistic_derivative(z)
 
 
 @builtin(slope=lambda z: jnp.cosh(z) ** -2, odd=True, monotonic=True, bounds=(-1, 1), slope_bounds=(0, 1))
-@with_slopes
+@with_derivatives
 def tanh(z: Array) -> Rule:
     """2 s(2z) - 1.
 
     The slope is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
     """
-    return jnp.tanh(z), 4 * logistic_slope(2 * z)
+    return jnp.tanh(z), 4 * logistic_derivative(2 * z)
 
 
 @builtin(slope=lambda z: z > 0, zero_at_zero=True, monotonic=True, homogeneous=True, slope_bounds=(0, 1))
@@ -100,14 +100,14 @@ def relu(z: Array) -> Array:
 
 
 @builtin(slope=lambda z, alpha: jnp.where(z > 0, 1, alpha), homogeneous=True, monotonic=lambda alpha: alpha >= 0)
-@with_slopes
+@with_derivatives
 def leaky_relu(z: Array, alpha: Any = 0.01) -> Rule:
     """z if z > 0, else alpha z.
 
     Any alpha.
     """
-    slope = jnp.where(z > 0, 1, alpha)
-    return slope * jnp.maximum(z, jnp.where(alpha == 0, -FAR, -jnp.inf)), slope, jnp.where(z > 0, 0, z)
+    derivative = jnp.where(z > 0, 1, alpha)
+    return derivative * jnp.maximum(z, jnp.where(alpha == 0, -FAR, -jnp.inf)), derivative, jnp.where(z > 0, 0, z)
 
 
 alias(
@@ -132,7 +132,7 @@ def _elu(z: Array, alpha: Any) -> Rule:
     monotonic=True,
     bounds=lambda alpha: (-alpha, math.inf),
 )
-@with_slopes
+@with_derivatives
 def elu(z: Array, alpha: Any = 1.0) -> Rule:
     """z if z > 0, else alpha (e^z - 1).
 
@@ -147,18 +147,18 @@ def elu(z: Array, alpha: Any = 1.0) -> Rule:
     zero_at_zero=True,
     monotonic=True,
 )
-@with_slopes
+@with_derivatives
 def selu(z: Array) -> Rule:
     """1.0507 elu(z, alpha=1.6733).
 
     The constants, kept to double precision, make mean 0 and variance 1 a stable fixed point under LeCun weights.
     """
-    value, slope, _ = _elu(z, SELU_ALPHA)
-    return SELU_SCALE * value, SELU_SCALE * slope
+    value, derivative, _ = _elu(z, SELU_ALPHA)
+    return SELU_SCALE * value, SELU_SCALE * derivative
 
 
 @builtin(ranges={"beta": _POSITIVE}, slope=lambda z, beta: s(beta * z), monotonic=True, slope_bounds=(0, 1))
-@with_slopes
+@with_derivatives
 def softplus(z: Array, beta: Any = 1.0) -> Rule:
     """log(1 + e^(beta z)) / beta.
 
@@ -176,7 +176,7 @@ def _gelu_curvature(z: Array) -> Array:
 
 
 @builtin(slope=lambda z: jax.scipy.stats.norm.cdf(z) + z * jax.scipy.stats.norm.pdf(z), zero_at_zero=True)
-@with_slopes
+@with_derivatives
 def gelu(z: Array) -> Rule:
     """z Phi(z).
 
@@ -186,7 +186,7 @@ def gelu(z: Array) -> Rule:
     return jnp.maximum(z, -FAR) * cdf, curved(_gelu_curvature, z, cdf + clipped(z) * density)
 
 
-def _gelu_tanh_slope(z: Array) -> Array:
+def _gelu_tanh_derivative(z: Array) -> Array:
     t = jnp.tanh(2 / _ROOT_2PI * (z + _CUBIC * z**3))
     return (1 + t) / 2 + z * (1 - t**2) * (1 + 3 * _CUBIC * z**2) / _ROOT_2PI
 
@@ -195,11 +195,11 @@ def _gelu_tanh_curvature(z: Array) -> Array:
     near = clipped(z)
     bend = _CUBIC * near**2
     u, du = 4 / _ROOT_2PI * near * (1 + bend), 4 / _ROOT_2PI * (1 + 3 * bend)
-    return logistic_slope(u) * (8 / _ROOT_2PI * (1 + 6 * bend) - near * du**2 * jnp.tanh(u / 2))
+    return logistic_derivative(u) * (8 / _ROOT_2PI * (1 + 6 * bend) - near * du**2 * jnp.tanh(u / 2))
 
 
-@builtin(slope=_gelu_tanh_slope, zero_at_zero=True)
-@with_slopes
+@builtin(slope=_gelu_tanh_derivative, zero_at_zero=True)
+@with_derivatives
 def gelu_tanh(z: Array) -> Rule:
     """z (1 + tanh(sqrt(2 / pi) (z + 0.044715 z^3))) / 2.
 
@@ -207,40 +207,40 @@ def gelu_tanh(z: Array) -> Rule:
     """
     near = clipped(z)
     linear, bend = 4 / _ROOT_2PI * near, _CUBIC * near**2
-    value, slope = self_gated(z, linear * (1 + bend), linear * (1 + 3 * bend))
-    return value, curved(_gelu_tanh_curvature, z, slope)
+    value, derivative = self_gated(z, linear * (1 + bend), linear * (1 + 3 * bend))
+    return value, curved(_gelu_tanh_curvature, z, derivative)
 
 
 def _silu_curvature(u: Array) -> Array:
-    return logistic_slope(u) * (2 - clipped(u) * jnp.tanh(u / 2))
+    return logistic_derivative(u) * (2 - clipped(u) * jnp.tanh(u / 2))
 
 
 def _swish(z: Array, u: Array) -> Rule:
     """The value and slope of z s(u), where u is a multiple of z."""
-    value, slope = self_gated(z, u, clipped(u))
-    return value, curved(_silu_curvature, u, slope)
+    value, derivative = self_gated(z, u, clipped(u))
+    return value, curved(_silu_curvature, u, derivative)
 
 
-def _swish_slope(z: Array, beta: float = 1.0) -> Array:
+def _swish_derivative(z: Array, beta: float = 1.0) -> Array:
     return s(beta * z) * (1 + beta * z * s(-beta * z))
 
 
-@builtin(slope=lambda z: _swish_slope(z, 1.702), zero_at_zero=True)
-@with_slopes
+@builtin(slope=lambda z: _swish_derivative(z, 1.702), zero_at_zero=True)
+@with_derivatives
 def gelu_sigmoid(z: Array) -> Rule:
     """z s(1.702 z)."""
     return _swish(z, 1.702 * z)
 
 
-@builtin(slope=_swish_slope, zero_at_zero=True)
-@with_slopes
+@builtin(slope=_swish_derivative, zero_at_zero=True)
+@with_derivatives
 def silu(z: Array) -> Rule:
     """z s(z)."""
     return _swish(z, z)
 
 
-@builtin(slope=_swish_slope, zero_at_zero=True)
-@with_slopes
+@builtin(slope=_swish_derivative, zero_at_zero=True)
+@with_derivatives
 def swish(z: Array, beta: Any = 1.0) -> Rule:
     """z s(beta z).
 
@@ -251,7 +251,7 @@ def swish(z: Array, beta: Any = 1.0) -> Rule:
     return *_swish(z, u), held * (held * logistic(u)[1])
 
 
-def _mish_slope(z: Array) -> Array:
+def _mish_derivative(z: Array) -> Array:
     t = jnp.tanh(jax.nn.softplus(z))
     return t + z * (1 - t**2) * s(z)
 
@@ -263,8 +263,8 @@ def _mish_curvature(z: Array) -> Array:
     return 4 * p * (q / (1 + q * q)) ** 2 * (2 + clipped(z) * (q - 2 * gate * p))
 
 
-@builtin(slope=_mish_slope, zero_at_zero=True)
-@with_slopes
+@builtin(slope=_mish_derivative, zero_at_zero=True)
+@with_derivatives
 def mish(z: Array) -> Rule:
     """z tanh(softplus(z)).
 
@@ -275,8 +275,8 @@ def mish(z: Array) -> Rule:
     n = e * (e + 2)
     inverse = 1 / (n + 2)
     gate = jnp.where(z > 21, 1, n * inverse)
-    slope = gate + near * (4 * e * inverse) * ((e + 1) * inverse)
-    return jnp.maximum(z, -FAR) * gate, curved(_mish_curvature, z, slope)
+    derivative = gate + near * (4 * e * inverse) * ((e + 1) * inverse)
+    return jnp.maximum(z, -FAR) * gate, curved(_mish_curvature, z, derivative)
 
 
 @builtin(
@@ -286,7 +286,7 @@ def mish(z: Array) -> Rule:
     odd=True,
     bounds=(-1, 1),
 )
-@with_slopes
+@with_derivatives
 def sine(z: Array, omega: Any = 1.0) -> Rule:
     """sin(omega z).
 
@@ -303,7 +303,7 @@ def sine(z: Array, omega: Any = 1.0) -> Rule:
     monotonic=True,
     slope_bounds=lambda a: (a, 1),
 )
-@with_slopes
+@with_derivatives
 def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
     """a z + (1 - a) tau (softplus(z / tau) - log 2).
 
@@ -324,7 +324,7 @@ def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
 
 
 @builtin(slope=lambda z: 2 * jnp.maximum(z, 0), zero_at_zero=True, monotonic=True)
-@with_slopes
+@with_derivatives
 def relu2(z: Array) -> Rule:
     """max(0, z)^2."""
     right = jax.nn.relu(z)
@@ -332,7 +332,7 @@ def relu2(z: Array) -> Rule:
 
 
 @builtin(slope=lambda z: jnp.where(jnp.abs(z) < 3, (2 * z + 3) / 6, z > 0), zero_at_zero=True)
-@with_slopes
+@with_derivatives
 def hard_swish(z: Array) -> Rule:
     """z clip(z + 3, 0, 6) / 6."""
     value = jnp.maximum(z, -3) * (jnp.clip(z + 3, 0, 6) / 6)
@@ -340,7 +340,7 @@ def hard_swish(z: Array) -> Rule:
 
 
 @builtin(slope=lambda z, alpha: 1 + jnp.sin(2 * alpha * z), zero_at_zero=True, monotonic=True, slope_bounds=(0, 2))
-@with_slopes
+@with_derivatives
 def snake(z: Array, alpha: Any = 1.0) -> Rule:
     """z + sin^2(alpha z) / alpha.
 
@@ -379,7 +379,7 @@ alias("bilinear", "identity", "(x W) * (x V).", gated=True)
 
 
 @builtin(slope=lambda z, alpha: 2 * z * jnp.where(z > 0, 1, alpha**2), zero_at_zero=True)
-@with_slopes
+@with_derivatives
 def leaky_relu2(z: Array, alpha: Any = 0.5) -> Rule:
     """leaky_relu(z, alpha)^2.
 
@@ -396,7 +396,7 @@ def leaky_relu2(z: Array, alpha: Any = 0.5) -> Rule:
     slope=lambda z, p, n: jnp.where(z > 0, 2 * p * z, n * jnp.expm1(z)) + 0.5,
     zero_at_zero=True,
 )
-@with_slopes
+@with_derivatives
 def xielu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
     """p z^2 + z / 2 if z > 0, else n (e^z - 1 - z) + z / 2.
 
@@ -408,10 +408,10 @@ def xielu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
     near, close, e = left > -0.5, jnp.maximum(left, -0.5), jnp.exp(left)
     excess = expm1_excess(close)
     value = jnp.where(near, n * excess + 0.5 * close, n * (e - 1) + (0.5 - n) * left)
-    slope = jnp.where(near, n * (excess + close) + 0.5, n * e + (0.5 - n))
+    derivative = jnp.where(near, n * (excess + close) + 0.5, n * e + (0.5 - n))
     return (
         jnp.where(z > 0, right * (p * right + 0.5), value),
-        jnp.where(z > 0, 2 * p * right + 0.5, slope),
+        jnp.where(z > 0, 2 * p * right + 0.5, derivative),
         right * right,
         jnp.where(near, excess, e - 1 - left),
     )
@@ -423,7 +423,7 @@ def xielu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
     slope=lambda z, p, n: 2 * jnp.where(z > 0, p, n) * z + 0.5,
     zero_at_zero=True,
 )
-@with_slopes
+@with_derivatives
 def xiprelu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
     """(p if z > 0, else n) z^2 + z / 2.
 
@@ -434,7 +434,7 @@ def xiprelu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
 
 
 @builtin(learn=True, slope=lambda z, w0, w1, w2: jnp.where(z > 0, 3 * w0 * z**2 + 2 * w1 * z + w2, 0))
-@with_slopes
+@with_derivatives
 def polyrelu(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any = 0.0) -> Rule:
     """w0 r^3 + w1 r^2 + w2 r + b, with r = max(0, z).
 
@@ -443,8 +443,8 @@ def polyrelu(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any
     r = jax.nn.relu(z)
     held = jnp.where(w0 == 0, finite(r), r)
     value = r * (w2 + held * (w1 + held * w0)) + b
-    slope = jnp.where(z > 0, w2 + held * (2 * w1 + held * (3 * w0)), 0)
-    return value, slope, r**3, r**2, r, jnp.ones_like(r)
+    derivative = jnp.where(z > 0, w2 + held * (2 * w1 + held * (3 * w0)), 0)
+    return value, derivative, r**3, r**2, r, jnp.ones_like(r)
 
 
 def _polynorm_jacobian(z: Array, w0: float, w1: float, w2: float) -> Array:
@@ -475,7 +475,7 @@ def polynorm(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any
     return (x * (linear + x * (square + x * cubic)) + jnp.asarray(b, dtype)).astype(z.dtype)
 
 
-def _clamped_swiglu_slopes(g: Array, u: Array, limit: float, alpha: float) -> Rule:
+def _clamped_swiglu_derivatives(g: Array, u: Array, limit: float, alpha: float) -> Rule:
     c = jnp.minimum(g, limit)
     in_c = s(alpha * c) * (1 + alpha * c * s(-alpha * c))
     return (g < limit) * in_c * (jnp.clip(u, -limit, limit) + 1), c * s(alpha * c) * (jnp.abs(u) < limit)
@@ -484,7 +484,7 @@ def _clamped_swiglu_slopes(g: Array, u: Array, limit: float, alpha: float) -> Ru
 @builtin(
     kind="gated",
     ranges={"limit": _POSITIVE, "alpha": _POSITIVE},
-    slope=_clamped_swiglu_slopes,
+    slope=_clamped_swiglu_derivatives,
     zero_at_zero=True,
 )
 def clamped_swiglu(g: Array, u: Array, limit: Any = 7.0, alpha: Any = 1.702) -> Array:
@@ -497,7 +497,7 @@ def clamped_swiglu(g: Array, u: Array, limit: Any = 7.0, alpha: Any = 1.702) -> 
     return (swish(jnp.where(gate > limit, limit, gate), beta=alpha) * (value + 1)).astype(g.dtype)
 
 
-def _situ_glu_slopes(g: Array, u: Array, beta1: float, beta2: float) -> Rule:
+def _situ_glu_derivatives(g: Array, u: Array, beta1: float, beta2: float) -> Rule:
     gate = beta1 * jnp.tanh(g / beta1) * s(g)
     in_g = s(g) / jnp.cosh(g / beta1) ** 2 + gate * s(-g)
     return in_g * beta2 * jnp.tanh(u / beta2), gate / jnp.cosh(u / beta2) ** 2
@@ -506,7 +506,7 @@ def _situ_glu_slopes(g: Array, u: Array, beta1: float, beta2: float) -> Rule:
 @builtin(
     kind="gated",
     ranges={"beta1": _POSITIVE, "beta2": _POSITIVE},
-    slope=_situ_glu_slopes,
+    slope=_situ_glu_derivatives,
     zero_at_zero=True,
     bounds=lambda beta1, beta2: (-beta1 * beta2, beta1 * beta2),
 )

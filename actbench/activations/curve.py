@@ -71,7 +71,7 @@ class Curve:
     def curvature(self, z: Any) -> np.ndarray:
         return self._pointwise(z, 2)
 
-    def held_slope(self, z: Any) -> np.ndarray:
+    def held_derivative(self, z: Any) -> np.ndarray:
         """The partial derivative in the input that is held."""
         return self._pointwise(z, "held")
 
@@ -84,7 +84,7 @@ class Curve:
         return dataclasses.replace(self, axis=axis, held=held)
 
     @property
-    def place(self) -> dict[str, Any]:
+    def section_fields(self) -> dict[str, Any]:
         """The name of the input that varies and the value of the one that is held, as the lab's records give them."""
         activation = self.activation
         return {"input": activation.definition.inputs[self.axis], "held": self.held if activation.two_inputs else None}
@@ -93,7 +93,7 @@ class Curve:
         """The derivatives of a function of two inputs in g and in u."""
         return self.section(0).slope(g, u), self.section(1).slope(u, g)
 
-    def knob_slope(self, z: Any, knob: str) -> np.ndarray:
+    def knob_derivative(self, z: Any, knob: str) -> np.ndarray:
         return self._pointwise(z, (knob,))
 
     def rows(self, z: np.ndarray) -> np.ndarray:
@@ -123,7 +123,7 @@ class Curve:
         return self._rounding(self._text)
 
     @functools.cached_property
-    def slope_epsilon(self) -> float:
+    def derivative_epsilon(self) -> float:
         """The machine epsilon of the slope's computation, which may stay narrow even where the value's was widened."""
         return max(self.epsilon, self._rounding(self._traced(1)))
 

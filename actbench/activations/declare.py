@@ -15,7 +15,7 @@ import numpy as np
 from actbench.activations.curve import Curve, precision
 from actbench.activations.definition import Activation, Claims, Definition, Kind, Knob, Recipe
 from actbench.errors import InputError, brief, unknown
-from actbench.plugins import Registry, at_line, calling_source, remembered
+from actbench.plugins import Registry, calling_source, remembered
 
 ACTIVATIONS: Registry[Definition] = Registry("activation")
 FLAGS = ("learn", "per_channel")
@@ -24,7 +24,7 @@ Ranges = Mapping[str, tuple[float | None, float | None]]
 _CLAIMS = [claim.name for claim in dataclasses.fields(Claims)]
 _CLAIMS_OF_TWO_INPUTS = ("zero_at_zero", "bounds", "slope_bounds", "jumps")
 _SAMPLE = np.linspace(-2.9, 3.4, 24).reshape(3, 8)
-_SPREAD = np.sinh(np.linspace(-7.1, 7.2, 64))
+_WIDE_SAMPLE = np.sinh(np.linspace(-7.1, 7.2, 64))
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -71,7 +71,7 @@ def declare(
     if kind not in get_args(Kind):
         raise unknown("kind of activation", str(kind), get_args(Kind))
     if slope is not None and not callable(slope):
-        raise InputError(f"the slope of {name} must be a function of the input and the knobs")
+        raise InputError(f"slope of {name} must be its derivative, as a function of the input and the knobs")
     _check_claims(name, claims, kind)
     knobs, options = {}, {}
     for parameter in _keywords(function, kind):
@@ -188,7 +188,7 @@ def settle(definition: Definition) -> Definition:
     settled = dataclasses.replace(definition, knobs={**definition.knobs, **reals}, options=options)
     if settled.kind == "gated":
         return settled
-    plain = Activation(settled, {name: knob.default for name, knob in settled.knobs.items()})
+    plain = Activation(settled, settled.defaults)
     try:
         return dataclasses.replace(settled, kind="vector") if mixes(Curve(plain), axis=1) else settled
     except Exception:
@@ -231,10 +231,7 @@ def require_usable(activation: Activation) -> None:
     def raw(*inputs: jax.Array) -> Any:
         return definition.function(*inputs, **activation.options, **activation.knobs)
 
-    def refusal(cause: str, error: Exception | None = None) -> InputError:
-        file = definition.source.file if definition.source else ""
-        return InputError(f"the activation {definition.name} ({file}{at_line(file, error)}) {cause}")
-
+    refusal = functools.partial(definition.source.refusal, f"the activation {definition.name}")
     with precision("float32"):
         try:
             result = jax.eval_shape(raw, *inputs)
@@ -284,7 +281,7 @@ def _misuse_of_inputs(activation: Activation) -> str | None:
     moved = curve.at(**{name: knob.extremes[0] for name, knob in activation.definition.knobs.items()})
     parameters = list(inspect.signature(activation.definition.function).parameters)
     for axis in (0, 1):
-        tables = (each.section(axis).value(_SPREAD[:, None], _SPREAD) for each in (curve, moved))
+        tables = (each.section(axis).value(_WIDE_SAMPLE[:, None], _WIDE_SAMPLE) for each in (curve, moved))
         if all(np.allclose(table, table[0], rtol=1e-12, atol=0) for table in tables):
             return (
                 f"ignores its input {parameters[axis]}, so one projection would be wasted. Use both inputs, or take "
@@ -300,7 +297,7 @@ def describe_catalogue() -> list[dict[str, str]]:
 
 def describe(definition: Definition) -> dict[str, str]:
     knobs = [
-        f"{name}={knob.default:g}" + (f" ({knob.rule(name)})" if math.isfinite(min(-knob.low, knob.high)) else "")
+        f"{name}={knob.default:g}" + (f" ({knob.rule(name)})" if knob.is_bounded else "")
         for name, knob in definition.knobs.items()
     ]
     options = [f"{name}={default!r}" for name, default in definition.options.items()]

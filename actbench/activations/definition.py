@@ -35,6 +35,11 @@ class Knob:
     low: float = -math.inf
     high: float = math.inf
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the range has at least one finite end."""
+        return math.isfinite(self.low) or math.isfinite(self.high)
+
     def rule(self, name: str) -> str:
         """The range as an inequality."""
         if math.isfinite(self.low):
@@ -168,6 +173,11 @@ class Definition:
     """Where a user's activation was defined."""
     written: Formula | None = field(default=None, compare=False)
     """The formula that this definition was compiled from, or None for a Python function."""
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        """The default value of each knob."""
+        return {name: knob.default for name, knob in self.knobs.items()}
 
     @property
     def inputs(self) -> tuple[str, ...]:

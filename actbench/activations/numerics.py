@@ -19,7 +19,7 @@ FAR = 1e3
 """exp(-FAR) is zero in every dtype. Clipping an exponent here therefore changes no result, and avoids inf * 0."""
 
 
-def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
+def with_derivatives(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
     """Turn a rule that returns the value, the slope and each knob's derivative into a function with a custom JVP.
 
     The rule runs in float32 or better, and the result has the input's dtype. Under `jit` the value and the slope share
@@ -34,10 +34,10 @@ def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
     @functools.partial(core.defjvp, symbolic_zeros=True)
     def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         z, *knobs = primals
-        _, *slopes = rule(z.astype(wide(z)), *knobs)
+        _, *derivatives = rule(z.astype(wide(z)), *knobs)
         terms = [
-            (slope.astype(tangent.dtype) * tangent).astype(z.dtype)
-            for slope, tangent in zip(slopes, tangents, strict=True)
+            (derivative.astype(tangent.dtype) * tangent).astype(z.dtype)
+            for derivative, tangent in zip(derivatives, tangents, strict=True)
             if not isinstance(tangent, SymbolicZero)
         ]
         return core(*primals), functools.reduce(jnp.add, terms)
@@ -50,13 +50,13 @@ def with_slopes(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def curved(curvature: Callable[[Array], Array], u: Array, slope: Array) -> Array:
+def curved(curvature: Callable[[Array], Array], u: Array, derivative: Array) -> Array:
     """Return `slope`, which must be a function of u alone, and make `curvature(u)` its derivative.
 
     A slope that is accurate can still cancel under autodiff. `curvature` is not even traced until a second derivative
     is taken, and autodiff goes through it for the higher ones.
     """
-    return slope
+    return derivative
 
 
 @curved.defjvp
@@ -91,9 +91,9 @@ def logistic(u: Array) -> tuple[Array, Array]:
     return jnp.where(u >= 0, 1, e) / (1 + e), e / (1 + e) ** 2
 
 
-def logistic_slope(u: Array) -> Array:
+def logistic_derivative(u: Array) -> Array:
     """The slope of the sigmoid, with a derivative that does not cancel near 0."""
-    return curved(lambda u: -logistic_slope(u) * jnp.tanh(u / 2), u, logistic(u)[1])
+    return curved(lambda u: -logistic_derivative(u) * jnp.tanh(u / 2), u, logistic(u)[1])
 
 
 def self_gated(z: Array, u: Array, z_du: Array) -> tuple[Array, Array]:

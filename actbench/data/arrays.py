@@ -20,6 +20,7 @@ from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_room, contiguous, empty, is_spilling
 from actbench.data.request import Request, npy_header
 from actbench.data.scaling import blocks, first_not_finite
+from actbench.data.splits import SPLITS
 from actbench.errors import InputError, brief
 
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
@@ -136,7 +137,7 @@ def _pairs(name: str, keys: list[str]) -> dict[str, tuple[str, str]]:
     if {"x", "y"} & set(keys) and {"x_train", "y_train"} & set(keys):
         raise InputError(f"{name} has both forms of training data: {', '.join(keys)}. {_EXPECTED}")
     pairs = {}
-    for split in ("train", "val", "test"):
+    for split in SPLITS:
         pair = ("x", "y") if split == "train" and {"x", "y"} & set(keys) else (f"x_{split}", f"y_{split}")
         absent = [key for key in pair if key not in keys]
         if len(absent) == 1 or (absent and split == "train"):

@@ -17,6 +17,7 @@ from actbench.config import DataSettings
 from actbench.data.dataset import REVISION, Dataset, ImageData, Split, TrainingData
 from actbench.data.memory import DoesNotFit, check_host, spilling
 from actbench.data.mends import mended
+from actbench.data.splits import SPLITS
 from actbench.errors import InputError
 from actbench.records.base import digest
 from actbench.store import cache_folder, read_arrays, write_arrays, write_bytes
@@ -167,8 +168,7 @@ def _open(folder: Path) -> Dataset:
         for name, (dtype, shape) in notes["arrays"].items()
     }
     train, val, test = (
-        Split(arrays[f"x_{name}"], arrays[f"y_{name}"]) if f"x_{name}" in arrays else None
-        for name in ("train", "val", "test")
+        Split(arrays[f"x_{name}"], arrays[f"y_{name}"]) if f"x_{name}" in arrays else None for name in SPLITS
     )
     assert train is not None
     kind, fields = notes["task"]

@@ -77,11 +77,7 @@ def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Colu
     words, codes = _distinct_words(sheet, index)
     values = np.full(len(words), np.nan)
     values[codes[present]] = numbers[present]
-    keys = pa.table({"value": values, "spelling": words})
-    order = pc.sort_indices(keys, [("value", "ascending"), ("spelling", "ascending")]).to_numpy()
-    order = order[~np.isnan(values[order])]
-    rank = np.full(len(words), -1, np.int32)
-    rank[order] = np.arange(len(order))
+    order, rank = _ordered(words, values, np.isnan(values))
     labels, values = words.take(order), values[order]
     if len(twins := np.flatnonzero(values[1:] == values[:-1])):
         first, second = labels[int(twins[0]) :][:2].to_pylist()
@@ -153,12 +149,18 @@ def _sorted_labels(words: pa.Array, codes: np.ndarray, is_blank: np.ndarray) -> 
     plain = pc.replace_substring_regex(pc.utf8_normalize(words, "NFKC"), r"\s+", " ")
     merged = pc.if_else(is_blank, "", plain).dictionary_encode()
     words, codes = merged.dictionary, merged.indices.to_numpy()[codes]
-    keys = pa.table({"lower": pc.utf8_lower(words), "exact": words})
-    order = pc.sort_indices(keys, [("lower", "ascending"), ("exact", "ascending")]).to_numpy()
-    order = order[~_among(words, ("",))[order]]
+    order, rank = _ordered(words, pc.utf8_lower(words), _among(words, ("",)))
+    return rank[codes], words.take(order)
+
+
+def _ordered(words: pa.Array, keys: pa.Array | np.ndarray, is_missing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the words by key and then by spelling. Return their order, and each word's rank or -1 if it is missing."""
+    table = pa.table({"key": keys, "word": words})
+    order = pc.sort_indices(table, [("key", "ascending"), ("word", "ascending")]).to_numpy()
+    order = order[~is_missing[order]]
     rank = np.full(len(words), -1, np.int32)
     rank[order] = np.arange(len(order))
-    return rank[codes], words.take(order)
+    return order, rank
 
 
 def _check_words(
@@ -188,12 +190,12 @@ def _check_words(
     row = int((~(is_number | is_blank | _among(words, _NO_NUMBER)))[codes].argmax())
     word = words[int(codes[row])].as_py()
     if not numeric[codes[row]]:
-        mend = "Correct it, or add it to data.missing"
+        fix = "Correct it, or add it to data.missing"
     elif settings.decimal == "." and _matches(_with_decimal_point(pa.array([word]), ","), _NUMBER)[0]:
-        mend = 'If that is a decimal comma, set data.decimal to ","; if it separates thousands, remove it'
+        fix = 'If that is a decimal comma, set data.decimal to ","; if it separates thousands, remove it'
     else:
-        mend = f"Write plain numbers, with {settings.decimal!r} for decimals and no units or thousands separators"
+        fix = f"Write plain numbers, with {settings.decimal!r} for decimals and no units or thousands separators"
     raise InputError(
-        f"{sheet.locate(index, row)}: {word[:60]!r} is not a number, though the column looks numeric. {mend}. "
+        f"{sheet.locate(index, row)}: {word[:60]!r} is not a number, though the column looks numeric. {fix}. "
         "Or add the column to data.categorical or data.ignore."
     )

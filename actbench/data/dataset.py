@@ -199,6 +199,10 @@ class Dataset:
     """How each split came about, by its name."""
     vocabulary: tuple[str, ...] = ()
     """The spelling of each token, if a Hugging Face tokenizer defines them."""
+    tokenizer: str | None = None
+    """The tokenizer, in words, if the data has one."""
+    unit: ClassVar[str] = "examples"
+    """What the length of a split counts, before `for_context` is called."""
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from actbench.data.dataset import Dataset
-from actbench.data.tokens.dataset import TokenDataset
 from actbench.tasks.heads import Regression
 
 
@@ -14,7 +13,7 @@ def describe(dataset: Dataset, source: str) -> dict[str, Any]:
     """What `actbench data` shows. Of the test split it tells only the size."""
     training, task = dataset.training, dataset.training.task
     seen = {name: split for name, split in dataset.splits.items() if name != "test"}
-    counts, is_tokens = {}, isinstance(dataset, TokenDataset)
+    counts = {}
     if dataset.classes:
         labels = {name: task.labels(each.y) for name, each in seen.items()}
         counts = {name: np.bincount(y[y >= 0], minlength=len(dataset.classes)) for name, y in labels.items()}
@@ -29,8 +28,8 @@ def describe(dataset: Dataset, source: str) -> dict[str, Any]:
         "metrics": list(task.metrics),
         "in_shape": None if task.name == "language" else list(training.in_shape),
         "dtype": training.train.x.dtype.name,
-        "unit": "tokens" if is_tokens else "characters" if task.name == "language" else "examples",
-        "tokenizer": dataset.tokenizer if isinstance(dataset, TokenDataset) else None,
+        "unit": dataset.unit,
+        "tokenizer": dataset.tokenizer,
         "out_dim": task.out_dim,
         "fingerprint": training.fingerprint,
         "splits": [

@@ -11,7 +11,7 @@ from actbench.data import leaks
 from actbench.data.dataset import ColumnNote, Dataset, ImageData, Split, TrainingData, fingerprint
 from actbench.data.memory import check_room, rows_of
 from actbench.data.scaling import fit_scaling, moments, standardised
-from actbench.data.splits import carve, fractions
+from actbench.data.splits import SPLITS, carve, fractions
 from actbench.data.targets import (
     Locate,
     Targets,
@@ -94,7 +94,7 @@ def assemble(
         raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
     rows = carve(settings, strata, own)
     parts = {name: Examples(rows_of(pool.x, each), pool.y[each]) for name, each in rows.items()} | own
-    names = [name for name in ("train", "val", "test") if name in parts]
+    names = [name for name in SPLITS if name in parts]
     targets = fit_targets({name: parts[name].y for name in names}, task, settings)
     y = likeliest(targets.stored["train"]) if targets.classes else targets.stored["train"]
     inputs = fit_inputs({name: parts[name].x for name in names}, y, settings)

@@ -21,16 +21,19 @@ _STOCK_PHRASES = 0.02
 _IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|index|idx|key|row|serial)($|[\W_]))|[a-z]I[dD]$")
 
 
+def duplicates_warning(found: str, split: str) -> str:
+    """Return the warning for a held-out split, given a clause that says what it repeats."""
+    return f"{found}. If they are duplicates, {split} scores are too good."
+
+
 def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
     """A warning for each pair of splits that share rows, inputs and target alike."""
     hashes = {name: np.sort(row_hashes(split.x, 0) + row_hashes(split.y, 1)) for name, split in splits.items()}
     for first, second in combinations(hashes, 2):
         others = hashes[second]
         if count := _are_among(others, hashes[first]).sum():
-            yield (
-                f"{count:,} of the {len(others):,} {second} rows repeat a {first} row. "
-                f"If they are duplicates, {second} scores are too good."
-            )
+            what = f"{count:,} of the {len(others):,} {second} rows repeat a {first} row"
+            yield duplicates_warning(what, second)
 
 
 def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
@@ -47,10 +50,10 @@ def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
         shifted = (starts[:, None] + np.arange(_PASSAGE)).clip(max=last)
         found = _are_among(row_hashes(views[second][shifted.ravel()], 0), known).reshape(shifted.shape)
         if (share := found.any(axis=1).mean()) > _STOCK_PHRASES:
-            yield (
-                f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text. "
-                f"If they are duplicates, {second} scores are too good."
+            what = (
+                f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text"
             )
+            yield duplicates_warning(what, second)
 
 
 def _are_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from actbench.errors import InputError, brief
 SPREADSHEET_ADVICE = "is a spreadsheet, which is not read. Export its sheet as CSV in UTF-8."
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 """The module that opens each kind of compressed text."""
-_CHUNK_BYTES = 2**24
 _CHUNK_CHARACTERS = 2**20
 _SIGNATURES = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive, whatever its name says. Export it as CSV, or unpack it.",
@@ -70,13 +70,8 @@ class Request:
 
     def check_memory(self, copies: int) -> None:
         """Refuse a file of which so many copies, once it is decompressed, do not fit in memory."""
-        if self.path.suffix.lower() not in COMPRESSIONS:
-            check_host(self.settings.source, copies * self.path.stat().st_size)
-            return
-        size = 0
         with self._open("rb") as stream:
-            while chunk := stream.read(_CHUNK_BYTES):
-                size += len(chunk)
+            size = stream.seek(0, os.SEEK_END)
         check_host(self.settings.source, copies * size)
 
     @contextlib.contextmanager
@@ -100,7 +95,7 @@ class Request:
     def text_parts(self, by_line: bool = False) -> Iterator[str]:
         """The file's characters in blocks or lines, without a byte-order mark, and with every line end a line feed."""
         name, encoding = self.settings.source, self.settings.encoding
-        mend = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
+        fix = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
         try:
             with self._open("rt", encoding) as stream:
                 for number, text in enumerate(stream if by_line else iter(lambda: stream.read(_CHUNK_CHARACTERS), "")):
@@ -111,6 +106,6 @@ class Request:
                     return
         except UnicodeError as error:
             refuse_disguised(name, self.path)
-            raise InputError(f"{name} is not in the {encoding} encoding ({error}). {mend}") from None
+            raise InputError(f"{name} is not in the {encoding} encoding ({error}). {fix}") from None
         refuse_disguised(name, self.path)
-        raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {mend}")
+        raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {fix}")

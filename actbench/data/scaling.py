@@ -14,7 +14,7 @@ from actbench.data.mends import mended
 from actbench.errors import InputError
 
 _FLOAT64_NOISE = 1e-13
-"""The relative error that a long sum, or a spreadsheet's 15 digits, may leave."""
+"""The relative error that a long sum, or a widthsheet's 15 digits, may leave."""
 _FLOAT32_NOISE = 4 * float(np.finfo(np.float32).eps)
 _LARGEST = 1e15
 """Beyond this, a sum of squares may overflow float32."""
@@ -22,7 +22,7 @@ _DOUBTFUL, _ABSURD = 1e2, 1e6
 """How many times further out than its column's other values a value lies."""
 _BLOCK_VALUES = 2**18
 _SAMPLE_ROWS = 256
-_MEND = "Correct it, or remove its row. In a table, data.missing can name a value that stands for a missing one."
+_FIX = "Correct it, or remove its row. In a table, data.missing can name a value that stands for a missing one."
 
 Namer = Callable[[int], str]
 """Names a column by its index, for a message."""
@@ -102,13 +102,13 @@ def rounded_constants(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) ->
 
 def _is_rounding(values: np.ndarray) -> bool:
     """Whether these distinct, sorted values are one number, rounded in several ways."""
-    spread, size = values[-1] - values[0], np.abs(values).max()
-    if not 0 < spread <= _FLOAT32_NOISE * size or (size < 2**53 and (values == np.round(values)).all()):
+    width, size = values[-1] - values[0], np.abs(values).max()
+    if not 0 < width <= _FLOAT32_NOISE * size or (size < 2**53 and (values == np.round(values)).all()):
         return False
     # A float32 arrives as its exact value, or from a text file as its shortest decimal.
     with np.errstate(over="ignore"):
         were_float32 = all(value in (float(np.float32(value)), float(str(np.float32(value)))) for value in values)
-    return bool(were_float32 or spread <= _FLOAT64_NOISE * size)
+    return bool(were_float32 or width <= _FLOAT64_NOISE * size)
 
 
 def check_extremes(
@@ -136,7 +136,7 @@ def check_extremes(
             f"{ratios[index]:.3g} times as large as any in training"
         )
         if ratios[index] > _ABSURD and mended():
-            raise InputError(f"{source}: {problem}, and would decide every score. {_MEND}")
+            raise InputError(f"{source}: {problem}, and would decide every score. {_FIX}")
         if ratios[index] > _DOUBTFUL:
             warnings.append(f"{problem[0].upper()}{problem[1:]}. That row may decide the {split} scores.")
     return warnings

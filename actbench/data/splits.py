@@ -8,6 +8,7 @@ import numpy as np
 from actbench.config import DataSettings
 from actbench.errors import InputError
 
+SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("validation", "val", "valid", "dev"),

@@ -111,8 +111,8 @@ def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Loca
         refuse(np.ones(y.shape, bool), "is text, and regression needs numbers")
     elif settings.head in _HEAD_RANGES:
         low, high, span = _HEAD_RANGES[settings.head]
-        mend = 'Rescale the target, or set data.head to "identity".'
-        refuse((y < low) | (y > high), f"is outside the range of the {settings.head} head ({span}). {mend}")
+        fix = 'Rescale the target, or set data.head to "identity".'
+        refuse((y < low) | (y > high), f"is outside the range of the {settings.head} head ({span}). {fix}")
 
 
 def number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from actbench.data.mends import mended
 from actbench.data.pictures import decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
-from actbench.data.splits import SPLIT_NAMES
+from actbench.data.splits import SPLIT_NAMES, SPLITS
 from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
 
@@ -78,7 +78,7 @@ def load_tfds(request: Request) -> Dataset:
 def _assembled(arrays: Mapping[str, np.ndarray], settings: DataSettings) -> Dataset:
     given = {
         split: Examples(arrays[f"x_{split}"], arrays[f"y_{split}"], f"{settings.source}, {split} example {{}}".format)
-        for split in ("train", "val", "test")
+        for split in SPLITS
         if f"x_{split}" in arrays
     }
     names = arrays["names"].tolist()

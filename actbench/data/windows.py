@@ -85,6 +85,7 @@ class TextDataset(Dataset):
 
     streams: Mapping[str, Split] = field(default_factory=dict)
     """Each split before it is cut into windows."""
+    unit = "characters"
 
     def for_context(self, context: int | None) -> "TextDataset":
         if context is None:

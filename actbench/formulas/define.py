@@ -143,7 +143,7 @@ def spell(tree: Node, knobs: Mapping[str, Knob], name: str | None = None) -> str
     def end(value: float) -> str:
         return digits(value) if math.isfinite(value) else "None"
 
-    bounded = {key: knob for key, knob in knobs.items() if math.isfinite(min(-knob.low, knob.high))}
+    bounded = {key: knob for key, knob in knobs.items() if knob.is_bounded}
     ranges = ", ".join(f"{key}=({end(knob.low)}, {end(knob.high)})" for key, knob in bounded.items())
     parts = [f'"{to_text(tree)}"', *(f"{key}={digits(knob.default)}" for key, knob in knobs.items())]
     parts += [f"ranges=dict({ranges})"] * bool(ranges) + [f'name="{name}"'] * bool(name)
@@ -190,8 +190,8 @@ def differentiable(
     def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         z = primals[0]
         given = {n: t for n, t in zip(names, tangents, strict=True) if not isinstance(t, SymbolicZero)}
-        slopes = run(primals, [*inputs, *given]).slopes
-        terms = [(jnp.asarray(slopes.get(n, 0.0), t.dtype) * t).astype(z.dtype) for n, t in given.items()]
+        derivatives = run(primals, [*inputs, *given]).derivatives
+        terms = [(jnp.asarray(derivatives.get(n, 0.0), t.dtype) * t).astype(z.dtype) for n, t in given.items()]
         return core(*primals), jnp.broadcast_to(functools.reduce(jnp.add, terms), z.shape)
 
     return lambda *arrays, **knobs: core(*arrays, *(jnp.asarray(knobs[name], wide(arrays[0])) for name in knob_names))
@@ -211,7 +211,7 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
 
         def rule(leaves: Leaves) -> Dual:
             # When only the inputs are differentiated here, a loss on that slope may yet be differentiated in a knob.
-            guarded = tuple(name for name in learned if leaves[inputs[0]].slopes and not leaves[name].slopes)
+            guarded = tuple(name for name in learned if leaves[inputs[0]].derivatives and not leaves[name].derivatives)
             result = evaluate(stable, leaves, tables, guarded)
             if len(inputs) > 1 and has(stable, "where"):
                 # A condition on one input could select a branch that hides a NaN in the other.
@@ -226,8 +226,8 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
 
 def _along(name: str, table: Integral, leaves: Leaves) -> Dual:
     """Evaluate an integral, which calls its variable z, from 0 to the input of this name."""
-    value, slopes = table({**leaves, "z": leaves[name]})
-    return Dual(value, {name if key == "z" else key: slope for key, slope in slopes.items()})
+    value, derivatives = table({**leaves, "z": leaves[name]})
+    return Dual(value, {name if key == "z" else key: derivative for key, derivative in derivatives.items()})
 
 
 def prepared(tree: Node) -> Node:

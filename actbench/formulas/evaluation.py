@@ -12,7 +12,7 @@ from jax import Array
 
 from actbench.activations.catalogue import ACTIVATIONS, smooth_leaky, tanh
 from actbench.activations.definition import Definition
-from actbench.activations.numerics import FAR, log_mean_exp, magnitude, normal, with_slopes
+from actbench.activations.numerics import FAR, log_mean_exp, magnitude, normal, with_derivatives
 from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has
 
 
@@ -21,25 +21,25 @@ class Function(NamedTuple):
     on_arrays: Callable[..., Array]
 
 
-@with_slopes
+@with_derivatives
 def _expm1(u: Array) -> tuple[Array, ...]:
     """expm1 with the slope exp(u). JAX's own slope is expm1(u) + 1, which rounds to zero in the left tail."""
     return jnp.expm1(u), jnp.exp(u)
 
 
-@with_slopes
+@with_derivatives
 def _asinh(u: Array) -> tuple[Array, ...]:
     return jnp.arcsinh(u), jax.lax.rsqrt(1 + u * u)
 
 
-@with_slopes
+@with_derivatives
 def _sech(u: Array) -> tuple[Array, ...]:
     e = jnp.exp(-magnitude(u))
     value = 2 * e / (1 + e * e)
     return value, -value * jnp.tanh(u)
 
 
-@with_slopes
+@with_derivatives
 def _logcosh(u: Array) -> tuple[Array, ...]:
     size = jnp.abs(u)
     near = jnp.log1p(2 * jnp.sinh(jnp.minimum(size, 1) / 2) ** 2)
@@ -77,7 +77,7 @@ UNARY = {
     "atanh": Function(math.atanh, jnp.arctanh),
     "erf": Function(math.erf, jax.lax.erf),
     "erfc": Function(math.erfc, jax.lax.erfc),
-    "Phi": Function(lambda u: math.erfc(-u / math.sqrt(2)) / 2, with_slopes(normal)),
+    "Phi": Function(lambda u: math.erfc(-u / math.sqrt(2)) / 2, with_derivatives(normal)),
 }
 STABLE_FORMS: dict[str, Callable[..., Array]] = {
     "log_cosh": _logcosh,
@@ -141,7 +141,7 @@ _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater
 
 class Dual(NamedTuple):
     value: Array
-    slopes: Mapping[str, Any] = {}
+    derivatives: Mapping[str, Any] = {}
     """The derivative in each input and knob that is wanted. One that is absent is 0."""
 
 
@@ -230,14 +230,16 @@ def _differentiated(function: Callable[..., Array], *args: Dual) -> Dual:
 
         return jax.jvp(varied, (values[index],), (jnp.ones_like(values[index]),))[1]
 
-    return _chain(function(*values), args, *(partial(index) if arg.slopes else 0.0 for index, arg in enumerate(args)))
+    return _chain(
+        function(*values), args, *(partial(index) if arg.derivatives else 0.0 for index, arg in enumerate(args))
+    )
 
 
 def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
     terms: dict[str, list[Any]] = {}
     for arg, partial in zip(args, partials, strict=True):
-        for name, slope in arg.slopes.items():
-            terms.setdefault(name, []).append(_times(partial, slope))
+        for name, derivative in arg.derivatives.items():
+            terms.setdefault(name, []).append(_times(partial, derivative))
     return Dual(value, {name: functools.reduce(operator.add, parts) for name, parts in terms.items()})
 
 
@@ -260,7 +262,7 @@ def _leads(inputs: tuple[str, ...], first: Dual, second: Dual) -> Array:
     """
     tie: Any = None
     for name in reversed(inputs):
-        ours, theirs = first.slopes.get(name, 0.0), second.slopes.get(name, 0.0)
+        ours, theirs = first.derivatives.get(name, 0.0), second.derivatives.get(name, 0.0)
         tie = ours < theirs if tie is None else (ours < theirs) | ((ours == theirs) & tie)
     if isinstance(tie, bool):
         return first.value >= second.value if tie else first.value > second.value
@@ -268,12 +270,12 @@ def _leads(inputs: tuple[str, ...], first: Dual, second: Dual) -> Array:
 
 
 def _select(condition: Array, first: Dual, second: Dual) -> dict[str, Array]:
-    def slope(branch: Dual, name: str) -> Array:
-        return jnp.asarray(branch.slopes.get(name, 0.0), branch.value.dtype)
+    def derivative(branch: Dual, name: str) -> Array:
+        return jnp.asarray(branch.derivatives.get(name, 0.0), branch.value.dtype)
 
     return {
-        name: jnp.where(condition, slope(first, name), slope(second, name))
-        for name in {**first.slopes, **second.slopes}
+        name: jnp.where(condition, derivative(first, name), derivative(second, name))
+        for name in {**first.derivatives, **second.derivatives}
     }
 
 
@@ -283,7 +285,9 @@ def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
     Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
     """
     stopped = {
-        name: Dual(jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].slopes)
+        name: Dual(
+            jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].derivatives
+        )
         for name in names
     }
     return {**leaves, **stopped}

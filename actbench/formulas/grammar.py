@@ -89,8 +89,10 @@ def _definition(grammar: Grammar) -> Definition:
         return jax.lax.scan(unit, start, genes.reshape(-1, 3))[0]
 
     def rule(leaves: Leaves) -> Dual:
-        value, slope = chain(leaves["z"].value, jnp.stack([leaves[name].value for name in knobs]).astype(jnp.int32))
-        return Dual(value, {"z": slope})
+        value, derivative = chain(
+            leaves["z"].value, jnp.stack([leaves[name].value for name in knobs]).astype(jnp.int32)
+        )
+        return Dual(value, {"z": derivative})
 
     texts = [[*map(to_text, trees)] for trees in (grammar.unary, grammar.binary)]
     revision = digest([revision_of(*unary, *binary), texts])
@@ -101,7 +103,7 @@ def _branch(tree: Node) -> Callable[..., Pair]:
     def branch(*operands: Pair) -> Pair:
         like = operands[0][0]
         found = evaluate(tree, {name: Dual(u, {"z": du}) for name, (u, du) in zip("zy", operands, strict=False)})
-        return jnp.broadcast_to(found.value, like.shape), jnp.full_like(like, found.slopes.get("z", 0.0))
+        return jnp.broadcast_to(found.value, like.shape), jnp.full_like(like, found.derivatives.get("z", 0.0))
 
     return branch
 

@@ -182,14 +182,14 @@ class Integral:
             if half.mean is not None:
                 value = jnp.where(sign * z > half.reach, values[end] + half.mean * jnp.abs(z - edges[end]), value)
         # The derivative in z is the slope itself, so the quadrature rule is not differentiated.
-        slopes = {name: slope[index] + rest.slopes[name] for name, slope in whole.slopes.items()}
-        if leaves["z"].slopes:
-            slopes["z"] = evaluate(self._slope, {name: Dual(leaf.value) for name, leaf in leaves.items()}).value
-        return Dual(value, slopes)
+        derivatives = {name: slope[index] + rest.derivatives[name] for name, slope in whole.derivatives.items()}
+        if leaves["z"].derivatives:
+            derivatives["z"] = evaluate(self._slope, {name: Dual(leaf.value) for name, leaf in leaves.items()}).value
+        return Dual(value, derivatives)
 
     def _area(self, start: Array, width: Array, leaves: Leaves) -> Dual:
         nodes, weights = (rule.astype(start.dtype).reshape(-1, *[1] * start.ndim) for rule in (NODES, WEIGHTS))
-        knobs = {name: Dual(leaves[name].value.reshape(()), leaves[name].slopes) for name in self._knobs}
+        knobs = {name: Dual(leaves[name].value.reshape(()), leaves[name].derivatives) for name in self._knobs}
         heights = evaluate(self._slope, {**knobs, "z": Dual(start[None] + nodes * width[None])})
         means = jax.tree.map(lambda at: (weights * at).sum(axis=0), heights)
         # An empty panel has no area, even where the slope is infinite.

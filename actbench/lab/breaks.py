@@ -29,13 +29,15 @@ def find_breaks(curve: Curve) -> list[Break]:
         z, gap = steps_in(curve.value, curve.epsilon)
         sides = zip(z, curve.value(z - gap), curve.value(z + gap), strict=True)
         jumps = [_break("jump", *row) for row in sides]
-        z, _ = steps_in(curve.slope, curve.slope_epsilon)
+        z, _ = steps_in(curve.slope, curve.derivative_epsilon)
         h = max(1e-7, curve.epsilon**0.5) * np.maximum(np.abs(z), 1)
         left, right = (_beside(curve.value, z, side * h) for side in (-1, 1))
         real = np.abs(right - left) > 10 * least * (1 + np.abs(left))
         real &= ~near(z, [jump.z for jump in jumps], least)
     corners = [_break("corner", *row) for row in zip(z[real], left[real], right[real], strict=True)]
-    return [item.model_copy(update=curve.place) for item in sorted(jumps + corners, key=lambda found: abs(found.z))]
+    return [
+        item.model_copy(update=curve.section_fields) for item in sorted(jumps + corners, key=lambda found: abs(found.z))
+    ]
 
 
 def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:

@@ -55,7 +55,7 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
             "a function of u."
         )
     if any(found.kind == "jump" for section in (parts, in_u) if section for found in section.breaks):
-        notes.append("Slopes, and so the phase and the edge of chaos, leave out its jumps, as gradients do.")
+        notes.append("Derivatives, and so the phase and the edge of chaos, leave out its jumps, as gradients do.")
     if curve.epsilon > 1e-10:
         notes.append("Part of it can only be computed in a narrow type, so a tail that rounds may look flat.")
     if definition.recipe.init:
@@ -67,16 +67,7 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
         name=activation.name,
         kind="gated" if activation.gated else definition.kind,
         formula=f"gate: {formula}" if formula and activation.gated and not definition.gated else formula,
-        knobs=tuple(
-            KnobRange(
-                name=key,
-                value=activation.knobs[key],
-                low=_finite(k.low),
-                high=_finite(k.high),
-                learned=key in activation.learned,
-            )
-            for key, k in definition.knobs.items()
-        ),
+        knobs=tuple(_knob_range(activation, key) for key in definition.knobs),
         minimum=Point(z=low.z, value=low.value) if low and low.z is not None and low.value is not None else None,
         gaussian=moments,
         anatomy=parts,
@@ -157,5 +148,7 @@ def _vector_facts(curve: Curve) -> tuple[str, ...]:
     return tuple(fact for fact, holds in facts.items() if holds)
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _knob_range(activation: Activation, name: str) -> KnobRange:
+    knob = activation.definition.knobs[name]
+    low, high = (end if math.isfinite(end) else None for end in (knob.low, knob.high))
+    return KnobRange(name=name, value=activation.knobs[name], low=low, high=high, learned=name in activation.learned)

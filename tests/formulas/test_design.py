@@ -10,7 +10,7 @@ from actbench import InputError, get_activation
 from actbench.activations import Activation
 from actbench.activations.curve import Curve
 from actbench.formulas.define import definition_of, knobs_of
-from actbench.formulas.design.designer import NoClosedForm, Wishes, asking_sympy, integrate, judge, verify
+from actbench.formulas.design.designer import NoClosedForm, Wishes, asking_sympy, assess, integrate, verify
 from actbench.formulas.design.plugin import plugin_source, require_identifier
 from actbench.formulas.parser import parse
 from actbench.formulas.tree import Z
@@ -99,7 +99,7 @@ def test_requirements():
     curve = Curve(resolve("leaky_relu(alpha=0.2)"))
     parts = anatomy(curve)
     kept, broken = Wishes(0.2, 1, 0.2, 1, monotonic=True), Wishes(0.21, 0.99, 0, 1.01, max_curvature=1e6)
-    assert [[item.holds for item in judge(wishes, curve, parts)] for wishes in (kept, broken)] == [
+    assert [[item.holds for item in assess(wishes, curve, parts)] for wishes in (kept, broken)] == [
         [True] * 5,
         [False] * 5,
     ]

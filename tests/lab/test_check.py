@@ -63,12 +63,12 @@ def test_sound_plugins_pass(name):
 @pytest.mark.parametrize(
     ("name", "kind", "what", "cause"),
     [
-        ("hand_elu", "finite", "slope at z = 89 is nan in float32, where float64 gives 1", "unused branch"),
+        ("hand_elu", "finite", "derivative at z = 89 is nan in float32, where float64 gives 1", "unused branch"),
         ("half_gelu", "finite", "is nan in float16", "Compute in float32"),
         ("logarithm", "finite", "value at z = 0 is -inf", "outside its domain"),
         ("promoting", "dtype", "a bfloat16 input gives a float32 result", "np.log(2)"),
         ("hiding", "NaN", "the input NaN gives 0", "where()"),
-        ("cancelling_kinks", "slope", "slope at z = 1.7 is 0, but differences give 1", "Two kinks"),
+        ("cancelling_kinks", "slope", "derivative at z = 1.7 is 0, but differences give 1", "Two kinks"),
         ("slightly_off", "slope", "is 1.001, but differences give 1", "custom derivative"),
         ("frozen_knob", "knob slopes", "the derivative in a", "stop_gradient"),
         ("naive_softmax", "finite", "not finite in float32", "overflows"),
@@ -117,7 +117,7 @@ def warnings_of(report, kind):
             "usual_silu",
             [
                 "the value at z = -inf is nan in float32, but its limit is 0",
-                "the slope at z = inf is nan in float32, but its limit is 1",
+                "the derivative at z = inf is nan in float32, but its limit is 1",
             ],
         ),
         ("zero_at_infinity", ["the value at z = inf is 0 in float32, but its limit is inf"]),
@@ -149,4 +149,4 @@ def test_a_second_derivative_that_overflows_is_a_warning():
 def test_the_quick_check_warns_of_faults_only(small, plugin):
     assert vet(resolve("relu")) == vet(resolve("kinked")) == vet(resolve("shifted_softplus")) == []
     (warning,) = small.plan(f"plugins={plugin}", "activations=hand_elu").manifest.warnings
-    assert warning.startswith("hand_elu: the slope at z = 89 is nan in float32")
+    assert warning.startswith("hand_elu: the derivative at z = 89 is nan in float32")

@@ -137,21 +137,25 @@ def test_a_sound_plugin_passes(name):
 @slow
 def test_limits_and_second_derivatives_are_checked_in_each_input():
     found = {(item.check, item.input): item.what for item in check(resolve("restated")).findings}
-    assert found["limits", "g"].startswith(("the value at g = -inf, u = 1 is nan", "the slope in g at g = inf, u = 1"))
+    assert found["limits", "g"].startswith(
+        ("the value at g = -inf, u = 1 is nan", "the derivative in g at g = inf, u = 1")
+    )
     assert found["curvature tails", "g"].startswith("a lost tail: the second derivative in g at g = ")
     assert {("limits", "u"), ("curvature tails", "u")}.isdisjoint(found)
 
 
 def test_the_quick_check_finds_a_slope_that_is_wrong_for_some_g_only():
-    assert "the slope in u at g = -2.5, u = 0 is 0, but differences give -0.986614" in vet(resolve("detached_u"))[0]
+    assert (
+        "the derivative in u at g = -2.5, u = 0 is 0, but differences give -0.986614" in vet(resolve("detached_u"))[0]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "what"),
     [
-        ("detached_g", "slope", "the slope in g at g = "),
-        ("overflowing_u", "finite", "the slope in u at g = 1, u = 89 is nan in float32"),
+        ("detached_g", "slope", "the derivative in g at g = "),
+        ("overflowing_u", "finite", "the derivative in u at g = 1, u = 89 is nan in float32"),
         ("hiding_u", "NaN", "the input g = 1, u = NaN gives 0"),
         ("singular", "finite", "the value at g = 0, u = 0 is nan"),
         ("detached_knob", "knob slopes", "the derivative in a at g = "),

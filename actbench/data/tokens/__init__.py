@@ -6,7 +6,7 @@ from pathlib import Path
 
 from actbench.data.dataset import Dataset
 from actbench.data.request import Request
-from actbench.data.splits import passages
+from actbench.data.splits import SPLITS, passages
 from actbench.data.tokenizers import Bpe, Tokenizer, find_tokenizer, read_tokenizer
 from actbench.data.tokens.corpus import from_text
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
@@ -28,7 +28,7 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
     if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
         for name, (start, end) in spans.items():
             parts[name] = Part(whole.tokens[start:end], f"tokens {start + 1:,} to {end:,} of {whole.origin}")
-    parts = {name: parts[name] for name in ("train", "val", "test") if name in parts}
+    parts = {name: parts[name] for name in SPLITS if name in parts}
     if tokenizer is None:
         return token_dataset(parts, settings, None)
     if (sizes := tokenizer.sizes_by_token()) is not None:

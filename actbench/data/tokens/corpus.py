@@ -16,8 +16,9 @@ import numpy as np
 
 from actbench import activity
 from actbench.data.cache import cached_folder, file_digest, once_per_version
+from actbench.data.leaks import duplicates_warning
 from actbench.data.request import Request
-from actbench.data.splits import carve, fractions, held_out, passages
+from actbench.data.splits import SPLITS, carve, fractions, held_out, passages
 from actbench.data.tokenizers import END_OF_TEXT, Bpe, Tokenizer, find_tokenizer, read_tokenizer
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
 from actbench.data.tokens.files import JSON_SUFFIXES, LINES_SUFFIXES, File, Files, Shard, Stream, listing
@@ -33,7 +34,6 @@ _REVISION = 1
 _BATCH_CHARACTERS = 2**20
 _BPE_CHARACTERS = 2**28
 """A BPE is trained on an even sample of about this much of the training text, at most."""
-_SPLITS = ("train", "val", "test")
 _KEYS = {"source", "val_fraction", "test_fraction", "split_seed", "encoding", "text_field"}
 
 
@@ -99,7 +99,7 @@ class _Corpus:
         }
         if drawn and sum(held_out(len(lengths), share) for share in drawn.values()) < len(lengths):
             for name, rows in carve(settings, self._owners.astype(int), found).items():
-                self._owners[rows], found[name] = _SPLITS.index(name), (lengths[rows], hashes[rows])
+                self._owners[rows], found[name] = SPLITS.index(name), (lengths[rows], hashes[rows])
                 self.origins[name] = f"{_documents(len(rows))}, drawn with seed {settings.split_seed}"
                 if (share := lengths[rows].sum() / lengths.sum()) > 2 * drawn.get(name, 1):
                     self.warnings.append(
@@ -112,7 +112,7 @@ class _Corpus:
             self.origins |= {name: f"characters {a + 1:,} to {b:,} of {place}" for name, (a, b) in self._spans.items()}
         self.characters = {name: int(own.sum()) for name, (own, _) in found.items()}
         self.characters |= {name: end - start for name, (start, end) in self._spans.items()}
-        self.warnings += _repeated({name: found[name][1] for name in _SPLITS if name in found})
+        self.warnings += _repeated({name: found[name][1] for name in SPLITS if name in found})
 
     def _census(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """The length and a hash of each document in the split's files."""
@@ -136,7 +136,7 @@ class _Corpus:
         for piece in self._read("train"):
             document += piece.is_first
             if not self._spans:
-                yield _SPLITS[self._owners[document]], piece
+                yield SPLITS[self._owners[document]], piece
             for split, (start, end) in self._spans.items():
                 if text := piece.text[max(0, start - position) : max(0, end - position)]:
                     yield split, Piece(text, piece.is_first or start >= position)
@@ -156,10 +156,8 @@ def _documents(count: int) -> str:
 def _repeated(hashes: dict[str, np.ndarray]) -> Iterator[str]:
     for first, second in itertools.combinations(hashes, 2):
         if count := int(np.isin(hashes[second], hashes[first]).sum()):
-            yield (
-                f"{count:,} of the {len(hashes[second]):,} {second} documents repeat a {first} document. "
-                f"If they are duplicates, {second} scores are too good."
-            )
+            what = f"{count:,} of the {len(hashes[second]):,} {second} documents repeat a {first} document"
+            yield duplicates_warning(what, second)
 
 
 def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
@@ -168,7 +166,7 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
     tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
     if isinstance(chosen, Bpe) and tokenizer.size < chosen.vocab:
         warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.vocab:,} tokens.")
-    splits = [split for split in _SPLITS if split in corpus.origins]
+    splits = [split for split in SPLITS if split in corpus.origins]
     dtype, sizes_digests = _dtype(tokenizer), {split: hashlib.sha256() for split in splits}
     start = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
     with contextlib.ExitStack() as stack:
@@ -218,7 +216,7 @@ def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int
 def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Piece]]]:
     """Each split's pieces in their order, in batches that keep the tokenizer's threads busy."""
     waiting: dict[str, list[Piece]] = {}
-    characters = dict.fromkeys(_SPLITS, 0)
+    characters = dict.fromkeys(SPLITS, 0)
     for split, piece in found:
         waiting.setdefault(split, []).append(piece)
         characters[split] += len(piece.text)

@@ -14,7 +14,7 @@ from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import Arrays, once_per_version
 from actbench.data.dataset import Dataset, Split, fingerprint
-from actbench.data.leaks import row_hashes
+from actbench.data.leaks import duplicates_warning, row_hashes
 from actbench.data.tokens.files import Shard, Stream
 from actbench.data.windows import NEEDS_CONTEXT, SAMPLE_WINDOWS, TextData, bytes_per_target
 from actbench.errors import InputError
@@ -114,8 +114,7 @@ class TokenDataset(Dataset):
     """As loaded, it has a context of 1, so the length of a split is its number of predictions."""
 
     parts: Mapping[str, Part] = field(default_factory=dict)
-    tokenizer: str | None = None
-    """The tokenizer, in words."""
+    unit = "tokens"
 
     def for_context(self, context: int | None) -> "TokenDataset":
         if context is None:
@@ -225,10 +224,8 @@ def _surveyed(streams: Mapping[str, Stream], vocabulary: int | None, authority: 
         digests.append(digest.hexdigest())
         for name, sample in samples.items():
             if (share := sample.share(found[name])) > _STOCK_PHRASES:
-                warnings.append(
-                    f"About {share:.0%} of the {name} passages repeat {length} or more tokens of the {split} split. "
-                    f"If they are duplicates, {name} scores are too good."
-                )
+                what = f"About {share:.0%} of the {name} passages repeat {length} or more tokens of the {split} split"
+                warnings.append(duplicates_warning(what, name))
     return {"digests": np.array(digests), "counts": counts[: highest + 1], "warnings": np.array(warnings, str)}
 
 

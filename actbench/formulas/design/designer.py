@@ -105,7 +105,7 @@ def design(
         anatomy=parts,
         gaussian=gaussian_moments(curve),
         check=report,
-        requirements=tuple(judge(wishes or Wishes(), curve, parts)),
+        requirements=tuple(assess(wishes or Wishes(), curve, parts)),
         notes=tuple(_notes(slope, values, obstacle)) if obstacle else (),
         plugin=plugin_source(name or "designed", tree, slope, knobs),
     )
@@ -154,7 +154,8 @@ def _as_sigmoid(node: Node) -> Node:
 
 
 def _activation(tree: Node, knobs: Mapping[str, Knob]) -> Activation:
-    return Activation(definition_of(tree, knobs), {name: knob.default for name, knob in knobs.items()})
+    definition = definition_of(tree, knobs)
+    return Activation(definition, definition.defaults)
 
 
 @contextlib.contextmanager
@@ -226,7 +227,7 @@ def verify(closed: Activation, slope: Node) -> None:
             )
 
 
-def judge(wishes: Wishes, curve: Curve, parts: Anatomy) -> Iterator[Requirement]:
+def assess(wishes: Wishes, curve: Curve, parts: Anatomy) -> Iterator[Requirement]:
     least, greatest = parts.slope_range
     for wanted, bound, sign, word in ((wishes.min_slope, least, -1, "least"), (wishes.max_slope, greatest, 1, "most")):
         if wanted is not None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,15 +79,15 @@ def _checks(activation: Activation) -> dict[str, Check]:
     limits = floats.limits_of_two_inputs if two_inputs else floats.limits if pointwise else floats.limits_of_vectors
     table: list[tuple[str, Check, object]] = [
         ("independent examples", each(derivatives.independence), True),
-        ("slope", each(derivatives.slope, derivatives.flat_slopes), pointwise),
+        ("slope", each(derivatives.slope, derivatives.flat_derivatives), pointwise),
         ("curvature", each(derivatives.curvature), pointwise),
         ("Jacobian", derivatives.jacobian, activation.gated or not pointwise),
         (
             "knob slopes",
-            each(derivatives.knob_slopes) if pointwise else derivatives.vector_knob_slopes,
+            each(derivatives.knob_derivatives) if pointwise else derivatives.vector_knob_derivatives,
             activation.knobs,
         ),
-        ("declared slope", each(derivatives.declared_slope), pointwise and definition.slope),
+        ("declared slope", each(derivatives.declared_derivative), pointwise and definition.slope),
         (
             "declared properties",
             declared_of_two_inputs if two_inputs else declared,
@@ -126,7 +125,7 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
     """
     seen: set[tuple[str, str]] = {(item.check, item.level) for item in found}
     for name, knob in activation.definition.knobs.items():
-        ranged = math.isfinite(knob.low) or math.isfinite(knob.high)
+        ranged = knob.is_bounded
         for value in knob.extremes:
             # Knobs are kept in float32. Near a bound, the reference would otherwise be another function.
             extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: float(np.float32(value))})
@@ -209,7 +208,7 @@ def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None
         case "slope_bounds":
             z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
             slope = curve.slope(z)
-            return first(differs(slope, np.clip(slope, *claim)), "the slope at {} is {}", z, slope)
+            return first(differs(slope, np.clip(slope, *claim)), "the derivative at {} is {}", z, slope)
         case "monotonic":
             z, value = np.sort(z), value[np.argsort(z)]
             falls, rises = np.fmax.accumulate(value) - value, value - np.fmin.accumulate(value)

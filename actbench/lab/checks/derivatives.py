@@ -20,7 +20,7 @@ from actbench.lab.checks.subject import (
     row_text,
     sample_rows,
 )
-from actbench.records.lab import Finding
+from actbench.records.lab import Finding, Level
 
 STEPS = 8.0 ** -np.arange(1, 12)
 _STENCIL = np.arange(-2, 3)
@@ -32,7 +32,7 @@ _TIE = (
 
 
 class Derivative(NamedTuple):
-    slope: np.ndarray
+    centred: np.ndarray
     error: np.ndarray
     """The estimated error of `slope`. It is large at a corner or a jump, where no derivative exists."""
     left: np.ndarray
@@ -40,8 +40,8 @@ class Derivative(NamedTuple):
 
     def contradicts(self, claimed: np.ndarray) -> np.ndarray:
         """A mask of where the claimed derivative differs from the estimate by much more than its error."""
-        allowed = 10 * self.error + 1e-5 * np.abs(self.slope) + 1e-7
-        return np.isfinite(allowed) & (np.abs(claimed - self.slope) > allowed)
+        allowed = 10 * self.error + 1e-5 * np.abs(self.centred) + 1e-7
+        return np.isfinite(allowed) & (np.abs(claimed - self.centred) > allowed)
 
 
 def differentiate(
@@ -73,7 +73,7 @@ def differentiate(
     return Derivative(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
 
 
-def slope_of(
+def derivative_of(
     function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
 ) -> Derivative:
     """The derivative of a pointwise function at each z."""
@@ -83,30 +83,31 @@ def slope_of(
 
 def slope(subject: Subject) -> Iterator[Finding]:
     z, curve = subject.inputs, subject.exact
-    got, estimate = curve.slope(z), slope_of(curve.value, z, curve.epsilon, subject.size)
+    got, estimate = curve.slope(z), derivative_of(curve.value, z, curve.epsilon, subject.size)
     wrong = estimate.contradicts(got)
     if wrong.any():
         isolated = np.isin(z[wrong], subject.special).all()
         at = _clearest(wrong, got, estimate, z)
-        what = f"{subject.found('slope', z[at], got[at])}, but differences give {estimate.slope[at]:.6g}"
+        what = f"{subject.found('slope', z[at], got[at])}, but differences give {estimate.centred[at]:.6g}"
         yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, z[at], "float64")
     elif not (got.any() or subject.activation.two_inputs):
-        yield finding("note", "slope", "the slope is 0 everywhere, so no gradient reaches earlier layers")
+        yield finding("note", "slope", "the derivative is 0 everywhere, so no gradient reaches earlier layers")
 
 
-def flat_slopes(subject: Subject) -> Iterator[Finding]:
+def flat_derivatives(subject: Subject) -> Iterator[Finding]:
     """A note for an input whose slope is 0 in every section."""
     assert isinstance(subject, TwoInputs)
     for name in subject.definition.inputs:
         if not any(np.any(s.exact.slope(s.inputs)) for s in subject.sections if s.variable == name):
-            yield finding("note", "slope", f"the slope in {name} is 0 everywhere, so that projection gets no gradient")
+            what = f"the derivative in {name} is 0 everywhere, so that projection gets no gradient"
+            yield finding("note", "slope", what)
 
 
 def curvature(subject: Subject) -> Iterator[Finding]:
     curve = subject.exact
     yield from _second_derivative(subject, subject.called("second derivative"), curve.curvature, curve.slope)
     if subject.activation.two_inputs:
-        yield from _second_derivative(subject, "mixed second derivative", curve.mixed_curvature, curve.held_slope)
+        yield from _second_derivative(subject, "mixed second derivative", curve.mixed_curvature, curve.held_derivative)
 
 
 def _second_derivative(subject: Subject, name: str, second: Function, first: Function) -> Iterator[Finding]:
@@ -116,44 +117,38 @@ def _second_derivative(subject: Subject, name: str, second: Function, first: Fun
     except Exception as error:
         yield finding("warning", "curvature", f"autodiff gives no {name}: {brief(error)}")
         return
-    estimate = slope_of(first, z, subject.exact.slope_epsilon, subject.size)
+    estimate = derivative_of(first, z, subject.exact.derivative_epsilon, subject.size)
     wrong = estimate.contradicts(got) | (~np.isfinite(got) & (estimate.error < 1e-3) & (np.abs(z) < 100))
     if wrong.any():
         # Training almost never meets one exact input, so an error there is only a warning.
         isolated = np.isin(z[wrong], subject.special).all()
         at = _clearest(wrong, got, estimate, z)
-        what = f"the {name} at {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
+        what = f"the {name} at {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.centred[at]:.6g}"
         cause = "Autodiff takes another branch at this one input." if isolated else WRONG_RULE
         yield finding("warning" if isolated else "fault", "curvature", what, cause, z[at], "float64")
 
 
-def knob_slopes(subject: Subject) -> Iterator[Finding]:
+def knob_derivatives(subject: Subject) -> Iterator[Finding]:
     if not subject.activation.traceable_knobs:
         knobs = "fixed knobs" if subject.activation.learn else "knobs"
         what = f"the function needs its {knobs} as Python numbers, so they cannot be learned, and each value recompiles"
         yield finding("note", "knob slopes", what)
     z, curve = subject.inputs, subject.exact
     for name in subject.activation.traced_knobs:
-        got, estimate = curve.knob_slope(z, name), in_knob(subject, name, z)
+        got, estimate = curve.knob_derivative(z, name), in_knob(subject, name, z)
         wrong, where = estimate.contradicts(got), f"the derivative in {name} at"
         if wrong.any():
             at = _clearest(wrong, got, estimate, z)
-            what = f"{where} {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.slope[at]:.6g}"
+            what = f"{where} {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.centred[at]:.6g}"
             yield finding("fault", "knob slopes", what, WRONG_RULE, z[at], "float64")
-        single = subject.in_dtype("float32").knob_slope(z, name)
+        single = subject.in_dtype("float32").knob_derivative(z, name)
         for at in np.flatnonzero(
-            ~np.isfinite(single) & (np.abs(estimate.slope) < 1e30) & (np.abs(curve.value(z)) < 1e30)
+            ~np.isfinite(single) & (np.abs(estimate.centred) < 1e30) & (np.abs(curve.value(z)) < 1e30)
         )[:1]:
-            what = f"{where} {subject.at(z[at])} is {single[at]} in float32, not {estimate.slope[at]:.6g}"
+            what = f"{where} {subject.at(z[at])} is {single[at]} in float32, not {estimate.centred[at]:.6g}"
             cause = "A pole, a logarithm of 0 or an overflow lies on the knob's path. It matters with learn=True."
-            yield finding(
-                "fault" if name in subject.activation.learned else "warning",
-                "knob slopes",
-                what,
-                cause,
-                z[at],
-                "float32",
-            )
+            level: Level = "fault" if name in subject.activation.learned else "warning"
+            yield finding(level, "knob slopes", what, cause, z[at], "float32")
 
 
 def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
@@ -172,7 +167,7 @@ def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
     return differentiate(lambda ts: np.stack([at(t) for t in ts.tolist()]), scale, subject.exact.epsilon, size)
 
 
-def declared_slope(subject: Subject) -> Iterator[Finding]:
+def declared_derivative(subject: Subject) -> Iterator[Finding]:
     assert subject.definition.slope is not None
     z = subject.inputs[np.abs(subject.inputs) < 100]
     z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
@@ -212,7 +207,7 @@ def corners(subject: Subject) -> Iterator[Finding]:
                 continue
             slack = 1e-3 * (1 + abs(got))
             between = min(item.left, item.right) - slack <= got <= max(item.left, item.right) + slack
-            cause = "" if between else "Autodiff's slope lies outside the one-sided slopes, at this one input."
+            cause = "" if between else "Autodiff's derivative lies outside the one-sided ones, at this one input."
             what = f"a corner at {subject.at(item.z)}: the {subject.called('slope')} is {sides}"
             what += f", and autodiff takes {got:.6g}{end}"
             yield finding("note" if between else "warning", "corners and jumps", what, cause, item.z)
@@ -220,7 +215,7 @@ def corners(subject: Subject) -> Iterator[Finding]:
 
 def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.ndarray) -> int:
     """The index of the failure that is best to show in a message: a large error at a moderate input."""
-    gap = np.nan_to_num(np.abs(got - estimate.slope) / (1 + np.abs(estimate.slope)) / (1 + z**2), nan=1.0)
+    gap = np.nan_to_num(np.abs(got - estimate.centred) / (1 + np.abs(estimate.centred)) / (1 + z**2), nan=1.0)
     return int(np.argmax(np.where(wrong, gap, -1)))
 
 
@@ -241,7 +236,7 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
         return curve.unit(moved.reshape(-1, width)).reshape(len(t), len(x), width, WIDTH).swapaxes(2, 3)
 
     estimate = differentiate(shifted, scale, curve.epsilon, subject.size * scale)
-    rivals = [(estimate.contradicts(got), estimate.slope, "differences give", WRONG_RULE)]
+    rivals = [(estimate.contradicts(got), estimate.centred, "differences give", WRONG_RULE)]
     if subject.definition.slope and not gated:
         with precision():
             keywords = subject.activation.keywords
@@ -255,10 +250,10 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
             yield finding("fault", "Jacobian", what, cause, dtype="float64")
 
 
-def vector_knob_slopes(subject: Subject) -> Iterator[Finding]:
+def vector_knob_derivatives(subject: Subject) -> Iterator[Finding]:
     z = sample_rows()
     for name in subject.activation.traced_knobs:
         got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
-        for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.slope)))[:1]:
-            what = f"at {row_text(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.slope[at]:.6g}"
+        for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.centred)))[:1]:
+            what = f"at {row_text(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.centred[at]:.6g}"
             yield finding("fault", "knob slopes", what, WRONG_RULE, dtype="float64")

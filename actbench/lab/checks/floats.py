@@ -21,7 +21,7 @@ FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
 """Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning.
 
 For two inputs the limit applies to their product, which the gradient of even a plain gate times u passes through."""
-HALF_MEND = "Compute in float32 and cast back to z.dtype."
+HALF_FIX = "Compute in float32 and cast back to z.dtype."
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _CAUSES = {
     "cancellation": "Nearly equal terms cancel. Use expm1, log1p or a series there.",
@@ -59,10 +59,10 @@ def hidden_nan(subject: Subject) -> Iterator[Finding]:
     result = subject.in_dtype("float32").rows(z)
     if not np.isnan(result).any():
         cause = "Comparisons with NaN are false, so a where() hides it, and a diverged run looks healthy. "
-        mend = "Let the last branch depend on z, as in where(z <= 0, 0, z)."
+        fix = "Let the last branch depend on z, as in where(z <= 0, 0, z)."
         given = subject.at(np.nan).replace("nan", "NaN") if subject.activation.two_inputs else "NaN"
         yield finding(
-            "fault", "NaN", f"the input {given} gives {result[0, 0]:g}, not NaN", cause + mend, dtype="float32"
+            "fault", "NaN", f"the input {given} gives {result[0, 0]:g}, not NaN", cause + fix, dtype="float32"
         )
 
 
@@ -80,7 +80,7 @@ def finiteness(subject: Subject) -> Iterator[Finding]:
     """Report values and slopes that are not finite, but only where the true result would fit the dtype."""
     reported = set()
     for dtype in subject.dtypes:
-        z, low = ladder(subject, dtype), subject.in_dtype(dtype)
+        z, low = _exact_inputs(subject, dtype), subject.in_dtype(dtype)
         value_fits = _fits(subject.exact.value(z), z, dtype)
         for name in ("value", "slope"):
             got, true = getattr(low, name)(z), getattr(subject.exact, name)(z)
@@ -103,7 +103,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
     reported = set()
     for dtype in subject.dtypes:
         info, low, exact = jnp.finfo(dtype), subject.in_dtype(dtype), subject.exact
-        z = ladder(subject, dtype)
+        z = _exact_inputs(subject, dtype)
         z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4)]
         z = z[~near(z, [found.z for found in subject.breaks], 2 * float(info.eps))]
         worst = {}
@@ -124,8 +124,8 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
                     reported.add(kind)
                     at = np.argmax(np.where(bad, np.minimum(error, 0.99), 0))
                     what = f"{kind}: {subject.found(name, z[at], got[at])} in {dtype}, not {true[at]:.6g}"
-                    mend = "" if dtype == "float32" else f" {HALF_MEND}"
-                    yield finding("warning", "accuracy", what, cause + mend, z[at], dtype)
+                    fix = "" if dtype == "float32" else f" {HALF_FIX}"
+                    yield finding("warning", "accuracy", what, cause + fix, z[at], dtype)
         subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
 
 
@@ -152,28 +152,26 @@ def _whole_rows(subject: Subject) -> Iterator[Finding]:
         reach = np.abs(x).max(axis=1)
         if subject.activation.two_inputs:
             reach = np.maximum(reach, np.abs(x[:, :WIDTH] * x[:, WIDTH:]).max(axis=1))
-        for name, method in (("value", "unit"), ("slope", "jacobians")):
+        for name, quantity, method in (("value", "value", "unit"), ("slope", "derivative", "jacobians")):
             got, true = (getattr(curve, method)(x).reshape(len(x), -1) for curve in (low, subject.exact))
             size, finite = np.abs(true).max(axis=1), np.isfinite(got).all(axis=1)
             for at in np.flatnonzero(~finite & ~(size > 0.9 * float(info.max)))[:1]:
-                cause = "An intermediate value overflows, or 0 is divided by 0." + f" {HALF_MEND}" * (
-                    dtype == "float16"
-                )
-                what = f"a {name} at {row_text(x[at])} is not finite in {dtype}"
-                yield finding(
-                    "fault" if reach[at] <= FAULT_REACH[dtype] else "warning", "finite", what, cause, dtype=dtype
-                )
+                cause = "An intermediate value overflows, or 0 is divided by 0." + f" {HALF_FIX}" * (dtype == "float16")
+                what = f"a {quantity} at {row_text(x[at])} is not finite in {dtype}"
+                level: Level = "fault" if reach[at] <= FAULT_REACH[dtype] else "warning"
+                yield finding(level, "finite", what, cause, dtype=dtype)
             counted = finite & (size > max(1e-25, float(info.tiny))) & (size < float(info.max)) & (reach <= 3e4)
             error = np.where(counted, np.abs(got - true).max(axis=1) / size, 0)
             worst[name] = float(error.max())
             if worst[name] > TOLERANCES[dtype]:
-                what = f"a {name} at {row_text(x[error.argmax()])} has a relative error of {worst[name]:.2g} in {dtype}"
+                row = row_text(x[error.argmax()])
+                what = f"a {quantity} at {row} has a relative error of {worst[name]:.2g} in {dtype}"
                 cause = "Nearly equal terms cancel, or an intermediate value is rounded coarsely."
                 yield finding("warning", "accuracy", what, cause, dtype=dtype)
         subject.accuracy.append(Accuracy(dtype=dtype, tolerance=TOLERANCES[dtype], **worst))
 
 
-def ladder(subject: Subject, dtype: str) -> np.ndarray:
+def _exact_inputs(subject: Subject, dtype: str) -> np.ndarray:
     """Inputs that the type holds exactly, from its smallest normal number to its largest."""
     info = jnp.finfo(dtype)
     wide = np.geomspace(float(info.tiny), float(info.max), 300)
@@ -200,7 +198,7 @@ def _why_not_finite(name: str, dtype: str, finite_in_float64: bool) -> str:
         cause = "A pole, 0 / 0, or a root or logarithm outside its domain."
         return f"{cause} {branch}" if name == "slope" else cause
     if dtype == "float16":
-        return f"An intermediate value overflows or underflows half precision. {HALF_MEND}"
+        return f"An intermediate value overflows or underflows half precision. {HALF_FIX}"
     return "An intermediate value overflows." + (
         f" {branch}" if name == "slope" else " Rearrange the formula, or clip it."
     )
@@ -264,7 +262,7 @@ def curvature(subject: Subject) -> Iterator[Finding]:
 
     The reference cancels too, but only after nine more digits, so the failure nearest to 0 is the one to report.
     """
-    z = ladder(subject, "float32")
+    z = _exact_inputs(subject, "float32")
     z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4)]
     try:
         got = subject.in_dtype("float32").curvature(z)
@@ -283,6 +281,6 @@ def curvature(subject: Subject) -> Iterator[Finding]:
         at = np.argmax(np.minimum(error, 0.99))
         kind = "cancellation" if abs(z[at]) < 0.1 else "a lost tail"
         what = f"{kind}: {subject.found('second derivative', z[at], got[at])} in float32, not {true[at]:.6g}"
-        mend = "Write the function in exp(-|z|), or give its slope a jax.custom_jvp."
-        cause = f"Nearly equal terms cancel when autodiff differentiates the slope. {_ON_DERIVATIVES} {mend}"
+        fix = "Write the function in exp(-|z|), or give its derivative a jax.custom_jvp."
+        cause = f"Nearly equal terms cancel when autodiff differentiates twice. {_ON_DERIVATIVES} {fix}"
         yield finding("warning", "curvature tails", what, cause, z[at], "float32")

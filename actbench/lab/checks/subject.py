@@ -47,6 +47,7 @@ class Subject:
 
     def called(self, quantity: str) -> str:
         """A quantity as messages call it. With two inputs, a derivative is named with its input: "slope in g"."""
+        quantity = "derivative" if quantity == "slope" else quantity
         return f"{quantity} in {self.variable}" if self.activation.two_inputs and quantity != "value" else quantity
 
     def found(self, quantity: str, z: float, got: float) -> str:
@@ -55,7 +56,7 @@ class Subject:
 
     def label(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """The findings, marked with the section that they were made in."""
-        return (item.model_copy(update=self.exact.place) for item in findings)
+        return (item.model_copy(update=self.exact.section_fields) for item in findings)
 
     def worst_accuracy(self) -> list[Accuracy]:
         """The largest errors that the checks have measured, by dtype."""
@@ -69,7 +70,7 @@ class Subject:
     def special(self) -> np.ndarray:
         """Inputs where code tends to switch: halves, the function's own constants, and steps in autodiff's slope."""
         constants = np.array([value for value in self.exact.constants if 1e-6 < abs(value) < 1e4])
-        steps = sorted(steps_in(self.exact.slope, self.exact.slope_epsilon)[0], key=abs)[:MOST_BREAKS]
+        steps = sorted(steps_in(self.exact.slope, self.exact.derivative_epsilon)[0], key=abs)[:MOST_BREAKS]
         return outwards(np.arange(-6, 6.5, 0.5), constants, -constants, steps)
 
     @functools.cached_property
