@@ -1,4 +1,4 @@
-"""What the process is busy with at this moment, for a progress display to show while no training step completes."""
+"""This module records what the process is busy with, for the progress display to show between training steps."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,18 +6,19 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _current: dict[object, tuple[str, float]] = {}
+"""The description of each piece of work in progress, and the share of it that is done, or 0 if that is unknown."""
 
 
 @contextlib.contextmanager
 def doing(description: str) -> Iterator[None]:
-    """Name the work within this context, or within the function that this decorates."""
+    """Record a description of the work within this context, or within the function that this decorates."""
     with measured(description):
         yield
 
 
 @contextlib.contextmanager
 def measured(description: str) -> Iterator[Callable[[float], None]]:
-    """Name the work within this context, which gives a function that takes the share that is done."""
+    """Record a description of the work within this context, and give a function that takes the share that is done."""
     token = object()
 
     def show(share: float) -> None:
@@ -31,7 +32,7 @@ def measured(description: str) -> Iterator[Callable[[float], None]]:
 
 
 def counted(description: str, items: Sequence[T]) -> Iterator[T]:
-    """Iterate over the items, and meanwhile name the work and the share of it that is done."""
+    """Iterate over the items, and meanwhile record a description of the work and the share of it that is done."""
     with measured(description) as show:
         for done, item in enumerate(items):
             show(done / len(items))
@@ -39,12 +40,12 @@ def counted(description: str, items: Sequence[T]) -> Iterator[T]:
 
 
 def share() -> float | None:
-    """How much is done of the oldest work in progress that can tell."""
+    """Return the share that is done of the oldest work in progress that reports one, or None."""
     return next((share for _, share in _current.copy().values() if share), None)
 
 
 def current() -> list[str]:
-    """Each kind of work in progress on any thread, with the share that its oldest instance has done."""
+    """Describe each kind of work in progress on any thread, with the share that its oldest instance has done."""
     shares: dict[str, float] = {}
     for description, share in _current.copy().values():
         shares[description] = shares.get(description) or share

@@ -1,4 +1,4 @@
-"""The errors that actbench raises on purpose, each with its exit code."""
+"""This module defines the errors that actbench raises on purpose, each with its exit code."""
 
 import contextlib
 import difflib
@@ -32,7 +32,7 @@ def concerning(subject: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one if any is near."""
+    """Return the error for a name that is not among `choices`, with the nearest one if any is near."""
     known = sorted(choices)
     if nearest := difflib.get_close_matches(name.lower(), known, n=1):
         return InputError(f"unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
@@ -42,6 +42,6 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 
 
 def brief(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
+    """Return an exception's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

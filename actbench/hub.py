@@ -1,4 +1,4 @@
-"""Files of a pretrained model or tokenizer, from a folder or from the Hugging Face Hub, and the libraries for them."""
+"""This module fetches files of pretrained models and tokenizers, from a folder or from the Hugging Face Hub."""
 
 import contextlib
 import importlib
@@ -24,9 +24,10 @@ def llm_library(module: str, purpose: str) -> ModuleType:
 
 
 def fetch(name: str, file: str, root: Path) -> Path | None:
-    """A file of the folder `name`, relative to `root`, or else of the hub's repository `name`. None if it has none.
+    """Return a file of the folder `name`, relative to `root`, or else of the hub's repository of that name.
 
-    A file that has been downloaded is used from then on, so a study needs no network to continue.
+    The result is None if there is no such file. A downloaded file is used from then on, so a study needs no network to
+    continue.
     """
     folder = root / Path(name).expanduser()
     if folder.is_dir():

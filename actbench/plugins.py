@@ -1,4 +1,8 @@
-"""Users' code: running their files, the registries of what a config can name, and digests of their source."""
+"""This module runs users' files, keeps the registries of what a config can name, and takes digests of users' source.
+
+`load_plugins` runs a file, whose decorators add entries to a `Registry`. Each entry keeps its `Source`, and the digest
+of that goes into run IDs. `FunctionRegistry.bind` then reads a config's `name(argument=value)`.
+"""
 
 import ast
 import contextlib
@@ -25,12 +29,14 @@ from actbench.errors import InputError, brief, unknown
 from actbench.specs import Spec, parse_spec
 
 _DECORATORS = ("activation", "model", "optimizer", "loss", "metric", "source")
+"""The decorators that only register a function, and so cannot affect the other functions of its file."""
 _INSTALLED = [
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),
     str(Path(__file__).parent),
 ]
+"""The folders of installed libraries. Code anywhere else is the user's own."""
 _imported_by_files: set[str] = set()
 _caches: list[Any] = []
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +46,7 @@ _registries: list["Registry[Any]"] = []
 _loading: list[Path] = []
 _definitions = itertools.count()
 _from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
+"""The registry and the plugin file of each entry that `load_plugins` registered, by its kind and name."""
 
 
 def remembered(function: F) -> F:
@@ -49,12 +56,13 @@ def remembered(function: F) -> F:
 
 
 def forget_results() -> None:
+    """Clear the cache of every function that is `remembered`."""
     for cache in _caches:
         cache.cache_clear()
 
 
 def own_file(module: ModuleType | None) -> Path | None:
-    """The module's source file if it is the user's own, and None if it belongs to an installed library."""
+    """Return the module's source file if it is the user's own, and None if it belongs to an installed library."""
     name = getattr(module, "__dict__", {}).get("__file__")
     if not isinstance(name, str) or not name.endswith(".py"):
         return None
@@ -62,7 +70,10 @@ def own_file(module: ModuleType | None) -> Path | None:
 
 
 def execute(path: Path, role: str) -> ModuleType:
-    """Run the file as it is on disk now. It may import its neighbours, and they are read afresh too."""
+    """Run a user's file as it is on disk now, and return its module. `role` is what messages call the file.
+
+    The file may import its neighbours, and those are read afresh too.
+    """
     if not path.is_file():
         raise InputError(f"{role} {path}: no such file")
     location = path.resolve()
@@ -84,7 +95,7 @@ def execute(path: Path, role: str) -> ModuleType:
 
 @contextlib.contextmanager
 def blamed_on(path: Path, role: str) -> Iterator[None]:
-    """Run code of this file. What it prints goes to standard error, and what it raises names its line."""
+    """Send what a user's file prints to standard error, and turn what it raises into an InputError with its line."""
     location = path.resolve()
     sys.path.insert(0, str(location.parent))
     # Bytecode is matched to its source by whole seconds, so a quick edit of a neighbour could go unnoticed.
@@ -100,7 +111,7 @@ def blamed_on(path: Path, role: str) -> Iterator[None]:
 
 
 def at_line(file: str, error: BaseException | None) -> str:
-    """The text ", line N" for the innermost line of this file that the error passed through, or "" if there is none."""
+    """Return ", line N" for the innermost line of this file that the error passed through, or "" if there is none."""
     frames = traceback.extract_tb(error.__traceback__) if error else []
     return next((f", line {frame.lineno}" for frame in reversed(frames) if frame.filename == file), "")
 
@@ -116,7 +127,7 @@ def _cause(error: BaseException) -> str:
 
 
 class Registry(Mapping[str, T], Generic[T]):
-    """Named things of one kind: the built-in ones, which stay, and users' own, which can be defined again."""
+    """The named things of one kind. The built-in ones are fixed, and users' own hide them and can be defined again."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -134,16 +145,13 @@ class Registry(Mapping[str, T], Generic[T]):
         return len(self.builtin | self.own)
 
     def find(self, name: str) -> T:
-        """The entry, or an error that suggests the nearest name."""
+        """Return the entry of this name, or raise an InputError that suggests the nearest name."""
         if name not in self:
             raise unknown(self.kind, name, self)
         return self[name]
 
     def add_own(self, name: str, entry: T) -> None:
-        """Register a user's entry.
-
-        It hides a built-in of the same name, so that a new built-in never breaks a config that already used its name.
-        """
+        """Register a user's entry, which hides any built-in of its name. A new built-in therefore breaks no config."""
         if not name.isidentifier():
             raise InputError(f"{name!r} cannot name a {self.kind} in a config. Define it with `def`.")
         if _loading:
@@ -155,7 +163,7 @@ class Registry(Mapping[str, T], Generic[T]):
 
 
 def own_names() -> set[str]:
-    """The names that users have registered, of every kind."""
+    """Return the names that users have registered, of every kind."""
     return {name for registry in _registries for name in registry.own}
 
 
@@ -180,16 +188,18 @@ def load_plugins(paths: Iterable[Path]) -> None:
 
 @dataclass(frozen=True)
 class Source:
-    """The file that registered something, as it read at that moment."""
+    """The file that registered something, with the text that it had at that moment."""
 
     file: str
     text: str
     line: int
+    """The line that made the registration."""
     bytecode: bytes
+    """The registering code, which stands in for a text that cannot be read, as at an interactive prompt."""
 
     @functools.cached_property
     def digest(self) -> str:
-        """Changes with any edit that could change the registered function.
+        """A digest that changes with any edit that could change the registered function. Run IDs hash it.
 
         It covers the whole file and the user's own modules that it imports, except for functions that the registered
         one never reaches. So editing one activation leaves the others of its file alone.
@@ -208,7 +218,7 @@ class Source:
 
 
 def calling_source() -> Source:
-    """The source of the nearest caller outside actbench."""
+    """Return the source of the nearest caller outside actbench."""
     frame = inspect.currentframe()
     assert frame is not None
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "actbench":
@@ -223,7 +233,7 @@ def _first_line(node: ast.stmt) -> int:
 
 
 def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
-    """The statements of a file, less the plain or registered functions that nothing kept refers to."""
+    """Return a file's statements, less the plain or registered functions that the code at `line` cannot reach."""
 
     def registers(decorator: ast.expr) -> bool:
         return ast.unparse(decorator).partition("(")[0].rpartition(".")[2] in _DECORATORS
@@ -246,6 +256,7 @@ def _reachable(body: list[ast.stmt], line: int) -> list[ast.stmt]:
 
 
 def _imported_texts(statements: Iterable[ast.stmt], folder: Path, package: str, seen: set[Path]) -> Iterator[str]:
+    """Yield the text of each of the user's own modules that these statements import, directly or not."""
     for name in _imported_names(statements, package):
         neighbour = folder / f"{name}.py"
         module = sys.modules.get(name)
@@ -273,10 +284,10 @@ class Plugin:
     kind: str
     function: Callable[..., Any]
     inputs: tuple[str, ...]
-    """What actbench passes as its first arguments. A config sets the others."""
+    """The names of the first arguments, which actbench passes. A config sets the others."""
     source: Source
     declared: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments of its decorator."""
+    """The arguments of the function's decorator."""
 
     @property
     def name(self) -> str:
@@ -305,14 +316,14 @@ class BoundPlugin:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Its name, source and arguments as JSON, equal for every spelling. Run IDs hash it."""
+        """The plugin's name, source digest and arguments as JSON, equal for every spelling. Run IDs hash it."""
         plugin = self.plugin
         defaults = {name: repr(parameter.default) for name, parameter in plugin.parameters.items()}
         changed = {name: repr(value) for name, value in self.arguments.items() if repr(value) != defaults.get(name)}
         return {"name": plugin.name, "version": plugin.source.digest, "arguments": changed, **plugin.declared}
 
     def refusal(self, cause: str, error: BaseException | None = None) -> InputError:
-        """An error that names the plugin and its file, and the line of that file at which `error` was raised."""
+        """Return an error that names the plugin, its file, and the line of that file at which `error` was raised."""
         return self.plugin.source.refusal(f"the {self.plugin.kind} {self.plugin.name}", cause, error)
 
     @contextlib.contextmanager
@@ -326,7 +337,7 @@ class BoundPlugin:
 
 
 class FunctionRegistry(Registry[Plugin]):
-    """Users' functions of one kind, which all take the same leading `inputs`."""
+    """A registry of users' functions of one kind, which all take the same leading `inputs`."""
 
     def __init__(self, kind: str, *inputs: str) -> None:
         super().__init__(kind)
@@ -348,12 +359,12 @@ class FunctionRegistry(Registry[Plugin]):
         return function
 
     def is_named_by(self, text: str) -> bool:
-        """Whether the text is `name` or `name(...)` for a registered name."""
+        """Return whether the text is `name` or `name(...)` for a registered name."""
         name, bracket, _ = text.strip().partition("(")
         return name.strip() in self and (not bracket or text.rstrip().endswith(")"))
 
     def bind(self, text: str, settings: Mapping[str, Any] | None = None) -> BoundPlugin:
-        """The plugin that `name(argument=value, ...)` stands for.
+        """Return the plugin that `name(argument=value, ...)` stands for.
 
         `settings` are config keys, such as `train.weight_decay`, that only the plugin can apply. One that is not 0 is
         passed to the argument of the same name, and refused if there is none.
@@ -383,7 +394,7 @@ class FunctionRegistry(Registry[Plugin]):
 
 
 def _plain(value: Any, called: str) -> Any:
-    """An argument as Python would have read it."""
+    """Return a parsed argument as Python would have read it, and refuse one that is a call."""
     if isinstance(value, Spec):
         if value.name != "dict" or value.args:
             raise InputError(f"{called} takes plain values as arguments, and {value.name}(...) is a call")

@@ -1,4 +1,4 @@
-"""Turns the text that names an activation in a config into an `Activation`."""
+"""This module turns the text that spells an activation in a config into an `Activation`."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ MAX_NAME = 60
 
 
 def resolve(text: str) -> Activation:
-    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, and check that it is usable."""
+    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, and check that a model can use it."""
     spec = parse_spec(text)
     try:
         activation = _gated(spec) if spec.name == "gated" else _plain(spec)
@@ -32,7 +32,19 @@ def resolve(text: str) -> Activation:
 
 
 def get_activation(text: str) -> Callable[..., jax.Array]:
-    """The activation as a function of one array. A gated unit takes its two projections: f(x W, x V)."""
+    """Return an activation as a JAX function.
+
+    Args:
+        text: The activation as a config spells it, such as "gelu", "swish(beta=2)" or 'formula("z * tanh(z)")'.
+
+    Returns:
+        A function f(z) of an array of any shape, whose result has that shape. A vector activation acts on the last
+            axis. A gated unit is a function of both projections, f(x @ W, x @ V). Knobs that a study would learn stay
+            at their initial values.
+
+    Raises:
+        InputError: The text is no activation, or a knob is outside its range.
+    """
     activation = resolve(text)
 
     def plain(z: Any) -> jax.Array:
@@ -53,6 +65,7 @@ def _shortened(text: str) -> str:
 
 
 def _plain(spec: Spec) -> Activation:
+    """Resolve a registered name or a formula, with its knobs, options, label and choice of learned knobs."""
     if spec.name == "formula":
         definition, spec = define(spec)
     else:
@@ -79,7 +92,7 @@ def _plain(spec: Spec) -> Activation:
 
 
 def _has_keyword(definition: Definition, name: str) -> bool:
-    """A plugin's own keyword called `name` takes precedence over the label."""
+    """Return whether the function has a keyword of this name. One called `name` takes precedence over the label."""
     return name in definition.knobs or name in definition.options
 
 
@@ -90,6 +103,7 @@ def _label(name: Any) -> str | None:
 
 
 def _gated(spec: Spec) -> Activation:
+    """Resolve `gated(...)`. Keywords beside the inner activation are passed on to it, except for the unit's label."""
     match spec.args:
         case (str() as text,):
             inner = parse_spec(text)

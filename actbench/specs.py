@@ -1,4 +1,4 @@
-"""Names with arguments, such as `smooth_leaky(a=0.1)`. They are parsed and never evaluated."""
+"""This module parses names with arguments, such as `smooth_leaky(a=0.1)`. Nothing in them is ever evaluated."""
 
 import ast
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def _value(node: ast.expr) -> Any:
 
 
 def split_list(text: str) -> list[str]:
-    """Split at the commas outside brackets and quotes. The list's own brackets and its items' quotes are dropped."""
+    """Split a list at the commas outside brackets and quotes, and drop its own brackets and its items' quotes."""
     text = text.strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
@@ -94,6 +94,6 @@ def split_list(text: str) -> list[str]:
 
 
 def unquote(text: str) -> str:
-    """The text without surrounding space and one pair of surrounding quotes."""
+    """Return the text without surrounding space and one pair of surrounding quotes."""
     text = text.strip()
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,4 +1,8 @@
-"""Activation functions: their definition, the built-in catalogue, users' own, and their knobs."""
+"""This package defines activation functions and their knobs, and holds the built-in ones and users' own.
+
+`definition` has the types, `declare` makes them from Python functions, `catalogue` has the built-ins, and `curve`
+evaluates any of them on NumPy arrays.
+"""
 
 from actbench.activations.catalogue import ACTIVATIONS
 from actbench.activations.curve import sample_shape

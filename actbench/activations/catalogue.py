@@ -1,10 +1,12 @@
-"""The built-in activations.
+"""This module registers the built-in activations.
 
-Each docstring opens with the formula, where s is the sigmoid and Phi the normal distribution function. `slope` is the
-derivative as written on paper, which `check` compares with the one that training uses. A function decorated with
-`with_derivatives` returns its value, its slope, and its derivative in each knob. Second derivatives are autodiff's of that
-slope, unless `curved` gives them in closed form. Wherever z meets a factor that vanishes, z is clipped, so that an
-infinite input gives the limit.
+Their docstrings are the catalogue in docs/activations.md, which scripts/write_catalogue.py writes. Each opens with the
+formula, where s is the sigmoid and Phi the normal distribution function.
+
+`slope=` declares the derivative as written on paper, which `check` compares with the one that training uses. A function
+under `with_derivatives` returns its value, its derivative in z, and its derivative in each knob. Second derivatives
+come from autodiff of that derivative, unless `curved` gives them in closed form. Wherever z meets a factor that
+vanishes, z is clipped, so that an infinite input gives the limit.
 """
 
 import dataclasses
@@ -46,6 +48,12 @@ Rule = tuple[Array, ...]
 
 
 def builtin(revision: int = 1, learn: bool = False, **declared: Any) -> Callable[[Function], Function]:
+    """Return a decorator that registers a built-in. It also takes the arguments of `actbench.activation`.
+
+    Increase `revision` when the function's results change, which gives its runs new IDs. With `learn`, its knobs are
+    learned unless a config says otherwise.
+    """
+
     def register(function: Function) -> Function:
         definition = dataclasses.replace(declare(function, **declared), revision=revision, learn=learn)
         ACTIVATIONS.builtin[definition.name] = definition
@@ -55,6 +63,7 @@ def builtin(revision: int = 1, learn: bool = False, **declared: Any) -> Callable
 
 
 def alias(name: str, of: str, doc: str, **changes: Any) -> None:
+    """Register `name` as the built-in `of`, with some fields of its definition changed."""
     ACTIVATIONS.builtin[name] = dataclasses.replace(ACTIVATIONS.builtin[of], name=name, alias_of=of, doc=doc, **changes)
 
 
@@ -68,7 +77,7 @@ def identity(z: Array) -> Array:
 def step(z: Array) -> Array:
     """1 if z > 0, else 0.
 
-    Its slope is 0, so no gradient reaches the layers before it.
+    Its derivative is 0, so no gradient reaches the layers before it.
     """
     return jax.lax.stop_gradient(jnp.where(jnp.isnan(z), z, (z > 0).astype(z.dtype)))
 
@@ -85,7 +94,7 @@ def sigmoid(z: Array) -> Rule:
 def tanh(z: Array) -> Rule:
     """2 s(2z) - 1.
 
-    The slope is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
+    The derivative is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
     """
     return jnp.tanh(z), 4 * logistic_derivative(2 * z)
 
@@ -94,7 +103,7 @@ def tanh(z: Array) -> Rule:
 def relu(z: Array) -> Array:
     """max(0, z).
 
-    The slope at 0 is 0.
+    The derivative at 0 is 0.
     """
     return jax.nn.relu(z)
 
@@ -136,7 +145,7 @@ def _elu(z: Array, alpha: Any) -> Rule:
 def elu(z: Array, alpha: Any = 1.0) -> Rule:
     """z if z > 0, else alpha (e^z - 1).
 
-    alpha > 0. The slope is e^z itself, since expm1(z) + 1 loses the tail.
+    alpha > 0. The derivative is e^z itself, since expm1(z) + 1 loses the tail.
     """
     return _elu(z, alpha)
 
@@ -162,7 +171,7 @@ def selu(z: Array) -> Rule:
 def softplus(z: Array, beta: Any = 1.0) -> Rule:
     """log(1 + e^(beta z)) / beta.
 
-    beta > 0. Computed as ReLU plus the excess over it, which needs no threshold.
+    beta > 0. It is computed as ReLU plus the excess over it, which needs no threshold.
     """
     u = beta * z
     size = magnitude(u)
@@ -180,7 +189,7 @@ def _gelu_curvature(z: Array) -> Array:
 def gelu(z: Array) -> Rule:
     """z Phi(z).
 
-    The exact form.
+    This is the exact form.
     """
     cdf, density = normal(z)
     return jnp.maximum(z, -FAR) * cdf, curved(_gelu_curvature, z, cdf + clipped(z) * density)
@@ -203,7 +212,7 @@ def _gelu_tanh_curvature(z: Array) -> Array:
 def gelu_tanh(z: Array) -> Rule:
     """z (1 + tanh(sqrt(2 / pi) (z + 0.044715 z^3))) / 2.
 
-    Computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
+    It is computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
     """
     near = clipped(z)
     linear, bend = 4 / _ROOT_2PI * near, _CUBIC * near**2
@@ -216,7 +225,7 @@ def _silu_curvature(u: Array) -> Array:
 
 
 def _swish(z: Array, u: Array) -> Rule:
-    """The value and slope of z s(u), where u is a multiple of z."""
+    """Return the value and derivative of z s(u), where u is a multiple of z."""
     value, derivative = self_gated(z, u, clipped(u))
     return value, curved(_silu_curvature, u, derivative)
 
@@ -257,7 +266,10 @@ def _mish_derivative(z: Array) -> Array:
 
 
 def _mish_curvature(z: Array) -> Array:
-    """With p = s(z) and q = s(-z), the gate is p (1 + q) / (1 + q^2), and its slope is 4 p q^2 / (1 + q^2)^2."""
+    """Return Mish's second derivative.
+
+    With p = s(z) and q = s(-z), the gate is p (1 + q) / (1 + q^2), and its derivative is 4 p q^2 / (1 + q^2)^2.
+    """
     p, q = logistic(z)[0], logistic(-z)[0]
     gate = p * (1 + q) / (1 + q * q)
     return 4 * p * (q / (1 + q * q)) ** 2 * (2 + clipped(z) * (q - 2 * gate * p))
@@ -307,8 +319,8 @@ def sine(z: Array, omega: Any = 1.0) -> Rule:
 def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
     """a z + (1 - a) tau (softplus(z / tau) - log 2).
 
-    0 < a < 1 and tau > 0. A teaching design. The bracket is computed as max(u, 0) + log((1 + e^-|u|) / 2) for
-    u = z / tau, which does not cancel near 0.
+    0 < a < 1 and tau > 0. It is a design for teaching. The bracket is computed as max(u, 0) + log((1 + e^-|u|) / 2)
+    for u = z / tau, which does not cancel near 0.
     """
     u = z * (1 / tau)
     size = magnitude(u)
@@ -362,8 +374,8 @@ def _softmax_jacobian(z: Array) -> Array:
 def softmax(z: Array) -> Array:
     """e^z_i / sum_j e^z_j.
 
-    It acts on the channels together. The largest is the reference of the others, in value and in gradient, so the slope
-    p (1 - p) of a winning channel is the sum of the losers' and does not cancel.
+    It acts on the channels together. The largest is the reference of the others, in value and in gradient, so the
+    derivative p (1 - p) of a winning channel is the sum of the losers' and does not cancel.
     """
     x = z.astype(wide(z))
     winner = jax.nn.one_hot(jnp.argmax(x, axis=-1), x.shape[-1], dtype=bool)
@@ -401,7 +413,7 @@ def xielu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
     """p z^2 + z / 2 if z > 0, else n (e^z - 1 - z) + z / 2.
 
     From Huang and Schlag, as in Apertus. Their code caps z at -1e-6 inside the exponential, which changes the value by
-    at most 1e-6 n and makes the slope at 0 negative. There is no such cap here.
+    at most 1e-6 n and makes the derivative at 0 negative. There is no such cap here.
     """
     left, right = jnp.where(z > 0, 0, z), jnp.where(z > 0, z, 0)
     # Near 0 the terms in z alone would cancel, and far from it those in n and 1/2.
@@ -438,7 +450,7 @@ def xiprelu(z: Array, p: Any = 0.8, n: Any = 0.8) -> Rule:
 def polyrelu(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any = 0.0) -> Rule:
     """w0 r^3 + w1 r^2 + w2 r + b, with r = max(0, z).
 
-    From Zhuo et al.'s PolyCom. The slope at 0 is 0.
+    From Zhuo et al.'s PolyCom. The derivative at 0 is 0.
     """
     r = jax.nn.relu(z)
     held = jnp.where(w0 == 0, finite(r), r)

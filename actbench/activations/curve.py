@@ -1,9 +1,7 @@
-"""Evaluates an activation and its derivatives on NumPy arrays, in any precision.
+"""A `Curve` evaluates an activation and its derivatives on NumPy arrays, in any precision.
 
-The checks use float64 as their reference. Without widening, the reference would share the float32 errors that it is
-meant to reveal.
-
-The lab takes every measurement this way.
+The lab takes every measurement this way, with float64 as its reference. A user's function may cast to float32 inside,
+so it is widened: otherwise the reference would share the errors that it is meant to reveal.
 """
 
 import contextlib
@@ -26,10 +24,10 @@ from actbench.records import Shape
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
 CHUNK = 4096
-"""Inputs are padded to multiples of this, so that a function is compiled once for all sizes."""
+"""Inputs are padded to a multiple of this length, so that a function is compiled once for all sizes."""
 Keywords = tuple[tuple[str, Any], ...]
 Wanted = int | tuple[str] | Literal["held", "mixed", "gated", "jacobian", "gated jacobian"]
-"""What to compute: a derivative of some order, one in a knob, one in the held input, or a function of whole rows."""
+"""What a program computes: a derivative of some order, one in a knob, one in the held input, or a function of rows."""
 
 
 @contextlib.contextmanager
@@ -60,79 +58,82 @@ class Curve:
     axis: int = 0
     """The input that varies: 0 for g and 1 for u."""
     held: float = 1.0
-    """The value of the other input. `value` and `slope` also accept an array of values for it."""
+    """The value of the input that does not vary. `value` and `slope` also accept an array of values for it."""
 
     def value(self, z: Any, held: Any = None) -> np.ndarray:
         return self._pointwise(z, 0, held)
 
     def slope(self, z: Any, held: Any = None) -> np.ndarray:
+        """Return the first derivative at each z."""
         return self._pointwise(z, 1, held)
 
     def curvature(self, z: Any) -> np.ndarray:
+        """Return the second derivative at each z."""
         return self._pointwise(z, 2)
 
     def held_derivative(self, z: Any) -> np.ndarray:
-        """The partial derivative in the input that is held."""
+        """Return the partial derivative in the input that is held."""
         return self._pointwise(z, "held")
 
     def mixed_curvature(self, z: Any) -> np.ndarray:
-        """The second derivative, once in each input."""
+        """Return the second derivative that is taken once in each input."""
         return self._pointwise(z, "mixed")
 
     def section(self, axis: int, held: float = 1.0) -> "Curve":
-        """Another section of the same function of two inputs."""
+        """Return another section of the same function of two inputs."""
         return dataclasses.replace(self, axis=axis, held=held)
 
     @property
     def section_fields(self) -> dict[str, Any]:
-        """The name of the input that varies and the value of the one that is held, as the lab's records give them."""
+        """The name of the input that varies and the value of the other, as fields of the lab's records."""
         activation = self.activation
         return {"input": activation.definition.inputs[self.axis], "held": self.held if activation.two_inputs else None}
 
     def partials(self, g: Any, u: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The derivatives of a function of two inputs in g and in u."""
+        """Return the derivatives of a function of two inputs in g and in u."""
         return self.section(0).slope(g, u), self.section(1).slope(u, g)
 
     def knob_derivative(self, z: Any, knob: str) -> np.ndarray:
+        """Return the derivative in this knob at each z."""
         return self._pointwise(z, (knob,))
 
     def rows(self, z: np.ndarray) -> np.ndarray:
-        """Apply the function to a matrix as it is, with channels along the last axis, as a vector activation needs."""
+        """Apply the function to a matrix of shape (rows, channels) as a whole, as a vector activation needs."""
         return self._whole(z, 0)
 
     def unit(self, x: np.ndarray) -> np.ndarray:
-        """Like `rows`, but a gated unit takes its gate's inputs from the first half of a row, and u from the rest."""
+        """Apply the whole unit to each row.
+
+        A gated unit takes g from the first half of a row, and u from the second.
+        """
         return self._whole(x, "gated" if self.activation.gated else 0)
 
     def jacobians(self, x: np.ndarray) -> np.ndarray:
-        """The Jacobian of `unit` for each row of x, indexed by row, output and input."""
+        """Return the Jacobian of `unit` for each row of x, of shape (rows, outputs, inputs)."""
         return self._whole(x, "gated jacobian" if self.activation.gated else "jacobian")
 
     def knob_rows(self, z: np.ndarray, knob: str) -> np.ndarray:
-        """The derivative of each row's weighted sum in a knob. The weights are 1, 2, 3 and so on."""
+        """Return the derivative of each row's weighted sum in a knob. The weights are 1, 2, 3 and so on."""
         return self._whole(z, (knob,))
 
     def at(self, **knobs: float) -> "Curve":
-        """The same curve at other values of the knobs. They are not checked against their ranges."""
+        """Return the same curve at other values of the knobs. They are not checked against their ranges."""
         moved = dataclasses.replace(self.activation, knobs={**self.activation.knobs, **knobs})
         return dataclasses.replace(self, activation=moved)
 
     @functools.cached_property
     def epsilon(self) -> float:
-        """The machine epsilon of the computation. It exceeds the dtype's if some operations stay in a narrower type."""
+        """The machine epsilon of the value. It exceeds that of the dtype if some operations stay in a narrower type."""
         return self._rounding(self._text)
 
     @functools.cached_property
     def derivative_epsilon(self) -> float:
-        """The machine epsilon of the slope's computation, which may stay narrow even where the value's was widened."""
+        """The machine epsilon of the derivative, which may stay in a narrow type even where the value was widened."""
         return max(self.epsilon, self._rounding(self._traced(1)))
 
     @property
     def constants(self) -> list[float]:
-        """The numeric literals in the traced function, and its knobs.
-
-        Corners and special cases tend to lie at these.
-        """
+        """The function's numeric literals and knobs, at which corners and special cases tend to lie."""
         literals = re.findall(r"(?<![\w.])-?\d[\d.]*(?:e[+-]?\d+)?(?=:f\d\d\[\])", self._text)
         return sorted({*map(float, literals), *self.activation.knobs.values()})
 
@@ -187,9 +188,10 @@ class Curve:
 def _compiled(
     formula: Callable[..., jax.Array], own: bool, constants: Keywords, wanted: Wanted, dtype: str, axis: int | None
 ) -> Any:
-    """A program of the varying input, the held one and the knobs. `axis` and the held input are None for f(z).
+    """Return a compiled function of the varying input, the held input and the knobs.
 
-    The cache is keyed by the function, so that its aliases and gated forms share their programs.
+    `axis` and the held input are None for a function of one input. The cache is keyed by the function, so that its
+    aliases and gated forms share their programs.
     """
 
     def value(z: jax.Array, held: Any, knobs: dict[str, Any]) -> jax.Array:
@@ -227,7 +229,7 @@ def _compiled(
 
 
 def sample_shape(activation: Activation, z: np.ndarray | None = None) -> Shape:
-    """Sample the values and slopes, by default at 101 points of [-5, 5].
+    """Sample the values and derivatives, by default at 101 points of [-5, 5].
 
     A vector activation is given two channels, with the second held at 0, and the first is sampled. A function of two
     inputs is sampled in g at u = 1.
@@ -248,10 +250,7 @@ def rounded(values: np.ndarray, digits: int = 6) -> tuple[float | None, ...]:
 
 
 def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Wrap the function so that float32 operations run in float64.
-
-    Custom derivatives are lost, so differentiate first.
-    """
+    """Wrap a function so that its float32 operations run in float64. Differentiate first, as custom rules are lost."""
 
     def wide_function(*args: Any) -> jax.Array:
         traced = jax.make_jaxpr(function)(*args)
@@ -266,6 +265,7 @@ def widened(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 
 def _run(program: Any, args: Sequence[Any]) -> list[Any]:
+    """Interpret a jaxpr with float64 in place of every float32."""
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *args], strict=True))
 

@@ -1,4 +1,8 @@
-"""Turns a Python function and its author's declarations into a `Definition`, for built-ins and for users' plugins."""
+"""This module turns a Python function and its author's declarations into a `Definition`.
+
+`declare` reads the signature when the function is registered. A user's function is then tried on first use: `settle`
+finds out what the signature leaves open, and `require_usable` refuses a function that no model could train with.
+"""
 
 import dataclasses
 import functools
@@ -19,6 +23,7 @@ from actbench.plugins import Registry, calling_source, remembered
 
 ACTIVATIONS: Registry[Definition] = Registry("activation")
 FLAGS = ("learn", "per_channel")
+"""The arguments that every activation takes in a config, and that therefore cannot name a knob."""
 Ranges = Mapping[str, tuple[float | None, float | None]]
 
 _CLAIMS = [claim.name for claim in dataclasses.fields(Claims)]
@@ -34,12 +39,20 @@ _NEEDS_VALUES = (
 
 
 def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -> Any:
-    """Register a function under its own name, and return it unchanged. Its keywords are its knobs.
+    """Register a function as an activation under its own name, which hides any built-in of that name.
 
-    The function takes one array. With `kind="gated"` it takes both projections of a gated unit, as f(g, u).
+    Use it as `@actbench.activation`, or as `@actbench.activation(...)` with declarations, all of which are optional.
 
-    All arguments are optional: `ranges={"a": (0, 1), "tau": (0, None)}` for the knobs; `kind="vector"`; `slope`, the
-    derivative as a function of the same arguments; `recipe`; and the properties of `Claims`, which `check` tests.
+    Args:
+        function: A JAX function f(z, knob=default, ...) whose result has the shape and dtype of z, which is (...,
+            channels). Keywords that it treats as real numbers are knobs, which can be tuned or learned.
+        **declared: `ranges` gives knobs open intervals, as in {"a": (0, 1), "tau": (0, None)}. `kind` is "vector" for a
+            function that mixes channels, or "gated" for f(g, u) of both projections of a gated unit. `slope` is the
+            derivative as written on paper, with the function's arguments. `recipe` is a `Recipe`. The fields of
+            `Claims`, such as `odd` and `bounds`, are properties for `check` to test.
+
+    Returns:
+        The function, unchanged.
     """
     if function is None:
         return functools.partial(activation, **declared)
@@ -59,7 +72,7 @@ def declare(
     recipe: Recipe = Recipe(),  # noqa: B008
     **claims: Any,
 ) -> Definition:
-    """Build the definition.
+    """Check a function's signature and declarations, and return its definition.
 
     Keywords with a float default, a `float` annotation or a range are knobs, and the rest are options.
     """
@@ -100,7 +113,7 @@ def declare(
 
 
 def _keywords(function: Callable[..., Any], kind: Kind) -> list[inspect.Parameter]:
-    """The parameters that follow the inputs, after checking the signature."""
+    """Return the parameters that follow the inputs, after checking the signature."""
     name, parameters = function.__name__, list(inspect.signature(function).parameters.values())
     if kind == "gated":
         required = [p for p in parameters[:2] if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
@@ -140,6 +153,7 @@ def knobs_to_learn(learn: Any, owner: str, knobs: Collection[str], options: Coll
 
 
 def ranged_knob(name: str, default: Any, ends: Any, called: str | None = None) -> Knob:
+    """Return a knob with the range `ends`, given as (low, high). `called` is what a message calls its default."""
     match ends:
         case (Real() | None as low, Real() | None as high):
             knob = Knob(
@@ -196,7 +210,7 @@ def settle(definition: Definition) -> Definition:
 
 
 def _is_real(definition: Definition, name: str) -> bool:
-    """Whether the function treats a keyword with an integer default as a real number.
+    """Return whether the function treats a keyword with an integer default as a real number.
 
     A count raises an error when given a fraction. An integer exponent traces to another, faster operation than a real
     one.
@@ -213,7 +227,7 @@ def _is_real(definition: Definition, name: str) -> bool:
 
 
 def mixes(curve: Curve, axis: int) -> bool:
-    """Whether an output depends on the inputs beside it: other examples for axis 0, other channels for axis 1."""
+    """Return whether an output depends on other examples, for axis 0, or on other channels, for axis 1."""
     changed = _SAMPLE.copy()
     changed.swapaxes(0, axis)[1::2] = 4.1 - 1.7 * changed.swapaxes(0, axis)[1::2]
     before, after = (curve.rows(z).swapaxes(0, axis)[::2] for z in (_SAMPLE, changed))
@@ -273,7 +287,7 @@ def require_usable(activation: Activation) -> None:
 
 
 def _misuse_of_inputs(activation: Activation) -> str | None:
-    """Why a function of two inputs is not a gated unit that works on each channel alone, or None if it is one."""
+    """Say why a function of two inputs is no gated unit that works on each channel alone, or return None."""
     curve = Curve(activation)
     if any(mixes(curve.section(axis, held), axis=1) for axis in (0, 1) for held in (0.7, -1.3)):
         return "mixes channels, which a function of two inputs may not. For a vector gate, write gated(NAME)."
@@ -291,11 +305,12 @@ def _misuse_of_inputs(activation: Activation) -> str | None:
 
 
 def describe_catalogue() -> list[dict[str, str]]:
-    """The name, kind, knobs and formula of each activation, with users' own last."""
+    """Describe every activation, with the built-in ones first."""
     return [describe(settle(definition)) for definition in ACTIVATIONS.values()]
 
 
 def describe(definition: Definition) -> dict[str, str]:
+    """Return the name, kind, knobs and formula of an activation, as text for a listing."""
     knobs = [
         f"{name}={knob.default:g}" + (f" ({knob.rule(name)})" if knob.is_bounded else "")
         for name, knob in definition.knobs.items()

@@ -1,4 +1,4 @@
-"""The core types of an activation: its knobs, its registered definition, and that definition with knob values."""
+"""A `Definition` is a registered function with its knobs, and an `Activation` is one with a value for each knob."""
 
 import dataclasses
 import functools
@@ -23,13 +23,13 @@ MARGIN = 1e-6
 """The least distance that a learned knob keeps from each of two bounds, as a share of the range."""
 _SINGLE = np.finfo(np.float32)
 Kind = Literal["pointwise", "vector", "gated"]
-"""What the function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
+"""What an activation's function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
 Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Knob:
-    """A knob's default value, and the open interval in which every value must lie."""
+    """A real parameter of an activation, with its default and the open interval in which every value must lie."""
 
     default: float
     low: float = -math.inf
@@ -41,15 +41,15 @@ class Knob:
         return math.isfinite(self.low) or math.isfinite(self.high)
 
     def rule(self, name: str) -> str:
-        """The range as an inequality."""
+        """Write the knob's range as an inequality."""
         if math.isfinite(self.low):
             return f"{self.low:g} < {name} < {self.high:g}" if math.isfinite(self.high) else f"{name} > {self.low:g}"
         return f"{name} < {self.high:g}" if math.isfinite(self.high) else f"any finite {name}"
 
     def check(self, name: str, value: Any, learn: bool = False) -> float:
-        """Return the value as a float.
+        """Return the value as a float, and refuse one that is outside the range after rounding to float32.
 
-        It must be in range after rounding to float32, and within `reach` if it is learned.
+        A value that is to be learned must also lie within `reach`.
         """
         if isinstance(value, bool) or not isinstance(value, Real) or not self.low < value < self.high:  # type: ignore[operator]
             raise InputError(f"{name} must be a number with {self.rule(name)}, not {value!r}")
@@ -69,14 +69,14 @@ class Knob:
     def reach(self) -> tuple[float, float]:
         """The interval that a learned value moves in.
 
-        It is narrower than the range, since rounding can land on its ends.
+        It is narrower than the range, whose ends rounding could reach.
         """
         gap = MARGIN * (self.high - self.low) if math.isfinite(self.high - self.low) else FLOOR
         low, high = (max(gap, MARGIN * abs(end)) if math.isfinite(end) else 0.0 for end in (self.low, self.high))
         return self.low + low, self.high - high
 
     def constrain(self, raw: jax.Array) -> jax.Array:
-        """The value of a learned knob, from the unconstrained number that the optimiser moves."""
+        """Return the value of a learned knob, from the unconstrained number that the optimiser moves."""
         low, high = self.reach
         if math.isfinite(low) and math.isfinite(high):
             return low + (high - low) * jax.nn.sigmoid(raw)
@@ -85,7 +85,7 @@ class Knob:
         return high - jax.nn.softplus(-raw) if math.isfinite(high) else raw
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
-        """The inverse of `constrain`."""
+        """Return the unconstrained number that `constrain` maps to this value."""
         low, high = self.reach
         if math.isfinite(low) and math.isfinite(high):
             return jnp.log(value - low) - jnp.log(high - value)
@@ -95,7 +95,7 @@ class Knob:
 
     @property
     def extremes(self) -> tuple[float, ...]:
-        """Values far from the default that a sweep or an optimiser could arrive at."""
+        """Values far from the default that tuning or an optimiser could arrive at."""
         if math.isfinite(self.high - self.low):
             gap = 1e-3 * (self.high - self.low)
             return self.low + gap, self.high - gap
@@ -148,29 +148,31 @@ def call_with(function: Callable[..., Any], keywords: Mapping[str, Any], *args: 
 
 @dataclass(frozen=True)
 class Definition:
+    """An activation's function, with all that its author declared about it."""
+
     name: str
     function: Callable[..., jax.Array]
-    """Takes the inputs, then knobs and options by keyword. A vector activation acts along the last axis."""
+    """The function of the inputs, with knobs and options as keywords. A vector activation acts on the last axis."""
     knobs: Mapping[str, Knob] = field(default_factory=dict, hash=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """Defaults of the keywords that are not real numbers. They are constants of the compiled program."""
+    """The defaults of the keywords that are not real numbers. These are constants of the compiled program."""
     kind: Kind = "pointwise"
     gated: bool = False
-    """The unit has two projections. It computes function(x W) * (x V), or function(x W, x V) if `kind` is gated."""
+    """Whether the unit has two projections. It is function(x W) * (x V), or function(x W, x V) if `kind` is gated."""
     learn: bool = False
-    """The knobs are learned unless a config says otherwise."""
+    """Whether the knobs are learned when a config does not say."""
     slope: Callable[..., Any] | None = None
     """The derivative as written on paper, or a vector activation's Jacobian. Only `check` calls it."""
     claims: Claims = field(default=Claims(), hash=False)
     doc: str = ""
-    """The formula on the first line, then anything else."""
+    """The function's docstring, whose first line is its formula."""
     alias_of: str | None = None
     """The built-in whose function this one reuses, as `swiglu` reuses `silu`. Run IDs use that name."""
     recipe: Recipe = Recipe()
     revision: int | str = 1
     """Part of every run ID. Increase it when a built-in's results change. For a formula it is a digest of the text."""
     source: Source | None = None
-    """Where a user's activation was defined."""
+    """The file that defined a user's activation, or None for a built-in or a formula."""
     written: Formula | None = field(default=None, compare=False)
     """The formula that this definition was compiled from, or None for a Python function."""
 
@@ -181,7 +183,7 @@ class Definition:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """What messages and formulas call the function's inputs."""
+        """The names of the function's inputs, as messages and formulas give them."""
         return ("g", "u") if self.kind == "gated" else ("z",)
 
     @property
@@ -204,12 +206,18 @@ class Activation:
     frozen: tuple[str, ...] = ()
     """The knobs that stay fixed although `learn` is set."""
     name: str | None = field(default=None, compare=False)
-    """The label that the user gave it for reports. It has no effect on any number."""
+    """The label that the user gave the activation for reports. It has no effect on any number."""
 
     def __call__(self, z: jax.Array, u: Any = None, /, **knobs: Any) -> jax.Array:
-        """Apply the activation in the input's dtype. A knob is a scalar or one value per channel.
+        """Apply the activation.
 
-        A gated unit takes its second projection as `u`. Without it the result is that at u = 1, which is the gate.
+        Args:
+            z: The input, of shape (..., channels). For a gated unit it is the first projection, g.
+            u: A gated unit's second projection, of the same shape. Without it the result is the gate, at u = 1.
+            **knobs: Values that replace the activation's own, each a scalar or of shape (channels,).
+
+        Returns:
+            An array of the input's shape, in the input's dtype if that is a floating-point type.
         """
         inputs = [jnp.asarray(z)]
         if self.two_inputs:
@@ -233,7 +241,7 @@ class Activation:
         return tuple(name for name in self.knobs if self.learn and name not in self.frozen)
 
     def with_knobs(self, knobs: Mapping[str, Any]) -> "Activation":
-        """The same activation with some knobs changed, after checking all names and ranges."""
+        """Return the same activation with some knobs changed, after checking all names and ranges."""
         definition = self.definition
         for name in knobs:
             if name in definition.options:
@@ -253,10 +261,7 @@ class Activation:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Everything that affects the results, as JSON.
-
-        Equivalent spellings give the same value, and run IDs hash it.
-        """
+        """Everything about the activation that affects results, as JSON, equal for every spelling. Run IDs hash it."""
         definition = self.definition
         learn = sorted(self.learned) if self.frozen else self.learn
         extras = {"gated": self.gated, "learn": learn, "per_channel": self.per_channel, "options": self.options}
@@ -269,10 +274,7 @@ class Activation:
 
     @property
     def traceable_knobs(self) -> bool:
-        """Whether all knobs can be arguments of a compiled program.
-
-        They cannot if the function branches on one in Python.
-        """
+        """Whether all knobs can be arguments of a compiled program, which they cannot if Python branches on one."""
         return self.can_trace(tuple(self.knobs))
 
     @property
@@ -282,7 +284,7 @@ class Activation:
         return {name: self.knobs[name] for name in names}
 
     def can_trace(self, names: tuple[str, ...]) -> bool:
-        """Whether the function accepts JAX tracers for these knobs, while the others are Python numbers."""
+        """Return whether the function accepts JAX tracers for these knobs, while the others are Python numbers."""
         constants = {name: value for name, value in {**self.options, **self.knobs}.items() if name not in names}
         return _can_trace(self.definition, tuple(constants.items()), names)
 

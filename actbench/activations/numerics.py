@@ -1,6 +1,6 @@
-"""Building blocks for the built-ins.
+"""This module has the building blocks of the built-in activations.
 
-They stay accurate in every dtype, in both tails and at infinity, and use one exponential each.
+They stay accurate in every dtype, in both tails and at infinity, and each uses one exponential.
 """
 
 import functools
@@ -20,7 +20,7 @@ FAR = 1e3
 
 
 def with_derivatives(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
-    """Turn a rule that returns the value, the slope and each knob's derivative into a function with a custom JVP.
+    """Make a function with a custom JVP from a rule that returns the value and the derivatives in z and in each knob.
 
     The rule runs in float32 or better, and the result has the input's dtype. Under `jit` the value and the slope share
     their work, and a fixed knob's derivative is never computed.
@@ -51,10 +51,10 @@ def with_derivatives(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Ar
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def curved(curvature: Callable[[Array], Array], u: Array, derivative: Array) -> Array:
-    """Return `slope`, which must be a function of u alone, and make `curvature(u)` its derivative.
+    """Return `derivative`, which must be a function of u alone, and make `curvature(u)` its own derivative.
 
-    A slope that is accurate can still cancel under autodiff. `curvature` is not even traced until a second derivative
-    is taken, and autodiff goes through it for the higher ones.
+    A derivative that is accurate can still cancel under autodiff. `curvature` is not even traced until a second
+    derivative is taken, and autodiff goes through it for the higher ones.
     """
     return derivative
 
@@ -65,25 +65,22 @@ def _(curvature: Callable[[Array], Array], primals: tuple[Array, ...], tangents:
 
 
 def wide(z: Array) -> Any:
-    """The dtype to compute in: that of z, or float32 if z is in half precision."""
+    """Return the dtype to compute in: that of z, or float32 if z is in half precision."""
     return z.dtype if z.dtype.itemsize >= 4 else jnp.float32
 
 
 def magnitude(u: Array) -> Array:
-    """|u|, clipped at FAR.
-
-    Its slope at 0 is 1, to match callers that branch on u >= 0 and keep their derivatives right.
-    """
+    """Return |u|, clipped at FAR. Its derivative at 0 is 1, which suits callers that branch on u >= 0."""
     return jnp.minimum(jnp.where(u >= 0, u, -u), FAR)
 
 
 def clipped(u: Array) -> Array:
-    """u, clipped at FAR on both sides. It stands for u beside a factor that vanishes exponentially in both tails."""
+    """Clip u at FAR on both sides, for use beside a factor that vanishes exponentially in both tails."""
     return jnp.clip(u, -FAR, FAR)
 
 
 def logistic(u: Array) -> tuple[Array, Array]:
-    """The sigmoid and its slope. The usual slope, s (1 - s), rounds to zero in the right tail.
+    """Return the sigmoid and its derivative. The usual derivative, s (1 - s), rounds to zero in the right tail.
 
     The two share the exponential but not the division, because XLA writes a quotient to memory if it is used twice.
     """
@@ -92,12 +89,12 @@ def logistic(u: Array) -> tuple[Array, Array]:
 
 
 def logistic_derivative(u: Array) -> Array:
-    """The slope of the sigmoid, with a derivative that does not cancel near 0."""
+    """Return the sigmoid's derivative, in a form whose own derivative does not cancel near 0."""
     return curved(lambda u: -logistic_derivative(u) * jnp.tanh(u / 2), u, logistic(u)[1])
 
 
 def self_gated(z: Array, u: Array, z_du: Array) -> tuple[Array, Array]:
-    """The value and slope of z sigmoid(u), where u is a function of z and `z_du` is z times du/dz, kept finite."""
+    """Return the value and the derivative of z sigmoid(u), for a function u of z. `z_du` is z du/dz, kept finite."""
     e = jnp.exp(-magnitude(u))
     top = jnp.where(u >= 0, 1, e)
     return jnp.where(u <= -FAR, 0, z) * top / (1 + e), (top * (1 + e) + z_du * e) / (1 + e) ** 2
@@ -127,31 +124,31 @@ _NORMAL_TAIL = _fit(lambda t: math.erfc(x := (1 / t - 1) / 0.3 / math.sqrt(2)) *
 
 
 def expm1_left(x: Array) -> Array:
-    """e^x - 1 for x <= 0."""
+    """Return e^x - 1 for x <= 0."""
     if x.dtype == jnp.float64:
         return jnp.expm1(x)
     return jnp.where(x > -0.5, x * _EXPM1_RATIO(jnp.maximum(x, -1)), jnp.exp(x) - 1)
 
 
 def expm1_excess(x: Array) -> Array:
-    """e^x - 1 - x for -0.5 <= x <= 0."""
+    """Return e^x - 1 - x for -0.5 <= x <= 0."""
     return jnp.expm1(x) - x if x.dtype == jnp.float64 else x * x * _EXPM1_EXCESS(x)
 
 
 def log1p_unit(x: Array) -> Array:
-    """log(1 + x) for 0 <= x <= 1."""
+    """Return log(1 + x) for 0 <= x <= 1."""
     return jnp.log1p(x) if x.dtype == jnp.float64 else x * _LOG1P_RATIO(x)
 
 
 def log_mean_exp(x: Array) -> Array:
-    """log((1 + e^-x) / 2) for 0 <= x <= FAR, without cancellation near 0."""
+    """Return log((1 + e^-x) / 2) for 0 <= x <= FAR, without cancellation near 0."""
     if x.dtype == jnp.float64:
         return jnp.log1p(jnp.expm1(-x) / 2)
     return jnp.where(x < 0.5, x * _LOG_MEAN_RATIO(x), log1p_unit(jnp.exp(-x)) - math.log(2))
 
 
 def normal(z: Array) -> tuple[Array, Array]:
-    """The normal distribution function and density. The usual (1 + erf) / 2 loses the left tail."""
+    """Return the normal distribution function and density. The usual (1 + erf) / 2 loses the left tail."""
     size = magnitude(z)
     e = jnp.exp(-0.5 * size * size)
     t = 1 / (1 + 0.3 * size)

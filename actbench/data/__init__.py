@@ -1,4 +1,8 @@
-"""Data sources, splits and tasks. The names here are imported on first use, so that a table needs no JAX."""
+"""This package reads a data source, splits and scales it, and gives it a fingerprint.
+
+`loading.load_dataset` is the way in, and `dataset.Dataset` is the result. The names below are imported on first use, so
+that `judge` can read a table without JAX.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

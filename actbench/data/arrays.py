@@ -1,7 +1,4 @@
-"""A data set from named arrays, such as `x` and `y`. Arrays too large for memory are prepared once on disk.
-
-The same code loads them as loads small ones, so the fingerprint and the run IDs do not depend on the machine.
-"""
+"""This module makes a data set from named arrays, such as `x` and `y`, and reads those from an .npz file."""
 
 import math
 import zipfile
@@ -26,16 +23,17 @@ from actbench.errors import InputError, brief
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
 _WANTED = {axis + split for axis in "xy" for split in ("", "_train", "_val", "_test")}
 _COPIES = 3
-"""Loading holds the arrays as read, their splits, and the splits once scaled."""
+"""Loading holds this many copies of the data: the arrays as read, their splits, and the splits once scaled."""
 
 
 def load_npz(request: Request) -> Dataset:
+    """Load an .npz file, without unpickling anything."""
     settings = request.settings
     return in_memory_or_on_disk(settings, versions([request.path]), lambda: from_arrays(*_read_npz(request), settings))
 
 
 def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays of the splits by their names in lower case, and the names of the other arrays."""
+    """Return the splits' arrays by their names in lower case, and the names of the file's other arrays."""
     name = request.settings.source
     try:
         with zipfile.ZipFile(request.path) as archive:
@@ -59,6 +57,7 @@ def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
 
 
 def _spilled(name: str, member: str, stream: IO[bytes]) -> np.ndarray:
+    """Copy one array of an .npz into a memory-mapped file, a block at a time."""
     shape, is_fortran, dtype = npy_header(stream)
     array = empty(shape[::-1] if is_fortran else shape, dtype)
     flat = array.reshape(-1)
@@ -68,6 +67,7 @@ def _spilled(name: str, member: str, stream: IO[bytes]) -> np.ndarray:
 
 
 def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
+    """Return the size that an array's header declares, and refuse an array of pickled objects."""
     with archive.open(member) as stream:
         shape, _, dtype = npy_header(stream)
     if dtype.hasobject:
@@ -79,7 +79,7 @@ def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
 
 
 def choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """The keys of the splits' arrays, by their spelling in lower case, and all other keys."""
+    """Return the keys of the splits' arrays, by their spelling in lower case, and a list of all other keys."""
     wanted = {key.lower(): key for key in keys if key.lower() in _WANTED}
     unread = [key for key in keys if key.lower() not in _WANTED]
     if len(wanted) + len(unread) < len(keys):
@@ -120,7 +120,7 @@ def from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: 
 
 
 def _plain(name: str, key: str, array: np.ndarray) -> np.ndarray:
-    """In this machine's byte order. Targets lose a last axis of 1, and inputs of one number gain it."""
+    """Return the array in this machine's byte order. Targets lose a last axis of 1, and inputs of one axis gain it."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if key.startswith("x"):
         return array[:, None] if array.ndim == 1 else array
@@ -133,7 +133,7 @@ def _plain(name: str, key: str, array: np.ndarray) -> np.ndarray:
 
 
 def _pairs(name: str, keys: list[str]) -> dict[str, tuple[str, str]]:
-    """The names of each split's inputs and targets."""
+    """Return the names of each split's inputs and targets, and refuse a split that has only one of the two."""
     if {"x", "y"} & set(keys) and {"x_train", "y_train"} & set(keys):
         raise InputError(f"{name} has both forms of training data: {', '.join(keys)}. {_EXPECTED}")
     pairs = {}
@@ -148,6 +148,7 @@ def _pairs(name: str, keys: list[str]) -> dict[str, tuple[str, str]]:
 
 
 def _check_pair(name: str, arrays: dict[str, np.ndarray], pair: tuple[str, str], like: tuple[str, str]) -> None:
+    """Check one split's inputs and targets, by themselves and against the training pair `like`."""
     for key, first, kinds, most_axes in zip(pair, like, ("biuf", "biufU"), (4, 2), strict=True):
         array, model = arrays[key], arrays[first]
         if array.dtype.kind not in kinds:

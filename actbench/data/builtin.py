@@ -1,4 +1,4 @@
-"""Small data sets that need no download."""
+"""This module loads the small data sets that need no download."""
 
 import functools
 import importlib.metadata
@@ -13,7 +13,7 @@ from actbench.data.request import Request
 
 
 def mnist1d(request: Request) -> Dataset:
-    """MNIST-1D (Greydanus and Kobak), as its authors scale it: 4,000 examples to split, and 1,000 to test on."""
+    """Load MNIST-1D (Greydanus and Kobak) as its authors scale it: 4,000 examples to split, and 1,000 to test on."""
     arrays = cached(f"mnist1d-{importlib.metadata.version('mnist1d')}", _generate_mnist1d)
     given = {"train": Examples(arrays["x"], arrays["y"]), "test": Examples(arrays["x_test"], arrays["y_test"])}
     return assemble(given, request.settings.model_copy(update={"scale": False}), "classification")
@@ -27,7 +27,7 @@ def _generate_mnist1d() -> dict[str, np.ndarray]:
         from mnist1d.data import get_dataset_args, make_dataset
 
         with mock.patch.object(importlib.import_module("mnist1d.transform"), "interpolate", _resampled):
-            made = make_dataset(get_dataset_args())  # It seeds both global generators.
+            made = make_dataset(get_dataset_args())  # This seeds both global generators.
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -35,7 +35,9 @@ def _generate_mnist1d() -> dict[str, np.ndarray]:
 
 
 def _resampled(signal: np.ndarray, length: int) -> np.ndarray:
-    """The very bits of the authors' `interpolate`, which spends most of the generator's time on SciPy's set-up."""
+    """Stand in for the authors' `interpolate`, with the same bits but without SciPy's set-up, which is most of its
+    time.
+    """
     return np.interp(_unit_grid(length), _unit_grid(len(signal)), signal)
 
 
@@ -45,7 +47,7 @@ def _unit_grid(points: int) -> np.ndarray:
 
 
 def digits(request: Request) -> Dataset:
-    """1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak), from scikit-learn."""
+    """Load 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak) from scikit-learn."""
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
@@ -54,8 +56,8 @@ def digits(request: Request) -> Dataset:
 
 
 def diabetes(request: Request) -> Dataset:
-    """Progression of the disease in 442 patients (Efron, Hastie, Johnstone and Tibshirani), from scikit-learn."""
+    """Load the progression of diabetes in 442 patients (Efron, Hastie, Johnstone and Tibshirani) from scikit-learn."""
     from sklearn.datasets import load_diabetes
 
-    x, y = load_diabetes(return_X_y=True, scaled=False)  # Its own scaling is fitted on every row.
+    x, y = load_diabetes(return_X_y=True, scaled=False)  # scikit-learn's own scaling is fitted on every row.
     return assemble({"train": Examples(x, y, "diabetes, row {}".format)}, request.settings, "regression")

@@ -1,4 +1,8 @@
-"""Arrays and digests that are slow to make, kept in the user's cache folder."""
+"""This module keeps what is slow to make in the user's cache folder: arrays, digests, folders and whole data sets.
+
+A data set of arrays that is too large for memory is prepared once, on disk. The same code loads it as loads a small
+one, so its fingerprint and the run IDs do not depend on the machine.
+"""
 
 import contextlib
 import hashlib
@@ -28,12 +32,22 @@ Arrays = dict[str, np.ndarray]
 
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24
-"""Smaller files are quick to read, and could be written twice within one tick of the file system's clock."""
+"""Files smaller than this are always read again.
+
+That is quick, and they could change twice in one tick of the clock.
+"""
 _SIZES = "sizes.txt"
+"""The file that a cached folder gets last.
+
+It lists the sizes of the others, which shows that the folder is complete.
+"""
 
 
 def cached(key: str, make: Callable[[], Arrays]) -> Arrays:
-    """A cache that is damaged, full or read-only costs only time."""
+    """Return the arrays that are cached under `key`, or make and cache them.
+
+    A cache that is damaged, full or read-only costs only time.
+    """
     path = cache_folder("data") / f"{key}.npz"
     if path.is_file():
         check_host(key, 2 * path.stat().st_size)
@@ -46,20 +60,20 @@ def cached(key: str, make: Callable[[], Arrays]) -> Arrays:
 
 
 def once_per_version(kind: str, files: Sequence[Path], settings: object, make: Callable[[], Arrays]) -> Arrays:
-    """What `make` finds out by reading these files. Unless they are small, it is kept until one of them changes."""
+    """Return what `make` computes from these files. For large files it is cached until one of them changes."""
     if sum(path.stat().st_size for path in files) < _SMALL_BYTES:
         return make()
     return cached(f"{kind}-{digest([versions(files), settings])}", make)
 
 
 def versions(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """The files' sizes and times, which change with their content. Restoring `mtime` still moves `ctime`."""
+    """Return each file's path, size and times, which change with its content. Restoring `mtime` still moves `ctime`."""
     stats = [(str(path.resolve()), path.stat()) for path in files]
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file. A large one is read once, and not on every command."""
+    """Return the SHA-256 of a file. That of a large file is cached, so that not every command reads it."""
 
     def read() -> Arrays:
         found = hashlib.sha256()
@@ -72,12 +86,15 @@ def file_digest(path: Path) -> str:
 
 
 def is_cached(key: str) -> bool:
-    """Whether `cached_folder` has this folder."""
+    """Return whether the cache has a complete folder under this key."""
     return _is_whole(cache_folder("data") / key)
 
 
 def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
-    """A folder that `fill` writes once, however many processes ask. One that is incomplete is written again."""
+    """Return the cached folder under `key`, which `fill` writes once however many processes ask for it.
+
+    A folder that is incomplete is written again.
+    """
     folder = cache_folder("data") / key
     if _is_whole(folder):
         return folder
@@ -88,7 +105,7 @@ def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
                 _fill_afresh(folder, fill)
     except OSError as error:
         if error.filename and not Path(error.filename).is_relative_to(folder.parent.parent):
-            raise  # It concerns the source.
+            raise  # The error concerns the source, and not the cache.
         raise InputError(
             f"cannot write the prepared data to {folder.parent}: {error.strerror or error}. "
             "Make room there, or set ACTBENCH_CACHE to another folder."
@@ -119,7 +136,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def in_memory_or_on_disk(settings: DataSettings, version: object, load: Callable[[], Dataset]) -> Dataset:
-    """What `load` gives. `version` is JSON that changes whenever the source's content does."""
+    """Return the data set that `load` gives, prepared on disk if it does not fit in memory.
+
+    `version` is a JSON value that changes whenever the source's content does.
+    """
     key = f"arrays-{digest([VERSION, REVISION, version, settings.model_dump(exclude={'metrics'}), mended()])}"
     if not is_cached(key):
         with contextlib.suppress(DoesNotFit):
@@ -151,7 +171,7 @@ def _save(dataset: Dataset, folder: Path) -> None:
 
 
 def _keep(array: np.ndarray, path: Path) -> None:
-    """An array that is a whole file of this folder is renamed, and any other is written."""
+    """Store the array at `path`. One that already fills a file in that folder is renamed instead of copied."""
     file = Path(array.filename) if isinstance(array, np.memmap) and array.filename else None
     is_own = file and file.parent.resolve() == path.parent.resolve() and file.exists()
     if file and is_own and array.flags.c_contiguous and file.stat().st_size == array.nbytes:

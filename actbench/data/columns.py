@@ -1,4 +1,4 @@
-"""From a table's cells to typed columns, and from those to a matrix of features fitted on the training rows alone."""
+"""This module reads a table's column as numbers or as categories, and refuses one where that would be a guess."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -20,21 +20,23 @@ _DRESSED_NUMBER = (
 _QUANTITY = r"^([a-z]{3}\pZ)?[+-]?\d[\d.,]*(\pZ*[\pL°/²³]{1,8}\.?)?$"
 _DATE = r"^(\d{4}-\d\d|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d\d|(\d\d?\W+\pL{3,9}|\pL{3,9}\W+\d\d?)\W+\d{2,4}\b)"
 _NO_NUMBER = ("none", "-", "--", ".", "–", "—")
-"""Missing among numbers. Among words they may be a category."""
+"""These cells are missing values in a column of numbers. In a column of words they may be a category."""
 _MANY_QUANTITIES = 8
-"""Fewer values such as `2nd` or `4WD` are names. More, such as `12 kg`, are amounts."""
+"""A column with this many distinct values such as `12 kg` holds amounts. Fewer, such as `2nd` or `4WD`, are names."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table, read as numbers if `labels` is None, and otherwise as categories."""
+
     name: str
     values: np.ndarray
-    """Numbers in float64, NaN where missing; or indices into `labels`, -1 where missing."""
+    """Each row's number in float64, or its index into `labels`. A missing number is NaN, and a missing index is -1."""
     labels: pa.Array | None = None
     doubt: str | None = None
-    """Why these may not be the categories that were meant."""
+    """A warning, if these may not be the categories that the user meant."""
     sort_keys: pa.Array | None = None
-    """What stands for each label when a target's classes are put in order, if not the label itself."""
+    """The text by which each label is sorted among a target's classes, if that is not the label itself."""
 
     @cached_property
     def missing(self) -> np.ndarray:
@@ -42,6 +44,7 @@ class Column:
 
 
 def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: bool = False) -> Column:
+    """Read a sheet's column. It holds numbers if all its cells are numbers or missing, unless it is `categorical`."""
     name, cells = sheet.names[index], sheet.cells[index]
     if pa.types.is_nested(cells.type):
         raise InputError(f"{sheet.file}: column {name!r} holds {cells.type}. Flatten it, or add it to data.ignore.")
@@ -69,7 +72,10 @@ def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: b
 
 
 def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Column:
-    """One category for each spelling of a number, in numerical order. `doubt` says if two spell the same number."""
+    """Return a column with one category for each spelling of a number, in numerical order.
+
+    Its `doubt` is set if two categories spell the same number.
+    """
     name, present = sheet.names[index], ~np.isnan(numbers)
     if pa.types.is_floating(sheet.cells[index].type) or not mended():
         distinct, codes = np.unique(numbers, return_inverse=True)
@@ -86,7 +92,7 @@ def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Colu
 
 
 def _missing_numbers(kind: pa.DataType, settings: DataSettings) -> set[float]:
-    """The numbers in `data.missing`, as they are written and as a column of this type would have rounded them."""
+    """Return the numbers in `data.missing`, as they are written and as a column of this type would round them."""
     found = set()
     for marker in settings.missing:
         with contextlib.suppress(ValueError), np.errstate(all="ignore"):
@@ -104,7 +110,7 @@ def _missing_numbers(kind: pa.DataType, settings: DataSettings) -> set[float]:
 
 
 def _plain_numbers(cells: pa.ChunkedArray, settings: DataSettings) -> np.ndarray | None:
-    """The fast path: the column as float64, if that needs no cleaning."""
+    """Return the column in float64 if its cells need no cleaning, which is the fast path, and otherwise None."""
     is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
     if pa.types.is_boolean(cells.type) or (is_text and settings.decimal != "."):
         return None
@@ -116,7 +122,7 @@ def _plain_numbers(cells: pa.ChunkedArray, settings: DataSettings) -> np.ndarray
 
 
 def _distinct_words(sheet: Sheet, index: int) -> tuple[pa.Array, np.ndarray]:
-    """The distinct cells, trimmed, and each row's index among them."""
+    """Return the distinct cells, trimmed, and each row's index among them."""
     try:
         encoded = sheet.cells[index].cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -142,9 +148,10 @@ def _among(words: pa.Array, choices: tuple[str, ...]) -> np.ndarray:
 
 
 def _sorted_labels(words: pa.Array, codes: np.ndarray, is_blank: np.ndarray) -> tuple[np.ndarray, pa.Array]:
-    """Codes and labels in alphabetical order, so that neither depends on the order of the rows.
+    """Return each row's index among the labels, and the labels, in alphabetical order.
 
-    Labels that differ only in the kind of space or the width of their letters are one.
+    Neither then depends on the order of the rows. Labels that differ only in their kind of space or in the width of
+    their letters are merged.
     """
     plain = pc.replace_substring_regex(pc.utf8_normalize(words, "NFKC"), r"\s+", " ")
     merged = pc.if_else(is_blank, "", plain).dictionary_encode()
@@ -172,7 +179,7 @@ def _check_words(
     is_blank: np.ndarray,
     settings: DataSettings,
 ) -> str | None:
-    """Refuse words that are mostly numbers. Return a warning if they may be something other than categories."""
+    """Refuse a column of words that are mostly numbers. Return a warning if they may not be categories either."""
     counts = np.bincount(codes, minlength=len(words)) * ~is_blank
     name, filled = sheet.names[index], (~is_blank).sum()
     is_date = _matches(words, _DATE)

@@ -1,4 +1,4 @@
-"""A data set as training and testing receive it."""
+"""A `Dataset` is what every loader returns. Training receives only its `TrainingData`, which has no test examples."""
 
 import functools
 import hashlib
@@ -16,20 +16,28 @@ from actbench.tasks.heads import UNSCORED, Task
 
 SAMPLE_SIZE = 512
 REVISION = 1
-"""Raise this when the same stored arrays would give other results: a change to a task, a batch or an augmentation."""
+"""Part of every fingerprint.
+
+Increase it when a change to a task, a batch or an augmentation makes the same stored arrays give other results.
+"""
 
 
 @dataclass(frozen=True)
 class Split:
-    """Examples along the first axis, as they are stored: `TrainingData.inputs` makes them ready for a model.
+    """The examples of one split as they are stored, which `TrainingData.inputs` makes ready for a model.
 
     In streamed data the arrays may stay on disk. They then offer only `len`, `shape`, `dtype` and indexing by rows.
+
+    Attributes:
+        x: The inputs, of shape (examples, ...), with channels last.
+        y: The targets. Class indices have shape (examples,), soft labels (examples, classes), a regression's targets
+            (examples, outputs), and held-out text (examples, context).
+        bytes: For held-out text, the mean number of UTF-8 bytes that a scored target stands for, of shape (examples,).
     """
 
     x: Any
     y: Any
     bytes: Any = None
-    """For held-out text, the UTF-8 bytes that each example's scored targets stand for, on average."""
 
     def __len__(self) -> int:
         return len(self.x)
@@ -40,7 +48,7 @@ class Split:
 
     @property
     def bytes_per_target(self) -> float:
-        """The mean over all scored targets of a text's windows."""
+        """The mean number of bytes that a scored target stands for, over all windows of a text."""
         total = count = 0.0
         for rows in blocks(self.y):
             scored = (self.y[rows] != UNSCORED).sum(axis=-1)
@@ -48,12 +56,15 @@ class Split:
         return float(total / count)
 
     def take(self, rows: np.ndarray) -> "Split":
-        """These examples, in memory."""
+        """Return the examples at these rows, read into memory."""
         return Split(*(None if array is None else np.asarray(array[rows]) for array in (self.x, self.y, self.bytes)))
 
 
 def fingerprint(*splits: Split | None, settings: object = None) -> str:
-    """Sixteen hexadecimal digits that identify the splits' arrays, and `settings` by its repr."""
+    """Return sixteen hexadecimal digits that identify the splits' arrays and the repr of `settings`.
+
+    Run IDs hash the result, so any change to it makes existing studies train again.
+    """
     digest = hashlib.sha256(repr((REVISION, settings)).encode())
     for split in splits:
         digest.update(b"|")
@@ -66,15 +77,15 @@ def fingerprint(*splits: Split | None, settings: object = None) -> str:
 
 @dataclass(frozen=True)
 class TrainingData:
-    """All that training may see. It has no test examples."""
+    """The task, the training split and the validation split, which are all that training may see."""
 
     task: Task
     train: Split
     val: Split | None
     fingerprint: str
-    """Changes with anything here that could change a run's result, and with nothing else."""
+    """A digest that changes with anything in this data that could change a run's result, and with nothing else."""
     streamed: bool = field(default=False, kw_only=True)
-    """Whether the host reads each batch and sends it over. Otherwise the device holds the splits. Batches are equal."""
+    """Whether the host sends each batch, instead of the device holding the splits. The batches are the same."""
     computed_order: ClassVar[bool] = False
     """Whether batches follow `permutation.permuted`, and not a shuffled array of all indices."""
 
@@ -85,12 +96,12 @@ class TrainingData:
 
     @property
     def n_train(self) -> int:
-        """`gather` and `read` take indices below this."""
+        """The number of training examples, which bounds the indices that `gather` and `read` take."""
         return len(self.train)
 
     @property
     def examples_per_epoch(self) -> float:
-        """The examples that one pass over the training split takes."""
+        """The number of examples in one pass over the training split."""
         return len(self.train)
 
     @functools.cached_property
@@ -101,11 +112,11 @@ class TrainingData:
 
     @property
     def resident_bytes(self) -> int:
-        """What the device holds of the data during training."""
+        """The bytes of data that the device holds during training."""
         return 0 if self.streamed else sum(split.nbytes for split in (self.train, self.val) if split)
 
     def val_subset(self, most: int | None) -> Split | None:
-        """At most so many validation examples, drawn at random and the same for every arm and seed."""
+        """Return at most `most` validation examples, drawn at random and the same for every arm and seed."""
         if self.val is None or most is None or most >= len(self.val):
             return self.val
         if most not in self._val_subsets:
@@ -118,15 +129,24 @@ class TrainingData:
         return {}
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """On the host, the training examples that `gather` gives. `indices` may have any shape."""
+        """Read on the host the training examples that `gather` gives on the device. `indices` may have any shape."""
         return np.asarray(self.train.x[indices]), np.asarray(self.train.y[indices])
 
     def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A batch, laid out like `val`, from the device's copy of `train`."""
+        """Take a batch, laid out like `val`, from the device's copies `x` and `y` of the training split."""
         return x.at[indices].get(mode="promise_in_bounds"), y.at[indices].get(mode="promise_in_bounds")
 
     def inputs(self, x: jax.Array, augment: Sequence[str] = (), key: jax.Array | None = None) -> jax.Array:
-        """A batch as a model receives it: float32, or integer tokens. `key` seeds the augmentations."""
+        """Convert stored inputs to what a model receives.
+
+        Args:
+            x: A batch of stored inputs, of shape (batch, *in_shape).
+            augment: The augmentations to apply, as `train.augment` names them.
+            key: The random key of the augmentations.
+
+        Returns:
+            An array of the same shape, in float32, or in int32 for tokens.
+        """
         return x.astype(jnp.float32)
 
     def check_augment(self, augment: Sequence[str]) -> None:
@@ -140,7 +160,7 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class ImageData(TrainingData):
-    """Examples of shape (height, width, channels), and each channel's scaling."""
+    """Images of shape (height, width, channels), which are scaled by channel and augmented a batch at a time."""
 
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
@@ -157,7 +177,7 @@ class ImageData(TrainingData):
         return flip(x, flip_key) if "flip" in augment else x
 
     def check_augment(self, augment: Sequence[str]) -> None:
-        """Every augmentation suits images."""
+        """Accept every augmentation, since all of them suit images."""
 
 
 def crop(x: jax.Array, key: jax.Array) -> jax.Array:
@@ -179,7 +199,7 @@ def flip(x: jax.Array, key: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class ColumnNote:
-    """How one column of the source was understood."""
+    """A description of how one column of a table was read, for `actbench data` to show."""
 
     name: str
     kind: str
@@ -188,28 +208,38 @@ class ColumnNote:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A data source after it has been checked, split and scaled.
+
+    Attributes:
+        training: The task, with the training and validation splits.
+        test: The test split, if there is one. A model sees it only after a look is written to the ledger.
+        test_fingerprint: The test split's digest, which is no part of a run's ID.
+        warnings: Sentences on anything in the data that may make a score mislead.
+        classes: The label, or the character, that each class index stands for.
+        columns: How each column of a table was read.
+        origins: How each split was obtained, in words, by the split's name.
+        vocabulary: The spelling of each token, if a Hugging Face tokenizer defines them.
+        tokenizer: The tokenizer, in words, if the data has one.
+    """
+
     training: TrainingData
     test: Split | None
     test_fingerprint: str | None
     warnings: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
-    """The label, or the character, that each class index stands for."""
     columns: tuple[ColumnNote, ...] = ()
     origins: Mapping[str, str] = field(default_factory=dict)
-    """How each split came about, by its name."""
     vocabulary: tuple[str, ...] = ()
-    """The spelling of each token, if a Hugging Face tokenizer defines them."""
     tokenizer: str | None = None
-    """The tokenizer, in words, if the data has one."""
     unit: ClassVar[str] = "examples"
     """What the length of a split counts, before `for_context` is called."""
 
     @property
     def splits(self) -> dict[str, Split]:
-        """Those of `train`, `val` and `test` that exist."""
+        """The splits that exist among `train`, `val` and `test`, by name."""
         named = {"train": self.training.train, "val": self.training.val, "test": self.test}
         return {name: split for name, split in named.items() if split is not None}
 
     def for_context(self, context: int | None) -> "Dataset":
-        """The data as a model with this context length takes it. Only text depends on that."""
+        """Return the data cut into windows of a model's context length. Data other than text is returned as it is."""
         return self

@@ -1,4 +1,4 @@
-"""A data set as it was understood, in plain values."""
+"""This module describes a data set in plain values."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +10,7 @@ from actbench.tasks.heads import Regression
 
 
 def describe(dataset: Dataset, source: str) -> dict[str, Any]:
-    """What `actbench data` shows. Of the test split it tells only the size."""
+    """Return what `actbench data` shows, as JSON values. Of the test split it gives only the size."""
     training, task = dataset.training, dataset.training.task
     seen = {name: split for name, split in dataset.splits.items() if name != "test"}
     counts = {}

@@ -1,4 +1,4 @@
-"""From examples with targets, as a source gives them, to a data set: choose the task, split, then fit on `train`."""
+"""`assemble` turns a loader's examples into a data set: it chooses the task, splits, and fits on the training rows."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -25,12 +25,12 @@ from actbench.data.targets import (
 from actbench.errors import InputError
 
 _WIDEST_SEARCHED = 256
-"""Wider arrays are signals or pixels, and are not searched for a copy of the target."""
+"""Arrays with more columns than this are signals or pixels, and are not searched for a copy of the target."""
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Finite inputs, and finite targets or labels, along the first axis."""
+    """Inputs and targets along the first axis, as a source gives them. All their numbers are finite."""
 
     x: np.ndarray
     y: np.ndarray
@@ -39,21 +39,21 @@ class Examples:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Each split's inputs as they are stored."""
+    """The inputs of each split as they are stored, with what fitting them found out."""
 
     stored: dict[str, np.ndarray]
     pixel_scaling: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """For images, the mean and deviation that remain to be applied."""
+    """For images, each channel's mean and standard deviation, which are applied when a batch is used."""
     columns: tuple[ColumnNote, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 FitInputs = Callable[[Mapping[str, np.ndarray], np.ndarray, DataSettings], Inputs]
-"""Takes each split's `Examples.x` and the training targets: class indices, or columns of numbers."""
+"""A function that encodes each split's `Examples.x`, given those, the training targets and the settings."""
 
 
 def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Inputs:
-    """Standardise each feature or channel. Images in uint8 stay so, and carry their scaling."""
+    """Standardise each feature or channel. Images in uint8 stay in uint8, and carry their scaling with them."""
     train = xs["train"]
     channels = train.shape[-1]
     if train.ndim == 4 and train.dtype == np.uint8:
@@ -77,9 +77,16 @@ def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettin
 def assemble(
     given: Mapping[str, Examples], settings: DataSettings, task: str | None = None, fit_inputs: FitInputs = fit_arrays
 ) -> Dataset:
-    """The data set of `given["train"]`, and of `val` and `test` where the source has its own.
+    """Choose the task, draw the splits that the source lacks, and encode inputs and targets.
 
-    `task` is the source's own, if it knows one. `data.task` overrides it.
+    Args:
+        given: The examples under `train`, and under `val` and `test` where the source has those splits.
+        settings: The config's `data` section.
+        task: The task that the source declares, if any. `data.task` overrides it, and without either it is inferred.
+        fit_inputs: The function that encodes the inputs. It must fit on the training rows only.
+
+    Returns:
+        The data set, with its fingerprints and warnings.
     """
     pool = given["train"]
     own = {name: given[name] for name in fractions(settings) if name in given}
@@ -121,6 +128,7 @@ def assemble(
 
 
 def _doubtful_classes(targets: Targets) -> Iterator[str]:
+    """Yield warnings of classes that have one training row, may mean "unlabelled", or may be spelled twice."""
     if not targets.classes:
         return
     counts = np.bincount(likeliest(targets.stored["train"]), minlength=len(targets.classes))

@@ -1,4 +1,7 @@
-"""Signs that a score will mislead: repeats, identifiers, copies of the target, and labels spelled two ways."""
+"""This module looks for signs that a score will mislead.
+
+They are rows or passages that two splits share, identifiers, copies of the target, and labels spelled in two ways.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,10 +14,10 @@ from actbench.data.dataset import Split
 from actbench.data.scaling import blocks
 
 MIN_ROWS = 20
-"""With fewer rows, any column may be distinct or follow the target by chance."""
+"""With fewer rows than this, any column may be distinct or follow the target by chance."""
 SAMPLE_ROWS = 20_000
 _PASSAGE = 32
-"""This many characters seldom recur by chance in running text."""
+"""The length of a passage, in characters. So many seldom recur by chance in running text."""
 _SAMPLE_PASSAGES = 2000
 _STOCK_PHRASES = 0.02
 """The share of passages that may recur without a warning."""
@@ -27,7 +30,7 @@ def duplicates_warning(found: str, split: str) -> str:
 
 
 def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
-    """A warning for each pair of splits that share rows, inputs and target alike."""
+    """Yield a warning for each pair of splits that share rows with equal inputs and equal targets."""
     hashes = {name: np.sort(row_hashes(split.x, 0) + row_hashes(split.y, 1)) for name, split in splits.items()}
     for first, second in combinations(hashes, 2):
         others = hashes[second]
@@ -37,9 +40,9 @@ def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
 
 
 def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
-    """A warning for each pair of splits that share more text than stock phrases explain. They hold code points.
+    """Yield a warning for each pair of splits, given as code points, that share more than stock phrases.
 
-    The earlier split is cut into passages. A sample of the later one's is looked up at every alignment.
+    The earlier split is cut into passages. A sample of the later split's passages is looked up at every alignment.
     """
     long_enough = {name: text for name, text in splits.items() if len(text) >= _PASSAGE}
     views = {name: sliding_window_view(text, _PASSAGE) for name, text in long_enough.items()}
@@ -61,13 +64,17 @@ def _are_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 
 
 def row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
+    """Return a 64-bit hash of each row of the array."""
     words = np.ascontiguousarray(array).reshape(len(array), -1).view(f"u{array.itemsize}")
     weights = np.random.default_rng(seed).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)
     return np.concatenate([words[rows].astype(np.uint64) @ weights for rows in blocks(words)])
 
 
 def is_numbering(name: str, values: np.ndarray) -> bool:
-    """Whether the training rows have distinct whole numbers that are named like a key, ordered, or nearly gapless."""
+    """Return whether a column looks like row numbers.
+
+    It does if its training rows hold distinct whole numbers that are named like a key, ordered, or nearly gapless.
+    """
     if len(values) < MIN_ROWS:
         return False
     for part in (values[:1000], values):  # Most columns are ruled out by their first rows.
@@ -78,7 +85,7 @@ def is_numbering(name: str, values: np.ndarray) -> bool:
 
 
 def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False) -> bool:
-    """Whether a column of training rows restates the stored targets: class indices, or columns of numbers."""
+    """Return whether a column of training rows restates the targets `y`: class indices, or columns of numbers."""
     every = -(-len(y) // SAMPLE_ROWS)
     values, y = values[::every], y[::every]
     if len(y) < MIN_ROWS or values.min() == values.max():
@@ -101,7 +108,7 @@ def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False) 
 
 
 def spelled_twice(labels: Iterable[str]) -> str | None:
-    """The first two labels that differ only in case, spacing or a closing mark, in words."""
+    """Describe the first two labels that differ only in case, spacing or a closing mark, or return None."""
     seen: dict[str, str] = {}
     for label in labels:
         first = seen.setdefault("".join(label.casefold().split()).rstrip(".,;"), label)

@@ -1,4 +1,4 @@
-"""From the `data` section of a config to a data set."""
+"""This module chooses the loader for `data.source` and runs it, or explains why no loader takes that source."""
 
 import os
 import re
@@ -24,6 +24,7 @@ from actbench.data.windows import load_characters
 from actbench.errors import InputError, unknown
 
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
+"""The `data` keys that every source reads."""
 _ARRAY_KEYS = ("scale", "layout")
 _TABLE_KEYS = ("target", "scale", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
 _TOKEN_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding")
@@ -35,13 +36,14 @@ _FORMATS = {
     (".zip", ".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".7z", ".rar", ".zst"): _ARCHIVE,
     (".pkl", ".pickle", ".pt", ".pth", ".joblib"): f"is a pickle, which is never loaded. {_OWN_SOURCE}",
 }
+"""The advice for each group of well-known file types that has no loader."""
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _FILES_SEEN = 200
 
 
 @dataclass(frozen=True)
 class Loader:
-    """How one kind of data source is loaded."""
+    """The function that loads one kind of data source, with the settings that apply to it."""
 
     load: Callable[[Request], Dataset]
     keys: tuple[str, ...] = ()
@@ -82,9 +84,19 @@ def all_sources() -> dict[str, Loader]:
 def load_dataset(
     settings: DataSettings, root: Path, *, mended: bool = True, accelerator_bytes: int | None = None
 ) -> Dataset:
-    """Read, check, split and scale the data. Paths are relative to `root`. Bad data raises an InputError.
+    """Read, check, split and scale the data that a config names.
 
-    With `mended=False` the data is read as earlier releases read it, to recognise the fingerprints that they stored.
+    Args:
+        settings: The config's `data` section.
+        root: The folder that paths in the settings are relative to.
+        accelerator_bytes: The memory of one accelerator, or None for a CPU. Data that the device cannot hold is
+            streamed from the host, which changes no batch.
+
+    Returns:
+        The data set. Text has a context of 1 until `Dataset.for_context` is called.
+
+    Raises:
+        InputError: The data cannot be used. The message names the file, line, column or setting at fault.
     """
     request = Request(settings, root)
     source = _find_source(request)
@@ -106,13 +118,19 @@ def load_dataset(
 
 
 def prepare_dataset(settings: DataSettings, root: Path) -> None:
-    """Download and convert the data, if its source needs that and it is not yet done."""
+    """Download and convert the data, if its source needs that and it is not yet done.
+
+    Args:
+        settings: The config's `data` section.
+        root: The folder that paths in the settings are relative to.
+    """
     request = Request(settings, root)
     if prepare := _find_source(request).prepare:
         prepare(request)
 
 
 def _find_source(request: Request) -> Loader:
+    """Return the loader for `data.source`. A user's own source hides a built-in one of the same name."""
     sources, name = all_sources(), request.settings.source
     if OWN_SOURCES.is_named_by(name):
         return Loader(load_own, _ARRAY_KEYS)
@@ -146,7 +164,7 @@ def _find_source(request: Request) -> Loader:
 
 
 def _refuse_folder(name: str, path: Path) -> None:
-    """Raise an InputError if `path` is a folder."""
+    """Raise an InputError with advice if `path` is a folder."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
         return
     files = [file.name.lower() for file in islice(path.rglob("*"), _FILES_SEEN)]

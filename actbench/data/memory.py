@@ -1,4 +1,8 @@
-"""Whether data fits into memory and onto the device, and the memory-mapped files that hold arrays which do not."""
+"""This module decides whether data fits in memory and on the device, and puts arrays that do not fit into files.
+
+Loaders allocate large arrays with `empty`, `contiguous` and `rows_of`. Inside `spilling` those arrays are memory-mapped
+files, so the same code loads data of any size.
+"""
 
 import contextlib
 import math
@@ -16,26 +20,28 @@ from actbench.errors import InputError
 from actbench.store import cache_folder
 
 _DEVICE_SHARE = 0.5
-"""Data may take this much of an accelerator. Weights and activations need the rest."""
+"""The share of an accelerator's memory that data may take. Weights and activations need the rest."""
 _MOST_COPIED_BYTES = 2**30
-"""A CPU's copy of the data is in the same memory as the original, and is worth making only while it is small."""
+"""The most data that is copied to a CPU device, where the copy shares its memory with the original."""
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _MOST_HELD_BYTES = 2**32
-"""Loading that needs more goes to disk if there is room, because then it is done once and not on every command."""
+"""Loading that needs more memory than this goes to disk if there is room, so that it is not repeated by every command.
+"""
 _FOLDER: ContextVar[Path | None] = ContextVar("spill folder", default=None)
 
 
 class DoesNotFit(InputError):
-    """Data is too large to load into memory. A source that can work on disk does so instead."""
+    """The data is too large to load into memory. A loader that can work on disk catches this error and does so."""
 
 
 def host_bytes() -> int:
-    """The memory that is free, or a container's limit if that is less."""
+    """Return the bytes of memory that are free, or a container's limit if that is less."""
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file()]
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def check_host(name: str, needed: int) -> None:
+    """Raise DoesNotFit if loading the data called `name` needs more bytes than the host has free."""
     if needed > (free := host_bytes()):
         raise DoesNotFit(
             f"{name} does not fit in memory: loading it needs {size(needed)}, and {size(free)} is available. "
@@ -44,12 +50,15 @@ def check_host(name: str, needed: int) -> None:
 
 
 def fits_device(needed: int, accelerator_bytes: int | None) -> bool:
-    """Whether the device may hold data of this size. Free memory has no say, so a continued study decides alike."""
+    """Return whether the device may hold `needed` bytes of data. `accelerator_bytes` is None for a CPU.
+
+    The answer does not depend on the memory that is free, so a study that is continued gets the same one.
+    """
     return needed <= (_DEVICE_SHARE * accelerator_bytes if accelerator_bytes else _MOST_COPIED_BYTES)
 
 
 def size(count: float) -> str:
-    """A number of bytes, for people."""
+    """Format a number of bytes, as in "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.1f} {unit}"
@@ -59,7 +68,7 @@ def size(count: float) -> str:
 
 @contextlib.contextmanager
 def spilling(folder: Path) -> Iterator[None]:
-    """Within this context, `empty` makes files in the folder."""
+    """Make `empty` allocate memory-mapped files in this folder, for the duration of the context."""
     token = _FOLDER.set(folder)
     try:
         yield
@@ -72,7 +81,11 @@ def is_spilling() -> bool:
 
 
 def check_room(name: str, needed: int) -> None:
-    """Raise DoesNotFit if arrays of this size belong on disk, and once there an InputError if it lacks room."""
+    """Check that there is room for arrays of `needed` bytes.
+
+    Outside `spilling` this raises DoesNotFit if they belong on disk. Inside, it raises an InputError if the disk is
+    full.
+    """
     if folder := _FOLDER.get():
         if needed > (free := shutil.disk_usage(folder).free):
             raise InputError(
@@ -91,12 +104,14 @@ def _free_in_cache() -> int:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype | type) -> np.ndarray:
+    """Allocate an array in memory, or in a file inside `spilling`."""
     if (folder := _FOLDER.get()) is None or not math.prod(shape):
         return np.empty(shape, dtype)
     return np.memmap(folder / f"{uuid.uuid4().hex}.work", dtype, "w+", shape=shape)
 
 
 def contiguous(x: np.ndarray) -> np.ndarray:
+    """Return `x` in C order, copied into an array from `empty` if need be."""
     if x.flags.c_contiguous:
         return x
     result = empty(x.shape, x.dtype)
@@ -105,7 +120,7 @@ def contiguous(x: np.ndarray) -> np.ndarray:
 
 
 def rows_of(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`x[rows]`, with no copy in memory on the way."""
+    """Return `x[rows]`. Inside `spilling`, the rows go straight into a file."""
     if not is_spilling():
         return x[rows]
     return np.take(x, rows, axis=0, out=empty((len(rows), *x.shape[1:]), x.dtype), mode="clip")

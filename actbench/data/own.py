@@ -1,4 +1,4 @@
-"""Users' own data sources: functions that return the arrays of an .npz."""
+"""This module loads users' own data sources, which are functions that return the arrays of an .npz."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -19,10 +19,18 @@ OWN_SOURCES = FunctionRegistry("source")
 
 
 def source(function: Callable[..., Any] | None = None, /) -> Any:
-    """Register a function that returns a dictionary with the keys of an .npz, for `data.source`.
+    """Register a function as a data source, which `data.source` can then name, as in "moons(n=500)".
 
-    It must return the same arrays on every call, so it seeds its own random numbers.
+    Args:
+        function: A function that returns a dictionary with the keys of an .npz: `x` and `y`, or `x_train`, `y_train`
+            and any of `x_val`, `y_val`, `x_test` and `y_test`. Inputs have shape (examples, ...), and targets
+            (examples,) or (examples, outputs). It must return the same arrays on every call, so it seeds its own random
+            numbers.
 
+    Returns:
+        The function, unchanged.
+
+    Example:
         @actbench.source
         def moons(n=1000):
             x, y = sklearn.datasets.make_moons(n, noise=0.2, random_state=0)
@@ -32,7 +40,7 @@ def source(function: Callable[..., Any] | None = None, /) -> Any:
 
 
 def load_own(request: Request) -> Dataset:
-    """The function is called twice. Data that changed between calls could be neither continued nor tested."""
+    """Load a user's source. It is called twice, since a study on data that varies could not be continued or tested."""
     with concerning("data.source"):
         plugin = OWN_SOURCES.bind(request.settings.source)
     first = _digest(_arrays(plugin)[0])
@@ -48,6 +56,7 @@ def load_own(request: Request) -> Dataset:
 
 
 def _arrays(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Call a user's source, and return the splits' arrays and the names of its other arrays."""
     with plugin.blamed():
         result = plugin()
     if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
@@ -64,7 +73,7 @@ def _arrays(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> str:
-    """It copies a block at a time, since the arrays may be memory-mapped."""
+    """Hash the arrays a block at a time, since they may be memory-mapped."""
     digest = hashlib.sha256()
     for key, array in sorted(arrays.items()):
         digest.update(repr((key, array.dtype, array.shape)).encode())

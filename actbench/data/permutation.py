@@ -1,4 +1,4 @@
-"""A seeded permutation that is computed and never stored, so it takes constant memory for any number of examples."""
+"""This module computes a seeded permutation without storing it, in constant memory for any number of examples."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ _ROUNDS = 6
 
 
 def permuted(positions: np.ndarray, size: int, seed: Sequence[int]) -> np.ndarray:
-    """The entries at these positions of a pseudo-random permutation of range(size), for a size up to 2**62.
+    """Return the entries at these positions of a pseudo-random permutation of range(size), for a size up to 2**62.
 
     A Feistel network permutes all numbers with as many bits as `size`. A result that lies beyond `size` goes through
     the network again, which is called cycle walking and takes under two trips on average.
@@ -24,7 +24,7 @@ def permuted(positions: np.ndarray, size: int, seed: Sequence[int]) -> np.ndarra
 
 
 def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
-    """Each round adds a hash of the low bits to the high bits, and swaps the two parts."""
+    """Permute numbers of `bits` bits. Each round adds a hash of the low bits to the high bits, and swaps the two."""
     low_bits, high_bits = bits // 2, bits - bits // 2
     low_mask, high_mask = 2**low_bits - 1, 2**high_bits - 1
     for key in keys:
@@ -34,7 +34,7 @@ def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
 
 
 def _mixed(z: np.ndarray) -> np.ndarray:
-    """The output function of SplitMix64."""
+    """Hash 64-bit numbers with the output function of SplitMix64."""
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     return z ^ (z >> 31)

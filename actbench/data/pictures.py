@@ -1,4 +1,4 @@
-"""One picture, as a function from coordinates to colours."""
+"""This module loads one picture as a function from coordinates to colours, and decodes images at their full depth."""
 
 import io
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _FORMATS = ("PNG", "JPEG")
 _BYTES_PER_PIXEL = 120
-"""At the peak of loading: colours in float64, coordinates, the shuffled rows and the splits."""
+"""The memory that loading needs at its peak, for colours in float64, coordinates, shuffled rows and the splits."""
 
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -29,11 +29,14 @@ _LOW_BYTES = {
     "RGBA;16B": ("RGBA;16L", [0, 1, 2, 3]),
     "LA;16B": ("RGBA", [1, 1, 1, 3]),
 }
-"""Pillow keeps only the high byte of these layouts. Each maps to a layout, and its channels, that give the low byte."""
+"""Pillow keeps only the high byte of these 16-bit layouts.
+
+Each maps to a layout and channels that give the low byte.
+"""
 
 
 def load_picture(request: Request) -> Dataset:
-    """An example is a pixel: (row, column) and its colour, all from -1 to 1."""
+    """Load a PNG or JPEG. Each pixel is an example, from (row, column) to its colour, all from -1 to 1."""
     settings = request.settings
     if settings.head == "softplus":
         raise InputError('data.head: pixels run from -1 to 1, outside the range of softplus. Use "identity" or "tanh".')
@@ -58,7 +61,7 @@ def load_picture(request: Request) -> Dataset:
 
 
 def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Upright pixels from 0 to 1, with one channel if they are all grey and three otherwise; and warnings."""
+    """Return the upright pixels from 0 to 1, and warnings. A grey picture has one channel, and any other has three."""
     from PIL import Image, ImageOps
 
     name, content, warnings = request.settings.source, request.path.read_bytes(), []
@@ -97,7 +100,10 @@ def is_16_bit(content: bytes) -> bool:
 
 
 def decode_rgba(content: bytes, upright: bool, formats: Sequence[str] | None = None) -> np.ndarray:
-    """Red, green, blue and opacity, in uint16 for a 16-bit PNG and else in uint8. `upright` applies the EXIF tag."""
+    """Decode an image to shape (height, width, 4), in uint16 for a 16-bit PNG and otherwise in uint8.
+
+    `upright` applies the orientation in its EXIF tag, and `formats` limits the formats that Pillow tries.
+    """
     from PIL import Image, ImageOps
 
     def opened() -> "ImageFile.ImageFile":

@@ -1,4 +1,4 @@
-"""What a data source is asked to load, and the advice that is given when no reader takes it."""
+"""A `Request` is what a loader receives. It locates the source's file, and decompresses and decodes its text."""
 
 import contextlib
 import importlib
@@ -17,7 +17,7 @@ from actbench.errors import InputError, brief
 
 SPREADSHEET_ADVICE = "is a spreadsheet, which is not read. Export its sheet as CSV in UTF-8."
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
-"""The module that opens each kind of compressed text."""
+"""The module that opens a compressed file, by the file's last suffix."""
 _CHUNK_CHARACTERS = 2**20
 _SIGNATURES = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive, whatever its name says. Export it as CSV, or unpack it.",
@@ -25,6 +25,7 @@ _SIGNATURES = {
     b"PAR1": "is a Parquet file. End its name in .parquet.",
     b"\x1f\x8b": "is compressed with gzip. Add .gz to its name.",
 }
+"""The advice for a binary file that is named as text, by the bytes that it begins with."""
 
 
 def refuse_disguised(name: str, path: Path) -> None:
@@ -37,25 +38,28 @@ def refuse_disguised(name: str, path: Path) -> None:
 
 
 def text_suffixes(*suffixes: str) -> tuple[str, ...]:
-    """Each suffix, plain and compressed."""
+    """Return each suffix alone and with the suffix of every compression after it."""
     return tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
 
 
 def suffix_of(file: str) -> str:
-    """A file's type in lower case, with that of its compression, such as `.csv.gz`."""
+    """Return a file's suffix in lower case, together with that of its compression, as in `.csv.gz`."""
     name = Path(file.lower())
     return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether it is in Fortran order, and the type. The stream is left at the first element."""
+    """Read an .npy header, and return the array's shape, whether it is in Fortran order, and its dtype.
+
+    The stream is left at the array's first element.
+    """
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
     return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(stream)
 
 
 @dataclass(frozen=True)
 class Request:
-    """The settings, and the folder that their paths are relative to."""
+    """A config's `data` section, with the folder that its paths are relative to."""
 
     settings: DataSettings
     root: Path
@@ -69,7 +73,7 @@ class Request:
         return suffix_of(self.settings.source)
 
     def check_memory(self, copies: int) -> None:
-        """Refuse a file of which so many copies, once it is decompressed, do not fit in memory."""
+        """Refuse the file if `copies` times its decompressed size does not fit in memory."""
         with self._open("rb") as stream:
             size = stream.seek(0, os.SEEK_END)
         check_host(self.settings.source, copies * size)
@@ -89,11 +93,11 @@ class Request:
                 ) from None
 
     def read_text(self) -> str:
-        """The file's characters, without a byte-order mark, with accents composed and every line end a line feed."""
+        """Return the whole text of `text_parts`, with accents composed."""
         return unicodedata.normalize("NFC", "".join(self.text_parts()))
 
     def text_parts(self, by_line: bool = False) -> Iterator[str]:
-        """The file's characters in blocks or lines, without a byte-order mark, and with every line end a line feed."""
+        """Yield the file's text in blocks or lines, without a byte-order mark, and with line feeds as line ends."""
         name, encoding = self.settings.source, self.settings.encoding
         fix = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
         try:

@@ -1,4 +1,4 @@
-"""Standardises arrays a block of rows at a time, and finds the columns that scaling would distort.
+"""This module standardises arrays a block of rows at a time, and finds the columns that scaling would distort.
 
 A column is an entry of the last axis: a feature, a channel or a target.
 """
@@ -14,28 +14,28 @@ from actbench.data.mends import mended
 from actbench.errors import InputError
 
 _FLOAT64_NOISE = 1e-13
-"""The relative error that a long sum, or a widthsheet's 15 digits, may leave."""
+"""The relative error that a long sum, or a spreadsheet's 15 digits, may leave in a value."""
 _FLOAT32_NOISE = 4 * float(np.finfo(np.float32).eps)
 _LARGEST = 1e15
-"""Beyond this, a sum of squares may overflow float32."""
+"""The largest scaled value that is accepted. Beyond it, a sum of squares may overflow float32."""
 _DOUBTFUL, _ABSURD = 1e2, 1e6
-"""How many times further out than its column's other values a value lies."""
+"""A value that is this many times further out than the rest of its column draws a warning, or is refused."""
 _BLOCK_VALUES = 2**18
 _SAMPLE_ROWS = 256
 _FIX = "Correct it, or remove its row. In a table, data.missing can name a value that stands for a missing one."
 
 Namer = Callable[[int], str]
-"""Names a column by its index, for a message."""
+"""A function that names a column by its index, for a message."""
 
 
 def blocks(x: np.ndarray) -> Iterator[slice]:
-    """Slices of rows that are small enough to stay in the processor's cache."""
+    """Return slices of the rows of `x` that are small enough to stay in the processor's cache."""
     rows = max(1, _BLOCK_VALUES // max(1, math.prod(x.shape[1:])))
     return (slice(start, start + rows) for start in range(0, len(x), rows))
 
 
 def first_not_finite(x: np.ndarray) -> tuple[int, ...] | None:
-    """The place of the first NaN or infinity."""
+    """Return the index of the first NaN or infinity, or None if there is none."""
     for rows in blocks(x) if x.dtype.kind == "f" else ():
         if not (finite := np.isfinite(x[rows])).all():
             row, *rest = np.unravel_index(finite.argmin(), finite.shape)
@@ -44,7 +44,7 @@ def first_not_finite(x: np.ndarray) -> tuple[int, ...] | None:
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of each entry of the last axis. An overflow gives NaN."""
+    """Return the mean and the standard deviation of each column. The latter is NaN if it overflows."""
     flat, channels = x.reshape(len(x), -1), x.shape[-1]
 
     def average(centre: np.ndarray, power: int) -> np.ndarray:
@@ -63,7 +63,7 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def fit_scaling(
     splits: Mapping[str, np.ndarray], name: Namer, settings: DataSettings
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """What to subtract from each input column and what to divide it by, fitted on `train`; and warnings.
+    """Fit the scaling of inputs on `splits["train"]`, and return each column's offset and divisor, and warnings.
 
     A constant column is only centred. Dividing by its rounding error would magnify any other value without limit.
     """
@@ -83,7 +83,7 @@ def fit_scaling(
 
 
 def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray | float) -> np.ndarray:
-    """(x - mean) / deviation in float32. What overflows is not finite."""
+    """Return (x - mean) / deviation in float32. An entry that overflows is not finite."""
     result = empty(x.shape, np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         for rows in blocks(x):
@@ -92,7 +92,7 @@ def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray 
 
 
 def rounded_constants(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """Which columns vary by rounding error alone, as 0.3 and 0.1 + 0.2 do."""
+    """Return a mask of the columns that vary by rounding error alone, as 0.3 and 0.1 + 0.2 do."""
     found = np.zeros(len(mean), bool)
     if mended() and x.dtype.kind == "f":
         for index in np.flatnonzero(deviation <= _FLOAT32_NOISE * np.abs(mean)):
@@ -101,7 +101,7 @@ def rounded_constants(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) ->
 
 
 def _is_rounding(values: np.ndarray) -> bool:
-    """Whether these distinct, sorted values are one number, rounded in several ways."""
+    """Return whether these distinct, sorted values are one number, rounded in several ways."""
     width, size = values[-1] - values[0], np.abs(values).max()
     if not 0 < width <= _FLOAT32_NOISE * size or (size < 2**53 and (values == np.round(values)).all()):
         return False
@@ -143,7 +143,7 @@ def check_extremes(
 
 
 def _furthest(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's value that lies furthest from the mean, and its size after scaling."""
+    """Return for each column the value that lies furthest from the mean, and its size after scaling."""
     flat = x.reshape(len(x), -1)
     low, high = (end.reduce(end.reduce(flat).reshape(-1, len(mean))).astype(np.float64) for end in (np.fmin, np.fmax))
     with np.errstate(over="ignore", invalid="ignore"):
@@ -152,7 +152,7 @@ def _furthest(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> tuple[n
 
 
 def _swamped(train: np.ndarray, furthest: np.ndarray, name: Namer) -> list[str]:
-    """A warning if a training value is so far out that the bulk of its column is as good as constant beside it."""
+    """Return a warning if one training value is so far out that the rest of its column is nearly constant beside it."""
     rows = train.reshape(-1, len(furthest))
     low, high = np.quantile(rows[:: len(rows) // _SAMPLE_ROWS + 1].astype(np.float64), (0.25, 0.75), axis=0)
     swamped = (high - low > _FLOAT32_NOISE * np.abs(high)) & (np.abs(furthest - low) / _ABSURD > high - low)

@@ -1,4 +1,4 @@
-"""Reads the cells of a table from a CSV, TSV or Parquet file."""
+"""This module reads the cells of a table from a CSV, TSV or Parquet file. `columns` then gives them their types."""
 
 import base64
 import contextlib
@@ -21,35 +21,39 @@ from actbench.data.request import Request
 from actbench.errors import InputError, brief
 
 _BYTES_PER_CELL = 24
-"""At the peak of loading: the cell as read, as float64, and as a feature."""
+"""The memory that a Parquet cell needs at the peak of loading: as it was read, as float64, and as a feature."""
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 200
+"""The header is looked for in this many lines."""
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _COPIES = 5
-"""At the peak of loading, in multiples of the file's size: its text, the cells, and their numbers."""
+"""The memory that a delimited file needs at the peak of loading, in multiples of its size."""
 
 
 def column_key(name: str) -> str:
-    """A column's name, whatever its case and spacing."""
+    """Return a column's name in a form that ignores case and spacing."""
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table as its file holds it, with one array of cells for each column."""
+
     file: str
     names: Sequence[str]
     cells: Sequence[pa.ChunkedArray]
     place: Callable[[int], str]
-    """Where a row is in the file, such as `line 12`. It may be slow."""
+    """A function that says where a row is in the file, such as `line 12`. It may read the file again."""
     warnings: tuple[str, ...] = ()
     categorical: frozenset[int] = frozenset()
-    """The columns that the file itself declares to be categories."""
+    """The indices of the columns that the file itself declares to be categories."""
 
     def locate(self, column: int, row: int) -> str:
+        """Say where a cell is, for a message."""
         return f"{self.file}, {self.place(row)}, column {self.names[column]!r}"
 
     def find(self, name: str, setting: str) -> int:
-        """The index of the one column that a setting names."""
+        """Return the index of the one column called `name`. `setting` is the config key that an error blames."""
         exact = [index for index, other in enumerate(self.names) if other == name]
         found = exact or [index for index, other in enumerate(self.names) if column_key(other) == column_key(name)]
         if len(found) > 1:
@@ -60,11 +64,13 @@ class Sheet:
 
     @property
     def listing(self) -> str:
+        """A sentence that lists the columns, for a message."""
         shown = [repr(name[:60]) for name in self.names]
         return f"Its header has: {', '.join([*shown[:25], '...', *shown[-5:]] if len(shown) > 31 else shown)}."
 
 
 def read_parquet(path: Path, file: str) -> Sheet:
+    """Read the Parquet file at `path`, which messages call `file`."""
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -81,7 +87,7 @@ def read_parquet(path: Path, file: str) -> Sheet:
 
 
 def _declared_categories(schema: pa.Schema, metadata: Mapping[bytes, bytes]) -> Iterator[str]:
-    """Arrow restores a dictionary only if it holds text. Other categories are known from the writer's metadata."""
+    """Yield the columns that the writer's metadata calls categories. Arrow itself restores only those of text."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         for column in schema.pandas_metadata["columns"]:
             if column["pandas_type"] == "categorical":
@@ -103,7 +109,10 @@ class _Row:
 
 
 def read_delimited(request: Request) -> Sheet:
-    """Cells as numbers or text, and null where spelled exactly as a missing one. Empty rows are dropped."""
+    """Read a CSV or TSV file, without its empty rows.
+
+    Cells are numbers or text, and null where they are spelled exactly as an entry of `data.missing`.
+    """
     settings, file = request.settings, request.settings.source
     request.check_memory(_COPIES)
     text = request.read_text()
@@ -138,7 +147,10 @@ def read_delimited(request: Request) -> Sheet:
 
 
 def _parse(body: str, names: list[str], delimiter: str, settings: DataSettings) -> tuple[pa.Table, bool]:
-    """The rows after the header, and whether some span lines: Arrow lets an unclosed quote swallow later rows."""
+    """Parse the rows after the header. Return them, and whether some row spans several lines.
+
+    The caller must check such rows, because Arrow lets an unclosed quote swallow the rows that follow it.
+    """
     keys, has_quotes = [str(index) for index in range(len(names))], '"' in body
     # A column that may hold labels keeps its spelling, which tells `1.1` from `1.10`.
     labels = {column_key(name) for name in (settings.target or "", *settings.categorical) if mended()}
@@ -159,7 +171,7 @@ def _parse(body: str, names: list[str], delimiter: str, settings: DataSettings) 
         )
 
     table = None
-    # The fast path, for a clean file: columns that start as numbers are parsed straight to float64.
+    # A clean file takes this fast path, on which columns that start as numbers are parsed straight to float64.
     with contextlib.suppress(pa.ArrowInvalid):
         start = read(body[: body.rfind("\n", 0, 2**16) + 1], {})
         numeric = [each.name for each in start.schema if each.type in (pa.int64(), pa.float64())]
@@ -190,7 +202,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _rows(text: str, delimiter: str, file: str, strict: bool = False) -> Iterator[_Row]:
-    """The rows that are not empty, with their cells trimmed."""
+    """Yield the rows that are not empty, with their cells trimmed."""
     reader, line = csv.reader(_lines(text), delimiter=delimiter, strict=strict), 1
     try:
         for cells in reader:
@@ -203,7 +215,7 @@ def _rows(text: str, delimiter: str, file: str, strict: bool = False) -> Iterato
 
 
 def _find_header(text: str, request: Request) -> tuple[str, _Row, int]:
-    """The delimiter, the header, and the number of title rows above it.
+    """Return the delimiter, the header, and the number of title rows above it.
 
     The header is the first row that names the target, if every row above it is narrower. Else it is the first row.
     """
@@ -242,7 +254,7 @@ def _ragged(request: Request, row: _Row, header: _Row, delimiter: str) -> str:
 
 
 def _refuse_summary(table: pa.Table, file: str) -> None:
-    """A word such as `Total` marks the last row as a summary, if no other row has it."""
+    """Refuse a last row with a word such as `Total` that no other row has, since it is a summary."""
     for cells in table.columns:
         word = str(cells[-1].as_py())
         if _SUMMARY.fullmatch(word.strip()) and pc.sum(pc.equal(cells, word)).as_py() == 1:

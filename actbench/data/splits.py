@@ -1,4 +1,4 @@
-"""Seeded splits, stratified where there are classes."""
+"""This module divides examples into seeded splits, stratified by class, and divides text into consecutive passages."""
 
 import math
 from collections.abc import Collection
@@ -14,22 +14,28 @@ SPLIT_NAMES = {
     "val": ("validation", "val", "valid", "dev"),
     "test": ("test", "testing"),
 }
-"""What data sets call each split, with TFDS's own name first."""
+"""The names that data sets give to each split, with that of TFDS first."""
 
 
 def fractions(settings: DataSettings) -> dict[str, float]:
-    """The held-out splits that are wanted. Test is drawn first, so that `val_fraction` does not move it."""
+    """Return the fraction of each held-out split that the settings ask for.
+
+    The test split comes first and is drawn first, so that `val_fraction` does not move it.
+    """
     both = {"test": settings.test_fraction, "val": settings.val_fraction}
     return {name: fraction for name, fraction in both.items() if fraction}
 
 
 def held_out(total: int, fraction: float) -> int:
-    """The share rounded up, except for the float error in a product such as 0.07 * 100."""
+    """Return `fraction` of `total`, rounded up, ignoring the float error in a product such as 0.07 * 100."""
     return max(1, math.ceil(round(total * fraction, 6)))
 
 
 def passages(settings: DataSettings, total: int, given: Collection[str] = ()) -> dict[str, tuple[int, int]]:
-    """The start and end of `train`, and of each wanted split that is not `given`, one after the other."""
+    """Divide a sequence of length `total` into train, val and test, and return the start and end of each.
+
+    A held-out split that the source has `given` is left out.
+    """
     spans, end = {}, total
     for name, fraction in fractions(settings).items():
         if name not in given:
@@ -39,9 +45,9 @@ def passages(settings: DataSettings, total: int, given: Collection[str] = ()) ->
 
 
 def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:
-    """The rows, in their own order, of `train` and of each wanted split that is not `given`.
+    """Draw the held-out splits that the source has not `given`, and return the sorted rows of those and of `train`.
 
-    `strata` numbers each row's class from 0. A class keeps at least one training row.
+    `strata` numbers each row's class from 0. Every class keeps at least one training row.
     """
     shuffled = np.random.default_rng(settings.split_seed).permutation(len(strata))
     grouped = shuffled[np.argsort(strata[shuffled], kind="stable")]
@@ -65,7 +71,7 @@ def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = (
 
 
 def _apportion(count: int, sizes: np.ndarray) -> np.ndarray:
-    """Share `count` in proportion to `sizes` by largest remainder, and leave one of each."""
+    """Divide `count` rows among classes in proportion to `sizes`, by largest remainder, leaving each class a row."""
     exact = count * sizes / sizes.sum()
     taken = np.minimum(exact.astype(int), sizes - 1)
     while short := count - taken.sum():

@@ -1,4 +1,7 @@
-"""A user's table: one row per example, and one column that is the target."""
+"""This module makes a data set from a table, with one row for each example and one column as the target.
+
+Every other column becomes features, by an encoder that is fitted on the training rows alone.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,11 +22,13 @@ from actbench.data.sheets import Sheet, read_delimited, read_parquet
 from actbench.errors import InputError
 
 _NAMELESS = re.compile(r"|Unnamed: \d+")
+"""The names that an index gets when pandas saves it as a column."""
 _SHOWN = 6
 _BLOCK_ROWS = 10_000
 
 
 def load_table(request: Request) -> Dataset:
+    """Load a CSV, TSV or Parquet file."""
     settings = request.settings
     sheet = read_parquet(request.path, settings.source) if request.suffix == ".parquet" else read_delimited(request)
     if settings.target is None:
@@ -80,7 +85,10 @@ def load_table(request: Request) -> Dataset:
 
 
 def _read_target(sheet: Sheet, index: int, settings: DataSettings, categorical: bool) -> tuple[Column, str | None]:
-    """The target, and its task if the file declares it to be categories. The config's own word comes first."""
+    """Return the target column, and the task if the file declares that column to be categories.
+
+    A config that asks for a regression overrides the file's declaration.
+    """
     column = read_column(sheet, index, settings, categorical)
     wants_numbers = settings.task == "regression" or settings.head != "identity"
     if column.labels is not None or index not in sheet.categorical or wants_numbers:
@@ -92,7 +100,7 @@ def _read_target(sheet: Sheet, index: int, settings: DataSettings, categorical: 
 
 @dataclass(frozen=True)
 class _Numbers:
-    """One scaled feature; and a second, which marks missing cells, if training has any."""
+    """The encoder of numbers: one scaled feature, and a second that marks missing cells if training has any."""
 
     median: float
     mean: float
@@ -107,7 +115,7 @@ class _Numbers:
 
 @dataclass(frozen=True)
 class _OneHot:
-    """One feature per kept category, the missing one (-1) included. Any other category is all zeros."""
+    """The encoder of categories: one feature for each that is kept, with -1 for missing. Any other gives zeros."""
 
     kept: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
@@ -125,7 +133,10 @@ Fitted = tuple[_Numbers | _OneHot, ColumnNote, list[str]]
 def _fit_columns(
     columns: Sequence[Column], rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings
 ) -> Inputs:
-    """Each split's features, given its rows. `y` holds the training targets."""
+    """Fit an encoder to each column, and return each split's features, of shape (rows, features).
+
+    `rows` holds each split's rows in the table, and `y` the training targets.
+    """
     encoders, notes, warnings = zip(*(_fit(column, rows, y, settings) for column in columns), strict=True)
     ends = np.cumsum([encoder.width for encoder in encoders])
     if not ends[-1]:

@@ -1,4 +1,4 @@
-"""From labels or numbers, as a source gives them, to a task and its stored targets."""
+"""This module infers the task from a source's labels or numbers, checks them, and encodes them for training."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,17 +12,19 @@ from actbench.errors import InputError
 from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
 
 FEW_VALUES = 20
-"""Whole numbers with at most this many values are classes."""
+"""Whole numbers with at most this many distinct values may be taken for classes."""
 _SUM_TOLERANCE = 0.02
 """How far from 1 a row of probabilities may sum, since they may be rounded to two decimals."""
 _HEAD_RANGES = {"softplus": (0.0, np.inf, "0 or more"), "tanh": (-1.0, 1.0, "-1 to 1")}
 
 Locate = Callable[[int], str]
-"""Names the place of a row's target in the source, for a message."""
+"""A function that says where a row's target is in the source, for a message."""
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The task that was fitted to the training targets, with each split's targets as they are stored."""
+
     task: Task
     stored: dict[str, np.ndarray]
     classes: tuple[str, ...] = ()
@@ -30,19 +32,19 @@ class Targets:
 
 
 def likeliest(labels: np.ndarray) -> np.ndarray:
-    """One label a row: the label itself, or the index of the greatest of a row of probabilities."""
+    """Return one label for each row: the label itself, or the likeliest class of a row of probabilities."""
     return labels.argmax(axis=1) if labels.ndim > 1 else labels
 
 
 def _are_probabilities(y: np.ndarray) -> np.ndarray:
-    """For each row, whether it is a distribution over two or more classes."""
+    """Return for each row whether it is a distribution over two or more classes."""
     if y.ndim != 2 or y.shape[1] < 2 or y.dtype.kind == "U":
         return np.zeros(len(y), bool)
     return (y >= 0).all(axis=1) & (np.abs(y.sum(axis=1, dtype=np.float64) - 1) <= _SUM_TOLERANCE)
 
 
 def infer_task(y: np.ndarray, settings: DataSettings) -> str:
-    """The task that these targets mean beyond doubt."""
+    """Return the task that these targets imply, and refuse targets that could equally be classes or amounts."""
     if y.dtype.kind in "Ub":
         return "classification"
     if settings.head == "identity" and _are_probabilities(y).all() and mended():
@@ -62,7 +64,7 @@ def infer_task(y: np.ndarray, settings: DataSettings) -> str:
 
 
 def doubt_about_task(y: np.ndarray, task: str) -> tuple[str, ...]:
-    """A warning if the targets from which this task was inferred may mean another."""
+    """Return a warning if the targets from which this task was inferred may mean another."""
     if task != "regression" and y.ndim > 1:
         return (
             "Each row of targets sums to 1, so they are read as soft labels: the probabilities of classes. "
@@ -77,7 +79,7 @@ def doubt_about_task(y: np.ndarray, task: str) -> tuple[str, ...]:
 
 
 def _look_like_labels(y: np.ndarray) -> bool:
-    """Whether they code classes in an unusual way, or would be labels but for a few rows or for rounding error."""
+    """Return whether the targets code classes in an unusual way, or are labels but for a few rows or for rounding."""
     if ((y == y.min()) | (y == y.max())).all() or _are_probabilities(y).mean() > 0.5:
         return True
     whole = np.round(y)
@@ -116,7 +118,7 @@ def check_targets(y: np.ndarray, task: str, settings: DataSettings, locate: Loca
 
 
 def number_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels, in an order that ignores case, and each row's index among them."""
+    """Return the distinct labels, in an order that ignores case, and each row's index among them."""
     # Sorting a million labels is slow, and a sample nearly always holds every class.
     labels = np.unique(y[:: len(y) // 1000 + 1])
     indices = np.searchsorted(labels, y).clip(max=len(labels) - 1)
@@ -163,7 +165,7 @@ def _fit_classes(ys: Mapping[str, np.ndarray], task: str, source: str) -> Target
 
 
 def _fit_soft_labels(ys: Mapping[str, np.ndarray], source: str) -> Targets:
-    """The classes are the columns to which some training row gives a probability."""
+    """Encode rows of probabilities. The classes are the columns that are positive in some training row."""
     seen = ys["train"].any(axis=0)
     stored = {}
     for split, y in ys.items():
@@ -179,6 +181,7 @@ def _fit_soft_labels(ys: Mapping[str, np.ndarray], source: str) -> Targets:
 
 
 def _fit_numbers(ys: Mapping[str, np.ndarray], settings: DataSettings) -> Targets:
+    """Scale a regression's targets in a way that keeps them within the range of its head."""
     columns = {split: y.reshape(len(y), -1).astype(np.float64) for split, y in ys.items()}
     train = columns["train"]
 

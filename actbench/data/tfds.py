@@ -1,4 +1,4 @@
-"""TensorFlow Datasets. Reading needs neither TensorFlow nor a network; only `prepare` downloads anything."""
+"""This module loads TensorFlow Datasets. Only `prepare_tfds` needs TensorFlow or a network."""
 
 import functools
 import importlib
@@ -31,7 +31,7 @@ _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<versi
 _CACHE_REVISION = 2
 _LUMA = np.array([0.299, 0.587, 0.114])
 _COPIES = 3
-"""Loading holds the arrays as read, the bytes of their cache, and their splits."""
+"""Loading holds this many copies of the data: the arrays as read, the bytes of their cache, and their splits."""
 
 
 def prepare_tfds(request: Request) -> None:
@@ -60,6 +60,7 @@ def prepare_tfds(request: Request) -> None:
 
 
 def load_tfds(request: Request) -> Dataset:
+    """Load a data set that has been prepared. Its decoded arrays are cached."""
     settings = request.settings
     folder = _find_prepared(request)
     if folder is None:
@@ -88,7 +89,7 @@ def _assembled(arrays: Mapping[str, np.ndarray], settings: DataSettings) -> Data
 
 
 def _file_format() -> str:
-    """ArrayRecord can be written without TensorFlow, but it has no build for some systems, such as macOS."""
+    """Return the format to write. ArrayRecord needs no TensorFlow, but has no build for some systems, such as macOS."""
     try:
         importlib.import_module("array_record.python.array_record_module")
     except ImportError:
@@ -120,7 +121,7 @@ def _import_tfds() -> ModuleType:
 
 
 def _find_prepared(request: Request) -> Path | None:
-    """The folder of the version asked for, or else of the newest."""
+    """Return the folder of the prepared version that is asked for, or else of the newest, or None."""
     name = _parse(request)
     folder = _data_folder(request) / name["name"]
     config = name["config"]
@@ -132,7 +133,7 @@ def _find_prepared(request: Request) -> Path | None:
 
 
 def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
-    """Arrays `x_SPLIT` and `y_SPLIT`, the class `names`, and `warnings`."""
+    """Decode the data set into the arrays `x_SPLIT` and `y_SPLIT`, the class `names`, and `warnings`."""
     name, tfds = request.settings.source, _import_tfds()
     try:
         builder = tfds.builder_from_directory(folder)
@@ -176,7 +177,7 @@ def _read(folder: Path, request: Request) -> dict[str, np.ndarray]:
 
 
 def _choose_splits(offered: list[str]) -> dict[str, str]:
-    """The data set's own name for each of `train`, `val` and `test` that it has."""
+    """Return the data set's own name for each of `train`, `val` and `test` that it has."""
     chosen = {}
     for role, names in SPLIT_NAMES.items():
         if found := [split for split in (names if mended() else names[:1]) if split in offered]:
@@ -185,6 +186,7 @@ def _choose_splits(offered: list[str]) -> dict[str, str]:
 
 
 def _choose_features(info: Any, request: Request) -> tuple[str, str]:
+    """Return the keys of the input feature and the target feature."""
     name, features = request.settings.source, dict(info.features.items())
     x_key, y_key = (info.supervised_keys or ("image", "label"))[:2]
     y_key = request.settings.target or y_key
@@ -201,7 +203,7 @@ def _choose_features(info: Any, request: Request) -> tuple[str, str]:
 
 
 def _stack(builder: Any, split: str, keys: tuple[str, str], name: str, to_hold: int) -> list[np.ndarray]:
-    """A split's inputs and targets. It first checks that `to_hold` examples like its first one have room."""
+    """Return a split's inputs and targets, after checking that `to_hold` examples like its first one have room."""
     tfds, features = _import_tfds(), builder.info.features
     images = [key for key in keys if isinstance(features[key], tfds.features.Image) and mended()]
     arrays, count, total = [], 0, builder.info.splits[split].num_examples
@@ -222,7 +224,7 @@ def _stack(builder: Any, split: str, keys: tuple[str, str], name: str, to_hold: 
 
 
 def _decode(content: bytes, feature: Any) -> np.ndarray:
-    """An image's colours. Without OpenCV, TFDS returns what the file stores: palette indices, single bits, or ink."""
+    """Decode an image to its colours. Without OpenCV, TFDS would return palette indices, single bits or CMYK ink."""
     from PIL import Image
 
     with Image.open(io.BytesIO(content)) as image:

@@ -1,4 +1,4 @@
-"""The tokenizers that `data.tokenizer` names: bytes, a BPE to be trained, a tokenizer.json, or a name on the hub."""
+"""This module provides the tokenizers that `data.tokenizer` names: bytes, a BPE to train, a file, or a hub name."""
 
 import functools
 import re
@@ -19,11 +19,11 @@ _BPE_SIZES = range(257, 2**21 + 1)
 _FORMS = "Write bytes, bpe(vocab=2048), the path of a tokenizer.json, or a name on the Hugging Face Hub."
 
 Encoded = tuple[np.ndarray, np.ndarray | None]
-"""A text's tokens and, if they were asked for, the UTF-8 bytes that each stands for. Those sum to the text's."""
+"""A text's tokens and, on request, the number of UTF-8 bytes that each stands for, which sum to the text's length."""
 
 
 class Bytes:
-    """Each byte of UTF-8 is a token. The byte 255, which UTF-8 never has, starts a document."""
+    """The tokenizer whose tokens are the bytes of UTF-8. The byte 255, which UTF-8 never has, starts a document."""
 
     size = 256
     separator: int | None = 255
@@ -41,7 +41,7 @@ class Bytes:
 
 
 class Trained:
-    """A tokenizer of Hugging Face's `tokenizers`, set to encode every text whole, as it is and always alike."""
+    """A tokenizer of Hugging Face's `tokenizers`, set to encode a text whole, literally and without randomness."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -72,12 +72,15 @@ class Trained:
         ]
 
     def restores(self, text: str) -> bool:
-        """Whether the text's tokens say all of it, apart from the spaces at its ends."""
+        """Return whether decoding the text's tokens gives the text back, apart from the spaces at its ends."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
         return bool(self._tokenizer.decode(tokens, skip_special_tokens=False).strip() == text.strip())
 
     def sizes_by_token(self) -> np.ndarray | None:
-        """Each token's bytes, if they need no context: in a byte-level vocabulary, a letter stands for one byte."""
+        """Return the number of bytes of each token of a byte-level vocabulary, in which a letter stands for one byte.
+
+        For any other vocabulary that number depends on the context, and the result is None.
+        """
         if type(self._tokenizer.decoder).__name__ != "ByteLevel":
             return None
         sizes = np.array([len(token) for token in self.vocabulary], np.int32)
@@ -90,7 +93,7 @@ Tokenizer = Bytes | Trained
 
 
 def _sizes(text: str, offsets: list[tuple[int, int]]) -> np.ndarray:
-    """A token stands for the text since the token before it, so whatever a tokenizer drops or rewrites still counts."""
+    """Return the bytes of text since the previous token, for each token, so that text which is dropped still counts."""
     if not offsets:
         return np.zeros(0, np.int64)
     content = np.frombuffer(text.encode(), np.uint8)
@@ -107,7 +110,7 @@ class Bpe:
     vocab: int
 
     def train(self, texts: Iterable[str], path: Path) -> None:
-        """Write its tokenizer.json."""
+        """Train the BPE on these texts, and write its tokenizer.json to `path`."""
         library = llm_library("tokenizers", "data.tokenizer")
         byte_level = library.pre_tokenizers.ByteLevel
         tokenizer = library.Tokenizer(library.models.BPE())
@@ -132,7 +135,7 @@ def read_tokenizer(path: Path) -> Trained:
 
 @concerning("data.tokenizer")
 def find_tokenizer(name: str, root: Path) -> Bytes | Bpe | Path:
-    """What `data.tokenizer` names. A path is that of a tokenizer.json, which is downloaded if need be."""
+    """Return the tokenizer that `data.tokenizer` names, or the path of its tokenizer.json, downloaded if need be."""
     if name == "bytes":
         return Bytes()
     if re.fullmatch(r"bpe *(\(.*\))?", name, re.DOTALL):

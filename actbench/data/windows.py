@@ -1,4 +1,4 @@
-"""A sequence of tokens, cut into windows of a model's context length."""
+"""This module loads a text file by characters, and cuts a sequence into windows of a model's context length."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,12 @@ from actbench.tasks.heads import UNSCORED, Language
 SAMPLE_WINDOWS = 128
 NEEDS_CONTEXT = "text needs a language model, which has a `context` argument, such as transformer or llama"
 _BYTES_PER_CHARACTER = 24
-"""At the peak of loading: the text, its code points, their counts' indices, the tokens and the windows."""
+"""The memory that loading needs at its peak, for the text, its code points, their indices, the tokens and the windows.
+"""
 
 
 def windows(stream: Split, context: int) -> Split:
-    """Windows that do not overlap and hold every target once. The last is padded with positions that are not scored."""
+    """Cut a stream into windows that do not overlap. The last is padded with positions that are not scored."""
     padding = (0, -len(stream) % context)
     x = np.pad(stream.x.astype(np.int32), padding)
     y = np.pad(stream.y.astype(np.int32), padding, constant_values=UNSCORED)
@@ -33,14 +34,14 @@ def windows(stream: Split, context: int) -> Split:
 
 
 def bytes_per_target(sizes: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Each window's mean of the `sizes` of its scored targets."""
+    """Return for each window the mean of `sizes` over its scored targets."""
     scored = y != UNSCORED
     return np.where(scored, sizes, 0).sum(axis=-1) / np.maximum(scored.sum(axis=-1), 1)
 
 
 @dataclass(frozen=True)
 class TextData(TrainingData):
-    """`train` is one stream, in which `y[i]` follows `x[i]`. A training window may start anywhere in it."""
+    """Text whose `train` is one stream, in which `y[i]` follows `x[i]`. A training window may start anywhere in it."""
 
     context: int = 1
 
@@ -54,7 +55,7 @@ class TextData(TrainingData):
 
     @property
     def examples_per_epoch(self) -> float:
-        """Windows overlap, so an epoch is as many of them as hold the text's number of tokens."""
+        """The number of windows that together hold as many tokens as the training text, since windows may overlap."""
         return len(self.train) / self.context
 
     @functools.cached_property
@@ -68,7 +69,7 @@ class TextData(TrainingData):
         return x.astype(np.int32), y.astype(np.int32)
 
     def train_windows(self) -> Split:
-        """The training text, laid out like `val`."""
+        """Return the training text cut into windows, as `val` is."""
         return windows(self.train, self.context)
 
     def gather(self, x: jax.Array, y: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -81,10 +82,10 @@ class TextData(TrainingData):
 
 @dataclass(frozen=True)
 class TextDataset(Dataset):
-    """As loaded, it has a context of 1, so the length of a split is its number of predictions."""
+    """Text that is modelled by characters. It is loaded with a context of 1, so a split's length is its predictions."""
 
     streams: Mapping[str, Split] = field(default_factory=dict)
-    """Each split before it is cut into windows."""
+    """The characters of each split, before they are cut into windows."""
     unit = "characters"
 
     def for_context(self, context: int | None) -> "TextDataset":
@@ -99,7 +100,7 @@ class TextDataset(Dataset):
 
 
 def load_characters(request: Request) -> Dataset:
-    """The splits are consecutive passages: train, then val, then test."""
+    """Load a text file by characters. Its train, val and test splits are consecutive passages, in that order."""
     name = request.settings.source
     if request.settings.target:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")

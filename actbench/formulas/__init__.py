@@ -1,1 +1,5 @@
-"""Activations that are written as text. docs/formulas.md describes the language."""
+"""This package compiles activations that are written as text, in the language of docs/formulas.md.
+
+`parser` reads the text into a `tree`, `rewrite` makes that numerically stable, `evaluation` and `integral` compute it,
+and `define` wraps the result as an activation. `design` and `grammar` make new formulas.
+"""

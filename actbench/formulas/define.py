@@ -1,4 +1,4 @@
-"""Compiles formula("...", knob=value, ...) into a `Definition`, whose JAX function has a custom derivative."""
+"""This module compiles formula("...", knob=value, ...) into a `Definition`, whose function has a custom derivative."""
 
 import dataclasses
 import functools
@@ -44,10 +44,11 @@ _BREAKING = (
     *COMPARISONS,
     *("abs", "max", "min", "sign", "floor", "ceil", "step", "leaky_relu", "elu", "selu", "relu2", "hard_swish"),
 )
+"""The operations that can put a corner or a jump into a function."""
 
 
 def define(spec: Spec) -> tuple[Definition, Spec]:
-    """Return the definition, and a spec with the remaining arguments: `learn`, `per_channel` and `name`."""
+    """Compile a `formula(...)` spec. Return its definition, and a spec of `learn`, `per_channel` and `name`."""
     match spec.args:
         case (str() as text,):
             pass
@@ -132,13 +133,13 @@ def definition_of(tree: Node, knobs: Mapping[str, Knob], learned: Collection[str
 
 
 def revision_of(*stable: Node) -> list[Any]:
-    """The revision numbers of the formula compiler and of each built-in that these trees call."""
+    """Return the revision numbers of the formula compiler and of each built-in that these trees call."""
     ops = {{"centred_softplus": "smooth_leaky"}.get(node.op, node.op) for tree in stable for node in walk(tree)}
     return [REVISION, {name: found.revision for name, found in catalogue().items() if name in ops}]
 
 
 def spell(tree: Node, knobs: Mapping[str, Knob], name: str | None = None) -> str:
-    """The text that a config needs for this formula."""
+    """Return the text that spells this formula in a config."""
 
     def end(value: float) -> str:
         return digits(value) if math.isfinite(value) else "None"
@@ -160,6 +161,7 @@ def _ranges(given: Any) -> dict[str, Any]:
 
 
 def _check_integrals(stable: Node, values: Mapping[str, Real | float], learned: Collection[str]) -> None:
+    """Refuse an integral that does not exist, or whose table would not hold while its knobs are learned."""
     for node, table in integrals(stable, values, learned).items():
         if table.flaw is not None:
             place = round(table.flaw, 4) + 0.0
@@ -210,7 +212,7 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
         }
 
         def rule(leaves: Leaves) -> Dual:
-            # When only the inputs are differentiated here, a loss on that slope may yet be differentiated in a knob.
+            # If only the inputs are differentiated here, a loss on that derivative may yet be differentiated in a knob.
             guarded = tuple(name for name in learned if leaves[inputs[0]].derivatives and not leaves[name].derivatives)
             result = evaluate(stable, leaves, tables, guarded)
             if len(inputs) > 1 and has(stable, "where"):
@@ -231,12 +233,12 @@ def _along(name: str, table: Integral, leaves: Leaves) -> Dual:
 
 
 def prepared(tree: Node) -> Node:
-    """The tree after all rewrites, which is the one that is evaluated."""
+    """Apply all rewrites, and return the tree that is evaluated."""
     return fuse(stabilise(tree))
 
 
 def integrals(stable: Node, knobs: Mapping[str, Any], learned: Collection[str] = ()) -> dict[Node, Integral]:
-    """A table for each integral in the tree, at these knobs."""
+    """Return a table of areas for each integral in the tree, at these values of the knobs."""
     return {
         node: integral_at(in_z(node.args[0])[1], knobs, any(name in learned for name in knob_names(node)))
         for node in walk(stable)

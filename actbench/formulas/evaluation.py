@@ -1,4 +1,9 @@
-"""The functions that a formula may call, and the value of a part that is constant."""
+"""This module holds the functions that a formula may call, and evaluates a tree on floats or on dual numbers.
+
+Dual numbers give forward-mode differentiation, and avoid two sources of NaN in ordinary autodiff. A condition selects a
+branch's derivative along with its value, so the other branch may be infinite or undefined. And the chain rule here
+takes 0 times infinity to be 0.
+"""
 
 import functools
 import math
@@ -17,13 +22,15 @@ from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has
 
 
 class Function(NamedTuple):
+    """A function of one number, implemented for Python floats and for JAX arrays."""
+
     on_floats: Callable[..., float]
     on_arrays: Callable[..., Array]
 
 
 @with_derivatives
 def _expm1(u: Array) -> tuple[Array, ...]:
-    """expm1 with the slope exp(u). JAX's own slope is expm1(u) + 1, which rounds to zero in the left tail."""
+    """Return expm1 with the derivative exp(u). JAX's own is expm1(u) + 1, which rounds to zero in the left tail."""
     return jnp.expm1(u), jnp.exp(u)
 
 
@@ -110,7 +117,7 @@ _ON_FLOATS: dict[str, Callable[..., float]] = {
 
 
 def catalogue() -> dict[str, Definition]:
-    """The built-in activations that are plain functions of one number."""
+    """Return the built-in activations that a formula may call, which are the fixed functions of one number."""
     return {
         name: found
         for name, found in ACTIVATIONS.builtin.items()
@@ -140,9 +147,11 @@ _TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater
 
 
 class Dual(NamedTuple):
+    """A value with its derivatives."""
+
     value: Array
     derivatives: Mapping[str, Any] = {}
-    """The derivative in each input and knob that is wanted. One that is absent is 0."""
+    """The derivative in each input and knob that is wanted, by name. One that is absent is 0."""
 
 
 Leaves = Mapping[str, Dual]
@@ -183,7 +192,7 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, gua
 
 
 def _inputs(leaves: Leaves) -> tuple[str, ...]:
-    """Which leaves are inputs. Beside z, a leaf called g or u is a knob."""
+    """Return the names of the leaves that are inputs. Beside z, a leaf called g or u is a knob."""
     return ("z",) if "z" in leaves else GATED_INPUTS
 
 
@@ -222,6 +231,7 @@ def _apply(op: str, inputs: tuple[str, ...], *args: Dual) -> Dual:
 
 
 def _differentiated(function: Callable[..., Array], *args: Dual) -> Dual:
+    """Apply a JAX function to dual numbers, with partial derivatives from autodiff."""
     values = [arg.value for arg in args]
 
     def partial(index: int) -> Array:
@@ -236,6 +246,7 @@ def _differentiated(function: Callable[..., Array], *args: Dual) -> Dual:
 
 
 def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
+    """Apply the chain rule, given an operation's value and its partial derivative in each argument."""
     terms: dict[str, list[Any]] = {}
     for arg, partial in zip(args, partials, strict=True):
         for name, derivative in arg.derivatives.items():
@@ -244,10 +255,7 @@ def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
 
 
 def _times(a: Any, b: Any) -> Any:
-    """Multiply two slopes, taking 0 times infinity as 0.
-
-    sqrt(max(z, 0)) needs this below 0, and tanh(exp(z)) far above.
-    """
+    """Multiply two derivatives, taking 0 times infinity as 0, as sqrt(max(z, 0)) needs below 0."""
     product = a * b
     if isinstance(a, float) or isinstance(b, float):
         return product
@@ -255,10 +263,10 @@ def _times(a: Any, b: Any) -> Any:
 
 
 def _leads(inputs: tuple[str, ...], first: Dual, second: Dual) -> Array:
-    """Whether the first value is the larger. A tie goes to the one that is larger just left of the input.
+    """Return whether the first value is the larger. A tie goes to the one that is larger just left of the input.
 
-    Every corner takes that side, so corners that cancel in the value also cancel in the slope. With two inputs, the
-    left of g decides, and then the left of u.
+    Every corner takes that side, so corners that cancel in the value also cancel in the derivative. With two inputs,
+    the left of g decides, and then the left of u.
     """
     tie: Any = None
     for name in reversed(inputs):
@@ -280,7 +288,7 @@ def _select(condition: Array, first: Dual, second: Dual) -> dict[str, Array]:
 
 
 def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
-    """The same leaves, with the gradients of the named ones stopped where a branch is not used.
+    """Return the same leaves, with the gradients of the named ones stopped where a branch is not used.
 
     Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
     """
@@ -294,10 +302,7 @@ def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
 
 
 def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
-    """Masks of where a condition holds and where it fails.
-
-    At NaN both are false, so no branch can hide a diverged run.
-    """
+    """Return masks of where a condition holds and where it fails. At NaN neither is set, so no branch hides it."""
     if node.op == "not":
         return _truth(node.args[0], at)[::-1]
     if node.op in ("and", "or"):

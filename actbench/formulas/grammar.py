@@ -1,7 +1,7 @@
-"""The formulas that a search may propose, and one function that computes any of them.
+"""This module defines the formulas that a search may propose, and one function that computes any of them.
 
-A candidate is a chain of units. Starting from u = z, each unit does u = binary(unary(u), unary(z)). Its *genes* are
-the index of each of those operations. They are knobs of the shared function, so all candidates run in one program.
+A candidate is a chain of units. Starting from u = z, each unit does u = binary(unary(u), unary(z)). Its *genes* are the
+index of each of those operations. They are knobs of the shared function, so all candidates run in one program.
 """
 
 import functools
@@ -22,7 +22,7 @@ from actbench.records import digest
 
 Genes = tuple[int, ...]
 Pair = tuple[Array, Array]
-"""A value and its slope."""
+"""A value and its derivative."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,16 @@ class Grammar:
 
     @classmethod
     def of(cls, units: int, unary: Sequence[str], binary: Sequence[str]) -> "Grammar":
-        """Unary operations are formulas in z, and binary ones in z and y."""
+        """Parse a grammar's operations. The unary ones are formulas in z, and the binary ones in z and y."""
         return cls(units, _operations("search.unary", unary, ()), _operations("search.binary", binary, ("y",)))
 
     @property
     def choices(self) -> tuple[int, ...]:
-        """How many values each gene can take."""
+        """The number of values that each gene can take."""
         return (len(self.unary), len(self.unary), len(self.binary)) * self.units
 
     def tree(self, genes: Genes) -> Node:
+        """Return the formula of the candidate with these genes."""
         result = Z
         for left, right, join in zip(genes[::3], genes[1::3], genes[2::3], strict=True):
             operands = {"z": substitute(self.unary[left], {"z": result}), "y": self.unary[right]}
@@ -54,10 +55,11 @@ class Grammar:
         return rebuild(result, _tidy)
 
     def knobs(self, genes: Genes) -> dict[str, float]:
+        """Return the genes as knobs of the shared function."""
         return {f"gene{index:02d}": float(gene) for index, gene in enumerate(genes)}
 
     def activation(self, genes: Genes = ()) -> Activation:
-        """The activation that computes the candidate with these genes. All candidates share its function."""
+        """Return the activation that computes the candidate with these genes. All candidates share its function."""
         return Activation(_definition(self), self.knobs(genes or (0,) * len(self.choices)))
 
 

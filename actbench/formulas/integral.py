@@ -1,4 +1,7 @@
-"""Computes integral(SLOPE) from an adaptive float64 table of areas, with Gauss's rule for the last part of a panel."""
+"""This module computes integral(SLOPE) from an adaptive float64 table of areas, plus Gauss's rule within a panel.
+
+The integrand is called the slope, as it is in a formula, since it is the derivative of the result.
+"""
 
 import functools
 import math
@@ -20,14 +23,11 @@ Slope = Callable[[np.ndarray], np.ndarray]
 
 _ROOTS, _ROOT_WEIGHTS = np.polynomial.legendre.leggauss(6)
 NODES, WEIGHTS = (_ROOTS + 1) / 2, _ROOT_WEIGHTS / 2
-"""Gauss's rule on [0, 1]."""
+"""The six-point Gauss rule on [0, 1]."""
 _LOBATTO = 0.5 + LOBATTO_NODES * (0.5 - 1e-13), LOBATTO_WEIGHTS / 2
 """A rule with nodes at a panel's ends, so that no jump hides beside an edge."""
 _CUT = 0.43
-"""The share of its width at which a panel is split to test it.
-
-A jump at the exact middle would fool symmetric rules.
-"""
+"""The share of its width at which a panel is split to test it. A jump at the middle would fool symmetric rules."""
 _TOLERANCE = 1e-9
 _MOST_PANELS = 2**16
 _OVERFLOW = 1e39
@@ -41,7 +41,7 @@ _NUDGED = call("where", call("==", Z, 0), call("+", Z, 1e-12), Z)
 
 @dataclass(frozen=True)
 class Half:
-    """The integral of a slope from 0 to each edge, for z >= 0."""
+    """One side of an integral's table: the area under the slope from 0 to each edge, for z >= 0."""
 
     edges: np.ndarray
     values: np.ndarray
@@ -50,10 +50,11 @@ class Half:
     mean: float | None = None
     """The mean of an oscillating slope, with which the integral is extended linearly beyond `reach`."""
     flaw: float | None = None
-    """A place where the slope is undefined, or has a pole with no finite area. Later values are NaN."""
+    """An input at which the slope is undefined, or has a pole with no finite area. The values beyond it are NaN."""
 
 
 def tabulate(slope: Slope) -> Half:
+    """Integrate a slope from 0 to the end of float32's range, an octave at a time."""
     edges, parts = [np.zeros(1)], [np.zeros(1)]
     size, room, reach, mean, flaw = 0.0, _MOST_PANELS, math.inf, None, None
     with np.errstate(all="ignore"):
@@ -76,7 +77,7 @@ def tabulate(slope: Slope) -> Half:
 
 
 def areas(slope: Slope, left: np.ndarray, width: np.ndarray, rule: tuple = (NODES, WEIGHTS)) -> np.ndarray:
-    """The area under the slope in each panel, by one quadrature rule."""
+    """Return the area under the slope in each panel, by one quadrature rule."""
     return slope(left[:, None] + width[:, None] * rule[0]) @ rule[1] * width
 
 
@@ -85,7 +86,7 @@ def _finest(left: np.ndarray) -> np.ndarray:
 
 
 def _refine(slope: Slope, edges: np.ndarray, size: float, room: int) -> np.ndarray | None:
-    """Halve panels until three rules agree on each. None if that takes more panels than there is room for."""
+    """Halve panels until three rules agree on each, and return their edges, or None if they outnumber `room`."""
     left, width, kept = edges[:-1], np.diff(edges), [edges[-1:]]
     while left.size:
         if left.size + sum(map(len, kept)) > room:
@@ -103,7 +104,7 @@ def _refine(slope: Slope, edges: np.ndarray, size: float, room: int) -> np.ndarr
 
 
 def _flaw(slope: Slope, edges: np.ndarray, area: np.ndarray, size: float) -> float | None:
-    """The first panel in which the slope is undefined or has a pole, or None.
+    """Return the first panel in which the slope is undefined or has a pole, or None.
 
     A slope that is not finite far from 0 has only overflowed, and does not count. A pole shows as a noticeable area in
     a panel of the least width.
@@ -120,7 +121,7 @@ def _flaw(slope: Slope, edges: np.ndarray, area: np.ndarray, size: float) -> flo
 
 
 def _mean(slope: Slope, edges: np.ndarray, size: float) -> float | None:
-    """The mean of an oscillating slope, or None if the last two octaves disagree on it.
+    """Return the mean of an oscillating slope, or None if the last two octaves disagree on it.
 
     Each octave is averaged under a smooth window, so that the result does not depend on the phase at its ends.
     """
@@ -163,7 +164,7 @@ class Integral:
         return self.right.flaw if self.left.flaw is None else 0.0 - self.left.flaw
 
     def on_host(self, z: np.ndarray) -> np.ndarray:
-        """The integral in NumPy float64, for inputs within `reach`. Only the slope has to be compiled for it."""
+        """Return the integral in NumPy float64, for inputs within `reach`. This compiles only the slope."""
         index = np.clip(np.searchsorted(self._edges, z, side="right") - 1 + (z < 0), 0, len(self._edges) - 1)
         with np.errstate(all="ignore"):
             return self._values[index] + areas(self._slope_at, self._edges[index], z - self._edges[index])
@@ -213,6 +214,7 @@ class Integral:
 
 
 def integral_at(slope: Node, knobs: Mapping[str, Any], learned: bool) -> Integral:
+    """Return the integral of a slope at these values of its knobs. Its table is cached."""
     return _integral(slope, tuple((name, float(knobs[name])) for name in knob_names(slope)), learned)
 
 

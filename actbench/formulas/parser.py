@@ -1,4 +1,4 @@
-"""Parses a formula's text into a tree. Only the syntax listed here is accepted, and nothing is ever run as Python."""
+"""This module parses a formula's text into a tree. It accepts only its own syntax, and runs nothing as Python."""
 
 import difflib
 import functools
@@ -40,9 +40,18 @@ _RESERVED = ("x", "z", "name", "ranges", "π", *FLAGS, *CONSTANTS, *_OTHERWISE)
 
 
 def parse(text: str, knobs: Collection[str] = (), gated: bool = False) -> Node:
-    """The tree of a formula in z or x, and these knobs. A mistake raises an InputError that points at it.
+    """Parse a formula.
 
-    With `gated`, the inputs may be g and u instead, unless those are knobs.
+    Args:
+        text: A formula in the input z, which may also be called x.
+        knobs: The names of its knobs.
+        gated: Whether the inputs may instead be g and u, unless those are knobs.
+
+    Returns:
+        The formula's tree.
+
+    Raises:
+        InputError: The text has a mistake, which the message points at.
     """
     for name in knobs:
         if not re.fullmatch(NAME, name) or name in _RESERVED or keyword.iskeyword(name):
@@ -70,7 +79,7 @@ def tokens(text: str) -> Iterator[Token]:
 
 
 def mistake(text: str, at: int, message: str) -> InputError:
-    """An error whose message quotes the text and points at the column."""
+    """Return an error whose message quotes the text and points at the column."""
     start = max(0, at - _SHOWN)
     shown = "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
     before = "..." * (start > 0) + shown[start:at]
@@ -244,10 +253,7 @@ class _Parser:
         return functools.reduce(lambda left, right: self._make(token, name, left, right), args)
 
     def _activation(self, token: Token, name: str, args: list[Node], named: dict[str, Node]) -> Node:
-        """Build a call of a built-in.
-
-        Its knobs become positional, and trailing ones that are at their defaults are dropped.
-        """
+        """Build a call of a built-in. Its knobs become positional, and trailing ones at their defaults are dropped."""
         knobs = catalogue()[name].knobs
         if not 1 <= len(args) <= 1 + len(knobs):
             raise self._error(token, f"write {name}({', '.join(['z', *knobs])})")
@@ -262,7 +268,7 @@ class _Parser:
         return self._make(token, name, args[0], *values)
 
     def _piecewise(self, token: Token) -> Node:
-        """piecewise((value, condition), ..., (value, True)), as SymPy spells it."""
+        """Parse piecewise((value, condition), ..., (value, True)), as SymPy spells it."""
         pieces = []
         while True:
             if not self._skip("("):
@@ -322,7 +328,9 @@ def _function_names() -> list[str]:
 
 
 def _function_name(word: str) -> str | None:
-    """The canonical name of a function, ignoring case and resolving aliases, or None if there is no such function."""
+    """Return the canonical name of a function, ignoring case and resolving aliases, or None if there is no such
+    function.
+    """
     names = _function_names()
     name = word if word in names else ALIASES.get(word.lower(), word.lower())
     return name if name in names else None

@@ -1,4 +1,4 @@
-"""Rewrites common expressions into mathematically equal ones that neither overflow nor cancel."""
+"""This module rewrites common expressions into mathematically equal ones that neither overflow nor cancel."""
 
 import functools
 import itertools
@@ -14,12 +14,11 @@ _ROOT_2 = math.sqrt(2)
 
 @dataclass
 class Product:
+    """A tree flattened into a number times powers of factors."""
+
     scale: float = 1.0
     powers: list[tuple[Node, int]] = field(default_factory=list)
-    """Each factor with its exponent, in the order written.
-
-    Equal factors are not cancelled, since z / z is not 1 at 0.
-    """
+    """Each factor with its exponent, in the order written. Equal factors do not cancel, since z / z is not 1 at 0."""
 
     @classmethod
     def of(cls, node: Node) -> "Product":
@@ -54,6 +53,8 @@ class Product:
 
 @dataclass
 class Sum:
+    """A tree flattened into a constant plus multiples of terms."""
+
     constant: float = 0.0
     terms: list[tuple[float, Node]] = field(default_factory=list)
 
@@ -92,7 +93,7 @@ def scaled(factor: float, node: Node) -> Node:
 
 
 def ratio(node: Node, other: Node) -> float:
-    """The constant r for which `node` is r times `other`, term by term, or NaN if there is none."""
+    """Return the constant r for which `node` is r times `other`, term by term, or NaN if there is none."""
     ours, theirs = _coefficients(node), _coefficients(other)
     ratios = [ours[key] / theirs[key] for key in ours] if ours.keys() == theirs.keys() else []
     return ratios[0] if ratios and all(close(found, ratios[0]) for found in ratios) else math.nan
@@ -119,6 +120,7 @@ def _power(base: float, power: int) -> float | None:
 
 
 def _of(op: str, factor: float, inner: float = 1.0) -> Callable[[Node], Node]:
+    """Return the function that builds factor * op(inner * u) from u."""
     return lambda u: scaled(factor, call(op, scaled(inner, u)))
 
 
@@ -137,7 +139,7 @@ _WITH_CONSTANT: list[tuple[str, int, float, Callable[[Node], Node]]] = [
     ("cos", 1, -1, lambda u: scaled(-2, call("^", call("sin", scaled(0.5, u)), 2))),
     ("cosh", 1, -1, lambda u: scaled(2, call("^", call("sinh", scaled(0.5, u)), 2))),
 ]
-"""Rules for f(u)^n + k. Each entry holds f, n, k and a function that builds the stable form from u."""
+"""The rules for f(u)^n + k. Each holds f, n, k and a function that builds the stable form from u."""
 _PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
     ("exp", "sigmoid", -1, _of("sigmoid", 1)),
     ("expm1", "sigmoid", -1, _of("tanh", 1, 0.5)),
@@ -147,7 +149,7 @@ _PAIRS: list[tuple[str, str, float, Callable[[Node], Node]]] = [
     ("sinh", "sech", 1, _of("tanh", 1)),
     ("sinh", "sech", -1, _of("tanh", 1)),
 ]
-"""Rules for f(u) g(r u). Each entry holds f, g, r and a function that builds the stable form from u."""
+"""The rules for f(u) g(r u). Each holds f, g, r and a function that builds the stable form from u."""
 
 
 def stabilise(node: Node) -> Node:
@@ -156,7 +158,7 @@ def stabilise(node: Node) -> Node:
 
 
 def fuse(node: Node) -> Node:
-    """Replace products such as z * sigmoid(z) by the built-in, which shares one exponential between value and slope."""
+    """Replace a product such as z * sigmoid(z) by the built-in, whose value and derivative share one exponential."""
 
     def change(part: Node) -> Node:
         product = Product.of(part) if part.op in ("*", "/") else Product()
@@ -172,7 +174,7 @@ def fuse(node: Node) -> Node:
 
 
 def _self_gated(gate: Node, z: Node) -> Node | None:
-    """The built-in that equals the input z times this gate, if there is one."""
+    """Return the built-in that equals the input z times this gate, if there is one."""
     whole = {call("sigmoid", z): "silu", call("Phi", z): "gelu", call("tanh", call("softplus", z)): "mish"}
     if gate in whole:
         return call(whole[gate], z)
@@ -249,6 +251,7 @@ def _product(node: Node) -> Node:
 
 
 def _inverse(node: Node) -> Node | None:
+    """Return a stable form of 1 / node, if there is one."""
     if node.op in ("cosh", "exp"):
         return call("sech", *node.args) if node.op == "cosh" else call("exp", scaled(-1, *node.args))
     total = Sum.of(node) if node.op in ("+", "-") else Sum()
@@ -259,6 +262,7 @@ def _inverse(node: Node) -> Node | None:
 
 
 def _join_pair(product: Product) -> bool:
+    """Replace one pair of factors by a rule of `_PAIRS`, and return whether there was such a pair."""
     for (i, (first, m)), (j, (second, n)) in itertools.permutations(enumerate(product.powers), 2):
         for f, g, wanted, better in _PAIRS:
             if (first.op, second.op) == (f, g) and min(m, n) > 0 and close(ratio(*second.args, *first.args), wanted):
@@ -271,6 +275,7 @@ def _join_pair(product: Product) -> bool:
 
 
 def _logarithm(inner: Node) -> Node | None:
+    """Return a stable form of log(inner), if there is one."""
     total = Sum.of(inner)
     constant = total.constant
     match total.terms:

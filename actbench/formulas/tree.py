@@ -1,4 +1,4 @@
-"""The syntax tree of a formula, the functions that walk and change it, and its printing as text."""
+"""This module defines a formula's syntax tree, the functions that walk and change it, and its canonical text."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -49,12 +49,12 @@ def knob_names(node: Node) -> list[str]:
 
 
 def input_names(node: Node) -> tuple[str, ...]:
-    """The inputs that occur in the tree, in alphabetical order."""
+    """Return the inputs that occur in the tree, in alphabetical order."""
     return tuple(sorted({part.value or "z" for part in walk(node) if part.op == "z"}))
 
 
 def in_z(slope: Node) -> tuple[str, Node]:
-    """The one input that an integral's slope depends on, and the slope with that input renamed to z."""
+    """Return the one input that an integral's slope depends on, and the slope with that input renamed to z."""
     (name,) = input_names(slope) or ("z",)
     return name, substitute(slope, {name: Z})
 
@@ -75,17 +75,20 @@ def substitute(node: Node, leaves: Mapping[str, Node | float]) -> Node:
 
 
 def level(node: Node) -> int:
-    """How tightly the node's operator binds."""
+    """Return the precedence of the node's operator. A higher one binds more tightly."""
     return SIGN if node.op == "number" and node.value < 0 else _LEVELS.get(node.op, ATOM)
 
 
 def digits(value: float) -> str:
-    """The shortest text that parses back to exactly this number."""
+    """Return the shortest text that parses back to exactly this number."""
     return repr(value).removesuffix(".0")
 
 
 def to_text(node: Node, floor: int = WHERE) -> str:
-    """The canonical text of a tree. It is put in brackets if its operator has a lower precedence than `floor`."""
+    """Return the canonical text of a tree.
+
+    It is put in brackets if its operator has a lower precedence than `floor`.
+    """
     own, args = level(node), node.args
     match node.op:
         case "z":

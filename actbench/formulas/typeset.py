@@ -1,4 +1,4 @@
-"""Typesets a tree as LaTeX that needs no package, and as MathML that a browser shows without a script."""
+"""This module typesets a tree as LaTeX that needs no package, and as MathML that a browser shows without a script."""
 
 import re
 import unicodedata
@@ -59,7 +59,7 @@ def to_mathml(node: Node) -> str:
 
 
 class _Setter:
-    """Typesets a tree. `notation` indexes the pairs in the tables above: 0 for LaTeX and 1 for MathML."""
+    """A typesetter of trees. `notation` indexes the pairs in the tables above: 0 for LaTeX and 1 for MathML."""
 
     def __init__(self, notation: int, variable: str = "z") -> None:
         self._notation = notation

@@ -1,4 +1,4 @@
-"""Examining an activation without training: checks of its code, its anatomy, and the theory of signal propagation."""
+"""This package examines an activation without training: its code, its shape, and how a signal passes through it."""
 
 from actbench.lab.checks import check, vet
 from actbench.lab.inspection import inspect

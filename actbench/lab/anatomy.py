@@ -1,4 +1,4 @@
-"""Measures the shape of a function of one variable: its range, slopes, corners, tails and symmetries."""
+"""This module measures the shape of a function of one variable: its range, derivatives, tails and symmetries."""
 
 import math
 from typing import Any, Literal
@@ -18,6 +18,7 @@ FAR = 1e4
 
 
 def anatomy(curve: Curve) -> Anatomy:
+    """Measure a curve's shape from samples in float64."""
     with np.errstate(all="ignore"):
         breaks, turns = find_breaks(curve), sign_changes(curve.slope)
         value_at_zero, slope_at_zero = float(curve.value(0.0)), float(curve.slope(0.0))
@@ -52,7 +53,7 @@ def tidy(value: float, digits: int = 7) -> float:
 
 
 def limit(function: Function, side: int) -> Limit:
-    """The limit towards -inf (side -1) or +inf (side 1), judged from the last decade before 1e8 or overflow."""
+    """Return the limit towards -inf (side -1) or +inf (side 1), judged from the last decade before 1e8 or overflow."""
     values = function(side * 1.37 ** np.arange(60))
     finite = int(np.isfinite(values).cumprod().sum())
     if finite < len(values) and np.isinf(values[finite]):
@@ -67,13 +68,13 @@ def limit(function: Function, side: int) -> Limit:
         return "inf" if rises[-1] > 0 else "-inf"
     ratios = rises[1:] / rises[:-1]
     if 0 < ratios[-1] < 0.99 and np.ptp(ratios) < 1e-3:
-        # A power law: the remaining rises form a geometric series.
+        # The tail is a power law, so the remaining rises form a geometric series.
         return tidy(round(float(last[-1] + rises[-1] * ratios[-1] / (1 - ratios[-1])), 4))
     return "none"
 
 
 def lowest(function: Function) -> Bound:
-    """The infimum, and the input nearest to 0 that attains it."""
+    """Return the infimum, and the input nearest to 0 that attains it."""
 
     def defined(z: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(values := function(z)), np.inf, values)
@@ -104,7 +105,8 @@ def lowest(function: Function) -> Bound:
 
 
 def reached(function: Function, z: float) -> bool:
-    """Whether the function attains its value at z, as at a minimum or the edge of a flat part, or only rounds to it.
+    """Return whether the function attains its value at z, as at a minimum or the edge of a flat part, or only rounds to
+    it.
 
     In the first case it leaves that value like a power of the distance. In a tail it leaves it exponentially.
     """
@@ -118,6 +120,7 @@ def reached(function: Function, z: float) -> bool:
 
 
 def highest(function: Function) -> Bound:
+    """Return the supremum, and the input nearest to 0 that attains it."""
     bound = lowest(lambda z: -function(z))
     return Bound(value=None if bound.value is None else 0.0 - bound.value, z=bound.z)
 
@@ -125,7 +128,7 @@ def highest(function: Function) -> Bound:
 def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Refine each bracket to its lowest point, or to the edge of a flat part.
 
-    Returns the points, their values, and whether each value keeps falling without bound, as it does at a pole.
+    The results are the points, their values, and whether each value keeps falling without bound, as at a pole.
     """
     rows, depths = np.arange(len(low)), []
     for _ in range(14):
@@ -140,7 +143,7 @@ def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.
 
 
 def sign_changes(function: Function, most: int = 8) -> list[float]:
-    """The sign changes nearest to 0, in increasing order. Values within rounding error of zero are skipped."""
+    """Return the sign changes nearest to 0, in increasing order. Values within rounding error of zero are skipped."""
     z = GRID[np.abs(GRID) < FAR]
     values = np.nan_to_num(function(z), posinf=0, neginf=0)
     signed = np.abs(values) > 1e-10 * max(min(np.abs(values).max(), 1), 1e-3)
@@ -152,7 +155,7 @@ def sign_changes(function: Function, most: int = 8) -> list[float]:
 
 
 def boundary(holds: Function, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """Where a condition stops holding, between each pair of inputs, by bisection."""
+    """Find by bisection where a condition stops holding, between each input `inside` and its partner `outside`."""
     for _ in range(40):
         middle = (inside + outside) / 2
         held = holds(middle)
@@ -161,7 +164,7 @@ def boundary(holds: Function, inside: np.ndarray, outside: np.ndarray) -> np.nda
 
 
 def _domain(curve: Curve) -> tuple[tuple[float | None, float | None], ...]:
-    """The intervals on which the value is not NaN.
+    """Return the intervals on which the value is not NaN.
 
     Only |z| < 100 is sampled, since a NaN further out is usually overflow.
     """
@@ -176,7 +179,7 @@ def _tail(curve: Curve, side: int) -> Tail:
     end, slope = limit(curve.value, side), limit(curve.slope, side)
     intercept = limit(lambda z: curve.value(z) - z * curve.slope(z), side)
     line = (slope, intercept) if isinstance(slope, float) and isinstance(intercept, float) else None
-    # Saturation begins where the slope first reaches TINY_SLOPE, coming in from the far end.
+    # Saturation begins where the derivative first reaches TINY_SLOPE, coming in from the far end.
     z = GRID[np.abs(GRID) < FAR][::-side]
     tiny = ~(np.abs(curve.slope(z)) >= TINY_SLOPE)
     onset = None
@@ -208,6 +211,7 @@ def _symmetry(curve: Curve) -> str | None:
 
 
 def _homogeneity(curve: Curve) -> float | None:
+    """Return the k for which f(cz) = c^k f(z) for all c > 0, or None if there is none."""
     values = curve.value(_NEAR)
     largest = int(np.argmax(np.nan_to_num(np.abs(values))))
     degree = float(np.round(np.log2(curve.value(2 * _NEAR[largest]) / values[largest]), 6))

@@ -1,4 +1,4 @@
-"""Finding a function's corners and jumps, wherever they are."""
+"""This module finds a function's corners and jumps, wherever they are."""
 
 from collections.abc import Callable
 
@@ -11,18 +11,15 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 
 def grid(reach: float, count: int = 4096) -> np.ndarray:
-    """Inputs that are dense near 0 and geometric beyond.
-
-    The grid is slightly asymmetric, so it avoids round numbers.
-    """
+    """Return inputs out to `reach` that are dense near 0 and geometric beyond, and avoid round numbers."""
     end = np.arcsinh(reach / 0.01)
     return 0.01 * np.sinh(np.linspace(-end, end * 1.000123, count))
 
 
 def find_breaks(curve: Curve) -> list[Break]:
-    """The jumps and corners within 10,000 of 0, the nearest first.
+    """Return the jumps and corners within 10,000 of 0, the nearest first.
 
-    Autodiff's slope shows where a corner may be. One-sided differences of the values decide whether it is one.
+    Autodiff's derivative shows where a corner may be. One-sided differences of the values decide whether it is one.
     """
     least = max(1e-6, 300 * curve.epsilon)
     with np.errstate(all="ignore"):
@@ -41,7 +38,7 @@ def find_breaks(curve: Curve) -> list[Break]:
 
 
 def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:
-    """Which inputs lie at one of the places, within rounding."""
+    """Return a mask of the inputs that equal one of `places`, within a relative tolerance."""
     return (np.abs(z[:, None] - np.array(places)) <= rtol * np.abs(z[:, None]) + 1e-9).any(axis=1)
 
 
@@ -75,12 +72,12 @@ def steps_in(function: Function, epsilon: float) -> tuple[np.ndarray, np.ndarray
 
 
 def _shortest(z: float, reach: float) -> float:
-    """The number with the fewest digits within reach of z."""
+    """Return the number with the fewest digits within reach of z."""
     return next((short + 0.0 for digits in range(17) if abs((short := round(float(z), digits)) - z) <= reach), z)
 
 
 def _beside(function: Function, z: np.ndarray, h: np.ndarray) -> np.ndarray:
-    """A second-order one-sided difference at z. It does not use z itself, and the sign of h chooses the side."""
+    """Return a second-order one-sided difference at z. It does not use z itself, and the sign of h chooses the side."""
     first, second, third = function(z + np.outer([1, 2, 3], h))
     return (8 * second - 5 * first - 3 * third) / (2 * h)
 

@@ -1,8 +1,12 @@
-"""Expectations under one or two normal inputs, for functions with corners, jumps or fast oscillation.
+"""This module computes an activation's expectations under one or two normal inputs.
 
-The double integral is computed as an adaptive integral over g of adaptive integrals over u. A corner along a diagonal
-is then a single point of each inner integral, which halving finds cheaply. Cutting the plane into ever smaller squares,
-as SciPy's cubature does, would need a number of squares that doubles with every halving.
+`expect` and `expect_pair` integrate functions with corners, jumps or fast oscillation. `integrals_of` uses them for the
+moments and kernels of the signal theory, where inputs have mean 0 and second moment q, and the two projections of a
+gated unit are independent.
+
+The double integral is an adaptive integral over g of adaptive integrals over u. A corner along a diagonal is then a
+single point of each inner integral, which halving finds cheaply. Cutting the plane into ever smaller squares, as
+SciPy's cubature does, would need twice as many squares with every halving.
 """
 
 import math
@@ -25,7 +29,7 @@ LOBATTO_WEIGHTS = 2 / (42 * np.polynomial.Legendre.basis(6)(LOBATTO_NODES) ** 2)
 """The seven-point Gauss-Lobatto rule on [-1, 1]. The roots need `.real`, since newer NumPy returns them as complex."""
 _MOST_PANELS = 8192
 _NODES = 0.5 + LOBATTO_NODES * (0.5 - 1e-11)
-"""On [0, 1]. The ends are pulled in slightly, so that a panel sees its own side of a jump at its edge."""
+"""The Lobatto nodes on [0, 1]. The ends are pulled in, so that a panel sees its own side of a jump at its edge."""
 _NARROWEST = 1e-13
 _MOST_POINTS = 3e7
 _BLOCK = 128
@@ -40,7 +44,7 @@ _TINY = 1e-14
 """The size of the inputs that stand for the limit q -> 0."""
 
 Integrands = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
-"""Maps arrays of g and u to the values of each function that is integrated."""
+"""A function from arrays of g and u to the values of each integrand."""
 
 
 class Unresolved(InputError):
@@ -50,7 +54,7 @@ class Unresolved(InputError):
 def expect(
     integrands: Callable[[np.ndarray], list[np.ndarray]], variance: float = 1.0, rtol: float = 1e-10
 ) -> np.ndarray:
-    """E[g(z)] for each g, with z ~ N(0, variance). The result is not finite where the integral is not.
+    """Return E[g(z)] for each integrand g, with z ~ N(0, variance). It is not finite where the integral is not.
 
     Panels are halved until their halves agree with them. The rule is Lobatto's, whose nodes include a panel's ends, so
     no jump hides beside an edge. All panels of a round share one call, which SciPy's adaptive rules cannot do.
@@ -89,10 +93,10 @@ def expect(
 def expect_pair(
     integrands: Integrands, variance: float = 1.0, rtol: float = 1e-10, panels: int = 64, atol: float = 0.0
 ) -> np.ndarray:
-    """E[h(g, u)] for each integrand h, with g and u independent and N(0, variance). It is not finite if h has a pole.
+    """Return E[h(g, u)] for each integrand h, with g and u independent and N(0, variance).
 
-    `rtol` is the error allowed in each panel, relative to E[|h|]. Each axis starts with `panels` panels, which are
-    narrowest near 0. A feature that lies between their nodes can be missed.
+    The result is not finite if h has a pole. `rtol` is the error allowed in each panel, relative to E[|h|]. Each axis
+    starts with `panels` panels, which are narrowest near 0. A feature that lies between their nodes can be missed.
     """
     scale, points = math.sqrt(variance), 0
     edges = 2 * np.sinh(np.arange(-panels // 2, panels // 2 + 1) * (2 * math.asinh(REACH / 2) / panels))
@@ -129,7 +133,7 @@ def expect_pair(
 def _integrate(
     function: Callable[[np.ndarray, np.ndarray], np.ndarray], count: int, edges: np.ndarray, allowed: np.ndarray
 ) -> np.ndarray:
-    """`count` integrals of several integrands each, indexed by integrand and then by integral.
+    """Compute `count` integrals of several integrands each, and return them in shape (integrands, count).
 
     `function(row, x)` gives every integrand at the nodes x[i] of a panel that belongs to integral row[i]. A panel is
     halved until its halves agree with it within `allowed`, which has one entry per integrand.
@@ -156,7 +160,7 @@ def _integrate(
 
 
 def normal_rows(width: int) -> np.ndarray:
-    """A fixed sample of standard normal vectors, stratified in each coordinate."""
+    """Return a fixed sample of standard normal vectors, stratified in each coordinate."""
     from scipy.special import ndtri
 
     count = max(64, 2**18 // width)
@@ -166,10 +170,10 @@ def normal_rows(width: int) -> np.ndarray:
 
 
 def second_moment(activation: Activation, width: int = VECTOR_WIDTH) -> float:
-    """E[f(Z)^2] for a standard normal Z, rounded so that machines agree on it. It is not finite if the integral is not.
+    """Return E[f(Z)^2] for a standard normal Z, rounded so that machines agree on it.
 
-    For two inputs it is E[f(G, U)^2], which for a gate times u equals the second moment of the gate. A vector
-    activation's depends on the width of its layer, and is a Monte Carlo estimate.
+    The result is not finite if the integral is not. For two inputs it is E[f(G, U)^2], which for a gate times u equals
+    the second moment of the gate. For a vector activation it is a Monte Carlo estimate at this `width`.
     """
     curve = Curve(activation)
     with np.errstate(all="ignore"):
@@ -183,24 +187,28 @@ def second_moment(activation: Activation, width: int = VECTOR_WIDTH) -> float:
 
 
 class Moments(NamedTuple):
+    """The expectations that the signal theory needs, for inputs of second moment q."""
+
     second: float
-    """V(q) = E[f^2]."""
+    """The output's second moment, V(q) = E[f^2]."""
     growth: float
-    """dV/dq."""
+    """The derivative of that second moment, dV/dq."""
     slope: float
-    """D(q), the expected squared slope. For two inputs it is the sum over both partial derivatives."""
+    """D(q), the expected squared derivative. For two inputs it is the sum over both partial derivatives."""
 
 
 class Integrals(Protocol):
+    """A way to compute one activation's moments and kernel."""
+
     def moments(self, q: float) -> Moments: ...
 
     def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        """The expected product of the outputs for two examples, at each correlation of their inputs."""
+        """Return the expected product of the outputs for two examples, at each correlation of their inputs."""
 
 
 @dataclass(frozen=True)
 class OneInput:
-    """A function of one number, which is `factor` times the curve."""
+    """The integrals of a function of one number, which is `factor` times the curve."""
 
     curve: Curve
     factor: float = 1.0
@@ -214,7 +222,7 @@ class OneInput:
         return Moments(*(self.factor**2 * expect(integrands, q, max(1e-10, self.curve.epsilon / 10))).tolist())
 
     def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        """Each input is a shared normal plus one of its own. Averaging over its own blurs f, which one FFT does."""
+        """Compute the kernel by FFT. Each input is a shared normal plus its own, and averaging over its own blurs f."""
         spectrum = np.fft.rfft(self.factor * self.curve.value(math.sqrt(q) * _CELLS))
         results = []
         for c in correlations:
@@ -225,7 +233,7 @@ class OneInput:
 
 
 class Linear:
-    """The function f(u) = u, by which an ordinary gated unit multiplies its gate."""
+    """The integrals of f(u) = u, by which an ordinary gated unit multiplies its gate."""
 
     def moments(self, q: float) -> Moments:
         return Moments(q, 1.0, 1.0)
@@ -236,7 +244,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Separable:
-    """A function a(g) b(u). Its inputs are independent, so each expectation is a product of one-dimensional ones."""
+    """The integrals of a(g) b(u). The inputs are independent, so each is a product of one-dimensional integrals."""
 
     first: Integrals
     second: Integrals
@@ -253,7 +261,7 @@ class Separable:
 
 @dataclass(frozen=True)
 class Joint:
-    """Any other function of g and u. Its kernel would be an integral in four dimensions, and is not computed."""
+    """The integrals of any other f(g, u). Its kernel would be an integral in four dimensions, and is not computed."""
 
     curve: Curve
 
@@ -277,7 +285,7 @@ def integrals_of(curve: Curve) -> Integrals:
 
 
 def _factorised(curve: Curve) -> Separable | None:
-    """The factors of f, if on a grid its values and slopes are those of f(g, u0) f(g0, u) / f(g0, u0)."""
+    """Return the factors of f, if on a grid its values and derivatives are those of f(g, u0) f(g0, u) / f(g0, u0)."""
     g, u = _SAMPLES[:, None], _SAMPLES + 1.3e-3
     with np.errstate(all="ignore"):
         values = curve.value(g, u)
@@ -297,7 +305,7 @@ def _factorised(curve: Curve) -> Separable | None:
 
 
 def moments_at_zero(curve: Curve) -> Moments | None:
-    """The limits of the moments as q falls to 0. None unless V(0) = 0, which makes q = 0 a fixed point."""
+    """Return the limits of the moments as q falls to 0, or None unless V(0) = 0, which makes q = 0 a fixed point."""
     tiny = np.array([-_TINY, _TINY])
     if curve.activation.two_inputs:
 

@@ -1,4 +1,4 @@
-"""Collects everything that `actbench inspect` reports about one activation."""
+"""This module collects everything that `actbench inspect` reports about one activation."""
 
 import dataclasses
 import math
@@ -19,9 +19,16 @@ _PLOTTED = np.linspace(-5, 5, 401).round(6)
 
 
 def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phases: bool = False) -> Inspection:
-    """Examine an activation.
+    """Examine an activation's shape, its moments under normal inputs, and its signal theory.
 
-    The edge of chaos is solved at `bias_variance`, and `phases` adds the grids for the figure.
+    Args:
+        activation: The activation, from `resolve`.
+        name: The text that spells it, for the record.
+        bias_variance: The bias variance at which the edge of chaos is solved.
+        phases: Whether to add the grids that the figure needs: the phase diagram, and a gated unit's surfaces.
+
+    Returns:
+        The measurements, as a record that needs no JAX to read.
     """
     if not 0 <= bias_variance < math.inf:
         raise InputError(f"a bias variance must be finite and at least 0, not {bias_variance}")
@@ -82,7 +89,10 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
 
 
 def gaussian_moments(curve: Curve) -> Gaussian:
-    """The output's moments under standard normal inputs. The squared slope is summed over all inputs of an output."""
+    """Return the output's moments under standard normal inputs.
+
+    The squared derivative is summed over all inputs of an output.
+    """
 
     def integrands(*inputs: np.ndarray) -> list[np.ndarray]:
         value = curve.value(*inputs)

@@ -1,10 +1,8 @@
-"""The mean-field theory of how a signal travels through a wide, random, plain network, and its phase diagram.
-
-Inputs are normal with mean 0 and second moment q, and the two projections of a gated unit are independent.
+"""This module holds the mean-field theory of how a signal travels through a wide, random, plain network.
 
 A layer has weights of variance w / fan_in and biases of variance b. If its pre-activations have second moment q, the
-next layer's have w V(q) + b, where V(q) = E[f(z)^2] for z ~ N(0, q). A small difference between two inputs grows by
-w D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D = 1 at the fixed point of q.
+next layer's have w V(q) + b, where V(q) = E[f(z)^2] for z ~ N(0, q). A small difference between two inputs grows by w
+D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D = 1 at the fixed point of q.
 """
 
 import functools
@@ -26,6 +24,7 @@ SCAN = np.logspace(-4, 4, 49)
 NEUTRAL = 1e-6
 """A fixed point is neutral if the map's slope there is within this distance of 1."""
 DEPTH = 20
+"""The number of layers through which a signal is followed."""
 _EDGE_WIDTH = 1e-4
 """A gradient factor within this distance of 1 counts as being on the edge of chaos."""
 
@@ -39,7 +38,7 @@ class Signal:
         self.moments = functools.cache(integrals.moments)
         self.kernel = integrals.kernel
         self.has_kernel = not isinstance(integrals, Joint)
-        """Without a kernel, whatever concerns the correlation of two inputs is NaN."""
+        """Whether the kernel is computed. If not, whatever concerns the correlation of two inputs is NaN."""
 
     def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
         """Pass two inputs of second moment q and correlation c through one layer, and return the new q and c."""
@@ -47,27 +46,30 @@ class Signal:
         return weight * self.moments(q).second + bias, float(np.clip(cross / same, -1, 1))
 
     def spare_bias(self, q: float) -> float:
-        """The bias variance that puts the edge of chaos at this second moment. It may be negative."""
+        """Return the bias variance that puts the edge of chaos at this second moment. It may be negative."""
         second, _, slope = self.moments(q)
         return self.gap(q, second / slope) if 0 < slope < math.inf else math.nan
 
     def gap(self, first: float, second: float) -> float:
-        """The difference of two numbers, or zero if it is smaller than the error of the integrals."""
+        """Return the difference of two numbers, or zero if it is smaller than the error of the integrals."""
         return 0.0 if abs(first - second) < max(1e-7, 10 * self.curve.epsilon) * abs(second) else first - second
 
     def edge_at(self, q: float) -> Edge | None:
+        """Return the point of the edge of chaos whose fixed point is q, or None. Its bias variance may be negative."""
         _, growth, slope = self.moments(q)
         if not math.isfinite(bias := self.spare_bias(q)):
             return None
         return Edge(weight_variance=1 / slope, bias_variance=bias, second_moment=q, map_slope=growth / slope)
 
     def edges(self, bias: float) -> list[Edge]:
-        """The points of the edge of chaos that have this bias variance and a positive second moment."""
+        """Return the points of the edge of chaos that have this bias variance and a positive second moment."""
         found = (self.edge_at(q) for q in roots(lambda q: self.spare_bias(q) - bias))
         return [edge.model_copy(update={"bias_variance": bias}) for edge in found if edge]
 
     def marginal_edges(self) -> list[Edge]:
-        """The isolated points of the edge at which the second moment neither attracts nor repels, to first order."""
+        """Return the isolated points of the edge at which the second moment neither attracts nor repels, to first
+        order.
+        """
         found = (self.edge_at(q) for q in roots(lambda q: self.gap(self.moments(q).growth, self.moments(q).slope)))
         return [edge for edge in found if edge and edge.bias_variance >= 0]
 
@@ -77,7 +79,7 @@ class Signal:
         return moments_at_zero(self.curve)
 
     def drift_from_zero(self, weight: float) -> float:
-        """Positive if small second moments grow without biases, and negative if they shrink.
+        """Return a number that is positive if small second moments grow without biases, and negative if they shrink.
 
         It is the first relative change per layer that exceeds NEUTRAL, scanning upwards from the smallest second
         moment.
@@ -86,7 +88,7 @@ class Signal:
         return next((departure for departure in departures if not abs(departure) <= NEUTRAL), 0.0)
 
     def critical(self) -> Edge | None:
-        """The point of the edge of chaos that `init = "critical"` uses.
+        """Return the point of the edge of chaos that `init = "critical"` uses.
 
         It is the point without biases if its fixed point is stable, and otherwise the point at q = 1. The result is
         None if that would need a negative bias variance.
@@ -99,7 +101,7 @@ class Signal:
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """The isolated second moments at which a function is zero.
+    """Return the isolated second moments at which a function is zero.
 
     The scan is finer near 1, where the init rules put a root.
     """
@@ -115,7 +117,7 @@ def roots(function: Callable[[float], float]) -> list[float]:
 
 
 def critical_point(activation: Activation) -> tuple[float, float] | None:
-    """The weight and bias variance of `init = "critical"`, or None where the rule falls back to `matched`."""
+    """Return the weight and bias variance of `init = "critical"`, or None where the rule falls back to `matched`."""
     return None if activation.definition.kind == "vector" else _critical_point(activation)
 
 
@@ -126,6 +128,7 @@ def _critical_point(activation: Activation) -> tuple[float, float] | None:
 
 
 def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) -> Theory:
+    """Follow a signal under each init rule, and find the edge of chaos. `phases` adds the phase diagram."""
     with np.errstate(all="ignore"):
         critical, second = signal.critical(), signal.moments(1.0).second
         inits = {"matched": (1 / second, 0.0), "he": (2.0, 0.0), "lecun": (1.0, 0.0)}
@@ -147,6 +150,8 @@ def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) ->
 
 
 def propagate(signal: Signal, init: str, weight: float, bias: float) -> Propagation:
+    """Follow a signal that enters with second moment 1 through layers with these weight and bias variances."""
+
     def drift(q: float) -> float:
         return signal.gap(weight * signal.moments(q).second + bias, q)
 
@@ -184,6 +189,8 @@ def propagate(signal: Signal, init: str, weight: float, bias: float) -> Propagat
 
 
 def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]:
+    """Return the fixed points of the second moment under these weight and bias variances, with their stability."""
+
     def point(q: float, slope: float, drift: float = 0.0) -> FixedPoint:
         lean = drift if abs(abs(slope) - 1) <= NEUTRAL else abs(slope) - 1
         stability: Literal["stable", "unstable", "neutral"] = (
@@ -205,7 +212,7 @@ def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "u
 
 
 def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: float) -> float | None:
-    """The number of layers over which a correlation's distance from its fixed point falls by a factor of e.
+    """Return the number of layers over which a correlation's distance from its fixed point falls by a factor of e.
 
     It follows from the slope of the correlation map at its stable fixed point, which is c = 1 only in the ordered
     phase.
@@ -227,7 +234,7 @@ def _depth_scale(signal: Signal, weight: float, bias: float, q: float, factor: f
 
 
 def phase_diagram(signal: Signal, largest_weight: float) -> PhaseDiagram:
-    """For a grid of weight and bias variances, the gradient factor once a signal that enters at q = 1 has settled.
+    """Compute, on a grid of weight and bias variances, the gradient factor once a signal from q = 1 has settled.
 
     V(q) and D(q) are interpolated between the scanned values of q, which is accurate enough for a figure.
     """

@@ -1,4 +1,4 @@
-"""What `check`, `inspect` and `design` find out about a function, as plain data. docs/lab.md explains each figure."""
+"""These records hold what `check`, `inspect` and `design` find out. docs/lab.md explains each figure."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ Series = tuple[float | None, ...]
 
 
 class Break(Record):
-    """A corner with its one-sided slopes, or a jump with its one-sided values."""
+    """A corner with its one-sided derivatives, or a jump with its one-sided values."""
 
     kind: Literal["corner", "jump"]
     z: float
@@ -25,23 +25,26 @@ class Break(Record):
 
 
 class Finding(Record):
+    """One fault, warning or note, with the name of the check that made it."""
+
     level: Level
     check: str
     what: str
-    """What was got, and for which input."""
+    """The result that was found, and the input that gave it."""
     cause: str = ""
-    """The likely cause, and the mend."""
+    """The likely cause, and how to fix it."""
     z: float | None = None
     dtype: str | None = None
     knobs: dict[str, float] | None = None
-    """The extreme knobs at which it was found, if not at those asked for."""
+    """The extreme knob values at which the finding was made, or None if it was made at those asked for."""
     input: str = "z"
+    """The input that `z` is a value of: z, or g or u for a function of two inputs."""
     held: float | None = None
-    """For a function of two inputs: which one `z` is a value of, and the value of the other."""
+    """The value of the other input, for a function of two."""
 
 
 class Accuracy(Record):
-    """The largest relative errors against float64."""
+    """The largest relative errors of the value and the derivative in one dtype, against float64."""
 
     dtype: str
     value: float | None
@@ -51,9 +54,9 @@ class Accuracy(Record):
 
 class Named(Record):
     activation: str
-    """The text that spells it."""
+    """The text that spells the activation."""
     name: str | None = None
-    """Its `name=`, if it was given one."""
+    """The activation's `name=`, if it was given one."""
 
     @property
     def label(self) -> str:
@@ -61,8 +64,10 @@ class Named(Record):
 
 
 class CheckReport(Named):
+    """The result of `check` for one activation."""
+
     checks: tuple[str, ...]
-    """Those that were run."""
+    """The names of the checks that were run."""
     findings: tuple[Finding, ...]
     breaks: tuple[Break, ...] = ()
     accuracy: tuple[Accuracy, ...] = ()
@@ -80,10 +85,12 @@ class Point(Record):
 
 
 class Bound(Record):
+    """The infimum or supremum of a function."""
+
     value: float | None
-    """None if there is no bound."""
+    """The bound, or None if the function is unbounded on that side."""
     z: float | None = None
-    """The input nearest to 0 that attains it, or None if it is only approached."""
+    """The input nearest to 0 that attains the bound, or None if it is only approached."""
 
 
 class Tail(Record):
@@ -91,16 +98,16 @@ class Tail(Record):
 
     limit: float | Literal["inf", "-inf", "none"]
     asymptote: tuple[float, float] | None
-    """Its slope and intercept."""
+    """The slope and the intercept of the line that the function approaches, if there is one."""
     saturates_from: float | None
-    """The input beyond which the slope stays tiny."""
+    """The input beyond which the derivative stays tiny."""
 
 
 class Anatomy(Record):
-    """A pointwise function, or a gated unit's gate. Lists hold the entries nearest to 0."""
+    """The shape of a pointwise function, or of a gated unit's gate. Its lists hold the entries nearest to 0."""
 
     domain: tuple[tuple[float | None, float | None], ...]
-    """Intervals, with None for an infinite end."""
+    """The intervals on which the function is defined, with None for an infinite end."""
     range: tuple[Bound, Bound]
     turning_points: tuple[Point, ...]
     value_at_zero: float | None
@@ -119,7 +126,7 @@ class Anatomy(Record):
 
 
 class Gaussian(Record):
-    """The output for a standard normal input. None stands for an integral that is not finite."""
+    """The statistics of the output for a standard normal input. None stands for an integral that is not finite."""
 
     mean: float | None
     second_moment: float | None
@@ -130,6 +137,8 @@ class Gaussian(Record):
 
 
 class FixedPoint(Record):
+    """A second moment that a layer maps to itself, with the derivative of that map there."""
+
     second_moment: float
     slope: float
     stability: Literal["stable", "unstable", "neutral"]
@@ -142,11 +151,11 @@ class Edge(Record):
     bias_variance: float
     second_moment: float
     map_slope: float
-    """The slope of the second-moment map there. The fixed point attracts if it is below 1."""
+    """The derivative of the second-moment map there. The fixed point attracts if it is below 1."""
 
 
 class Propagation(Record):
-    """One initialisation of a deep plain network, entered with second moment 1."""
+    """The path of a signal through a deep plain network under one initialisation, from second moment 1."""
 
     init: str
     weight_variance: float
@@ -155,38 +164,43 @@ class Propagation(Record):
     every_point_fixed: bool
     second_moments: Series
     correlations: Series
-    """At the entry and after each layer. The two inputs enter uncorrelated."""
+    """The correlation of two inputs that enter uncorrelated, at the entry and after each layer."""
     settles_at: float | None
     """The second moment's limit, or None if it grows without bound."""
     gradient_factor: float | None
-    """What a layer multiplies a squared gradient by at that limit."""
+    """The factor by which a layer multiplies a squared gradient at that limit."""
     phase: Literal["ordered", "critical", "chaotic", "unbounded"]
     depth_scale: float | None
-    """Layers over which a correlation nears its limit e-fold. None on the edge, or if the signal dies or explodes."""
+    """The layers in which a correlation's distance from its limit falls by a factor of e.
+
+    It is None on the edge of chaos, and if the signal dies or explodes.
+    """
 
 
 class PhaseDiagram(Record):
     weight_variances: tuple[float, ...]
     bias_variances: tuple[float, ...]
     gradient_factors: tuple[Series, ...]
-    """One row per bias variance. None where the second moment grows without bound."""
+    """The gradient factors, in one row per bias variance, with None where the second moment grows without bound."""
     edge: tuple[Edge, ...]
 
 
 class Theory(Record):
+    """The mean-field theory of one activation."""
+
     inits: tuple[Propagation, ...]
     critical: Edge | None
-    """Where `init = "critical"` starts. None if it falls back to `matched`."""
+    """The point at which `init = "critical"` starts, or None if that falls back to `matched`."""
     bias_variance: float
     edges: tuple[Edge, ...]
-    """The edge of chaos at that bias variance."""
+    """The points of the edge of chaos that have `bias_variance`."""
     marginal_edges: tuple[Edge, ...]
-    """The isolated points of the edge at which the map's slope is 1 too."""
+    """The isolated points of the edge at which the map's derivative is 1 too."""
     has_kernel: bool = True
-    """If not, the kernel, the correlations and the depth scales were not computed, and are None."""
+    """Whether the kernel, the correlations and the depth scales were computed. Otherwise they are None."""
     angles: tuple[float, ...]
     kernel: Series
-    """E[f(u) f(v)] for unit inputs at each angle."""
+    """The kernel E[f(u) f(v)], for unit inputs at each of `angles`."""
     phases: PhaseDiagram | None = None
 
 
@@ -208,6 +222,8 @@ class Surface(Record):
 
 
 class Inspection(Named):
+    """The result of `inspect` for one activation."""
+
     kind: Literal["pointwise", "gated", "vector"]
     formula: str
     knobs: tuple[KnobRange, ...]
@@ -216,7 +232,7 @@ class Inspection(Named):
     gaussian: Gaussian
     anatomy: Anatomy | None
     anatomy_in_u: Anatomy | None = None
-    """A function of two inputs has `anatomy` and `curve` in g at u = 1, and this in u at g = 1."""
+    """The shape of f(g, u) in u at g = 1. Its `anatomy` and `curve` are in g at u = 1."""
     surface: Surface | None = None
     vector_facts: tuple[str, ...] = ()
     theory: Theory | None
@@ -227,12 +243,16 @@ class Inspection(Named):
 
 
 class Requirement(Record):
+    """One requirement on a design, with what was measured."""
+
     asked: str
     holds: bool
     found: str
 
 
 class Design(Record):
+    """The result of `design`: the integral of `slope`, and how it fares."""
+
     slope: str
     formula: str
     latex: str

@@ -1,4 +1,7 @@
-"""Token files, and text that is tokenised into such files. They are memory-mapped and streamed."""
+"""This package loads token files, and text that it tokenises into such files. They are memory-mapped and streamed.
+
+`files` finds and opens the files, `corpus` tokenises text into the cache, and `dataset` cuts tokens into windows.
+"""
 
 import hashlib
 from dataclasses import replace
@@ -15,13 +18,14 @@ from actbench.errors import InputError
 
 
 def load_tokens(request: Request) -> Dataset:
+    """Load a file, a folder or a glob of tokens, or of text that is to be tokenised."""
     files = find_files(request)
     dataset = (_from_tokens if files.are_tokens else from_text)(files, request)
     return replace(dataset, warnings=(*files.warnings, *dataset.warnings))
 
 
 def _from_tokens(files: Files, request: Request) -> TokenDataset:
-    """A split that has no files of its own is a passage from the end of the training tokens."""
+    """Load token files. A split that has no files of its own is a passage from the end of the training tokens."""
     settings, tokenizer = request.settings, _tokenizer(request)
     parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.by_split.items()}
     whole = parts["train"]

@@ -1,4 +1,7 @@
-"""Text from plain files, JSON Lines or Parquet, split by document and tokenised once into the cache."""
+"""This module reads text from plain files, JSON Lines or Parquet, splits it by document, and tokenises it once.
+
+Documents are handled in pieces of bounded length, so a corpus of any size needs little memory.
+"""
 
 import array
 import contextlib
@@ -26,24 +29,26 @@ from actbench.errors import InputError, brief
 from actbench.records.base import digest
 
 _PIECE = 16_000
-"""The most characters in a piece. With `_MARGIN`, its bytes still fit into 16 bits."""
+"""The most characters in a piece. With `_MARGIN` more, its number of bytes still fits into 16 bits."""
 _MARGIN = 64
 _LAST_BREAKS = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
-"""Places where tokenizers cut a text anyway, the surest first."""
+"""Patterns that find the last position at which tokenizers cut a text anyway, with the surest first."""
 _REVISION = 1
 _BATCH_CHARACTERS = 2**20
 _BPE_CHARACTERS = 2**28
-"""A BPE is trained on an even sample of about this much of the training text, at most."""
+"""A BPE is trained on an even sample of at most about this many characters of the training text."""
 _KEYS = {"source", "val_fraction", "test_fraction", "split_seed", "encoding", "text_field"}
+"""The `data` keys that the cached tokens depend on, beside the tokenizer."""
 
 
 class Piece(NamedTuple):
     text: str
     is_first: bool
-    """Whether it begins a document."""
+    """Whether the piece begins a document."""
 
 
 def from_text(files: Files, request: Request) -> TokenDataset:
+    """Load text files as tokens, which are read from the cache if these files were tokenised before."""
     settings = request.settings
     name = settings.tokenizer or "bytes"
     chosen = find_tokenizer(name, request.root)
@@ -91,9 +96,9 @@ class _Corpus:
         lengths, hashes = found["train"]
         drawn = {name: share for name, share in fractions(settings).items() if name not in found}
         self._owners = np.zeros(len(lengths), np.int8)
-        """The split of each document in the training files."""
+        """The index in SPLITS of the split that each document of the training files belongs to."""
         self._spans: dict[str, tuple[int, int]] = {}
-        """With too few documents to draw from, each split's characters in the training files."""
+        """Each split's range of characters in the training files, if they have too few documents to draw from."""
         self.origins = {
             name: f"{_documents(len(found[name][0]))} of {listing(own)}" for name, own in self._files.items()
         }
@@ -115,7 +120,7 @@ class _Corpus:
         self.warnings += _repeated({name: found[name][1] for name in SPLITS if name in found})
 
     def _census(self, split: str) -> tuple[np.ndarray, np.ndarray]:
-        """The length and a hash of each document in the split's files."""
+        """Return the length and a hash of each document in the split's files."""
         lengths, hashes = array.array("q"), bytearray()
         for file in activity.counted(f"reading the {split} text", self._files[split]):
             for text, is_first in pieces(file, self._request):
@@ -131,7 +136,7 @@ class _Corpus:
         return np.array(lengths), np.frombuffer(hashes, np.uint64)
 
     def pieces(self, held_out_files: bool = True) -> Iterator[tuple[str, Piece]]:
-        """Each piece of text with its split, in the order of the files."""
+        """Yield each piece of text with the name of its split, in the order of the files."""
         document, position = -1, 0
         for piece in self._read("train"):
             document += piece.is_first
@@ -161,7 +166,7 @@ def _repeated(hashes: dict[str, np.ndarray]) -> Iterator[str]:
 
 
 def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
-    """Write each split's tokens, the bytes that each held-out token stands for, and notes on them."""
+    """Write into the folder each split's tokens, the bytes that each held-out token stands for, and notes on both."""
     warnings = list(corpus.warnings)
     tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
     if isinstance(chosen, Bpe) and tokenizer.size < chosen.vocab:
@@ -195,6 +200,7 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
 
 
 def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
+    """Train a BPE on the training split, save it at `path`, and return it."""
     own = (pair for pair in corpus.pieces(held_out_files=False) if pair[0] == "train")
     texts = (piece.text for _, piece in _shown("training the tokenizer", own, corpus.characters["train"]))
     with activity.doing("training the tokenizer"):
@@ -205,6 +211,7 @@ def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
 
 
 def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int) -> Iterator[tuple[str, Piece]]:
+    """Pass the pieces on, and meanwhile report which share of the characters is done."""
     done = 0
     with activity.measured(description) as show:
         for split, piece in found:
@@ -214,7 +221,7 @@ def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int
 
 
 def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Piece]]]:
-    """Each split's pieces in their order, in batches that keep the tokenizer's threads busy."""
+    """Yield each split's pieces in their order, in batches large enough to keep the tokenizer's threads busy."""
     waiting: dict[str, list[Piece]] = {}
     characters = dict.fromkeys(SPLITS, 0)
     for split, piece in found:
@@ -227,7 +234,7 @@ def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Pie
 
 
 def pieces(file: File, request: Request) -> Iterator[Piece]:
-    """The file's documents in order, less those that are blank."""
+    """Return the pieces of the file's documents in order, leaving out blank documents."""
     own = Request(request.settings.model_copy(update={"source": file.name}), request.root)
     if own.suffix == ".parquet":
         documents = _rows(file, request.settings.text_field)
@@ -254,7 +261,7 @@ def _cut(text: str) -> Iterator[str]:
 
 
 def _plain(blocks: Iterable[str]) -> Iterator[Piece]:
-    """A file is one document, unless it marks their ends as GPT-2 does."""
+    """Yield the pieces of a plain text file. It is one document, unless it marks their ends as GPT-2 does."""
     rest, is_first = "", True
     for block in blocks:
         *ended, rest = (rest + block).split(END_OF_TEXT)
@@ -309,7 +316,7 @@ def _lacks(place: str, kind: str, field: str, names: Iterable[str]) -> InputErro
 
 
 def _text(value: Any, place: str, field: str) -> str:
-    """A missing value is a blank document."""
+    """Check that a field holds text, and return it. A missing value is a blank document."""
     if not isinstance(value, str | None):
         raise InputError(f"{place}: {field!r} is {type(value).__name__}, and not text. Check data.text_field.")
     try:

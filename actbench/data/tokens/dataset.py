@@ -1,4 +1,4 @@
-"""Streams of tokens as a data set, and the one pass over them that checks, counts and hashes the tokens."""
+"""This module makes a data set from streams of tokens, after one pass over them that checks, counts and hashes them."""
 
 import functools
 import hashlib
@@ -21,11 +21,11 @@ from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, TextTokens, Tokens
 
 MOST_TOKENS = 2**21
-"""The largest vocabulary."""
+"""The largest vocabulary that is accepted."""
 _REVISION = 1
 _BLOCK = 2**20
 _PASSAGE_NATS = 200
-"""A passage is long enough to have this entropy if its tokens were independent: about 30 words, or 64 letters."""
+"""The entropy that a passage would have if its tokens were independent. It makes about 30 words, or 64 letters."""
 _SAMPLE_PASSAGES = 2000
 _STOCK_PHRASES = 0.01
 """The share of passages that may recur without a warning."""
@@ -33,7 +33,7 @@ _STOCK_PHRASES = 0.01
 
 @dataclass(frozen=True)
 class Rows:
-    """An array whose rows are made when they are indexed."""
+    """An array whose rows are read only when they are indexed."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -56,17 +56,18 @@ class Rows:
 
 @dataclass(frozen=True)
 class Part:
-    """The tokens of one split."""
+    """The tokens of one split, with a description of where they came from."""
 
     tokens: Stream
     origin: str
     sizes: Stream | np.ndarray | None = None
-    """The bytes of text that its tokens stand for, if they are known: one for each position, or a table by token."""
+    """The bytes of text that the tokens stand for, if known: a stream with one for each position, or a table by token.
+    """
     sizes_digest: str | None = None
 
 
 def windows(x: Stream, y: Stream, context: int, sizes: Stream | np.ndarray | None = None) -> Split:
-    """Windows that do not overlap and hold every target once. The last is padded with positions that are not scored."""
+    """Cut streams into windows that do not overlap and are read on demand. The padding of the last is not scored."""
 
     def targets(rows: np.ndarray) -> np.ndarray:
         is_inside = (rows[..., None] * context + np.arange(context)) < len(y)
@@ -87,7 +88,7 @@ def windows(x: Stream, y: Stream, context: int, sizes: Stream | np.ndarray | Non
 
 @dataclass(frozen=True)
 class TokenData(TextData):
-    """Training windows do not overlap, so a pass over the data predicts each token once."""
+    """Tokens whose training windows do not overlap, so that a pass over the data predicts each token once."""
 
     tokens: Stream = field(kw_only=True)
     """All training tokens, of which `train.x` lacks the last and `train.y` the first."""
@@ -111,7 +112,7 @@ class TokenData(TextData):
 
 @dataclass(frozen=True)
 class TokenDataset(Dataset):
-    """As loaded, it has a context of 1, so the length of a split is its number of predictions."""
+    """A data set of tokens. It is loaded with a context of 1, so a split's length is its number of predictions."""
 
     parts: Mapping[str, Part] = field(default_factory=dict)
     unit = "tokens"
@@ -134,7 +135,10 @@ class TokenDataset(Dataset):
 
 
 def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_size: int | None) -> TokenDataset:
-    """`parts` are in the order of train, val and test. Bits per byte are reported if all held-out ones have `sizes`."""
+    """Check the tokens of each split, and return their data set.
+
+    `parts` are in the order of train, val and test. Bits per byte are reported if all held-out parts have `sizes`.
+    """
     for name, part in parts.items():
         if len(part.tokens) < 2:
             raise InputError(f"{settings.source}: the {name} split ({part.origin}) has fewer than two tokens")
@@ -179,15 +183,20 @@ def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_s
 
 @dataclass(frozen=True)
 class Survey:
+    """The results of one pass over the tokens of every split."""
+
     digests: dict[str, str]
-    """By split. They depend on the tokens alone, and not on their type or on how files divide them."""
+    """Each split's digest. It depends on the tokens alone, and not on their dtype or on how files divide them."""
     counts: np.ndarray
-    """How often training has each token, up to the highest of any split."""
+    """How often each token occurs in training, up to the highest token of any split."""
     warnings: tuple[str, ...]
 
 
 def survey(streams: Mapping[str, Stream], vocabulary: int | None, authority: str) -> Survey:
-    """Refuse a token that is not below `vocabulary`, which `authority` states. Large files are read only once."""
+    """Hash and count the tokens, and look for passages that splits share. The result for large files is cached.
+
+    A token that is not below `vocabulary` is refused, and the message names `authority` as the source of that limit.
+    """
     shards = [(split, shard) for split, stream in streams.items() for shard in stream.shards]
     spans = [(split, shard.start, shard.stop) for split, shard in shards]
     found = once_per_version(
@@ -239,6 +248,7 @@ def _counted(split: str, stream: Stream, size: int) -> Iterator[tuple[Shard, int
 
 
 def _highest(shard: Shard, position: int, block: np.ndarray, vocabulary: int | None, authority: str) -> int:
+    """Return the highest token of a block, and refuse one that is negative or beyond the vocabulary."""
     lowest, highest, limit = int(block.min()), int(block.max()), vocabulary or MOST_TOKENS
     if lowest >= 0 and highest < limit:
         return highest
@@ -257,7 +267,7 @@ def _passage_length(train: Stream) -> int:
 
 
 class _Sample:
-    """Passages of a held-out split, each at every alignment, so that other splits need be cut up only once."""
+    """Hashes of passages of a held-out split, each at every alignment, so that other splits are cut up only once."""
 
     def __init__(self, stream: Stream, length: int) -> None:
         span = min(len(stream), 2 * length - 1)
@@ -272,5 +282,5 @@ class _Sample:
         return places[self.hashes[places] == hashes]
 
     def share(self, found: np.ndarray) -> float:
-        """The share of passages that were found at some alignment."""
+        """Return the share of passages that were found at some alignment."""
         return float(found[self._places].any(axis=1).mean())

@@ -1,4 +1,4 @@
-"""Token files: which files a source names, their formats, and their reading as one memory-mapped sequence."""
+"""This module finds the files that a source names, checks those of tokens, and maps them as one sequence."""
 
 import functools
 import glob
@@ -23,12 +23,12 @@ LINES_SUFFIXES = text_suffixes(".jsonl", ".ndjson")
 TEXT_SUFFIXES = (*text_suffixes(".txt"), *LINES_SUFFIXES, ".parquet")
 JSON_SUFFIXES = text_suffixes(".json")
 _ON_REQUEST = (*JSON_SUFFIXES, *text_suffixes(".md", ".text"))
-"""These are read when a name or a glob asks for their type. In a folder they are taken for its metadata."""
+"""Files of these types are read only if a name or a glob asks for them. In a folder they are taken for metadata."""
 _MOST_MAPPED = 128
-"""Each mapping holds a file descriptor, and some systems allow a process only 256."""
+"""The most files that stay mapped. Each holds a file descriptor, and some systems allow a process only 256."""
 _HEADER_BYTES = 1024
 _HEADERS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-"""The tokens' type by the magic number and the version: llm.c's shards for GPT-2 and for Llama 3."""
+"""The dtype of the tokens, by a header's magic number and version. These are llm.c's shards for GPT-2 and Llama 3."""
 _SIGNATURES = {
     b"\x93NUMPY": "is a .npy file. End its name in .npy.",
     b"PK\x03\x04": "is a zip archive, such as torch.save and numpy.savez write. Write the tokens with numpy.save.",
@@ -42,14 +42,16 @@ _AS_NPY = "Save the tokens as a .npy file, which states their type."
 @dataclass(frozen=True)
 class File:
     name: str
-    """Its path, starting as the config's does."""
+    """The file's path as the config would spell it."""
     path: Path
 
 
 @dataclass(frozen=True)
 class Files:
+    """The files that a source names, sorted into splits by their names."""
+
     by_split: dict[str, list[File]]
-    """`train` is always there. A split that is wanted and absent is to be drawn from it."""
+    """The files of each split. `train` is always present, and a wanted split that is absent is drawn from it."""
     warnings: tuple[str, ...]
 
     @property
@@ -62,7 +64,10 @@ def is_glob(request: Request) -> bool:
 
 
 def is_token_source(request: Request) -> bool:
-    """Whether the source is read here. One .txt or .parquet file is, only if the settings ask for tokens."""
+    """Return whether `load_tokens` should take a source that its suffix alone does not send there.
+
+    That holds for a folder or a glob, and for one .txt or .parquet file if the settings ask for tokens.
+    """
     settings, suffix = request.settings, request.suffix
     if settings.target is not None or settings.task not in (None, "language"):
         return False
@@ -75,6 +80,7 @@ def is_token_source(request: Request) -> bool:
 
 
 def find_files(request: Request) -> Files:
+    """Find the files of a source, and sort them into splits by their names."""
     source, listed = request.settings.source, _listed(request)
     files = _readable(listed, request)
     if not files:
@@ -105,12 +111,13 @@ def find_files(request: Request) -> Files:
 
 
 def listing(files: list[File]) -> str:
+    """Name a few files, for a message."""
     names = [Path(file.name).name for file in files]
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more files"
 
 
 def _listed(request: Request) -> list[File]:
-    """All files but hidden ones, in the order of their numbers."""
+    """Return all files of the source but hidden ones, ordered by the numbers in their names."""
     source = request.settings.source
     if is_glob(request):
         pattern = source
@@ -124,7 +131,7 @@ def _listed(request: Request) -> list[File]:
 
 
 def _readable(files: list[File], request: Request) -> list[File]:
-    """Token files go before text, which they may have been made from."""
+    """Return the token files, or the text files if there are none, since tokens may lie beside their text."""
     texts = TEXT_SUFFIXES + (_ON_REQUEST if request.suffix in _ON_REQUEST else ())
     tokens = [file for file in files if suffix_of(file.name) in TOKEN_SUFFIXES]
     return tokens or [file for file in files if suffix_of(file.name) in texts]
@@ -135,7 +142,7 @@ def _by_numbers(name: str) -> tuple[list[str | int], str]:
 
 
 def _role(file: File, common: Path) -> str | None:
-    """The split that is a word of the file's name, or else of the nearest folder that sets it apart from the others."""
+    """Return the split that is a word of the file's name, or else of its nearest folder below `common`, or None."""
     for part in reversed(file.path.relative_to(common).parts):
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower())
         roles = [role for role, names in SPLIT_NAMES.items() if set(names) & set(words)]
@@ -148,7 +155,10 @@ def _role(file: File, common: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """A stretch of one file."""
+    """The numbers from position `start` to `stop` of one file.
+
+    `version` is the file's size and time when it was opened.
+    """
 
     name: str
     path: Path
@@ -160,7 +170,7 @@ class Shard:
 
     @classmethod
     def of(cls, name: str, path: Path, dtype: np.dtype | str, header_bytes: int = 0) -> "Shard":
-        """All the numbers after the header."""
+        """Return the shard of all numbers after the file's header."""
         version, dtype = _version(path), np.dtype(dtype)
         return cls(name, path, version, dtype, header_bytes, 0, (version[0] - header_bytes) // dtype.itemsize)
 
@@ -168,7 +178,7 @@ class Shard:
         return self.stop - self.start
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """A copy of some of it. Unlike a mapping, this lets the system read ahead."""
+        """Copy up to `count` numbers from `start` on. Unlike a mapping, this lets the system read ahead."""
         return np.fromfile(self.path, self.dtype, min(count, len(self) - start), offset=self._offset(start))
 
     def mapped(self) -> np.ndarray:
@@ -195,7 +205,7 @@ def _mapping(path: Path, version: tuple[int, int]) -> mmap.mmap:
 
 
 class Stream:
-    """Shards end to end. A slice of it is another stream, and reads nothing."""
+    """Shards joined into one sequence. A slice of a stream is another stream, and reads nothing."""
 
     ndim = 1
     dtype = np.dtype(np.int32)
@@ -221,13 +231,16 @@ class Stream:
         return Stream(parts)
 
     def blocks(self, size: int) -> Iterator[tuple[Shard, int, np.ndarray]]:
-        """All of it in order: each block with its shard, and its position in that shard's file."""
+        """Yield the whole stream in blocks, each with its shard and its position in that shard's file."""
         for shard in self.shards:
             for start in range(0, len(shard), size):
                 yield shard, shard.start + start, shard.read(start, size)
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """`length` numbers from each start, along a new last axis. Past the end they are 0."""
+        """Return `length` numbers from each start, of shape (*starts.shape, length).
+
+        Past the stream's end they are 0.
+        """
         flat = starts.ravel().astype(np.int64)
         found = np.zeros((len(flat), length), self.dtype)
         owners = np.searchsorted(self._bounds, flat, "right") - 1
@@ -242,7 +255,7 @@ class Stream:
 
 
 def open_shard(file: File) -> Shard:
-    """A file's tokens, once its length and its header agree."""
+    """Return the shard of a file's tokens, after checking that its length and its header agree."""
     shard = _npy(file) if file.name.lower().endswith(".npy") else _bin(file)
     if not len(shard):
         raise InputError(f"{file.name} holds no tokens")
@@ -284,7 +297,7 @@ def _bin(file: File) -> Shard:
 
 
 def _other_width(tokens: np.ndarray) -> str | None:
-    """What a bare file holds, if its start is plainly not 16-bit tokens."""
+    """Say what a file without a header holds if its start is plainly not 16-bit tokens, or return None."""
     if len(tokens) < 32:
         return None
     even, odd = tokens[::2], tokens[1::2]

@@ -1,1 +1,1 @@
-"""Designs an activation by integrating a slope that the user gives."""
+"""This package designs an activation by integrating a derivative that the user gives."""

@@ -1,4 +1,8 @@
-"""Integrates a slope with f(0) = 0, in closed form where possible, and then checks and describes the result."""
+"""This module designs an activation from its derivative, which the user gives as `--slope`.
+
+The slope is integrated with f(0) = 0, in closed form where possible. The result is then checked and described, and
+written as a plugin file that a person can read and edit.
+"""
 
 import contextlib
 import json
@@ -45,6 +49,8 @@ class NoClosedForm(Exception):
 
 @dataclass(frozen=True)
 class Wishes:
+    """The requirements that the user sets on a design. Each is named after its command-line option."""
+
     min_slope: float | None = None
     max_slope: float | None = None
     left_slope: float | None = None
@@ -59,10 +65,12 @@ class Wishes:
 
 
 class Integrated(NamedTuple):
+    """The integral of a slope, as a tree and as an activation."""
+
     tree: Node
     activation: Activation
     obstacle: str | None
-    """Why there is no closed form."""
+    """The reason why there is no closed form, or None if the tree is one."""
 
 
 def design(
@@ -73,7 +81,19 @@ def design(
     name: str | None = None,
     seconds: float = 3.0,
 ) -> Design:
-    """Design an activation from its slope. `seconds` is the processor time that SymPy gets, and 0 skips it."""
+    """Design an activation from its derivative.
+
+    Args:
+        slope_text: The derivative, as a formula in z.
+        values: The value of each knob in that formula.
+        ranges: The open interval (low, high) of any knob that has one.
+        wishes: The requirements to test.
+        name: The activation's label, and the name of its plugin function. It may hide a built-in.
+        seconds: The processor time that SymPy gets to find a closed form. With 0 the integral is numerical.
+
+    Returns:
+        The formula, its anatomy, the result of `check`, which requirements hold, and the source of a plugin.
+    """
     if not 0 <= seconds <= _LONGEST_WAIT:
         raise InputError(f"--time-limit must be between 0 and {_LONGEST_WAIT} seconds")
     if name is not None:
@@ -117,7 +137,7 @@ def integrate(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Integra
         return _numerical(slope, knobs, "SymPy was not asked")
     try:
         with asking_sympy(rebuild(slope, _as_sigmoid), knobs, seconds) as answer:
-            definition_of(call("integral", slope), knobs)  # It refuses a slope that has no integral.
+            definition_of(call("integral", slope), knobs)  # This refuses a slope that has no integral.
             tree = answer()
         if knob_names(tree) != list(knobs) or not has(tree, "z"):
             raise NoClosedForm("SymPy's closed form lacks the input or a knob")
@@ -160,7 +180,7 @@ def _activation(tree: Node, knobs: Mapping[str, Knob]) -> Activation:
 
 @contextlib.contextmanager
 def asking_sympy(slope: Node, knobs: Mapping[str, Knob], seconds: float) -> Iterator[Callable[[], Node]]:
-    """Start SymPy, and give a function that waits for its answer."""
+    """Start SymPy on the slope in a process of its own, and give a function that waits for its answer."""
     names = list(knobs)
 
     def encode(node: Node) -> list[Any]:
@@ -228,6 +248,7 @@ def verify(closed: Activation, slope: Node) -> None:
 
 
 def assess(wishes: Wishes, curve: Curve, parts: Anatomy) -> Iterator[Requirement]:
+    """Yield for each of the user's requirements whether it holds, and what was measured."""
     least, greatest = parts.slope_range
     for wanted, bound, sign, word in ((wishes.min_slope, least, -1, "least"), (wishes.max_slope, greatest, 1, "most")):
         if wanted is not None:

@@ -1,4 +1,4 @@
-"""Writes a designed activation as a plugin file that a person can read and edit."""
+"""This module writes a designed activation as a plugin file."""
 
 import keyword
 import math
@@ -35,7 +35,9 @@ _HELPERS = {
 _PLAIN = {"z", "number", "constant", "knob", "neg", "+", "-", "*", "/", "^", *COMPARISONS, *_CALLS, *_HELPERS} - {
     "sech"
 }
+"""The operations that a plugin can spell in plain jax.numpy."""
 _TAKEN = ("actbench", "jax", "jnp", "math", "dtype", "text", "either", "formula", "gated", "float", *_HELPERS)
+"""The names that a plugin file uses itself, or that no activation may have."""
 
 
 def require_identifier(name: str) -> None:
@@ -44,7 +46,7 @@ def require_identifier(name: str) -> None:
 
 
 def plugin_source(name: str, tree: Node, slope: Node, knobs: Mapping[str, Knob]) -> str | None:
-    """The source of the plugin: plain jax.numpy if possible, and otherwise a call of the formula.
+    """Return the source of the plugin: plain jax.numpy if possible, and otherwise a call of the formula.
 
     The result is None if a knob's name clashes with a name that the file uses.
     """

@@ -1,4 +1,4 @@
-"""Integrating with SymPy, as a process of its own that is ended when it has used its time.
+"""This script integrates a slope with SymPy, in a process of its own that ends when it has used its time.
 
 It reads a tree as JSON lists, [operation, arguments, value], and writes one. Knobs are numbered, so none of a user's
 text is here, and expressions are built from SymPy's classes, never from strings.
@@ -90,10 +90,7 @@ def to_sympy(tree: Tree, as_condition: bool = False) -> Any:
 
 
 def integral(slope: Any) -> Any:
-    """The integral from 0 to z.
-
-    Terms are integrated one by one, so that the result keeps the structure of the slope.
-    """
+    """Integrate from 0 to z, term by term, so that the result keeps the structure of the slope."""
     if slope.has(sp.Piecewise, sp.Abs, sp.Max, sp.Min, sp.sign):
         return _piece_by_piece(sp.piecewise_fold(slope.rewrite(sp.Piecewise)))
     factor, rest = slope.as_independent(z, as_Add=False)
@@ -124,7 +121,7 @@ def _piece_by_piece(slope: Any) -> Any:
     periodic = any(test.has(sp.sin, sp.cos, sp.tan) for test in slope.atoms(sp.Rel))
     if periodic or not roots:
         raise ValueError("the pieces cannot be listed")
-    cuts = sorted({sp.S.Zero, *roots})  # It raises if their order depends on a knob.
+    cuts = sorted({sp.S.Zero, *roots})  # Sorting raises if their order depends on a knob.
     inside = [cuts[0] - 1, *((low + high) / 2 for low, high in itertools.pairwise(cuts)), cuts[-1] + 1]
     pieces = [integral(_piece_at(slope, point)) for point in inside]
     middle = cuts.index(0)
@@ -208,7 +205,7 @@ def _multiplied(factors: list[Tree]) -> Tree:
 
 def main() -> None:
     if hasattr(signal, "setitimer"):
-        # Processor time, so that a busy machine gives the same answer. The signal's default action ends the process.
+        # Counting processor time gives the same answer on a busy machine. The signal's default action ends the process.
         signal.setitimer(signal.ITIMER_PROF, float(sys.argv[2]))
     try:
         answer = from_sympy(integral(to_sympy(json.loads(sys.argv[1]))))

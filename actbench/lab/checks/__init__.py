@@ -1,4 +1,8 @@
-"""Chooses and runs the checks that apply to an activation, including those of its declared properties."""
+"""This package checks an activation's code mathematically. It uses only the function, so it serves plugins too.
+
+A check is a function from a `Subject` to findings. This module chooses and runs those that apply, and tests the
+properties that an author declares. The other checks are in `derivatives` and `floats`.
+"""
 
 import dataclasses
 import itertools
@@ -27,12 +31,21 @@ from actbench.lab.checks.subject import (
 from actbench.records.lab import CheckReport, Finding
 
 _QUICK = ("independent examples", "dtype", "NaN", "slope", "Jacobian", "finite")
+"""The checks that planning runs on every activation of a user's."""
 _ONCE = ("independent examples", "dtype", "NaN", "corners and jumps", "limits")
 """The checks that are not repeated at extreme knobs."""
 
 
 def check(activation: Activation, name: str | None = None) -> CheckReport:
-    """Every check, at the activation's knobs and then at the extremes of each."""
+    """Run every check that applies, at the activation's knobs and then at the extremes of each knob.
+
+    Args:
+        activation: The activation, from `resolve`.
+        name: The text that spells it, for the report. The default is the name of its definition.
+
+    Returns:
+        The faults, warnings and notes, with the corners and jumps, and the worst error in each dtype.
+    """
     subject, checks = _subject(activation), _checks(activation)
     findings = _run(subject, checks)
     if activation.knobs:
@@ -49,7 +62,7 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
 
 
 def vet(activation: Activation) -> list[str]:
-    """A warning for each fault that a quick check finds in a user's activation. One that cannot be used is refused."""
+    """Check a user's activation quickly, and return a warning for each fault. One that cannot be used is refused."""
     definition = activation.definition
     if definition.source is None and definition.written is None:
         return []
@@ -61,18 +74,19 @@ def vet(activation: Activation) -> list[str]:
 
 
 def _subject(activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), quick: bool = False) -> Subject:
-    """With `quick`, a function of two inputs is tested on fewer sections."""
+    """Return the activation as a subject for the checks. With `quick`, a function of two inputs gets fewer sections."""
     if activation.two_inputs:
         return TwoInputs(activation, dtypes, HELD[:3] if quick else HELD)
     return Subject(activation, dtypes)
 
 
 def _checks(activation: Activation) -> dict[str, Check]:
+    """Return the checks that apply to this activation, by the names that reports give them."""
     definition, two_inputs = activation.definition, activation.two_inputs
     pointwise = definition.kind != "vector"
 
     def each(test: Check, *of_whole_unit: Check) -> Check:
-        """A check of one input. For two inputs it runs on every section, followed by any checks of the whole unit."""
+        """Adapt a check of one input. For two inputs it runs on every section, followed by any checks of the unit."""
         tests = (on_sections(test), *of_whole_unit) if two_inputs else (test,)
         return lambda subject: itertools.chain.from_iterable(test(subject) for test in tests)
 
@@ -105,6 +119,7 @@ def _checks(activation: Activation) -> dict[str, Check]:
 
 
 def _run(subject: Subject, checks: dict[str, Check]) -> list[Finding]:
+    """Run the checks. An exception in a user's function becomes a fault."""
     findings: list[Finding] = []
     with np.errstate(all="ignore"):
         for label, test in checks.items():
@@ -149,6 +164,7 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
 
 
 def declared(subject: Subject) -> Iterator[Finding]:
+    """Yield a fault for each declared property that a sample contradicts."""
     for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
         if refutation := _refute(subject, name, claim):
             z, what = refutation
@@ -156,7 +172,10 @@ def declared(subject: Subject) -> Iterator[Finding]:
 
 
 def declared_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """Bounds must hold in every section, and f(0, 0) = 0 in one through the origin. A jump may be in either input."""
+    """Test the declared properties of f(g, u).
+
+    Bounds must hold in every section, and f(0, 0) = 0 in one through the origin. A jump may be in either input.
+    """
     assert isinstance(subject, TwoInputs)
     for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
         tested = [section for section in subject.sections if name != "zero_at_zero" or section.exact.held == 0]
@@ -174,7 +193,7 @@ def _fault(name: str, claim: Any, what: str, z: float) -> Finding:
 
 
 def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None:
-    """An input that contradicts the claim and a description of how, or None if no sample does."""
+    """Return an input that contradicts the claim and a description of how, or None if no sample does."""
     curve, vector = subject.exact, subject.definition.kind == "vector"
     z = sample_rows() if vector else outwards([1.0, -1.0], subject.inputs, grid(1e3))
     f = curve.rows if vector else curve.value

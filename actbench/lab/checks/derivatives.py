@@ -1,4 +1,4 @@
-"""Compares autodiff with finite differences in float64, for pointwise, gated and vector activations."""
+"""These checks compare autodiff with finite differences in float64, for pointwise, gated and vector activations."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -32,14 +32,16 @@ _TIE = (
 
 
 class Derivative(NamedTuple):
+    """A derivative estimated by centred differences, and by one-sided differences from the left and the right."""
+
     centred: np.ndarray
     error: np.ndarray
-    """The estimated error of `slope`. It is large at a corner or a jump, where no derivative exists."""
+    """The estimated error of `centred`. It is large at a corner or a jump, where no derivative exists."""
     left: np.ndarray
     right: np.ndarray
 
     def contradicts(self, claimed: np.ndarray) -> np.ndarray:
-        """A mask of where the claimed derivative differs from the estimate by much more than its error."""
+        """Return a mask of where the claimed derivative differs from the estimate by much more than its error."""
         allowed = 10 * self.error + 1e-5 * np.abs(self.centred) + 1e-7
         return np.isfinite(allowed) & (np.abs(claimed - self.centred) > allowed)
 
@@ -76,12 +78,13 @@ def differentiate(
 def derivative_of(
     function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
 ) -> Derivative:
-    """The derivative of a pointwise function at each z."""
+    """Estimate the derivative of a pointwise function at each z."""
     scale = np.maximum(np.abs(z), 1)
     return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)
 
 
 def slope(subject: Subject) -> Iterator[Finding]:
+    """Check autodiff's first derivative against differences of the value."""
     z, curve = subject.inputs, subject.exact
     got, estimate = curve.slope(z), derivative_of(curve.value, z, curve.epsilon, subject.size)
     wrong = estimate.contradicts(got)
@@ -95,7 +98,7 @@ def slope(subject: Subject) -> Iterator[Finding]:
 
 
 def flat_derivatives(subject: Subject) -> Iterator[Finding]:
-    """A note for an input whose slope is 0 in every section."""
+    """Yield a note for an input of f(g, u) whose derivative is 0 in every section."""
     assert isinstance(subject, TwoInputs)
     for name in subject.definition.inputs:
         if not any(np.any(s.exact.slope(s.inputs)) for s in subject.sections if s.variable == name):
@@ -104,6 +107,7 @@ def flat_derivatives(subject: Subject) -> Iterator[Finding]:
 
 
 def curvature(subject: Subject) -> Iterator[Finding]:
+    """Check autodiff's second derivatives against differences of its first."""
     curve = subject.exact
     yield from _second_derivative(subject, subject.called("second derivative"), curve.curvature, curve.slope)
     if subject.activation.two_inputs:
@@ -129,6 +133,7 @@ def _second_derivative(subject: Subject, name: str, second: Function, first: Fun
 
 
 def knob_derivatives(subject: Subject) -> Iterator[Finding]:
+    """Check autodiff's derivative in each knob against differences, and check that it is finite in float32."""
     if not subject.activation.traceable_knobs:
         knobs = "fixed knobs" if subject.activation.learn else "knobs"
         what = f"the function needs its {knobs} as Python numbers, so they cannot be learned, and each value recompiles"
@@ -152,7 +157,7 @@ def knob_derivatives(subject: Subject) -> Iterator[Finding]:
 
 
 def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
-    """Finite differences in a knob, with steps that stay inside its range.
+    """Estimate the derivative in a knob, with steps that stay inside its range.
 
     If z is a matrix, each row's outputs are summed with the weights of `Curve.knob_rows`.
     """
@@ -168,6 +173,7 @@ def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
 
 
 def declared_derivative(subject: Subject) -> Iterator[Finding]:
+    """Check the derivative that the author declared as `slope=` against autodiff's."""
     assert subject.definition.slope is not None
     z = subject.inputs[np.abs(subject.inputs) < 100]
     z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
@@ -190,6 +196,7 @@ def declared_derivative(subject: Subject) -> Iterator[Finding]:
 
 
 def corners(subject: Subject) -> Iterator[Finding]:
+    """Report corners and jumps. An undeclared jump is a warning, as is a derivative outside the one-sided ones."""
     declared = list(subject.definition.claims.at(subject.activation.keywords).get("jumps", ()))
     for kind in ("corner", "jump"):
         found = [item for item in subject.breaks if item.kind == kind][:MOST_BREAKS]
@@ -214,18 +221,20 @@ def corners(subject: Subject) -> Iterator[Finding]:
 
 
 def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.ndarray) -> int:
-    """The index of the failure that is best to show in a message: a large error at a moderate input."""
+    """Return the index of the failure that is best to show in a message: a large error at a moderate input."""
     gap = np.nan_to_num(np.abs(got - estimate.centred) / (1 + np.abs(estimate.centred)) / (1 + z**2), nan=1.0)
     return int(np.argmax(np.where(wrong, gap, -1)))
 
 
 def independence(subject: Subject) -> Iterator[Finding]:
+    """Check that an example's output does not depend on the other examples of its batch."""
     if mixes(subject.exact, axis=0):
         cause = "A reduction runs over the whole batch. Give it axis=-1 and keepdims=True."
         yield finding("fault", "independent examples", "one example's output depends on the others in its batch", cause)
 
 
 def jacobian(subject: Subject) -> Iterator[Finding]:
+    """Check a vector or gated unit's Jacobian against differences, and against the declared one."""
     curve, gated = subject.exact, subject.activation.gated
     x = sample_rows(WIDTH * (1 + gated))
     got, width = curve.jacobians(x), x.shape[1]

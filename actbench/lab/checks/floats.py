@@ -1,6 +1,7 @@
-"""Checks an activation in float32, bfloat16 and float16, at infinite inputs, and along the sections of two inputs.
+"""These checks run an activation in float32, bfloat16 and float16, and at NaN and infinite inputs.
 
-Both give warnings only. Most sound functions, as they are usually written, fail one of them and train well.
+A loss of accuracy and a missed limit are only warnings. Most sound functions, as they are usually written, have one of
+them and train well.
 """
 
 import functools
@@ -18,9 +19,10 @@ from actbench.lab.checks.subject import TOLERANCES, WIDTH, Subject, TwoInputs, f
 from actbench.records.lab import Accuracy, Finding, Level
 
 FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
-"""Beyond this, squaring or doubling the input overflows, so a result that is not finite is only a warning.
+"""The largest input at which a result that is not finite is a fault. Beyond it, squaring or doubling overflows.
 
-For two inputs the limit applies to their product, which the gradient of even a plain gate times u passes through."""
+For two inputs the limit applies to their product, which the gradient of even a plain gate times u passes through.
+"""
 HALF_FIX = "Compute in float32 and cast back to z.dtype."
 _SINGLE_EPSILON = float(np.finfo(np.float32).eps)
 _CAUSES = {
@@ -42,6 +44,7 @@ _ON_DERIVATIVES = "It matters for a loss on derivatives, as in physics-informed 
 
 
 def dtypes(subject: Subject) -> Iterator[Finding]:
+    """Check that the result has the input's dtype."""
     activation = subject.activation
     function = functools.partial(subject.definition.function, **activation.options, **activation.knobs)
     with precision("float32"):
@@ -55,6 +58,7 @@ def dtypes(subject: Subject) -> Iterator[Finding]:
 
 
 def hidden_nan(subject: Subject) -> Iterator[Finding]:
+    """Check that NaN gives NaN, since a number in its place would hide a diverged run."""
     z = np.array([[np.nan, -1.0, 0.5, 2.0]])
     result = subject.in_dtype("float32").rows(z)
     if not np.isnan(result).any():
@@ -67,7 +71,7 @@ def hidden_nan(subject: Subject) -> Iterator[Finding]:
 
 
 def hidden_nan_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """A NaN that is always hidden is a fault. One that is hidden in some sections only is a warning."""
+    """Check that NaN in g or u gives NaN. Hiding it in every section is a fault, and in some a warning."""
     assert isinstance(subject, TwoInputs)
     for name in subject.definition.inputs:
         sections = [section for section in subject.sections if section.variable == name]
@@ -77,7 +81,7 @@ def hidden_nan_of_two_inputs(subject: Subject) -> Iterator[Finding]:
 
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
-    """Report values and slopes that are not finite, but only where the true result would fit the dtype."""
+    """Report values and derivatives that are not finite, but only where the true result would fit the dtype."""
     reported = set()
     for dtype in subject.dtypes:
         z, low = _exact_inputs(subject, dtype), subject.in_dtype(dtype)
@@ -130,7 +134,7 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
 
 
 def whole_rows(subject: Subject) -> Iterator[Finding]:
-    """Check that results are finite and accurate, relative to the largest entry of each row or Jacobian.
+    """Check that a unit's outputs and Jacobians are finite, and accurate relative to their largest entry.
 
     Only the first finding of each kind is reported.
     """
@@ -139,7 +143,7 @@ def whole_rows(subject: Subject) -> Iterator[Finding]:
 
 
 def overflow(subject: Subject) -> Iterator[Finding]:
-    """Only the results that are not finite. Here both inputs of a gated unit are large at once, as in no section."""
+    """Check that a gated unit stays finite when both of its inputs are large at once, which no section tests."""
     return (item for item in whole_rows(subject) if item.check == "finite")
 
 
@@ -172,7 +176,7 @@ def _whole_rows(subject: Subject) -> Iterator[Finding]:
 
 
 def _exact_inputs(subject: Subject, dtype: str) -> np.ndarray:
-    """Inputs that the type holds exactly, from its smallest normal number to its largest."""
+    """Return inputs that the dtype holds exactly, from its smallest normal number to its largest."""
     info = jnp.finfo(dtype)
     wide = np.geomspace(float(info.tiny), float(info.max), 300)
     sizes = np.concatenate([wide, np.geomspace(1e-4, 3e4, 800), np.arange(1, 200)])
@@ -180,7 +184,7 @@ def _exact_inputs(subject: Subject, dtype: str) -> np.ndarray:
 
 
 def _fits(true: np.ndarray, z: np.ndarray, dtype: str) -> np.ndarray:
-    """A mask of the inputs at which the true result fits the dtype.
+    """Return a mask of the inputs at which the true result fits the dtype.
 
     Where float64 is not finite either, the decision is taken from the last finite result on the way out from 0.
     """
@@ -205,7 +209,7 @@ def _why_not_finite(name: str, dtype: str, finite_in_float64: bool) -> str:
 
 
 def limits(subject: Subject) -> Iterator[Finding]:
-    """At each infinity, the first of the value and the slope that is not the limit of its finite results."""
+    """Check that the value and the derivative at each infinity are the limits of the finite results."""
     single = subject.in_dtype("float32")
     for z in (-math.inf, math.inf):
         for name in ("value", "slope"):
@@ -215,7 +219,7 @@ def limits(subject: Subject) -> Iterator[Finding]:
 
 
 def limits_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """The other input is held at 1 only. Where it makes a factor 0, even a plain product has no value at infinity."""
+    """Check the limits of f(g, u) with the other input at 1. At 0, even a plain product has no value at infinity."""
     assert isinstance(subject, TwoInputs)
     for section in subject.sections:
         if section.exact.held == 1:
@@ -223,7 +227,7 @@ def limits_of_two_inputs(subject: Subject) -> Iterator[Finding]:
 
 
 def limits_of_vectors(subject: Subject) -> Iterator[Finding]:
-    """The same for the outputs of a vector activation when one channel is infinite, as a masked logit is."""
+    """Check the limits of a vector activation's outputs when one channel is infinite, as a masked logit is."""
 
     def output(dtype: str, channel: int) -> Function:
         rows = subject.in_dtype(dtype).rows
@@ -238,7 +242,7 @@ def limits_of_vectors(subject: Subject) -> Iterator[Finding]:
 
 
 def _missed(single: Function, exact: Function, z: float) -> tuple[float, float] | None:
-    """The float32 result at an infinite z and the limit there, if a limit exists and the result is not it."""
+    """Return the float32 result at an infinite z and the limit there, if a limit exists and the result is not it."""
     expected = limit(exact, int(np.sign(z)))
     if expected == "none":
         return None
@@ -252,7 +256,7 @@ def _missed(single: Function, exact: Function, z: float) -> tuple[float, float] 
 
 
 def _warning(found: str, got: float, expected: float) -> Finding:
-    """The finding has no `z`, since JSON cannot hold an infinity."""
+    """Return the warning of a missed limit. It has no `z`, since JSON cannot hold an infinity."""
     cause = _NO_NUMBER if math.isnan(got) else _WRONG_NUMBER
     return finding("warning", "limits", f"{found} in float32, but its limit is {expected:.6g}", cause, dtype="float32")
 

@@ -1,4 +1,4 @@
-"""The activation under test, with the inputs and facts that several checks share."""
+"""A `Subject` is the activation under test, with the inputs, measurements and wording that the checks share."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -17,11 +17,12 @@ MOST_BREAKS = 64
 HELD = (1.0, -2.5, 0.0, 12.0, -100.0)
 """The values at which the other input is held. Every dtype represents them exactly."""
 WIDTH = 4
+"""The number of channels at which whole rows are tested."""
 Check = Callable[["Subject"], Iterator[Finding]]
 
 
 class Subject:
-    """For a function of two inputs, `axis` and `held` choose the section that is tested, as they do for a `Curve`."""
+    """An activation under test. For two inputs, `axis` and `held` choose the section, as they do for a `Curve`."""
 
     def __init__(
         self, activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), axis: int = 0, held: float = 1.0
@@ -39,27 +40,27 @@ class Subject:
         return Curve(self.activation, dtype, self.exact.axis, self.exact.held)
 
     def at(self, z: float) -> str:
-        """An input as messages give it: "z = 2", or "g = 2, u = 1"."""
+        """Write an input for a message, as "z = 2" or "g = 2, u = 1"."""
         if not self.activation.two_inputs:
             return f"z = {z:.6g}"
         g, u = (self.exact.held, z) if self.exact.axis else (z, self.exact.held)
         return f"g = {g:.6g}, u = {u:.6g}"
 
     def called(self, quantity: str) -> str:
-        """A quantity as messages call it. With two inputs, a derivative is named with its input: "slope in g"."""
+        """Name a quantity for a message. With two inputs, a derivative is named with its input: "derivative in g"."""
         quantity = "derivative" if quantity == "slope" else quantity
         return f"{quantity} in {self.variable}" if self.activation.two_inputs and quantity != "value" else quantity
 
     def found(self, quantity: str, z: float, got: float) -> str:
-        """The opening of a message, such as "the slope at z = 2 is 0.5"."""
+        """Return the opening of a message, such as "the derivative at z = 2 is 0.5"."""
         return f"the {self.called(quantity)} at {self.at(z)} is {got:.6g}"
 
     def label(self, findings: Iterable[Finding]) -> Iterator[Finding]:
-        """The findings, marked with the section that they were made in."""
+        """Mark the findings with the section that they were made in."""
         return (item.model_copy(update=self.exact.section_fields) for item in findings)
 
     def worst_accuracy(self) -> list[Accuracy]:
-        """The largest errors that the checks have measured, by dtype."""
+        """Return the largest errors that the checks have measured, by dtype."""
         return self.accuracy
 
     @functools.cached_property
@@ -68,7 +69,7 @@ class Subject:
 
     @functools.cached_property
     def special(self) -> np.ndarray:
-        """Inputs where code tends to switch: halves, the function's own constants, and steps in autodiff's slope."""
+        """The inputs where code tends to switch: halves, the function's constants, and steps in its derivative."""
         constants = np.array([value for value in self.exact.constants if 1e-6 < abs(value) < 1e4])
         steps = sorted(steps_in(self.exact.slope, self.exact.derivative_epsilon)[0], key=abs)[:MOST_BREAKS]
         return outwards(np.arange(-6, 6.5, 0.5), constants, -constants, steps)
@@ -89,7 +90,7 @@ class TwoInputs(Subject):
 
     @functools.cached_property
     def breaks(self) -> list[Break]:
-        """Each break once, with the first section in which it was found."""
+        """The corners and jumps of all sections, each with the first section in which it was found."""
         found: dict[tuple[object, ...], Break] = {}
         for section in self.sections:
             for item in section.breaks:
@@ -106,7 +107,7 @@ class TwoInputs(Subject):
 
 
 def on_sections(test: Check) -> Check:
-    """Run a check of one input on every section. Most flaws show in many sections, and are reported for the first."""
+    """Make a check of one input run on every section. A flaw that shows in several is reported for the first."""
 
     def run(subject: Subject) -> Iterator[Finding]:
         assert isinstance(subject, TwoInputs)
@@ -120,7 +121,7 @@ def on_sections(test: Check) -> Check:
 
 
 def _flaw(item: Finding) -> tuple[object, ...]:
-    """What two findings share if they describe the same flaw. Corners differ by place, except along a diagonal."""
+    """Return a key that two findings of the same flaw share. Corners differ by position, except along a diagonal."""
     if item.z is None:
         return (item.what,)
     if item.check == "corners and jumps":
@@ -129,7 +130,7 @@ def _flaw(item: Finding) -> tuple[object, ...]:
 
 
 def outwards(*parts: Any) -> np.ndarray:
-    """The distinct inputs, the nearest to 0 first, so that the first failure is the simplest."""
+    """Return the distinct inputs, the nearest to 0 first, so that the first failure is the simplest."""
     z = np.unique(np.concatenate(parts)) + 0.0
     return z[np.argsort(np.abs(z), kind="stable")]
 
@@ -139,7 +140,7 @@ def finding(level: Level, check: str, what: str, cause: str = "", z: Any = None,
 
 
 def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
-    """Random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
+    """Return random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
     normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
     return np.vstack(
         [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
@@ -147,6 +148,6 @@ def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100
 
 
 def row_text(row: np.ndarray) -> str:
-    """A row of inputs as messages give it. A gated unit's row holds both of its projections."""
+    """Write a row of inputs for a message. A gated unit's row holds both of its projections."""
     parts = zip(("g", "u") if len(row) > WIDTH else ("z",), row.reshape(-1, WIDTH), strict=True)
     return ", ".join(f"{name} = [{', '.join(f'{value:.3g}' for value in part)}]" for name, part in parts)
