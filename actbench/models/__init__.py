@@ -1,4 +1,8 @@
-"""Model families, their initialisation and their budgets."""
+"""Model families, the layers that they are made of, their initialisation and their budgets.
+
+A `ModelSpec` is a family with its arguments. A `ModelConfig` adds the activation and the data's shapes, and a `Network`
+turns that into pure functions of a tree of parameters.
+"""
 
 from actbench.models import families  # noqa: F401  Importing them registers them.
 from actbench.models.budget import PLAIN, Budget, Counts, Match

@@ -1,4 +1,4 @@
-"""Residual blocks that normalise first, as resmlp, vit and transformer share them."""
+"""The residual blocks of the resmlp, vit and transformer families, which normalise before each branch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from actbench.models.kernels import attend
 from actbench.models.layers import norm_layer
 
 FEED_FORWARD = "feed_forward"
-"""Names these blocks in the paths of parameters and in a jaxpr, so that a budget can match them alone."""
+"""Names the feed-forward branches in parameter paths and in a jaxpr, so that a budget can match those alone."""
 
 
 def four_times_width(width: int, **_: object) -> int:
@@ -29,14 +29,14 @@ class BlockConfig:
     dropout: float
     bias: bool
     heads: int | None = None
-    """None leaves attention out."""
+    """The number of attention heads, or None for blocks without attention."""
     context: int | None = None
-    """The length of a sequence in which no position may see a later one."""
+    """The length of a causal sequence, or None if every position may see all others."""
     attention_dropout: float = 0.0
 
     @property
     def branch_scale(self) -> float:
-        """On each branch's last weights, so that all branches together add about as much as one would."""
+        """The factor on each branch's last weights, with which all branches together add about as much as one."""
         return (self.depth * (2 if self.heads else 1)) ** -0.5
 
     def norm_layer(self) -> Any:
@@ -66,7 +66,6 @@ class Attention(nnx.Module):
         self.dropout: Any = nnx.data(act.dropout(rate, plain=True) if rate else None)
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
-        """B is the batch, L the length and D the width."""
         batch, length, _ = x_BxLxD.shape
         query, key, value = (
             part.reshape(batch, length, self.heads, -1) for part in jnp.split(self.qkv(x_BxLxD), 3, -1)
@@ -76,7 +75,10 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Dropout acts on each branch's output, which has one shape in all arms, so they share their masks too."""
+    """An optional attention branch and a feed-forward branch.
+
+    Dropout acts on each branch's output. That has the same shape in all arms, so they also share their masks.
+    """
 
     def __init__(self, act: Act, config: BlockConfig) -> None:
         self.attention = nnx.data(Attention(act, config, config.heads) if config.heads else None)
@@ -92,13 +94,11 @@ class Block(nnx.Module):
 
 
 class Trunk(nnx.Module):
-    """The blocks, and a last normalisation."""
+    """The blocks, followed by a last normalisation."""
 
     def __init__(self, act: Act, config: BlockConfig) -> None:
-        self.blocks = nnx.List([Block(act, config) for _ in range(config.depth)])
+        self.blocks = act.blocks(config.depth, lambda _: Block(act, config))
         self.norm = config.norm_layer()
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for block in self.blocks:
-            x = block(x)
-        return self.norm(x)
+        return self.norm(self.blocks(x))

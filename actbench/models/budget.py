@@ -1,4 +1,7 @@
-"""Counting and matching budgets."""
+"""Counting a model's parameters and FLOPs, and finding the width or the steps at which an arm costs the same.
+
+The counts are read from the jaxpr of a training step, so they are the same on every backend.
+"""
 
 import dataclasses
 import functools
@@ -30,6 +33,8 @@ _FUSED_ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attenti
 
 @dataclass(frozen=True)
 class Counts:
+    """The size and the cost of one model at one batch size."""
+
     params: int
     flops: int
     """The FLOPs of the matrix products and convolutions in one forward and backward pass. A multiply-add is two."""
@@ -51,10 +56,11 @@ class _Operation(NamedTuple):
 
 
 def count(network: Network, batch_size: int, loss: CountedLoss | None = None) -> Counts:
-    """Trace one training step. Without `loss`, the step calls the model once."""
+    """Count one training step by tracing it. Without a user's `loss`, the step calls the model once."""
 
     def forward(weights: Weights, x: jax.Array) -> jax.Array:
-        return network.apply(weights, x, train=True)[0]
+        outputs, _, penalties = network.forward(weights, x, train=True)
+        return sum(penalties.values(), outputs.astype(jnp.float32))  # The penalties have a backward pass too.
 
     weights, x = network.abstract_weights(), network.model_config.inputs(batch_size)
     traced = jax.make_jaxpr(forward)(weights, x)
@@ -87,7 +93,7 @@ def count(network: Network, batch_size: int, loss: CountedLoss | None = None) ->
 
 
 def flops(jaxpr: core.Jaxpr) -> int:
-    """Matrix and convolution FLOPs, with the body of a loop counted once per trip."""
+    """Return the FLOPs of a jaxpr's matrix products and convolutions. A loop's body counts once for each trip."""
     return sum(operation.trips * _own_flops(operation.equation) for operation in _operations(jaxpr))
 
 
@@ -122,7 +128,7 @@ def _own_flops(equation: Any) -> int:
 
 
 def _product_like(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
-    """A matrix product that costs what the convolution costs, and whose gradients cost the same again.
+    """Stand in for a convolution with a matrix product of the same cost, whose gradients cost the same again.
 
     XLA's own gradient of a convolution has other shapes, which count padding and strides differently.
     """
@@ -134,7 +140,7 @@ def _product_like(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
 
 
 def _has_live_site(jaxpr: core.Jaxpr) -> bool:
-    """Walk back from the outputs, so that a site whose result is thrown away does not count."""
+    """Whether the outputs depend on a site. A site whose result is thrown away does not count."""
     needed = {id(variable) for variable in jaxpr.outvars}
     for equation in reversed(jaxpr.eqns):
         if any(id(variable) in needed for variable in equation.outvars):
@@ -154,10 +160,10 @@ _TRADES = 4
 
 
 def nearest(cost: Callable[[int], int | None], target: int, least: int, most: int, guess: float) -> int:
-    """A size from `least` to `most`. `cost` is None at a size that the model refuses, which `most` must not be.
+    """Return the size from `least` to `most` whose cost is nearest to `target`, starting the search at `guess`.
 
-    Counts are nearly linear or quadratic in a width, so secants bracket the target in about three tries. Bisection
-    takes over for a cost that rises in steps.
+    `cost` is None at a size that the model refuses, which `most` must not be. Counts are nearly linear or quadratic in
+    a width, so secants bracket the target in about three tries. Bisection takes over for a cost that rises in steps.
     """
     known: dict[int, int] = {}
     refused: set[int] = set()
@@ -171,8 +177,8 @@ def nearest(cost: Callable[[int], int | None], target: int, least: int, most: in
             if len(known) > 1:
                 (first, at_first), (last, at_last) = list(known.items())[-2:]
                 by_secant = at_first != at_last and len(known) <= _SECANT_TRIES
-                slope = (at_last - at_first) / (last - first)
-                guess = last + (target - at_last) / slope if by_secant else (below + above) / 2
+                rise = (at_last - at_first) / (last - first)
+                guess = last + (target - at_last) / rise if by_secant else (below + above) / 2
         centre = min(max(round(guess), below + 1), above - 1)
         around = (centre + sign * step for step, sign in itertools.product(range(_MOST_REFUSALS), (1, -1)))
         untried = next((size for size in around if below < size < above and size not in refused), None)
@@ -182,13 +188,13 @@ def nearest(cost: Callable[[int], int | None], target: int, least: int, most: in
 
 
 def along(shape: Widths, first: float) -> Widths:
-    """Widths in the proportions of `shape`. As `first` grows, the layers round up one after another."""
+    """Return widths in the proportions of `shape`, starting at `first`. As that grows, the layers round up in turn."""
     exact = (width * first / shape[0] for width in shape)
     return tuple(max(1, math.floor(width + (layer + 0.5) / len(shape))) for layer, width in enumerate(exact))
 
 
 def nearest_layers(cost: Callable[[Widths], int], target: int, shape: Widths, low: int, close: float) -> Widths:
-    """A width for each layer, where the target lies between the whole widths `low` and `low + 1`."""
+    """Return a width for each layer, for a target that lies between the costs of the widths `low` and `low + 1`."""
     ends = low * _PARTS, (low + 1) * _PARTS
     best = along(shape, nearest(lambda parts: cost(along(shape, parts / _PARTS)), target, *ends, ends[0]) / _PARTS)
     if abs(cost(best) / target - 1) <= close or len(best) > _FEW_LAYERS:
@@ -204,38 +210,48 @@ def nearest_layers(cost: Callable[[Widths], int], target: int, shape: Widths, lo
 
 
 PLAIN = Activation(Definition("plain", lambda z: -z), {})
-"""Stands for any pointwise activation without learned knobs, so that the reference depends on no arm.
+"""Stands for any pointwise activation without learned knobs, so that the reference model depends on no arm.
 
 It is not the identity, which would leave no trace of its sites in a jaxpr.
 """
 _CLOSE = 0.03
-"""A family that allows it gets a width for each layer when no single width comes this near."""
+"""If no single width comes within this share of the target, a family that allows it gets a width for each layer."""
 _NARROWEST = 4
-"""Below this width, a unit more in some of the layers would make another model of it."""
+"""Below this width, one more unit in some of the layers would change the model too much."""
 
 
 @dataclass(frozen=True)
 class Match:
+    """An arm at the size and the number of steps that match its budget."""
+
     model_config: ModelConfig
     counts: Counts
     steps: int
     mismatch: float
-    """Relative difference from the reference model, in the parameters or FLOPs being matched.
+    """The relative difference from the reference model in the quantity that is matched, in the part that is matched.
 
-    The two fields below give that difference for the whole model.
+    The two fields below give the relative differences of the whole model.
     """
     params_mismatch: float
     flops_mismatch: float
 
 
 def reference_of(written: ModelConfig) -> ModelConfig:
-    """The model whose size and cost its arms are held to. Pretrained weights are those of a gated one."""
+    """Return the model whose size and cost its arms are held to. It is gated if its weights are pretrained."""
     activation = dataclasses.replace(PLAIN, gated=True) if written.model.pretrained else PLAIN
     return dataclasses.replace(written, activation=activation)
 
 
 class Budget:
-    """The budget that one model, as written, sets for its arms."""
+    """The budget that one model, as it is written, sets for its arms.
+
+    Args:
+        written: The model at the size that the config gives.
+        batch_size: The examples in a step.
+        steps: The steps that the reference model trains for.
+        settings: What is matched, by adjusting what, and within which tolerance.
+        loss: A user's loss, whose calls of the model decide the FLOPs of a step.
+    """
 
     def __init__(
         self,
@@ -245,7 +261,6 @@ class Budget:
         settings: BudgetSettings,
         loss: CountedLoss | None = None,
     ) -> None:
-        """`loss` is a user's loss, whose calls of the model decide the FLOPs of a step."""
         self._loss = loss
         self._plain = reference_of(written)
         self._batch_size = batch_size
@@ -255,7 +270,7 @@ class Budget:
         self._by_blocks = written.model.family.source is None and self.reference.feed_forward_params > 0
 
     def match(self, arm: ModelConfig) -> Match:
-        """The arm at its matched size. Beyond the tolerance it is refused."""
+        """Return the arm at its matched size, or raise an InputError if the best match is beyond the tolerance."""
         settings, reference, pretrained = self._settings, self.reference, arm.model.pretrained
         if pretrained and not arm.activation.gated:
             raise InputError(
@@ -273,10 +288,10 @@ class Budget:
             mismatch = (1 + flops) * steps / self._steps - 1
         if settings.match != "none" and abs(mismatch) > settings.tolerance:
             quantity = "training FLOPs" if by_steps else {"params": "parameters", "flops": "FLOPs"}[settings.match]
-            mend = "Train for more steps" if by_steps else self._mend(arm)
+            advice = "Train for more steps" if by_steps else self._advice(arm)
             raise InputError(
                 f"the budget cannot be matched: at best its {quantity} differ by {mismatch:+.1%}, beyond "
-                f"budget.tolerance ({settings.tolerance:g}). {mend}, or raise the tolerance."
+                f"budget.tolerance ({settings.tolerance:g}). {advice}, or raise the tolerance."
             )
         return Match(sized, counts, steps, mismatch, params, flops)
 
@@ -284,13 +299,13 @@ class Budget:
         return count(Network(model_config), self._batch_size, self._loss)
 
     def _part(self, counts: Counts) -> int:
-        """The matched quantity in the matched part."""
+        """Return the quantity that is matched, in the part of the model that is matched."""
         if self._settings.match == "flops":
             return counts.feed_forward_flops if self._by_blocks else counts.flops
         return counts.feed_forward_params if self._by_blocks else counts.params
 
     def _amount(self, model_config: ModelConfig) -> int | None:
-        """None at a width that a user's model refuses, such as one that its heads do not divide."""
+        """Return that quantity for a model, or None at a width that a user's model refuses."""
         if model_config.model.family.source:
             try:
                 return self._part(self._count(model_config))
@@ -302,9 +317,10 @@ class Budget:
         return network.feed_forward_size if self._by_blocks else network.size
 
     def _nearest(self, arm: ModelConfig, target: int) -> ModelConfig:
-        """A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below it.
+        """Return the arm at the width, in units of `budget.multiple_of`, that comes nearest to the target.
 
-        The search counts in units of `budget.multiple_of`.
+        A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below the written
+        one.
         """
         model, unit = arm.model, self._settings.multiple_of
         if not arm.activation.gated or model.width is None:
@@ -325,7 +341,8 @@ class Budget:
                 return at(widths)
         return at(_scaled(model, whole))
 
-    def _mend(self, arm: ModelConfig) -> str:
+    def _advice(self, arm: ModelConfig) -> str:
+        """Suggest a change with which the budget would match."""
         width, name, unit = arm.model.width, arm.model.family.adjusts, self._settings.multiple_of
         if arm.model.pretrained:
             return "The weights fix the widths. Set budget.match='none'"
@@ -346,7 +363,7 @@ def _excess(amount: int, reference: int) -> float:
 
 
 def _scaled(model: ModelSpec, width: int) -> int | Widths:
-    """A model that is written with a width for each layer keeps their proportions."""
+    """Return the model's width argument at this width. Widths for each layer keep their proportions."""
     return along(model.layer_widths, width) if model.layer_widths else width
 
 

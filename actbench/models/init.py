@@ -1,4 +1,4 @@
-"""Initialisation: one rule for all arms, whose numbers depend on the activation."""
+"""Weight initialisation. A study has one rule for all arms, and that rule's scales depend on the activation."""
 
 import contextlib
 import math
@@ -16,70 +16,73 @@ from actbench.lab.theory import critical_point
 
 RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
 PRETRAINED = "pretrained"
-"""Stands in the place of a rule where a checkpoint gives the weights."""
+"""The name that takes the place of a rule when a checkpoint gives the weights."""
 _GPT2_STD = 0.02
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scales:
-    """A rule's numbers. They are arguments of the compiled program, so they may be traced."""
+    """The numbers of an initialisation rule. They are arguments of the compiled program, so they may be traced."""
 
     gain: Any = 1.0
-    """For weights that consume an activation: their standard deviation times sqrt(fan-in)."""
+    """The standard deviation times sqrt(fan-in) of the weights that consume an activation."""
     input_gain: Any = 1.0
-    """The same, for all other weights."""
+    """The standard deviation times sqrt(fan-in) of all other weights."""
     bias_std: Any = 0.0
     gain_by_width: dict[int, Any] = field(default_factory=dict)
     """Replaces `gain` after a vector activation, whose second moment depends on the width of its site."""
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a projection stands in a model, as far as a rule cares."""
+class Wiring:
+    """How a projection is connected within its model, as far as an initialisation rule depends on that."""
 
     after_site: int | None
     """The width of the site whose output it consumes, if it consumes one."""
     before_site: bool
     scale: float = 1.0
-    """The architecture's own factor on the weights, whatever the rule."""
+    """The architecture's own factor on the weights, which applies under every rule."""
+    is_head: bool = False
 
 
 @dataclass(frozen=True)
 class Init:
+    """A rule with its scales, which draws a layer's initial float32 arrays."""
+
     rule: str
     scales: Scales
 
-    def weights(self, key: jax.Array, shape: tuple[int, ...], place: Place) -> jax.Array:
-        """A kernel whose last axis is its outputs."""
+    def weights(self, key: jax.Array, shape: tuple[int, ...], wiring: Wiring) -> jax.Array:
+        """Draw a kernel whose last axis is its outputs."""
         fan_in, scales = math.prod(shape[:-1]), self.scales
-        gain = scales.gain_by_width.get(place.after_site, scales.gain) if place.after_site else scales.input_gain
+        gain = scales.gain_by_width.get(wiring.after_site, scales.gain) if wiring.after_site else scales.input_gain
         if self.rule == "uniform":
             kernel = _uniform(key, shape) / math.sqrt(fan_in)
         elif self.rule == "siren":
             # The recipe says nothing of a layer that touches no site, such as attention's. It keeps the variance.
-            other = 1 / fan_in if place.before_site else math.sqrt(3 / fan_in)
-            kernel = _uniform(key, shape) * (gain * math.sqrt(6 / fan_in) if place.after_site else other)
+            other = 1 / fan_in if wiring.before_site else math.sqrt(3 / fan_in)
+            kernel = _uniform(key, shape) * (gain * math.sqrt(6 / fan_in) if wiring.after_site else other)
         else:
             kernel = _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else gain / math.sqrt(fan_in))
-        return kernel if place.scale == 1 else kernel * place.scale
+        return kernel if wiring.scale == 1 else kernel * wiring.scale
 
-    def bias(self, key: jax.Array, kernel_shape: tuple[int, ...], place: Place) -> jax.Array:
+    def bias(self, key: jax.Array, kernel_shape: tuple[int, ...], wiring: Wiring) -> jax.Array:
         shape = kernel_shape[-1:]
         if self.rule in ("uniform", "siren"):
             return _uniform(key, shape) / math.sqrt(math.prod(kernel_shape[:-1]))
-        if self.rule == "critical" and place.after_site:
+        if self.rule == "critical" and wiring.after_site:
             return _normal(key, shape) * self.scales.bias_std
         return jnp.zeros(shape, jnp.float32)
 
     def table(self, key: jax.Array, shape: tuple[int, int]) -> jax.Array:
-        """An embedding. Its rows have about unit length, so that it can serve as an output layer too."""
+        """Draw an embedding. Its rows have about unit length, so that it can serve as an output layer too."""
         return _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else shape[1] ** -0.5)
 
 
 @contextlib.contextmanager
 def _advising() -> Iterator[None]:
-    """Add a way out to the error of an integral that does not converge."""
+    """Turn the error of an integral that does not converge into an InputError that suggests another rule."""
     try:
         yield
     except Unresolved as error:
@@ -88,7 +91,7 @@ def _advising() -> Iterator[None]:
 
 @_advising()
 def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
-    """The rule that this activation gets, and a note for the table if it is not the one asked for."""
+    """Return the rule that this activation gets, and a note for the report if that is not the rule asked for."""
     if asked == PRETRAINED:
         return asked, None
     if asked not in RULES:
@@ -103,11 +106,11 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
 
 @_advising()
 def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Scales:
-    """The rule's numbers for this activation at its knobs. `widths` are those of a vector activation's sites."""
+    """Return the rule's scales for this activation at its knobs. `widths` are those of a vector activation's sites."""
     if rule == "he":
         return Scales(math.sqrt(2), math.sqrt(2))
     if rule == "siren" and activation.definition.recipe.init == "siren":
-        # The recipe divides by the frequency, which is the slope at 0.
+        # The recipe divides by the frequency, which is the derivative at 0.
         return Scales(1 / (abs(float(jax.grad(activation)(jnp.float32(0)))) or 1))
     if rule == "critical" and (point := critical_point(activation)):
         return Scales(math.sqrt(point[0]), bias_std=math.sqrt(point[1]))
@@ -118,14 +121,14 @@ def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Sca
 
 
 def _matched_gain(rule: str, moment: float) -> float:
-    """The factor on the weights that restores a second moment of 1 after the activation."""
+    """Return the factor on the weights that restores a second moment of 1 after the activation."""
     if not 0 < moment < math.inf:
         raise InputError(f"init={rule!r} needs a finite, positive E[f(Z)^2], and it is {moment:g}. Try init='he'.")
     return moment**-0.5
 
 
 def _normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Drawn as a vector, which gives the same numbers and compiles much faster than an array of several axes."""
+    """Draw a vector and reshape it. That gives the same numbers as drawing several axes, and compiles much faster."""
     return jax.random.normal(key, (math.prod(shape),), jnp.float32).reshape(shape)
 
 

@@ -1,6 +1,6 @@
-"""Attention, rotary positions, and the choice of kernels.
+"""Attention and rotary positions, and the choice of kernels for attention and for bfloat16 layers.
 
-Budgets and run IDs come from the default choice, so they are the same on every device.
+Budgets and run IDs come from the default choice of kernels, so they are the same on every device.
 """
 
 import contextlib
@@ -19,22 +19,27 @@ from actbench.errors import InputError
 AttentionKernel = Literal["cudnn", "xla", "unfused"]
 
 _SHORTEST_FOR_CUDNN = 64
-"""Below this length the scores are no larger than the layer's input, and fusing saves nothing."""
+"""Below this length the attention scores are no larger than the layer's input, so fusing saves nothing."""
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The implementations that layers use. A `Backend` chooses them for its target."""
+
     fused_attention: bool = False
     """Whether attention goes through `jax.nn.dot_product_attention`."""
     compute_capability: float | None = None
-    """That of an NVIDIA card, and None on any other device."""
+    """The compute capability of an NVIDIA card, or None on any other device."""
     cudnn: bool = False
-    """Whether cuDNN may be used. Its attention has a first derivative only, whose sums come in no fixed order."""
+    """Whether cuDNN may be used. Its attention has only a first derivative, and sums that in no fixed order."""
     recompute: bool = False
-    """Whether `lean` has any effect."""
+    """Whether `lean` recomputes a function in the backward pass, or just calls it."""
 
     def attention(self, dtype: Any, length: int, head_width: int, dropout: bool = False) -> AttentionKernel:
-        """Neither fused call has dropout, and XLA's asks for a bfloat16 product that cards before Ampere lack."""
+        """Choose the attention kernel for these inputs.
+
+        Neither fused kernel has dropout, and XLA's needs a bfloat16 product that cards before Ampere lack.
+        """
         capability, is_half = self.compute_capability, dtype == jnp.bfloat16
         if dropout or not self.fused_attention or (is_half and capability is not None and capability < 8):
             return "unfused"
@@ -52,7 +57,7 @@ def current() -> Kernels:
 
 @contextlib.contextmanager
 def using(kernels: Kernels) -> Iterator[None]:
-    """A context for the layers that this thread traces."""
+    """Within this context, the layers that this thread traces use these kernels."""
     token = _current.set(kernels)
     try:
         yield
@@ -61,9 +66,9 @@ def using(kernels: Kernels) -> Iterator[None]:
 
 
 def lean(function: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
-    """`function(x, *others)`, without float32 copies of a bfloat16 `x` being kept for the backward pass.
+    """Return `function(x, *others)`, without keeping float32 copies of a bfloat16 `x` for the backward pass.
 
-    A function that would keep one is computed again in that pass. It is meant for those that take no matrix product.
+    A function that would keep such a copy is computed again in that pass. So it should take no matrix product.
     """
     if not current().recompute or x.dtype != jnp.bfloat16:
         return function(x, *others)
@@ -79,9 +84,17 @@ Dropout = Callable[[jax.Array], jax.Array]
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, causal: bool = False, dropout: Dropout | None = None
 ) -> jax.Array:
-    """The three inputs and the result have the axes B, L, H and K. `dropout` acts on the attention weights.
+    """Compute scaled dot-product attention with the kernel that suits the target.
 
-    Keys and values may have fewer heads than queries. Each of theirs then serves a group of neighbouring query heads.
+    Args:
+        query: An array of shape (batch, length, heads, head width).
+        key: An array of that shape, or with fewer heads. Each then serves a group of neighbouring query heads.
+        value: An array of the shape of `key`.
+        causal: Whether a position is kept from attending to later ones.
+        dropout: A function that is applied to the attention weights.
+
+    Returns:
+        An array of the shape of `query`.
     """
     batch, length, heads, head_width = query.shape
     if heads % key.shape[2]:
@@ -108,15 +121,21 @@ def _softmax(scores: jax.Array) -> jax.Array:
 
 @_softmax.defjvp
 def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """In terms of the result, so that the backward pass keeps one array and sums once."""
+    """Write the derivative in terms of the result, so that the backward pass keeps one array and sums once."""
     shares = _softmax(*primals)
     return shares, shares * (tangents[0] - (shares * tangents[0]).sum(-1, keepdims=True))
 
 
 def rotary(x: jax.Array, base: float = 10_000.0, frequencies: Sequence[float] | None = None) -> jax.Array:
-    """Turn queries or keys, with the axes (batch, length, heads, head width), by angles that grow with the position.
+    """Apply rotary positions (Su et al. 2021). As in Llama, each channel is paired with the one half a head further on.
 
-    Pair i turns by base^(-2i / head width) radians per position, or by `frequencies[i]` if those are given.
+    Args:
+        x: Queries or keys, of shape (batch, length, heads, head width). The head width must be even.
+        base: Pair i turns by base^(-2i / head width) radians per position.
+        frequencies: Each pair's radians per position, in place of those from `base`.
+
+    Returns:
+        An array of the shape and dtype of `x`.
     """
     if x.ndim != 4 or x.shape[-1] % 2:
         raise InputError(f"rotary positions take (batch, length, heads, an even head width), and got {x.shape}")
@@ -131,6 +150,6 @@ def rotary_frequencies(head_width: int, base: float) -> list[float]:
 
 @functools.lru_cache(maxsize=8)
 def _tables(length: int, frequencies: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Constants that all layers share. Computed in the program, each sine would be taken again for every head."""
+    """Return the cosines and sines as constants. The program would compute each of them again for every head."""
     angles = np.outer(np.arange(length), frequencies)[None, :, None]
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

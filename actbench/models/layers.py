@@ -1,11 +1,14 @@
-"""The layers that `act` makes."""
+"""The layers that `act` makes, and the sites at which the activation under study is applied.
+
+Each layer computes in the dtype of its weights.
+"""
 
 import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +16,15 @@ from flax import linen, nnx
 
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
-from actbench.models.init import Init, Place
+from actbench.models.init import Init, Wiring
 from actbench.models.kernels import lean
 
+SITE_SCOPE = "actbench_site"
+BLOCK_SCOPE = "actbench_block"
+"""These two name the operations of a site, and with a number those of a declared block, in a traced program."""
 NORMS = ("none", "batch", "layer", "rms")
 MOST_COORDINATES = 16
-"""A layer with at most this many inputs keeps them in float32 if they come so, which costs next to nothing."""
+"""A dense layer with at most this many inputs does not round float32 inputs to its dtype, which costs very little."""
 EPSILON = 1e-5
 _MOMENTUM = 0.9
 _SELF_NORMALISING_FLOOR = -1.0507009873554805 * 1.6732632423543772
@@ -30,10 +36,10 @@ class Identity(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """Batch, layer or RMS normalisation of the last axis, with float32 statistics and the result in the input's dtype.
+    """Batch, layer or RMS normalisation of the last axis. Statistics are float32, and the result has the input's dtype.
 
-    With `positions`, batch statistics are kept apart for each position of a sequence. Pooled, they would show every
-    position its future.
+    With `positions`, batch statistics are kept apart for each position of a sequence. Pooled statistics would show
+    every position its future.
     """
 
     def __init__(
@@ -52,7 +58,7 @@ class Norm(nnx.Module):
             self.use_running_average = False
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Batch normalisation updates its running statistics, so it cannot be computed a second time."""
+        """Batch normalisation updates its running statistics, so the backward pass must not compute it again."""
         return self._normalise(x) if self.kind == "batch" else lean(self._normalise, x)
 
     def _normalise(self, x: jax.Array) -> jax.Array:
@@ -66,7 +72,7 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + _like(self.bias[...], y)).astype(x.dtype)
 
     def _across_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The centred input, and the variance."""
+        """Return the centred input and the variance. In training, also update the running statistics."""
         axes = tuple(range(x.ndim - self.mean.ndim))
         if self.use_running_average:
             mean, variance = (_like(stat[: x.shape[len(axes)]], x) for stat in (self.mean, self.var))
@@ -82,22 +88,22 @@ class Norm(nnx.Module):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _normalised(x: jax.Array, centre: bool, epsilon: float) -> jax.Array:
-    return jnp.multiply(*_spread(x, centre, epsilon))
+    return jnp.multiply(*_centred_and_gain(x, centre, epsilon))
 
 
 @_normalised.defjvp
 def _normalised_jvp(
     centre: bool, epsilon: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """In terms of the result, which takes fewer passes over the array than differentiating each statistic."""
-    centred, gain = _spread(*primals, centre, epsilon)
+    """Write the derivative in terms of the result, which takes fewer passes than differentiating each statistic."""
+    centred, gain = _centred_and_gain(*primals, centre, epsilon)
     y, change = centred * gain, tangents[0] * gain
     shift = change.mean(-1, keepdims=True) if centre else 0
     return y, change - shift - y * (y * change).mean(-1, keepdims=True)
 
 
-def _spread(x: jax.Array, centre: bool, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """The rows, centred if so asked, and the factors that give them a mean square of 1."""
+def _centred_and_gain(x: jax.Array, centre: bool, epsilon: float) -> tuple[jax.Array, jax.Array]:
+    """Return the rows, centred if `centre` is set, and the factors that give them a mean square of 1."""
     x = x - x.mean(-1, keepdims=True) if centre else x
     return x, jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
 
@@ -109,15 +115,16 @@ def norm_layer(
 
 
 class Dense(nnx.Module):
-    """A matrix, a bias and a normalisation."""
+    """A matrix product, followed by an optional bias and an optional normalisation."""
 
     def __init__(
-        self, shape: tuple[int, ...], init: Init, place: Place, key: jax.Array, bias: bool, norm: str | None
+        self, shape: tuple[int, ...], init: Init, wiring: Wiring, key: jax.Array, bias: bool, norm: str | None
     ) -> None:
-        self.kernel = nnx.Param(init.weights(key, shape, place))
+        self.is_head, self.input_axes = wiring.is_head, len(shape) - 1
+        self.kernel = nnx.Param(init.weights(key, shape, wiring))
         # Batch normalisation would cancel a bias, and Adam would then move it on rounding errors alone.
         has_bias = bias and norm != "batch"
-        self.bias = nnx.Param(init.bias(jax.random.fold_in(key, 1), shape, place)) if has_bias else nnx.data(None)
+        self.bias = nnx.Param(init.bias(jax.random.fold_in(key, 1), shape, wiring)) if has_bias else nnx.data(None)
         self.norm = norm_layer(norm, shape[-1], bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -130,7 +137,7 @@ class Dense(nnx.Module):
 
 
 class Conv(Dense):
-    """The same with a convolution, whose `options` are those of `nnx.Conv`."""
+    """A `Dense` layer whose product is a convolution. Its `options` are those of `nnx.Conv`."""
 
     def __init__(self, *dense: Any, **options: Any) -> None:
         super().__init__(*dense)
@@ -160,7 +167,7 @@ class Embedding(nnx.Module):
         return self.table[...].astype(jnp.float32)[indices].astype(self.table.dtype)
 
     def attend(self, x: jax.Array) -> jax.Array:
-        """The table as an output layer."""
+        """Use the table as an output layer, from (..., width) to (..., rows)."""
         return times(x, self.table[...].T)
 
 
@@ -181,7 +188,7 @@ class AlphaDropout(nnx.Module):
 
 
 def times(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix` in two dimensions, or XLA's CPU backend copies both factors of the matrix's gradient."""
+    """Compute `x @ matrix` on two axes. On more, XLA's CPU backend copies both factors of the matrix's gradient."""
     return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], matrix.shape[1])
 
 
@@ -189,29 +196,19 @@ def _like(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.broadcast_to_rank(vector, x.ndim).astype(x.dtype)
 
 
-SITE_SCOPE = "actbench_site"
-"""Names a site's operations in a jaxpr."""
+Observer = Callable[["Site", jax.Array, jax.Array | None], jax.Array]
+"""A function that is called in place of a site, with the site and its inputs `z` and `u`.
 
+It returns the site's output, which it gets from `site.apply`, so it can measure or change both input and output.
+"""
 
-class Visit(NamedTuple):
-    """One call of a site, as an observer sees it."""
-
-    site: "Site"
-    u: jax.Array | None
-    """A gated unit's second projection."""
-
-
-Observer = Callable[[Visit, jax.Array], jax.Array]
-"""Is called with each visit and the site's input or output, and returns the array that the model goes on with."""
-Side = Literal["input", "output"]
-
-_observer = contextvars.ContextVar[tuple[Observer, Side] | None]("observer", default=None)
+_observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 
 
 @contextlib.contextmanager
-def observing(observer: Observer, side: Side = "input") -> Iterator[None]:
-    """Show that side of every site that this thread calls to the observer, in the order of the calls."""
-    token = _observer.set((observer, side))
+def observing(observer: Observer) -> Iterator[None]:
+    """Within this context, every site that this thread calls goes through the observer."""
+    token = _observer.set(observer)
     try:
         yield
     finally:
@@ -219,15 +216,15 @@ def observing(observer: Observer, side: Side = "input") -> Iterator[None]:
 
 
 class FixedKnob(nnx.Variable):
-    """A knob's value. It is state and not a constant, so that one compiled program serves every value."""
+    """The value of a knob that is not learned. It is state, not a constant, so one program serves every value."""
 
 
 class LearnedKnob(nnx.Param):
-    """The unconstrained number behind a learned knob."""
+    """The unconstrained number from which a learned knob's value is computed."""
 
 
 class _Static:
-    """Holds an activation in a graph definition, which hashes what it holds."""
+    """Makes an activation hashable, as every attribute in a graph definition must be."""
 
     def __init__(self, activation: Activation) -> None:
         self.activation = activation
@@ -243,7 +240,7 @@ class _Static:
 
 
 class Site(nnx.Module):
-    """The activation with this site's own knobs. Channels are the last axis."""
+    """Applies the activation, with knobs of this site's own, to arrays whose last axis is the channels."""
 
     def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int) -> None:
         self.static = _Static(activation)
@@ -263,7 +260,7 @@ class Site(nnx.Module):
         return self.static.activation
 
     def knob_values(self) -> dict[str, jax.Array]:
-        """The knobs that are state, as the activation takes them."""
+        """Return the values of the knobs that this site holds, as the activation takes them."""
         ranges = self.activation.definition.knobs
         return {
             name: ranges[name].constrain(knob[...]) if name in self.activation.learned else knob[...]
@@ -271,7 +268,7 @@ class Site(nnx.Module):
         }
 
     def function(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
-        """Apply the activation at this site's knobs, unobserved. Without `u`, a gated unit gives its gate."""
+        """Evaluate the activation at this site's knobs, outside the model. Without `u`, a gated unit gives its gate."""
         return self.activation(z, u, **self.knob_values())
 
     def __call__(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
@@ -280,14 +277,13 @@ class Site(nnx.Module):
             raise InputError(
                 f"act({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
             )
-        z = self._observed("input", z, u)
-        with jax.named_scope(SITE_SCOPE):
-            outputs = lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
-        return self._observed("output", outputs, u)
+        return (_observer.get() or Site.apply)(self, z, u)
 
-    def _observed(self, side: Side, array: jax.Array, u: jax.Array | None) -> jax.Array:
-        observer, watched = _observer.get() or (None, None)
-        return observer(Visit(self, u), array) if observer and watched == side else array
+    def apply(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
+        """Compute the site's output as a part of the model, without calling an observer."""
+        activation = self.activation
+        with jax.named_scope(SITE_SCOPE):
+            return lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
 
 
 class Unit(nnx.Module):
@@ -300,3 +296,22 @@ class Unit(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.site(self.gate(x), None if self.value is None else self.value(x))
+
+
+class Blocks(nnx.List):
+    """A model's declared blocks, which are called in turn. `first` is the first one's number in the whole model."""
+
+    def __init__(self, blocks: Iterable[Any], first: int) -> None:
+        super().__init__(blocks)
+        self.first = first
+
+    def __call__(self, x: Any, *args: Any, **keywords: Any) -> Any:
+        return through_blocks(self, self.first, x, *args, **keywords)
+
+
+def through_blocks(blocks: Iterable[Any], first: int, x: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Pass `x` through the blocks in turn, with the same further arguments, and mark each in the traced program."""
+    for number, block in enumerate(blocks, first):
+        with jax.named_scope(f"{BLOCK_SCOPE}_{number}"):
+            x = block(x, *args, **keywords)
+    return x

@@ -1,8 +1,8 @@
-"""Users' Linen models: `act` makes Linen layers for them, and the rest of actbench sees an NNX module."""
+"""Support for users' Linen models: `act` makes Linen layers for them, and the rest of actbench sees an NNX module."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ from flax import linen, nnx, traverse_util
 
 from actbench.errors import InputError
 from actbench.models.act import Act, Maker
-from actbench.models.layers import LearnedKnob
+from actbench.models.layers import LearnedKnob, through_blocks
+from actbench.models.structure import Role, Structure, own_roles, roles_in
 
 _IN_TRAINING = {
     "train": True,
@@ -23,12 +24,12 @@ _IN_TRAINING = {
 
 
 def mode_keywords(names: Iterable[str], train: bool) -> dict[str, Any]:
-    """The value of each of these names that is a mode."""
+    """Return the value, in training or in evaluation, of each of these argument names that selects the mode."""
     return {name: _IN_TRAINING[name] == train for name in names if name in _IN_TRAINING}
 
 
 def call_parameters(module: Any) -> list[str]:
-    """`nnx.Sequential` hands `rngs` to its layers, though newer Flax does not name that argument."""
+    """Return the names that a module's call takes. `nnx.Sequential` takes `rngs` without naming it."""
     handed_on = ["rngs"] if type(module).__call__ is nnx.Sequential.__call__ else []
     return [*inspect.signature(module.__call__).parameters, *handed_on]
 
@@ -37,7 +38,7 @@ _SOWN = ("intermediates", "perturbations")
 
 
 class ActLayer(linen.Module):
-    """One of `act`'s NNX layers, with its variables in Linen's usual collections."""
+    """Wraps one of `act`'s NNX layers, and keeps its variables in Linen's usual collections."""
 
     make: Maker
     stream: str
@@ -65,8 +66,18 @@ class ActLayer(linen.Module):
         return layer
 
 
+class LinenBlocks(linen.Module):
+    """The Linen form of `layers.Blocks`."""
+
+    blocks: Sequence[Any]
+    first: int
+
+    def __call__(self, x: Any, *args: Any, **keywords: Any) -> Any:
+        return through_blocks(self.blocks, self.first, x, *args, **keywords)
+
+
 class LinenAct(Act):
-    """It may be used in `setup`, in a compact method, or outside any module."""
+    """The `act` of a Linen model. It may be used in `setup`, in a compact method, or outside any module."""
 
     def __init__(self, train: bool, *rest: Any) -> None:
         super().__init__(*rest)
@@ -75,17 +86,27 @@ class LinenAct(Act):
     def _layer(self, make: Maker, stream: str, rngs: nnx.Rngs | None = None, name: str | None = None) -> ActLayer:
         return ActLayer(make, stream, self._train, name=name)
 
+    def _in_turn(self, blocks: list[Any], first: int) -> LinenBlocks:
+        return LinenBlocks(blocks, first)
+
 
 Describe = Callable[[jax.Array, Mapping[str, jax.Array], bool], linen.Module]
-"""Runs the user's function for a key, the knobs and a mode."""
+"""A function that builds the user's Linen module from a key, the knobs, and whether it is training."""
 
 
 class LinenModel(nnx.Module):
     """Holds a Linen model's variables. A Linen module only describes a model, so it is made anew for each call."""
 
     def __init__(
-        self, first: linen.Module, describe: Describe, key: jax.Array, knobs: Mapping[str, Any], x: jax.Array
+        self,
+        first: linen.Module,
+        describe: Describe,
+        key: jax.Array,
+        knobs: Mapping[str, Any],
+        x: jax.Array,
+        structure: Structure,
     ) -> None:
+        """Initialise the module `first` on the batch `x`, and add its layers' roles to `structure`."""
         self.describe = describe
         self.deterministic = self.use_running_average = False
         self.key = nnx.Variable(key)
@@ -93,14 +114,24 @@ class LinenModel(nnx.Module):
         self.rngs = nnx.RngStream(jax.random.fold_in(key, 1), tag="dropout")
         start = jax.random.fold_in(key, 2)
         first, keywords = _in_mode(first, True)
-        variables = first.init({"params": start, "dropout": start}, x, mutable=linen.DenyList(_SOWN), **keywords)
+        layers: dict[str, linen.Module] = {}
+
+        def note_layer(method: Callable[..., Any], args: tuple, keywords: dict[str, Any], context: Any) -> Any:
+            if context.method_name == "__call__" and context.module.scope and context.module.scope.path:
+                layers["/".join(context.module.scope.path)] = context.module
+            return method(*args, **keywords)
+
+        with linen.intercept_methods(note_layer):
+            variables = first.init({"params": start, "dropout": start}, x, mutable=linen.DenyList(_SOWN), **keywords)
+        for path, layer in layers.items() if structure.has_head else ():
+            structure.roles |= {f"stored/params/{path}/{name}": role for name, role in _roles(layer).items()}
         self.stored = nnx.data(
             {path: _variable(path, array) for path, array in _flat(linen.meta.unbox(variables)).items()}
         )
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The collections, as Linen's `apply` takes them."""
+        """The variable collections, as Linen's `apply` takes them."""
         return traverse_util.unflatten_dict({path: stored[...] for path, stored in self.stored.items()}, sep="/")
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -117,15 +148,24 @@ class LinenModel(nnx.Module):
         return y
 
 
+def _roles(layer: linen.Module) -> dict[str, Role]:
+    if isinstance(layer, ActLayer) and layer.stream == "params":
+        return roles_in(nnx.eval_shape(lambda: layer.make(jax.random.key(0))), ".")
+    return own_roles(layer)
+
+
 def _skip_dropout(method: Callable[..., Any], args: tuple, keywords: dict[str, Any], context: Any) -> Any:
-    """Probes want batch statistics without dropout, which a model's one switch cannot give."""
+    """Bypass dropout layers. Probes need batch statistics without dropout, which a model's one switch cannot give."""
     module = context.module
     is_dropout = isinstance(module, linen.Dropout) or (isinstance(module, ActLayer) and module.stream == "dropout")
     return args[0] if is_dropout and context.method_name == "__call__" and args else method(*args, **keywords)
 
 
 def _in_mode(module: linen.Module, train: bool) -> tuple[linen.Module, dict[str, Any]]:
-    """The module with its fields set to the mode, and the keywords of its call. Linen refuses a mode given twice."""
+    """Return the module with its fields set to the mode, and the keywords that set the mode in its call.
+
+    A name that is both a field and an argument is given only as a field, because Linen refuses to be given it twice.
+    """
     keywords = mode_keywords(call_parameters(module), train)
     fields = mode_keywords(module.__dataclass_fields__, train)
     return module.clone(**fields), {name: value for name, value in keywords.items() if name not in fields}

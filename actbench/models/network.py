@@ -1,4 +1,4 @@
-"""A model and an activation, as pure functions of a tree of parameters."""
+"""From a model and an activation to a Flax module, and from that to pure functions of a tree of parameters."""
 
 import functools
 import math
@@ -13,13 +13,14 @@ from flax import linen, nnx, traverse_util
 
 from actbench.activations import Activation
 from actbench.errors import InputError
-from actbench.models.act import Act, Usage
+from actbench.models.act import Act
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
 from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import LearnedKnob
 from actbench.models.linen import LinenAct, LinenModel, call_parameters, mode_keywords
+from actbench.models.structure import Penalized, Structure, roles_in
 
 
 class Hyperparameters(NamedTuple):
@@ -31,6 +32,17 @@ class Hyperparameters(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """All that decides what a network computes.
+
+    Attributes:
+        model: The family and its arguments.
+        activation: The activation at the model's hidden sites.
+        init: The name of the initialisation rule.
+        in_shape: The shape of one example.
+        out_dim: The size of the output's last axis.
+        dtype: The dtype that the forward pass computes in. Parameters are stored as float32.
+    """
+
     model: ModelSpec
     activation: Activation
     init: str
@@ -44,51 +56,51 @@ class ModelConfig:
 
     @functools.cached_property
     def traced_knobs(self) -> bool:
-        """Whether one program serves every value of the knobs."""
+        """Whether all knobs are arguments of the program, so that one program serves every value of them."""
         return self.activation.traced_knobs.keys() == self.activation.knobs.keys()
 
     @functools.cached_property
-    def abstract_model(self) -> tuple[nnx.Module, Usage]:
-        """The module with shapes in place of its arrays, and the kinds of layer that it made with `act`."""
-        hyperparameters, usages = Hyperparameters(Scales(), self._knobs(self.activation)), []
+    def abstract_model(self) -> tuple[nnx.Module, Structure]:
+        """The module with shapes in place of its arrays, and what it declares about itself."""
+        hyperparameters, structures = Hyperparameters(Scales(), self.activation.traced_knobs), []
 
         def build() -> nnx.Module:
-            module, usage = self._build(jax.random.key(0), hyperparameters)
-            usages.append(usage)
+            module, structure = self._build(jax.random.key(0), hyperparameters)
+            structures.append(structure)
             return module
 
-        return nnx.eval_shape(build), usages[0]
+        module = nnx.eval_shape(build)
+        structures[0].roles |= roles_in(module)
+        return module, structures[0]
 
     def hyperparameters(self, activation: Activation | None = None) -> Hyperparameters:
-        """The arguments of `build` for this activation, or for the same one at other knobs."""
+        """Return the arguments of `build` for this activation, or for the same one with other values of its knobs."""
         activation = activation or self.activation
         widths = self.abstract_model[1].consumed_widths if activation.definition.kind == "vector" else ()
-        return Hyperparameters(scales(self.init, activation, widths), self._knobs(activation))
+        return Hyperparameters(scales(self.init, activation, widths), activation.traced_knobs)
 
     def inputs(self, batch_size: int) -> jax.ShapeDtypeStruct:
+        """Return the shape and dtype of a batch of inputs."""
         return jax.ShapeDtypeStruct((batch_size, *self.in_shape), jnp.int32 if self.model.context else jnp.float32)
 
     def build(self, key: jax.Array, hyperparameters: Hyperparameters) -> nnx.Module:
-        """The Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
+        """Build the Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
         return self._build(key, hyperparameters)[0]
 
-    def _knobs(self, activation: Activation) -> dict[str, Any]:
-        return activation.traced_knobs
-
-    def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Usage]:
+    def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Structure]:
         module, act, rngs = self._call_family(Act, key, hyperparameters)
         if isinstance(module, linen.Module):
             # Only now is it known that the function builds a Linen model, so call it again with Linen layers.
             module, act, _ = self._call_family(functools.partial(LinenAct, True), key, hyperparameters)
             x = jnp.zeros_like(self.inputs(2))
-            return LinenModel(module, self._describe, key, hyperparameters.knobs, x), act.usage
+            return LinenModel(module, self._describe, key, hyperparameters.knobs, x, act.structure), act.structure
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(f"it must return an NNX or a Linen module that can be called, not {type(module).__name__}")
         act.finish(module)
         _keep_arrays(module)
         if "rngs" in call_parameters(module):
             module.call_rngs = nnx.data(nnx.Rngs(rngs(), dropout=rngs.dropout()))  # type: ignore[attr-defined]
-        return module, act.usage
+        return module, act.structure
 
     def _describe(self, key: jax.Array, knobs: Mapping[str, Any], train: bool) -> linen.Module:
         return self._call_family(functools.partial(LinenAct, train), key, Hyperparameters(Scales(), dict(knobs)))[0]
@@ -115,7 +127,7 @@ Tree = dict[str, Any]
 """Nested dictionaries whose keys are the parts of a path in the Flax module, as in `tree["hidden"]["0"]["gate"]`."""
 
 _PLUMBING = ("site", "knobs", "stored", "params")
-"""Parts of a knob's path that say nothing of where its site is."""
+"""The parts of a knob's path that reports leave out, because they do not say where its site is."""
 
 
 class Weights(NamedTuple):
@@ -125,9 +137,19 @@ class Weights(NamedTuple):
     """Every other array: batch statistics, fixed knobs, and the keys and counters of dropout."""
 
 
+class Forward(NamedTuple):
+    """The results of one forward pass."""
+
+    outputs: jax.Array
+    """They are in the model's dtype, which for a language model in bfloat16 halves its largest array."""
+    state: Tree
+    penalties: Mapping[str, jax.Array]
+    """Float32 scalars by name, which training adds to its loss. Most models have none."""
+
+
 @dataclass(frozen=True)
 class Leaf:
-    """One array of the module."""
+    """Describes one array of the module."""
 
     path: str
     shape: tuple[int, ...]
@@ -142,17 +164,17 @@ class Leaf:
 
     @property
     def names(self) -> list[str]:
-        """The parts of its path. A layer of `act` in a Linen model joins its own names with dots."""
+        """The parts of the array's path. In a Linen model, a layer from `act` joins its own parts with dots."""
         return re.split("[/.]", self.path)
 
     @property
     def decays(self) -> bool:
-        """Whether its shape and name allow weight decay. `roles.used_as_vectors` exempts more."""
+        """Whether the array's shape and name allow weight decay. `roles.used_as_vectors` finds further exceptions."""
         return len(self.shape) > 1 and not self.is_knob and self.names[-1] not in ("bias", "scale")
 
     @property
     def is_statistic(self) -> bool:
-        """Whether it is a running mean or variance, as batch normalisation keeps in NNX and in Linen."""
+        """Whether the array is a running mean or variance, as batch normalisation keeps in NNX and in Linen."""
         return (self.in_batch_stats or "batch_stats" in self.names) and bool(re.search("mean|var", self.names[-1]))
 
     @property
@@ -161,16 +183,23 @@ class Leaf:
 
 
 class Network:
-    """The constructor traces the model to learn its structure. No array is allocated until `init`."""
+    """A model as pure functions of its `Weights`. Making one only traces the model, and allocates no array.
+
+    Attributes:
+        structure: What the model declares about itself.
+        leaves: A description of each of the model's arrays.
+        size: The number of trained parameters.
+        feed_forward_size: The number of those that belong to feed-forward branches.
+    """
 
     def __init__(self, model_config: ModelConfig, kernels: Kernels = Kernels(), float32_inputs: bool = False) -> None:  # noqa: B008
         """With `float32_inputs`, inputs are not rounded to the model's dtype before its first layer."""
         self._input_dtype = "float32" if float32_inputs else model_config.dtype
         self.model_config = model_config
         self.kernels = kernels
-        abstract_model, self.usage = model_config.abstract_model
+        abstract_model, self.structure = model_config.abstract_model
         self._graph, state = nnx.split(abstract_model)
-        self._structure = jax.tree.structure(state)
+        self._treedef = jax.tree.structure(state)
         self.leaves = [
             Leaf(
                 "/".join(map(str, path)),
@@ -193,24 +222,24 @@ class Network:
     def init(
         self, key: jax.Array, hyperparameters: Hyperparameters, tensors: Mapping[str, Any] | None = None
     ) -> Weights:
-        """`tensors` are those that a pretrained model's checkpoint gives. They replace all but its learned knobs."""
+        """Draw the initial weights. The `tensors` of a pretrained checkpoint replace all but the learned knobs."""
         pretrained = self.model_config.model.pretrained
         given = pretrained.params(tensors) if pretrained and tensors else {}
         return self.from_named(_arrays(self.model_config.build(key, hyperparameters)) | given)
 
     def abstract_weights(self) -> Weights:
-        """The shapes and types of the weights."""
+        """Return the shapes and dtypes of the weights."""
         return jax.eval_shape(
             lambda arrays: self.from_named(_raw_keys(arrays)),
             {leaf.path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves},
         )
 
     def map_params(self, function: Callable[[Leaf], Any]) -> Tree:
-        """A tree with the structure of the parameters, such as a mask for an optimiser."""
+        """Return a tree like the parameters that holds `function` of each, such as a mask for an optimiser."""
         return _nested({leaf.path: function(leaf) for leaf in self._trained})
 
     def module(self, weights: Weights, train: bool = False, dtype: Any = jnp.float32) -> nnx.Module:
-        """The Flax module with these weights. Learned knobs stay float32 whatever the dtype."""
+        """Return the Flax module with these weights, cast to `dtype`. Learned knobs stay float32."""
         arrays = self.named(weights)
         leaves = []
         for leaf in self.leaves:
@@ -218,58 +247,74 @@ class Network:
             if leaf.is_key:
                 array = jax.random.wrap_key_data(array)
             leaves.append(array.astype(dtype) if leaf.trained and not leaf.is_knob else array)
-        module = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves), copy=True)
+        module = nnx.merge(self._graph, jax.tree.unflatten(self._treedef, leaves), copy=True)
         module.train(training=True) if train else module.eval(training=False)
         if dtype != jnp.float32:
             # BatchNorm's float32 statistics would otherwise promote everything after it to float32.
             module.set_attributes(nnx.BatchNorm, dtype=dtype, raise_if_not_found=False)
         return module
 
-    def call(self, module: Any, x: jax.Array, train: bool = False) -> jax.Array:
-        """The module's outputs, in its own dtype. It gets the mode and `rngs` as keywords if it takes them."""
+    def call(self, module: Any, x: jax.Array, train: bool = False) -> Penalized:
+        """Call a `module` on a batch, giving it the mode and `rngs` if it takes them. Outputs keep its dtype."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
         x = x.astype(self._input_dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
         with using(self.kernels):
-            outputs = module(x, **keywords)
+            result = module(x, **keywords)
+        outputs, penalties = result if isinstance(result, Penalized) else (result, {})
         if not isinstance(outputs, jax.Array):
             raise InputError(f"its output must be one array, not {type(outputs).__name__}")
-        return outputs
+        for name, penalty in penalties.items():
+            if jnp.shape(penalty):
+                raise InputError(f"its penalty {name} must be one number, and has shape {jnp.shape(penalty)}")
+        return Penalized(outputs, {name: jnp.asarray(penalty, jnp.float32) for name, penalty in penalties.items()})
 
     def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
-        """Float32 outputs, and the state after the call."""
-        outputs, state = self.apply_uncast(weights, x, train)
+        """Run the model on a batch.
+
+        Args:
+            weights: The weights of one run.
+            x: Inputs of shape (batch, *in_shape).
+            train: Whether dropout acts and batch normalisation uses the batch.
+
+        Returns:
+            Float32 outputs of shape (batch, out_dim), or (batch, length, out_dim) for text, and the state after the
+            call.
+        """
+        outputs, state, _ = self.forward(weights, x, train)
         return outputs.astype(jnp.float32), state
 
-    def apply_uncast(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
-        """The same with the outputs in the model's dtype, which for a language model halves its largest array."""
+    def forward(self, weights: Weights, x: jax.Array, train: bool = False) -> Forward:
+        """Run the model as `apply` does, but keep the outputs' dtype and also return the penalties."""
         module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
-        outputs = self.call(module, x, train)
+        outputs, penalties = self.call(module, x, train)
         before, after = _flat(weights.state), _arrays(module)
         for path, old in before.items():
             if after[path].shape != old.shape:
                 raise InputError(f"a call changes the shape of {path} from {old.shape} to {after[path].shape}")
-        return outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()})
+        return Forward(
+            outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()}), penalties
+        )
 
     @property
     def knob_paths(self) -> dict[str, Leaf]:
-        """Each learned knob, by the path that reports show."""
+        """The array of each learned knob, by the path that reports show."""
         knobs = (leaf for leaf in self._trained if leaf.is_knob)
         return {"/".join(name for name in leaf.names if name not in _PLUMBING): leaf for leaf in knobs}
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
-        """Each learned knob by that path, averaged over channels."""
+        """Return each learned knob's value, averaged over channels, by the path that reports show."""
         ranges, arrays = self.model_config.activation.definition.knobs, _flat(weights.params)
         return {
             path: ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean() for path, leaf in self.knob_paths.items()
         }
 
     def named(self, weights: Weights) -> dict[str, Any]:
-        """Every array by its path in the module, as `weights.npz` holds them."""
+        """Return every array by its path in the module, as `weights.npz` holds them."""
         return _flat(weights.params) | _flat(weights.state)
 
     def from_named(self, arrays: Mapping[str, Any]) -> Weights:
-        """The inverse of `named`."""
+        """Return the weights that `named` gave these arrays for."""
         params = self.map_params(lambda leaf: arrays[leaf.path].astype(jnp.float32))
         return Weights(params, _nested({leaf.path: arrays[leaf.path] for leaf in self._untrained}))
 
@@ -288,7 +333,7 @@ def _arrays(module: nnx.Module) -> dict[str, jax.Array]:
 
 
 def _raw_keys(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """PRNG keys as plain integers, because NumPy can neither hold nor save a typed key."""
+    """Replace PRNG keys with their integers, because NumPy can neither hold nor save a typed key."""
     return {
         path: jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
         for path, array in arrays.items()

@@ -1,4 +1,4 @@
-"""A trained Llama's config.json and safetensors weights, as `transformers` saves them. No pickle is ever read."""
+"""Reads a trained Llama's config.json and safetensors weights, as `transformers` saves them. It reads no pickle."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ class _Rope(BaseModel):
 
 
 class LlamaConfigFile(BaseModel):
-    """The keys that decide what the model computes. The defaults are those of `transformers`."""
+    """The keys of config.json that decide what the model computes, with the defaults of `transformers`."""
 
     vocab_size: Count
     hidden_size: Count
@@ -71,7 +71,7 @@ class LlamaConfigFile(BaseModel):
             raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
     def arguments(self) -> dict[str, Any]:
-        """Every argument of the family that the weights decide."""
+        """Return every argument of the `llama` family that the checkpoint decides."""
         if self.attention_bias != self.mlp_bias:
             raise InputError("attention_bias and mlp_bias differ, and a llama has biases in both or in neither")
         rope = self.rope_scaling or self.rope_parameters or _Rope()
@@ -94,7 +94,10 @@ class LlamaConfigFile(BaseModel):
         }
 
     def _scaled(self, rope: _Rope, frequencies: list[float]) -> tuple[float, ...]:
-        """Empty if they are not scaled. Llama 3 slows only the pairs that made few turns in its first context."""
+        """Return the scaled rotary frequencies, or none if they are not scaled.
+
+        Llama 3 slows only the pairs that made few turns within its original context.
+        """
         kind = rope.rope_type or rope.type
         if kind in ("default", "dynamic"):  # The second differs only beyond the longest context, which is refused.
             return ()
@@ -119,29 +122,29 @@ _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 @dataclass(frozen=True)
 class _Tensor:
     path: str
-    """That of the parameter in the `llama` family."""
+    """The path of the parameter in the `llama` family."""
     shape: tuple[int, ...]
-    """As it is stored, with a matrix's outputs first."""
+    """The shape in the checkpoint, where a matrix's outputs come first."""
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Making one checks the files' headers. The weights are read whenever runs start, and are not kept."""
+    """A checkpoint whose headers have been checked. Its weights are read whenever runs start, and are not kept."""
 
     name: str
     digest: str
-    """Of the files of weights, so that a run's ID does not depend on where they lie."""
+    """The digest of the weight files. It goes into run IDs, which therefore do not depend on where the files lie."""
     root: Path = field(compare=False)
     config: LlamaConfigFile = field(compare=False)
     arguments: Mapping[str, Any] = field(compare=False)
-    """Those of the family that the weights decide."""
+    """The arguments of the family that the checkpoint decides."""
     files: tuple[Path, ...] = field(compare=False)
     abstract: Mapping[str, jax.ShapeDtypeStruct] = field(compare=False)
     """The shapes and types of what `read` returns."""
 
     @classmethod
     def find(cls, name: str, root: Path) -> "Pretrained":
-        """`name` is a folder, relative to `root`, or a repository on the Hugging Face Hub."""
+        """Find and check the checkpoint `name`, a folder relative to `root` or a repository on the Hub."""
         if (config_file := hub.fetch(name, "config.json", root)) is None:
             raise InputError(f"{name} has no config.json. Give a model that `transformers` saved.")
         with concerning(f"{name}/config.json"):
@@ -152,7 +155,7 @@ class Pretrained:
         return cls(name, _digest(files), root, config, arguments, files, abstract)
 
     def read(self) -> dict[str, np.ndarray]:
-        """The tensors as they are stored."""
+        """Read the tensors as they are stored, by their names in the checkpoint."""
         tensors: dict[str, np.ndarray] = {}
         for path in self.files:
             with _opened(path) as file:
@@ -162,7 +165,7 @@ class Pretrained:
         return tensors
 
     def params(self, tensors: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """Those tensors as the family's parameters, by path."""
+        """Convert the tensors from `read` into the family's float32 parameters, by path."""
         return {
             tensor.path: (tensors[name] if name == _TABLE else tensors[name].T).astype(jnp.float32)
             for name, tensor in _tensors(self.config.vocab_size, self.arguments).items()
@@ -170,7 +173,7 @@ class Pretrained:
 
 
 def _tensors(vocabulary: int, sizes: Mapping[str, Any]) -> dict[str, _Tensor]:
-    """All that a checkpoint of these sizes holds."""
+    """Describe every tensor that a checkpoint of these sizes holds, by its name there."""
     width, hidden = sizes["width"], sizes["hidden"]
     queries, keys = sizes["heads"] * sizes["head_width"], sizes["kv_heads"] * sizes["head_width"]
     found = {_TABLE: _Tensor("tokens/table", (vocabulary, width)), "model.norm.weight": _Tensor("norm/scale", (width,))}

@@ -1,12 +1,13 @@
-"""Reworking a traced function.
+"""Exact transformations of a model's traced program, which reach every layer and library that the model calls.
 
-A model does not say where its blocks end, but its program shows it: between one site and the next there is a place
-where the least is held, which in a residual network is the stream alone. Only what is held there is kept.
+`Rewrite` replaces operations, `recomputed` rematerialises blocks, and `without_output_layer` takes off the head. They
+run inside the training step, so FLOP counts and probes see the model as it is written.
 """
 
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +15,15 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from actbench.models.layers import SITE_SCOPE
+from actbench.models.layers import BLOCK_SCOPE, SITE_SCOPE
 
 CONVOLUTION = "conv_general_dilated"
+_MARK = re.compile(rf"{BLOCK_SCOPE}_\d+|{SITE_SCOPE}")
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Puts `replacement(*operands, **parameters)` in the place of each equation that `matches`."""
+    """Replaces each equation that `matches` with a call of `replacement(*operands, **parameters)`."""
 
     matches: Callable[[core.JaxprEqn], bool]
     replacement: Callable[..., jax.Array]
@@ -33,13 +35,13 @@ class Rewrite:
         )
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(*args)`, with the replacement made in all that it computes."""
+        """Return `function(*args)`, with the replacement made in all that it computes."""
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = core.jaxpr_as_fun(self.of(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def of(self, value: Any) -> Any:
-        """A jaxpr, or any other parameter of an equation, rewritten. Loops and calls keep their structure."""
+        """Rewrite a jaxpr, or the jaxprs in an equation's parameter. Loops and calls keep their structure."""
         if isinstance(value, core.Jaxpr):
             return value.replace(eqns=list(map(self._equation, value.eqns))) if self.applies_to(value) else value
         if isinstance(value, core.ClosedJaxpr):
@@ -59,7 +61,7 @@ def replacing_convolutions(replacement: Callable[..., jax.Array]) -> Rewrite:
 
 
 def depending_on(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> set[int]:
-    """The `id` of each of these variables, and of each that is computed from any of them."""
+    """Return the `id` of each of these variables, and of every variable that is computed from any of them."""
     found = set(map(id, inputs))
     for equation in jaxpr.eqns:
         if any(id(variable) in found for variable in equation.invars):
@@ -68,7 +70,7 @@ def depending_on(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> set[int]:
 
 
 def part_of(jaxpr: core.Jaxpr, equations: Sequence[Any], results: Sequence[Any]) -> core.ClosedJaxpr:
-    """A function of those of the equations that the results need. It takes what they read and do not compute."""
+    """Return a function of the equations that `results` need. Its arguments are what they read and do not compute."""
     needed, kept = {id(variable): variable for variable in results}, []
     for equation in reversed(equations):
         if [needed.pop(id(variable)) for variable in equation.outvars if id(variable) in needed] or equation.effects:
@@ -79,7 +81,14 @@ def part_of(jaxpr: core.Jaxpr, equations: Sequence[Any], results: Sequence[Any])
 
 
 def recomputed(traced: core.ClosedJaxpr) -> Callable[..., list[Any]]:
-    """The traced function, whose arguments are what the model reads of the data. It computes the same numbers."""
+    """Return the traced function in a form whose backward pass computes each block again.
+
+    The blocks are those that the model declares, and each site outside them counts as one. The program is cut between
+    one block and the next where it holds the fewest bytes, which in a residual network is the stream alone.
+
+    Args:
+        traced: A forward pass whose only arguments are the model's inputs.
+    """
     return _by_blocks(traced, traced.jaxpr.invars)
 
 
@@ -99,7 +108,7 @@ def _by_blocks(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> Callable[...,
                 equations = [_within(equation, signals) for equation in equations]
             block = part_of(jaxpr, equations, results)
             function = core.jaxpr_as_fun(block)
-            if not is_container and any(map(_is_at_site, equations)):
+            if not is_container and any(map(_is_marked, equations)):
                 function = jax.checkpoint(function)
             known |= zip(map(id, results), function(*(known[id(v)] for v in block.jaxpr.invars)), strict=True)
         return [v.val if isinstance(v, core.Literal) else known[id(v)] for v in jaxpr.outvars]
@@ -108,7 +117,7 @@ def _by_blocks(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> Callable[...,
 
 
 def _cuts(jaxpr: Any, signals: set[int], last_use: dict[int, int]) -> list[int]:
-    """The equations before which a block begins, and the number of all."""
+    """Return the index of each equation that begins a block, followed by the number of equations."""
     changes = [0] * (len(jaxpr.eqns) + 2)
     for index, equation in enumerate(jaxpr.eqns):
         for variable in equation.outvars:
@@ -117,29 +126,36 @@ def _cuts(jaxpr: Any, signals: set[int], last_use: dict[int, int]) -> list[int]:
                 changes[index + 1] += size
                 changes[last_use[id(variable)] + 1] -= size
     held = list(itertools.accumulate(changes))
-    sites = [index for index, equation in enumerate(jaxpr.eqns) if _is_at_site(equation)]
+    marked = [index for index, equation in enumerate(jaxpr.eqns) if _is_marked(equation)]
     cuts = {0, len(jaxpr.eqns)}
-    for site, following in itertools.pairwise([*sites, len(jaxpr.eqns)]):
-        if _holds_blocks(jaxpr.eqns[site]):
-            cuts |= {site, site + 1}
-        if following > site + 1:
-            cuts.add(min(range(site + 1, following + 1), key=held.__getitem__))
+    blocks = [mark if (mark := _mark(equation)) != SITE_SCOPE else None for equation in jaxpr.eqns] + [None]
+    for index, following in itertools.pairwise([*marked, len(jaxpr.eqns)]):
+        if _holds_blocks(jaxpr.eqns[index]):
+            cuts |= {index, index + 1}
+        if following > index + 1 or blocks[index] != blocks[following]:
+            cuts.add(min(range(index + 1, following + 1), key=held.__getitem__))
     return sorted(cuts)
 
 
-def _is_at_site(equation: Any) -> bool:
+def _mark(equation: Any) -> str | None:
+    """The name of the outermost declared block or site that the equation itself lies in."""
+    found = _MARK.search(str(equation.source_info.name_stack))
+    return found[0] if found else None
+
+
+def _is_marked(equation: Any) -> bool:
+    """Whether the equation lies in a declared block or a site, or has one in its body."""
     inner = (each for body in core.jaxprs_in_params(equation.params) for each in body.eqns)
-    return SITE_SCOPE in str(equation.source_info.name_stack) or any(map(_is_at_site, inner))
+    return _mark(equation) is not None or any(map(_is_marked, inner))
 
 
 def _holds_blocks(equation: Any) -> bool:
-    """Whether it is a loop or a compiled call of the model's own, with sites inside."""
-    is_in_site = SITE_SCOPE in str(equation.source_info.name_stack)
-    return equation.primitive.name in ("scan", "jit") and not is_in_site and _is_at_site(equation)
+    """Whether the equation is a loop or a compiled call of the model's own, with blocks or sites inside."""
+    return equation.primitive.name in ("scan", "jit") and not _mark(equation) and _is_marked(equation)
 
 
 def _within(equation: Any, signals: set[int]) -> Any:
-    """Each trip of a loop is a block, and a call is cut as the whole model is."""
+    """Rematerialise inside such an equation. Each trip of a loop is a block, and a call is cut like a whole model."""
     body = equation.params["jaxpr"]
     if equation.primitive.name == "scan":
         function = jax.checkpoint(core.jaxpr_as_fun(body), prevent_cse=False)
@@ -150,23 +166,26 @@ def _within(equation: Any, signals: set[int]) -> Any:
 
 
 _ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "tanh", "logistic", "convert_element_type"}
-"""What may follow the last product: a bias, a scale, a soft cap and a change of type."""
+"""The operations that may follow the head's product: a bias, a scale, a soft cap and a change of dtype."""
 
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """The last matrix product and what follows it. Where a model ends in another way, it is what can be had of that."""
+    """A model's last matrix product and the elementwise operations after it, to apply to a few rows at a time.
+
+    If the model ends in another way, this holds only its last elementwise operations, or nothing.
+    """
 
     steps: tuple[tuple[Any, int], ...]
-    """In order, each equation and the place among its operands of the previous one's result."""
+    """The equations in order, each with the index of the operand that takes the previous one's result."""
 
     def __call__(self, features: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
-        """The outputs for features with any leading axes."""
+        """Map features of shape (..., width) to outputs of shape (..., out_dim)."""
         rows, others = features.reshape(-1, features.shape[-1]), iter(weights)
-        for equation, place in self.steps:
+        for equation, position in self.steps:
             operands, params = [], equation.params
             for index, operand in enumerate(equation.invars):
-                if index == place:
+                if index == position:
                     operands.append(rows)
                 else:
                     operands.append(operand.val if isinstance(operand, core.Literal) else next(others))
@@ -180,44 +199,46 @@ class OutputLayer:
 
 
 def without_output_layer(traced: core.ClosedJaxpr) -> tuple[core.ClosedJaxpr, OutputLayer]:
-    """Cut a function whose last argument is a model's input, and whose first result is its output.
+    """Take the output layer off a traced function, whose last argument is a model's input and first result its output.
 
-    The function that is left returns the features, any further results, and then the output layer's weights.
+    Returns:
+        The rest of the function, and the layer. The rest returns the features in place of the output, then the
+        function's other results, and then the layer's weights.
     """
     jaxpr = traced.jaxpr
     signals = depending_on(jaxpr, jaxpr.invars[-1:])
     makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
     features = jaxpr.outvars[0]
     steps: list[tuple[Any, int]] = []
-    while (equation := makers.get(id(features))) and (place := _signal_place(equation, signals)) is not None:
-        features = equation.invars[place]
+    while (equation := makers.get(id(features))) and (position := _signal_operand(equation, signals)) is not None:
+        features = equation.invars[position]
         if equation.primitive.name != "reshape":
-            steps.insert(0, (equation, place))
+            steps.insert(0, (equation, position))
         if equation.primitive.name == "dot_general":
             break
     weights = [
         operand
-        for equation, place in steps
+        for equation, position in steps
         for index, operand in enumerate(equation.invars)
-        if index != place and not isinstance(operand, core.Literal)
+        if index != position and not isinstance(operand, core.Literal)
     ]
     rest = part_of(jaxpr, jaxpr.eqns, [features, *jaxpr.outvars[1:], *weights]).jaxpr
     return traced.replace(jaxpr=rest.replace(constvars=jaxpr.constvars, invars=jaxpr.invars)), OutputLayer(tuple(steps))
 
 
-def _signal_place(equation: Any, signals: set[int]) -> int | None:
-    """Which operand carries the signal, if the equation treats each of its rows alone and all of them alike."""
-    places = [index for index, operand in enumerate(equation.invars) if id(operand) in signals]
-    if len(places) != 1:
+def _signal_operand(equation: Any, signals: set[int]) -> int | None:
+    """Return the index of the operand that depends on the input, if the equation acts row by row."""
+    positions = [index for index, operand in enumerate(equation.invars) if id(operand) in signals]
+    if len(positions) != 1:
         return None
     name, result = equation.primitive.name, equation.outvars[0].aval.shape
-    signal = equation.invars[places[0]].aval.shape
-    others = [operand.aval.shape for index, operand in enumerate(equation.invars) if index != places[0]]
+    signal = equation.invars[positions[0]].aval.shape
+    others = [operand.aval.shape for index, operand in enumerate(equation.invars) if index != positions[0]]
     if name == "dot_general":
         (contracted, _), (batch, _) = equation.params["dimension_numbers"]
-        fits = places == [0] and tuple(contracted) == (len(signal) - 1,) and not batch and len(others[0]) == 2
+        fits = positions == [0] and tuple(contracted) == (len(signal) - 1,) and not batch and len(others[0]) == 2
     elif name == "reshape":
         fits = signal[-1:] == result[-1:] and equation.params["dimensions"] is None
     else:
         fits = name in _ELEMENTWISE and signal == result and all(math.prod(shape[:-1]) == 1 for shape in others)
-    return places[0] if fits else None
+    return positions[0] if fits else None

@@ -1,8 +1,9 @@
-"""Which parameters are hidden matrices, and which are gains and biases, read from the traced model.
+"""Which parameters are hidden matrices, for Muon, and which are gains and biases, for weight decay.
 
-Names and shapes cannot tell an embedding or an output layer from a hidden layer in a user's model, nor a stack of
-layers from one large layer. The computation can: a hidden matrix is an operand of a matrix product or a convolution
-whose result goes on into a later layer's product.
+The layers of `act` and of Flax know their roles, so a model that declares its head is taken at its word, and only a
+bare array in it is followed through the traced program. In a model that declares no head, every array is: names and
+shapes cannot tell the output layer from a hidden one. There, a hidden matrix is an operand of a matrix product or a
+convolution whose result goes on into a later layer's product.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,15 +13,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from actbench.models.network import Network
+from actbench.models.network import Leaf, Network
 from actbench.models.rewriting import CONVOLUTION
+from actbench.models.structure import Role
 
 Axes = tuple[int | None, ...]
-"""For each axis of a traced value, the axis of the parameter that it came from."""
+"""For each axis of a traced value, the axis of the parameter that it came from, or None."""
 
 
 class MatrixAxes(NamedTuple):
-    """How an array is used as a matrix. Any other axis numbers separate matrices, as that of stacked layers does."""
+    """The axes over which an array is used as a matrix. Any other axis numbers separate matrices, as in a stack."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -32,21 +34,45 @@ class _Origin:
 
     sees_input: bool = False
     params: Mapping[str, Axes] = field(default_factory=dict)
-    """The parameters that it was computed from, as long as it does not depend on the model's input."""
+    """The parameters that the value was computed from. It is empty once the value depends on the model's input."""
     last_layers: frozenset[str] = frozenset()
-    """The parameters of the latest products on the way to it."""
+    """The parameters of the latest matrix products on the way to the value."""
 
 
 def hidden_matrices(network: Network) -> dict[str, MatrixAxes]:
-    """By path, the parameters that are neither an embedding, the output layer, a bias, a norm's scale nor a knob."""
-    walk = _walked(network)
-    return {path: axes for path, axes in walk.matrices.items() if path in walk.feeding - walk.looked_up}
+    """Return, by path, the matrices that are neither an embedding nor the head. Muon updates these."""
+    declared, undeclared = _declared(network)
+    found = {}
+    for leaf, role in declared:
+        if role.kind == "hidden":
+            axes = tuple(range(len(leaf.shape)))[-role.inputs - role.outputs :]
+            found[leaf.path] = MatrixAxes(axes[: role.inputs], axes[role.inputs :])
+    if undeclared:
+        walk = _walked(network)
+        found |= {
+            path: walk.matrices[path] for path in undeclared & walk.matrices.keys() & walk.feeding - walk.looked_up
+        }
+    return found
 
 
 def used_as_vectors(network: Network) -> set[str]:
-    """The parameters with several axes that only scale or shift channels, as a stack of norms' gains does."""
+    """Return the paths of the gains and biases that have several axes and are not named `scale` or `bias`.
+
+    A stack of a user's own norms has such gains. Weight decay spares them, as it does any other gain.
+    """
+    _, undeclared = _declared(network)
+    if not undeclared:
+        return set()
     walk = _walked(network)
-    return {leaf.path for leaf in network.leaves if leaf.decays} & walk.vectors - walk.matrices.keys() - walk.looked_up
+    return undeclared & walk.vectors - walk.matrices.keys() - walk.looked_up
+
+
+def _declared(network: Network) -> tuple[list[tuple[Leaf, Role]], set[str]]:
+    """Divide the parameters with several axes into those whose role is declared and the paths of all others."""
+    roles = network.structure.roles if network.structure.has_head else {}
+    leaves = [leaf for leaf in network.leaves if leaf.trained and leaf.decays]
+    declared = [(leaf, roles[leaf.path]) for leaf in leaves if leaf.path in roles]
+    return declared, {leaf.path for leaf in leaves} - roles.keys()
 
 
 def _walked(network: Network) -> "_Walk":
@@ -95,7 +121,7 @@ class _Walk:
         return [_Origin(merged.sees_input, params, merged.last_layers)] * len(equation.outvars)
 
     def _note_vectors(self, equation: Any, operands: list[_Origin]) -> None:
-        """A gain multiplies the signal and keeps its shape. A bias has one long axis, unlike a table of positions."""
+        """Note gains and biases. A gain multiplies the signal and keeps its shape, and a bias has one long axis."""
         for side in (side for side in (0, 1) if operands[1 - side].sees_input):
             shape, signal = equation.invars[side].aval.shape, equation.invars[1 - side].aval.shape
             is_gain = equation.primitive.name in ("mul", "div") and signal == equation.outvars[0].aval.shape
@@ -103,7 +129,7 @@ class _Walk:
                 self.vectors.update(operands[side].params)
 
     def _scan(self, equation: Any, body: Any, operands: list[_Origin]) -> list[_Origin]:
-        """The body runs twice, so that a layer which feeds the next trip's counts as hidden."""
+        """Walk the loop's body twice, so that a layer which feeds the next trip counts as hidden."""
         scanned = [outer.aval.ndim > inner.aval.ndim for outer, inner in zip(equation.invars, body.invars, strict=True)]
         inputs = [
             _Origin(each.sees_input, {path: axes[1:] for path, axes in each.params.items()}, each.last_layers)
@@ -136,7 +162,7 @@ def _merged(origins: Sequence[_Origin]) -> _Origin:
 
 
 def _moved(equation: Any, axes: Axes) -> Axes:
-    """The axes after an operation. They are lost, as an empty tuple, in a reshape or any other change of rank."""
+    """Return the axes after an operation, or an empty tuple if a reshape or another change of rank loses them."""
     name, rank = equation.primitive.name, len(getattr(equation.outvars[0].aval, "shape", ()))
     if axes and name == "transpose":
         return tuple(axes[axis] for axis in equation.params["permutation"])
@@ -148,7 +174,7 @@ def _moved(equation: Any, axes: Axes) -> Axes:
 
 
 def _matrix_axes(equation: Any, side: int, axes: Axes, rank: int) -> MatrixAxes | None:
-    """Where the axes were lost, the last is taken for the outputs, as it is in Flax's kernels."""
+    """Return how a product uses a parameter. If its axes were lost, the last is taken for the outputs, as in Flax."""
     if not axes:
         return MatrixAxes(tuple(range(rank - 1)), (rank - 1,))
     if equation.primitive.name == CONVOLUTION:

@@ -17,7 +17,7 @@ from actbench.training.batches import SharedOrders, read_ahead
 from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.evaluation import Stopped
 from actbench.training.history import ChunkReport, History
-from actbench.training.probes import Prober
+from actbench.training.probes import Prober, if_finite
 from actbench.training.program import Program
 from actbench.training.step import TrainingStatistics
 from actbench.training.workload import Job
@@ -87,8 +87,8 @@ def results(
             signature=job.signature,
             val=val if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
-            initial_loss=_if_finite(history.initial_loss[lane]),
-            final_loss=_if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
+            initial_loss=if_finite(history.initial_loss[lane]),
+            final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
             selected_step=int(history.steps[column]) if done else None,
             diverged_step=None if done else int(history.diverged_step[lane]),
             max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
@@ -117,10 +117,6 @@ def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> S
         )
         for lane in range(len(pack.jobs))
     ]
-
-
-def _if_finite(value: float) -> float | None:
-    return float(value) if np.isfinite(value) else None
 
 
 def train(

@@ -15,16 +15,216 @@ import optax
 from jax.extend import core
 
 from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
+from actbench.models.network import Forward
 from actbench.models.rewriting import OutputLayer, recomputed, without_output_layer
 from actbench.records import SPIKE_FACTOR
 from actbench.tasks.heads import Language, Model, Objective, Task
 from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.workload import Workload
 
+_LOSS_AVERAGE_DECAY = 0.95
+"""Decay of the loss's moving average, against which spikes are detected."""
 _LARGE_VOCABULARY = 1024
 _USUAL_PIECES = 8
 _PIECE_LOGITS = 2**22, 2**27
 """The fewest and the most logits in a piece. Each piece also costs a pass over the output layer's gradient."""
+
+
+class TrainingStatistics(NamedTuple):
+    """Signs of a run's stability. They cover the steps before the first whose loss or gradient was not finite."""
+
+    good_steps: jax.Array
+    max_grad_norm: jax.Array
+    spikes: jax.Array
+    first_loss: jax.Array
+    running_loss: jax.Array
+    loss_sum: jax.Array
+    """The sum of the batch losses since the last evaluation."""
+
+
+class TrainState(NamedTuple):
+    params: Tree
+    model_state: Tree
+    opt_state: optax.OptState
+    learning_rate: jax.Array
+    augment_key: jax.Array
+    statistics: TrainingStatistics
+    recipe: Recipe = None
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, self.model_state)
+
+
+class Aux(NamedTuple):
+    """What a batch's loss returns beside the number that is differentiated."""
+
+    model_state: Tree
+    """The batch statistics and dropout counters after the batch."""
+    unpenalized: jax.Array | None
+    """The loss without the model's penalties, which is the one that is reported. None if the model has no penalty."""
+
+
+Loss = Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Aux]]
+"""Takes the parameters, the model's state, and a batch's inputs and targets."""
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """The functions that a step is made of."""
+
+    workload: Workload
+    loss: Callable[[Any, Tree, jax.Array, jax.Array, Recipe], tuple[jax.Array, Aux]]
+    """Takes the parameters, the model's state, a batch and the recipe. Returns the mean loss and the next state."""
+    optimizer: Optimizer
+
+    @classmethod
+    def of(cls, workload: Workload, network: Network) -> "Learner":
+        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer, "decay by role" in workload.mends)
+        return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
+
+
+def init_state(
+    network: Network,
+    optimizer: Optimizer,
+    seed: jax.Array,
+    rate: jax.Array,
+    hyperparameters: Hyperparameters,
+    recipe: Recipe = None,
+    pretrained: Mapping[str, jax.Array] | None = None,
+) -> TrainState:
+    model_key, augment_key = jax.random.split(jax.random.key(seed))
+    params, model_state = network.init(model_key, hyperparameters, pretrained)
+    whole, real = jnp.int32(0), jnp.float32(0)
+    statistics = TrainingStatistics(whole, real, whole, real, real, real)
+    opt_state = optimizer.at(rate, recipe).init(params)
+    return TrainState(params, model_state, opt_state, rate, jax.random.key_data(augment_key), statistics, recipe)
+
+
+def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
+    """Update on one batch. An update that is not finite is applied like any other: skipping it would hide it."""
+    workload, augment = learner.workload, learner.workload.train.augment
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if augment else None
+    inputs = workload.data.inputs(x, augment, key)
+
+    def loss_of(params: Tree, model_state: Tree, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Aux]:
+        return learner.loss(params, model_state, x, y, state.recipe)
+
+    def value_fn(params: Tree) -> jax.Array:
+        return value(loss_of, workload.train.accumulate, params, state.model_state, inputs, y)
+
+    with workload.precision():
+        (loss, aux), grads = value_and_grad(loss_of, workload.train.accumulate, *state.weights, inputs, y)
+        # Optax's line searches and step-size rules read these extra arguments, and other optimisers ignore them.
+        extra = {"value": loss, "grad": grads, "value_fn": value_fn}
+        optimizer = learner.optimizer.at(state.learning_rate, state.recipe)
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params, **extra)
+    reported = loss if aux.unpenalized is None else aux.unpenalized
+    return state._replace(
+        params=optax.apply_updates(state.params, updates),
+        model_state=aux.model_state,
+        opt_state=opt_state,
+        statistics=_updated(state.statistics, step, reported, optax.tree.norm(grads)),
+    )
+
+
+def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> TrainingStatistics:
+    first = jnp.where(step == 0, loss, old.first_loss)
+    running = jnp.where(step == 0, loss, old.running_loss)
+    new = TrainingStatistics(
+        good_steps=old.good_steps + 1,
+        max_grad_norm=jnp.maximum(old.max_grad_norm, grad_norm),
+        # A user's loss may be negative.
+        spikes=old.spikes + (loss > jnp.maximum(SPIKE_FACTOR * jnp.abs(running), jnp.abs(first) / 10)),
+        first_loss=first,
+        running_loss=_LOSS_AVERAGE_DECAY * running + (1 - _LOSS_AVERAGE_DECAY) * loss,
+        loss_sum=old.loss_sum + loss,
+    )
+    healthy = (old.good_steps == step) & jnp.isfinite(loss + grad_norm)
+    return jax.tree.map(functools.partial(jnp.where, healthy), new, old)
+
+
+def value_and_grad(
+    loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array
+) -> tuple[tuple[jax.Array, Aux], Any]:
+    """The mean loss, the next state, and the gradient, from one micro-batch after another.
+
+    Each micro-batch goes on from the state that the last one left, and so has dropout masks of its own.
+    """
+    of_batch = jax.value_and_grad(loss, has_aux=True)
+    if micro_batches == 1:
+        return of_batch(params, model_state, x, y)
+
+    def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, ...]) -> tuple[tuple[Any, Tree], Any]:
+        total, state = carry
+        (value, (state, unpenalized)), grads = of_batch(params, state, *batch)
+        return (jax.tree.map(lambda a, b: a + b * (1 / micro_batches), total, grads), state), (value, unpenalized)
+
+    start = jax.tree.map(jnp.zeros_like, params), model_state
+    (grads, model_state), values = jax.lax.scan(add, start, _dealt(micro_batches, x, y))
+    value, unpenalized = jax.tree.map(lambda each: each.mean(), values)
+    return (value, Aux(model_state, unpenalized)), grads
+
+
+def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
+    """That same mean loss alone, for a line search, which may differentiate it."""
+    if micro_batches == 1:
+        return loss(params, model_state, x, y)[0]
+
+    def step(state: Tree, batch: tuple[jax.Array, ...]) -> tuple[Tree, jax.Array]:
+        value, aux = loss(params, state, *batch)
+        return aux.model_state, value
+
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), model_state, _dealt(micro_batches, x, y))[1].mean()
+
+
+def _dealt(micro_batches: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Examples are dealt out in turn, so that each device of a sharded batch has a part of every micro-batch."""
+    return tuple(array.reshape(-1, micro_batches, *array.shape[1:]).swapaxes(0, 1) for array in arrays)
+
+
+def batch_loss(
+    workload: Workload,
+    network: Network,
+    params: Tree,
+    model_state: Tree,
+    x: jax.Array,
+    y: jax.Array,
+    recipe: Recipe = None,
+) -> tuple[jax.Array, Aux]:
+    """Return what training minimises: the mean loss of the batch, plus any penalties that the model returns.
+
+    A user's loss may call the model many times, and under transformations that no state can leave. So every call
+    starts from the same state, and the next state and the penalties are those of one plain call on the batch.
+    """
+    objective, smoothing, remat = workload.objective, (recipe or {}).get("label_smoothing"), workload.train.remat
+
+    def plain(inputs: jax.Array) -> Forward:
+        return network.forward(Weights(params, model_state), inputs, train=True)
+
+    def forward(inputs: jax.Array) -> Forward:
+        if not remat:
+            return plain(inputs)
+        traced, shapes = jax.make_jaxpr(plain, return_shape=True)(inputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), recomputed(traced)(inputs))
+
+    def losses(uncast: jax.Array) -> jax.Array:
+        def model(inputs: jax.Array) -> jax.Array:
+            return (uncast if inputs is x else forward(jnp.asarray(inputs)).outputs).astype(jnp.float32)
+
+        return objective.losses(model, x, y, smoothing)
+
+    if objective.plugin or piece_count(objective.task, y.size) == 1:
+        outputs, next_state, penalties = forward(x)
+        with kernels.using(network.kernels):
+            loss = (losses(outputs) if objective.plugin else kernels.lean(losses, outputs)).mean()
+    else:
+        traced, shapes = jax.make_jaxpr(plain, return_shape=True)(x)
+        trunk, head = without_output_layer(traced)
+        results, count = (recomputed if remat else core.jaxpr_as_fun)(trunk)(x), len(traced.out_avals)
+        features, next_state, penalties = jax.tree.unflatten(jax.tree.structure(shapes), results[:count])
+        loss = _loss_in_pieces(objective, head, features, results[count:], y, smoothing)
+    return sum(penalties.values(), loss), Aux(next_state, loss if penalties else None)
 
 
 def piece_count(task: Task, positions: int) -> int:
@@ -35,7 +235,7 @@ def piece_count(task: Task, positions: int) -> int:
     return max(fewest, min(most, _USUAL_PIECES))
 
 
-def mean_loss(
+def _loss_in_pieces(
     objective: Objective, layer: OutputLayer, features: jax.Array, weights: Sequence[Any], y: jax.Array, smoothing: Any
 ) -> jax.Array:
     """The mean over all positions. A piece has some positions of every window, so a sharded batch stays sharded."""
@@ -68,7 +268,7 @@ def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> 
     zeros = [jnp.zeros(array.shape, jnp.float32) for array in weights]
     of_weights, (values, of_features) = jax.lax.scan(add, zeros, pieces)
     pairs = zip([*of_weights, of_features], [*tangents[0], tangents[1][0]], strict=True)
-    changes = [(slope.astype(jnp.float32) * tangent.astype(jnp.float32)).sum() for slope, tangent in pairs]
+    changes = [(gradient.astype(jnp.float32) * tangent.astype(jnp.float32)).sum() for gradient, tangent in pairs]
     return values.sum(), jnp.stack(changes).sum()
 
 
@@ -103,189 +303,3 @@ def _cut(array: jax.Array, axis: int, pieces: int) -> jax.Array:
     padding = [(0, -length % size if index == axis else 0) for index, length in enumerate(array.shape)]
     shape = (*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
     return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
-
-
-Loss = Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Tree]]
-"""Takes the parameters, the model's state and a batch. Returns the mean loss and the next state."""
-
-
-def batch_loss(
-    workload: Workload,
-    network: Network,
-    params: Tree,
-    model_state: Tree,
-    x: jax.Array,
-    y: jax.Array,
-    recipe: Recipe = None,
-) -> tuple[jax.Array, Tree]:
-    """The mean loss of a batch, and the batch statistics and dropout counters after it.
-
-    A user's loss may call the model many times, and under transformations that no state can leave. So every call
-    starts from the same state, and the next state is that of one plain call on the batch.
-    """
-    objective, smoothing = workload.objective, (recipe or {}).get("label_smoothing")
-    structure: Any = jax.tree.structure(model_state)
-
-    def plain(inputs: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(network.apply_uncast(Weights(params, model_state), inputs, train=True))
-
-    def forward(inputs: jax.Array) -> list[jax.Array]:
-        """The outputs in the model's dtype, and then the arrays of its next state."""
-        return recomputed(jax.make_jaxpr(plain)(inputs))(inputs) if workload.train.remat else plain(inputs)
-
-    if not objective.plugin and piece_count(objective.task, y.size) > 1:
-        trunk, layer = without_output_layer(jax.make_jaxpr(plain)(x))
-        features, *rest = (recomputed if workload.train.remat else core.jaxpr_as_fun)(trunk)(x)
-        next_state, weights = rest[: structure.num_leaves], rest[structure.num_leaves :]
-        loss = mean_loss(objective, layer, features, weights, y, smoothing)
-        return loss, jax.tree.unflatten(structure, next_state)
-
-    uncast, *next_state = forward(x)
-
-    def losses(uncast: jax.Array) -> jax.Array:
-        def model(inputs: jax.Array) -> jax.Array:
-            return (uncast if inputs is x else forward(jnp.asarray(inputs))[0]).astype(jnp.float32)
-
-        return objective.losses(model, x, y, smoothing)
-
-    with kernels.using(network.kernels):
-        loss = (losses(uncast) if objective.plugin else kernels.lean(losses, uncast)).mean()
-    return loss, jax.tree.unflatten(structure, next_state)
-
-
-def value_and_grad(
-    loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array
-) -> tuple[tuple[jax.Array, Tree], Any]:
-    """The mean loss, the next state, and the gradient, from one micro-batch after another.
-
-    Each micro-batch goes on from the state that the last one left, and so has dropout masks of its own.
-    """
-    of_batch = jax.value_and_grad(loss, has_aux=True)
-    if micro_batches == 1:
-        return of_batch(params, model_state, x, y)
-
-    def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, ...]) -> tuple[tuple[Any, Tree], jax.Array]:
-        total, state = carry
-        (value, state), grads = of_batch(params, state, *batch)
-        return (jax.tree.map(lambda a, b: a + b * (1 / micro_batches), total, grads), state), value
-
-    start = jax.tree.map(jnp.zeros_like, params), model_state
-    (grads, model_state), values = jax.lax.scan(add, start, _dealt(micro_batches, x, y))
-    return (values.mean(), model_state), grads
-
-
-def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
-    """That same mean loss alone, for a line search, which may differentiate it."""
-    if micro_batches == 1:
-        return loss(params, model_state, x, y)[0]
-    step = jax.checkpoint(lambda state, batch: loss(params, state, *batch)[::-1], prevent_cse=False)
-    return jax.lax.scan(step, model_state, _dealt(micro_batches, x, y))[1].mean()
-
-
-def _dealt(micro_batches: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """Examples are dealt out in turn, so that each device of a sharded batch has a part of every micro-batch."""
-    return tuple(array.reshape(-1, micro_batches, *array.shape[1:]).swapaxes(0, 1) for array in arrays)
-
-
-_LOSS_AVERAGE_DECAY = 0.95
-"""Decay of the loss's moving average, against which spikes are detected."""
-
-
-class TrainingStatistics(NamedTuple):
-    """Signs of a run's stability. They cover the steps before the first whose loss or gradient was not finite."""
-
-    good_steps: jax.Array
-    max_grad_norm: jax.Array
-    spikes: jax.Array
-    first_loss: jax.Array
-    running_loss: jax.Array
-    loss_sum: jax.Array
-    """The sum of the batch losses since the last evaluation."""
-
-
-class TrainState(NamedTuple):
-    params: Tree
-    model_state: Tree
-    opt_state: optax.OptState
-    learning_rate: jax.Array
-    augment_key: jax.Array
-    statistics: TrainingStatistics
-    recipe: Recipe = None
-
-    @property
-    def weights(self) -> Weights:
-        return Weights(self.params, self.model_state)
-
-
-@dataclass(frozen=True, eq=False)
-class Learner:
-    """The functions that a step is made of."""
-
-    workload: Workload
-    loss: Callable[[Any, Tree, jax.Array, jax.Array, Recipe], tuple[jax.Array, Tree]]
-    """Takes the parameters, the model's state, a batch and the recipe. Returns the mean loss and the next state."""
-    optimizer: Optimizer
-
-    @classmethod
-    def of(cls, workload: Workload, network: Network) -> "Learner":
-        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer, "decay by role" in workload.mends)
-        return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
-
-
-def init_state(
-    network: Network,
-    optimizer: Optimizer,
-    seed: jax.Array,
-    rate: jax.Array,
-    hyperparameters: Hyperparameters,
-    recipe: Recipe = None,
-    pretrained: Mapping[str, jax.Array] | None = None,
-) -> TrainState:
-    model_key, augment_key = jax.random.split(jax.random.key(seed))
-    params, model_state = network.init(model_key, hyperparameters, pretrained)
-    whole, real = jnp.int32(0), jnp.float32(0)
-    statistics = TrainingStatistics(whole, real, whole, real, real, real)
-    opt_state = optimizer.at(rate, recipe).init(params)
-    return TrainState(params, model_state, opt_state, rate, jax.random.key_data(augment_key), statistics, recipe)
-
-
-def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
-    """Update on one batch. An update that is not finite is applied like any other: skipping it would hide it."""
-    workload, augment = learner.workload, learner.workload.train.augment
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if augment else None
-    inputs = workload.data.inputs(x, augment, key)
-
-    def loss_of(params: Tree, model_state: Tree, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Tree]:
-        return learner.loss(params, model_state, x, y, state.recipe)
-
-    def value_fn(params: Tree) -> jax.Array:
-        return value(loss_of, workload.train.accumulate, params, state.model_state, inputs, y)
-
-    with workload.precision():
-        (loss, model_state), grads = value_and_grad(loss_of, workload.train.accumulate, *state.weights, inputs, y)
-        # Optax's line searches and step-size rules read these extra arguments, and other optimisers ignore them.
-        extra = {"value": loss, "grad": grads, "value_fn": value_fn}
-        optimizer = learner.optimizer.at(state.learning_rate, state.recipe)
-        updates, opt_state = optimizer.update(grads, state.opt_state, state.params, **extra)
-    return state._replace(
-        params=optax.apply_updates(state.params, updates),
-        model_state=model_state,
-        opt_state=opt_state,
-        statistics=_updated(state.statistics, step, loss, optax.tree.norm(grads)),
-    )
-
-
-def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_norm: jax.Array) -> TrainingStatistics:
-    first = jnp.where(step == 0, loss, old.first_loss)
-    running = jnp.where(step == 0, loss, old.running_loss)
-    new = TrainingStatistics(
-        good_steps=old.good_steps + 1,
-        max_grad_norm=jnp.maximum(old.max_grad_norm, grad_norm),
-        # A user's loss may be negative.
-        spikes=old.spikes + (loss > jnp.maximum(SPIKE_FACTOR * jnp.abs(running), jnp.abs(first) / 10)),
-        first_loss=first,
-        running_loss=_LOSS_AVERAGE_DECAY * running + (1 - _LOSS_AVERAGE_DECAY) * loss,
-        loss_sum=old.loss_sum + loss,
-    )
-    healthy = (old.good_steps == step) & jnp.isfinite(loss + grad_norm)
-    return jax.tree.map(functools.partial(jnp.where, healthy), new, old)

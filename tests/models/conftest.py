@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from actbench.plugins import load_plugins
@@ -17,3 +18,13 @@ def plugin():
     load_plugins([path])
     yield path
     load_plugins([])
+
+
+@pytest.fixture
+def text(small, monkeypatch):
+    """The overrides for a text of 1,100 distinct characters, whose tiny batches are cut into pieces."""
+    rng = np.random.default_rng(0)
+    tokens = [*range(1100), *rng.integers(1100, size=3000)]
+    (small.root / "text.txt").write_text("".join(chr(0x4E00 + token) for token in tokens), encoding="utf-8")
+    monkeypatch.setattr("actbench.training.step._PIECE_LOGITS", (2**15, 2**15))
+    return "data.source=text.txt", "train.batch_size=10"

@@ -228,3 +228,37 @@ class Compiled(nnx.Module):
 def compiled(act, in_shape, out_dim, rngs, width=24):
     layers = [act.dense(in_shape[0], width), act.dense(width, width), act.linear(width, out_dim)]
     return Compiled(nnx.Sequential(*layers))
+
+
+class Declared(nnx.Module):
+    """It declares its blocks and its head, has one bare matrix, and may penalise its features."""
+
+    def __init__(self, act, n_in, n_out, rngs, width, penalty):
+        self.penalized, self.penalty = act.penalized, penalty
+        self.embed = nnx.LinearGeneral(n_in, (2, width // 2), rngs=rngs)
+        self.bare = nnx.Param(jax.random.normal(rngs(), (width, width)) / width**0.5)
+        self.blocks = act.blocks(2, lambda _: nnx.Sequential(act.dense(width, width), act.dense(width, width)))
+        self.head = act.head(width, n_out)
+
+    def __call__(self, x):
+        features = self.blocks(self.embed(x).reshape(len(x), -1) @ self.bare[...].T)
+        outputs = self.head(features)
+        return self.penalized(outputs, size=self.penalty * jnp.square(features).mean()) if self.penalty else outputs
+
+
+@actbench.model
+def declared(act, in_shape, out_dim, rngs, width=8, penalty=0.0):
+    return Declared(act, in_shape[0], out_dim, rngs, width, penalty)
+
+
+@actbench.model
+def linen_declared(act, in_shape, out_dim, rngs, width=8, context=7, penalty=0.0):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = nn.Conv(width, (2,), padding="CAUSAL", name="mix")(nn.Embed(out_dim, width)(tokens))
+            x = act.blocks(2, lambda index: act.dense(width, width, name=f"block{index}"))(x)
+            outputs = act.head(width, out_dim)(x)
+            return act.penalized(outputs, size=penalty * jnp.square(x).mean()) if penalty else outputs
+
+    return Net()

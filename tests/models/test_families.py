@@ -23,7 +23,7 @@ def test_bfloat16_reaches_every_product_and_site(family, norm):
     activation = {"none": "selu", "batch": "swiglu", "layer": "prelu", "rms": "tanh"}[norm]
     plan = small_model_config(family, f"norm={norm}, dropout=0.1", activation, dtype="bfloat16")
     network, dtypes = Network(plan), set()
-    with observing(lambda site, z: dtypes.add(z.dtype.name) or z):
+    with observing(lambda site, z, u: dtypes.add(z.dtype.name) or site.apply(z, u)):
         y, _ = jax.eval_shape(network.apply, network.abstract_weights(), plan.inputs(3))
     assert dtypes == (set() if family == "linear" else {"bfloat16"})
     assert count(network, 3).float32_flops == 0

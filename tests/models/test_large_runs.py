@@ -29,16 +29,6 @@ LLAMA = "llama(width=16, depth=2, heads=4, kv_heads=2, context=7, qk_norm=True"
 VOCABULARY = 1100
 
 
-@pytest.fixture
-def text(small, monkeypatch):
-    """The overrides for a text of 1,100 distinct characters, whose tiny batches are cut into pieces."""
-    rng = np.random.default_rng(0)
-    tokens = [*range(VOCABULARY), *rng.integers(VOCABULARY, size=3000)]
-    (small.root / "text.txt").write_text("".join(chr(0x4E00 + token) for token in tokens), encoding="utf-8")
-    monkeypatch.setattr(large_vocabulary, "_PIECE_LOGITS", (2**15, 2**15))
-    return "data.source=text.txt", "train.batch_size=10"
-
-
 def first_job(small, *overrides):
     arm = small.plan(*ONE_ARM, "activations=swiglu", "budget.match=none", *overrides).arms[0]
     return arm.job(arm.record.swap, 0)
@@ -132,8 +122,8 @@ def test_each_micro_batch_has_its_own_dropout_masks(small):
     def loss(*arguments):
         return batch_loss(step.workload, step.network, *arguments)
 
-    first, state = loss(*step.weights, x[:8], y[:8])
-    second, state = loss(step.weights.params, state, x[:8], y[:8])
+    first, (state, _) = loss(*step.weights, x[:8], y[:8])
+    second, (state, _) = loss(step.weights.params, state, x[:8], y[:8])
     assert abs(first - second) > 1e-3
     assert_close(value_and_grad(loss, 2, *step.weights, x, y)[0], ((first + second) / 2, state))
     assert_close(value(loss, 2, *step.weights, x, y), (first + second) / 2)

@@ -29,7 +29,7 @@ def test_the_mode_reaches_dropout_and_batch_statistics(model):
     together, unchanged = outputs(network, weights._replace(state=state), x)
     jax.tree.map(np.testing.assert_array_equal, unchanged, state)
     module = network.module(weights._replace(state=state))
-    np.testing.assert_allclose(jax.jit(lambda x: network.call(module, x))(x[:2]), together[:2], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda x: network.call(module, x).outputs)(x[:2]), together[:2], atol=1e-5)
 
 
 def test_a_linen_model_agrees_with_numpy():
@@ -111,7 +111,7 @@ def test_matching_passes_over_widths_that_the_model_refuses():
 
 def test_an_observer_sees_a_linen_models_sites():
     network, seen = Network(model_config("linen_sequential", "tanh", (6,))), []
-    with observing(lambda visit, z: seen.append(visit.site.function(z).shape) or z):
+    with observing(lambda site, z, u: seen.append(site.function(z).shape) or site.apply(z, u)):
         jax.eval_shape(network.apply, network.abstract_weights(), normal(5, 6))
     assert seen == [(5, 24), (5, 24)]
 

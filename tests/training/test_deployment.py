@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import actbench
-from actbench.training.probes import FP8, INT8, DeploymentProber, rounded
+from actbench.training.probes import FP8, INT8, Prober, rounded
 from tests.models.conftest import plugin  # noqa: F401
 from tests.small import ONE_ARM, arrays
 from tests.training.test_probes import Subject
@@ -48,7 +48,7 @@ def hold(found, w, val):
 
 def measure(subject, *lanes):
     weights = jax.tree.map(lambda *a: np.stack(a), *map(subject.network.from_named, lanes))
-    return DeploymentProber(subject.program).measure(weights)
+    return Prober(subject.program).deployment(weights)
 
 
 def test_rounding_is_the_cast_at_every_number_every_tie_and_beyond_the_range():

@@ -1,4 +1,4 @@
-"""The built-in families, one to a file. A file that is added here is registered.
+"""The built-in model families. Every file in this folder is imported, which registers the families in it.
 
 In the names of tensors, B is the batch, L the length of a sequence, D the model's width, H the heads and K their width.
 """

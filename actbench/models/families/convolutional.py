@@ -1,7 +1,7 @@
 """The convolutional families, in one or two dimensions: a plain network and a residual one.
 
-It is the CIFAR network of He et al. (2016), without the activation after each addition. There a gated unit would
-multiply the identity path, and the arms would differ in more than their activation.
+The residual one is the CIFAR network of He et al. (2016), without the activation after each addition. A gated unit
+there would multiply the identity path, and the arms would differ in more than their activation.
 """
 
 import math
@@ -60,7 +60,7 @@ class CNN(nnx.Module):
             self.hidden.append(act.conv(channels, n_out, size, step, padding=ends, bias=bias, norm=norm))
             sides, channels = [(side + added - size) // step + 1 for side in sides], n_out
         self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
-        self.head = act.linear(channels * (math.prod(sides) if pool == "flatten" else 1), out_dim, bias=bias)
+        self.head = act.head(channels * (math.prod(sides) if pool == "flatten" else 1), out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(len(x), *self.grid)
@@ -122,7 +122,7 @@ class ResNet(nnx.Module):
             outer = act.linear_conv(n_hidden, n_out, kernel, bias=bias, norm=norm, scale=scale)
             self.blocks.append(BasicBlock(shortcut, inner, act.dropout(dropout), outer))
             n_in = n_out
-        self.head = act.linear(n_in, out_dim, bias=bias)
+        self.head = act.head(n_in, out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.stem(x.reshape(len(x), *self.grid))

@@ -29,7 +29,7 @@ class Linear(nnx.Module):
     ) -> None:
         self.norm = act.norm(norm, math.prod(in_shape), bias)
         self.dropout = act.dropout(dropout, plain=True)
-        self.head = act.linear(math.prod(in_shape), out_dim, bias=bias)
+        self.head = act.head(math.prod(in_shape), out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(self.dropout(self.norm(x.reshape(len(x), -1))))
@@ -60,7 +60,7 @@ class MLP(nnx.Module):
         self.skip = skip
         self.hidden = nnx.List([act.dense(*pair, bias=bias, norm=norm) for pair in itertools.pairwise(sizes)])
         self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
-        self.head = act.linear(sizes[-1], out_dim, bias=bias)
+        self.head = act.head(sizes[-1], out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(len(x), -1)
@@ -91,7 +91,7 @@ class ResMLP(nnx.Module):
         assert hidden is not None
         self.embed = act.linear(math.prod(in_shape), width, bias=bias)
         self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias))
-        self.head = act.linear(width, out_dim, bias=bias)
+        self.head = act.head(width, out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(self.trunk(self.embed(x.reshape(len(x), -1))))

@@ -29,7 +29,7 @@ class LlamaConfig:
     dropout: float
     bias: bool
     branch_scale: float
-    """On each branch's last weights, so that all branches together add about as much as one would."""
+    """The factor on each branch's last weights, with which all branches together add about as much as one."""
 
     def norm_layer(self, act: Act) -> Any:
         return act.norm(self.norm, self.width, self.bias, epsilon=self.norm_epsilon, positions=self.context)
@@ -130,16 +130,13 @@ class Llama(nnx.Module):
             bias=bias,
             branch_scale=(2 * depth) ** -0.5,
         )
-        self.tokens = act.embedding(out_dim, width)
-        self.blocks = nnx.List([Block(act, config) for _ in range(depth)])
+        self.tokens = act.embedding(out_dim, width, head=tied)
+        self.blocks = act.blocks(depth, lambda _: Block(act, config))
         self.norm = config.norm_layer(act)
-        self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=False))
+        self.head = nnx.data(None if tied else act.head(width, out_dim, bias=False))
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
-        x_BxLxD = self.tokens(tokens_BxL)
-        for block in self.blocks:
-            x_BxLxD = block(x_BxLxD)
-        x_BxLxD = self.norm(x_BxLxD)
+        x_BxLxD = self.norm(self.blocks(self.tokens(tokens_BxL)))
         return self.tokens.attend(x_BxLxD) if self.head is None else self.head(x_BxLxD)
 
 

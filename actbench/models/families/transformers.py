@@ -36,13 +36,13 @@ class Transformer(nnx.Module):
     ) -> None:
         assert hidden is not None
         self.context = context
-        self.tokens = act.embedding(out_dim, width)
+        self.tokens = act.embedding(out_dim, width, head=tied)
         self.positions = act.embedding(context, width)
         self.dropout = act.dropout(dropout, plain=True)
         self.trunk = Trunk(
             act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads, context, attention_dropout)
         )
-        self.head = nnx.data(None if tied else act.linear(width, out_dim, bias=bias))
+        self.head = nnx.data(None if tied else act.head(width, out_dim, bias=bias))
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
         if (length := tokens_BxL.shape[1]) > self.context:
@@ -80,7 +80,7 @@ class ViT(nnx.Module):
         self.embed = act.linear(math.prod(self.patch) * channels, width, bias=bias)
         self.positions = act.embedding(math.prod(self.counts), width)
         self.trunk = Trunk(act, BlockConfig(width, depth, hidden, norm, dropout, bias, heads))
-        self.head = act.linear(width, out_dim, bias=bias)
+        self.head = act.head(width, out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x_BxLxD = self.embed(self.patches(x)) + self.positions(jnp.arange(math.prod(self.counts))[None])

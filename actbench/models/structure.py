@@ -1,0 +1,94 @@
+"""What a model declares about itself while it is built: its sites, blocks and head, and its parameters' roles.
+
+A model declares these by making its layers from `act`. Its forward pass may also return penalties beside its outputs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from flax import linen, nnx
+
+from actbench.models.layers import Dense, Embedding
+
+HIDDEN = "hidden"
+SITE_NAMES = (HIDDEN,)
+"""The kinds of site that a model may declare. An arm puts its activation at the hidden ones."""
+
+
+class DeclaredSite(NamedTuple):
+    name: str
+    channels: int
+    block: int | None
+    """The number of the declared block that the site lies in, or None if it lies in none."""
+
+
+class Role(NamedTuple):
+    """What a layer uses one of its arrays for. Gains and biases need no entry, since their names show what they are.
+
+    The array's last axes are its `inputs` axes and then its `outputs` axes. Any axes before those number the copies in
+    a stack of layers.
+    """
+
+    kind: Literal["hidden", "head", "embedding"]
+    inputs: int = 1
+    outputs: int = 1
+
+
+@dataclass
+class Structure:
+    """The declarations of one model. `act` fills them in while the model is built.
+
+    Attributes:
+        sites: The distinct sites. Copies of a layer that are stacked under `vmap` or `scan` are one entry.
+        blocks: The number of blocks that were made with `act.blocks`.
+        has_head: Whether the output layer was made with `act.head` or `act.embedding(..., head=True)`.
+        roles: By path, the role of each matrix and table that belongs to a layer of `act` or of Flax.
+        projections: The number of projections made with `act`, which follow the study's initialisation rule.
+        consumed_widths: The widths of the sites whose outputs a projection takes as its input.
+        alpha_dropout: Whether any dropout follows a self-normalising activation's recipe.
+    """
+
+    sites: set[DeclaredSite] = field(default_factory=set)
+    blocks: int = 0
+    has_head: bool = False
+    roles: dict[str, Role] = field(default_factory=dict)
+    projections: int = 0
+    consumed_widths: set[int] = field(default_factory=set)
+    alpha_dropout: bool = False
+
+
+class Penalized(NamedTuple):
+    """A model's outputs, with named scalars that are added to the training loss and to no reported loss."""
+
+    outputs: jax.Array
+    penalties: Mapping[str, jax.Array]
+
+
+def roles_in(module: nnx.Module, separator: str = "/") -> dict[str, Role]:
+    """The roles that the layers within an NNX module know, by the path of each array."""
+    return {
+        separator.join(map(str, (*path, name))): role
+        for path, layer in nnx.iter_modules(module)
+        for name, role in own_roles(layer).items()
+    }
+
+
+def own_roles(layer: Any) -> dict[str, Role]:
+    """The roles of one layer's own arrays, by name. A layer that is neither `act`'s nor Flax's gives none."""
+    match layer:
+        case Dense():
+            return {"kernel": Role("head" if layer.is_head else "hidden", layer.input_axes)}
+        case Embedding():
+            return {"table": Role("embedding")}
+        case nnx.Embed() | linen.Embed():
+            return {"embedding": Role("embedding")}
+        case nnx.Linear() | linen.Dense():
+            return {"kernel": Role("hidden")}
+        case nnx.Conv() | linen.Conv():
+            return {"kernel": Role("hidden", np.size(layer.kernel_size) + 1)}
+        case nnx.LinearGeneral(out_features=outputs) | linen.DenseGeneral(features=outputs):
+            return {"kernel": Role("hidden", np.size(layer.axis), np.size(outputs))}
+    return {}
