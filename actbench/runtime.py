@@ -1,4 +1,8 @@
-"""JAX's settings for the whole process."""
+"""JAX's settings for a thread and for the whole process.
+
+This is the only module that imports from `jax._src`, for two things that JAX offers no public way to do: to fix two
+settings in one thread, and to replace a damaged entry of the compilation cache.
+"""
 
 import concurrent.futures
 import contextlib
@@ -19,7 +23,10 @@ _entered = threading.local()
 
 @contextlib.contextmanager
 def fixed_settings() -> Iterator[None]:
-    """JAX's defaults, in this thread only. They hold even if a plugin calls `jax.config.update`."""
+    """Within this context, this thread uses JAX's default settings, even if a plugin has called `jax.config.update`.
+
+    All work that traces a program runs under it, so that a run's result depends on its ID alone.
+    """
     with (
         jax.enable_x64(False),
         jax.default_prng_impl("threefry2x32"),
@@ -33,7 +40,7 @@ def fixed_settings() -> Iterator[None]:
 
 
 def thread_pool(threads: int) -> concurrent.futures.ThreadPoolExecutor:
-    """A pool whose threads all have these settings."""
+    """Return a pool whose threads all run under `fixed_settings`."""
 
     def enter() -> None:
         _entered.settings = fixed_settings()  # It lasts as long as the thread.

@@ -109,7 +109,7 @@ def _processor_name() -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a computation found no memory. An error of actbench's own is never that, even if it quotes one."""
+    """Whether the error says that a computation found no memory. An error of actbench's own only quotes one."""
     is_reported = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
     return is_reported and not isinstance(error, ActbenchError)
 
@@ -119,7 +119,7 @@ _IOMMU_GROUPS = Path("/sys/kernel/iommu_groups")
 _WSL_DRIVERS = Path("/usr/lib/wsl/lib")
 _GOOGLE = "0x1ae0"
 _DISK_OR_NETWORK = ("0x01", "0x02")
-"""The PCI vendor of TPUs, and the PCI classes of that vendor's other devices."""
+"""The PCI vendor of TPUs, and the PCI classes of that vendor's disks and network cards."""
 
 
 def unused_accelerator(target: Target) -> str | None:
@@ -134,14 +134,14 @@ def unused_accelerator(target: Target) -> str | None:
 
 
 def _has_gpu() -> bool:
-    """WSL2 shows any make of GPU as /dev/dxg. It is taken for NVIDIA's unless the host's drivers lack CUDA."""
+    """Whether the machine has an NVIDIA card. WSL2 shows any make as /dev/dxg, so there the host's drivers decide."""
     devices, drivers = _entries(_DEVICE_FILES), _entries(_WSL_DRIVERS)
     may_be_cuda = not drivers or any(name.startswith("libcuda.") for name in drivers)
     return any(re.match(r"nvidia\d", name) for name in devices) or ("dxg" in devices and may_be_cuda)
 
 
 def _has_tpu() -> bool:
-    """Older TPUs are /dev/accel0 and so on. Newer ones are numbered groups in /dev/vfio, as other devices can be."""
+    """Whether the machine has a TPU. Older ones are /dev/accel0 and so on, and newer ones are groups in /dev/vfio."""
     groups = [name.removeprefix("noiommu-") for name in _entries(_DEVICE_FILES / "vfio")]
     is_older = any(re.match(r"accel\d", name) for name in _entries(_DEVICE_FILES))
     return is_older or any(_may_be_tpu(_IOMMU_GROUPS / group / "devices") for group in groups if group.isdecimal())

@@ -1,1 +1,1 @@
-"""What trains a study's runs: threads on this machine, Ray or Slurm. Workers share nothing but the study folder."""
+"""Executors, which train a study's runs on this machine, on Ray or on Slurm. Workers share only the study folder."""

@@ -1,4 +1,4 @@
-"""Training a list of runs on this machine, and writing their records."""
+"""Trains a list of runs on this machine, and writes their records."""
 
 import concurrent.futures
 import dataclasses
@@ -26,16 +26,22 @@ from actbench.training.workload import Job, Workload
 
 
 def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
-    """The workload and the job of each of these runs of the plan."""
+    """Return the workload and the job of each of these runs of the plan."""
     planned = {id(arm.record): arm for arm in plan.arms}
     return (planned[id(run.arm)].job(run.trial, run.seed, run.stage != "tune") for run in runs)
 
 
 class LocalExecutor:
-    """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing."""
+    """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing.
+
+    Args:
+        folder: The study folder that records and checkpoints go into.
+        manifest: The manifest of the study.
+        progress: Receives warnings, and the steps and runs that are finished.
+        cores: This process's share of the machine's cores, if it does not have all of them.
+    """
 
     def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
-        """`cores` is this process's share of the machine, if it does not have all of it."""
         self.programs = Programs(manifest)
         self._folder = folder
         self._cores = cores
@@ -44,7 +50,7 @@ class LocalExecutor:
 
     @fixed_settings()
     def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
-        """On KeyboardInterrupt, the runs in progress save a checkpoint before it is raised again."""
+        """Train these runs. On KeyboardInterrupt, those in progress save a checkpoint before it is raised again."""
         groups: dict[Workload, list[Job]] = {}
         for workload, job in work:
             groups.setdefault(workload, []).append(job)
@@ -89,7 +95,7 @@ class LocalExecutor:
             writer.wait()
 
     def _packs(self, workload: Workload, jobs: list[Job]) -> list[Pack]:
-        """Runs that have a checkpoint together stay together, even if the device or the rules have changed since."""
+        """Group a workload's jobs into packs. Runs that share a checkpoint stay together, even on another device."""
         usual, execution = self.programs.of(workload), self._manifest.settings.execution
         saved: dict[int, int | None] = {}
         if execution.packing in ("auto", "stacked") and not execution.stack_size:
@@ -115,11 +121,12 @@ class LocalExecutor:
         on_start: Callable[[], None],
         may_split: bool = False,
     ) -> None:
+        """Train one pack and queue the writing of its records. A stack that runs out of memory is halved."""
         if stop.is_set():
             return
         program, reached = pack.program, 0
-        place = self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size)
-        checkpoints = Checkpoints(place, self._folder.damaged_checkpoints)
+        folder = self._folder.checkpoints_of([job.id for job in pack.jobs], program.stack_size)
+        checkpoints = Checkpoints(folder, self._folder.damaged_checkpoints)
         # Smaller stacks would start from step 0, so a stack that continues from a checkpoint is never split.
         continues = not may_split and checkpoints.exist()
         if self.programs.is_too_large(program) and not continues:
@@ -172,7 +179,7 @@ class LocalExecutor:
 
 
 def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:
-    """What these packs need compiled, in the order in which they will need it."""
+    """Yield the compilations that these packs need, in the order in which they will need them."""
     for program, job in {pack.program: pack.jobs[0] for pack in packs}.items():
         yield from program.compilations(job)
     for prober, job in {pack.prober: job for pack in packs for job in pack.jobs if job.reported}.items():

@@ -93,7 +93,7 @@ class SlurmEngine(Engine):
             jobs = self._submit(attempts, logs)
             self.wait(tick)
             for attempt, job in zip(attempts, jobs, strict=True):
-                yield attempt.task, attempt.ending() or self._obituary(job)
+                yield attempt.task, attempt.ending() or self._ending_from_state(job)
 
     def _submit(self, attempts: list["Attempt"], logs: Path) -> list[Any]:
         settings = self._settings
@@ -120,10 +120,10 @@ class SlurmEngine(Engine):
                 return executor.submit_array(attempts)
         except (FailedJobError, FailedSubmissionError) as error:
             raise ActbenchError(
-                f"Slurm refused the jobs ({_last_line(str(error))}). Mend the cluster keys, and run again."
+                f"Slurm refused the jobs ({_last_line(str(error))}). Correct the cluster keys, and run again."
             ) from None
 
-    def _obituary(self, job: Any) -> Ending:
+    def _ending_from_state(self, job: Any) -> Ending:
         state = self._states.get(job.job_id, "gone")
         return Ending(cause=f"its Slurm job {job.job_id} ended as {state}, and its log is {job.paths.stdout}")
 

@@ -1,4 +1,4 @@
-"""A cluster's tasks."""
+"""The tasks of a cluster, the code that performs one in a worker, and the interface of the Ray and Slurm engines."""
 
 import abc
 import contextlib
@@ -52,7 +52,7 @@ class ClusterTask:
     kind: Kind
     runs: tuple[str, ...] = ()
     tuning: frozenset[str] = frozenset()
-    """Those of the runs that only tune, and so keep no weights."""
+    """The runs among `runs` that only serve tuning, and so keep no weights."""
 
     def due(self, manifest: Manifest) -> list[StageRun]:
         """Return this task's runs that still need training. Only their own records are read."""

@@ -1,1 +1,1 @@
-"""Tasks: output heads, losses and metrics. Only `metrics` is free of JAX, so this file imports nothing."""
+"""Tasks, with their output heads, losses and metrics. This file imports nothing, so `metrics` loads without JAX."""

@@ -1,4 +1,7 @@
-"""Tasks."""
+"""Tasks, which say what a model's outputs mean and how they are scored, and the objective that training minimises.
+
+A data set's fingerprint hashes the `repr` of its task, so the tasks' names and fields are part of every run ID.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,19 +17,19 @@ from actbench.errors import InputError
 from actbench.plugins import BoundPlugin, FunctionRegistry
 
 UNSCORED = -1
-"""The target at a position of a text window that counts in no metric."""
+"""The target at a position of a text window that is only padding, and counts in no metric."""
 Head = Literal["identity", "softplus", "tanh"]
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 class Task(ABC):
-    """Holds the output head, so that swapping the activation never reaches it."""
+    """Interprets a model's raw outputs. The output head is here, so that swapping the activation never reaches it."""
 
     name: ClassVar[str]
     metrics: ClassVar[tuple[str, ...]]
-    """Keys of `actbench.tasks.metrics.METRICS`, the main one first."""
+    """The keys of `actbench.tasks.metrics.METRICS` that the task always reports, with the main one first."""
     optional_metrics: ClassVar[tuple[str, ...]] = ()
-    """Those that `data.metrics` may add."""
+    """The further built-in metrics that `data.metrics` may add."""
 
     @property
     @abstractmethod
@@ -35,32 +38,37 @@ class Task(ABC):
 
     @abstractmethod
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        """The columns that the metrics need, `loss` among them, with one entry per example. Outputs are float32."""
+        """Return the columns that the metrics need, `loss` among them, each of shape (examples,).
+
+        Args:
+            outputs: A model's float32 outputs, of shape (examples, out_dim), or (examples, length, out_dim) for text.
+            y: The targets of those examples.
+        """
 
     @abstractmethod
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
-        """The outputs of the best constant predictor of the training targets, shaped as a model's would be for `y`."""
+        """Return the outputs of the best constant predictor of the training targets, shaped as a model's for `y`."""
 
     def losses(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
-        """The task's own loss of each example."""
+        """Return the task's own loss for each example."""
         return self.scores(outputs, y)["loss"]
 
     def loss(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
-        """The task's own loss of a batch."""
+        """Return the task's own mean loss over a batch."""
         return self.losses(outputs, y).mean()
 
     def in_own_units(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Outputs and targets as a user reads them. Only a regression's differ from those of training."""
+        """Return outputs and targets in the units that a user reads, which differ only in a regression."""
         return outputs, y
 
     def labels(self, y: Array) -> Array:
-        """The class index of each target, in a task that has classes."""
+        """Return the class index of each target, in a task that has classes."""
         return y
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """Softmax, fused with cross-entropy."""
+    """Classification with one logit for each class. The softmax is fused with the cross-entropy."""
 
     name: ClassVar[str] = "classification"
     metrics: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
@@ -79,11 +87,11 @@ class Classification(Task):
         return {"loss": loss, "correct": (outputs.argmax(axis=-1) == y) & jnp.isfinite(loss)}
 
     def predicted(self, outputs: jax.Array) -> jax.Array:
-        """The index of the likeliest class."""
+        """Return the index of the likeliest class."""
         return outputs.argmax(axis=-1)
 
     def uniform_losses(self, outputs: jax.Array) -> jax.Array:
-        """Each example's cross-entropy against equal odds for all classes, which label smoothing mixes in."""
+        """Return each example's cross-entropy against equal odds for all classes, which label smoothing mixes in."""
         return -jax.nn.log_softmax(outputs).reshape(len(outputs), -1).mean(axis=-1)
 
     def constant_outputs(self, y: np.ndarray) -> np.ndarray:
@@ -92,7 +100,7 @@ class Classification(Task):
 
 @dataclass(frozen=True)
 class SoftClassification(Classification):
-    """Cross-entropy against a row of probabilities per example. Accuracy is that of the row's likeliest class."""
+    """Classification whose targets are rows of probabilities. Accuracy is judged by each row's likeliest class."""
 
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         loss = -(y * jnp.where(y > 0, jax.nn.log_softmax(outputs), 0)).sum(axis=-1)
@@ -107,7 +115,7 @@ class SoftClassification(Classification):
 
 @dataclass(frozen=True)
 class Language(Classification):
-    """The next character at each position of a window. An example is a window, weighted by its `count`."""
+    """Predicting the next character at each position of a window. An example is a window, weighted by its `count`."""
 
     name = "language"
     metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy")
@@ -117,7 +125,7 @@ class Language(Classification):
         return self._by_window(super().scores(outputs, y), y)
 
     def constant_scores(self, logits: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        """The `scores` of one vector of logits at every position, in a time that is independent of its length."""
+        """Return the `scores` of predicting the same logits everywhere, without making a copy for each position."""
         return self._by_window({"loss": -jax.nn.log_softmax(logits)[y], "correct": y == logits.argmax()}, y)
 
     def _by_window(self, by_position: dict[str, jax.Array], y: jax.Array) -> dict[str, jax.Array]:
@@ -133,21 +141,21 @@ class Language(Classification):
 
 @dataclass(frozen=True)
 class Tokens(Language):
-    """The next token, where the text that the tokens stand for is not known."""
+    """Predicting the next token, where the text that the tokens stand for is not known."""
 
     optional_metrics = ()
 
 
 @dataclass(frozen=True)
 class TextTokens(Tokens):
-    """The next token of a known text, so that scores can be compared between tokenizers."""
+    """Predicting the next token of a known text, so that scores can be compared between tokenizers."""
 
     metrics = ("loss", "bits_per_byte", "perplexity", "accuracy")
 
 
 @dataclass(frozen=True)
 class Binary(Task):
-    """Two classes and one logit. The sigmoid is fused with cross-entropy."""
+    """Classification with two classes and one logit. The sigmoid is fused with the cross-entropy."""
 
     name = "binary"
     metrics = ("accuracy", "auc", "loss")
@@ -229,7 +237,7 @@ class Field(Regression):
 LOSSES = FunctionRegistry("loss", "model", "x", "y")
 
 Model = Callable[[jax.Array], jax.Array]
-"""Maps a batch of inputs to raw outputs."""
+"""A function from a batch of inputs to raw outputs."""
 
 
 def loss(function: Callable[..., Any] | None = None, /) -> Any:
@@ -246,12 +254,14 @@ def loss(function: Callable[..., Any] | None = None, /) -> Any:
 
 
 def resolve_loss(train: TrainSettings) -> BoundPlugin | None:
-    """The plugin that `train.loss` names, if it names one."""
+    """Return the plugin that `train.loss` names, or None if training minimises the task's own loss."""
     return LOSSES.bind(train.loss, {"train.label_smoothing": train.label_smoothing}) if train.loss else None
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss that training minimises: the task's own, that with label smoothing, or a user's."""
+
     task: Task
     plugin: BoundPlugin | None = None
     label_smoothing: float = 0.0
@@ -262,13 +272,17 @@ class Objective:
 
     @property
     def is_task_loss(self) -> bool:
-        """Whether it equals the `loss` that reports show for validation and test data."""
+        """Whether the objective equals the `loss` that reports show for validation and test data."""
         return not (self.plugin or self.label_smoothing)
 
     def losses(self, model: Model, x: jax.Array, y: jax.Array, smoothing: Any = None) -> jax.Array:
-        """One loss per example. On text, an example is a window, in which training scores every position.
+        """Return one loss for each example. On text, an example is a window in which every position is scored.
 
-        `smoothing`, which may be traced, replaces a `label_smoothing` that is not 0.
+        Args:
+            model: The model in training.
+            x: A batch of inputs.
+            y: The targets of that batch.
+            smoothing: A value, which may be traced, that replaces a `label_smoothing` other than 0.
         """
         if self.plugin:
             return self.plugin(model, x, y).astype(jnp.float32).reshape(len(x), -1).mean(axis=-1)

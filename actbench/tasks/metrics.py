@@ -14,13 +14,15 @@ Columns = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's definition: which way it improves, and how it is computed from per-example scores."""
+
     name: str
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
     reads: tuple[str, ...] = ("loss",)
-    """The columns that it needs, apart from `count` and `passage`. Only the first of a mean depends on the model."""
+    """The columns that it needs, besides `count` and `passage`. If `of_means`, only the first depends on the model."""
     of_means: bool = True
-    """Whether it depends on the columns only through their means, which makes resampling the examples cheap."""
+    """Whether the metric depends on the columns only through their means, which makes resampling examples cheap."""
 
     @property
     def sign(self) -> int:
@@ -28,14 +30,14 @@ class Metric:
         return 1 if self.higher_is_better else -1
 
     def needed(self, columns: Columns | None) -> Columns | None:
-        """The columns that it reads, or None if one is missing."""
+        """Return the columns that the metric reads, or None if one of them is missing."""
         if columns is None or not columns.keys() >= set(self.reads):
             return None
         return {name: values for name, values in columns.items() if name in (*self.reads, "count", "passage")}
 
 
 def mean(columns: Columns, name: str) -> np.ndarray:
-    """The float64 mean of a column. A `count` column, if any, says how many predictions each entry is the mean of."""
+    """Return a column's mean in float64. A `count` column, if there is one, gives the weight of each entry."""
     values = np.asarray(columns[name], np.float64)
     if "count" not in columns:
         return values.mean(axis=-1)
@@ -44,7 +46,10 @@ def mean(columns: Columns, name: str) -> np.ndarray:
 
 
 def auc(columns: Columns) -> np.ndarray:
-    """The chance that a positive example's `logit` is above a negative one's; a tie counts half. NaN for one class."""
+    """Return the chance that a positive example's `logit` is above a negative one's, with a tie counting half.
+
+    It is NaN if only one class occurs.
+    """
     from scipy.stats import rankdata
 
     logits, labels = np.broadcast_arrays(columns["logit"], columns["label"])
@@ -55,7 +60,7 @@ def auc(columns: Columns) -> np.ndarray:
 
 
 def macro_f1(columns: Columns) -> np.ndarray:
-    """The mean F1 score of the classes that occur among the targets or the predictions, as in scikit-learn."""
+    """Return the mean F1 score of the classes that occur among the targets or predictions, as scikit-learn does."""
     predicted, target = np.broadcast_arrays(columns["predicted"], columns["target"])
     scores = np.empty(target.shape[:-1])
     for row in np.ndindex(scores.shape):
@@ -66,12 +71,15 @@ def macro_f1(columns: Columns) -> np.ndarray:
 
 
 def psnr(columns: Columns) -> np.ndarray:
-    """Decibels, for pixels that span 0 to 1. An exact fit scores 200, so that it is not taken for a divergence."""
+    """Return the peak signal-to-noise ratio in decibels, for pixels that span 0 to 1.
+
+    An exact fit scores 200, because an infinite score would be taken for a divergence.
+    """
     return -10 * np.log10(np.maximum(mean(columns, "squared_error"), 1e-20))
 
 
 def bits_per_byte(columns: Columns) -> np.ndarray:
-    """The code length of the scored tokens, over the UTF-8 bytes of the text that they stand for."""
+    """Return the code length of the scored tokens in bits, over the UTF-8 bytes of the text that they stand for."""
     return mean(columns, "loss") / mean(columns, "bytes") / np.log(2)
 
 
@@ -91,30 +99,30 @@ METRICS: dict[str, Metric] = {
 
 
 def known_metrics(own: Mapping[str, bool]) -> dict[str, Metric]:
-    """The built-in metrics and a user's own. `own` says for each of those whether higher is better."""
+    """Return the built-in metrics and a user's. `own` says for each of the user's whether higher is better."""
     return METRICS | {name: _own_metric(name, higher_is_better) for name, higher_is_better in own.items()}
 
 
 def _own_metric(name: str, higher_is_better: bool) -> Metric:
-    """A user's metric: the mean of its per-example scores, whose column cannot clash with one of a task's."""
+    """Define a user's metric as the mean of its scores, in a column whose name cannot clash with a task's."""
     column = f"metric.{name}"
     return Metric(name, higher_is_better, lambda columns: mean(columns, column), (column,))
 
 
 def summarise(columns: Columns, names: Iterable[str], known: Mapping[str, Metric] = METRICS) -> dict[str, np.ndarray]:
-    """The named metrics of these examples. Scores that are not finite give metrics that are not finite."""
+    """Compute the named metrics of these examples. Scores that are not finite give metrics that are not finite."""
     with np.errstate(all="ignore"):
         return {name: known[name].compute(columns) for name in names}
 
 
 def pooled(columns: Columns, most: int) -> Columns:
-    """One run's columns of a text, with neighbouring windows joined into at most so many entries. Means are kept."""
+    """Join neighbouring windows in one run's columns of a text into at most `most` entries, keeping the means."""
     entries = len(columns["count"])
     return columns if entries <= most else joined(columns, np.arange(most) * entries // most)
 
 
 def joined(columns: Columns, starts: np.ndarray) -> Columns:
-    """One entry for each stretch of a text's entries that begins at one of `starts`. Means are kept."""
+    """Join each stretch of a text's entries that begins at one of `starts` into one entry, keeping the means."""
     counts = np.asarray(columns["count"], np.int64)
     totals = np.add.reduceat(counts, starts)
     means = {name: np.add.reduceat(values * counts, starts) / np.maximum(totals, 1) for name, values in columns.items()}
@@ -122,7 +130,7 @@ def joined(columns: Columns, starts: np.ndarray) -> Columns:
 
 
 def example_count(columns: Columns) -> int:
-    """The number of predictions that the columns score."""
+    """Return the number of predictions that the columns score, which for a text is its tokens."""
     if "count" in columns:
         return int(np.asarray(columns["count"], np.int64).sum(axis=-1).flat[0])
     return columns["loss"].shape[-1]

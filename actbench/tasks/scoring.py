@@ -36,7 +36,7 @@ def metric(function: Callable[..., Any] | None = None, /, *, higher_is_better: b
 
 
 def resolve_metrics(texts: Sequence[str]) -> dict[str, BoundPlugin | None]:
-    """The plugin behind each entry of `data.metrics`, and None for a built-in metric."""
+    """Return the plugin behind each entry of `data.metrics`, or None for a built-in metric."""
     found: dict[str, BoundPlugin | None] = {}
     for text in texts:
         name = parse_spec(text).name
@@ -58,7 +58,7 @@ class Scorer:
 
     @classmethod
     def of(cls, task: Task, asked: Mapping[str, BoundPlugin | None]) -> "Scorer":
-        """`asked` may repeat the task's own metrics, which changes nothing."""
+        """Check that the metrics `asked` for suit the task. Asking for one that the task has anyway changes nothing."""
         offered = [*task.metrics, *task.optional_metrics]
         for name, plugin in asked.items():
             if plugin and name in task.metrics:
@@ -69,7 +69,7 @@ class Scorer:
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
-        """Every metric, with the task's main one first."""
+        """The names of all metrics, with the task's main one first."""
         return (*self.task.metrics, *self.added)
 
     @property
@@ -91,12 +91,12 @@ class Scorer:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The added metrics as JSON, for run IDs. A user's metric also sees the offset that scaling took away."""
+        """The added metrics as JSON, for run IDs. A user's metric also depends on the offset that scaling removed."""
         offset = {"offset": self.task.offset} if isinstance(self.task, Regression) else {}
         return {name: plugin and plugin.identity | offset for name, plugin in self.added.items()}
 
     def columns(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        """All per-example scores that the metrics need, apart from a text's `bytes`, which the data knows."""
+        """Return all per-example scores that the metrics need, apart from a text's `bytes`, which the data supplies."""
         task, columns = self.task, self.task.scores(outputs, y)
         for name, plugin in self.added.items():
             if plugin:
@@ -109,7 +109,7 @@ class Scorer:
         return summarise(columns, self.names, self.metrics)
 
     def arguments(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """What a user's metric is called with. Padding in a text window gets a valid token, and is masked later."""
+        """Return the arguments of a user's metric. Padding in a text window gets a valid token, and is masked later."""
         return self.task.in_own_units(outputs, jnp.maximum(y, 0) if isinstance(self.task, Language) else y)
 
     def _per_example(self, plugin: BoundPlugin, outputs: jax.Array, y: jax.Array) -> jax.Array:
@@ -121,20 +121,20 @@ class Scorer:
 
 
 class Totals(NamedTuple):
-    """What is left of a split's per-example scores."""
+    """One run's per-example scores on a split, reduced on the device to the few numbers that its metrics need."""
 
     predictions: jax.Array
     """The number of predictions."""
     sums: dict[str, jax.Array]
-    """By column. A count of right answers is exact here, so equal accuracies stay equal."""
+    """The sum of each column. A count of right answers is exact here, so equal accuracies stay equal."""
     means: dict[str, jax.Array]
-    """By column, for where the sum overflows."""
+    """The mean of each column, which is used where its sum overflows."""
     others: dict[str, jax.Array]
-    """By name, the metrics that are no function of a mean."""
+    """The metrics that are not a function of a mean, by name."""
 
 
 def totals_of(scorer: Scorer, columns: Mapping[str, jax.Array]) -> Totals:
-    """Reduce one run's columns."""
+    """Reduce one run's columns, each of shape (examples,)."""
     metrics = [scorer.metrics[name] for name in scorer.names]
     names = sorted({name for metric in metrics if metric.of_means for name in metric.reads})
     values = jnp.stack([columns[name].astype(jnp.float32) for name in names])
@@ -150,7 +150,7 @@ def totals_of(scorer: Scorer, columns: Mapping[str, jax.Array]) -> Totals:
 
 
 def merit(metric: Metric, totals: Totals) -> jax.Array:
-    """A number that rises as the metric improves. It only ranks, so it need not be the metric itself."""
+    """Return a number that rises as the metric improves. It only ranks weights, so it need not be the metric itself."""
     if not metric.of_means:
         return metric.sign * totals.others[metric.name]
     column = metric.reads[0]
@@ -160,7 +160,7 @@ def merit(metric: Metric, totals: Totals) -> jax.Array:
 
 
 def metrics_of(scorer: Scorer, totals: Totals) -> dict[str, np.ndarray]:
-    """Each lane's metrics in float64, from totals that are on the host."""
+    """Return each lane's metrics in float64, from totals that have come to the host."""
     means = {
         name: np.where(np.isfinite(sums), np.asarray(sums, np.float64) / totals.predictions, totals.means[name])[
             :, None

@@ -1,4 +1,4 @@
-"""The order in which a run sees its examples, and the reading of streamed data ahead of the device's need."""
+"""The order in which a run sees its examples, and the reading of streamed data before the device needs it."""
 
 import concurrent.futures
 import threading
@@ -16,15 +16,16 @@ _MOST_KEPT_BYTES = 2**28
 
 
 def index_dtype(examples: int) -> np.dtype:
-    """A large stack's indices are most of what goes to the device, so they are as narrow as they can be."""
+    """Return the narrowest dtype that indexes so many examples, since indices are most of a stack's traffic."""
     return np.dtype(np.uint16 if examples <= 2**16 else np.int32 if examples <= 2**31 else np.int64)
 
 
 class BatchOrder:
-    """A function of the seed and the step alone: it is the same for every arm, and needs no checkpoint.
+    """The examples of each batch, as a function of the seed and the step alone.
 
-    Epochs follow each other without a gap, so every batch is full and every example is seen equally often.
-    A `computed` order holds nothing, and the other holds one epoch's shuffled indices.
+    So the order is the same for every arm, and needs no checkpoint. Epochs follow each other without a gap, so every
+    batch is full and every example is seen equally often. A `computed` order holds no array, and any other holds one
+    epoch's shuffled indices.
     """
 
     def __init__(self, examples: int, batch_size: int, seed: int, shuffle: bool, computed: bool = False) -> None:
@@ -37,7 +38,7 @@ class BatchOrder:
         self._lock = threading.Lock()
 
     def indices(self, start: int, steps: int) -> np.ndarray:
-        """The rows of `steps` batches, from step `start` on."""
+        """Return the rows of `steps` batches from step `start` on, with shape (steps, batch size)."""
         n, first, end = self._examples, start * self._batch_size, (start + steps) * self._batch_size
         rows = np.empty(end - first, index_dtype(n))
         with activity.doing("shuffling"), self._lock:
@@ -64,10 +65,14 @@ class BatchOrder:
 
 
 class SharedOrders:
-    """The orders of many runs, each made once: runs of one seed see the same batches, whatever their arm and rate."""
+    """Makes each batch order once for many runs. Runs of one seed see the same batches, whatever their arm and rate.
+
+    Args:
+        seeds: Each seed, once for every pack that will use it.
+        threads: The number of threads that shuffle for a stack's seeds side by side.
+    """
 
     def __init__(self, seeds: Iterable[int] = (), threads: int = 1) -> None:
-        """`seeds` has a seed once for each pack that will use it. `threads` shuffle a stack's seeds side by side."""
         self._repeated = {seed for seed, packs in Counter(seeds).items() if packs > 1}
         self._threads = threads
         self._pool = concurrent.futures.ThreadPoolExecutor(threads)
@@ -80,7 +85,7 @@ class SharedOrders:
     def of(
         self, examples: int, batch_size: int, seeds: Sequence[int], shuffle: bool, computed: bool = False
     ) -> Callable[[int, int], np.ndarray]:
-        """A function of the first step and the number of steps, which gives `indices[lane, step]` for these seeds."""
+        """Return a function from the first step and the number of steps to rows of shape (seeds, steps, batch size)."""
         keys = [(examples, batch_size, seed, shuffle, computed) for seed in seeds]
         with self._lock:
             orders = {key: self._orders.setdefault(key, BatchOrder(*key)) for key in keys}
@@ -110,7 +115,10 @@ R = TypeVar("R")
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, but a thread reads the next result while the caller uses this one. So at most three exist at once."""
+    """Work like `map`, but read the next result on a thread while the caller uses this one.
+
+    At most three results exist at once.
+    """
     pool, waiting = concurrent.futures.ThreadPoolExecutor(1), None
     try:
         for item in items:

@@ -1,4 +1,4 @@
-"""Compiling."""
+"""Compiling a function of one run for a target: its kernels and options, its lanes, and its sharding over devices."""
 
 import collections
 import contextlib
@@ -24,17 +24,20 @@ from actbench.training.step import Learner, TrainState, train_step
 from actbench.training.workload import Workload
 
 Step = Callable[[TrainState, jax.Array, jax.Array, jax.Array], TrainState]
-"""Takes the state, the number of the step and a batch."""
+"""A training step. It takes the state, the number of the step, and a batch's inputs and targets."""
 Loop = Callable[[Step, TrainState], TrainState]
-"""Applies a step to each batch of a chunk."""
+"""A function that applies a step to each batch of a chunk."""
 
 _DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-"""These forbid a GPU's atomic sums, and its choice of kernels by timing them."""
+"""These options forbid a GPU's atomic sums, and its choice of kernels by timing them."""
 
 
 @dataclass(frozen=True)
 class Backend:
-    """A subclass may change speed and rounding, and nothing else: not the state's tree, a checkpoint or a run ID."""
+    """Chooses how programs run on a target. These choices suit an accelerator, and `cpu.CpuBackend` has a CPU's.
+
+    A subclass may change speed and rounding, and nothing else: not the state's tree, a checkpoint or a run ID.
+    """
 
     target: Target
     deterministic: bool = False
@@ -42,32 +45,35 @@ class Backend:
     def compiler_options(
         self, single_threaded: bool = False, minor: bool = False, remat: bool = False
     ) -> dict[str, Any] | None:
-        """XLA's options. `single_threaded` says that other runs keep the rest of the CPU's cores busy.
+        """Return XLA's options for one program.
 
-        A `minor` program, such as initialisation, takes far longer to compile than it will ever run. One with
-        `remat` must keep its barriers on a CPU, where XLA would otherwise recompute all blocks at once.
+        Args:
+            single_threaded: Whether other runs keep the rest of the CPU's cores busy.
+            minor: Whether the program, like initialisation, takes far longer to compile than it will ever run.
+            remat: Whether it recomputes blocks. On a CPU it must then keep its barriers, or XLA would recompute all
+                blocks at once.
         """
         if remat and self.target.is_cpu:
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
         return _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else None
 
     def kernels(self, workload: Workload) -> Kernels:
-        """A user's loss or optimiser may take a second derivative of the model, which cuDNN's attention lacks."""
+        """Choose the layers' kernels. A user's loss or optimiser may need a second derivative, which cuDNN lacks."""
         capability, is_plain = self.target.compute_capability, not (workload.objective.plugin or workload.own_optimizer)
         cudnn = capability is not None and is_plain and not self.deterministic
         return Kernels(fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True)
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of arrays that calls the model, in the form in which it is to be run or differentiated."""
+        """Return a function of arrays that calls the model, in the form in which it should be run or differentiated."""
         return function
 
     def run_steps(self, learner: Learner, state: TrainState, loop: Loop, solo: bool) -> TrainState:
-        """The state after a chunk of steps. `solo` says that the run is neither stacked nor sharded."""
+        """Return the state after a chunk of steps. `solo` says that the run is neither stacked nor sharded."""
         return loop(functools.partial(train_step, learner), state)
 
 
 _by_program: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
-"""Arms often have a program in common. With this lock one of them compiles it, and the others find it in the cache."""
+"""A lock for each program. Arms often have one in common, so one compiles it and the others find it in the cache."""
 _this_thread = threading.local()
 
 
@@ -81,7 +87,10 @@ jax.monitoring.register_event_listener(_note_cache_hit)
 
 @contextlib.contextmanager
 def compiling_ahead(compilations: Iterable[Callable[[], object]]) -> Iterator[None]:
-    """Compile in this order, on every core. A failure is left for the program's first call to meet and report."""
+    """Run these compilations in order, on every core, while the context lasts.
+
+    A failure is left for the program's first call to meet and report.
+    """
     pool = thread_pool(local_cores())
     try:
         for compilation in compilations:
@@ -95,7 +104,7 @@ def compiling_ahead(compilations: Iterable[Callable[[], object]]) -> Iterator[No
 
 
 def abstract(tree: Any, sharding: jax.sharding.Sharding | None = None, leading: tuple[int, ...] = ()) -> Any:
-    """The shapes and types of a tree, with `leading` axes before its own, for compiling before its arrays exist."""
+    """Return a tree's shapes and dtypes, with `leading` axes before its own, to compile before its arrays exist."""
 
     def described(array: Any) -> jax.ShapeDtypeStruct:
         dtype = array.dtype if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array).dtype
@@ -109,7 +118,7 @@ _copying = threading.Lock()
 
 
 def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.Array:
-    """The device's one copy of a host array, shared by all arms for as long as the array lives."""
+    """Return the device's copy of a host array. All arms share it for as long as the host array lives."""
     key = id(array), sharding
     with _copying:
         if key not in _copies:
@@ -119,11 +128,19 @@ def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.A
 
 
 class LaneFunction:
-    """A function of one run, compiled to take several.
+    """A function of one run, compiled to take several. Threads that call it at once share one compilation.
 
-    The first `per_run` arguments and all results have a leading axis with one *lane* per run; the other arguments are
-    shared. Stacked lanes go through `vmap`. Otherwise there is one lane, and the function runs as it is written.
-    Threads that call it at once share one compilation.
+    The first `per_run` arguments and all results have a leading axis with one lane for each run. The other arguments
+    are shared by all lanes.
+
+    Args:
+        function: The function of one run.
+        per_run: The number of arguments that differ between lanes.
+        stacked: Whether the lanes go through `vmap`. If not there is one, and the function runs as it is written.
+        target: The devices that it is built for.
+        donate: Whether a call may reuse the buffers of its first argument.
+        sharding: The sharding of all results, or a function that gives each result's.
+        options: XLA's options.
     """
 
     def __init__(
@@ -137,7 +154,6 @@ class LaneFunction:
         sharding: jax.sharding.Sharding | Callable[[Any], Any] | None = None,
         options: dict[str, Any] | None = None,
     ) -> None:
-        """`sharding` places the results on several devices, or gives each array's place. `options` are XLA's."""
 
         def over_lanes(*args: Any) -> Any:
             own, shared = args[:per_run], args[per_run:]
@@ -158,10 +174,10 @@ class LaneFunction:
         self._traced: jax.stages.Traced | None = None
         self._compiled: jax.stages.Compiled | None = None
         self.compile_seconds: float | None = None
-        """What compiling took, now or when the program went into the cache. None if that is not known."""
+        """The time that compiling took, now or when the program went into the cache. None if that is unknown."""
 
     def results(self, *args: Any) -> Any:
-        """The shapes and types of its results. The arguments may be abstract, here and in `compile`."""
+        """Return the results' shapes, dtypes and shardings. Arguments may be abstract, as in `lower` and `compile`."""
         sharding, arrays = self._sharding, self._trace(*args).out_info
         return jax.tree.map(lambda array: abstract(array, sharding(array) if callable(sharding) else sharding), arrays)
 
@@ -192,7 +208,7 @@ class LaneFunction:
 
 
 def _noted(key: str, seconds: float | None) -> float | None:
-    """Keep a compilation's time beside the cache, or look it up for a program that came from there."""
+    """Store a compilation's time beside the cache. Without a time, look up that of a program that came from there."""
     file = cache_folder("compile-seconds") / key
     with contextlib.suppress(OSError, ValueError):
         if seconds is None:
@@ -203,7 +219,7 @@ def _noted(key: str, seconds: float | None) -> float | None:
 
 @dataclass(frozen=True)
 class Placement:
-    """With several devices, a stack divides its lanes among them, and a single run divides its batch.
+    """How a program's arrays are divided among devices: a stack divides its lanes, and a single run its batch.
 
     With one device, every sharding is None.
     """
@@ -216,27 +232,27 @@ class Placement:
 
     @functools.cached_property
     def divided(self) -> NamedSharding | None:
-        """Splits the first axis over the devices."""
+        """The sharding that splits an array's first axis over the devices."""
         return self._sharding(PartitionSpec("devices"))
 
     @functools.cached_property
     def shared(self) -> NamedSharding | None:
-        """Gives every device a copy."""
+        """The sharding that gives every device a copy."""
         return self._sharding(PartitionSpec())
 
     @property
     def lanes(self) -> NamedSharding | None:
-        """For an array with one row per lane."""
+        """The sharding of an array that has one row for each lane."""
         return self.divided if self.stacked else self.shared
 
     def of(self, tree: Any) -> Any:
-        """The shardings of arrays that have one row per lane, as `jax.device_put` takes them."""
+        """Return the shardings, as `jax.device_put` takes them, of a tree whose arrays have one row for each lane."""
         return jax.tree.map(self._by_shape, tree) if self._divides_matrices else self.lanes
 
     def function(
         self, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
     ) -> LaneFunction:
-        """`kind` is as for the backend's `compiler_options`."""
+        """Prepare a function of one run for this placement. `kind` holds keywords of `Backend.compiler_options`."""
         options = self.backend.compiler_options(**kind)
         sharding = self._by_shape if self._divides_matrices else self.lanes
         return LaneFunction(
@@ -248,7 +264,7 @@ class Placement:
         return self.shards_state and not self.stacked and self.devices > 1
 
     def _by_shape(self, array: Any) -> NamedSharding | None:
-        """Splits the longest axis that divides. The shape alone decides, so a matrix and its moments lie alike."""
+        """Split a matrix's longest axis that divides. Only the shape decides, so its moments are split as it is."""
         axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
         if array.ndim < 3 or not axes:
             return self.shared

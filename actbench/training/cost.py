@@ -26,7 +26,7 @@ _BALLAST_ROW = 2**12
 
 
 def step_bytes(program: Program, job: Job) -> int | None:
-    """What the compiler reserves for training, less the data set and the indices into it. None if it does not say."""
+    """Return the bytes that the compiler reserves for training, without the data, or None if it does not say."""
     if (sizes := program.compiled_chunk(job).memory_analysis()) is None:
         return None
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
@@ -34,7 +34,7 @@ def step_bytes(program: Program, job: Job) -> int | None:
 
 
 def require_fit(program: Program, job: Job) -> None:
-    """Refuse a single run that cannot fit the device. It compiles only where an estimate leaves that in doubt."""
+    """Raise an InputError if a single run cannot fit the device. It compiles only if an estimate leaves doubt."""
     workload, limit = program.workload, program.target.memory_bytes
     data = workload.data.resident_bytes
     if program.lanes > 1 or data + packing.most_bytes(workload) <= limit:
@@ -58,9 +58,10 @@ def require_fit(program: Program, job: Job) -> None:
 
 
 def allocator_peak(target: Target, work: Callable[[], object], expected: int) -> int | None:
-    """The most that the allocator hands out for this work. None where it keeps no count, or has no room to tell.
+    """Return the most bytes that the allocator hands out for this work, or None if that cannot be measured.
 
-    Its peak cannot be reset, so an unused array first takes up the room between the bytes in use and the peak so far.
+    The allocator's peak cannot be reset, so an unused array first fills the room between the bytes in use and the peak
+    so far. That needs an allocator that keeps a count, and room for the `expected` bytes above its peak.
     """
     stats = target.memory_stats()
     if "peak_bytes_in_use" not in stats or stats["peak_bytes_in_use"] + expected > 0.8 * target.memory_bytes:
@@ -79,7 +80,7 @@ def allocator_peak(target: Target, work: Callable[[], object], expected: int) ->
 
 
 def _bytes(tree: Any) -> int:
-    """The share of one device in these abstract arrays."""
+    """Return the bytes that one device holds of these abstract arrays."""
     return sum(
         math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape) * array.dtype.itemsize
         for array in jax.tree.leaves(tree)
@@ -93,11 +94,11 @@ _FEWEST_ROUNDS = 9
 _SECONDS_PER_ARM = 2.0
 """Rounds beyond the fewest are taken only while an arm's timings add up to less than this, on average."""
 _SECONDS_PER_ROUND = {True: 0.008, False: 0.05}
-"""By whether the device is a CPU. An accelerator needs longer to hide the delay of its first launch."""
+"""The length of a round, by whether the device is a CPU. An accelerator needs longer to hide its first launch."""
 
 
 class _Subject:
-    """One arm, in the stack or on the devices that its program trains it with."""
+    """Times one arm, in the stack or on the devices that its program trains it with."""
 
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job = program, job
@@ -134,7 +135,7 @@ class _Subject:
             self._steps, self._calls = max(1, round(seconds / step)), max(1, round(seconds / 4 / inference))
 
     def seconds(self) -> tuple[float, float]:
-        """The time of a step and of a forward pass, for all lanes together and from fresh weights."""
+        """Return the seconds of a step and of a forward pass, for all lanes together and from fresh weights."""
         program = self._program
         length = program.chunk_steps if program.static_length else min(self._steps, program.chunk_steps)
         chunks = max(1, self._steps // length)
@@ -150,7 +151,7 @@ class _Subject:
         return _timed(train, chunks) / length, inference
 
     def times(self) -> Cost:
-        """The part of the cost that comes from the rounds so far."""
+        """Return the part of the cost that follows from the rounds so far."""
         seconds = np.array(self.rounds) / self._program.lanes
         (low, _), (step, inference), (high, _) = np.quantile(seconds, [0.25, 0.5, 0.75], axis=0)
         rounds = tuple(float(f"{value:.6g}") for value in seconds[:, 0])
@@ -186,9 +187,11 @@ class _Subject:
 def measure(
     runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]], bool] = lambda times: False
 ) -> list[Cost]:
-    """Time the runs in turn, round after round, so that a change in the machine's speed touches them all.
+    """Measure the cost of each run. They take turns, so that a change in the machine's speed affects them all.
 
-    After each series of rounds, `goes_on` is given the times so far, and says whether to take another.
+    Args:
+        runs: A program and a job for each arm.
+        goes_on: Is given the times so far after each series of rounds, and says whether to take another.
     """
     subjects = [_Subject(*run) for run in runs]
     with compiling_ahead(subject.compile for subject in subjects):
@@ -208,7 +211,7 @@ def measure(
 
 
 def glance(program: Program, job: Job) -> Cost:
-    """One run's cost from three rounds, which is enough to plan by."""
+    """Measure one run's cost in three rounds, which is enough for planning."""
     subject = _Subject(program, job)
     subject.compile()
     subject.warm_up()
@@ -217,7 +220,7 @@ def glance(program: Program, job: Job) -> Cost:
 
 
 def matrix_rate(workload: Workload) -> float:
-    """The FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
+    """Return the FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
     return _matrix_rate(workload.target, workload.train.dtype, workload.train.precision)
 
 
@@ -229,7 +232,7 @@ def _matrix_rate(target: Target, dtype: str, precision: str) -> float:
 
 
 def _timed(work: Callable[[], object], calls: int) -> float:
-    """The seconds per call. Only the last is waited for, as in training."""
+    """Return the seconds per call. As in training, only the last call is waited for."""
     start = time.perf_counter()
     for _ in range(calls):
         result = work()

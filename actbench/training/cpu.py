@@ -1,22 +1,11 @@
-"""Optimisations for the CPU.
+"""Optimisations for the CPU, which change only speed and rounding. `execution.cpu_optimizations` switches them off.
 
-XLA's own CPU convolution is several times slower inside a loop, and slower still under `vmap`.
+`CpuBackend`, at the end, applies the three that are defined before it:
 
-A weight's gradient is `x.T @ upstream`, a sum over the rows of both factors. XLA hands only untransposed left factors
-to YNNPACK, and the rest to Eigen. Eigen is as fast on most shapes, and loses on three:
-
-- small products, of which its set-up is a large part;
-- a factor whose rows lie a multiple of 2 KiB apart, and so evict each other from the cache;
-- a result with few columns.
-
-On an AMD EPYC the second would charge a hidden width of 512 up to half as much again per FLOP as a gated arm's 341.
-On an Intel Xeon its rewrite makes no net difference. `scripts/benchmarks/products.py` measures all three.
-
-Each array costs the optimiser several kernels, and for a small model their launches are most of its time. A large array
-costs more to copy into a shared vector than that saves, so it stays apart. The state is packed at the start of a chunk
-of steps and unpacked at its end, so nothing outside the compiled chunk ever sees the vectors.
-
-They change speed and rounding only. docs/performance.md gives the reason for each.
+- Convolutions become patches and a matrix product. XLA's own are several times slower inside a loop, and slower still
+  under `vmap`.
+- Some weight gradients are transposed into the forms that XLA's kernels are fast at.
+- An elementwise optimiser runs on a few long vectors in place of many small arrays.
 """
 
 import dataclasses
@@ -44,7 +33,7 @@ Sizes = tuple[int, ...]
 
 
 def patches(x: jax.Array, window: Sizes, strides: Sizes, dilations: Sizes) -> jax.Array:
-    """From (batch, *positions, channels) to (batch, *windows, taps * channels). A tap is one place in a window."""
+    """Map (batch, *positions, channels) to (batch, *windows, taps * channels). A tap is one position in a window."""
     cut = functools.partial(_cut, window=window, strides=strides, dilations=dilations)
     if max(strides, default=1) == 1 or not jax.eval_shape(cut, x).size:
         return cut(x)
@@ -72,7 +61,7 @@ def _cut(x: jax.Array, window: Sizes, strides: Sizes, dilations: Sizes) -> jax.A
 
 
 def _windows(x: jax.Array, axis: int, size: int, stride: int, dilation: int) -> jax.Array:
-    """Every window along one axis, with its taps side by side in the last axis."""
+    """Return every window along one axis, with its taps side by side in the last axis."""
     count = max(0, (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1)
     if not count:
         return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 : -1], size * x.shape[-1]), x.dtype)
@@ -82,7 +71,7 @@ def _windows(x: jax.Array, axis: int, size: int, stride: int, dilation: int) -> 
 
 
 def _readers(sides: Sizes, window: Sizes, strides: Sizes, dilations: Sizes) -> np.ndarray:
-    """A table whose column for each position lists the indices of the taps that read it, padded with -1."""
+    """Return a table whose column for each position lists the indices of the taps that read it, padded with -1."""
     positions = np.arange(math.prod(sides)).reshape(sides)
     spans = tuple((size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True))
     steps = tuple(slice(None, None, step) for step in (*strides, *dilations))
@@ -98,7 +87,7 @@ _FEW_TAPS = 16
 
 
 def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
-    """The result of `lax.conv_general_dilated` with these parameters, computed as patches times the kernel."""
+    """Compute `lax.conv_general_dilated` with these parameters, as the input's patches times the kernel."""
     if conv["batch_group_count"] != 1:  # Only the gradient of a grouped convolution has them.
         return jax.lax.conv_general_dilated_p.bind(lhs, rhs, **conv)
     (batch, channel, *spatial), (out, feature, *window), out_spec = conv["dimension_numbers"]
@@ -124,7 +113,7 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
 
 @jax.custom_jvp
 def _short_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix` as a sum of rows, for the few rows of a first layer. XLA can fuse that with the activation."""
+    """Compute `x @ matrix` as a sum of rows, for a first layer's few rows. XLA can fuse that with the activation."""
     rows = jax.lax.broadcast_to_rank(matrix, x.ndim)
     return sum((x[..., tap : tap + 1] * rows[..., tap : tap + 1, :] for tap in range(len(matrix))), jnp.float32(0))
 
@@ -142,6 +131,18 @@ _WORTH_PACKING = 64
 
 
 def _is_slow_gradient(equation: Any) -> bool:
+    """Whether the equation is a weight's gradient, `x.T @ upstream`, of a shape that XLA is slow at.
+
+    XLA hands only untransposed left factors to YNNPACK, and the rest to Eigen. Eigen is as fast on most shapes, and
+    loses on three:
+
+    - small products, of which its set-up is a large part;
+    - a factor whose rows lie a multiple of 2 KiB apart, and so evict each other from the cache;
+    - a result with few columns.
+
+    On an AMD EPYC the second would charge a hidden width of 512 up to half as much again per FLOP as a gated arm's 341.
+    On an Intel Xeon its rewrite makes no net difference. `scripts/benchmarks/products.py` measures all three.
+    """
     factors = [factor.aval for factor in equation.invars]
     if (
         equation.primitive.name != "dot_general"
@@ -159,12 +160,12 @@ def _suits_ynnpack(rows: int, n_in: int, n_out: int) -> bool:
 
 
 def _has_few_columns(rows: int, n_in: int, n_out: int) -> bool:
-    """Few enough to be slow, and beside enough rows that transposing the result is cheap."""
+    """Whether the result has few enough columns to be slow, beside enough rows that transposing it is cheap."""
     return 2 * n_out <= n_in and 4 * n_out <= rows
 
 
 def _gradient(upstream: jax.Array, x: jax.Array, *, precision: Any, preferred_element_type: Any, **_: Any) -> jax.Array:
-    """`upstream.T @ x`. JAX goes on to transpose that, so it is `x.T @ upstream` that needs no copy."""
+    """Compute `upstream.T @ x`. JAX goes on to transpose that, so it is `x.T @ upstream` that needs no copy."""
     options = {"precision": precision, "preferred_element_type": preferred_element_type}
     (rows, n_in), n_out = x.shape, upstream.shape[1]
     if not _suits_ynnpack(rows, n_in, n_out):
@@ -176,7 +177,7 @@ def _gradient(upstream: jax.Array, x: jax.Array, *, precision: Any, preferred_el
 
 
 def _transposed_once(matrix: jax.Array) -> jax.Array:
-    """XLA would repeat a plain transpose inside every pass of the optimiser. It fuses nothing across a branch."""
+    """Transpose inside a branch. XLA fuses nothing across one, and would repeat a plain transpose in every pass."""
     always = jax.lax.optimization_barrier(jnp.array(True))
     flat = jax.lax.cond(always, lambda m: m.T.ravel(), lambda m: jnp.zeros(m.size, m.dtype), matrix)
     return flat.reshape(matrix.shape[::-1])
@@ -189,7 +190,12 @@ _LARGE = 2**14
 
 
 class Flattening:
-    """Converts between a state and its packed form, and holds the learner that takes the packed form."""
+    """Packs a state's small arrays into vectors, and holds the `learner` that takes the packed state.
+
+    Each array costs the optimiser several kernels, and for a small model their launches are most of its time. A large
+    array costs more to copy into a shared vector than that saves, so it stays apart. The state is packed at the start
+    of a chunk and unpacked at its end, so nothing outside the compiled chunk sees the vectors.
+    """
 
     def __init__(self, learner: Learner, state: TrainState) -> None:
         arrays = jax.tree.leaves(state.params)
@@ -210,7 +216,7 @@ class Flattening:
         )
 
     def pack(self, state: TrainState) -> TrainState:
-        """Each tree that is shaped like the parameters, as the optimiser's moments are, becomes a list of vectors."""
+        """Turn each tree that is shaped like the parameters, as the optimiser's moments are, into a list of vectors."""
         params, opt_state = jax.tree.map(
             lambda node: self._vectors(node) if self._is_like_params(node) else node,
             (state.params, state.opt_state),
@@ -252,7 +258,7 @@ _BY_RECIPROCAL = Rewrite(_divides_by_scalar, lambda vector, scalar: vector * (1 
 
 
 class _VectorOptimizer(Optimizer):
-    """The same Optax transformation, whose update is traced and then compiled in a cheaper form."""
+    """An optimiser whose Optax update is traced and then rewritten into a cheaper form."""
 
     def at(self, learning_rate: jax.Array | float, recipe: Recipe = None) -> optax.GradientTransformationExtraArgs:
         plain = super().at(learning_rate, recipe)
@@ -269,12 +275,12 @@ class _VectorOptimizer(Optimizer):
 _OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """By default XLA uses vectors of at most 256 bits, even where the processor has wider ones."""
 _SPLITTING_PASS = "cpu-parallel-task-assigner"
-"""Without it each elementwise operation stays on one thread. Splitting one only costs time when no core is free."""
+"""XLA's pass that splits elementwise operations over threads, which only costs time when no core is free."""
 
 
 @functools.cache
 def _minor_options() -> dict[str, Any]:
-    """These halve the time of compiling. XLA is retiring its older code generator, so a later one may refuse them."""
+    """Return options that halve the time of compiling, unless XLA has retired the code generator that they select."""
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
     try:
         jax.jit(lambda: ()).lower().compile(options)
@@ -294,7 +300,7 @@ class CpuBackend(Backend):
         return options
 
     def kernels(self, workload: Workload) -> Kernels:
-        """XLA fuses no attention on a CPU, where the layout of the unfused form is the faster one."""
+        """Choose unfused attention. XLA fuses none on a CPU, where the unfused form's layout is the faster one."""
         return Kernels()
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,4 @@
-"""Scores every example of a split exactly once, and keeps the best weights on the device during training.
-
-A running average lags behind the weights, by more for some activations and momenta than for others. So it decides
-nothing: every score comes from the mean statistics of fixed training batches under the weights as they are.
-"""
+"""Scoring a split, selecting the best weights on the device, and measuring batch statistics before either."""
 
 import functools
 import math
@@ -34,10 +30,15 @@ _HUGE = 2.0**100
 
 
 def measured_state(workload: Workload, network: Network, weights: Weights, x: jax.Array, y: jax.Array) -> Tree:
-    """The model's state with new statistics. `x` and `y` are the whole training split, or its `streamed_batches`.
+    """Return the model's state with batch statistics that are measured afresh under these weights.
+
+    A running average lags behind the weights, by more for some activations and momenta than for others. So every score
+    uses the mean statistics of fixed training batches instead.
 
     A layer's momentum m is not known, but a step from s leaves m s + (1 - m) b for a batch's statistic b. A step from 0
     and one from a huge s give both m and b. The statistics do not affect a step's outputs, so XLA takes one pass.
+
+    `x` and `y` are the whole training split, or its `streamed_batches` if the device does not hold it.
     """
     data, named = workload.data, network.named(weights)
     paths = [leaf.path for leaf in network.leaves if leaf.is_statistic]
@@ -62,12 +63,12 @@ def measured_state(workload: Workload, network: Network, weights: Weights, x: ja
 
 
 def streamed_batches(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
-    """The batches that statistics are measured on, for data that the device does not hold."""
+    """Read the batches that statistics are measured on, for data that the device does not hold."""
     return workload.data.read(_rows(workload.data.n_train, workload.train.micro_batch))
 
 
 def _rows(examples: int, batch_size: int) -> np.ndarray:
-    """The same batches for every arm and seed, of the size that training normalises over."""
+    """Return the rows of those batches. They are the same for every arm and seed, and of training's batch size."""
     batches = max(1, min(_MOST_BATCHES, _EXAMPLES // batch_size, examples // batch_size))
     chosen = np.random.default_rng(0).choice(examples, min(examples, batches * batch_size), replace=False)
     return np.resize(chosen.astype(np.int32 if examples <= 2**31 else np.int64), (batches, batch_size))
@@ -87,11 +88,11 @@ class Evaluation:
 
     columns: Columns
     finite: np.ndarray
-    """Whether the outputs and the losses were all finite."""
+    """For each lane, whether its outputs and losses were all finite."""
 
 
 def evaluation_batch_size(workload: Workload) -> int:
-    """As large as memory comfortably allows, and dividing the validation split evenly. It ignores the test split."""
+    """Return a batch size that fits comfortably and divides the validation split evenly, whatever the test split."""
     data, batch_size = workload.data, workload.train.batch_size
     most = max(
         workload.train.micro_batch, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes)
@@ -101,9 +102,10 @@ def evaluation_batch_size(workload: Workload) -> int:
 
 
 class Evaluator:
-    """One compiled program for every split: the last batch is padded, and its padding's scores are cut off.
+    """Scores every example of a split exactly once, for weights with one lane for each run.
 
-    A split goes to the device once, and all arms share that copy. Streamed data goes a batch at a time.
+    One compiled program serves every split: the last batch is padded, and the padding's scores are cut off. A split
+    goes to the device once, and all arms share that copy. Streamed data goes a batch at a time.
     """
 
     def __init__(self, workload: Workload, network: Network, placement: Placement) -> None:
@@ -141,17 +143,17 @@ class Evaluator:
         return Evaluation(columns, (finite & np.isfinite(columns["loss"])).all(axis=1))
 
     def on_device(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Any:
-        """The columns, and whether each example's outputs are finite. Both are still padded, and nothing waits."""
+        """Return the columns, and whether each example's outputs are finite, still padded and without blocking."""
         return jax.tree.map(lambda *parts: _concatenated(parts), *self._batches(self._score, weights, split, stop))
 
     def abstract_scores(self, weights: Weights, split: Split) -> Any:
-        """The shapes and types that `on_device` returns."""
+        """Return the shapes and dtypes of what `on_device` returns."""
         padded = -(-len(split) // self._batch_size) * self._batch_size
         scores = self._score.results(weights, *self._batch)
         return jax.tree.map(lambda column: column.update(shape=(len(column), padded)), scores)
 
     def compilations(self, weights: Callable[[], Weights]) -> list[Callable[[], object]]:
-        """What training needs compiled. `weights` gives abstract weights."""
+        """Return the compilations that training needs. `weights` is a function that returns abstract weights."""
         functions = [self._score] if self._objective.is_task_loss else [self._score, self._losses]
 
         def compile(function: LaneFunction) -> None:
@@ -162,9 +164,9 @@ class Evaluator:
     def training_loss(
         self, weights: Weights, split: Split, evaluation: Evaluation, jobs: Sequence[Job] = ()
     ) -> np.ndarray:
-        """Each lane's mean of the loss that training minimises. `evaluation` is of the same weights and examples.
+        """Return each lane's mean objective, without penalties. `evaluation` is of the same weights and examples.
 
-        Where the lanes' `jobs` tune label smoothing, the program's own is 1, and the loss is linear in it.
+        Where the lanes' `jobs` tune label smoothing, the program's own smoothing is 1, and the loss is linear in it.
         """
         plain = summarise(evaluation.columns, ["loss"])["loss"]
         if self._objective.is_task_loss:
@@ -174,7 +176,7 @@ class Evaluator:
         return plain + np.array(shares) * (own - plain) if shares else own
 
     def predictions(self, weights: Weights, split: Split) -> tuple[np.ndarray, np.ndarray]:
-        """Each lane's outputs and targets, a regression's in the target's own units."""
+        """Return each lane's outputs and targets. A regression's are in the target's own units."""
         return self._fetched(self._predict, weights, split)
 
     def _fetched(
@@ -204,7 +206,7 @@ class Evaluator:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _slice_rows(arrays: tuple[jax.Array, ...], start: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """Past the end, the last row repeats."""
+    """Return `size` rows of each array from `start` on. Past the end, the last row repeats."""
     return tuple(jnp.take(array, start + jnp.arange(size), axis=0, mode="clip") for array in arrays)
 
 
@@ -213,14 +215,14 @@ def _concatenated(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def _of_data(scorer: Scorer, split: Split) -> dict[str, np.ndarray]:
-    """The columns that no model changes. The sample of training examples has none."""
+    """Return the columns that depend on the data alone. The sample of training examples has none."""
     if not scorer.needs_bytes or split.bytes is None:
         return {}
     return {"bytes": np.concatenate([split.bytes[rows] for rows in blocks(split.y)])}
 
 
 def constant_columns(scorer: Scorer, split: Split) -> Columns:
-    """The per-example scores of the constant predictor, which a diverged run is given.
+    """Return the per-example scores of the constant predictor, which a diverged run is given.
 
     A window of text has a logit for each position and token. Only a user's metric needs them all, in small batches.
     """
@@ -241,7 +243,7 @@ def constant_columns(scorer: Scorer, split: Split) -> Columns:
 
 
 def scores_of(scorer: Scorer, columns: Columns, subject: str) -> Scores:
-    """The metrics of one predictor's per-example scores. `subject` names it and the split, for an error."""
+    """Summarise one predictor's per-example scores. `subject` names the predictor and the split in an error."""
     metrics = {name: float(value) for name, value in scorer.summarise(columns).items()}
     for name, plugin in scorer.plugins.items():
         if not np.isfinite(metrics[name]):
@@ -250,7 +252,7 @@ def scores_of(scorer: Scorer, columns: Columns, subject: str) -> Scores:
 
 
 class Best(NamedTuple):
-    """The weights that have validated best so far. It is None where `train.select` takes the last ones."""
+    """The weights with the best validation score so far. None stands for it if `train.select` takes the last ones."""
 
     weights: Weights
     merit: jax.Array
@@ -261,7 +263,7 @@ class Validation(NamedTuple):
     """All that the host learns from one validation: a few numbers for each lane."""
 
     totals: Totals | None
-    """None without a validation split."""
+    """The totals of the validation scores, or None if there is no validation split."""
     finite: jax.Array
     """Whether the weights and the outputs were all finite."""
     knobs: dict[str, jax.Array]
@@ -269,6 +271,8 @@ class Validation(NamedTuple):
 
 
 class Validator:
+    """Scores weights on the validation examples, and keeps each lane's best weights on the device."""
+
     def __init__(self, workload: Workload, network: Network, evaluate: Evaluator, placement: Placement) -> None:
         self._workload, self._network, self._evaluate, self._placement = workload, network, evaluate, placement
         self._val = workload.data.val_subset(workload.train.eval_examples)
@@ -278,12 +282,18 @@ class Validator:
     def __call__(
         self, best: Best | None, weights: Weights, eligible: bool, stop: threading.Event | None = None
     ) -> tuple[Best | None, Validation]:
-        """It consumes `best`, and waits for nothing. Weights that are not `eligible` are scored, and never kept."""
+        """Score the weights, and keep them if they are `eligible` and beat `best`.
+
+        It donates the buffers of `best`, and returns without blocking on the device.
+        """
         scores = self._evaluate.on_device(weights, self._val, stop) if self._val else None
         return self._review(best, weights, scores, np.bool_(eligible))
 
     def on_whole_split(self, weights: Weights, stop: threading.Event) -> list[Scores | None] | None:
-        """Each lane's scores, or None for a lane that overflows. Nothing is scored if training sees the whole split."""
+        """Return each lane's scores on the whole validation split, with None for a lane that overflows.
+
+        If training already validates on the whole split, nothing is scored and the result is None.
+        """
         val = self._workload.data.val
         if val is None or val is self._val:
             return None
@@ -296,7 +306,7 @@ class Validator:
         ]
 
     def first(self, weights: Weights) -> Best | None:
-        """A copy of these weights, which any eligible ones replace."""
+        """Return a `Best` that holds a copy of these weights, and that any eligible weights beat."""
         if not self._selects:
             return None
         worst: Any = np.full(len(jax.tree.leaves(weights)[0]), np.inf, np.float32)

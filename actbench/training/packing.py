@@ -1,8 +1,8 @@
-"""How runs share the devices. Every choice follows from the config and the device, so a continued study repeats it.
+"""How runs share devices. Each choice follows from the config and the target, so a continued study repeats it.
 
 On a CPU, `vmap` over runs gains nothing, and running them side by side does. On an accelerator one small run leaves
-most of the chip idle, so runs are stacked until a step has enough work to fill it. A stack is spread over all local
-devices, and a run that fills a device alone splits its batch over them, and its state too if that is large.
+most of the chip idle, so runs are stacked until a step has enough work to fill it. A stack is divided over all devices.
+A run that fills a device alone divides its batch over them, and its state too if that is large.
 """
 
 import math
@@ -15,7 +15,7 @@ from actbench.training.evaluation import evaluation_batch_size
 from actbench.training.workload import Workload
 
 Layout = tuple[int | None, int]
-"""The lanes of a stack, or None for one run at a time, and the number of devices."""
+"""The lanes of a stack, or None for one run at a time, followed by the number of devices."""
 
 MOST_STACKED = 256
 _FILLING_FLOPS = 2e10
@@ -23,23 +23,23 @@ _FILLING_FLOPS = 2e10
 faster, and stacking eight ResNets of 31 GFLOP gained nothing."""
 _MOST_AT_ONCE = 4
 _COPIES_OF_PARAMS = 6
-"""Parameters, gradients, two moments, an update and the selected weights."""
+"""Training holds the parameters, their gradients, two moments, an update and the selected weights."""
 
 
 def least_bytes(workload: Workload) -> int:
-    """Memory that one run certainly needs."""
+    """Return a lower bound on the memory that one run needs."""
     return 4 * _COPIES_OF_PARAMS * workload.counts.params
 
 
 def most_bytes(workload: Workload) -> int:
-    """An estimate of one run's memory that errs on the high side."""
+    """Return an estimate of one run's memory that errs on the high side."""
     # Evaluation takes larger batches, but keeps nothing for a backward pass.
     widening = max(1, evaluation_batch_size(workload) / workload.train.micro_batch / 3)
     return int(least_bytes(workload) + workload.counts.work_bytes / workload.train.accumulate * widening)
 
 
 def require_room(workload: Workload, execution: ExecutionSettings) -> None:
-    """Refuse a run whose parameters and optimiser's state exceed all the memory that they could be spread over."""
+    """Raise an InputError if a run's parameters and optimiser state exceed all the memory that they could use."""
     target = workload.target
     room = target.memory_bytes * (1 if target.is_cpu else layout(workload, 1, execution)[1])
     if (needed := least_bytes(workload)) > room:
@@ -55,7 +55,7 @@ def shards_state(workload: Workload, execution: ExecutionSettings) -> bool:
 
 
 def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layout:
-    """The layout of a workload with this many runs."""
+    """Choose the stack size and the number of devices for a workload that has this many runs."""
     packing, devices = execution.packing, workload.target.device_count
     if packing == "solo" or (packing == "auto" and workload.target.is_cpu):
         return None, 1
@@ -70,7 +70,7 @@ def layout(workload: Workload, runs: int, execution: ExecutionSettings) -> Layou
 
 
 def stack_of(lanes: int, target: Target) -> Layout:
-    """A stack of this size, on as many devices as divide it."""
+    """Return the layout of a stack of this size, on as many devices as divide it."""
     return lanes, math.gcd(target.device_count, lanes)
 
 
@@ -92,17 +92,17 @@ def workers(packed: Sequence[tuple[Workload, Layout]], execution: ExecutionSetti
 
 
 def is_single_threaded(workload: Workload, runs: int, execution: ExecutionSettings) -> bool:
-    """Whether a study of this many runs has one in progress for every core."""
+    """Whether a study of this many runs keeps every core busy with a run of its own."""
     if not workload.target.is_cpu or layout(workload, runs, execution) != (None, 1):
         return False
     return min(runs, workers([(workload, (None, 1))], execution, workload.target)) >= workload.target.cores
 
 
 def _fitting(workload: Workload) -> int:
-    """How many runs fit into half of the device's memory."""
+    """Return how many runs fit into half of one device's memory."""
     return max(1, workload.target.memory_bytes // 2 // most_bytes(workload))
 
 
 def filling(flops: int) -> int:
-    """How many runs with such a step fill an accelerator. A power of two stacks arms of nearly equal cost alike."""
+    """Return how many runs with such a step fill an accelerator, as a power of two so that similar arms stack alike."""
     return 2 ** max(0, math.floor(math.log2(_FILLING_FLOPS / max(flops, 1))))

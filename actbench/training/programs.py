@@ -12,6 +12,8 @@ from actbench.training.workload import Workload
 
 
 class Programs:
+    """Makes each workload's `Program` once, with the layout that the study's settings give it."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._settings = settings = manifest.settings
         # Packing follows from the config and not from what is left to do, so a continued study repeats it.
@@ -28,7 +30,7 @@ class Programs:
         return packing.layout(workload, self._runs_per_arm, self._settings.execution)
 
     def of(self, workload: Workload, layout: packing.Layout | None = None) -> Program:
-        """The program that the workload trains with, or that of another layout."""
+        """Return the program that the workload trains with, or its program for another layout."""
         key, execution = (workload, layout or self.layout(workload)), self._settings.execution
         with self._lock:
             if key not in self._programs:
@@ -40,7 +42,7 @@ class Programs:
         return packing.is_single_threaded(workload, self._runs, self._settings.execution)
 
     def alike(self, workloads: Sequence[Workload]) -> list[Program]:
-        """Programs whose costs can be compared: all take the layout with the fewest lanes."""
+        """Return programs whose costs can be compared, because all take the layout with the fewest lanes."""
         layout = min(map(self.layout, workloads), key=lambda layout: layout[0] or 0)
         return [self.of(workload, layout) for workload in workloads]
 
