@@ -1,10 +1,13 @@
-"""The compilation cache, across processes."""
+"""JAX's settings: the compilation cache across processes, and the use of private modules."""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import actbench
 
 SCRIPT = """
 import jax, numpy as np
@@ -32,3 +35,8 @@ def test_half_written_entries_are_compiled_once_more_and_then_found(tmp_path):
     os.truncate(cut, cut.stat().st_size // 2)
     os.truncate(empty, 0)
     assert [hits(), hits()] == [1, 3]
+
+
+def test_only_one_module_imports_jaxs_private_ones():
+    root = Path(actbench.__file__).parent
+    assert [file.name for file in root.rglob("*.py") if "jax._src" in file.read_text()] == ["runtime.py"]

@@ -1,4 +1,4 @@
-"""actbench's runner. It also works with an earlier commit's package on the path, so it imports little."""
+"""actbench's side of a benchmark, which trains with the local executor."""
 
 import statistics
 import tempfile
@@ -7,15 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from actbench.config import load_config
+from actbench.executors.local import LocalExecutor
 from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
 from sides import Sweep
-
-try:
-    from actbench.executors.local import LocalExecutor
-except ModuleNotFoundError:  # Its place in 2af94a9.
-    from actbench.study.executor import LocalExecutor
 
 
 def runner(folder: Path, overrides: Iterable[str] = ()) -> Sweep:

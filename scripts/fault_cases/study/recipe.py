@@ -17,8 +17,8 @@ def lamb(learning_rate: optax.Schedule) -> optax.GradientTransformation:
 
 @actbench.loss
 def penalised(model: Callable[[jax.Array], jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
-    slope = jax.grad(lambda x: model(x)[:, 0].sum())(x)
-    return optax.softmax_cross_entropy_with_integer_labels(model(x), y) + 0.01 * (slope**2).sum(axis=1)
+    gradient = jax.grad(lambda x: model(x)[:, 0].sum())(x)
+    return optax.softmax_cross_entropy_with_integer_labels(model(x), y) + 0.01 * (gradient**2).sum(axis=1)
 
 
 @actbench.metric(higher_is_better=True)
