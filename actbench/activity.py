@@ -1,7 +1,7 @@
 """This module records what the process is busy with, for the progress display to show between training steps."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,10 +33,17 @@ def measured(description: str) -> Iterator[Callable[[float], None]]:
 
 def counted(description: str, items: Sequence[T]) -> Iterator[T]:
     """Iterate over the items, and meanwhile record a description of the work and the share of it that is done."""
+    return weighed(description, items, lambda _: 1, len(items))
+
+
+def weighed(description: str, items: Iterable[T], size: Callable[[T], int], total: int) -> Iterator[T]:
+    """Iterate as `counted` does, over items whose sizes differ and add up to `total`."""
+    done = 0
     with measured(description) as show:
-        for done, item in enumerate(items):
-            show(done / len(items))
+        for item in items:
             yield item
+            done += size(item)
+            show(done / total)
 
 
 def share() -> float | None:

@@ -31,39 +31,61 @@ def duplicates_warning(found: str, split: str) -> str:
 
 def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
     """Yield a warning for each pair of splits that share rows with equal inputs and equal targets."""
-    hashes = {name: np.sort(row_hashes(split.x, 0) + row_hashes(split.y, 1)) for name, split in splits.items()}
+    hashes = {name: np.sort(_row_hashes(split.x, 0) + _row_hashes(split.y, 1)) for name, split in splits.items()}
     for first, second in combinations(hashes, 2):
-        others = hashes[second]
-        if count := _are_among(others, hashes[first]).sum():
+        known, others = hashes[first], hashes[second]
+        if count := (known[np.searchsorted(known, others).clip(max=len(known) - 1)] == others).sum():
             what = f"{count:,} of the {len(others):,} {second} rows repeat a {first} row"
             yield duplicates_warning(what, second)
 
 
-def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
-    """Yield a warning for each pair of splits, given as code points, that share more than stock phrases.
+class PassageSample:
+    """A sample of a held-out split's passages, which is looked for in another split.
 
-    The earlier split is cut into passages. A sample of the later split's passages is looked up at every alignment.
+    Each passage is hashed at every alignment, so the other split needs to be cut into passages only once.
     """
-    long_enough = {name: text for name, text in splits.items() if len(text) >= _PASSAGE}
-    views = {name: sliding_window_view(text, _PASSAGE) for name, text in long_enough.items()}
-    hashes = {name: np.sort(row_hashes(views[name][::_PASSAGE], 0)) for name in list(views)[:-1]}
-    for first, second in combinations(views, 2):
-        known, last = hashes[first], len(views[second]) - 1
-        starts = np.linspace(0, max(0, last - _PASSAGE + 1), min(_SAMPLE_PASSAGES, last // _PASSAGE + 1)).astype(int)
-        shifted = (starts[:, None] + np.arange(_PASSAGE)).clip(max=last)
-        found = _are_among(row_hashes(views[second][shifted.ravel()], 0), known).reshape(shifted.shape)
-        if (share := found.any(axis=1).mean()) > _STOCK_PHRASES:
+
+    def __init__(self, windows: np.ndarray, length: int) -> None:
+        shifted = sliding_window_view(windows, length, axis=1)
+        hashes = np.concatenate([_row_hashes(shifted[rows].reshape(-1, length), 0) for rows in blocks(shifted)])
+        self._hashes, indices = np.unique(hashes, return_inverse=True)
+        self._indices, self._length = indices.reshape(shifted.shape[:2]), length
+        self._found = np.zeros(len(self._hashes), bool)
+
+    @staticmethod
+    def positions(size: int, length: int) -> tuple[np.ndarray, int]:
+        """Return the starts and the width of the windows to sample from a split of this size."""
+        span = min(size, 2 * length - 1)
+        return np.linspace(0, size - span, min(_SAMPLE_PASSAGES, size // length)).astype(np.int64), span
+
+    def look_in(self, text: np.ndarray) -> None:
+        """Mark the sampled passages that occur in this part of the other split."""
+        if whole := len(text) // self._length * self._length:
+            hashes = np.sort(_row_hashes(text[:whole].reshape(-1, self._length), 0))
+            indices = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
+            self._found[indices[self._hashes[indices] == hashes]] = True
+
+    @property
+    def share(self) -> float:
+        """The share of the sampled passages that have been found at some alignment."""
+        return float(self._found[self._indices].any(axis=1).mean())
+
+
+def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """Yield a warning for each pair of splits, given as code points, that share more than stock phrases."""
+    texts = {name: text for name, text in splits.items() if len(text) >= _PASSAGE}
+    for first, second in combinations(texts, 2):
+        starts, span = PassageSample.positions(len(texts[second]), _PASSAGE)
+        sample = PassageSample(sliding_window_view(texts[second], span)[starts], _PASSAGE)
+        sample.look_in(texts[first])
+        if (share := sample.share) > _STOCK_PHRASES:
             what = (
                 f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text"
             )
             yield duplicates_warning(what, second)
 
 
-def _are_among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return ordered[np.searchsorted(ordered, hashes).clip(max=len(ordered) - 1)] == hashes
-
-
-def row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
+def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:
     """Return a 64-bit hash of each row of the array."""
     words = np.ascontiguousarray(array).reshape(len(array), -1).view(f"u{array.itemsize}")
     weights = np.random.default_rng(seed).integers(0, 2**64, words.shape[1], np.uint64) | np.uint64(1)

@@ -212,12 +212,7 @@ def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
 
 def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int) -> Iterator[tuple[str, Piece]]:
     """Pass the pieces on, and meanwhile report which share of the characters is done."""
-    done = 0
-    with activity.measured(description) as show:
-        for split, piece in found:
-            yield split, piece
-            done += len(piece.text)
-            show(done / characters)
+    return activity.weighed(description, found, lambda item: len(item[1].text), characters)
 
 
 def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Piece]]]:

@@ -3,18 +3,17 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import Arrays, once_per_version
 from actbench.data.dataset import Dataset, Split, fingerprint
-from actbench.data.leaks import duplicates_warning, row_hashes
+from actbench.data.leaks import PassageSample, duplicates_warning
 from actbench.data.tokens.files import Shard, Stream
 from actbench.data.windows import NEEDS_CONTEXT, SAMPLE_WINDOWS, TextData, bytes_per_target
 from actbench.errors import InputError
@@ -26,7 +25,6 @@ _REVISION = 1
 _BLOCK = 2**20
 _PASSAGE_NATS = 200
 """The entropy that a passage would have if its tokens were independent. It makes about 30 words, or 64 letters."""
-_SAMPLE_PASSAGES = 2000
 _STOCK_PHRASES = 0.01
 """The share of passages that may recur without a warning."""
 
@@ -211,40 +209,33 @@ def survey(streams: Mapping[str, Stream], vocabulary: int | None, authority: str
 
 def _surveyed(streams: Mapping[str, Stream], vocabulary: int | None, authority: str) -> Arrays:
     length = _passage_length(streams["train"])
-    held_out = {name: each for name, each in streams.items() if name != "train" and len(each) >= length}
-    samples = {name: _Sample(stream, length) for name, stream in held_out.items()}
+    sampled = {
+        name: stream.windows(*PassageSample.positions(len(stream), length))
+        for name, stream in streams.items()
+        if name != "train" and len(stream) >= length
+    }
     counts, digests, warnings = np.zeros(vocabulary or MOST_TOKENS, np.int64), [], []
     highest = 0
     for split, stream in streams.items():
-        samples.pop(split, None)
-        found = {name: np.zeros(len(sample.hashes), bool) for name, sample in samples.items()}
-        digest = hashlib.sha256()
-        for shard, position, block in _counted(split, stream, _BLOCK // length * length):
+        sampled.pop(split, None)
+        samples = {name: PassageSample(windows, length) for name, windows in sampled.items()}
+        digest, blocks = hashlib.sha256(), stream.blocks(_BLOCK // length * length)
+        work = f"checking the {split} tokens"
+        for shard, position, block in activity.weighed(work, blocks, lambda item: len(item[2]), len(stream)):
             highest = max(highest, _highest(shard, position, block, vocabulary, authority))
             tokens = block.astype("<u4")
             digest.update(tokens.data)
             if split == "train":
                 own = np.bincount(tokens)
                 counts[: len(own)] += own
-            if samples and len(tokens) >= length:
-                hashes = np.sort(row_hashes(tokens[: len(tokens) // length * length].reshape(-1, length), 0))
-                for name, sample in samples.items():
-                    found[name][sample.places_of(hashes)] = True
+            for sample in samples.values():
+                sample.look_in(tokens)
         digests.append(digest.hexdigest())
         for name, sample in samples.items():
-            if (share := sample.share(found[name])) > _STOCK_PHRASES:
+            if (share := sample.share) > _STOCK_PHRASES:
                 what = f"About {share:.0%} of the {name} passages repeat {length} or more tokens of the {split} split"
                 warnings.append(duplicates_warning(what, name))
     return {"digests": np.array(digests), "counts": counts[: highest + 1], "warnings": np.array(warnings, str)}
-
-
-def _counted(split: str, stream: Stream, size: int) -> Iterator[tuple[Shard, int, np.ndarray]]:
-    done = 0
-    with activity.measured(f"checking the {split} tokens") as show:
-        for shard, position, block in stream.blocks(size):
-            yield shard, position, block
-            done += len(block)
-            show(done / len(stream))
 
 
 def _highest(shard: Shard, position: int, block: np.ndarray, vocabulary: int | None, authority: str) -> int:
@@ -264,23 +255,3 @@ def _passage_length(train: Stream) -> int:
     counts = np.unique(train.shards[0].read(0, 2**16), return_counts=True)[1]
     shares = counts / counts.sum()
     return min(1024, max(32, math.ceil(_PASSAGE_NATS / max(-float(shares @ np.log(shares)), 0.1))))
-
-
-class _Sample:
-    """Hashes of passages of a held-out split, each at every alignment, so that other splits are cut up only once."""
-
-    def __init__(self, stream: Stream, length: int) -> None:
-        span = min(len(stream), 2 * length - 1)
-        starts = np.linspace(0, len(stream) - span, min(_SAMPLE_PASSAGES, len(stream) // length)).astype(np.int64)
-        shifted = sliding_window_view(stream.windows(starts, span), length, axis=1)
-        hashes = np.stack([row_hashes(passages, 0) for passages in shifted])
-        self.hashes, places = np.unique(hashes, return_inverse=True)
-        self._places = places.reshape(hashes.shape)
-
-    def places_of(self, hashes: np.ndarray) -> np.ndarray:
-        places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
-        return places[self.hashes[places] == hashes]
-
-    def share(self, found: np.ndarray) -> float:
-        """Return the share of passages that were found at some alignment."""
-        return float(found[self._places].any(axis=1).mean())
