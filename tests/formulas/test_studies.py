@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 import actbench
+from scripts.support.synthetic import STRONG, Fake, make_study, save
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 NAME = "=<b>R&D</b> $5%"
@@ -43,11 +44,12 @@ class Tags(HTMLParser):
         self.texts.append(data)
 
 
-@pytest.mark.slow
 def test_reports_typeset_the_formula_and_keep_its_name_as_text(small):
-    small.run(f"activations=relu,{NAMED}", "tune.learning_rates=")
+    planned = small.plan(f"activations=relu,{NAMED}").manifest.arms[1]
+    named = Fake(planned.activation, STRONG, arm={"formula": planned.formula, "given_name": planned.given_name})
+    save(make_study(Fake("relu", STRONG, baseline=True), named, tuned=False), small.out)
     report = actbench.load(small.out).report
-    page = Tags((small.out / "report.html").read_text())
+    page = Tags(report("html"))
     assert {"math", "mtable", "msup"} <= set(page.tags)
     assert NAME in page.texts
     assert "R&D" not in page.texts
