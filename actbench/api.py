@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from actbench.study.plan import Plan
     from actbench.study.trained import Predictions
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 
 class Results(Frames):
@@ -54,34 +54,38 @@ class Results(Frames):
         return reopen(self._folder)
 
 
-def load(out: Place) -> Results:
+def load(out: Location) -> Results:
     """Open a study folder."""
     return Results(StudyFolder(out))
 
 
 def run(
-    config: "Place | ConfigDict",
-    out: Place,
+    config: "Location | ConfigDict",
+    out: Location,
     test: bool = False,
     *,
     executor: str = "local",
     overrides: Iterable[str] = (),
     progress: Progress | None = None,
-    before_peaks: Callable[[StudyFolder], None] | None = None,
 ) -> Results:
-    """Run the study of a ConfigDict or a config file in the folder `out`, reusing every run that is there.
+    """Run a study in the folder `out`, reusing every run that is there.
 
-    A study folder may stand for the config that it last ran.
-    `test` also looks at the test set, which the folder's ledger counts. `overrides` are as for `--set`.
-    `executor` is local, ray or slurm. The last two take what they ask for from the config's `cluster` keys.
-    `before_peaks` is accepted and never called, since measuring memory takes no other process.
+    Args:
+        config: What `default_config` returned, a config file, or a study folder, which stands for its latest config.
+        out: The study folder. It is made if it does not exist.
+        test: Whether to look at the test set too. The folder's ledger counts the look.
+        executor: `local`, `ray` or `slurm`. The last two ask for what the config's `cluster` keys say.
+        overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
+        progress: Receives the stages, the counts of runs and the warnings as the study goes on.
+
+    Returns:
+        The study's tables and trained models.
     """
-    loaded, folder = _config(config, overrides), StudyFolder(out)
+    folder, planned = _planned(config, out, overrides)
     from actbench.executors.choice import machines_for
-    from actbench.study.plan import plan_for
     from actbench.study.stages import run_stages
 
-    planned, progress = plan_for(folder, loaded), progress or Progress()
+    progress = progress or Progress()
     gate = functools.partial(_may_look, progress) if test else None
     try:
         run_stages(planned, folder, gate, progress, machines_for(executor, planned, folder, progress))
@@ -92,7 +96,7 @@ def run(
 
 
 def judge(
-    frame: "pd.DataFrame | Place",
+    frame: "pd.DataFrame | Location",
     baselines: str | Iterable[str],
     margin: float | str,
     higher_is_better: bool = True,
@@ -114,29 +118,24 @@ def judge(
     return Frames(judged(frame, baselines, higher_is_better, diverged, rules, {}))
 
 
-def plan(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
-    """What `run` would do. Nothing is trained or written."""
-    loaded, folder = _config(config, overrides), StudyFolder(out)
-    from actbench.study.plan import plan_for
-
-    manifest = plan_for(folder, loaded).manifest
-    return manifest, backlog(folder, manifest)
+def plan(config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:
+    """Return the manifest that `run` would write and the runs that it would train. Nothing is trained or written."""
+    folder, planned = _planned(config, out, overrides)
+    return planned.manifest, backlog(folder, planned.manifest)
 
 
-def outlook(config: "Place | ConfigDict", out: Place, overrides: Iterable[str] = ()) -> tuple[Backlog, list[RungCost]]:
-    """The same, with what each rung of a ladder would cost on this machine. That takes a few steps of each."""
-    loaded, folder = _config(config, overrides), StudyFolder(out)
-    from actbench.study.plan import plan_for
+def outlook(
+    config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()
+) -> tuple[Backlog, list[RungCost]]:
+    """Return the runs that `run` would train, and what each rung of a ladder would cost, from a few steps of it."""
+    folder, planned = _planned(config, out, overrides)
     from actbench.study.profiling import rung_costs
 
-    planned = plan_for(folder, loaded)
     return backlog(folder, planned.manifest), rung_costs(planned)
 
 
-def profile(
-    out: Place, progress: Progress | None = None, before_peaks: Callable[[StudyFolder], None] | None = None
-) -> Results:
-    """Measure every arm's time and memory afresh. `before_peaks` is accepted and never called."""
+def profile(out: Location, progress: Progress | None = None) -> Results:
+    """Measure every arm's step time and peak memory afresh."""
     folder = _existing(out)
     from actbench.study import profiling
     from actbench.study.plan import reopen
@@ -148,17 +147,7 @@ def profile(
     return _conclude(folder)
 
 
-def measure_peaks(
-    out: Place, progress: Progress | None = None, before: Callable[[StudyFolder], None] | None = None
-) -> Results:
-    """Profile a study again if its profile lacks some arm's peak memory. `before` is accepted and never called."""
-    folder = _existing(out)
-    stored = folder.profile()
-    lacks_peaks = stored is not None and not all(cost.peak_bytes for cost in stored.costs.values())
-    return profile(out, progress) if lacks_peaks else _conclude(folder)
-
-
-def look(out: Place, progress: Progress | None = None, executor: str = "local") -> Results:
+def look(out: Location, progress: Progress | None = None, executor: str = "local") -> Results:
     """Score a finished study on the test set. With `decision.settle_at`, it trains further seeds as they are needed."""
     folder = _existing(out)
     from actbench.executors.choice import machines_for
@@ -180,18 +169,26 @@ def _may_look(progress: Progress, study: Study) -> bool:
     return doubts is None or progress.confirm(doubts, "Look at the test set all the same?")
 
 
-def _config(source: "Place | ConfigDict", overrides: Iterable[str]) -> Config:
-    """A study folder's paths start from the first of its roots that has its files."""
-    if not (isinstance(source, str | os.PathLike) and Path(source).is_dir()):
-        return load_config(source, overrides)
-    folder = StudyFolder(source)
-    settings, roots = folder.manifest().settings, folder.roots()
+def _planned(source: "Location | ConfigDict", out: Location, overrides: Iterable[str]) -> tuple[StudyFolder, "Plan"]:
+    """Plan a config for a folder. The config is validated before JAX is imported, so that a mistake shows at once."""
+    folder = StudyFolder(out)
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        config = _stored_config(StudyFolder(source)).overridden(overrides)
+    else:
+        config = load_config(source, overrides, folder.defaults())
+    from actbench.study.plan import make_plan
+
+    return folder, make_plan(config, folder)
+
+
+def _stored_config(folder: StudyFolder) -> Config:
+    """Return a folder's latest config, whose paths start from the first of the folder's roots that has its files."""
+    settings = folder.manifest().settings
     files = [Path(name).expanduser() for name in (*settings.plugins, settings.data.source)]
-    root = max(roots, key=lambda root: (root.is_dir(), sum((root / file).exists() for file in files)))
-    return Config(settings, root, folder.script(root)).with_script_run().overridden(overrides)
+    return folder.config(max(folder.roots(), key=lambda root: (root.is_dir(), sum((root / f).exists() for f in files))))
 
 
-def _existing(out: Place) -> StudyFolder:
+def _existing(out: Location) -> StudyFolder:
     folder = StudyFolder(out)
     folder.manifest()
     return folder

@@ -17,6 +17,7 @@ from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, SplitN
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import beats
+from actbench.config.defaults import departures
 from actbench.errors import InputError
 from actbench.records import Scores, digest
 from actbench.specs import parse_spec
@@ -164,6 +165,14 @@ def _repeated(tasks: Mapping[str, list[dict[str, Scores]]]) -> Iterator[str]:
             yield second
 
 
+_SEEDING_KEYS = (
+    *("steps", "batch_size", "learning_rate", "optimizer", "momentum", "beta1", "beta2", "schedule", "warmup_steps"),
+    *("final_rate_fraction", "weight_decay", "decay_all", "clip", "dtype", "precision", "shuffle", "augment"),
+    *("eval_every", "select", "select_metric", "checkpoint_seconds"),
+)
+"""The `train` keys that always seed the bootstrap. Others count only if set, so a new key moves no interval."""
+
+
 def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:
     metric, data = results.metric, results.study.manifest.data
     values = [cell.values(split, metric) for cell in cells]
@@ -177,6 +186,11 @@ def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName,
         floor = sign * constant.metrics[metric]
     # Seeded by the task itself, so that the order of arms, models and folders changes nothing.
     train = results.study.manifest.settings.train.model_dump(mode="json")
+    train = {
+        key: train[key]
+        for key in (*_SEEDING_KEYS, *departures(train, "train."))
+        if (key, train[key]) != ("steps", None)
+    }
     rng = np.random.default_rng(int(digest([data.fingerprint, cells[0].arm.model_key, train, seeds]), 16))
     draws = rng.integers(len(seeds), size=(RESAMPLES + 1, len(seeds)), dtype=np.int32)
     draws[0] = np.arange(len(seeds))

@@ -215,7 +215,7 @@ def analyse(
             )
             tests["", name] = TestRecord(scores=scores, diverged=row.diverged)
     seeds = range(100, 100 + max(decision.settle_at, default=1))  # They only bound the counts: each arm has its own.
-    settings = Settings(models=models, baselines=baselines, decision=decision, seeds=seeds)
+    settings = Settings.model_validate({"models": models, "baselines": baselines, "decision": decision, "seeds": seeds})
     data = DataSummary(
         source=source,
         task="imported",

@@ -87,13 +87,13 @@ def run(
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
 
-def profile(folder: Folder, peaks_only: Annotated[bool, typer.Option("--peaks-only", hidden=True)] = False) -> None:
+def profile(folder: Folder) -> None:
     """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
     from actbench import api
     from actbench.cli.progress import showing_progress
 
     with showing_progress() as progress:
-        results = api.measure_peaks(folder, progress) if peaks_only else api.profile(folder, progress)
+        results = api.profile(folder, progress)
     _print(results)
 
 

@@ -6,41 +6,21 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sized
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidationError,
-    model_serializer,
 )
 
 from actbench.specs import split_list
 
 MAX_RUNS = 100_000
 T = TypeVar("T")
-
-
-class Section(BaseModel):
-    """A frozen group of settings that refuses unknown keys."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-    later_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys that the first release lacked. A dump leaves them out at their defaults, so its digest stays the same."""
-
-    @model_serializer(mode="wrap")
-    def _dump(self, dump_all: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump_all(self).items() if not self.is_left_out(key)}
-
-    def is_left_out(self, key: str) -> bool:
-        """Whether a dump omits this key."""
-        field = type(self).model_fields[key]
-        return key in self.later_keys and getattr(self, key) == field.get_default(call_default_factory=True)
 
 
 def checked_as(kind: Any, value: Any) -> Any:

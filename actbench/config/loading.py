@@ -1,16 +1,15 @@
 """From a config file or a ConfigDict, and overrides, to validated settings."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from actbench.config.fields import Section
-from actbench.config.settings import Settings
+from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Row, default_settings, layered
+from actbench.config.settings import Section, Settings, flattened
 from actbench.errors import InputError, unknown
 from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
 from actbench.specs import split_list, unquote
@@ -23,12 +22,36 @@ S = TypeVar("S", bound=Section)
 
 @dataclass(frozen=True)
 class Config:
-    """Settings, and the folder that their paths are relative to."""
+    """A study's settings, with all that is needed to resolve them again under other defaults.
+
+    Attributes:
+        settings: The values that the user gave, and the defaults for all other keys.
+        root: The folder that the settings' paths are relative to.
+        script: The config file, if running it registers activations, models or other plugins.
+        given: The dotted keys whose values the user gave.
+        defaults: The table that supplied the other values, and that supplies the arguments of built-in models.
+    """
 
     settings: Settings
     root: Path
     script: Path | None = None
-    """The config file, if running it registers activations, models or other plugins."""
+    given: frozenset[str] = frozenset(KEYS)
+    defaults: Defaults = field(default_factory=lambda: DEFAULTS)
+
+    def under(self, defaults: Defaults, task: str | None = None, family: str | None = None) -> "Config":
+        """Return the config with the keys that the user left alone taken from this table, for a task and a family."""
+        if self.given.issuperset(KEYS):
+            return replace(self, defaults=defaults)
+        settings = validate(layered(default_settings(defaults, task, family), self._given_values()))
+        return replace(self, settings=settings, defaults=defaults)
+
+    def fixed(self, **sections: Any) -> "Config":
+        """Return the config with these parts of its settings replaced, and with no key left for a default to fill."""
+        return replace(self, settings=self.settings.model_copy(update=sections), given=frozenset(KEYS))
+
+    def overridden(self, overrides: Iterable[str]) -> "Config":
+        """Return the config with overrides of the form `KEY=VALUE` applied."""
+        return _config(self._given_values(), overrides, self.root, self.script, self.defaults)
 
     def with_script_run(self) -> "Config":
         """Register what the config file defines, for settings that come from a study folder."""
@@ -36,31 +59,37 @@ class Config:
             _read(self.script)
         return self
 
-    def overridden(self, overrides: Iterable[str]) -> "Config":
-        return replace(self, settings=validate(self.settings.model_dump(), _changes(overrides, self.root)))
-
     def load_plugins(self) -> None:
         """Run the config's plugin files, so that the names which they register can be used."""
         load_plugins(self.root / Path(name).expanduser() for name in self.settings.plugins)
 
+    def _given_values(self) -> Row:
+        return {key: value for key, value in flattened(self.settings.model_dump()).items() if key in self.given}
+
 
 def default_config() -> "ConfigDict":
-    """Every setting at its default, in a locked ConfigDict: a mistyped key is an error."""
-    from ml_collections import ConfigDict
+    """Return every setting at its default, in a locked ConfigDict in which a mistyped key is an error.
 
-    def convert(section: BaseModel) -> ConfigDict:
-        # Dictionaries stay plain, because the keys of `tune.knobs` and `ablations` hold dots.
-        result = ConfigDict(type_safe=False, convert_dict=False)
-        for key, value in section:
-            plain = list(value) if isinstance(value, tuple) else value
-            result[key] = convert(value) if isinstance(value, Section) else plain
-        return result
+    A key that is left alone takes the default for the study's task and model family. In an existing study folder, it
+    takes the default that the folder began with.
+    """
+    from actbench.config.editable import Editable
 
-    return convert(Settings()).lock()
+    return Editable.of(_nested(default_settings(DEFAULTS))).lock()
 
 
-def load_config(source: "str | os.PathLike[str] | ConfigDict", overrides: Iterable[str] = ()) -> Config:
-    """Validate a config file or a ConfigDict, after applying overrides of the form `KEY=VALUE`."""
+def load_config(
+    source: "str | os.PathLike[str] | ConfigDict", overrides: Iterable[str] = (), defaults: Defaults | None = None
+) -> Config:
+    """Validate a user's config.
+
+    Args:
+        source: The path of a config file, or what `default_config` returned.
+        overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
+        defaults: The table for the keys that the user left alone. It is today's if none is given.
+    """
+    from actbench.config.editable import given_values
+
     config: Any = source
     root, script, has_defined = Path.cwd(), None, watching_definitions()
     if isinstance(source, str | os.PathLike):
@@ -68,7 +97,15 @@ def load_config(source: "str | os.PathLike[str] | ConfigDict", overrides: Iterab
         script = Path(source).resolve() if has_defined() else None
     if not hasattr(config, "to_dict"):
         raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
-    return Config(validate(config.to_dict(), _changes(overrides, root)), root, script)
+    return _config(given_values(config), overrides, root, script, defaults or DEFAULTS)
+
+
+def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | None, defaults: Defaults) -> Config:
+    changes = _changes(overrides, root)
+    if isinstance(rungs := changes.get("ladder"), str) and rungs.strip()[:1] not in ("", "{"):
+        changes["ladder"] = _named_rungs(split_list(rungs), given.get("ladder") or {})
+    given = {**given, **changes}
+    return Config(validate(layered(default_settings(defaults), given)), root, script, frozenset(given), defaults)
 
 
 def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:
@@ -81,20 +118,26 @@ def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:
     return changes
 
 
-def validate(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
-    """Settings from nested values, with `changes` applied by dotted key."""
-    tree = copy.deepcopy(dict(values))
-    for key, value in changes.items():
-        if key not in all_keys():
-            raise unknown("config key", key, all_keys())
-        if key == "ladder" and isinstance(value, str) and value.strip()[:1] not in ("", "{"):
-            value = _named_rungs(split_list(value), tree.get("ladder") or {})
-        section, _, leaf = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[leaf] = value
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        raise _explain(error) from None
+def validate(values: Row) -> Settings:
+    """Turn values by dotted key into settings, or raise an InputError that names the first wrong key."""
+    for key in values:
+        if key in Settings.model_fields and key not in KEYS:
+            raise InputError(f"{key} is a section. Set its keys one by one, such as {_first_key_of(key)}.")
+        if key not in KEYS:
+            raise unknown("config key", key, KEYS)
+    return validate_section(Settings, _nested(values))
+
+
+def _first_key_of(section: str) -> str:
+    return next(key for key in KEYS if key.startswith(f"{section}."))
+
+
+def _nested(values: Row) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
 
 
 def _named_rungs(names: list[str], ladder: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,19 +151,11 @@ def _named_rungs(names: list[str], ladder: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def validate_section(kind: type[S], values: Mapping[str, Any]) -> S:
-    """One section by itself."""
+    """Validate one section by itself."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         raise _explain(error) from None
-
-
-def all_keys() -> list[str]:
-    """Every dotted key that can be set."""
-    keys = []
-    for name, value in Settings():
-        keys += [f"{name}.{leaf}" for leaf, _ in value] if isinstance(value, Section) else [name]
-    return keys
 
 
 def _read(path: Path) -> Any:
@@ -152,7 +187,7 @@ def _explain(error: ValidationError) -> InputError:
     first = error.errors()[0]
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
     if first["type"] == "extra_forbidden":
-        return unknown("config key", key, all_keys())
+        return unknown("config key", key, KEYS)
     if first["type"] == "too_short" and not first["input"]:
         return InputError(f"{key} is empty")
     message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")

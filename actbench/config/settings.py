@@ -1,29 +1,29 @@
-"""A study's settings, frozen and typed. docs/config.md describes each key.
-
-Run IDs leave out a key that is at its default. So a default here never changes, and a new key's default must give the
-numbers that its absence gave.
-"""
+"""A study's settings, frozen and typed. docs/config.md describes each key, and `defaults` holds its default."""
 
 import itertools
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     JsonValue,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from actbench.config import recipe as recipes
+from actbench.config.defaults import DEFAULTS, FROZEN, KEYS, LENGTHS, departures
 from actbench.config.fields import (
     MAX_RUNS,
     Count,
@@ -34,7 +34,6 @@ from actbench.config.fields import (
     NonNegative,
     Number,
     Positive,
-    Section,
     Table,
     Text,
     Whole,
@@ -43,6 +42,48 @@ from actbench.config.fields import (
 )
 from actbench.errors import InputError
 
+
+class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys.
+
+    A key that is left out takes its value in `defaults.FROZEN`, so settings that were stored before the key existed
+    keep their meaning. `Config` is what applies today's defaults.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    prefix: ClassVar[str] = ""
+    """The start of the dotted keys of this section."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_missing_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {name: FROZEN["all"].get(cls.prefix + name, {}) for name in cls.model_fields} | dict(values)
+
+    def dotted(self) -> dict[str, Any]:
+        """Return every value as JSON, by its dotted config key."""
+        return flattened(self.model_dump(mode="json"), self.prefix)
+
+    def customised(self) -> dict[str, Any]:
+        """Return the values, by dotted key, that are a default neither today nor in `defaults.FROZEN`."""
+        return {
+            key: value
+            for key, value in departures(self.dotted()).items()
+            if all(key not in row or row[key] != value for row in DEFAULTS.values())
+        }
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested sections into one dictionary with dotted keys. A setting that is a dictionary stays whole."""
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        is_section = isinstance(value, Mapping) and prefix + name in _SECTIONS
+        found |= flattened(value, f"{name}.") if is_section else {f"{prefix}{name}": value}
+    return found
+
+
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _MARKS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "point": "."}
 
 
@@ -72,30 +113,30 @@ Cell = Annotated[str, BeforeValidator(_cell)]
 
 
 class DataSettings(Section):
-    source: Text = "mnist1d"
-    task: Maybe[Literal["classification", "binary", "regression", "language", "field"]] = None
-    target: Maybe[Cell] = None
-    head: Literal["identity", "softplus", "tanh"] = "identity"
-    val_fraction: Fraction = 0.2
-    test_fraction: Fraction = 0.2
-    split_seed: Natural = 0
-    scale: bool = True
-    layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]] = None
-    ignore: Many[Cell] = ()
-    categorical: Many[Cell] = ()
-    max_categories: Count = 100
-    missing: Many[Cell] = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?")
-    drop_unlabelled: bool = False
-    delimiter: Maybe[Annotated[str, BeforeValidator(_mark), AfterValidator(_delimiter)]] = None
-    decimal: Annotated[Literal[".", ","], BeforeValidator(_mark)] = "."
-    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
-    tfds_dir: Maybe[Text] = None
-    metrics: Many[Annotated[str, AfterValidator(str.strip)]] = ()
-    tokenizer: Maybe[Annotated[Text, AfterValidator(str.strip)]] = None
-    vocab_size: Maybe[Annotated[Count, Field(ge=2, le=2**21)]] = None
-    text_field: Cell = "text"
+    prefix = "data."
 
-    later_keys = ("metrics", "tokenizer", "vocab_size", "text_field")
+    source: Text
+    task: Maybe[Literal["classification", "binary", "regression", "language", "field"]]
+    target: Maybe[Cell]
+    head: Literal["identity", "softplus", "tanh"]
+    val_fraction: Fraction
+    test_fraction: Fraction
+    split_seed: Natural
+    scale: bool
+    layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]]
+    ignore: Many[Cell]
+    categorical: Many[Cell]
+    max_categories: Count
+    missing: Many[Cell]
+    drop_unlabelled: bool
+    delimiter: Maybe[Annotated[str, BeforeValidator(_mark), AfterValidator(_delimiter)]]
+    decimal: Annotated[Literal[".", ","], BeforeValidator(_mark)]
+    encoding: Annotated[str, AfterValidator(_encoding)]
+    tfds_dir: Maybe[Text]
+    metrics: Many[Annotated[str, AfterValidator(str.strip)]]
+    tokenizer: Maybe[Annotated[Text, AfterValidator(str.strip)]]
+    vocab_size: Maybe[Annotated[Count, Field(ge=2, le=2**21)]]
+    text_field: Cell
 
     @property
     def names_file(self) -> bool:
@@ -110,67 +151,53 @@ class DataSettings(Section):
         return self
 
 
-LENGTHS = ("steps", "epochs", "tokens_per_param")
-"""The keys that give the length of a run. A config sets one of them."""
-_DEFAULT_STEPS = int("1000")
-"""This very object, which `default_config` hands out, means that `steps` was left alone. A user's 1000 is another."""
-
-
 def _schedule_name(name: Any) -> Any:
     return "cosine" if name in ("warmup_cosine", "warmup-cosine") else name
 
 
 class TrainSettings(Section):
-    steps: Count = _DEFAULT_STEPS
-    """While `epochs` or `tokens_per_param` is set, this is not yet known: see `in_steps`."""
-    epochs: Maybe[Positive] = None
-    tokens_per_param: Maybe[Positive] = None
-    batch_size: Count = 100
-    accumulate: Count = 1
-    remat: bool = False
-    learning_rate: Positive = 1e-2
-    optimizer: Annotated[str, AfterValidator(str.strip)] = "adamw"
-    momentum: Fraction = 0.9
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.999
-    schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)] = "cosine"
-    warmup_steps: Maybe[Natural] = None
-    decay_fraction: Annotated[Positive, Field(le=1)] = 0.2
-    final_rate_fraction: Fraction = 0.0
-    weight_decay: NonNegative = 0.0
-    decay_all: bool = False
-    clip: Maybe[NonNegative] = None
-    loss: Maybe[str] = None
-    label_smoothing: Fraction = 0.0
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    precision: Literal["default", "highest"] = "default"
-    shuffle: bool = True
-    augment: Many[Literal["crop", "flip"]] = ()
-    eval_every: Maybe[Count] = None
-    eval_examples: Maybe[Count] = None
-    select: Literal["best", "last"] = "best"
-    select_metric: Maybe[str] = None
-    checkpoint_seconds: NonNegative = 60.0
+    prefix = "train."
 
-    later_keys = (
-        "epochs",
-        "tokens_per_param",
-        "decay_fraction",
-        "loss",
-        "label_smoothing",
-        "accumulate",
-        "remat",
-        "eval_examples",
-    )
+    steps: Count
+    """While `epochs` or `tokens_per_param` is set, this is not yet known: see `in_steps`."""
+    epochs: Maybe[Positive]
+    tokens_per_param: Maybe[Positive]
+    batch_size: Count
+    accumulate: Count
+    remat: bool
+    learning_rate: Positive
+    optimizer: Annotated[str, AfterValidator(str.strip)]
+    momentum: Fraction
+    beta1: Fraction
+    beta2: Fraction
+    schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)]
+    warmup_steps: Maybe[Natural]
+    decay_fraction: Annotated[Positive, Field(le=1)]
+    final_rate_fraction: Fraction
+    weight_decay: NonNegative
+    decay_all: bool
+    clip: Maybe[NonNegative]
+    loss: Maybe[str]
+    label_smoothing: Fraction
+    dtype: Literal["float32", "bfloat16"]
+    precision: Literal["default", "highest"]
+    shuffle: bool
+    augment: Many[Literal["crop", "flip"]]
+    eval_every: Maybe[Count]
+    eval_examples: Maybe[Count]
+    select: Literal["best", "last"]
+    select_metric: Maybe[str]
+    checkpoint_seconds: NonNegative
 
     @model_validator(mode="before")
     @classmethod
     def _has_one_length(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        if none_if_blank(values.get("steps")) is None or values["steps"] is _DEFAULT_STEPS:
+        if none_if_blank(values.get("steps")) is None:
             values = {key: value for key, value in values.items() if key != "steps"}
-        given = [key for key in LENGTHS if none_if_blank(values.get(key)) is not None]
+        names = (key.removeprefix(cls.prefix) for key in LENGTHS)
+        given = [name for name in names if none_if_blank(values.get(name)) is not None]
         if len(given) > 1:
             raise ValueError(
                 f"{given[0]} and {given[1]} both give the length of a run. Keep one, and set the other to None"
@@ -199,8 +226,9 @@ class TrainSettings(Section):
             )
         return self
 
-    def is_left_out(self, key: str) -> bool:
-        return super().is_left_out(key) or (key == "steps" and not self.has_steps)
+    @field_serializer("steps")
+    def _known_steps(self, steps: int) -> int | None:
+        return steps if self.has_steps else None
 
     @property
     def has_steps(self) -> bool:
@@ -266,14 +294,14 @@ def _rising(counts: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class DecisionSettings(Section):
-    metric: Maybe[str] = None
-    margin: Annotated[float | str, WrapValidator(_margin)] = 0.005
-    alpha: Annotated[Number, Field(gt=0, lt=1)] = 0.05
-    max_time_ratio: Positive = 1.25
-    max_memory_ratio: Positive = 1.25
-    settle_at: Annotated[Many[Count], AfterValidator(_rising)] = ()
+    prefix = "decision."
 
-    later_keys = ("settle_at",)
+    metric: Maybe[str]
+    margin: Annotated[float | str, WrapValidator(_margin)]
+    alpha: Annotated[Number, Field(gt=0, lt=1)]
+    max_time_ratio: Positive
+    max_memory_ratio: Positive
+    settle_at: Annotated[Many[Count], AfterValidator(_rising)]
 
     def margin_at(self, score: float) -> float:
         """The margin in the metric's units, against a baseline with this mean score."""
@@ -298,17 +326,19 @@ Line = Annotated[str, AfterValidator(_one_line)]
 
 
 class ClusterSettings(Section):
-    workers: Count = 16
-    cpus: Count = 1
-    gpus: Natural = 0
-    memory_gb: Maybe[Positive] = None
-    runs_per_task: Maybe[Count] = None
-    retries: Natural = 3
-    address: Maybe[Line] = None
-    resources: Table[Positive] = Field(default_factory=dict)
-    minutes: Count = 60
-    partition: Maybe[Line] = None
-    sbatch: Table[bool | int | Line] = Field(default_factory=dict)
+    prefix = "cluster."
+
+    workers: Count
+    cpus: Count
+    gpus: Natural
+    memory_gb: Maybe[Positive]
+    runs_per_task: Maybe[Count]
+    retries: Natural
+    address: Maybe[Line]
+    resources: Table[Positive]
+    minutes: Count
+    partition: Maybe[Line]
+    sbatch: Table[bool | int | Line]
 
     @property
     def has_accelerator(self) -> bool:
@@ -333,53 +363,51 @@ class ClusterSettings(Section):
 
 
 Strategy = Literal["evolution", "random"]
-UNARY = (
-    *("-z", "0.5 * z", "1", "abs(z)", "z^2", "z^3", "relu(z)", "min(z, 0)", "exp(z)", "exp(-z^2)", "log1p(abs(z))"),
-    *("sigmoid(z)", "softplus(z)", "tanh(z)", "erf(z)", "sin(z)"),
-)
-BINARY = ("z + y", "z - y", "z * y", "z / y", "max(z, y)", "min(z, y)", "z * sigmoid(y)")
 
 
 class SearchSettings(Section):
-    runs: Annotated[Count, Field(le=MAX_RUNS)] = 600
-    strategies: Annotated[Many[Strategy], Field(min_length=1)] = ("evolution", "random")
-    seed: Natural = 0
-    seeds: Annotated[Many[Natural], Field(min_length=1)] = (1000, 1001, 1002)
-    rungs: Annotated[Count, Field(le=8)] = 3
-    reduction: Annotated[Whole, Field(ge=2, le=10)] = 3
-    finalists: Count = 4
-    population: Count = 40
-    tournament: Count = 8
-    brood: Count = 16
-    units: Annotated[Count, Field(le=4)] = 2
-    unary: Annotated[Many[str], Field(min_length=1)] = UNARY
-    binary: Annotated[Many[str], Field(min_length=1)] = BINARY
+    prefix = "search."
+
+    runs: Annotated[Count, Field(le=MAX_RUNS)]
+    strategies: Annotated[Many[Strategy], Field(min_length=1)]
+    seed: Natural
+    seeds: Annotated[Many[Natural], Field(min_length=1)]
+    rungs: Annotated[Count, Field(le=8)]
+    reduction: Annotated[Whole, Field(ge=2, le=10)]
+    finalists: Count
+    population: Count
+    tournament: Count
+    brood: Count
+    units: Annotated[Count, Field(le=4)]
+    unary: Annotated[Many[str], Field(min_length=1)]
+    binary: Annotated[Many[str], Field(min_length=1)]
 
 
 class Searched(Section):
     """The effort that found a study's candidates, which its baselines did not get."""
 
-    proposed: Natural = 0
-    candidates: Natural = 0
-    runs: Natural = 0
-    steps: Annotated[Whole, Field(ge=0)] = 0
-    seconds: NonNegative = 0.0
-    seeds: Many[Natural] = ()
+    prefix = "searched."
+
+    proposed: Natural
+    candidates: Natural
+    runs: Natural
+    steps: Annotated[Whole, Field(ge=0)]
+    seconds: NonNegative
+    seeds: Many[Natural]
 
 
-DEFAULT_TRIAL_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 MOST_EXTENSIONS = 20
 LEADING_TRIALS = 3
 """How many of an arm's best trials get the tuning seeds that `tune.max_seeds` adds."""
 
 
 class BudgetSettings(Section):
-    match: Literal["params", "flops", "time", "none"] = "params"
-    adjust: Literal["width", "steps"] = "width"
-    tolerance: NonNegative = 0.05
-    multiple_of: Count = 1
+    prefix = "budget."
 
-    later_keys = ("multiple_of",)
+    match: Literal["params", "flops", "time", "none"]
+    adjust: Literal["width", "steps"]
+    tolerance: NonNegative
+    multiple_of: Count
 
     @property
     def sizes(self) -> "BudgetSettings":
@@ -390,16 +418,16 @@ class BudgetSettings(Section):
 
 
 class TuneSettings(Section):
-    learning_rates: Many[Positive] = DEFAULT_TRIAL_RATES
-    seeds: Many[Natural] = (0, 1)
-    knobs: Table[Table[tuple[Number, Number]]] = Field(default_factory=dict)
-    trials: Maybe[Count] = None
-    recipe: Annotated[Table[list[JsonValue]], AfterValidator(recipes.checked)] = Field(default_factory=dict)
-    extend: Annotated[Natural, Field(le=MOST_EXTENSIONS)] = 0
-    max_seeds: Maybe[Annotated[Count, Field(le=MAX_RUNS)]] = None
-    from_rung_below: bool = False
+    prefix = "tune."
 
-    later_keys = ("recipe", "extend", "max_seeds", "from_rung_below")
+    learning_rates: Many[Positive]
+    seeds: Many[Natural]
+    knobs: Table[Table[tuple[Number, Number]]]
+    trials: Maybe[Count]
+    recipe: Annotated[Table[list[JsonValue]], AfterValidator(recipes.checked)]
+    extend: Annotated[Natural, Field(le=MOST_EXTENSIONS)]
+    max_seeds: Maybe[Annotated[Count, Field(le=MAX_RUNS)]]
+    from_rung_below: bool
 
     @property
     def trial_count(self) -> int:
@@ -432,42 +460,48 @@ class TuneSettings(Section):
         return self
 
 
-class Switch(Section):
-    enabled: bool = True
+class ProfileSettings(Section):
+    prefix = "profile."
+
+    enabled: bool
+
+
+class ProbeSettings(Section):
+    prefix = "probes."
+
+    enabled: bool
 
 
 class ExecutionSettings(Section):
-    packing: Literal["auto", "solo", "stacked", "sharded", "fsdp"] = "auto"
-    stack_size: Maybe[Count] = None
-    workers: Maybe[Count] = None
-    deterministic: bool = False
-    cpu_optimizations: bool = True
+    prefix = "execution."
 
-    later_keys = ("cpu_optimizations",)
+    packing: Literal["auto", "solo", "stacked", "sharded", "fsdp"]
+    stack_size: Maybe[Count]
+    workers: Maybe[Count]
+    deterministic: bool
+    cpu_optimizations: bool
 
 
 class Settings(Section):
-    data: DataSettings = DataSettings()
-    models: Annotated[Many[str], Field(min_length=1)] = ("mlp(width=100, depth=2)",)
-    activations: Annotated[Many[str], Field(min_length=1)] = ("relu", "gelu")
-    baselines: Many[str] = ()
-    plugins: Many[Text] = ()
-    init: str = "matched"
-    budget: BudgetSettings = BudgetSettings()
-    train: TrainSettings = TrainSettings()
-    tune: TuneSettings = TuneSettings()
-    seeds: Annotated[Many[Natural], Field(min_length=1)] = tuple(range(100, 110))
-    ablations: Table[Table[Any]] = Field(default_factory=dict)
-    ladder: Table[Table[Any]] = Field(default_factory=dict)
-    decision: DecisionSettings = DecisionSettings()
-    profile: Switch = Switch()
-    probes: Switch = Switch()
-    execution: ExecutionSettings = ExecutionSettings()
-    cluster: ClusterSettings = ClusterSettings()
-    search: SearchSettings = SearchSettings()
-    searched: Searched = Searched()
-
-    later_keys = ("ladder",)
+    data: DataSettings
+    models: Annotated[Many[str], Field(min_length=1)]
+    activations: Annotated[Many[str], Field(min_length=1)]
+    baselines: Many[str]
+    plugins: Many[Text]
+    init: str
+    budget: BudgetSettings
+    train: TrainSettings
+    tune: TuneSettings
+    seeds: Annotated[Many[Natural], Field(min_length=1)]
+    ablations: Table[Table[Any]]
+    ladder: Table[Table[Any]]
+    decision: DecisionSettings
+    profile: ProfileSettings
+    probes: ProbeSettings
+    execution: ExecutionSettings
+    cluster: ClusterSettings
+    search: SearchSettings
+    searched: Searched
 
     @property
     def seed_counts(self) -> tuple[int, ...]:

@@ -112,7 +112,7 @@ def load_dataset(
         raise InputError(f"data.head: {settings.head} is an output for regression, and this task is {task}")
     if not fits_device(sum(split.nbytes for split in dataset.splits.values()), accelerator_bytes):
         dataset = replace(dataset, training=replace(dataset.training, streamed=True))
-    unused = sorted(settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - set(source.keys))
+    unused = sorted({key.removeprefix("data.") for key in settings.customised()} - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
     return replace(dataset, warnings=dataset.warnings + notes)
 

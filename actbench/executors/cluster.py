@@ -201,7 +201,7 @@ def _check_portable(plan: Plan) -> None:
     data = plan.manifest.settings.data.source
     data_sources = [OWN_SOURCES.bind(data).plugin.source] if OWN_SOURCES.is_named_by(data) else []
     for arm in plan.arms:
-        for source in (*arm.setups[arm.record.swap.key][0].sources, *data_sources):
+        for source in (*arm.workload.sources, *data_sources):
             if Path(source.file).resolve() in unloaded or not Path(source.file).is_file():
                 raise InputError(
                     f"{arm.record.label} needs code from {source.file}, which workers do not load. "

@@ -27,8 +27,7 @@ from actbench.training.workload import Job, Workload
 
 def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
     """Return the workload and the job of each of these runs of the plan."""
-    planned = {id(arm.record): arm for arm in plan.arms}
-    return (planned[id(run.arm)].job(run.trial, run.seed, run.stage != "tune") for run in runs)
+    return (plan.arm_of(run).job(run.trial, run.seed, run.stage != "tune") for run in runs)
 
 
 class LocalExecutor:

@@ -182,10 +182,10 @@ class _Worker:
 
 def _replan(folder: StudyFolder) -> "Plan":
     from actbench.study import proposals
-    from actbench.study.plan import plan_for, reopen
+    from actbench.study.plan import make_plan, reopen
 
     try:
-        plan = reopen(folder, proposals.replan if folder.manifest().is_rung else plan_for)
+        plan = reopen(folder, proposals.replan if folder.manifest().is_rung else make_plan)
         if plan.manifest.data.test_fingerprint != folder.manifest().data.test_fingerprint:
             raise InputError("the test data has changed")
     except InputError as error:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
+from actbench.config.defaults import DEFAULTS, FROZEN, Defaults, default_arguments
 from actbench.config.fields import Count
 from actbench.errors import InputError, unknown
 from actbench.models.init import PRETRAINED
@@ -73,10 +74,18 @@ class Family:
     """Raise it when a built-in's numbers change, so that old runs are not reused."""
     source: Source | None = None
 
-    @property
+    def parameters_under(self, table: Defaults, task: str | None = None) -> dict[str, inspect.Parameter]:
+        """Return the arguments that a config can set. The table has the defaults of a built-in family."""
+        found = dict(_signature(self.build)[len(_GIVEN) :])
+        if self.source:
+            return found
+        defaults = default_arguments(table, self.name, task)
+        return {name: found[name].replace(default=_checked(found[name], defaults[name])) for name in found}
+
+    @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """Those that a config can set."""
-        return dict(_signature(self.build)[len(_GIVEN) :])
+        """The arguments that a config can set, with the frozen defaults that run IDs leave out."""
+        return self.parameters_under(FROZEN)
 
 
 def _signature(build: Any) -> list[tuple[str, inspect.Parameter]]:
@@ -121,7 +130,7 @@ class ModelSpec:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides the architecture, as JSON. Defaults are left out, so a new argument changes no run ID."""
+        """All that decides the architecture, as JSON. Frozen defaults are left out, so a new argument changes no ID."""
         family, defaults = self.family, self.family.parameters
         arguments = {**self.arguments, **({"pretrained": self.pretrained.digest} if self.pretrained else {})}
         return {
@@ -132,7 +141,7 @@ class ModelSpec:
 
 
 def builtin(name: str, **facts: Any) -> Callable[[Builder], Builder]:
-    """Register a built-in family. Its annotations validate a config's arguments, and its defaults never change."""
+    """Register a built-in family. Its annotations validate its arguments, and `config.defaults` has their defaults."""
 
     def register(build: Builder) -> Builder:
         MODELS.builtin[name] = Family(name, build, **facts)
@@ -157,11 +166,25 @@ def model(build: Callable[..., Any] | None = None, *, adjusts: str = "width") ->
     return build
 
 
-def resolve_model(text: str, changes: Mapping[str, Any] | None = None, root: Path = Path()) -> ModelSpec:
-    """The model that `text` names, with `changes` to its arguments. A folder of weights is relative to `root`."""
+def resolve_model(
+    text: str,
+    changes: Mapping[str, Any] | None = None,
+    root: Path = Path(),
+    defaults: Defaults = DEFAULTS,
+    task: str | None = None,
+) -> ModelSpec:
+    """Return the model that a config spells, with a value for every argument.
+
+    Args:
+        text: The model's spelling, such as `mlp(width=64)`.
+        changes: Arguments that replace those of the spelling, as an ablation or a rung gives them.
+        root: The folder that a path of pretrained weights is relative to.
+        defaults: The table that supplies a built-in family's other arguments.
+        task: The study's task, on which those defaults may depend.
+    """
     spec = parse_spec(text)
     family = MODELS.find(spec.name)
-    parameters = family.parameters
+    parameters = family.parameters_under(defaults, task)
     positional = dict(zip(parameters, spec.args, strict=False))
     if len(positional) < len(spec.args) or positional.keys() & spec.kwargs.keys():
         raise InputError(f"too many arguments. {family.name} takes: {', '.join(parameters) or 'none'}")
@@ -198,9 +221,12 @@ def _from_weights(written: ModelSpec, given: Mapping[str, Any], root: Path) -> M
     return ModelSpec(written.family, {**written.arguments, **pretrained.arguments}, PRETRAINED, pretrained)
 
 
+_adapter = functools.cache(TypeAdapter)
+
+
 def _checked(parameter: inspect.Parameter, value: Any) -> Any:
     try:
-        return TypeAdapter(parameter.annotation).validate_python(value)
+        return _adapter(parameter.annotation).validate_python(value)
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise InputError(f"{parameter.name} {cause} (got {value!r})") from None

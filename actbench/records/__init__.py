@@ -2,7 +2,7 @@
 
 from actbench.records.base import Record, digest
 from actbench.records.looks import Look, OtherLook, TestedArm
-from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, KeyUse, Manifest, Place, Shape, Trial
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, Manifest, Place, Shape, Trial
 from actbench.records.runs import (
     DIVERGENCE_FACTOR,
     SPIKE_FACTOR,
@@ -14,6 +14,7 @@ from actbench.records.runs import (
     SiteProbe,
     TestRecord,
 )
+from actbench.records.spec import Computation, RunSpec
 from actbench.records.study import Cost, Profile, Study
 
 __all__ = [
@@ -21,11 +22,11 @@ __all__ = [
     "FORMAT_VERSION",
     "SPIKE_FACTOR",
     "Arm",
+    "Computation",
     "Cost",
     "Curves",
     "DataSummary",
     "Environment",
-    "KeyUse",
     "Look",
     "Manifest",
     "OtherLook",
@@ -34,6 +35,7 @@ __all__ = [
     "Profile",
     "Record",
     "RunRecord",
+    "RunSpec",
     "Scores",
     "Shape",
     "SiteProbe",

@@ -1,17 +1,20 @@
 """A look at the test set, and the question that it freezes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from pydantic import JsonValue, field_validator
 
-from pydantic import JsonValue
-
+from actbench.config.defaults import FROZEN, departures, layered
 from actbench.records.base import Record, digest
 from actbench.records.manifest import Manifest
 from actbench.records.runs import Scores
 
 GRID_KEYS = ("tune.learning_rates", "tune.trials", "tune.knobs")
 TRAINING_DATA = "data.fingerprint"
-_FROZEN_SECTIONS = {"data", "init", "budget", "train", "tune", "ablations", "ladder", "decision"}
+_ALWAYS_STATED = (
+    *("seeds", "tune.seeds", "decision.metric", "decision.margin", "decision.alpha"),
+    *("decision.max_time_ratio", "decision.max_memory_ratio"),
+)
+"""The rules that a question's digest always holds. It holds others only if they are set, so a new key changes none."""
+_FROZEN_SECTIONS = ("data.", "init", "budget.", "train.", "tune.", "decision.")
 _NOT_FROZEN = ("data.source", "data.tfds_dir", "data.tokenizer", "train.checkpoint_seconds")
 """They change no result by themselves, and a ledger is published, so it must hold no path."""
 
@@ -70,6 +73,12 @@ class Look(Record):
     """The look recorded no settings, and `config` has those that were stored beside it."""
     elsewhere: tuple[OtherLook, ...] = ()
 
+    @field_validator("config")
+    @classmethod
+    def _with_missing_keys(cls, config: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        """A key that did not exist when the look was taken has the value that means its absence."""
+        return config and layered({key: value for key, value in FROZEN["all"].items() if _is_frozen(key)}, config)
+
     @property
     def key(self) -> str:
         """Equal for looks that show the same test scores and verdicts, however the config spells and orders them."""
@@ -90,7 +99,9 @@ class Look(Record):
     def question(self) -> str:
         """Equal for the same test data, rules, arms and grids, whichever trials the tuning then selected."""
         swapped = [arm for arm in self.arms if arm.stage == "swap"]
-        return digest([self.test_fingerprint, self.rules, sorted(map(identity, swapped))])
+        rules = self.rules
+        stated = {key: rules[key] for key in _ALWAYS_STATED if key in rules} | departures(rules)
+        return digest([self.test_fingerprint, stated, sorted(map(identity, swapped))])
 
     def repeats(self, earlier: "Look") -> bool:
         """Whether it asks nothing that the earlier look did not, as far as that one's record can tell."""
@@ -125,18 +136,15 @@ def identity(arm: TestedArm) -> str:
     return digest([arm.stage, arm.ablation is None, arm.baseline, arm.trial_key, arm.grid, *arm.stops])
 
 
+def _is_frozen(key: str) -> bool:
+    return key.startswith(_FROZEN_SECTIONS) and key not in _NOT_FROZEN
+
+
 def _config(manifest: Manifest) -> dict[str, JsonValue]:
-    config = dict(_dotted(manifest.settings.model_dump(mode="json", include=_FROZEN_SECTIONS)))
-    tune = manifest.settings.tune
+    """Return the settings that a look freezes, by dotted key. Each ablation and each rung has a key of its own."""
+    settings, tune = manifest.settings.dotted(), manifest.settings.tune
+    config = {key: value for key, value in settings.items() if _is_frozen(key)}
+    config |= {f"{kind}.{name}": value for kind in ("ablations", "ladder") for name, value in settings[kind].items()}
     config["tune.learning_rates"] = sorted(tune.learning_rates)
     config["tune.seeds"] = sorted(tune.seeds) if tune.learning_rates else []
-    config[TRAINING_DATA] = manifest.data.fingerprint
-    return {key: value for key, value in config.items() if key not in _NOT_FROZEN}
-
-
-def _dotted(sections: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
-    for name, section in sections.items():
-        if isinstance(section, Mapping):
-            yield from ((f"{name}.{key}", value) for key, value in section.items())
-        else:
-            yield name, section
+    return config | {TRAINING_DATA: manifest.data.fingerprint}

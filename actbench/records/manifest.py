@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, JsonValue
 
 from actbench.config import Settings
+from actbench.config.defaults import KEYS
 from actbench.records.base import Record, digest
 from actbench.records.runs import Scores
 from actbench.tasks.metrics import Metric, known_metrics
@@ -36,44 +37,25 @@ class Formula(Record):
     """The arguments of f. A formula in g and u is a whole gated unit, and a gated one in z is only its gate."""
 
 
-FORMAT_VERSION = 2
-"""Format 2 has checkpoints that are named trees. Those of format 1 are converted when a run continues."""
+FORMAT_VERSION = 3
+"""The format of the study folders that this release writes. `store.migrate` reads the earlier ones."""
 
 
 class Trial(Record):
     """An arm at one learning rate, and one setting of its tuned knobs and of the tuned recipe."""
 
     key: str
-    """A digest of all that decides a run's result, except for the seed."""
+    """The name of the trial's `RunSpec` in the folder. It is a digest of all that decides a result but the seed."""
     learning_rate: float
     knobs: dict[str, float] = Field(default_factory=dict)
     signature: str | None = None
-    """That of its `KeyUse`, if it has one."""
+    """The signature of its `Computation`, which goes into the record of each of its runs."""
     recipe: dict[str, JsonValue] = Field(default_factory=dict)
     spare: bool = False
     """Its rate lies beyond the grid, and is tried only if tuning extends the grid that far."""
 
     def run_id(self, seed: int) -> str:
         return f"{self.key}-{seed}"
-
-
-class KeyUse(Record):
-    """What a key stands for in one folder, where the config alone does not say: a user's code, or a mend."""
-
-    key: str
-    spec: str
-    """A digest of what the config asks for."""
-    source_key: str
-    """The key that this config and the plugins' source text give. The first behaviour to need it takes it as `key`."""
-    behaviour: str | None
-    """A digest of the traced computation, if a user's code is part of it."""
-    mends: tuple[str, ...] = ()
-    tracer: str = ""
-    """A digest of the libraries that traced it. Other versions trace the same code differently."""
-
-    @property
-    def signature(self) -> str | None:
-        return digest([self.behaviour, self.mends]) if self.behaviour or self.mends else None
 
 
 class Shape(Record):
@@ -134,7 +116,7 @@ class Arm(Record):
     shape: Shape | None = None
     formula: Formula | None = None
     given_name: str | None = None
-    """The activation's `name=`. Older folders have one only for formulas, and keep it in `formula`."""
+    """The activation's `name=`."""
     forward: tuple[str, str] | None = None
     """With a user's model or activation: the tracer, and a digest of the forward pass that its weights belong to."""
     seed_counts: tuple[int, ...] = ()
@@ -163,7 +145,7 @@ class Arm(Record):
     @property
     def name(self) -> str:
         """What tables and sentences call the activation: the name that it was given, or the config's text."""
-        return self.given_name or (self.formula and self.formula.name) or self.activation
+        return self.given_name or self.activation
 
     def owns(self, run_id: str) -> bool:
         return any(run_id.partition("-")[0] == trial.key for trial in (self.swap, *self.trials))
@@ -188,8 +170,6 @@ class DataSummary(Record):
     test_fingerprint: str | None
     constant_val: Scores | None
     """What the best constant prediction, fitted on the training rows, scores on validation."""
-    mended: bool = False
-    """Whether it was read by today's rules. An older folder's unchanged study keeps the reading that it began with."""
     tokens: dict[str, int] = Field(default_factory=dict)
     """The tokens of each split, for token files and tokenised text."""
 
@@ -212,7 +192,8 @@ class Manifest(Record):
     """It plans a batch of a search, whose candidates are the trials of one arm."""
     own_optimizer: bool = False
     """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
-    key_uses: tuple[KeyUse, ...] = ()
+    given: tuple[str, ...] = KEYS
+    """The dotted keys that the user set. The others have the defaults of the folder's table."""
 
     def places(self) -> dict[Place, list[Arm]]:
         found: dict[Place, list[Arm]] = {}
@@ -226,7 +207,7 @@ class Manifest(Record):
         found = (arm for arm in arms if arm.baseline and not arm.reference)
         return sorted(found, key=lambda arm: order.get(arm.activation, order.get(arm.name, len(order))))
 
-    def pace_key(self, arm: Arm) -> str:
+    def timing_key(self, arm: Arm) -> str:
         """Names the step time of an arm whose timing is pending, over that of its first baseline."""
         return digest([arm.cost_key, self.baselines(self.places()[arm.place])[0].cost_key])
 

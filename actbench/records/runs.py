@@ -147,7 +147,7 @@ class RunRecord(Record):
     learning_rate: float
     environment: Environment
     signature: str | None = None
-    """Identifies what the user's code computed, and the mends in force. None where the run's ID says it all."""
+    """The signature of the run's `Computation`. It is None where the run's ID says it all."""
     val: Scores | None = None
     """Of the selected weights. A diverged run has the constant predictor's scores, and a crashed one has none."""
     initial_val: Scores | None = None

@@ -11,8 +11,9 @@ from actbench.analysis.decisions import Decision, lacks_examples
 from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import luck, needs_tuning_seeds
 from actbench.config import Settings
+from actbench.config.defaults import DEFAULTS
 from actbench.config.fields import MAX_RUNS
-from actbench.config.settings import DEFAULT_TRIAL_RATES, MOST_EXTENSIONS
+from actbench.config.settings import MOST_EXTENSIONS
 from actbench.records import Study
 
 _MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
@@ -74,7 +75,10 @@ def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, 
         elif reason.kind == "time unsettled":
             yield f"{decision.cell.arm.name}'s step time is too near its limit to say", ("budget.match", "time")
         elif reason.kind == "untuned" and study.manifest.data.n_val:
-            yield "nothing was tuned", ("tune.learning_rates", ",".join(map(str, DEFAULT_TRIAL_RATES)))
+            yield (
+                "nothing was tuned",
+                ("tune.learning_rates", ",".join(map(str, DEFAULTS["all"]["tune.learning_rates"]))),
+            )
             if not tune.seeds or set(tune.seeds) & set(settings.seeds):
                 yield "nothing was tuned", ("tune.seeds", _spelled(_fresh(settings, 2)))
     if len(settings.seeds) == 1:

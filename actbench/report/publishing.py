@@ -8,11 +8,9 @@ from actbench.analysis.comparisons import by_passage
 from actbench.analysis.results import Analysis
 from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError
-from actbench.records import FORMAT_VERSION, Manifest, Study
+from actbench.records import Manifest, Study
 from actbench.report import numbers, render
 from actbench.store import StudyFolder, write_bytes, writing_to
-from actbench.store.manifest import ManifestFile
-from actbench.store.paces import add_paces, read_paces
 
 _QUOTED_PATH = re.compile(r"""(?<=['"])[~/][^'"]*(?=['"])""")
 
@@ -36,12 +34,7 @@ def publish(source: Path, out: Path) -> str:
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:
         copy.write_profile(study.profile)
-    if paces := read_paces(folder.path):
-        add_paces(copy.path, paces)
-    ledger = folder.ledger()
-    ledger.write(copy.path)
-    # Last, so that half a copy is no study.
-    ManifestFile(copy.path).replace(_without_places(study.manifest), ledger.count)
+    folder.copy_design(copy, _without_places(study.manifest))  # This is last, so that half a copy is no study.
     with writing_to(copy.path):
         write_bytes(copy.path / "report.md", render(copy.read(), "md").encode())
     return "".join([f"Wrote {numbers.count(len(records), 'run')} to {out}\n", *_kept_paths(study)])
@@ -71,10 +64,13 @@ def _without_places(manifest: Manifest) -> Manifest:
     data = settings.data.model_copy(
         update={"source": shorten(source), "tfds_dir": None, "tokenizer": tokenizer and shorten(tokenizer)}
     )
-    changes = {"data": data, "plugins": tuple(map(shorten, settings.plugins)), "cluster": ClusterSettings()}
+    changes = {
+        "data": data,
+        "plugins": tuple(map(shorten, settings.plugins)),
+        "cluster": ClusterSettings.model_validate({}),
+    }
     return manifest.model_copy(
         update={
-            "format": FORMAT_VERSION,
             "settings": settings.model_copy(update=changes),
             "data": manifest.data.model_copy(update={"source": shorten(manifest.data.source)}),
             "warnings": tuple(map(shorten, manifest.warnings)),

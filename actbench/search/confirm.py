@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actbench.config import Config
-from actbench.config.fields import Section
+from actbench.config.defaults import DEFAULTS, KEYS, LENGTHS, default_settings
 from actbench.data import all_sources
 from actbench.plugins import own_names
 from actbench.records.search import Search
@@ -40,31 +40,28 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
         path = config.root / Path(name).expanduser()
         return name if Path(name).expanduser().is_absolute() else os.path.relpath(path, folder.resolve())
 
-    values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"search"})
-    data = values["data"] = {"source": settings.data.source, **values.get("data", {})}
-    if settings.data.tokenizer and (config.root / settings.data.tokenizer).exists():
-        data["tokenizer"] = moved(settings.data.tokenizer)
-    is_folder = data["source"] in names_in(config.root) - {*all_sources(), *own_names()}
-    if settings.data.names_file or is_folder:
-        data["source"] = moved(data["source"])
-    if settings.data.tfds_dir:
-        data["tfds_dir"] = moved(settings.data.tfds_dir)
+    today, data = default_settings(DEFAULTS), settings.data
+    values = {key: value for key, value in settings.dotted().items() if key in config.given or value != today[key]}
+    values = {
+        key: value for key, value in values.items() if not (key.startswith("search.") or (key in LENGTHS and not value))
+    }
+    is_folder = data.source in names_in(config.root) - {*all_sources(), *own_names()}
+    values["data.source"] = moved(data.source) if data.names_file or is_folder else data.source
+    if data.tokenizer and (config.root / data.tokenizer).exists():
+        values["data.tokenizer"] = moved(data.tokenizer)
+    if data.tfds_dir:
+        values["data.tfds_dir"] = moved(data.tfds_dir)
     if settings.plugins:
         values["plugins"] = [moved(name) for name in settings.plugins]
     if settings.tune.knobs:
-        values["tune"]["knobs"] = json.loads(json.dumps({one.text: one.ranges for one in baselines if one.ranges}))
-    values |= {
+        values["tune.knobs"] = json.loads(json.dumps({one.text: one.ranges for one in baselines if one.ranges}))
+    values |= search.cost.dotted() | {
         "models": list(settings.models),
         "activations": [*names, *(finalist.activation for finalist in search.finalists)],
         "baselines": names,
         "seeds": list(settings.seeds),
-        "searched": search.cost.model_dump(mode="json"),
     }
-    lines = []
-    for key, default in settings:
-        if key in values:
-            own = values[key].items() if isinstance(default, Section) else [("", values[key])]
-            lines += [line for leaf, value in own for line in _assignment(f"{key}.{leaf}".rstrip("."), value)]
+    lines = [line for key in KEYS if key in values for line in _assignment(key, values[key])]
     return _TEMPLATE.format("\n".join(f"    {line}" for line in lines))
 
 

@@ -9,13 +9,16 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.monitoring
 
 from actbench.config import Config, Settings
+from actbench.config.defaults import departures
 from actbench.config.settings import TuneSettings
-from actbench.errors import ActbenchError, InputError
+from actbench.data import Dataset
+from actbench.errors import ActbenchError, InputError, concerning
 from actbench.executors.choice import machines_for
 from actbench.formulas.grammar import Grammar
 from actbench.lab import check
@@ -25,29 +28,20 @@ from actbench.records.search import Finalist, Rung, ScoredCandidate, Search, Str
 from actbench.resolve import resolve
 from actbench.search.confirm import confirming_config
 from actbench.search.proposing import Proposal, Proposer, Screen
+from actbench.store import StudyFolder
 from actbench.store.search import SearchFolder
-from actbench.study import arms
-from actbench.study.arms import stretched
+from actbench.study.arms import in_steps, stretched
 from actbench.study.backlog import backlog
-from actbench.study.plan import Plan, in_folder
+from actbench.study.plan import Plan, with_data, with_defaults
 from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of, plan_proposals, with_candidates
-from actbench.study.stages import crashed
+from actbench.study.stages import switch_to, train_backlog
+from actbench.study.suitability import check_kind
 from actbench.study.sweep import resolve_candidates
+from actbench.target import Target
 
 _EVALUATIONS = 4
 """Validation evaluations per run. A study's default of twenty would take longer than a short run's training."""
-
-
-def in_steps(config: Config) -> Config:
-    """The config with `train.steps` in place of another length, which takes a plan of its data and first model."""
-    settings = config.settings
-    if settings.train.has_steps:
-        return config
-    first = settings.model_copy(update={"models": settings.models[:1], "ablations": {}, "ladder": {}})
-    (arm,) = plan_proposals(Config(first, config.root)).arms
-    train = arms.in_steps(settings.train, resolve_model(settings.models[0], root=config.root), arm.dataset.training)
-    return Config(settings.model_copy(update={"train": train}), config.root)
 
 
 def schedule(settings: Settings) -> list[Rung]:
@@ -77,7 +71,7 @@ def schedule(settings: Settings) -> list[Rung]:
     return starting_with(next(size for size in range(share, 0, -1) if cost(size) <= share))
 
 
-def plan_rung(config: Config, rung: Rung) -> Plan:
+def plan_rung(config: Config, rung: Rung, folder: StudyFolder) -> Plan:
     """Plan a rung's training on the first model. `with_candidates` adds the candidates later."""
     settings = config.settings
     train = stretched(settings.train, rung.steps).model_copy(update={"eval_every": -(-rung.steps // _EVALUATIONS)})
@@ -86,10 +80,10 @@ def plan_rung(config: Config, rung: Rung) -> Plan:
         "ablations": {},
         "ladder": {},
         "train": train,
-        "tune": TuneSettings(learning_rates=(), seeds=rung.seeds),
+        "tune": TuneSettings.model_validate({"learning_rates": (), "seeds": rung.seeds}),
         "probes": settings.probes.model_copy(update={"enabled": False}),
     }
-    return plan_proposals(Config(settings.model_copy(update=changes), config.root))
+    return plan_proposals(replace(config, script=None).fixed(**changes), folder)
 
 
 _COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
@@ -158,18 +152,14 @@ class Trainer:
             steps=self.spent.steps | {run_id: arm.steps for own in ids for run_id in own},
             seeds=tuple(sorted({*self.spent.seeds, *seeds})),
         )
-        left, given_up = backlog(folder, manifest), {}
-        if due := [run for run in left.due if run.stage == "tune"]:
-            folder.write_manifest(manifest, plan.root)
+        if backlog(folder, manifest).due:
+            switch_to(plan, folder, self._machines)
             self._progress.expect(*still_to_do)
-            self._machines.follow(plan)
-            given_up = dict(self._machines.train(due))
-            left = backlog(folder, manifest)
-        if missing := [run for run in left.due if run.stage == "tune"]:
-            raise crashed(left.study, missing, given_up)
+            train_backlog(self._machines, plan, folder, Progress())  # The search announces its own stages and totals.
+        runs = folder.read(manifest).runs
         found = {}
         for function, own in zip(functions, ids, strict=True):
-            records = [left.study.runs[run_id] for run_id in own]
+            records = [runs[run_id] for run_id in own]
             mean, loss = (
                 round(math.fsum(record.val.metrics[name] for record in records if record.val) / len(own), 12)
                 for name in (manifest.metric, "loss")
@@ -187,7 +177,8 @@ def search(config: Config, folder: SearchFolder, progress: Progress, executor: s
     """Run or resume the search, and write the config of the study that tests its finalists."""
     started = time.monotonic()
     folder.check_usable()
-    climb = _Climb(config, folder, progress, executor)
+    config, dataset = with_data(with_defaults(config, folder.rungs), Target.local())
+    climb = _Climb(config, dataset, folder, progress, executor)
     with folder.rungs.lock():
         found = folder.result()
         if found and found.key == climb.key and folder.config.exists():
@@ -203,8 +194,10 @@ def search(config: Config, folder: SearchFolder, progress: Progress, executor: s
 class _Climb:
     """One pass of successive halving. The constructor validates the config, and writes nothing."""
 
-    def __init__(self, config: Config, folder: SearchFolder, progress: Progress, executor: str) -> None:
-        self._config, self._progress = config, progress
+    def __init__(
+        self, config: Config, dataset: Dataset, folder: SearchFolder, progress: Progress, executor: str
+    ) -> None:
+        self._progress = progress
         settings = config.settings
         self._settings = own = settings.search
         for key, seeds in (("seeds", settings.seeds), ("tune.seeds", settings.tune.seeds)):
@@ -212,12 +205,17 @@ class _Climb:
                 raise InputError(
                     f"{key} and search.seeds overlap in {shared[:5]}. Finalists are judged on fresh seeds."
                 )
-        grammar, stepped = grammar_of(own), in_steps(config)
-        self._rungs = schedule(stepped.settings)
-        config.load_plugins()
+        grammar = grammar_of(own)
         self.baselines = [candidate for candidate in resolve_candidates(settings) if candidate.baseline]
-        self._plans = [in_folder(plan_rung(stepped, rung), folder.rungs) for rung in self._rungs]
-        written = settings.model_dump(mode="json", exclude={"cluster", "execution"})
+        with concerning(f"models: {settings.models[0]}"):
+            model = resolve_model(settings.models[0], None, config.root, config.defaults, dataset.training.task.name)
+            check_kind(model, dataset)
+            stepped = config.fixed(train=in_steps(settings.train, model, dataset.for_context(model.context).training))
+        self._rungs = schedule(stepped.settings)
+        self._plans = [plan_rung(stepped, rung, folder.rungs) for rung in self._rungs]
+        written = {
+            k: v for k, v in departures(settings.dotted()).items() if not k.startswith(("cluster.", "execution."))
+        }
         self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
         screen = Screen(grammar, [baseline.activation for baseline in self.baselines])
         self._proposers = [Proposer(strategy, own, grammar.choices, screen.judge) for strategy in own.strategies]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -13,19 +14,76 @@ from typing import Any, TypeVar
 
 import filelock
 import numpy as np
-from pydantic import ValidationError
+from pydantic import PositiveFloat, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
-from actbench.errors import InputError
-from actbench.records import Look, Manifest, Profile, Record, RunRecord, Study, TestRecord, digest
+from actbench.config import Config
+from actbench.config.defaults import DEFAULTS, FROZEN, Defaults
+from actbench.errors import InputError, brief
+from actbench.records import (
+    FORMAT_VERSION,
+    Arm,
+    Computation,
+    Look,
+    Manifest,
+    Profile,
+    Record,
+    RunRecord,
+    RunSpec,
+    Study,
+    TestRecord,
+    digest,
+)
+from actbench.store import migrate
 from actbench.store.files import CLAIMS, TEMPORARY, claim, names_in, read_arrays, write_arrays, write_bytes, writing_to
-from actbench.store.key_uses import add_key_uses
 from actbench.store.ledger import COPIES, LEDGER, RUN_ID, Ledger, read_ledger
-from actbench.store.manifest import NAME, ManifestFile
 from actbench.tasks.metrics import Columns
 
 R = TypeVar("R", bound=Record)
-_LOCK, _ORIGIN, _PROFILE = ".lock", "origin.json", "profile.json"
+T = TypeVar("T")
+_LOCK, _MANIFEST, _ORIGIN, _PROFILE = ".lock", "study.json", "origin.json", "profile.json"
+_DEFAULTS, _SPECS, _PACES = "defaults.json", "specs.json", "paces.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class _ManifestFile:
+    """The study.json of a folder at one moment. It may be missing or damaged, but a newer format is refused.
+
+    Attributes:
+        content: The file's JSON, in the format in which it was written. It is empty if the file cannot be parsed.
+        fault: Why there is no manifest, once `manifest` has been found to be None.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.content: dict[str, Any] = {}
+        self.fault = "is missing"
+        try:
+            content = json.loads((folder / _MANIFEST).read_bytes())
+            version = int(content["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            raise InputError(f"cannot read {folder / _MANIFEST}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError) as error:
+            self._note(error)
+            return
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format {version}, which is newer than this actbench reads ({FORMAT_VERSION}). "
+                "Upgrade actbench."
+            )
+        self.content = content
+
+    @functools.cached_property
+    def manifest(self) -> Manifest | None:
+        try:
+            return migrate.manifest(self.content) if self.content else None
+        except ValidationError as error:
+            self._note(error)
+            return None
+
+    def _note(self, error: Exception) -> None:
+        self.fault = f"is damaged, or is not actbench's ({brief(error)})"
 
 
 class StudyFolder:
@@ -42,7 +100,7 @@ class StudyFolder:
 
     def exists(self) -> bool:
         """Whether the folder has a study.json that can be read."""
-        return ManifestFile(self.path).manifest() is not None
+        return _ManifestFile(self.path).manifest is not None
 
     def check_usable(self) -> None:
         """Raise an InputError unless the path is new, is an empty folder, or holds a study that can be continued.
@@ -52,7 +110,10 @@ class StudyFolder:
         if self.exists() or self._holds_work():
             return
         if self.path.is_dir():
-            if any(entry.name not in (_LOCK, CLAIMS) and entry.suffix != TEMPORARY for entry in self.path.iterdir()):
+            if any(
+                entry.name not in (_LOCK, CLAIMS, _DEFAULTS, _SPECS) and entry.suffix != TEMPORARY
+                for entry in self.path.iterdir()
+            ):
                 raise InputError(f"{self.path} is not empty and is not a study folder. Choose another --out.")
         elif not next(place for place in (self.path, *self.path.absolute().parents) if place.exists()).is_dir():
             raise InputError(f"{self.path} cannot be a study folder: a file is in the way. Choose another --out.")
@@ -133,28 +194,91 @@ class StudyFolder:
         return names_in(self.path / "runs")
 
     def manifest(self) -> Manifest:
-        stored = ManifestFile(self.path)
-        if manifest := stored.manifest():
-            return manifest
+        """Return the plan of the folder's latest config."""
+        stored = _ManifestFile(self.path)
+        if stored.manifest:
+            return stored.manifest
         if self._holds_work():
             raise InputError(
-                f"{self.path / NAME} {stored.fault}. `actbench run CONFIG --out {self.path}` writes it anew from the "
-                "study's config, and keeps the runs and the ledger."
+                f"{self.path / _MANIFEST} {stored.fault}. `actbench run CONFIG --out {self.path}` writes it anew from "
+                "the study's config, and keeps the runs and the ledger."
             )
-        raise InputError(f"{self.path} is not a study folder: its {NAME} {stored.fault}")
+        raise InputError(f"{self.path} is not a study folder: its {_MANIFEST} {stored.fault}")
+
+    def write_plan(self, manifest: Manifest, specs: Mapping[str, RunSpec], config: Config) -> None:
+        """Make this the folder's latest config. The manifest comes last, because it sets the folder's format."""
+        if not (self.path / _DEFAULTS).exists():
+            self._write_json(_DEFAULTS, config.defaults)
+        if (merged := {**(known := self.specs()), **specs}) != known:
+            self._write_json(_SPECS, merged)
+        self.write_manifest(manifest, config.root, config.script)
 
     def write_manifest(self, manifest: Manifest, root: Path | None = None, script: Path | None = None) -> None:
-        """Make this the folder's latest config. `root` and `script` are those of its `Config`."""
-        stored = ManifestFile(self.path)
-        ledger = read_ledger(self.path, stored)
-        ledger.write_copies(self.path)  # First, because a look that recorded no config takes the one now stored.
-        stored.replace(manifest, ledger.count)
-        add_key_uses(self.path, manifest.key_uses)
-        if root is None:
-            return
-        places = [os.path.relpath(root, self.path.resolve()), str(root)]
-        with writing_to(self.path):
-            write_bytes(self.path / _ORIGIN, json.dumps({"places": places, "script": script and script.name}).encode())
+        """Replace study.json, and keep what a damaged one held. `root` and `script` are those of the `Config`."""
+        stored, ledger = _ManifestFile(self.path), self.ledger()
+        ledger.write_copies(self.path)  # This comes first, because an old look may take its settings from study.json.
+        if stored.manifest is None and (file := self.path / _MANIFEST).is_file():
+            with writing_to(self.path):
+                write_bytes(file.with_name(f"{_MANIFEST}.damaged"), file.read_bytes())
+        self._write_json(_MANIFEST, manifest.model_dump(mode="json") | {"looks": ledger.count})
+        if root is not None:
+            places = [os.path.relpath(root, self.path.resolve()), str(root)]
+            with writing_to(self.path):  # Unlike pydantic, `json` can write a path that is not valid Unicode.
+                write_bytes(
+                    self.path / _ORIGIN, json.dumps({"places": places, "script": script and script.name}).encode()
+                )
+
+    def defaults(self) -> Defaults | None:
+        """Return the table of defaults that the folder began with, or None if it has not begun."""
+        stored = _ManifestFile(self.path)
+        advice = "Restore it. Without it the study cannot go on under the defaults that it began with."
+        if table := self._read_json(_DEFAULTS, dict[str, dict[str, Any]], advice):
+            return table
+        is_older = int(stored.content["format"]) < FORMAT_VERSION if stored.manifest else self._holds_work()
+        return FROZEN if is_older else None
+
+    def specs(self) -> dict[str, RunSpec]:
+        """Return the spec of every trial that any config has planned in this folder, by its key.
+
+        Losing them can cost retraining, but serves no stale run, because each record has its own signature.
+        """
+        try:
+            return self._read_json(_SPECS, dict[str, RunSpec], "") or {}
+        except InputError:
+            return {}
+
+    def computations(self) -> list[tuple[str, Computation]]:
+        """Return each key of the folder with what it stands for. A key may come up more than once."""
+        older = migrate.computations(self.path, _ManifestFile(self.path).content)
+        return [*((key, spec.computation) for key, spec in self.specs().items()), *older]
+
+    def step_time_ratios(self) -> dict[str, float]:
+        """Return the measured ratios from which matched time sets each arm's steps, by `Manifest.timing_key`."""
+        advice = "Restore it, or delete it to measure the steps anew and train again."
+        return self._read_json(_PACES, dict[str, PositiveFloat], advice) or {}
+
+    def add_step_time_ratios(self, ratios: Mapping[str, float]) -> None:
+        """Store measured ratios. One that is there already stays, because runs may have been trained by it."""
+        if ratios:
+            self._write_json(_PACES, {**ratios, **self.step_time_ratios()})
+
+    def copy_design(self, copy: "StudyFolder", manifest: Manifest) -> None:
+        """Give another folder this one's defaults, timings and whole ledger, and the manifest with its specs."""
+        keys = {key for arm in manifest.arms for key in (arm.cost_key, *(t.key for t in (arm.swap, *arm.trials)))}
+        copy._write_json(_DEFAULTS, self.defaults() or DEFAULTS)
+        if specs := {key: spec for key, spec in self.specs().items() if key in keys}:
+            copy._write_json(_SPECS, specs)
+        copy.add_step_time_ratios(self.step_time_ratios())
+        ledger = self.ledger()
+        ledger.write(copy.path)
+        copy._write_json(_MANIFEST, manifest.model_dump(mode="json") | {"looks": ledger.count})
+
+    def config(self, root: Path) -> Config:
+        """Return the folder's latest config, with paths relative to `root`, and register the code that it defines."""
+        manifest, name = self.manifest(), self._origin().get("script")
+        script = root / name if name and (root / name).is_file() else None
+        config = Config(manifest.settings, root, script, frozenset(manifest.given), self.defaults() or DEFAULTS)
+        return config.with_script_run()
 
     def roots(self) -> list[Path]:
         """Return the folders that the config's relative paths may now start from.
@@ -163,18 +287,11 @@ class StudyFolder:
         """
         return [*((self.path / place).resolve() for place in self._origin().get("places", ())), Path.cwd()]
 
-    def script(self, root: Path) -> Path | None:
-        """The config file under this root, if it defines code that the study uses and is still there."""
-        name = self._origin().get("script")
-        return root / name if name and (root / name).is_file() else None
-
     def _origin(self) -> dict[str, Any]:
-        """Format 1 has only the list of places."""
         try:
-            origin = json.loads((self.path / _ORIGIN).read_bytes())
+            return migrate.origin(json.loads((self.path / _ORIGIN).read_bytes()))
         except (OSError, ValueError):
             return {}
-        return origin if isinstance(origin, dict) else {"places": origin}
 
     def write_run(self, record: RunRecord, weights: Mapping[str, np.ndarray] | None = None) -> None:
         if weights is not None:
@@ -210,7 +327,7 @@ class StudyFolder:
             return None
 
     def ledger(self) -> Ledger:
-        return read_ledger(self.path, ManifestFile(self.path))
+        return read_ledger(self.path, _ManifestFile(self.path).content)
 
     def looks(self) -> tuple[Look, ...]:
         return self.ledger().looks
@@ -222,9 +339,8 @@ class StudyFolder:
             return
         ledger = ledger.after(look)
         ledger.write(self.path)
-        stored = ManifestFile(self.path)
-        if manifest := stored.manifest():
-            stored.replace(manifest, ledger.count)
+        if (stored := _ManifestFile(self.path)).manifest:
+            self._write_json(_MANIFEST, stored.content | {"looks": ledger.count})
 
     def profile(self, damaged: list[str] | None = None) -> Profile | None:
         return self._read(self.path / _PROFILE, Profile, damaged)
@@ -233,8 +349,12 @@ class StudyFolder:
         self._write(self.path / _PROFILE, profile)
 
     def read(self, manifest: Manifest | None = None) -> Study:
-        """The folder's records for its latest config, or for a manifest that has not been written yet."""
-        manifest = manifest or self.manifest()
+        """Return the folder's records for its latest config, or for a manifest that has not been written yet."""
+        if manifest is None:
+            stored = _ManifestFile(self.path)
+            manifest = migrate.with_faults(
+                stored.manifest or self.manifest(), stored.content, self._some_weights, self.roots()
+            )
         seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tuning_seeds
         wanted = {arm.swap.run_id(seed) for arm in manifest.arms for seed in seeds}
         keys = {trial.key for arm in manifest.arms for trial in arm.trials}
@@ -255,6 +375,26 @@ class StudyFolder:
         )
         # A published copy has neither an origin nor weights, so no command can continue it.
         return dataclasses.replace(study, folder=str(self.path)) if self._origin() else study
+
+    def _some_weights(self, arm: Arm) -> dict[str, np.ndarray]:
+        """Return the weights of any run of this arm, or nothing if no run has kept its weights."""
+        for run_id in filter(arm.owns, sorted(self.run_ids())):
+            with contextlib.suppress(InputError):
+                return self.weights(run_id)
+        return {}
+
+    def _read_json(self, name: str, kind: type[T], advice: str) -> T | None:
+        """Return the content of a file that may be missing. A damaged one raises an InputError with the advice."""
+        try:
+            return TypeAdapter(kind).validate_json((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValidationError):
+            raise InputError(f"{self.path / name} cannot be read. {advice}") from None
+
+    def _write_json(self, name: str, content: Any) -> None:
+        with writing_to(self.path):
+            write_bytes(self.path / name, to_json(content))
 
     def _run_file(self, run_id: str, name: str) -> Path:
         return self.path.joinpath("runs", run_id, name)

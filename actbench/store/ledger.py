@@ -10,17 +10,18 @@ a file of its own, so that studies which end at the same time need no lock.
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from pydantic import ValidationError
 
 from actbench.errors import InputError
 from actbench.records import Look, OtherLook, Record, digest
+from actbench.store import migrate
 from actbench.store.files import names_in, write_bytes, writing_to
-from actbench.store.manifest import ManifestFile
 
 LEDGER, COPIES = "looks.jsonl", "questions"
 RUN_ID = re.compile(r"[0-9a-f]{16}-\d+")
@@ -54,37 +55,24 @@ class Ledger:
         with writing_to(folder):
             for look in self.looks:
                 file = folder / COPIES / f"{digest([look.key, look.question])}.json"
-                if _content(file) != _line(look):
+                if list(_readable([_content(file)])) != [look]:
                     write_bytes(file, _line(look))
 
 
-def read_ledger(folder: Path, stored: ManifestFile) -> Ledger:
+def read_ledger(folder: Path, stored: Mapping[str, Any]) -> Ledger:
+    """Read the ledger and all evidence of its looks. `stored` is the content of study.json, if that can be read."""
     scored = set(_scored(folder / "runs"))
     files = [folder / COPIES / name for name in names_in(folder / COPIES) if name.endswith(".json")]
     copies = sorted(_readable(map(_content, files)), key=_order)
     content = _content(folder / LEDGER)
     lines = [line for line in content.splitlines() if line.strip()]
-    held = [_completed(look, number, copies, stored) for number, look in enumerate(_readable(lines), 1)]
+    held = [migrate.look(look, number, copies, stored) for number, look in enumerate(_readable(lines), 1)]
     lost = [copy for copy in copies if not any(look.repeats(copy) for look in held)]
     looks = tuple(sorted([*held, *lost], key=_order))
     scored -= {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
-    count = max(len(looks) + bool(scored), len(lines), stored.looks, *map(_number, looks))
+    noted = stored.get("looks")
+    count = max(len(looks) + bool(scored), len(lines), noted if isinstance(noted, int) else 0, *map(_number, looks))
     return Ledger(looks, count, count - len(held), content)
-
-
-def _completed(look: Look, number: int, copies: Sequence[Look], stored: ManifestFile) -> Look:
-    """A look that recorded no config is taken to have frozen the one that was stored beside it.
-
-    Its copy keeps that config once study.json is replaced. If both have been lost, the look stays without one.
-    """
-    if look.config is not None:
-        return look
-    for copy in copies:
-        if copy.assumed and (copy.key, copy.time) == (look.key, look.time):
-            return copy
-    manifest = stored.before_freezing()
-    look = look.model_copy(update={"number": number, "assumed": manifest is not None})
-    return look.frozen(manifest) if manifest else look
 
 
 def _scored(runs: Path) -> Iterator[tuple[str, str]]:

@@ -5,17 +5,16 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
 from actbench.errors import InputError, brief, concerning
-from actbench.models import PLAIN, Budget, Hyperparameters, Match, ModelConfig, ModelSpec, Network, choose_rule
+from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.models.budget import reference_of
 from actbench.plugins import at_line
-from actbench.records import Arm, Trial, digest
-from actbench.study.mends import mends_of
+from actbench.records import Arm, RunSpec, Trial, digest
+from actbench.study.behaviour import forward_behaviour, tracer
 from actbench.study.plugin_checks import (
     check_loss,
     check_metrics,
@@ -25,6 +24,8 @@ from actbench.study.plugin_checks import (
     smoothness_warnings,
 )
 from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, described, recipes_of
+from actbench.study.reuse import Keys
+from actbench.study.specs import PlannedTrial, Resolver
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target
@@ -32,11 +33,14 @@ from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
 from actbench.training import packing
 from actbench.training.optimizers import Optimizer
-from actbench.training.workload import REVISION, Job, Workload
+from actbench.training.workload import Job, Workload
 
 
 def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> TrainSettings:
-    """The parameters are those of the model as written, embeddings included, so all its arms get the same steps."""
+    """Return the settings with the length of a run in steps, where the config gives epochs or tokens per parameter.
+
+    The parameters are those of the model as written, embeddings included, so all its arms get the same steps.
+    """
     if train.tokens_per_param is None:
         return train.in_steps(data.examples_per_epoch)
     if model.context is None:
@@ -52,24 +56,39 @@ _NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
 
 @dataclass(frozen=True)
 class PlannedArm:
+    """An arm as the manifest records it, with all that training needs for its runs."""
+
     record: Arm
     dataset: Dataset
-    setups: dict[str, tuple[Workload, Hyperparameters]]
-    """By trial key: what the trial computes. `job` gives the workload that is compiled for it."""
-    programs: SharedPrograms = dataclasses.field(default_factory=SharedPrograms)
-    specs: dict[str, str] = dataclasses.field(default_factory=dict)
-    """For each key as it is made from the config and the source text, the digest of the config's part alone."""
+    trials: Mapping[str, PlannedTrial]
+    """The arm's trials, by key."""
+    programs: SharedPrograms
+
+    @property
+    def workload(self) -> Workload:
+        """The workload of the swap stage, which has the config's settings as they are written."""
+        return self.trials[self.record.swap.key].workload
 
     @property
     def scorer(self) -> Scorer:
-        return self.setups[self.record.swap.key][0].scorer
+        return self.workload.scorer
+
+    @property
+    def specs(self) -> dict[str, RunSpec]:
+        """The spec behind each of the arm's keys, that of its cost included."""
+        cost = self.trials[self.record.swap.key].at_any_rate()
+        return {key: trial.spec for key, trial in {**self.trials, self.record.cost_key: cost}.items()}
 
     def job(self, trial: Trial, seed: int, reported: bool = True) -> tuple[Workload, Job]:
-        """Trials share one workload, unless they differ in what must be a constant of the program."""
-        own, hyperparameters = self.setups[trial.key]
-        workload, recipe = self.programs(own)
-        job = Job(trial.run_id(seed), seed, trial.learning_rate, hyperparameters, reported, trial.signature, recipe)
-        return workload, job
+        """Return the workload to compile for a run, and the arguments that make it that run.
+
+        Trials share one workload, unless they differ in something that must be a constant of the program.
+        """
+        planned = self.trials[trial.key]
+        workload, recipe = self.programs(planned.workload)
+        return workload, Job(
+            trial.run_id(seed), seed, trial.learning_rate, planned.hyperparameters, reported, trial.signature, recipe
+        )
 
 
 class ArmPlanner:
@@ -112,18 +131,27 @@ class ArmPlanner:
                 self._budget = budget(counted_loss(self._objective, data))
                 self._derivative_order = input_derivative_order(self._objective, network, data, train.batch_size)
 
-    def arms(self, candidates: list[Candidate], paces: Mapping[str, float] | None = None) -> list[PlannedArm]:
-        """Where time is matched, `paces` has each activation's step time over the first baseline's, once measured."""
+    def arms(
+        self, candidates: list[Candidate], keys: Keys, time_ratios: Mapping[str, float] | None = None
+    ) -> list[PlannedArm]:
+        """Plan the model with each activation.
+
+        Args:
+            candidates: The study's activations.
+            keys: Names the trials for the study's folder.
+            time_ratios: Where time is matched and has been measured, each step time over the first baseline's, by the
+                activation's key.
+        """
         arms = []
         for candidate in candidates if self._model.family.has_sites else [_NO_ACTIVATION]:
             with self._blame(f"{candidate.text} in {self._text}"):
-                arms.append(self._arm(candidate, paces))
+                arms.append(self._arm(candidate, keys, time_ratios))
             if self._setup.loss and candidate is not _NO_ACTIVATION:
                 name, loss = arms[-1].record.name, self._setup.loss.plugin.name
                 self.warnings += smoothness_warnings(name, candidate.activation, loss, self._derivative_order)
         return arms
 
-    def _arm(self, candidate: Candidate, paces: Mapping[str, float] | None) -> PlannedArm:
+    def _arm(self, candidate: Candidate, keys: Keys, time_ratios: Mapping[str, float] | None) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation
         rule, note = choose_rule(self._rule, activation)
         unsized, setup = dataclasses.replace(self._written, activation=activation, init=rule), self._setup
@@ -132,42 +160,76 @@ class ArmPlanner:
             check_loss(setup.loss, Network(unsized), data, train.batch_size)
         match = self._budget.match(unsized)
         is_timed = settings.budget.match == "time" and candidate is not _NO_ACTIVATION
-        if is_timed and paces:
-            match = dataclasses.replace(match, steps=max(1, round(match.steps / paces[candidate.key])))
+        if is_timed and time_ratios:
+            match = dataclasses.replace(match, steps=max(1, round(match.steps / time_ratios[candidate.key])))
         train = stretched(train, match.steps)
         shared = Workload(
             match.model_config, match.counts, data, train, self._objective, self._scorer, self._target, setup.optimizer
         )
-        shared = dataclasses.replace(shared, mends=mends_of(shared))
         if setup.optimizer:
             network = Network(match.model_config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         packing.require_room(shared, settings.execution)
         check_limits(shared, settings)
-        setups, specs, configs, workloads = {}, {}, [shared.model_config], [shared]
+        points = [TrialPoint(settings.train.learning_rate, {}, {}), *trial_points(candidate.ranges, settings.tune)]
+        planned = self._trials(shared, activation, points)
+        shape = None if candidate is _NO_ACTIVATION else sample_shape(activation)
+        trial_keys, cost_key = keys.of_arm(planned, match.counts.params, shape)
+        swap, *trials = (
+            Trial(key=key, signature=trial.spec.computation.signature, **point._asdict())
+            for key, trial, point in zip(trial_keys, planned, points, strict=True)
+        )
+        config = match.model_config
+        is_own = config.model.family.source or activation.definition.source
+        record = Arm(
+            ablation=self._variant.name,
+            rung=self._variant.rung,
+            seed_counts=settings.seed_counts if self._variant.rung else (),
+            tokens_per_step=self._model.context and self._model.context * train.batch_size,
+            model=self._text,
+            activation=candidate.text,
+            model_index=self._index,
+            model_key=model_key(self._model),
+            activation_key=candidate.key,
+            cost_key=cost_key,
+            baseline=candidate.baseline,
+            reference=candidate is _NO_ACTIVATION,
+            in_shape=config.in_shape,
+            out_dim=config.out_dim,
+            width=config.model.width,
+            layer_widths=config.model.layer_widths,
+            params=match.counts.params,
+            flops=match.counts.flops,
+            mismatch=match.mismatch,
+            params_mismatch=match.params_mismatch,
+            flops_mismatch=match.flops_mismatch,
+            steps=match.steps,
+            passes=match.steps * train.batch_size / data.examples_per_epoch,
+            timing=("measured" if time_ratios else "pending") if is_timed else None,
+            init=config.init,
+            notes=tuple(_notes(self._model, match, note)),
+            swap=swap,
+            trials=tuple(trials),
+            shape=shape,
+            formula=activation.definition.written,
+            given_name=activation.name,
+            forward=(tracer(), forward_behaviour(config)) if is_own else None,
+        )
+        by_key = dict(zip(trial_keys, planned, strict=True))
+        return PlannedArm(record, self._dataset, by_key, SharedPrograms.of(settings))
 
-        def keyed(identity: dict[str, Any]) -> str:
-            specs[key := digest(identity)] = digest(
-                _without_sources(identity, {source.digest for each in workloads for source in each.sources})
-            )
-            return key
-
-        def trial(point: TrialPoint) -> Trial:
+    def _trials(self, written: Workload, activation: Activation, points: list[TrialPoint]) -> list[PlannedTrial]:
+        """Resolve the trial at each point. Trials that can share a compiled program get the same workload."""
+        resolver, configs, workloads, found = Resolver(), [written.model_config], [written], []
+        for point in points:
             tuned = activation.with_knobs(point.knobs) if point.knobs else activation
             recipe = next((recipe for recipe in self._recipes if recipe.point == point.recipe), None)
             workload = self._workload_at(workloads, self._config_at(configs, tuned, recipe), recipe)
-            key = keyed(_identity(workload, tuned) | {"learning_rate": point.learning_rate})
-            setups[key] = (workload, workload.model_config.hyperparameters(tuned))
-            return Trial(key=key, **point._asdict())
-
-        swap = trial(TrialPoint(settings.train.learning_rate, {}, {}))
-        trials = tuple(map(trial, trial_points(candidate.ranges, settings.tune)))
-        record = self._record(candidate, match, keyed(_identity(shared, activation)), swap, trials, note)
-        record = record.model_copy(update={"timing": "measured" if paces else "pending"}) if is_timed else record
-        return PlannedArm(record, self._dataset, setups, SharedPrograms.of(settings), specs)
+            found.append(resolver.trial(workload, tuned, point.learning_rate))
+        return found
 
     def _config_at(self, known: list[ModelConfig], tuned: Activation, recipe: Recipe | None) -> ModelConfig:
-        """One of the arm's `known` configs, the first of which is as written, or a new one that joins them."""
+        """Return the config for these knobs and this recipe. A new one joins `known`, whose first is as written."""
         rule, _ = choose_rule(self._model.init or recipe.settings.init if recipe else self._rule, tuned)
         for config in known:
             if config.init == rule and (config.traced_knobs or config.activation.knobs == tuned.knobs):
@@ -176,7 +238,7 @@ class ArmPlanner:
         return known[-1]
 
     def _workload_at(self, known: list[Workload], config: ModelConfig, recipe: Recipe | None) -> Workload:
-        """The same for the arm's workloads."""
+        """Return the workload for this config and this recipe. A new one joins `known`, whose first is as written."""
         written = known[0]
         train = written.train
         if recipe:
@@ -190,51 +252,16 @@ class ArmPlanner:
             network = Network(config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         objective = Objective(written.data.task, setup.loss, train.label_smoothing)
-        new = Workload(
-            config, written.counts, written.data, train, objective, self._scorer, self._target, setup.optimizer
+        known.append(
+            dataclasses.replace(
+                written, model_config=config, train=train, objective=objective, own_optimizer=setup.optimizer
+            )
         )
-        known.append(dataclasses.replace(new, mends=mends_of(new) if recipe else written.mends))
         return known[-1]
-
-    def _record(
-        self, candidate: Candidate, match: Match, cost_key: str, swap: Trial, trials: tuple, note: str | None
-    ) -> Arm:
-        model_config, is_reference = match.model_config, candidate is _NO_ACTIVATION
-        return Arm(
-            ablation=self._variant.name,
-            rung=self._variant.rung,
-            seed_counts=self._variant.settings.seed_counts if self._variant.rung else (),
-            tokens_per_step=self._model.context and self._model.context * self._train.batch_size,
-            model=self._text,
-            activation=candidate.text,
-            model_index=self._index,
-            model_key=model_key(self._model),
-            activation_key=candidate.key,
-            cost_key=cost_key,
-            baseline=candidate.baseline,
-            reference=is_reference,
-            in_shape=model_config.in_shape,
-            out_dim=model_config.out_dim,
-            width=model_config.model.width,
-            layer_widths=model_config.model.layer_widths,
-            params=match.counts.params,
-            flops=match.counts.flops,
-            mismatch=match.mismatch,
-            params_mismatch=match.params_mismatch,
-            flops_mismatch=match.flops_mismatch,
-            steps=match.steps,
-            init=model_config.init,
-            notes=tuple(_notes(self._model, match, note)),
-            swap=swap,
-            trials=trials,
-            shape=None if is_reference else sample_shape(candidate.activation),
-            formula=candidate.activation.definition.written,
-            given_name=candidate.activation.name,
-        )
 
     @contextlib.contextmanager
     def _blame(self, subject: str) -> Iterator[None]:
-        """Whatever a user's model raises while it is traced is bad input."""
+        """Turn whatever a user's model raises while it is traced into an InputError about the subject."""
         source = self._model.family.source
         with concerning(subject):
             try:
@@ -251,7 +278,7 @@ class ArmPlanner:
 
 
 def _notes(written: ModelSpec, match: Match, about_init: str | None) -> Iterator[str]:
-    """The ways in which the arm departs from the study's rules."""
+    """Yield the ways in which the arm departs from the study's rules."""
     _, usage = match.model_config.abstract_model
     if not usage.projections:
         yield "the model initialises its own weights"
@@ -272,30 +299,8 @@ def model_key(model: ModelSpec) -> str:
     return digest([model.identity, model.init])
 
 
-def _identity(workload: Workload, activation: Activation) -> dict[str, Any]:
-    """All that decides a run's result, except for its learning rate and seed."""
-    train = workload.train.model_dump(exclude_defaults=True, exclude={"learning_rate", "checkpoint_seconds"})
-    plugins = {"optimizer": workload.own_optimizer, "loss": workload.objective.plugin}
-    metrics = workload.scorer.identity
-    return {
-        "revision": REVISION,
-        "model": workload.model_config.model.identity,
-        "activation": activation.identity,
-        "init": workload.model_config.init,
-        "train": train | {key: plugin.identity for key, plugin in plugins.items() if plugin},
-        "data": workload.data.fingerprint,
-        **({"metrics": metrics} if metrics else {}),
-    }
-
-
-def _without_sources(identity: Any, digests: set[str]) -> Any:
-    if isinstance(identity, dict):
-        return {key: _without_sources(value, digests) for key, value in identity.items()}
-    return None if isinstance(identity, str) and identity in digests else identity
-
-
 def stretched(train: TrainSettings, steps: int) -> TrainSettings:
-    """The same schedule, and as many evaluations to select from, over another number of steps."""
+    """Return the settings for another number of steps, with the same schedule and number of evaluations."""
     if steps == train.steps:
         return train
     changes = {"steps": steps}

@@ -37,13 +37,14 @@ class Backlog:
 def backlog(folder: StudyFolder, manifest: Manifest) -> Backlog:
     course = Course(folder.read(manifest))
     runs: dict[str, StageRun] = {}
-    for run in course.runs:
+    # The candidates of a search are the trials of one arm, and none of them is reported.
+    for run in (run for run in course.runs if run.stage == "tune" or not manifest.is_rung):
         # A run that is reported for one arm and tunes another keeps its weights.
         if run.id not in runs or (runs[run.id].stage == "tune" and run.stage != "tune"):
             runs[run.id] = run
     due = [run for run in runs.values() if not is_kept(folder, run, course.study.runs.get(run.id))]
     unknown = []
-    for arm in awaiting(course):
+    for arm in () if manifest.is_rung else awaiting(course):
         count, tuning = manifest.seed_counts(arm)[0], course.tunings[arm.place]
         tuned = count * any(trial.key != arm.swap.key for trial in arm.trials)
         trials = 0 if tuning.runs else sum(not trial.spare for trial in arm.trials) * len(manifest.settings.tune.seeds)

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from actbench.config import ExecutionSettings
 from actbench.models import Hyperparameters, ModelConfig, Network
 from actbench.records import RunRecord, digest
 from actbench.tasks.scoring import metrics_of
@@ -31,15 +32,14 @@ _TOLERANCE = 1e-3
 
 @functools.cache
 def tracer() -> str:
-    """Identifies the libraries, this one among them, whose versions change how the same code is traced."""
+    """Return a digest of the libraries, this one among them, whose versions change how the same code is traced."""
     versions = [importlib.metadata.version(name) for name in ("jaxlib", "flax", "optax")]
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return digest([jax.__version__, versions, hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()])
 
 
 def behaviour(workload: Workload, hyperparameters: Hyperparameters) -> str:
-    """Covers the initialisation, a training step with its derivative rules and optimiser, and scoring."""
-    workload = dataclasses.replace(workload, mends=())
+    """Return a digest of the initialisation, a training step with its derivative rules and optimiser, and scoring."""
     network, data = Network(workload.model_config), workload.data
     learner = Learner.of(workload, network)
 
@@ -56,14 +56,19 @@ def behaviour(workload: Workload, hyperparameters: Hyperparameters) -> str:
 
 
 def forward_behaviour(model_config: ModelConfig) -> str:
-    """Covers the forward pass alone, which needs no data."""
+    """Return a digest of the forward pass alone, which needs no data."""
     network = Network(dataclasses.replace(model_config, dtype="float32"))
     return _digest(network.apply, [], network.abstract_weights(), model_config.inputs(2))
 
 
-def reproduces(program: Program, job: Job, record: RunRecord) -> bool:
+def reproduces(
+    workload: Workload, hyperparameters: Hyperparameters, execution: ExecutionSettings, record: RunRecord
+) -> bool:
     """Whether training up to the first evaluation gives the record's loss and scores again, up to rounding."""
-    workload = program.workload
+    program, job = (
+        Program(workload, execution=execution),
+        Job(record.id, record.seed, record.learning_rate, hyperparameters),
+    )
     data, train = workload.data, workload.train
     order = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle, data.computed_order)
     state = program.init([job])
@@ -79,7 +84,7 @@ def reproduces(program: Program, job: Job, record: RunRecord) -> bool:
 
 
 def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -> str:
-    """The source counts too where the program does not show all: in a callback, or if it fails to trace."""
+    """Hash the lowered function. Its source counts too if it has a callback or fails to trace, which hides code."""
     try:
         traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
     except Exception:

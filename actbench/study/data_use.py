@@ -1,7 +1,6 @@
 """How a plan uses its data: passes over the training split, the work of validating, and the constant predictor."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,12 +20,6 @@ _LARGE_BYTES = 2**24
 _SLOW_VALIDATION_FLOPS = 1e12
 
 
-def with_passes(arm: PlannedArm) -> PlannedArm:
-    workload = _workload(arm)
-    passes = workload.train.steps * workload.train.batch_size / workload.data.examples_per_epoch
-    return replace(arm, record=arm.record.model_copy(update={"passes": passes}))
-
-
 def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
     passes = max(arm.record.passes or 0 for arm in arms)
     if arms[0].dataset.training.task.name == "language" and passes > MANY_PASSES:
@@ -35,16 +28,12 @@ def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
             "the study also measures how each arm overfits, which says little about training on fresh text. "
             "Give more text, or fewer steps."
         )
-    ratio = max(_validation_ratio(_workload(arm)) for arm in arms)
+    ratio = max(_validation_ratio(arm.workload) for arm in arms)
     if ratio > 1 and arms[0].dataset.training.streamed:
         yield (
             f"Validation takes about {ratio:,.1f} times the work of training. train.eval_examples limits it during "
             "training, and a smaller validation split (data.val_fraction) also shortens the last evaluation."
         )
-
-
-def _workload(arm: PlannedArm) -> Workload:
-    return arm.setups[arm.record.swap.key][0]
 
 
 def validation_batches(workload: Workload) -> float:
@@ -62,7 +51,7 @@ def _validation_ratio(workload: Workload) -> float:
 
 def check_validation(arm: PlannedArm) -> None:
     """Refuse validation examples on which training could not compute its metrics."""
-    workload = _workload(arm)
+    workload = arm.workload
     data, most = workload.data, workload.train.eval_examples
     if data.val is None:
         return

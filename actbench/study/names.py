@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from actbench.activations import describe_catalogue
+from actbench.config.defaults import DEFAULTS
 from actbench.data import all_sources
 from actbench.data.own import OWN_SOURCES
 from actbench.models import MODELS
@@ -23,7 +24,7 @@ def known_names(plugins: Iterable[Path] = ()) -> dict[str, dict[str, str]]:
         "activations": {
             row["name"]: "; ".join(filter(None, (row["formula"], row["knobs"]))) for row in describe_catalogue()
         },
-        "models": {name: _arguments(family.parameters) for name, family in MODELS.items()},
+        "models": {name: _arguments(family.parameters_under(DEFAULTS)) for name, family in MODELS.items()},
         "data": {name.replace(":", ":NAME"): ", ".join(source.tasks) for name, source in all_sources().items()}
         | _own(OWN_SOURCES),
         "init": dict.fromkeys(RULES, ""),

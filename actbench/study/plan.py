@@ -1,5 +1,6 @@
 """From settings to a plan. Every check of the input happens here, before anything is written or trained."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -7,165 +8,184 @@ from pathlib import Path
 
 import jax
 
-from actbench.config import Config, DecisionSettings, Settings
-from actbench.data import load_dataset
+from actbench.analysis.cells import StageRun
+from actbench.config import Config, Settings
+from actbench.config.defaults import FROZEN, KEYS
+from actbench.data import Dataset, load_dataset
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
-from actbench.models import ModelSpec, resolve_model
+from actbench.models import MODELS, ModelSpec, resolve_model
 from actbench.plugins import forget_results, own_names
-from actbench.records import Arm, DataSummary, Manifest, Place
+from actbench.records import Arm, DataSummary, Manifest, Place, RunSpec
 from actbench.runtime import configure_jax, fixed_settings
 from actbench.store import StudyFolder
-from actbench.store.paces import read_paces
 from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.recipes import TrainingSetup
-from actbench.study.reuse import asks_nothing_new, reusing
+from actbench.study.reuse import Keys
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
 from actbench.target import Target
 from actbench.tasks.scoring import OWN_METRICS
 
-Paces = Mapping[Place, Mapping[str, float]]
-"""Where time is matched and has been measured: each step time over the first baseline's, by the activation's key."""
-
 
 @dataclass(frozen=True)
 class Plan:
+    """A study that is ready to run.
+
+    Attributes:
+        manifest: What the folder records of the plan, which is enough to name every run without JAX.
+        arms: The manifest's arms in the same order, each with what training needs.
+        target: The devices that the limits were checked against, and that programs are built for.
+        config: The config with all its defaults resolved.
+    """
+
     manifest: Manifest
     arms: tuple[PlannedArm, ...]
-    """In the order of the manifest's."""
     target: Target
-    """The devices that its limits were checked against, and that its programs are built for."""
-    root: Path
-    script: Path | None = None
-    """The config file, if it defines code that the study uses."""
+    config: Config
 
     @property
-    def config(self) -> Config:
-        return Config(self.manifest.settings, self.root, self.script)
+    def root(self) -> Path:
+        return self.config.root
+
+    @property
+    def specs(self) -> dict[str, RunSpec]:
+        """The spec behind each key of the plan."""
+        return {key: spec for arm in self.arms for key, spec in arm.specs.items()}
+
+    def arm_of(self, run: StageRun) -> PlannedArm:
+        """Return the arm that a run belongs to."""
+        return self._arms[run.arm.place, run.arm.activation]
+
+    @functools.cached_property
+    def _arms(self) -> dict[tuple[Place, str], PlannedArm]:
+        return {(arm.record.place, arm.record.activation): arm for arm in self.arms}
+
+
+class _Sweep:
+    """The activations, models and training setups that a config names. Resolving them needs no data."""
+
+    def __init__(self, config: Config, task: str | None, candidates: list[Candidate] | None) -> None:
+        self.candidates = candidates or resolve_candidates(config.settings)
+        self.variants = [(each, _models(each, config, task), _setup(each)) for each in variants(config.settings)]
+        self.warnings = [warning for candidate in self.candidates for warning in vet(candidate.activation)]
 
 
 @fixed_settings()
 def make_plan(
     config: Config,
-    candidates: list[Candidate] | None = None,
-    mended: bool = True,
-    paces: Paces | None = None,
+    folder: StudyFolder | None = None,
+    *,
     target: Target | None = None,
+    candidates: list[Candidate] | None = None,
 ) -> Plan:
-    """`candidates` stand in for the config's activations. Unless `mended`, data is read as for format 1."""
-    settings = config.settings
-    configure_jax(settings.execution)
-    config.load_plugins()
+    """Check a config, load its data, match its budgets and name its runs. Nothing is written.
+
+    Args:
+        config: The user's config.
+        folder: The folder that the runs go into. Its defaults, keys and timings apply. None stands for a new folder.
+        target: The devices to plan for, by default those of this machine.
+        candidates: Activations that stand in for those of the config.
+    """
+    config = with_defaults(config, folder)
     target = target or Target.local()
-    if own_names() & set(re.findall(r"\w+", settings.model_dump_json())):
+    if own_names() & set(re.findall(r"\w+", config.settings.model_dump_json())):
         # What a user's function reads, such as a global, may have changed since it was last traced.
         jax.clear_caches()
         forget_results()
     # Names are checked before the data is read, so that a typing error shows at once.
-    candidates = candidates or resolve_candidates(settings)
-    resolved = [(variant, _models(variant, config.root), _setup(variant)) for variant in variants(settings)]
-    warnings = [warning for candidate in candidates for warning in vet(candidate.activation)]
-    accelerator_bytes = None if target.is_cpu else target.memory_bytes
-    dataset = load_dataset(settings.data, config.root, mended=mended, accelerator_bytes=accelerator_bytes)
-    arms: list[PlannedArm] = []
-    for variant, specs, setup in resolved:
+    sweep = _Sweep(config, None, candidates)
+    config, dataset = with_data(config, target)
+    task = dataset.training.task.name
+    if any(row.startswith(f"task={task}") for row in config.defaults):
+        sweep = _Sweep(config, task, candidates)
+
+    keys, planners, arms = Keys(folder, config.settings.execution), {}, {}
+    warnings = [*dataset.warnings, *sweep.warnings]
+    for variant, models, setup in sweep.variants:
         with concerning(variant.subject):
-            for index, spec in enumerate(specs):
-                planner = ArmPlanner(variant, setup, index, spec, dataset, target)
-                arms += planner.arms(candidates, (paces or {}).get(Place(variant.name, variant.rung, index)))
-                warnings += planner.warnings
-            _check_against_data(variant.settings, arms[-1])
-        warnings += [*_recipe_warnings(variant, specs, candidates), *setup.warnings(variant.settings.train)]
-    arms = list(map(data_use.with_passes, arms))
-    warnings += data_use.data_warnings(arms)
-    records = tuple(arm.record for arm in arms)
+            for index, model in enumerate(models):
+                place = Place(variant.name, variant.rung, index)
+                planners[place] = ArmPlanner(variant, setup, index, model, dataset, target)
+                arms[place] = planners[place].arms(sweep.candidates, keys)
+                warnings += planners[place].warnings
+            _check_against_data(variant.settings, arms[place][-1])
+        warnings += [*_recipe_warnings(variant, models, sweep.candidates), *setup.warnings(variant.settings.train)]
     manifest = Manifest(
-        settings=settings,
-        data=_summary(settings, arms[0]).model_copy(update={"mended": mended}),
-        arms=records,
-        own_optimizer=resolved[0][2].optimizer is not None,
-        warnings=tuple(dict.fromkeys([*dataset.warnings, *warnings, *_idle_ablations(records)])),
+        settings=config.settings,
+        given=tuple(key for key in KEYS if key in config.given),
+        data=_summary(config.settings, next(iter(arms.values()))[0]),
+        arms=tuple(arm.record for group in arms.values() for arm in group),
+        own_optimizer=sweep.variants[0][2].optimizer is not None,
     )
+    # A step time is measured at the written number of steps, and then sets the steps of the arm's runs.
+    for place, ratios in _time_ratios(manifest, folder.step_time_ratios() if folder else {}):
+        arms[place] = planners[place].arms(sweep.candidates, keys, ratios)
+    planned = tuple(arm for group in arms.values() for arm in group)
+    manifest = manifest.model_copy(update={"arms": tuple(arm.record for arm in planned)})
     check_rising(manifest)
-    manifest = manifest.model_copy(update={"warnings": (*manifest.warnings, *_margin_warnings(manifest))})
-    return Plan(manifest, tuple(arms), target, config.root, config.script)
+    plan = Plan(manifest, planned, target, config)
+    warnings += [*data_use.data_warnings(planned), *_idle_ablations(manifest.arms), *_margin_warnings(manifest)]
+    warnings += keys.warnings(manifest, plan.specs)
+    return replace(plan, manifest=manifest.model_copy(update={"warnings": tuple(dict.fromkeys(warnings))}))
 
 
-def plan_for(folder: StudyFolder, config: Config) -> Plan:
-    """The plan of a config whose runs go into this folder."""
-    folder.check_usable()
-    stored = folder.manifest() if folder.exists() else None
-    plan = _at_written_steps(folder, config, stored)
-    if paces := _paces(plan.manifest, read_paces(folder.path)):
-        return in_folder(make_plan(config, mended=plan.manifest.data.mended, paces=paces), folder, stored)
-    return plan
+def with_defaults(config: Config, folder: StudyFolder | None) -> Config:
+    """Set up JAX and the plugins, and return the config under the folder's defaults for its model family."""
+    if folder:
+        folder.check_usable()
+    configure_jax(config.settings.execution)  # A plugin may start JAX, which then takes no more settings.
+    config.load_plugins()
+    return _for_task(replace(config, defaults=(folder and folder.defaults()) or config.defaults), None)
 
 
-def _paces(manifest: Manifest, known: Mapping[str, float]) -> Paces:
-    """Those of the places in which every arm has been timed."""
-    found = {}
-    for place, arms in manifest.places().items():
-        keys = {arm.activation_key: manifest.pace_key(arm) for arm in arms if arm.timing}
-        if keys and all(key in known for key in keys.values()):
-            found[place] = {activation: known[key] for activation, key in keys.items()}
-    return found
+def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
+    """Load the data, and return it with the config under the defaults for its task.
+
+    Only the data can tell its task, so it is read again if that task has other defaults for the `data` keys.
+    """
+    room = None if target.is_cpu else target.memory_bytes
+    dataset = load_dataset(config.settings.data, config.root, accelerator_bytes=room)
+    resolved = _for_task(config, dataset.training.task.name)
+    if resolved.settings.data != config.settings.data:
+        dataset = load_dataset(resolved.settings.data, config.root, accelerator_bytes=room)
+    return resolved, dataset
 
 
-def _at_written_steps(folder: StudyFolder, config: Config, stored: Manifest | None) -> Plan:
-    if stored is None or stored.data.mended or stored.settings.data != config.settings.data:
-        return in_folder(make_plan(config), folder, stored)
-    try:
-        plan = make_plan(config)
-    except InputError:
-        if older := _as_first_read(folder, config, stored):
-            return older
-        raise
-    is_same = _fingerprints(plan.manifest) == _fingerprints(stored)
-    return (None if is_same else _as_first_read(folder, config, stored)) or in_folder(plan, folder, stored)
-
-
-def in_folder(plan: Plan, folder: StudyFolder, stored: Manifest | None = None) -> Plan:
-    """The plan with the keys under which this folder holds its runs. `stored` is the folder's latest manifest."""
-    return Plan(*reusing(plan.manifest, plan.arms, folder, stored), plan.target, plan.root, plan.script)
-
-
-def _as_first_read(folder: StudyFolder, config: Config, stored: Manifest) -> Plan | None:
-    """An older folder's unchanged study keeps its data as that version read it, even where today's reading differs."""
-    try:
-        plan = in_folder(make_plan(config, mended=False), folder, stored)
-    except InputError:
-        return None
-    if _fingerprints(plan.manifest) != _fingerprints(stored) or not asks_nothing_new(plan.manifest, folder, stored):
-        return None
-    warning = (
-        f"An earlier version misread {config.settings.data.source}, and these runs keep its reading. To correct "
-        "them, run the config in a new folder."
+def _for_task(config: Config, task: str | None) -> Config:
+    """A family's defaults for the settings apply if every model with an activation is of that built-in family."""
+    names = {text.partition("(")[0].strip() for text in config.under(config.defaults, task).settings.models}
+    names -= {name for name, family in MODELS.items() if not family.has_sites}
+    return config.under(
+        config.defaults, task, names.pop() if len(names) == 1 and not names & MODELS.own.keys() else None
     )
-    return replace(plan, manifest=plan.manifest.model_copy(update={"warnings": (*plan.manifest.warnings, warning)}))
 
 
-def _fingerprints(manifest: Manifest) -> tuple[str, str | None]:
-    return manifest.data.fingerprint, manifest.data.test_fingerprint
+def _time_ratios(manifest: Manifest, measured: Mapping[str, float]) -> Iterator[tuple[Place, dict[str, float]]]:
+    """Yield each comparison group whose arms have all been timed, with their ratios by the activation's key."""
+    for place, arms in manifest.places().items():
+        keys = {arm.activation_key: manifest.timing_key(arm) for arm in arms if arm.timing}
+        if keys and all(key in measured for key in keys.values()):
+            yield place, {activation: measured[key] for activation, key in keys.items()}
 
 
-def reopen(folder: StudyFolder, planner: Callable[[StudyFolder, Config], Plan] = plan_for) -> Plan:
-    """The plan of the folder's latest config, whose plugins and training data must be as they were."""
+def reopen(folder: StudyFolder, planner: Callable[[Config, StudyFolder], Plan] = make_plan) -> Plan:
+    """Return the plan of the folder's latest config, whose plugins and training data must be as they were."""
     manifest, errors = folder.manifest(), []
     for root in dict.fromkeys(folder.roots()):
         try:
-            plan = planner(folder, Config(manifest.settings, root, folder.script(root)).with_script_run())
+            plan = planner(folder.config(root), folder)
         except InputError as error:
             errors.append(error)
             continue
         if [arm.swap.key for arm in plan.manifest.arms] == [arm.swap.key for arm in manifest.arms]:
             return plan
-        changed = (
-            "the training data"
-            if plan.manifest.data.fingerprint != manifest.data.fingerprint
-            else "a plugin's or an arm's code"
-        )
-        errors.insert(0, InputError(f"{changed} has changed since {folder.path} was trained. Run its config again."))
+        is_same_data = plan.manifest.data.fingerprint == manifest.data.fingerprint
+        changed = "a plugin's or an arm's code" if is_same_data else "the training data"
+        cause = f"{changed} has changed since {folder.path} was trained"
+        if fault := next((arm.fault for arm in folder.read().manifest.arms if arm.fault), None):
+            cause = f"{folder.path} was trained by an earlier version, which {fault}"
+        errors.insert(0, InputError(f"{cause}. Run its config again."))
     raise errors[0]
 
 
@@ -174,11 +194,11 @@ def _setup(variant: Variant) -> TrainingSetup:
         return TrainingSetup.of(variant.settings)
 
 
-def _models(variant: Variant, root: Path) -> list[ModelSpec]:
+def _models(variant: Variant, config: Config, task: str | None) -> list[ModelSpec]:
     found: dict[str, tuple[str, ModelSpec]] = {}
     for text in variant.settings.models:
         with concerning(f"{variant.subject or 'models'}: {text}"):
-            spec = resolve_model(text, variant.model_changes, root)
+            spec = resolve_model(text, variant.model_changes, config.root, config.defaults, task)
         if (key := model_key(spec)) in found:
             raise InputError(f"models has a duplicate: {found[key][0]!r} and {text!r} are the same model")
         found[key] = (text, spec)
@@ -238,7 +258,7 @@ def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list
 
 def _margin_warnings(manifest: Manifest) -> Iterator[str]:
     """The default margin is half a point of a score that lies between 0 and 1."""
-    default, is_own = DecisionSettings().margin, manifest.metric in manifest.data.own_metrics
+    default, is_own = FROZEN["all"]["decision.margin"], manifest.metric in manifest.data.own_metrics
     is_share = manifest.metric in ("accuracy", "auc", "macro_f1") and not is_own
     has_candidates = any(not (arm.baseline or arm.reference) for arm in manifest.arms)
     if manifest.settings.decision.margin == default and has_candidates and not is_share:

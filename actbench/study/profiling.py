@@ -12,7 +12,6 @@ from actbench.records import Cost, Place, Profile
 from actbench.records.study import RungCost
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
-from actbench.store.paces import add_paces
 from actbench.study.arms import PlannedArm
 from actbench.study.data_use import validation_batches
 from actbench.study.plan import Plan
@@ -31,8 +30,8 @@ _ALLOCATOR_SLACK = 1.25, 2**24
 def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the stored profile covers every arm.
 
-    Timings are comparable only within one measurement, so adding an arm means measuring all arms again. A folder of
-    format 1 may hold times without the peak memory that other processes were to add.
+    Timings are comparable only within one measurement, so adding an arm means measuring all arms again. So does a
+    profile whose other method of measuring memory left an arm without a figure.
     """
     stored = folder.profile()
     return stored is not None and all(
@@ -78,8 +77,8 @@ def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs
     for arm in (planned.record for planned in pending):
         first = manifest.baselines(manifest.places()[arm.place])[0]
         ratios = np.divide(costs[arm.cost_key].rounds, costs[first.cost_key].rounds)
-        paces[manifest.pace_key(arm)] = float(np.median(ratios))
-    add_paces(folder.path, paces)
+        paces[manifest.timing_key(arm)] = float(np.median(ratios))
+    folder.add_step_time_ratios(paces)
 
 
 def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dict[str, tuple[Program, Job]]:

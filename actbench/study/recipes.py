@@ -34,7 +34,7 @@ class TrainingSetup:
             return cls(optimizer, loss, resolve_metrics(settings.data.metrics))
 
     def warnings(self, train: TrainSettings) -> Iterator[str]:
-        changed = train.model_dump(exclude_defaults=True).keys()
+        changed = {key.removeprefix("train.") for key in train.customised()}
         if self.optimizer or train.optimizer == "muon":
             read = () if self.optimizer else BUILTIN[train.optimizer]
             for key in sorted(changed & {key for keys in BUILTIN.values() for key in keys} - set(read)):
@@ -103,7 +103,7 @@ class SharedPrograms:
             return own, None
         # Any value but 0 keeps the part of the step that reads the number.
         train = own.train.model_copy(update=dict.fromkeys(numbers, 1))
-        if (key := (id(own.model_config), train, own.mends)) not in self._workloads:
+        if (key := (id(own.model_config), train, own.treatments)) not in self._workloads:
             objective = dataclasses.replace(own.objective, label_smoothing=train.label_smoothing)
             self._workloads[key] = dataclasses.replace(own, train=train, objective=objective)
         return self._workloads[key], numbers

@@ -11,7 +11,7 @@ from actbench.records import Manifest, Study
 from actbench.store import StudyFolder
 from actbench.store.ledger import remember
 from actbench.study.backlog import backlog
-from actbench.study.plan import Plan, plan_for
+from actbench.study.plan import Plan, make_plan
 from actbench.study.profiling import is_profiled
 from actbench.study.progress import Progress
 from actbench.study.testing import has_looked, require_complete, require_test_split
@@ -52,20 +52,19 @@ def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Pro
     if test:
         require_test_split(plan)
     with folder.lock(), machines.working():
-        folder.write_manifest(plan.manifest, plan.root, plan.script)
+        folder.write_plan(plan.manifest, plan.specs, plan.config)
         for warning in plan.manifest.warnings:
             progress.warn(warning)
         if any(arm.timing == "pending" for arm in plan.manifest.arms):
             machines.pace()
-            plan = plan_for(folder, plan.config)
-            folder.write_manifest(plan.manifest, plan.root, plan.script)
-            machines.follow(plan)
-        _train_all(machines, plan, folder, progress)
+            plan = make_plan(plan.config, folder, target=plan.target)
+            switch_to(plan, folder, machines)
+        train_backlog(machines, plan, folder, progress)
         if plan.manifest.settings.profile.enabled and not is_profiled(plan, folder):
             machines.profile()
         if test:
             _look(machines, plan, folder, progress, test)
-        remember(folder.looks(), folder.path)  # A cluster's worker, or an earlier version, may have taken them.
+        remember(folder.looks(), folder.path)  # A cluster's worker may have taken them.
 
 
 def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progress, machines: Machines) -> None:
@@ -74,7 +73,7 @@ def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progre
     if not (left := backlog(folder, plan.manifest)).course.is_settling:
         require_complete(left, folder)
     with machines.working():
-        folder.write_manifest(plan.manifest, plan.root, plan.script)  # The test data may be new.
+        folder.write_plan(plan.manifest, plan.specs, plan.config)  # The test data may be new.
         _look(machines, plan, folder, progress, gate)
         remember(folder.looks(), folder.path)
 
@@ -89,14 +88,21 @@ def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progres
     for _ in range(1 + max(len(plan.manifest.seed_counts(arm)) for arm in plan.manifest.arms)):
         if has_looked(plan, folder):
             return
-        _train_all(machines, plan, folder, progress)
+        train_backlog(machines, plan, folder, progress)
         machines.look()
 
 
-def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
-    """Train the swap and tune stages together, since they are independent, and then each arm's best trial.
+def switch_to(plan: Plan, folder: StudyFolder, machines: Machines) -> None:
+    """Make another plan the folder's latest while the machines are at work, as matched time and a search do."""
+    folder.write_plan(plan.manifest, plan.specs, plan.config)
+    machines.follow(plan)
 
-    A ladder's rungs are finished from small to large.
+
+def train_backlog(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> None:
+    """Train the runs that the folder lacks, and those that their results then call for, until none is left.
+
+    The swap and tune stages train together, since they are independent, and then each arm's best trial. A ladder's
+    rungs are finished from small to large.
     """
     tried: set[str] = set()
     given_up: dict[str, str] = {}
@@ -114,7 +120,7 @@ def _train_all(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pr
         given_up |= machines.train(due)
         tried.update(run.id for run in due)
     if left.due:
-        raise crashed(left.study, left.due, given_up)
+        raise _crashed(left.study, left.due, given_up)
     folder.discard_finished_checkpoints()
 
 
@@ -125,7 +131,7 @@ def _additions(due: list[StageRun], manifest: Manifest) -> list[str]:
     return [f"rate {rate:g}" for rate in rates] + ["more tuning seeds"] * any(run.seed not in seeds for run in tuning)
 
 
-def crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:
+def _crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:
     first = runs[0]
     record = study.runs.get(first.id)
     if first.id in given_up:

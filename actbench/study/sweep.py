@@ -10,9 +10,10 @@ import numpy as np
 from actbench.activations import Activation
 from actbench.config import Settings
 from actbench.config import recipe as recipes
+from actbench.config.defaults import KEYS, layered
 from actbench.config.fields import Many, Natural, checked_as
-from actbench.config.loading import all_keys, validate
-from actbench.config.settings import LENGTHS, TuneSettings
+from actbench.config.loading import validate
+from actbench.config.settings import TuneSettings, flattened
 from actbench.errors import InputError, concerning, unknown
 from actbench.records import Manifest, digest
 from actbench.resolve import resolve
@@ -117,9 +118,8 @@ def variants(settings: Settings) -> list[Variant]:
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """A change that gives the length of a run replaces the old length, whichever key each of them uses."""
-    lengths = {f"train.{key}": None for key in LENGTHS}
-    return validate(settings.model_dump(), {**lengths, **changes} if lengths.keys() & changes.keys() else changes)
+    """Return the settings with these changes, by dotted key."""
+    return validate(layered(flattened(settings.model_dump()), changes))
 
 
 def check_rising(manifest: Manifest) -> None:
@@ -190,7 +190,7 @@ def _overridden(
         section, _, argument = key.partition(".")
         if section in ("models", "model") and argument:
             model_changes[argument] = value
-        elif key in all_keys() and not key.startswith(variable):
+        elif key in KEYS and not key.startswith(variable):
             raise InputError(f"{key} {refusal}")
         else:
             changes[key] = value
@@ -204,7 +204,7 @@ def _overridden(
 
 def _dotted(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in overrides.items():
-        if isinstance(value, Mapping) and key not in all_keys():
+        if isinstance(value, Mapping) and key not in KEYS:
             yield from ((f"{key}.{leaf}", inner) for leaf, inner in value.items())
         else:
             yield key, value

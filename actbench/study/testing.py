@@ -66,7 +66,6 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     progress.stage("test")
     study, look = left.study, left.course.current_look
     assert look is not None
-    planned = {id(arm.record): arm for arm in plan.arms}
     scorer = plan.arms[0].scorer
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
     constants = {
@@ -88,7 +87,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     untrained = {run.id for run in left.due}  # A design that was interrupted may already ask for more.
     for run in left.course.runs:
         if run.stage != "tune" and run.id not in untrained and not _is_scored(folder, plan, look, run.id):
-            arm = planned[id(run.arm)]
+            arm = plan.arm_of(run)
             _, is_done = due.setdefault(arm.job(run.trial, run.seed)[0], (arm, {}))
             is_done[run.id] = study.runs[run.id].status == "done"
     for workload, (arm, is_done) in activity.counted("scoring the arms", list(due.items())):

@@ -11,6 +11,7 @@ from flax import nnx
 
 from actbench.analysis.cells import StageRun, finished
 from actbench.analysis.course import Course, stage_runs
+from actbench.config.defaults import DEFAULTS, Defaults
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
 from actbench.data.windows import TextData
@@ -49,13 +50,13 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     load_plugins(root / plugin for plugin in plugins)
 
     variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.place[:2])
-    model = _resolved(arm.model, variant, roots)
+    model = _resolved(arm.model, variant, roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
     candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
     config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
-    if arm.forward and arm.forward[0] == tracer():
-        is_same = forward_behaviour(config) == arm.forward[1]
-    else:
+    # Other versions may trace the same code differently, and then unchanged source text has to vouch for it.
+    is_same = arm.forward is not None and forward_behaviour(config) == arm.forward[1]
+    if not (is_same or (arm.forward and arm.forward[0] == tracer())):
         is_same = model_key(model) == arm.model_key and (candidate is None or candidate.key == arm.activation_key)
     if not is_same:
         raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
@@ -63,12 +64,12 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     return network.module(network.from_named(folder.weights(run_id)))
 
 
-def _resolved(text: str, variant: Variant, roots: Sequence[Path]) -> ModelSpec:
+def _resolved(text: str, variant: Variant, roots: Sequence[Path], defaults: Defaults, task: str) -> ModelSpec:
     """A folder of pretrained weights may lie under any of the places where the config may be."""
     for root in roots[:-1]:
         with contextlib.suppress(InputError):
-            return resolve_model(text, variant.model_changes, root)
-    return resolve_model(text, variant.model_changes, roots[-1])
+            return resolve_model(text, variant.model_changes, root, defaults, task)
+    return resolve_model(text, variant.model_changes, roots[-1], defaults, task)
 
 
 SPLITS = ("train", "val", "test")
@@ -87,7 +88,7 @@ class Predictions(NamedTuple):
 def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Predictions:
     study = folder.read(plan.manifest)
     run = run_with_weights(folder, study, run_id)
-    arm = next(arm for arm in plan.arms if arm.record is run.arm)
+    arm = plan.arm_of(run)
     examples = _examples(arm.dataset, split)
     looks = [look for look in study.looks if look.test_fingerprint == arm.dataset.test_fingerprint]
     has_look = any(run_id in tested.runs.values() for look in looks for tested in look.arms)
@@ -96,7 +97,7 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
             f"run {run_id} has had no look at the test split, so its test predictions are held back. "
             f"`actbench test {folder.path}` takes that look, and the ledger counts it."
         )
-    workload, _ = arm.setups[run.trial.key]
+    workload = arm.trials[run.trial.key].workload
     check_host(f"the outputs of run {run_id}", 3 * workload.data.task.constant_outputs(examples.y).nbytes)
     program = Program(workload, execution=plan.manifest.settings.execution)
     outputs, targets = (

@@ -20,8 +20,7 @@ from flax import traverse_util
 
 from actbench.errors import ActbenchError, brief
 from actbench.models import Network, Weights
-from actbench.store import CannotWrite
-from actbench.training import format1
+from actbench.store import CannotWrite, migrate
 from actbench.training.history import History
 from actbench.training.step import TrainState
 
@@ -97,21 +96,9 @@ def damage(checkpoint: Path) -> str | None:
     return None
 
 
-def finish_merge(checkpoint: Path) -> None:
-    """Complete a checkpoint that an earlier actbench wrote under a name like `lr[0.1]`, where Orbax skips its merge."""
-    import tensorstore
-
-    root = _root(checkpoint)
-    if not (root / _INDEX).exists():
-        written, merged = _database(root / _WRITTEN), _database(root)
-        with tensorstore.Transaction(atomic=True) as transaction:
-            for key in written.list().result():
-                merged.with_transaction(transaction)[key] = written[key]
-
-
 def _damage_without_checksums(checkpoint: Path) -> str | None:
-    """Earlier versions of actbench wrote no checksums, so every file that a restore needs is read."""
-    root = _root(checkpoint)
+    """Read every file that a restore needs, since the checkpoint has no list of checksums to compare with."""
+    root = migrate.tree_folder(checkpoint)
     for file in (checkpoint / "_CHECKPOINT_METADATA", root / "_METADATA"):
         if not _json(file):
             return f"{file.name} is missing or cut short"
@@ -126,11 +113,6 @@ def _damage_without_checksums(checkpoint: Path) -> str | None:
         if not str(error).startswith(_DAMAGE_STATUSES):
             raise
     return "arrays are missing or cut short"
-
-
-def _root(checkpoint: Path) -> Path:
-    """One layout of format 1 keeps the tree in a folder of its own."""
-    return checkpoint / "default" if (checkpoint / "default").is_dir() else checkpoint
 
 
 def _database(folder: Path) -> Any:
@@ -230,7 +212,7 @@ class Checkpoints:
             try:
                 with plainly_named(self._folder) as folder:
                     if not (fault := damage(folder / str(step))):
-                        finish_merge(folder / str(step))
+                        migrate.finish_merge(folder / str(step), _database)
                         saved, recipe = _read(folder / str(step), template, network), template.state.recipe
                         return step, saved._replace(state=saved.state._replace(recipe=jax.device_get(recipe)))
                 self._set_aside(step, fault)
@@ -290,12 +272,12 @@ def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
 
 def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
     with _checkpointer() as checkpointer:
-        if format1.is_format1(checkpointer, path):
-            return Snapshot(
-                *format1.read(checkpointer, path, template.state, template.history, network), template.stacked
-            )
-        wanted = _stored(template)
-        saved = traverse_util.flatten_dict(checkpointer.restore(path, traverse_util.unflatten_dict(wanted)))
+        is_unnamed = migrate.is_unnamed(checkpointer, path)
+        wanted = _stored(template._replace(stacked=template.stacked or is_unnamed))
+        if is_unnamed:
+            saved = migrate.named_arrays(checkpointer, path, wanted, network.leaves)
+        else:
+            saved = traverse_util.flatten_dict(checkpointer.restore(path, traverse_util.unflatten_dict(wanted)))
 
     def restored(path: Sequence[Any], like: Any) -> Any:
         if not like.size:

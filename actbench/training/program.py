@@ -70,7 +70,7 @@ class Program:
         workload: Workload,
         stack_size: int | None = None,
         devices: int = 1,
-        execution: ExecutionSettings = ExecutionSettings(),  # noqa: B008
+        execution: ExecutionSettings = ExecutionSettings.model_validate({}),  # noqa: B008
         single_threaded: bool = False,
     ) -> None:
         self.workload = workload
@@ -82,9 +82,11 @@ class Program:
         self.backend = backend_for(self.target, execution)
         shards_state = devices > 1 and packing.shards_state(workload, execution)
         self.placement = placement = Placement(self.backend, stack_size is not None, devices, shards_state)
-        self.network = Network(workload.model_config, self.backend.kernels(workload), "coordinates" in workload.mends)
+        self.network = Network(
+            workload.model_config, self.backend.kernels(workload), "coordinates" in workload.treatments
+        )
         self.learner = Learner.of(workload, self.network)
-        self._measures = "batch statistics" in workload.mends
+        self._measures = "batch statistics" in workload.treatments
         self.has_batch_statistics = self._measures or bool(
             nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat)
         )

@@ -80,7 +80,9 @@ class Learner:
 
     @classmethod
     def of(cls, workload: Workload, network: Network) -> "Learner":
-        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer, "decay by role" in workload.mends)
+        optimizer = Optimizer.of(
+            network, workload.train, workload.own_optimizer, "decay by role" in workload.treatments
+        )
         return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
 
 

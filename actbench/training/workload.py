@@ -1,15 +1,20 @@
 """What is to be trained: a workload, which compiles once, and its jobs, which are arguments of that program."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
-from typing import Literal
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from actbench.config import TrainSettings
 from actbench.data import TrainingData
-from actbench.models import Counts, Hyperparameters, ModelConfig
+from actbench.models import Counts, Hyperparameters, ModelConfig, Network
+from actbench.models.layers import MOST_COORDINATES
+from actbench.models.roles import used_as_vectors
 from actbench.plugins import BoundPlugin, Source
+from actbench.records.spec import Treatment
 from actbench.target import Target
 from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
@@ -17,8 +22,7 @@ from actbench.tasks.scoring import Scorer
 REVISION = 1
 """Part of every run ID. Raise it when a change to training changes its results by more than rounding."""
 
-Mend = Literal["batch statistics", "coordinates", "decay by role"]
-"""A correction of results that format 1's release got wrong. `study.mends` says where each applies."""
+_MOST_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +37,26 @@ class Workload:
     target: Target
     own_optimizer: BoundPlugin | None = None
     """The plugin that `train.optimizer` names, if it names one."""
-    mends: tuple[Mend, ...] = ()
-    """Those that are in force. An older folder's unchanged study is finished without them."""
+
+    @functools.cached_property
+    def treatments(self) -> tuple[Treatment, ...]:
+        """The ways in which training adapts to this model and data."""
+        network, train = Network(self.model_config), self.train
+        decays = train.weight_decay and not (train.decay_all or self.own_optimizer)
+        applies: dict[Treatment, object] = {
+            "batch statistics": any(leaf.is_statistic for leaf in network.leaves),
+            "coordinates": train.dtype == "bfloat16" and self._has_coordinates(),
+            "decay by role": decays and self.model_config.model.family.source and used_as_vectors(network),
+        }
+        return tuple(treatment for treatment, does in applies.items() if does)
+
+    def _has_coordinates(self) -> bool:
+        """Whether the inputs are a picture's coordinates, or a few columns in which bfloat16 merges some examples."""
+        x = self.data.train.x[:_MOST_ROWS]
+        if x.ndim != 2 or x.shape[1] > MOST_COORDINATES:
+            return False
+        rounded = x.astype(jnp.bfloat16).astype(np.float32)
+        return self.data.task.name == "field" or len(np.unique(rounded, axis=0)) < len(np.unique(x, axis=0))
 
     @property
     def sources(self) -> list[Source]:

@@ -28,7 +28,7 @@ def test_a_name_selects_a_baseline_and_tuned_knobs_which_share_one_program(small
     arm = plan.arms[1]
     assert (arm.record.name, arm.record.baseline, arm.record.width < 24) == ("gated(own)", True, True)
     assert len({trial.knobs["a"] for trial in arm.record.trials}) == 2
-    assert len({workload for workload, _ in arm.setups.values()}) == 1
+    assert len({trial.workload for trial in arm.trials.values()}) == 1
 
 
 class Tags(HTMLParser):

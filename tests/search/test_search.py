@@ -13,7 +13,7 @@ import actbench
 from actbench import InputError
 from actbench.activations.curve import Curve
 from actbench.config import load_config
-from actbench.config.settings import BINARY, UNARY, SearchSettings
+from actbench.config.settings import SearchSettings
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.formulas.grammar import Grammar
@@ -168,9 +168,13 @@ def test_screening():
 
 @pytest.mark.slow
 def test_the_shared_function_is_each_candidates_formula():
-    grammar, random = Grammar.of(2, UNARY, BINARY), np.random.default_rng(0)
+    grammar, random = Grammar.of(2, SearchSettings().unary, SearchSettings().binary), np.random.default_rng(0)
     extra = {"relu": lambda u: max(u, 0), "log1p": mp.log1p}
-    z, compared, divide = [-1.3, -0.4, 0.6, 1.1], 0, 1 + BINARY.index("z / y")  # mpmath refuses to divide by 0.
+    z, compared, divide = (
+        [-1.3, -0.4, 0.6, 1.1],
+        0,
+        1 + SearchSettings().binary.index("z / y"),
+    )  # mpmath refuses to divide by 0.
     for _ in range(200):
         genes = tuple(random.integers(grammar.choices).tolist())
         curve, function = Curve(grammar.activation(genes)), exact(to_text(grammar.tree(genes)), **extra)

@@ -88,7 +88,7 @@ def test_a_finished_study_opens_with_its_runs_scores_and_looks(case, out):
     assert {run["id"] for run in found["runs"]} == {folder.name for folder in (out / "runs").iterdir()}
     assert (found["complete"], found["test_looks"]) == (True, int(case.tested))
     # Runs that a corrected fault made wrong keep their scores, but need not keep their findings.
-    assert_holds(found, {key: stored[key] for key in ("runs", "arms")} if case.fault else stored)
+    assert_holds(found, {key: stored[key] for key in ("runs", "arms")} if case.fault or case.suspected else stored)
 
 
 @each(STOPPED)

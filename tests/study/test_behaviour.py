@@ -177,7 +177,7 @@ def test_a_notebooks_global_reaches_the_gain_the_training_and_a_jitted_helper(sm
     assert any("code of from_cell in mlp" in warning for warning in second.study.manifest.warnings)
     built_in = small.run(*ONE_RUN, "activations=leaky_relu(alpha=0.9)", out="built-in")
     assert scores(second) == pytest.approx(scores(built_in), rel=1e-4)
-    for lost in ("nothing", "programs.json"):
+    for lost in ("nothing", "specs.json"):
         (small.out / lost).unlink(missing_ok=True)
         cell["slope"] = 0.1
         assert not is_due(small, *overrides)

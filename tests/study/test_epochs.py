@@ -4,7 +4,6 @@ import pytest
 
 import actbench
 from actbench.config import load_config
-from actbench.search.searching import in_steps
 from tests.small import ONE_ARM
 
 BY_EPOCHS = (*ONE_ARM, "train.steps=None")
@@ -14,7 +13,7 @@ def test_epochs_are_steps_under_the_same_run_ids(small):
     """96 examples in batches of 16 make six steps an epoch."""
     keys = [small.plan(*BY_EPOCHS, f"train.epochs={epochs}").manifest.arms[0].swap.key for epochs in (5, 2.4)]
     assert keys == [small.plan(*ONE_ARM, f"train.steps={steps}").manifest.arms[0].swap.key for steps in (30, 15)]
-    assert in_steps(load_config(small.config, [*BY_EPOCHS, "train.epochs=5"])).settings.train.steps == 30
+    assert small.plan(*BY_EPOCHS, "train.epochs=5").arms[0].workload.train.steps == 30
 
 
 def test_an_epoch_of_text_is_its_tokens_over_batch_and_context(small):

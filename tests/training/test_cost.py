@@ -52,17 +52,15 @@ def test_a_program_from_the_cache_reports_the_time_that_it_took_to_compile(small
     assert first.full_chunk.compile_seconds == second.full_chunk.compile_seconds > 0
 
 
-def test_released_arguments_are_accepted_and_missing_peaks_are_measured(small):
-    overrides, called = [*ONE_ARM, "profile.enabled=true"], []
-    actbench.run(small.config, small.out, overrides=overrides, before_peaks=called.append)
+def test_a_profile_without_peaks_is_measured_again(small):
+    overrides = [*ONE_ARM, "profile.enabled=true"]
+    small.run(*overrides)
     file = small.out / "profile.json"
     profile = json.loads(file.read_text()) | {"memory_method": "the allocator's peak in a fresh process"}
     for found in profile["costs"].values():
         found["peak_bytes"] = None
-    for complete in (lambda: small.run(*overrides), lambda: api.measure_peaks(small.out, before=called.append)):
-        file.write_text(json.dumps(profile))
-        assert all(found.peak_bytes for found in complete().study.profile.costs.values())
-    assert not called
+    file.write_text(json.dumps(profile))
+    assert all(found.peak_bytes for found in small.run(*overrides).study.profile.costs.values())
 
 
 def test_the_allocators_peak_is_read_below_an_earlier_one():

@@ -23,9 +23,9 @@ class Linear(nnx.Module):
         in_shape: tuple[int, ...],
         out_dim: int,
         rngs: nnx.Rngs,
-        norm: NormKind = "none",
-        dropout: Fraction = 0.0,
-        bias: bool = True,
+        norm: NormKind,
+        dropout: Fraction,
+        bias: bool,
     ) -> None:
         self.norm = act.norm(norm, math.prod(in_shape), bias)
         self.dropout = act.dropout(dropout, plain=True)
@@ -49,12 +49,12 @@ class MLP(nnx.Module):
         in_shape: tuple[int, ...],
         out_dim: int,
         rngs: nnx.Rngs,
-        width: PerLayer = 100,
-        depth: Depth = 2,
-        dropout: Fraction = 0.0,
-        norm: NormKind = "none",
-        bias: bool = True,
-        skip: bool = False,
+        width: PerLayer,
+        depth: Depth,
+        dropout: Fraction,
+        norm: NormKind,
+        bias: bool,
+        skip: bool,
     ) -> None:
         sizes = [math.prod(in_shape), *_widths(width, depth)]
         self.skip = skip
@@ -81,12 +81,12 @@ class ResMLP(nnx.Module):
         in_shape: tuple[int, ...],
         out_dim: int,
         rngs: nnx.Rngs,
-        width: Count = 64,
-        depth: Depth = 2,
-        hidden: Maybe[Count] = None,
-        norm: NormKind = "layer",
-        dropout: Fraction = 0.0,
-        bias: bool = True,
+        width: Count,
+        depth: Depth,
+        hidden: Maybe[Count],
+        norm: NormKind,
+        dropout: Fraction,
+        bias: bool,
     ) -> None:
         assert hidden is not None
         self.embed = act.linear(math.prod(in_shape), width, bias=bias)

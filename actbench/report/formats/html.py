@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 from actbench.analysis.cautions import cautions
 from actbench.analysis.results import Analysis
 from actbench.config import Settings
+from actbench.config.defaults import departures
 from actbench.report import outline, wording
 from actbench.report.figures import gallery
 from actbench.report.figures.charts import Chart
@@ -69,9 +70,15 @@ def _svg(chart: Chart) -> Markup:
 
 def _config(settings: Settings) -> Table:
     """Tabulate the config. Most `data` keys apply to only one kind of file, so they are listed only if set."""
-    always = settings.data.model_dump(include={"source", "val_fraction", "test_fraction", "split_seed"})
+    shown = {
+        "source",
+        "val_fraction",
+        "test_fraction",
+        "split_seed",
+        *departures(settings.data.model_dump(mode="json"), "data."),
+    }
     unused = {"search"} if settings.searched.candidates else {"search", "searched"}
-    values = settings.model_dump(exclude=unused) | {"data": always | settings.data.model_dump(exclude_defaults=True)}
+    values = settings.model_dump(exclude=unused) | {"data": settings.data.model_dump(include=shown)}
     return Table("Config", ["key", "value"], list(_settings(values)), labels=2)
 
 

@@ -25,6 +25,7 @@ class Case:
             once this many runs had finished.
         begun_as: The stopped case that the release continued, as `release/name`.
         fault: The fault, since corrected, that makes the folder's runs wrong.
+        suspected: Whether the runs are right, but only tracing the user's model shows that, which a report never does.
         per_leaf: Whether the checkpoints have format 1's earlier layout, with one array per leaf. 2af94a9 reads that
             layout and no longer writes it, so `make.py` saves the release's arrays in it.
         is_search: Whether `actbench search` wrote the folder.
@@ -37,6 +38,7 @@ class Case:
     killed_at: int | None = None
     begun_as: str | None = None
     fault: str | None = None
+    suspected: bool = False
     per_leaf: bool = False
     is_search: bool = False
 
@@ -81,7 +83,7 @@ _CASES = (
     Case("2af94a9", "batch_norm_half", BATCH_NORM, killed_at=11, fault="batch statistics"),
     Case("2af94a9", "coordinates", (*PAIR, "data.source=line.npz", "train.dtype=bfloat16"), fault="coordinates"),
     Case("2af94a9", "decayed_gain", (*DECAYED, "models=two_axis_gain"), fault="weight decay"),
-    Case("2af94a9", "own_model", (*DECAYED, "models=one_axis_gain")),
+    Case("2af94a9", "own_model", (*DECAYED, "models=one_axis_gain"), suspected=True),
     # Both tables have a column that is constant but for rounding. The second also has a test cell of 1e38.
     Case("2af94a9", "misread_data", (*PAIR, "data.source=misread.npz"), fault="misread data"),
     Case("2af94a9", "refused_data", (*PAIR, "data.source=refused.npz"), fault="misread data"),

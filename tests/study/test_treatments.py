@@ -1,6 +1,4 @@
-"""Results that the first release got wrong, and what becomes of its runs."""
-
-import functools
+"""The ways in which training adapts to batch normalisation, to coordinates, and to gains with several axes."""
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import actbench
-from actbench import api
 from actbench.models import Network
-from actbench.study import plan
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 
@@ -69,7 +64,6 @@ class Noisy(nnx.Module):
 def noisy(act, in_shape, out_dim, rngs, width=8, always=True):
     return nnx.Sequential(act.dense(6, width), Noisy(rngs, always), act.linear(width, out_dim))
 """
-BATCH_NORM = (*ONE_ARM, "models=mlp(width=24, norm=batch),mlp(width=8)", "seeds=5")
 
 
 @pytest.fixture
@@ -149,51 +143,3 @@ def test_coordinates_stay_apart_in_bfloat16(small, source):
     assert not np.diff(before[:, 0])[merged].any()
     assert np.mean(np.diff(now[:, 0])[merged] != 0) > 0.3  # The outputs are bfloat16 too, so some stay equal.
     assert np.abs(now - exact).mean() < np.abs(before - exact).mean()
-
-
-@pytest.mark.slow
-def test_older_runs_are_kept_with_a_warning_until_they_would_be_paired_with_new_ones(small, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("actbench.study.arms.mends_of", lambda workload: ())
-        older = small.run(*BATCH_NORM, test=True).study
-    fresh = small.run(*BATCH_NORM, out="fresh").study
-    normalised, plain = (arm.swap.run_id(5) for arm in older.manifest.arms)
-    assert fresh.runs.keys() == older.runs.keys()
-    assert fresh.runs[normalised].val != older.runs[normalised].val
-    assert not fresh.manifest.warnings
-
-    for overrides in (BATCH_NORM, BATCH_NORM, (*BATCH_NORM, "models=mlp(width=24, norm=batch),mlp(width=8),linear")):
-        kept = small.run(*overrides)
-        assert kept.study.runs[normalised] == older.runs[normalised]
-        assert "running statistics that lag" in " ".join(kept.report("md").split())
-
-    grown = small.run(*BATCH_NORM, "seeds=5,6").study
-    retrained = grown.manifest.arms[0].swap.run_id(5)
-    assert (retrained != normalised, grown.runs[plain]) == (True, older.runs[plain])
-    assert grown.runs[retrained].val == fresh.runs[normalised].val
-    assert (small.out / "runs" / normalised / "weights.npz").exists()
-    assert retrained in small.run(*BATCH_NORM).study.runs
-
-
-@pytest.mark.parametrize("cell", [0.3001, 1e38], ids=["read otherwise today", "refused today"])
-@pytest.mark.slow
-def test_an_older_folder_keeps_its_reading_of_the_data_until_it_needs_new_runs(small, monkeypatch, cell):
-    rng = np.random.default_rng(0)
-    x = {split: np.c_[rng.normal(size=60), rng.choice([0.3, 0.1 + 0.2], 60)] for split in ("train", "val", "test")}
-    x["test"][0, int(cell < 1)] = cell
-    arrays = {
-        f"{name}_{split}": rows if name == "x" else rows[:, 0].clip(-9, 9) for split, rows in x.items() for name in "xy"
-    }
-    np.savez(small.root / "table.npz", **arrays)
-    overrides = (*ONE_ARM, "data.source=table.npz", "seeds=5")
-    with monkeypatch.context() as patch:
-        patch.setattr(plan, "make_plan", functools.partial(plan.make_plan, mended=False))
-        older = small.run(*overrides).study
-    for kept in (small.run(*overrides), api.look(small.out)):
-        assert kept.study.runs == older.runs
-    assert "An earlier version misread table.npz" in " ".join(kept.report("md").split())
-    if cell > 1:
-        with pytest.raises(actbench.InputError, match=r"1e\+38"):
-            small.run(*overrides, "seeds=5,6")
-    else:
-        assert not small.run(*overrides, "seeds=5,6").study.runs.keys() & older.runs.keys()

@@ -1,0 +1,241 @@
+"""The defaults of every setting and of every built-in model's arguments, as a table of data.
+
+A table has rows, and a row maps dotted config keys to JSON values. A key such as `models.width` is an argument of a
+model. The row's name says where it applies, and a more specific row replaces the values of a more general one:
+
+    "all"  <  "task=language"  <  "family=llama"  <  "task=language family=llama"
+
+There are two tables. `DEFAULTS` is what a new study gets, and may change in any release. A study folder stores the
+table that it began with, and keeps to it. `FROZEN` never changes, because a run ID leaves out the values that equal it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from actbench.config.fields import none_if_blank
+
+Row = Mapping[str, Any]
+Defaults = Mapping[str, Row]
+
+LENGTHS = ("train.steps", "train.epochs", "train.tokens_per_param")
+"""The keys that give the length of a run. One of them has a value, and the others are None."""
+_ARGUMENT = "models."
+
+
+def _arguments(**values: Any) -> Row:
+    return {_ARGUMENT + name: value for name, value in values.items()}
+
+
+FROZEN: Defaults = {
+    "all": {
+        "data.source": "mnist1d",
+        "data.task": None,
+        "data.target": None,
+        "data.head": "identity",
+        "data.val_fraction": 0.2,
+        "data.test_fraction": 0.2,
+        "data.split_seed": 0,
+        "data.scale": True,
+        "data.layout": None,
+        "data.ignore": [],
+        "data.categorical": [],
+        "data.max_categories": 100,
+        "data.missing": ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?"],
+        "data.drop_unlabelled": False,
+        "data.delimiter": None,
+        "data.decimal": ".",
+        "data.encoding": "utf-8",
+        "data.tfds_dir": None,
+        "data.metrics": [],
+        "data.tokenizer": None,
+        "data.vocab_size": None,
+        "data.text_field": "text",
+        "models": ["mlp(width=100, depth=2)"],
+        "activations": ["relu", "gelu"],
+        "baselines": [],
+        "plugins": [],
+        "init": "matched",
+        "budget.match": "params",
+        "budget.adjust": "width",
+        "budget.tolerance": 0.05,
+        "budget.multiple_of": 1,
+        "train.steps": 1000,
+        "train.epochs": None,
+        "train.tokens_per_param": None,
+        "train.batch_size": 100,
+        "train.accumulate": 1,
+        "train.remat": False,
+        "train.learning_rate": 0.01,
+        "train.optimizer": "adamw",
+        "train.momentum": 0.9,
+        "train.beta1": 0.9,
+        "train.beta2": 0.999,
+        "train.schedule": "cosine",
+        "train.warmup_steps": None,
+        "train.decay_fraction": 0.2,
+        "train.final_rate_fraction": 0.0,
+        "train.weight_decay": 0.0,
+        "train.decay_all": False,
+        "train.clip": None,
+        "train.loss": None,
+        "train.label_smoothing": 0.0,
+        "train.dtype": "float32",
+        "train.precision": "default",
+        "train.shuffle": True,
+        "train.augment": [],
+        "train.eval_every": None,
+        "train.eval_examples": None,
+        "train.select": "best",
+        "train.select_metric": None,
+        "train.checkpoint_seconds": 60.0,
+        "tune.learning_rates": [0.001, 0.003, 0.01, 0.03, 0.1],
+        "tune.seeds": [0, 1],
+        "tune.knobs": {},
+        "tune.trials": None,
+        "tune.recipe": {},
+        "tune.extend": 0,
+        "tune.max_seeds": None,
+        "tune.from_rung_below": False,
+        "seeds": list(range(100, 110)),
+        "ablations": {},
+        "ladder": {},
+        "decision.metric": None,
+        "decision.margin": 0.005,
+        "decision.alpha": 0.05,
+        "decision.max_time_ratio": 1.25,
+        "decision.max_memory_ratio": 1.25,
+        "decision.settle_at": [],
+        "profile.enabled": True,
+        "probes.enabled": True,
+        "execution.packing": "auto",
+        "execution.stack_size": None,
+        "execution.workers": None,
+        "execution.deterministic": False,
+        "execution.cpu_optimizations": True,
+        "cluster.workers": 16,
+        "cluster.cpus": 1,
+        "cluster.gpus": 0,
+        "cluster.memory_gb": None,
+        "cluster.runs_per_task": None,
+        "cluster.retries": 3,
+        "cluster.address": None,
+        "cluster.resources": {},
+        "cluster.minutes": 60,
+        "cluster.partition": None,
+        "cluster.sbatch": {},
+        "search.runs": 600,
+        "search.strategies": ["evolution", "random"],
+        "search.seed": 0,
+        "search.seeds": [1000, 1001, 1002],
+        "search.rungs": 3,
+        "search.reduction": 3,
+        "search.finalists": 4,
+        "search.population": 40,
+        "search.tournament": 8,
+        "search.brood": 16,
+        "search.units": 2,
+        "search.unary": [
+            *("-z", "0.5 * z", "1", "abs(z)", "z^2", "z^3", "relu(z)", "min(z, 0)", "exp(z)", "exp(-z^2)"),
+            *("log1p(abs(z))", "sigmoid(z)", "softplus(z)", "tanh(z)", "erf(z)", "sin(z)"),
+        ],
+        "search.binary": ["z + y", "z - y", "z * y", "z / y", "max(z, y)", "min(z, y)", "z * sigmoid(y)"],
+        "searched.proposed": 0,
+        "searched.candidates": 0,
+        "searched.runs": 0,
+        "searched.steps": 0,
+        "searched.seconds": 0.0,
+        "searched.seeds": [],
+    },
+    "family=cnn": _arguments(
+        width=16,
+        depth=2,
+        kernel=3,
+        stride=2,
+        padding=None,
+        growth=2,
+        pool="flatten",
+        norm="none",
+        dropout=0.0,
+        bias=True,
+    ),
+    "family=resnet": _arguments(
+        width=16, depth=3, hidden=None, stages=3, kernel=3, norm="batch", dropout=0.0, bias=True
+    ),
+    "family=linear": _arguments(norm="none", dropout=0.0, bias=True),
+    "family=mlp": _arguments(width=100, depth=2, dropout=0.0, norm="none", bias=True, skip=False),
+    "family=resmlp": _arguments(width=64, depth=2, hidden=None, norm="layer", dropout=0.0, bias=True),
+    "family=llama": _arguments(
+        width=128,
+        depth=4,
+        heads=4,
+        kv_heads=None,
+        hidden=None,
+        context=64,
+        qk_norm=False,
+        tied=True,
+        head_width=None,
+        rope_base=10000.0,
+        rope_frequencies=[],
+        norm="rms",
+        norm_epsilon=1e-05,
+        dropout=0.0,
+        bias=False,
+        pretrained=None,
+    ),
+    "family=transformer": _arguments(
+        width=128,
+        depth=4,
+        heads=4,
+        hidden=None,
+        context=64,
+        tied=True,
+        norm="layer",
+        dropout=0.0,
+        bias=True,
+        attention_dropout=0.0,
+    ),
+    "family=vit": _arguments(width=64, depth=4, heads=4, hidden=None, patch=None, norm="layer", dropout=0.0, bias=True),
+}
+"""The defaults of release 0.2.0, and the meaning of a key that a stored study lacks.
+
+Add a new key here with the value that behaves as its absence did, and give it a better default in `DEFAULTS`.
+"""
+
+DEFAULTS: dict[str, dict[str, Any]] = {name: dict(row) for name, row in FROZEN.items()}
+"""The defaults of a new study folder. Today they equal `FROZEN`. Changed values and further rows go here."""
+
+KEYS = tuple(FROZEN["all"])
+"""Every dotted key that a config can set."""
+
+
+def default_settings(table: Defaults, task: str | None = None, family: str | None = None) -> Row:
+    """Return the default of every config key, for a task and a model family. None stands for one that is not known."""
+    return {key: value for key, value in _applying(table, task, family).items() if key in KEYS}
+
+
+def default_arguments(table: Defaults, family: str, task: str | None = None) -> Row:
+    """Return the default of every argument of a built-in model family, by the argument's name."""
+    values = _applying(table, task, family)
+    return {key.removeprefix(_ARGUMENT): value for key, value in values.items() if key.startswith(_ARGUMENT)}
+
+
+def _applying(table: Defaults, task: str | None, family: str | None) -> Row:
+    """Merge the rows that apply. `FROZEN` supplies the keys that were added after a folder stored its table."""
+    names = ("all", f"task={task}", f"family={family}", f"task={task} family={family}")
+    return layered(*(each.get(name, {}) for each in (FROZEN, table) for name in names))
+
+
+def layered(*rows: Row) -> dict[str, Any]:
+    """Merge rows, with the later ones on top. A row that gives a run's length replaces it, whichever key gave it."""
+    values: dict[str, Any] = {}
+    for row in rows:
+        if any(none_if_blank(row.get(key)) is not None for key in LENGTHS):
+            values |= dict.fromkeys(LENGTHS) | dict(row)
+        else:
+            values |= {key: value for key, value in row.items() if key not in LENGTHS}
+    return values
+
+
+def departures(values: Row, prefix: str = "") -> dict[str, Any]:
+    """Return the JSON values that differ from `FROZEN`. A digest of these stays the same when a key is added."""
+    return {key: value for key, value in values.items() if value != FROZEN["all"][prefix + key]}
