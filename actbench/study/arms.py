@@ -14,7 +14,6 @@ from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Networ
 from actbench.models.budget import reference_of
 from actbench.plugins import at_line
 from actbench.records import Arm, RunSpec, Trial, digest
-from actbench.study.behaviour import forward_behaviour, tracer
 from actbench.study.plugin_checks import (
     check_loss,
     check_metrics,
@@ -25,7 +24,7 @@ from actbench.study.plugin_checks import (
 )
 from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, described, recipes_of
 from actbench.study.reuse import Keys
-from actbench.study.specs import PlannedTrial, Resolver
+from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, tracer
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target

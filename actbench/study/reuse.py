@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from actbench.config import ExecutionSettings
 from actbench.records import Computation, Manifest, RunRecord, RunSpec, Shape, digest
 from actbench.store import StudyFolder, migrate
-from actbench.study import behaviour
+from actbench.study import specs as behaviour
 from actbench.study.specs import PlannedTrial
 
 

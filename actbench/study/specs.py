@@ -1,12 +1,114 @@
-"""Resolves a trial into its `RunSpec`, and keeps that beside what training needs to carry it out."""
+"""Resolves a trial into its `RunSpec`, with a digest of what any code of the user's computes.
 
+The program is lowered for a CPU in its plain form, so a digest is the same on every device. It has lost all names,
+comments and unused results, and gained whatever the code read while it ran: globals, modules and files.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
 
 from actbench.activations import Activation
-from actbench.models import Hyperparameters
-from actbench.records import RunSpec
-from actbench.study import behaviour
-from actbench.training.workload import REVISION, Workload
+from actbench.config import ExecutionSettings
+from actbench.models import Hyperparameters, ModelConfig, Network
+from actbench.records import RunRecord, RunSpec, digest
+from actbench.tasks.scoring import metrics_of
+from actbench.training.batches import BatchOrder
+from actbench.training.compiling import abstract
+from actbench.training.program import Program
+from actbench.training.step import Learner, init_state, train_step
+from actbench.training.workload import REVISION, Job, Workload
+
+_SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
+_TOLERANCE = 1e-3
+
+
+@functools.cache
+def tracer() -> str:
+    """Return a digest of the libraries, this one among them, whose versions change how the same code is traced."""
+    versions = [importlib.metadata.version(name) for name in ("jaxlib", "flax", "optax")]
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return digest([jax.__version__, versions, hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()])
+
+
+def behaviour(workload: Workload, hyperparameters: Hyperparameters) -> str:
+    """Return a digest of the initialisation, a training step with its derivative rules and optimiser, and scoring."""
+    network, data = Network(workload.model_config), workload.data
+    learner = Learner.of(workload, network)
+
+    def run(seed: jax.Array, rate: jax.Array, hyperparameters: Hyperparameters, step: jax.Array, *batch: Any) -> Any:
+        first = init_state(network, learner.optimizer, seed, rate, hyperparameters)
+        state = train_step(learner, first, step, *batch)
+        outputs, _ = network.apply(state.weights, data.inputs(batch[0]))
+        return first, state, outputs, workload.scorer.columns(outputs, batch[1])
+
+    whole, real = np.int32(0), np.float32(0)
+    batch = abstract((data.sample.x[0], data.sample.y[0]), leading=(workload.train.batch_size,))
+    sources = [source.digest for source in workload.sources]
+    return _digest(run, sources, whole, real, jax.tree.map(np.float32, hyperparameters), whole, *batch)
+
+
+def forward_behaviour(model_config: ModelConfig) -> str:
+    """Return a digest of the forward pass alone, which needs no data."""
+    network = Network(dataclasses.replace(model_config, dtype="float32"))
+    return _digest(network.apply, [], network.abstract_weights(), model_config.inputs(2))
+
+
+def reproduces(
+    workload: Workload, hyperparameters: Hyperparameters, execution: ExecutionSettings, record: RunRecord
+) -> bool:
+    """Whether training up to the first evaluation gives the record's loss and scores again, up to rounding."""
+    program, job = (
+        Program(workload, execution=execution),
+        Job(record.id, record.seed, record.learning_rate, hyperparameters),
+    )
+    data, train = workload.data, workload.train
+    order = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle, data.computed_order)
+    state = program.init([job])
+    for start in range(0, train.eval_interval, program.chunk_steps):
+        steps = min(program.chunk_steps, train.eval_interval - start)
+        state, statistics = program.chunk(state, program.padded(order.indices(start, steps)[None]), start, steps)
+    weights = program.to_score(state.weights)
+    totals = jax.device_get(program.validate(program.validate.first(weights), weights, False)[1].totals)
+    scores = metrics_of(workload.scorer, totals) if totals else {}
+    now = [statistics.loss_sum[0] / train.eval_interval, *(score[0] for score in scores.values())]
+    before = [record.curves.train_loss[0], *(record.curves.val[name][0] for name in scores)]
+    return bool(np.allclose(now, before, rtol=_TOLERANCE, atol=0))
+
+
+def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -> str:
+    """Hash the lowered function. Its source counts too if it has a callback or fails to trace, which hides code."""
+    try:
+        traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
+    except Exception:
+        return digest(["untraceable", sources])  # Training meets the same error, and records it.
+    try:
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    except Exception:
+        return digest([str(traced.jaxpr), [np.asarray(constant).tobytes().hex() for constant in traced.jaxpr.consts]])
+    bodies = {}
+    for body in text.rstrip().removesuffix("}").split("func.func ")[1:]:
+        name = _SYMBOL.search(body)
+        assert name is not None
+        bodies[name[0]] = body[name.end() :].rstrip()
+
+    @functools.cache
+    def by_content(name: str) -> str:
+        """A function's name comes from Python, so each call names its callee by what that computes."""
+        if name not in bodies:
+            return name
+        return hashlib.sha256(_SYMBOL.sub(lambda symbol: by_content(symbol[0]), bodies[name]).encode()).hexdigest()
+
+    return digest([by_content("@main"), sources if "callback" in text else None])
 
 
 @dataclass(frozen=True)
@@ -32,7 +134,7 @@ class Resolver:
         """Return the trial that trains the workload at this rate, with the knobs that the activation has."""
         model, hyperparameters = workload.model_config.model, workload.model_config.hyperparameters(activation)
         if workload.sources and workload not in self._behaviours:
-            self._behaviours[workload] = behaviour.behaviour(workload, hyperparameters)
+            self._behaviours[workload] = behaviour(workload, hyperparameters)
         plugins = {"optimizer": workload.own_optimizer, "loss": workload.objective.plugin}
         identity = model.identity
         spec = RunSpec(
@@ -49,6 +151,6 @@ class Resolver:
             treatments=workload.treatments,
             sources=tuple(source.digest for source in workload.sources),
             behaviour=self._behaviours.get(workload),
-            tracer=behaviour.tracer() if workload.sources else "",
+            tracer=tracer() if workload.sources else "",
         )
         return PlannedTrial(spec, workload, hyperparameters)

@@ -22,8 +22,8 @@ from actbench.records import Study
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
-from actbench.study.behaviour import forward_behaviour, tracer
 from actbench.study.plan import Plan
+from actbench.study.specs import forward_behaviour, tracer
 from actbench.study.sweep import Variant, resolve_candidates, variants
 from actbench.tasks.heads import UNSCORED
 from actbench.training.program import Program

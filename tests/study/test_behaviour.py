@@ -14,7 +14,7 @@ import actbench
 from actbench import api
 from actbench.activations import ACTIVATIONS
 from actbench.models import MODELS
-from actbench.study import behaviour
+from actbench.study import specs
 from tests.small import start
 
 ONE_RUN = ("tune.learning_rates=", "seeds=5", "train.steps=10")
@@ -227,9 +227,9 @@ def test_two_names_for_one_function_are_two_arms(small):
 def test_an_upgrade_keeps_the_runs_only_of_unchanged_source_that_gives_the_same_values(small, monkeypatch):
     write(small, FIRST)
     small.run(*ALL_KINDS)
-    traced = behaviour.behaviour
-    monkeypatch.setattr(behaviour, "tracer", lambda: "newer")
-    monkeypatch.setattr(behaviour, "behaviour", lambda *arguments: traced(*arguments) + " as a newer JAX traces it")
+    traced = specs.behaviour
+    monkeypatch.setattr(specs, "tracer", lambda: "newer")
+    monkeypatch.setattr(specs, "behaviour", lambda *arguments: traced(*arguments) + " as a newer JAX traces it")
     write(small, FIRST | {"clip": 8})
     assert is_due(small, *ALL_KINDS)
     write(small, FIRST | {"depth": 2})
