@@ -28,34 +28,49 @@ Location = str | os.PathLike[str]
 
 
 class Results(Frames):
-    """A study's tables, as DataFrames, and its trained models."""
+    """A study's tables, as DataFrames, and its trained models. `load` and `run` return it."""
 
     def __init__(self, folder: StudyFolder) -> None:
         self._folder = folder
         super().__init__(folder.read())
 
     def model(self, run_id: str) -> "nnx.Module":
-        """The selected weights of a swap or tuned run, as a Flax module in evaluation mode."""
+        """Return the selected weights of a run as a Flax module in evaluation mode.
+
+        Args:
+            run_id: The ID of a finished run of the swap or the tuned stage, as `runs.id` has it.
+
+        Returns:
+            A module that maps inputs of shape (batch, *in_shape), scaled as in training, to (batch, out_dim).
+        """
         from actbench.study.trained import restore_model
 
         return restore_model(self._folder, self.study, run_id)
 
     def predictions(self, run_id: str, split: str = "val") -> "Predictions":
-        """The outputs of those weights and the targets, on `train`, `val` or, once the run has had its look, `test`."""
+        """Return a run's outputs and the targets on a whole split. This needs the study's data and plugins.
+
+        Args:
+            run_id: The ID of a finished run of the swap or the tuned stage.
+            split: `train`, `val` or, once the ledger has a look that scored the run, `test`.
+
+        Returns:
+            The `outputs` with shape (examples, outputs), and the `targets`, in the order of the split.
+        """
         from actbench.study.trained import predictions
 
         return predictions(self._plan, self._folder, run_id, split)
 
     @functools.cached_property
     def _plan(self) -> "Plan":
-        """Planning loads the data, so it is done once for all runs."""
+        """The study's plan. Planning loads the data, so it is done once for all runs."""
         from actbench.study.plan import reopen
 
         return reopen(self._folder)
 
 
 def load(out: Location) -> Results:
-    """Open a study folder."""
+    """Open the study folder `out`, which may be unfinished, read-only or of an earlier release. Nothing is written."""
     return Results(StudyFolder(out))
 
 
@@ -162,7 +177,7 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
 
 
 def _may_look(progress: Progress, study: Study) -> bool:
-    """Before a look is spent on a study that cannot be decided, say so."""
+    """Whether to take a look. If validation shows that it could decide nothing, the user is asked first."""
     from actbench.report.advice import before_look
 
     doubts = before_look(study)

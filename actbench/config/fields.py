@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def checked_as(kind: Any, value: Any) -> Any:
-    """The value as a setting of this type, or a ValueError that says why it is none."""
+    """Return the value as a setting of this type, or raise a ValueError that says why it is none."""
     try:
         return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""From a config file or a ConfigDict, and overrides, to validated settings."""
+"""Turns a config file or a ConfigDict, with overrides and a table of defaults, into validated settings."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -141,7 +141,7 @@ def _nested(values: Row) -> dict[str, Any]:
 
 
 def _named_rungs(names: list[str], ladder: Mapping[str, Any]) -> dict[str, Any]:
-    """`--set ladder=XS,S` keeps these rungs of the config's ladder, in its order."""
+    """Return the rungs of the config's ladder that `--set ladder=XS,S` names, in the ladder's order."""
     if not ladder:
         raise InputError("ladder: the config has no rungs to choose from. Give a dictionary of rungs.")
     for name in names:
@@ -170,7 +170,7 @@ def _read(path: Path) -> Any:
 
 
 def _typed_value(key: str, text: str, root: Path) -> Any:
-    """A path typed in a shell names a file in the current folder, if there is such a file."""
+    """Unquote an override. A path typed in a shell names a file in the current folder, if there is such a file."""
 
     def locate(name: str) -> str:
         is_file_here = Path(name).suffix and not Path(name).is_absolute() and Path(name).is_file()

@@ -20,7 +20,7 @@ NUMBERS = (
     "train.decay_fraction",
     "train.label_smoothing",
 )
-"""They are arguments of the compiled program."""
+"""The recipe keys whose values are arguments of the compiled program, so that tuning them compiles nothing new."""
 WORDS = ("init", "train.optimizer", "train.schedule", "train.decay_all")
 MOST_RECIPES = 32
 
@@ -48,7 +48,7 @@ def is_range(values: Sequence[Any]) -> bool:
 
 
 def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, str, JsonValue]]:
-    """The key, side and value, as tuning tries it, of each end of a range beyond which there are further values."""
+    """Yield the key, side and tried value of each end of a range that has further valid values beyond it."""
     for key, values in dimensions.items():
         if is_range(values):
             for side, share in (("lowest", 0), ("highest", 1)):
@@ -58,13 +58,13 @@ def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, str, JsonValue]]:
 
 
 def usual_count(dimensions: Dimensions) -> int:
-    """Every combination of choices equally often, and at least two points for each range and one more."""
+    """Return a number of points that tries all choices equally often, with two for each range and one more."""
     combinations, ranges = _combinations(dimensions), sum(map(is_range, dimensions.values()))
     return combinations * math.ceil((2 * ranges + 1) / combinations)
 
 
 def points(dimensions: Dimensions, count: int) -> list[Point]:
-    """A Latin hypercube over the ranges, ends included, while the combinations of choices take turns.
+    """Return a Latin hypercube over the ranges, ends included, in which the combinations of choices take turns.
 
     It is built from the multiples of irrational numbers, so that no library's version can change a run's ID.
     """
@@ -86,14 +86,14 @@ def _tried(key: str, ends: Sequence[JsonValue], share: float) -> float:
 
 
 def between(low: float, high: float, share: float) -> float:
-    """A positive range of a factor of ten or more is sampled on a log scale."""
+    """Return the value at this share of a range. A positive range of a factor of ten or more has a log scale."""
     on_log_scale = low > 0 and high >= 10 * low
     value = low * math.pow(high / low, share) if on_log_scale else low + share * (high - low)
     return min(max(rounded(value), low), high)
 
 
 def rounded(value: float) -> float:
-    """Few digits keep run IDs the same on machines that round the last bit differently."""
+    """Round to five digits, which keeps run IDs the same on machines that round the last bit differently."""
     return float(f"{value:.5g}")
 
 

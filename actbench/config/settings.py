@@ -159,7 +159,7 @@ class TrainSettings(Section):
     prefix = "train."
 
     steps: Count
-    """While `epochs` or `tokens_per_param` is set, this is not yet known: see `in_steps`."""
+    """The length of a run. While `epochs` or `tokens_per_param` is set, it is a placeholder until `in_steps`."""
     epochs: Maybe[Positive]
     tokens_per_param: Maybe[Positive]
     batch_size: Count
@@ -236,7 +236,7 @@ class TrainSettings(Section):
         return self.epochs is None and self.tokens_per_param is None
 
     def in_steps(self, examples: float) -> "TrainSettings":
-        """These settings with their length in `steps`, rounded up.
+        """Return these settings with their length in `steps`, rounded up.
 
         `examples` are those of one epoch or, with `tokens_per_param`, those that hold one token for each parameter.
         """
@@ -252,24 +252,24 @@ class TrainSettings(Section):
 
     @property
     def micro_batch(self) -> int:
-        """The examples that go through the model together."""
+        """The number of examples that go through the model together."""
         return self.batch_size // self.accumulate
 
     @property
     def warmup(self) -> int:
-        """Steps of linear warm-up."""
+        """The number of steps of linear warm-up."""
         if self.warmup_steps is not None:
             return self.warmup_steps
         return 0 if self.schedule == "constant" else self.steps // 20
 
     @property
     def decay_steps(self) -> int:
-        """Steps of linear decay at the end of the `wsd` schedule."""
+        """The number of steps of linear decay at the end of the `wsd` schedule."""
         return max(1, round(self.decay_fraction * self.steps))
 
     @property
     def eval_interval(self) -> int:
-        """Steps between evaluations."""
+        """The number of steps between evaluations."""
         return min(self.eval_every or -(-self.steps // 20), self.steps)
 
 
@@ -277,7 +277,7 @@ MOST_INTERIM_COUNTS = 10
 
 
 def _margin(value: Any, _: ValidatorFunctionWrapHandler) -> float | str:
-    """A number, or a percentage in one spelling."""
+    """Validate a margin, which is a number or a percentage, and give a percentage one spelling."""
     if isinstance(value, str) and (share := re.fullmatch(r"\s*(.*?)\s*%\s*", value)):
         return f"{checked_as(NonNegative, share[1]):.12g}%"
     return checked_as(NonNegative, value)
@@ -304,7 +304,7 @@ class DecisionSettings(Section):
     settle_at: Annotated[Many[Count], AfterValidator(_rising)]
 
     def margin_at(self, score: float) -> float:
-        """The margin in the metric's units, against a baseline with this mean score."""
+        """Return the margin in the metric's units, against a baseline with this mean score."""
         return float(self.margin[:-1]) / 100 * abs(score) if isinstance(self.margin, str) else self.margin
 
 
@@ -316,7 +316,7 @@ _OWN_OPTIONS = (
 
 
 def _one_line(text: str) -> str:
-    """Quoting cannot keep these characters inside an #SBATCH line."""
+    """Refuse the characters that quoting cannot keep inside an #SBATCH line."""
     if not text.isprintable() or "\\" in text:
         raise ValueError("cannot hold a line break, a control character or a backslash")
     return text
@@ -411,7 +411,7 @@ class BudgetSettings(Section):
 
     @property
     def sizes(self) -> "BudgetSettings":
-        """How widths are matched. Where time sets the steps, they match parameters unless `adjust` keeps them."""
+        """The settings by which widths are matched. Where time sets the steps, widths match parameters or stay."""
         if self.match != "time":
             return self
         return self.model_copy(update={"match": "params" if self.adjust == "width" else "none"})
@@ -437,7 +437,7 @@ class TuneSettings(Section):
 
     @property
     def most_trials(self) -> int:
-        """The same once the grid has been extended as far as it may be."""
+        """The number of trials that an arm has once its grid has been extended as far as it may be."""
         per_rate = 1 if self.trials else recipes.usual_count(self.recipe)
         return self.trial_count and self.trial_count + 2 * self.extend * per_rate
 
@@ -510,14 +510,14 @@ class Settings(Section):
 
     @property
     def tuning_seeds(self) -> tuple[int, ...]:
-        """`tune.seeds`, and then those that `tune.max_seeds` may add: the smallest that nothing else uses."""
+        """The seeds of `tune.seeds`, and then the smallest unused ones, as many as `tune.max_seeds` may add."""
         taken = {*self.seeds, *self.tune.seeds, *self.searched.seeds}
         free = (seed for seed in itertools.count() if seed not in taken)
         return *self.tune.seeds, *itertools.islice(free, self.tune.seed_counts[-1] - len(self.tune.seeds))
 
     @property
     def runs_per_arm(self) -> int:
-        """The runs of an arm's swap and tune stages, which train together."""
+        """The number of runs in an arm's swap and tune stages, which train together."""
         return self.seed_counts[0] + self.tune.trial_count * len(self.tune.seeds)
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ _ALWAYS_STATED = (
 """The rules that a question's digest always holds. It holds others only if they are set, so a new key changes none."""
 _FROZEN_SECTIONS = ("data.", "init", "budget.", "train.", "tune.", "decision.")
 _NOT_FROZEN = ("data.source", "data.tfds_dir", "data.tokenizer", "train.checkpoint_seconds")
-"""They change no result by themselves, and a ledger is published, so it must hold no path."""
+"""The keys that a look leaves out. They change no result by themselves, and a published ledger must hold no path."""
 
 
 class TestedArm(Record):
@@ -34,11 +34,11 @@ class TestedArm(Record):
     baseline: bool
     reference: bool = False
     runs: dict[int, str]
-    """Run IDs by seed. A design that settles early scores only the first of them."""
+    """The run IDs by seed. A sequential design that stops early scores only the first of them."""
     grid: tuple[str, ...] | None = None
     """In the swap stage, the sorted keys of the trials that tuning chose from. None if they are not on record."""
     stops: tuple[tuple[int, ...], ...] = ()
-    """On a rung or in a sequential design: the sorted seeds of each count at which it may stop."""
+    """The sorted seeds of each count at which the arm may stop, if it is on a rung or in a sequential design."""
 
     @property
     def trial_key(self) -> str:
@@ -55,7 +55,7 @@ class OtherLook(Record):
 
 
 class Look(Record):
-    """One question put to the test set."""
+    """One evaluation of a study on the test set, with the question that it asked."""
 
     test_fingerprint: str
     metric: str
@@ -66,22 +66,22 @@ class Look(Record):
     """What the constant predictor scores on this test set."""
     time: str | None = None
     number: int | None = None
-    """Its place among the folder's looks, from 1. It shows when earlier lines of the ledger have gone."""
+    """The look's position among the folder's looks, from 1. It shows when earlier lines of the ledger have gone."""
     config: dict[str, JsonValue] | None = None
-    """The settings at the time, by dotted key. Earlier versions of actbench recorded none."""
+    """The settings at the time, by dotted key, or None if they were neither recorded nor found beside the look."""
     assumed: bool = False
-    """The look recorded no settings, and `config` has those that were stored beside it."""
+    """Whether the look recorded no settings, so that `config` has those that were stored beside it."""
     elsewhere: tuple[OtherLook, ...] = ()
 
     @field_validator("config")
     @classmethod
     def _with_missing_keys(cls, config: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
-        """A key that did not exist when the look was taken has the value that means its absence."""
+        """Give each key that did not exist when the look was taken the value that means its absence."""
         return config and layered({key: value for key, value in FROZEN["all"].items() if _is_frozen(key)}, config)
 
     @property
     def key(self) -> str:
-        """Equal for looks that show the same test scores and verdicts, however the config spells and orders them."""
+        """A digest that is equal for looks with the same test scores and verdicts, however the config spells them."""
         runs = sorted({run for arm in self.arms for run in arm.runs.values()})
         baselines = sorted({run for arm in self.arms if arm.baseline for run in arm.runs.values()})
         stops = sorted({(arm.trial_key, arm.stops) for arm in self.arms if arm.stops})
@@ -97,19 +97,19 @@ class Look(Record):
 
     @property
     def question(self) -> str:
-        """Equal for the same test data, rules, arms and grids, whichever trials the tuning then selected."""
+        """A digest of the test data, rules, arms and grids. It does not depend on which trials tuning selected."""
         swapped = [arm for arm in self.arms if arm.stage == "swap"]
         rules = self.rules
         stated = {key: rules[key] for key in _ALWAYS_STATED if key in rules} | departures(rules)
         return digest([self.test_fingerprint, stated, sorted(map(identity, swapped))])
 
     def repeats(self, earlier: "Look") -> bool:
-        """Whether it asks nothing that the earlier look did not, as far as that one's record can tell."""
+        """Whether this look asks nothing that the earlier one did not, as far as that one's record can tell."""
         is_on_record = all(arm.grid is not None for arm in earlier.arms if arm.stage == "swap")
         return self.key == earlier.key and (not is_on_record or self.question == earlier.question)
 
     def frozen(self, manifest: Manifest) -> "Look":
-        """This look, with the manifest's settings and grids as the ones that it was taken under."""
+        """Return this look with the manifest's settings and grids as the ones that it was taken under."""
         grids = {
             (arm.ablation, arm.rung, arm.swap.key, name): arm.trials
             for arm in manifest.arms
@@ -127,7 +127,7 @@ class Look(Record):
 
 
 def is_rule(key: str) -> bool:
-    """Every key of `decision` and `tune` is a rule, so a new one is frozen too. Trial keys stand for the grid's."""
+    """Whether this key is a rule of the decision. Those of `decision` and `tune` are, except for the grid's."""
     return key.startswith(("decision.", "tune.")) and key not in GRID_KEYS
 
 

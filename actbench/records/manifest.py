@@ -23,15 +23,15 @@ _MATHML = r"^(</?m(row|i|n|o|text|frac|sup|sub|subsup|sqrt|table|tr|td)>|[^<>])*
 
 
 class Formula(Record):
-    """Reports insert `latex` and `mathml` as they are, so a folder that holds any other markup there does not open."""
+    """An arm's formula, typeset. Reports insert `latex` and `mathml` as they are, so other markup is refused."""
 
     text: str
     latex: Annotated[str, Field(pattern=_LATEX)]
     mathml: Annotated[str, Field(pattern=_MATHML)]
     name: str | None = None
-    """What tables call it."""
+    """The name that tables give the formula."""
     knobs: str = ""
-    """Their values as written."""
+    """The knobs' values, as the config writes them."""
     gated: bool = False
     inputs: Literal["z", "g, u"] = "z"
     """The arguments of f. A formula in g and u is a whole gated unit, and a gated one in z is only its gate."""
@@ -52,14 +52,14 @@ class Trial(Record):
     """The signature of its `Computation`, which goes into the record of each of its runs."""
     recipe: dict[str, JsonValue] = Field(default_factory=dict)
     spare: bool = False
-    """Its rate lies beyond the grid, and is tried only if tuning extends the grid that far."""
+    """Whether the trial's rate lies beyond the grid, so that it is tried only if tuning extends the grid that far."""
 
     def run_id(self, seed: int) -> str:
         return f"{self.key}-{seed}"
 
 
 class Shape(Record):
-    """A function's values and slopes on a grid. A gated unit shows its gate; None is a value that is not finite."""
+    """A function's values and derivatives on a grid, with None where not finite. A gated unit shows its gate."""
 
     z: tuple[float, ...]
     value: tuple[float | None, ...]
@@ -67,7 +67,7 @@ class Shape(Record):
 
 
 class Place(NamedTuple):
-    """Arms that share a place are tuned together and compared with each other."""
+    """Identifies a comparison group: the arms of one model, rung and ablation, which are tuned and compared."""
 
     ablation: str | None
     rung: str | None
@@ -82,26 +82,26 @@ class Arm(Record):
     model: str
     activation: str
     model_index: int = 0
-    """The model's place in `models`. It pairs an ablation's arm with the one that it varies."""
+    """The model's position in `models`. It pairs an ablation's arm with the one that it varies."""
     model_key: str
-    """Identifies the model as written, whatever its spelling."""
+    """A digest of the model as written, whatever its spelling."""
     activation_key: str
-    """Identifies the activation, its knobs and its source, whatever its spelling."""
+    """A digest of the activation, its knobs and its source, whatever its spelling."""
     cost_key: str
-    """Identifies all that decides the time and memory of a step."""
+    """A digest of all that decides the time and memory of a step."""
     baseline: bool
     reference: bool = False
-    """The model has no site. Its row stands for comparison and gets no verdict."""
+    """Whether the model has no activation. Its row then stands for comparison, and gets no verdict."""
     in_shape: tuple[int, ...] = ()
     out_dim: int = 0
     width: int | None
     layer_widths: tuple[int, ...] = ()
-    """Each layer's, where one width does not describe them. `width` is then the first."""
+    """The width of each layer, where one width does not describe them. `width` is then the first."""
     params: int
     flops: int
-    """Matrix and convolution FLOPs of one training step."""
+    """The matrix and convolution FLOPs of one training step."""
     mismatch: float
-    """Signed excess of the matched quantity in the matched part, as a fraction of the plain model's."""
+    """The signed excess of the matched quantity in the matched part, as a fraction of the plain model's."""
     params_mismatch: float = 0.0
     flops_mismatch: float = 0.0
     """The whole model's signed excess in each quantity."""
@@ -118,11 +118,11 @@ class Arm(Record):
     given_name: str | None = None
     """The activation's `name=`."""
     forward: tuple[str, str] | None = None
-    """With a user's model or activation: the tracer, and a digest of the forward pass that its weights belong to."""
+    """The tracer and a digest of the forward pass that the weights belong to, if that has a user's code."""
     seed_counts: tuple[int, ...] = ()
-    """Its rung's, if they are not the study's."""
+    """The numbers of seeds at which the arm's rung may stop. They are empty outside a ladder."""
     timing: Literal["pending", "measured"] | None = None
-    """Where time is matched: whether `steps` has been set from a measurement yet."""
+    """Whether `steps` has been set from a measured step time yet. It is None unless time is matched."""
     tokens_per_step: int | None = None
     fault: str | None = None
     """What a fault of an earlier release, since corrected, did to this arm's runs. Such runs support no finding."""
@@ -139,7 +139,7 @@ class Arm(Record):
 
     @property
     def setting(self) -> str:
-        """The model, with its rung and ablation."""
+        """The model's text, with its rung and ablation."""
         return " ".join(filter(None, [self.model, *(f"[{name}]" for name in (self.rung, self.ablation) if name)]))
 
     @property
@@ -161,17 +161,17 @@ class DataSummary(Record):
     metrics: tuple[str, ...]
     """The task's metrics, its main one first, and then those that `data.metrics` adds."""
     own_metrics: dict[str, bool] = Field(default_factory=dict)
-    """For each of those that a plugin defines, whether higher is better."""
+    """Whether higher is better, for each metric that a plugin defines."""
     n_train: int
     n_val: int
     n_test: int
     fingerprint: str
-    """Identifies the training and validation data."""
+    """A digest of the training and validation data."""
     test_fingerprint: str | None
     constant_val: Scores | None
     """What the best constant prediction, fitted on the training rows, scores on validation."""
     tokens: dict[str, int] = Field(default_factory=dict)
-    """The tokens of each split, for token files and tokenised text."""
+    """The number of tokens in each split, for token files and tokenised text."""
 
     @property
     def sizes(self) -> str:
@@ -189,7 +189,7 @@ class Manifest(Record):
     warnings: tuple[str, ...] = ()
     """What planning noticed about the data, the plugins and the arms."""
     is_rung: bool = False
-    """It plans a batch of a search, whose candidates are the trials of one arm."""
+    """Whether this is the plan of a search's batch, whose candidates are the trials of one arm."""
     own_optimizer: bool = False
     """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
     given: tuple[str, ...] = KEYS
@@ -202,21 +202,21 @@ class Manifest(Record):
         return found
 
     def baselines(self, arms: Iterable[Arm]) -> list[Arm]:
-        """The baselines among these arms, in the order of the config's `baselines`."""
+        """Return the baselines among these arms, in the order of the config's `baselines`."""
         order = {name: index for index, name in enumerate(self.settings.baselines)}
         found = (arm for arm in arms if arm.baseline and not arm.reference)
         return sorted(found, key=lambda arm: order.get(arm.activation, order.get(arm.name, len(order))))
 
     def timing_key(self, arm: Arm) -> str:
-        """Names the step time of an arm whose timing is pending, over that of its first baseline."""
+        """Return the key of the ratio of an arm's step time, while its timing is pending, to its first baseline's."""
         return digest([arm.cost_key, self.baselines(self.places()[arm.place])[0].cost_key])
 
     def seed_counts(self, arm: Arm) -> tuple[int, ...]:
-        """The numbers of reported seeds at which the arm may stop. They are the first so many of `seeds`."""
+        """Return the numbers of reported seeds at which the arm may stop. Each takes the first so many of `seeds`."""
         return arm.seed_counts or self.settings.seed_counts
 
     def seeds(self, arm: Arm) -> tuple[int, ...]:
-        """Every seed that the arm may be reported on."""
+        """Return every seed that the arm may be reported on."""
         return self.settings.seeds[: self.seed_counts(arm)[-1]]
 
     @property
@@ -226,5 +226,5 @@ class Manifest(Record):
 
     @property
     def metric_definition(self) -> Metric:
-        """That metric's direction, and how it is computed from per-example scores."""
+        """The direction of `metric`, and how it is computed from per-example scores."""
         return known_metrics(self.data.own_metrics)[self.metric]

@@ -7,23 +7,23 @@ from pydantic import Field
 from actbench.records.base import Record
 
 TINY_SLOPE = 0.01
-"""A slope of smaller magnitude counts as saturated."""
+"""A derivative of smaller magnitude than this counts as saturated."""
 
 
 class SiteProbe(Record):
-    """One site, on a fixed sample of training examples."""
+    """The measurements of one site on a fixed sample of training examples."""
 
     site: str
     dead: float
-    """The share of units whose slope is zero on every example."""
+    """The share of units whose derivative is zero on every example."""
     saturated: float
-    """The share of inputs at which the slope is tiny."""
+    """The share of inputs at which the derivative is tiny."""
     sparse: float
     """The share of outputs that are exactly zero."""
     mean: float
     variance: float
     second_moment: float
-    """Moments of the pre-activation."""
+    """The mean square of the pre-activation. `mean` and `variance` are of the pre-activation too."""
     grad_norm: float
     """The norm of the loss's gradient in the pre-activation."""
 
@@ -35,13 +35,13 @@ class SiteOutputs(Record):
     sparsity: float
     """The share of outputs that are exactly zero."""
     largest: float
-    """The largest magnitude."""
+    """The largest magnitude among the outputs."""
     kurtosis: float | None
-    """Of all outputs together: 3 for a normal distribution, and None if they are all equal."""
+    """The kurtosis of all outputs together. It is 3 for a normal distribution, and None if they are all equal."""
 
 
 class Deployment(Record):
-    """The selected weights in evaluation mode, on fixed validation examples."""
+    """The hidden activations of the selected weights in evaluation mode, on fixed validation examples."""
 
     n: int
     """The number of examples, or of tokens in a text."""
@@ -55,7 +55,7 @@ class Deployment(Record):
 
 
 class Probes(Record):
-    """Every site, in the order of the forward pass, before the first step and after the last."""
+    """The measurements of every site, in the order of the forward pass, before the first step and after the last."""
 
     initial: tuple[SiteProbe, ...] = ()
     final: tuple[SiteProbe, ...] = ()
@@ -81,9 +81,9 @@ class SiteView(Record):
     second_moment: float | None
     grad_norm: float | None
     median_second_moment: float | None = None
-    """Of the median example. A few large examples can hold the mean up while all others fade."""
+    """The second moment of the median example. A few large examples can hold the mean up while all others fade."""
     predicted_second_moment: float | None = None
-    """In an infinitely wide network with the same inputs."""
+    """The second moment that an infinitely wide network would have on the same inputs."""
     histogram: Histogram | None = None
 
 
@@ -99,7 +99,7 @@ class ArmView(Record):
     examples: int
     sites: tuple[SiteView, ...]
     no_theory: str | None
-    """Why nothing is predicted."""
+    """Why the theory predicts nothing for this arm, or None if it does."""
     problems: tuple[str, ...]
 
 
@@ -115,7 +115,7 @@ class Scores(Record):
 
 
 class Curves(Record):
-    """One entry per evaluation. A diverged run's curves end before it diverged."""
+    """A run's learning curves, with one entry per evaluation. A diverged run's curves end before it diverged."""
 
     step: tuple[int, ...] = ()
     train_loss: tuple[float, ...] = ()
@@ -149,7 +149,7 @@ class RunRecord(Record):
     signature: str | None = None
     """The signature of the run's `Computation`. It is None where the run's ID says it all."""
     val: Scores | None = None
-    """Of the selected weights. A diverged run has the constant predictor's scores, and a crashed one has none."""
+    """The selected weights' validation scores. A diverged run has the constant predictor's, a crashed one none."""
     initial_val: Scores | None = None
     initial_loss: float | None = None
     final_loss: float | None = None
@@ -160,11 +160,11 @@ class RunRecord(Record):
     selected_step: int | None = None
     diverged_step: int | None = None
     max_grad_norm: float | None = None
-    """Before clipping."""
+    """The largest norm of a step's gradient, before clipping."""
     spikes: int = 0
     curves: Curves = Curves()
     outputs_digest: str | None = None
-    """Equal for two runs whose last weights give identical per-example losses."""
+    """A digest that is equal for two runs whose last weights give identical per-example losses."""
     probes: Probes | None = None
     error: str | None = None
 
@@ -176,4 +176,4 @@ class TestRecord(Record):
 
     scores: Scores
     diverged: bool = False
-    """The scores are the constant predictor's: the run diverged, or its outputs on the test set were not finite."""
+    """Whether the run diverged or its test outputs were not finite. The scores are then the constant predictor's."""

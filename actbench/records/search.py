@@ -17,19 +17,19 @@ class Rung(Record):
     steps: int
     seeds: tuple[int, ...]
     size: int
-    """Candidates for each strategy."""
+    """The number of candidates that each strategy trains in this round."""
 
 
 class ScoredCandidate(Record):
     formula: str
     scores: tuple[float, ...]
-    """The mean validation metric at each rung that it reached."""
+    """The candidate's mean validation metric in each round that it reached."""
     diverged: bool = False
-    """In a run of its last rung."""
+    """Whether a run of its last round diverged."""
 
 
 class Strand(Record):
-    """One strategy's part. A function that two strategies propose is trained once, and counts for both."""
+    """What one strategy did. A function that two strategies propose is trained once, and counts for both."""
 
     strategy: Strategy
     proposed: int
@@ -37,10 +37,10 @@ class Strand(Record):
     runs: int
     steps: int
     candidates: tuple[ScoredCandidate, ...]
-    """The best first: by the rung reached, and then by the score there."""
+    """The candidates, best first: by the round that they reached, and then by their score there."""
 
     def standing(self, rung: int, higher_is_better: bool) -> tuple[float | None, float | None]:
-        """The best and the median score at a rung."""
+        """Return the best and the median score in one round."""
         scores = sorted(candidate.scores[rung] for candidate in self.candidates if len(candidate.scores) > rung)
         return (scores[-higher_is_better], statistics.median(scores)) if scores else (None, None)
 
@@ -57,12 +57,12 @@ class Spent(Record):
     seconds: float = 0.0
     screening_seconds: float = 0.0
     compile_seconds: float = 0.0
-    """Of the process that drives the search, so without a cluster's workers."""
+    """The time that the search's own process spent compiling. It leaves out a cluster's workers."""
     proposed: dict[str, int] = Field(default_factory=dict)
-    """By each search's key."""
+    """The number of proposals, by a key for each sequence of them."""
     formulas: tuple[str, ...] = ()
     steps: dict[str, int] = Field(default_factory=dict)
-    """By run ID."""
+    """The number of steps of each run, by its ID."""
     seeds: tuple[int, ...] = ()
 
     @property
@@ -79,7 +79,7 @@ class Spent(Record):
 
 class Search(Record):
     key: str
-    """Identifies all that decides its outcome."""
+    """A digest of all that decides the search's outcome."""
     source: str
     model: str
     metric: str

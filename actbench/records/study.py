@@ -11,38 +11,38 @@ from actbench.tasks.metrics import Columns
 
 
 class Cost(Record):
-    """One run of an arm, as it is trained. In a stack, its times and its memory are its share of the stack's."""
+    """The time and memory of one run of an arm. In a stack, they are the run's share of the stack's."""
 
     step_seconds: float
     step_seconds_low: float
     step_seconds_high: float
-    """The median and the quartiles over interleaved rounds."""
+    """The upper quartile of the step time over interleaved rounds, beside its median and its lower quartile."""
     compile_seconds: float | None = None
     inference_seconds: float | None = None
-    """The forward pass of one training batch."""
+    """The time of the forward pass of one training batch."""
     peak_bytes: int | None = None
-    """On one device, by the compiler's account."""
+    """The peak memory on one device, by the compiler's account."""
     allocator_bytes: int | None = None
-    """The same by the allocator's, where the device has one that counts."""
+    """The peak memory by the allocator's account, where the device has an allocator that counts."""
     timed_stack_size: int = 1
     timed_devices: int = 1
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
     matrix_rate_share: float | None = None
-    """Its FLOPs per second, over those of a large matrix product on the same devices."""
+    """The run's FLOPs per second, over those of a large matrix product on the same devices."""
     rounds: tuple[float, ...] = ()
     """The seconds per step in each round. All arms of a profile were timed in the same rounds."""
 
 
 class RungCost(Record):
-    """What a plan expects of one model's runs on one rung, from its first arm."""
+    """The cost that a plan expects of one model's runs on one rung, from its first arm."""
 
     place: Place
     seconds_per_step: float
-    """Of the whole machine for one run's step, with its share of the evaluations."""
+    """The time that the whole machine spends on one run's step, with the step's share of the evaluations."""
     peak_bytes: int
     measured: bool
-    """Otherwise a step would have taken too long to time, and both figures follow from its FLOPs and its shapes."""
+    """Whether the step was timed. If it would have taken too long, both figures follow from its FLOPs and shapes."""
     device: str
 
 
@@ -60,13 +60,13 @@ class Study:
 
     manifest: Manifest
     runs: Mapping[str, RunRecord]
-    """By run ID. A run that is absent is pending."""
+    """The records by run ID. A run that is absent is pending."""
     profile: Profile | None = None
     looks: tuple[Look, ...] = ()
     tests: Mapping[tuple[str, str], TestRecord] = field(default_factory=dict)
-    """By test fingerprint and run ID, for the runs of every look."""
+    """The test scores of every look's runs, by test fingerprint and run ID."""
     test_examples: Callable[[str, str], Columns | None] = lambda fingerprint, run_id: None
-    """Per-example scores for a test fingerprint and a run ID, or None if they are missing."""
+    """Returns the per-example scores for a test fingerprint and a run ID, or None if they are missing."""
     damaged: tuple[str, ...] = ()
     """Files that could not be read, relative to the folder. Their runs count as pending."""
     missing_looks: int = 0

@@ -145,7 +145,7 @@ class Proposer:
         self._settings, self._choices, self._judge = settings, choices, judge
         self._random = np.random.default_rng([settings.seed, int(digest(strategy), 16)])
 
-    def brood(self, most: int, rank: Rank) -> list[Proposal]:
+    def next_batch(self, most: int, rank: Rank) -> list[Proposal]:
         """Propose a batch of at most `most` candidates that pass screening and are new to this strategy.
 
         `rank` must be able to score every earlier candidate.

@@ -178,20 +178,20 @@ def search(config: Config, folder: SearchFolder, progress: Progress, executor: s
     started = time.monotonic()
     folder.check_usable()
     config, dataset = with_data(with_defaults(config, folder.rungs), Target.local())
-    climb = _Climb(config, dataset, folder, progress, executor)
+    halving = _Halving(config, dataset, folder, progress, executor)
     with folder.rungs.lock():
         found = folder.result()
-        if found and found.key == climb.key and folder.config.exists():
+        if found and found.key == halving.key and folder.config.exists():
             return found
-        with climb.trainer.working(started):
-            finalists = climb.run()
+        with halving.trainer.working(started):
+            finalists = halving.run()
         folder.rungs.discard_finished_checkpoints()
-        found = climb.record(finalists)
-        folder.write_result(found, confirming_config(config, climb.baselines, found, folder.path))
+        found = halving.record(finalists)
+        folder.write_result(found, confirming_config(config, halving.baselines, found, folder.path))
     return found
 
 
-class _Climb:
+class _Halving:
     """One pass of successive halving. The constructor validates the config, and writes nothing."""
 
     def __init__(
@@ -255,15 +255,15 @@ class _Climb:
         size, rank = self._rungs[0].size, self._scores[0].__getitem__
         while True:
             started, spent = time.monotonic(), self.trainer.spent
-            broods = [proposer.brood(size - len(proposer.members), rank) for proposer in self._proposers]
+            batches = [proposer.next_batch(size - len(proposer.members), rank) for proposer in self._proposers]
             proposed = max(sum(proposer.proposed for proposer in self._proposers), spent.proposed.get(self._stream, 0))
             self.trainer.count(
                 screening_seconds=spent.screening_seconds + time.monotonic() - started,
                 proposed=spent.proposed | {self._stream: proposed},
             )
-            if not any(broods):
+            if not any(batches):
                 break
-            self._train(0, broods)
+            self._train(0, batches)
         self._warnings += [
             f"The grammar gave {proposer.strategy} only {len(proposer.members)} of the {size} candidates planned."
             for proposer in self._proposers

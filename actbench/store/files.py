@@ -27,7 +27,7 @@ class CannotWrite(ActbenchError):
     """Raised when a write fails, as on a full disk. It stops the study, and no run is recorded as crashed."""
 
     def __init__(self, place: Path, cause: str) -> None:
-        super().__init__(f"cannot write to {place}: {cause}. Mend that, and the same command continues.")
+        super().__init__(f"cannot write to {place}: {cause}. Fix that, and the same command continues.")
 
 
 @contextlib.contextmanager

@@ -31,15 +31,15 @@ _SCORES = re.compile(r"test-(\w+)\.(?:json|npz)")
 @dataclass(frozen=True)
 class Ledger:
     looks: tuple[Look, ...]
-    """In order, those of the file and those of which only the copy is left."""
+    """The looks in order: those that the file has, and those of which only a copy is left."""
     count: int
     """The fewest looks that explain all the evidence."""
     missing: int
-    """How many of that count the file lacks."""
+    """The number of those looks that the file lacks."""
     content: bytes
 
     def after(self, look: Look) -> "Ledger":
-        """The ledger with one more line. Earlier lines stay as they are, even if they are damaged."""
+        """Return the ledger with one more line. Earlier lines stay as they are, even if they are damaged."""
         look = look.model_copy(update={"number": self.count + 1})
         kept = self.content.rstrip(b"\n") + b"\n" if self.content.strip() else b""
         return Ledger((*self.looks, look), self.count + 1, self.missing, kept + _line(look))
@@ -76,7 +76,7 @@ def read_ledger(folder: Path, stored: Mapping[str, Any]) -> Ledger:
 
 
 def _scored(runs: Path) -> Iterator[tuple[str, str]]:
-    """The test fingerprint and the run ID of every stored test score."""
+    """Yield the test fingerprint and the run ID of every stored test score."""
     for run_id in filter(RUN_ID.fullmatch, names_in(runs)):
         yield from ((match[1], run_id) for match in map(_SCORES.fullmatch, names_in(runs / run_id)) if match)
 
@@ -132,7 +132,7 @@ def remember(looks: Iterable[Look], folder: Path) -> bool:
 
 
 def looks_elsewhere(look: Look, own: Iterable[Look]) -> tuple[OtherLook, ...]:
-    """The noted looks at this look's test split, oldest first, other than its folder's `own`.
+    """Return the noted looks at this look's test split, oldest first, other than its folder's `own`.
 
     Those are recognised by their question and time, so a folder that was moved is not taken for another.
     """

@@ -1,4 +1,4 @@
-"""One model's arms: sized to its budget, with the keys that name their runs."""
+"""Plans the arms of one model: it sizes each to the budget, resolves its trials, and has them named."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from actbench.study.plugin_checks import (
     input_derivative_order,
     smoothness_warnings,
 )
-from actbench.study.recipes import Recipe, SharedPrograms, TrainingSetup, described, recipes_of
+from actbench.study.recipes import RecipeSettings, SharedPrograms, TrainingSetup, described, recipes_of
 from actbench.study.reuse import Keys
 from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, tracer
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
@@ -227,7 +227,7 @@ class ArmPlanner:
             found.append(resolver.trial(workload, tuned, point.learning_rate))
         return found
 
-    def _config_at(self, known: list[ModelConfig], tuned: Activation, recipe: Recipe | None) -> ModelConfig:
+    def _config_at(self, known: list[ModelConfig], tuned: Activation, recipe: RecipeSettings | None) -> ModelConfig:
         """Return the config for these knobs and this recipe. A new one joins `known`, whose first is as written."""
         rule, _ = choose_rule(self._model.init or recipe.settings.init if recipe else self._rule, tuned)
         for config in known:
@@ -236,7 +236,7 @@ class ArmPlanner:
         known.append(dataclasses.replace(known[0], activation=tuned, init=rule))
         return known[-1]
 
-    def _workload_at(self, known: list[Workload], config: ModelConfig, recipe: Recipe | None) -> Workload:
+    def _workload_at(self, known: list[Workload], config: ModelConfig, recipe: RecipeSettings | None) -> Workload:
         """Return the workload for this config and this recipe. A new one joins `known`, whose first is as written."""
         written = known[0]
         train = written.train

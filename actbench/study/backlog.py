@@ -1,4 +1,4 @@
-"""Which of a plan's runs a folder already holds, and which are still to train."""
+"""Finds which of a plan's runs a folder already holds, and which are still to train."""
 
 from dataclasses import dataclass
 

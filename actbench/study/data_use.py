@@ -1,4 +1,4 @@
-"""How a plan uses its data: passes over the training split, the work of validating, and the constant predictor."""
+"""Checks a plan's passes over its data and its work of validating, and scores the constant predictor."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.workload import Workload
 
 MANY_PASSES = 4
-"""Over a text. Classifiers are usually trained for many more, and draw no warning."""
+"""More passes than this over a text draw a warning. Classifiers are usually trained for many more, and draw none."""
 _LARGE_BYTES = 2**24
 _SLOW_VALIDATION_FLOPS = 1e12
 
@@ -37,14 +37,17 @@ def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
 
 
 def validation_batches(workload: Workload) -> float:
-    """How many training batches hold as many examples as a run validates on, over all its evaluations."""
+    """Return the number of examples that a run validates on over all its evaluations, in units of a training batch."""
     train, whole = workload.train, len(workload.data.val or ())
     part = min(whole, train.eval_examples or whole)
     return (part * (1 + -(-train.steps // train.eval_interval)) + whole * (part < whole)) / train.batch_size
 
 
 def _validation_ratio(workload: Workload) -> float:
-    """A forward pass counts as a third of a step. Validation that is quick anyway counts as none."""
+    """Return the work of validating over that of training, or 0 if validating is quick anyway.
+
+    A forward pass counts as a third of a step.
+    """
     steps = validation_batches(workload) / 3
     return steps / workload.train.steps if steps * workload.counts.flops > _SLOW_VALIDATION_FLOPS else 0
 
@@ -67,7 +70,7 @@ def check_validation(arm: PlannedArm) -> None:
 
 
 def constant_val(scorer: Scorer, data: TrainingData) -> Scores | None:
-    """The constant predictor's validation scores. Those of a large split are computed once, and kept in the cache."""
+    """Return the constant predictor's validation scores. Those of a large split are kept in the cache."""
     subject = "the constant predictor on the validation split, whose scores a diverged run gets"
 
     def scores(val: Split) -> Scores:
@@ -84,5 +87,5 @@ def constant_val(scorer: Scorer, data: TrainingData) -> Scores | None:
 
 
 def token_counts(dataset: Dataset) -> dict[str, int]:
-    """The tokens of each split, if the data is tokens."""
+    """Return the number of tokens in each split, or nothing if the data is not tokens."""
     return {name: len(part.tokens) for name, part in dataset.parts.items()} if isinstance(dataset, TokenDataset) else {}

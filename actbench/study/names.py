@@ -1,4 +1,4 @@
-"""Every name that a config can use."""
+"""Lists every name that a config can use."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ from actbench.training.optimizers import BUILTIN, OWN_OPTIMIZERS
 
 
 def known_names(plugins: Iterable[Path] = ()) -> dict[str, dict[str, str]]:
-    """By kind, each name with a line about it."""
+    """Return a line about each name, by kind and then by name, after loading the plugin files."""
     load_plugins(plugins)
     return {
         "activations": {

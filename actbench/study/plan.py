@@ -1,4 +1,4 @@
-"""From settings to a plan. Every check of the input happens here, before anything is written or trained."""
+"""Turns a config into a plan. Every check of the input happens here, before anything is written or trained."""
 
 import functools
 import re
@@ -153,7 +153,10 @@ def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
 
 
 def _for_task(config: Config, task: str | None) -> Config:
-    """A family's defaults for the settings apply if every model with an activation is of that built-in family."""
+    """Return the config under its table's defaults for this task and for its model family.
+
+    A family's settings apply only if every model with an activation is of that built-in family.
+    """
     names = {text.partition("(")[0].strip() for text in config.under(config.defaults, task).settings.models}
     names -= {name for name, family in MODELS.items() if not family.has_sites}
     return config.under(
@@ -244,7 +247,7 @@ def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
 
 
 def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list[Candidate]) -> Iterator[str]:
-    """An activation that asks for alpha dropout normalises itself, which holds in a plain dense stack only."""
+    """Warn of a self-normalising activation, which asks for alpha dropout, outside a plain dense stack."""
     for candidate in candidates:
         for text, model in zip(variant.settings.models, models, strict=True):
             is_plain = model.family.name == "mlp" and model.arguments.get("norm") in (None, "none")
@@ -257,7 +260,7 @@ def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list
 
 
 def _margin_warnings(manifest: Manifest) -> Iterator[str]:
-    """The default margin is half a point of a score that lies between 0 and 1."""
+    """Warn if the default margin, which is half a point of a share such as accuracy, meets another kind of metric."""
     default, is_own = FROZEN["all"]["decision.margin"], manifest.metric in manifest.data.own_metrics
     is_share = manifest.metric in ("accuracy", "auc", "macro_f1") and not is_own
     has_candidates = any(not (arm.baseline or arm.reference) for arm in manifest.arms)

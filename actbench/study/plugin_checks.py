@@ -1,4 +1,4 @@
-"""Trying a user's loss, metrics and optimiser before anything is trained, so that a fault is refused by name."""
+"""Tries a user's loss, metrics and optimiser before anything is trained, so that a fault is refused by name."""
 
 import contextlib
 import functools
@@ -27,11 +27,11 @@ _REACH = 20.0
 
 
 def input_derivative_order(objective: Objective, network: Network, data: TrainingData, batch_size: int) -> int:
-    """How often the loss differentiates the model in its inputs: 0 for most losses, and 2 for a Laplacian."""
+    """Return how often the loss differentiates the model in its inputs: 0 for most losses, and 2 for a Laplacian."""
     orders = [0]
 
     def marked(order: int, x: jax.Array) -> jax.Array:
-        """`x`, through a function whose derivative notes its order and is marked in turn."""
+        """Pass `x` through an identity function whose derivative notes its own order, and is marked in turn."""
         function = jax.custom_jvp(lambda x: x)
 
         @function.defjvp
@@ -52,7 +52,10 @@ def input_derivative_order(objective: Objective, network: Network, data: Trainin
 
 
 def smoothness_warnings(name: str, activation: Activation, loss: str, order: int) -> Iterator[str]:
-    """Autodiff differentiates each smooth piece alone, so it misses all that happens at a jump or a corner."""
+    """Warn if the activation has a jump or a corner that a loss with derivatives of this order cannot see.
+
+    Automatic differentiation treats each smooth piece alone, so it misses all that happens between pieces.
+    """
     if not order or activation.definition.kind == "vector":
         return
     curve = Curve(activation)
@@ -80,18 +83,18 @@ _TRIED_EXAMPLES = 7
 
 
 def placeholder_targets(data: TrainingData, batch_size: int) -> jax.Array:
-    """Targets with the shape and type of a batch's, for tracing."""
+    """Return zeros with the shape and type of a batch's targets, for tracing."""
     like = data.sample.y
     return jnp.zeros((batch_size, *like.shape[1:]), like.dtype)
 
 
 def counted_loss(objective: Objective, data: TrainingData) -> CountedLoss:
-    """The loss as the FLOP counter takes it."""
+    """Return the loss as a function of the model and its inputs alone, which is what the FLOP counter takes."""
     return lambda model, x: objective.losses(model, x, placeholder_targets(data, len(x)))
 
 
 def check_loss(plugin: BoundPlugin, network: Network, data: TrainingData, batch_size: int) -> None:
-    """Trace it as training and evaluation will. Their batches differ in size, which also exposes a wrong axis."""
+    """Trace a user's loss as training and evaluation will. Their batches differ in size, which exposes a wrong axis."""
     weights, calls = network.abstract_weights(), []
 
     def losses(params: Tree, state: Tree, x: jax.Array, train: bool) -> Any:
@@ -115,7 +118,7 @@ def check_loss(plugin: BoundPlugin, network: Network, data: TrainingData, batch_
 
 
 def check_metrics(scorer: Scorer, data: TrainingData) -> None:
-    """Call each on a few training targets, with random outputs of the size that an untrained model gives."""
+    """Call each of the user's metrics on a few training targets, with random outputs like an untrained model's."""
     for plugin in scorer.plugins.values():
 
         def scores(outputs: Any, y: Any, plugin: BoundPlugin = plugin) -> Any:
@@ -139,7 +142,7 @@ def check_metrics(scorer: Scorer, data: TrainingData) -> None:
 
 
 def check_optimizer(plugin: BoundPlugin, optimizer: Optimizer, network: Network) -> None:
-    """Trace its first update on the model's real tree."""
+    """Trace the first update of a user's optimiser on the model's tree of parameters."""
     made = []
     with _hinting("'function'", "Its learning_rate is a schedule, a function of the step."):
         _traced(plugin, lambda rate: made.append(plugin(lambda step: rate * jnp.ones_like(step))), jnp.float32(1))
@@ -173,7 +176,7 @@ def _hinting(sign: str, hint: str) -> Iterator[None]:
 
 
 def _traced(plugin: BoundPlugin, function: Callable[..., Any], *args: Any) -> Any:
-    """The shapes of the result, or the result itself if it is not made of arrays."""
+    """Return the shapes of the function's result, or the result itself if it is not made of arrays."""
     others = []
 
     def arrays_only(*args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A look inside every arm of a config before training: measurements, the theory's prediction, and what is wrong."""
+"""Looks inside every arm of a config before training: it measures each site, predicts it by theory, and diagnoses."""
 
 import contextlib
 import math
@@ -23,11 +23,11 @@ from actbench.training.program import Program
 from actbench.training.workload import Workload
 
 MOMENT_FOLD = 100
-"""A change of the second moment from the first site to the last that counts as a problem."""
+"""A change of the second moment by this factor, from the first site to the last, counts as a problem."""
 GRADIENT_FOLD = 100
 DEAD_SHARE = 0.25
 SATURATED_SHARE = 0.5
-"""Of a site's inputs, not counting those that give an exact zero: half of a healthy ReLU's do."""
+"""A site is saturated if this share of its inputs meets a tiny derivative. Exact zeros, as ReLU gives, do not count."""
 
 
 def diagnose(sites: Sequence[SiteView], can_be_critical: bool) -> Iterator[str]:
@@ -81,7 +81,7 @@ def _units(sites: Sequence[SiteView]) -> Iterator[str]:
 
 
 def _change(before: float | None, after: float | None, fold: float) -> str | None:
-    """Such as `falls 30,000-fold`, if it is at least `fold`."""
+    """Describe a change by a factor of at least `fold`, as in `falls 30,000-fold`. A smaller change gives None."""
     if not before or after is None:
         return None
     if not after:
@@ -97,7 +97,7 @@ _GROUPS = 16
 
 @fixed_settings()
 def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
-    """Each arm at the initial weights of its first reported run, and the plan's warnings. Nothing is written."""
+    """Return a view of each arm at the initial weights of its first reported run, and the plan's warnings."""
     plan = make_plan(config)
     arms = [arm for arm in plan.arms if not arm.record.reference]
     if not arms:
@@ -160,7 +160,7 @@ def _why_no_theory(workload: Workload) -> str | None:
 
 
 def _predict(workload: Workload, hyperparameters: Hyperparameters, depth: int) -> list[float]:
-    """Each layer's second moment. The map is not linear, so the average example would not give the average result."""
+    """Predict each layer's second moment by groups of examples, because the map from layer to layer is not linear."""
     signal, scales, sample = Signal(workload.model_config.activation), hyperparameters.scales, workload.data.sample
     x = np.asarray(workload.data.inputs(jnp.asarray(sample.x)), np.float64).reshape(len(sample), -1)
     groups = np.array_split(np.sort(np.mean(x**2, axis=1)), min(_GROUPS, len(x)))
@@ -172,7 +172,7 @@ def _predict(workload: Workload, hyperparameters: Hyperparameters, depth: int) -
 
 
 def _histogram(activation: Activation, inputs: np.ndarray) -> Histogram | None:
-    """Over a range about 0 that holds all but the outermost thousandth."""
+    """Return the histogram of a site's inputs, over a range about 0 that holds all but the outermost thousandth."""
     if not np.isfinite(inputs).all():
         return None
     reach = float(np.quantile(np.abs(inputs), 0.999)) or 1.0

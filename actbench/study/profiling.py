@@ -43,7 +43,7 @@ def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
 
 @fixed_settings()
 def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Measure every arm, and go on while the interval of some candidate's time ratio holds the limit."""
+    """Measure every arm's cost, in more rounds while the interval of some candidate's time ratio contains the limit."""
     progress.stage("profile")
     manifest, runs = plan.manifest, _subjects(plan, plan.arms, programs)
     pairs = {
@@ -69,7 +69,7 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
 
 @fixed_settings()
 def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Time each arm whose steps are still to be set beside its first baseline, for as many rounds as there may be."""
+    """Measure the step time of each arm whose steps are still to be set, as a ratio to that of its first baseline."""
     progress.stage("timing the arms")
     manifest = plan.manifest
     pending = [arm for arm in plan.arms if arm.record.timing == "pending"]
@@ -82,7 +82,7 @@ def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs
 
 
 def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dict[str, tuple[Program, Job]]:
-    """By cost key. Arms that are compared with each other are all stacked alike."""
+    """Return a program and a job to time for each arm, by cost key. Arms that are compared are all stacked alike."""
     groups: dict[Place, list[PlannedArm]] = {}
     for arm in arms:
         groups.setdefault(arm.record.place, []).append(arm)
@@ -112,7 +112,7 @@ def _measured(
 
 
 def _allocator_excess(found: Cost) -> float | None:
-    """The allocator's figure over the compiler's, if it is much larger. A TPU's leaves out part of a program's."""
+    """Return the allocator's peak over the compiler's, if it is much larger. On a TPU it omits part of a program."""
     factor, slack = _ALLOCATOR_SLACK
     if not (found.allocator_bytes and found.peak_bytes):
         return None
@@ -125,7 +125,7 @@ _LONGEST_STEP_SECONDS = 1.0
 
 @fixed_settings()
 def rung_costs(plan: Plan) -> list[RungCost]:
-    """One for each model, rung and ablation. A rung that is too large to time gets the FLOP rate of the one below."""
+    """Estimate the cost of each model, rung and ablation. A rung too large to time gets the FLOP rate below it."""
     if not plan.manifest.settings.ladder:
         return []
     programs, found = Programs(plan.manifest), []

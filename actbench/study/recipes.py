@@ -17,7 +17,7 @@ from actbench.training.workload import Workload
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """None stands for a built-in."""
+    """The user's optimiser, loss and metrics that a config names. None stands for a built-in one."""
 
     optimizer: BoundPlugin | None
     loss: BoundPlugin | None
@@ -25,7 +25,7 @@ class TrainingSetup:
 
     @classmethod
     def of(cls, settings: Settings) -> "TrainingSetup":
-        """Check every name and argument. This needs no data."""
+        """Resolve the names and check their arguments. This needs no data."""
         with concerning("train.optimizer"):
             optimizer = resolve_optimizer(settings.train)
         with concerning("train.loss"):
@@ -52,19 +52,21 @@ class TrainingSetup:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class RecipeSettings:
+    """The study's settings at one point of `tune.recipe`."""
+
     point: Point
     settings: Settings
     setup: TrainingSetup
 
 
-def recipes_of(settings: Settings) -> list[Recipe]:
-    """Check every point, and refuse a key that no point would feel."""
+def recipes_of(settings: Settings) -> list[RecipeSettings]:
+    """Return the settings at each point of `tune.recipe`, and refuse a key that has no effect at any point."""
     found = []
     for point in recipe_points(settings.tune) if settings.tune.recipe else ():
         with concerning(f"tune.recipe at {described(point)}"):
             at_point = changed(settings, point)
-            found.append(Recipe(point, at_point, TrainingSetup.of(at_point)))
+            found.append(RecipeSettings(point, at_point, TrainingSetup.of(at_point)))
     for key in settings.tune.recipe:
         if not any(_is_read(key.removeprefix("train."), recipe) for recipe in found):
             train = settings.train
@@ -76,7 +78,7 @@ def described(point: Point) -> str:
     return ", ".join(f"{key}={value}" for key, value in point.items())
 
 
-def _is_read(name: str, recipe: Recipe) -> bool:
+def _is_read(name: str, recipe: RecipeSettings) -> bool:
     train = recipe.settings.train
     if any(name in keys for keys in BUILTIN.values()):
         return recipe.setup.optimizer is None and name in BUILTIN[train.optimizer]
@@ -97,7 +99,7 @@ class SharedPrograms:
         return cls([key.removeprefix("train.") for key in settings.tune.recipe if key in NUMBERS])
 
     def __call__(self, own: Workload) -> tuple[Workload, dict[str, float] | None]:
-        """The workload to compile, and the numbers that make it compute `own`."""
+        """Return the workload to compile, and the numbers that make it compute `own`."""
         numbers = {name: _value(own.train, name) for name in self.names if _is_argument(own, name)}
         if not numbers:
             return own, None
@@ -114,7 +116,10 @@ def _value(train: TrainSettings, name: str) -> float:
 
 
 def _is_argument(workload: Workload, name: str) -> bool:
-    """A plugin takes its number as Python's, and some zeros remove a part of the step or of the optimiser's state."""
+    """Whether this `train` number can be an argument of the compiled program.
+
+    A plugin needs its number as a Python float, and some zeros remove a part of the step or of the optimiser's state.
+    """
     train = workload.train
     if name == "weight_decay":
         return not workload.own_optimizer and bool(train.weight_decay or train.optimizer in ("adamw", "muon"))

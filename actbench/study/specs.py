@@ -103,7 +103,7 @@ def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -
 
     @functools.cache
     def by_content(name: str) -> str:
-        """A function's name comes from Python, so each call names its callee by what that computes."""
+        """Return a digest of a lowered function, whose calls name their callees by content and not as Python did."""
         if name not in bodies:
             return name
         return hashlib.sha256(_SYMBOL.sub(lambda symbol: by_content(symbol[0]), bodies[name]).encode()).hexdigest()

@@ -44,7 +44,7 @@ class Machines(Protocol):
 
 
 Gate = Callable[[Study], bool]
-"""Is asked before a new look is taken, and says whether to take it."""
+"""A function that is asked before a new look at the test set, and says whether to take it."""
 
 
 def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Progress, machines: Machines) -> None:

@@ -1,4 +1,4 @@
-"""Whether a model suits its data and can give honest scores on it, and whether its runs can fit into memory.
+"""Checks that a model suits its data and can give honest scores on it, and that its runs can fit into memory.
 
 Each size here is a lower bound, and is held against all the memory that a run could have. So nothing that can train is
 refused. `training.memory` asks the compiler about the sizes in between, when their runs are about to train.
@@ -59,7 +59,7 @@ def check_kind(model: ModelSpec, dataset: Dataset) -> None:
 
 
 def _check_vocabulary(pretrained: Pretrained, dataset: Dataset) -> None:
-    """Under another tokenizer the model would train, and its scores would say nothing of what it knew."""
+    """Refuse data that another tokenizer made. The model would train, but its scores would not show what it knew."""
     name, size, found = pretrained.name, pretrained.config.vocab_size, dataset.training.task.out_dim
     if found != size:
         raise InputError(
@@ -94,7 +94,7 @@ def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, ba
 
 
 def model_warnings(written: ModelConfig, train: TrainSettings) -> Iterator[str]:
-    """Each goes on from the model's name. Micro-batches that the model cannot take are refused."""
+    """Yield warnings about the model, as clauses that follow its name, and refuse micro-batches that it cannot take."""
     if _draws_random_numbers(written):
         yield (
             "draws random numbers when it is evaluated, as dropout that is left on does, which worsens its scores. "
@@ -110,7 +110,7 @@ def model_warnings(written: ModelConfig, train: TrainSettings) -> Iterator[str]:
 
 
 def _draws_random_numbers(written: ModelConfig) -> bool:
-    """Whether a user's model does so when it is evaluated."""
+    """Whether a user's model draws random numbers when it is evaluated."""
     if not written.model.family.source:
         return False
     network = Network(written)
@@ -126,7 +126,7 @@ def _check_output(found: tuple[int, ...], batch_size: int, data: TrainingData) -
 
 
 def _check_causal(network: Network) -> None:
-    """A language model that reads ahead scores wonderfully. Change the end of a text and watch its beginning."""
+    """Refuse a language model that reads ahead, by changing the end of a text and watching the outputs before it."""
     model_config = network.model_config
     (context,) = model_config.in_shape
     text = np.random.default_rng(0).integers(model_config.out_dim, size=context, dtype=np.int32)
@@ -152,7 +152,7 @@ def _check_causal(network: Network) -> None:
 
 
 _NUMBER_BYTES = 32
-"""A number in a record's curves, as a Python object and the pointer to it."""
+"""The bytes of one number in a record's curves, as a Python object and the pointer to it."""
 _LARGEST_ACCELERATOR_BYTES = 2**39
 """A cluster's driver cannot see its workers' accelerators, so it takes each to be this large."""
 
@@ -174,7 +174,7 @@ def check_limits(workload: Workload, settings: Settings) -> None:
 
 
 def _check_evaluations(workload: Workload, runs: int, room: int) -> None:
-    """Selection and the report hold the curves of all runs in memory at once."""
+    """Refuse more evaluations than memory can hold, since a report reads the curves of all runs at once."""
     train = workload.train
     evaluations = math.ceil(train.steps / train.eval_interval)
     curves = 2 + (len(workload.scorer.names) if workload.data.val else 0)  # The steps, the training loss and metrics.
@@ -187,7 +187,7 @@ def _check_evaluations(workload: Workload, runs: int, room: int) -> None:
 
 
 def _check_batch(workload: Workload, room: int) -> None:
-    """A step holds its examples' indices, and the operands and the result of its largest matrix product."""
+    """Refuse a batch whose indices and largest matrix product, with its operands, cannot fit into memory."""
     batch_size = workload.train.batch_size
     indices = batch_size * index_dtype(workload.data.n_train).itemsize
     if indices + workload.counts.work_bytes <= room:

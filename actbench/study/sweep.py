@@ -21,6 +21,8 @@ from actbench.resolve import resolve
 
 @dataclass(frozen=True)
 class Candidate:
+    """One of a study's activations, which may be a baseline."""
+
     text: str
     """The activation as the config spells it."""
     activation: Activation
@@ -34,7 +36,7 @@ class Candidate:
 
 
 def resolve_candidates(settings: Settings) -> list[Candidate]:
-    """One for each of `activations`, in order."""
+    """Resolve the config's `activations`, in order, and refuse duplicates."""
     activations = {text: _resolved(text, "activations") for text in settings.activations}
     _check_names(activations)
     baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
@@ -64,7 +66,7 @@ def _check_names(activations: Mapping[str, Activation]) -> None:
 
 
 def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
-    """The arm that is spelled or named like this, or else the only one that means the same."""
+    """Return the spelling of the arm that is spelled or named like this, or of the only one that means the same."""
     for spelled, activation in activations.items():
         if text in (spelled, activation.name):
             return spelled
@@ -91,21 +93,23 @@ _NAMED = "init, models, models.ARGUMENT, budget.*, train.*, tune.recipe"
 
 @dataclass(frozen=True)
 class Variant:
+    """The study as written or under one ablation, on one rung of its ladder."""
+
     name: str | None
-    """The ablation's."""
+    """The name of the ablation, or None for the study as written."""
     settings: Settings
     model_changes: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments that every model gets, from keys such as `models.norm`."""
+    """The arguments that every model gets, from keys such as `models.norm`."""
     rung: str | None = None
 
     @property
     def subject(self) -> str:
-        """What an error in it is put down to. It is empty for the study as written."""
+        """The config keys that an error in this variant is put down to. They are empty for the study as written."""
         return _subject(self.rung, self.name)
 
 
 def variants(settings: Settings) -> list[Variant]:
-    """Each ablation's rungs follow the study's own, from small to large."""
+    """Return the study as written on each rung, from small to large, and then each ablation on each rung."""
     rungs = [Variant(None, settings)] if not settings.ladder else []
     for name, overrides in settings.ladder.items():
         with concerning(_subject(name, None)):
@@ -142,7 +146,7 @@ def _subject(rung: str | None, ablation: str | None) -> str:
 
 
 def _rung(name: str, overrides: dict[str, Any], study: Settings) -> Variant:
-    """A rung with no overrides is the study as written."""
+    """Return the study on one rung of its ladder. A rung with no overrides is the study as written."""
     if not name:
         raise InputError("a rung needs a name")
     if "seeds" in overrides:
@@ -157,7 +161,7 @@ def _rung(name: str, overrides: dict[str, Any], study: Settings) -> Variant:
 
 
 def _first_seeds(value: Any, seeds: Sequence[int]) -> list[int]:
-    """The seeds themselves, or their number."""
+    """Return a rung's seeds, which it gives as the first few of the study's or as their number."""
     try:
         given = list(seeds[:value]) if type(value) is int and value > 0 else list(checked_as(Many[Natural], value))
     except ValueError as error:
@@ -218,7 +222,7 @@ class TrialPoint(NamedTuple):
 
 
 def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) -> list[TrialPoint]:
-    """The grid, and then the trials by which `tune.extend` may widen it. `ranges` are those of the arm's knobs.
+    """Return the grid, and then the trials by which `tune.extend` may widen it. `ranges` are those of the arm's knobs.
 
     Every rate is tried with every recipe. With `tune.trials`, so many rates span the range on a log scale, and each
     has one recipe. A rate beyond the grid repeats the knobs and recipes of the rate on that edge.
@@ -226,7 +230,7 @@ def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) 
     written = sorted(tune.learning_rates)
     if not written:
         return []
-    rates = _spread(written, tune.trials or len(written))
+    rates = _spaced(written, tune.trials or len(written))
     shared = recipe_points(tune)
     grid = [
         TrialPoint(rate, knobs, recipe)
@@ -243,7 +247,7 @@ def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) 
 
 
 def recipe_points(tune: TuneSettings) -> list[recipes.Point]:
-    """Without `tune.recipe`, each of them is empty."""
+    """Return the points of `tune.recipe` that every arm tries. Without a recipe, each point is empty."""
     points = recipes.points(tune.recipe, tune.trials or recipes.usual_count(tune.recipe))
     if tune.trials:
         return points  # Their order pairs them with the rates.
@@ -253,7 +257,7 @@ def recipe_points(tune: TuneSettings) -> list[recipes.Point]:
     )
 
 
-def _spread(rates: list[float], count: int) -> list[float]:
+def _spaced(rates: list[float], count: int) -> list[float]:
     if count == len(rates):
         return rates
     if len(rates) < 2 or count < 2:
@@ -262,7 +266,7 @@ def _spread(rates: list[float], count: int) -> list[float]:
 
 
 def _knobs(ranges: Mapping[str, tuple[float, float]], count: int) -> list[dict[str, float]]:
-    """A Halton sequence, which together with the rates makes a Hammersley set."""
+    """Return each trial's knobs from a Halton sequence, which together with the rates makes a Hammersley set."""
     if not ranges:
         return [{} for _ in range(count)]
     from scipy.stats import qmc

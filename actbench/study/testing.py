@@ -51,7 +51,7 @@ def has_looked(plan: Plan, folder: StudyFolder) -> bool:
 
 
 def _is_scored(folder: StudyFolder, plan: Plan, look: Look, run_id: str) -> bool:
-    """A published folder keeps per-example scores for one metric only."""
+    """Whether the folder has the run's test scores, per example too. A published copy has those for one metric."""
     examples = plan.manifest.metric_definition.needed(folder.test_examples(look.test_fingerprint, run_id))
     return bool(examples and folder.test(look.test_fingerprint, run_id))
 
@@ -102,7 +102,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
 
 
 def _scored(program: Program, folder: StudyFolder, run_ids: list[str], split: Split) -> Iterator[tuple[str, Columns]]:
-    """The per-example scores of the runs whose outputs are finite."""
+    """Yield the ID and the per-example scores of each run whose outputs are finite."""
     for start in range(0, len(run_ids), program.lanes):
         pack = run_ids[start : start + program.lanes]
         evaluation = program.evaluate(program.loaded([folder.weights(run_id) for run_id in pack]), split)
@@ -113,5 +113,5 @@ def _scored(program: Program, folder: StudyFolder, run_ids: list[str], split: Sp
 
 
 def _kept(task: Task, columns: Columns) -> Columns:
-    """A long stream of tokens keeps its scores by passage, still far finer than the blocks that are resampled."""
+    """Return the per-example scores to store. A long stream of tokens keeps them by passage, which is fine enough."""
     return pooled(columns, _MOST_PASSAGES) if isinstance(task, Tokens) else columns

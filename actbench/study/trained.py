@@ -1,4 +1,4 @@
-"""A reported run's selected weights as a Flax module, and its outputs on a whole split."""
+"""Gives a reported run's selected weights as a Flax module, and its outputs on a whole split."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ from actbench.training.program import Program
 
 
 def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun:
-    """The reported run with this ID, or an error that says why it has no weights."""
+    """Return the reported run with this ID, or raise an InputError that says why it has no weights."""
     run = next((run for run in stage_runs(study) if run.id == run_id), None)
     record = finished(study, run_id)
     if run is None:
@@ -65,7 +65,7 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
 
 
 def _resolved(text: str, variant: Variant, roots: Sequence[Path], defaults: Defaults, task: str) -> ModelSpec:
-    """A folder of pretrained weights may lie under any of the places where the config may be."""
+    """Resolve a model, whose folder of pretrained weights may lie under any of the places where the config may be."""
     for root in roots[:-1]:
         with contextlib.suppress(InputError):
             return resolve_model(text, variant.model_changes, root, defaults, task)
@@ -76,12 +76,12 @@ SPLITS = ("train", "val", "test")
 
 
 class Predictions(NamedTuple):
-    """One row per example, in the order of the split. On text, an example is one predicted token."""
+    """A model's outputs and the targets, with one row per example in the split's order. On text, a row is one token."""
 
     outputs: np.ndarray
-    """Logits, or a regression's predictions in the target's own units."""
+    """Logits, or a regression's predictions in the target's own units, with shape (examples, outputs)."""
     targets: np.ndarray
-    """Class indices, soft labels, or a regression's targets in their own units."""
+    """Class indices with shape (examples,), or soft labels or a regression's targets with shape (examples, outputs)."""
 
 
 @fixed_settings()

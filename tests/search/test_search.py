@@ -189,7 +189,7 @@ def climb(strategy, seed=0, choices=(10,) * 6, size=200):
     """On a landscape where each gene counts for its own value."""
     settings = SearchSettings(seed=seed, population=20, brood=10)
     proposer = Proposer(strategy, settings, choices, lambda genes: Proposal(genes, str(genes)))
-    while proposer.brood(size - len(proposer.members), lambda function: -sum(function.genes)):
+    while proposer.next_batch(size - len(proposer.members), lambda function: -sum(function.genes)):
         pass
     return proposer
 
