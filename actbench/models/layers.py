@@ -6,6 +6,7 @@ Each layer computes in the dtype of its weights.
 import contextlib
 import contextvars
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -315,3 +316,23 @@ def through_blocks(blocks: Iterable[Any], first: int, x: Any, /, *args: Any, **k
         with jax.named_scope(f"{BLOCK_SCOPE}_{number}"):
             x = block(x, *args, **keywords)
     return x
+
+
+_IN_TRAINING = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+def mode_keywords(names: Iterable[str], train: bool) -> dict[str, Any]:
+    """Return the value, in training or in evaluation, of each of these argument names that selects the mode."""
+    return {name: _IN_TRAINING[name] == train for name in names if name in _IN_TRAINING}
+
+
+def call_parameters(module: Any) -> list[str]:
+    """Return the names that a module's call takes. `nnx.Sequential` takes `rngs` without naming it."""
+    handed_on = ["rngs"] if type(module).__call__ is nnx.Sequential.__call__ else []
+    return [*inspect.signature(module.__call__).parameters, *handed_on]

@@ -1,8 +1,7 @@
 """Support for users' Linen models: `act` makes Linen layers for them, and the rest of actbench sees an NNX module."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,28 +10,8 @@ from flax import linen, nnx, traverse_util
 
 from actbench.errors import InputError
 from actbench.models.act import Act, Maker
-from actbench.models.layers import LearnedKnob, through_blocks
+from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords, through_blocks
 from actbench.models.structure import Role, Structure, own_roles, roles_in
-
-_IN_TRAINING = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
-
-
-def mode_keywords(names: Iterable[str], train: bool) -> dict[str, Any]:
-    """Return the value, in training or in evaluation, of each of these argument names that selects the mode."""
-    return {name: _IN_TRAINING[name] == train for name in names if name in _IN_TRAINING}
-
-
-def call_parameters(module: Any) -> list[str]:
-    """Return the names that a module's call takes. `nnx.Sequential` takes `rngs` without naming it."""
-    handed_on = ["rngs"] if type(module).__call__ is nnx.Sequential.__call__ else []
-    return [*inspect.signature(module.__call__).parameters, *handed_on]
-
 
 _SOWN = ("intermediates", "perturbations")
 

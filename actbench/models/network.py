@@ -18,8 +18,8 @@ from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
 from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
-from actbench.models.layers import LearnedKnob
-from actbench.models.linen import LinenAct, LinenModel, call_parameters, mode_keywords
+from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords
+from actbench.models.linen import LinenAct, LinenModel
 from actbench.models.structure import Penalized, Structure, roles_in
 
 

@@ -21,7 +21,6 @@ from flax import traverse_util
 from actbench.errors import ActbenchError, brief
 from actbench.models import Network, Weights
 from actbench.store import CannotWrite, migrate
-from actbench.training.history import History
 from actbench.training.step import TrainState
 
 
@@ -154,7 +153,8 @@ class Snapshot(NamedTuple):
     """All that a pack of runs needs to continue."""
 
     state: TrainState
-    history: History
+    history: Any
+    """The loop's `History`: a dataclass of host arrays, whose fields are stored by name."""
     selected: Weights
     stacked: bool
 
@@ -292,7 +292,7 @@ def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
     tree = jax.tree.map_with_path(restored, _tree(template))
     history = tree.pop("history")
     selected = history.pop("weights")
-    return Snapshot(TrainState(**tree), History(**history), selected, template.stacked)
+    return Snapshot(TrainState(**tree), type(template.history)(**history), selected, template.stacked)
 
 
 @contextlib.contextmanager

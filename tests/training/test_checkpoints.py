@@ -8,8 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from actbench.training.checkpoints import CannotRestore, Checkpoints, Snapshot
-from actbench.training.history import History
-from actbench.training.loop import Pack
+from actbench.training.loop import History, Pack
 from actbench.training.program import Program
 from tests.small import ONE_ARM
 from tests.training.stopping import trained
