@@ -97,7 +97,7 @@ def run(
         The study's tables and trained models.
     """
     folder, planned = _planned(config, out, overrides)
-    from actbench.executors.choice import machines_for
+    from actbench.executors import machines_for
     from actbench.study.stages import run_stages
 
     progress = progress or Progress()
@@ -165,7 +165,7 @@ def profile(out: Location, progress: Progress | None = None) -> Results:
 def look(out: Location, progress: Progress | None = None, executor: str = "local") -> Results:
     """Score a finished study on the test set. With `decision.settle_at`, it trains further seeds as they are needed."""
     folder = _existing(out)
-    from actbench.executors.choice import machines_for
+    from actbench.executors import machines_for
     from actbench.study.plan import reopen
     from actbench.study.stages import run_test_stage
 

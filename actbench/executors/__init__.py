@@ -1,1 +1,26 @@
 """Executors, which train a study's runs on this machine, on Ray or on Slurm. Workers share only the study folder."""
+
+from typing import TYPE_CHECKING
+
+from actbench.store import StudyFolder
+from actbench.study.progress import Progress
+
+if TYPE_CHECKING:
+    from actbench.study.plan import Plan
+    from actbench.study.stages import Machines
+
+
+def machines_for(executor: str, plan: "Plan", folder: StudyFolder, progress: Progress) -> "Machines":
+    """Return what runs a plan's stages. Nothing is written until it is put to work.
+
+    Args:
+        executor: "local", "ray" or "slurm". The last two take what they ask for from the config's `cluster` keys.
+        plan: The study's plan.
+        folder: The study folder, which a cluster's workers must see at the same path.
+        progress: Receives the stages, the finished runs and any warnings.
+    """
+    # A worker imports this package too, and must choose its devices before JAX is loaded.
+    from actbench.executors.cluster import Cluster
+    from actbench.executors.local import ThisMachine
+
+    return ThisMachine(plan, folder, progress) if executor == "local" else Cluster(executor, plan, folder, progress)

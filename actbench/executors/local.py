@@ -1,11 +1,12 @@
 """Trains a list of runs on this machine, and writes their records."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from actbench.analysis.cells import StageRun
 from actbench.errors import brief, concerning
@@ -13,8 +14,10 @@ from actbench.records import Manifest, RunRecord
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
+from actbench.study.profiling import pace, profile
 from actbench.study.progress import Progress
-from actbench.target import Target, is_out_of_memory
+from actbench.study.testing import take_look
+from actbench.target import Target, is_out_of_memory, unused_accelerator
 from actbench.training import cost, packing
 from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Background, Checkpoints
@@ -28,6 +31,40 @@ from actbench.training.workload import Job, Workload
 def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
     """Return the workload and the job of each of these runs of the plan."""
     return (plan.arm_of(run).job(run.trial, run.seed, run.stage != "tune") for run in runs)
+
+
+class ThisMachine:
+    """Runs every stage in this process. `Cluster` has the same interface, and sends the work to workers."""
+
+    def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress, cores: int | None = None) -> None:
+        self.name = plan.target.name
+        self._plan, self._folder, self._progress = plan, folder, progress
+        self._executor = LocalExecutor(folder, plan.manifest, progress, cores)
+        if warning := unused_accelerator(plan.target):
+            progress.warn(warning)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self._folder.claim(seconds=1):
+            self._folder.sweep()
+            yield
+
+    def follow(self, plan: Plan) -> None:
+        """Switch to another plan with the same data and execution settings, and keep the compiled programs."""
+        self._plan = plan
+
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
+        self._executor.run(jobs_of(self._plan, due))
+        return {}
+
+    def pace(self) -> None:
+        pace(self._plan, self._folder, self._progress, self._executor.programs)
+
+    def profile(self) -> None:
+        profile(self._plan, self._folder, self._progress, self._executor.programs)
+
+    def look(self) -> None:
+        take_look(self._plan, self._folder, self._progress, self._executor.programs)
 
 
 class LocalExecutor:

@@ -19,6 +19,7 @@ from actbench.study.backlog import is_kept
 from actbench.study.progress import Progress
 
 if TYPE_CHECKING:
+    from actbench.executors.local import ThisMachine
     from actbench.study.plan import Plan
 
 
@@ -135,7 +136,11 @@ def perform(task: ClusterTask) -> Ending:
             manifest = folder.manifest()
             _warnings.messages.clear()
             if task.kind != "train" or task.due(manifest):
-                _worker(task.folder, digest(manifest.model_dump())).perform(task)
+                machine, planned = _worker(task.folder, digest(manifest.model_dump()))
+                if task.kind == "train":
+                    machine.train(task.due(planned))
+                else:
+                    {"pace": machine.pace, "profile": machine.profile, "test": machine.look}[task.kind]()
             return Ending(warnings=tuple(_warnings.messages))
     except ActbenchError as error:
         return Ending(cause=str(error), final=not isinstance(error, Claimed))
@@ -145,39 +150,16 @@ def perform(task: ClusterTask) -> Ending:
 
 
 @functools.lru_cache(maxsize=1)
-def _worker(folder: str, manifest_digest: str) -> "_Worker":
-    """Cache the worker, so that its plan and compiled programs are reused until the folder's manifest changes."""
-    return _Worker(StudyFolder(folder))
+def _worker(path: str, manifest_digest: str) -> tuple["ThisMachine", Manifest]:
+    """Plan the study again in this process. The plan and its programs are reused until the folder's manifest changes.
 
-
-class _Worker:
-    """Rebuilds the study's plan in this process, and performs tasks with it.
-
-    It trains only runs whose IDs its own plan produces, so a worker with different code or data cannot write results
+    A worker trains only runs whose IDs its own plan produces, so one with different code or data cannot write results
     under the driver's run IDs.
     """
+    from actbench.executors.local import ThisMachine
 
-    def __init__(self, folder: StudyFolder) -> None:
-        from actbench.executors.local import LocalExecutor
-        from actbench.target import unused_accelerator
-
-        self._folder = folder
-        self._plan = _replan(folder)
-        cores = self._plan.manifest.settings.cluster.cpus
-        self._executor = LocalExecutor(folder, self._plan.manifest, _warnings, cores)
-        if warning := unused_accelerator(self._plan.target):
-            _warnings.warn(warning)
-
-    def perform(self, task: ClusterTask) -> None:
-        from actbench.executors.local import jobs_of
-        from actbench.study.profiling import pace, profile
-        from actbench.study.testing import take_look
-
-        if task.kind == "train":
-            self._executor.run(jobs_of(self._plan, task.due(self._plan.manifest)))
-        else:
-            stage = {"pace": pace, "profile": profile, "test": take_look}[task.kind]
-            stage(self._plan, self._folder, _warnings, self._executor.programs)
+    plan = _replan(folder := StudyFolder(path))
+    return ThisMachine(plan, folder, _warnings, plan.manifest.settings.cluster.cpus), plan.manifest
 
 
 def _replan(folder: StudyFolder) -> "Plan":

@@ -31,11 +31,11 @@ def _counts(value: Any) -> int | tuple[int, ...]:
 
 
 PerLayer = Annotated[int | tuple[int, ...], PlainValidator(_counts)]
-"""One number for all layers, or one for each."""
+"""The type of an argument that takes one number for all layers, or one for each."""
 
 
 def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int]) -> tuple[int, ...]:
-    """A number for each layer: those that are given, or the layers' multiples of the one that is."""
+    """Return a number for each layer: those that are given, or each layer's multiple of the one that is."""
     if isinstance(value, int):
         return tuple(value * multiple for multiple in multiples)
     if len(value) != len(multiples):
@@ -44,7 +44,7 @@ def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int])
 
 
 def grid_shape(in_shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A signal's (length, channels) or an image's (height, width, channels). A plain vector has one channel."""
+    """Return a signal's (length, channels) or an image's (height, width, channels). A vector gets one channel."""
     if len(in_shape) > 3:
         raise InputError(
             f"it does not suit this data: it takes signals and images, and an example has shape {in_shape}. Use mlp."
@@ -58,17 +58,19 @@ _GIVEN = ("act", "in_shape", "out_dim", "rngs")
 
 @dataclass(frozen=True)
 class Family:
+    """A registered kind of model: the function that builds it, and what a study needs to know about it."""
+
     name: str
     build: Callable[..., Any]
     """Takes act, in_shape, out_dim and rngs, then the config's arguments, and returns a Flax module."""
     adjusts: str = "width"
     """The argument that budget matching varies."""
     layer_widths: Callable[..., tuple[int, ...]] | None = None
-    """If that argument also takes one width for each layer: those widths, as a function of all arguments."""
+    """If that argument also takes one width for each layer, a function from all arguments to those widths."""
     derived: Mapping[str, Callable[..., Any]] = field(default_factory=dict, hash=False)
     """For an argument that is left at None, its value as a function of the others."""
     spatial: bool = False
-    """It takes neighbouring inputs to be neighbours in space or time."""
+    """Whether the model takes neighbouring inputs to be neighbours in space or time."""
     has_sites: bool = True
     revision: int = 1
     """Raise it when a built-in's numbers change, so that old runs are not reused."""
@@ -89,7 +91,7 @@ class Family:
 
 
 def _signature(build: Any) -> list[tuple[str, inspect.Parameter]]:
-    """An NNX class hides its constructor's signature behind that of its metaclass."""
+    """Return a builder's parameters. An NNX class hides its constructor's signature behind that of its metaclass."""
     function = functools.partial(build.__init__, None) if issubclass(type(build), type) else build
     return list(inspect.signature(function).parameters.items())
 
@@ -106,23 +108,23 @@ class ModelSpec:
     init: str | None = None
     """The model's own initialisation rule, which replaces the study's."""
     pretrained: Pretrained | None = None
-    """The weights that its runs start from."""
+    """The checkpoint that the model's runs start from, if there is one."""
 
     @property
     def width(self) -> int | None:
-        """The value of the argument that budget matching varies, if it is a size. Of several, it is the first."""
+        """The value of the argument that budget matching varies, or its first layer's. None if it is not a size."""
         width = self.layer_widths[0] if self.layer_widths else self.arguments.get(self.family.adjusts)
         return width if type(width) is int and width > 0 else None
 
     @property
     def layer_widths(self) -> tuple[int, ...]:
-        """That argument's value if a built-in is given one for each layer."""
+        """The value of that argument if a built-in model is given one width for each layer, and otherwise empty."""
         width = self.arguments.get(self.family.adjusts)
         return width if self.family.layer_widths and isinstance(width, tuple) else ()
 
     @property
     def context(self) -> int | None:
-        """The tokens that a language model takes. The argument is what marks a model as one."""
+        """The number of tokens that a language model takes. Having this argument is what marks a model as one."""
         return self.arguments.get("context")
 
     def with_width(self, width: int | tuple[int, ...]) -> "ModelSpec":
@@ -153,7 +155,12 @@ def builtin(name: str, **facts: Any) -> Callable[[Builder], Builder]:
 def model(build: Callable[..., Any] | None = None, *, adjusts: str = "width") -> Any:
     """Register a function `(act, in_shape, out_dim, rngs, width=..., ...)` that returns an NNX or a Linen module.
 
-    `@model(adjusts="hidden")` makes budget matching vary that argument instead of `width`.
+    The module maps a batch of shape (batch, *in_shape) to raw outputs of shape (batch, out_dim). A language model,
+    which has an argument named `context`, maps tokens of shape (batch, length) to (batch, length, out_dim).
+
+    Args:
+        build: The function. It makes its activations from `act`, and a config can set its arguments after `rngs`.
+        adjusts: The argument that budget matching varies, as in `@model(adjusts="hidden")`.
     """
     if build is None:
         return functools.partial(model, adjusts=adjusts)
@@ -207,7 +214,7 @@ def resolve_model(
 
 
 def _from_weights(written: ModelSpec, given: Mapping[str, Any], root: Path) -> ModelSpec:
-    """The model at the sizes of the weights that it names. `given` are the arguments that the config spells out."""
+    """Return the model at the sizes of its checkpoint. `given` has the arguments that the config spells out."""
     pretrained = Pretrained.find(written.arguments["pretrained"], root)
     for name, value in pretrained.arguments.items():
         if name in given and written.arguments[name] not in (value, None):

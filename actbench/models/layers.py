@@ -22,7 +22,7 @@ from actbench.models.kernels import lean
 
 SITE_SCOPE = "actbench_site"
 BLOCK_SCOPE = "actbench_block"
-"""These two name the operations of a site, and with a number those of a declared block, in a traced program."""
+"""The names that mark a site's operations in a traced program and, with a number, those of a declared block."""
 NORMS = ("none", "batch", "layer", "rms")
 MOST_COORDINATES = 16
 """A dense layer with at most this many inputs does not round float32 inputs to its dtype, which costs very little."""

@@ -141,7 +141,7 @@ class Forward(NamedTuple):
     """The results of one forward pass."""
 
     outputs: jax.Array
-    """They are in the model's dtype, which for a language model in bfloat16 halves its largest array."""
+    """The outputs in the model's dtype, which for a language model in bfloat16 halves its largest array."""
     state: Tree
     penalties: Mapping[str, jax.Array]
     """Float32 scalars by name, which training adds to its loss. Most models have none."""

@@ -19,7 +19,7 @@ from actbench.config.defaults import departures
 from actbench.config.settings import TuneSettings
 from actbench.data import Dataset
 from actbench.errors import ActbenchError, InputError, concerning
-from actbench.executors.choice import machines_for
+from actbench.executors import machines_for
 from actbench.formulas.grammar import Grammar
 from actbench.lab import check
 from actbench.models import resolve_model

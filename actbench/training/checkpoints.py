@@ -25,7 +25,7 @@ from actbench.training.step import TrainState
 
 
 class Background:
-    """Does one job at a time on a thread of its own. At most one waits, which bounds the memory that jobs hold."""
+    """Does one job at a time on a thread of its own. A caller waits for the last job, which bounds their memory."""
 
     def __init__(self) -> None:
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
@@ -56,7 +56,7 @@ _PLAIN = re.compile(r"(?!/(gs|s3|az|hf)/|.*\.__lock)[\w/.-]+", re.ASCII)
 
 @contextlib.contextmanager
 def plainly_named(folder: Path) -> Iterator[Path]:
-    """The folder's path, or a temporary link to it if Orbax might misread the path.
+    """Yield the folder's path, or a temporary link to it if Orbax might misread the path.
 
     Orbax uses a path as a glob pattern, so under `lr[0.1]` it would not find the files that it has just written.
     """
@@ -64,22 +64,22 @@ def plainly_named(folder: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as exits:
         if not _PLAIN.fullmatch(str(folder)):
             with contextlib.suppress(OSError):  # Where no link can be made, most names still work as they are.
-                place = None if _PLAIN.fullmatch(tempfile.gettempdir()) else "/tmp"
-                link = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="actbench-", dir=place)), "link")
+                parent = None if _PLAIN.fullmatch(tempfile.gettempdir()) else "/tmp"
+                link = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="actbench-", dir=parent)), "link")
                 link.symlink_to(folder, target_is_directory=True)
                 folder = link
         yield folder
 
 
 def write_checksums(checkpoint: Path) -> None:
-    """Orbax keeps none for the arrays, and would restore a changed byte as another number."""
+    """Write a checksum of each file. Orbax keeps none for the arrays, and would restore a changed byte silently."""
     files = sorted(file for file in checkpoint.rglob("*") if file.is_file())
     checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files}
     (checkpoint / CHECKSUMS).write_text(json.dumps(checksums))
 
 
 def damage(checkpoint: Path) -> str | None:
-    """What is wrong with the checkpoint's files, or None if they are whole.
+    """Return what is wrong with the checkpoint's files, or None if they are whole.
 
     An error that says nothing about their content, such as a refused permission or a lack of memory, is raised.
     """
@@ -121,7 +121,7 @@ def _database(folder: Path) -> Any:
 
 
 def _json(file: Path) -> dict[str, Any] | None:
-    """The file's JSON object, or None if it is missing or holds something else."""
+    """Return the file's JSON object, or None if the file is missing or holds something else."""
     try:
         content = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, UnicodeDecodeError):
@@ -185,7 +185,7 @@ class Checkpoints:
         self._writer.wait()
 
     def _write(self, step: int, tree: dict[str, Any], run_ids: Sequence[str]) -> None:
-        """The checkpoint gets its name when it is complete, and only then are older ones deleted."""
+        """Write a checkpoint. It gets its name when it is complete, and only then are older ones deleted."""
         unfinished, finished = self._folder / f"{step}{_UNFINISHED}", self._folder / str(step)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -204,7 +204,7 @@ class Checkpoints:
                 shutil.rmtree(entry, ignore_errors=True)
 
     def restore(self, template: Snapshot, network: Network) -> tuple[int, Snapshot] | None:
-        """The latest undamaged step and its snapshot, as host arrays. Later steps are set aside.
+        """Return the latest undamaged step and its snapshot as host arrays, and set aside any later, damaged ones.
 
         Damage is judged from the files, and never from an error in restoring them, which raises CannotRestore.
         """
@@ -229,13 +229,13 @@ class Checkpoints:
 
     def _set_aside(self, step: int, damage: str) -> None:
         self._damaged.mkdir(parents=True, exist_ok=True)
-        places = (self._damaged / f"{self._folder.name}.{step}.{number}" for number in itertools.count(1))
-        place = (self._folder / str(step)).rename(next(place for place in places if not place.exists()))
+        names = (self._damaged / f"{self._folder.name}.{step}.{number}" for number in itertools.count(1))
+        moved = (self._folder / str(step)).rename(next(name for name in names if not name.exists()))
         message = "The checkpoint at step %d is incomplete. Continuing from before it. Its %s, and it is now in %s."
-        logger.warning(message, step, damage, place)
+        logger.warning(message, step, damage, moved)
 
     def _steps(self) -> list[int]:
-        """An error in listing the folder is raised, because taking it for empty would start the runs again."""
+        """List the saved steps. An error in listing is raised, since taking it for none would start the runs again."""
         try:
             return sorted(int(entry.name) for entry in self._folder.iterdir() if entry.name.isdecimal())
         except (FileNotFoundError, NotADirectoryError):
@@ -243,7 +243,7 @@ class Checkpoints:
 
 
 def _tree(snapshot: Snapshot) -> dict[str, Any]:
-    """The recipe is left out. It follows from the run's ID, and is an argument of some configs' programs only."""
+    """Return the tree that is stored. It lacks the recipe, which follows from the run's ID."""
     return {
         **snapshot.state._replace(recipe=None)._asdict(),
         "history": {**vars(snapshot.history), "weights": snapshot.selected},
@@ -255,12 +255,12 @@ def _names(path: Sequence[Any]) -> tuple[str, ...]:
 
 
 def _is_key(leaf: Any) -> bool:
-    """An optimiser's state may hold a PRNG key, which is stored as its integers."""
+    """Whether the leaf is a PRNG key, as an optimiser's state may hold. It is stored as its integers."""
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
-    """Copies of the arrays, by path. A single run's have no axis for lanes. Orbax refuses empty arrays."""
+    """Copy the arrays to the host, by path. A single run's lose the axis for lanes. Orbax refuses empty arrays."""
     arrays = {}
     for path, leaf in jax.tree.leaves_with_path(_tree(snapshot)):
         names, array = _names(path), np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
@@ -297,7 +297,7 @@ def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
 
 @contextlib.contextmanager
 def _checkpointer(saving: bool = False) -> Iterator[Any]:
-    """Both handlers use one format. Weights hardly compress, and trying takes a quarter of a small save's time."""
+    """Yield Orbax's checkpointer. Saves are not compressed: weights hardly shrink, and trying takes much time."""
     import orbax.checkpoint as ocp
 
     with _orbax:

@@ -1,4 +1,7 @@
-"""The training loop."""
+"""The host's side of training a pack of runs: the loop over chunks, the history that it keeps, and the final records.
+
+Weights and scores stay on the device. The host reads a few numbers for each chunk, notes divergence, and saves.
+"""
 
 import collections
 import hashlib
@@ -25,142 +28,6 @@ from actbench.training.workload import Job
 NEVER = -1
 
 
-class ChunkReport(NamedTuple):
-    """What a chunk of steps sends to the host. The host waits for it only when it needs it."""
-
-    step: int
-    """The number of steps so far."""
-    statistics: TrainingStatistics
-    validation: Validation | None
-
-
-@jax.tree_util.register_dataclass
-@dataclass
-class History:
-    """Host arrays of fixed shapes, so that they go into a checkpoint. Rows are lanes, and columns are evaluations.
-
-    Column 0 is before the first step.
-    """
-
-    steps: np.ndarray
-    """The step of each evaluation."""
-    n_val: np.ndarray
-    train_loss: np.ndarray
-    val: dict[str, np.ndarray]
-    knobs: dict[str, np.ndarray]
-    initial_loss: np.ndarray
-    diverged_step: np.ndarray
-    selected: np.ndarray
-    """The column whose weights are kept."""
-
-    @classmethod
-    def blank(cls, program: Program) -> "History":
-        data, train = program.workload.data, program.workload.train
-        steps = np.array([*range(0, train.steps, train.eval_interval), train.steps])
-
-        def table() -> np.ndarray:
-            return np.full((program.lanes, len(steps)), np.nan)
-
-        return cls(
-            steps=steps,
-            n_val=np.zeros(1, np.int64),
-            train_loss=table(),
-            val={name: table() for name in (program.workload.scorer.names if data.val else ())},
-            knobs={name: table() for name in sorted(program.network.knob_paths)},
-            initial_loss=np.full(program.lanes, np.nan),
-            diverged_step=np.full(program.lanes, NEVER),
-            selected=np.zeros(program.lanes, np.int64),
-        )
-
-    @property
-    def alive(self) -> np.ndarray:
-        return self.diverged_step == NEVER
-
-    def lacks_validation(self, step: int) -> bool:
-        """Whether one is due after `step` steps, and has not been taken in."""
-        column = np.searchsorted(self.steps, step)
-        return bool(self.steps[column] == step and np.isnan(self.train_loss[:, column]).all())
-
-    def note_start(self, program: Program, loss: np.ndarray, finite: np.ndarray, validation: Validation) -> None:
-        """Take in the training loss of the initial weights, whether their outputs are finite, and their validation."""
-        self.initial_loss = loss
-        self._diverge(~finite & (not program.has_batch_statistics), 0)
-        self._note_validation(program, jax.device_get(validation), 0)
-
-    def note_chunk(self, program: Program, report: ChunkReport) -> None:
-        """Take in a report that has come to the host."""
-        step, statistics, validation = report
-        good_steps = np.asarray(statistics.good_steps)
-        self._diverge(good_steps < step, good_steps)
-        if validation and self.alive.any():
-            column = int(np.searchsorted(self.steps, step))
-            self.train_loss[:, column] = statistics.loss_sum / (step - self.steps[column - 1])
-            self._diverge(~np.isfinite(statistics.loss_sum), step)
-            self._note_validation(program, validation, column)
-            self.selected[self.alive & validation.is_best] = column
-            if step == self.steps[-1]:
-                takes_last = self.selected == 0
-                self._diverge(takes_last & ~np.asarray(validation.finite), step)
-                self.selected[self.alive & takes_last] = column
-                for table in self.val.values():
-                    self._diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
-
-    def note_final_loss(self, final_loss: np.ndarray) -> None:
-        # For a positive loss this is the factor times the first loss. A user's loss may be negative.
-        limit = self.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(self.initial_loss)
-        self._diverge(~(final_loss <= limit), self.steps[-1])
-
-    def note_whole_split(self, scores: Sequence[Scores | None]) -> None:
-        """Selected weights that overflow on a validation example that training passed over have diverged, too."""
-        self._diverge(np.array([found is None for found in scores]), self.steps[-1])
-
-    def scores(self, lane: int, column: int) -> Scores | None:
-        metrics = {name: float(table[lane, column]) for name, table in self.val.items()}
-        is_known = metrics and np.isfinite(list(metrics.values())).all()
-        return Scores(metrics=metrics, n=int(self.n_val[0])) if is_known else None
-
-    def curves(self, lane: int, constant: Scores | None) -> Curves:
-        """A validation that overflowed and was passed over shows the `constant` predictor's scores."""
-        is_known = np.isfinite([table[lane] for table in self.val.values()]).all(axis=0)
-        val = {
-            name: np.where(is_known, table, constant.metrics[name] if constant else np.nan)
-            for name, table in self.val.items()
-        }
-        kept = (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
-
-        def series(table: np.ndarray) -> tuple[float, ...]:
-            return tuple(float(f"{value:.6g}") for value in table[lane, kept].tolist())
-
-        return Curves(
-            step=tuple(self.steps[kept].tolist()),
-            train_loss=series(self.train_loss),
-            val={name: series(table) for name, table in val.items()},
-            knobs={name: series(table) for name, table in self.knobs.items()},
-        )
-
-    def _diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:
-        self.diverged_step = np.where(self.alive & failed, step, self.diverged_step)
-
-    def _note_validation(self, program: Program, validation: Validation, column: int) -> None:
-        totals, scorer = validation.totals, program.workload.scorer
-        finite = outputs_finite = np.asarray(validation.finite)
-        metrics = metrics_of(scorer, totals) if totals else {}
-        self.n_val[0] = totals.predictions[0] if totals else 0
-        for tables, values in ((self.val, metrics), (self.knobs, validation.knobs)):
-            for name, value in values.items():
-                tables[name][:, column] = value
-                finite = finite & np.isfinite(value)
-        for name, plugin in scorer.plugins.items() if totals and column else ():
-            # A user's metric may overflow along with a model that explodes. Anywhere else the fault is its own.
-            is_sound = self.alive & outputs_finite & (metrics["loss"] <= DIVERGENCE_FACTOR * self.val["loss"][:, 0])
-            if (is_sound & ~np.isfinite(metrics[name])).any():
-                raise plugin.refusal(f"is not finite at step {self.steps[column]}, though the model's outputs are")
-        # Outside training, nothing bounds a normalised outlier, and a deep gated model can overflow on one while it
-        # trains well. Such weights are passed over.
-        if not program.has_batch_statistics:
-            self._diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])
-
-
 @dataclass(frozen=True)
 class TrainedRun:
     record: RunRecord
@@ -181,80 +48,8 @@ class Pack:
 
     @property
     def lanes(self) -> list[Job]:
-        """The jobs, with the last repeated to fill the stack: a smaller stack would compile again."""
+        """The job of each lane. The last is repeated to fill the stack, since a smaller stack would compile again."""
         return [*self.jobs, *[self.jobs[-1]] * (self.program.lanes - len(self.jobs))]
-
-
-def results(
-    pack: Pack,
-    last: Weights,
-    selected: Weights,
-    statistics: TrainingStatistics,
-    history: History,
-    whole: Sequence[Scores | None] | None = None,
-) -> list[TrainedRun]:
-    """The selected weights come to the host here, and only if some run keeps them.
-
-    `whole` has their scores on the whole validation split, if training validated on a part of it.
-    """
-    program = pack.program
-    sample = program.workload.data.sample
-    final = program.evaluate(last, sample)
-    final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final, pack.lanes), np.nan)
-    statistics = jax.device_get(statistics)
-    if program.has_batch_statistics:
-        # Evaluation normalises otherwise than training does, so only the training batches tell if training diverged.
-        history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
-        final_loss = np.asarray(statistics.running_loss)
-    history.note_final_loss(final_loss)
-    if whole:
-        history.note_whole_split(whole)
-    probes = _probes(pack, last, selected, history)
-    keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
-    named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
-    runs = []
-    for lane, job in enumerate(pack.jobs):
-        done, column = history.alive[lane], history.selected[lane]
-        val = whole[lane] if whole else history.scores(lane, column)
-        record = RunRecord(
-            id=job.id,
-            status="done" if done else "diverged",
-            seed=job.seed,
-            learning_rate=job.learning_rate,
-            environment=program.environment,
-            signature=job.signature,
-            val=val if done else pack.constant_val,
-            initial_val=history.scores(lane, 0),
-            initial_loss=if_finite(history.initial_loss[lane]),
-            final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
-            selected_step=int(history.steps[column]) if done else None,
-            diverged_step=None if done else int(history.diverged_step[lane]),
-            max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
-            spikes=int(statistics.spikes[lane]),
-            curves=history.curves(lane, pack.constant_val),
-            outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
-            probes=probes[lane] if job.reported else None,
-        )
-        weights = {name: array[lane, ...] for name, array in named.items()} if keeps[lane] else None
-        runs.append(TrainedRun(record, weights))
-    return runs
-
-
-def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> Sequence[Probes | None]:
-    """A run that diverged before its last step has no final weights: a stack, or a queued chunk, trained it further."""
-    if pack.prober is None or not any(job.reported for job in pack.jobs):
-        return [None] * len(pack.jobs)
-    initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(last)
-    ended = history.alive | (history.diverged_step == history.steps[-1])
-    deployment = pack.prober.deployment(selected)
-    return [
-        Probes(
-            initial=initial[lane],
-            final=final[lane] if ended[lane] else (),
-            deployment=deployment[lane] if history.alive[lane] else None,
-        )
-        for lane in range(len(pack.jobs))
-    ]
 
 
 def train(
@@ -264,9 +59,17 @@ def train(
     on_step: Callable[[int], None],
     on_start: Callable[[], None] = lambda: None,
 ) -> list[TrainedRun] | None:
-    """Train from the latest checkpoint to the end. If `stop` is set first, save a checkpoint and return None.
+    """Train a pack from its latest checkpoint to the end.
 
-    Until `on_start` is called there is no progress to save, so a caller who wants to stop need not wait.
+    Args:
+        pack: The program and its jobs.
+        checkpoints: Where the pack's progress is restored from and saved to.
+        stop: Once this is set, the pack saves a checkpoint and ends.
+        on_step: Is called with the number of steps done, after each chunk.
+        on_start: Is called when there first is progress to save. Until then, a caller who wants to stop need not wait.
+
+    Returns:
+        One result for each job, or None if the pack was stopped.
     """
     try:
         training = _Training(pack, checkpoints, stop, on_step)
@@ -279,29 +82,8 @@ def train(
         checkpoints.wait()
 
 
-def _chunks(pack: Pack, first: int) -> Iterator[tuple[int, Any]]:
-    """The steps and batches of each chunk from step `first` on. A chunk ends at the next evaluation, at the latest."""
-    program, seeds = pack.program, [job.seed for job in pack.lanes]
-    data, settings, length = program.workload.data, program.workload.train, program.chunk_steps
-    indices = pack.orders.of(data.n_train, settings.batch_size, seeds, settings.shuffle, data.computed_order)
-
-    def spans(start: int) -> Iterator[tuple[int, int]]:
-        while start < settings.steps:
-            since_evaluation = start % settings.eval_interval
-            steps = min(
-                length - since_evaluation % length, settings.eval_interval - since_evaluation, settings.steps - start
-            )
-            yield start, steps
-            start += steps
-
-    def chunk(span: tuple[int, int]) -> tuple[int, Any]:
-        return span[1], program.padded(indices(*span))
-
-    return read_ahead(chunk, spans(first)) if data.streamed else map(chunk, spans(first))
-
-
 class _Training:
-    """The constructor does all that may take long and leaves nothing to save: compiling, restoring and shuffling."""
+    """One pack's loop. The constructor compiles, restores and shuffles, which is slow and leaves nothing to save."""
 
     def __init__(
         self, pack: Pack, checkpoints: Checkpoints, stop: threading.Event, on_step: Callable[[int], None]
@@ -357,7 +139,7 @@ class _Training:
         self._history.note_start(program, loss, initial.finite, validation)
 
     def _resume(self, step: int, snapshot: Snapshot) -> None:
-        """A checkpoint holds the selected weights. Validating them again gives the score that later ones must beat."""
+        """Continue from a checkpoint, and validate its selected weights again for the score that others must beat."""
         program = self._program
         del self._state
         self._step, self._history = step, snapshot.history
@@ -380,7 +162,7 @@ class _Training:
                 jax.copy_to_host_async(self._unread[-1])
 
     def _read(self, leave: int = 0) -> None:
-        """Take in all but the last `leave` reports. Those that follow the last run's divergence do not count."""
+        """Record all but the last `leave` reports. Those that follow the last run's divergence do not count."""
         while len(self._unread) > leave and self._history.alive.any():
             report = jax.tree.map(np.asarray, self._unread.popleft())
             self._history.note_chunk(self._program, report)
@@ -394,3 +176,236 @@ class _Training:
                 self._state, self._history, (self._best or self._state).weights, self._program.placement.stacked
             )
             self._checkpoints.save(self._step, snapshot, [job.id for job in self._pack.lanes])
+
+
+def _chunks(pack: Pack, first: int) -> Iterator[tuple[int, Any]]:
+    """Yield each chunk's length and batches from step `first` on. A chunk ends at the next evaluation at the latest."""
+    program, seeds = pack.program, [job.seed for job in pack.lanes]
+    data, settings, length = program.workload.data, program.workload.train, program.chunk_steps
+    indices = pack.orders.of(data.n_train, settings.batch_size, seeds, settings.shuffle, data.computed_order)
+
+    def spans(start: int) -> Iterator[tuple[int, int]]:
+        while start < settings.steps:
+            since_evaluation = start % settings.eval_interval
+            steps = min(
+                length - since_evaluation % length, settings.eval_interval - since_evaluation, settings.steps - start
+            )
+            yield start, steps
+            start += steps
+
+    def chunk(span: tuple[int, int]) -> tuple[int, Any]:
+        return span[1], program.padded(indices(*span))
+
+    return read_ahead(chunk, spans(first)) if data.streamed else map(chunk, spans(first))
+
+
+class ChunkReport(NamedTuple):
+    """What a chunk of steps sends to the host, which waits for it only when it needs it."""
+
+    step: int
+    """The number of steps so far."""
+    statistics: TrainingStatistics
+    validation: Validation | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class History:
+    """The curves of a pack's runs, which weights were selected, and when each run diverged.
+
+    The arrays are on the host and have fixed shapes, so that they go into a checkpoint. Rows are lanes and columns are
+    evaluations, of which the first is before any step.
+    """
+
+    steps: np.ndarray
+    """The step of each evaluation."""
+    n_val: np.ndarray
+    train_loss: np.ndarray
+    val: dict[str, np.ndarray]
+    knobs: dict[str, np.ndarray]
+    initial_loss: np.ndarray
+    diverged_step: np.ndarray
+    selected: np.ndarray
+    """For each lane, the column whose weights are kept."""
+
+    @classmethod
+    def blank(cls, program: Program) -> "History":
+        data, train = program.workload.data, program.workload.train
+        steps = np.array([*range(0, train.steps, train.eval_interval), train.steps])
+
+        def table() -> np.ndarray:
+            return np.full((program.lanes, len(steps)), np.nan)
+
+        return cls(
+            steps=steps,
+            n_val=np.zeros(1, np.int64),
+            train_loss=table(),
+            val={name: table() for name in (program.workload.scorer.names if data.val else ())},
+            knobs={name: table() for name in sorted(program.network.knob_paths)},
+            initial_loss=np.full(program.lanes, np.nan),
+            diverged_step=np.full(program.lanes, NEVER),
+            selected=np.zeros(program.lanes, np.int64),
+        )
+
+    @property
+    def alive(self) -> np.ndarray:
+        return self.diverged_step == NEVER
+
+    def lacks_validation(self, step: int) -> bool:
+        """Whether a validation is due after `step` steps, and has not been recorded."""
+        column = np.searchsorted(self.steps, step)
+        return bool(self.steps[column] == step and np.isnan(self.train_loss[:, column]).all())
+
+    def note_start(self, program: Program, loss: np.ndarray, finite: np.ndarray, validation: Validation) -> None:
+        """Record the training loss of the initial weights, whether their outputs are finite, and their validation."""
+        self.initial_loss = loss
+        self._diverge(~finite & (not program.has_batch_statistics), 0)
+        self._note_validation(program, jax.device_get(validation), 0)
+
+    def note_chunk(self, program: Program, report: ChunkReport) -> None:
+        """Record a report that has come to the host."""
+        step, statistics, validation = report
+        good_steps = np.asarray(statistics.good_steps)
+        self._diverge(good_steps < step, good_steps)
+        if validation and self.alive.any():
+            column = int(np.searchsorted(self.steps, step))
+            self.train_loss[:, column] = statistics.loss_sum / (step - self.steps[column - 1])
+            self._diverge(~np.isfinite(statistics.loss_sum), step)
+            self._note_validation(program, validation, column)
+            self.selected[self.alive & validation.is_best] = column
+            if step == self.steps[-1]:
+                takes_last = self.selected == 0
+                self._diverge(takes_last & ~np.asarray(validation.finite), step)
+                self.selected[self.alive & takes_last] = column
+                for table in self.val.values():
+                    self._diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
+
+    def note_final_loss(self, final_loss: np.ndarray) -> None:
+        # For a positive loss this is the factor times the first loss. A user's loss may be negative.
+        limit = self.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(self.initial_loss)
+        self._diverge(~(final_loss <= limit), self.steps[-1])
+
+    def note_whole_split(self, scores: Sequence[Scores | None]) -> None:
+        """Mark a run as diverged if its selected weights overflow on a validation example that training skipped."""
+        self._diverge(np.array([found is None for found in scores]), self.steps[-1])
+
+    def scores(self, lane: int, column: int) -> Scores | None:
+        metrics = {name: float(table[lane, column]) for name, table in self.val.items()}
+        is_known = metrics and np.isfinite(list(metrics.values())).all()
+        return Scores(metrics=metrics, n=int(self.n_val[0])) if is_known else None
+
+    def curves(self, lane: int, constant: Scores | None) -> Curves:
+        """Return a lane's curves. A validation that overflowed and was passed over shows the `constant` scores."""
+        is_known = np.isfinite([table[lane] for table in self.val.values()]).all(axis=0)
+        val = {
+            name: np.where(is_known, table, constant.metrics[name] if constant else np.nan)
+            for name, table in self.val.items()
+        }
+        kept = (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
+
+        def series(table: np.ndarray) -> tuple[float, ...]:
+            return tuple(float(f"{value:.6g}") for value in table[lane, kept].tolist())
+
+        return Curves(
+            step=tuple(self.steps[kept].tolist()),
+            train_loss=series(self.train_loss),
+            val={name: series(table) for name, table in val.items()},
+            knobs={name: series(table) for name, table in self.knobs.items()},
+        )
+
+    def _diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:
+        self.diverged_step = np.where(self.alive & failed, step, self.diverged_step)
+
+    def _note_validation(self, program: Program, validation: Validation, column: int) -> None:
+        totals, scorer = validation.totals, program.workload.scorer
+        finite = outputs_finite = np.asarray(validation.finite)
+        metrics = metrics_of(scorer, totals) if totals else {}
+        self.n_val[0] = totals.predictions[0] if totals else 0
+        for tables, values in ((self.val, metrics), (self.knobs, validation.knobs)):
+            for name, value in values.items():
+                tables[name][:, column] = value
+                finite = finite & np.isfinite(value)
+        for name, plugin in scorer.plugins.items() if totals and column else ():
+            # A user's metric may overflow along with a model that explodes. Anywhere else the fault is its own.
+            is_sound = self.alive & outputs_finite & (metrics["loss"] <= DIVERGENCE_FACTOR * self.val["loss"][:, 0])
+            if (is_sound & ~np.isfinite(metrics[name])).any():
+                raise plugin.refusal(f"is not finite at step {self.steps[column]}, though the model's outputs are")
+        # Outside training, nothing bounds a normalised outlier, and a deep gated model can overflow on one while it
+        # trains well. Such weights are passed over.
+        if not program.has_batch_statistics:
+            self._diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])
+
+
+def results(
+    pack: Pack,
+    last: Weights,
+    selected: Weights,
+    statistics: TrainingStatistics,
+    history: History,
+    whole: Sequence[Scores | None] | None = None,
+) -> list[TrainedRun]:
+    """Score and probe the trained pack, and return each run's record. Weights come to the host only if they are kept.
+
+    `whole` has the selected weights' scores on the whole validation split, if training validated on a part of it.
+    """
+    program = pack.program
+    sample = program.workload.data.sample
+    final = program.evaluate(last, sample)
+    final_loss = np.where(final.finite, program.evaluate.training_loss(last, sample, final, pack.lanes), np.nan)
+    statistics = jax.device_get(statistics)
+    if program.has_batch_statistics:
+        # Evaluation normalises otherwise than training does, so only the training batches tell if training diverged.
+        history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
+        final_loss = np.asarray(statistics.running_loss)
+    history.note_final_loss(final_loss)
+    if whole:
+        history.note_whole_split(whole)
+    probes = _probes(pack, last, selected, history)
+    keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
+    named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
+    runs = []
+    for lane, job in enumerate(pack.jobs):
+        done, column = history.alive[lane], history.selected[lane]
+        val = whole[lane] if whole else history.scores(lane, column)
+        record = RunRecord(
+            id=job.id,
+            status="done" if done else "diverged",
+            seed=job.seed,
+            learning_rate=job.learning_rate,
+            environment=program.environment,
+            signature=job.signature,
+            val=val if done else pack.constant_val,
+            initial_val=history.scores(lane, 0),
+            initial_loss=if_finite(history.initial_loss[lane]),
+            final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
+            selected_step=int(history.steps[column]) if done else None,
+            diverged_step=None if done else int(history.diverged_step[lane]),
+            max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
+            spikes=int(statistics.spikes[lane]),
+            curves=history.curves(lane, pack.constant_val),
+            outputs_digest=hashlib.sha256(final.columns["loss"][lane].tobytes()).hexdigest()[:16] if done else None,
+            probes=probes[lane] if job.reported else None,
+        )
+        weights = {name: array[lane, ...] for name, array in named.items()} if keeps[lane] else None
+        runs.append(TrainedRun(record, weights))
+    return runs
+
+
+def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> Sequence[Probes | None]:
+    """Probe the first, last and selected weights of each run that is reported.
+
+    A run that diverged before the end has no final probes, because its stack may have trained it further.
+    """
+    if pack.prober is None or not any(job.reported for job in pack.jobs):
+        return [None] * len(pack.jobs)
+    initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(last)
+    ended = history.alive | (history.diverged_step == history.steps[-1])
+    deployment = pack.prober.deployment(selected)
+    return [
+        Probes(
+            initial=initial[lane],
+            final=final[lane] if ended[lane] else (),
+            deployment=deployment[lane] if history.alive[lane] else None,
+        )
+        for lane in range(len(pack.jobs))
+    ]

@@ -44,7 +44,7 @@ def optimizer(function: Callable[..., Any] | None = None, /) -> Any:
 
 
 def resolve_optimizer(train: TrainSettings) -> BoundPlugin | None:
-    """The plugin that `train.optimizer` names, or None for a built-in."""
+    """Return the plugin that `train.optimizer` names, or None for a built-in optimiser."""
     name = parse_spec(train.optimizer).name
     if name in OWN_OPTIMIZERS:
         return OWN_OPTIMIZERS.bind(train.optimizer, {"train.weight_decay": train.weight_decay})
@@ -57,7 +57,7 @@ def resolve_optimizer(train: TrainSettings) -> BoundPlugin | None:
 
 
 def schedule(train: TrainSettings) -> optax.Schedule:
-    """The fraction of the learning rate at each step. Warm-up starts above 0, so that no step is wasted."""
+    """Return the fraction of the learning rate at each step. Warm-up starts above 0, so that no step is wasted."""
     first = 1 / (train.warmup + 1)
     if train.schedule == "cosine":
         return optax.warmup_cosine_decay_schedule(first, 1.0, train.warmup, train.steps, train.final_rate_fraction)
@@ -69,7 +69,7 @@ def schedule(train: TrainSettings) -> optax.Schedule:
 
 
 def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedule:
-    """The same with the recipe's numbers. Optax's schedules cannot take a length that is traced."""
+    """Return `schedule` with the recipe's numbers. Optax's own schedules cannot take a length that is traced."""
     warmup = recipe.get("warmup_steps", train.warmup)
     floor = recipe.get("final_rate_fraction", train.final_rate_fraction)
     decay = jnp.round(recipe["decay_fraction"] * train.steps) if "decay_fraction" in recipe else train.decay_steps
@@ -86,7 +86,7 @@ def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedu
 
 @dataclass(frozen=True, eq=False)
 class Optimizer:
-    """Makes the transformation for a learning rate, which may be traced."""
+    """Makes the Optax transformation for a learning rate, which may be traced."""
 
     train: TrainSettings
     plugin: BoundPlugin | None
@@ -96,11 +96,10 @@ class Optimizer:
     """For each array, how Muon reads it as a matrix, or None where AdamW updates it."""
 
     @classmethod
-    def of(
-        cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None, by_role: bool = False
-    ) -> "Optimizer":
-        """`by_role` also spares gains and biases that their shapes and names do not give away."""
-        spared = used_as_vectors(network) if by_role else ()
+    def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
+        """Read the roles of the network's parameters. Weight decay spares biases, gains and learned knobs."""
+        is_masked = train.weight_decay and not (train.decay_all or plugin)
+        spared = used_as_vectors(network) if is_masked else ()
         decay_mask = network.map_params(lambda leaf: train.decay_all or (leaf.decays and leaf.path not in spared))
         if plugin or train.optimizer != "muon":
             return cls(train, plugin, decay_mask)
@@ -109,13 +108,14 @@ class Optimizer:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it is known to treat each number alone, whatever array that number belongs to."""
+        """Whether the optimiser is known to treat each number alone, whatever array that number belongs to."""
         return self.plugin is None and self.train.optimizer != "muon"
 
     def at(self, learning_rate: jax.Array | float, recipe: Recipe = None) -> optax.GradientTransformationExtraArgs:
-        """Clipping by the global norm, if the config asks for it, and then the optimiser.
+        """Return the transformation: clipping by the global norm, if the config asks for it, and then the optimiser.
 
-        The recipe gives other values to numbers of `train`, which itself says whether there is clipping or decay.
+        The recipe gives other values to numbers of `train`. Whether there is clipping or decay at all is up to `train`
+        itself.
         """
         is_tuned = recipe and _OF_SCHEDULE & recipe.keys()
         fraction = tuned_schedule(self.train, recipe or {}) if is_tuned else schedule(self.train)

@@ -21,49 +21,33 @@ from actbench.training import packing
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import Backend, LaneFunction, Placement, Step, abstract, resident
 from actbench.training.evaluation import Evaluator, Validator, measured_state, streamed_batches
-from actbench.training.optimizers import Optimizer
 from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
 from actbench.training.workload import Job, Workload
 from actbench.version import VERSION
-
-
-class Initializer:
-    """Each method takes one job for each lane. Pretrained weights are an argument that all lanes share."""
-
-    def __init__(self, network: Network, optimizer: Optimizer, placement: Placement) -> None:
-        self._function = placement.function(functools.partial(init_state, network, optimizer), 4, minor=True)
-        self._pretrained = pretrained = network.model_config.model.pretrained
-        self._tensors = pretrained and pretrained.abstract
-
-    def __call__(self, jobs: Sequence[Job]) -> TrainState:
-        return self._function(*_per_run(jobs), self._pretrained and self._pretrained.read())
-
-    def results(self, jobs: Sequence[Job]) -> TrainState:
-        """The state's shapes, types and shardings."""
-        return self._function.results(*_per_run(jobs), self._tensors)
-
-    def compile(self, jobs: Sequence[Job]) -> None:
-        self._function.compile(*_per_run(jobs), self._tensors)
-
-
-def _per_run(jobs: Sequence[Job]) -> tuple[Any, ...]:
-    reals = jax.tree.map(
-        lambda *values: np.array(values, np.float32),
-        *[(job.learning_rate, job.hyperparameters, job.recipe) for job in jobs],
-    )
-    return np.array([job.seed for job in jobs], np.int32), *reals
-
 
 _MOST_STEPS = 1000
 _MOST_INDICES = 2**23
 _MOST_STREAMED_BYTES = 2**26
 _CHUNK_FLOPS = {True: 1e11, False: 2e12}
-"""The most FLOPs in one chunk, by whether the device is a CPU. Longer chunks would delay a request to stop, and shorter
-ones would allocate their working memory more often."""
+"""The most FLOPs in one chunk, by whether the device is a CPU.
+
+Longer chunks would delay a request to stop, and shorter ones would allocate their working memory more often.
+"""
 
 
 class Program:
-    """Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one Program."""
+    """A workload's compiled functions. Every array of a state or of weights has a first axis with a lane for each run.
+
+    Seeds, learning rates, gains and knobs are arguments, so all of an arm's runs share one program. Nothing is compiled
+    until it is needed.
+
+    Args:
+        workload: What is trained, and on which target.
+        stack_size: The number of runs that train together under `vmap`, or None for one at a time.
+        devices: The number of the target's devices that a stack's lanes, or a single run's batch, are divided over.
+        execution: The study's `execution` settings.
+        single_threaded: Whether other runs keep the rest of the CPU's cores busy.
+    """
 
     def __init__(
         self,
@@ -92,39 +76,43 @@ class Program:
         )
         self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
         self.chunks_ahead = 0 if self.target.is_cpu else 1
-        """How many chunks are queued behind the one whose results the host waits for."""
+        """The number of chunks that are queued behind the one whose results the host waits for."""
 
         self.evaluate = Evaluator(workload, self.network, placement)
         self.validate = Validator(workload, self.network, self.evaluate, placement)
-        self._init = Initializer(self.network, self.learner.optimizer, placement)
+        initial = functools.partial(init_state, self.network, self.learner.optimizer)
+        self._init = placement.function(initial, per_run=4, minor=True)
+        self._pretrained = workload.model_config.model.pretrained
         self._measure = placement.function(
             self.backend.forward(functools.partial(measured_state, workload, self.network))
         )
         kind = {"single_threaded": single_threaded, "remat": workload.train.remat}
         self._any_chunk, static_chunk = (
-            placement.function(functools.partial(self._chunk, static), 2, True, **kind) for static in (False, True)
+            placement.function(functools.partial(self._chunk, static), per_run=2, donate=True, **kind)
+            for static in (False, True)
         )
         self.full_chunk: LaneFunction = static_chunk if self.static_length else self._any_chunk
         """The program for `chunk_steps` steps."""
 
     def init(self, jobs: Sequence[Job]) -> TrainState:
-        """The state before the first step, with one lane per job."""
-        return self._init(jobs)
+        """Return the state before the first step, for one job in each lane."""
+        return self._init(*_per_run(jobs), self._pretrained and self._pretrained.read())
 
     def chunk(self, state: TrainState, batches: Any, start: int, steps: int) -> tuple[TrainState, TrainingStatistics]:
-        """Train on `steps` of the `padded` batches, from step `start` on. It consumes `state`, and waits for nothing.
+        """Train on `steps` of the `padded` batches, from step `start` on.
 
-        The statistics come back a second time, so that the host can read them after the next chunk has begun.
+        It donates the buffers of `state`, and returns without blocking on the device. The statistics are returned a
+        second time, so that the host can read them after the next chunk has begun.
         """
         function = self.full_chunk if steps == self.chunk_steps else self._any_chunk
         return function(state, batches, np.array([start, steps], np.int32), *self._training_split())
 
     def to_score(self, weights: Weights) -> Weights:
-        """These weights as they are validated and kept: with batch statistics that belong to them."""
+        """Return the weights as they are validated and kept, with batch statistics that were measured under them."""
         return weights._replace(state=self._measure(weights, *self._measured_on())) if self._measures else weights
 
     def padded(self, indices: np.ndarray) -> Any:
-        """The batches `indices[lane, step]` as `chunk` takes them: as long as a full chunk.
+        """Convert rows of shape (lanes, steps, batch size) into batches for `chunk`, padded to a full chunk's steps.
 
         They stay indices where the device holds the data. Streamed examples are read here and sent to the device.
         """
@@ -139,7 +127,7 @@ class Program:
 
     @property
     def batch_sharding(self) -> NamedSharding | None:
-        """Where `padded` batches belong. Of a single run's streamed batch, each device gets only its share."""
+        """The sharding of `padded` batches. Of a single run's streamed batch, each device gets only its share."""
         divided = self.placement.divided
         if divided is None or self.stack_size:
             return divided
@@ -147,41 +135,46 @@ class Program:
         return NamedSharding(divided.mesh, PartitionSpec(None, None, *divided.spec) if is_divided else PartitionSpec())
 
     def loaded(self, runs: Sequence[Mapping[str, np.ndarray]]) -> Weights:
-        """These runs' stored weights on the device, with the last repeated to fill the lanes."""
+        """Put these runs' stored weights on the device, with the last run's repeated to fill the lanes."""
         lanes = [*runs, *[runs[-1]] * (self.lanes - len(runs))]
         weights = self.network.from_named({name: np.stack([run[name] for run in lanes]) for name in runs[0]})
         return jax.device_put(weights, self.placement.of(weights))
 
     def abstract_state(self, job: Job) -> TrainState:
-        return self._init.results([job] * self.lanes)
+        """Return the shapes, dtypes and shardings of the state."""
+        return self._init.results(*self._init_arguments(job))
 
     def chunk_arguments(self, job: Job) -> tuple[Any, ...]:
-        """The abstract arguments of `full_chunk`: the state, the batches, the span of steps, and any resident data."""
+        """Return the abstract arguments of `full_chunk`: the state, batches, span of steps and resident data."""
         data, shape = self.workload.data, (self.lanes, self.chunk_steps, self.workload.train.batch_size)
         example = (data.sample.x[0], data.sample.y[0]) if data.streamed else np.zeros((), index_dtype(data.n_train))
         shared = abstract((np.zeros(2, np.int32), *self._resident_arrays()), self.placement.shared)
         return self.abstract_state(job), abstract(example, self.batch_sharding, shape), *shared
 
     def lowered_chunk(self, job: Job) -> jax.stages.Lowered:
-        """The training program, lowered for the target. Nothing is allocated, and the devices need not be there."""
+        """Lower the training program for the target. Nothing is allocated, and the devices need not be there."""
         return self.full_chunk.lower(*self.chunk_arguments(job))
 
     def compiled_chunk(self, job: Job) -> jax.stages.Compiled:
         return self.full_chunk.compile(*self.chunk_arguments(job))
 
     def compilations(self, job: Job) -> list[Callable[[], object]]:
-        """Everything that training needs compiled, slowest first. None of it allocates the model."""
+        """Return the compilations that training needs, slowest first. None of them allocates the model."""
 
         def weights() -> Weights:
             return self.abstract_state(job).weights
 
         return [
             lambda: self.compiled_chunk(job),
-            lambda: self._init.compile([job] * self.lanes),
+            lambda: self._init.compile(*self._init_arguments(job)),
             *self.evaluate.compilations(weights),
             lambda: self.validate.compile(weights()),
             *[lambda: self._measure.compile(weights(), *self._measured_on())] * self._measures,
         ]
+
+    def _init_arguments(self, job: Job) -> tuple[Any, ...]:
+        """Pretrained weights are an argument that all lanes share, so they are no constant of the program."""
+        return *_per_run([job] * self.lanes), self._pretrained and self._pretrained.abstract
 
     def _training_split(self) -> list[jax.Array]:
         return [resident(array, self.placement.shared) for array in self._resident_arrays()]
@@ -219,7 +212,7 @@ class Program:
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:
-    """The steps in one chunk, and whether that number is a constant of the program.
+    """Return the number of steps in one chunk, and whether that number is a constant of the program.
 
     A GPU asks the host after every trip of a loop whose length it does not know. So an accelerator takes a length that
     divides every stretch between two evaluations, unless that would make its chunks much shorter.
@@ -261,3 +254,11 @@ def backend_for(target: Target, execution: ExecutionSettings) -> Backend:
 
         return CpuBackend(target)
     return Backend(target, execution.deterministic)
+
+
+def _per_run(jobs: Sequence[Job]) -> tuple[Any, ...]:
+    reals = jax.tree.map(
+        lambda *values: np.array(values, np.float32),
+        *[(job.learning_rate, job.hyperparameters, job.recipe) for job in jobs],
+    )
+    return np.array([job.seed for job in jobs], np.int32), *reals

@@ -1,6 +1,8 @@
-"""One run's training step.
+"""One run's training step, as pure functions of a tree of state.
 
-The output layer is applied to one piece of the batch at a time, and a piece's logits are gone before the next is made.
+`train_step` is `value_and_grad` of `batch_loss`, an Optax `update`, and `apply_updates`. The rest of the file keeps a
+step within its memory: by micro-batches, and by taking a large vocabulary's loss one piece of the batch at a time. Each
+of those gives the plain step's result up to rounding.
 """
 
 import functools
@@ -27,7 +29,7 @@ _LOSS_AVERAGE_DECAY = 0.95
 _LARGE_VOCABULARY = 1024
 _USUAL_PIECES = 8
 _PIECE_LOGITS = 2**22, 2**27
-"""The fewest and the most logits in a piece. Each piece also costs a pass over the output layer's gradient."""
+"""The fewest and the most logits in a piece of a batch. Each piece costs a pass over the head's gradient."""
 
 
 class TrainingStatistics(NamedTuple):
@@ -43,6 +45,8 @@ class TrainingStatistics(NamedTuple):
 
 
 class TrainState(NamedTuple):
+    """All that one run carries from step to step. Parameters have the names and shapes of the Flax module."""
+
     params: Tree
     model_state: Tree
     opt_state: optax.OptState
@@ -71,18 +75,16 @@ Loss = Callable[[Any, Tree, jax.Array, jax.Array], tuple[jax.Array, Aux]]
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """The functions that a step is made of."""
+    """The loss and the optimiser that a step is made of. A backend may replace them with faster forms."""
 
     workload: Workload
     loss: Callable[[Any, Tree, jax.Array, jax.Array, Recipe], tuple[jax.Array, Aux]]
-    """Takes the parameters, the model's state, a batch and the recipe. Returns the mean loss and the next state."""
+    """A `Loss` that also takes the recipe."""
     optimizer: Optimizer
 
     @classmethod
     def of(cls, workload: Workload, network: Network) -> "Learner":
-        optimizer = Optimizer.of(
-            network, workload.train, workload.own_optimizer, "decay by role" in workload.treatments
-        )
+        optimizer = Optimizer.of(network, workload.train, workload.own_optimizer)
         return cls(workload, functools.partial(batch_loss, workload, network), optimizer)
 
 
@@ -95,6 +97,17 @@ def init_state(
     recipe: Recipe = None,
     pretrained: Mapping[str, jax.Array] | None = None,
 ) -> TrainState:
+    """Return a run's state before its first step.
+
+    Args:
+        network: The model.
+        optimizer: The optimiser, whose state is made for the model's parameters.
+        seed: An int32 scalar, which decides the initial weights, dropout and augmentation.
+        rate: The peak learning rate, as a float32 scalar.
+        hyperparameters: The initialisation scales and the activation's knobs.
+        recipe: Values for the `train` settings that tuning varies.
+        pretrained: A checkpoint's tensors, which replace the drawn weights.
+    """
     model_key, augment_key = jax.random.split(jax.random.key(seed))
     params, model_state = network.init(model_key, hyperparameters, pretrained)
     whole, real = jnp.int32(0), jnp.float32(0)
@@ -104,7 +117,17 @@ def init_state(
 
 
 def train_step(learner: Learner, state: TrainState, step: jax.Array, x: jax.Array, y: jax.Array) -> TrainState:
-    """Update on one batch. An update that is not finite is applied like any other: skipping it would hide it."""
+    """Return the state after one update.
+
+    An update that is not finite is applied like any other, because skipping it would hide a divergence.
+
+    Args:
+        learner: The loss and the optimiser.
+        state: The state of one run, with no axis for lanes.
+        step: The number of steps taken so far, as an int32 scalar.
+        x: The batch's examples as the data set stores them, with shape (batch, ...).
+        y: Their targets.
+    """
     workload, augment = learner.workload, learner.workload.train.augment
     key = jax.random.fold_in(jax.random.wrap_key_data(state.augment_key), step) if augment else None
     inputs = workload.data.inputs(x, augment, key)
@@ -149,7 +172,7 @@ def _updated(old: TrainingStatistics, step: jax.Array, loss: jax.Array, grad_nor
 def value_and_grad(
     loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array
 ) -> tuple[tuple[jax.Array, Aux], Any]:
-    """The mean loss, the next state, and the gradient, from one micro-batch after another.
+    """Return the batch's loss with its `Aux`, and the gradient, as means over one micro-batch after another.
 
     Each micro-batch goes on from the state that the last one left, and so has dropout masks of its own.
     """
@@ -169,7 +192,7 @@ def value_and_grad(
 
 
 def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
-    """That same mean loss alone, for a line search, which may differentiate it."""
+    """Return the loss of `value_and_grad` alone, for a line search, which may differentiate it."""
     if micro_batches == 1:
         return loss(params, model_state, x, y)[0]
 
@@ -181,7 +204,7 @@ def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax
 
 
 def _dealt(micro_batches: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """Examples are dealt out in turn, so that each device of a sharded batch has a part of every micro-batch."""
+    """Deal examples out to micro-batches in turn, so that each device of a sharded batch has a part of every one."""
     return tuple(array.reshape(-1, micro_batches, *array.shape[1:]).swapaxes(0, 1) for array in arrays)
 
 
@@ -230,7 +253,7 @@ def batch_loss(
 
 
 def piece_count(task: Task, positions: int) -> int:
-    """Into how many pieces the logits of this many positions are cut. It does not depend on the device."""
+    """Return the number of pieces that the logits of this many positions are cut into, on any device."""
     if not isinstance(task, Language) or task.out_dim < _LARGE_VOCABULARY:
         return 1
     most, fewest = (math.ceil(positions * task.out_dim / logits) for logits in _PIECE_LOGITS)
@@ -240,7 +263,10 @@ def piece_count(task: Task, positions: int) -> int:
 def _loss_in_pieces(
     objective: Objective, layer: OutputLayer, features: jax.Array, weights: Sequence[Any], y: jax.Array, smoothing: Any
 ) -> jax.Array:
-    """The mean over all positions. A piece has some positions of every window, so a sharded batch stays sharded."""
+    """Return the mean loss over all positions, applying the output layer to one piece of them at a time.
+
+    A piece has some positions of every window, so a sharded batch stays sharded.
+    """
     pieces = piece_count(objective.task, y.size)
     shares = jnp.full(y.shape, 1 / y.size, jnp.float32)
     features, y, shares = (_cut(array, 1, pieces) for array in (features.reshape(*y.shape, -1), y, shares))
@@ -260,7 +286,7 @@ def _summed(loss: Callable[..., jax.Array], weights: Any, pieces: Any, smoothing
 
 @_summed.defjvp
 def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """A piece's gradient is taken while its logits exist, so the backward pass need not compute them again."""
+    """Take each piece's gradient while its logits exist, so that the backward pass need not compute them again."""
     weights, pieces, smoothing = primals
 
     def add(total: Any, piece: Any) -> tuple[Any, Any]:
@@ -275,7 +301,7 @@ def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> 
 
 
 def per_example(task: Task, score: Callable[[jax.Array, jax.Array], Any], model: Model, x: jax.Array, y: Any) -> Any:
-    """`score(model(x), y)`, whose arrays have a row per example. A piece is one or more whole windows."""
+    """Return `score(model(x), y)`, whose arrays have a row for each example, in pieces of whole windows."""
     if (pieces := piece_count(task, x.size)) == 1:
         return score(model(x), y)
     trunk, layer = without_output_layer(jax.make_jaxpr(lambda x: model(x))(x))
@@ -286,21 +312,21 @@ def per_example(task: Task, score: Callable[[jax.Array, jax.Array], Any], model:
 
 
 def example_losses(objective: Objective, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
-    """Each example's loss as training takes it. A user's loss is handed the model, and so all of its logits."""
+    """Return each example's training loss. A user's loss is handed the model, and so gets all logits at once."""
     if objective.plugin:
         return objective.losses(model, x, y)
     return per_example(objective.task, lambda outputs, y: objective.losses(lambda _: outputs, x, y), model, x, y)
 
 
 def predicted(task: Task, model: Model, x: jax.Array) -> jax.Array:
-    """The model's outputs or, where those are too many to hold, the likeliest token at each position."""
+    """Return the model's outputs or, where those are too many to hold, the likeliest token at each position."""
     if piece_count(task, x.size) == 1:
         return model(x)
     return per_example(task, lambda logits, _: logits.argmax(axis=-1), model, x, x)
 
 
 def _cut(array: jax.Array, axis: int, pieces: int) -> jax.Array:
-    """At most so many equal pieces along a new first axis. Zeros fill the last."""
+    """Cut an axis into at most so many equal pieces, along a new first axis. Zeros fill the last piece."""
     size = math.ceil(array.shape[axis] / pieces)
     padding = [(0, -length % size if index == axis else 0) for index, length in enumerate(array.shape)]
     shape = (*array.shape[:axis], -1, size, *array.shape[axis + 1 :])

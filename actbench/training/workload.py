@@ -27,16 +27,27 @@ _MOST_ROWS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """All that a compiled program depends on. Workloads compare by identity.
+
+    Attributes:
+        model_config: The model and its activation.
+        counts: The model's parameters, and the FLOPs and working memory of one step.
+        data: The training and validation examples. It has no test split.
+        train: The training settings, whose length is in `steps` even where the config gives `epochs`.
+        objective: The loss that training minimises.
+        scorer: The metrics that evaluation computes.
+        target: The devices that the program is built for. They are part of no run ID.
+        own_optimizer: The plugin that `train.optimizer` names, if it names one.
+    """
+
     model_config: ModelConfig
     counts: Counts
     data: TrainingData
     train: TrainSettings
-    """Its length is in `steps`, even where the config gives `epochs`."""
     objective: Objective
     scorer: Scorer
     target: Target
     own_optimizer: BoundPlugin | None = None
-    """The plugin that `train.optimizer` names, if it names one."""
 
     @functools.cached_property
     def treatments(self) -> tuple[Treatment, ...]:
@@ -60,20 +71,20 @@ class Workload:
 
     @property
     def sources(self) -> list[Source]:
-        """Where the user's own code among its parts is defined."""
+        """The definitions of the user's own code among the workload's parts."""
         plugins = [self.own_optimizer, self.objective.plugin, *self.scorer.plugins.values()]
         found = [self.model_config.model.family.source, self.model_config.activation.definition.source]
         return [source for source in found if source] + [bound.plugin.source for bound in plugins if bound]
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
-        """A context to trace in. Unless they are told, accelerators multiply float32 matrices at a lower precision."""
+        """Return the context to trace in. By default, accelerators multiply float32 matrices at a lower precision."""
         is_highest = self.train.precision == "highest"
         return jax.default_matmul_precision("highest") if is_highest else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run."""
+    """One run of a workload: the values that are arguments of its program."""
 
     id: str
     seed: int
@@ -82,6 +93,6 @@ class Job:
     reported: bool = True
     """A reported run keeps its weights and is probed. A tuning run keeps only its scores."""
     signature: str | None = None
-    """Its trial's, for the record."""
+    """The signature of the run's trial, which is copied into its record."""
     recipe: dict[str, float] | None = None
-    """The `train` settings that its trial tunes, where they are arguments of the program."""
+    """The `train` settings that the run's trial tunes, where they are arguments of the program."""

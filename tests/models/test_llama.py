@@ -162,7 +162,7 @@ def test_the_weights_are_in_the_run_id_and_not_in_the_program(small, tuning):
         workload, job = arm.job(arm.record.swap, 0)
         program = Program(workload)
         program.abstract_state(job)
-        return arm.record.swap.key, program._init._function._traced.lower().as_text(), lambda: program.init([job])
+        return arm.record.swap.key, program._init._traced.lower().as_text(), lambda: program.init([job])
 
     key, text, init = key_and_program()
     shutil.copytree(small.root / "weights", small.root / "moved")

@@ -8,8 +8,8 @@ import pytest
 import actbench
 from actbench import api
 from actbench.errors import InputError
-from actbench.executors import choice
 from actbench.executors import cluster as driver
+from actbench.executors.local import ThisMachine
 from actbench.report.commands.plan import plan_json, plan_text
 from tests.executors.test_cluster import Inline
 
@@ -28,7 +28,7 @@ def numbers_of(report):
 
 @pytest.mark.slow
 def test_a_stopped_ladder_continues_to_the_same_report_and_one_more_rung_trains_only_itself(small, monkeypatch):
-    trained, train = [], choice._ThisMachine.train
+    trained, train = [], ThisMachine.train
 
     def watched(machine, due):
         if len(trained) == 3 and not small.out.with_name("stopped").exists():
@@ -37,7 +37,7 @@ def test_a_stopped_ladder_continues_to_the_same_report_and_one_more_rung_trains_
         trained.append({run.arm.rung for run in due})
         return train(machine, due)
 
-    monkeypatch.setattr(choice._ThisMachine, "train", watched)
+    monkeypatch.setattr(ThisMachine, "train", watched)
     with pytest.raises(SystemExit):
         small.run(*DESIGN, ladder("S", "M"), test=True)
     partial = small.report()

@@ -16,8 +16,8 @@ from actbench.cli import progress as display
 from actbench.cli.app import app
 from actbench.config import TrainSettings
 from actbench.errors import InputError
-from actbench.executors import choice
 from actbench.executors import cluster as driver
+from actbench.executors.local import ThisMachine
 from actbench.records import Cost
 from actbench.study import stages
 from actbench.study.progress import Progress
@@ -155,7 +155,7 @@ def test_a_look_that_is_cut_short_goes_on_as_the_same_look_under_any_executor(sm
     assert len(whole.study.runs) > 4
     assert len(small.run(*SEQUENTIAL).study.runs) == 4
     with monkeypatch.context() as patch:
-        patch.setattr(choice._ThisMachine, "train", lambda *_: sys.exit())
+        patch.setattr(ThisMachine, "train", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             api.look(small.out)
     cut = actbench.load(small.out)

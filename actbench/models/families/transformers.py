@@ -87,7 +87,7 @@ class ViT(nnx.Module):
         return self.head(self.trunk(x_BxLxD).mean(1))
 
     def patches(self, x: jax.Array) -> jax.Array:
-        """Each patch as one row, in reading order."""
+        """Return each patch as one row, in reading order, with shape (batch, patches, values)."""
         x = x.reshape(len(x), *(size for pair in zip(self.counts, self.patch, strict=True) for size in pair), -1)
         last = x.ndim - 1
         return x.transpose(0, *range(1, last, 2), *range(2, last, 2), last).reshape(len(x), math.prod(self.counts), -1)
