@@ -1,10 +1,11 @@
-"""Reads a table of scores that were trained elsewhere, and checks that it makes a comparison. It imports no JAX."""
+"""Reads scores that were trained elsewhere, checks that they make a comparison, and returns their score table."""
 
 import json
 import math
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from actbench.analysis.imported import ImportedAnalysis, ScoredRun, analyse
+from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, ScoredArm, ScoreTable
 from actbench.config import DataSettings, DecisionSettings
 from actbench.config.fields import MAX_RUNS
 from actbench.config.loading import validate_section
@@ -21,18 +22,45 @@ from actbench.data.columns import read_column
 from actbench.data.request import Request, refuse_disguised, text_suffixes
 from actbench.data.sheets import Sheet, column_key, read_delimited, read_parquet
 from actbench.errors import InputError, unknown
+from actbench.records import Cost, Place, Scores, digest
 from actbench.specs import split_list
+from actbench.tasks.metrics import known_metrics
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+METRIC = "score"
 LABELS = ("activation", "seed", "model", "rung")
 MOST_BYTES = 2**26
+_MOST_NAMED = 5
+_REQUIRED = ("activation", "seed", "score")
+_NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
+_TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    """One row of the user's table."""
+
+    model: str
+    rung: str | None
+    activation: str
+    seed: int
+    score: float
+    diverged: bool
+    flops: float | None
+    """The training FLOPs of the whole run."""
+    steps: int
+    step_seconds: float | None
+
+
+Group = dict[str, list[ScoredRun]]
+"""The runs of one model and rung, by activation."""
 
 
 def sheet_of_file(settings: DataSettings) -> Sheet:
-    """No cell counts as missing yet, since `NA` may be an activation's name."""
+    """Read a file of scores. No cell counts as missing yet, since `NA` may be an activation's name."""
     changes = {"target": "activation", "categorical": LABELS, "missing": ()}
     request, file = Request(settings.model_copy(update=changes), Path()), settings.source
     if not request.path.is_file():
@@ -51,7 +79,7 @@ def sheet_of_file(settings: DataSettings) -> Sheet:
 
 
 def sheet_of_frame(frame: Any) -> Sheet:
-    """An index that has names counts as columns."""
+    """Read a DataFrame, or whatever makes one. An index that has names counts as columns."""
     import pandas as pd
 
     try:
@@ -91,13 +119,8 @@ def _sheet(file: str, names: list[str], columns: Sequence[Sequence[Any]], place:
     return Sheet(file, [name.strip() for name in names], cells, place)
 
 
-_REQUIRED = ("activation", "seed", "score")
-_NOT_FINITE = ("nan", "inf", "-inf", "infinity", "-infinity")
-_TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
-
-
 def scored_runs(sheet: Sheet, settings: DataSettings, diverged: float | None) -> tuple[list[ScoredRun], list[str]]:
-    """The runs and the warnings. `diverged` is the score that stands for one that is missing or not finite."""
+    """Parse the runs, and return them with any warnings. `diverged` stands for a score that is not finite."""
     for name in _REQUIRED:
         if not _has(sheet, name):
             raise InputError(
@@ -170,7 +193,7 @@ def _numbers(sheet: Sheet, name: str, settings: DataSettings) -> np.ndarray:
     try:
         column = read_column(sheet, index, settings)
     except InputError as error:
-        # Its first sentence has the place and the cause. The mends that follow are for training data.
+        # Its first sentence has the place and the cause. The advice that follows is for training data.
         cause = str(error).partition(". ")[0]
         raise InputError(f"{cause}. Write plain numbers, or give --decimal , for a decimal comma.") from None
     if column.labels is not None:
@@ -196,14 +219,10 @@ def _marked(sheet: Sheet) -> list[bool]:
     return [_TRUTHS.get(word.lower(), False) for word in words]
 
 
-_MOST_NAMED = 5
-Group = dict[str, list[ScoredRun]]
-
-
 def checked(
     rows: Sequence[ScoredRun], baselines: Sequence[str], decision: DecisionSettings
-) -> tuple[list[ScoredRun], list[str], list[str]]:
-    """The rows with each model's rungs from small to large, the baselines' names, and the warnings."""
+) -> tuple[list[Group], list[str], list[str]]:
+    """Check the design. Return its groups with each model's rungs from small to large, baselines and warnings."""
     names = list(dict.fromkeys(row.activation for row in rows))
     named = list(
         dict.fromkeys(part for text in map(str, baselines) for part in ([text] if text in names else split_list(text)))
@@ -231,11 +250,11 @@ def checked(
             warnings.append(
                 "Time speed-ups take the arms of a rung to have equal steps. A steps column says otherwise."
             )
-    for place, group in groups.items():
-        where = f" in {' '.join(filter(None, place))}" if any(place) else ""
+    for key, group in groups.items():
+        where = f" in {' '.join(filter(None, key))}" if any(key) else ""
         _check_counts(group, named, decision.settle_at, where)
         warnings += _gaps(group, named, bool(decision.settle_at), where)
-    return [row for group in groups.values() for own in group.values() for row in own], named, warnings
+    return list(groups.values()), named, warnings
 
 
 def _spellings(rows: Sequence[ScoredRun]) -> Iterator[str]:
@@ -291,8 +310,17 @@ def judged(
     diverged: float | None,
     rules: Mapping[str, object],
     reading: Mapping[str, object],
-) -> ImportedAnalysis:
-    """`rules` are keys of a config's `decision`, and `reading` are keys of its `data`."""
+) -> ScoreTable:
+    """Read a user's scores into a score table, which holds no evidence beside them.
+
+    Args:
+        table: A DataFrame or a file, with one row for each run.
+        baselines: The activations that the others must beat.
+        higher_is_better: The direction of the scores.
+        diverged: The score of a run that has no finite one. If it is None, such a run is refused.
+        rules: Keys of a config's `decision`.
+        reading: Keys of a config's `data`, which say how a CSV file is read.
+    """
     if not isinstance(higher_is_better, bool | np.bool_):
         raise InputError(f"higher_is_better must be True or False, and is {higher_is_better!r}")
     decision = validate_section(DecisionSettings, rules)
@@ -304,9 +332,67 @@ def judged(
     except InputError as error:
         # The readers are those of training data, whose settings are options here.
         raise InputError(_in_options(str(error))) from None
-    rows, named, more = checked(rows, [baselines] if isinstance(baselines, str) else list(baselines), decision)
-    source = Path(settings.source).name
-    return analyse(rows, source, named, decision, bool(higher_is_better), [*sheet.warnings, *warnings, *more])
+    groups, named, more = checked(rows, [baselines] if isinstance(baselines, str) else list(baselines), decision)
+    applied = Rules(known_metrics({METRIC: bool(higher_is_better)})[METRIC], decision, holds=frozenset())
+    models = list(dict.fromkeys(row.model for row in rows))
+    compared = tuple(_compared(group, applied, models, named) for group in groups)
+    return ScoreTable(
+        source=Path(settings.source).name,
+        rules=applied,
+        metrics=(METRIC,),
+        rows=tuple(row for group in compared for cell in group.cells for row in cell.rows.values()),
+        groups=compared,
+        splits=("test",),
+        warnings=(*sheet.warnings, *warnings, *more),
+    )
+
+
+def _compared(group: Group, rules: Rules, models: list[str], baselines: list[str]) -> ComparisonGroup:
+    cells = {name: _cell(runs, rules, models.index(runs[0].model), name in baselines) for name, runs in group.items()}
+    present = tuple(cells[name] for name in baselines if name in cells)
+    return ComparisonGroup(tuple(cells.values()), present, lacks_baseline=len(present) < len(baselines))
+
+
+def _cell(runs: Sequence[ScoredRun], rules: Rules, model_index: int, is_baseline: bool) -> Cell:
+    """An arm's runs stand where a study has those that decide: in the tuned stage and on the test split."""
+    first, stops = runs[0], rules.decision.settle_at or (len(runs),)
+    arm = ScoredArm(
+        name=first.activation,
+        activation=first.activation,
+        model=first.model,
+        written_model=first.model,
+        place=Place(None, first.rung, model_index),
+        baseline=is_baseline,
+        model_key=digest(first.model),
+        activation_key=digest(first.activation),
+        steps=first.steps,
+        total_flops=float(median(run.flops or 0 for run in runs)),
+    )
+    rows = {
+        run.seed: Row(
+            arm,
+            "tuned",
+            run.seed,
+            status="diverged" if run.diverged else "done",
+            val=None,
+            test=Scores(metrics={METRIC: run.score}, n=1),
+            diverged=run.diverged,
+        )
+        for run in runs
+    }
+    has_stopped = len(stops) > 1 and not is_baseline
+    return Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, _cost(runs), "found" if has_stopped else None)
+
+
+def _cost(runs: Sequence[ScoredRun]) -> Cost | None:
+    """A time that is the same in every row is one measurement, and has no interval."""
+    seconds = [run.step_seconds for run in sorted(runs, key=lambda run: run.seed) if run.step_seconds]
+    if not seconds:
+        return None
+    rounds = tuple(seconds) if len(set(seconds)) > 1 else ()
+    return Cost(
+        step_seconds=median(seconds), step_seconds_low=min(seconds), step_seconds_high=max(seconds), rounds=rounds
+    )
 
 
 def _in_options(message: str) -> str:

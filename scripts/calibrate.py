@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from actbench.analysis.course import Course
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.config import Settings
@@ -126,8 +127,8 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
     profile = Profile(environment=_MACHINE, memory_method="", costs={"": _COST})
     study = Study(manifest, runs, profile, tests=tests, test_examples=lambda *key: examples[key])
     while True:
-        results = Analysis(study)
-        asked = [(run, run.id) for run in results.runs if run.stage != "swap"]
+        course = Course(study)
+        asked = [(run, run.id) for run in course.runs if run.stage != "swap"]
         due = {name: run for run, name in asked if name not in runs}
         if not manifest.settings.tune.extend:  # No arm waits for another, so they draw their noise in turn.
             due = {name: run for name, run in due.items() if run.arm is next(iter(due.values())).arm}
@@ -146,12 +147,12 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
             continue
         unscored = [name for run, name in asked if run.stage == "tuned" and ("test", name) not in tests]
         if study.looks and not unscored:
-            return results
+            return Analysis(course)
         for name in unscored:
             found = outcomes[name]
             scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
             tests["test", name], examples["test", name] = TestRecord(scores=scores, diverged=found.diverged), found.test
-        study = replace(study, looks=study.looks or (results.course.current_look,))
+        study = replace(study, looks=study.looks or (course.current_look,))
 
 
 class World:
@@ -192,8 +193,8 @@ class Tally:
     better: float
     """The verdict over seeds is `better`."""
     without_luck: float
-    """A place would be earned if the condition on luck in tuning were dropped."""
-    earned: float
+    """A candidate would win if the condition on luck in tuning were dropped."""
+    wins: float
     undecided: float
     covered_by_seeds: float
     covered_jointly: float
@@ -209,14 +210,14 @@ def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
 
     def covers(interval: Estimate | None) -> bool:
         cells = comparisons[0].candidate, comparisons[0].baseline
-        ours, theirs = (expected(int(cell.arm.activation), cell.arm.trials.index(cell.trial)) for cell in cells)
+        ours, theirs = (expected(int(cell.arm.activation), cell.plan.trials.index(cell.trial)) for cell in cells)
         return interval is not None and interval.low <= ours - theirs <= interval.high
 
     return Tally(
         any(comparison.test.verdict == "better" for comparison in comparisons),
         any(not found.obstacles and all(failure.kind == "luck" for failure in found.failures) for found in decisions),
-        any(decision.earned for decision in decisions),
-        decisions[0].outcome == "undecided",
+        any(decision.finding == "wins" for decision in decisions),
+        bool(decisions[0].obstacles),
         bool(comparisons) and covers(comparisons[0].test.estimate),
         bool(comparisons) and covers(comparisons[0].joint),
         len(decisions[0].cell.seeds),
@@ -262,17 +263,17 @@ def main() -> None:
         print_header("Case", "Seeds", "`better`", "No luck condition", "Earned", "Covered, seeds", "Covered, joint")
         for case, seeds in (row for row in grid if not options.case or row[0].name in options.case):
             found = simulate(case, seeds, margin=0.1, gain=0, studies=options.studies)
-            wins = found.better, found.without_luck, found.earned
+            wins = found.better, found.without_luck, found.wins
             print_row(case.name, seeds, *wins, found.covered_by_seeds, found.covered_jointly)
-            worst = max(worst, found.earned)
+            worst = max(worst, found.wins)
     if options.table != "false-wins":
         print_header("Case", "Seeds", "Margins", "`better`", "No luck condition", "Earned")
         for case, seeds in (row for row in grid if row[0].name in (options.case or [POWER_CASE])):
             for gain in (1, 2, 3):
                 found = simulate(case, seeds, margin=1, gain=gain, studies=options.studies)
-                print_row(case.name, seeds, gain, found.better, found.without_luck, found.earned)
+                print_row(case.name, seeds, gain, found.better, found.without_luck, found.wins)
     if worst > 0.05 + 2 * error:
-        sys.exit(f"Equal arms earned a place in {worst:.1%} of studies, which is over 5% by more than chance.")
+        sys.exit(f"Equal arms won in {worst:.1%} of studies, which is over 5% by more than chance.")
 
 
 if __name__ == "__main__":

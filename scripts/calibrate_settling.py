@@ -60,8 +60,8 @@ def main() -> None:
     print_header("Case", "Wins", "Covered, seeds", "Covered, joint", "Mean seeds")
     for case, margin, gain in (row for row in rows if not options.case or row[0].name in options.case):
         found = simulate(case, margin, gain, options.studies)
-        print_row(case.name, found.earned, found.covered_by_seeds, found.covered_jointly, f"{found.seeds:.1f}")
-        is_wrong = found.seeds > SEEDS / 2 if gain else case in EQUAL and found.earned > 0.05 + 2 * error
+        print_row(case.name, found.wins, found.covered_by_seeds, found.covered_jointly, f"{found.seeds:.1f}")
+        is_wrong = found.seeds > SEEDS / 2 if gain else case in EQUAL and found.wins > 0.05 + 2 * error
         faults += [case.name] * (is_wrong or found.covered_jointly < 0.93)
     if faults:
         sys.exit(f"These cases miss their bounds: {', '.join(faults)}.")

@@ -72,14 +72,14 @@ def main() -> None:
         regrouped = [rng.choice(options.pool, size, replace=False) for _ in range(REGROUPINGS)]
         for kind, groups in (("disjoint", disjoint), ("regrouped", regrouped)):
             found = studies(groups, seeds)
-            wins = found.better, found.without_luck, found.earned
+            wins = found.better, found.without_luck, found.wins
             print_row(seeds, f"{len(groups):,} {kind}", *wins, found.undecided, found.covered_by_seeds)
 
     pools = {(rate, "matched"): found for rate, found in zip(RATES, outcomes, strict=True)}
     pools |= {(rate, "he"): train(options.out, rate, options.pool, "he") for rate in RATES}
     found = settled(pools, margin, rng)
     print_header("Design", "Studies", "Wins", "Covered, seeds", "Mean seeds")
-    print_row("settling", f"{REGROUPINGS:,} regrouped", found.earned, found.covered_by_seeds, f"{found.seeds:.1f}")
+    print_row("settling", f"{REGROUPINGS:,} regrouped", found.wins, found.covered_by_seeds, f"{found.seeds:.1f}")
 
 
 def settled(pools: dict[tuple[float, str], list[Outcome]], margin: float, rng: np.random.Generator) -> Tally:

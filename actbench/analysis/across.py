@@ -13,20 +13,29 @@ from itertools import combinations
 import numpy as np
 
 from actbench.analysis.cautions import faults
-from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, SplitName
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
+from actbench.analysis.scores import Cell, ComparisonGroup, ReportedStage, SplitName
 from actbench.analysis.tuning import beats
+from actbench.config import TrainSettings
 from actbench.config.defaults import departures
 from actbench.errors import InputError
 from actbench.records import Scores, digest
 from actbench.specs import parse_spec
 
 RESAMPLES = 2000
+_SEEDING_KEYS = (
+    *("steps", "batch_size", "learning_rate", "optimizer", "momentum", "beta1", "beta2", "schedule", "warmup_steps"),
+    *("final_rate_fraction", "weight_decay", "decay_all", "clip", "dtype", "precision", "shuffle", "augment"),
+    *("eval_every", "select", "select_metric", "checkpoint_seconds"),
+)
+"""The `train` keys that always seed the bootstrap. Others count only if set, so a new key moves no interval."""
 
 
 @dataclass(frozen=True)
 class Standing:
+    """How one activation does over all tasks."""
+
     activation: str
     rank: Estimate
     """The activation's rank by mean score, averaged over tasks. 1 is best, and tied arms get their mean rank."""
@@ -38,6 +47,8 @@ class Standing:
 
 @dataclass(frozen=True)
 class Pooled:
+    """The activations' standings over several tasks, and what a reader must know about those tasks."""
+
     stage: ReportedStage
     split: SplitName
     alpha: float
@@ -68,11 +79,15 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     """Rank the activations across the models of these studies, leaving out ablations and all rungs but the last.
 
     It uses the tuned stage if every task has one, and the test split if every study has been tested.
+
+    Args:
+        studies: The studies by name.
+        skip_faulty: Whether to leave out a task whose runs a fault made wrong. Otherwise it is refused.
     """
     found = [
-        (f"{name}: {group.model}" if name else group.model, results, group)
+        (f"{name}: {group.arm.model}" if name else group.arm.model, results, group)
         for name, results in studies.items()
-        for group in {group.place.model_index: group for group in results.written}.values()
+        for group in {group.arm.place.model_index: group for group in results.written}.values()
         if group.baselines and not (skip_faulty and group.is_faulty)
     ]
     for name, _, group in found:
@@ -81,7 +96,7 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     if len(found) < 2:
         raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")
     stage: ReportedStage = "tuned" if all(group.stage == "tuned" for *_, group in found) else "swap"
-    split: SplitName = "test" if all(results.look for results in studies.values()) else "val"
+    split: SplitName = "test" if all(results.split == "test" for results in studies.values()) else "val"
     groups = [group if stage == "tuned" else results.stages(group)[0] for _, results, group in found]
     keyed = [_by_key(group) for group in groups]
     names = {key: cell.arm.name for cells in reversed(keyed) for key, cell in cells.items()}
@@ -106,8 +121,8 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
         tuple(names[keys[index]] for index in baselines),
         _standings(tasks, [names[key] for key in keys], baselines, alpha),
         tuple(name for key, name in names.items() if key not in keys),
-        tuple(name for name, results, _ in found if not results.progress.complete),
-        tuple(name for name, results, group in found if results.changes(group)),
+        tuple(name for name, results, _ in found if not results.table.is_complete),
+        tuple(name for name, _, group in found if group.changes),
         tuple(dict.fromkeys(_repeated(reported))),
     )
 
@@ -121,7 +136,7 @@ def across_models(results: Analysis) -> Pooled | None:
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """The mean along the last axis, without the lowest and the highest quarter."""
+    """Average along the last axis, without the lowest and the highest quarter."""
     cut = values.shape[-1] // 4
     return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
 
@@ -140,16 +155,16 @@ def _by_key(group: ComparisonGroup) -> dict[str, Cell]:
 
 def _reported(
     results: Analysis, group: ComparisonGroup, keys: Sequence[str], split: SplitName
-) -> list[dict[str, Scores]]:
-    """For each pooled activation, the scores of its runs in both stages, by run ID."""
+) -> list[dict[str | None, Scores]]:
+    """Collect, for each pooled activation, the scores of its runs in both stages by run ID."""
     stages = [_by_key(stage) for stage in results.stages(group)]
     return [
-        {cells[key].runs[seed].id: scores for cells in stages for seed, scores in cells[key].scores[split].items()}
+        {cells[key].rows[seed].id: scores for cells in stages for seed, scores in cells[key].scores[split].items()}
         for key in keys
     ]
 
 
-def _repeated(tasks: Mapping[str, list[dict[str, Scores]]]) -> Iterator[str]:
+def _repeated(tasks: Mapping[str, list[dict[str | None, Scores]]]) -> Iterator[str]:
     """Yield the tasks that share runs of every activation with an earlier one, and refuse those that share scores too.
 
     A copy is recognised by its content, so moving it, publishing it, or adding seeds or arms to it does not hide it.
@@ -165,36 +180,29 @@ def _repeated(tasks: Mapping[str, list[dict[str, Scores]]]) -> Iterator[str]:
             yield second
 
 
-_SEEDING_KEYS = (
-    *("steps", "batch_size", "learning_rate", "optimizer", "momentum", "beta1", "beta2", "schedule", "warmup_steps"),
-    *("final_rate_fraction", "weight_decay", "decay_all", "clip", "dtype", "precision", "shuffle", "augment"),
-    *("eval_every", "select", "select_metric", "checkpoint_seconds"),
-)
-"""The `train` keys that always seed the bootstrap. Others count only if set, so a new key moves no interval."""
-
-
 def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:
-    metric, data = results.metric, results.study.manifest.data
-    values = [cell.values(split, metric) for cell in cells]
+    metric, values = results.metric, [cell.values(split) for cell in cells]
     seeds = sorted(set.intersection(*map(set, values)))
     if not seeds:
         raise InputError(f"no seed has finished for all activations in {name}")
     scores = np.array([[arm[seed] for seed in seeds] for arm in values])
-    constant = results.constant if split == "test" else data.constant_val
-    sign, floor = results.metric_definition.sign, None
-    if constant and beats(results.metric_definition, scores[reference].mean(), constant):
-        floor = sign * constant.metrics[metric]
-    # Seeded by the task itself, so that the order of arms, models and folders changes nothing.
-    train = results.study.manifest.settings.train.model_dump(mode="json")
-    train = {
-        key: train[key]
-        for key in (*_SEEDING_KEYS, *departures(train, "train."))
-        if (key, train[key]) != ("steps", None)
-    }
-    rng = np.random.default_rng(int(digest([data.fingerprint, cells[0].arm.model_key, train, seeds]), 16))
+    constant, floor = results.table.constant.get(split), None
+    if constant and beats(metric, scores[reference].mean(), constant):
+        floor = metric.sign * constant.metrics[metric.name]
+    rng = np.random.default_rng(_bootstrap_seed(results, cells[0].arm.model_key, seeds))
     draws = rng.integers(len(seeds), size=(RESAMPLES + 1, len(seeds)), dtype=np.int32)
     draws[0] = np.arange(len(seeds))
-    return _Task(sign * scores, floor, draws)
+    return _Task(metric.sign * scores, floor, draws)
+
+
+def _bootstrap_seed(results: Analysis, model_key: str, seeds: list[int]) -> int:
+    """Derive the seed from the task itself, so that the order of arms, models and folders changes nothing."""
+    manifest = results.study.manifest if results.study else None
+    # A user's table names no data and no recipe. An empty section has the frozen defaults, which never change.
+    train = (manifest.settings.train if manifest else TrainSettings.model_validate({})).model_dump(mode="json")
+    keys = [key for key in (*_SEEDING_KEYS, *departures(train, "train.")) if (key, train[key]) != ("steps", None)]
+    data = manifest.data.fingerprint if manifest else ""
+    return int(digest([data, model_key, {key: train[key] for key in keys}, seeds]), 16)
 
 
 def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], alpha: float) -> tuple[Standing, ...]:
@@ -268,6 +276,8 @@ class Expected:
 
 @dataclass(frozen=True)
 class Agreement:
+    """An expected score beside the one that the study has."""
+
     expected: Expected
     stage: ReportedStage
     split: SplitName
@@ -295,24 +305,17 @@ def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterat
 
     They are test scores if both studies have been tested, and otherwise validation scores.
     """
-    split: SplitName = "test" if other.look and results.look else "val"
+    split: SplitName = "test" if other.split == results.split == "test" else "val"
+    metric = results.metric.name
     for cell in (cell for group in other.groups for cell in group.cells):
-        if score := cell.estimate(split, results.metric, other.alpha):
+        if score := cell.estimate(split, metric, other.alpha):
             arm = cell.arm
-            yield Expected(
-                arm.model,
-                arm.activation,
-                score.mean,
-                tolerance,
-                cell.stage,
-                split,
-                results.metric,
-                *arm.place[:2],
-                arm.fault,
-            )
+            where = cell.stage, split, metric, arm.ablation, arm.rung
+            yield Expected(arm.model, arm.activation, score.mean, tolerance, *where, fault=arm.fault)
 
 
 def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreement]:
+    """Look up each expected score in the study. Names match whatever their spacing and order of arguments."""
     cells: dict[tuple[object, ...], Cell] = {}
     for cell in (cell for group in results.groups for cell in group.cells):
         arm = cell.arm
@@ -324,18 +327,12 @@ def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreemen
             (row.ablation, row.rung, _canonical(row.model), name, row.stage)
             for name in (row.activation, _canonical(row.activation))
         ]
-        match = next((cells[key] for key in keys if key in cells), None)
-        split, metric = row.split or results.split, row.metric or results.metric
-        whole = match is not None and len(match.scores[split]) == len(match.seeds)
-        found = match.estimate(split, metric, results.alpha) if match and whole else None
-        yield Agreement(
-            row,
-            match.stage if match else row.stage or results.last_groups[0].stage,
-            split,
-            metric,
-            found,
-            (match.arm.fault if match else None) or row.fault,
-        )
+        split, metric = row.split or results.split, row.metric or results.metric.name
+        if (match := next((cells[key] for key in keys if key in cells), None)) is None:
+            yield Agreement(row, row.stage or results.last_groups[0].stage, split, metric, None, row.fault)
+            continue
+        found = match.estimate(split, metric, results.alpha) if len(match.scores[split]) == len(match.seeds) else None
+        yield Agreement(row, match.stage, split, metric, found, match.arm.fault or row.fault)
 
 
 def _canonical(text: str) -> tuple[object, ...]:

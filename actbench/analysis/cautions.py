@@ -1,43 +1,43 @@
-"""The warnings of a report."""
+"""The warnings of a report: what a reader should know before relying on its findings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from actbench.analysis.cells import Cell, ComparisonGroup
+from actbench.analysis.course import Course
 from actbench.analysis.curves import late_gain
 from actbench.analysis.decisions import time_ratio
 from actbench.analysis.results import Analysis
-from actbench.analysis.tuning import beats, edge
+from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.tuning import beats
 from actbench.config.recipe import open_ends
-from actbench.records import Place, Study
+from actbench.records import Place
 
 _MOST_NAMED = 6
 
 
 def cautions(results: Analysis) -> tuple[str, ...]:
-    """Every warning about the study, each once."""
-    return tuple(dict.fromkeys(_all(results)))
+    """Return every warning about these results, each once."""
+    found = (
+        *faults(results.last_groups),
+        *(_incomplete(results.course) if results.course else ()),
+        *_of_groups(results),
+        *_identical(results.groups),
+        *_no_variance(results),
+        *_environments(results),
+        *results.table.warnings,
+    )
+    return tuple(dict.fromkeys(found))
 
 
-def _all(results: Analysis) -> Iterator[str]:
-    if results.is_imported:
-        yield from (*_no_spread(results), *results.study.manifest.warnings)
-        return
-    yield from faults(results.last_groups)
-    yield from _incomplete(results)
+def _of_groups(results: Analysis) -> Iterator[str]:
+    """Check each comparison group. The same warning on several rungs is given once."""
     found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
-    for group in results.last_groups:
-        for check in (_edges, _recipe_ends, _improving, _unlearned, _unequal_time):
-            for text in check(results, group):
-                found.setdefault((group.place._replace(rung=None), text), []).append(group)
+    for group, check in product(results.last_groups, (_edges, _recipe_ends, _improving, _unlearned, _unequal_time)):
+        for text in check(results, group):
+            found.setdefault((group.arm.place._replace(rung=None), text), []).append(group)
     for (_, text), groups in found.items():
-        # The same warning on several rungs is given once.
-        places = ", ".join([groups[0].setting, *(f"[{group.rung}]" for group in groups[1:])])
-        yield f"In {places}, {text}" if len(results.last_groups) > 1 else text[0].upper() + text[1:]
-    yield from _identical(results.groups)
-    yield from _no_spread(results)
-    yield from _environments(results.study)
-    yield from results.study.manifest.warnings
+        where = ", ".join([groups[0].arm.setting, *(f"[{group.arm.rung}]" for group in groups[1:])])
+        yield f"In {where}, {text}" if len(results.last_groups) > 1 else text[0].upper() + text[1:]
 
 
 def faults(groups: Iterable[ComparisonGroup]) -> list[str]:
@@ -59,8 +59,8 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _incomplete(results: Analysis) -> Iterator[str]:
-    study, progress = results.study, results.progress
+def _incomplete(course: Course) -> Iterator[str]:
+    study, progress = course.study, course.progress
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
         yield (
@@ -70,7 +70,7 @@ def _incomplete(results: Analysis) -> Iterator[str]:
     if crashed:
         errors = {run.error.strip().splitlines()[-1] for run in study.runs.values() if run.error and run.error.strip()}
         yield f"Runs crashed with: {_some(sorted(errors)) or 'no message'}"
-    if results.course.is_settling:
+    if course.is_settling:
         yield (
             "The look at the test set has not finished, and its interim scores are not shown. `actbench test` goes on "
             "with it, as the same look."
@@ -79,21 +79,21 @@ def _incomplete(results: Analysis) -> Iterator[str]:
         yield f"The test stage is incomplete, with {progress.untested} of its runs unscored. Run `actbench test` again."
     if study.damaged:
         yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
-    yield from _looks(results)
+    yield from _looks(course)
     if len(study.manifest.settings.seeds) == 1:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _looks(results: Analysis) -> Iterator[str]:
-    study = results.study
+def _looks(course: Course) -> Iterator[str]:
+    study, look = course.study, course.shown_look
     if study.missing_looks:
         yield (
             f"Looks are missing from the ledger: looks.jsonl holds {study.look_count - study.missing_looks}, and the "
             f"stored test scores and questions show at least {study.look_count}. Decisions on the test split are "
             "exploratory until the lost lines are restored."
         )
-    if study.looks and not results.course.asked:
-        named = results.changes_by_model.values() if results.progress.complete else ()
+    if study.looks and not course.asked:
+        named = course.changes.values() if course.progress.complete else ()
         changes = _some(change for found in named for change in found)
         yield "The test set was last opened for another config, so no test score is shown for this one." + (
             f" Since a look, {changes}." if changes else ""
@@ -102,26 +102,26 @@ def _looks(results: Analysis) -> Iterator[str]:
         (True, "the same question", "Reproducing a study is not a new question, and its scores are not new evidence."),
         (False, "other questions", "The verdicts here are not corrected for those looks."),
     ):
-        if others := [other for other in results.looks_elsewhere if other.same_question == same]:
-            places = _some(other.folder + (f" on {other.time[:10]}" if other.time else "") for other in others)
-            yield f"This user has asked {question} of this test split before, in another folder: {places}. {meaning}"
+        if others := [other for other in (look.elsewhere if look else ()) if other.same_question == same]:
+            folders = _some(other.folder + (f" on {other.time[:10]}" if other.time else "") for other in others)
+            yield f"This user has asked {question} of this test split before, in another folder: {folders}. {meaning}"
 
 
 def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    constant = results.study.manifest.data.constant_val
-    best = {cell: cell.selection.ranking[0].score for cell in group.cells if edge(cell.selection)}
-    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric_definition, score, constant)]
+    constant = results.table.constant.get("val")
+    best = {cell: cell.selection.ranking[0].score for cell in group.cells if cell.selection.edge}
+    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
     if stuck:
         yield (
             f"no trial beat the constant predictor for {_some(cell.arm.name for cell in stuck)}, so the chosen rate, "
             "on the grid's edge, is arbitrary."
         )
-    for end, mend in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
-        names = [cell.arm.name for cell in group.cells if edge(cell.selection) == end and cell not in stuck]
+    for end, wanted in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
+        names = [cell.arm.name for cell in group.cells if cell.selection.edge == end and cell not in stuck]
         if names:
             yield (
                 f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
-                f"Add {mend} rates to tune.learning_rates, or raise tune.extend."
+                f"Add {wanted} rates to tune.learning_rates, or raise tune.extend."
             )
     if names := [cell.arm.name for cell in group.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
@@ -129,7 +129,7 @@ def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
 
 def _recipe_ends(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     chosen = {cell.arm.name: cell.selection.winner.recipe for cell in group.cells if cell.selection.winner}
-    for key, side, value in open_ends(results.study.manifest.settings.tune.recipe):
+    for key, side, value in open_ends(results.study.manifest.settings.tune.recipe) if results.study else ():
         if names := [name for name, recipe in chosen.items() if recipe.get(key) == value]:
             yield (
                 f"the best {key} is the {side} of its range, {value}, for {_some(names)}. A better one may lie "
@@ -139,7 +139,7 @@ def _recipe_ends(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
 
 def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     margin = results.margin(group)
-    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric_definition) or 0) > margin]:
+    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric) or 0) > margin]:
         yield (
             f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
             "in the last fifth of training. More steps may change the order."
@@ -149,16 +149,18 @@ def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
 def _unlearned(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     means = [score.mean for cell in group.cells if (score := results.score(cell))]
     constant = results.constant
-    if constant and means and not any(beats(results.metric_definition, mean, constant) for mean in means):
+    if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
         yield "no arm beat the constant predictor, so the comparison says nothing about activations."
 
 
 def _unequal_time(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    """The steps were set from an earlier measurement, which the profile checks."""
+    """Where time is matched, the steps were set from an earlier measurement, which the profile checks."""
+    if results.study is None:
+        return
     tolerance = results.study.manifest.settings.budget.tolerance
     for cell, first in product(group.cells, group.baselines[:1]):
         ratio, steps = time_ratio(cell.cost, first.cost), cell.arm.steps / first.arm.steps
-        if cell.arm.timing != "measured" or not (ratio and ratio.low and ratio.high):
+        if not (cell.plan and cell.plan.timing == "measured") or not (ratio and ratio.low and ratio.high):
             continue
         if steps * ratio.low > 1 + tolerance or steps * ratio.high < 1 - tolerance:
             yield (
@@ -185,7 +187,7 @@ def _identical(groups: Sequence[ComparisonGroup]) -> Iterator[str]:
         yield f"Two arms gave identical outputs: {_some(pairs)}. Check that the activation reaches the model."
 
 
-def _no_spread(results: Analysis) -> Iterator[str]:
+def _no_variance(results: Analysis) -> Iterator[str]:
     names = [
         f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
         for comparison in results.comparisons
@@ -197,16 +199,16 @@ def _no_spread(results: Analysis) -> Iterator[str]:
         yield f"The difference is the same on every seed, so its interval says little, for {_some(names)}."
 
 
-def _environments(study: Study) -> Iterator[str]:
-    environments = [run.environment for run in study.runs.values() if run.status != "crashed"]
-    devices = sorted({environment.device for environment in environments})
+def _environments(results: Analysis) -> Iterator[str]:
+    devices = sorted({environment.device for environment in results.environments})
     if len(devices) > 1:
         yield f"Runs came from different devices: {_some(devices)}."
     versions: dict[str, set[str]] = {}
-    for environment in environments:
+    for environment in results.environments:
         for name, version in environment.versions.items():
             versions.setdefault(name, set()).add(version)
     if mixed := [f"{name} {' and '.join(sorted(found))}" for name, found in versions.items() if len(found) > 1]:
         yield f"Runs came from different library versions: {_some(mixed)}."
-    if study.profile and devices and study.profile.environment.device not in devices:
-        yield f"Costs were measured on {study.profile.environment.device}, where no run was trained."
+    profile = results.study.profile if results.study else None
+    if profile and devices and profile.environment.device not in devices:
+        yield f"Costs were measured on {profile.environment.device}, where no run was trained."

@@ -1,39 +1,31 @@
-"""Ranks each arm's trials, and groups a study's reported runs by arm and stage into the groups that are compared."""
+"""Turns a study's records into the rows and cells of its score table."""
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import get_args
 
-from actbench.analysis.paired import Estimate, estimate
-from actbench.records import Arm, Cost, Look, Place, RunRecord, Scores, Study, Trial
+import numpy as np
 
-Stage = Literal["swap", "tune", "tuned"]
-
-
-@dataclass(frozen=True)
-class TrialScore:
-    trial: Trial
-    diverged: int
-    score: float
-    """The mean validation metric over the tuning seeds. Its sign is not flipped where lower is better."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """An arm's trials, best first. It is empty until all of the arm's tuning runs have finished."""
-
-    ranking: tuple[TrialScore, ...] = ()
-    winner: Trial | None = None
-    """The best trial. None while tuning is unfinished, and if every tuning run diverged."""
-    seeds: int = 0
-    """The number of tuning seeds on which the winner was chosen."""
-    screened: tuple[TrialScore, ...] = ()
-    """The ranking on `tune.seeds` alone, before leading trials got more."""
+from actbench.analysis.comparisons import leave_out
+from actbench.analysis.scores import (
+    Cell,
+    ComparisonGroup,
+    Evidence,
+    ReportedStage,
+    Row,
+    Rules,
+    ScoredArm,
+    Selection,
+    Stage,
+)
+from actbench.records import Arm, Look, RunRecord, Study, Trial
 
 
 @dataclass(frozen=True)
 class StageRun:
+    """One run that a stage of the study needs, whether or not it has been trained."""
+
     stage: Stage
     arm: Arm
     trial: Trial
@@ -50,124 +42,89 @@ def finished(study: Study, run_id: str) -> RunRecord | None:
     return record if record and record.status != "crashed" else None
 
 
-def rank(study: Study, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
-    """Rank the trials by fewest diverged seeds, then best mean validation score, then smallest rate and knobs."""
-    metric, scores = study.manifest.metric, []
-    for trial in trials:
-        records = [record for seed in seeds if (record := finished(study, trial.run_id(seed)))]
-        values = [record.val.metrics[metric] for record in records if record.val]
-        if len(values) < len(seeds):
-            return Selection()
-        diverged = sum(record.status == "diverged" for record in records)
-        scores.append(TrialScore(trial, diverged, math.fsum(values) / len(values)))
-    sign = study.manifest.metric_definition.sign
-    # Rounding makes equal accuracies tie even if their floating-point sums differ in the last bits.
-    scores.sort(
-        key=lambda s: (s.diverged, -sign * round(s.score, 12), s.trial.learning_rate, sorted(s.trial.knobs.items()))
-    )
-    winner = scores[0].trial if scores and scores[0].diverged < len(seeds) else None
-    return Selection(tuple(scores), winner, len(seeds), tuple(scores))
+class Reader:
+    """Reads scores from a study's records. Test scores are read only if a look is given, and are that look's."""
 
+    def __init__(self, study: Study, look: Look | None = None) -> None:
+        manifest = study.manifest
+        holds = frozenset(kind for kind in get_args(Evidence) if kind != "validation" or manifest.data.n_val)
+        self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds)
+        self._study, self._fingerprint = study, look.test_fingerprint if look else None
+        self._arms: dict[int, ScoredArm] = {}
+        self._jackknives: dict[str, np.ndarray | None] = {}
 
-SplitName = Literal["val", "test"]
-ReportedStage = Literal["swap", "tuned"]
+    def row(self, run: StageRun) -> Row:
+        name = run.id
+        record, done = self._study.runs.get(name), finished(self._study, name)
+        test = None
+        if done and self._fingerprint is not None and run.stage != "tune":
+            test = self._study.tests.get((self._fingerprint, name))
+        return Row(
+            self._scored(run.arm),
+            run.stage,
+            run.seed,
+            status=record.status if record else "pending",
+            val=done.val if done else None,
+            test=test.scores if test else None,
+            diverged=bool((done and done.status == "diverged") or (test and test.diverged)),
+            id=name,
+            trial=run.trial,
+            record=record,
+            jackknife=functools.partial(self._jackknife, name),
+        )
 
+    def group(
+        self, arms: Sequence[Arm], selections: Sequence[Selection], stage: ReportedStage, count: int
+    ) -> ComparisonGroup:
+        """Return the results of arms that are compared, on the first `count` of the study's seeds."""
+        cells = {id(arm): self._cell(arm, found, stage, count) for arm, found in zip(arms, selections, strict=True)}
+        baselines = self._study.manifest.baselines(arms)
+        return ComparisonGroup(tuple(cells.values()), tuple(cells[id(arm)] for arm in baselines))
 
-@dataclass(frozen=True, eq=False)
-class Cell:
-    """The results of one arm in one stage (swap or tuned), on the reported seeds."""
+    def _cell(self, arm: Arm, selection: Selection, stage: ReportedStage, count: int) -> Cell:
+        manifest, profile = self._study.manifest, self._study.profile
+        trial, seeds = arm.swap if stage == "swap" else selection.winner, manifest.settings.seeds[:count]
+        rows = [self.row(StageRun(stage, arm, trial, seed)) for seed in sorted(seeds)] if trial else []
+        counts = manifest.seed_counts(arm)
+        return Cell(
+            self.rules,
+            self._scored(arm),
+            stage,
+            seeds,
+            rows={row.seed: row for row in rows if row.status in ("done", "diverged")},
+            # Only an arm's last stage gets more seeds.
+            stops=counts[:1] if stage == "swap" and arm.trials else counts,
+            key=(trial.key, frozenset(manifest.seeds(arm))) if trial else None,
+            cost=profile.costs.get(arm.cost_key) if profile else None,
+            plan=arm,
+            trial=trial,
+            selection=selection,
+        )
 
-    arm: Arm
-    stage: ReportedStage
-    trial: Trial | None
-    """The learning rate and knobs that the runs used.
+    def _scored(self, arm: Arm) -> ScoredArm:
+        if id(arm) not in self._arms:
+            self._arms[id(arm)] = ScoredArm(
+                name=arm.name,
+                activation=arm.activation,
+                model=arm.model,
+                written_model=self._study.manifest.settings.models[arm.model_index],
+                place=arm.place,
+                baseline=arm.baseline,
+                model_key=arm.model_key,
+                activation_key=arm.activation_key,
+                steps=arm.steps,
+                total_flops=arm.total_flops,
+                params=arm.params,
+                reference=arm.reference,
+                matches_time=bool(arm.timing),
+                fault=arm.fault,
+            )
+        return self._arms[id(arm)]
 
-    In the tuned stage it is None until tuning has finished, and stays None if every tuning run diverged.
-    """
-    selection: Selection
-    seeds: tuple[int, ...]
-    """The seeds that it is reported on, finished or not."""
-    runs: Mapping[int, RunRecord]
-    """The finished runs, by seed."""
-    scores: Mapping[SplitName, Mapping[int, Scores]]
-    diverged: int
-    """The number of runs that diverged in training, or whose outputs on the test split were not finite."""
-    cost: Cost | None
-
-    @property
-    def no_valid_setting(self) -> bool:
-        return self.trial is None and bool(self.selection.ranking)
-
-    def values(self, split: SplitName, metric: str) -> dict[int, float]:
-        return {seed: scores.metrics[metric] for seed, scores in self.scores[split].items() if metric in scores.metrics}
-
-    def estimate(self, split: SplitName, metric: str, alpha: float) -> Estimate | None:
-        return estimate(list(self.values(split, metric).values()), alpha)
-
-
-@dataclass(frozen=True, eq=False)
-class ComparisonGroup:
-    """The arms that are compared with each other: those of one model, rung and ablation, in one stage."""
-
-    cells: tuple[Cell, ...]
-    baselines: tuple[Cell, ...]
-    """The cells that are baselines, in the order of the config's `baselines`."""
-
-    @property
-    def place(self) -> Place:
-        return self.cells[0].arm.place
-
-    @property
-    def ablation(self) -> str | None:
-        return self.place.ablation
-
-    @property
-    def rung(self) -> str | None:
-        return self.place.rung
-
-    @property
-    def stage(self) -> ReportedStage:
-        return self.cells[0].stage
-
-    @property
-    def setting(self) -> str:
-        return self.cells[0].arm.setting
-
-    @property
-    def model(self) -> str:
-        return self.cells[0].arm.model
-
-    @property
-    def reference(self) -> bool:
-        """Whether the model has no activation, like `linear`. Its score is shown for context and gets no verdict."""
-        return self.cells[0].arm.reference
-
-    @property
-    def is_faulty(self) -> bool:
-        """Whether a fault of an earlier release made some arm's runs wrong. Nothing is then concluded in the group."""
-        return any(cell.arm.fault for cell in self.cells)
-
-    @property
-    def candidates(self) -> tuple[Cell, ...]:
-        return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
-
-
-def cell_of(study: Study, look: Look | None, arm: Arm, stage: ReportedStage, selection: Selection, count: int) -> Cell:
-    """The arm's results on the first `count` of the study's seeds. Without a look it has no test scores."""
-    trial, seeds = arm.swap if stage == "swap" else selection.winner, study.manifest.settings.seeds[:count]
-    ids = {seed: trial.run_id(seed) for seed in sorted(seeds)} if trial else {}
-    runs = {seed: record for seed, run_id in ids.items() if (record := finished(study, run_id))}
-    tests = {seed: test for seed in runs if look and (test := study.tests.get((look.test_fingerprint, ids[seed])))}
-    scores: dict[SplitName, dict[int, Scores]] = {
-        "val": {seed: run.val for seed, run in runs.items() if run.val},
-        "test": {seed: test.scores for seed, test in tests.items()},
-    }
-    diverged = sum(run.status == "diverged" or (seed in tests and tests[seed].diverged) for seed, run in runs.items())
-    cost = study.profile.costs.get(arm.cost_key) if study.profile else None
-    return Cell(arm, stage, trial, selection, seeds, runs, scores, diverged, cost)
-
-
-def group_of(study: Study, cells: Sequence[Cell]) -> ComparisonGroup:
-    by_arm = {id(cell.arm): cell for cell in cells}
-    baselines = study.manifest.baselines(cell.arm for cell in cells)
-    return ComparisonGroup(tuple(cells), tuple(by_arm[id(arm)] for arm in baselines))
+    def _jackknife(self, run_id: str) -> np.ndarray | None:
+        """The per-example scores are read once and dropped, so that a large study needs little memory."""
+        if self._fingerprint is not None and run_id not in self._jackknives:
+            metric, is_text = self.rules.metric, self._study.manifest.data.task == "language"
+            columns = metric.needed(self._study.test_examples(self._fingerprint, run_id))
+            self._jackknives[run_id] = leave_out(metric, columns, is_text) if columns else None
+        return self._jackknives.get(run_id)

@@ -58,7 +58,7 @@ class TestedModel:
 
 
 def models_of(look: Look) -> dict[ModelKey, TestedModel]:
-    """A model's key tells models apart within one look, but may differ between two."""
+    """Group a look's arms by model. A model's key tells models apart within one look, but may differ between two."""
     arms: dict[ModelKey, list[TestedArm]] = {}
     for arm in look.arms:
         arms.setdefault((arm.ablation, arm.rung, arm.model_key), []).append(arm)
@@ -66,7 +66,7 @@ def models_of(look: Look) -> dict[ModelKey, TestedModel]:
 
 
 def changes(looks: Sequence[Look], now: Look) -> dict[ModelKey, tuple[str, ...]]:
-    """For each model of `now`, keyed as by `models_of`, a clause for each change from any look that touches it."""
+    """For each model of `now`, keyed as by `models_of`, return a clause for each change from any earlier look."""
     models = models_of(now)
     found: dict[ModelKey, list[str]] = {key: [] for key in models}
     for look in looks:
@@ -89,7 +89,7 @@ def _rules(look: Look, now: Look) -> Iterator[str]:
 
 
 def _model(look: Look, now: Look, before: Sequence[TestedModel], model: TestedModel, explained: bool) -> Iterator[str]:
-    """`explained` says that a rule has changed, which is reason enough for tuning to select other trials."""
+    """Name what changed in one model. If a rule changed (`explained`), that accounts for other selected trials."""
     if model.identity in [old.identity for old in before]:
         return
     if old := next((old for old in before if old.continues(model)), None):

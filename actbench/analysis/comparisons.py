@@ -12,10 +12,9 @@ from itertools import product
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
-from actbench.analysis.changes import models_of
-from actbench.analysis.paired import Estimate, Paired, corrected, nominal_level, paired, t_quantile
-from actbench.records import Look, Scores, Study, TestedArm
+from actbench.analysis.paired import Estimate, Paired, can_pair, corrected, nominal_level, paired, t_quantile, welch
+from actbench.analysis.scores import Cell, ComparisonGroup, Question, Rules, SplitName
+from actbench.records import Scores
 from actbench.tasks.metrics import Columns, Metric, joined
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
@@ -34,6 +33,14 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     """Compute one run's metric with each block of examples left out in turn.
 
     The blocks depend only on the number of examples, so all runs share them.
+
+    Args:
+        metric: The metric to compute.
+        columns: The per-example scores that the metric reads, each of shape (examples,).
+        text: Whether the examples are consecutive windows of a text, which are left out in contiguous blocks.
+
+    Returns:
+        The metric without each block, of shape (blocks,).
     """
     entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
@@ -45,7 +52,7 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
 
 
 def by_passage(columns: Columns) -> Columns:
-    """A text's scores with each block of the jackknife joined into one entry, which gives the same `leave_out`."""
+    """Join a text's scores into one entry for each block of the jackknife. `leave_out` gives the same for both."""
     blocks, starts = np.unique(_passages_of(columns, len(columns["count"])), return_index=True)
     return {**joined(columns, starts), "passage": blocks}
 
@@ -54,8 +61,8 @@ def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]
     """Estimate the sampling variance from the `leave_out` results of two arms' runs, paired by seed.
 
     The estimate is the mean covariance between the differences of two distinct seeds. Noise that a seed does not share
-    with the others is already in the spread over seeds, and is not counted twice. Returns None if there are too few
-    seeds or blocks, or if a value is not finite.
+    with the others is already in the variance over seeds, and is not counted twice. Returns None if there are too
+    few seeds or blocks, or if a value is not finite.
     """
     if len(candidate) < 2 or len({len(run) for run in (*candidate, *baseline)}) > 1:
         return None
@@ -134,80 +141,45 @@ class Comparison:
 
     @property
     def supported(self) -> bool:
-        """Whether the verdict is `better` and, on the test split, the `joint` interval lies above zero too."""
+        """Whether the verdict is `better` and, where test examples are on record, `joint` lies above zero too."""
         if self.test.verdict != "better":
             return False
         joint = self.joint
-        return self.split == "val" or (joint is not None and joint.low is not None and joint.low > 0)
+        return not self.needs_examples or (joint is not None and joint.low is not None and joint.low > 0)
+
+    @property
+    def needs_examples(self) -> bool:
+        """Whether a lead must also hold over the choice of test examples."""
+        return self.split == "test" and "examples" in self.candidate.rules.holds
+
+    @property
+    def planned_pairs(self) -> int:
+        """The number of pairs that the test will have once all runs have finished."""
+        return 0 if self.test.unpaired else len(set(self.candidate.seeds) & set(self.baseline.seeds))
 
 
-@dataclass(frozen=True)
-class Asked:
-    """The recorded look that matches the latest config, and the look as that config spells it."""
-
-    look: Look
-    now: Look
-
-
-@dataclass(frozen=True)
-class _Question:
-    """Identifies a hypothesis test, so that one repeated in several looks counts once in Holm's correction.
-
-    Other seeds or other training settings give other run IDs, and so count as a new test.
-    """
-
-    asked: tuple[str, str] | None
-    """The test data's fingerprint and the metric, or None on the validation split."""
-    candidate: frozenset[str]
-    baseline: frozenset[str]
-    """The run IDs of the two arms."""
+def pair(candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
+    """Compare two cells without correcting for multiple tests: seed by seed, or by Welch's test if they cannot be."""
+    rules = candidate.rules
+    if can_pair(candidate.seeds, baseline.seeds):
+        scores = candidate.scores[split], baseline.scores[split]
+        return Comparison(
+            candidate, baseline, split, *paired_scores(rules, rules.metric.name, *scores, candidate.stops)
+        )
+    ours, theirs = (rules.metric.sign * np.array([*cell.values(split).values()]) for cell in (candidate, baseline))
+    test = welch(ours, theirs, rules.decision.margin_at(float(theirs.mean())), rules.decision.alpha)
+    return Comparison(candidate, baseline, split, {}, test)
 
 
-def stops_of(study: Study, cell: Cell) -> tuple[int, ...]:
-    """The counts of seeds at which the cell may stop. The swap stage of a tuned arm has the first count only."""
-    counts = study.manifest.seed_counts(cell.arm)
-    return counts[:1] if cell.stage == "swap" and cell.arm.trials else counts
-
-
-def pair(study: Study, candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
-    """Compare two cells seed by seed, without correcting for multiple tests."""
-    scores = candidate.scores[split], baseline.scores[split]
-    differences, test = _paired(study, study.manifest.metric, *scores, stops_of(study, candidate))
-    return Comparison(candidate, baseline, split, differences, test)
-
-
-def compare_group(
-    study: Study, group: ComparisonGroup, split: SplitName, asked: Asked | None
-) -> tuple[Comparison, ...]:
-    """Compare each of the group's candidates with each baseline, and apply Holm's correction.
-
-    On the test split, the correction also counts the comparisons of the folder's other looks.
-    """
-    cells = [
-        (ours, theirs) for ours, theirs in product(group.candidates, group.baselines) if ours.trial and theirs.trial
-    ]
-    comparisons = [pair(study, ours, theirs, split) for ours, theirs in cells]
-    tested = asked.look if asked and split == "test" else None
-    keys = [_question(tested, _run_ids(study, ours), _run_ids(study, theirs)) for ours, theirs in cells]
-    family = {key: comparison.test for key, comparison in zip(keys, comparisons, strict=True)}
-    if asked and tested and comparisons:
-        family = dict(_earlier(study, group, asked) if len(study.looks) > 1 else ()) | family
-        comparisons = list(_with_sample_noise(study, tested, comparisons))
-    adjusted = dict(zip(family, corrected(list(family.values()), stops_of(study, group.cells[0])), strict=True))
-    rivals = len({(key.asked, key.candidate) for key in family})
-    return tuple(
-        replace(found, test=adjusted[key], rivals=rivals) for key, found in zip(keys, comparisons, strict=True)
-    )
-
-
-def _paired(
-    study: Study, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores], stops: tuple[int, ...]
+def paired_scores(
+    rules: Rules, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores], stops: tuple[int, ...]
 ) -> tuple[dict[int, float], Paired]:
-    decision = study.manifest.settings.decision
+    """Return the candidate's improvement on each seed that both arms have, and its t-test at the design's level."""
+    decision = rules.decision
     seeds = [s for s in candidate if s in baseline and metric in candidate[s].metrics and metric in baseline[s].metrics]
     # An earlier look may have had another metric. Only its p-values are used, and no direction changes those.
     ours, theirs = (
-        study.manifest.metric_definition.sign * np.array([scores[seed].metrics[metric] for seed in seeds])
+        rules.metric.sign * np.array([scores[seed].metrics[metric] for seed in seeds])
         for scores in (candidate, baseline)
     )
     resolution = 1 / candidate[seeds[0]].n if seeds and metric == "accuracy" else 0
@@ -217,54 +189,34 @@ def _paired(
     return dict(zip(seeds, (ours - theirs).tolist(), strict=True)), test
 
 
-def _run_ids(study: Study, cell: Cell) -> frozenset[str]:
-    return frozenset(map(cell.trial.run_id, study.manifest.seeds(cell.arm)) if cell.trial else ())
+def compare_group(group: ComparisonGroup, split: SplitName) -> tuple[Comparison, ...]:
+    """Compare each of the group's candidates with each baseline, and apply Holm's correction.
+
+    On the test split, the correction also counts the comparisons of the folder's other looks.
+    """
+    if split == "val" and "validation" not in group.cells[0].rules.holds:
+        return ()
+    cells = [(ours, theirs) for ours, theirs in product(group.candidates, group.baselines) if ours.key and theirs.key]
+    comparisons = [pair(ours, theirs, split) for ours, theirs in cells]
+    questions: list[Question] = [(None, ours.key, theirs.key) for ours, theirs in cells]
+    family = dict(group.earlier) if split == "test" else {}
+    family |= {question: found.test for question, found in zip(questions, comparisons, strict=True)}
+    adjusted = dict(zip(family, corrected(list(family.values()), group.stops), strict=True))
+    rivals = len({question[:2] for question in family})
+    return tuple(
+        replace(found, test=adjusted[question], rivals=rivals, sample=_sample_noise(found))
+        for question, found in zip(questions, comparisons, strict=True)
+    )
 
 
-def _question(look: Look | None, candidate: frozenset[str], baseline: frozenset[str]) -> _Question:
-    return _Question((look.test_fingerprint, look.metric) if look else None, candidate, baseline)
-
-
-def _earlier(study: Study, group: ComparisonGroup, asked: Asked) -> Iterator[tuple[_Question, Paired]]:
-    """Yield the comparisons that other looks made for this model, or for a model that is no longer in the config."""
-    others = models_of(asked.now)
-    own = others.pop((group.ablation, group.rung, group.cells[0].arm.model_key))
-
-    def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
-        tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
-        return {seed: test.scores for seed, test in tests.items() if test}
-
-    for look in (look for look in study.looks if look is not asked.look):
-        arms = [
-            arm
-            for model in models_of(look).values()
-            if model.continues(own) or not any(map(model.continues, others.values()))
-            for arm in model.arms
-            if (arm.stage, arm.ablation) == (group.stage, group.ablation) and not arm.reference
-        ]
-        for ours, theirs in product(arms, arms):
-            if theirs.baseline and not ours.baseline and (ours.rung, ours.model_key) == (theirs.rung, theirs.model_key):
-                key = _question(look, frozenset(ours.runs.values()), frozenset(theirs.runs.values()))
-                stops = tuple(map(len, ours.stops)) or (len(ours.runs),)
-                yield key, _paired(study, look.metric, scores(look, ours), scores(look, theirs), stops)[1]
-
-
-def _with_sample_noise(study: Study, look: Look, comparisons: list[Comparison]) -> Iterator[Comparison]:
-    metric, text = study.manifest.metric_definition, study.manifest.data.task == "language"
-
-    def jackknife(cell: Cell) -> dict[int, np.ndarray]:
-        found = ((seed, study.test_examples(look.test_fingerprint, cell.runs[seed].id)) for seed in cell.scores["test"])
-        return {seed: leave_out(metric, columns, text) for seed, kept in found if (columns := metric.needed(kept))}
-
-    kept: dict[Cell, dict[int, np.ndarray]] = {}
-    for comparison in comparisons:
-        if comparison.candidate not in kept:
-            kept = {cell: runs for cell, runs in kept.items() if cell.arm.baseline}
-        kept |= {cell: jackknife(cell) for cell in (comparison.candidate, comparison.baseline) if cell not in kept}
-        ours, theirs, seeds = kept[comparison.candidate], kept[comparison.baseline], comparison.differences
-        whole = all(seed in ours and seed in theirs for seed in seeds)
-        noise = sample_noise([ours[seed] for seed in seeds], [theirs[seed] for seed in seeds]) if whole else None
-        yield replace(comparison, sample=noise)
+def _sample_noise(found: Comparison) -> SampleNoise | None:
+    if not found.needs_examples:
+        return None
+    ours, theirs = (
+        [blocks for seed in found.differences if (blocks := cell.rows[seed].jackknife()) is not None]
+        for cell in (found.candidate, found.baseline)
+    )
+    return sample_noise(ours, theirs) if len(ours) == len(theirs) == len(found.differences) else None
 
 
 @dataclass(frozen=True)
@@ -280,34 +232,36 @@ class Survival:
 
         None if the original verdict is inconclusive, or if the ablation still lacks some of its seeds.
         """
-        if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < len(self.ablated.candidate.seeds):
+        if self.written.test.verdict == "inconclusive" or self.ablated.test.pairs < self.ablated.planned_pairs:
             return None
         return self.ablated.test.verdict == self.written.test.verdict
 
 
-def place(cell: Cell) -> tuple[int, str | None, str, str]:
+def twin_key(cell: Cell) -> tuple[int, str | None, str, str]:
     """Return the key that matches an ablated cell with the same cell without the ablation."""
-    return cell.arm.model_index, cell.arm.rung, cell.arm.activation, cell.stage
+    return cell.arm.place.model_index, cell.arm.rung, cell.arm.activation, cell.stage
 
 
-def effects(study: Study, groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
+def effects(groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:
     """Compare each ablated arm with the same arm without the ablation, which takes the role of the baseline.
 
     Holm's correction covers the arms of one comparison group.
     """
-    written = {place(cell): cell for group in groups if group.ablation is None for cell in group.cells if cell.trial}
-    for group in (group for group in groups if group.ablation is not None):
-        cells = [cell for cell in group.cells if cell.trial and place(cell) in written]
-        family = [pair(study, cell, written[place(cell)], split) for cell in cells]
-        for effect, test in zip(
-            family, corrected([effect.test for effect in family], stops_of(study, group.cells[0])), strict=True
-        ):
+    written = {
+        twin_key(cell): cell for group in groups for cell in group.cells if cell.key and cell.arm.ablation is None
+    }
+    for group in (group for group in groups if group.arm.ablation is not None):
+        cells = [cell for cell in group.cells if cell.key and twin_key(cell) in written]
+        family = [pair(cell, written[twin_key(cell)], split) for cell in cells]
+        for effect, test in zip(family, corrected([effect.test for effect in family], group.stops), strict=True):
             yield replace(effect, test=test)
 
 
 def survivals(comparisons: Sequence[Comparison]) -> Iterator[Survival]:
+    """Match each comparison under an ablation with the same comparison without it."""
+
     def key(comparison: Comparison) -> tuple[object, ...]:
-        return place(comparison.candidate), place(comparison.baseline), comparison.split
+        return twin_key(comparison.candidate), twin_key(comparison.baseline), comparison.split
 
     written = {key(comparison): comparison for comparison in comparisons if comparison.candidate.arm.ablation is None}
     for comparison in comparisons:

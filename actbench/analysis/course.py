@@ -1,27 +1,68 @@
-"""The state of a study's tuning and sequential design, replayed from its records, and the work that remains."""
+"""The state of a study's tuning and sequential design, replayed from its records, and the score table that results.
 
-import functools
+A study keeps no other state, so it continues after any interruption, and a report and a run agree about every stop.
+"""
+
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
-from actbench.analysis.cells import Cell, ComparisonGroup, ReportedStage, Selection, Stage, StageRun, cell_of, group_of
-from actbench.analysis.comparisons import Asked, compare_group
-from actbench.analysis.decisions import Decision, Settlement, decide, settle, stop_of
+from actbench.analysis.cells import Reader, StageRun
+from actbench.analysis.changes import ModelKey, changes, models_of
+from actbench.analysis.comparisons import paired_scores
+from actbench.analysis.decisions import decide, stop_of
+from actbench.analysis.paired import Paired
+from actbench.analysis.scores import (
+    Cell,
+    ComparisonGroup,
+    Question,
+    ReportedStage,
+    ScoreTable,
+    Selection,
+    SplitName,
+    Stage,
+)
 from actbench.analysis.tuning import Tuning, tune
 from actbench.config.settings import LEADING_TRIALS
-from actbench.records import Arm, Look, Manifest, Place, Study, TestedArm
+from actbench.records import Arm, Look, Manifest, Place, Scores, Study, TestedArm
+
+STATUSES = ("done", "diverged", "crashed", "pending")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """How much of a study's work is done."""
+
+    stages: dict[Stage, Counter[str]]
+    """The number of runs with each status, by stage.
+
+    A run that serves two stages counts in both. The tuned runs of an arm that is still being tuned count as pending.
+    """
+    profiled: int
+    """The number of arms whose cost has been measured."""
+    tested: int
+    untested: int
+    """The numbers of reported runs with and without a test score. Both are 0 until the latest config is tested."""
+
+    def count(self, *statuses: str) -> int:
+        return sum(counts[status] for counts in self.stages.values() for status in statuses)
+
+    @property
+    def complete(self) -> bool:
+        return not (self.count("crashed", "pending") or self.untested)
 
 
 @dataclass(frozen=True, eq=False)
 class Course:
-    """Each part is computed on first use."""
+    """How far a study has come, and which runs it needs next. Each part is computed on first use."""
 
     study: Study
 
     @cached_property
     def tunings(self) -> dict[Place, Tuning]:
+        """The state of tuning in each comparison group."""
         found: dict[Place, Tuning] = {}
         below: dict[Place, Tuning] = {}
         for place, arms in self.study.manifest.places().items():
@@ -56,8 +97,8 @@ class Course:
         ).frozen(manifest)
 
     @cached_property
-    def asked(self) -> Asked | None:
-        """The recorded look that matches the latest config. None means that no test score may be shown.
+    def asked(self) -> Look | None:
+        """The recorded look that matches the latest config. None means that no test score may be read.
 
         The look may have frozen other rules or grids, as long as it scored the same runs.
         """
@@ -66,129 +107,183 @@ class Course:
             return None
         key = now.key
         alike = [look for look in self.study.looks if look.key == key]
-        return Asked(next(filter(now.repeats, alike), alike[-1]), now) if alike else None
-
-    @cached_property
-    def settlements(self) -> dict[Place, Settlement]:
-        """Of each place's last stage."""
-        return {place: self._settled(place) for place in self.tunings}
+        return next(filter(now.repeats, alike), alike[-1]) if alike else None
 
     @property
     def is_settling(self) -> bool:
         """Whether a sequential look has begun and not ended. Its interim scores are never shown."""
-        return any(settlement.waiting for settlement in self.settlements.values())
+        return any(is_waiting for _, is_waiting in self._reached.values())
+
+    @property
+    def shown_look(self) -> Look | None:
+        """The look whose scores may be shown: that of the latest config, once its design has run to its end."""
+        return None if self.is_settling else self.asked
+
+    @cached_property
+    def changes(self) -> dict[ModelKey, tuple[str, ...]]:
+        """For each model, the ways in which the latest config differs from the folder's looks."""
+        now = self.current_look if self.study.looks else None
+        return changes(self.study.looks, now) if now else {}
 
     @cached_property
     def runs(self) -> tuple[StageRun, ...]:
         """Each run that the study is known to need, once for each stage that it serves."""
         return tuple(run for place in self.tunings for run in self._runs(place))
 
-    def first_group(self, place: Place, stage: ReportedStage, look: Look | None) -> ComparisonGroup:
-        """The place's arms on the first count of seeds."""
-        count = self.study.manifest.seed_counts(self.tunings[place].arms[0])[0]
-        return group_of(self.study, self._cells(place, stage, look, count))
+    @cached_property
+    def progress(self) -> Completion:
+        study, manifest = self.study, self.study.manifest
+        stages: dict[Stage, Counter[str]] = {}
+        for run in self.runs:
+            record = study.runs.get(run.id)
+            stages.setdefault(run.stage, Counter())[record.status if record else "pending"] += 1
+        for arm in awaiting(self):
+            stages.setdefault(_last_stage(arm), Counter())["pending"] += manifest.seed_counts(arm)[0]
+        look = self.asked
+        asked = {(look.test_fingerprint, run.id) for run in self.runs if run.stage != "tune"} if look else set()
+        tested = sum(key in study.tests for key in asked)
+        profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
+        return Completion(stages, profiled, tested, len(asked) - tested)
 
-    def last_stage(self, place: Place) -> ReportedStage:
-        return "tuned" if self.tunings[place].arms[0].trials else "swap"
+    @cached_property
+    def table(self) -> ScoreTable:
+        """The study's score table."""
+        look, manifest = self.shown_look, self.study.manifest
+        reader = self._reader if look is self.asked else Reader(self.study)
+        groups = []
+        for place, (reached, _) in self._reached.items():
+            groups += [self._group(reader, place, "swap")] if reached.stage == "tuned" else []
+            groups += [reached if reader is self._reader else self._group(reader, place, reached.stage)]
+        if look:
+            lost = ("lines have gone missing from the ledger",) if self.study.missing_looks else ()
+            groups = [replace(group, changes=(*lost, *self.changes[_model_key(group)])) for group in groups]
+        shown: dict[SplitName, object] = {"val": manifest.data.n_val, "test": look}
+        return ScoreTable(
+            source=manifest.data.source,
+            rules=reader.rules,
+            metrics=manifest.data.metrics,
+            rows=tuple(map(reader.row, self.runs)),
+            groups=tuple(groups),
+            splits=tuple(split for split, is_shown in shown.items() if is_shown),
+            constant={"val": manifest.data.constant_val, "test": look.constant if look else None},
+            is_complete=self.progress.complete,
+            warnings=manifest.warnings,
+        )
 
-    def _cells(self, place: Place, stage: ReportedStage, look: Look | None, count: int) -> list[Cell]:
-        arms = zip(self.tunings[place].arms, self.tunings[place].selections, strict=True)
-        return [cell_of(self.study, look, arm, stage, selection, count) for arm, selection in arms]
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self.study, self.asked)
 
-    def _settled(self, place: Place) -> Settlement:
-        study, asked, stage = self.study, self.asked, self.last_stage(place)
-        counts = study.manifest.seed_counts(self.tunings[place].arms[0])
-        if asked is None or len(counts) == 1:
-            return Settlement(self.first_group(place, stage, asked.look if asked else None))
+    @cached_property
+    def _reached(self) -> dict[Place, tuple[ComparisonGroup, bool]]:
+        """Each group's last stage on the seeds that it has reached, and whether it waits for test scores."""
+        return {place: self._replay(place) for place in self.tunings}
 
-        def decided(group: ComparisonGroup) -> Iterator[Decision]:
-            return decide(study, group, "test", compare_group(study, group, "test", asked), ())
+    def _replay(self, place: Place) -> tuple[ComparisonGroup, bool]:
+        """Go from count to count until every candidate has stopped. Baselines go on while any candidate does."""
+        arm = self.tunings[place].arms[0]
+        stage, counts = _last_stage(arm), self.study.manifest.seed_counts(arm)
+        if self.asked is None or len(counts) == 1:
+            return self._group(self._reader, place, stage), False
+        stopped: dict[int, Cell] = {}
 
-        cells_at = functools.partial(self._cells, place, stage, asked.look)
-        return settle(study, counts, cells_at, decided, functools.partial(stop_of, study))
+        def as_stopped(cell: Cell) -> Cell:
+            return stopped.get(id(cell.plan), cell)
+
+        for count in counts:
+            group = self._group(self._reader, place, stage, count).mapped(as_stopped)
+            if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in group.cells):
+                return group, True
+            for decision in decide(group, "test"):
+                if not decision.stop and (stop := stop_of(decision)):
+                    stopped[id(decision.cell.plan)] = replace(decision.cell, stop=stop)
+            if len(stopped) == len(group.candidates):
+                break
+        return group.mapped(as_stopped), False
+
+    def _group(self, reader: Reader, place: Place, stage: ReportedStage, count: int | None = None) -> ComparisonGroup:
+        """Read a group's results on `count` seeds, or on as many as it starts with."""
+        tuning = self.tunings[place]
+        count = count or self.study.manifest.seed_counts(tuning.arms[0])[0]
+        group = reader.group(tuning.arms, tuning.selections, stage, count)
+        return replace(group, earlier=dict(self._earlier(group))) if len(self.study.looks) > 1 else group
+
+    def _earlier(self, group: ComparisonGroup) -> Iterator[tuple[Question, Paired]]:
+        """Yield the tests that other looks made for this model, or for a model that is no longer in the config."""
+        study, asked = self.study, self.asked
+        if asked is None or self.current_look is None:
+            return
+        others = models_of(self.current_look)
+        own = others.pop(_model_key(group))
+
+        def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
+            tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
+            return {seed: test.scores for seed, test in tests.items() if test}
+
+        for look in (look for look in study.looks if look is not asked):
+            data = look.test_fingerprint, look.metric
+            other_data = None if data == (asked.test_fingerprint, asked.metric) else data
+            arms = [
+                arm
+                for model in models_of(look).values()
+                if model.continues(own) or not any(map(model.continues, others.values()))
+                for arm in model.arms
+                if (arm.stage, arm.ablation) == (group.stage, group.arm.ablation) and not arm.reference
+            ]
+            for ours, theirs in product(arms, arms):
+                is_same_model = (ours.rung, ours.model_key) == (theirs.rung, theirs.model_key)
+                if is_same_model and theirs.baseline and not ours.baseline:
+                    stops = tuple(map(len, ours.stops)) or (len(ours.runs),)
+                    both = scores(look, ours), scores(look, theirs)
+                    candidate, baseline = ((arm.trial_key, frozenset(arm.runs)) for arm in (ours, theirs))
+                    _, test = paired_scores(self._reader.rules, look.metric, *both, stops)
+                    yield (other_data, candidate, baseline), test
 
     def _runs(self, place: Place) -> Iterator[StageRun]:
-        manifest = self.study.manifest
-        for cell in self.settlements[place].group.cells:
-            arm = cell.arm
+        tuning = self.tunings[place]
+        for arm, cell in zip(tuning.arms, self._reached[place][0].cells, strict=True):
             if arm.timing == "pending":
                 continue
-            swapped = cell.seeds if cell.stage == "swap" else cell.seeds[: manifest.seed_counts(arm)[0]]
+            swapped = cell.seeds if cell.stage == "swap" else cell.seeds[: cell.stops[0]]
             yield from (StageRun("swap", arm, arm.swap, seed) for seed in swapped)
             winner = cell.trial if cell.stage == "tuned" else None
-            for run in self.tunings[place].runs:
+            for run in tuning.runs:
                 if run.arm is arm and not (winner and run.trial.key == winner.key and run.seed in cell.seeds):
                     yield run
             yield from (StageRun("tuned", arm, winner, seed) for seed in cell.seeds if winner)
 
 
+def _last_stage(arm: Arm) -> ReportedStage:
+    return "tuned" if arm.trials else "swap"
+
+
+def _model_key(group: ComparisonGroup) -> ModelKey:
+    return group.arm.ablation, group.arm.rung, group.arm.model_key
+
+
 def stage_runs(study: Study) -> tuple[StageRun, ...]:
+    """Return each run that the study is known to need, once for each stage that it serves."""
     return Course(study).runs
 
 
-def current_look(study: Study) -> Look | None:
-    return Course(study).current_look
-
-
-STATUSES = ("done", "diverged", "crashed", "pending")
-
-
-@dataclass(frozen=True)
-class Completion:
-    stages: dict[Stage, Counter[str]]
-    """The number of runs with each status, by stage.
-
-    A run that serves two stages counts in both. The tuned runs of an arm that is still being tuned count as pending.
-    """
-    profiled: int
-    """The number of arms whose cost has been measured."""
-    tested: int
-    untested: int
-    """The numbers of reported runs with and without a test score. Both are 0 until the latest config is tested."""
-
-    def count(self, *statuses: str) -> int:
-        return sum(counts[status] for counts in self.stages.values() for status in statuses)
-
-    @property
-    def complete(self) -> bool:
-        return not (self.count("crashed", "pending") or self.untested)
-
-
-def run_status(study: Study, run_id: str) -> str:
-    return study.runs[run_id].status if run_id in study.runs else "pending"
-
-
 def awaiting(course: Course) -> list[Arm]:
-    """The arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
+    """Return the arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
     arms = course.study.manifest.arms
     return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not course.selection(arm).ranking)]
 
 
-def progress(course: Course) -> Completion:
-    study, manifest = course.study, course.study.manifest
-    stages: dict[Stage, Counter[str]] = {}
-    for run in course.runs:
-        stages.setdefault(run.stage, Counter())[run_status(study, run.id)] += 1
-    for arm in awaiting(course):
-        stages.setdefault(course.last_stage(arm.place), Counter())["pending"] += manifest.seed_counts(arm)[0]
-    asked = set()
-    if course.asked:
-        asked = {(course.asked.look.test_fingerprint, run.id) for run in course.runs if run.stage != "tune"}
-    tested = sum(key in study.tests for key in asked)
-    profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
-    return Completion(stages, profiled, tested, len(asked) - tested)
-
-
 @dataclass(frozen=True)
 class Extent:
+    """An amount of training."""
+
     runs: int
     steps: int
     flops: int
 
 
 def extents(manifest: Manifest, arms: Iterable[Arm]) -> tuple[Extent, Extent]:
-    """Bounds for these arms, whatever their folder holds already. Runs that two arms share count twice."""
-    counted = [(arm, run_bounds(manifest, arm)) for arm in arms]
+    """Return the least and the most training that these arms may need in a new folder. Shared runs count twice."""
+    counted = [(arm, _run_bounds(manifest, arm)) for arm in arms]
     least, most = (
         Extent(
             sum(runs[end] for _, runs in counted),
@@ -200,7 +295,7 @@ def extents(manifest: Manifest, arms: Iterable[Arm]) -> tuple[Extent, Extent]:
     return least, most
 
 
-def run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
+def _run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
     tune, counts = manifest.settings.tune, manifest.seed_counts(arm)
     first, cap = counts[0], _most_seeds(manifest, arm)
     if not arm.trials:
@@ -217,6 +312,6 @@ def run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
 
 
 def _most_seeds(manifest: Manifest, arm: Arm) -> int:
-    """The most reported seeds of an arm. With no candidate beside it, or no test split, that is the first count."""
+    """An arm stays at its first count of seeds if there is no candidate beside it, or no test split."""
     has_candidate = any(not (other.baseline or other.reference) for other in manifest.places()[arm.place])
     return manifest.seed_counts(arm)[-1 if has_candidate and manifest.data.test_fingerprint else 0]

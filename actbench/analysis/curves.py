@@ -1,4 +1,4 @@
-"""Learning curves, learned knobs and measurements of hidden activations, averaged over an arm's seeds."""
+"""What the records of an arm's runs say, averaged over seeds: curves, stability and hidden activations."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from actbench.analysis.cells import Cell
 from actbench.analysis.paired import Estimate, estimate, t_quantile
-from actbench.records import Curves, RunRecord
+from actbench.analysis.scores import Cell, SplitName
+from actbench.analysis.tuning import beats
+from actbench.records import Curves, RunRecord, Scores
 from actbench.records.runs import Deployment
 from actbench.tasks.metrics import Metric
 
@@ -39,6 +40,7 @@ class Reach:
 
 
 def band(cell: Cell, pick: Callable[[Curves], Sequence[float]], alpha: float) -> Band | None:
+    """Average the curve that `pick` takes from each run, or return None if no run has it."""
     curves = [run.curves for run in _done(cell)]
     steps = max((curve.step for curve in curves), key=len, default=())
     values = np.array([pick(curve) for curve in curves if curve.step == steps and len(pick(curve)) == len(steps)])
@@ -75,12 +77,12 @@ def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
     """Measure how soon `cell` reaches the baseline's score. Seeds on which the baseline diverged are left out."""
     sign, targets = metric.sign, baseline.values("val", metric.name)
     for seed, run in baseline.runs.items():
-        # With `train.eval_examples`, the curves are of fewer examples than the score, and can be held only to a curve.
+        # With `train.eval_examples`, a curve has fewer examples than the score, so it is compared with a curve.
         if run.val and run.initial_val and run.initial_val.n != run.val.n and run.selected_step in run.curves.step:
             targets[seed] = run.curves.val[metric.name][run.curves.step.index(run.selected_step)]
     firsts = []
     for seed, run in cell.runs.items():
-        if seed in targets and baseline.runs[seed].status == "done":
+        if seed in targets and baseline.rows[seed].status == "done":
             curve = (
                 zip(run.curves.step, run.curves.val.get(metric.name, ()), strict=False) if run.status == "done" else ()
             )
@@ -94,7 +96,7 @@ def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
 
 
 def site_means(cell: Cell, moment: Literal["initial", "final"], quantity: str) -> tuple[float, ...]:
-    """One field of the probes at each site, in the order of the forward pass, averaged over seeds."""
+    """Average one field of the probes over seeds, for each site in the order of the forward pass."""
     runs = cell.runs.values() if moment == "initial" else _done(cell)
     probed = [sites for run in runs if run.probes and (sites := getattr(run.probes, moment))]
     return tuple(fmean(getattr(probe, quantity) for probe in site) for site in zip(*probed, strict=False))
@@ -105,8 +107,40 @@ def _done(cell: Cell) -> list[RunRecord]:
 
 
 @dataclass(frozen=True)
+class Stability:
+    """Stability statistics over the finished runs of one arm and stage. None means not measured."""
+
+    collapsed: int | None
+    """The number of runs that did not diverge, but scored no better than the constant predictor."""
+    spikes: int
+    max_grad_norm: float | None
+    spread: float | None
+    """The standard deviation of the deciding metric over seeds."""
+    dead: float | None
+    saturated: float | None
+    sparse: float | None
+    """The shares of dead units, saturated inputs and zero outputs after training, averaged over sites and seeds."""
+
+
+def stability(cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
+    """Summarise the stability of the cell's runs. `constant` holds the constant predictor's scores on `split`."""
+    metric, runs, values = cell.rules.metric, cell.runs.values(), cell.values(split)
+    finite = [value for seed, value in values.items() if cell.rows[seed].status == "done"]
+    sites = [site for run in _done(cell) if run.probes for site in run.probes.final]
+    return Stability(
+        collapsed=sum(not beats(metric, value, constant) for value in finite) if constant and values else None,
+        spikes=sum(run.spikes for run in runs),
+        max_grad_norm=max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
+        spread=float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
+        dead=_mean(site.dead for site in sites),
+        saturated=_mean(site.saturated for site in sites),
+        sparse=_mean(site.sparse for site in sites),
+    )
+
+
+@dataclass(frozen=True)
 class RunFigures:
-    """One run's figures over all of its sites. None means not measured, and so it is if any site was out of sight."""
+    """One run's hidden activations over all sites. All are None if any site could not be measured."""
 
     sparsity: float | None = None
     """The mean over sites."""
@@ -120,6 +154,8 @@ class RunFigures:
 
 @dataclass(frozen=True)
 class ArmFigures:
+    """An arm's hidden activations, as means over its measured runs."""
+
     seeds: int
     """The number of runs that were measured."""
     means: RunFigures
@@ -130,7 +166,7 @@ class ArmFigures:
 
 @dataclass(frozen=True)
 class SiteFigures:
-    """Means over the seeds that were measured."""
+    """One site's outputs, as means over the seeds that were measured."""
 
     site: str
     seeds: int
@@ -144,7 +180,7 @@ def measurement(run: RunRecord | None) -> Deployment | None:
 
 
 def measurements(cell: Cell) -> dict[int, Deployment]:
-    """By seed. A run has none if it diverged, was not probed, or is older than this measurement."""
+    """Return the hidden activations by seed. A run has none if it diverged or was trained without measuring them."""
     return {seed: found for seed, run in cell.runs.items() if (found := measurement(run))}
 
 
@@ -180,7 +216,7 @@ def arm_figures(cell: Cell, alpha: float) -> ArmFigures:
 
 
 def site_figures(cell: Cell) -> list[SiteFigures]:
-    """In the order of the forward pass."""
+    """Return the arm's sites in the order of the forward pass."""
     return [
         SiteFigures(
             site=seeds[0].site,
@@ -194,7 +230,7 @@ def site_figures(cell: Cell) -> list[SiteFigures]:
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
-    """None if any value is, since leaving out the seed at which rounding broke the model would flatter the arm."""
+    """The mean is None if any value is, since leaving out a seed that rounding broke would flatter the arm."""
     found = list(values)
     known = [value for value in found if value is not None]
     return fmean(known) if known and len(known) == len(found) else None

@@ -1,23 +1,24 @@
-"""Decides whether each candidate has earned its place, and how many seeds a sequential design needs for that.
+"""The decision rule: from a comparison group's scores and costs to each candidate's finding.
 
-It is replayed from the stored test scores each time, so it continues after any interruption with no state of its own.
+It is the same for a study and for `judge`. A condition applies where the score table holds its evidence.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import methodcaller
 from typing import Literal
 
 import numpy as np
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, group_of
-from actbench.analysis.comparisons import Comparison
+from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.paired import Estimate
-from actbench.analysis.tuning import edge, luck, runner_up_gap
-from actbench.records import Cost, Study
+from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop
+from actbench.analysis.tuning import luck
+from actbench.records import Cost
 
 LEVEL = 0.01
-"""Lower than a study's alpha, because a ratio that is near its limit is measured and tested up to four times."""
+"""The level of a time ratio's interval. It is low because a ratio near its limit is tested up to four times."""
 BETWEEN_PROCESSES = 0.1
 """How far a ratio moves from one process to the next, with the layout of memory, however many rounds each takes.
 
@@ -26,7 +27,7 @@ Its standard deviation was 2% to 8% among the quickstart's arms.
 
 
 def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:
-    """The ratio of the median step times. It has no interval if the profile did not keep its rounds.
+    """Divide the median step times. The ratio has no interval if the profile did not keep its rounds.
 
     The interval is the sign test's for the median ratio within a round, which a few disturbed rounds do not move.
     """
@@ -52,15 +53,13 @@ def memory_ratio(ours: Cost | None, theirs: Cost | None) -> float | None:
 
 
 def side(ratio: Estimate, limit: float) -> Literal["within", "over", "unsettled"]:
-    """Which side of the limit the whole interval lies on."""
+    """Say which side of the limit a ratio's whole interval lies on."""
     low, high = (ratio.mean if end is None else end for end in (ratio.low, ratio.high))
     return "over" if low > limit else "within" if high <= limit else "unsettled"
 
 
-Outcome = Literal["earned", "not earned", "undecided"]
-Evidence = Literal["confirmatory", "provisional", "exploratory", "imported"]
+Standing = Literal["confirmatory", "provisional", "exploratory", "imported"]
 Finding = Literal["wins", "loses", "ties", "too costly", "less stable", "unsettled"]
-Stop = Literal["found", "out of reach", "test split", "cap"]
 Obstacle = Literal[
     "untuned",
     "unscored",
@@ -92,23 +91,28 @@ class Reason:
 
 @dataclass(frozen=True, eq=False)
 class Decision:
+    """What the scores show about one candidate, against all baselines."""
+
     cell: Cell
     split: SplitName
-    standing: Evidence
+    standing: Standing
     comparisons: tuple[Comparison, ...]
     obstacles: tuple[Reason, ...]
-    """Why there can be no decision yet."""
+    """Why there can be no win yet, whatever the scores."""
     failures: tuple[Reason, ...]
-    """The conditions that are not met."""
+    """The conditions for a win that are not met."""
     flags: tuple[Reason, ...]
-    """Doubts that do not change the outcome."""
+    """Doubts that do not change the finding."""
     changes: tuple[str, ...] = ()
-    """What makes it exploratory: each way in which its question differs from a look's, as a clause."""
-    stop: Stop | None = None
-    """Why a sequential design gave it no more seeds."""
+    """Each way in which the question differs from a look's, as a clause. Any makes the finding exploratory."""
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.cell.stop
 
     @property
     def kinds(self) -> set[str]:
+        """The kinds of all that stands against a win. It is empty if the candidate meets every condition."""
         return {reason.kind for reason in (*self.obstacles, *self.failures)}
 
     @property
@@ -117,57 +121,65 @@ class Decision:
 
     @property
     def finding(self) -> Finding:
-        """The first of these that is shown. Nothing about scores is shown while some are still to come."""
+        """The first finding below that is shown. Scores show nothing while some are still to come."""
         verdicts = {comparison.test.verdict for comparison in self.comparisons if self.has_all_scores}
         shown: dict[Finding, object] = {
             "loses": "worse" in verdicts,
             "ties": "equivalent" in verdicts,
             "less stable": self.has_all_scores and self.kinds & {"diverges", "invalid"},
             "too costly": self.kinds & {"time", "memory"},
-            "wins": self.earned,
+            "wins": not self.kinds and self.split == "test",
         }
         return next((finding for finding, is_shown in shown.items() if is_shown), "unsettled")
 
     @property
-    def outcome(self) -> Outcome:
-        return "undecided" if self.obstacles else "not earned" if self.failures else "earned"
-
-    @property
-    def earned(self) -> bool | None:
-        """Whether the candidate earned its place.
-
-        None if it is undecided, or has passed only on the validation split, since a place is earned on the test split.
-        """
-        if self.outcome == "undecided" or (self.outcome == "earned" and self.standing == "provisional"):
-            return None
-        return self.outcome == "earned"
+    def lacks_examples(self) -> bool:
+        """Whether only the uncertainty over test examples stands against a win, and that alone exceeds the lead."""
+        blocked = [reason.comparison for reason in self.failures if reason.kind == "examples" and reason.comparison]
+        is_alone = len(blocked) == len(self.failures)
+        return is_alone and any((found.test.difference or 0) <= found.over_examples for found in blocked)
 
 
-def decide(
-    study: Study, group: ComparisonGroup, split: SplitName, comparisons: Sequence[Comparison], changes: tuple[str, ...]
-) -> Iterator[Decision]:
-    """Decide on each candidate of `group`, which is a model's last stage, from its comparisons on `split`."""
-    standing: Evidence = "provisional" if split == "val" else "exploratory" if changes else "confirmatory"
-    for cell in group.candidates:
-        own = tuple(comparison for comparison in comparisons if comparison.candidate is cell)
-        failures = [Reason("invalid")] if cell.no_valid_setting else []
-        failures += [finding for comparison in own for finding in _failures(study, comparison)]
-        costs = [reason for baseline in group.baselines for reason in cost_reasons(study, cell, baseline)]
-        failures += [reason for reason in costs if reason.kind != "time unsettled"]
-        flags = [finding for comparison in own for finding in _flags(comparison)]
-        flags += [Reason("own edge", cell)] if group.stage == "tuned" and edge(cell.selection) else []
-        obstacles = list(_obstacles(study, group, cell, split, own))
-        # A doubt about the time decides nothing for a candidate that fails anyway.
-        if not any(reason.kind == "time" for reason in costs):
-            (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
-        yield Decision(cell, split, standing, own, tuple(obstacles), tuple(failures), tuple(flags), changes)
+def decide(group: ComparisonGroup, split: SplitName) -> list[Decision]:
+    """Decide on each candidate of a comparison group.
+
+    A candidate that a sequential design stopped is decided among the other arms as they stood at that count of seeds.
+
+    Args:
+        group: The last stage of one model, rung and ablation.
+        split: The split whose scores decide. A candidate can win only on the test split.
+    """
+    counts = {cell: len(cell.seeds) if cell.stop else None for cell in group.candidates}
+    groups = {count: group.mapped(methodcaller("first", count)) if count else group for count in {*counts.values()}}
+    comparisons = {count: compare_group(then, split) for count, then in groups.items()}
+    return [
+        _decision(groups[count], cell, split, tuple(found for found in comparisons[count] if found.candidate is cell))
+        for cell, count in counts.items()
+    ]
 
 
-def cost_reasons(study: Study, cell: Cell, baseline: Cell) -> Iterator[Reason]:
-    """Where time is matched, a slower step is paid for in steps, and has no limit."""
-    limits = study.manifest.settings.decision
+def _decision(group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: tuple[Comparison, ...]) -> Decision:
+    costs = [reason for baseline in group.baselines for reason in _cost_reasons(cell, baseline)]
+    failures = [Reason("invalid")] if cell.no_valid_setting else []
+    failures += [reason for comparison in comparisons for reason in _failures(comparison)]
+    failures += [reason for reason in costs if reason.kind != "time unsettled"]
+    flags = [reason for comparison in comparisons for reason in _flags(comparison)]
+    flags += [Reason("own edge", cell)] if cell.stage == "tuned" and cell.selection.edge else []
+    obstacles = list(_obstacles(group, cell, split, comparisons))
+    # A doubt about the time decides nothing for a candidate that fails anyway.
+    if not any(reason.kind == "time" for reason in costs):
+        (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
+    standing: Standing = "provisional" if split == "val" else "exploratory" if group.changes else "confirmatory"
+    if "looks" not in cell.rules.holds:
+        standing = "imported"
+    return Decision(cell, split, standing, comparisons, tuple(obstacles), tuple(failures), tuple(flags), group.changes)
+
+
+def _cost_reasons(cell: Cell, baseline: Cell) -> Iterator[Reason]:
+    """Check the limits on cost. Where time is matched, a slower step is paid for in steps, and has no limit."""
+    limits = cell.rules.decision
     time, memory = time_ratio(cell.cost, baseline.cost), memory_ratio(cell.cost, baseline.cost)
-    if time and not cell.arm.timing and (found := side(time, limits.max_time_ratio)) != "within":
+    if time and not cell.arm.matches_time and (found := side(time, limits.max_time_ratio)) != "within":
         kind: Failure | Flag = "time" if found == "over" else "time unsettled"
         yield Reason(kind, baseline, None, time.mean, limits.max_time_ratio, time)
     if memory is not None and memory > limits.max_memory_ratio:
@@ -175,31 +187,33 @@ def cost_reasons(study: Study, cell: Cell, baseline: Cell) -> Iterator[Reason]:
 
 
 def _obstacles(
-    study: Study, group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: Sequence[Comparison]
+    group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: Sequence[Comparison]
 ) -> Iterator[Reason]:
-    seeds = len(cell.seeds)
-    unscored = split == "val" and not study.manifest.data.n_val
-    if unscored:
+    holds = cell.rules.holds
+    if split == "val" and "validation" not in holds:
         yield Reason("unscored")
     if group.stage == "swap":
         yield Reason("untuned")
-    elif not all(arm.selection.ranking for arm in (cell, *group.baselines)):
+    elif "tuning" in holds and not all(arm.selection.ranking for arm in (cell, *group.baselines)):
         yield Reason("unfinished")
     for baseline in group.baselines if group.stage == "tuned" else ():
         if baseline.no_valid_setting:
             yield Reason("baseline invalid", baseline)
-        elif edge(baseline.selection):
+        elif baseline.selection.edge:
             yield Reason("edge", baseline)
-    for comparison in comparisons:
-        if comparison.test.pairs < seeds:
-            yield Reason("pairs", comparison.baseline, comparison, comparison.test.pairs, seeds)
-        elif split == "test" and comparison.test.verdict == "better" and comparison.sample is None:
-            yield Reason("examples missing", comparison.baseline, comparison)
-    if not all(ratio(cell.cost, other.cost) for other in group.baselines for ratio in (time_ratio, memory_ratio)):
+    if group.lacks_baseline:
+        yield Reason("baseline missing")
+    for found in comparisons:
+        if found.test.pairs < found.planned_pairs:
+            yield Reason("pairs", found.baseline, found, found.test.pairs, found.planned_pairs)
+        elif found.needs_examples and found.test.verdict == "better" and found.sample is None:
+            yield Reason("examples missing", found.baseline, found)
+    ratios = (ratio(cell.cost, other.cost) for other in group.baselines for ratio in (time_ratio, memory_ratio))
+    if "costs" in holds and not all(ratios):
         yield Reason("unmeasured")
 
 
-def _failures(study: Study, comparison: Comparison) -> Iterator[Reason]:
+def _failures(comparison: Comparison) -> Iterator[Reason]:
     candidate, baseline, difference = comparison.candidate, comparison.baseline, comparison.test.difference
     if difference is None:
         return
@@ -207,14 +221,15 @@ def _failures(study: Study, comparison: Comparison) -> Iterator[Reason]:
         yield Reason("verdict", baseline, comparison)
     elif comparison.sample and not comparison.supported:
         yield Reason("examples", baseline, comparison)
-    elif candidate.stage == "tuned" and (limit := luck(study, comparison)) is not None and difference <= limit:
+    elif (limit := luck(comparison)) is not None and difference <= limit:
         yield Reason("luck", baseline, comparison, difference, limit)
-    if candidate.diverged > baseline.diverged:
+    # In a user's table, arms may have different numbers of seeds, so divergence is compared by its share.
+    if candidate.diverged * len(baseline.seeds) > baseline.diverged * len(candidate.seeds):
         yield Reason("diverges", baseline, comparison, candidate.diverged, baseline.diverged)
 
 
 def _flags(comparison: Comparison) -> Iterator[Reason]:
-    gap, difference = runner_up_gap(comparison.baseline.selection), comparison.test.difference
+    gap, difference = comparison.baseline.selection.runner_up_gap, comparison.test.difference
     if comparison.test.verdict == "better" and gap is not None and difference is not None and difference < gap:
         yield Reason("gap", comparison.baseline, comparison, difference, gap)
 
@@ -223,66 +238,26 @@ _FOR_GOOD = {"edge", "baseline invalid", "invalid", "time", "memory"}
 """What stands against a win whatever further seeds show."""
 
 
-@dataclass(frozen=True)
-class Settlement:
-    group: ComparisonGroup
-    """Each arm on the seeds that it has reached."""
-    decisions: tuple[Decision, ...] | None = None
-    """Each as it stood when its candidate stopped. None unless a design with interim counts has run to its end."""
-    waiting: bool = False
-    """Whether the design has asked for scores that are still missing."""
-
-
-def settle(
-    study: Study,
-    counts: Sequence[int],
-    cells_at: Callable[[int], list[Cell]],
-    decide: Callable[[ComparisonGroup], Iterable[Decision]],
-    stop_of: Callable[[Decision], Stop | None],
-) -> Settlement:
-    """Go from count to count until every candidate has stopped. Baselines go on while any candidate does."""
-    stopped: dict[int, Decision] = {}
-    for count in counts:
-        cells = [stopped[index].cell if index in stopped else cell for index, cell in enumerate(cells_at(count))]
-        group = group_of(study, cells)
-        if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in cells):
-            return Settlement(group, waiting=True)
-        for decision in decide(group):
-            if (index := cells.index(decision.cell)) not in stopped and (stop := stop_of(decision)):
-                stopped[index] = replace(decision, stop=stop)
-        if len(stopped) == len(group.candidates):
-            break
-    return Settlement(group, tuple(stopped[index] for index in sorted(stopped)))
-
-
-def stop_of(study: Study, decision: Decision) -> Stop | None:
-    """Why a candidate needs no more seeds, or None if it does."""
-    most, comparisons = study.manifest.seed_counts(decision.cell.arm)[-1], decision.comparisons
+def stop_of(decision: Decision) -> Stop | None:
+    """Say why a sequential design gives this candidate no more seeds, or return None if it needs more."""
+    most, comparisons = decision.cell.stops[-1], decision.comparisons
     left = most - len(decision.cell.seeds)
     # What else may be missing, such as a measurement of its cost, does not come with seeds.
     if decision.finding in ("loses", "ties") or not decision.failures:
         return "found"
-    if lacks_examples(decision):
+    if decision.lacks_examples:
         return "test split"
     excess = max((decision.cell.diverged - found.baseline.diverged for found in comparisons), default=0)
     if not left:
         return "cap"
-    if decision.kinds & _FOR_GOOD or excess > left or any(_is_hopeless(study, found, most) for found in comparisons):
+    if decision.kinds & _FOR_GOOD or excess > left or any(_is_hopeless(found, most) for found in comparisons):
         return "out of reach"
     return None
 
 
-def lacks_examples(decision: Decision) -> bool:
-    """Whether all that stands against it is the uncertainty over test examples, and that alone exceeds its lead."""
-    blocked = [reason.comparison for reason in decision.failures if reason.kind == "examples" and reason.comparison]
-    is_alone = all(reason.kind == "examples" for reason in decision.failures)
-    return is_alone and any((found.test.difference or 0) <= found.over_examples for found in blocked)
-
-
-def _is_hopeless(study: Study, comparison: Comparison, most: int) -> bool:
+def _is_hopeless(comparison: Comparison, most: int) -> bool:
     """Whether the top of the interval is too small a lead for a win, and all seeds would give no other verdict."""
     test = comparison.test
-    needed = max(test.margin, (comparison.candidate.stage == "tuned" and luck(study, comparison, most)) or 0)
-    if test.high is None or test.high >= needed:
+    if test.high is None or test.high >= max(test.margin, luck(comparison, most) or 0):
         return False
     return test.verdict == "better" or (test.seeds_needed or most + 1) > most

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName
-from actbench.analysis.comparisons import stops_of
 from actbench.analysis.decisions import Decision, time_ratio
-from actbench.analysis.paired import Estimate, nominal_level
+from actbench.analysis.paired import Estimate
 from actbench.analysis.scaling_curve import Rung, Runs, Transform, transform_for
-from actbench.analysis.speedups import Fit, Speedup, Trend, fit_baseline, settled, speedups, trend
-from actbench.analysis.tuning import edge
+from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, bracketed
+from actbench.analysis.speedups import Fit, Speedup, Trend, fit_baseline, speedups, trend, with_directions
 from actbench.errors import InputError
-from actbench.records import Place, Study
+from actbench.records import Place
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """The curves, speed-ups and trends of one ladder. Arms are known by their names."""
+
     rungs: tuple[Rung, ...]
     transform: Transform
     fits: Mapping[str, Fit]
@@ -37,7 +37,16 @@ def analyse_scaling(
     alpha: float = 0.05,
     resolution: float = 0,
 ) -> Scaling:
-    """Compute the speed-ups and trends of one ladder. `resolution` is the smallest step of a score, as in `paired`."""
+    """Compute the speed-ups and trends of one ladder.
+
+    Args:
+        rungs: Each size's runs, by the name of the arm.
+        candidates: The arms whose speed-ups are wanted.
+        baselines: The arms through whose rungs a curve is fitted.
+        transform: How scores become the losses that are fitted.
+        alpha: The significance level.
+        resolution: The smallest step of a score, as in `paired`.
+    """
     _check(rungs)
     fits = {baseline: fit_baseline(rungs, baseline, transform) for baseline in baselines}
     found: list[Speedup] = []
@@ -45,7 +54,7 @@ def analyse_scaling(
     for candidate, fit in product(candidates, fits.values()):
         found += (own := speedups(rungs, candidate, fit, alpha, resolution))
         trends.append(trend(candidate, own, fit, alpha))
-    return Scaling(tuple(rungs), transform, fits, tuple(found), tuple(settled(trends, alpha)))
+    return Scaling(tuple(rungs), transform, fits, tuple(found), tuple(with_directions(trends, alpha)))
 
 
 def leave_one_out(
@@ -82,11 +91,20 @@ class Ladder:
     model: str
     ablation: str | None
     groups: Sequence[ComparisonGroup]
-    """From small to large."""
+    """The last stage of each rung, from small to large."""
     scaling: Scaling
-    """It knows the arms by their names."""
+    """It leaves out the rungs whose groups are faulty."""
     decisions: Sequence[Decision]
     alpha: float
+
+    @property
+    def title(self) -> str:
+        return bracketed(self.model, self.ablation) or "The ladder"
+
+    @property
+    def candidates(self) -> list[str]:
+        """The names of the arms that have a decision on some rung."""
+        return list(dict.fromkeys(decision.cell.arm.name for decision in self.decisions))
 
     def cells(self, name: str) -> list[Cell]:
         return [cell for group in self.groups for cell in group.cells if cell.arm.name == name]
@@ -112,53 +130,51 @@ class Ladder:
 
 
 def holding_one(speedups: Sequence[Speedup]) -> int:
-    """How many of their intervals hold 1."""
+    """Count the speed-ups whose intervals hold 1."""
     return sum((each.compute.low or 1) <= 1 <= (each.compute.high or 1) for each in speedups if each.compute)
 
 
-def ladders(
-    study: Study, groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequence[Decision]
-) -> Iterator[Ladder]:
-    manifest, metric = study.manifest, study.manifest.metric_definition
+def ladders(groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequence[Decision]) -> Iterator[Ladder]:
+    """Yield a ladder for each model and ablation that has rungs. There are none unless all arms' FLOPs are known."""
     by_model: dict[Place, list[ComparisonGroup]] = {}
-    # An imported table may lack its FLOPs.
-    for group in groups if all(arm.total_flops or arm.reference for arm in manifest.arms) else ():
-        if group.rung is not None and not group.reference:
-            by_model.setdefault(group.place._replace(rung=None), []).append(group)
-    for place, own in by_model.items():
-        cells = [cell for group in own for cell in group.cells]
+    if all(cell.arm.total_flops or cell.arm.reference for group in groups for cell in group.cells):
+        for group in groups:
+            if group.arm.rung is not None and not group.arm.reference:
+                by_model.setdefault(group.arm.place._replace(rung=None), []).append(group)
+    for own in by_model.values():
+        cells, sound = [cell for group in own for cell in group.cells], [group for group in own if not group.is_faulty]
+        arm, metric, alpha = cells[0].arm, cells[0].rules.metric, cells[0].rules.decision.alpha
         scored = next((scores for cell in cells for scores in cell.scores[split].values()), None)
-        sound = [group for group in own if not group.is_faulty]
         scaling = analyse_scaling(
-            [_rung(study, group, split) for group in sound],
+            [_rung(group, split) for group in sound],
             list(dict.fromkeys(cell.arm.name for group in sound for cell in group.candidates)),
             list(dict.fromkeys(cell.arm.name for group in sound for cell in group.baselines)),
             transform_for(metric.name, metric.higher_is_better),
-            alpha := manifest.settings.decision.alpha,
+            alpha,
             1 / scored.n if scored and metric.name == "accuracy" else 0,
         )
         scaling = replace(scaling, speedups=tuple(_with_doubts(found, cells) for found in scaling.speedups))
         decided = [decision for decision in decisions if decision.cell in cells]
-        yield Ladder(manifest.settings.models[place.model_index], place.ablation, own, scaling, decided, alpha)
+        yield Ladder(arm.written_model, arm.ablation, own, scaling, decided, alpha)
 
 
-def _rung(study: Study, group: ComparisonGroup, split: SplitName) -> Rung:
-    """An arm counts once it has all its scores. One whose every trial diverged is a rung that diverged."""
-    alpha, arms = study.manifest.settings.decision.alpha, {}
+def _rung(group: ComparisonGroup, split: SplitName) -> Rung:
+    """An arm counts once it has all its scores. One whose every trial diverged counts as diverged on this rung."""
+    arms = {}
     for cell in group.cells:
-        values, stops = cell.values(split, study.manifest.metric), stops_of(study, cell)
+        values = cell.values(split)
         arms[cell.arm.name] = Runs(
             cell.arm.total_flops,
             {0: float("nan")} if cell.no_valid_setting else values if len(values) == len(cell.seeds) else {},
             cell.diverged + cell.no_valid_setting,
             _seconds(cell, group),
-            nominal_level(stops, len(cell.seeds), alpha) if len(stops) > 1 else None,
+            cell.level if len(cell.stops) > 1 else None,
         )
-    return Rung(group.rung or "", arms)
+    return Rung(group.arm.rung or "", arms)
 
 
 def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:
-    """The time of a whole run. Only ratios matter, so its interval is that of its ratio to the first baseline's."""
+    """Time a whole run. Only ratios matter, so the interval is that of its ratio to the first baseline's."""
     first = group.baselines[0].cost if group.baselines else None
     if first is None or (ratio := time_ratio(cell.cost, first)) is None:
         return None
@@ -167,8 +183,8 @@ def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:
 
 
 def _with_doubts(found: Speedup, cells: Sequence[Cell]) -> Speedup:
-    """A figure from a rung that was not tuned to an optimum is marked."""
+    """Add a note to a speed-up from a rung that was not tuned to an optimum."""
     names = found.activation, found.baseline
-    on_edge = [cell.arm.name for cell in cells if cell.arm.rung == found.rung and edge(cell.selection)]
+    on_edge = [cell.arm.name for cell in cells if cell.arm.rung == found.rung and cell.selection.edge]
     doubts = [f"{name}'s best rate is on the grid's edge" for name in names if name in on_edge and found.compute]
     return replace(found, note="; ".join(filter(None, [found.note, *doubts])) or None)

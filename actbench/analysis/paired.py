@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from statistics import NormalDist
@@ -18,7 +18,10 @@ from actbench.errors import InputError
 
 @functools.cache
 def z_boundaries(counts: tuple[int, ...], alpha: float) -> tuple[float, ...]:
-    """The two-sided boundary at each count. By the share t of the last count, `alpha ln(1 + (e - 1) t)` is spent."""
+    """Return the two-sided z boundary at each count of seeds, by Lan and DeMets's Pocock-type spending.
+
+    By the share t of the last count, `alpha ln(1 + (e - 1) t)` has been spent.
+    """
     shares = np.array(counts) / counts[-1]
     spent = np.diff(alpha * np.log1p((np.e - 1) * shares), prepend=0)
     correlation = np.sqrt(np.minimum.outer(shares, shares) / np.maximum.outer(shares, shares))
@@ -29,7 +32,7 @@ def z_boundaries(counts: tuple[int, ...], alpha: float) -> tuple[float, ...]:
 
 
 def nominal_level(counts: tuple[int, ...], seeds: int, alpha: float) -> float:
-    """The level at which a test on so many seeds is significant. A t-test is compared with it by its p-value."""
+    """Return the p-value below which a test on `seeds` seeds is significant, in a design that may stop at `counts`."""
     if len(counts) == 1:
         return alpha
     boundary = z_boundaries(counts, alpha)[max(0, bisect_right(counts, seeds) - 1)]
@@ -37,7 +40,7 @@ def nominal_level(counts: tuple[int, ...], seeds: int, alpha: float) -> float:
 
 
 def _next_boundary(earlier: np.ndarray, correlation: np.ndarray, spent: float, alpha: float) -> float:
-    """The boundary that is the first to be crossed with probability `spent`."""
+    """Find the boundary that is crossed, when no earlier one was, with probability `spent`."""
     from scipy import optimize, stats
 
     def excess(boundary: float) -> float:
@@ -61,7 +64,7 @@ def _two_sided(level: float) -> float:
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 MOST_SEEDS = 1000
 """The largest number of seeds that is ever suggested."""
-_ROUNDING = 1e-13  # A difference below this fraction of the scores is treated as floating-point rounding.
+ROUNDING = 1e-13  # A difference below this fraction of the scores is treated as floating-point rounding.
 _POWER = 0.8
 
 
@@ -119,9 +122,9 @@ class Paired:
 
     @property
     def seeds_needed(self) -> int | None:
-        """Estimate how many new seeds would give a verdict with 80% power, at the observed difference and spread.
+        """Estimate how many new seeds would give a verdict with 80% power, if the differences stay as observed.
 
-        None if there is a verdict already, if the spread is unknown, or if `MOST_SEEDS` would not be enough.
+        None if there is a verdict already, if their variance is unknown, or if `MOST_SEEDS` would not be enough.
         """
         if self.verdict != "inconclusive" or self.difference is None or not self.spread:
             return None
@@ -142,8 +145,16 @@ def compare(
 ) -> Paired:
     """Compare two arms' scores. Two pandas Series are paired by their index, and anything else by position.
 
-    Pass `higher_is_better=False` for a loss or an error. As in a report, a positive difference is then still an
-    improvement: it is the baseline minus the candidate.
+    Args:
+        candidate: The candidate's score on each seed, of shape (seeds,).
+        baseline: The baseline's scores on the same seeds, of shape (seeds,).
+        margin: The smallest difference that matters, in the units of the scores.
+        alpha: The significance level.
+        higher_is_better: False for a loss or an error. As in a report, a positive difference is then still an
+            improvement: it is the baseline minus the candidate.
+
+    Returns:
+        The paired t-test, with its `difference`, `low`, `high`, `p` and `verdict`.
 
     >>> result = compare([0.712, 0.698, 0.705, 0.721, 0.709], [0.701, 0.695, 0.690, 0.708, 0.702])
     >>> round(result.difference, 4), round(result.p, 4), result.verdict
@@ -168,13 +179,13 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
     """Run the test of `compare` without validating the input. `resolution` is the smallest step of a score.
 
     Accuracies on a small split can differ by the same amount on every seed by chance, which would give an interval of
-    zero width. The spread is then set to what it would be if one seed were off by one step.
+    zero width. The standard deviation is then set to what it would be if one seed were off by one step.
     """
     n = len(candidate)
     if n == 0:
         return Paired(0, margin, alpha)
     differences = candidate - baseline
-    noise = _ROUNDING * max(np.abs(candidate).max(), np.abs(baseline).max())
+    noise = ROUNDING * max(np.abs(candidate).max(), np.abs(baseline).max())
     mean = math.fsum(differences) / n
     mean = mean if abs(mean) > noise else 0.0
     if n == 1:
@@ -184,18 +195,59 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
     return _t_test(Paired(n, margin, alpha, spread=spread), mean, spread / math.sqrt(n), n - 1)
 
 
+@dataclass(frozen=True)
+class Mean:
+    """A mean over seeds and what is known about its noise."""
+
+    value: float
+    seeds: float
+    variance: float
+    """The variance of one seed's value. It is 0 where `freedom` is."""
+    freedom: float
+    borrowed: bool = False
+    """Whether other rungs of a ladder contributed to the variance."""
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.variance / self.seeds)
+
+
+def mean_of(values: Sequence[float]) -> Mean:
+    count = len(values)
+    mean = math.fsum(values) / count
+    return Mean(mean, count, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1), count - 1)
+
+
+def can_pair(candidate: Collection[Any], baseline: Collection[Any]) -> bool:
+    """Whether arms with these seeds are paired. They are unless that loses an interval that their own seeds give."""
+    return len(set(candidate) & set(baseline)) >= min(2, len(candidate), len(baseline))
+
+
+def unpaired_difference(first: Mean, second: Mean) -> Mean:
+    """Subtract the second of two independent means from the first, with Welch's variance and degrees of freedom."""
+    value, seeds = first.value - second.value, 2 / (1 / second.seeds + 1 / first.seeds)
+    if not (first.freedom and second.freedom):  # An arm with one seed is taken to be as noisy as the other.
+        return Mean(value, seeds, 2 * (first.variance + second.variance), first.freedom + second.freedom)
+    parts = [first.error**2, second.error**2]
+    return Mean(value, seeds, sum(parts) * seeds, joint_freedom(parts, [first.freedom, second.freedom]))
+
+
+def joint_freedom(variances: Sequence[float], freedoms: Sequence[float]) -> float:
+    """Return Satterthwaite's degrees of freedom for a sum of estimated variances."""
+    if not (total := sum(variances)):
+        return sum(freedoms)
+    return 1 / sum((variance / total) ** 2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
+
+
 def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float) -> Paired:
-    """The same verdicts for arms whose seeds have nothing to do with each other."""
-    test = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline)))
-    mean = float(candidate.mean() - baseline.mean())
-    if min(len(candidate), len(baseline)) < 2:
-        return replace(test, difference=mean)
-    sizes = np.array(test.unpaired)
-    variances = np.array([candidate.var(ddof=1), baseline.var(ddof=1)]) / sizes
-    total = float(variances.sum())
-    freedom = 1 / float(np.sum((variances / total) ** 2 / (sizes - 1))) if total else 1
-    # The spread is that of a difference between two runs, from which further seeds are estimated.
-    return _t_test(replace(test, spread=math.sqrt(variances @ sizes)), mean, math.sqrt(total), freedom)
+    """Run Welch's test, which gives the verdicts of `paired` for arms whose seeds are unrelated."""
+    ours, theirs = mean_of(candidate.tolist()), mean_of(baseline.tolist())
+    test, found = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline))), unpaired_difference(ours, theirs)
+    if not (ours.freedom and theirs.freedom):
+        return replace(test, difference=found.value)
+    # Further seeds are estimated from the standard deviation of a difference between two runs.
+    test = replace(test, spread=math.sqrt(ours.variance + theirs.variance))
+    return _t_test(test, found.value, found.error, found.freedom)
 
 
 def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:
@@ -212,7 +264,7 @@ def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:
 
 
 def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | None:
-    """The mean over seeds, with Student's interval."""
+    """Return the mean over seeds with Student's interval, or None if there are no values."""
     n = len(values)
     if n < 2:
         return Estimate(float(values[0])) if n else None

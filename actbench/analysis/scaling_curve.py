@@ -6,7 +6,6 @@ its slope, relative to the fitted one, drifts as a random walk. A few rungs cann
 have a prior, which the residuals update. Every error is linear in these terms, and is given as a row of their weights.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,9 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from actbench.analysis.paired import Estimate
+from actbench.analysis.paired import ROUNDING, Estimate, Mean, can_pair, mean_of, unpaired_difference
 
-_ROUNDING = 1e-13  # A difference below this fraction of the scores is treated as floating-point rounding.
 _ENOUGH_FREEDOM = 4
 
 
@@ -78,70 +76,31 @@ def _complement(values: np.ndarray) -> np.ndarray:
     return 1 - values
 
 
-@dataclass(frozen=True)
-class Mean:
-    """A mean over seeds on one rung, and what is known about its noise."""
-
-    value: float
-    seeds: float
-    variance: float
-    """The variance of one seed's value. It is 0 where `freedom` is."""
-    freedom: float
-    borrowed: bool = False
-    """Whether other rungs contributed to the variance."""
-
-    @property
-    def error(self) -> float:
-        return math.sqrt(self.variance / self.seeds)
-
-
-def mean_of(values: Sequence[float]) -> Mean:
-    count = len(values)
-    mean = math.fsum(values) / count
-    return Mean(mean, count, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1), count - 1)
-
-
 def gain(candidate: Mapping[Any, float], baseline: Mapping[Any, float], step: float = 0) -> Mean:
     """The baseline's loss minus the candidate's: paired on their shared seeds, or by Welch's rule if those are too few.
 
-    `step` is the smallest step of a loss. As in `paired`, it stands in for a spread that is 0 by chance.
+    `step` is the smallest step of a loss. As in `paired`, it stands in for a variance that is 0 by chance.
     """
-    shared = [seed for seed in candidate if seed in baseline]
-    if len(shared) >= min(2, len(candidate), len(baseline)):
-        found = mean_of([baseline[seed] - candidate[seed] for seed in shared])
+    if can_pair(candidate, baseline):
+        found = mean_of([baseline[seed] - loss for seed, loss in candidate.items() if seed in baseline])
     else:
-        found = _unpaired(mean_of(list(candidate.values())), mean_of(list(baseline.values())))
-    rounding = _ROUNDING * max(map(abs, [*candidate.values(), *baseline.values()]))
+        found = unpaired_difference(mean_of(list(baseline.values())), mean_of(list(candidate.values())))
+    rounding = ROUNDING * max(map(abs, [*candidate.values(), *baseline.values()]))
     variance = found.variance if found.variance > rounding**2 or not found.freedom else step**2 / found.seeds
     return Mean(found.value if abs(found.value) > rounding else 0.0, found.seeds, variance, found.freedom)
 
 
-def _unpaired(ours: Mean, theirs: Mean) -> Mean:
-    value, seeds = theirs.value - ours.value, 2 / (1 / ours.seeds + 1 / theirs.seeds)
-    if not (ours.freedom and theirs.freedom):  # An arm with one seed is taken to be as noisy as the other.
-        return Mean(value, seeds, 2 * (ours.variance + theirs.variance), ours.freedom + theirs.freedom)
-    parts = [ours.error**2, theirs.error**2]
-    return Mean(value, seeds, sum(parts) * seeds, joint_freedom(parts, [ours.freedom, theirs.freedom]))
-
-
-def joint_freedom(variances: Sequence[float], freedoms: Sequence[float]) -> float:
-    """Satterthwaite's degrees of freedom for a sum of estimated variances."""
-    if not (total := sum(variances)):
-        return sum(freedoms)
-    return 1 / sum((variance / total) ** 2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
-
-
-def with_borrowed_spread(means: Sequence[Mean], places: Sequence[float]) -> list[Mean]:
-    """Pool the variance of each mean of one or two seeds with those of the nearest rungs. `places` are log FLOPs.
+def with_pooled_variance(means: Sequence[Mean], positions: Sequence[float]) -> list[Mean]:
+    """Pool the variance of each mean of one or two seeds with those of the nearest rungs in log FLOPs.
 
     Two seeds alone would give an interval of 12.7 standard errors each way, and one seed none. Pooling never lowers a
     rung's own variance.
     """
     found = []
-    for own, place in zip(means, places, strict=True):
+    for own, position in zip(means, positions, strict=True):
         squares, freedom = own.variance * own.freedom, own.freedom
         if own.seeds < 3:
-            for other, _ in sorted(zip(means, places, strict=True), key=lambda pair: abs(pair[1] - place)):
+            for other, _ in sorted(zip(means, positions, strict=True), key=lambda pair: abs(pair[1] - position)):
                 if other is not own and freedom < _ENOUGH_FREEDOM:
                     squares, freedom = squares + other.variance * other.freedom, freedom + other.freedom
         borrows = freedom > own.freedom
@@ -167,12 +126,13 @@ _CELLS_INSIDE, _CELLS_BEYOND = 20, 8
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """floor + A C^-exponent, written through its loss and its slope at one place so that an exponent of 0 is a line.
+    """The loss floor + A C^-exponent at compute C, as a function of position, which is the logarithm of C.
 
-    A *place* is the natural logarithm of FLOPs. A negative exponent gives a curve that steepens, and has no floor.
+    It is written through its loss and slope at one position, so that an exponent of 0 is a line. A negative exponent
+    gives a curve that steepens, and has no floor.
     """
 
-    place: float
+    position: float
     level: float
     steepness: float
     exponent: float
@@ -181,16 +141,16 @@ class PowerLaw:
     def floor(self) -> float | None:
         return self.level - self.steepness / self.exponent if self.exponent > 0 else None
 
-    def loss(self, places: ArrayLike) -> np.ndarray:
-        return self.level - self.steepness * _progress(np.asarray(places) - self.place, self.exponent)
+    def loss(self, positions: ArrayLike) -> np.ndarray:
+        return self.level - self.steepness * _progress(np.asarray(positions) - self.position, self.exponent)
 
-    def slope(self, places: ArrayLike) -> np.ndarray:
+    def slope(self, positions: ArrayLike) -> np.ndarray:
         """The fall in loss per unit of log FLOPs."""
-        return self.steepness * np.exp(-self.exponent * (np.asarray(places) - self.place))
+        return self.steepness * np.exp(-self.exponent * (np.asarray(positions) - self.position))
 
-    def distance(self, place: float, fall: float) -> float:
-        """The log of the factor in compute that lowers the loss at `place` by `fall`, or infinity if none does."""
-        straight = fall / float(self.slope(place))
+    def distance(self, position: float, fall: float) -> float:
+        """The log of the factor in compute that lowers the loss at `position` by `fall`, or infinity if none does."""
+        straight = fall / float(self.slope(position))
         if (share := self.exponent * straight) >= 1:
             return float(np.copysign(np.inf, fall))
         return -float(np.log1p(-share)) / self.exponent if share else straight
@@ -201,19 +161,19 @@ def _progress(distances: np.ndarray, exponent: float | np.ndarray) -> np.ndarray
 
 
 class Curve:
-    """Fits a power law to the mean losses of at least three rungs, at rising `places`."""
+    """Fits a power law to the mean losses of at least three rungs, at rising `positions`."""
 
-    def __init__(self, places: Sequence[float], means: Sequence[Mean]) -> None:
-        self.places, self.losses = np.array(places), np.array([mean.value for mean in means])
+    def __init__(self, positions: Sequence[float], means: Sequence[Mean]) -> None:
+        self.positions, self.losses = np.array(positions), np.array([mean.value for mean in means])
         self._noise = np.array([mean.error**2 for mean in means])
-        self._span = float(np.ptp(self.places))
-        self._spacing = self._span / (len(places) - 1)
-        self._rough = self._fitted(np.ones(len(places)), refine=False)
-        variances = self._noise + (2 * _OFFSET * self._step(self.places)) ** 2
-        self._weights = variances.min() / variances if variances.all() else np.ones(len(places))
+        self._span = float(np.ptp(self.positions))
+        self._spacing = self._span / (len(positions) - 1)
+        self._rough = self._fitted(np.ones(len(positions)), refine=False)
+        variances = self._noise + (2 * _OFFSET * self._step(self.positions)) ** 2
+        self._weights = variances.min() / variances if variances.all() else np.ones(len(positions))
         self.law = self._fitted(self._weights, refine=True)
-        self.residuals = self.losses - self.law.loss(self.places)
-        self.fall = float(self.law.loss(self.places[0]) - self.law.loss(self.places[-1]))
+        self.residuals = self.losses - self.law.loss(self.positions)
+        self.fall = float(self.law.loss(self.positions[0]) - self.law.loss(self.positions[-1]))
         """The fitted fall in loss from the first rung to the last."""
 
     @property
@@ -225,39 +185,39 @@ class Curve:
     @property
     def misfit(self) -> float | None:
         """The residuals' standard deviation over the mean fall between rungs. Three rungs leave none to measure."""
-        spare = len(self.places) - FEWEST_RUNGS
+        spare = len(self.positions) - FEWEST_RUNGS
         if not spare or not self.falls:
             return None
-        return float(np.sqrt(self.residuals @ self.residuals / spare) / self.fall * (len(self.places) - 1))
+        return float(np.sqrt(self.residuals @ self.residuals / spare) / self.fall * (len(self.positions) - 1))
 
     @property
     def r_squared(self) -> float | None:
-        if len(self.places) == FEWEST_RUNGS or not self.falls:
+        if len(self.positions) == FEWEST_RUNGS or not self.falls:
             return None
         return float(1 - np.mean(self.residuals**2) / self.losses.var())
 
-    def error_at(self, place: float) -> np.ndarray:
-        """The true loss at `place` minus the fitted one, as a row for `covariance`."""
-        bend, basis = self._linearised(np.array([place]))
-        return np.concatenate([bend[0], np.zeros(len(self.places))]) - basis[0] @ self._response
+    def error_at(self, position: float) -> np.ndarray:
+        """The true loss at `position` minus the fitted one, as a row for `covariance`."""
+        bend, basis = self._linearised(np.array([position]))
+        return np.concatenate([bend[0], np.zeros(len(self.positions))]) - basis[0] @ self._response
 
     def covariance(self, rows: np.ndarray) -> np.ndarray:
-        """The expected products of errors. They include any bias that the residuals reveal."""
+        """Return the expected products of errors, given as rows. They include any bias that the residuals reveal."""
         return rows @ self._posterior[0] @ rows.T
 
-    def offset_variance(self, place: float) -> float:
-        """The variance of the offset of a rung at `place` that is not among those fitted."""
-        return self._posterior[1] * float(self._step(np.array(place))) ** 2
+    def offset_variance(self, position: float) -> float:
+        """The variance of the offset of a rung at `position` that is not among those fitted."""
+        return self._posterior[1] * float(self._step(np.array(position))) ** 2
 
     def _fitted(self, weights: np.ndarray, refine: bool) -> PowerLaw:
-        """Least squares. At a given exponent the law is linear, so only the exponent is searched."""
+        """Fit the law by least squares. At a given exponent the law is linear, so only the exponent is searched."""
         from scipy.optimize import minimize_scalar
 
-        centre, weights = float(self.places.mean()), weights / weights.sum()
+        centre, weights = float(self.positions.mean()), weights / weights.sum()
         mean, span = weights @ self.losses, max(self._span, 1)  # Rungs that nearly coincide must not overflow the law.
 
         def solve(decays: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            progress = _progress(self.places - centre, np.asarray(decays)[..., None] / span)
+            progress = _progress(self.positions - centre, np.asarray(decays)[..., None] / span)
             centred = progress - (progress @ weights)[..., None]
             steepness = centred @ (weights * (mean - self.losses)) / (centred**2 @ weights)
             squares = (self.losses - mean + steepness[..., None] * centred) ** 2 @ weights
@@ -271,34 +231,36 @@ class Curve:
         _, level, steepness = solve(decay)
         return PowerLaw(centre, float(level), float(steepness), float(decay / span))
 
-    def _step(self, places: np.ndarray) -> np.ndarray:
+    def _step(self, positions: np.ndarray) -> np.ndarray:
         """The fall between rungs that scales an offset: the geometric mean of the local one and the ladder's."""
-        whole = self._rough.loss(self.places[0]) - self._rough.loss(self.places[-1])
-        return self._spacing * np.sqrt(np.abs(self._rough.slope(places) * whole / self._span))
+        whole = self._rough.loss(self.positions[0]) - self._rough.loss(self.positions[-1])
+        return self._spacing * np.sqrt(np.abs(self._rough.slope(positions) * whole / self._span))
 
     @cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The edges of the short stretches on which the slope's drift is constant, and the fitted loss at each."""
         beyond = np.geomspace(REACH / 100, REACH, _CELLS_BEYOND)
-        inside = np.linspace(self.places[0], self.places[-1], _CELLS_INSIDE + 1)
+        inside = np.linspace(self.positions[0], self.positions[-1], _CELLS_INSIDE + 1)
         edges = np.concatenate([inside[0] - beyond[::-1], inside, inside[-1] + beyond])
         return edges, self.law.loss(edges)
 
-    def _linearised(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the loss at each place moves with the drift in each cell, and with the law's three parameters."""
+    def _linearised(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How the loss at each position moves with the drift in each cell, and with the law's three parameters."""
         edges, losses = self._cells
         start, ends = (
-            np.clip(loss, losses[1:], losses[:-1]) for loss in (self.law.level, self.law.loss(places)[:, None])
+            np.clip(loss, losses[1:], losses[:-1]) for loss in (self.law.level, self.law.loss(positions)[:, None])
         )
         bend = ends - start
-        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.place) / self._span
-        return bend, np.column_stack([np.ones(len(places)), bend.sum(axis=1) / self.fall, bend @ middles / self.fall])
+        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.position) / self._span
+        return bend, np.column_stack(
+            [np.ones(len(positions)), bend.sum(axis=1) / self.fall, bend @ middles / self.fall]
+        )
 
     @cached_property
     def _observed(self) -> tuple[np.ndarray, np.ndarray]:
         """How the rungs' losses move with the terms, which are each cell's drift and each rung's own error."""
-        bend, basis = self._linearised(self.places)
-        return np.hstack([bend, np.eye(len(self.places))]), basis
+        bend, basis = self._linearised(self.positions)
+        return np.hstack([bend, np.eye(len(self.positions))]), basis
 
     @cached_property
     def _response(self) -> np.ndarray:
@@ -310,11 +272,11 @@ class Curve:
     def _posterior(self) -> tuple[np.ndarray, float]:
         """The second moments of the terms given the residuals, and the expected square of the offsets' size."""
         (terms, basis), edges = self._observed, self._cells[0]
-        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.place) / self._spacing
+        middles = ((edges[1:] + edges[:-1]) / 2 - self.law.position) / self._spacing
         cells, unit = len(middles), np.zeros((3, terms.shape[1], terms.shape[1]))
         unit[0, :cells, :cells] = np.minimum.outer(abs(middles), abs(middles)) * (np.outer(middles, middles) > 0)
         unit[0, :cells, :cells] += _KINK * np.exp(-abs(np.subtract.outer(middles, middles)) / _KINK_LENGTH)
-        unit[1, cells:, cells:] = np.diag(self._step(self.places) ** 2)
+        unit[1, cells:, cells:] = np.diag(self._step(self.positions) ** 2)
         unit[2, cells:, cells:] = np.diag(self._noise)
         bends, offsets = (grid.ravel() for grid in np.meshgrid(_PRIOR, _PRIOR))
         change = self.law.exponent * self._spacing

@@ -13,27 +13,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from actbench.analysis.paired import Estimate, holm, t_quantile
+from actbench.analysis.paired import Estimate, Mean, holm, joint_freedom, mean_of, t_quantile
 from actbench.analysis.scaling_curve import (
     FEWEST_RUNGS,
     FREEDOM,
     REACH,
     Curve,
-    Mean,
     Rung,
     Runs,
     Transform,
     gain,
-    joint_freedom,
-    mean_of,
-    with_borrowed_spread,
+    with_pooled_variance,
 )
 
 MOST_MISFIT = 0.5
 _SAME_RUNG = math.log(1.75)  # Arms whose FLOPs differ by more are not taken to share the rung's offset.
 EXACT_TIME = "the measured time has no interval, and counts as exact"
 _FARTHEST = f"a factor of {math.exp(REACH):,.0f} in compute"
-_NEAR = 1e-4  # Places that are closer than this, in log FLOPs, count as one.
+_NEAR = 1e-4  # Positions that are closer than this, in log FLOPs, count as one.
 
 
 @dataclass(frozen=True)
@@ -109,13 +106,13 @@ def fit_baseline(rungs: Sequence[Rung], baseline: str, transform: Transform) -> 
     usable = [rung for rung in trained if not _diverged(rung.arms[baseline], transform)]
     usable.sort(key=lambda rung: rung.arms[baseline].flops)
     fit = Fit(baseline, transform, tuple(rung.name for rung in usable))
-    places = [math.log(rung.arms[baseline].flops) for rung in usable]
-    if (sizes := int((np.diff(places, prepend=-np.inf) > _NEAR).sum())) < FEWEST_RUNGS:
+    positions = [math.log(rung.arms[baseline].flops) for rung in usable]
+    if (sizes := int((np.diff(positions, prepend=-np.inf) > _NEAR).sum())) < FEWEST_RUNGS:
         reason = f"a curve needs {FEWEST_RUNGS} rungs of different compute, and {baseline} has {sizes}"
         lost = ", ".join(rung.name for rung in trained if rung.name not in fit.rungs)
         return replace(fit, reason=f"{reason} besides {lost}, where it diverged" if lost else reason)
     means = [mean_of(list(transform.losses(rung.arms[baseline]).values())) for rung in usable]
-    curve = Curve(places, with_borrowed_spread(means, places))
+    curve = Curve(positions, with_pooled_variance(means, positions))
     if not curve.falls:
         return replace(fit, reason=f"more compute does not help {baseline}: it does not clearly improve up the ladder")
     if (curve.misfit or 0) > MOST_MISFIT:
@@ -125,15 +122,15 @@ def fit_baseline(rungs: Sequence[Rung], baseline: str, transform: Transform) -> 
 
 
 def speedups(rungs: Sequence[Rung], candidate: str, fit: Fit, alpha: float, resolution: float = 0) -> list[Speedup]:
-    """The candidate's speed-up on each rung. `resolution` is the smallest step of a score."""
+    """Compute the candidate's speed-up over one baseline on each rung. `resolution` is a score's smallest step."""
     obstacles = {rung.name: _obstacle(rung, candidate, fit) for rung in rungs}
     ready = [rung for rung in rungs if not obstacles[rung.name]]
     anchored = [rung for rung in ready if _shares_rung(rung, candidate, fit)]
     losses = {rung.name: fit.transform.losses(rung.arms[candidate]) for rung in ready}
 
     def pooled(own: Sequence[Rung], means: Sequence[Mean]) -> dict[str, Mean]:
-        places = [math.log(rung.arms[candidate].flops) for rung in own]
-        return {rung.name: mean for rung, mean in zip(own, with_borrowed_spread(means, places), strict=True)}
+        positions = [math.log(rung.arms[candidate].flops) for rung in own]
+        return {rung.name: mean for rung, mean in zip(own, with_pooled_variance(means, positions), strict=True)}
 
     levels = pooled(ready, [mean_of(list(losses[rung.name].values())) for rung in ready])
     gains = pooled(
@@ -182,21 +179,23 @@ def _from_gain(blank: Speedup, fit: Fit, lead: Mean) -> Speedup:
     """Follow the curve from the baseline's own rung until it has fallen by the candidate's lead."""
     assert fit.curve is not None
     curve, index = fit.curve, fit.rungs.index(blank.rung)
-    place, loss = float(curve.places[index]), curve.losses[index]
+    position, loss = float(curve.positions[index]), curve.losses[index]
     blank = replace(blank, extrapolated=_beyond(curve, loss - lead.value))
-    smaller, larger = curve.losses[curve.places < place - _NEAR], curve.losses[curve.places > place + _NEAR]
+    smaller, larger = curve.losses[curve.positions < position - _NEAR], curve.losses[curve.positions > position + _NEAR]
     if smaller.size and loss >= smaller.min():
         return replace(
             blank, reason=f"more compute does not help {fit.baseline}: a smaller rung scores at least as well"
         )
     if lead.value > 0 and larger.size and loss <= larger.min():
         return replace(blank, reason=f"more compute does not help {fit.baseline}: no larger rung scores better")
-    if not _within_reach(curve, reached := place + curve.law.distance(place, lead.value)):
+    if not _within_reach(curve, reached := position + curve.law.distance(position, lead.value)):
         return _out_of_reach(blank)
 
-    # The relative error of the curve's fall between the two places. With no lead, it is that of the slope.
-    other = reached if abs(reached - place) > _NEAR else place + _NEAR
-    relative = (curve.error_at(place) - curve.error_at(other)) / float(curve.law.loss(place) - curve.law.loss(other))
+    # The relative error of the curve's fall between the two positions. With no lead, it is that of the slope.
+    other = reached if abs(reached - position) > _NEAR else position + _NEAR
+    relative = (curve.error_at(position) - curve.error_at(other)) / float(
+        curve.law.loss(position) - curve.law.loss(other)
+    )
     doubt = t_quantile(FREEDOM, blank.alpha / 2) ** 2 * float(curve.covariance(relative))
     if doubt >= 1:
         reason = f"it is not clear that more compute helps {fit.baseline} here: its curve is too flat or too uneven"
@@ -206,7 +205,7 @@ def _from_gain(blank: Speedup, fit: Fit, lead: Mean) -> Speedup:
     # Fieller's interval for a ratio. It leaves out a fall of 0 exactly where the rung's own t-test does.
     half = t_quantile(lead.freedom, blank.alpha / 2) * lead.error
     root = math.sqrt(doubt * lead.value**2 + (1 - doubt) * half**2)
-    ends = [place + curve.law.distance(place, (lead.value + side * root) / (1 - doubt)) for side in (-1, 1)]
+    ends = [position + curve.law.distance(position, (lead.value + side * root) / (1 - doubt)) for side in (-1, 1)]
     slope = float(curve.law.slope(reached))
     errors = Errors((lead.error / slope) ** 2, lead.freedom, relative * lead.value / slope)
     return _figure(replace(blank, errors=errors), curve, lead, [reached, *ends])
@@ -221,7 +220,7 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
     blank = replace(blank, extrapolated=_beyond(curve, loss.value), note=note)
     if blank.extrapolated and loss.value < curve.losses.min() < curve.losses[-1]:
         return replace(blank, note=None, reason=f"more compute does not help {fit.baseline} beyond its best rung")
-    if not _within_reach(curve, reached := law.place + law.distance(law.place, law.level - loss.value)):
+    if not _within_reach(curve, reached := law.position + law.distance(law.position, law.level - loss.value)):
         return _out_of_reach(blank)
     if not loss.freedom:
         return _figure(blank, curve, loss, [reached])
@@ -238,17 +237,17 @@ def _from_level(blank: Speedup, fit: Fit, loss: Mean) -> Speedup:
     return _figure(replace(blank, errors=errors), curve, loss, [reached, *ends])
 
 
-def _figure(blank: Speedup, curve: Curve, noise: Mean, places: Sequence[float]) -> Speedup:
+def _figure(blank: Speedup, curve: Curve, noise: Mean, positions: Sequence[float]) -> Speedup:
     """Complete a speed-up from the log FLOPs that the baseline needs, followed by the ends of their interval if any."""
     assert blank.flops is not None
-    if not all(_within_reach(curve, place) for place in places):
+    if not all(_within_reach(curve, position) for position in positions):
         reason = f"the interval has no end within {_FARTHEST} of {blank.baseline}'s rungs"
         return replace(blank, reason=reason, note=None, errors=None)
     notes = [blank.note] if blank.note else []
     notes += ["one seed gives no interval"] * (not noise.freedom)
-    notes += ["the spread over seeds is pooled with that of the nearest rungs"] * noise.borrowed
-    outside = not curve.places[0] - 1e-9 <= places[0] <= curve.places[-1] + 1e-9
-    compute = Estimate(*(math.exp(place - math.log(blank.flops)) for place in places))
+    notes += ["the variance over seeds is pooled with that of the nearest rungs"] * noise.borrowed
+    outside = not curve.positions[0] - 1e-9 <= positions[0] <= curve.positions[-1] + 1e-9
+    compute = Estimate(*(math.exp(position - math.log(blank.flops)) for position in positions))
     return replace(blank, compute=compute, extrapolated=blank.extrapolated or outside, note="; ".join(notes) or None)
 
 
@@ -256,8 +255,8 @@ def _beyond(curve: Curve, loss: float) -> bool:
     return not curve.losses.min() <= loss <= curve.losses.max()
 
 
-def _within_reach(curve: Curve, place: float) -> bool:
-    return bool(curve.places[0] - REACH <= place <= curve.places[-1] + REACH)
+def _within_reach(curve: Curve, position: float) -> bool:
+    return bool(curve.positions[0] - REACH <= position <= curve.positions[-1] + REACH)
 
 
 def _out_of_reach(blank: Speedup) -> Speedup:
@@ -328,7 +327,7 @@ class Trend:
 
 
 def trend(candidate: str, speedups: Sequence[Speedup], fit: Fit, alpha: float) -> Trend:
-    """Fit a line to one candidate's speed-ups over one baseline. `settled` then gives it a direction."""
+    """Fit a line to one candidate's speed-ups over one baseline. `with_directions` then names it."""
     points = [
         (each.flops, each.compute.mean, each.errors, each)
         for each in speedups
@@ -363,7 +362,7 @@ def trend(candidate: str, speedups: Sequence[Speedup], fit: Fit, alpha: float) -
     )
 
 
-def settled(family: Sequence[Trend], alpha: float) -> list[Trend]:
+def with_directions(family: Sequence[Trend], alpha: float) -> list[Trend]:
     """Apply Holm's correction over `family`, and give each trend its direction.
 
     A sequential design tests at a level below `alpha`, so its p-value is first scaled up by the same factor.

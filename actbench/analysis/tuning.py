@@ -1,6 +1,6 @@
-"""Tuning: how far each comparison group's grid and seeds must go, and how stable and sensitive its arms were.
+"""Tuning: how far each comparison group's grid and seeds must go, how much luck it had, and what the recipe changes.
 
-It is replayed from the records each time, and sees validation scores only.
+The state of tuning is replayed from the records each time, and depends on validation scores only.
 """
 
 import itertools
@@ -8,79 +8,71 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal
 
 import numpy as np
 from pydantic import JsonValue
 
-from actbench.analysis.cells import (
-    Cell,
-    ComparisonGroup,
-    Selection,
-    SplitName,
-    StageRun,
-    TrialScore,
-    cell_of,
-    group_of,
-    rank,
-)
-from actbench.analysis.comparisons import Comparison, compare_group, pair, stops_of
+from actbench.analysis.cells import Reader, StageRun, finished
+from actbench.analysis.comparisons import Comparison, compare_group, pair
 from actbench.analysis.paired import nominal_level, t_quantile
+from actbench.analysis.scores import Cell, ComparisonGroup, Selection, TrialScore
 from actbench.config.settings import LEADING_TRIALS
 from actbench.records import Arm, RunRecord, Scores, Study, Trial
 from actbench.tasks.metrics import Metric
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    """Learning-rate sensitivity (Wortsman et al. 2023).
-
-    It is the mean over trials of min(loss, initial loss), minus the same quantity for the best trial.
-    """
-
-    value: float
-    best_loss: float
-
-
-def edge(selection: Selection) -> Literal["lowest", "highest", "only"] | None:
-    """Say whether the best trial has the lowest, the highest or the only learning rate that was tried."""
-    if selection.winner is None:
-        return None
-    rates = [score.trial.learning_rate for score in selection.ranking]
-    if min(rates) == max(rates):
-        return "only"
-    rate = selection.winner.learning_rate
-    return "lowest" if rate == min(rates) else "highest" if rate == max(rates) else None
+def rank(study: Study, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
+    """Rank the trials by fewest diverged seeds, then best mean validation score, then smallest rate and knobs."""
+    metric, scores = study.manifest.metric, []
+    for trial in trials:
+        records = [record for seed in seeds if (record := finished(study, trial.run_id(seed)))]
+        values = [record.val.metrics[metric] for record in records if record.val]
+        if len(values) < len(seeds):
+            return Selection()
+        diverged = sum(record.status == "diverged" for record in records)
+        scores.append(TrialScore(trial, diverged, math.fsum(values) / len(values)))
+    sign = study.manifest.metric_definition.sign
+    # Rounding makes equal accuracies tie even if their floating-point sums differ in the last bits.
+    scores.sort(
+        key=lambda s: (s.diverged, -sign * round(s.score, 12), s.trial.learning_rate, sorted(s.trial.knobs.items()))
+    )
+    winner = scores[0].trial if scores and scores[0].diverged < len(seeds) else None
+    return Selection(tuple(scores), winner, len(seeds), tuple(scores))
 
 
-def runner_up_gap(selection: Selection) -> float | None:
-    """The distance in validation score between the two best trials."""
-    return abs(selection.ranking[0].score - selection.ranking[1].score) if len(selection.ranking) > 1 else None
+def beats(metric: Metric, value: float, constant: Scores) -> bool:
+    """Whether a score is better than the constant predictor's by more than float32 rounding."""
+    floor = constant.metrics[metric.name]
+    return metric.sign * (value - floor) > 1e-6 * abs(floor)
 
 
-def luck(
-    study: Study, comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None
-) -> float | None:
+def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None) -> float | None:
     """Return the lead that chance alone would give a candidate with probability `alpha`.
 
     Chance covers the seeds, the test examples, and an unlucky tuning of the baseline. Tuning measures each trial's
-    score with a standard error of the baseline's spread over seeds divided by the square root of the number of tuning
-    seeds, so the selected trial may fall short of the best by about that much. More reported seeds do not shrink this
-    term.
+    score with a standard error of the baseline's standard deviation over seeds divided by the square root of the number
+    of tuning seeds, so the selected trial may fall short of the best by about that much. More reported seeds do not
+    shrink this term.
 
     Each candidate is another chance of a lucky win, so `alpha` is divided by the number of candidates. It is not
     divided by the number of baselines, because a candidate has to beat them all.
 
-    `seeds` and `tuning_seeds` give the lead that it would be with so many, if the spreads stayed as they are.
+    Args:
+        comparison: A candidate against a baseline.
+        seeds: The number of reported seeds to assume, if not the present one. Variances are taken to stay as they are.
+        tuning_seeds: The number of tuning seeds to assume, in the same way.
+
+    Returns:
+        The lead in the metric's units, or None if the baseline was not tuned here or a variance is unknown.
     """
-    test = comparison.test
-    scores = list(comparison.baseline.values("val", study.manifest.metric).values())
-    if test.spread is None or len(scores) < 2:
+    test, baseline = comparison.test, comparison.baseline
+    scores = list(baseline.values("val").values())
+    if baseline.stage != "tuned" or test.spread is None or len(scores) < 2:
         return None
     seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
     # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
-    level = nominal_level(stops_of(study, comparison.candidate), seeds, test.alpha)
-    of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or comparison.baseline.selection.seeds)
+    level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
+    of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or baseline.selection.seeds)
     return math.hypot(
         t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.spread**2 / seeds + of_tuning),
         t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
@@ -102,11 +94,22 @@ def expected_best(selection: Selection) -> tuple[float, ...]:
     return tuple(best)
 
 
-def sensitivity(study: Study, cell: Cell) -> Sensitivity | None:
+@dataclass(frozen=True)
+class Sensitivity:
+    """Learning-rate sensitivity (Wortsman et al. 2023).
+
+    It is the mean over trials of min(loss, initial loss), minus the same quantity for the best trial.
+    """
+
+    value: float
+    best_loss: float
+
+
+def sensitivity(study: Study, selection: Selection) -> Sensitivity | None:
     """Compute the learning-rate sensitivity of the validation loss, or None until the arm's tuning has finished."""
     seeds = study.manifest.settings.tune.seeds
     losses = [
-        fmean(_capped_loss(study.runs[score.trial.run_id(seed)]) for seed in seeds) for score in cell.selection.ranking
+        fmean(_capped_loss(study.runs[score.trial.run_id(seed)]) for seed in seeds) for score in selection.ranking
     ]
     return Sensitivity(max(0.0, fmean(losses) - min(losses)), min(losses)) if losses else None
 
@@ -116,58 +119,25 @@ def _capped_loss(run: RunRecord) -> float:
 
 
 @dataclass(frozen=True)
-class Stability:
-    """Stability statistics over the finished runs of one arm and stage. None means not measured."""
-
-    collapsed: int | None
-    """The number of runs that did not diverge, but scored no better than the constant predictor."""
-    spikes: int
-    max_grad_norm: float | None
-    spread: float | None
-    """The standard deviation of the deciding metric over seeds."""
-    dead: float | None
-    saturated: float | None
-    sparse: float | None
-    """The shares of dead units, saturated inputs and zero outputs after training, averaged over sites and seeds."""
-    sensitivity: Sensitivity | None
-
-
-def beats(metric: Metric, value: float, constant: Scores) -> bool:
-    """Whether a score is better than the constant predictor's by more than float32 rounding."""
-    floor = constant.metrics[metric.name]
-    return metric.sign * (value - floor) > 1e-6 * abs(floor)
-
-
-def stability(study: Study, cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
-    """Summarise the stability of the cell's runs. `constant` holds the constant predictor's scores on `split`."""
-    metric, runs = study.manifest.metric_definition, cell.runs.values()
-    values = cell.values(split, metric.name)
-    finite = [value for seed, value in values.items() if cell.runs[seed].status == "done"]
-    sites = [site for run in runs if run.probes and run.status == "done" for site in run.probes.final]
-    return Stability(
-        collapsed=sum(not beats(metric, value, constant) for value in finite) if constant and values else None,
-        spikes=sum(run.spikes for run in runs),
-        max_grad_norm=max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
-        spread=float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
-        dead=fmean(site.dead for site in sites) if sites else None,
-        saturated=fmean(site.saturated for site in sites) if sites else None,
-        sparse=fmean(site.sparse for site in sites) if sites else None,
-        sensitivity=sensitivity(study, cell) if cell.stage == "tuned" else None,
-    )
-
-
-@dataclass(frozen=True)
 class Tuning:
+    """How far the tuning of one comparison group has come."""
+
     arms: Sequence[Arm]
     selections: Sequence[Selection]
-    """One for each arm."""
+    """The ranked trials of each arm."""
     runs: Sequence[StageRun]
-    """The tuning runs that it has asked for so far, with the reported runs of winners that were later overtaken."""
+    """The tuning runs that are needed so far, with the reported runs of winners that were later overtaken."""
     finished: bool
 
 
 def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuning:
-    """`below` is the tuning of the same model on the rung below."""
+    """Replay the tuning of one comparison group, widening its grid and adding seeds as far as the records allow.
+
+    Args:
+        study: The records. Only validation scores are read.
+        arms: The arms of one model, rung and ablation.
+        below: The tuning of the same model on the rung below, if there is one.
+    """
     settings = study.manifest.settings
     rates = _rates(arms[0])
     if not rates:
@@ -221,7 +191,7 @@ def _rates(arm: Arm) -> list[float]:
 def _start(
     study: Study, arms: Sequence[Arm], rates: list[float], below: Tuning | None
 ) -> tuple[int, int, list[Sequence[Trial]]]:
-    """The indices of the lowest and the highest rate to begin with, and the trials that each arm may get.
+    """Return the indices of the lowest and highest rate to begin with, and the trials that each arm may get.
 
     After a rung below, those are the rates and recipes that won there for any arm, and one more rate on each side.
     """
@@ -245,7 +215,7 @@ def _wants(study: Study, selection: Selection) -> tuple[bool, bool]:
     """
     if selection.winner is None:
         return True, False
-    side, constant = edge(selection), study.manifest.data.constant_val
+    side, constant = selection.edge, study.manifest.data.constant_val
     highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
     is_stuck = constant is not None and not beats(
         study.manifest.metric_definition, selection.ranking[0].score, constant
@@ -256,26 +226,24 @@ def _wants(study: Study, selection: Selection) -> tuple[bool, bool]:
 def _is_blocked_by_luck(study: Study, arms: Sequence[Arm], selections: Sequence[Selection]) -> bool | None:
     """Whether luck in tuning stands between a candidate and a win. None until the first count of seeds is trained."""
     count = study.manifest.seed_counts(arms[0])[0]
-    cells = [cell_of(study, None, arm, "tuned", found, count) for arm, found in zip(arms, selections, strict=True)]
-    if any(cell.trial and len(cell.runs) < count for cell in cells):
+    group = Reader(study).group(arms, selections, "tuned", count)
+    if any(cell.trial and len(cell.rows) < count for cell in group.cells):
         return None
-    group = group_of(study, cells)
-    comparisons = compare_group(study, group, "val", None)
+    comparisons = compare_group(group, "val")
     return any(
-        needs_tuning_seeds(study, [found for found in comparisons if found.candidate is cell])
-        for cell in group.candidates
+        needs_tuning_seeds([found for found in comparisons if found.candidate is cell]) for cell in group.candidates
     )
 
 
-def needs_tuning_seeds(study: Study, comparisons: Sequence[Comparison]) -> bool:
+def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
     """Whether a candidate leads every baseline by enough for all of `seeds`, but not for the luck in tuning too.
 
     Its lead on the test split may be smaller, so a standard error is taken off it for the second condition.
     """
     falls_short = False
     for found in comparisons:
-        test, most = found.test, study.manifest.seed_counts(found.candidate.arm)[-1]
-        with_tuning, without = luck(study, found, most), luck(study, found, most, math.inf)
+        test, most = found.test, found.candidate.stops[-1]
+        with_tuning, without = luck(found, most), luck(found, most, math.inf)
         if test.difference is None or test.spread is None or with_tuning is None or without is None:
             return False
         if test.difference < max(test.margin, without):
@@ -286,6 +254,8 @@ def needs_tuning_seeds(study: Study, comparisons: Sequence[Comparison]) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class UnderRecipe:
+    """How the arms rank under one of the recipes that tuning tried."""
+
     recipe: Mapping[str, JsonValue]
     best: Mapping[Cell, TrialScore]
     """Each arm's best trial with this recipe, from the best arm to the worst."""
@@ -303,6 +273,8 @@ class Reversal:
 
 @dataclass(frozen=True)
 class Dependence:
+    """How the ranking of a group's arms depends on the recipe."""
+
     recipes: tuple[UnderRecipe, ...]
     reversals: tuple[Reversal, ...]
 
@@ -311,13 +283,14 @@ class Dependence:
         return len({tuple(found.best) for found in self.recipes}) == 1
 
 
-def dependence(study: Study, group: ComparisonGroup) -> Dependence | None:
-    """None unless the group's tuning has finished and tried several recipes."""
-    if not all(cell.selection.screened for cell in group.cells):
+def dependence(group: ComparisonGroup, tuning_seeds: int) -> Dependence | None:
+    """Rank the arms under each recipe. Returns None unless tuning has finished and tried several recipes."""
+    first = group.cells[0]
+    if first.plan is None or not all(cell.selection.screened for cell in group.cells):
         return None
-    sign, recipes = study.manifest.metric_definition.sign, []
-    tried = [score.trial.recipe for score in group.cells[0].selection.screened]
-    for recipe in {repr(trial.recipe): trial.recipe for trial in group.cells[0].arm.trials}.values():
+    sign, recipes = first.rules.metric.sign, []
+    tried = [score.trial.recipe for score in first.selection.screened]
+    for recipe in {repr(trial.recipe): trial.recipe for trial in first.plan.trials}.values():
         if recipe in tried:
             best = {c: next(s for s in c.selection.screened if s.trial.recipe == recipe) for c in group.cells}
             order = sorted(best, key=lambda cell: (best[cell].diverged, -sign * best[cell].score))
@@ -328,16 +301,17 @@ def dependence(study: Study, group: ComparisonGroup) -> Dependence | None:
     for one, other in pairs:
         leads = {found: sign * (found.best[one].score - found.best[other].score) for found in recipes}
         ahead, behind = max(leads, key=leads.__getitem__), min(leads, key=leads.__getitem__)
-        if min(leads[ahead], -leads[behind]) > _noise(study, one, other, len(pairs) * math.perm(len(recipes), 2)):
+        chances = len(pairs) * math.perm(len(recipes), 2)
+        if min(leads[ahead], -leads[behind]) > _noise(one, other, tuning_seeds, chances):
             reversals.append(Reversal(one, other, ahead, behind))
     return Dependence(tuple(recipes), tuple(reversals))
 
 
-def _noise(study: Study, one: Cell, other: Cell, chances: int) -> float:
-    """The margin, or the lead that the tuning seeds alone could give, by the two arms' spread on the reported seeds."""
-    test = pair(study, one, other, "val").test
+def _noise(one: Cell, other: Cell, tuning_seeds: int, chances: int) -> float:
+    """Return the margin, or the lead that the tuning seeds alone could give, by the reported seeds' variance."""
+    test = pair(one, other, "val").test
     if test.spread is None:
         return math.inf
-    error = test.spread / math.sqrt(len(study.manifest.settings.tune.seeds))
+    error = test.spread / math.sqrt(tuning_seeds)
     # A reversal needs two chance events, so each may be as likely as the root of its share of alpha.
     return max(test.margin, t_quantile(test.pairs - 1, math.sqrt(test.alpha / chances)) * error)

@@ -5,6 +5,7 @@ import enum
 import json
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,8 +16,9 @@ from actbench.cli.streams import print_report
 from actbench.errors import InputError
 
 if TYPE_CHECKING:
-    from actbench.analysis.results import Analysis
     from actbench.api import Results
+    from actbench.records import Study
+    from actbench.report.charts import Panels
 
 
 ConfigFile = Annotated[
@@ -30,9 +32,17 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
+TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
+]
+Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a figure: .png, .svg or .pdf.")]
+ReportFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")]
 
 
-def study_folder(config: Path, out: Path | None) -> Path:
+def _folder(config: Path, out: Path | None) -> Path:
     return out or (config if config.is_dir() else Path("runs", config.stem))
 
 
@@ -50,6 +60,25 @@ class Executor(enum.StrEnum):
         return self.value
 
 
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"actbench {actbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Has this activation earned its place in my model?"""
+
+
+@app.command()
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show each arm's size and how many runs are new, without training. A ladder's rungs are timed briefly."""
     from actbench import api
@@ -57,11 +86,12 @@ def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_js
     from actbench.report.commands.plan import plan_json, plan_text
 
     with showing_progress():
-        left, rungs = api.outlook(config, study_folder(config, out), overrides or ())
+        left, rungs = api.outlook(config, _folder(config, out), overrides or ())
     found = (left.study.manifest, left.runs, left.reused, left.unknown_runs)
     print(plan_json(*found, rungs) if as_json else plan_text(*found, _columns(), rungs))
 
 
+@app.command()
 def run(
     config: ConfigFile,
     out: Out = None,
@@ -73,7 +103,7 @@ def run(
     from actbench import api
     from actbench.cli.progress import showing_progress
 
-    folder = study_folder(config, out)
+    folder = _folder(config, out)
     with showing_progress() as progress:
         results = api.run(
             config,
@@ -87,6 +117,7 @@ def run(
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
 
+@app.command()
 def profile(folder: Folder) -> None:
     """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
     from actbench import api
@@ -97,6 +128,7 @@ def profile(folder: Folder) -> None:
     _print(results)
 
 
+@app.command("test")
 def look(
     folder: Folder, executor: Annotated[Executor, typer.Option(help="Where further seeds train.")] = Executor.LOCAL
 ) -> None:
@@ -109,6 +141,7 @@ def look(
     _print(results)
 
 
+@app.command("list")
 def list_names(
     plugins: Annotated[
         list[Path] | None, typer.Option("--plugin", metavar="FILE", help="Add a plugin's names.")
@@ -123,41 +156,115 @@ def list_names(
     print(names_json(names) if as_json else names_text(names, _columns()))
 
 
-def _columns() -> int:
-    return shutil.get_terminal_size().columns
+@app.command()
+def status(folder: Folder) -> None:
+    """Show how far a study has come, even while it runs."""
+    from actbench.report.commands.summaries import status
+
+    print_report(status(_study(folder), _width()))
 
 
-def _print(results: "Results") -> None:
+@app.command()
+def report(folder: Folder, format: ReportFormat = "text") -> None:
+    """Print a study's report."""
     from actbench.report import render
 
-    print_report(render(results.study, "text", _columns()))
+    print_report(render(_study(folder), format, _width()), format)
 
 
-def search(
-    config: ConfigFile,
-    out: Out = None,
-    overrides: Overrides = None,
-    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
-    as_json: AsJson = False,
+@app.command()
+def export(
+    folder: Folder, out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None
 ) -> None:
-    """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
-    from actbench.cli.progress import showing_progress
-    from actbench.config import load_config
-    from actbench.report.commands.lab import as_json as json_text
-    from actbench.report.commands.summaries import search_text
-    from actbench.store.search import SearchFolder
+    """Write every table and figure as a file for a paper."""
+    from actbench.report.document import Document
+    from actbench.report.export import paper, write_export
 
-    loaded, folder = load_config(config, overrides or ()), SearchFolder(study_folder(config, out))
-    from actbench.search.searching import search as climb
-
-    with showing_progress() as progress:
-        found = climb(loaded, folder, progress, executor.prepare())
-    print(json_text(found) if as_json else search_text(found, folder.config, shutil.get_terminal_size().columns))
+    print_report(write_export(paper(Document(_study(folder))), out or folder / "export"))
 
 
-Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
+@app.command()
+def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
+    """Copy a finished study for others to read, without its weights or this machine's paths."""
+    from actbench.report.publishing import publish
+
+    print_report(publish(folder, out))
 
 
+@app.command()
+def tensorboard(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
+) -> None:
+    """Write the learning curves for TensorBoard."""
+    from actbench.report.document import Document
+    from actbench.report.export import tensorboard, write_export
+
+    print_report(write_export(tensorboard(Document(_study(folder))), out or folder / "tensorboard"))
+
+
+@app.command()
+def pool(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Study folders.")],
+    format: TableFormat = "text",
+) -> None:
+    """Rank activations across the models of several studies."""
+    from actbench.report.several import pool
+
+    print_report(pool(folders, format, _width()), format)
+
+
+@app.command()
+def diff(
+    folder: Folder,
+    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV of model,activation,value.")],
+    tolerance: Annotated[float | None, typer.Option(help="In the metric's units.", show_default="the margin")] = None,
+    format: TableFormat = "text",
+) -> None:
+    """Check a study against another, or published figures. Exits 1 if a row disagrees."""
+    from actbench.report.several import diff
+
+    text, agrees = diff(folder, other, tolerance, format, _width())
+    print_report(text, format)
+    raise typer.Exit(0 if agrees else 1)
+
+
+@app.command()
+def judge(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with the columns activation, seed and score.")],
+    baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
+    margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    lower_is_better: Annotated[
+        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
+    ] = False,
+    format: ReportFormat = "text",
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
+    alpha: float = 0.05,
+    max_time_ratio: Annotated[float, typer.Option(help="The limit on step_seconds, against each baseline.")] = 1.25,
+    diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
+    settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
+    delimiter: Annotated[
+        str | None, typer.Option(help="The character between the cells of a CSV file.", show_default="found")
+    ] = None,
+    decimal: Annotated[str, typer.Option(help="The decimal mark, . or ,")] = ".",
+    encoding: str = "utf-8",
+) -> None:
+    """Give verdicts, and speed-ups over rungs, for scores that were trained elsewhere."""
+    from actbench.judging import judged
+    from actbench.report import formats
+    from actbench.report.document import Document
+    from actbench.report.export import paper, write_export
+
+    rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": settle_at}
+    reading = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    document = Document(judged(file, [*baseline, *(more or ())], not lower_is_better, diverged, rules, reading))
+    print_report(formats.render(document, format, _width()), format)
+    if export:
+        typer.echo(write_export(paper(document), export), err=True, nl=False)
+
+
+@app.command()
 def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show a study's splits, classes and columns as they were understood."""
     from actbench.cli.progress import showing_progress
@@ -175,131 +282,10 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
             prepare_dataset(settings, loaded.root)
     with showing_progress("reading"):
         found = describe(load_dataset(settings, loaded.root), settings.source)
-    width = min(shutil.get_terminal_size().columns, 120)
-    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, width))
+    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, _width()))
 
 
-TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
-
-
-def status(folder: Folder) -> None:
-    """Show how far a study has come, even while it runs."""
-    from actbench.report.commands.summaries import status
-    from actbench.store import StudyFolder
-
-    print_report(status(StudyFolder(folder).read(), _width()))
-
-
-def report(
-    folder: Folder,
-    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
-) -> None:
-    """Print a study's report."""
-    from actbench.report import render
-    from actbench.store import StudyFolder
-
-    print_report(render(StudyFolder(folder).read(), format, _width()), format)
-
-
-def export(
-    folder: Folder, out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None
-) -> None:
-    """Write every table and figure as a file for a paper."""
-    from actbench.report.export import paper, write_export
-
-    print_report(write_export(_analysis(folder), out or folder / "export", paper))
-
-
-def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
-    """Copy a finished study for others to read, without its weights or this machine's paths."""
-    from actbench.report.publishing import publish
-
-    print_report(publish(folder, out))
-
-
-def tensorboard(
-    folder: Folder,
-    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
-) -> None:
-    """Write the learning curves for TensorBoard."""
-    from actbench.report.export import tensorboard, write_export
-
-    print_report(write_export(_analysis(folder), out or folder / "tensorboard", tensorboard))
-
-
-def pool(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Study folders.")],
-    format: TableFormat = "text",
-) -> None:
-    """Rank activations across the models of several studies."""
-    from actbench.report.several import pool
-
-    print_report(pool(folders, format, _width()), format)
-
-
-def diff(
-    folder: Folder,
-    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV of model,activation,value.")],
-    tolerance: Annotated[float | None, typer.Option(help="In the metric's units.", show_default="the margin")] = None,
-    format: TableFormat = "text",
-) -> None:
-    """Check a study against another, or published figures. Exits 1 if a row disagrees."""
-    from actbench.report.several import diff
-
-    text, agrees = diff(folder, other, tolerance, format, _width())
-    print_report(text, format)
-    raise typer.Exit(0 if agrees else 1)
-
-
-def _analysis(folder: Path) -> "Analysis":
-    from actbench.analysis.results import Analysis
-    from actbench.store import StudyFolder
-
-    return Analysis(StudyFolder(folder).read())
-
-
-def _width() -> int:
-    return min(shutil.get_terminal_size().columns, 120)
-
-
-def judge(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with the columns activation, seed and score.")],
-    baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
-    margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    lower_is_better: Annotated[
-        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
-    ] = False,
-    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
-    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
-    alpha: float = 0.05,
-    max_time_ratio: Annotated[float, typer.Option(help="The limit on step_seconds, against each baseline.")] = 1.25,
-    diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
-    settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
-    delimiter: Annotated[str | None, typer.Option(help="Of a CSV file.", show_default="found")] = None,
-    decimal: Annotated[str, typer.Option(help="The decimal mark, . or ,")] = ".",
-    encoding: str = "utf-8",
-) -> None:
-    """Give verdicts, and speed-ups over rungs, for scores that were trained elsewhere."""
-    from actbench.judging import judged
-    from actbench.report import render_results
-    from actbench.report.export import paper, write_export
-
-    rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": settle_at}
-    reading = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    results = judged(file, [*baseline, *(more or ())], not lower_is_better, diverged, rules, reading)
-    print_report(render_results(results, format, min(shutil.get_terminal_size().columns, 120)), format)
-    if export:
-        typer.echo(write_export(results, export, paper), err=True, nl=False)
-
-
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
-]
-Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a figure: .png, .svg or .pdf.")]
-
-
+@app.command()
 def check(
     activation: Annotated[str, typer.Argument(metavar="ACTIVATION", help="A name, with knobs if you like.")],
     plugins: Plugins = None,
@@ -309,18 +295,18 @@ def check(
     from actbench.lab import check as run_checks
     from actbench.plugins import load_plugins
     from actbench.report.commands import lab
-    from actbench.report.commands.lab.check import check_text
     from actbench.resolve import resolve
     from actbench.runtime import keep_compiled_programs
 
     keep_compiled_programs()
     load_plugins(plugins or ())
     report = run_checks(resolve(activation), activation)
-    print(lab.as_json(report) if as_json else check_text(report, shutil.get_terminal_size().columns))
+    print(lab.as_json(report) if as_json else lab.check_text(report, _columns()))
     if not report.passed:
         raise typer.Exit(1)
 
 
+@app.command()
 def inspect(
     names: Annotated[list[str], typer.Argument(metavar="ACTIVATION...", help="Names, with knobs if you like.")],
     plugins: Plugins = None,
@@ -332,48 +318,42 @@ def inspect(
     from actbench.lab import inspect as examine
     from actbench.plugins import load_plugins
     from actbench.report.commands import lab
-    from actbench.report.commands.lab.inspection import inspection_text
     from actbench.resolve import resolve
     from actbench.runtime import keep_compiled_programs
 
     keep_compiled_programs()
-    if plot:
-        from actbench.report.commands.lab import figures
-
-        figures.check_path(plot)
+    _check_plot(plot)
     load_plugins(plugins or ())
     resolved = [(resolve(name), name) for name in names]
     found = [examine(*pair, bias_variance, phases=plot is not None) for pair in resolved]
     if plot:
-        figures.save(figures.inspection_figure, found, plot)
-    print(lab.as_json(found) if as_json else inspection_text(found, shutil.get_terminal_size().columns))
+        _save_plot(lab.inspection_panels(found), plot)
+    print(lab.as_json(found) if as_json else lab.inspection_text(found, _columns()))
 
 
+@app.command()
 def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
     """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
     from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.report.commands import lab
-    from actbench.report.commands.lab.probe import probe_text
     from actbench.study.probing import probe_config
 
-    if plot:
-        from actbench.report.commands.lab import figures
-
-        figures.check_path(plot)
+    _check_plot(plot)
     with showing_progress("probing"):
         arms, warnings = probe_config(load_config(config, overrides or ()))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if plot:
-        figures.save(figures.probe_figure, arms, plot)
-    print(lab.as_json(arms) if as_json else probe_text(arms, shutil.get_terminal_size().columns))
+        _save_plot(lab.probe_panels(arms), plot)
+    print(lab.as_json(arms) if as_json else lab.probe_text(arms, _columns()))
 
 
 def _limit(text: str) -> Any:
     return typer.Option(metavar="NUMBER", help=f"Require {text}.")
 
 
+@app.command()
 def design(
     slope: Annotated[str, typer.Option(metavar="FORMULA", help="The derivative that you want, in z or x.")],
     knobs: Annotated[
@@ -400,8 +380,7 @@ def design(
         raise InputError(f"--write {write}: name a .py file that does not exist yet, in a folder that does")
     from actbench.formulas.design.designer import Wishes
     from actbench.formulas.design.designer import design as integrate
-    from actbench.report.commands.lab import as_json as json_text
-    from actbench.report.commands.lab.design import design_text
+    from actbench.report.commands import lab
     from actbench.runtime import keep_compiled_programs
     from actbench.store import write_bytes, writing_to
 
@@ -414,9 +393,32 @@ def design(
         with writing_to(write.parent):
             write_bytes(write, found.plugin.encode())
         print(f"Wrote {write}, which defines {name or 'designed'}.", file=sys.stderr)
-    print(json_text(found) if as_json else design_text(found, shutil.get_terminal_size().columns))
+    print(lab.as_json(found) if as_json else lab.design_text(found, _columns()))
     if not found.passed:
         raise typer.Exit(1)
+
+
+@app.command()
+def search(
+    config: ConfigFile,
+    out: Out = None,
+    overrides: Overrides = None,
+    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+    as_json: AsJson = False,
+) -> None:
+    """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
+    from actbench.cli.progress import showing_progress
+    from actbench.config import load_config
+    from actbench.report.commands import lab
+    from actbench.report.commands.summaries import search_text
+    from actbench.store.search import SearchFolder
+
+    loaded, folder = load_config(config, overrides or ()), SearchFolder(_folder(config, out))
+    from actbench.search.searching import search as climb
+
+    with showing_progress() as progress:
+        found = climb(loaded, folder, progress, executor.prepare())
+    print(lab.as_json(found) if as_json else search_text(found, folder.config, _columns()))
 
 
 def _numbers(option: str, items: list[str] | None, form: str) -> dict[str, tuple[float, ...]]:
@@ -433,28 +435,41 @@ def _numbers(option: str, items: list[str] | None, form: str) -> dict[str, tuple
     return found
 
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+def _columns() -> int:
+    return shutil.get_terminal_size().columns
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"actbench {actbench.__version__}")
-        raise typer.Exit
+def _width() -> int:
+    """Prose is hard to read in lines of more than 120 characters."""
+    return min(_columns(), 120)
 
 
-@app.callback()
-def _main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Has this activation earned its place in my model?"""
+def _print(results: "Results") -> None:
+    from actbench.report import render
+
+    print_report(render(results.study, "text", _columns()))
 
 
-for _command in (
-    *(plan, run, profile, look, list_names),
-    *(status, report, export, publish, tensorboard),
-    *(pool, diff, judge, data),
-    *(check, inspect, probe, design, search),
-):
-    app.command({"look": "test", "list_names": "list"}.get(_command.__name__))(_command)
+def _study(folder: Path) -> "Study":
+    from actbench.store import StudyFolder
+
+    return StudyFolder(folder).read()
+
+
+def _check_plot(path: Path | None) -> None:
+    """Refuse a path that a figure cannot go to, before any work is done."""
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot {path}: the name must end in .png, .svg, .pdf")
+    if path and path.is_dir():
+        raise InputError(f"--plot {path}: that is a folder")
+
+
+def _save_plot(rows: "Sequence[Panels]", path: Path) -> None:
+    from actbench.report.drawing import draw
+
+    image = draw(rows, path.suffix.lower().lstrip("."))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image)
+    except OSError as error:
+        raise InputError(f"--plot {path}: {error.strerror}") from None

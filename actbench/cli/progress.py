@@ -87,7 +87,7 @@ def _duration(seconds: float) -> datetime.timedelta:
 
 @contextlib.contextmanager
 def showing_progress(description: str = "planning") -> Iterator[Progress]:
-    """`description` names the work until its first stage begins."""
+    """Display progress while the context lasts. `description` names the work until its first stage begins."""
     console = Console(stderr=True)
     bar = bars.Progress(
         bars.SpinnerColumn(),

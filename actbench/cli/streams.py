@@ -1,4 +1,4 @@
-"""Standard output and standard error that never raise, so that losing its reader does not stop a study."""
+"""Standard output and standard error: printing reports, and guards so that losing a reader does not stop a study."""
 
 import contextlib
 import io
@@ -76,15 +76,13 @@ def _discard(descriptor: int) -> None:
 
 
 def print_report(text: str, format: str = "text") -> None:
-    """Print `text` in the terminal's encoding, replacing what that cannot show. Other formats are always UTF-8.
-
-    A launcher that is not on the PATH names itself in ACTBENCH_COMMAND, so that the next command can be pasted.
-    """
+    """Print `text` in the terminal's encoding, replacing what that cannot show. Other formats are always UTF-8."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if format == "text" else "utf-8", errors="replace")
     sys.stdout.write(as_launched(text) if format == "text" else text)
 
 
 def as_launched(text: str) -> str:
+    """Start suggested commands with ACTBENCH_COMMAND, in which a launcher that is not on the PATH names itself."""
     launcher = shlex.quote(os.environ.get("ACTBENCH_COMMAND") or "actbench")
-    return re.sub(r"(?m)(?:(?<=^  Next: )|(?<=^Mend it first with: ))actbench", lambda _: launcher, text)
+    return re.sub(r"(?m)(?:(?<=^  Next: )|(?<=^Fix it first with: ))actbench", lambda _: launcher, text)

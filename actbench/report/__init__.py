@@ -1,39 +1,35 @@
-"""Tables, figures and pages. Formats load their libraries when they are used, and none loads JAX."""
+"""Reports: score table -> findings -> document -> a format. Libraries load when they are used, and JAX never does."""
 
-import importlib
-import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from actbench.errors import unknown
-
 if TYPE_CHECKING:
-    from actbench.analysis.results import Analysis
+    from actbench.analysis.scores import ScoreTable
     from actbench.records import Study
 
-FORMATS = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("formats"))]))
-"""The names of the output formats. Each is a module in `formats` with a function `render(results, width)`."""
+FORMATS = ("csv", "html", "json", "latex", "md", "text")
 
 
-def render(study: "Study", format: str, width: int | None = None) -> str:
-    """The study's report. `width` is the number of columns that text may take, 80 unless given."""
-    from actbench.analysis.results import Analysis
+def render(source: "Study | ScoreTable", format: str, width: int = 80) -> str:
+    """Return a report.
 
-    return render_results(Analysis(study), format, width)
+    Args:
+        source: A study's records, or a score table.
+        format: One of `FORMATS`.
+        width: The number of columns that the `text` format may take.
+    """
+    from actbench.report import formats
+    from actbench.report.document import Document
 
-
-def render_results(results: "Analysis", format: str, width: int | None = None) -> str:
-    """Like `render`, but from an existing analysis, so that several formats can share its computations."""
-    if format not in FORMATS:
-        raise unknown("format", format, FORMATS)
-    return importlib.import_module(f"actbench.report.formats.{format}").render(results, width or 80)
+    return formats.render(Document(source), format, width)
 
 
 def leave_reports(study: "Study", path: Path) -> None:
     """Write report.md and report.html into the study folder."""
-    from actbench.analysis.results import Analysis
+    from actbench.report import formats
+    from actbench.report.document import Document
     from actbench.store import write_bytes
 
-    results = Analysis(study)
+    document = Document(study)
     for format in ("md", "html"):
-        write_bytes(path / f"report.{format}", render_results(results, format).encode())
+        write_bytes(path / f"report.{format}", formats.render(document, format).encode())

@@ -7,7 +7,7 @@ import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from actbench.analysis.decisions import Decision, lacks_examples
+from actbench.analysis.decisions import Decision
 from actbench.analysis.results import Analysis
 from actbench.analysis.tuning import luck, needs_tuning_seeds
 from actbench.config import Settings
@@ -20,30 +20,35 @@ _MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
 
 
 def next_command(results: Analysis, decision: Decision) -> str | None:
-    """Before the look, all candidates get one command, because a look that one is ready for is spent for all."""
-    study = results.study
-    if study.folder is None:
+    """Return the command that could settle this candidate, or None if there is none or the study cannot go on.
+
+    Before the look, all candidates get one command, because a look that one is ready for is spent for all.
+    """
+    study, course = results.study, results.course
+    if study is None or course is None or study.folder is None:
         return None
-    if not results.progress.complete:
-        return _command(study, "run", {}, test=results.course.asked is not None)
-    if not results.look:
-        changes = dict(mend for found in results.decisions for _, mend in _blocks(study, found) if mend)
+    if not results.table.is_complete:
+        return _command(study, "run", {}, test=course.asked is not None)
+    if results.split == "val":
+        changes = dict(fix for found in results.decisions for _, fix in _blocks(study, found) if fix)
         if any(map(_wants_seeds, results.decisions)) and not study.manifest.settings.decision.settle_at:
             changes |= _more_seeds(study.manifest.settings, study.manifest.settings.seeds)
         if changes or _lacks_cost(results.decisions):
-            return _mending(study, changes, results.decisions)
+            return _fixing(study, changes, results.decisions)
         return _command(study, "test", {}) if study.manifest.data.test_fingerprint else None
-    if changes := _second_look(results, decision):
-        return _mending(study, changes, [decision], test=True)
+    if changes := _second_look(study, decision):
+        return _fixing(study, changes, [decision], test=True)
     return _command(study, "profile", {}) if decision.finding == "unsettled" and _lacks_cost([decision]) else None
 
 
 def is_second_look(results: Analysis, decision: Decision) -> bool:
-    return results.progress.complete and bool(_second_look(results, decision))
+    """Whether the candidate's next command would open the test set again."""
+    is_tested = results.split == "test" and results.table.is_complete
+    return bool(is_tested and results.study and _second_look(results.study, decision))
 
 
 def before_look(study: Study) -> str | None:
-    """What validation already shows to stand against any win, and its mend. None if nothing does."""
+    """Say what validation already shows to stand against any win, and how to fix it. Return None if nothing does."""
     results = Analysis(study)
     decisions = [found for found in results.decisions if found.standing == "provisional"]
     blocks = [block for found in decisions for block in _blocks(study, found)]
@@ -51,11 +56,11 @@ def before_look(study: Study) -> str | None:
     causes += ["step time or peak memory is not measured"] * _lacks_cost(decisions)
     if not causes:
         return None
-    command = study.folder and _mending(study, dict(mend for _, mend in blocks if mend), decisions)
+    command = study.folder and _fixing(study, dict(fix for _, fix in blocks if fix), decisions)
     return (
         f"Some findings cannot be decided as the study stands: {'; '.join(dict.fromkeys(causes))}. A look counts "
         "all the same, and a later change to the question makes its findings exploratory."
-    ) + (f"\nMend it first with: {command}" if command else "")
+    ) + (f"\nFix it first with: {command}" if command else "")
 
 
 def _lacks_cost(decisions: Sequence[Decision]) -> bool:
@@ -63,7 +68,7 @@ def _lacks_cost(decisions: Sequence[Decision]) -> bool:
 
 
 def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, str] | None]]:
-    """What no test score can get a candidate past, each with the key and the value that mend it."""
+    """Yield each obstacle that no test score can remove, with the config key and value that would."""
     settings, tune = study.manifest.settings, study.manifest.settings.tune
     wider = ("tune.extend", str(tune.extend + 4)) if tune.extend + 4 <= MOST_EXTENSIONS else None
     for reason in decision.obstacles:
@@ -75,50 +80,48 @@ def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, 
         elif reason.kind == "time unsettled":
             yield f"{decision.cell.arm.name}'s step time is too near its limit to say", ("budget.match", "time")
         elif reason.kind == "untuned" and study.manifest.data.n_val:
-            yield (
-                "nothing was tuned",
-                ("tune.learning_rates", ",".join(map(str, DEFAULTS["all"]["tune.learning_rates"]))),
-            )
+            rates = DEFAULTS["all"]["tune.learning_rates"]
+            yield "nothing was tuned", ("tune.learning_rates", ",".join(map(str, rates)))
             if not tune.seeds or set(tune.seeds) & set(settings.seeds):
                 yield "nothing was tuned", ("tune.seeds", _spelled(_fresh(settings, 2)))
     if len(settings.seeds) == 1:
-        yield from (("one seed gives no interval", mend) for mend in _more_seeds(settings, settings.seeds).items())
-    if decision.cell.stage == "tuned" and (needed := _tuning_seeds_needed(study, decision)):
+        yield from (("one seed gives no interval", fix) for fix in _more_seeds(settings, settings.seeds).items())
+    if decision.cell.stage == "tuned" and (needed := _tuning_seeds_needed(decision)):
         cause = f"luck in tuning could give {decision.cell.arm.name}'s lead"
         cause += f" on rung {decision.cell.arm.rung}" * bool(decision.cell.arm.rung)
         yield cause, ("tune.max_seeds", str(max(needed, 2 * tune.seed_counts[-1])))
 
 
-def _tuning_seeds_needed(study: Study, decision: Decision) -> int | None:
-    """So many would shrink the luck in tuning below a lead that it now covers even with every reported seed."""
-    comparisons, most = decision.comparisons, study.manifest.seed_counts(decision.cell.arm)[-1]
-    if not (comparisons and needs_tuning_seeds(study, comparisons)):
+def _tuning_seeds_needed(decision: Decision) -> int | None:
+    """Count the tuning seeds that would shrink the luck in tuning below the candidate's lead, if that blocks it."""
+    comparisons, most = decision.comparisons, decision.cell.stops[-1]
+    if not (comparisons and needs_tuning_seeds(comparisons)):
         return None
     seeds = have = comparisons[0].baseline.selection.seeds
-    while any((found.test.difference or 0) <= (luck(study, found, most, seeds) or 0) for found in comparisons):
+    while any((found.test.difference or 0) <= (luck(found, most, seeds) or 0) for found in comparisons):
         if (seeds := 2 * seeds) > _MOST_TUNING_SEEDS:
             return None
     return seeds if seeds > have else None
 
 
 def _wants_seeds(decision: Decision) -> bool:
-    is_open = decision.finding == "unsettled" and decision.stop != "out of reach" and not lacks_examples(decision)
+    is_open = decision.finding == "unsettled" and decision.stop != "out of reach" and not decision.lacks_examples
     return is_open and not decision.cell.arm.rung and bool(decision.kinds & {"verdict", "examples"})
 
 
-def _second_look(results: Analysis, decision: Decision) -> dict[str, str]:
-    """The changes that could still settle a candidate after the look."""
-    settings = results.study.manifest.settings
+def _second_look(study: Study, decision: Decision) -> dict[str, str]:
+    """Return the changes to the config that could still settle a candidate after the look."""
+    settings = study.manifest.settings
     if decision.finding == "too costly" and decision.kinds == {"time"}:
         return {"budget.match": "time"}
-    if decision.finding != "unsettled" or lacks_examples(decision):
+    if decision.finding != "unsettled" or decision.lacks_examples:
         return {}
-    changes = dict(mend for _, mend in _blocks(results.study, decision) if mend)
+    changes = dict(fix for _, fix in _blocks(study, decision) if fix)
     return changes | (_more_seeds(settings, ()) if _wants_seeds(decision) else {})
 
 
 def _more_seeds(settings: Settings, kept: Sequence[int]) -> dict[str, str]:
-    """A sequential design that starts with as many seeds as the study has, and may take four times as many."""
+    """Propose a sequential design that starts with as many seeds as the study has, and may take four times as many."""
     first = max(len(settings.seeds), 5)
     arms = len(settings.models) * len(settings.activations) * (1 + len(settings.ablations))
     if settings.ladder or 4 * first > min(_MOST_SUGGESTED_SEEDS, MAX_RUNS // 4 // arms):
@@ -137,7 +140,7 @@ def _spelled(seeds: list[int]) -> str:
     return f"range({seeds[0]},{seeds[-1] + 1})" if is_range else ",".join(map(str, seeds))
 
 
-def _mending(study: Study, changes: Mapping[str, str], decisions: Sequence[Decision], test: bool = False) -> str | None:
+def _fixing(study: Study, changes: Mapping[str, str], decisions: Sequence[Decision], test: bool = False) -> str | None:
     if not changes:
         return _command(study, "profile", {}) if _lacks_cost(decisions) else None
     profiled = {} if study.manifest.settings.profile.enabled else {"profile.enabled": "true"}

@@ -2,70 +2,59 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from actbench.analysis.cells import finished
-from actbench.analysis.results import Analysis
 from actbench.errors import InputError
 from actbench.records import Curves, digest
-from actbench.report import ladder_rows, numbers, outline, recipes, render_results, rows
-from actbench.report.figures import gallery
-from actbench.report.formats import csv, latex
-from actbench.report.methods import methods
+from actbench.report import formats, latex, numbers
+from actbench.report.document import DATA, Document
 from actbench.store import write_bytes
 
 File = tuple[str, bytes]
-_ROWS = ("runs", "arms", "comparisons", "decisions", "curves", "effects", "sites", "scores")
+"""A file's path within the export, and its content."""
 _INDEX = ".actbench-export"
 
 
-def paper(results: Analysis) -> Iterator[File]:
-    from actbench.report.figures.drawing import draw
+def paper(document: Document) -> Iterator[File]:
+    """Yield the report in several formats, and each of its tables, charts and kinds of rows as a file of its own."""
+    from actbench.report.drawing import draw
 
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
-        yield f"report.{suffix}", render_results(results, format).encode()
-    yield "methods.txt", f"{methods(results)}\n".encode()
-    sources = {name: getattr(rows, name) for name in _ROWS} | {"recipes": recipes.rows}
-    sources |= {"speedups": ladder_rows.speedups, "trends": ladder_rows.trends, "fits": ladder_rows.fits}
-    for name, source in sources.items():
-        if found := list(source(results)):
-            yield f"data/{name}.csv", csv.write(found).encode()
+        yield f"report.{suffix}", formats.render(document, format).encode()
+    yield "methods.txt", f"{document.methods}\n".encode()
+    for kind in DATA:
+        if rows := document.data(kind):
+            yield f"data/{kind}.csv", formats.as_csv(rows).encode()
     taken: set[str] = set()
-    for table in (table for tables in outline.tables(results).values() for table in tables):
-        text = "\n\n".join([latex.PREAMBLE, *latex.floats(table)])
-        yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", f"{text}\n".encode()
-    nameless = "scores" if results.is_imported else "shapes"
-    for plate in (plate for plates in gallery.plates(results).values() for plate in plates):
-        for chart in plate.charts:
-            stem = _unique(
-                f"figures/{_slug(plate.subject or nameless)}/{_slug(chart.name)}",
-                taken,
-            )
+    for table in (table for tables in document.tables().values() for table in tables):
+        yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", latex.render_table(table).encode()
+    for figure in (figure for figures in document.figures.values() for figure in figures):
+        for chart in figure.charts:
+            stem = _unique(f"figures/{_slug(figure.subject or 'scores')}/{_slug(chart.name)}", taken)
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
-def tensorboard(results: Analysis) -> Iterator[File]:
-    """One event file per finished run, under `model/activation/stage/`."""
+def tensorboard(document: Document) -> Iterator[File]:
+    """Yield one event file for each finished run, under `model/activation/stage/`."""
     names: dict[tuple[str, str], str] = {}
     taken: set[str] = set()
     with tempfile.TemporaryDirectory() as scratch:
-        for run in results.runs:
-            arm, record = run.arm, finished(results.study, run.id)
-            if record and record.curves.step:
-                key = arm.setting, arm.activation
+        for run in document.results.table.rows:
+            if (record := run.record) and run.status != "crashed" and record.curves.step:
+                key = run.arm.setting, run.arm.activation
                 if key not in names:
-                    names[key] = _unique(f"{_slug(arm.setting)}/{_slug(arm.activation)}", taken)
+                    names[key] = _unique("/".join(map(_slug, key)), taken)
                 name = _unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
                 yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
 
 
-def write_export(results: Analysis, out: Path, make: Callable[[Analysis], Iterable[File]]) -> str:
-    """Write the files that `make` yields into `out`, and return a message for the user.
+def write_export(files: Iterable[File], out: Path) -> str:
+    """Write the files into `out`, and return a message for the user.
 
     The files of an earlier export are deleted first, so that no stale figure remains.
     """
-    files, index = make(results), out / _INDEX
+    index = out / _INDEX
     try:
         if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):
             raise InputError(f"{out} is not empty and is not an earlier export. Choose another --out.")
@@ -101,7 +90,7 @@ def _events(curves: Curves, scratch: Path) -> bytes:
 
 
 def _slug(text: str) -> str:
-    """A name that any file system and `\\includegraphics` accept."""
+    """Make a name that any file system and `\\includegraphics` accept."""
     slug = re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
     return slug if 0 < len(slug) <= 100 else f"{slug[:80]}{digest(text)}"
 

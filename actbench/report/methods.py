@@ -1,51 +1,51 @@
-"""A methods paragraph, written from the records."""
+"""The methods paragraph, written from the score table and from a study's records."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from actbench.analysis.cautions import faults
-from actbench.analysis.comparisons import stops_of
 from actbench.analysis.paired import nominal_level
 from actbench.analysis.results import Analysis
 from actbench.analysis.speedups import HOLDS_RULE
 from actbench.config import TrainSettings
 from actbench.config.recipe import is_range
 from actbench.config.settings import LEADING_TRIALS
-from actbench.records import DIVERGENCE_FACTOR, Arm
-from actbench.report import imported, numbers, wording
-from actbench.report.formulas import spellings
+from actbench.records import DIVERGENCE_FACTOR, Arm, Manifest
+from actbench.report import numbers, wording
 from actbench.report.numbers import count
 from actbench.report.table import listing
 
 
 def methods(results: Analysis) -> str:
-    arms = [arm for arm in results.study.manifest.arms if arm.ablation is None]
-    parts = (_design, _training, _tuning, _statistics, _speedups, _machines)
-    if results.is_imported:
-        return " ".join([*imported.methods(results), *_speedups(results, arms)])
-    return " ".join(sentence for part in parts for sentence in part(results, arms))
+    """Describe what was trained and how it was judged. How it was trained is known only if there is a study."""
+    sentences = [_subject(results)]
+    if results.study:
+        manifest = results.study.manifest
+        arms = [arm for arm in manifest.arms if arm.ablation is None]
+        sentences += [*_design(results, manifest, arms), *_training(manifest, arms), *_tuning(results, manifest, arms)]
+    sentences += [*_divergence(results), *faults(results.last_groups), *_statistics(results), *_looks(results)]
+    return " ".join([*sentences, *_speedups(results), *_machines(results)])
 
 
-def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    manifest = results.study.manifest
-    data, budget = manifest.data, manifest.settings.budget
+def _subject(results: Analysis) -> str:
+    arms = [cell.arm for group in results.last_groups for cell in group.cells if cell.arm.ablation is None]
     compared = [arm for arm in arms if not arm.reference]
     candidates = listing(dict.fromkeys(arm.name for arm in compared if not arm.baseline))
     baselines = listing(dict.fromkeys(arm.name for arm in compared if arm.baseline))
     what = f"compared {candidates} with {baselines}" if candidates else f"trained {baselines or 'a reference model'}"
-    yield (
-        f"We {what} in {listing(dict.fromkeys(arm.model for arm in compared or arms))} on {wording.source(results)} "
-        f"({data.task}; {data.sizes})."
-    )
-    if data.tokens and (tokenizer := manifest.settings.data.tokenizer):
-        yield (
-            f"The tokenizer was {tokenizer}"
-            + ", trained on the training split alone" * tokenizer.startswith("bpe(")
-            + "."
-        )
-    yield from spellings(manifest)
+    if results.study is None:
+        return f"We {what} on the scores in {wording.source(results)}."
+    models, data = listing(dict.fromkeys(arm.model for arm in compared or arms)), results.study.manifest.data
+    return f"We {what} in {models} on {wording.source(results)} ({data.task}; {data.sizes})."
+
+
+def _design(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
+    budget, compared = manifest.settings.budget, [arm for arm in arms if not arm.reference]
+    if manifest.data.tokens and (tokenizer := manifest.settings.data.tokenizer):
+        yield f"The tokenizer was {tokenizer}{', trained on the training split alone' * tokenizer.startswith('bpe(')}."
+    yield from wording.spellings(results)
     yield from wording.search(results)
-    if not results.progress.complete:
+    if not results.table.is_complete:
         yield "The study is incomplete, so what follows describes its plan."
     quantity = "parameters" if budget.match == "params" else "FLOPs per step"
     if budget.match == "time":
@@ -68,8 +68,7 @@ def _design(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
 
 
-def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    manifest, steps = results.study.manifest, sorted({arm.steps for arm in arms})
+def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     written = manifest.settings.train
     train = written if written.has_steps else written.model_copy(update={"steps": arms[0].steps})
     warmup = f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""
@@ -84,7 +83,7 @@ def _training(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         *([f"gradients clipped to norm {train.clip:g}"] if train.clip else []),
         *([f"random {listing(train.augment)}"] if train.augment else []),
     ]
-    length = count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps"
+    length = numbers.span((arm.steps for arm in arms), "step")
     length += f" ({train.epochs:g} {'epoch' if train.epochs == 1 else 'epochs'})" if train.epochs else ""
     length += f" ({train.tokens_per_param:g} tokens per parameter)" if train.tokens_per_param else ""
     parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
@@ -110,8 +109,8 @@ def _optimizer(train: TrainSettings) -> str:
     }[train.optimizer]
 
 
-def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    settings = results.study.manifest.settings
+def _tuning(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
+    settings = manifest.settings
     swapped = wording.seeds(cell for group in results.written for cell in results.stages(group)[0].cells)
     yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {swapped}."
     selections = [cell.selection for group in results.written for cell in group.cells if cell.selection.ranking]
@@ -120,9 +119,8 @@ def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
     if rates := sorted({trial.learning_rate for trials in tried for trial in trials}):
         varied = [f"{listing(ranges)} of {name}" for name, ranges in settings.tune.knobs.items()]
         varied += [f"{key.removeprefix('train.')} {_spanned(values)}" for key, values in settings.tune.recipe.items()]
-        sizes = sorted(set(map(len, tried)))
         yield (
-            f"Every arm then had {f'{sizes[0]} to ' * (len(sizes) > 1)}{count(sizes[-1], 'trial')}, with rates from "
+            f"Every arm then had {numbers.span(map(len, tried), 'trial')}, with rates from "
             f"{numbers.setting(rates[0])} to {numbers.setting(rates[-1])}"
             f"{f' and varying {listing(varied)}' if varied else ''}, "
             f"on {count(len(settings.tune.seeds), 'other seed')}."
@@ -138,7 +136,7 @@ def _tuning(results: Analysis, arms: list[Arm]) -> Iterator[str]:
             yield f"Where luck in tuning blocked a win, each arm's {LEADING_TRIALS} best trials got up to {most} seeds."
         yield (
             "The trial with the fewest divergences and then the best mean validation "
-            f"{wording.metric_name(results.metric)} was trained on the "
+            f"{numbers.metric_name(results.metric.name)} was trained on the "
             f"{'reported seeds' if settings.decision.settle_at else f'{swapped} of the swap stage'}."
         )
     else:
@@ -151,37 +149,52 @@ def _spanned(values: list[Any]) -> str:
     return f"from {values[0]:g} to {values[1]:g}" if is_range(values) else f"among {listing(map(str, values))}"
 
 
-def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
-    decision = results.study.manifest.settings.decision
-    reported = {run.id: run for group in results.groups for cell in group.cells for run in cell.runs.values()}
-    yield (
-        f"Of {count(len(reported), 'reported run')}, {sum(run.status == 'diverged' for run in reported.values())} "
-        f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training loss; "
-        "such runs enter every mean with the score of a constant predictor."
-    )
-    yield from faults(results.last_groups)
+def _divergence(results: Analysis) -> Iterator[str]:
+    if "training" in results.holds:
+        reported = {row.id: row for group in results.groups for cell in group.cells for row in cell.rows.values()}
+        yield (
+            f"Of {count(len(reported), 'reported run')}, {sum(row.status == 'diverged' for row in reported.values())} "
+            f"diverged, by ceasing to be finite or by ending above {DIVERGENCE_FACTOR} times the initial training "
+            "loss; such runs enter every mean with the score of a constant predictor."
+        )
+
+
+def _statistics(results: Analysis) -> Iterator[str]:
     if all(group.is_faulty for group in results.written):
-        yield wording.looks(results)
         return
     sequential = list(_sequential(results))
-    level = "" if sequential else f"{numbers.level(decision.alpha)} "
+    level = "" if sequential else f"{numbers.level(results.alpha)} "
+    family = ["model", *["rung"] * bool(results.written[0].arm.rung), *["stage"] * ("tuning" in results.holds)]
     yield (
-        f"Differences in {wording.measure(results)} were paired by seed and given {level}"
-        f"Student's t intervals, with Holm's correction within each model{', rung' * bool(arms[0].rung)} and stage. "
-        f"The margin was {wording.margin(results)}."
+        f"Differences in {wording.measure(results)} were paired by seed and given {level}Student's t intervals, "
+        f"with Holm's correction within each {listing(family)}. The margin was {wording.margin(results)}."
     )
+    if any(found.test.unpaired for decision in results.decisions for found in decision.comparisons):
+        yield "Arms that shared no seeds were compared by Welch's test."
     yield from sequential
-    if results.look:
-        units = "contiguous blocks of test text" if results.study.manifest.data.task == "language" else "test examples"
+    if results.split == "test" and "examples" in results.holds:
+        units = "contiguous blocks of test text" if wording.is_language(results) else "test examples"
         yield f"A second interval adds the variance from a paired jackknife over {units}."
-    has_rounds = results.study.profile and any(cost.rounds for cost in results.study.profile.costs.values())
-    by_interval = ", by its whole interval," if has_rounds else ""
-    yield (
-        "To win, a candidate had to be better than every baseline on the test split, by more than luck "
-        "in seeds, test examples and tuning explains, diverge no more often, and take at most "
-        + f"{decision.max_time_ratio:g} times the step time{by_interval} and " * (not any(arm.timing for arm in arms))
-        + f"{decision.max_memory_ratio:g} times the peak memory."
-    )
+    yield f"To win, a candidate had to {_conditions(results)}."
+
+
+def _conditions(results: Analysis) -> str:
+    decision, cells = results.rules.decision, [cell for group in results.written for cell in group.cells]
+    lead = "be better than every baseline" + " on the test split" * ("looks" in results.holds)
+    if results.holds >= {"tuning", "examples"}:
+        lead += ", by more than luck in seeds, test examples and tuning explains"
+    limits, costs = [], [cell.cost for cell in cells if cell.cost]
+    if (costs or "costs" in results.holds) and not any(cell.arm.matches_time for cell in cells):
+        by_interval = ", by its whole interval," * any(cost.rounds for cost in costs)
+        limits.append(f"{decision.max_time_ratio:g} times the step time{by_interval}")
+    if "costs" in results.holds:
+        limits.append(f"{decision.max_memory_ratio:g} times the peak memory")
+    if not limits:
+        return f"{lead} and diverge no more often"
+    return f"{lead}, diverge no more often, and take at most {listing(limits).removesuffix(',')}"
+
+
+def _looks(results: Analysis) -> Iterator[str]:
     yield wording.looks(results)
     if changed := dict.fromkeys(change for decision in results.decisions for change in decision.changes):
         which = "The" if all(decision.changes for decision in results.decisions) else "Some"
@@ -189,15 +202,15 @@ def _statistics(results: Analysis, arms: list[Arm]) -> Iterator[str]:
 
 
 def _sequential(results: Analysis) -> Iterator[str]:
-    designs = dict.fromkeys(stops_of(results.study, group.cells[0]) for group in results.written)
+    designs = dict.fromkeys(group.stops for group in results.written)
     for stops in (stops for stops in designs if len(stops) > 1):
         levels = listing(f"{nominal_level(stops, seeds, results.alpha):.3g}" for seeds in stops)
         yield (
             f"Seeds followed a group-sequential design with Lan and DeMets's Pocock-type spending, at "
             f"{listing(map(str, stops))} seeds with the nominal levels {levels}, which the intervals have too."
         )
-    if stopped := [found for group in results.written for found in results.decisions_of(group) if found.stop]:
-        cells = [found.cell for found in stopped]
+    cells = [found.cell for group in results.written for found in results.decisions_of(group) if found.stop]
+    if cells and "looks" in results.holds:
         used = listing(f"{c.arm.name}{f' on {c.arm.rung}' * bool(c.arm.rung)} at {len(c.seeds)}" for c in cells)
         yield (
             f"A candidate stopped once it won, lost, tied or could not win ({used}), and baselines went on while any "
@@ -205,7 +218,7 @@ def _sequential(results: Analysis) -> Iterator[str]:
         )
 
 
-def _speedups(results: Analysis, arms: list[Arm]) -> Iterator[str]:
+def _speedups(results: Analysis) -> Iterator[str]:
     for ladder in [found for found in results.ladders if found.scaling.rungs][:1]:
         yield (
             "A compute speed-up is the training FLOPs that a baseline needs for a candidate's score, over those that "
@@ -216,7 +229,7 @@ def _speedups(results: Analysis, arms: list[Arm]) -> Iterator[str]:
         )
 
 
-def _machines(results: Analysis, arms: list[Arm]) -> Iterator[str]:
+def _machines(results: Analysis) -> Iterator[str]:
     if environments := results.environments:
         devices = listing(sorted({environment.device for environment in environments}))
         versions = sorted({f"{name} {version}" for found in environments for name, version in found.versions.items()})

@@ -1,11 +1,17 @@
 """Formats numbers. An estimate shows as many digits as its uncertainty supports, and a missing value is "n/a"."""
 
 import math
+from collections.abc import Iterable
 
 from actbench.analysis.paired import Estimate
 
 MISSING = "n/a"
 _PLAIN = (1e-4, 1e7)
+_METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1", "bits_per_byte": "bits per byte"}
+
+
+def metric_name(metric: str) -> str:
+    return _METRIC_NAMES.get(metric, metric)
 
 
 def last_place(half_width: float | None, value: float) -> int:
@@ -73,19 +79,29 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def ratio(found: Estimate | None) -> str:
-    """Such as `1.31 (1.24 to 1.38)`, or the value alone if its interval has no width."""
+    """Format a ratio, such as `1.31 (1.24 to 1.38)`, or give the value alone if its interval has no width."""
     if found is None:
         return MISSING
     return figure(found.mean) + (f" ({figure(found.low)} to {figure(found.high)})" if found.half_width else "")
 
 
+def factor(found: Estimate | None, remark: str = "") -> str:
+    """Format a speed-up or its trend, with more digits the narrower its interval is. `remark` ends the brackets."""
+    if found is None:
+        return MISSING
+    width = found.half_width or 1
+    digits = 4 if width < 0.01 * found.mean else 2 if width > 0.5 * found.mean else 3
+    mean, low, high = (figure(value, digits) for value in (found.mean, found.low, found.high))
+    return f"{mean} ({'no interval' if found.low is None else f'{low} to {high}'}{remark})"
+
+
 def setting(value: float | None) -> str:
-    """A learning rate or a knob, without trailing zeros."""
+    """Format a learning rate or a knob, without trailing zeros."""
     return MISSING if value is None else f"{value:.3g}"
 
 
 def apart(value: float, limit: float, fewest: int = 2) -> tuple[str, str]:
-    """Two numbers, with enough digits to tell them apart."""
+    """Format two numbers with enough digits to tell them apart."""
     digits = next((digits for digits in range(fewest, 8) if figure(value, digits) != figure(limit, digits)), 3)
     return figure(value, digits), figure(limit, digits)
 
@@ -111,7 +127,7 @@ def size(value: float | None) -> str:
 
 
 def amount(value: float) -> str:
-    """A large count, such as `12.5M`."""
+    """Format a large count, such as `12.5M`."""
     return _scaled(value, {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}).replace(" ", "") if value >= 1e3 else f"{value:g}"
 
 
@@ -127,6 +143,21 @@ def rate(value: float | None) -> str:
     return _scaled(value, {"M": 1e6, "k": 1e3, "": 1}).rstrip()
 
 
+def whole(value: int) -> str:
+    return f"{value:,}"
+
+
+def excess(value: int, share: float) -> str:
+    """Format a size and its excess over the budget, such as `15,210 (+0.3%)`."""
+    return f"{value:,} ({share:+.1%})"
+
+
+def span(values: Iterable[int], noun: str) -> str:
+    """Format the range of some counts, such as `10 seeds` or `5 to 20 seeds`."""
+    least, *others = sorted(set(values))
+    return f"{least:,} to {count(others[-1], noun)}" if others else count(least, noun)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
@@ -134,5 +165,5 @@ def count(number: int, noun: str) -> str:
 def _scaled(value: float | None, units: dict[str, float], digits: int = 3) -> str:
     if not value:
         return MISSING
-    unit = next((unit for unit, factor in units.items() if value >= factor), list(units)[-1])
+    unit = next((unit for unit, worth in units.items() if value >= worth), list(units)[-1])
     return f"{figure(value / units[unit], digits)} {unit}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actbench.analysis.comparisons import by_passage
-from actbench.analysis.results import Analysis
+from actbench.analysis.course import Course
 from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError
 from actbench.records import Manifest, Study
@@ -19,7 +19,7 @@ def publish(source: Path, out: Path) -> str:
     """Write the copy and say so. It keeps the whole ledger, and gives the same figures and verdicts."""
     folder, copy = StudyFolder(source), StudyFolder(out)
     study = folder.read()
-    if not Analysis(study).progress.complete or study.damaged:
+    if not Course(study).progress.complete or study.damaged:
         raise InputError(f"{source} is incomplete, as `actbench status` shows. Run its config to the end first.")
     if copy.path.exists() and (copy.path.is_file() or any(copy.path.iterdir())):
         raise InputError(f"{out} is not empty. Delete it, or choose another folder.")

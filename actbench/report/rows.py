@@ -1,166 +1,278 @@
-"""A report as plain rows, with full precision: the JSON that other programs read."""
+"""Every number of a report, as rows of typed fields at full precision.
+
+JSON, CSV and the DataFrames give the rows as they are, and the tables of the other formats show some of their fields.
+A field whose name starts with an underscore serves those tables only. A field is None if it is unknown, as are all
+fields for whose evidence the score table has no column.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from actbench.analysis.cells import Cell, ComparisonGroup, SplitName, StageRun, finished
-from actbench.analysis.comparisons import Comparison
-from actbench.analysis.course import run_status
-from actbench.analysis.curves import measurement, reach, run_figures, site_figures
+from actbench.analysis.comparisons import Comparison, Survival
+from actbench.analysis.curves import arm_figures, measurement, reach, run_figures, site_figures, stability
 from actbench.analysis.decisions import memory_ratio, time_ratio
+from actbench.analysis.ladder import Ladder, holding_one
+from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.tuning import edge, expected_best, luck
+from actbench.analysis.scores import Cell, ComparisonGroup, Evidence, ScoredArm, Selection, SplitName, bracketed
+from actbench.analysis.scores import Row as RunRow
+from actbench.analysis.tuning import Dependence, dependence, expected_best, luck, sensitivity
 from actbench.records import Cost, Scores
-from actbench.report import deployment, findings, wording
+from actbench.report import findings, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
-_IMPORTED_FIELDS = {"stage", "model", "activation", "ablation", "rung", "seed", "status", "test", "seeds", "diverged"}
-_IMPORTED_FIELDS |= {
-    "baseline",
-    "reference",
-    "spread",
-    "step_seconds",
-    "time_ratio",
-    "time_ratio_low",
-    "time_ratio_high",
-}
-_ARM_FIELDS = ("baseline", "reference", "width", "params", "flops", "mismatch", "steps", "init", "notes")
+_SIZE_FIELDS = ("width", "params", "flops", "mismatch", "steps", "init", "notes")
+_COST_FIELDS = tuple(name for name in Cost.model_fields if name not in ("step_seconds", "rounds"))
+_TEST_FIELDS = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
 
 
-def runs(results: Analysis) -> Iterator[Row]:
-    study, look = results.study, results.look
-    for run in results.runs:
-        record, result = study.runs.get(run.id), finished(study, run.id)
-        test = study.tests.get((look.test_fingerprint, run.id)) if look and result and run.stage != "tune" else None
-        yield _known(
-            results,
-            {
+class Rows:
+    """Makes the rows of one analysis. A method with a plural name and no argument gives all rows of that kind."""
+
+    def __init__(self, results: Analysis) -> None:
+        self.results = results
+        self._arms: dict[Cell, Row] = {}
+
+    def runs(self) -> Iterator[Row]:
+        for run in self.results.table.rows:
+            yield {
                 **_run(run),
-                "knobs": run.trial.knobs,
-                "recipe": run.trial.recipe,
-                "status": run_status(study, run.id),
-                "val": _scores(result.val if result else None),
-                "test": _scores(test.scores if test else None),
-                **{name: getattr(record, name, None) for name in _RUN_FIELDS},
-                **vars(run_figures(measurement(result))),
-            },
-        )
+                **_fields(run.trial, "knobs", "recipe"),
+                "status": run.status,
+                "val": _scores(run.val),
+                "test": _scores(run.test),
+                **_fields(run.record, *_RUN_FIELDS),
+                **vars(run_figures(measurement(run.record))),
+            }
 
+    def curves(self) -> Iterator[Row]:
+        for run in self.results.table.rows:
+            if run.record and run.status != "crashed":
+                found, names = run.record.curves, _run(run)
+                series = {"step": found.step, "train_loss": found.train_loss}
+                series |= {f"val_{name}": values for name, values in found.val.items()}
+                series |= {f"knob_{path}": values for path, values in found.knobs.items()}
+                for index in range(len(found.step)):
+                    yield names | {name: values[index] for name, values in series.items() if index < len(values)}
 
-def curves(results: Analysis) -> Iterator[Row]:
-    """One row per run and evaluation."""
-    for run in results.runs:
-        if record := finished(results.study, run.id):
-            found, names = record.curves, _run(run)
-            series = {"step": found.step, "train_loss": found.train_loss}
-            series |= {f"val_{name}": values for name, values in found.val.items()}
-            series |= {f"knob_{path}": values for path, values in found.knobs.items()}
-            for index in range(len(found.step)):
-                yield names | {name: values[index] for name, values in series.items() if index < len(values)}
+    def scores(self) -> Iterator[Row]:
+        """Yield the scores that decide, as the table that `judge` reads."""
+        groups = (group for group in self.results.last_groups if not (group.arm.reference or group.is_faulty))
+        for cell in (cell for group in groups for cell in group.cells):
+            arm, values = cell.arm, cell.values(self.results.split)
+            for seed in filter(values.__contains__, cell.seeds):
+                yield {
+                    "model": bracketed(arm.written_model, arm.ablation),
+                    **({"rung": arm.rung} if arm.rung else {}),
+                    "activation": arm.name,
+                    "seed": seed,
+                    "score": values[seed],
+                    "diverged": cell.rows[seed].diverged,
+                    "flops": arm.total_flops,
+                    "steps": arm.steps,
+                    **({"step_seconds": cell.cost.step_seconds} if cell.cost else {}),
+                }
 
+    def arms(self) -> Iterator[Row]:
+        return (row for group in self.results.groups for row in self.arms_of(group))
 
-def arms(results: Analysis) -> Iterator[Row]:
-    return (_known(results, _arm(results, group, cell)) for group in results.groups for cell in group.cells)
+    def arms_of(self, group: ComparisonGroup) -> list[Row]:
+        if group.cells[0] not in self._arms:
+            self._arms |= {cell: self._arm(group, cell) for cell in group.cells}
+        return [self._arms[cell] for cell in group.cells]
 
-
-def sites(results: Analysis) -> Iterator[Row]:
-    """One row per arm, reported stage and site whose outputs were measured."""
-    for cell in (cell for group in results.groups for cell in group.cells):
-        yield from ({"stage": cell.stage, **wording.names(cell.arm), **vars(site)} for site in site_figures(cell))
-
-
-def comparisons(results: Analysis) -> Iterator[Row]:
-    for found in results.comparisons:
-        joint, decides = found.joint, found.candidate.stage == "tuned" and not results.is_imported
-        yield {
-            **_paired(results, found),
-            "baseline": found.baseline.arm.activation,
-            "joint_low": joint.low if joint else None,
-            "joint_high": joint.high if joint else None,
-            "luck": luck(results.study, found) if decides else None,
+    def _arm(self, group: ComparisonGroup, cell: Cell) -> Row:
+        results, first = self.results, next(iter(group.baselines), None)
+        selection = cell.selection if cell.stage == "tuned" else Selection()
+        time = time_ratio(cell.cost, first.cost) if first else None
+        reached = reach(cell, first, results.metric) if first else None
+        steady, hidden = stability(cell, results.split, results.constant), arm_figures(cell, results.alpha)
+        rates = sensitivity(results.study, selection) if results.study else None
+        return {
+            "stage": cell.stage,
+            **_names(cell.arm),
+            **self._held(
+                "tuning",
+                learning_rate=cell.trial.learning_rate if cell.trial else None,
+                knobs=cell.trial.knobs if cell.trial else {},
+                recipe=cell.trial.recipe if cell.trial else {},
+                trials=len(selection.ranking),
+                tuning_seeds=selection.seeds,
+            ),
+            "seeds": len(cell.rows),
+            "diverged": cell.diverged,
+            "val": self._estimates(cell, "val"),
+            "test": self._estimates(cell, "test"),
+            **_fields(cell.cost, "step_seconds"),
+            **self._held("costs", **_fields(cell.cost, *_COST_FIELDS)),
+            "time_ratio": time and time.mean,
+            "time_ratio_low": time and time.low,
+            "time_ratio_high": time and time.high,
+            "memory_ratio": memory_ratio(cell.cost, first.cost) if first else None,
+            **_fields(cell.arm, "baseline", "reference"),
+            **_fields(cell.plan, *_SIZE_FIELDS),
+            **vars(steady) | self._held("training", spikes=steady.spikes),
+            "rate_sensitivity": rates and rates.value,
+            "best_loss": rates and rates.best_loss,
+            **self._held(
+                "tuning",
+                no_valid_setting=cell.no_valid_setting,
+                edge=selection.edge,
+                expected_best=expected_best(selection),
+            ),
+            "seeds_reaching_baseline": reached and reached.reached,
+            "steps_to_baseline": reached and reached.steps,
+            "seconds_to_baseline": reached and reached.seconds,
+            **self._held("training", deployment_seeds=hidden.seeds),
+            **vars(hidden.means),
+            **_fields(hidden, "int8_increase", "fp8_increase"),
+            **({"fault": cell.arm.fault} if cell.arm.fault else {}),
+            "_cell": cell,
+            "_time": time,
+            "_reach": reached,
         }
 
+    def _estimates(self, cell: Cell, split: SplitName) -> dict[str, Estimate] | None:
+        found = {metric: cell.estimate(split, metric) for metric in self.results.table.metrics}
+        return {metric: score for metric, score in found.items() if score} or None
 
-def effects(results: Analysis) -> Iterator[Row]:
-    return (_paired(results, effect) for effect in results.effects)
+    def _held(self, evidence: Evidence, **fields: Any) -> Row:
+        return fields if evidence in self.results.holds else dict.fromkeys(fields)
 
+    def sites(self) -> Iterator[Row]:
+        return (row for group in self.results.groups for row in self.sites_of(group))
 
-def survivals(results: Analysis) -> Iterator[Row]:
-    for found in results.survivals:
-        yield {
+    def sites_of(self, group: ComparisonGroup) -> Iterator[Row]:
+        for cell in group.cells:
+            yield from ({"stage": cell.stage, **_names(cell.arm), **vars(site)} for site in site_figures(cell))
+
+    def comparisons(self) -> Iterator[Row]:
+        return map(self.comparison, self.results.comparisons)
+
+    def comparison(self, found: Comparison) -> Row:
+        joint = found.joint
+        return {
+            **self.effect(found),
+            **_baseline(found.baseline.arm),
+            "joint_low": joint and joint.low,
+            "joint_high": joint and joint.high,
+            "luck": luck(found),
+            "_joint": joint,
+        }
+
+    def effects(self) -> Iterator[Row]:
+        return map(self.effect, self.results.effects)
+
+    def effect(self, found: Comparison) -> Row:
+        return {
+            "stage": found.candidate.stage,
+            "split": found.split,
+            **_names(found.candidate.arm),
+            "metric": self.results.metric.name,
+            **_fields(found.test, *_TEST_FIELDS, "seeds_needed", "margin"),
+            "level": found.test.level or found.test.alpha,
+            "method": "welch" if found.test.unpaired else "paired",
+            "_comparison": found,
+            "_difference": found.test.estimate,
+        }
+
+    def survivals(self) -> Iterator[Row]:
+        return map(self.survival, self.results.survivals)
+
+    def survival(self, found: Survival) -> Row:
+        return {
             "stage": found.ablated.candidate.stage,
             "split": found.ablated.split,
-            **wording.names(found.ablated.candidate.arm),
-            "baseline": found.ablated.baseline.arm.activation,
+            **_names(found.ablated.candidate.arm),
+            **_baseline(found.ablated.baseline.arm),
             "verdict_as_written": found.written.test.verdict,
             "verdict": found.ablated.test.verdict,
             "survives": found.survives,
         }
 
+    def decisions(self) -> Iterator[Row]:
+        for group in self.results.last_groups:
+            scope = wording.scope(self.results, group)
+            for decision in self.results.decisions_of(group):
+                statement = findings.statement(self.results, decision)
+                yield {
+                    **_names(decision.cell.arm),
+                    **_fields(decision, "finding", "standing", "changes", "split"),
+                    "seeds": len(decision.cell.scores[decision.split]),
+                    "stop": decision.stop,
+                    "reasons": list(filter(None, [statement.result, *statement.reasons, wording.standing(decision)])),
+                    "sentence": statement.paragraph,
+                    "next": statement.next,
+                    "scope": scope,
+                }
 
-def decisions(results: Analysis) -> Iterator[Row]:
-    scopes = {
-        cell: scope
-        for group in results.last_groups
-        for scope in [wording.scope(results, group)]
-        for cell in group.cells
-    }
-    for decision in results.decisions:
-        statement = findings.statement(results, decision)
-        yield {
-            **wording.names(decision.cell.arm),
-            "finding": decision.finding,
-            "standing": decision.standing,
-            "changes": decision.changes,
-            "split": decision.split,
-            "seeds": len(decision.cell.scores[decision.split]),
-            "stop": decision.stop,
-            "reasons": list(filter(None, [statement.result, *statement.reasons, wording.standing(decision)])),
-            "sentence": statement.paragraph,
-            "next": statement.next,
-            "scope": scopes[decision.cell],
-        }
+    def dependence(self, group: ComparisonGroup) -> Dependence | None:
+        """Rank the group's arms under each tuned recipe, if there are several."""
+        study = self.results.study
+        return dependence(group, len(study.manifest.settings.tune.seeds)) if study else None
 
+    def recipes(self) -> Iterator[Row]:
+        for group in self.results.last_groups:
+            if (found := self.dependence(group)) is None:
+                continue
+            for under in found.recipes:
+                for rank, (cell, best) in enumerate(under.best.items(), 1):
+                    yield {
+                        **_names(cell.arm),
+                        "recipe": under.recipe,
+                        "learning_rate": best.trial.learning_rate,
+                        **_fields(best, "score", "diverged"),
+                        "rank": rank,
+                        "ranking_depends_on_recipe": None if group.is_faulty else bool(found.reversals),
+                    }
 
-def scores(results: Analysis) -> Iterator[Row]:
-    """The scores that decide, in the table that `judge` reads."""
-    models = results.study.manifest.settings.models
-    for cell in (
-        cell for group in results.last_groups if not (group.reference or group.is_faulty) for cell in group.cells
-    ):
-        arm, values = cell.arm, cell.values(results.split, results.metric)
-        for seed in filter(values.__contains__, cell.seeds):
-            test = (
-                results.study.tests.get((results.look.test_fingerprint, cell.runs[seed].id)) if results.look else None
-            )
+    def speedups(self) -> Iterator[Row]:
+        return (row for ladder in self.results.ladders for row in self.speedups_of(ladder))
+
+    def speedups_of(self, ladder: Ladder) -> Iterator[Row]:
+        for each in ladder.scaling.speedups:
+            fields = _fields(each, "rung", "flops", "compute", "time", "extrapolated", "reason", "note")
+            yield _ladder_names(ladder, each.activation, each.baseline) | fields
+
+    def trends(self) -> Iterator[Row]:
+        return (row for ladder in self.results.ladders for row in self.trends_of(ladder))
+
+    def trends_of(self, ladder: Ladder) -> Iterator[Row]:
+        for each in ladder.scaling.trends:
             yield {
-                "model": arm.model_copy(update={"rung": None, "model": models[arm.model_index]}).setting,
-                **({"rung": arm.rung} if arm.rung else {}),
-                "activation": arm.name,
-                "seed": seed,
-                "score": values[seed],
-                "diverged": cell.runs[seed].status == "diverged" or bool(test and test.diverged),
-                "flops": arm.total_flops,
-                "steps": arm.steps,
-                **({"step_seconds": cell.cost.step_seconds} if cell.cost else {}),
+                **_ladder_names(ladder, each.activation, each.baseline),
+                **_fields(each, "slope", "trend", "p_holm", "family", "rungs", "extrapolated", "reason"),
+                "finding": ladder.deciding(each.activation).finding if ladder.decisions_of(each.activation) else None,
+                "sentence": findings.ladder_sentence(ladder, each.activation),
+                "_per_tenfold": each.per_tenfold,
+            }
+
+    def fits(self) -> Iterator[Row]:
+        return (row for ladder in self.results.ladders for row in self.fits_of(ladder))
+
+    def fits_of(self, ladder: Ladder) -> Iterator[Row]:
+        for name, fit in ladder.scaling.fits.items():
+            yield {
+                **_ladder_names(ladder, name),
+                **_fields(fit, "rungs", "exponent", "floor", "r_squared", "misfit", "reason"),
+                "left_out": len(ladder.left_out[name]),
+                "left_out_holding_one": holding_one(ladder.left_out[name]),
             }
 
 
-def _known(results: Analysis, row: Row) -> Row:
-    """What an imported table does not hold is null."""
-    if not results.is_imported:
-        return row
-    return {name: value if name in _IMPORTED_FIELDS else None for name, value in row.items()}
+def public(row: Row) -> Row:
+    """Drop the fields that serve only the tables."""
+    return {name: value for name, value in row.items() if name[0] != "_"}
 
 
 def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
     """Flatten a nested row into columns, such as `val_accuracy` for a mean and `val_accuracy_low` for its bound."""
     columns: Row = {}
     for name, value in row.items():
-        if isinstance(value, Mapping):
-            columns |= flat(value, f"{prefix}{name}_")
+        if isinstance(value, Estimate | dict):
+            columns |= flat(asdict(value) if isinstance(value, Estimate) else value, f"{prefix}{name}_")
         elif isinstance(value, list | tuple):
             columns[prefix + name] = "; ".join(map(str, value))
         elif name not in ("val", "test"):
@@ -168,72 +280,40 @@ def flat(row: Mapping[str, Any], prefix: str = "") -> Row:
     return columns
 
 
-def _run(run: StageRun) -> Row:
+def _fields(source: object, *names: str) -> Row:
+    return dict.fromkeys(names) if source is None else {name: getattr(source, name) for name in names}
+
+
+def _names(arm: ScoredArm) -> Row:
+    named = {"name": arm.name} if arm.name != arm.activation else {}
+    return {
+        "model": arm.model,
+        "activation": arm.activation,
+        **named,
+        **_fields(arm, "ablation", "rung"),
+        "_name": arm.name,
+    }
+
+
+def _baseline(arm: ScoredArm) -> Row:
+    return {"baseline": arm.activation, "_baseline": arm.name}
+
+
+def _ladder_names(ladder: Ladder, name: str, baseline: str | None = None) -> Row:
+    found = _names(ladder.cells(name)[0].arm) | {"model": ladder.model, "rung": None}
+    where = {key: found.pop(key) for key in ("ablation", "rung")}
+    return found | (_baseline(ladder.cells(baseline)[0].arm) if baseline else {}) | where
+
+
+def _run(run: RunRow) -> Row:
     return {
         "id": run.id,
         "stage": run.stage,
-        **wording.names(run.arm),
+        **_names(run.arm),
         "seed": run.seed,
-        "learning_rate": run.trial.learning_rate,
+        **_fields(run.trial, "learning_rate"),
     }
 
 
-def _scores(scores: Scores | None) -> Row | None:
-    return {**scores.metrics, "n": scores.n} if scores else None
-
-
-def _estimates(results: Analysis, cell: Cell, split: SplitName) -> Row | None:
-    found = {
-        metric: cell.estimate(split, metric, results.level(cell)) for metric in results.study.manifest.data.metrics
-    }
-    return {metric: asdict(score) for metric, score in found.items() if score} or None
-
-
-def _arm(results: Analysis, group: ComparisonGroup, cell: Cell) -> Row:
-    first, tuned = next(iter(group.baselines), None), cell.stage == "tuned"
-    time, memory = (time_ratio(cell.cost, first.cost), memory_ratio(cell.cost, first.cost)) if first else (None, None)
-    reached = reach(cell, first, results.metric_definition) if first else None
-    stability = results.stability(cell)
-    return {
-        "stage": cell.stage,
-        **wording.names(cell.arm),
-        "learning_rate": cell.trial.learning_rate if cell.trial else None,
-        "knobs": cell.trial.knobs if cell.trial else {},
-        "recipe": cell.trial.recipe if cell.trial else {},
-        "trials": len(cell.selection.ranking) if tuned else 0,
-        "tuning_seeds": cell.selection.seeds if tuned else 0,
-        "seeds": len(cell.runs),
-        "diverged": cell.diverged,
-        "val": _estimates(results, cell, "val"),
-        "test": _estimates(results, cell, "test"),
-        **{name: getattr(cell.cost, name, None) for name in Cost.model_fields if name != "rounds"},
-        "time_ratio": time and time.mean,
-        "time_ratio_low": time and time.low,
-        "time_ratio_high": time and time.high,
-        "memory_ratio": memory,
-        **{name: getattr(cell.arm, name) for name in _ARM_FIELDS},
-        **{name: value for name, value in vars(stability).items() if name != "sensitivity"},
-        "rate_sensitivity": stability.sensitivity.value if stability.sensitivity else None,
-        "best_loss": stability.sensitivity.best_loss if stability.sensitivity else None,
-        "no_valid_setting": cell.no_valid_setting,
-        "edge": edge(cell.selection) if tuned else None,
-        "expected_best": expected_best(cell.selection) if tuned else (),
-        "seeds_reaching_baseline": reached.reached if reached else None,
-        "steps_to_baseline": reached.steps if reached else None,
-        "seconds_to_baseline": reached.seconds if reached else None,
-        **deployment.arm_fields(results, cell),
-        **({"fault": cell.arm.fault} if cell.arm.fault else {}),
-    }
-
-
-def _paired(results: Analysis, found: Comparison) -> Row:
-    fields = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
-    return {
-        "stage": found.candidate.stage,
-        "split": found.split,
-        **wording.names(found.candidate.arm),
-        "metric": results.metric,
-        **{name: getattr(found.test, name) for name in (*fields, "seeds_needed", "margin")},
-        "level": found.test.level or found.test.alpha,
-        "method": "welch" if found.test.unpaired else "paired",
-    }
+def _scores(found: Scores | None) -> Row | None:
+    return {**found.metrics, "n": found.n} if found else None

@@ -2,26 +2,23 @@
 
 import csv
 import io
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from actbench.analysis import across as agreement
-from actbench.analysis import across as pooled
+from actbench.analysis import across
 from actbench.analysis.results import Analysis
+from actbench.analysis.scores import bracketed
 from actbench.errors import InputError, unknown
-from actbench.report import across, rows, terminal
-from actbench.report.formats import csv as csv_format
-from actbench.report.formats import latex, md
-from actbench.report.table import Table
+from actbench.report import numbers, tables
+from actbench.report.formats import render_table
+from actbench.report.rows import Row, public
+from actbench.report.table import Column, Strong, Table, tabulate
 from actbench.store import StudyFolder
-
-_FORMATS = ("text", "md", "csv", "json", "latex")
 
 
 class _Published(BaseModel):
@@ -44,9 +41,9 @@ def pool(folders: Sequence[Path], format: str, width: int) -> str:
     """Rank the activations that all models of these studies share."""
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a study folder is given twice, and its tasks would count twice")
-    found = pooled.pool({str(folder): Analysis(StudyFolder(folder).read()) for folder in folders})
+    found = across.pool({str(folder): Analysis(StudyFolder(folder).read()) for folder in folders})
     summary = asdict(found)
-    return _render(across.pooled(found), summary, summary["standings"], format, width)
+    return render_table(tables.pooled(found), summary, summary["standings"], format, width)
 
 
 def diff(folder: Path, other: Path, tolerance: float | None, format: str, width: int) -> tuple[str, bool]:
@@ -59,39 +56,50 @@ def diff(folder: Path, other: Path, tolerance: float | None, format: str, width:
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be zero or above, and is {tolerance}")
     if other.is_dir():
-        expected = list(agreement.expectations(Analysis(StudyFolder(other).read()), results, tolerance))
+        expected = list(across.expectations(Analysis(StudyFolder(other).read()), results, tolerance))
     else:
-        expected = _published(other, tolerance, results.study.manifest.data.metrics)
+        expected = _published(other, tolerance, results.table.metrics)
     if not expected:
         raise InputError(f"{other} has no figure to compare with")
-    found = list(agreement.agreements(results, expected))
-    listed = [
-        {key: value for key, value in asdict(row.expected).items() if key != "fault"}
-        | ({"fault": row.fault} if row.fault else {})
-        | {"stage": row.stage, "split": row.split, "metric": row.metric}
-        | {"found": row.found.mean if row.found else None, "difference": row.difference, "agrees": row.agrees}
-        for row in found
+    rows = list(map(_row, across.agreements(results, expected)))
+    agrees, listed = all(row["agrees"] for row in rows), list(map(public, rows))
+    return render_table(_table(rows), {"agrees": agrees, "rows": listed}, listed, format, width), agrees
+
+
+def _row(found: across.Agreement) -> Row:
+    return {
+        **{key: value for key, value in vars(found.expected).items() if key != "fault"},
+        **{key: getattr(found, key) for key in ("stage", "split", "metric")},
+        "found": found.found and found.found.mean,
+        "difference": found.difference,
+        "agrees": found.agrees,
+        **({"fault": found.fault} if found.fault else {}),
+        "_found": found.found,
+    }
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    def outcome(row: Mapping[str, Any]) -> str:
+        return "yes" if row["agrees"] else Strong("faulty" if "fault" in row else "no" if row["_found"] else "missing")
+
+    columns = [
+        Column("arm", lambda row: f"{row['activation']} in {bracketed(row['model'], row['rung'], row['ablation'])}"),
+        Column("figure", "{stage} {split} {metric}".format_map),
+        Column("expected", "value", "{:.4g}".format),
+        Column("found", "_found", lambda found: numbers.plus_minus(found, "")),
+        Column("off by", "difference", "{:+.2g}".format),
+        Column("within", "tolerance", "{:g}".format),
+        Column("agrees", outcome),
     ]
-    agrees = all(row.agrees for row in found)
-    return _render(across.agreement(found), {"agrees": agrees, "rows": listed}, listed, format, width), agrees
+    notes = [
+        f"An earlier version of actbench {fault}, so a faulty row shows nothing. `actbench run` trains its runs again."
+        for fault in dict.fromkeys(row["fault"] for row in rows if "fault" in row)
+    ]
+    title = f"{sum(row['agrees'] for row in rows)} of {numbers.count(len(rows), 'row')} agree"
+    return tabulate(title, rows, columns, notes, labels=2)
 
 
-def _render(table: Table, summary: rows.Row, listed: Sequence[rows.Row], format: str, width: int) -> str:
-    match format:
-        case "text":
-            return terminal.table(table, width) + "\n"
-        case "md":
-            return md.table(table) + "\n"
-        case "latex":
-            return "\n\n".join([latex.PREAMBLE, *latex.floats(table)]) + "\n"
-        case "csv":
-            return csv_format.write(listed)
-        case "json":
-            return json.dumps(summary, indent=2, allow_nan=False) + "\n"
-    raise unknown("format", format, _FORMATS)
-
-
-def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[agreement.Expected]:
+def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[across.Expected]:
     try:
         reader = csv.reader(io.StringIO(file.read_text(encoding="utf-8-sig")), skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader if "".join(line).strip()]
@@ -116,5 +124,5 @@ def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[agr
             raise InputError(f"{file}, line {number}, column {problem['loc'][0]!r}: {problem['msg']}") from None
         if row.metric and row.metric not in metrics:
             raise InputError(f"{file}, line {number}: {unknown('metric', row.metric, metrics)}")
-        expected.append(agreement.Expected(**row.model_dump()))
+        expected.append(across.Expected(**row.model_dump()))
     return expected

@@ -1,254 +1,526 @@
-"""The tables of a study's report."""
+"""The tables of a report. Each shows some fields of the rows in `report.rows`, with a title and notes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
 
-from actbench.analysis.cells import Cell, ComparisonGroup
-from actbench.analysis.comparisons import Comparison, stops_of
-from actbench.analysis.curves import reach
-from actbench.analysis.decisions import memory_ratio, time_ratio
-from actbench.analysis.results import Analysis
-from actbench.report import numbers, wording
-from actbench.report.numbers import MISSING
-from actbench.report.table import Strong, Table, listing
+from actbench.analysis.across import RESAMPLES, Pooled
+from actbench.analysis.comparisons import Comparison, twin_key
+from actbench.analysis.curves import measurements
+from actbench.analysis.ladder import Ladder
+from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.speedups import HOLDS_RULE
+from actbench.analysis.tuning import Dependence
+from actbench.records import Cost, Environment
+from actbench.report import findings, numbers, wording
+from actbench.report.numbers import MISSING, figure
+from actbench.report.rows import Row, Rows
+from actbench.report.table import Column, Strong, Table, listing, tabulate
 
-
-def scores(results: Analysis, group: ComparisonGroup, compact: bool = False) -> Table:
-    """The main table, with swap and tuned side by side. `compact` suits a terminal, and leaves more to the notes."""
-    stages = results.stages(group)
-    tuned = group.stage == "tuned"
-    rows, notes = [], []
-    beside = [other for other in results.last_groups if other.reference and other.place[:2] == group.place[:2]]
-    lines = [
-        cells
-        for model in (group, *([] if group.reference else beside))
-        for cells in zip(*(stage.cells for stage in results.stages(model)), strict=True)
-    ]
-    for cells in lines:
-        arm, last = cells[0].arm, cells[-1]
-        name = arm.model if arm.reference else arm.name
-        remarks = list(_remarks(results, cells, compact))
-        notes += [f"\N{DAGGER} {name}: {'; '.join(remarks)}."] if remarks else []
-        rows.append(
-            [
-                name + "*" * arm.baseline + "\N{DAGGER}" * bool(remarks),
-                *(_score(results, stage, cell, compact) for stage, cell in zip(stages, cells, strict=True)),
-                numbers.setting(last.trial.learning_rate if last.trial else None),
-                *(_diverged(cell) for cell in (cells[-1:] if compact else cells)),
-                numbers.figure(last.cost.step_seconds * 1e3 if last.cost else None),
-                numbers.figure(last.cost.peak_bytes / 2**20 if last.cost and last.cost.peak_bytes else None),
-                f"{arm.params:,}",
-            ]
-        )
-    diverged = ["diverged"] if compact or not tuned else ["swap diverged", "tuned diverged"]
-    costs = ["ms", "MiB"] if compact else ["ms/step", "peak MiB"]
-    is_sequential = len(stops_of(results.study, group.cells[0])) > 1
-    key = f"* Baseline. The mean over seeds ± its {'' if is_sequential else f'{numbers.level(results.alpha)} '}interval"
-    key += f"; swap is at the rate {numbers.setting(group.cells[0].arm.swap.learning_rate)}" * tuned
-    key += f", on {wording.seeds(stages[0].cells)}." if tuned and is_sequential else "."
-    if compact:
-        key += " ms is the time of a step, and MiB its peak memory."
-    if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
-        key += f" Costs are one run's share of a stack of {lanes}."
-    if not compact and any(isinstance(entry, Strong) for row in rows for entry in row):
-        key += " Bold is better than every baseline after Holm's correction."
-    return Table(
-        f"{group.setting}: {wording.measure(results)}, "
-        f"{wording.seeds(group.cells)}{'' if results.progress.complete else ' (incomplete)'}",
-        ["activation", *(stage.stage for stage in stages), "rate", *diverged, *costs, "params"],
-        rows,
-        [key, *notes],
-    )
+_DAGGER = "\N{DAGGER}"
+_MOST_REVERSALS = 3
+_LAUNCH_BOUND_SECONDS = 1e-4
+"""On an H200, a small MLP's step takes 0.04 ms with any activation."""
+_ACTIVATION = Column("activation", "_name")
+_CANDIDATE, _BASELINE = Column("candidate", "_name"), Column("baseline", "_baseline")
+_OUTPUTS = (
+    Column("sparsity", "sparsity", numbers.share),
+    Column("largest", "largest_activation", figure),
+    Column("kurtosis", "kurtosis", figure),
+)
 
 
-def comparisons(results: Analysis, group: ComparisonGroup) -> Table:
-    found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
-    level = listing(dict.fromkeys(numbers.level(each.test.level or results.alpha) for each in found), "or")
-    tested, staged = results.split == "test" and not results.is_imported, not results.is_imported
-    counted = len({each.test.pairs for each in found}) > 1 and not any(each.test.unpaired for each in found)
-    rows = [
-        [
-            comparison.candidate.arm.name,
-            comparison.baseline.arm.name,
-            *[comparison.candidate.stage] * staged,
-            *[str(comparison.test.pairs)] * counted,
-            numbers.centre(comparison.test.estimate),
-            numbers.bounds(comparison.test.estimate),
-            *([numbers.bounds(comparison.joint)] if tested else []),
-            numbers.p_value(comparison.test.p_holm, results.alpha),
-            _verdict(results, comparison),
+class Tables:
+    """Makes the tables of one report. A table that does not apply has no rows.
+
+    Args:
+        rows: The report's numbers.
+        brief: Whether the tables are for a terminal, where they are narrower and have shorter notes.
+    """
+
+    def __init__(self, rows: Rows, brief: bool = False) -> None:
+        self._rows, self._results, self._brief = rows, rows.results, brief
+        self._holds, self._measure = rows.results.holds, wording.measure(rows.results)
+        self._level = numbers.level(rows.results.alpha)
+        self._holm = Column("Holm p", "p_holm", partial(numbers.p_value, alpha=rows.results.alpha))
+
+    def scores(self, group: ComparisonGroup) -> Table:
+        """Make the main table, with the stages side by side, and a row for each model that has no activation."""
+        results, brief, stages = self._results, self._brief, self._results.stages(group)
+        where = group.arm.place[:2]
+        beside = [other for other in results.last_groups if other.arm.reference and other.arm.place[:2] == where]
+        rows, notes = [], []
+        for model in (group, *([] if group.arm.reference else beside)):
+            for row, *cells in zip(
+                self._rows.arms_of(model), *(each.cells for each in results.stages(model)), strict=True
+            ):
+                name = row["model"] if row["reference"] else row["_name"]
+                remarks = list(self._remarks(cells))
+                notes += [f"{_DAGGER} {name}: {'; '.join(remarks)}."] * bool(remarks)
+                rows.append(row | {"_name": name + "*" * row["baseline"] + _DAGGER * bool(remarks)})
+                for stage, cell in zip(stages, cells, strict=True):
+                    rows[-1] |= {stage.stage: self._score(stage, cell), f"{stage.stage} diverged": _diverged(cell)}
+        has_stages, has_costs = "tuning" in self._holds, "costs" in self._holds
+        is_planned = "training" in self._holds
+        may_diverge = is_planned or any(cell.diverged for cell in group.cells)
+        is_timed = has_costs or any(cell.cost for cell in group.cells)
+        counted = [f"{stage.stage} diverged" for stage in (stages[-1:] if brief else stages)]
+        columns = [
+            _ACTIVATION,
+            *(Column(stage.stage if has_stages else "score", stage.stage) for stage in stages),
+            Column("rate", "learning_rate", numbers.setting, when=has_stages),
+            Column("seeds", "seeds", when=not is_planned),
+            *(Column(name if len(counted) > 1 else "diverged", name, when=may_diverge) for name in counted),
+            Column("ms" if brief else "ms/step", "step_seconds", _milliseconds, when=is_timed),
+            Column("MiB" if brief else "peak MiB", "peak_bytes", _mebibytes, when=has_costs),
+            Column("params", "params", numbers.whole, when=is_planned),
         ]
-        for comparison in found
-    ]
-    families = {comparison.candidate.stage: comparison.test.family for comparison in found}
-    note = (
-        f"A positive difference is an improvement. The intervals are {level}, "
-        + ("Welch's where arms share no seeds" if any(each.test.unpaired for each in found) else "paired")
-        + ", and not adjusted; p is adjusted over "
-        + listing(numbers.count(size, f"{stage} " * staged + "comparison") for stage, size in families.items())
-        + ", those of other looks included" * (tested and len(results.study.looks) > 1)
-        + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
-        + ". "
-        "In brackets are the fresh seeds that would settle an inconclusive comparison."
-    )
-    header = [
-        *["stage"] * staged,
-        *["seeds"] * counted,
-        "difference",
-        "over seeds",
-        *(["and examples"] if tested else []),
-        "Holm p",
-        "verdict",
-    ]
-    title = wording.titled(group, f"differences in {wording.measure(results)}")
-    return Table(title, ["candidate", "baseline", *header], rows, [note], labels=2 + staged)
+        is_sequential, swap = len(group.stops) > 1, stages[0].cells[0].trial
+        key = f"* Baseline. The mean over seeds ± its {'' if is_sequential else f'{self._level} '}interval"
+        if swap and len(stages) > 1:
+            key += f"; swap is at the rate {numbers.setting(swap.learning_rate)}"
+            key += f", on {wording.seeds(stages[0].cells)}" * is_sequential
+        key += "."
+        if brief and is_timed:
+            key += f" ms is the time of a step{', and MiB its peak memory' * has_costs}."
+        if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
+            key += f" Costs are one run's share of a stack of {lanes}."
+        if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
+            key += " Bold is better than every baseline after Holm's correction."
+        # Nothing but the user's word gives the direction of scores that were trained elsewhere.
+        direction = f", where {'higher' if results.metric.higher_is_better else 'lower'} is better"
+        title = self._measure + (f", {wording.seeds(group.cells)}" if is_planned else direction)
+        title += " (incomplete)" * (not results.table.is_complete)
+        return tabulate(wording.titled(group, title), rows, columns, [key, *notes])
 
+    def _score(self, group: ComparisonGroup, cell: Cell) -> str:
+        if not cell.rows:
+            return "no setting" if cell.no_valid_setting else "pending"
+        text = numbers.plus_minus(self._results.score(cell), "" if self._brief else " ")
+        return Strong(text) if self._results.wins(group, cell) else text
 
-def stability(results: Analysis, group: ComparisonGroup) -> Table:
-    rows = []
-    for cells in zip(*(stage.cells for stage in results.stages(group)), strict=True):
-        for cell in cells:
-            found = results.stability(cell)
-            sensitivity = found.sensitivity
-            rows.append(
-                [
-                    cell.arm.name,
-                    cell.stage,
-                    _diverged(cell),
-                    MISSING if found.collapsed is None else str(found.collapsed),
-                    str(found.spikes) if cell.runs else MISSING,
-                    numbers.figure(found.max_grad_norm),
-                    numbers.figure(found.spread, 2),
-                    numbers.share(found.dead),
-                    numbers.figure(sensitivity.value if sensitivity else None, 2),
-                    numbers.figure(sensitivity.best_loss if sensitivity else None),
-                ]
-            )
-    header = ["diverged", "collapsed", "spikes", "max grad norm", "spread", "dead", "rate sensitivity", "best loss"]
-    note = (
-        "A collapsed run stayed finite and did no better than a constant predictor. The gradient norm is before "
-        f"clipping, and spread is the standard deviation of {wording.measure(results)} over seeds. Rate sensitivity is "
-        "the mean over trials of min(validation loss, initial loss), minus the best loss."
-    )
-    title = f"{group.setting}: stability"
-    return Table(title, ["activation", "stage", *header], rows, [note], labels=2)
+    def _remarks(self, stages: Sequence[Cell]) -> Iterator[str]:
+        """Yield the footnotes of one arm in the main table."""
+        last, split = stages[-1], self._results.split
+        if (plan := last.plan) is None:
+            return
+        yield from (note.rstrip(".") for note in plan.notes)
+        if plan.fault:
+            yield "a fault of an earlier version affects these scores"
+        if plan.reference:
+            yield "a reference row, with no activation and no verdict"
+        if last.no_valid_setting:
+            yield "no valid setting, because every trial diverged"
+        if last.trial and (last.trial.knobs or last.trial.recipe):
+            knobs = [f"{name}={numbers.setting(value)}" for name, value in last.trial.knobs.items()]
+            yield "tuned to " + ", ".join(filter(None, [*knobs, wording.recipe(last.trial.recipe)]))
+        if plan.timing == "measured":
+            yield numbers.count(plan.steps, "step")
+        for cell in stages:
+            if cell.diverged and self._brief and cell is not last:
+                yield f"{_diverged(cell)} diverged in the swap stage"
+            if 0 < len(cell.scores[split]) < len(cell.seeds):
+                yield f"{cell.stage} has {len(cell.scores[split])} of {len(cell.seeds)} seeds"
+        if any(cell.diverged for cell in stages):
+            yield "diverged runs count with a constant predictor's score"
 
-
-def costs(results: Analysis, group: ComparisonGroup) -> Table:
-    first, profile = next(iter(group.baselines), None), results.study.profile
-    rows = []
-    for cell in group.cells:
-        arm, cost = cell.arm, cell.cost
-        time, memory = (time_ratio(cost, first.cost), memory_ratio(cost, first.cost)) if first else (None, None)
-        quartiles = (
-            cost and f"{numbers.figure(cost.step_seconds_low * 1e3)}–{numbers.figure(cost.step_seconds_high * 1e3)}"
-        )
-        rows.append(
-            [
-                arm.name,
-                f"{numbers.figure(cost.step_seconds * 1e3)} ({quartiles})" if cost else MISSING,
-                numbers.ratio(time),
-                numbers.size(cost.peak_bytes if cost else None),
-                numbers.figure(memory),
-                numbers.seconds(cost.compile_seconds if cost else None),
-                numbers.seconds(cost.inference_seconds if cost else None),
-                numbers.rate((cost.tokens_per_second or cost.examples_per_second) if cost else None),
-                numbers.share(cost.matrix_rate_share if cost else None),
-            ]
-        )
-    measured = [cell.cost for cell in group.cells if cell.cost]
-    unit = "tokens" if results.study.manifest.data.task == "language" else "examples"
-    against = (
-        f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one." if first else ""
-    )
-    note = "Costs have not been measured: run `actbench profile`."
-    if profile:
+    def units(self, group: ComparisonGroup) -> Table:
+        """Show a language model's scores in all their units, if the bytes of its text are known."""
+        split, is_known = self._results.split, "bits_per_byte" in self._results.table.metrics
+        rows = [row | (row[split] or {}) for row in self._rows.arms_of(group) if is_known and row["seeds"]]
+        columns = [
+            Column(numbers.metric_name(name), methodcaller("get", name), numbers.plus_minus)
+            for name in ("loss", "bits_per_byte", "perplexity")
+        ]
         note = (
-            f"{wording.timing(measured, profile.environment)}{against} "
-            f"Peak memory: {profile.memory_method.rstrip('.')}."
+            f"Of the {group.stage} stage. The loss is in nats per token. Only bits per byte can be compared with the "
+            "scores of a model that has another tokenizer."
         )
-    header = ["activation", "ms/step", "time ratio", "peak memory", "memory ratio", "compilation", "inference"]
-    header += [f"{unit}/s", "of matrix rate"] * any(cost.examples_per_second for cost in measured)
-    rows = [row[: len(header)] for row in rows]
-    return Table(f"{group.setting}: cost", header, rows, [note])
+        title = wording.titled(group, f"{wording.SPLITS[split]} scores per token and per byte")
+        return tabulate(title, rows, [_ACTIVATION, *columns], [note])
 
-
-def budgets(results: Analysis, group: ComparisonGroup) -> Table:
-    rows = [
-        [
-            arm.name,
-            MISSING if arm.width is None else str(arm.width),
-            f"{arm.params:,} ({arm.params_mismatch:+.1%})",
-            f"{arm.flops:,} ({arm.flops_mismatch:+.1%})",
-            f"{arm.mismatch:+.1%}",
-            f"{arm.steps:,}",
-            arm.init,
+    def comparisons(self, group: ComparisonGroup) -> Table:
+        results, has_stages = self._results, "tuning" in self._holds
+        found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
+        rows, is_unpaired = list(map(self._rows.comparison, found)), any(each.test.unpaired for each in found)
+        columns = [
+            _CANDIDATE,
+            _BASELINE,
+            Column("stage", "stage", when=has_stages),
+            Column("seeds", "pairs", when=len({row["pairs"] for row in rows}) > 1 and not is_unpaired),
+            Column("difference", "_difference", numbers.centre),
+            Column("over seeds", "_difference", numbers.bounds),
+            Column("and examples", "_joint", numbers.bounds, when=any(each.needs_examples for each in found)),
+            self._holm,
+            Column("verdict", "_comparison", _verdict),
         ]
-        for arm in (cell.arm for cell in group.cells)
-    ]
-    header = ["activation", "width", "parameters", "FLOPs/step", "matched part", "steps", "init"]
-    note = "Percentages are the excess over the model as written, with a plain pointwise activation."
-    return Table(f"{group.setting}: budget", header, rows, [note])
+        levels = listing(dict.fromkeys(numbers.level(row["level"]) for row in rows), "or")
+        families = {row["stage"]: row["family"] for row in rows}
+        has_other_looks = results.split == "test" and results.study is not None and len(results.study.looks) > 1
+        note = (
+            f"A positive difference is an improvement. The intervals are {levels}, "
+            + ("Welch's where arms share no seeds" if is_unpaired else "paired")
+            + ", and not adjusted; p is adjusted over "
+            + listing(numbers.count(size, f"{stage} " * has_stages + "comparison") for stage, size in families.items())
+            + ", those of other looks included" * has_other_looks
+            + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
+            + ". In brackets are the fresh seeds that would settle an inconclusive comparison."
+        )
+        return tabulate(wording.titled(group, f"differences in {self._measure}"), rows, columns, [note], 2 + has_stages)
 
+    def recipes(self, group: ComparisonGroup) -> Table:
+        """Show whether the ranking depends on the recipe, if tuning tried several."""
+        found, study = self._rows.dependence(group), self._results.study
+        title = wording.titled(group, f"validation {numbers.metric_name(self._results.metric.name)} by recipe")
+        if found is None or study is None or len(group.cells) < 2:
+            return Table(title, [], [])
+        rows = []
+        for cell in group.cells:
+            entries = [(list(under.best).index(cell) + 1, under.best[cell]) for under in found.recipes]
+            texts = [(rank, f"{figure(best.score, 4)} ({rank})") for rank, best in entries]
+            rows.append([cell.arm.name, *(Strong(text) if rank == 1 else text for rank, text in texts)])
+        key = "; ".join(f"{number}: {wording.recipe(under.recipe)}" for number, under in enumerate(found.recipes, 1))
+        is_sampled = study.manifest.settings.tune.trials
+        method = "Each recipe had one learning rate" if is_sampled else "Each entry is at its best rate"
+        notes = [] if group.is_faulty else [_conclusion(found)]
+        notes.append(f"Recipe {key}. {method}, as a mean over the tuning seeds, with its rank.")
+        return Table(title, ["activation", *(f"recipe {n}" for n in range(1, len(found.recipes) + 1))], rows, notes)
 
-def speed(results: Analysis, group: ComparisonGroup) -> Table:
-    first = next(iter(group.baselines), None)
-    rows = [
-        [
-            cell.arm.name,
-            f"{found.reached} of {found.seeds}",
-            "never" if found.steps is None else f"{found.steps:,}",
-            numbers.seconds(found.seconds),
+    def reaching(self, group: ComparisonGroup) -> Table:
+        """Show how soon each arm reached the first baseline's score."""
+        columns = [
+            _ACTIVATION,
+            Column("reached", "_reach", lambda found: f"{found.reached} of {found.seeds}"),
+            Column("steps", "_reach", lambda found: "never" if found.steps is None else f"{found.steps:,}"),
+            Column("time", "seconds_to_baseline", numbers.seconds),
         ]
-        for cell in group.cells
-        if first and (found := reach(cell, first, results.metric_definition))
+        note = (
+            f"The first evaluation at which a {group.stage} run matched the baseline's selected run on the same seed: "
+            "the median over seeds, and never if half did not. Time is steps times the measured step time."
+        )
+        name = group.baselines[0].arm.name if group.baselines else "the baseline"
+        title = wording.titled(group, f"reaching {name}'s validation {numbers.metric_name(self._results.metric.name)}")
+        return tabulate(title, [row for row in self._rows.arms_of(group) if row["_reach"]], columns, [note])
+
+    def stability(self, group: ComparisonGroup) -> Table:
+        by_arm = zip(*map(self._planned, self._results.stages(group)), strict=True)
+        columns = [
+            _ACTIVATION,
+            Column("stage", "stage"),
+            Column("diverged", "_cell", _diverged),
+            Column("collapsed", "collapsed"),
+            Column("spikes", lambda row: row["spikes"] if row["seeds"] else None),
+            Column("max grad norm", "max_grad_norm", figure),
+            Column("SD", "spread", partial(figure, digits=2)),
+            Column("dead", "dead", numbers.share),
+            Column("rate sensitivity", "rate_sensitivity", partial(figure, digits=2)),
+            Column("best loss", "best_loss", figure),
+        ]
+        note = (
+            "A collapsed run stayed finite and did no better than a constant predictor. The gradient norm is before "
+            f"clipping, and SD is the standard deviation of {self._measure} over seeds. Rate sensitivity is the mean "
+            "over trials of min(validation loss, initial loss), minus the best loss."
+        )
+        rows = [row for stages in by_arm for row in stages]
+        return tabulate(wording.titled(group, "stability"), rows, columns, [note], labels=2)
+
+    def _planned(self, group: ComparisonGroup) -> list[Row]:
+        """Return the arms' rows if they were trained here, and none otherwise."""
+        return self._rows.arms_of(group) if "training" in self._holds else []
+
+    def hidden(self, group: ComparisonGroup) -> Table:
+        """Show the hidden activations: their sparsity, their outliers, and the cost of rounding them."""
+        measured = [found for cell in group.cells for found in measurements(cell).values()]
+        unit = "token" if wording.is_language(self._results) else "example"
+        examples = numbers.count(min((found.n for found in measured), default=0), f"validation {unit}")
+        note = f"On {examples}. int8 and FP8 are what rounding the hidden activations adds to the loss."
+        if not self._brief:
+            note = (
+                f"The selected weights on {examples}, as means over seeds. Sparsity is the share of exact zeros among "
+                "a site's outputs, averaged over sites. The largest magnitude and the kurtosis (3 for a normal "
+                "distribution) are those of the site where each is highest. int8 and FP8 are what rounding every "
+                f"site's outputs adds to the loss on the same {unit}s, ± its {self._level} interval. Each site has "
+                "one scale, which takes its largest magnitude to 127 in int8 and to 448 in FP8 (E4M3). Weights are "
+                "not rounded."
+            )
+        columns = [
+            _ACTIVATION,
+            *_OUTPUTS,
+            Column("loss", "unrounded_loss", partial(figure, digits=4)),
+            Column("int8", partial(self._increase, "int8_increase")),
+            Column("FP8", partial(self._increase, "fp8_increase")),
+        ]
+        title = wording.titled(group, f"hidden activations of the {group.stage} runs")
+        return tabulate(title, self._rows.arms_of(group) if measured else [], columns, [note, *_gaps(group)])
+
+    def _increase(self, field: str, row: Mapping[str, Any]) -> str | None:
+        """Digits beyond the loss's fifth are left out, even where the interval would support them."""
+        found, loss = row[field], row["unrounded_loss"]
+        if found is None or loss is None:
+            return None
+        place = max(numbers.last_place(found.half_width, found.mean), numbers.last_place(None, loss) - 2)
+        half_width = [] if found.half_width is None else [numbers.rounded(found.half_width, place)]
+        return ("±" if self._brief else " ± ").join([numbers.rounded(found.mean, place, "+"), *half_width])
+
+    def sites(self, group: ComparisonGroup) -> Table:
+        note = f"Sites are in the order of the forward pass, and figures are means over the {group.stage} runs."
+        title, columns = wording.titled(group, "hidden activations by site"), [_ACTIVATION, Column("site", "site")]
+        return tabulate(title, self._rows.sites_of(group), [*columns, *_OUTPUTS], [note], labels=2)
+
+    def costs(self, group: ComparisonGroup) -> Table:
+        profile = self._results.study.profile if self._results.study else None
+        measured = [cell.cost for cell in group.cells if cell.cost]
+        has_rates = any(cost.examples_per_second for cost in measured)
+        unit = "tokens" if wording.is_language(self._results) else "examples"
+        columns = [
+            _ACTIVATION,
+            Column("ms/step", lambda row: row["_cell"].cost, _quartiles),
+            Column("time ratio", "_time", numbers.ratio),
+            Column("peak memory", "peak_bytes", numbers.size),
+            Column("memory ratio", "memory_ratio", figure),
+            Column("compilation", "compile_seconds", numbers.seconds),
+            Column("inference", "inference_seconds", numbers.seconds),
+            Column(f"{unit}/s", lambda r: r["tokens_per_second"] or r["examples_per_second"], numbers.rate, has_rates),
+            Column("of matrix rate", "matrix_rate_share", numbers.share, has_rates),
+        ]
+        note = "Costs have not been measured: run `actbench profile`."
+        if profile:
+            note = _timing(measured, profile.environment)
+            for first in group.baselines[:1]:
+                note += f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one."
+            note += f" Peak memory: {profile.memory_method.rstrip('.')}."
+        return tabulate(wording.titled(group, "cost"), self._planned(group), columns, [note])
+
+    def budgets(self, group: ComparisonGroup) -> Table:
+        columns = [
+            _ACTIVATION,
+            Column("width", "width"),
+            Column("parameters", "_cell", lambda cell: numbers.excess(cell.plan.params, cell.plan.params_mismatch)),
+            Column("FLOPs/step", "_cell", lambda cell: numbers.excess(cell.plan.flops, cell.plan.flops_mismatch)),
+            Column("matched part", "mismatch", "{:+.1%}".format),
+            Column("steps", "steps", numbers.whole),
+            Column("init", "init"),
+        ]
+        note = "Percentages are the excess over the model as written, with a plain pointwise activation."
+        return tabulate(wording.titled(group, "budget"), self._planned(group), columns, [note])
+
+    def effects(self, group: ComparisonGroup) -> Table:
+        """Show what an ablation does to each arm."""
+        results, name = self._results, group.arm.ablation or ""
+        found = [each for each in results.effects if each.split == results.split and each.candidate in group.cells]
+        columns = [
+            _ACTIVATION,
+            Column("as written", "_comparison", lambda each: numbers.plus_minus(results.score(each.baseline))),
+            Column("ablated", "_comparison", lambda each: numbers.plus_minus(results.score(each.candidate))),
+            Column("effect", "_difference", numbers.with_bounds),
+            self._holm,
+            Column("verdict", "verdict"),
+        ]
+        overrides = results.study.manifest.settings.ablations.get(name, {}) if results.study else {}
+        changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
+        note = f"{name} sets {changes}. A positive effect is an improvement, paired by seed."
+        title = wording.titled(group, f"effect on {group.stage} {self._measure}")
+        return tabulate(title, map(self._rows.effect, found), columns, [note])
+
+    def survivals(self, group: ComparisonGroup) -> Table:
+        """Show whether each verdict still holds under an ablation."""
+        results = self._results
+        rows = [
+            self._rows.survival(found)
+            for found in results.survivals
+            if found.ablated.split == results.split and found.ablated.candidate in group.cells
+        ]
+        columns = [
+            _CANDIDATE,
+            _BASELINE,
+            Column("as written", "verdict_as_written"),
+            Column("ablated", "verdict"),
+            Column("survives", "survives", lambda survives: "yes" if survives else "no"),
+        ]
+        written = {twin_key(found.cell): found for found in results.decisions if found.cell.arm.ablation is None}
+        notes = [
+            f"{found.cell.arm.name}: {before.finding} as written, {found.finding} under {group.arm.ablation}"
+            + ("." if found.standing == "confirmatory" else f" ({found.standing}).")
+            for found in results.decisions_of(group)
+            if (before := written.get(twin_key(found.cell)))
+        ]
+        if notes and group.changes:
+            notes.append(f"Since a look at the test set, {'; '.join(group.changes)}.")
+        return tabulate(wording.titled(group, "do the verdicts survive?"), rows, columns, notes, labels=2)
+
+    def speedups(self, ladder: Ladder) -> Table:
+        rows, marks = list(self._rows.speedups_of(ladder)), dict[str, int]()
+        for row in rows:
+            said = [row["reason"], "extrapolated beyond the baseline's rungs" * row["extrapolated"], row["note"]]
+            own = sorted(marks.setdefault(text, len(marks) + 1) for text in said if text)
+            row["_marked"] = numbers.factor(row["compute"]) + "".join(f" [{mark}]" for mark in own)
+        columns = [Column("rung", "rung"), Column("compute", "_marked"), Column("time", "time", numbers.factor)]
+        notes = [
+            "A speed-up is what the baseline needs to reach the candidate's score, over what the candidate used. The "
+            f"intervals cover the seeds and the baseline's curve at {self._level}, and are not adjusted.",
+            *(f"[{mark}]: {text}." for text, mark in marks.items()),
+        ]
+        title = f"{ladder.title}: speed-ups in {self._measure}"
+        return tabulate(title, rows, [_CANDIDATE, _BASELINE, *columns], notes, labels=3)
+
+    def trends(self, ladder: Ladder) -> Table:
+        rows, causes = list(self._rows.trends_of(ladder)), dict[str, list[str]]()
+        for row in rows:
+            if row["reason"]:
+                causes.setdefault(row["reason"], []).append(f"{row['_name']} over {row['_baseline']}")
+        columns = [Column("per tenfold", "_per_tenfold", numbers.factor), self._holm, Column("trend", "trend")]
+        notes = [
+            "The factor by which the compute speed-up changes with each tenfold of compute, within the rungs that "
+            f"were trained. p is adjusted over {numbers.count(len(rows), 'trend')}. {HOLDS_RULE}",
+            *(f"{listing(names)}: {cause}." for cause, names in causes.items()),
+        ]
+        return tabulate(f"{ladder.title}: trends", rows, [_CANDIDATE, _BASELINE, *columns], notes, labels=2)
+
+    def findings_by_rung(self, ladder: Ladder) -> Table:
+        """Show each rung's findings. Beside a speed-up, one would seem to be against that row's baseline alone."""
+        rungs = [group.arm.rung or "" for group in ladder.groups]
+        found = {(each.cell.arm.name, each.cell.arm.rung): findings.headline(each) for each in ladder.decisions}
+        rows = [[name, *(found.get((name, rung), MISSING) for rung in rungs)] for name in ladder.candidates]
+        note = "A finding is against all baselines, and is corrected within its rung."
+        return Table(f"{ladder.title}: findings by rung", ["candidate", *rungs], rows, [note])
+
+    def scores_by_rung(self, ladder: Ladder) -> Table:
+        """Show every rung's scores side by side. A terminal has this in place of a table for each rung."""
+        rungs, cells = [group.arm for group in ladder.groups], [c for group in ladder.groups for c in group.cells]
+        entries = {
+            (cell.arm.name, cell.arm.rung): numbers.plus_minus(self._results.score(cell), "")
+            + _DAGGER * bool(cell.diverged)
+            for cell in cells
+        }
+        rows = [
+            [name + "*" * is_baseline, *(entries.get((name, each.rung), MISSING) for each in rungs)]
+            for name, is_baseline in {cell.arm.name: cell.arm.baseline for cell in cells}.items()
+        ]
+        rows.append(["FLOPs", *(numbers.flops(each.total_flops) for each in rungs)])
+        if "training" in self._holds:
+            rows.append(["params", *(numbers.amount(each.params or 0) for each in rungs)])
+        rows.append(["seeds", *(wording.seeds(group.cells).rpartition(" ")[0] for group in ladder.groups)])
+        notes = ["* Baseline. The mean over seeds ± its interval."]
+        notes += [f"{_DAGGER} Some runs diverged."] * any(cell.diverged for cell in cells)
+        header = ["activation", *(each.rung or "" for each in rungs)]
+        return Table(f"{ladder.title}: {self._measure} by rung", header, rows, notes)
+
+    def fits(self, ladder: Ladder) -> Table:
+        rows = list(self._rows.fits_of(ladder))
+        columns = [
+            Column("baseline", "_name"),
+            Column("rungs", lambda row: len(row["rungs"])),
+            Column("exponent", "exponent", figure),
+            Column("floor", "floor", figure),
+            Column("R squared", "r_squared", partial(figure, digits=4)),
+            Column("misfit", "misfit", numbers.share),
+            Column("left out", lambda r: f"{r['left_out_holding_one']} of {r['left_out']}" if r["left_out"] else None),
+        ]
+        notes = [
+            f"{ladder.scaling.transform.statement} It is a power law with a floor, which few rungs fix only loosely. "
+            "Misfit is the rungs' scatter about it, as a share of the step between two, and widens the intervals. The "
+            "last column leaves each rung out of the fit in turn, treats it as a candidate, and counts intervals that "
+            "hold 1.",
+            *(f"{row['_name']}: {row['reason']}." for row in rows if row["reason"]),
+        ]
+        return tabulate(f"{ladder.title}: the baselines' curves", rows, columns, notes)
+
+    def pooled(self, found: Pooled) -> Table:
+        return pooled(found)
+
+
+def pooled(found: Pooled) -> Table:
+    """Show how the activations stand over several tasks, of one study or of several."""
+    show = partial(numbers.with_bounds, sign="")
+    rows = [
+        vars(each) | {f"P(> {name})": each.improvement.get(name) for name in found.baselines}
+        for each in found.standings
     ]
-    note = (
-        f"The first evaluation at which a {group.stage} run matched the baseline's selected run on the same seed: the "
-        "median over seeds, and never if half did not. Time is steps times the measured step time."
-    )
-    target = f"{first.arm.name if first else 'the baseline'}'s validation {wording.metric_name(results.metric)}"
-    title = f"{group.setting}: reaching {target}"
-    return Table(title, ["activation", "reached", "steps", "time"], rows, [note])
-
-
-def _score(results: Analysis, group: ComparisonGroup, cell: Cell, compact: bool) -> str:
-    if cell.no_valid_setting:
-        return "no setting"
-    if not cell.runs:
-        return "pending"
-    text = numbers.plus_minus(results.score(cell), "" if compact else " ")
-    return Strong(text) if results.wins(group, cell) else text
+    columns = [
+        Column("activation", "activation"),
+        Column("mean rank", "rank", show),
+        Column("IQM", "iqm", show),
+        *(Column(f"P(> {name})", f"P(> {name})", show) for name in found.baselines),
+    ]
+    caveats = {
+        "Left out, for lack of scores in some task": found.left_out,
+        "Incomplete, and so on fewer seeds": found.incomplete,
+        "Exploratory, as their reports explain": found.exploratory,
+        "Not independent, since an earlier task has the same runs": found.repeated,
+    }
+    notes = [
+        f"Rank 1 is best. IQM is the interquartile mean of scores scaled so that a constant predictor is 0 and "
+        f"{found.baselines[0]} is 1. P is the chance that a run beats one of the baseline's. In brackets are "
+        f"{numbers.level(found.alpha)} intervals from {RESAMPLES:,} resamples of each task's seeds, not adjusted. "
+        f"They hold for these tasks only: {listing(found.tasks)}.",
+        *(f"{caveat}: {listing(names)}." for caveat, names in caveats.items() if names),
+    ]
+    title = f"Across {len(found.tasks)} tasks: {found.stage} stage, {wording.SPLITS[found.split]} split"
+    return tabulate(title, rows, columns, notes)
 
 
 def _diverged(cell: Cell) -> str:
-    return f"{cell.diverged} of {len(cell.runs)}" if cell.runs else MISSING
+    return f"{cell.diverged} of {len(cell.rows)}" if cell.rows else MISSING
 
 
-def _remarks(results: Analysis, cells: tuple[Cell, ...], compact: bool) -> Iterator[str]:
-    arm, last = cells[0].arm, cells[-1]
-    yield from (note.rstrip(".") for note in arm.notes)
-    if arm.reference:
-        yield "a reference row, with no activation and no verdict"
-    if last.no_valid_setting:
-        yield "no valid setting, because every trial diverged"
-    if last.trial and (last.trial.knobs or last.trial.recipe):
-        knobs = [f"{name}={numbers.setting(value)}" for name, value in last.trial.knobs.items()]
-        yield "tuned to " + ", ".join(filter(None, [*knobs, wording.recipe(last.trial.recipe)]))
-    if arm.timing == "measured":
-        yield numbers.count(arm.steps, "step")
-    for cell in cells:
-        if cell.diverged and compact and cell is not last:
-            yield f"{cell.diverged} of {len(cell.runs)} diverged in the swap stage"
-        if 0 < len(cell.scores[results.split]) < len(cell.seeds):
-            yield f"{cell.stage} has {len(cell.scores[results.split])} of {len(cell.seeds)} seeds"
-    if any(cell.diverged for cell in cells):
-        yield "diverged runs count with a constant predictor's score"
+def _milliseconds(seconds: float) -> str:
+    return figure(seconds * 1e3)
 
 
-def _verdict(results: Analysis, comparison: Comparison) -> str:
+def _mebibytes(size: int) -> str:
+    return figure(size / 2**20 or None)
+
+
+def _quartiles(cost: Cost) -> str:
+    median, low, high = map(_milliseconds, (cost.step_seconds, cost.step_seconds_low, cost.step_seconds_high))
+    return f"{median} ({low}–{high})"
+
+
+def _verdict(comparison: Comparison) -> str:
     test = comparison.test
-    if test.pairs < len(comparison.candidate.seeds) and not results.is_imported:
+    if test.pairs < comparison.planned_pairs:
         return f"{test.verdict} ({numbers.count(test.pairs, 'pair')} so far)"
     if test.verdict == "inconclusive" and (seeds := wording.settling([comparison])):
         return f"inconclusive ({seeds})"
     return Strong(test.verdict) if comparison.supported else test.verdict
+
+
+def _conclusion(found: Dependence) -> str:
+    if found.is_order_fixed:
+        return "The ranking is the same under every recipe."
+    if not found.reversals:
+        return "The ranking changes with the recipe, but by no more than the margin or the noise of the tuning seeds."
+    shown = [
+        f"{each.leader.arm.name} beats {each.other.arm.name} under recipe {found.recipes.index(each.ahead) + 1} and "
+        f"trails it under recipe {found.recipes.index(each.behind) + 1}"
+        for each in found.reversals[:_MOST_REVERSALS]
+    ]
+    more = len(found.reversals) - len(shown)
+    return f"The ranking depends on the recipe: {'; '.join(shown)}" + (f"; and {more} more." if more else ".")
+
+
+def _gaps(group: ComparisonGroup) -> Iterator[str]:
+    """Explain why a figure on hidden activations is missing, or stands on fewer seeds than the arm's score."""
+    measured = {cell: measurements(cell) for cell in group.cells}
+    if any(found.unseen_sites for by_seed in measured.values() for found in by_seed.values()):
+        yield "Sites inside the model's own scan, remat or jit cannot be seen, so figures over all sites are n/a."
+    if short := [
+        f"{len(by_seed)} of {len(cell.runs)} for {cell.arm.name}"
+        for cell, by_seed in measured.items()
+        if len(by_seed) < len(cell.runs)
+    ]:
+        yield f"The runs measured are {listing(short)}. The others diverged, or were trained without this measurement."
+
+
+def _timing(costs: Sequence[Cost], environment: Environment) -> str:
+    """Say how these arms, which were all stacked alike, were timed."""
+    lanes, devices = (costs[0].timed_stack_size, costs[0].timed_devices) if costs else (1, 1)
+    where = environment.device if devices == 1 else f"{devices} × {environment.device}"
+    what = f"One run alone on {where}"
+    if lanes > 1:
+        what = f"One run's share of a stack of {lanes} on {where}, as the runs were trained"
+    text = f"{what}: the median over interleaved rounds, with its quartiles."
+    if environment.backend != "cpu" and any(cost.step_seconds * lanes < _LAUNCH_BOUND_SECONDS for cost in costs):
+        text += " A step this short mostly measures kernel launches, and says little about an activation."
+    return text

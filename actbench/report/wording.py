@@ -1,128 +1,110 @@
-"""The names that a report uses, and the scope of its decisions as sentences."""
+"""The names and sentences that several parts of a report share, such as the scope of its findings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from actbench.analysis.cells import Cell, ComparisonGroup
-from actbench.analysis.comparisons import Comparison, stops_of
+from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import Decision
 from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Analysis
-from actbench.records import Arm, Cost, Environment
+from actbench.analysis.scores import Cell, ComparisonGroup
 from actbench.report import numbers
 from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
-METRIC_NAMES = {"auc": "AUC", "rmse": "RMSE", "psnr": "PSNR", "macro_f1": "macro F1", "bits_per_byte": "bits per byte"}
-UNCHECKED = (
+_UNCHECKED = (
     "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal "
     "tuning, how much luck their tuning had, the ledger of looks at the test set, the uncertainty over test examples, "
     "that no run was left out, and peak memory."
 )
-_LAUNCH_BOUND_SECONDS = 1e-4
-"""On an H200, a small MLP's step takes 0.04 ms with any activation."""
-
-
-def metric_name(metric: str) -> str:
-    return METRIC_NAMES.get(metric, metric)
 
 
 def measure(results: Analysis) -> str:
-    """Name the split and metric that decisions use, such as `test accuracy`."""
-    if results.is_imported:
-        return results.metric
-    return f"{SPLITS[results.split]} {metric_name(results.metric)}"
+    """Name the metric that decides, such as `test accuracy`. Only a ledger of looks vouches for its split."""
+    name = numbers.metric_name(results.metric.name)
+    return f"{SPLITS[results.split]} {name}" if "looks" in results.holds else name
 
 
-def names(arm: Arm) -> dict[str, str | None]:
-    """The fields by which a row names its arm."""
-    named = {"name": arm.name} if arm.name != arm.activation else {}
-    return {"model": arm.model, "activation": arm.activation, **named, "ablation": arm.ablation, "rung": arm.rung}
+def is_language(results: Analysis) -> bool:
+    return results.study is not None and results.study.manifest.data.task == "language"
 
 
 def titled(group: ComparisonGroup, subject: str) -> str:
-    """An imported table may name no model."""
-    return f"{group.setting}: {subject}" if group.setting else subject[0].upper() + subject[1:]
+    """Put the group's model before a table's subject. A user's table may name no model."""
+    return f"{group.arm.setting}: {subject}" if group.arm.setting else subject[0].upper() + subject[1:]
 
 
 def seeds(cells: Iterable[Cell]) -> str:
-    """Such as `10 seeds`, or `5 to 20 seeds` where arms stopped at different counts."""
-    counts = sorted({len(cell.seeds) for cell in cells})
-    return f"{counts[0]:,} to " * (len(counts) > 1) + numbers.count(counts[-1], "seed")
+    return numbers.span((len(cell.seeds) for cell in cells), "seed")
 
 
 def margin(results: Analysis) -> str:
-    value = results.study.manifest.settings.decision.margin
-    if isinstance(value, str):
-        return f"{value} of the baseline's {metric_name(results.metric)}"
-    return f"{value:g} in {metric_name(results.metric)}"
+    value, name = results.rules.decision.margin, numbers.metric_name(results.metric.name)
+    return f"{value} of the baseline's {name}" if isinstance(value, str) else f"{value:g} in {name}"
 
 
 def recipe(point: Mapping[str, object]) -> str:
-    """Such as `warmup_steps=40, init=he`."""
+    """Write the values of some config keys, such as `warmup_steps=40, init=he`."""
     values = {key.removeprefix("train."): value for key, value in point.items()}
     return ", ".join(f"{key}={f'{v:.4g}' if isinstance(v, float) else v}" for key, v in values.items())
 
 
 def source(results: Analysis) -> str:
-    """The data as the config names it, but for the folders of an absolute path."""
-    path = PurePath(written := results.study.manifest.data.source)
-    return path.name if path.is_absolute() else written
+    """Name the data as the config does, but without the folders of an absolute path."""
+    path = PurePath(results.table.source)
+    return path.name if path.is_absolute() else results.table.source
 
 
-def title(results: Analysis) -> str:
-    incomplete = "" if results.progress.complete else " (incomplete)"
-    return f"Activations on {source(results)}{incomplete}"
+def spellings(results: Analysis) -> list[str]:
+    """Say what the name of each named arm stands for, unless the arm is a formula."""
+    arms = results.study.manifest.arms if results.study else ()
+    return list(dict.fromkeys(f"{arm.name} is {arm.activation}." for arm in arms if arm.given_name and not arm.formula))
 
 
 def looks(results: Analysis) -> str:
-    if results.is_imported:
-        return UNCHECKED
-    if results.study.missing_looks:
+    """Say how often the test set has been opened, or that this and more cannot be known."""
+    if (study := results.study) is None:
+        return _UNCHECKED
+    if study.missing_looks:
         return "The test set has had looks that are missing from the ledger."
-    if not (results.study.manifest.data.n_test or results.study.looks):
+    if not (study.manifest.data.n_test or study.looks):
         return "There is no test split."
-    return f"The test set has had {numbers.count(results.study.look_count, 'look')}."
+    return f"The test set has had {numbers.count(study.look_count, 'look')}."
 
 
 def scope(results: Analysis, group: ComparisonGroup) -> str:
-    """State the conditions under which a decision holds: the data, model, steps, seeds, split and hardware."""
-    steps = sorted({cell.arm.steps for cell in group.cells})
-    devices = sorted({environment.device for environment in results.environments})
-    direction = "" if results.metric_definition.higher_is_better else ", where a fall counts as a positive difference"
+    """State the conditions under which a finding holds: the data, model, steps, seeds, split and hardware."""
+    split = f"{SPLITS[results.split]} split" if results.splits else "no split scored yet"
     parts = [
         source(results),
-        group.setting,
-        numbers.count(steps[0], "step") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} steps",
+        group.arm.setting,
+        numbers.span((cell.arm.steps for cell in group.cells), "step") * ("training" in results.holds),
         seeds(group.cells),
-        f"{SPLITS[results.split]} split" if results.splits else "no split scored yet",
-        *([listing(devices)] if devices else []),
+        split * ("looks" in results.holds),
+        listing(sorted({environment.device for environment in results.environments})),
     ]
-    compared = "the table's scores" if results.is_imported else "the selected settings"
-    parts = [*filter(None, parts[:2]), seeds(group.cells)] if results.is_imported else parts
-    return " ".join(
-        [
-            f"Scope: {', '.join(parts)}. Verdicts compare {compared}, with a margin of {margin(results)}{direction}.",
-            *_design(results, group),
-            looks(results),
-        ]
-    )
+    compared = "the selected settings" if "tuning" in results.holds else "the table's scores"
+    direction = "" if results.metric.higher_is_better else ", where a fall counts as a positive difference"
+    verdicts = f"Verdicts compare {compared}, with a margin of {margin(results)}{direction}."
+    sentences = [] if group.is_faulty else [verdicts, *_design(results, group)]
+    return " ".join([f"Scope: {', '.join(filter(None, parts))}.", *sentences, looks(results)])
 
 
 def _design(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    if any(cell.arm.timing for cell in group.cells):
+    if any(cell.arm.matches_time for cell in group.cells):
         yield f"Each arm took the steps that fit {group.baselines[0].arm.name}'s time, so step time has no limit."
-    if len(stops := stops_of(results.study, group.cells[0])) > 1:
-        levels = sorted({results.level(cell) for cell in group.cells}, reverse=True)
+    if len(group.stops) > 1:
+        levels = sorted({cell.level for cell in group.cells}, reverse=True)
         yield (
-            f"A candidate may stop at {listing(map(str, stops), 'or')} seeds, so intervals are at "
+            f"A candidate may stop at {listing(map(str, group.stops), 'or')} seeds, so intervals are at "
             f"{listing(map(numbers.level, levels), 'or')} to keep {numbers.level(results.alpha)} overall."
         )
-    if any(found.stop and len(found.cell.seeds) < stops[-1] for found in results.decisions_of(group)):
+    if any(cell.stop and len(cell.seeds) < group.stops[-1] for cell in group.cells):
         yield "An estimate from an early stop is biased away from 0."
 
 
 def standing(decision: Decision) -> str | None:
+    """Explain why a finding is provisional or exploratory, as a clause."""
     if decision.standing == "provisional":
         return "provisional: the validation split also chose the settings, and `actbench test` has not been run on them"
     if decision.standing == "exploratory":
@@ -130,15 +112,15 @@ def standing(decision: Decision) -> str | None:
     return None
 
 
-def footing(results: Analysis, group: ComparisonGroup) -> str:
-    """Return the paragraph under the decisions: their scope, any caveat about the test set, and a search's cost."""
+def scope_paragraph(results: Analysis, group: ComparisonGroup) -> str:
+    """Return the paragraph under the findings: their scope, any caveat about the test set, and a search's cost."""
     notes = {note for decision in results.decisions_of(group) if results.splits and (note := standing(decision))}
     return " ".join([scope(results, group), *(f"{note[0].upper()}{note[1:]}." for note in notes), *search(results)])
 
 
 def search(results: Analysis) -> Iterator[str]:
     """Yield a statement of the search's cost, if the candidates came from a search."""
-    if (found := results.study.manifest.settings.searched).candidates:
+    if results.study and (found := results.study.manifest.settings.searched).candidates:
         yield (
             f"The candidates come from a search that tried {numbers.count(found.candidates, 'candidate')}, out of "
             f"{found.proposed:,} proposed, at a cost of {numbers.count(found.runs, 'training run')}, {found.steps:,} "
@@ -148,21 +130,8 @@ def search(results: Analysis) -> Iterator[str]:
 
 
 def settling(comparisons: Sequence[Comparison]) -> str | None:
-    """How many seeds would settle these inconclusive comparisons. None if their spread is unknown."""
+    """Say how many seeds would settle these inconclusive comparisons. Return None if their variance is unknown."""
     if not all(comparison.test.spread for comparison in comparisons):
         return None
     needed = [comparison.test.seeds_needed for comparison in comparisons]
     return f"over {MOST_SEEDS:,}" if None in needed else f"about {max(filter(None, needed))}"
-
-
-def timing(costs: Sequence[Cost], environment: Environment) -> str:
-    """How these arms, which were all stacked alike, were timed."""
-    lanes, devices = (costs[0].timed_stack_size, costs[0].timed_devices) if costs else (1, 1)
-    where = environment.device if devices == 1 else f"{devices} × {environment.device}"
-    what = f"One run alone on {where}"
-    if lanes > 1:
-        what = f"One run's share of a stack of {lanes} on {where}, as the runs were trained"
-    text = f"{what}: the median over interleaved rounds, with its quartiles."
-    if environment.backend != "cpu" and any(cost.step_seconds * lanes < _LAUNCH_BOUND_SECONDS for cost in costs):
-        text += " A step this short mostly measures kernel launches, and says little about an activation."
-    return text

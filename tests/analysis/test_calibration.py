@@ -17,13 +17,13 @@ def error(share):
 @pytest.mark.slow
 def test_equal_arms_rarely_earn_a_place_where_the_verdict_alone_is_often_wrong(name):
     found = simulate(BY_NAME[name], seeds=10, margin=0.1, gain=0, studies=STUDIES)
-    assert found.earned <= 0.05 + error(0.05) < found.better
+    assert found.wins <= 0.05 + error(0.05) < found.better
     assert found.covered_jointly >= 0.95 - error(0.95)
 
 
 def test_three_seed_spreads_earn_a_place_on_ten_seeds():
     found = simulate(BY_NAME["tuning and sample"], seeds=10, margin=1, gain=3, studies=STUDIES)
-    assert found.earned >= 0.8 - error(0.8)
+    assert found.wins >= 0.8 - error(0.8)
 
 
 def test_the_simulated_noise_has_the_stated_sizes():

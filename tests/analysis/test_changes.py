@@ -8,7 +8,7 @@ import pytest
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.changes import changes as changes_by_model
-from actbench.analysis.course import current_look
+from actbench.analysis.course import Course
 from actbench.analysis.results import Analysis
 from actbench.config.settings import DecisionSettings
 from actbench.records import Study
@@ -33,8 +33,8 @@ def test_a_raised_limit_turns_a_refusal_into_an_exploratory_win(format):
     slow = replace(WINNER, step_seconds=2e-3)
     first = make_study(RELU, slow, tested=True)
     second = make_study(RELU, slow, earlier=first, decision={"max_time_ratio": 3})
-    found = [(each.earned, each.standing) for study in (first, second) for each in Analysis(study).decisions]
-    assert found == [(False, "confirmatory"), (True, "exploratory")]
+    found = [(each.finding, each.standing) for study in (first, second) for each in Analysis(study).decisions]
+    assert found == [("too costly", "confirmatory"), ("wins", "exploratory")]
     text = " ".join(html.unescape(render(second, format)).replace("\\", "").split())
     assert "decision.max_time_ratio changed from 1.25 to 3" in text
 
@@ -51,14 +51,14 @@ def test_every_decision_rule_is_frozen(key):
 def test_a_losing_rate_that_moves_the_baseline_off_the_edge_gives_an_exploratory_win():
     first = make_study(RELU, WINNER, tested=True, rates=RATES[:2])
     second = make_study(RELU, WINNER, earlier=first)
-    assert [Analysis(study).decisions[0].earned for study in (first, second)] == [None, True]
+    assert [Analysis(study).decisions[0].finding for study in (first, second)] == ["unsettled", "wins"]
     assert changes(second) == {MODEL: ["tune.learning_rates changed from [0.001, 0.01] to [0.001, 0.01, 0.1]"]}
 
 
 def test_more_tuning_seeds_lower_the_bar_for_an_exploratory_win():
     first = make_study(RELU, NEAR, tested=True)
     second = make_study(RELU, NEAR, earlier=first, tuning_seeds=range(20))
-    assert [Analysis(study).decisions[0].earned for study in (first, second)] == [False, True]
+    assert [Analysis(study).decisions[0].finding for study in (first, second)] == ["unsettled", "wins"]
     assert changes(second) == {MODEL: ["tune.seeds changed from [0, 1] to [0, 1, ..., 19]"]}
 
 
@@ -156,6 +156,6 @@ PLANNED = {
 @pytest.mark.parametrize("overrides", PLANNED, ids=lambda overrides: overrides[0].partition("=")[0])
 def test_the_setting_behind_other_trials_is_named_in_a_real_plan(small, overrides):
     written = ("activations=relu,leaky_relu", ABLATION % 0.001)
-    before, now = (current_look(Study(small.plan(*written, *more).manifest, {})) for more in ((), overrides))
+    before, now = (Course(Study(small.plan(*written, *more).manifest, {})).current_look for more in ((), overrides))
     assert ["; ".join(found) for found in changes_by_model([before], now).values()] == PLANNED[overrides]
     assert now.repeats(before) == (not any(PLANNED[overrides]))

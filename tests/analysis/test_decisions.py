@@ -24,7 +24,7 @@ def test_a_place_is_earned_only_on_the_test_split_and_a_second_look_is_explorato
     before, first = make_study(RELU, WINNER), make_study(RELU, WINNER, tested=True)
     second = make_study(RELU, WINNER, tested=True, earlier=first, decision={"margin": 0.01})
     found = [decision(study) for study in (before, first, second)]
-    assert [each.earned for each in found] == [None, True, True]
+    assert [each.finding for each in found] == ["unsettled", "wins", "wins"]
     assert list(map(findings.headline, found)) == ["unsettled (provisional)", "wins", "wins (exploratory)"]
 
 
@@ -47,13 +47,13 @@ def test_a_place_is_earned_only_on_the_test_split_and_a_second_look_is_explorato
 def test_the_failed_condition_is_named(candidate, failed, finding, words):
     results = Analysis(make_study(RELU, candidate, tested=True))
     (found,) = results.decisions
-    assert (found.earned, kinds(found.failures), found.finding) == (False, failed, finding)
+    assert (found.obstacles, kinds(found.failures), found.finding) == ((), failed, finding)
     assert words in findings.statement(results, found).paragraph
 
 
 def test_every_baseline_must_be_beaten():
     found = decision(make_study(RELU, Fake("gelu", STRONG, baseline=True), WINNER, tested=True))
-    assert (found.earned, [failure.baseline.arm.activation for failure in found.failures]) == (False, ["gelu"])
+    assert (found.finding, [failure.baseline.arm.activation for failure in found.failures]) == ("ties", ["gelu"])
 
 
 def test_a_win_that_rests_on_the_choice_of_test_examples_earns_nothing():
@@ -83,7 +83,7 @@ def test_candidates_divide_alpha_among_them_and_baselines_do_not():
 
 def test_a_win_smaller_than_the_gap_between_the_baselines_best_trials_is_flagged_but_stands():
     found = decision(make_study(replace(RELU, tuning=(0.2, 0.7, 0.5)), WINNER, tested=True))
-    assert (found.earned, kinds(found.flags), found.flags[0].limit) == (True, ["gap"], pytest.approx(0.2))
+    assert (found.finding, kinds(found.flags), found.flags[0].limit) == ("wins", ["gap"], pytest.approx(0.2))
 
 
 def test_outputs_that_are_not_finite_on_the_test_split_count_as_divergence():
@@ -114,12 +114,12 @@ UNDECIDED = {
 def test_an_obstacle_leaves_even_a_clear_win_undecided(case):
     found = decision(UNDECIDED[case])
     (obstacle,) = found.obstacles
-    assert (found.outcome, found.earned, found.finding) == ("undecided", None, "unsettled")
+    assert found.finding == "unsettled"
     assert case.startswith(obstacle.kind)
 
 
 def test_a_candidate_on_the_edge_is_only_warned_about_and_a_reference_row_gets_no_verdict():
     linear = Fake("none", (0.3,) * 5, model="linear", arm={"reference": True})
     results = Analysis(make_study(RELU, replace(WINNER, tuning=(0.5, 0.6, 0.7)), linear, tested=True))
-    assert [found.earned for found in results.decisions] == [True]
+    assert [found.finding for found in results.decisions] == ["wins"]
     assert {found.candidate.arm.activation for found in results.comparisons} == {"strong"}

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from actbench.report import render_results
+from actbench.report import render
 from scripts.calibrate import Outcome, conduct, design
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
@@ -45,7 +45,7 @@ def test_a_rung_starts_from_the_one_below_and_all_its_arms_get_the_same_trials()
 
 def test_the_sentence_quotes_the_sizes_the_speed_up_and_the_trend():
     results = climbed()
-    report = json.loads(render_results(results, "json"))
+    report = json.loads(render(results.study, "json"))
     assert [row["compute"]["mean"] for row in report["speedups"]] == pytest.approx([1.5] * 4, rel=0.03)
     assert [row["extrapolated"] for row in report["speedups"]] == [False, False, False, True]
     (trend,) = report["trends"]
@@ -55,12 +55,12 @@ def test_the_sentence_quotes_the_sizes_the_speed_up_and_the_trend():
     for key in ("decisions", "arms", "comparisons", "runs", "speedups"):
         assert {row["rung"] for row in report[key]} == {"r0", "r1", "r2", "r3"}
     for format in ("text", "md", "latex"):
-        text = " ".join(render_results(results, format).split())
+        text = " ".join(render(results.study, format).split())
         assert text.index("wins on rung r3") < text.index("speed-ups in")
 
 
 def test_findings_stand_by_rung_and_not_beside_one_baselines_speed_up():
-    text = render_results(climbed(lambda rung, arm: (rung, arm) == (1, 1)), "text")
+    text = render(climbed(lambda rung, arm: (rung, arm) == (1, 1)).study, "text")
     speedups, _, rest = text.partition("speed-ups in")[2].partition("findings by rung")
     row = next(re.split(" {2,}", line) for line in rest.splitlines() if line.startswith("1 "))
     assert row == ["1", "wins", "less stable", "wins", "wins"]
@@ -68,6 +68,6 @@ def test_findings_stand_by_rung_and_not_beside_one_baselines_speed_up():
 
 
 def test_a_rung_that_diverged_gives_no_number():
-    rows = json.loads(render_results(climbed(lambda rung, arm: (rung, arm) == (1, 1)), "json"))["speedups"]
+    rows = json.loads(render(climbed(lambda rung, arm: (rung, arm) == (1, 1)).study, "json"))["speedups"]
     assert [row["compute"] is None for row in rows] == [False, True, False, False]
     assert "diverged" in rows[1]["reason"]

@@ -13,9 +13,8 @@ from actbench.analysis.course import extents
 from actbench.analysis.decisions import side, time_ratio
 from actbench.analysis.paired import nominal_level, z_boundaries
 from actbench.analysis.results import Analysis
-from actbench.analysis.tuning import edge
 from actbench.records import Cost
-from actbench.report import render_results
+from actbench.report import render
 from scripts import calibrate_settling, calibrate_timing
 from scripts.calibrate import Case, Outcome, conduct, design
 
@@ -60,7 +59,7 @@ def test_each_candidate_stops_at_its_own_count_and_the_baseline_goes_on():
     assert (len(strong.cell.seeds), len(weak.cell.seeds)) == (5, 5)
     assert len(results.written[0].baselines[0].runs) == len(twin.cell.seeds) > 5
     assert results.study.look_count == 1
-    assert "biased away from 0" in render_results(results, "md")
+    assert "biased away from 0" in render(results.study, "md")
 
 
 def test_an_interval_has_the_nominal_level_of_its_count_and_holm_spends_each_share_of_alpha():
@@ -77,7 +76,7 @@ def test_an_interval_has_the_nominal_level_of_its_count_and_holm_spends_each_sha
 
 def test_a_test_split_that_is_too_small_stops_the_design_and_says_so():
     results = studied([3], noise=0.2, sample=30)
-    (row,) = json.loads(render_results(results, "json"))["decisions"]
+    (row,) = json.loads(render(results.study, "json"))["decisions"]
     assert (row["finding"], row["seeds"], row["stop"], row["next"]) == ("unsettled", 5, "test split", None)
     assert "test split is too small" in row["sentence"]
 
@@ -92,7 +91,7 @@ def test_no_interim_score_is_shown():
     first = {key: test for key, test in study.tests.items() if int(key[1].partition("-")[2]) < 7}
     assert len(first) == 10 < len(study.tests)
     results = Analysis(replace(study, tests=first))
-    report = json.loads(render_results(results, "json"))
+    report = json.loads(render(results.study, "json"))
     assert (report["complete"], report["test_looks"], report["decisions"][0]["split"]) == (False, 1, "val")
     assert not any(row["test"] for row in (*report["arms"], *report["runs"]))
     assert {row["split"] for row in report["comparisons"]} == {"val"}
@@ -107,7 +106,7 @@ def test_one_arm_on_the_edge_widens_the_grid_for_all_and_only_on_its_side():
     assert [rates_of(cell) for cell in cells] == [[*RATES, 0.03, 0.1, 0.3]] * 3
     assert [cell.trial.learning_rate for cell in cells] == [3e-3, 0.1, 3e-3]
     cells = studied([0], best=1e-6, extend=2).written[0].cells
-    assert [(rates_of(cell), edge(cell.selection)) for cell in cells] == [([1e-4, 3e-4, *RATES], "lowest")] * 2
+    assert [(rates_of(cell), cell.selection.edge) for cell in cells] == [([1e-4, 3e-4, *RATES], "lowest")] * 2
 
 
 def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
@@ -115,7 +114,7 @@ def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
     assert (blocked.decisions[0].finding, helped.decisions[0].finding) == ("unsettled", "wins")
     (seeds,) = {cell.selection.seeds for cell in helped.written[0].cells}
     assert 2 < seeds <= 32
-    tuning = [run for run in helped.runs if run.stage == "tune"]
+    tuning = [run for run in helped.course.runs if run.stage == "tune"]
     assert not {run.seed for run in tuning} & set(helped.study.manifest.settings.seeds)
     assert len({sum(run.arm is arm for run in tuning) for arm in helped.study.manifest.arms}) == 1
     assert {cell.selection.seeds for cell in studied([20, -9], max_seeds=32).written[0].cells} == {2}
@@ -125,7 +124,7 @@ def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
 def test_the_plans_bounds_hold_the_runs_that_a_study_takes(gain):
     results = studied([gain], best=0.03, extend=2, max_seeds=8, recipe={"init": ["matched", "he"]})
     least, most = extents(results.study.manifest, results.study.manifest.arms)
-    assert least.runs <= len({run.id for run in results.runs}) <= most.runs
+    assert least.runs <= len({run.id for run in results.course.runs}) <= most.runs
 
 
 @pytest.mark.parametrize(("swing", "words"), [(0, "is the same under every recipe"), (12, "depends on the recipe")])
@@ -138,8 +137,8 @@ def test_the_report_says_whether_the_ranking_depends_on_the_recipe(swing, words)
         return Outcome(loss, {"loss": np.full(9, loss)})
 
     results = conduct(manifest, train)
-    assert words in " ".join(render_results(results, "text").split())
-    rows = json.loads(render_results(results, "json"))["recipes"]
+    assert words in " ".join(render(results.study, "text").split())
+    rows = json.loads(render(results.study, "json"))["recipes"]
     leaders = {row["recipe"]["init"]: row["activation"] for row in rows if row["rank"] == 1}
     assert leaders == {"matched": "1", "he": "0" if swing else "1"}
 
@@ -170,10 +169,10 @@ def test_a_best_value_on_the_end_of_its_range_is_warned_of_unless_nothing_lies_b
 def test_equal_arms_rarely_win_and_a_clear_lead_needs_few_seeds():
     """A short run of scripts/calibrate_settling.py. The bounds allow two standard errors."""
     equal = calibrate_settling.simulate(Case("skewed", skewed=(0, 1), divergence=0.05), margin=0.1, gain=0, studies=80)
-    assert equal.earned <= 0.1
+    assert equal.wins <= 0.1
     assert equal.covered_jointly >= 0.88
     ahead = calibrate_settling.simulate(Case("lead"), margin=0.5, gain=2 * math.sqrt(2), studies=40)
-    assert ahead.earned >= 0.8
+    assert ahead.wins >= 0.8
     assert ahead.seeds <= 20
 
 

@@ -10,7 +10,7 @@ from scipy import optimize, stats
 from actbench.analysis.ladder import analyse_scaling, leave_one_out
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scaling_curve import Rung, Runs, gain, transform_for
-from actbench.analysis.speedups import Trend, settled
+from actbench.analysis.speedups import Trend, with_directions
 from actbench.errors import InputError
 
 LOSS = transform_for("loss", False)
@@ -258,7 +258,7 @@ def test_a_trend_takes_the_strictest_level_of_its_rungs():
 
 def test_holms_correction_counts_every_pair_even_one_without_a_slope():
     family = [Trend("a", "relu", 0.05, slope=Estimate(0.1, 0.01, 0.19), p=p) for p in (0.01, 0.03)]
-    found = settled([*family, Trend("c", "relu", 0.05)], 0.05)
+    found = with_directions([*family, Trend("c", "relu", 0.05)], 0.05)
     assert [each.p_holm for each in found] == pytest.approx([0.03, 0.06, None])
     assert [each.trend for each in found] == ["grows", "unsettled", "unsettled"]
     assert "Holm's correction for 3 trends" in found[1].reason

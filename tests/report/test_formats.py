@@ -13,9 +13,9 @@ from rich.cells import cell_len
 from scipy import stats
 
 from actbench import InputError
-from actbench.report import FORMATS, render, terminal
+from actbench.report import FORMATS, render
 from actbench.report.frames import Frames
-from actbench.report.table import Table
+from actbench.report.table import Table, as_text
 from scripts.support.synthetic import BASE, STRONG, Fake, make_study, without
 from tests.report.studies import AWKWARD, NAMES, ODD_NAMES, PLAIN, RELU, WINNER
 
@@ -149,7 +149,7 @@ def test_frames_hold_the_rows_and_show_in_a_notebook():
 @pytest.mark.parametrize("label", ["gelu", "tuned_test_bits_per_byte"])
 def test_a_table_that_is_split_names_its_rows_in_every_part(label):
     rows = [["mine", label, rung, "1" * 25, "2" * 25, finding] for rung, finding in (("S", "ties"), ("L", "wins"))]
-    text = terminal.table(Table("Title", ["candidate", "baseline", "rung", "a", "b", "finding"], rows, labels=3), 80)
+    text = as_text(Table("Title", ["candidate", "baseline", "rung", "a", "b", "finding"], rows, labels=3), 80)
     last = [line.split() for line in text.splitlines()[-2:]]
     assert [[*row[:3], row[-1]] for row in last] == [[*row[:3], row[-1]] for row in rows]
     assert "1" * 25 not in last[0]

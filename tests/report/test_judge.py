@@ -94,7 +94,7 @@ def test_a_studys_exported_scores_repeat_its_comparisons(tmp_path):
 
 
 def test_a_sequential_study_is_repeated_at_its_own_levels():
-    own = Frames(studied([20, -1.5, 0], margin=1.2))
+    own = Frames(studied([20, -1.5, 0], margin=1.2).study)
     found = actbench.judge(own.scores, ["0"], 1.2, higher_is_better=False, settle_at=[5, 10, 20, 40])
     deciding = own.comparisons.query("stage == 'tuned' and split == 'test'").reset_index()
     assert deciding.pairs.nunique() > 1

@@ -5,10 +5,9 @@ from unittest import mock
 import pytest
 from playwright.sync_api import sync_playwright
 
-from actbench.analysis.results import Analysis
 from actbench.report import render
-from actbench.report.figures import gallery
-from actbench.report.figures.charts import Forest, Lines
+from actbench.report.charts import Forest, Plot
+from actbench.report.document import Document
 from scripts.support.synthetic import BASE, CLOSE, Fake, make_study
 from tests.report.studies import NAMES, ODD_NAMES, RELU, WINNER
 
@@ -47,23 +46,23 @@ def test_the_page_opens_offline_with_its_figures_and_keeps_names_as_text(tmp_pat
 
 
 def charts(study):
-    return [chart for plates in gallery.plates(Analysis(study)).values() for plate in plates for chart in plate.charts]
+    return [chart for found in Document(study).figures.values() for figure in found for chart in figure.charts]
 
 
 def test_twenty_arms_keep_one_look_each_and_no_colour_repeats_in_a_chart():
     fakes = [Fake(f"act{arm}", CLOSE, baseline=arm == 0, model=model) for model in "abc" for arm in range(20)]
     looks = set()
     for chart in charts(make_study(*fakes)):
-        marks = chart.series if isinstance(chart, Lines) else chart.rows
+        marks = chart.series if isinstance(chart, Plot) else chart.rows
         looks |= {(mark.label, mark.style.colour, mark.style.marker) for mark in marks}
-        if isinstance(chart, Lines):
+        if isinstance(chart, Plot):
             assert len({series.style.colour for series in chart.series}) == len(chart.series)
     assert len(looks) == len({look[0] for look in looks}) == len({look[1:] for look in looks}) == 20
 
 
 def test_a_winner_is_not_buried_among_many_candidates():
     fakes = RELU, *(Fake(f"act{arm}", BASE) for arm in range(7)), WINNER
-    with mock.patch.object(gallery, "plates", return_value={}):
+    with mock.patch.object(Document, "figures", {}):
         shown, folded = render(make_study(*fakes, tested=True), "html").split("<details>")[:2]
     assert "<b>strong: wins.</b>" in shown
     assert "7 of 8 candidates lose or tie" in folded

@@ -1,1 +1,1 @@
-"""The output of the commands other than a study's report, with one module for each command."""
+"""The output of the commands other than a study's report."""

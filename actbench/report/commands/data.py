@@ -1,9 +1,9 @@
-"""A data set's description, for a terminal."""
+"""The description of a data set that `data` prints."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from actbench.report.terminal import paragraph
+from actbench.report.table import paragraph
 
 _MOST_ROWS = 100
 _WIDEST_CELL = 28

@@ -8,16 +8,62 @@ from typing import Any
 from actbench.analysis.course import Extent, extents
 from actbench.records import Arm, Manifest, Place
 from actbench.records.study import RungCost
-from actbench.report import numbers, terminal
-from actbench.report.table import Table, listing
+from actbench.report import numbers
+from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
+
+_MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
 
 
-def trials(arm: Arm) -> int:
-    """Those that it starts with."""
+def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Sequence[RungCost] = ()) -> str:
+    """Format the plan as JSON.
+
+    `unknown` is the number of new runs whose settings depend on unfinished tuning. Some of them may turn out to exist
+    already.
+    """
+    fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
+    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes", "rung", "timing"}
+    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": _first_trials(arm)} for arm in manifest.arms]
+    runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
+    least, most = map(asdict, extents(manifest, manifest.arms))
+    costs = {"least": least, "most": most, "rungs": [_rung(manifest, cost) for cost in rungs]}
+    found = {"arms": arms, "runs": runs, **costs, "warnings": manifest.warnings}
+    return json.dumps(found, indent=2, allow_nan=False)
+
+
+def plan_text(
+    manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()
+) -> str:
+    """Format the plan for a terminal, from the arguments of `plan_json`."""
+    settings, data = manifest.settings, manifest.data
+    groups: dict[str, list[Arm]] = {}
+    for arm in manifest.arms:
+        groups.setdefault(arm.setting, []).append(arm)
+    by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
+    runs = f"Runs: {new:,} new, {reused:,} reused."
+    if unknown:
+        runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
+    paragraphs = [
+        f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
+        + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
+        + "Percentages are the excess over the model as written.",
+        f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
+        *_design(manifest),
+        runs,
+        "The whole study takes at least {}, and at most {}.".format(*map(_cost, extents(manifest, manifest.arms))),
+        *(f"Warning: {warning}" for warning in manifest.warnings),
+    ]
+    tables = [as_text(_table(title, arms), width) for title, arms in groups.items()]
+    tables += [as_text(table, width) for table in _ladder_tables(manifest, rungs)]
+    return "\n\n".join([*tables, "\n".join(paragraph(text, width, "  ") for text in paragraphs)])
+
+
+def _first_trials(arm: Arm) -> int:
+    """Count the trials that an arm gets before its grid is extended."""
     return sum(not trial.spare for trial in arm.trials)
 
 
-def design(manifest: Manifest) -> Iterator[str]:
+def _design(manifest: Manifest) -> Iterator[str]:
+    """Say how many seeds and trials each arm gets, and what may be added."""
     settings, tune = manifest.settings, manifest.settings.tune
     counts = listing(map(str, settings.seed_counts), "or")
     seeds = f"{counts} reported seeds" + ", as many as settle it" * (len(settings.seed_counts) > 1)
@@ -33,22 +79,12 @@ def design(manifest: Manifest) -> Iterator[str]:
         yield "Time is matched, by the step times that this folder measured."
 
 
-def bounds(manifest: Manifest) -> Iterator[str]:
-    least, most = extents(manifest, manifest.arms)
-    yield f"The whole study takes at least {_cost(least)}, and at most {_cost(most)}."
-
-
 def _cost(extent: Extent) -> str:
     return f"{numbers.count(extent.runs, 'run')} ({extent.steps:,} steps, {numbers.flops(extent.flops)} FLOPs)"
 
 
-def json_fields(manifest: Manifest, rungs: Sequence[RungCost]) -> dict[str, Any]:
-    least, most = extents(manifest, manifest.arms)
-    return {"least": asdict(least), "most": asdict(most), "rungs": [_rung(manifest, cost) for cost in rungs]}
-
-
 def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
-    """The sizes are those of one run of the first arm."""
+    """Return what one rung may cost. Its sizes are those of one run of its first arm."""
     arms = manifest.places()[cost.place]
     (least, most), first = extents(manifest, arms), arms[0]
     return {
@@ -68,22 +104,20 @@ def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
     }
 
 
-def ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Table]:
+def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Table]:
     ladders: dict[Place, list[dict[str, Any]]] = {}
     for cost in rungs:
         ladders.setdefault(cost.place._replace(rung=None), []).append(_rung(manifest, cost))
     for place, found in ladders.items():
-        rows = [
-            [
-                rung["rung"] + "\N{DAGGER}" * (not rung["measured"]),
-                numbers.amount(rung["params"]),
-                numbers.amount(rung["tokens"] or rung["steps"]),
-                numbers.flops(rung["flops"]),
-                numbers.size(rung["peak_bytes"]),
-                f"{rung['runs_least']:,} to {rung['runs_most']:,}",
-                _span(rung["seconds_least"], rung["seconds_most"]),
-            ]
-            for rung in found
+        length = "tokens" if found[0]["tokens"] else "steps"
+        columns = [
+            Column("rung", lambda rung: rung["rung"] + "\N{DAGGER}" * (not rung["measured"])),
+            Column("params", "params", numbers.amount),
+            Column(length, length, numbers.amount),
+            Column("FLOPs", "flops", numbers.flops),
+            Column("memory", "peak_bytes", numbers.size),
+            Column("runs", "{runs_least:,} to {runs_most:,}".format_map),
+            Column("time", lambda rung: _span(rung["seconds_least"], rung["seconds_most"])),
         ]
         total = _span(*(sum(rung[f"seconds_{end}"] for rung in found) for end in ("least", "most")))
         notes = [
@@ -95,55 +129,11 @@ def ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Tab
                 "\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound."
             )
         title = manifest.settings.models[place.model_index] + (f" [{place.ablation}]" if place.ablation else "")
-        header = ["rung", "params", "tokens" if found[0]["tokens"] else "steps", "FLOPs", "memory", "runs", "time"]
-        yield Table(f"{title}: the ladder", header, rows, notes)
+        yield tabulate(f"{title}: the ladder", found, columns, notes)
 
 
 def _span(least: float, most: float) -> str:
     return " to ".join(dict.fromkeys(map(numbers.duration, (least, most))))
-
-
-_MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
-
-
-def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Sequence[RungCost] = ()) -> str:
-    """Format the plan as JSON.
-
-    `unknown` is the number of new runs whose settings depend on unfinished tuning. Some of them may turn out to exist
-    already.
-    """
-    fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
-    fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes", "rung", "timing"}
-    arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": trials(arm)} for arm in manifest.arms]
-    runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
-    found = {"arms": arms, "runs": runs, **json_fields(manifest, rungs), "warnings": manifest.warnings}
-    return json.dumps(found, indent=2, allow_nan=False)
-
-
-def plan_text(
-    manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()
-) -> str:
-    settings, data = manifest.settings, manifest.data
-    groups: dict[str, list[Arm]] = {}
-    for arm in manifest.arms:
-        groups.setdefault(arm.setting, []).append(arm)
-    by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
-    runs = f"Runs: {new:,} new, {reused:,} reused."
-    if unknown:
-        runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
-    paragraphs = [
-        f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
-        + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
-        + "Percentages are the excess over the model as written.",
-        f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
-        *design(manifest),
-        runs,
-        *bounds(manifest),
-        *(f"Warning: {warning}" for warning in manifest.warnings),
-    ]
-    tables = [terminal.table(_table(title, arms), width) for title, arms in groups.items()]
-    tables += [terminal.table(table, width) for table in ladder_tables(manifest, rungs)]
-    return "\n\n".join([*tables, "\n".join(terminal.paragraph(text, width, "  ") for text in paragraphs)])
 
 
 def _passes(manifest: Manifest) -> str:
@@ -157,8 +147,8 @@ def _table(title: str, arms: list[Arm]) -> Table:
         [
             arm.name + "*" * arm.baseline,
             "n/a" if arm.width is None else str(arm.width),
-            f"{arm.params:,} ({arm.params_mismatch:+.1%})",
-            f"{arm.flops:,} ({arm.flops_mismatch:+.1%})",
+            numbers.excess(arm.params, arm.params_mismatch),
+            numbers.excess(arm.flops, arm.flops_mismatch),
             f"{arm.steps:,}",
             f"{arm.mismatch:+.1%}",
         ]

@@ -5,18 +5,18 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from actbench.analysis.course import STATUSES, Course, progress
+from actbench.analysis.course import STATUSES, Course
 from actbench.records import Study
 from actbench.records.search import Removal, Search, Strand
-from actbench.report import numbers, terminal, wording
-from actbench.report.table import Table
-from actbench.report.terminal import table
+from actbench.report import numbers
+from actbench.report.table import Table, as_text, paragraph
 
 _MOST_LISTED = 5
 
 
 def status(study: Study, width: int = 80) -> str:
-    found, manifest = progress(Course(study)), study.manifest
+    """Count a study's runs by stage and status, and list what is wrong with any of them."""
+    found, manifest = Course(study).progress, study.manifest
     stages = [stage for stage in ("swap", "tune", "tuned") if stage in found.stages]
     rows = [[stage, *(f"{found.stages[stage][name]:,}" for name in STATUSES)] for stage in stages]
     tested = f"{found.tested:,} of {found.tested + found.untested:,} runs scored"
@@ -28,11 +28,15 @@ def status(study: Study, width: int = 80) -> str:
         f"Profile: {found.profiled} of {len(manifest.arms)} arms measured.",
         f"Test: {tested}. Looks at the test set: {study.look_count}.",
         *([f"Missing from the ledger: {study.missing_looks} of them, or more."] if study.missing_looks else []),
+        *(
+            f"An earlier version of actbench {fault}. `actbench run` trains the runs that this affects again."
+            for fault in dict.fromkeys(arm.fault for arm in manifest.arms if arm.fault)
+        ),
         *problems[:_MOST_LISTED],
         *([f"... and {len(problems) - _MOST_LISTED:,} more."] if len(problems) > _MOST_LISTED else []),
     ]
     title = f"{manifest.data.source}: {'complete' if found.complete else 'incomplete'}"
-    return table(Table(title, ["stage", *STATUSES], rows, notes), width) + "\n"
+    return as_text(Table(title, ["stage", *STATUSES], rows, notes), width) + "\n"
 
 
 def _last_line(error: str | None) -> str:
@@ -53,10 +57,7 @@ def names_text(names: Names, width: int) -> str:
         if not entries:
             continue
         column = max(map(len, entries)) + 4
-        lines = [
-            terminal.paragraph(f"  {name}".ljust(column) + about, width, " " * column)
-            for name, about in entries.items()
-        ]
+        lines = [paragraph(f"  {name}".ljust(column) + about, width, " " * column) for name, about in entries.items()]
         sections.append("\n".join([kind.capitalize(), *lines]))
     return "\n\n".join(sections)
 
@@ -70,7 +71,8 @@ _REMOVALS: dict[Removal, str] = {
 
 
 def search_text(found: Search, config: Path, width: int) -> str:
-    cost, metric = found.cost, f"validation {wording.metric_name(found.metric)}"
+    """Describe a search, and give the command that judges its finalists with the study in `config`."""
+    cost, metric = found.cost, f"validation {numbers.metric_name(found.metric)}"
     effort = (
         f"Tried {numbers.count(cost.candidates, 'candidate')} in {numbers.count(cost.runs, 'run')} and "
         f"{cost.seconds / 60:.1f} minutes, which is {60 * cost.candidates / max(cost.seconds, 0.1):.1f} a minute. "
@@ -85,11 +87,11 @@ def search_text(found: Search, config: Path, width: int) -> str:
         for one in found.finalists
     ]
     parts = [
-        terminal.table(_strategies(found, metric), width),
-        "\n".join(terminal.paragraph(line, width, "  ") for line in [f"Finalists, with their {metric}", *finalists]),
-        *(terminal.paragraph(f"Warning: {warning}", width, "  ") for warning in found.warnings),
-        terminal.paragraph(effort, width),
-        terminal.paragraph(caveat, width),
+        as_text(_strategies(found, metric), width),
+        "\n".join(paragraph(line, width, "  ") for line in [f"Finalists, with their {metric}", *finalists]),
+        *(paragraph(f"Warning: {warning}", width, "  ") for warning in found.warnings),
+        paragraph(effort, width),
+        paragraph(caveat, width),
         "    " + shlex.join(["actbench", "run", str(config), "--out", str(config.with_suffix("")), "--test"]),
     ]
     return "\n\n".join(parts)

@@ -1,20 +1,15 @@
-"""The tables that a paper needs, and its methods paragraph, as a fragment for `\\input`."""
+"""LaTeX: a report's findings, methods and main tables as a fragment for `\\input`, and the escaping of text."""
 
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from actbench.analysis.cautions import cautions
-from actbench.analysis.results import Analysis
-from actbench.report import outline
-from actbench.report.formulas import formulas
-from actbench.report.methods import methods
+from actbench.report.document import PAPER, Document
 from actbench.report.table import Strong, Table, printable
 
-PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
+_PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
 \providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
   \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
-_SECTIONS = ("Speed-ups", "Scores", "Paired differences", "Across models", "Tuning", "Deployment", "Ablations")
 _ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME = 30, 16, 20
 _SYMBOLS = {
     **{char: "\\" + char for char in "&%$#_{}"},
@@ -37,19 +32,14 @@ _SYMBOLS = {
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
-def render(results: Analysis, width: int) -> str:
-    sections = outline.tables(results)
-    found = [float_ for name in _SECTIONS for table in sections.get(name, ()) for float_ in floats(table)]
+def render(document: Document) -> str:
+    found = [text for tables in document.tables(PAPER).values() for table in tables for text in _floats(table)]
     # LaTeX can queue only a limited number of floats, so flush them regularly.
     found = [text + "\n\\clearpage" * (index % _FLOATS_PER_FLUSH == 0) for index, text in enumerate(found, 1)]
     paragraphs = {
-        "Findings": [
-            text
-            for block in outline.blocks(results)
-            for text in (*block.remarks, *(statement.paragraph for statement in block.statements), block.footing)
-        ],
-        "Methods": [methods(results)],
-        "Warnings": [" ".join(warnings)] if (warnings := cautions(results)) else [],
+        "Findings": [text for block in document.findings for text in block.paragraphs],
+        "Methods": [document.methods],
+        "Warnings": [" ".join(document.warnings)] if document.warnings else [],
     }
     # Names such as mlp(width=100, depth=2) do not hyphenate, and would run into the margin.
     prose = [
@@ -57,14 +47,18 @@ def render(results: Analysis, width: int) -> str:
         for name, texts in paragraphs.items()
         if texts
     ]
-    for index, shown in enumerate(formulas(results.study.manifest)):
-        caption = escape(shown.name + (f" ({shown.remark})" if shown.remark else ""))
-        prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{caption}:\n\\[ {shown.latex} \\]")
-    return "\n\n".join([PREAMBLE, *prose, *found]) + "\n"
+    for index, shown in enumerate(document.formulas):
+        prose.append("\\paragraph{Formulas.} " * (index == 0) + f"{escape(shown.caption)}:\n\\[ {shown.latex} \\]")
+    return "\n\n".join([_PREAMBLE, *prose, *found]) + "\n"
 
 
-def floats(table: Table) -> Iterator[str]:
-    """One `table` environment for each page of rows."""
+def render_table(table: Table) -> str:
+    """Render one table as a file of its own."""
+    return "\n\n".join([_PREAMBLE, *_floats(table)]) + "\n"
+
+
+def _floats(table: Table) -> Iterator[str]:
+    """Yield one `table` environment for each page of rows."""
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
     header = [
         "\\shortstack[r]{" + r"\\".join(map(escape, name.split(" ", 1))) + "}"

@@ -1,0 +1,276 @@
+"""The score table: one row for each run, grouped into the arms that are compared with each other.
+
+A study makes one from its records (`analysis.course`), and `judge` makes one from a user's file (`judging`). Verdicts,
+findings and reports are computed from the table, which declares in `Rules.holds` what evidence it has beside scores.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from actbench.analysis.paired import Estimate, Paired, estimate, nominal_level
+from actbench.config import DecisionSettings
+from actbench.records import Arm, Cost, Place, RunRecord, Scores, Trial
+from actbench.tasks.metrics import Metric
+
+SplitName = Literal["val", "test"]
+Stage = Literal["swap", "tune", "tuned"]
+ReportedStage = Literal["swap", "tuned"]
+Status = Literal["done", "diverged", "crashed", "pending"]
+Stop = Literal["found", "out of reach", "test split", "cap"]
+"""Why a sequential design gave a candidate no more seeds."""
+Evidence = Literal["training", "tuning", "validation", "examples", "costs", "looks"]
+"""What a table may hold beside its scores.
+
+`training` is each run's record and each arm's size, `tuning` the trials that were tried, `validation` a validation
+split, `examples` per-example test scores, `costs` a profile of time and memory, and `looks` the ledger of test
+evaluations.
+"""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What applies to every row of a score table."""
+
+    metric: Metric
+    """The metric that selects trials and decides verdicts."""
+    decision: DecisionSettings
+    holds: frozenset[Evidence]
+    """A condition for a win applies only if the table holds its evidence, and a report shows only what is held."""
+
+
+@dataclass(frozen=True)
+class ScoredArm:
+    """What a score table says about an arm. The fields mean what those of `records.Arm` do."""
+
+    name: str
+    activation: str
+    model: str
+    written_model: str
+    """The model as the config has it, before a rung or an ablation changes it."""
+    place: Place
+    baseline: bool
+    model_key: str
+    activation_key: str
+    steps: int
+    total_flops: float
+    """The training FLOPs of one whole run, or 0 if they are unknown."""
+    params: int | None = None
+    reference: bool = False
+    matches_time: bool = False
+    fault: str | None = None
+
+    @property
+    def ablation(self) -> str | None:
+        return self.place.ablation
+
+    @property
+    def rung(self) -> str | None:
+        return self.place.rung
+
+    @property
+    def setting(self) -> str:
+        return bracketed(self.model, self.rung, self.ablation)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {self.setting}" if self.setting else self.name
+
+
+def bracketed(model: str, *names: str | None) -> str:
+    """Name a model with its rung or ablation, as in `mlp [S] [no_bias]`. A user's table may name no model."""
+    return " ".join(filter(None, [model, *(f"[{name}]" for name in names if name)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One run in one stage."""
+
+    arm: ScoredArm
+    stage: Stage
+    seed: int
+    status: Status
+    val: Scores | None
+    test: Scores | None
+    diverged: bool
+    """Whether the run diverged in training, or gave outputs on the test split that were not finite."""
+    id: str | None = None
+    trial: Trial | None = None
+    record: RunRecord | None = None
+    jackknife: Callable[[], np.ndarray | None] = lambda: None
+    """Gives the test metric with each block of examples left out in turn, or None without per-example scores."""
+
+
+@dataclass(frozen=True)
+class TrialScore:
+    trial: Trial
+    diverged: int
+    score: float
+    """The mean validation metric over the tuning seeds. Its sign is not flipped where lower is better."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An arm's trials, best first. It is empty until all of the arm's tuning runs have finished."""
+
+    ranking: tuple[TrialScore, ...] = ()
+    winner: Trial | None = None
+    """The best trial. None while tuning is unfinished, and if every tuning run diverged."""
+    seeds: int = 0
+    """The number of tuning seeds on which the winner was chosen."""
+    screened: tuple[TrialScore, ...] = ()
+    """The ranking on `tune.seeds` alone, before leading trials got more."""
+
+    @property
+    def edge(self) -> Literal["lowest", "highest", "only"] | None:
+        """Whether the winner has the lowest, the highest or the only learning rate that was tried."""
+        if self.winner is None:
+            return None
+        rates, rate = [score.trial.learning_rate for score in self.ranking], self.winner.learning_rate
+        if min(rates) == max(rates):
+            return "only"
+        return "lowest" if rate == min(rates) else "highest" if rate == max(rates) else None
+
+    @property
+    def runner_up_gap(self) -> float | None:
+        """The distance in validation score between the two best trials."""
+        return abs(self.ranking[0].score - self.ranking[1].score) if len(self.ranking) > 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """The reported runs of one arm in one stage."""
+
+    rules: Rules
+    arm: ScoredArm
+    stage: ReportedStage
+    seeds: tuple[int, ...]
+    """The seeds on which the arm is reported, finished or not, in the order in which they were added."""
+    rows: Mapping[int, Row]
+    """The finished runs, by seed."""
+    stops: tuple[int, ...]
+    """The counts of seeds at which the arm may stop. A fixed design has one."""
+    key: Hashable | None
+    """Equal for cells that have the same runs. None while tuning has selected nothing, so that there are no runs."""
+    cost: Cost | None = None
+    stop: Stop | None = None
+    """Set on a candidate once a sequential design has run to its end."""
+    plan: Arm | None = None
+    trial: Trial | None = None
+    """The learning rate and knobs that the runs used."""
+    selection: Selection = field(default_factory=Selection)
+
+    @cached_property
+    def runs(self) -> dict[int, RunRecord]:
+        """The records of the finished runs, by seed. Runs that were trained elsewhere have none."""
+        return {seed: row.record for seed, row in self.rows.items() if row.record}
+
+    @cached_property
+    def scores(self) -> dict[SplitName, dict[int, Scores]]:
+        """The scores on each split, by seed."""
+        return {
+            "val": {seed: row.val for seed, row in self.rows.items() if row.val},
+            "test": {seed: row.test for seed, row in self.rows.items() if row.test},
+        }
+
+    @cached_property
+    def diverged(self) -> int:
+        return sum(row.diverged for row in self.rows.values())
+
+    @property
+    def no_valid_setting(self) -> bool:
+        """Whether tuning has finished and every trial diverged."""
+        return self.trial is None and bool(self.selection.ranking)
+
+    @property
+    def level(self) -> float:
+        """The significance level of the cell's intervals: alpha, or the nominal level of the count that it reached."""
+        return nominal_level(self.stops, len(self.seeds), self.rules.decision.alpha)
+
+    def values(self, split: SplitName, metric: str | None = None) -> dict[int, float]:
+        """Return one metric by seed, which is the deciding one unless another is named."""
+        name = metric or self.rules.metric.name
+        return {seed: scores.metrics[name] for seed, scores in self.scores[split].items() if name in scores.metrics}
+
+    def estimate(self, split: SplitName, metric: str | None = None, alpha: float | None = None) -> Estimate | None:
+        """Return the mean of `values`, with an interval at the cell's own level unless another is given."""
+        return estimate(list(self.values(split, metric).values()), alpha or self.level)
+
+    def first(self, count: int) -> "Cell":
+        """Return the cell as it stood after its first `count` seeds."""
+        if count >= len(self.seeds):
+            return self
+        seeds = self.seeds[:count]
+        return replace(self, seeds=seeds, rows={seed: row for seed, row in self.rows.items() if seed in seeds})
+
+
+Question = tuple[Hashable, Hashable, Hashable]
+"""Identifies a hypothesis test, so that one repeated in several looks counts once in Holm's correction.
+
+The parts are the test data and metric (None if they are the table's own), the candidate's key and the baseline's key.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class ComparisonGroup:
+    """The arms that are compared with each other: those of one model, rung and ablation, in one stage."""
+
+    cells: tuple[Cell, ...]
+    baselines: tuple[Cell, ...]
+    """The cells that are baselines, in the order in which the user named them."""
+    lacks_baseline: bool = False
+    """Whether one of the named baselines has no runs here."""
+    earlier: Mapping[Question, Paired] = field(default_factory=dict)
+    """The tests of other looks at the test set, which Holm's correction also counts."""
+    changes: tuple[str, ...] = ()
+    """Each way in which the question differs from a look's, as a clause. Any makes the findings exploratory."""
+
+    @property
+    def arm(self) -> ScoredArm:
+        """The first arm, which stands for the model, rung and ablation that all share."""
+        return self.cells[0].arm
+
+    @property
+    def stage(self) -> ReportedStage:
+        return self.cells[0].stage
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        return self.cells[0].stops
+
+    @property
+    def candidates(self) -> tuple[Cell, ...]:
+        return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
+
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a fault of an earlier release made some arm's runs wrong. Nothing is then concluded in the group."""
+        return any(cell.arm.fault for cell in self.cells)
+
+    def mapped(self, change: Callable[[Cell], Cell]) -> "ComparisonGroup":
+        """Return the group with `change` applied to each of its cells."""
+        cells = {cell: change(cell) for cell in self.cells}
+        return replace(self, cells=tuple(cells.values()), baselines=tuple(cells[cell] for cell in self.baselines))
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreTable:
+    """All the scores that may be shown. Test scores are in it only once their look has finished."""
+
+    source: str
+    """The data set, or the file that the scores came from."""
+    rules: Rules
+    metrics: tuple[str, ...]
+    rows: tuple[Row, ...]
+    """Every run, once for each stage that it serves. Tuning runs and unfinished runs are among them."""
+    groups: tuple[ComparisonGroup, ...]
+    """The reported runs, in the order of the arms, with a model's swap stage before its tuned stage."""
+    splits: tuple[SplitName, ...]
+    constant: Mapping[SplitName, Scores | None] = field(default_factory=dict)
+    """What the best constant prediction scores on each split."""
+    is_complete: bool = True
+    warnings: tuple[str, ...] = ()
+    """What was noticed while the study was planned, or while the file was read."""

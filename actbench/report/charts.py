@@ -1,0 +1,176 @@
+"""Charts as data. Every figure of actbench is made of these, and `report.drawing` turns them into pictures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from actbench.analysis.paired import Estimate
+
+Values = Sequence[float | None] | np.ndarray
+"""Numbers along an axis. None, or a value that is not finite, leaves a gap."""
+Point = tuple[float, float]
+
+# Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = ("s", "^", "D", "v", "P", "h", ">")
+
+
+@dataclass(frozen=True)
+class Style:
+    """The colour and the marker of one activation, which are the same in every figure."""
+
+    colour: str
+    marker: str = ""
+    part: int | None = None
+    """Which part shows the activation when a plot is split so that no colour repeats. None means every part."""
+
+
+def style_of(index: int) -> Style:
+    part, colour = divmod(index, len(COLOURS))
+    return Style(COLOURS[colour], _MARKERS[index % len(_MARKERS)], part)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Points of one colour, with their intervals. A series with no label is left out of the legend."""
+
+    label: str
+    style: Style
+    x: Values
+    y: Values
+    low: Values | None = None
+    high: Values | None = None
+    intervals: Literal["band", "bars", "both"] = "band"
+    """How the intervals are drawn. An axis makes room for bars, but a wide band must not flatten the curves."""
+    joined: bool = True
+    dashes: int = 0
+    remark: str = ""
+    """What the legend adds to the label, in brackets."""
+    curve: tuple[Values, Values] | None = None
+    """The x and y of a fitted curve, which is drawn in place of the line that would join the points."""
+    outlined: bool = False
+    """Whether the markers are transparent, so that points that nearly coincide show through each other."""
+    hollow: Sequence[bool] = ()
+    """Which points are drawn hollow. `Plot.hollow` says what that means."""
+    crosses: Sequence[Point] = ()
+    """Where a run diverged. A cross whose y is NaN stands at the top of the plot."""
+    rings: Sequence[Point] = ()
+    """The points that tuning selected."""
+
+
+def estimates(label: str, style: Style, x: Values, values: Iterable[Estimate | None], **options: Any) -> Series:
+    """Make a series with bars from one estimate for each x. None leaves a gap."""
+    ends = [(value.mean, value.low, value.high) if value else (None,) * 3 for value in values]
+    y, low, high = np.array(ends, float).reshape(-1, 3).T
+    return Series(label, style, x, y, low, high, **{"intervals": "bars", **options})
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str = ""
+    scale: Literal["linear", "log", "log if wide"] = "linear"
+    """An axis whose values are not all positive is linear in any case. Wide means more than a factor of 5."""
+    counts: bool = False
+    """Whether the values are whole numbers."""
+    include: tuple[float, ...] = ()
+    """Values that the axis covers whatever the data."""
+    ticks: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Heatmap:
+    """Values on a grid, in red and blue about a neutral value. Grey is a value that is missing."""
+
+    x: Values
+    y: Values
+    values: np.ndarray
+    """The values, of shape (len(y), len(x))."""
+    factors: Mapping[float, str] = field(default_factory=dict)
+    """If the values are factors about 1, the ticks of their logarithmic colour bar. Otherwise 0 is neutral."""
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A distribution along the x axis, drawn faintly on a scale of its own."""
+
+    edges: Sequence[float]
+    shares: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Series on a pair of axes."""
+
+    name: str
+    """The name of its file, without a suffix."""
+    title: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    frame: Sequence[Series] = field(default=(), repr=False)
+    """The series that set the limits, if not its own, so that the parts of a split plot have the same axes."""
+    background: Heatmap | Histogram | None = None
+    x_names: Mapping[str, float] = field(default_factory=dict)
+    """Names to write above the plot, such as those of a ladder's rungs, with the x of each."""
+    parity: bool = False
+    """Whether the values are ratios, which are read against a line at 1."""
+    dodge: bool = False
+    """Whether to move the series a little apart sideways, because their marks would hide each other."""
+    hollow: str = ""
+
+    def split(self, parts: Sequence[Sequence[Series]]) -> list["Plot"]:
+        """Return a plot for each part, numbered in its title if there are several."""
+        if len(parts) == 1:
+            return [replace(self, series=parts[0])]
+        return [replace(self, title=f"{self.title} ({n}/{len(parts)})", series=part) for n, part in enumerate(parts, 1)]
+
+    def split_by_colour(self) -> list["Plot"]:
+        """Return as many plots, on the same axes, as keep each colour to one activation. An empty plot gives none."""
+        shown = [series for series in self.series if has_marks(series)]
+        numbers = sorted({series.style.part for series in shown if series.style.part is not None})
+        parts = [[series for series in shown if series.style.part in (number, None)] for number in numbers]
+        return replace(self, frame=shown).split(parts or [shown]) if shown else []
+
+
+def has_marks(series: Series) -> bool:
+    return bool(series.crosses or np.isfinite(np.array(series.y, float)).any())
+
+
+@dataclass(frozen=True)
+class Interval:
+    """One row of a forest plot."""
+
+    label: str
+    remark: str
+    style: Style
+    points: Sequence[float]
+    estimate: Estimate
+    outer: Estimate | None
+    """A wider interval, which is drawn thin."""
+    hollow: bool
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Differences with their intervals, one below the other, over a band from -`margin` to `margin`."""
+
+    name: str
+    title: str
+    x_label: str
+    rows: Sequence[Interval]
+    margin: float
+
+
+Chart = Plot | Forest
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A row of charts side by side, with one legend below them."""
+
+    heading: str
+    charts: Sequence[Chart]
+    width: float = 3.5
+    """The width of each chart in inches. The default is that of one column of a paper."""

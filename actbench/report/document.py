@@ -1,0 +1,258 @@
+"""The document: a report's findings, tables, figures and rows as data, under one outline. Every format renders it."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from actbench.analysis.across import Pooled, across_models
+from actbench.analysis.cautions import cautions
+from actbench.analysis.results import Analysis
+from actbench.analysis.scores import ScoreTable
+from actbench.config.defaults import departures
+from actbench.records import Study
+from actbench.records.manifest import Formula
+from actbench.report import findings, wording
+from actbench.report.figures import Figure, Figures, styles
+from actbench.report.findings import Block
+from actbench.report.methods import methods
+from actbench.report.rows import Row, Rows, public
+from actbench.report.table import Table
+from actbench.report.tables import Tables
+
+
+class Detail(IntEnum):
+    """How much a format shows. Each level has the tables of those before it."""
+
+    BRIEF = 1
+    PAPER = 2
+    FULL = 3
+
+
+BRIEF, PAPER, FULL = Detail
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A figure and some tables, which are made for each subject of one kind."""
+
+    section: str
+    subjects: str
+    """The kind, as `Document._subjects` names it."""
+    tables: Mapping[Callable[[Tables, Any], Table], Detail] = field(default_factory=dict)
+    """Each table, with the least detail at which it is shown."""
+    figure: Callable[[Figures, Any], Figure] | None = None
+
+
+_OUTLINE = (
+    _Part(
+        "Speed-ups",
+        "ladders",
+        {
+            Tables.speedups: BRIEF,
+            Tables.trends: BRIEF,
+            Tables.findings_by_rung: BRIEF,
+            Tables.scores_by_rung: BRIEF,
+            Tables.fits: PAPER,
+        },
+        Figures.ladder,
+    ),
+    _Part("Scores", "models", {Tables.scores: BRIEF, Tables.units: PAPER}),
+    _Part("Paired differences", "models", {Tables.comparisons: PAPER}, Figures.differences),
+    _Part("Across models", "pooled", {Tables.pooled: BRIEF}),
+    _Part("Tuning", "models", {Tables.recipes: BRIEF}, Figures.tuning),
+    _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
+    _Part("Stability", "models", {Tables.stability: FULL}),
+    _Part("Deployment", "models", {Tables.hidden: BRIEF, Tables.sites: PAPER}),
+    _Part("Cost", "models", {Tables.costs: FULL, Tables.budgets: FULL}, Figures.cost),
+    _Part("Probes", "models", figure=Figures.probes),
+    _Part("Learned knobs", "models", figure=Figures.knobs),
+    _Part("Shapes", "everything", figure=Figures.shapes),
+    _Part("Ablations", "ablations", {Tables.effects: BRIEF, Tables.survivals: BRIEF}, Figures.effects),
+    _Part("Ablations", "ablations with candidates", {Tables.scores: PAPER, Tables.comparisons: PAPER}),
+)
+SECTIONS = tuple(dict.fromkeys(part.section for part in _OUTLINE))
+DATA = (
+    *("runs", "arms", "comparisons", "decisions", "curves", "effects"),
+    *("sites", "scores", "recipes", "speedups", "trends", "fits"),
+)
+"""The kinds of rows that are DataFrames in Python and CSV files in an export."""
+
+
+class NamedFormula(NamedTuple):
+    """An arm's formula, under the name that the tables give the arm."""
+
+    name: str
+    formula: Formula
+
+    @property
+    def remark(self) -> str:
+        role = "the gate of a gated unit" if self.formula.inputs == "z" else "g and u are the unit's two projections"
+        return "; ".join(filter(None, [self.formula.knobs, role * self.formula.gated]))
+
+    @property
+    def caption(self) -> str:
+        return self.name + f" ({self.remark})" * bool(self.remark)
+
+    @property
+    def latex(self) -> str:
+        return f"f({self.formula.inputs}) = {self.formula.latex}"
+
+    @property
+    def line(self) -> str:
+        return f"{self.name}: f({self.formula.inputs}) = {self.formula.text}" + f" ({self.remark})" * bool(self.remark)
+
+
+class Document:
+    """The report of a study or of a score table. Each part is computed on first use, and shared between formats."""
+
+    def __init__(self, source: Study | ScoreTable) -> None:
+        self.results = Analysis(source)
+        self.title = f"Activations on {wording.source(self.results)}"
+        self.title += " (incomplete)" * (not self.results.table.is_complete)
+        self._rows = Rows(self.results)
+
+    @cached_property
+    def findings(self) -> list[Block]:
+        """The findings that a report opens with: one block for each model, over all its rungs."""
+        if ladders := [ladder for ladder in self.results.ladders if ladder.ablation is None]:
+            return [findings.ladder_block(self.results, ladder) for ladder in ladders]
+        return [findings.block(self.results, group) for group in self.results.written]
+
+    @cached_property
+    def findings_by_rung(self) -> list[Block]:
+        """Each rung's own findings, without the commands that the opening has already."""
+        found = [findings.block(self.results, group) for group in self.results.written if self.results.ladders]
+        return [replace(each, statements=[replace(one, next=None) for one in each.statements]) for each in found]
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        return cautions(self.results)
+
+    @cached_property
+    def methods(self) -> str:
+        return methods(self.results)
+
+    @cached_property
+    def formulas(self) -> list[NamedFormula]:
+        arms = self.results.study.manifest.arms if self.results.study else ()
+        return [NamedFormula(*pair) for pair in {arm.name: arm.formula for arm in arms if arm.formula}.items()]
+
+    @property
+    def names(self) -> list[str]:
+        """A line for each arm that was given a name, which says what the name stands for."""
+        return [shown.line for shown in self.formulas if shown.formula.name] + wording.spellings(self.results)
+
+    @property
+    def colours(self) -> dict[str, str]:
+        return {name: style.colour for name, style in styles(self.results).items()}
+
+    def tables(self, detail: Detail = FULL) -> dict[str, list[Table]]:
+        """Return the tables by section. Those with no rows, and sections with no tables, are left out."""
+        maker, found = Tables(self._rows, brief=detail is BRIEF), dict[str, list[Table]]()
+        for part in _OUTLINE:
+            makers = [make for make, least in part.tables.items() if least <= detail]
+            # A ladder's own tables stand in for those of each rung, where there is little room.
+            is_left_out = not makers or (detail is BRIEF and part.subjects == "models" and self.results.ladders)
+            for subject in () if is_left_out else self._subjects(part.subjects):
+                for table in (table for make in makers if (table := make(maker, subject)).rows):
+                    found.setdefault(part.section, []).append(table)
+        return found
+
+    @cached_property
+    def figures(self) -> dict[str, list[Figure]]:
+        """The figures by section. Those with no charts, and sections with no figures, are left out."""
+        maker, found = Figures(self.results), dict[str, list[Figure]]()
+        for part in _OUTLINE:
+            for subject in self._subjects(part.subjects):
+                if part.figure and (figure := part.figure(maker, subject)).charts:
+                    found.setdefault(part.section, []).append(figure)
+        return found
+
+    def _subjects(self, kind: str) -> Sequence[Any]:
+        results = self.results
+        if kind == "pooled":
+            return [self._pooled] if self._pooled else []
+        subjects: dict[str, Sequence[Any]] = {
+            "ladders": results.ladders,
+            "models": results.written,
+            "ablations": results.ablated,
+            "ablations with candidates": [group for group in results.ablated if not group.arm.reference],
+            "everything": [results.last_groups],
+        }
+        return subjects[kind]
+
+    @cached_property
+    def _pooled(self) -> Pooled | None:
+        return across_models(self.results)
+
+    def data(self, kind: str) -> list[Row]:
+        """Return all rows of one kind, such as those of `DATA`, at full precision."""
+        return list(map(public, getattr(self._rows, kind)()))
+
+    def summary(self) -> dict[str, Any]:
+        """Return what the JSON report holds."""
+        results, study, course = self.results, self.results.study, self.results.course
+        look, searched = course.shown_look if course else None, study.manifest.settings.searched if study else None
+        return {
+            "complete": results.table.is_complete,
+            "metric": results.metric.name,
+            "margin": results.rules.decision.margin,
+            "alpha": results.alpha,
+            "test_looks": study.look_count if study else None,
+            "missing_looks": study.missing_looks if study else 0,
+            "looks_elsewhere": [other.model_dump() for other in look.elsewhere] if look else [],
+            **{kind: self.data(kind) for kind in ("decisions", "speedups", "trends", "fits", "recipes")},
+            "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in self.formulas],
+            "searched": searched.model_dump() if searched and searched.candidates else None,
+            "warnings": self.warnings,
+            "arms": self.data("arms"),
+            "comparisons": self.data("comparisons"),
+            "ablation_effects": self.data("effects"),
+            "ablation_verdicts": self.data("survivals"),
+            "across_models": asdict(self._pooled) if self._pooled else None,
+            "sites": self.data("sites"),
+            "runs": self.data("runs"),
+        }
+
+    @property
+    def machines(self) -> Table:
+        """The hardware and the library versions that trained and profiled the runs."""
+        profile = self.results.study.profile if self.results.study else None
+        work = [("training", found) for found in self.results.environments]
+        work += [("profile", profile.environment)] if profile else []
+        rows = [
+            [
+                name,
+                f"{found.device} ({found.backend})",
+                f"{found.dtype}, {found.packing}, stack size {found.stack_size}, {found.threads} threads",
+                ", ".join(f"{library} {version}" for library, version in found.versions.items()),
+            ]
+            for name, found in work
+        ]
+        return Table("Hardware and versions", ["work", "device", "execution", "versions"], rows, labels=4)
+
+    @property
+    def config(self) -> Table | None:
+        """A study's settings. Most `data` keys apply to only one kind of file, so they are listed only if set."""
+        if self.results.study is None:
+            return None
+        settings = self.results.study.manifest.settings
+        always = {"source", "val_fraction", "test_fraction", "split_seed"}
+        shown = always | set(departures(settings.data.model_dump(mode="json"), "data."))
+        unused = {"search"} if settings.searched.candidates else {"search", "searched"}
+        values = settings.model_dump(exclude=unused) | {"data": settings.data.model_dump(include=shown)}
+        return Table("Config", ["key", "value"], list(_dotted(values)), labels=2)
+
+
+def _dotted(section: dict[str, object], prefix: str = "") -> Iterator[list[str]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and not prefix and key not in ("ablations", "ladder"):
+            yield from _dotted(value, f"{key}.")
+        else:
+            yield [
+                prefix + key,
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),
+            ]

@@ -1,0 +1,346 @@
+"""The figures of a report: which charts each holds, and its caption."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from actbench.analysis import curves
+from actbench.analysis.comparisons import Comparison
+from actbench.analysis.ladder import Ladder, Scaling
+from actbench.analysis.paired import Estimate, estimate
+from actbench.analysis.results import Analysis
+from actbench.analysis.scaling_curve import Runs
+from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.tuning import expected_best
+from actbench.report import numbers, wording
+from actbench.report.charts import (
+    COLOURS,
+    Axis,
+    Chart,
+    Forest,
+    Interval,
+    Plot,
+    Series,
+    Style,
+    Values,
+    estimates,
+    has_marks,
+    style_of,
+)
+
+_MOST_SITES = 6
+_MOST_BANDS = 3  # More bands of speed-ups than this hide each other.
+_FAR = 5  # A difference this many times the median one goes into a forest plot of its own.
+_STEP, _FLOPS = Axis("step"), Axis("training FLOPs", "log")
+_PROBES: tuple[tuple[Literal["initial", "final"], str, str], ...] = (
+    ("initial", "second_moment", "pre-activation second moment"),
+    ("final", "second_moment", "pre-activation second moment"),
+    ("initial", "grad_norm", "gradient norm"),
+    ("final", "grad_norm", "gradient norm"),
+    ("final", "dead", "share of dead units"),
+    ("final", "saturated", "share of saturated inputs"),
+    ("final", "sparse", "share of exact zeros"),
+)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Charts that share a caption. A figure that does not apply has no charts."""
+
+    subject: str
+    """The model that the charts show. A user's table may name none."""
+    caption: str
+    charts: Sequence[Chart]
+
+
+def styles(results: Analysis) -> dict[str, Style]:
+    """Return each activation's style by name. The first baseline is black, and is in every part of a split plot."""
+    first = next((group.baselines[0].arm.name for group in results.groups if group.baselines), None)
+    arms = [cell.arm for group in results.last_groups for cell in group.cells]
+    found = {arm.name: Style("#8c8c8c", "o") for arm in arms if arm.reference}
+    found |= {first: Style("#000000", "o")} if first else {}
+    others = [name for name in dict.fromkeys(arm.name for arm in arms) if name not in found]
+    return found | {name: style_of(index) for index, name in enumerate(others)}
+
+
+class Figures:
+    """Makes the figures of one report."""
+
+    def __init__(self, results: Analysis) -> None:
+        self._results, self._styles, self._level = results, styles(results), numbers.level(results.alpha)
+        self._validation = Axis(f"validation {numbers.metric_name(results.metric.name)}")
+        self._paired = (
+            f"Ticks are seeds and the grey band is the margin. Thick bars are the {self._level} interval over seeds"
+        )
+
+    def differences(self, group: ComparisonGroup) -> Figure:
+        found = [each for stage in self._results.stages(group)[::-1] for each in self._results.compared(stage)]
+        charts: list[Chart] = []
+        for baseline in (cell.arm.name for cell in group.baselines):
+            own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
+            charts += self._forests(f"differences-{baseline}", f"Against {baseline}", group, own)
+        thin = ", and thin bars the interval over seeds and test examples" * any(each.needs_examples for each in found)
+        charts.sort(key=lambda chart: chart.name.endswith("-far"))
+        return Figure(group.arm.setting, f"{self._paired}{thin}.", charts)
+
+    def effects(self, group: ComparisonGroup) -> Figure:
+        results = self._results
+        own = [
+            effect
+            for stage in results.stages(group)[::-1]
+            for effect in results.effects
+            if effect.split == results.split and effect.candidate in stage.cells
+        ]
+        charts = list(self._forests("effects", f"Effect of {group.arm.ablation}", group, own))
+        caption = f"Each arm under the ablation, against itself as written. {self._paired}."
+        return Figure(group.arm.setting, caption, charts)
+
+    def _forests(self, name: str, title: str, group: ComparisonGroup, found: Sequence[Comparison]) -> Iterator[Forest]:
+        rows = [
+            Interval(
+                activation,
+                f"{comparison.candidate.stage}: " * ("tuning" in self._results.holds) + comparison.test.verdict,
+                self._styles[activation],
+                list(comparison.differences.values()),
+                comparison.test.estimate,
+                comparison.joint,
+                hollow=comparison.candidate.stage != group.stage,
+            )
+            for activation in (cell.arm.name for cell in group.cells)
+            for comparison in found
+            if comparison.candidate.arm.name == activation and comparison.test.estimate
+        ]
+        margin = max((comparison.test.margin for comparison in found), default=0)
+        label = f"improvement in {wording.measure(self._results)}"
+        extents = [max(margin, abs(row.estimate.mean), *map(abs, row.points)) for row in rows]
+        limit = _FAR * sorted(extents)[(len(rows) - 1) // 2] if rows else 0
+        if near := [row for row, extent in zip(rows, extents, strict=True) if extent <= limit]:
+            yield Forest(name, title, label, near, margin)
+        if far := [row for row, extent in zip(rows, extents, strict=True) if extent > limit]:
+            yield Forest(f"{name}-far", f"{title}, on a wider scale", label, far, margin)
+
+    def learning(self, group: ComparisonGroup) -> Figure:
+        metric, alpha, plots = self._results.metric.name, self._results.alpha, []
+        y = replace(self._validation, scale="log if wide") if metric == "perplexity" else self._validation
+        for stage in self._results.stages(group)[::-1]:
+            series = [self._band(cell, curves.val_band(cell, metric, alpha)) for cell in stage.cells]
+            plots.append(Plot(f"validation-{stage.stage}", f"Validation, {stage.stage}", _STEP, y, series))
+        series = [self._band(cell, curves.band(cell, lambda found: found.train_loss, alpha)) for cell in group.cells]
+        plots.append(Plot("training", f"Training, {group.stage}", _STEP, Axis("training loss", "log if wide"), series))
+        return _figure(group, f"Means over the runs that did not diverge, with {self._level} intervals.", plots)
+
+    def tuning(self, group: ComparisonGroup) -> Figure:
+        rates, best = [], []
+        for cell in group.cells:
+            selection = cell.selection
+            # Of the recipes at one rate, the best stands for it.
+            by_rate = {score.trial.learning_rate: score for score in reversed(selection.ranking)}
+            shown = [by_rate[rate] for rate in sorted(by_rate)]
+            rates.append(
+                self._series(
+                    cell,
+                    sorted(by_rate),
+                    [score.score for score in shown],
+                    joined=not any(score.trial.knobs for score in shown),
+                    crosses=[(score.trial.learning_rate, score.score) for score in shown if score.diverged],
+                    rings=[(selection.winner.learning_rate, selection.ranking[0].score)] if selection.winner else [],
+                )
+            )
+            best.append(self._series(cell, range(1, len(selection.screened) + 1), expected_best(selection)))
+        caption = (
+            "Means over the tuning seeds. The expected best score is that of the winner among so many trials, drawn "
+            "at random from those run: an arm that leads only on the right owes its lead to tuning."
+        )
+        by_rates = Plot("rates", "Quality against learning rate", Axis("learning rate", "log"), self._validation, rates)
+        by_trials = Plot("trials", "Expected best score", Axis("trials", counts=True), self._validation, best)
+        return _figure(group, caption, [by_rates, by_trials])
+
+    def cost(self, group: ComparisonGroup) -> Figure:
+        time, memory = [], []
+        for cell in group.cells:
+            if cell.cost and (score := self._results.score(cell)):
+                name = cell.arm.name
+                time.append(estimates(name, self._styles[name], [cell.cost.step_seconds * 1e3], [score], joined=False))
+                memory += [replace(time[-1], x=[cell.cost.peak_bytes / 2**20])] if cell.cost.peak_bytes else []
+        y = Axis(f"{group.stage} " * ("tuning" in self._results.holds) + wording.measure(self._results))
+        plots = [
+            Plot("time", "Quality against step time", Axis("ms per step"), y, time),
+            Plot("memory", "Quality against memory", Axis("peak MiB"), y, memory),
+        ]
+        return _figure(group, f"Bars are {self._level} intervals over seeds.", plots)
+
+    def probes(self, group: ComparisonGroup) -> Figure:
+        plots = []
+        for moment, quantity, label in _PROBES:
+            means = {cell: curves.site_means(cell, moment, quantity) for cell in group.cells}
+            series = [self._series(cell, range(1, len(sites) + 1), sites) for cell, sites in means.items()]
+            title = f"{label.capitalize()} {'at the start' if moment == 'initial' else 'at the end'}"
+            y = Axis(label, include=(0, 0.05)) if label.startswith("share") else Axis(label, "log if wide")
+            plots.append(Plot(f"{quantity}-{moment}", title, Axis("site", counts=True), y, series))
+        return _figure(group, "Sites in the order of the forward pass, as means over the reported seeds.", plots)
+
+    def knobs(self, group: ComparisonGroup) -> Figure:
+        plots = []
+        for cell in group.cells:
+            by_knob: dict[str, list[Series]] = {}
+            for path in curves.knob_paths(cell):
+                series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
+                sites = by_knob.setdefault(path.rpartition("/")[2], [])
+                sites.append(replace(series, label=path, dashes=len(sites) % _MOST_SITES))
+            plots += [
+                Plot(f"knobs-{cell.arm.name}-{knob}", cell.arm.name, _STEP, Axis(knob), sites[i : i + _MOST_SITES])
+                for knob, sites in by_knob.items()
+                for i in range(0, len(sites), _MOST_SITES)
+            ]
+        return _figure(group, f"Means over channels and seeds, with {self._level} intervals over seeds.", plots)
+
+    def shapes(self, groups: Sequence[ComparisonGroup]) -> Figure:
+        """Show each activation's value and derivative, which do not depend on a model."""
+        shapes = {c.arm.name: c.plan.shape for group in groups for c in group.cells if c.plan and c.plan.shape}
+        charts: list[Chart] = []
+        for field, title, label in (("value", "Value", "f(z)"), ("slope", "Derivative", "f'(z)")):
+            series = [Series(name, self._styles[name], each.z, getattr(each, field)) for name, each in shapes.items()]
+            charts += Plot(field, title, Axis("z"), Axis(label), series).split_by_colour()
+        return Figure("shapes", "Knobs are as written. A gated unit shows its gate, or f(z, 1).", charts)
+
+    def _series(self, cell: Cell, x: Values, y: Values, **options: Any) -> Series:
+        return Series(cell.arm.name, self._styles[cell.arm.name], x, y, **options)
+
+    def _band(self, cell: Cell, band: curves.Band | None) -> Series:
+        if band is None:
+            return self._series(cell, (), ())
+        remark = f"{cell.diverged} diverged" * bool(cell.diverged)
+        return self._series(cell, band.step, band.mean, low=band.low, high=band.high, remark=remark)
+
+    def ladder(self, ladder: Ladder) -> Figure:
+        """Show the speed-ups, the scores, the best learning rates and the largest activations against size."""
+        results, rungs = self._results, {group.arm.rung: group.arm for group in ladder.groups}
+        by_params = len({arm.params for arm in rungs.values() if arm.params}) == len(rungs)
+        sizes = {name: (arm.params or 0) if by_params else arm.total_flops for name, arm in rungs.items()}
+        x = Axis("parameters", "log") if by_params else _FLOPS
+
+        def against_size(name: str, title: str, label: str, mark: Callable[[Cell], Mark]) -> list[Plot]:
+            marks = {cell.arm.name: list(map(mark, ladder.cells(cell.arm.name))) for cell in ladder.groups[0].cells}
+            series = [over_rungs(arm, self._styles[arm], own) for arm, own in marks.items()]
+            names = _rung_names(mark for own in marks.values() for mark in own)
+            plot = Plot(name, title, x, Axis(label, "log"), series, x_names=names, dodge=True)
+            return replace(plot, hollow="at the grid's edge").split_by_colour()
+
+        def rate(cell: Cell) -> Mark:
+            value = Estimate(cell.trial.learning_rate) if cell.trial and cell.stage == "tuned" else None
+            return Mark(
+                cell.arm.rung or "", sizes[cell.arm.rung], value, bool(cell.selection.edge), cell.no_valid_setting
+            )
+
+        def largest(cell: Cell) -> Mark:
+            """The interval is taken of the logarithms, as the axis is."""
+            found = estimate(
+                [math.log(each) for each in curves.largest_activations(cell).values() if each], results.alpha
+            )
+            value = found and Estimate(*(math.exp(end) for end in vars(found).values() if end is not None))
+            return Mark(cell.arm.rung or "", sizes[cell.arm.rung], value, diverged=cell.no_valid_setting)
+
+        captioned = {
+            "Above 1, the candidate needs less than the baseline for its score. Bands join the rungs' intervals, which "
+            "cover the seeds and the curve. A hollow mark lies beyond the baseline's rungs, and a gap is a rung with "
+            "no figure.": speedup_plots(ladder.scaling, self._styles),
+            f"Means over seeds, with {self._level} intervals. The line is the baseline's fitted curve. A cross at the "
+            "top marks a rung on which a run diverged.": score_plots(
+                ladder.scaling, self._styles, wording.measure(results), results.alpha
+            ),
+            "The rate that tuning selected on each rung.": against_size(
+                "best-rate", "Best learning rate against size", "learning rate", rate
+            ),
+            "The largest absolute activation on each rung. Arms are moved a little apart sideways.": against_size(
+                "largest-activation", "Largest activation against size", "largest |activation|", largest
+            ),
+        }
+        captions = (f"{plots[0].title.partition(' over ')[0]}: {text}" for text, plots in captioned.items() if plots)
+        return Figure(ladder.title, " ".join(captions), [plot for plots in captioned.values() for plot in plots])
+
+
+def _figure(group: ComparisonGroup, caption: str, plots: Iterable[Plot]) -> Figure:
+    return Figure(group.arm.setting, caption, [part for plot in plots for part in plot.split_by_colour()])
+
+
+class Mark(NamedTuple):
+    """An arm's value on one rung of a ladder."""
+
+    rung: str
+    size: float
+    """The rung's FLOPs or parameters."""
+    value: Estimate | None
+    hollow: bool = False
+    diverged: bool = False
+
+
+def over_rungs(name: str, style: Style, marks: Sequence[Mark], remark: str = "", **options: Any) -> Series:
+    """Make one arm's series against size. Arms differ in their dashes too, so that the plot reads in grey."""
+    marks, lost = sorted(marks, key=lambda mark: mark.size), sum(mark.diverged for mark in marks)
+    return estimates(
+        name,
+        style,
+        [mark.size for mark in marks],
+        [mark.value for mark in marks],
+        dashes=1 + COLOURS.index(style.colour) % 5 if style.colour in COLOURS else 0,
+        hollow=[mark.hollow and mark.value is not None for mark in marks],
+        crosses=[(mark.size, math.nan) for mark in marks if mark.diverged],
+        remark=", ".join(filter(None, [remark, f"diverged on {numbers.count(lost, 'rung')}" * bool(lost)])),
+        **options,
+    )
+
+
+def _rung_names(marks: Iterable[Mark]) -> dict[str, float]:
+    sizes: dict[str, list[float]] = {}
+    for mark in marks:
+        sizes.setdefault(mark.rung, []).append(mark.size)
+    return {rung: geometric_mean(own) for rung, own in sizes.items()}
+
+
+def score_plots(scaling: Scaling, styles: Mapping[str, Style], measure: str, alpha: float) -> list[Plot]:
+    """Plot each arm's score against FLOPs, with each baseline's fitted curve. `measure` is such as "test loss"."""
+
+    def mark(rung: str, runs: Runs) -> Mark:
+        """A diverged run's score would flatten the plot, and a mean without it would mislead, so neither is drawn."""
+        scores = list(runs.scores.values())
+        diverged = bool(runs.diverged) or not np.isfinite(scores).all()
+        return Mark(rung, runs.flops, None if diverged else estimate(scores, alpha), diverged=diverged)
+
+    series, marks = [], []
+    for name in dict.fromkeys([*scaling.fits, *(trend.activation for trend in scaling.trends)]):
+        own = [mark(rung.name, runs) for rung in scaling.rungs if (runs := rung.arms.get(name)) and runs.scores]
+        if (fit := scaling.fits.get(name)) and fit.curve:
+            flops = np.exp(np.linspace(fit.curve.positions[0], fit.curve.positions[-1], 60))
+            remark = "badly fitted curve" if fit.reason else "fitted curve"
+            series.append(over_rungs(name, styles[name], own, remark, curve=(flops, fit.score(flops))))
+        else:
+            series.append(over_rungs(name, styles[name], own, joined=False, outlined=True))
+        marks += own
+    plot = Plot("scaling", "Quality against compute", _FLOPS, Axis(measure), series, x_names=_rung_names(marks))
+    return plot.split_by_colour()
+
+
+def speedup_plots(scaling: Scaling, styles: Mapping[str, Style]) -> list[Plot]:
+    """Plot the speed-ups over each baseline against FLOPs, in compute and, where it was measured, in time."""
+    sizes, plots = {rung.name: runs.flops for rung in scaling.rungs for runs in rung.arms.values()}, []
+    for baseline, kind in ((baseline, kind) for baseline in scaling.fits for kind in ("compute", "time")):
+        series, marks = [], []
+        for trend in (trend for trend in scaling.trends if trend.baseline == baseline):
+            own = [
+                Mark(each.rung, each.flops or sizes[each.rung], getattr(each, kind), each.extrapolated)
+                for each in scaling.speedups
+                if (each.activation, each.baseline) == (trend.activation, baseline) and each.rung in sizes
+            ]
+            remark = trend.trend * (kind == "compute")
+            series.append(over_rungs(trend.activation, styles[trend.activation], own, remark, intervals="both"))
+            marks += own
+        shown, title = list(filter(has_marks, series)), f"{kind.capitalize()} speed-up over {baseline}"
+        count = math.ceil(len(shown) / _MOST_BANDS)
+        plot = Plot(f"speedup-{kind}-{baseline}", title, _FLOPS, Axis(f"{kind} speed-up", "log"), shown)
+        plot = replace(plot, x_names=_rung_names(marks), parity=True, dodge=True, hollow="extrapolated")
+        plots += plot.split([shown[len(shown) * n // count : len(shown) * (n + 1) // count] for n in range(count)])
+    return plots
