@@ -126,12 +126,10 @@ class Arm(Record):
     tokens_per_step: int | None = None
     fault: str | None = None
     """What a fault of an earlier release, since corrected, did to this arm's runs. Such runs support no finding."""
-    run_flops: float | None = None
-    """Those of a whole run, where an imported table gives them."""
 
     @property
     def total_flops(self) -> float:
-        return self.run_flops or float(self.flops * self.steps)
+        return float(self.flops * self.steps)
 
     @property
     def place(self) -> Place:
