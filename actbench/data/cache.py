@@ -20,7 +20,6 @@ from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.dataset import REVISION, Dataset, ImageData, Split, TrainingData
 from actbench.data.memory import DoesNotFit, check_host, spilling
-from actbench.data.mends import mended
 from actbench.data.splits import SPLITS
 from actbench.errors import InputError
 from actbench.records.base import digest
@@ -140,7 +139,7 @@ def in_memory_or_on_disk(settings: DataSettings, version: object, load: Callable
 
     `version` is a JSON value that changes whenever the source's content does.
     """
-    key = f"arrays-{digest([VERSION, REVISION, version, settings.model_dump(exclude={'metrics'}), mended()])}"
+    key = f"arrays-{digest([VERSION, REVISION, version, settings.model_dump(exclude={'metrics'})])}"
     if not is_cached(key):
         with contextlib.suppress(DoesNotFit):
             return load()

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actbench.config import DataSettings
-from actbench.data.mends import mended
 from actbench.data.sheets import Sheet
 from actbench.errors import InputError
 
@@ -77,7 +76,7 @@ def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Colu
     Its `doubt` is set if two categories spell the same number.
     """
     name, present = sheet.names[index], ~np.isnan(numbers)
-    if pa.types.is_floating(sheet.cells[index].type) or not mended():
+    if pa.types.is_floating(sheet.cells[index].type):
         distinct, codes = np.unique(numbers, return_inverse=True)
         return Column(name, np.where(present, codes, -1), pa.array(distinct[~np.isnan(distinct)]).cast(pa.string()))
     words, codes = _distinct_words(sheet, index)
@@ -96,9 +95,7 @@ def _missing_numbers(kind: pa.DataType, settings: DataSettings) -> set[float]:
     found = set()
     for marker in settings.missing:
         with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-            found.add(value := float(marker.replace(settings.decimal, ".") if mended() else marker))
-            if not mended():
-                continue
+            found.add(value := float(marker.replace(settings.decimal, ".")))
             if pa.types.is_decimal(kind):
                 found.add(pa.array([marker]).cast(kind).cast(pa.float64())[0].as_py())
             rounded = float(np.float16(value) if pa.types.is_float16(kind) else np.float32(value))

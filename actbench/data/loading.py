@@ -13,7 +13,6 @@ from actbench.data import builtin
 from actbench.data.arrays import load_npz
 from actbench.data.dataset import Dataset
 from actbench.data.memory import fits_device
-from actbench.data.mends import mending
 from actbench.data.own import OWN_SOURCES, load_own
 from actbench.data.pictures import load_picture
 from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, text_suffixes
@@ -81,9 +80,7 @@ def all_sources() -> dict[str, Loader]:
 
 
 @activity.doing("loading the data")
-def load_dataset(
-    settings: DataSettings, root: Path, *, mended: bool = True, accelerator_bytes: int | None = None
-) -> Dataset:
+def load_dataset(settings: DataSettings, root: Path, *, accelerator_bytes: int | None = None) -> Dataset:
     """Read, check, split and scale the data that a config names.
 
     Args:
@@ -103,8 +100,7 @@ def load_dataset(
     if settings.task not in (None, *source.tasks):
         raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
     try:
-        with mending(mended):
-            dataset = source.load(request)
+        dataset = source.load(request)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or settings.source}: {error.strerror or error}") from None
     task = dataset.training.task.name

@@ -8,7 +8,6 @@ import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
 from actbench.data.memory import check_host
-from actbench.data.mends import mended
 from actbench.data.request import Request
 from actbench.data.splits import carve
 from actbench.errors import InputError, brief
@@ -62,7 +61,7 @@ def load_picture(request: Request) -> Dataset:
 
 def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return the upright pixels from 0 to 1, and warnings. A grey picture has one channel, and any other has three."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     name, content, warnings = request.settings.source, request.path.read_bytes(), []
     try:
@@ -70,12 +69,7 @@ def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
             check_host(name, _BYTES_PER_PIXEL * file.width * file.height)
             if file.format == "PNG" and getattr(file, "is_animated", False):
                 warnings.append(f"{name} has several frames, and only the first is fitted.")
-            if mended():
-                levels = decode_rgba(content, upright=True, formats=_FORMATS)
-            elif file.mode.startswith("I"):
-                return np.asarray(ImageOps.exif_transpose(file))[..., None] / 65535, ()
-            else:
-                levels = np.asarray(ImageOps.exif_transpose(file).convert("RGBA"))
+            levels = decode_rgba(content, upright=True, formats=_FORMATS)
     except InputError:
         raise
     except Image.UnidentifiedImageError:

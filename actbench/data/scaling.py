@@ -10,7 +10,6 @@ import numpy as np
 
 from actbench.config import DataSettings
 from actbench.data.memory import empty
-from actbench.data.mends import mended
 from actbench.errors import InputError
 
 _FLOAT64_NOISE = 1e-13
@@ -94,7 +93,7 @@ def standardised(x: np.ndarray, mean: np.ndarray | float, deviation: np.ndarray 
 def rounded_constants(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     """Return a mask of the columns that vary by rounding error alone, as 0.3 and 0.1 + 0.2 do."""
     found = np.zeros(len(mean), bool)
-    if mended() and x.dtype.kind == "f":
+    if x.dtype.kind == "f":
         for index in np.flatnonzero(deviation <= _FLOAT32_NOISE * np.abs(mean)):
             found[index] = _is_rounding(np.unique(x[..., index]).astype(np.float64))
     return found
@@ -121,7 +120,7 @@ def check_extremes(
     values, sizes = {}, {}
     for split, x in splits.items():
         values[split], sizes[split] = _furthest(x, mean, deviation)
-    if (overflows := ~(sizes["train"] <= _LARGEST)).any() and mended():
+    if (overflows := ~(sizes["train"] <= _LARGEST)).any():
         index = int(overflows.argmax())
         raise InputError(
             f"{source}: {name(index)} is too large for float32: it reaches {values['train'][index]:g}. "
@@ -135,7 +134,7 @@ def check_extremes(
             f"{name(index)} has the value {values[split][index]:g} in the {split} split, which after scaling is "
             f"{ratios[index]:.3g} times as large as any in training"
         )
-        if ratios[index] > _ABSURD and mended():
+        if ratios[index] > _ABSURD:
             raise InputError(f"{source}: {problem}, and would decide every score. {_FIX}")
         if ratios[index] > _DOUBTFUL:
             warnings.append(f"{problem[0].upper()}{problem[1:]}. That row may decide the {split} scores.")

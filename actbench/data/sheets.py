@@ -16,7 +16,6 @@ import pyarrow.csv
 
 from actbench.config import DataSettings
 from actbench.data.memory import check_host
-from actbench.data.mends import mended
 from actbench.data.request import Request
 from actbench.errors import InputError, brief
 
@@ -81,7 +80,7 @@ def read_parquet(path: Path, file: str) -> Sheet:
         raise InputError(f"{file} is not a readable Parquet file ({brief(error)})") from None
     # pandas saves a nameless index under this name.
     names = ["" if name.startswith("__index_level_") else name.strip() for name in table.column_names]
-    declared = set(_declared_categories(table.schema, metadata)) if mended() else set()
+    declared = set(_declared_categories(table.schema, metadata))
     categorical = frozenset(index for index, name in enumerate(table.column_names) if name in declared)
     return Sheet(file, names, table.columns, lambda row: f"row {row + 1}", categorical=categorical)
 
@@ -153,7 +152,7 @@ def _parse(body: str, names: list[str], delimiter: str, settings: DataSettings) 
     """
     keys, has_quotes = [str(index) for index in range(len(names))], '"' in body
     # A column that may hold labels keeps its spelling, which tells `1.1` from `1.10`.
-    labels = {column_key(name) for name in (settings.target or "", *settings.categorical) if mended()}
+    labels = {column_key(name) for name in (settings.target or "", *settings.categorical)}
     may_be_numbers = {key for key, name in zip(keys, names, strict=True) if column_key(name) not in labels}
     as_text = dict.fromkeys(keys, pa.string())
 

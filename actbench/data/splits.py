@@ -14,7 +14,7 @@ SPLIT_NAMES = {
     "val": ("validation", "val", "valid", "dev"),
     "test": ("test", "testing"),
 }
-"""The names that data sets give to each split, with that of TFDS first."""
+"""The names that data sets give to each split, in order of preference."""
 
 
 def fractions(settings: DataSettings) -> dict[str, float]:

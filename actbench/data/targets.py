@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from actbench.config import DataSettings
-from actbench.data.mends import mended
 from actbench.data.scaling import check_extremes, moments, rounded_constants
 from actbench.errors import InputError
 from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
@@ -47,7 +46,7 @@ def infer_task(y: np.ndarray, settings: DataSettings) -> str:
     """Return the task that these targets imply, and refuse targets that could equally be classes or amounts."""
     if y.dtype.kind in "Ub":
         return "classification"
-    if settings.head == "identity" and _are_probabilities(y).all() and mended():
+    if settings.head == "identity" and _are_probabilities(y).all():
         return "classification"
     if settings.head != "identity" or y.ndim > 1 or (y != np.round(y)).any():
         return "regression"

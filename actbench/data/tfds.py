@@ -19,7 +19,6 @@ from actbench.data.cache import cached, in_memory_or_on_disk
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_room, empty, is_spilling
-from actbench.data.mends import mended
 from actbench.data.pictures import decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
@@ -28,7 +27,7 @@ from actbench.errors import InputError, brief, unknown
 from actbench.records.base import digest
 
 _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
-_CACHE_REVISION = 2
+_CACHE_REVISION = 3
 _LUMA = np.array([0.299, 0.587, 0.114])
 _COPIES = 3
 """Loading holds this many copies of the data: the arrays as read, the bytes of their cache, and their splits."""
@@ -69,7 +68,7 @@ def load_tfds(request: Request) -> Dataset:
             "or set data.tfds_dir to the folder that holds it."
         )
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir())
-    key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target, mended()])
+    key = digest([_CACHE_REVISION, str(folder.resolve()), files, settings.target])
     read, name = functools.partial(_read, folder, request), f"tfds-{_parse(request)['name']}-{key}"
     return in_memory_or_on_disk(
         settings, key, lambda: _assembled(read() if is_spilling() else cached(name, read), settings)
@@ -180,7 +179,7 @@ def _choose_splits(offered: list[str]) -> dict[str, str]:
     """Return the data set's own name for each of `train`, `val` and `test` that it has."""
     chosen = {}
     for role, names in SPLIT_NAMES.items():
-        if found := [split for split in (names if mended() else names[:1]) if split in offered]:
+        if found := [split for split in names if split in offered]:
             chosen[role] = found[0]
     return chosen
 
@@ -205,7 +204,7 @@ def _choose_features(info: Any, request: Request) -> tuple[str, str]:
 def _stack(builder: Any, split: str, keys: tuple[str, str], name: str, to_hold: int) -> list[np.ndarray]:
     """Return a split's inputs and targets, after checking that `to_hold` examples like its first one have room."""
     tfds, features = _import_tfds(), builder.info.features
-    images = [key for key in keys if isinstance(features[key], tfds.features.Image) and mended()]
+    images = [key for key in keys if isinstance(features[key], tfds.features.Image)]
     arrays, count, total = [], 0, builder.info.splits[split].num_examples
     for count, example in enumerate(_examples(builder, split, {key: tfds.decode.SkipDecoding() for key in images}), 1):
         values = [_decode(example[key], features[key]) if key in images else np.asarray(example[key]) for key in keys]

@@ -52,7 +52,7 @@ OLD_FINGERPRINTS = {
     "val": "aecfa66cdeb0eb8d",
     "unlabelled": "aecfa66cdeb0eb8d",
 }
-"""Computed with the reader as it was before the mends."""
+"""These were computed with release 0.1.0."""
 
 
 class ActbenchKinds(tfds.core.GeneratorBasedBuilder):
@@ -82,10 +82,10 @@ def prepared(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(tfds.core.features.image_feature, "cv2", None)
 
-    def prepared(name, **options):
+    def prepared(name):
         settings = DataSettings(source=f"tfds:actbench_kinds/{name}", tfds_dir=".")
         prepare_dataset(settings, tmp_path)
-        return load_dataset(settings, tmp_path, **options)
+        return load_dataset(settings, tmp_path)
 
     return prepared
 
@@ -114,11 +114,10 @@ def test_an_unread_split_is_named_and_not_counted_against_memory(prepared, monke
 
 
 @pytest.mark.parametrize("name", SPLITS)
-def test_the_old_reading_is_given_on_request_and_cached_apart(prepared, name):
-    today = prepared(name).training.fingerprint
-    assert prepared(name, mended=False).training.fingerprint == OLD_FINGERPRINTS[name]
-    assert prepared(name).training.fingerprint == today
-    assert (today == OLD_FINGERPRINTS[name]) == (name in ("rgb", "unlabelled"))
+def test_only_what_was_once_misread_has_another_fingerprint_than_it_had(prepared, name):
+    decoded = prepared(name).training.fingerprint
+    assert prepared(name).training.fingerprint == decoded  # This one comes from the cache.
+    assert (decoded == OLD_FINGERPRINTS[name]) == (name in ("rgb", "unlabelled"))
 
 
 def test_without_array_record_the_data_is_prepared_as_tfrecord(prepared, monkeypatch, tmp_path):

@@ -27,10 +27,10 @@ from tests.data.untidy import (
     AMOUNT,
     LEVELS,
     MARKED,
-    MENDED,
+    NEVER_MISREAD,
+    ONCE_MISREAD,
     ROW,
     SMOOTHED,
-    UNCONCERNED,
     X,
     csv,
     cycle,
@@ -76,18 +76,21 @@ def test_a_large_constant_with_rounding_error_stays_small(read):
 
 @pytest.mark.parametrize("name", ["large offset", "close whole numbers", "small unit"])
 def test_real_but_small_differences_are_standardised(read, name):
-    assert read(UNCONCERNED[name]).training.train.x[:, 1].std() == pytest.approx(1, rel=1e-4)
+    assert read(NEVER_MISREAD[name]).training.train.x[:, 1].std() == pytest.approx(1, rel=1e-4)
 
 
 REFUSED = {
-    "target": (MENDED["rounded constant target"], "the target 'y' is 1000.3 in every training row"),
-    "val cell": (MENDED["huge held-out cell"], r"column 'a' has the value 1e\+38 in the val split"),
+    "target": (ONCE_MISREAD["rounded constant target"], "the target 'y' is 1000.3 in every training row"),
+    "val cell": (ONCE_MISREAD["huge held-out cell"], r"column 'a' has the value 1e\+38 in the val split"),
     "test cell": (parquet(with_cell(X, "test", -1e9)), r"column 'a' has the value -1e\+09 in the test split"),
     "array cell": (npz(with_cell(X, "val", 1e300)), r"input column 1 has the value 1e\+300 in the val split"),
     "unscaled": (csv(with_cell(X, "val", 1e38), scale=False), r"column 'a' has the value 1e\+38"),
     "beside noise": (csv(with_cell(cycle(0, 0.1 + 0.2 - 0.3), "test", 1e-4)), "column 'a' has the value 0.0001"),
-    "unscaled training": (MENDED["huge unscaled cell"], r"input column 1 is too large for float32: it reaches 1e\+30"),
-    "held-out target": (MENDED["huge held-out target"], r"the target has the value 1e\+12 in the test split"),
+    "unscaled training": (
+        ONCE_MISREAD["huge unscaled cell"],
+        r"input column 1 is too large for float32: it reaches 1e\+30",
+    ),
+    "held-out target": (ONCE_MISREAD["huge held-out target"], r"the target has the value 1e\+12 in the test split"),
     "huge target": (csv(y=with_cell(AMOUNT, "val", 1e38)), r"the target 'y' reaches 1e\+38"),
     "soft binary": (npz(y=np.array([[0.9, 0.1], [0.1, 0.9]])[ROW % 2], task="binary"), "binary needs one label a row"),
     "bad soft row": (npz(y=with_cell(SMOOTHED, "val", 0.5), task="classification"), r"y\[\d+\]: soft .* sum to 1.5"),
@@ -109,7 +112,7 @@ def test_a_huge_pixel_is_refused_by_channel(load_arrays, rng):
 
 
 def test_milder_outliers_and_those_in_training_are_pointed_out(read):
-    assert warned(read(UNCONCERNED["outlier"]), "Column 'a' has the value 10000 in the val split")
+    assert warned(read(NEVER_MISREAD["outlier"]), "Column 'a' has the value 10000 in the val split")
     assert warned(read(csv(with_cell(X, "train", 1e38))), "column 'a' reaches 1e+38")
     assert read(csv(np.exp(2 * X[::-1]))).warnings == ()
 
@@ -270,7 +273,7 @@ def test_an_animation_is_pointed_out(load_file):
 
 
 @pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".BZ2", bz2), (".xz", lzma)])
-@pytest.mark.parametrize("file", [csv(), UNCONCERNED["repeated text"]], ids=["table", "text"])
+@pytest.mark.parametrize("file", [csv(), NEVER_MISREAD["repeated text"]], ids=["table", "text"])
 def test_compressed_text_is_read_and_damage_is_named(read, file, suffix, module):
     name, content, settings = file
     packed = module.compress(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n"))

@@ -56,7 +56,7 @@ def png16(levels, extra=(), **settings):
 
 
 MARKED = np.where(ROW % 10 == 0, -999.9, X[::-1])
-MENDED = {
+ONCE_MISREAD = {
     "rounded constant": csv(with_cell(cycle(0.3, 0.1 + 0.2), "test", 0.3001)),
     "rounded constant in float32": npz(cycle(0.3, 0.30000004).astype(np.float32)),
     "rounded constant target": csv(y=cycle(1000.3, 1000.1 + 0.2 + 1e-13)),
@@ -72,7 +72,7 @@ MENDED = {
     "16-bit colour": png16(LEVELS[..., :3]),
     "16-bit colour key": png16(LEVELS[..., :1], [(b"tRNS", struct.pack(">H", LEVELS[0, 0, 0]))]),
 }
-UNCONCERNED = {
+NEVER_MISREAD = {
     "constant": csv(with_cell(np.full(120, 0.3), "test", 0.3001)),
     "large offset": npz(1e9 + X[::-1]),
     "close whole numbers": npz((1.6e7 + ROW % 3).astype(np.float32)),
