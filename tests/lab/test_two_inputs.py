@@ -11,8 +11,7 @@ from actbench.lab import check, critical_point, inspect, vet
 from actbench.lab.gaussian import Unresolved, expect_pair, second_moment
 from actbench.lab.inspection import gaussian_moments
 from actbench.lab.theory import Signal
-from actbench.report.commands.lab.figures import inspection_figure
-from actbench.report.commands.lab.inspection import inspection_text
+from actbench.report.commands.lab import inspection_panels, inspection_text
 from actbench.resolve import resolve
 
 pytestmark = pytest.mark.usefixtures("gates", "quick_compilation")
@@ -118,7 +117,7 @@ def test_a_restated_swiglu_is_inspected_as_the_built_in_is(text):
     assert ours.anatomy_in_u.slope_at_zero == pytest.approx(special.expit(1))
     # Rows are values of u, so the last entry of the first row is at g = 10, u = -10.
     assert (ours.surface.value[0][-1], ours.surface.slope_u[0][-1]) == pytest.approx((-100, 10), rel=1e-3)
-    assert {"Slope in g", "Slope in u"} <= {axes.get_title() for axes in inspection_figure([ours]).get_axes()}
+    assert {"Slope in g", "Slope in u"} <= {plot.title for row in inspection_panels([ours]) for plot in row.charts}
 
 
 def test_a_sound_unit_passes_with_its_corners_in_both_inputs():
