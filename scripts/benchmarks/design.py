@@ -25,6 +25,7 @@ from actbench.records import Cost
 from actbench.records.search import Rung
 from actbench.search.proposing import Proposal, Screen
 from actbench.search.searching import plan_rung
+from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
 from actbench.study.proposals import grammar_of, with_candidates
 from actbench.training.cost import measure
@@ -81,9 +82,12 @@ def sharing() -> None:
     while len(functions) < CANDIDATES:
         outcome = screen.judge(tuple(random.integers(grammar.choices).tolist()))
         functions += [outcome] * (isinstance(outcome, Proposal) and outcome not in functions)
-    rung = plan_rung(config, Rung(steps=config.settings.train.steps, seeds=(0,), size=CANDIDATES))
+    with tempfile.TemporaryDirectory() as out:
+        first = Rung(steps=config.settings.train.steps, seeds=(0,), size=CANDIDATES)
+        rung = plan_rung(config, first, StudyFolder(Path(out)))
     (arm,) = with_candidates(rung, [grammar.knobs(function.genes) for function in functions]).arms
-    shared = measure([arm.job(trial, 0) for trial in arm.record.trials], False)
+    program = Program(arm.workload)
+    shared = measure([(program, arm.job(trial, 0)[1]) for trial in arm.record.trials])
     own = costs([f'formula("{function.formula}")' for function in functions])
     print("| Candidate | Compile, own | Compile, shared | Step, own | Step, shared |\n|---|---|---|---|---|")
     for function, *pair in zip(functions, own, shared, strict=True):
