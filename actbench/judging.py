@@ -193,7 +193,7 @@ def _numbers(sheet: Sheet, name: str, settings: DataSettings) -> np.ndarray:
     try:
         column = read_column(sheet, index, settings)
     except InputError as error:
-        # Its first sentence has the place and the cause. The advice that follows is for training data.
+        # Its first sentence has the cell and the cause. The advice that follows is for training data.
         cause = str(error).partition(". ")[0]
         raise InputError(f"{cause}. Write plain numbers, or give --decimal , for a decimal comma.") from None
     if column.labels is not None:
@@ -272,7 +272,7 @@ def _flops(group: Group, baselines: Sequence[str]) -> float:
 
 
 def _check_counts(group: Group, baselines: Sequence[str], counts: Sequence[int], where: str) -> None:
-    """A sequential design has stopped each candidate at one of its counts, on the first of the baselines' seeds."""
+    """Check that a sequential design stopped each arm at one of its counts, on the first of the baselines' seeds."""
     for name, own in group.items() if counts else ():
         if len(own) not in counts:
             raise InputError(

@@ -1,9 +1,9 @@
-"""How often equal arms earn a place, and how often better ones do, in simulated studies.
+"""How often equal arms win, and how often better ones do, in simulated studies.
 
     .venv/bin/python scripts/calibrate.py [--studies 2000] [--table false-wins|power] [--case NAME]... [--seeds N]...
 
 Only the scores are simulated. Selection, intervals, verdicts and decisions are actbench's own. Scores are in units of
-the seed spread, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
+SD, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
 """
 
 import argparse
@@ -70,7 +70,7 @@ class Case:
     candidates: int = 1
     metric: str = "loss"
     skewed: Sequence[int] = ()
-    """The arms whose noise over seeds has a long tail of poor scores, with the same mean and spread."""
+    """The arms whose noise over seeds has a long tail of poor scores, with the same mean and variance."""
 
 
 CASES = (
@@ -229,9 +229,9 @@ def average(tallies: Iterable[Tally]) -> Tally:
 
 
 def simulate(case: Case, seeds: int, margin: float, gain: float, studies: int) -> Tally:
-    """`margin` and `gain`, the candidate's true advantage at every rate, are in seed spreads."""
+    """`margin` and `gain`, the candidate's true advantage at every rate, are in standard deviations over seeds."""
     rng = np.random.default_rng(int(digest([case.name, seeds, float(margin), float(gain)]), 16))
-    # Thresholding at 0 turns a score of one spread into about this much accuracy.
+    # Thresholding at 0 turns a score of one SD into about this much accuracy.
     unit = 1 / math.sqrt(math.pi * EXAMPLES * (1 + 2 * case.sample**2)) if case.metric == "accuracy" else 1
     manifest = design([1e-3, 3e-3, 1e-2, 3e-2, 1e-1], seeds, margin * unit, case.metric, case.candidates)
     worlds = (World(case, gain, rng) for _ in range(studies))
@@ -260,14 +260,14 @@ def main() -> None:
     error, worst = math.sqrt(0.05 * 0.95 / options.studies), 0.0
     print(f"{options.studies:,} studies per figure. The standard error at 5% is {100 * error:.2f} points.")
     if options.table != "power":
-        print_header("Case", "Seeds", "`better`", "No luck condition", "Earned", "Covered, seeds", "Covered, joint")
+        print_header("Case", "Seeds", "`better`", "No luck condition", "Wins", "Covered, seeds", "Covered, joint")
         for case, seeds in (row for row in grid if not options.case or row[0].name in options.case):
             found = simulate(case, seeds, margin=0.1, gain=0, studies=options.studies)
             wins = found.better, found.without_luck, found.wins
             print_row(case.name, seeds, *wins, found.covered_by_seeds, found.covered_jointly)
             worst = max(worst, found.wins)
     if options.table != "false-wins":
-        print_header("Case", "Seeds", "Margins", "`better`", "No luck condition", "Earned")
+        print_header("Case", "Seeds", "Margins", "`better`", "No luck condition", "Wins")
         for case, seeds in (row for row in grid if row[0].name in (options.case or [POWER_CASE])):
             for gain in (1, 2, 3):
                 found = simulate(case, seeds, margin=1, gain=gain, studies=options.studies)

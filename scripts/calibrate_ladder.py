@@ -157,12 +157,12 @@ def ladders(case: Case, count: int) -> Iterator[list[Rung]]:
     flops, step = MIDDLE * np.exp(x), -np.diff(case.loss(x)).mean()
     ahead = case.loss(x + np.log(true_speedup(case, flops)))
     truth = np.array([ahead] * len(candidates) + [case.loss(x)] * len(baselines))
-    spread = case.noise * case.growth ** np.arange(rungs)[:, None] / math.sqrt(2)
+    deviation = case.noise * case.growth ** np.arange(rungs)[:, None] / math.sqrt(2)
     arms, seeds = len(truth), max(case.seeds)
     for _ in range(count):
         means = truth + rng.normal(0, case.offsets * step, rungs) + rng.normal(0, case.luck, truth.shape)
         shared = rng.normal(size=(1 if case.paired else arms, rungs, seeds))
-        losses = means[..., None] + spread * (shared + rng.normal(size=(arms, rungs, seeds)))
+        losses = means[..., None] + deviation * (shared + rng.normal(size=(arms, rungs, seeds)))
         losses += rng.normal(0, case.lasting, (arms, 1, seeds))
         scores = (1 - losses if case.metric == "accuracy" else losses).tolist()
         yield [

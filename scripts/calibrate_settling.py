@@ -29,18 +29,18 @@ EQUAL = (
 )
 UNEVEN = Case("uneven grid", tuning=0.5, sample=0.5)
 """Its arms are equal in expectation only: in each study, the grid's points truly suit one of them better."""
-LEADS = {"lead of 2 spreads": 2, "lead of 2 paired spreads": 2 * math.sqrt(2)}
+LEADS = {"lead of 2 SDs": 2, "lead of 2 paired SDs": 2 * math.sqrt(2)}
 
 
 def true_scores(manifest: Manifest) -> list[float]:
-    """The best rate is beyond the grid. Its neighbours and the other recipe are only a spread worse."""
+    """The best rate is beyond the grid. Its neighbours and the other recipe are only one SD worse."""
     trials = manifest.arms[0].trials
     steps = [2 * math.log10(trial.learning_rate / BEST_RATE) for trial in trials]
     return [-min(25, step**2) - (t.recipe["init"] != "matched") for step, t in zip(steps, trials, strict=True)]
 
 
 def simulate(case: Case, margin: float, gain: float, studies: int) -> Tally:
-    """`margin` and `gain`, the candidate's true advantage at every trial, are in seed spreads."""
+    """`margin` and `gain`, the candidate's true advantage at every trial, are in standard deviations over seeds."""
     rng = np.random.default_rng(int(digest(["settling", case.name, float(margin), float(gain)]), 16))
     tune = TUNE | {"max_seeds": None} if case.name == "no tuning seeds added" else TUNE
     manifest = design(RATES, SEEDS, margin, case.metric, case.candidates, SETTLE_AT, **tune)

@@ -1,4 +1,4 @@
-"""How often ReLU earns a place against itself, in real training.
+"""How often ReLU wins against itself, in real training.
 
     .venv/bin/python scripts/calibrate_training.py [--out runs/calibration] [--pool 240]
 
@@ -48,11 +48,11 @@ def main() -> None:
     options = parser.parse_args()
     outcomes = [train(options.out, rate, options.pool) for rate in RATES]
     accuracy = np.array([[found.test["correct"].mean() for found in row] for row in outcomes])
-    means, spreads = accuracy.mean(axis=1), accuracy.std(axis=1, ddof=1)
-    margin = float(spreads[means.argmax()]) / 10
+    means, deviations = accuracy.mean(axis=1), accuracy.std(axis=1, ddof=1)
+    margin = float(deviations[means.argmax()]) / 10
     print_header("Rate", *map(str, RATES))
     print_row("Test accuracy", *(f"{mean:.3f}" for mean in means))
-    print_row("Seed spread", *(f"{spread:.3f}" for spread in spreads))
+    print_row("SD over seeds", *(f"{deviation:.3f}" for deviation in deviations))
     print(f"\nThe margin is {margin:.4f}.")
 
     def studies(groups: Sequence[np.ndarray], seeds: int) -> Tally:
@@ -64,7 +64,7 @@ def main() -> None:
 
         return average(one(group.reshape(2, -1)) for group in groups)
 
-    print_header("Seeds", "Studies", "`better`", "No luck condition", "Earned", "Undecided", "Covered, seeds")
+    print_header("Seeds", "Studies", "`better`", "No luck condition", "Wins", "Undecided", "Covered, seeds")
     rng = np.random.default_rng(0)
     for seeds in SEEDS:
         size = 2 * (2 + seeds)

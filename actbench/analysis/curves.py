@@ -198,7 +198,7 @@ def run_figures(found: Deployment | None) -> RunFigures:
 
 
 def largest_activations(cell: Cell) -> dict[int, float]:
-    """The largest magnitude that any site puts out, by seed. Seeds at which it is not known are left out."""
+    """Return the largest magnitude that any site puts out, for each seed at which it is known."""
     largest = {seed: run_figures(found).largest_activation for seed, found in measurements(cell).items()}
     return {seed: value for seed, value in largest.items() if value is not None}
 

@@ -113,7 +113,7 @@ class Ladder:
         return [decision for decision in self.decisions if decision.cell.arm.name == name]
 
     def deciding(self, name: str) -> Decision:
-        """A candidate's decision on the largest rung that has all its runs, which is its finding over the ladder.
+        """Return a candidate's decision on the largest rung that has all its runs. That is its finding overall.
 
         That is one test, fixed beforehand, so further rungs are no further chances of a win.
         """

@@ -276,14 +276,14 @@ def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | N
 
 
 def t_quantile(freedom: float, tail: float) -> float:
-    """The value that Student's t exceeds with probability `tail`."""
+    """Return the value that Student's t exceeds with probability `tail`."""
     from scipy import special
 
     return -float(special.stdtrit(freedom, tail))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Holm's adjusted p-values. A test without a p-value still counts in the size of the family."""
+    """Return Holm's adjusted p-values. A test without a p-value still counts in the size of the family."""
     adjusted: list[float | None] = [None] * len(p_values)
     highest = 0.0
     for rank, (p, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
@@ -332,7 +332,7 @@ def _is_series(values: object) -> bool:
 
 
 def _partners(candidate: Any, baseline: Any) -> np.ndarray:
-    """For each score in the candidate's Series, the position of the baseline's score with the same label."""
+    """For each score in the candidate's Series, find the position of the baseline's score with the same label."""
     ours, theirs = candidate.index, baseline.index
     if set(ours.names) == set(theirs.names) and 1 < ours.nlevels == theirs.nlevels == len(set(ours.names)):
         theirs = theirs.reorder_levels(ours.names)

@@ -8,7 +8,7 @@ from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, ScoreTable, SplitName
-from actbench.records import Environment, Scores, Study
+from actbench.records import Environment, Place, Scores, Study
 
 
 class Analysis:
@@ -31,7 +31,10 @@ class Analysis:
         self.metric, self.alpha = source.rules.metric, source.rules.decision.alpha
         self.split: SplitName = "test" if "test" in source.splits else "val"
         """The split that decides: test once the latest config has been tested, and validation until then."""
-        self.last_groups = tuple({group.arm.place: group for group in source.groups}.values())
+        self._stages: dict[Place, list[ComparisonGroup]] = {}
+        for group in source.groups:
+            self._stages.setdefault(group.arm.place, []).append(group)
+        self.last_groups = tuple(stages[-1] for stages in self._stages.values())
         """The last stage of each model, rung and ablation: tuned, or swap if nothing is tuned."""
         self._compared: dict[tuple[ComparisonGroup, SplitName], tuple[Comparison, ...]] = {}
 
@@ -40,7 +43,7 @@ class Analysis:
         """The constant predictor's scores on the deciding split."""
         return self.table.constant.get(self.split)
 
-    @property
+    @cached_property
     def written(self) -> tuple[ComparisonGroup, ...]:
         """The last stage of each model and rung, without ablations.
 
@@ -55,7 +58,7 @@ class Analysis:
 
     def stages(self, group: ComparisonGroup) -> tuple[ComparisonGroup, ...]:
         """Return the swap and tuned stages of this group's model, rung and ablation. Their arms are in one order."""
-        return tuple(other for other in self.groups if other.arm.place == group.arm.place)
+        return tuple(self._stages[group.arm.place])
 
     def score(self, cell: Cell) -> Estimate | None:
         """Return the cell's mean score and its interval, in the metric and on the split that decide."""
@@ -112,7 +115,11 @@ class Analysis:
     def environments(self) -> tuple[Environment, ...]:
         """The distinct environments (device, execution settings and library versions) of the finished runs."""
         runs = (run for run in self.study.runs.values() if run.status != "crashed") if self.study else ()
-        return tuple({run.environment.model_dump_json(): run.environment for run in runs}.values())
+        found: list[Environment] = []
+        for run in runs:
+            if run.environment not in found:
+                found.append(run.environment)
+        return tuple(found)
 
     @cached_property
     def _decisions(self) -> dict[ComparisonGroup, list[Decision]]:

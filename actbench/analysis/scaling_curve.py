@@ -77,7 +77,7 @@ def _complement(values: np.ndarray) -> np.ndarray:
 
 
 def gain(candidate: Mapping[Any, float], baseline: Mapping[Any, float], step: float = 0) -> Mean:
-    """The baseline's loss minus the candidate's: paired on their shared seeds, or by Welch's rule if those are too few.
+    """Subtract the candidate's loss from the baseline's, seed by seed or, if too few are shared, by Welch's rule.
 
     `step` is the smallest step of a loss. As in `paired`, it stands in for a variance that is 0 by chance.
     """
@@ -145,11 +145,11 @@ class PowerLaw:
         return self.level - self.steepness * _progress(np.asarray(positions) - self.position, self.exponent)
 
     def slope(self, positions: ArrayLike) -> np.ndarray:
-        """The fall in loss per unit of log FLOPs."""
+        """Return the fall in loss per unit of log FLOPs."""
         return self.steepness * np.exp(-self.exponent * (np.asarray(positions) - self.position))
 
     def distance(self, position: float, fall: float) -> float:
-        """The log of the factor in compute that lowers the loss at `position` by `fall`, or infinity if none does."""
+        """Return the log of the factor in compute that lowers the loss at `position` by `fall`. It may be infinite."""
         straight = fall / float(self.slope(position))
         if (share := self.exponent * straight) >= 1:
             return float(np.copysign(np.inf, fall))
@@ -197,7 +197,7 @@ class Curve:
         return float(1 - np.mean(self.residuals**2) / self.losses.var())
 
     def error_at(self, position: float) -> np.ndarray:
-        """The true loss at `position` minus the fitted one, as a row for `covariance`."""
+        """Return the true loss at `position` minus the fitted one, as a row for `covariance`."""
         bend, basis = self._linearised(np.array([position]))
         return np.concatenate([bend[0], np.zeros(len(self.positions))]) - basis[0] @ self._response
 
@@ -206,7 +206,7 @@ class Curve:
         return rows @ self._posterior[0] @ rows.T
 
     def offset_variance(self, position: float) -> float:
-        """The variance of the offset of a rung at `position` that is not among those fitted."""
+        """Return the variance of the offset of a rung at `position` that is not among those fitted."""
         return self._posterior[1] * float(self._step(np.array(position))) ** 2
 
     def _fitted(self, weights: np.ndarray, refine: bool) -> PowerLaw:
@@ -232,7 +232,7 @@ class Curve:
         return PowerLaw(centre, float(level), float(steepness), float(decay / span))
 
     def _step(self, positions: np.ndarray) -> np.ndarray:
-        """The fall between rungs that scales an offset: the geometric mean of the local one and the ladder's."""
+        """An offset scales with the fall between rungs, taken as the geometric mean of the local and the mean fall."""
         whole = self._rough.loss(self.positions[0]) - self._rough.loss(self.positions[-1])
         return self._spacing * np.sqrt(np.abs(self._rough.slope(positions) * whole / self._span))
 
@@ -245,7 +245,7 @@ class Curve:
         return edges, self.law.loss(edges)
 
     def _linearised(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the loss at each position moves with the drift in each cell, and with the law's three parameters."""
+        """Differentiate the loss at each position by the drift in each cell, and by the law's three parameters."""
         edges, losses = self._cells
         start, ends = (
             np.clip(loss, losses[1:], losses[:-1]) for loss in (self.law.level, self.law.loss(positions)[:, None])
@@ -258,13 +258,13 @@ class Curve:
 
     @cached_property
     def _observed(self) -> tuple[np.ndarray, np.ndarray]:
-        """How the rungs' losses move with the terms, which are each cell's drift and each rung's own error."""
+        """The derivatives of the rungs' losses by the terms, which are each cell's drift and each rung's own error."""
         bend, basis = self._linearised(self.positions)
         return np.hstack([bend, np.eye(len(self.positions))]), basis
 
     @cached_property
     def _response(self) -> np.ndarray:
-        """How the fitted parameters move with the terms."""
+        """The derivatives of the fitted parameters by the terms."""
         (terms, basis), roots = self._observed, np.sqrt(self._weights)[:, None]
         return np.linalg.pinv(roots * basis) @ (roots * terms)
 

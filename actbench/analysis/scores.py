@@ -197,7 +197,14 @@ class Cell:
 
     def estimate(self, split: SplitName, metric: str | None = None, alpha: float | None = None) -> Estimate | None:
         """Return the mean of `values`, with an interval at the cell's own level unless another is given."""
-        return estimate(list(self.values(split, metric).values()), alpha or self.level)
+        key = split, metric or self.rules.metric.name, alpha or self.level
+        if key not in self._estimates:
+            self._estimates[key] = estimate(list(self.values(split, metric).values()), key[2])
+        return self._estimates[key]
+
+    @cached_property
+    def _estimates(self) -> dict[tuple[SplitName, str, float], Estimate | None]:
+        return {}
 
     def first(self, count: int) -> "Cell":
         """Return the cell as it stood after its first `count` seeds."""

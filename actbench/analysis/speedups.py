@@ -63,7 +63,7 @@ class Fit:
         return self.curve.r_squared if self.curve else None
 
     def score(self, flops: ArrayLike) -> np.ndarray:
-        """The fitted score at these FLOPs, in the metric's own units."""
+        """Return the fitted score at these FLOPs, in the metric's own units."""
         assert self.curve is not None
         return self.transform.to_score(self.curve.law.loss(np.log(np.asarray(flops, np.float64))))
 
@@ -280,7 +280,7 @@ def _timed(found: Speedup, rung: Rung) -> Speedup:
 
 
 def _log_widths(value: Estimate) -> tuple[float, float]:
-    """How far the interval reaches down and up, as logarithms. A value that has no interval counts as exact."""
+    """Return how far the interval reaches down and up, as logarithms. A value with no interval counts as exact."""
     if value.low is None or value.high is None:
         return 0.0, 0.0
     up = math.log(value.high / value.mean)

@@ -112,7 +112,7 @@ class Document:
         self.results = Analysis(source)
         self.title = f"Activations on {wording.source(self.results)}"
         self.title += " (incomplete)" * (not self.results.table.is_complete)
-        self._rows = Rows(self.results)
+        self._rows, self._tables = Rows(self.results), dict[Detail, dict[str, list[Table]]]()
 
     @cached_property
     def findings(self) -> list[Block]:
@@ -151,6 +151,8 @@ class Document:
 
     def tables(self, detail: Detail = FULL) -> dict[str, list[Table]]:
         """Return the tables by section. Those with no rows, and sections with no tables, are left out."""
+        if detail in self._tables:
+            return self._tables[detail]
         maker, found = Tables(self._rows, brief=detail is BRIEF), dict[str, list[Table]]()
         for part in _OUTLINE:
             makers = [make for make, least in part.tables.items() if least <= detail]
@@ -159,7 +161,7 @@ class Document:
             for subject in () if is_left_out else self._subjects(part.subjects):
                 for table in (table for make in makers if (table := make(maker, subject)).rows):
                     found.setdefault(part.section, []).append(table)
-        return found
+        return self._tables.setdefault(detail, found)
 
     @cached_property
     def figures(self) -> dict[str, list[Figure]]:

@@ -91,7 +91,7 @@ def laid_out(rows: Sequence[Panels]) -> Figure:
             right = _RIGHT + _COLOUR_BAR * (isinstance(chart, Plot) and isinstance(chart.background, Heatmap))
             boxes.append((chart, index * row.width + left, top + height, row.width - left - right, height))
         top += max(heights) + _BELOW + 0.02
-        if keys := list({key[0]: key for chart in row.charts for key in _keys(chart)}.values()):
+        if keys := list({(key[0], key[1]["color"]): key for chart in row.charts for key in _keys(chart)}.values()):
             per_column = 1.75 if all(len(label) <= 20 for label, _ in keys) else 3.5
             columns = max(1, int(row.width * len(row.charts) / per_column))
             top += _LINE * -(-sum(label.count("\n") + 1 for label, _ in keys) // columns) + 0.06
@@ -249,11 +249,13 @@ def _name_positions(axes: Axes, chart: Plot) -> None:
 
 def _pen(series: Series) -> dict[str, Any]:
     has_line = series.joined or series.curve
+    # A marker on a line is small, unless it may be hollow. Those on a fitted curve must not hide other series.
+    size = 3 if series.curve else (4.5 if series.hollow else 3.5) if has_line else 5.5 if series.outlined else 5
     return {
         "color": series.style.colour,
         "marker": series.style.marker if len(series.x) <= _MOST_MARKERS or not series.joined else "",
         "ls": _DASHES[series.dashes % len(_DASHES)] if has_line else "",
-        "ms": (4.5 if series.hollow else 3.5) if has_line else 5,
+        "ms": size,
         "mew": 0.9,
         "mfc": "none" if series.outlined else series.style.colour,
     }
@@ -295,6 +297,8 @@ def _heatmap(axes: Axes, found: Heatmap, width: float) -> None:
     axes.set(facecolor="#bbbbbb", xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))
     box = axes.inset_axes((1 + 0.08 / width, 0, 0.1 / width, 1))
     bar = axes.figure.colorbar(mesh, cax=box, extend="both" if found.factors else "neither")
+    for axis in (axes.xaxis, axes.yaxis, box.yaxis):
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     if found.factors:
         bar.set_ticks(list(found.factors), labels=list(found.factors.values()))
         bar.minorticks_off()

@@ -16,7 +16,7 @@ _QUOTED_PATH = re.compile(r"""(?<=['"])[~/][^'"]*(?=['"])""")
 
 
 def publish(source: Path, out: Path) -> str:
-    """Write the copy and say so. It keeps the whole ledger, and gives the same figures and verdicts."""
+    """Write the copy, and return a message for the user. The copy has the whole ledger and the same findings."""
     folder, copy = StudyFolder(source), StudyFolder(out)
     study = folder.read()
     if not Course(study).progress.complete or study.damaged:
@@ -34,21 +34,21 @@ def publish(source: Path, out: Path) -> str:
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:
         copy.write_profile(study.profile)
-    folder.copy_design(copy, _without_places(study.manifest))  # This is last, so that half a copy is no study.
+    folder.copy_design(copy, _without_paths(study.manifest))  # This is last, so that half a copy is no study.
     with writing_to(copy.path):
         write_bytes(copy.path / "report.md", render(copy.read(), "md").encode())
     return "".join([f"Wrote {numbers.count(len(records), 'run')} to {out}\n", *_kept_paths(study)])
 
 
 def _kept_paths(study: Study) -> Iterator[str]:
-    """A model's text is part of the ledger, which is copied as it is."""
+    """Warn of each path in a model's name. That name is part of the ledger, which is copied as it is."""
     models = [arm.model for arm in study.manifest.arms] + [arm.model for look in study.looks for arm in look.arms]
     for path in dict.fromkeys(path for model in models for path in _QUOTED_PATH.findall(model)):
         yield f"Warning: the copy names {path}, because that path is part of a model's name.\n"
 
 
-def _without_places(manifest: Manifest) -> Manifest:
-    """Files keep only their names, and the cluster's addresses and accounts go."""
+def _without_paths(manifest: Manifest) -> Manifest:
+    """Reduce each file's path to its name, and drop the cluster's addresses and accounts."""
     settings = manifest.settings
     source, folder = settings.data.source, settings.data.tfds_dir
     files = [source] if settings.data.names_file else _QUOTED_PATH.findall(source)

@@ -89,8 +89,8 @@ class Tables:
         if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
             key += " Bold is better than every baseline after Holm's correction."
         # Nothing but the user's word gives the direction of scores that were trained elsewhere.
-        direction = f", where {'higher' if results.metric.higher_is_better else 'lower'} is better"
-        title = self._measure + (f", {wording.seeds(group.cells)}" if is_planned else direction)
+        direction = f"scores, where {'higher' if results.metric.higher_is_better else 'lower'} is better"
+        title = f"{self._measure}, {wording.seeds(group.cells)}" if is_planned else direction
         title += " (incomplete)" * (not results.table.is_complete)
         return tabulate(wording.titled(group, title), rows, columns, [key, *notes])
 

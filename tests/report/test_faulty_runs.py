@@ -10,6 +10,7 @@ import actbench
 from actbench import InputError
 from actbench.analysis.results import Analysis
 from actbench.report import render
+from actbench.report.commands.summaries import status
 from actbench.report.frames import Frames
 from actbench.report.several import diff, pool
 from scripts.support.synthetic import MODEL, STRONG, make_study, save
@@ -107,3 +108,8 @@ def test_a_faulty_row_never_agrees_on_either_side_of_a_diff(tmp_path):
     assert FAULT in diff(old, new, None, "md", 80)[0]
     (tmp_path / "paper.csv").write_text(f'model,activation,value\n"{MODEL}",strong,{sum(STRONG) / 5}\n')
     assert diff(old, tmp_path / "paper.csv", None, "text", 80)[1]
+
+
+def test_status_names_the_fault():
+    assert CAUSE in " ".join(status(FAULTY).split())
+    assert "earlier version" not in status(SOUND)

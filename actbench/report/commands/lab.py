@@ -323,7 +323,7 @@ def _phase_diagram(name: str, theory: Theory) -> Iterator[Plot]:
         return
     factors, ticks = (
         np.array(phases.gradient_factors, float).clip(0.1, 10),
-        {0.5: "0.5 ordered", 1: "1", 2: "2 chaotic"},
+        {0.5: "0.5\nordered", 1: "1", 2: "2\nchaotic"},
     )
     weights = [point.weight_variance for point in phases.edge]
     attracts = [point.bias_variance if point.map_slope <= 1 else None for point in phases.edge]

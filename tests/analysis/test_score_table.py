@@ -1,0 +1,86 @@
+"""A study and `judge` give the same kind of table, and one rule decides on whatever evidence the table holds."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from actbench.analysis.course import Course
+from actbench.analysis.paired import welch
+from actbench.analysis.results import Analysis
+from actbench.analysis.scaling_curve import gain
+from actbench.judging import judged
+from actbench.report import FORMATS, render
+from scripts.support.synthetic import BASE, STRONG, Fake, edited, make_study, without
+
+RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
+
+
+def users_table(scores, baselines="relu", **columns):
+    rows = [(name, seed, score) for name, own in scores.items() for seed, score in enumerate(own)]
+    frame = pd.DataFrame(rows, columns=["activation", "seed", "score"]).assign(**columns)
+    return judged(frame, baselines, True, 0.1, {"margin": 0.005}, {})
+
+
+def holding(table, *evidence):
+    rules = replace(table.rules, holds=frozenset(evidence))
+    groups = tuple(group.mapped(lambda cell: replace(cell, rules=rules)) for group in table.groups)
+    return replace(table, rules=rules, groups=groups)
+
+
+def test_a_studys_table_has_a_row_for_each_run_whatever_its_status():
+    study = make_study(RELU, WINNER)
+    lost, crashed = (study.manifest.arms[0].swap.run_id(seed) for seed in (100, 101))
+    table = Course(edited(without(study, lost), crashed, status="crashed", val=None)).table
+    assert len(table.rows) == 2 * (5 + 3 * 2 + 5)
+    assert {row.id: row.status for row in table.rows if row.status != "done"} == {lost: "pending", crashed: "crashed"}
+    assert (table.is_complete, list(table.groups[0].cells[0].rows)) == (False, [102, 103, 104])
+
+
+def test_the_table_alone_gives_the_studys_findings():
+    study = make_study(RELU, WINNER, replace(WINNER, activation="slow", step_seconds=2e-3), tested=True)
+    found = Analysis(Course(study).table)
+    assert (found.study, [each.finding for each in found.decisions]) == (None, ["wins", "too costly"])
+
+
+@pytest.mark.parametrize(
+    ("evidence", "obstacles"),
+    [((), set()), (("tuning",), {"unfinished"}), (("examples",), {"examples missing"}), (("costs",), {"unmeasured"})],
+)
+def test_a_condition_applies_only_if_the_table_claims_its_evidence(evidence, obstacles):
+    (found,) = Analysis(holding(users_table({"relu": BASE, "strong": STRONG}), *evidence)).decisions
+    assert (found.kinds, found.finding) == (obstacles, "unsettled" if obstacles else "wins")
+
+
+@pytest.mark.parametrize(("seeds", "diverges"), [(3, True), (5, False)])
+def test_divergence_is_compared_by_its_share_of_each_arms_seeds(seeds, diverges):
+    table = users_table({"relu": (np.nan, *BASE[1:]), "mine": (np.nan, *STRONG[1:seeds])})
+    assert ("diverges" in Analysis(table).decisions[0].kinds) == diverges
+
+
+def test_a_rung_that_lacks_one_of_the_baselines_has_no_winner():
+    scores = {"relu": BASE * 2, "gelu": BASE[::-1], "strong": STRONG * 2}
+    table = users_table(scores, ["relu", "gelu"], rung=[*"SSSSSLLLLL", *"SSSSS", *"SSSSSLLLLL"])
+    assert [(each.finding, each.kinds) for each in Analysis(table).decisions] == [
+        ("wins", set()),
+        ("unsettled", {"baseline missing"}),
+    ]
+
+
+def test_a_verdict_and_a_speed_up_share_welchs_rule():
+    expected = stats.ttest_ind(STRONG[:4], BASE, equal_var=False)
+    test = welch(np.array(STRONG[:4]), np.array(BASE), 0.005, 0.05)
+    lead = gain(dict(enumerate(BASE)), dict(enumerate(STRONG[:4], 10)))
+    assert (test.p, lead.value / lead.error, lead.freedom) == pytest.approx(
+        (expected.pvalue, expected.statistic, expected.df)
+    )
+
+
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"csv", "json"}))
+def test_a_report_shows_nothing_that_the_table_does_not_hold(format):
+    text = render(users_table({"relu": BASE, "strong": STRONG}), format)
+    absent = ("swap", "params", "learning rate", "MiB", "Stability", "budget ", "and examples", "test split", "ms/step")
+    assert [words for words in absent if words in text] == []
+    assert "0.809" in text
