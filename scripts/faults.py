@@ -44,7 +44,7 @@ def main() -> None:
     if unknown := set(arguments.faults) - set(NAMES):
         parser.error(f"unknown fault {unknown.pop()!r}")
     # Importing starts none of JAX's threads, so forking stays safe.
-    for name in ("api", "cli.app", "executors.local", "executors.cluster", "report.formats.html", "report.formats.md"):
+    for name in ("api", "cli.app", "executors.local", "executors.cluster", "report.formats", "report.drawing"):
         importlib.import_module(f"actbench.{name}")
     importlib.import_module("orbax.checkpoint")
     with contextlib.ExitStack() as exits:

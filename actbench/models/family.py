@@ -1,56 +1,21 @@
-"""The registry of model families, the types of their arguments, and a model as a config spells it."""
+"""The registry of model families, and a model as a config spells it."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from actbench.config.defaults import DEFAULTS, FROZEN, Defaults, default_arguments
-from actbench.config.fields import Count
 from actbench.errors import InputError, unknown
 from actbench.models.init import PRETRAINED
 from actbench.models.pretrained import Pretrained
 from actbench.plugins import Registry, Source, calling_source
 from actbench.specs import parse_spec
-
-Depth = Annotated[Count, Field(le=1024)]
-NormKind = Annotated[
-    Literal["none", "batch", "layer", "rms"], BeforeValidator(lambda kind: "none" if kind is None else kind)
-]
-_COUNT = TypeAdapter(Count)
-
-
-def _counts(value: Any) -> int | tuple[int, ...]:
-    is_many = isinstance(value, tuple | list)
-    return tuple(map(_COUNT.validate_python, value)) if is_many else _COUNT.validate_python(value)
-
-
-PerLayer = Annotated[int | tuple[int, ...], PlainValidator(_counts)]
-"""The type of an argument that takes one number for all layers, or one for each."""
-
-
-def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int]) -> tuple[int, ...]:
-    """Return a number for each layer: those that are given, or each layer's multiple of the one that is."""
-    if isinstance(value, int):
-        return tuple(value * multiple for multiple in multiples)
-    if len(value) != len(multiples):
-        raise InputError(f"{name} has {len(value)} values and depth is {len(multiples)}. Give one, or one for each.")
-    return value
-
-
-def grid_shape(in_shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return a signal's (length, channels) or an image's (height, width, channels). A vector gets one channel."""
-    if len(in_shape) > 3:
-        raise InputError(
-            f"it does not suit this data: it takes signals and images, and an example has shape {in_shape}. Use mlp."
-        )
-    return (*in_shape, 1) if len(in_shape) == 1 else in_shape
-
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 _GIVEN = ("act", "in_shape", "out_dim", "rngs")

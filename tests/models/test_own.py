@@ -1,5 +1,8 @@
 """Users' models, in NNX and in Linen."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +10,9 @@ import pytest
 from actbench.errors import InputError
 from actbench.models import Network
 from actbench.models.budget import count
+from actbench.models.families import llama
 from actbench.models.layers import observing
+from actbench.plugins import load_plugins
 from tests.models.building import built, matched, model_config, normal, outputs
 
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -163,3 +168,16 @@ def test_a_language_model_that_reads_ahead_is_refused(small, plugin):
 @pytest.mark.parametrize("model", ["with_setup", "linen_scanned"])
 def test_the_initialisers_of_a_linen_model_are_not_taken_for_dropout(small, plugin, model):
     assert small.plan(f"plugins={plugin}", f"models={model}", "activations=relu").manifest.warnings == ()
+
+
+def test_a_copy_of_the_llama_family_is_a_users_model(tmp_path):
+    """The manual suggests such a copy, so the names that the file imports are public."""
+    source = Path(llama.__file__).read_text().replace("class Llama(", "class Copy(")
+    source = re.sub(r"@builtin\(.*?\n\)", '@actbench.model(adjusts="hidden")', source, count=1, flags=re.DOTALL)
+    (tmp_path / "copy.py").write_text(f"import actbench\n{source}")
+    load_plugins([tmp_path / "copy.py"])
+    original = model_config("llama(width=8, depth=2, heads=2, context=6)", "swiglu", (6,))
+    arguments = ", ".join(f"{name}={value!r}" for name, value in original.model.arguments.items())
+    tokens = np.arange(12).reshape(2, 6) % 10
+    ours, theirs = (built(config)[:2] for config in (original, model_config(f"Copy({arguments})", "swiglu", (6,))))
+    np.testing.assert_array_equal(outputs(*ours, tokens)[0], outputs(*theirs, tokens)[0])

@@ -11,9 +11,8 @@ import actbench
 from actbench.analysis.curves import reach
 from actbench.analysis.results import Analysis
 from actbench.data import memory
-from actbench.data.permutation import permuted
 from actbench.tasks.metrics import METRICS
-from actbench.training.batches import BatchOrder, read_ahead
+from actbench.training.batches import BatchOrder, permuted, read_ahead
 from actbench.training.evaluation import Stopped, Validator
 from actbench.training.program import Program
 from tests.small import ONE_ARM, arrays, results_of

@@ -13,7 +13,8 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe, Natural
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.family import Depth, NormKind, PerLayer, builtin, grid_shape, per_layer
+from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer
+from actbench.models.family import builtin
 
 _MOST_GROWTHS = 3
 

@@ -9,8 +9,9 @@ from flax import nnx
 
 from actbench.config.fields import Count, Fraction, Maybe
 from actbench.models.act import Act
+from actbench.models.arguments import Depth, NormKind, PerLayer, per_layer
 from actbench.models.blocks import BlockConfig, Trunk, four_times_width
-from actbench.models.family import Depth, NormKind, PerLayer, builtin, per_layer
+from actbench.models.family import builtin
 
 
 @builtin("linear", has_sites=False)

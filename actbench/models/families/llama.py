@@ -9,8 +9,9 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Many, Maybe, Positive
 from actbench.errors import InputError
 from actbench.models.act import Act
+from actbench.models.arguments import Depth, NormKind
 from actbench.models.blocks import FEED_FORWARD, four_times_width
-from actbench.models.family import Depth, NormKind, builtin
+from actbench.models.family import builtin
 
 
 @dataclass(frozen=True)

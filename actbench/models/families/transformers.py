@@ -9,8 +9,9 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe
 from actbench.errors import InputError
 from actbench.models.act import Act
+from actbench.models.arguments import Depth, NormKind, grid_shape
 from actbench.models.blocks import BlockConfig, Trunk, four_times_width
-from actbench.models.family import Depth, NormKind, builtin, grid_shape
+from actbench.models.family import builtin
 
 
 @builtin("transformer", adjusts="hidden", derived={"hidden": four_times_width})

@@ -1,0 +1,42 @@
+"""The types of the built-in families' arguments. Users' copies of `families/llama.py` import them from here."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+
+from actbench.config.fields import Count
+from actbench.errors import InputError
+
+Depth = Annotated[Count, Field(le=1024)]
+NormKind = Annotated[
+    Literal["none", "batch", "layer", "rms"], BeforeValidator(lambda kind: "none" if kind is None else kind)
+]
+_COUNT = TypeAdapter(Count)
+
+
+def _counts(value: Any) -> int | tuple[int, ...]:
+    is_many = isinstance(value, tuple | list)
+    return tuple(map(_COUNT.validate_python, value)) if is_many else _COUNT.validate_python(value)
+
+
+PerLayer = Annotated[int | tuple[int, ...], PlainValidator(_counts)]
+"""The type of an argument that takes one number for all layers, or one for each."""
+
+
+def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int]) -> tuple[int, ...]:
+    """Return a number for each layer: those that are given, or each layer's multiple of the one that is."""
+    if isinstance(value, int):
+        return tuple(value * multiple for multiple in multiples)
+    if len(value) != len(multiples):
+        raise InputError(f"{name} has {len(value)} values and depth is {len(multiples)}. Give one, or one for each.")
+    return value
+
+
+def grid_shape(in_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a signal's (length, channels) or an image's (height, width, channels). A vector gets one channel."""
+    if len(in_shape) > 3:
+        raise InputError(
+            f"it does not suit this data: it takes signals and images, and an example has shape {in_shape}. Use mlp."
+        )
+    return (*in_shape, 1) if len(in_shape) == 1 else in_shape
