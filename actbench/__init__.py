@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from actbench.analysis.paired import compare
     from actbench.api import judge, load, run
     from actbench.config import default_config
-    from actbench.data.own import source
+    from actbench.data.arrays import source
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
     from actbench.resolve import get_activation
@@ -53,7 +53,7 @@ _HOMES = {
     "model": "models",
     "optimizer": "training.optimizers",
     "run": "api",
-    "source": "data.own",
+    "source": "data.arrays",
 }
 
 

@@ -270,7 +270,7 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.data import load_dataset, prepare_dataset
-    from actbench.data.describe import describe
+    from actbench.data.dataset import describe
     from actbench.report.commands.data import data_text
 
     loaded = load_config(config, overrides or ())
@@ -378,8 +378,8 @@ def design(
     ends = _numbers("--range", ranges, "NAME=LOW,HIGH")
     if write and (write.exists() or write.suffix != ".py" or not write.parent.is_dir()):
         raise InputError(f"--write {write}: name a .py file that does not exist yet, in a folder that does")
-    from actbench.formulas.design.designer import Wishes
-    from actbench.formulas.design.designer import design as integrate
+    from actbench.formulas.design import Wishes
+    from actbench.formulas.design import design as integrate
     from actbench.report.commands import lab
     from actbench.runtime import keep_compiled_programs
     from actbench.store import write_bytes, writing_to

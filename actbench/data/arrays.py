@@ -1,11 +1,12 @@
-"""This module makes a data set from named arrays, such as `x` and `y`, and reads those from an .npz file."""
+"""This module makes a data set from named arrays, such as `x` and `y`, from an .npz or a user's function."""
 
+import hashlib
 import math
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,12 +19,78 @@ from actbench.data.memory import check_room, contiguous, empty, is_spilling
 from actbench.data.request import Request, npy_header
 from actbench.data.scaling import blocks, first_not_finite
 from actbench.data.splits import SPLITS
-from actbench.errors import InputError, brief
+from actbench.errors import InputError, brief, concerning
+from actbench.plugins import BoundPlugin, FunctionRegistry
 
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
 _WANTED = {axis + split for axis in "xy" for split in ("", "_train", "_val", "_test")}
 _COPIES = 3
 """Loading holds this many copies of the data: the arrays as read, their splits, and the splits once scaled."""
+OWN_SOURCES = FunctionRegistry("source")
+
+
+def source(function: Callable[..., Any] | None = None, /) -> Any:
+    """Register a function as a data source, which `data.source` can then name, as in "moons(n=500)".
+
+    Args:
+        function: A function that returns a dictionary with the keys of an .npz: `x` and `y`, or `x_train`, `y_train`
+            and any of `x_val`, `y_val`, `x_test` and `y_test`. Inputs have shape (examples, ...), and targets
+            (examples,) or (examples, outputs). It must return the same arrays on every call, so it seeds its own random
+            numbers.
+
+    Returns:
+        The function, unchanged.
+
+    Example:
+        @actbench.source
+        def moons(n=1000):
+            x, y = sklearn.datasets.make_moons(n, noise=0.2, random_state=0)
+            return {"x": x, "y": y}
+    """
+    return OWN_SOURCES.register(function)
+
+
+def load_own(request: Request) -> Dataset:
+    """Load a user's source. It is called twice, since a study on data that varies could not be continued or tested."""
+    with concerning("data.source"):
+        plugin = OWN_SOURCES.bind(request.settings.source)
+    first = _digest(_call_source(plugin)[0])
+    arrays, unread = _call_source(plugin)
+    if _digest(arrays) != first:
+        raise plugin.refusal("returns other data on each call. Seed its random numbers inside the function.")
+
+    def load() -> Dataset:
+        check_room(request.settings.source, 2 * sum(array.nbytes for array in arrays.values()))
+        return from_arrays(arrays, unread, request.settings)
+
+    return in_memory_or_on_disk(request.settings, [first, unread], load)
+
+
+def _call_source(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Call a user's source, and return the splits' arrays and the names of its other arrays."""
+    with plugin.blamed():
+        result = plugin()
+    if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
+        raise plugin.refusal(f'must return a dictionary such as {{"x": x, "y": y}}, not {type(result).__name__}')
+    wanted, unread = choose_arrays(f"the source {plugin.plugin.name}", result)
+    arrays = {}
+    for key, spelled in wanted.items():
+        with plugin.blamed(f"returns a value for {spelled} that is no array:"):
+            array = np.asarray(result[spelled])
+            # pandas keeps text, and columns of mixed types, as Python objects.
+            is_text = array.dtype == object and all(isinstance(item, str) for item in array.flat)
+            arrays[key] = array.astype(str if is_text else float) if array.dtype == object else array
+    return arrays, unread
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    """Hash the arrays a block at a time, since they may be memory-mapped."""
+    digest = hashlib.sha256()
+    for key, array in sorted(arrays.items()):
+        digest.update(repr((key, array.dtype, array.shape)).encode())
+        for rows in blocks(array) if array.ndim else [...]:
+            digest.update(array[rows].tobytes())
+    return digest.hexdigest()
 
 
 def load_npz(request: Request) -> Dataset:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from actbench.data.scaling import blocks
 from actbench.errors import InputError
-from actbench.tasks.heads import UNSCORED, Task
+from actbench.tasks.heads import UNSCORED, Regression, Task
 
 SAMPLE_SIZE = 512
 REVISION = 1
@@ -243,3 +243,40 @@ class Dataset:
     def for_context(self, context: int | None) -> "Dataset":
         """Return the data cut into windows of a model's context length. Data other than text is returned as it is."""
         return self
+
+
+def describe(dataset: Dataset, source: str) -> dict[str, Any]:
+    """Return what `actbench data` shows, as JSON values. Of the test split it gives only the size."""
+    training, task = dataset.training, dataset.training.task
+    seen = {name: split for name, split in dataset.splits.items() if name != "test"}
+    counts = {}
+    if dataset.classes:
+        labels = {name: task.labels(each.y) for name, each in seen.items()}
+        counts = {name: np.bincount(y[y >= 0], minlength=len(dataset.classes)) for name, y in labels.items()}
+    targets = []
+    if isinstance(task, Regression):
+        in_units = training.train.y * np.array(task.unit) + np.array(task.offset)
+        targets = [{"min": float(y.min()), "mean": float(y.mean()), "max": float(y.max())} for y in in_units.T]
+    return {
+        "source": source,
+        "task": task.name,
+        "head": task.head if isinstance(task, Regression) else None,
+        "metrics": list(task.metrics),
+        "in_shape": None if task.name == "language" else list(training.in_shape),
+        "dtype": training.train.x.dtype.name,
+        "unit": dataset.unit,
+        "tokenizer": dataset.tokenizer,
+        "out_dim": task.out_dim,
+        "fingerprint": training.fingerprint,
+        "splits": [
+            {"name": name, "examples": len(split), "origin": dataset.origins.get(name, "")}
+            for name, split in dataset.splits.items()
+        ],
+        "classes": [
+            {"label": label} | {name: int(each[index]) for name, each in counts.items()}
+            for index, label in enumerate(dataset.classes)
+        ],
+        "targets": targets,
+        "columns": [asdict(column) for column in dataset.columns],
+        "warnings": list(dataset.warnings),
+    }

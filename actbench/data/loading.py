@@ -10,16 +10,15 @@ from pathlib import Path
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.data import builtin
-from actbench.data.arrays import load_npz
+from actbench.data.arrays import OWN_SOURCES, load_npz, load_own
 from actbench.data.dataset import Dataset
 from actbench.data.memory import fits_device
-from actbench.data.own import OWN_SOURCES, load_own
 from actbench.data.pictures import load_picture
 from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, text_suffixes
+from actbench.data.text import load_characters
 from actbench.data.tfds import load_tfds, prepare_tfds
 from actbench.data.tokens import load_tokens
 from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, is_token_source
-from actbench.data.windows import load_characters
 from actbench.errors import InputError, unknown
 
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}

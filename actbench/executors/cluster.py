@@ -10,7 +10,7 @@ from pathlib import Path
 from actbench.analysis.cells import StageRun
 from actbench.config import Settings
 from actbench.config.settings import ClusterSettings
-from actbench.data.own import OWN_SOURCES
+from actbench.data.arrays import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, unknown
 from actbench.executors.worker import ClusterTask, Ending, Engine, Kind
 from actbench.store import StudyFolder

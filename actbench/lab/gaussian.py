@@ -19,7 +19,7 @@ import numpy as np
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
 from actbench.errors import InputError
-from actbench.lab.breaks import grid
+from actbench.lab.anatomy import grid
 
 REACH = 12.0
 """Integrals run over this many standard deviations on either side of 0."""

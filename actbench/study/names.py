@@ -7,7 +7,7 @@ from pathlib import Path
 from actbench.activations import describe_catalogue
 from actbench.config.defaults import DEFAULTS
 from actbench.data import all_sources
-from actbench.data.own import OWN_SOURCES
+from actbench.data.arrays import OWN_SOURCES
 from actbench.models import MODELS
 from actbench.models.init import RULES
 from actbench.plugins import FunctionRegistry, load_plugins

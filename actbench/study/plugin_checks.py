@@ -14,7 +14,7 @@ from actbench.activations import Activation
 from actbench.activations.curve import Curve
 from actbench.data import TrainingData
 from actbench.errors import InputError
-from actbench.lab.breaks import find_breaks, grid
+from actbench.lab.anatomy import find_breaks, grid
 from actbench.models import Network, Tree, Weights
 from actbench.models.budget import CountedLoss
 from actbench.plugins import BoundPlugin

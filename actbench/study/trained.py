@@ -14,7 +14,7 @@ from actbench.analysis.course import Course, stage_runs
 from actbench.config.defaults import DEFAULTS, Defaults
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
-from actbench.data.windows import TextData
+from actbench.data.text import TextData
 from actbench.errors import InputError, unknown
 from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
 from actbench.plugins import load_plugins

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.data.memory import size
-from actbench.data.windows import TextData
+from actbench.data.text import TextData
 from actbench.errors import InputError
 from actbench.models import Weights
 from actbench.records import Cost

@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 from actbench import hub
-from actbench.data.describe import describe
+from actbench.data.dataset import describe
 from actbench.data.tokens import corpus
 from actbench.errors import InputError
 from actbench.report.commands.data import data_text

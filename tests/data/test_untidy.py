@@ -20,7 +20,7 @@ from sklearn import metrics as reference
 from sklearn.linear_model import Ridge
 
 from actbench.data import memory
-from actbench.data.describe import describe
+from actbench.data.dataset import describe
 from actbench.errors import InputError
 from actbench.tasks.scoring import Scorer
 from tests.data.untidy import (

@@ -8,7 +8,7 @@ import pytest
 import actbench
 from actbench.activations.declare import ACTIVATIONS
 from actbench.config import load_config
-from actbench.data.own import OWN_SOURCES
+from actbench.data.arrays import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor

@@ -10,8 +10,16 @@ from actbench import InputError, get_activation
 from actbench.activations import Activation
 from actbench.activations.curve import Curve
 from actbench.formulas.define import definition_of, knobs_of
-from actbench.formulas.design.designer import NoClosedForm, Wishes, asking_sympy, assess, integrate, verify
-from actbench.formulas.design.plugin import plugin_source, require_identifier
+from actbench.formulas.design import (
+    NoClosedForm,
+    Wishes,
+    asking_sympy,
+    assess,
+    integrate,
+    plugin_source,
+    require_identifier,
+    verify,
+)
 from actbench.formulas.parser import parse
 from actbench.formulas.tree import Z
 from actbench.lab import check

@@ -14,8 +14,8 @@ from actbench.config import DataSettings
 from actbench.data.cache import Arrays, once_per_version
 from actbench.data.dataset import Dataset, Split, fingerprint
 from actbench.data.leaks import PassageSample, duplicates_warning
+from actbench.data.text import NEEDS_CONTEXT, SAMPLE_WINDOWS, TextData, bytes_per_target
 from actbench.data.tokens.files import Shard, Stream
-from actbench.data.windows import NEEDS_CONTEXT, SAMPLE_WINDOWS, TextData, bytes_per_target
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, TextTokens, Tokens
 

@@ -14,7 +14,7 @@ import numpy as np
 from actbench.activations.declare import require_usable
 from actbench.activations.definition import Activation
 from actbench.errors import brief
-from actbench.lab.breaks import grid, near
+from actbench.lab.anatomy import grid, near
 from actbench.lab.checks import derivatives, floats
 from actbench.lab.checks.subject import (
     HELD,

@@ -10,7 +10,7 @@ from actbench.activations.curve import precision
 from actbench.activations.declare import mixes
 from actbench.activations.definition import call_with
 from actbench.errors import brief
-from actbench.lab.breaks import Function, near
+from actbench.lab.anatomy import Function, near
 from actbench.lab.checks.subject import (
     MOST_BREAKS,
     WIDTH,

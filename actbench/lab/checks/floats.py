@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.activations.curve import Curve, precision
-from actbench.lab.anatomy import limit
-from actbench.lab.breaks import Function, near
+from actbench.lab.anatomy import Function, limit, near
 from actbench.lab.checks.subject import TOLERANCES, WIDTH, Subject, TwoInputs, finding, outwards, row_text, sample_rows
 from actbench.records.lab import Accuracy, Finding, Level
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
-from actbench.lab.breaks import find_breaks, grid, steps_in
+from actbench.lab.anatomy import find_breaks, grid, steps_in
 from actbench.records.lab import Accuracy, Break, Finding, Level
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}

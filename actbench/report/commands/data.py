@@ -10,7 +10,7 @@ _WIDEST_CELL = 28
 
 
 def data_text(found: Mapping[str, Any], width: int) -> str:
-    """Format the description that `actbench.data.describe` returns."""
+    """Format the description that `actbench.data.dataset.describe` returns."""
     return "\n\n".join(_sections(found, width))
 
 
