@@ -49,6 +49,8 @@ class Keys:
         """Whether this source text is known to have computed something else in the folder before."""
         arms = self._stored.arms if self._stored else ()
         before = next((arm for arm in arms if arm.swap.key == swap.source_key), None)
+        if before and before.swap.signature not in (None, swap.signature):  # This still holds if specs.json is lost.
+            return not self._reproduced.get((before.swap.signature, swap.signature), False)
         return (before is not None and migrate.has_other_code(before, params, shape)) or any(
             known.source_key == cost.source_key and known.behaviour != cost.behaviour and not self._is_same(known, cost)
             for _, known in self._known.get(cost.request, ())

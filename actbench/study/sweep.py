@@ -41,6 +41,8 @@ def resolve_candidates(settings: Settings) -> list[Candidate]:
     _check_names(activations)
     baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
     ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
+    if len(ranges) < len(settings.tune.knobs):
+        raise InputError("tune.knobs names one arm twice, in two spellings. Give all its ranges under one of them.")
     seen: dict[str, Candidate] = {}
     for text, activation in activations.items():
         candidate = Candidate(text, activation, text in baselines, ranges.get(text, {}))

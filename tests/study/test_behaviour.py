@@ -14,6 +14,7 @@ import actbench
 from actbench import api
 from actbench.activations import ACTIVATIONS
 from actbench.models import MODELS
+from actbench.store import StudyFolder
 from actbench.study import specs
 from tests.small import start
 
@@ -208,6 +209,22 @@ def test_a_class_from_another_cell_and_a_module_that_was_imported_before_its_edi
     early.FACTOR, cell["finish"] = 1.0, jnp.tanh
     assert is_due(small, *overrides)
     del sys.modules["early"]
+
+
+def test_a_lost_specs_file_does_not_give_changed_code_the_old_keys(small):
+    cell = {"slope": 0.1}
+
+    @actbench.activation
+    def from_cell(z):
+        return jnp.maximum(z, cell["slope"] * z)
+
+    overrides = (*ONE_RUN, "activations=from_cell")
+    plan = small.plan(*overrides)
+    StudyFolder(small.out).write_manifest(plan.manifest, plan.root)
+    assert api.plan(small.config, small.out, overrides)[0].arms == plan.manifest.arms
+    cell["slope"] = 0.5
+    (before,), (now,) = plan.manifest.arms, api.plan(small.config, small.out, overrides)[0].arms
+    assert not {before.swap.key, before.cost_key} & {now.swap.key, now.cost_key}
 
 
 def test_two_names_for_one_function_are_two_arms(small):

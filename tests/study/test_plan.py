@@ -73,3 +73,9 @@ def test_an_ablation_adds_only_its_own_runs(small):
 def test_a_study_that_makes_no_sense_is_refused(small, overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
         small.plan(*overrides)
+
+
+def test_ranges_for_one_arm_under_two_spellings_are_refused(small):
+    knobs = '{"elu": {"alpha": [0.1, 1]}, "elu(alpha=1.0)": {"alpha": [1, 2]}}'
+    with pytest.raises(InputError, match="names one arm twice"):
+        small.plan("activations=relu,elu", f"tune.knobs={knobs}")
