@@ -10,15 +10,11 @@ _current: dict[object, tuple[str, float]] = {}
 
 
 @contextlib.contextmanager
-def doing(description: str) -> Iterator[None]:
-    """Record a description of the work within this context, or within the function that this decorates."""
-    with measured(description):
-        yield
+def doing(description: str) -> Iterator[Callable[[float], None]]:
+    """Record a description of the work within this context, or within the function that this decorates.
 
-
-@contextlib.contextmanager
-def measured(description: str) -> Iterator[Callable[[float], None]]:
-    """Record a description of the work within this context, and give a function that takes the share that is done."""
+    The context gives a function that takes the share of the work that is done.
+    """
     token = object()
 
     def show(share: float) -> None:
@@ -39,7 +35,7 @@ def counted(description: str, items: Sequence[T]) -> Iterator[T]:
 def weighed(description: str, items: Iterable[T], size: Callable[[T], int], total: int) -> Iterator[T]:
     """Iterate as `counted` does, over items whose sizes differ and add up to `total`."""
     done = 0
-    with measured(description) as show:
+    with doing(description) as show:
         for item in items:
             yield item
             done += size(item)

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from actbench.errors import InputError, brief, unknown
 from actbench.specs import Spec, parse_spec
@@ -126,7 +126,7 @@ def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, InputError) else brief(error)
 
 
-class Registry(Mapping[str, T], Generic[T]):
+class Registry(Mapping[str, T]):
     """The named things of one kind. The built-in ones are fixed, and users' own hide them and can be defined again."""
 
     def __init__(self, kind: str) -> None:

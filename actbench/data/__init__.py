@@ -10,18 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from actbench.data.dataset import Dataset, Split, TrainingData
     from actbench.data.loading import all_sources, load_dataset, prepare_dataset
-    from actbench.tasks.heads import Task
 
-__all__ = ["Dataset", "Split", "Task", "TrainingData", "all_sources", "load_dataset", "prepare_dataset"]
-
-_HOMES = {
-    **dict.fromkeys(("Dataset", "Split", "TrainingData"), "data.dataset"),
-    **dict.fromkeys(("all_sources", "load_dataset", "prepare_dataset"), "data.loading"),
-    "Task": "tasks.heads",
-}
+__all__ = ["Dataset", "Split", "TrainingData", "all_sources", "load_dataset", "prepare_dataset"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'actbench.data' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"actbench.{_HOMES[name]}"), name)
+    home = "dataset" if name in ("Dataset", "Split", "TrainingData") else "loading"
+    return getattr(importlib.import_module(f"actbench.data.{home}"), name)

@@ -6,7 +6,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from actbench.config import DataSettings
 from actbench.data.cache import in_memory_or_on_disk, versions
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
-from actbench.data.memory import check_room, contiguous, empty, is_spilling
+from actbench.data.memory import check_room, contiguous, empty
 from actbench.data.request import Request, npy_header
 from actbench.data.scaling import blocks, first_not_finite
 from actbench.data.splits import SPLITS
@@ -61,7 +62,7 @@ def load_own(request: Request) -> Dataset:
 
     def load() -> Dataset:
         check_room(request.settings.source, 2 * sum(array.nbytes for array in arrays.values()))
-        return from_arrays(arrays, unread, request.settings)
+        return _from_arrays(arrays, unread, request.settings)
 
     return in_memory_or_on_disk(request.settings, [first, unread], load)
 
@@ -72,7 +73,7 @@ def _call_source(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]
         result = plugin()
     if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
         raise plugin.refusal(f'must return a dictionary such as {{"x": x, "y": y}}, not {type(result).__name__}')
-    wanted, unread = choose_arrays(f"the source {plugin.plugin.name}", result)
+    wanted, unread = _choose_arrays(f"the source {plugin.plugin.name}", result)
     arrays = {}
     for key, spelled in wanted.items():
         with plugin.blamed(f"returns a value for {spelled} that is no array:"):
@@ -96,7 +97,7 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 def load_npz(request: Request) -> Dataset:
     """Load an .npz file, without unpickling anything."""
     settings = request.settings
-    return in_memory_or_on_disk(settings, versions([request.path]), lambda: from_arrays(*_read_npz(request), settings))
+    return in_memory_or_on_disk(settings, versions([request.path]), lambda: _from_arrays(*_read_npz(request), settings))
 
 
 def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -105,31 +106,24 @@ def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
     try:
         with zipfile.ZipFile(request.path) as archive:
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-            wanted, unread = choose_arrays(name, members)
-            keys = {key: members[spelled] for key, spelled in wanted.items()}
-            check_room(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in keys.values()))
-            arrays = {}
-            for key, member in keys.items():
-                with archive.open(member) as stream:
-                    arrays[key] = (
-                        _spilled(name, member, stream)
-                        if is_spilling()
-                        else np.lib.format.read_array(stream, allow_pickle=False)
-                    )
-            return arrays, unread
+            wanted, unread = _choose_arrays(name, members)
+            chosen = {key: members[spelled] for key, spelled in wanted.items()}
+            check_room(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in chosen.values()))
+            return {key: _read_array(name, archive, member) for key, member in chosen.items()}, unread
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
         raise InputError(f"{name} is not a readable .npz file ({brief(error)}). Write it with numpy.savez.") from None
 
 
-def _spilled(name: str, member: str, stream: IO[bytes]) -> np.ndarray:
-    """Copy one array of an .npz into a memory-mapped file, a block at a time."""
-    shape, is_fortran, dtype = npy_header(stream)
-    array = empty(shape[::-1] if is_fortran else shape, dtype)
-    flat = array.reshape(-1)
-    for part in activity.counted(f"copying {member} of {name}", list(blocks(flat))):
-        flat[part] = np.frombuffer(stream.read(flat[part].nbytes), dtype, len(flat[part]))
+def _read_array(name: str, archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    """Read one array of an .npz a block at a time, so that it can go straight into a memory-mapped file."""
+    with archive.open(member) as stream:
+        shape, is_fortran, dtype = npy_header(stream)
+        array = empty(shape[::-1] if is_fortran else shape, dtype)
+        flat = array.reshape(-1)
+        for part in activity.counted(f"reading {member} of {name}", list(blocks(flat))):
+            flat[part] = np.frombuffer(stream.read(flat[part].nbytes), dtype, len(flat[part]))
     return array.T if is_fortran else array
 
 
@@ -145,7 +139,7 @@ def _declared_bytes(name: str, archive: zipfile.ZipFile, member: str) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def _choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], list[str]]:
     """Return the keys of the splits' arrays, by their spelling in lower case, and a list of all other keys."""
     wanted = {key.lower(): key for key in keys if key.lower() in _WANTED}
     unread = [key for key in keys if key.lower() not in _WANTED]
@@ -155,8 +149,8 @@ def choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], lis
     return wanted, unread
 
 
-def from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: DataSettings) -> Dataset:
-    """Check, split and scale the arrays that `choose_arrays` chose."""
+def _from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: DataSettings) -> Dataset:
+    """Check, split and scale the arrays that `_choose_arrays` chose."""
     name = settings.source
     arrays = {key: _plain(name, key, array) for key, array in raw.items()}
     pairs = _pairs(name, list(arrays))
@@ -175,7 +169,7 @@ def from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: 
         given[split] = Examples(
             x=_channels_last(arrays[x_key], layout),
             y=y.argmax(axis=1) if is_one_hot else y,
-            locate=lambda row, key=y_key: f"{name}, {key}[{row}]",  # type: ignore[misc]
+            locate=partial("{}, {}[{}]".format, name, y_key),
         )
     dataset = assemble(given, settings, "classification" if is_one_hot else None)
     notes = [f"{name}: these arrays are not used: {', '.join(unread)}. {_EXPECTED}"] if unread else []

@@ -35,9 +35,7 @@ def _generate_mnist1d() -> dict[str, np.ndarray]:
 
 
 def _resampled(signal: np.ndarray, length: int) -> np.ndarray:
-    """Stand in for the authors' `interpolate`, with the same bits but without SciPy's set-up, which is most of its
-    time.
-    """
+    """Stand in for the authors' `interpolate`. It gives the same bits without SciPy's slow set-up."""
     return np.interp(_unit_grid(length), _unit_grid(len(signal)), signal)
 
 

@@ -31,15 +31,9 @@ Arrays = dict[str, np.ndarray]
 
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24
-"""Files smaller than this are always read again.
-
-That is quick, and they could change twice in one tick of the clock.
-"""
+"""Files smaller than this are always read again: that is quick, and they could change twice in one clock tick."""
 _SIZES = "sizes.txt"
-"""The file that a cached folder gets last.
-
-It lists the sizes of the others, which shows that the folder is complete.
-"""
+"""The file that a cached folder gets last. It lists the sizes of the others, to show that all are complete."""
 
 
 def cached(key: str, make: Callable[[], Arrays]) -> Arrays:
@@ -82,11 +76,6 @@ def file_digest(path: Path) -> str:
         return {"sha256": np.array(found.hexdigest())}
 
     return str(once_per_version("digest", [path], None, read)["sha256"])
-
-
-def is_cached(key: str) -> bool:
-    """Return whether the cache has a complete folder under this key."""
-    return _is_whole(cache_folder("data") / key)
 
 
 def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
@@ -140,7 +129,7 @@ def in_memory_or_on_disk(settings: DataSettings, version: object, load: Callable
     `version` is a JSON value that changes whenever the source's content does.
     """
     key = f"arrays-{digest([VERSION, REVISION, version, settings.model_dump(exclude={'metrics'})])}"
-    if not is_cached(key):
+    if not _is_whole(cache_folder("data") / key):
         with contextlib.suppress(DoesNotFit):
             return load()
 

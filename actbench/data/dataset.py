@@ -88,6 +88,7 @@ class TrainingData:
     """Whether the host sends each batch, instead of the device holding the splits. The batches are the same."""
     computed_order: ClassVar[bool] = False
     """Whether batches follow `permutation.permuted`, and not a shuffled array of all indices."""
+    _val_subsets: dict[int, Split] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def in_shape(self) -> tuple[int, ...]:
@@ -123,10 +124,6 @@ class TrainingData:
             rows = np.sort(np.random.default_rng(0).choice(len(self.val), most, replace=False))
             self._val_subsets[most] = self.val.take(rows)
         return self._val_subsets[most]
-
-    @functools.cached_property
-    def _val_subsets(self) -> dict[int, Split]:
-        return {}
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read on the host the training examples that `gather` gives on the device. `indices` may have any shape."""

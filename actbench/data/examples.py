@@ -59,12 +59,10 @@ def fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettin
     if train.ndim == 4 and train.dtype == np.uint8:
         mean, deviation = moments(train) if settings.scale else (np.zeros(channels), np.full(channels, 255.0))
         deviation = np.where(deviation == 0, 1.0, deviation)
-        stored = {name: x if x.dtype == np.uint8 else standardised(x, 0, 1) for name, x in xs.items()}
-        return Inputs(stored, (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
+        return Inputs(dict(xs), (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
     check_room(settings.source, sum(4 * x.size for x in xs.values()))
-    mean, deviation, warnings = fit_scaling(
-        xs, f"input {'column' if train.ndim == 2 else 'channel'} {{}}".format, settings
-    )
+    noun = "column" if train.ndim == 2 else "channel"
+    mean, deviation, warnings = fit_scaling(xs, lambda index: f"input {noun} {index}", settings)
     stored = {name: standardised(x, mean, deviation) for name, x in xs.items()}
     for index, column in enumerate(train.T if train.ndim == 2 and channels <= _WIDEST_SEARCHED else ()):
         if leaks.copies_target(stored["train"][:, index], y):

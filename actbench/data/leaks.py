@@ -29,14 +29,18 @@ def duplicates_warning(found: str, split: str) -> str:
     return f"{found}. If they are duplicates, {split} scores are too good."
 
 
-def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
-    """Yield a warning for each pair of splits that share rows with equal inputs and equal targets."""
-    hashes = {name: np.sort(_row_hashes(split.x, 0) + _row_hashes(split.y, 1)) for name, split in splits.items()}
-    for first, second in combinations(hashes, 2):
-        known, others = hashes[first], hashes[second]
+def repeated(hashes: Mapping[str, np.ndarray], noun: str) -> Iterator[str]:
+    """Yield a warning for each pair of splits that share a hash. `noun` names what is hashed, such as a row."""
+    ordered = {name: np.sort(own) for name, own in hashes.items()}
+    for (first, known), (second, others) in combinations(ordered.items(), 2):
         if count := (known[np.searchsorted(known, others).clip(max=len(known) - 1)] == others).sum():
-            what = f"{count:,} of the {len(others):,} {second} rows repeat a {first} row"
+            what = f"{count:,} of the {len(others):,} {second} {noun}s repeat a {first} {noun}"
             yield duplicates_warning(what, second)
+
+
+def repeated_rows(splits: Mapping[str, Split]) -> Iterator[str]:
+    """Return a warning for each pair of splits that share rows with equal inputs and equal targets."""
+    return repeated({name: _row_hashes(split.x, 0) + _row_hashes(split.y, 1) for name, split in splits.items()}, "row")
 
 
 class PassageSample:
@@ -79,10 +83,8 @@ def repeated_passages(splits: Mapping[str, np.ndarray]) -> Iterator[str]:
         sample = PassageSample(sliding_window_view(texts[second], span)[starts], _PASSAGE)
         sample.look_in(texts[first])
         if (share := sample.share) > _STOCK_PHRASES:
-            what = (
-                f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters of the {first} text"
-            )
-            yield duplicates_warning(what, second)
+            what = f"About {share:.0%} of the {second} passages repeat {_PASSAGE} or more characters"
+            yield duplicates_warning(f"{what} of the {first} text", second)
 
 
 def _row_hashes(array: np.ndarray, seed: int) -> np.ndarray:

@@ -48,8 +48,6 @@ class Loader:
     """The `data` keys that the source reads, beyond those that every source reads."""
     tasks: tuple[str, ...] = ("classification", "binary", "regression")
     """The values of `data.task` that suit the source."""
-    prepare: Callable[[Request], None] | None = None
-    """The function that downloads and converts the data, for a source that needs this."""
 
 
 def _load_table(request: Request) -> Dataset:
@@ -62,7 +60,7 @@ _LOADERS = {
     ("mnist1d",): Loader(builtin.mnist1d),
     ("digits",): Loader(builtin.digits, ("scale",)),
     ("diabetes",): Loader(builtin.diabetes, ("scale",), tasks=("regression",)),
-    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir"), prepare=prepare_tfds),
+    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir")),
     (".npz",): Loader(load_npz, _ARRAY_KEYS),
     (".parquet",): Loader(_load_table, _TABLE_KEYS),
     text_suffixes(".csv", ".tsv"): Loader(_load_table, (*_TABLE_KEYS, "delimiter", "encoding")),
@@ -120,8 +118,8 @@ def prepare_dataset(settings: DataSettings, root: Path) -> None:
         root: The folder that paths in the settings are relative to.
     """
     request = Request(settings, root)
-    if prepare := _find_source(request).prepare:
-        prepare(request)
+    if _find_source(request).load is load_tfds:
+        prepare_tfds(request)
 
 
 def _find_source(request: Request) -> Loader:
@@ -147,7 +145,9 @@ def _find_source(request: Request) -> Loader:
     else:
         _refuse_folder(name, request.path)
         _refuse_folder(name, Path(name))  # A name typed in a shell may be relative to the current folder.
-        _refuse_other_format(name, suffix)
+        for suffixes, problem in _FORMATS.items():
+            if suffix in suffixes:
+                raise InputError(f"data.source: {name} {problem}")
         if suffix or "/" in name:
             readable = ", ".join(key for key in sources if key.startswith(".") and not key.endswith((*COMPRESSIONS,)))
             raise InputError(
@@ -173,10 +173,3 @@ def _refuse_folder(name: str, path: Path) -> None:
             "with no data.target. Name a file in it, or join its parts into one."
         )
     raise InputError(f"data.source: {name} is {problem}")
-
-
-def _refuse_other_format(name: str, suffix: str) -> None:
-    """Raise an InputError if the suffix is that of a well-known format that has no reader."""
-    for suffixes, problem in _FORMATS.items():
-        if suffix in suffixes:
-            raise InputError(f"data.source: {name} {problem}")

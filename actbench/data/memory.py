@@ -25,8 +25,7 @@ _MOST_COPIED_BYTES = 2**30
 """The most data that is copied to a CPU device, where the copy shares its memory with the original."""
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _MOST_HELD_BYTES = 2**32
-"""Loading that needs more memory than this goes to disk if there is room, so that it is not repeated by every command.
-"""
+"""Loading that needs more memory than this goes to disk if there is room, so that later commands skip it."""
 _FOLDER: ContextVar[Path | None] = ContextVar("spill folder", default=None)
 
 
@@ -121,6 +120,4 @@ def contiguous(x: np.ndarray) -> np.ndarray:
 
 def rows_of(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `x[rows]`. Inside `spilling`, the rows go straight into a file."""
-    if not is_spilling():
-        return x[rows]
     return np.take(x, rows, axis=0, out=empty((len(rows), *x.shape[1:]), x.dtype), mode="clip")

@@ -1,7 +1,6 @@
 """This module loads one picture as a function from coordinates to colours, and decodes images at their full depth."""
 
 import io
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,13 +13,11 @@ from actbench.errors import InputError, brief
 from actbench.tasks.heads import Field
 
 if TYPE_CHECKING:
-    from PIL import Image, ImageFile
+    from PIL import Image
 
 _FORMATS = ("PNG", "JPEG")
 _BYTES_PER_PIXEL = 120
 """The memory that loading needs at its peak, for colours in float64, coordinates, shuffled rows and the splits."""
-
-
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_DEPTH_AT = 24
 _LOW_BYTES = {
@@ -28,10 +25,7 @@ _LOW_BYTES = {
     "RGBA;16B": ("RGBA;16L", [0, 1, 2, 3]),
     "LA;16B": ("RGBA", [1, 1, 1, 3]),
 }
-"""Pillow keeps only the high byte of these 16-bit layouts.
-
-Each maps to a layout and channels that give the low byte.
-"""
+"""Pillow keeps only the high byte of these 16-bit layouts. Each maps to a layout and channels of the low byte."""
 
 
 def load_picture(request: Request) -> Dataset:
@@ -69,7 +63,7 @@ def _read(request: Request) -> tuple[np.ndarray, tuple[str, ...]]:
             check_host(name, _BYTES_PER_PIXEL * file.width * file.height)
             if file.format == "PNG" and getattr(file, "is_animated", False):
                 warnings.append(f"{name} has several frames, and only the first is fitted.")
-            levels = decode_rgba(content, upright=True, formats=_FORMATS)
+            levels = decode_rgba(file, content, upright=True)
     except InputError:
         raise
     except Image.UnidentifiedImageError:
@@ -93,27 +87,23 @@ def is_16_bit(content: bytes) -> bool:
     return content.startswith(_PNG_SIGNATURE) and content[_PNG_DEPTH_AT : _PNG_DEPTH_AT + 1] == b"\x10"
 
 
-def decode_rgba(content: bytes, upright: bool, formats: Sequence[str] | None = None) -> np.ndarray:
+def decode_rgba(image: "Image.Image", content: bytes, upright: bool) -> np.ndarray:
     """Decode an image to shape (height, width, 4), in uint16 for a 16-bit PNG and otherwise in uint8.
 
-    `upright` applies the orientation in its EXIF tag, and `formats` limits the formats that Pillow tries.
+    `content` is the file that the image was opened from, and `upright` applies the orientation in its EXIF tag.
     """
     from PIL import Image, ImageOps
-
-    def opened() -> "ImageFile.ImageFile":
-        return Image.open(io.BytesIO(content), formats=tuple(formats) if formats else None)
 
     def decoded(image: "Image.Image") -> "Image.Image":
         return ImageOps.exif_transpose(image) if upright else image
 
     if not is_16_bit(content):
-        return np.asarray(decoded(opened()).convert("RGBA"))
-    image = opened()
+        return np.asarray(decoded(image).convert("RGBA"))
     pixels = np.asarray(decoded(image)).astype(np.uint16)
     if pixels.ndim == 2:
         pixels = np.repeat(pixels[..., None], 3, axis=-1)
     else:
-        again = opened()
+        again = Image.open(io.BytesIO(content), formats=("PNG",))
         (tile,) = again.tile
         layout, channels = _LOW_BYTES[str(tile.args)]
         again.tile = [tile._replace(args=layout)]

@@ -1,6 +1,7 @@
 """A `Request` is what a loader receives. It locates the source's file, and decompresses and decodes its text."""
 
 import contextlib
+import functools
 import importlib
 import os
 import unicodedata
@@ -42,12 +43,6 @@ def text_suffixes(*suffixes: str) -> tuple[str, ...]:
     return tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
 
 
-def suffix_of(file: str) -> str:
-    """Return a file's suffix in lower case, together with that of its compression, as in `.csv.gz`."""
-    name = Path(file.lower())
-    return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
-
-
 def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Read an .npy header, and return the array's shape, whether it is in Fortran order, and its dtype.
 
@@ -59,24 +54,33 @@ def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 @dataclass(frozen=True)
 class Request:
-    """A config's `data` section, with the folder that its paths are relative to."""
+    """A config's `data` section, with the folder that its paths are relative to and the file that is to be read."""
 
     settings: DataSettings
     root: Path
+    member: str | None = None
+    """One of the files of a source that is a folder or a glob. Without it, the file is the source itself."""
 
     @property
+    def name(self) -> str:
+        """The file's path as the config would spell it."""
+        return self.member or self.settings.source
+
+    @functools.cached_property
     def path(self) -> Path:
-        return self.root / Path(self.settings.source).expanduser()
+        return self.root / (self.member or Path(self.settings.source).expanduser())
 
     @property
     def suffix(self) -> str:
-        return suffix_of(self.settings.source)
+        """The file's suffix in lower case, together with that of its compression, as in `.csv.gz`."""
+        name = Path(self.name.lower())
+        return Path(name.stem).suffix + name.suffix if name.suffix in COMPRESSIONS else name.suffix
 
     def check_memory(self, copies: int) -> None:
         """Refuse the file if `copies` times its decompressed size does not fit in memory."""
         with self._open("rb") as stream:
             size = stream.seek(0, os.SEEK_END)
-        check_host(self.settings.source, copies * size)
+        check_host(self.name, copies * size)
 
     @contextlib.contextmanager
     def _open(self, mode: str, encoding: str | None = None) -> Iterator[IO[Any]]:
@@ -89,7 +93,7 @@ class Request:
                 if not module or isinstance(error, UnicodeError | MemoryError):
                     raise
                 raise InputError(
-                    f"{self.settings.source} is damaged, or is not compressed as its name says ({brief(error)})"
+                    f"{self.name} is damaged, or is not compressed as its name says ({brief(error)})"
                 ) from None
 
     def read_text(self) -> str:
@@ -98,18 +102,18 @@ class Request:
 
     def text_parts(self, by_line: bool = False) -> Iterator[str]:
         """Yield the file's text in blocks or lines, without a byte-order mark, and with line feeds as line ends."""
-        name, encoding = self.settings.source, self.settings.encoding
-        fix = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
+        encoding = self.settings.encoding
         try:
             with self._open("rt", encoding) as stream:
                 for number, text in enumerate(stream if by_line else iter(lambda: stream.read(_CHUNK_CHARACTERS), "")):
                     if "\0" in text:
+                        problem = f"has NUL characters, so it is not text in the {encoding} encoding"
                         break
                     yield text if number else text.removeprefix("\ufeff")
                 else:
                     return
         except UnicodeError as error:
-            refuse_disguised(name, self.path)
-            raise InputError(f"{name} is not in the {encoding} encoding ({error}). {fix}") from None
-        refuse_disguised(name, self.path)
-        raise InputError(f"{name} has NUL characters, so it is not text in the {encoding} encoding. {fix}")
+            problem = f"is not in the {encoding} encoding ({error})"
+        refuse_disguised(self.name, self.path)
+        fix = 'Save it as UTF-8, or set data.encoding, such as to "cp1252" or "utf-16".'
+        raise InputError(f"{self.name} {problem}. {fix}")

@@ -17,13 +17,13 @@ SPLIT_NAMES = {
 """The names that data sets give to each split, in order of preference."""
 
 
-def fractions(settings: DataSettings) -> dict[str, float]:
-    """Return the fraction of each held-out split that the settings ask for.
+def fractions(settings: DataSettings, given: Collection[str] = ()) -> dict[str, float]:
+    """Return the fraction of each held-out split that the settings ask for, and that the source has not `given`.
 
     The test split comes first and is drawn first, so that `val_fraction` does not move it.
     """
     both = {"test": settings.test_fraction, "val": settings.val_fraction}
-    return {name: fraction for name, fraction in both.items() if fraction}
+    return {name: fraction for name, fraction in both.items() if fraction and name not in given}
 
 
 def held_out(total: int, fraction: float) -> int:
@@ -37,10 +37,9 @@ def passages(settings: DataSettings, total: int, given: Collection[str] = ()) ->
     A held-out split that the source has `given` is left out.
     """
     spans, end = {}, total
-    for name, fraction in fractions(settings).items():
-        if name not in given:
-            start = max(0, end - held_out(total, fraction))
-            spans[name], end = (start, end), start
+    for name, fraction in fractions(settings, given).items():
+        start = max(0, end - held_out(total, fraction))
+        spans[name], end = (start, end), start
     return {"train": (0, end)} | dict(reversed(spans.items()))
 
 
@@ -54,9 +53,7 @@ def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = (
     left = np.bincount(strata)
     queues = np.split(grouped, np.cumsum(left)[:-1])
     rows = {}
-    for name, fraction in fractions(settings).items():
-        if name in given:
-            continue
+    for name, fraction in fractions(settings, given).items():
         count = held_out(len(strata), fraction)
         if count > (left - 1).sum():
             raise InputError(

@@ -4,8 +4,8 @@ Every other column becomes features, by an encoder that is fitted on the trainin
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,9 @@ _NAMELESS = re.compile(r"|Unnamed: \d+")
 """The names that an index gets when pandas saves it as a column."""
 _SHOWN = 6
 _BLOCK_ROWS = 10_000
+
+_Rows = Mapping[str, np.ndarray]
+"""The indices of each split's rows in the table."""
 
 
 def load_table(request: Request) -> Dataset:
@@ -69,11 +72,8 @@ def load_table(request: Request) -> Dataset:
     columns = [read_column(sheet, index, settings, index in categorical | sheet.categorical) for index in used]
     examples = Examples(rows, y, lambda row: sheet.locate(target, int(rows[row])))
     dataset = assemble({"train": examples}, settings, task, partial(_fit_columns, columns))
-    if (
-        dataset.classes
-        and labels.labels is None
-        and (twins := numbers_as_categories(sheet, target, labels.values).doubt)
-    ):
+    are_numbered = dataset.classes and labels.labels is None
+    if are_numbered and (twins := numbers_as_categories(sheet, target, labels.values).doubt):
         warnings.append(f"{twins}, and are read as one class. To keep them apart, add it to data.categorical.")
     notes = dict(zip(used, dataset.columns, strict=True)) | {target: ColumnNote(labels.name, "target")}
     return replace(
@@ -99,45 +99,19 @@ def _read_target(sheet: Sheet, index: int, settings: DataSettings, categorical: 
 
 
 @dataclass(frozen=True)
-class _Numbers:
-    """The encoder of numbers: one scaled feature, and a second that marks missing cells if training has any."""
+class _Encoder:
+    """The way in which one column becomes features, with what fitting it on the training rows found out."""
 
-    median: float
-    mean: float
-    deviation: float
     width: int
-
-    def write(self, values: np.ndarray, out: np.ndarray) -> None:
-        missing = np.isnan(values)
-        out[0] = standardised(np.where(missing, self.median, values), self.mean, self.deviation)
-        out[1:] = missing
-
-
-@dataclass(frozen=True)
-class _OneHot:
-    """The encoder of categories: one feature for each that is kept, with -1 for missing. Any other gives zeros."""
-
-    kept: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-
-    @property
-    def width(self) -> int:
-        return len(self.kept)
-
-    def write(self, values: np.ndarray, out: np.ndarray) -> None:
-        np.equal(self.kept[:, None], values, out=out, casting="unsafe")
+    write: Callable[[np.ndarray, np.ndarray], object]
+    """A function that takes the column's values in some rows, and fills an array of shape (width, rows)."""
+    note: ColumnNote
+    warnings: list[str]
 
 
-Fitted = tuple[_Numbers | _OneHot, ColumnNote, list[str]]
-
-
-def _fit_columns(
-    columns: Sequence[Column], rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings
-) -> Inputs:
-    """Fit an encoder to each column, and return each split's features, of shape (rows, features).
-
-    `rows` holds each split's rows in the table, and `y` the training targets.
-    """
-    encoders, notes, warnings = zip(*(_fit(column, rows, y, settings) for column in columns), strict=True)
+def _fit_columns(columns: Sequence[Column], rows: _Rows, y: np.ndarray, settings: DataSettings) -> Inputs:
+    """Fit an encoder to each column, and return each split's features. `y` holds the training targets."""
+    encoders = [_fit(column, rows, y, settings) for column in columns]
     ends = np.cumsum([encoder.width for encoder in encoders])
     if not ends[-1]:
         raise InputError(f"{settings.source}: no input column is left. Each is empty or an identifier.")
@@ -151,26 +125,28 @@ def _fit_columns(
             for column, encoder, end in zip(columns, encoders, ends, strict=True):
                 encoder.write(column.values[block], features[end - encoder.width : end])
             stored[split][start : start + _BLOCK_ROWS] = features.T
-    return Inputs(stored, columns=notes, warnings=tuple(warning for each in warnings for warning in each))
+    warnings = tuple(warning for encoder in encoders for warning in encoder.warnings)
+    return Inputs(stored, columns=tuple(encoder.note for encoder in encoders), warnings=warnings)
 
 
-def _fit(column: Column, rows: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Fitted:
+def _fit(column: Column, rows: _Rows, y: np.ndarray, settings: DataSettings) -> _Encoder:
     values, missing = column.values[rows["train"]], column.missing[rows["train"]]
     if missing.any():
         values, y = values[~missing], y[~missing]
     if missing.all():
         warning = f"Column {column.name!r} is empty in the training rows, and is left out."
-        return _OneHot(), ColumnNote(column.name, "ignored", "empty"), [warning]
+        return _Encoder(0, lambda values, out: None, ColumnNote(column.name, "ignored", "empty"), [warning])
     if column.labels is None:
-        encoder, note, warnings = _fit_numbers(column, values, rows, settings)
+        encoder = _fit_numbers(column, values, rows, settings)
     else:
-        encoder, note, warnings = _fit_categories(column, values, int(missing.sum()), settings)
+        encoder = _fit_categories(column, values, int(missing.sum()), settings)
     if leaks.copies_target(values, y, is_category=column.labels is not None):
-        warnings.append(f"Column {column.name!r} looks like a copy of the target. If it is, add it to data.ignore.")
-    return encoder, note, warnings
+        encoder.warnings.append(_looks_like(column, "a copy of the target"))
+    return encoder
 
 
-def _fit_numbers(column: Column, present: np.ndarray, rows: Mapping[str, np.ndarray], settings: DataSettings) -> Fitted:
+def _fit_numbers(column: Column, present: np.ndarray, rows: _Rows, settings: DataSettings) -> _Encoder:
+    """Encode numbers as one scaled feature, and a second that marks missing cells if training has any."""
     n_missing = len(rows["train"]) - len(present)
     median = float(np.median(present)) if column.missing.any() else np.nan
     imputed = np.concatenate([present, np.full(n_missing, median)]) if n_missing else present
@@ -180,19 +156,25 @@ def _fit_numbers(column: Column, present: np.ndarray, rows: Mapping[str, np.ndar
     if n_missing:
         detail += f"; {n_missing:,} missing, filled with {median:g} and marked"
     if leaks.is_numbering(column.name, present):
-        warnings.append(_identifier(column))
-    encoder = _Numbers(median, mean.item(), deviation.item(), 2 if n_missing else 1)
-    return encoder, ColumnNote(column.name, "number", detail), warnings
+        warnings.append(_looks_like(column, "an identifier"))
+
+    def write(values: np.ndarray, out: np.ndarray) -> None:
+        missing = np.isnan(values)
+        out[0] = standardised(np.where(missing, median, values), mean.item(), deviation.item())
+        out[1:] = missing
+
+    return _Encoder(2 if n_missing else 1, write, ColumnNote(column.name, "number", detail), warnings)
 
 
-def _fit_categories(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> Fitted:
+def _fit_categories(column: Column, present: np.ndarray, n_missing: int, settings: DataSettings) -> _Encoder:
+    """Encode categories as one feature for each that is kept, with -1 for missing. Any other gives zeros."""
     assert column.labels is not None
     counts = np.bincount(present)
     kept = np.flatnonzero(counts)
     distinct, warnings = len(kept), [column.doubt] if column.doubt else []
     if len(present) >= leaks.MIN_ROWS and distinct > len(present) / 2:
         kept = np.flatnonzero(counts > 1)
-        warnings.append(_identifier(column))
+        warnings.append(_looks_like(column, "an identifier"))
     if len(kept) > settings.max_categories:
         kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")[: settings.max_categories]])
         warnings.append(
@@ -206,8 +188,9 @@ def _fit_categories(column: Column, present: np.ndarray, n_missing: int, setting
     detail += (f": {', '.join(labels[:_SHOWN])}" if labels else "") + (", ..." if len(kept) > _SHOWN else "")
     if n_missing:
         kept, detail = np.append(kept, -1), f"{detail}; {n_missing:,} missing, a category of their own"
-    return _OneHot(kept), ColumnNote(column.name, "category", detail), warnings
+    write = partial(np.equal, kept[:, None], casting="unsafe")
+    return _Encoder(len(kept), write, ColumnNote(column.name, "category", detail), warnings)
 
 
-def _identifier(column: Column) -> str:
-    return f"Column {column.name!r} looks like an identifier. If it is, add it to data.ignore."
+def _looks_like(column: Column, what: str) -> str:
+    return f"Column {column.name!r} looks like {what}. If it is, add it to data.ignore."

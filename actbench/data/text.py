@@ -15,11 +15,10 @@ from actbench.data.splits import passages
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, Language
 
-SAMPLE_WINDOWS = 128
+_SAMPLE_WINDOWS = 128
 NEEDS_CONTEXT = "text needs a language model, which has a `context` argument, such as transformer or llama"
 _BYTES_PER_CHARACTER = 24
-"""The memory that loading needs at its peak, for the text, its code points, their indices, the tokens and the windows.
-"""
+"""The memory that loading needs at its peak, for the text, its code points and indices, the tokens and windows."""
 
 
 def windows(stream: Split, context: int) -> Split:
@@ -50,8 +49,13 @@ class TextData(TrainingData):
         return (self.context,)
 
     @property
+    def stride(self) -> int:
+        """The number of positions from the start of one training window to that of the next."""
+        return 1
+
+    @property
     def n_train(self) -> int:
-        return len(self.train) - self.context + 1
+        return (len(self.train) - self.context) // self.stride + 1
 
     @property
     def examples_per_epoch(self) -> float:
@@ -61,8 +65,8 @@ class TextData(TrainingData):
     @functools.cached_property
     def sample(self) -> Split:
         whole = len(self.train) // self.context
-        starts = self.context * np.linspace(0, whole - 1, min(SAMPLE_WINDOWS, whole)).astype(int)
-        return Split(*self.read(starts))
+        starts = self.context * np.linspace(0, whole - 1, min(_SAMPLE_WINDOWS, whole)).astype(int)
+        return Split(*self.read(starts // self.stride))
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x, y = super().read(indices[..., None] + np.arange(self.context))

@@ -229,7 +229,7 @@ def _decode(content: bytes, feature: Any) -> np.ndarray:
     with Image.open(io.BytesIO(content)) as image:
         if image.mode in ("L", "LA", "RGB", "RGBA") and not is_16_bit(content) and feature.np_dtype != np.uint16:
             return feature.decode_example_np(content)
-    rgba = decode_rgba(content, upright=False)
+        rgba = decode_rgba(image, content, upright=False)
     if rgba.dtype != feature.np_dtype:
         rgba = (rgba >> 8).astype(np.uint8) if rgba.dtype == np.uint16 else rgba * np.uint16(257)
     channels = feature.shape[-1] or 3

@@ -43,8 +43,8 @@ class Bytes:
 class Trained:
     """A tokenizer of Hugging Face's `tokenizers`, set to encode a text whole, literally and without randomness."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, path: Path) -> None:
+        self._tokenizer, self.path = tokenizer, path
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True  # A special token's spelling within a document is only text.
@@ -107,35 +107,36 @@ def _sizes(text: str, offsets: list[tuple[int, int]]) -> np.ndarray:
 class Bpe:
     """A byte-level BPE that is still to be trained."""
 
-    vocab: int
+    size: int
 
-    def train(self, texts: Iterable[str], path: Path) -> None:
-        """Train the BPE on these texts, and write its tokenizer.json to `path`."""
+    def train(self, texts: Iterable[str], path: Path) -> Trained:
+        """Train the BPE on these texts, write its tokenizer.json to `path`, and return it as it is read from there."""
         library = llm_library("tokenizers", "data.tokenizer")
         byte_level = library.pre_tokenizers.ByteLevel
         tokenizer = library.Tokenizer(library.models.BPE())
         tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), library.decoders.ByteLevel()
         trainer = library.trainers.BpeTrainer(
-            vocab_size=self.vocab,
+            vocab_size=self.size,
             special_tokens=[END_OF_TEXT],
             initial_alphabet=byte_level.alphabet(),
             show_progress=False,
         )
         tokenizer.train_from_iterator(texts, trainer)
         path.write_text(tokenizer.to_str(), "utf-8")
+        return read_tokenizer(path)
 
 
 def read_tokenizer(path: Path) -> Trained:
     library = llm_library("tokenizers", "data.tokenizer")
     try:
-        return Trained(library.Tokenizer.from_str(path.read_text("utf-8-sig")))
+        return Trained(library.Tokenizer.from_str(path.read_text("utf-8-sig")), path)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"data.tokenizer: {path} is not a readable tokenizer.json ({brief(error)})") from None
 
 
 @concerning("data.tokenizer")
-def find_tokenizer(name: str, root: Path) -> Bytes | Bpe | Path:
-    """Return the tokenizer that `data.tokenizer` names, or the path of its tokenizer.json, downloaded if need be."""
+def find_tokenizer(name: str, root: Path) -> Tokenizer | Bpe:
+    """Return the tokenizer that `data.tokenizer` names, after downloading it if need be."""
     if name == "bytes":
         return Bytes()
     if re.fullmatch(r"bpe *(\(.*\))?", name, re.DOTALL):
@@ -149,11 +150,11 @@ def find_tokenizer(name: str, root: Path) -> Bytes | Bpe | Path:
         return Bpe(vocab)
     path = root / Path(name).expanduser()
     if path.is_file():
-        return path
+        return read_tokenizer(path)
     if name.lower().endswith(".json"):
         raise InputError(f"there is no file {path}. Paths are relative to the config file.")
     if name.endswith(")") or name.lower() in ("byte", "bytes", "bpe", "char", "chars", "characters"):
         raise InputError(f"cannot read {name!r}. {_FORMS}")
     if found := fetch(name, "tokenizer.json", root):
-        return found
+        return read_tokenizer(found)
     raise InputError(f"no tokenizer.json was found for {name}. {_FORMS}")

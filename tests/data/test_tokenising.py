@@ -71,6 +71,11 @@ def test_files_of_another_type_among_the_texts_are_named(tmp_path, load):
     assert "of b.md, c.md" in load("texts (1)/*.md").origins["train"]
 
 
+def test_a_tilde_that_begins_a_matched_name_is_no_home_folder(tmp_path, load):
+    (tmp_path / "~draft.jsonl").write_text(lines(documents()))
+    assert texts_of(load("*.jsonl", val_fraction=0, test_fraction=0), "train") == documents()
+
+
 def test_one_long_document_is_cut_into_passages_and_tokenised_as_if_whole(load_file, monkeypatch):
     monkeypatch.setattr("actbench.data.request._CHUNK_CHARACTERS", 25_000)
     (text,) = documents(1, 20_000)

@@ -5,29 +5,34 @@
 
 import hashlib
 from dataclasses import replace
-from pathlib import Path
 
 from actbench.data.dataset import Dataset
 from actbench.data.request import Request
 from actbench.data.splits import SPLITS, passages
-from actbench.data.tokenizers import Bpe, Tokenizer, find_tokenizer, read_tokenizer
+from actbench.data.tokenizers import Bpe, find_tokenizer
 from actbench.data.tokens.corpus import from_text
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
-from actbench.data.tokens.files import Files, Stream, find_files, listing, open_shard
+from actbench.data.tokens.files import TOKEN_SUFFIXES, Files, Stream, find_files, listing, open_shard
 from actbench.errors import InputError
 
 
 def load_tokens(request: Request) -> Dataset:
     """Load a file, a folder or a glob of tokens, or of text that is to be tokenised."""
-    files = find_files(request)
-    dataset = (_from_tokens if files.are_tokens else from_text)(files, request)
-    return replace(dataset, warnings=(*files.warnings, *dataset.warnings))
+    files, warnings = find_files(request)
+    dataset = (_from_tokens if files["train"][0].suffix in TOKEN_SUFFIXES else from_text)(files, request)
+    return replace(dataset, warnings=(*warnings, *dataset.warnings))
 
 
 def _from_tokens(files: Files, request: Request) -> TokenDataset:
     """Load token files. A split that has no files of its own is a passage from the end of the training tokens."""
-    settings, tokenizer = request.settings, _tokenizer(request)
-    parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.by_split.items()}
+    settings = request.settings
+    tokenizer = None if settings.tokenizer is None else find_tokenizer(settings.tokenizer, request.root)
+    if isinstance(tokenizer, Bpe):
+        raise InputError(
+            f"data.tokenizer: a BPE is trained on text, and {settings.source} holds tokens. "
+            "Name the tokenizer that made them, or set data.vocab_size instead."
+        )
+    parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.items()}
     whole = parts["train"]
     if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
         for name, (start, end) in spans.items():
@@ -45,15 +50,3 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
     )
     warnings = (*dataset.warnings, *[unknown] * (sizes is None))
     return replace(dataset, warnings=warnings, vocabulary=tokenizer.vocabulary, tokenizer=settings.tokenizer)
-
-
-def _tokenizer(request: Request) -> Tokenizer | None:
-    if request.settings.tokenizer is None:
-        return None
-    chosen = find_tokenizer(request.settings.tokenizer, request.root)
-    if isinstance(chosen, Bpe):
-        raise InputError(
-            f"data.tokenizer: a BPE is trained on text, and {request.settings.source} holds tokens. "
-            "Name the tokenizer that made them, or set data.vocab_size instead."
-        )
-    return read_tokenizer(chosen) if isinstance(chosen, Path) else chosen

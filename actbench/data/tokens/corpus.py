@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actbench import activity
+from actbench.config import DataSettings
 from actbench.data.cache import cached_folder, file_digest, once_per_version
-from actbench.data.leaks import duplicates_warning
+from actbench.data.leaks import repeated
 from actbench.data.request import Request
 from actbench.data.splits import SPLITS, carve, fractions, held_out, passages
-from actbench.data.tokenizers import END_OF_TEXT, Bpe, Tokenizer, find_tokenizer, read_tokenizer
+from actbench.data.tokenizers import END_OF_TEXT, Bpe, Tokenizer, Trained, find_tokenizer, read_tokenizer
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
-from actbench.data.tokens.files import JSON_SUFFIXES, LINES_SUFFIXES, File, Files, Shard, Stream, listing
+from actbench.data.tokens.files import JSON_SUFFIXES, LINES_SUFFIXES, Files, Shard, Stream, listing
 from actbench.errors import InputError, brief
 from actbench.records.base import digest
 
@@ -52,19 +53,18 @@ def from_text(files: Files, request: Request) -> TokenDataset:
     settings = request.settings
     name = settings.tokenizer or "bytes"
     chosen = find_tokenizer(name, request.root)
-    known = read_tokenizer(chosen) if isinstance(chosen, Path) else chosen
-    paths = [file.path for own in files.by_split.values() for file in own]
+    paths = [file.path for own in files.values() for file in own]
     contents = once_per_version("texts", paths, None, lambda: {"digests": np.array(list(map(file_digest, paths)))})
     key = [
         _REVISION,
-        {split: [file.name for file in own] for split, own in files.by_split.items()},
+        {split: [file.name for file in own] for split, own in files.items()},
         contents["digests"].tolist(),
         settings.model_dump(include=_KEYS),
-        file_digest(chosen) if isinstance(chosen, Path) else chosen.vocab if isinstance(chosen, Bpe) else name,
+        file_digest(chosen.path) if isinstance(chosen, Trained) else chosen.size if isinstance(chosen, Bpe) else name,
     ]
-    folder = cached_folder(f"tokens-{digest(key)}", lambda folder: _tokenise(_Corpus(files, request), known, folder))
+    folder = cached_folder(f"tokens-{digest(key)}", lambda folder: _tokenise(_Corpus(files, settings), chosen, folder))
     notes = json.loads((folder / "notes.json").read_bytes())
-    tokenizer = read_tokenizer(folder / "tokenizer.json") if isinstance(known, Bpe) else known
+    tokenizer = read_tokenizer(folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
     parts = {}
     for split, origin in notes["origins"].items():
         tokens = Stream([Shard.of(f"the {split} tokens in {folder}", folder / f"{split}.bin", _dtype(tokenizer))])
@@ -72,12 +72,12 @@ def from_text(files: Files, request: Request) -> TokenDataset:
         if split != "train":
             sizes = Stream([Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", "<u2")])
             parts[split] = Part(tokens, origin, sizes, notes["sizes"][split])
-    dataset = token_dataset(parts, settings, known.vocab if isinstance(known, Bpe) else tokenizer.size)
+    dataset = token_dataset(parts, settings, chosen.size)
     return replace(
         dataset,
         warnings=(*notes["warnings"], *dataset.warnings),
         vocabulary=tokenizer.vocabulary,
-        tokenizer=f"{name}, kept as {folder / 'tokenizer.json'}" if isinstance(known, Bpe) else name,
+        tokenizer=f"{name}, kept as {folder / 'tokenizer.json'}" if isinstance(chosen, Bpe) else name,
     )
 
 
@@ -88,20 +88,17 @@ def _dtype(tokenizer: Tokenizer) -> np.dtype:
 class _Corpus:
     """The documents of each split. The constructor reads all files, to check them and to count their documents."""
 
-    def __init__(self, files: Files, request: Request) -> None:
-        self._files, self._request = files.by_split, request
+    def __init__(self, files: Files, settings: DataSettings) -> None:
+        self._files, self._source = files, settings.source
         self.warnings: list[str] = []
-        settings = request.settings
         found = {split: self._census(split) for split in self._files}
         lengths, hashes = found["train"]
-        drawn = {name: share for name, share in fractions(settings).items() if name not in found}
+        drawn = fractions(settings, found)
         self._owners = np.zeros(len(lengths), np.int8)
         """The index in SPLITS of the split that each document of the training files belongs to."""
         self._spans: dict[str, tuple[int, int]] = {}
         """Each split's range of characters in the training files, if they have too few documents to draw from."""
-        self.origins = {
-            name: f"{_documents(len(found[name][0]))} of {listing(own)}" for name, own in self._files.items()
-        }
+        self.origins = {name: f"{_documents(len(found[name][0]))} of {listing(own)}" for name, own in files.items()}
         if drawn and sum(held_out(len(lengths), share) for share in drawn.values()) < len(lengths):
             for name, rows in carve(settings, self._owners.astype(int), found).items():
                 self._owners[rows], found[name] = SPLITS.index(name), (lengths[rows], hashes[rows])
@@ -117,22 +114,20 @@ class _Corpus:
             self.origins |= {name: f"characters {a + 1:,} to {b:,} of {place}" for name, (a, b) in self._spans.items()}
         self.characters = {name: int(own.sum()) for name, (own, _) in found.items()}
         self.characters |= {name: end - start for name, (start, end) in self._spans.items()}
-        self.warnings += _repeated({name: found[name][1] for name in SPLITS if name in found})
+        self.warnings += repeated({name: found[name][1] for name in SPLITS if name in found}, "document")
 
     def _census(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the length and a hash of each document in the split's files."""
         lengths, hashes = array.array("q"), bytearray()
         for file in activity.counted(f"reading the {split} text", self._files[split]):
-            for text, is_first in pieces(file, self._request):
+            for text, is_first in _pieces(file):
                 if is_first:
                     lengths.append(0)
                     hashes += bytes(8)
                 lengths[-1] += len(text)
                 hashes[-8:] = hashlib.blake2b(hashes[-8:] + text.strip().encode(), digest_size=8).digest()
         if not lengths:
-            raise InputError(
-                f"{self._request.settings.source} has no {split} text: {listing(self._files[split])} is blank"
-            )
+            raise InputError(f"{self._source} has no {split} text: {listing(self._files[split])} is blank")
         return np.array(lengths), np.frombuffer(hashes, np.uint64)
 
     def pieces(self, held_out_files: bool = True) -> Iterator[tuple[str, Piece]]:
@@ -151,28 +146,21 @@ class _Corpus:
                 yield from ((split, piece) for piece in self._read(split))
 
     def _read(self, split: str) -> Iterator[Piece]:
-        return (piece for file in self._files[split] for piece in pieces(file, self._request))
+        return (piece for file in self._files[split] for piece in _pieces(file))
 
 
 def _documents(count: int) -> str:
     return f"{count:,} document{'s' * (count != 1)}"
 
 
-def _repeated(hashes: dict[str, np.ndarray]) -> Iterator[str]:
-    for first, second in itertools.combinations(hashes, 2):
-        if count := int(np.isin(hashes[second], hashes[first]).sum()):
-            what = f"{count:,} of the {len(hashes[second]):,} {second} documents repeat a {first} document"
-            yield duplicates_warning(what, second)
-
-
 def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
     """Write into the folder each split's tokens, the bytes that each held-out token stands for, and notes on both."""
     warnings = list(corpus.warnings)
     tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
-    if isinstance(chosen, Bpe) and tokenizer.size < chosen.vocab:
-        warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.vocab:,} tokens.")
+    if isinstance(chosen, Bpe) and tokenizer.size < chosen.size:
+        warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.size:,} tokens.")
     splits = [split for split in SPLITS if split in corpus.origins]
-    dtype, sizes_digests = _dtype(tokenizer), {split: hashlib.sha256() for split in splits}
+    dtype = _dtype(tokenizer)
     start = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
     with contextlib.ExitStack() as stack:
         tokens_out = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in splits}
@@ -188,12 +176,10 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
             for piece, (tokens, sizes) in zip(batch, encoded, strict=True):
                 tokens_out[split].write(start.tobytes() * piece.is_first + tokens.astype(dtype).tobytes())
                 if sizes is not None:
-                    content = bytes(2 * len(start) * piece.is_first) + sizes.astype("<u2").tobytes()
-                    sizes_out[split].write(content)
-                    sizes_digests[split].update(content)
+                    sizes_out[split].write(bytes(2 * len(start) * piece.is_first) + sizes.astype("<u2").tobytes())
     notes = {
         "origins": {split: corpus.origins[split] for split in splits},
-        "sizes": {split: found.hexdigest() for split, found in sizes_digests.items()},
+        "sizes": {split: file_digest(folder / f"{split}.sizes") for split in splits[1:]},
         "warnings": warnings,
     }
     (folder / "notes.json").write_text(json.dumps(notes))
@@ -203,11 +189,9 @@ def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
     """Train a BPE on the training split, save it at `path`, and return it."""
     own = (pair for pair in corpus.pieces(held_out_files=False) if pair[0] == "train")
     texts = (piece.text for _, piece in _shown("training the tokenizer", own, corpus.characters["train"]))
+    every = max(1, math.ceil(corpus.characters["train"] / _BPE_CHARACTERS))
     with activity.doing("training the tokenizer"):
-        bpe.train(
-            itertools.islice(texts, 0, None, max(1, math.ceil(corpus.characters["train"] / _BPE_CHARACTERS))), path
-        )
-    return read_tokenizer(path)
+        return bpe.train(itertools.islice(texts, 0, None, every), path)
 
 
 def _shown(description: str, found: Iterable[tuple[str, Piece]], characters: int) -> Iterator[tuple[str, Piece]]:
@@ -228,15 +212,11 @@ def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Pie
     yield from waiting.items()
 
 
-def pieces(file: File, request: Request) -> Iterator[Piece]:
+def _pieces(file: Request) -> Iterator[Piece]:
     """Return the pieces of the file's documents in order, leaving out blank documents."""
-    own = Request(request.settings.model_copy(update={"source": file.name}), request.root)
-    if own.suffix == ".parquet":
-        documents = _rows(file, request.settings.text_field)
-    elif own.suffix in (*LINES_SUFFIXES, *JSON_SUFFIXES):
-        documents = _lines(own)
-    else:
-        return _plain(own.text_parts())
+    if file.suffix not in (".parquet", *LINES_SUFFIXES, *JSON_SUFFIXES):
+        return _plain(file.text_parts())
+    documents = _rows(file) if file.suffix == ".parquet" else _lines(file)
     return (piece for document in documents for piece in _document(document))
 
 
@@ -270,9 +250,9 @@ def _plain(blocks: Iterable[str]) -> Iterator[Piece]:
     yield from _document(rest, is_first)
 
 
-def _lines(request: Request) -> Iterator[str]:
-    name, field = request.settings.source, request.settings.text_field
-    for number, line in enumerate(request.text_parts(by_line=True), 1):
+def _lines(file: Request) -> Iterator[str]:
+    name, field = file.name, file.settings.text_field
+    for number, line in enumerate(file.text_parts(by_line=True), 1):
         if not (line := line.strip().removeprefix("\ufeff")):
             continue
         place = f"{name}, line {number:,}"
@@ -288,21 +268,20 @@ def _lines(request: Request) -> Iterator[str]:
         yield _text(record[field] if isinstance(record, dict) else record, place, field)
 
 
-def _rows(file: File, field: str) -> Iterator[str]:
+def _rows(file: Request) -> Iterator[str]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    name, field = file.name, file.settings.text_field
     try:
         with pq.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as table:
             if field not in table.schema_arrow.names:
-                raise _lacks(file.name, "column", field, table.schema_arrow.names)
+                raise _lacks(name, "column", field, table.schema_arrow.names)
             batches = table.iter_batches(1024, columns=[field])
             for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-                yield _text(
-                    value.decode() if isinstance(value, bytes) else value, f"{file.name}, row {number:,}", field
-                )
+                yield _text(value.decode() if isinstance(value, bytes) else value, f"{name}, row {number:,}", field)
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{file.name} is not a readable Parquet file of text ({brief(error)})") from None
+        raise InputError(f"{name} is not a readable Parquet file of text ({brief(error)})") from None
 
 
 def _lacks(place: str, kind: str, field: str, names: Iterable[str]) -> InputError:

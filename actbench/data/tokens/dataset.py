@@ -14,7 +14,7 @@ from actbench.config import DataSettings
 from actbench.data.cache import Arrays, once_per_version
 from actbench.data.dataset import Dataset, Split, fingerprint
 from actbench.data.leaks import PassageSample, duplicates_warning
-from actbench.data.text import NEEDS_CONTEXT, SAMPLE_WINDOWS, TextData, bytes_per_target
+from actbench.data.text import NEEDS_CONTEXT, TextData, bytes_per_target
 from actbench.data.tokens.files import Shard, Stream
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, TextTokens, Tokens
@@ -59,8 +59,7 @@ class Part:
     tokens: Stream
     origin: str
     sizes: Stream | np.ndarray | None = None
-    """The bytes of text that the tokens stand for, if known: a stream with one for each position, or a table by token.
-    """
+    """The bytes of text that the tokens stand for, if known, as a stream by position or a table by token."""
     sizes_digest: str | None = None
 
 
@@ -93,12 +92,8 @@ class TokenData(TextData):
     computed_order: ClassVar[bool] = True
 
     @property
-    def n_train(self) -> int:
-        return len(self.train) // self.context
-
-    @functools.cached_property
-    def sample(self) -> Split:
-        return Split(*self.read(np.linspace(0, self.n_train - 1, min(SAMPLE_WINDOWS, self.n_train)).astype(np.int64)))
+    def stride(self) -> int:
+        return self.context
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tokens = self.tokens.windows(indices.astype(np.int64) * self.context, self.context + 1)
@@ -146,68 +141,49 @@ def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_s
             "It may only pad a tokenizer's vocabulary."
         )
     authority = f"the tokenizer {settings.tokenizer}" if tokenizer_size else "data.vocab_size"
-    found = survey(
-        {name: part.tokens for name, part in parts.items()}, tokenizer_size or settings.vocab_size, authority
-    )
-    if np.count_nonzero(found.counts) < 2:
+    streams, vocabulary = {name: part.tokens for name, part in parts.items()}, tokenizer_size or settings.vocab_size
+    shards = [(name, shard) for name, stream in streams.items() for shard in stream.shards]
+    key = [_REVISION, [(name, shard.start, shard.stop) for name, shard in shards], vocabulary]
+    paths = [shard.path for _, shard in shards]
+    found = once_per_version("survey", paths, key, lambda: _surveyed(streams, vocabulary, authority))
+    counts, warnings = found["counts"], found["warnings"].tolist()
+    if np.count_nonzero(counts) < 2:
         raise InputError(f"{settings.source}: all training tokens are the same, so there is nothing to learn")
-    size, warnings = settings.vocab_size or tokenizer_size or len(found.counts), found.warnings
-    if not (settings.vocab_size or tokenizer_size):
-        warnings += (
+    size = settings.vocab_size or tokenizer_size or len(counts)
+    if not vocabulary:
+        warnings.append(
             f"The vocabulary is taken to have {size:,} tokens, one more than the highest in {settings.source}. "
-            "Set data.vocab_size to confirm it, or data.tokenizer, which also gives bits per byte.",
+            "Set data.vocab_size to confirm it, or data.tokenizer, which also gives bits per byte."
         )
     # Half a count for every token keeps the constant predictor's loss finite on those that training lacks.
-    counts = np.pad(found.counts, (0, size - len(found.counts))) + 0.5
+    counts = np.pad(counts, (0, size - len(counts))) + 0.5
     knows_bytes = all(part.sizes is not None for name, part in parts.items() if name != "train")
     task = (TextTokens if knows_bytes else Tokens)(tuple((counts / counts.sum()).tolist()))
+    digests = dict(zip(parts, found["digests"].tolist(), strict=True))
 
     def identity(*names: str) -> str:
-        contents = [(found.digests[name], parts[name].sizes_digest) for name in names if name in parts]
+        contents = [(digests[name], parts[name].sizes_digest) for name in names if name in parts]
         return fingerprint(settings=("tokens", size, contents))
 
-    train = parts["train"].tokens
+    train = streams["train"]
     return TokenDataset(
         training=TokenData(
             task, Split(train[:-1], train[1:]), None, identity("train", "val"), streamed=True, tokens=train
         ),
         test=None,
         test_fingerprint=identity("test") if "test" in parts else None,
-        warnings=warnings,
+        warnings=tuple(warnings),
         origins={name: part.origin for name, part in parts.items()},
         parts=parts,
     ).for_context(1)
 
 
-@dataclass(frozen=True)
-class Survey:
-    """The results of one pass over the tokens of every split."""
-
-    digests: dict[str, str]
-    """Each split's digest. It depends on the tokens alone, and not on their dtype or on how files divide them."""
-    counts: np.ndarray
-    """How often each token occurs in training, up to the highest token of any split."""
-    warnings: tuple[str, ...]
-
-
-def survey(streams: Mapping[str, Stream], vocabulary: int | None, authority: str) -> Survey:
-    """Hash and count the tokens, and look for passages that splits share. The result for large files is cached.
-
-    A token that is not below `vocabulary` is refused, and the message names `authority` as the source of that limit.
-    """
-    shards = [(split, shard) for split, stream in streams.items() for shard in stream.shards]
-    spans = [(split, shard.start, shard.stop) for split, shard in shards]
-    found = once_per_version(
-        "survey",
-        [shard.path for _, shard in shards],
-        [_REVISION, spans, vocabulary],
-        lambda: _surveyed(streams, vocabulary, authority),
-    )
-    digests = dict(zip(streams, found["digests"].tolist(), strict=True))
-    return Survey(digests, found["counts"], tuple(found["warnings"].tolist()))
-
-
 def _surveyed(streams: Mapping[str, Stream], vocabulary: int | None, authority: str) -> Arrays:
+    """Return each split's `digests`, the training `counts` up to the highest token, and `warnings` of shared passages.
+
+    A digest depends on the tokens alone, and not on their dtype or on how files divide them. A token that is not below
+    `vocabulary` is refused, and the message names `authority` as the source of that limit.
+    """
     length = _passage_length(streams["train"])
     sampled = {
         name: stream.windows(*PassageSample.positions(len(stream), length))

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from actbench.data.request import Request, npy_header, suffix_of, text_suffixes
+from actbench.data.request import Request, npy_header, text_suffixes
 from actbench.data.splits import SPLIT_NAMES, fractions
 from actbench.errors import InputError, brief
 
@@ -38,28 +38,11 @@ _SIGNATURES = {
 _SAMPLE = 2**16
 _AS_NPY = "Save the tokens as a .npy file, which states their type."
 
-
-@dataclass(frozen=True)
-class File:
-    name: str
-    """The file's path as the config would spell it."""
-    path: Path
+Files = dict[str, list[Request]]
+"""The files of each split. `train` is always present, and a wanted split that is absent is drawn from it."""
 
 
-@dataclass(frozen=True)
-class Files:
-    """The files that a source names, sorted into splits by their names."""
-
-    by_split: dict[str, list[File]]
-    """The files of each split. `train` is always present, and a wanted split that is absent is drawn from it."""
-    warnings: tuple[str, ...]
-
-    @property
-    def are_tokens(self) -> bool:
-        return suffix_of(self.by_split["train"][0].name) in TOKEN_SUFFIXES
-
-
-def is_glob(request: Request) -> bool:
+def _is_glob(request: Request) -> bool:
     return bool(re.search(r"[*?[]", request.settings.source)) and not os.path.exists(request.path)  # noqa: PTH110
 
 
@@ -76,11 +59,11 @@ def is_token_source(request: Request) -> bool:
     if settings.source.endswith(")"):
         return False
     wants_tokens = settings.tokenizer is not None or (suffix == ".parquet" and settings.task == "language")
-    return is_glob(request) or (wants_tokens and suffix in (*TEXT_SUFFIXES, *_ON_REQUEST) and request.path.is_file())
+    return _is_glob(request) or (wants_tokens and suffix in (*TEXT_SUFFIXES, *_ON_REQUEST) and request.path.is_file())
 
 
-def find_files(request: Request) -> Files:
-    """Find the files of a source, and sort them into splits by their names."""
+def find_files(request: Request) -> tuple[Files, list[str]]:
+    """Return the files of a source, sorted into splits by their names, and warnings."""
     source, listed = request.settings.source, _listed(request)
     files = _readable(listed, request)
     if not files:
@@ -88,15 +71,17 @@ def find_files(request: Request) -> Files:
             f"data.source: no file of tokens or text matches {request.path}. Paths are relative to the config file."
         )
     common = Path(os.path.commonpath([file.path.parent for file in files]))
-    named: dict[str | None, list[File]] = {}
+    named: dict[str | None, list[Request]] = {}
     for file in files:
         named.setdefault(_role(file, common), []).append(file)
     warnings, others = [], named.pop(None, [])
-    if suffix_of(files[0].name) not in TOKEN_SUFFIXES and (unread := sorted(set(listed) - set(files), key=repr)):
+    if files[0].suffix not in TOKEN_SUFFIXES and len(files) < len(listed):
+        read = {file.name for file in files}
+        unread = sorted((file for file in listed if file.name not in read), key=lambda file: file.name)
         warnings.append(f"These files are not read, because of their type: {listing(unread)}.")
     if len(files) == 1:
         warning = f"{files[0].name} is named as held-out data, but it is the only file, so most of it is trained on."
-        return Files({"train": files}, (*warnings, *[warning] * bool(named.keys() & {"val", "test"})))
+        return {"train": files}, [*warnings, warning] if named.keys() & {"val", "test"} else warnings
     if "train" in named and others:
         warnings.append(f"These files are not named as train, validation or test, and are not used: {listing(others)}.")
     elif others:
@@ -107,41 +92,41 @@ def find_files(request: Request) -> Files:
     if "train" not in named:
         raise InputError(f"{source} has only files named as validation or test data, and none to train on")
     wanted = ("train", *reversed(fractions(request.settings)))
-    return Files({split: named[split] for split in wanted if split in named}, tuple(warnings))
+    return {split: named[split] for split in wanted if split in named}, warnings
 
 
-def listing(files: list[File]) -> str:
+def listing(files: list[Request]) -> str:
     """Name a few files, for a message."""
     names = [Path(file.name).name for file in files]
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more files"
 
 
-def _listed(request: Request) -> list[File]:
+def _listed(request: Request) -> list[Request]:
     """Return all files of the source but hidden ones, ordered by the numbers in their names."""
     source = request.settings.source
-    if is_glob(request):
+    if _is_glob(request):
         pattern = source
     elif request.path.is_dir():
         pattern = f"{glob.escape(source.rstrip('/'))}/**/*"
     else:
-        return [File(source, request.path)]
+        return [request]
     names = glob.glob(os.path.expanduser(pattern), root_dir=request.root, recursive=True)  # noqa: PTH111, PTH207
-    files = [File(name, request.root / name) for name in sorted(set(names), key=_by_numbers)]
+    files = [Request(request.settings, request.root, name) for name in sorted(set(names), key=_by_numbers)]
     return [file for file in files if not file.path.is_dir()]
 
 
-def _readable(files: list[File], request: Request) -> list[File]:
+def _readable(files: list[Request], request: Request) -> list[Request]:
     """Return the token files, or the text files if there are none, since tokens may lie beside their text."""
     texts = TEXT_SUFFIXES + (_ON_REQUEST if request.suffix in _ON_REQUEST else ())
-    tokens = [file for file in files if suffix_of(file.name) in TOKEN_SUFFIXES]
-    return tokens or [file for file in files if suffix_of(file.name) in texts]
+    tokens = [file for file in files if file.suffix in TOKEN_SUFFIXES]
+    return tokens or [file for file in files if file.suffix in texts]
 
 
 def _by_numbers(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))], name
 
 
-def _role(file: File, common: Path) -> str | None:
+def _role(file: Request, common: Path) -> str | None:
     """Return the split that is a word of the file's name, or else of its nearest folder below `common`, or None."""
     for part in reversed(file.path.relative_to(common).parts):
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower())
@@ -155,14 +140,12 @@ def _role(file: File, common: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """The numbers from position `start` to `stop` of one file.
-
-    `version` is the file's size and time when it was opened.
-    """
+    """The numbers from position `start` to `stop` of one file."""
 
     name: str
     path: Path
     version: tuple[int, int]
+    """The file's size and time when it was opened."""
     dtype: np.dtype
     header_bytes: int
     start: int
@@ -207,7 +190,6 @@ def _mapping(path: Path, version: tuple[int, int]) -> mmap.mmap:
 class Stream:
     """Shards joined into one sequence. A slice of a stream is another stream, and reads nothing."""
 
-    ndim = 1
     dtype = np.dtype(np.int32)
 
     def __init__(self, shards: Sequence[Shard]) -> None:
@@ -237,10 +219,7 @@ class Stream:
                 yield shard, shard.start + start, shard.read(start, size)
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """Return `length` numbers from each start, of shape (*starts.shape, length).
-
-        Past the stream's end they are 0.
-        """
+        """Return `length` numbers from each start, of shape (*starts.shape, length), with zeros past the end."""
         flat = starts.ravel().astype(np.int64)
         found = np.zeros((len(flat), length), self.dtype)
         owners = np.searchsorted(self._bounds, flat, "right") - 1
@@ -254,7 +233,7 @@ class Stream:
         return found.reshape(*starts.shape, length)
 
 
-def open_shard(file: File) -> Shard:
+def open_shard(file: Request) -> Shard:
     """Return the shard of a file's tokens, after checking that its length and its header agree."""
     shard = _npy(file) if file.name.lower().endswith(".npy") else _bin(file)
     if not len(shard):
@@ -262,7 +241,7 @@ def open_shard(file: File) -> Shard:
     return shard
 
 
-def _bin(file: File) -> Shard:
+def _bin(file: Request) -> Shard:
     size = file.path.stat().st_size
     with file.path.open("rb") as stream:
         start = stream.read(_HEADER_BYTES)
@@ -275,8 +254,7 @@ def _bin(file: File) -> Shard:
     if is_headed and size < _HEADER_BYTES:
         raise InputError(f"{file.name} is truncated: it ends within its header, after {size:,} bytes. Fetch it again.")
     if dtype := _HEADERS.get((magic, version)):
-        _check_length(file, count, np.dtype(dtype), size - _HEADER_BYTES)
-        return Shard.of(file.name, file.path, dtype, _HEADER_BYTES)
+        return _after_header(file, _HEADER_BYTES, count, np.dtype(dtype))
     if is_headed or (size > _HEADER_BYTES and count > 0 and not words[3:].any()):
         known = " and ".join(f"{magic} with version {version}" for magic, version in _HEADERS)
         raise InputError(
@@ -314,7 +292,7 @@ def _other_width(tokens: np.ndarray) -> str | None:
     return "8-bit integers or text" if is_alike and np.abs(low - 1 / 256).sum() > 0.2 + noise else None
 
 
-def _npy(file: File) -> Shard:
+def _npy(file: Request) -> Shard:
     with file.path.open("rb") as stream:
         try:
             shape, is_fortran, dtype = npy_header(stream)
@@ -331,13 +309,14 @@ def _npy(file: File) -> Shard:
         )
     if is_fortran and len(shape) == 2 and min(shape) > 1:
         raise InputError(f"{file.name} stores its rows in Fortran order. Save numpy.ascontiguousarray(tokens).")
-    _check_length(file, math.prod(shape), dtype, file.path.stat().st_size - header_bytes)
-    return Shard.of(file.name, file.path, dtype, header_bytes)
+    return _after_header(file, header_bytes, math.prod(shape), dtype)
 
 
-def _check_length(file: File, count: int, dtype: np.dtype, size: int) -> None:
+def _after_header(file: Request, header_bytes: int, count: int, dtype: np.dtype) -> Shard:
+    """Return the shard of the `count` tokens that a header promises, and refuse a file of another length."""
+    size = file.path.stat().st_size - header_bytes
     if size == count * dtype.itemsize:
-        return
+        return Shard.of(file.name, file.path, dtype, header_bytes)
     if count > 0 and size in (2 * count * dtype.itemsize, 4 * count * dtype.itemsize):
         cause = f"Its tokens seem to have another integer width, of {8 * size // count} bits"
     else:
