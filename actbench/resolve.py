@@ -23,7 +23,8 @@ def resolve(text: str) -> Activation:
     try:
         activation = _gated(spec) if spec.name == "gated" else _plain(spec)
     except InputError as error:
-        raise InputError(f"{_shortened(text)}: {error}" if text.strip() != spec.name else str(error)) from None
+        shown = text if len(text) <= 100 else f"{text[:97]}..."
+        raise InputError(f"{shown}: {error}" if text.strip() != spec.name else str(error)) from None
     require_usable(activation)
     if written := activation.definition.written:
         written = written.model_copy(update={"name": activation.name, "gated": activation.gated})
@@ -60,10 +61,6 @@ def get_activation(text: str) -> Callable[..., jax.Array]:
     return function
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= 100 else f"{text[:97]}..."
-
-
 def _plain(spec: Spec) -> Activation:
     """Resolve a registered name or a formula, with its knobs, options, label and choice of learned knobs."""
     if spec.name == "formula":
@@ -79,15 +76,11 @@ def _plain(spec: Spec) -> Activation:
     if not isinstance(per_channel, bool):
         raise InputError(f"per_channel must be True or False, not {per_channel!r}")
     learned = knobs_to_learn(asked, spec.name, definition.knobs, definition.options)
-    learn = bool(learned)
-    if per_channel and not learn:
+    if per_channel and not learned:
         raise InputError("per_channel=True needs learn=True: fixed knobs are the same in every channel")
     options = {name: _option(definition, name, given.pop(name)) for name in definition.options if name in given}
     changed = {name: value for name, value in options.items() if repr(value) != repr(definition.options[name])}
-    frozen = tuple(name for name in definition.knobs if learn and name not in learned)
-    activation = Activation(
-        definition, definition.defaults, definition.gated, learn, per_channel, changed, frozen, label
-    )
+    activation = Activation(definition, definition.defaults, definition.gated, learned, per_channel, changed, label)
     return activation.with_knobs(given)
 
 

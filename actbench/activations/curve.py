@@ -18,24 +18,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from actbench.activations.definition import Activation
+from actbench.activations.definition import Activation, Keywords
 from actbench.plugins import remembered
 from actbench.records import Shape
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
 CHUNK = 4096
 """Inputs are padded to a multiple of this length, so that a function is compiled once for all sizes."""
-Keywords = tuple[tuple[str, Any], ...]
-Wanted = int | tuple[str] | Literal["held", "mixed", "gated", "jacobian", "gated jacobian"]
-"""What a program computes: a derivative of some order, one in a knob, one in the held input, or a function of rows."""
+Wanted = tuple[int, ...] | tuple[str] | Literal["gated", "jacobian", "gated jacobian"]
+"""What a program computes: a derivative as `Curve.derivative` describes it, or a function of whole rows."""
 
 
 @contextlib.contextmanager
 def precision(dtype: str = "float64") -> Iterator[None]:
-    """Compute on the CPU, in 64-bit mode only for float64.
-
-    NumPy's warnings are off, since the lab looks for overflow.
-    """
+    """Compute on the CPU, in 64-bit mode only for float64. NumPy does not warn, since the lab looks for overflow."""
     platforms = jax.config.values["jax_platforms"] or "cpu"
     with (
         jax.enable_x64(dtype == "float64"),
@@ -61,23 +57,23 @@ class Curve:
     """The value of the input that does not vary. `value` and `slope` also accept an array of values for it."""
 
     def value(self, z: Any, held: Any = None) -> np.ndarray:
-        return self._pointwise(z, 0, held)
+        return self.derivative(z, (), held)
 
     def slope(self, z: Any, held: Any = None) -> np.ndarray:
-        """Return the first derivative at each z."""
-        return self._pointwise(z, 1, held)
+        return self.derivative(z, (0,), held)
 
     def curvature(self, z: Any) -> np.ndarray:
-        """Return the second derivative at each z."""
-        return self._pointwise(z, 2)
+        return self.derivative(z, (0, 0))
 
-    def held_derivative(self, z: Any) -> np.ndarray:
-        """Return the partial derivative in the input that is held."""
-        return self._pointwise(z, "held")
-
-    def mixed_curvature(self, z: Any) -> np.ndarray:
-        """Return the second derivative that is taken once in each input."""
-        return self._pointwise(z, "mixed")
+    def derivative(self, z: Any, variables: tuple[int, ...] | tuple[str], held: Any = None) -> np.ndarray:
+        """Differentiate in each variable in turn: 0 is the input that varies, 1 the held one, and a name a knob."""
+        z, held = np.broadcast_arrays(np.asarray(z, np.float64), self.held if held is None else held)
+        compiled, knobs = self._program(variables)
+        with precision(self.dtype):
+            chunks = self._chunks(z)
+            others = self._chunks(held) if self.activation.two_inputs else [None] * len(chunks)
+            results = [compiled(chunk, other, knobs) for chunk, other in zip(chunks, others, strict=True)]
+            return np.concatenate(results, axis=None)[: z.size].astype(np.float64).reshape(z.shape)
 
     def section(self, axis: int, held: float = 1.0) -> "Curve":
         """Return another section of the same function of two inputs."""
@@ -93,28 +89,22 @@ class Curve:
         """Return the derivatives of a function of two inputs in g and in u."""
         return self.section(0).slope(g, u), self.section(1).slope(u, g)
 
-    def knob_derivative(self, z: Any, knob: str) -> np.ndarray:
-        """Return the derivative in this knob at each z."""
-        return self._pointwise(z, (knob,))
+    def rows(self, z: np.ndarray, wanted: Wanted = ()) -> np.ndarray:
+        """Apply the function to a matrix of shape (rows, channels) as a whole, as a vector activation needs.
 
-    def rows(self, z: np.ndarray) -> np.ndarray:
-        """Apply the function to a matrix of shape (rows, channels) as a whole, as a vector activation needs."""
-        return self._whole(z, 0)
+        If `wanted` names a knob, the result is the derivative in it of each row's sum, weighted by 1, 2, 3 and so on.
+        """
+        compiled, knobs = self._program(wanted)
+        with precision(self.dtype):
+            return np.asarray(compiled(*self._inputs(z), knobs)).astype(np.float64)
 
     def unit(self, x: np.ndarray) -> np.ndarray:
-        """Apply the whole unit to each row.
-
-        A gated unit takes g from the first half of a row, and u from the second.
-        """
-        return self._whole(x, "gated" if self.activation.gated else 0)
+        """Apply the whole unit to each row. A gated unit takes g from a row's first half, and u from its second."""
+        return self.rows(x, "gated" if self.activation.gated else ())
 
     def jacobians(self, x: np.ndarray) -> np.ndarray:
         """Return the Jacobian of `unit` for each row of x, of shape (rows, outputs, inputs)."""
-        return self._whole(x, "gated jacobian" if self.activation.gated else "jacobian")
-
-    def knob_rows(self, z: np.ndarray, knob: str) -> np.ndarray:
-        """Return the derivative of each row's weighted sum in a knob. The weights are 1, 2, 3 and so on."""
-        return self._whole(z, (knob,))
+        return self.rows(x, "gated jacobian" if self.activation.gated else "jacobian")
 
     def at(self, **knobs: float) -> "Curve":
         """Return the same curve at other values of the knobs. They are not checked against their ranges."""
@@ -129,7 +119,7 @@ class Curve:
     @functools.cached_property
     def derivative_epsilon(self) -> float:
         """The machine epsilon of the derivative, which may stay in a narrow type even where the value was widened."""
-        return max(self.epsilon, self._rounding(self._traced(1)))
+        return max(self.epsilon, self._rounding(self._traced((0,))))
 
     @property
     def constants(self) -> list[float]:
@@ -139,44 +129,27 @@ class Curve:
 
     @functools.cached_property
     def _text(self) -> str:
-        return self._traced(0)
+        return self._traced(())
 
     def _rounding(self, text: str) -> float:
         inner = [name for code, name in (("f32", "float32"), ("f16", "bfloat16")) if f"{code}[3,13]" in text]
         return max(float(jnp.finfo(name).eps) for name in [self.dtype, *inner])
 
-    def _traced(self, order: int) -> str:
-        compiled, knobs = self._program(order)
+    def _traced(self, wanted: Wanted) -> str:
+        compiled, knobs = self._program(wanted)
         with precision(self.dtype):
-            z = np.zeros((3, 13), jnp.dtype(self.dtype))
-            return str(compiled.trace(z, self._held_like(z), knobs).jaxpr)
+            return str(compiled.trace(*self._inputs(np.zeros((3, 13))), knobs).jaxpr)
 
     def _program(self, wanted: Wanted) -> tuple[Any, dict[str, float]]:
-        activation = self.activation
         # Python floats are weakly typed, so passing knobs as arguments does not promote the result's dtype.
-        traced = activation.traced_knobs
-        constants = {**activation.options, **{name: k for name, k in activation.knobs.items() if name not in traced}}
+        activation, traced = self.activation, self.activation.traced_knobs
         formula, own = activation.definition.function, activation.definition.source is not None
         axis = self.axis if activation.two_inputs else None
-        return _compiled(formula, own, tuple(constants.items()), wanted, self.dtype, axis), traced
+        return _compiled(formula, own, activation.constants(traced), wanted, self.dtype, axis), traced
 
-    def _held_like(self, z: np.ndarray) -> np.ndarray | None:
-        return np.full_like(z, self.held) if self.activation.two_inputs else None
-
-    def _whole(self, z: np.ndarray, wanted: Wanted) -> np.ndarray:
-        compiled, knobs = self._program(wanted)
-        with precision(self.dtype):
-            z = z.astype(jnp.dtype(self.dtype))
-            return np.asarray(compiled(z, self._held_like(z), knobs)).astype(np.float64)
-
-    def _pointwise(self, z: Any, wanted: Wanted, held: Any = None) -> np.ndarray:
-        z, held = np.broadcast_arrays(np.asarray(z, np.float64), self.held if held is None else held)
-        compiled, knobs = self._program(wanted)
-        with precision(self.dtype):
-            chunks = self._chunks(z)
-            others = self._chunks(held) if self.activation.two_inputs else [None] * len(chunks)
-            results = [compiled(chunk, other, knobs) for chunk, other in zip(chunks, others, strict=True)]
-            return np.concatenate(results, axis=None)[: z.size].astype(np.float64).reshape(z.shape)
+    def _inputs(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        z = z.astype(jnp.dtype(self.dtype))
+        return z, np.full_like(z, self.held) if self.activation.two_inputs else None
 
     def _chunks(self, z: np.ndarray) -> np.ndarray:
         padded = np.ones((max(1, -(-z.size // CHUNK)), CHUNK, 1), jnp.dtype(self.dtype))
@@ -202,26 +175,24 @@ def _compiled(
         g, u = jnp.split(x, 2, axis=-1)
         return value(g, None, knobs) * u if axis is None else value(*((u, g) if axis else (g, u)), knobs)
 
-    def differentiated(function: Callable[..., jax.Array], argument: int) -> Callable[..., jax.Array]:
+    def differentiated(function: Callable[..., jax.Array], argument: Any) -> Callable[..., jax.Array]:
         return jax.grad(lambda *args: function(*args).sum(), argument)
 
     def by_row(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return lambda row, held, knobs: function(row[None], None if held is None else held[None], knobs)[0]
 
-    def in_knob(row: jax.Array, held: Any, knobs: dict[str, Any]) -> jax.Array:
-        (name,) = wanted  # type: ignore[misc, str-unpack]
+    def in_knob(name: str, row: jax.Array, held: Any, knobs: dict[str, Any]) -> jax.Array:
         weights = jnp.arange(1, row.size + 1, dtype=row.dtype)
         return jax.grad(lambda knob: by_row(value)(row, held, {**knobs, name: knob}) @ weights)(knobs[name])
 
     function: Callable[..., jax.Array] = gated if wanted in ("gated", "gated jacobian") else value
-    if isinstance(wanted, int):
-        function = functools.reduce(differentiated, [0] * wanted, function)
-    elif isinstance(wanted, tuple):
-        function = jax.vmap(in_knob, (0, 0, None))
-    elif wanted in ("held", "mixed"):
-        function = functools.reduce(differentiated, [1] if wanted == "held" else [1, 0], function)
-    elif wanted != "gated":
-        function = jax.vmap(jax.jacrev(by_row(function)), (0, 0, None))
+    match wanted:
+        case "jacobian" | "gated jacobian":
+            function = jax.vmap(jax.jacrev(by_row(function)), (0, 0, None))
+        case (str() as knob,):
+            function = jax.vmap(functools.partial(in_knob, knob), (0, 0, None))
+        case tuple():
+            function = functools.reduce(differentiated, wanted, function)
     if dtype == "float64":
         return jax.jit(widened(function) if own else function)
     # By default XLA may keep half-precision intermediates in float32, which would hide faults from the checks.

@@ -98,18 +98,8 @@ def declare(
     for stray in ranges.keys() - knobs.keys():
         raise unknown(f"{name} knob", stray, knobs)
     doc = inspect.cleandoc(function.__doc__ or "")
-    return Definition(
-        name,
-        function,
-        knobs,
-        options,
-        kind,
-        kind == "gated",
-        slope=slope,
-        claims=Claims(**claims),
-        doc=doc,
-        recipe=recipe,
-    )
+    gated, claimed = kind == "gated", Claims(**claims)
+    return Definition(name, function, knobs, options, kind, gated, slope=slope, claims=claimed, doc=doc, recipe=recipe)
 
 
 def _keywords(function: Callable[..., Any], kind: Kind) -> list[inspect.Parameter]:
@@ -131,7 +121,7 @@ def _keywords(function: Callable[..., Any], kind: Kind) -> list[inspect.Paramete
             hint = '. If it is a second input, write @actbench.activation(kind="gated")' * second
             raise InputError(f"give {parameter.name} of {name} a default: only an input goes without one{hint}")
         if parameter.name in FLAGS:
-            raise InputError(f"{parameter.name} is a setting of every activation. Rename that of {function.__name__}.")
+            raise InputError(f"{parameter.name} is a setting of every activation. Rename that of {name}.")
     return named
 
 
@@ -156,9 +146,8 @@ def ranged_knob(name: str, default: Any, ends: Any, called: str | None = None) -
     """Return a knob with the range `ends`, given as (low, high). `called` is what a message calls its default."""
     match ends:
         case (Real() | None as low, Real() | None as high):
-            knob = Knob(
-                float(default), -math.inf if low is None else float(low), math.inf if high is None else float(high)
-            )
+            limits = {key: float(end) for key, end in (("low", low), ("high", high)) if end is not None}
+            knob = Knob(float(default), **limits)
             knob.check(called or f"the default of {name}", default)
             return knob
     raise InputError(f"the range of {name} must be (low, high), with None for no bound, not {ends!r}")
@@ -173,10 +162,10 @@ def _check_claims(name: str, claims: Mapping[str, Any], kind: Kind) -> None:
         numbers = isinstance(claim, tuple | list) and all(isinstance(item, Real) for item in claim)
         if key.endswith("bounds"):
             sound, form = numbers and len(claim) == 2, "(low, high)"
+        elif key == "jumps":
+            sound, form = numbers, "a list of inputs"
         else:
-            sound, form = (
-                (numbers, "a list of inputs") if key == "jumps" else (isinstance(claim, bool), "True or False")
-            )
+            sound, form = isinstance(claim, bool), "True or False"
         if not (sound or callable(claim)):
             raise InputError(
                 f"{key} of {name} must be {form}, or a function of the knobs that returns it, not {claim!r}"
@@ -241,14 +230,17 @@ def require_usable(activation: Activation) -> None:
         return
     z = jax.ShapeDtypeStruct((3, 8), jnp.float32)
     inputs = [z for _ in definition.inputs]
-
-    def raw(*inputs: jax.Array) -> Any:
-        return definition.function(*inputs, **activation.options, **activation.knobs)
-
     refusal = functools.partial(definition.source.refusal, f"the activation {definition.name}")
+
+    def attempt(failure: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise refusal(f"{failure} {brief(error)}", error) from error
+
     with precision("float32"):
         try:
-            result = jax.eval_shape(raw, *inputs)
+            result = jax.eval_shape(activation.function, *inputs)
         except _NEEDS_VALUES as error:
             advice = "Use jax.numpy in place of NumPy or math, and jnp.where in place of `if` or a boolean mask"
             raise refusal(f"cannot be traced by JAX. {advice}. ({brief(error)})", error) from error
@@ -265,25 +257,14 @@ def require_usable(activation: Activation) -> None:
             raise refusal("returns complex numbers")
         if activation.two_inputs and not jnp.issubdtype(result.dtype, jnp.floating):
             raise refusal(f"must return floating-point numbers, not {result.dtype}")
-        try:
-            jax.eval_shape(jax.grad(lambda inputs: activation(*inputs).sum()), inputs)
-        except Exception as error:
-            raise refusal(f"cannot be differentiated: {brief(error)}", error) from error
+        attempt("cannot be differentiated:", jax.eval_shape, jax.grad(lambda inputs: activation(*inputs).sum()), inputs)
     if activation.learn and not activation.can_trace(activation.learned):
         raise refusal("cannot learn its knobs, since it needs them as Python numbers. Use jax.numpy on them too.")
     if activation.per_channel:
-        try:
-            knobs = dict.fromkeys(activation.learned, jax.ShapeDtypeStruct((8,), jnp.float32))
-            jax.eval_shape(activation, *inputs, **knobs)
-        except Exception as error:
-            raise refusal(f"cannot take one knob per channel: {brief(error)}", error) from error
-    if activation.two_inputs:
-        try:
-            cause = _misuse_of_inputs(activation)
-        except Exception as error:
-            raise refusal(f"raised {brief(error)}", error) from error
-        if cause:
-            raise refusal(cause)
+        knobs = dict.fromkeys(activation.learned, jax.ShapeDtypeStruct((8,), jnp.float32))
+        attempt("cannot take one knob per channel:", jax.eval_shape, activation, *inputs, **knobs)
+    if activation.two_inputs and (cause := attempt("raised", _misuse_of_inputs, activation)):
+        raise refusal(cause)
 
 
 def _misuse_of_inputs(activation: Activation) -> str | None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal
@@ -25,6 +25,7 @@ _SINGLE = np.finfo(np.float32)
 Kind = Literal["pointwise", "vector", "gated"]
 """What an activation's function takes: one number, a vector of channels, or a gated unit's two numbers g and u."""
 Interval = tuple[float, float]
+Keywords = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,13 @@ class Knob:
     high: float = math.inf
 
     @property
+    def ends(self) -> tuple[float | None, ...]:
+        """The range as users write it, with None for an infinite end."""
+        return tuple(end if math.isfinite(end) else None for end in (self.low, self.high))
+
+    @property
     def is_bounded(self) -> bool:
-        """Whether the range has at least one finite end."""
-        return math.isfinite(self.low) or math.isfinite(self.high)
+        return self.ends != (None, None)
 
     def rule(self, name: str) -> str:
         """Write the knob's range as an inequality."""
@@ -67,10 +72,7 @@ class Knob:
 
     @property
     def reach(self) -> tuple[float, float]:
-        """The interval that a learned value moves in.
-
-        It is narrower than the range, whose ends rounding could reach.
-        """
+        """The interval that a learned value moves in. It is narrower than the range, whose ends rounding can reach."""
         gap = MARGIN * (self.high - self.low) if math.isfinite(self.high - self.low) else FLOOR
         low, high = (max(gap, MARGIN * abs(end)) if math.isfinite(end) else 0.0 for end in (self.low, self.high))
         return self.low + low, self.high - high
@@ -178,7 +180,6 @@ class Definition:
 
     @property
     def defaults(self) -> dict[str, float]:
-        """The default value of each knob."""
         return {name: knob.default for name, knob in self.knobs.items()}
 
     @property
@@ -198,13 +199,11 @@ class Activation:
     definition: Definition
     knobs: Mapping[str, float] = field(hash=False)
     gated: bool = False
-    learn: bool = False
+    learned: tuple[str, ...] = ()
+    """The names of the knobs that the optimiser moves."""
     per_channel: bool = False
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The options that differ from their defaults."""
-
-    frozen: tuple[str, ...] = ()
-    """The knobs that stay fixed although `learn` is set."""
     name: str | None = field(default=None, compare=False)
     """The label that the user gave the activation for reports. It has no effect on any number."""
 
@@ -227,7 +226,7 @@ class Activation:
             inputs = [x.astype(dtype if jnp.issubdtype(dtype, jnp.floating) else float) for x in inputs]
         z = inputs[0]
         knobs = {name: jax.lax.broadcast_to_rank(k, z.ndim) if jnp.ndim(k) else k for name, k in knobs.items()}
-        y = jnp.asarray(self.definition.function(*inputs, **self.options, **{**self.knobs, **knobs})).astype(z.dtype)
+        y = jnp.asarray(self.function(*inputs, **knobs)).astype(z.dtype)
         return y if self.two_inputs or u is None else y * jnp.asarray(u)
 
     @property
@@ -236,9 +235,8 @@ class Activation:
         return self.definition.kind == "gated"
 
     @property
-    def learned(self) -> tuple[str, ...]:
-        """The names of the knobs that the optimiser moves."""
-        return tuple(name for name in self.knobs if self.learn and name not in self.frozen)
+    def learn(self) -> bool:
+        return bool(self.learned)
 
     def with_knobs(self, knobs: Mapping[str, Any]) -> "Activation":
         """Return the same activation with some knobs changed, after checking all names and ranges."""
@@ -260,10 +258,15 @@ class Activation:
         return {**self.definition.options, **self.options, **self.knobs}
 
     @property
+    def function(self) -> Callable[..., Any]:
+        """The author's function at these knobs and options, without the casts that calling the activation adds."""
+        return functools.partial(self.definition.function, **self.options, **self.knobs)
+
+    @property
     def identity(self) -> dict[str, Any]:
         """Everything about the activation that affects results, as JSON, equal for every spelling. Run IDs hash it."""
         definition = self.definition
-        learn = sorted(self.learned) if self.frozen else self.learn
+        learn = sorted(self.learned) if len(self.learned) < len(self.knobs) else self.learn
         extras = {"gated": self.gated, "learn": learn, "per_channel": self.per_channel, "options": self.options}
         return {
             "name": definition.alias_of or definition.name,
@@ -273,24 +276,22 @@ class Activation:
         }
 
     @property
-    def traceable_knobs(self) -> bool:
-        """Whether all knobs can be arguments of a compiled program, which they cannot if Python branches on one."""
-        return self.can_trace(tuple(self.knobs))
-
-    @property
     def traced_knobs(self) -> dict[str, float]:
-        """The knobs that a compiled program takes as arguments: all of them if it can, else the learned ones."""
-        names = self.knobs if self.knobs and self.traceable_knobs else self.learned
+        """The knobs that a compiled program takes as arguments: all, or the learned ones if Python branches on any."""
+        names = self.knobs if self.knobs and self.can_trace(self.knobs) else self.learned
         return {name: self.knobs[name] for name in names}
 
-    def can_trace(self, names: tuple[str, ...]) -> bool:
+    def constants(self, traced: Collection[str]) -> Keywords:
+        """Return the keywords that the function gets as Python values when the knobs `traced` are JAX tracers."""
+        return tuple(item for item in {**self.options, **self.knobs}.items() if item[0] not in traced)
+
+    def can_trace(self, names: Collection[str]) -> bool:
         """Return whether the function accepts JAX tracers for these knobs, while the others are Python numbers."""
-        constants = {name: value for name, value in {**self.options, **self.knobs}.items() if name not in names}
-        return _can_trace(self.definition, tuple(constants.items()), names)
+        return _can_trace(self.definition, self.constants(names), tuple(names))
 
 
 @remembered
-def _can_trace(definition: Definition, constants: tuple[tuple[str, Any], ...], names: tuple[str, ...]) -> bool:
+def _can_trace(definition: Definition, constants: Keywords, names: tuple[str, ...]) -> bool:
     inputs = [jax.ShapeDtypeStruct((2, 8), jnp.float32) for _ in definition.inputs]
     knobs = dict.fromkeys(names, jax.ShapeDtypeStruct((), jnp.float32))
     try:

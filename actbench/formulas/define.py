@@ -1,10 +1,8 @@
 """This module compiles formula("...", knob=value, ...) into a `Definition`, whose function has a custom derivative."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ from actbench.activations.declare import FLAGS, knobs_to_learn, ranged_knob
 from actbench.activations.definition import Definition, Knob
 from actbench.activations.numerics import wide
 from actbench.errors import InputError, unknown
-from actbench.formulas.evaluation import Dual, Leaves, catalogue, constant_value, evaluate
+from actbench.formulas.evaluation import BUILT_INS, Dual, Leaves, constant_value, evaluate
 from actbench.formulas.integral import Integral, integral_at
 from actbench.formulas.parser import parse
 from actbench.formulas.rewrite import fuse, stabilise
@@ -24,7 +22,6 @@ from actbench.formulas.tree import (
     COMPARISONS,
     GATED_INPUTS,
     Node,
-    digits,
     has,
     in_z,
     input_names,
@@ -49,11 +46,8 @@ _BREAKING = (
 
 def define(spec: Spec) -> tuple[Definition, Spec]:
     """Compile a `formula(...)` spec. Return its definition, and a spec of `learn`, `per_channel` and `name`."""
-    match spec.args:
-        case (str() as text,):
-            pass
-        case _:
-            raise InputError('give one formula in quotes, as in formula("z * sigmoid(beta * z)", beta=1.5)')
+    if len(spec.args) != 1 or not isinstance(text := spec.args[0], str):
+        raise InputError('give one formula in quotes, as in formula("z * sigmoid(beta * z)", beta=1.5)')
     values = dict(spec.kwargs)
     settings = {key: values.pop(key) for key in (*FLAGS, "name") if key in values}
     ranges = _ranges(values.pop("ranges", Spec("dict")))
@@ -95,15 +89,13 @@ def knobs_of(tree: Node, values: Mapping[str, Any], ranges: Mapping[str, Any]) -
     for name, value in sorted(values.items()):
         knobs[name] = ranged_knob(name, Knob(0.0).check(name, value), ranges.get(name, (None, None)), name)
     for node in walk(tree):
-        inner = catalogue()[node.op].knobs if node.op in catalogue() else {}
+        inner = BUILT_INS[node.op].knobs if node.op in BUILT_INS else {}
         for (key, needed), arg in zip(inner.items(), node.args[1:], strict=False):
             if (value := constant_value(substitute(arg, values))) is not None:
                 needed.check(f"{key} of {node.op}", value)
             if arg.op == "knob":
                 own = knobs[arg.value]
-                knobs[arg.value] = dataclasses.replace(
-                    own, low=max(own.low, needed.low), high=min(own.high, needed.high)
-                )
+                knobs[arg.value] = Knob(own.default, max(own.low, needed.low), min(own.high, needed.high))
     return knobs
 
 
@@ -135,20 +127,7 @@ def definition_of(tree: Node, knobs: Mapping[str, Knob], learned: Collection[str
 def revision_of(*stable: Node) -> list[Any]:
     """Return the revision numbers of the formula compiler and of each built-in that these trees call."""
     ops = {{"centred_softplus": "smooth_leaky"}.get(node.op, node.op) for tree in stable for node in walk(tree)}
-    return [REVISION, {name: found.revision for name, found in catalogue().items() if name in ops}]
-
-
-def spell(tree: Node, knobs: Mapping[str, Knob], name: str | None = None) -> str:
-    """Return the text that spells this formula in a config."""
-
-    def end(value: float) -> str:
-        return digits(value) if math.isfinite(value) else "None"
-
-    bounded = {key: knob for key, knob in knobs.items() if knob.is_bounded}
-    ranges = ", ".join(f"{key}=({end(knob.low)}, {end(knob.high)})" for key, knob in bounded.items())
-    parts = [f'"{to_text(tree)}"', *(f"{key}={digits(knob.default)}" for key, knob in knobs.items())]
-    parts += [f"ranges=dict({ranges})"] * bool(ranges) + [f'name="{name}"'] * bool(name)
-    return f"formula({', '.join(parts)})"
+    return [REVISION, {name: found.revision for name, found in BUILT_INS.items() if name in ops}]
 
 
 def _ranges(given: Any) -> dict[str, Any]:
@@ -160,7 +139,7 @@ def _ranges(given: Any) -> dict[str, Any]:
     }
 
 
-def _check_integrals(stable: Node, values: Mapping[str, Real | float], learned: Collection[str]) -> None:
+def _check_integrals(stable: Node, values: Mapping[str, float], learned: Collection[str]) -> None:
     """Refuse an integral that does not exist, or whose table would not hold while its knobs are learned."""
     for node, table in integrals(stable, values, learned).items():
         if table.flaw is not None:
@@ -206,10 +185,7 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
 
     def function(*arrays: Array, **knobs: Any) -> Array:
         # An integral's table needs fixed knobs as Python numbers. Tracing them fails here, so each value recompiles.
-        tables = {
-            node: functools.partial(_along, in_z(node.args[0])[0], table)
-            for node, table in integrals(stable, {**knobs, **learned}, learned).items()
-        }
+        tables = integrals(stable, {**knobs, **learned}, learned)
 
         def rule(leaves: Leaves) -> Dual:
             # If only the inputs are differentiated here, a loss on that derivative may yet be differentiated in a knob.
@@ -226,12 +202,6 @@ def compile_formula(tree: Node, start: tuple[tuple[str, float], ...] = ()) -> Ca
     return function
 
 
-def _along(name: str, table: Integral, leaves: Leaves) -> Dual:
-    """Evaluate an integral, which calls its variable z, from 0 to the input of this name."""
-    value, derivatives = table({**leaves, "z": leaves[name]})
-    return Dual(value, {name if key == "z" else key: derivative for key, derivative in derivatives.items()})
-
-
 def prepared(tree: Node) -> Node:
     """Apply all rewrites, and return the tree that is evaluated."""
     return fuse(stabilise(tree))
@@ -240,7 +210,7 @@ def prepared(tree: Node) -> Node:
 def integrals(stable: Node, knobs: Mapping[str, Any], learned: Collection[str] = ()) -> dict[Node, Integral]:
     """Return a table of areas for each integral in the tree, at these values of the knobs."""
     return {
-        node: integral_at(in_z(node.args[0])[1], knobs, any(name in learned for name in knob_names(node)))
+        node: integral_at(in_z(node.args[0])[1], knobs, _uses(node, learned))
         for node in walk(stable)
         if node.op == "integral"
     }

@@ -22,8 +22,8 @@ import numpy as np
 from actbench.activations import Activation, Knob
 from actbench.activations.curve import Curve
 from actbench.errors import InputError, concerning
-from actbench.formulas.define import definition_of, knobs_of, prepared, spell
-from actbench.formulas.evaluation import UNARY, catalogue, constant_value
+from actbench.formulas.define import definition_of, knobs_of, prepared
+from actbench.formulas.evaluation import BUILT_INS, UNARY, constant_value
 from actbench.formulas.integral import Integral, integral_at
 from actbench.formulas.parser import MAX_LENGTH, parse
 from actbench.formulas.rewrite import stabilise
@@ -36,6 +36,7 @@ from actbench.formulas.tree import (
     SUM,
     Node,
     call,
+    digits,
     has,
     knob_names,
     level,
@@ -60,7 +61,7 @@ _INPUTS = np.concatenate([_SIZES, -_SIZES]).astype(np.float32).astype(np.float64
 _SLACK = 2e-6
 """The tolerance of each comparison. The measured figures are rounded to six decimals."""
 
-_CALLS = {name: f"jnp.{name}" for name in UNARY} | {
+_CALLS = {name: f"jnp.{name}" for name in UNARY if name != "sech"} | {
     **{name: f"jax.nn.{name}" for name in ("sigmoid", "softplus")},
     **{name: f"jax.scipy.special.{name}" for name in ("erf", "erfc")},
     **{"Phi": "jax.scipy.special.ndtr", "tanh": "jnp.tanh", "logaddexp": "jnp.logaddexp"},
@@ -80,9 +81,7 @@ _HELPERS = {
     chosen = jnp.where(condition, first(jnp.where(condition, z, held)), second(jnp.where(condition, held, z)))
     return jnp.where(jnp.isnan(z), z, chosen)''',
 }
-_PLAIN = {"z", "number", "constant", "knob", "neg", "+", "-", "*", "/", "^", *COMPARISONS, *_CALLS, *_HELPERS} - {
-    "sech"
-}
+_PLAIN = {"z", "number", "constant", "knob", "neg", "+", "-", "*", "/", "^", *COMPARISONS, *_CALLS, *_HELPERS}
 """The operations that a plugin can spell in plain jax.numpy."""
 _TAKEN = ("actbench", "jax", "jnp", "math", "dtype", "text", "either", "formula", "gated", "float", *_HELPERS)
 """The names that a plugin file uses itself, or that no activation may have."""
@@ -274,9 +273,8 @@ def verify(closed: Activation, slope: Node) -> None:
     curves = [Curve(closed, "float32"), Curve(closed)]
     for name, value in closed.knobs.items():
         knob = closed.definition.knobs[name]
-        moved = next(
-            v for v in (0.7 * value or 0.3, (value + knob.low) / 2, (value + knob.high) / 2) if knob.low < v < knob.high
-        )
+        tried = 0.7 * value or 0.3, (value + knob.low) / 2, (value + knob.high) / 2
+        moved = next(other for other in tried if knob.low < other < knob.high)
         curves.append(Curve(closed).at(**{name: moved}))
     for curve in curves:
         table = table_of(slope, curve.activation.knobs)
@@ -325,6 +323,15 @@ def _describe(bound: Bound) -> str:
     return f"{bound.value:.6g}" + (" in the limit" if bound.z is None else f" at z = {bound.z:.6g}")
 
 
+def spell(tree: Node, knobs: Mapping[str, Knob], name: str | None) -> str:
+    """Return the text that spells this formula in a config."""
+    ends = {key: ["None" if end is None else digits(end) for end in knob.ends] for key, knob in knobs.items()}
+    ranges = ", ".join(f"{key}=({', '.join(ends[key])})" for key, knob in knobs.items() if knob.is_bounded)
+    parts = [f'"{to_text(tree)}"', *(f"{key}={digits(knob.default)}" for key, knob in knobs.items())]
+    parts += [f"ranges=dict({ranges})"] * bool(ranges) + [f'name="{name}"'] * bool(name)
+    return f"formula({', '.join(parts)})"
+
+
 def require_identifier(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or keyword.iskeyword(name) or name in _TAKEN:
         raise InputError(f"--name {name!r} cannot name a new activation. Use a word such as my_act.")
@@ -353,8 +360,7 @@ def plugin_source(name: str, tree: Node, slope: Node, knobs: Mapping[str, Knob])
             f"""text = {"f" * bool(knobs)}'formula("{to_text(tree)}"{values})'""",
             "return actbench.get_activation(text)(z)",
         ]
-    ends = {key: [end if math.isfinite(end) else None for end in (knob.low, knob.high)] for key, knob in knobs.items()}
-    ranges = ", ".join(f'"{key}": ({low}, {high})' for key, (low, high) in ends.items() if (low, high) != (None, None))
+    ranges = ", ".join(f'"{key}": {knob.ends}' for key, knob in knobs.items() if knob.is_bounded)
     function = [
         f"@actbench.activation({f'ranges={{{ranges}}}, ' * bool(ranges)}zero_at_zero=True)",
         f"def {name}({', '.join(['z', *(f'{key}={knob.default!r}' for key, knob in knobs.items())])}):",
@@ -389,12 +395,11 @@ def _python(node: Node, floor: int = SUM) -> str:
         case "^":
             text = f"{_python(args[0], ATOM)} ** {_python(args[1], SIGN)}"
         case "where":
-            return (
-                f"either({_python(args[0], COMPARISON)}, lambda z: {_python(args[1])}, lambda z: {_python(args[2])}, z)"
-            )
+            branches = ", ".join(f"lambda z: {_python(branch)}" for branch in args[1:])
+            return f"either({_python(args[0], COMPARISON)}, {branches}, z)"
         case op if own < ATOM:
             text = f"{_python(args[0], max(own, SUM))} {op} {_python(args[1], own + 1)}"
         case op:
-            is_constant = hasattr(math, op) and not has(node, "z", "knob", *catalogue())
+            is_constant = hasattr(math, op) and not has(node, "z", "knob", *BUILT_INS)
             text = f"{f'math.{op}' if is_constant else _CALLS.get(op, op)}({', '.join(map(_python, args))})"
     return f"({text})" if own < floor else text

@@ -16,16 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from actbench.activations.catalogue import ACTIVATIONS, smooth_leaky, tanh
-from actbench.activations.definition import Definition
 from actbench.activations.numerics import FAR, log_mean_exp, magnitude, normal, with_derivatives
-from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has
-
-
-class Function(NamedTuple):
-    """A function of one number, implemented for Python floats and for JAX arrays."""
-
-    on_floats: Callable[..., float]
-    on_arrays: Callable[..., Array]
+from actbench.formulas.tree import CONDITIONS, GATED_INPUTS, Node, has, in_z
 
 
 @with_derivatives
@@ -53,39 +45,24 @@ def _logcosh(u: Array) -> tuple[Array, ...]:
     return jnp.where(size < 1, near, size + log_mean_exp(magnitude(2 * u))), tanh(u)
 
 
-def _stepwise(function: Callable[[float], int]) -> Callable[[float], float]:
-    return lambda u: float(function(u))
-
-
-UNARY = {
-    "exp": Function(math.exp, jnp.exp),
-    "expm1": Function(math.expm1, _expm1),
-    "log": Function(math.log, jnp.log),
-    "log1p": Function(math.log1p, jnp.log1p),
-    "log2": Function(math.log2, jnp.log2),
-    "log10": Function(math.log10, jnp.log10),
-    "sqrt": Function(math.sqrt, jnp.sqrt),
-    "cbrt": Function(math.cbrt, jnp.cbrt),
-    "abs": Function(abs, jnp.abs),
-    "sign": Function(_stepwise(lambda u: (u > 0) - (u < 0)), jnp.sign),
-    "floor": Function(_stepwise(math.floor), jnp.floor),
-    "ceil": Function(_stepwise(math.ceil), jnp.ceil),
-    "sin": Function(math.sin, jnp.sin),
-    "cos": Function(math.cos, jnp.cos),
-    "tan": Function(math.tan, jnp.tan),
-    "asin": Function(math.asin, jnp.arcsin),
-    "acos": Function(math.acos, jnp.arccos),
-    "atan": Function(math.atan, jnp.arctan),
-    "sinh": Function(math.sinh, jnp.sinh),
-    "cosh": Function(math.cosh, jnp.cosh),
-    "sech": Function(lambda u: 1 / math.cosh(u), _sech),
-    "asinh": Function(math.asinh, _asinh),
-    "acosh": Function(math.acosh, jnp.arccosh),
-    "atanh": Function(math.atanh, jnp.arctanh),
-    "erf": Function(math.erf, jax.lax.erf),
-    "erfc": Function(math.erfc, jax.lax.erfc),
-    "Phi": Function(lambda u: math.erfc(-u / math.sqrt(2)) / 2, with_derivatives(normal)),
+UNARY: dict[str, Callable[..., Array]] = {
+    **{name: getattr(jnp, name) for name in ("exp", "log", "log1p", "log2", "log10", "sqrt", "cbrt")},
+    **{name: getattr(jnp, name) for name in ("abs", "sign", "floor", "ceil", "sin", "cos", "tan", "sinh", "cosh")},
+    **{f"a{name}": getattr(jnp, f"arc{name}") for name in ("sin", "cos", "tan", "cosh", "tanh")},
+    "expm1": _expm1,
+    "sech": _sech,
+    "asinh": _asinh,
+    "erf": jax.lax.erf,
+    "erfc": jax.lax.erfc,
+    "Phi": with_derivatives(normal),
 }
+"""The functions of one number that a formula may call, besides `BUILT_INS`."""
+BUILT_INS = {
+    name: found
+    for name, found in ACTIVATIONS.builtin.items()
+    if found.kind == "pointwise" and not (found.gated or found.learn)
+}
+"""The built-in activations that a formula may call, which are the fixed functions of one number."""
 STABLE_FORMS: dict[str, Callable[..., Array]] = {
     "log_cosh": _logcosh,
     "centred_softplus": lambda u: smooth_leaky(jnp.maximum(u, -FAR), a=0.0, tau=1.0),
@@ -104,7 +81,11 @@ ALIASES = {
 }
 CONSTANTS = {"pi": math.pi, "e": math.e}
 _ON_FLOATS: dict[str, Callable[..., float]] = {
-    **{name: function.on_floats for name, function in UNARY.items()},
+    **{name: getattr(math, name) for name in UNARY if hasattr(math, name)},
+    "abs": abs,
+    "sign": lambda u: (u > 0) - (u < 0),
+    "sech": lambda u: 1 / math.cosh(u),
+    "Phi": lambda u: math.erfc(-u / math.sqrt(2)) / 2,
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -116,20 +97,8 @@ _ON_FLOATS: dict[str, Callable[..., float]] = {
 }
 
 
-def catalogue() -> dict[str, Definition]:
-    """Return the built-in activations that a formula may call, which are the fixed functions of one number."""
-    return {
-        name: found
-        for name, found in ACTIVATIONS.builtin.items()
-        if found.kind == "pointwise" and not (found.gated or found.learn)
-    }
-
-
 def constant_value(node: Node) -> float | None:
-    """Evaluate a tree that holds only constants.
-
-    The result is NaN if it is undefined, and None if the tree is not constant.
-    """
+    """Evaluate a tree of constants. The result is NaN if it is undefined, and None if the tree is not constant."""
     if node.op in ("number", "constant"):
         return CONSTANTS.get(node.value, node.value)
     values = []
@@ -138,12 +107,9 @@ def constant_value(node: Node) -> float | None:
             return None
         values.append(value)
     try:
-        return _ON_FLOATS[node.op](*values) if values else None
+        return float(_ON_FLOATS[node.op](*values)) if values else None
     except (ArithmeticError, ValueError):
         return math.nan
-
-
-_TESTS = {"<": (jnp.less, jnp.greater_equal), "<=": (jnp.less_equal, jnp.greater)}
 
 
 class Dual(NamedTuple):
@@ -155,7 +121,8 @@ class Dual(NamedTuple):
 
 
 Leaves = Mapping[str, Dual]
-Integrals = Mapping[Node, Callable[[Leaves], Dual]]
+Integrals = Mapping[Node, Callable[[Leaves, str], Dual]]
+"""For each integral in a tree, a function of the leaves and the name of the input that it runs along."""
 
 
 def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, guarded: tuple[str, ...] = ()) -> Dual:
@@ -167,7 +134,7 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, gua
     def at(part: Node, leaves: Leaves = leaves) -> Dual:
         return evaluate(part, leaves, integrals, guarded)
 
-    inputs = _inputs(leaves)
+    inputs = ("z",) if "z" in leaves else GATED_INPUTS  # Beside z, a leaf called g or u is a knob.
     dtype = leaves[inputs[0]].value.dtype
     match node.op:
         case "number":
@@ -175,7 +142,7 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, gua
         case "z" | "knob":
             return leaves[node.value or "z"]
         case "integral":
-            return (integrals or {})[node](leaves)
+            return (integrals or {})[node](leaves, in_z(node.args[0])[0])
         case "where":
             holds, fails = _truth(node.args[0], at)
             # An integral needs its knobs as single numbers, so beside one only the inputs are stopped.
@@ -189,11 +156,6 @@ def evaluate(node: Node, leaves: Leaves, integrals: Integrals | None = None, gua
         case "^" if node.args[1].op == "number" and node.args[1].value.is_integer() and abs(node.args[1].value) < 1e6:
             return _differentiated(lambda u: u ** int(node.args[1].value), at(node.args[0]))
     return _apply(node.op, inputs, *map(at, node.args))
-
-
-def _inputs(leaves: Leaves) -> tuple[str, ...]:
-    """Return the names of the leaves that are inputs. Beside z, a leaf called g or u is a knob."""
-    return ("z",) if "z" in leaves else GATED_INPUTS
 
 
 def _apply(op: str, inputs: tuple[str, ...], *args: Dual) -> Dual:
@@ -219,15 +181,14 @@ def _apply(op: str, inputs: tuple[str, ...], *args: Dual) -> Dual:
             return Dual(jnp.minimum(a, b), _select(_leads(inputs, *args[::-1]), *args))
         case "logaddexp":
             return _chain(jnp.logaddexp(a, b), args, jax.nn.sigmoid(a - b), jax.nn.sigmoid(b - a))
-    if op in catalogue():
-        definition = catalogue()[op]
+    if definition := BUILT_INS.get(op):
 
         def function(u: Array, *knobs: Array) -> Array:
             u = jnp.broadcast_to(u, jnp.broadcast_shapes(u.shape, *(knob.shape for knob in knobs)))
             return definition.function(u, **dict(zip(definition.knobs, knobs, strict=False)))
 
         return _differentiated(function, *args)
-    return _differentiated(STABLE_FORMS.get(op) or UNARY[op].on_arrays, *args)
+    return _differentiated(STABLE_FORMS.get(op) or UNARY[op], *args)
 
 
 def _differentiated(function: Callable[..., Array], *args: Dual) -> Dual:
@@ -240,9 +201,8 @@ def _differentiated(function: Callable[..., Array], *args: Dual) -> Dual:
 
         return jax.jvp(varied, (values[index],), (jnp.ones_like(values[index]),))[1]
 
-    return _chain(
-        function(*values), args, *(partial(index) if arg.derivatives else 0.0 for index, arg in enumerate(args))
-    )
+    value = function(*values)
+    return _chain(value, args, *(partial(index) if arg.derivatives else 0.0 for index, arg in enumerate(args)))
 
 
 def _chain(value: Array, args: tuple[Dual, ...], *partials: Any) -> Dual:
@@ -292,13 +252,11 @@ def _only(used: Array, leaves: Leaves, names: tuple[str, ...]) -> Leaves:
 
     Higher derivatives come from autodiff, which would otherwise carry a NaN back from the unused branch.
     """
-    stopped = {
-        name: Dual(
-            jnp.where(used, leaves[name].value, jax.lax.stop_gradient(leaves[name].value)), leaves[name].derivatives
-        )
-        for name in names
-    }
-    return {**leaves, **stopped}
+    stopped = dict(leaves)
+    for name in names:
+        value, derivatives = leaves[name]
+        stopped[name] = Dual(jnp.where(used, value, jax.lax.stop_gradient(value)), derivatives)
+    return stopped
 
 
 def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
@@ -307,16 +265,13 @@ def _truth(node: Node, at: Callable[[Node], Dual]) -> tuple[Array, Array]:
         return _truth(node.args[0], at)[::-1]
     if node.op in ("and", "or"):
         (holds, fails), (other_holds, other_fails) = (_truth(arg, at) for arg in node.args)
-        return (
-            (holds & other_holds, fails | other_fails)
-            if node.op == "and"
-            else (holds | other_holds, fails & other_fails)
-        )
+        if node.op == "and":
+            return holds & other_holds, fails | other_fails
+        return holds | other_holds, fails & other_fails
     a, b = (at(arg).value for arg in node.args)
     if node.op in ("==", "!="):
         equal, unequal = a == b, (a < b) | (a > b)
         return (equal, unequal) if node.op == "==" else (unequal, equal)
     if node.op in (">", ">="):
         a, b = b, a
-    test, opposite = _TESTS[node.op.replace(">", "<")]
-    return test(a, b), opposite(a, b)
+    return (a < b, a >= b) if node.op in ("<", ">") else (a <= b, a > b)

@@ -27,10 +27,7 @@ Pair = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class Grammar:
-    """The operations that a search combines.
-
-    Operation 0 of either kind returns z, so a unit with genes of 0 does nothing.
-    """
+    """The operations that a search combines. Number 0 of either kind returns z, so a unit of zeros does nothing."""
 
     units: int
     unary: tuple[Node, ...]
@@ -91,9 +88,8 @@ def _definition(grammar: Grammar) -> Definition:
         return jax.lax.scan(unit, start, genes.reshape(-1, 3))[0]
 
     def rule(leaves: Leaves) -> Dual:
-        value, derivative = chain(
-            leaves["z"].value, jnp.stack([leaves[name].value for name in knobs]).astype(jnp.int32)
-        )
+        genes = jnp.stack([leaves[name].value for name in knobs]).astype(jnp.int32)
+        value, derivative = chain(leaves["z"].value, genes)
         return Dual(value, {"z": derivative})
 
     texts = [[*map(to_text, trees)] for trees in (grammar.unary, grammar.binary)]

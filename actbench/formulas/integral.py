@@ -5,7 +5,7 @@ The integrand is called the slope, as it is in a formula, since it is the deriva
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,11 +112,8 @@ def _flaw(slope: Slope, edges: np.ndarray, area: np.ndarray, size: float) -> flo
     left, width = edges[:-1], np.diff(edges)
     bulk = areas(lambda z: np.abs(slope(z)), left, width)
     pole = (width <= _finest(left)) & (bulk > 1e-4 * (size + np.nansum(bulk)) + 1e-9)
-    bad = (
-        pole
-        | (np.isnan(area) & (left < 100))
-        | (np.isinf(area) & (size + np.cumsum(np.nan_to_num(bulk, posinf=0)) < 1e6))
-    )
+    undefined = np.isnan(area) & (left < 100)
+    bad = pole | undefined | (np.isinf(area) & (size + np.cumsum(np.nan_to_num(bulk, posinf=0)) < 1e6))
     return float(left[np.argmax(bad)]) if bad.any() else None
 
 
@@ -144,7 +141,7 @@ class Integral:
     If knobs are learned, the panels stay fixed and their areas are recomputed in every call.
     """
 
-    def __init__(self, slope: Node, knobs: Mapping[str, float], learned: bool) -> None:
+    def __init__(self, slope: Node, knobs: Iterable[tuple[str, float]], learned: bool) -> None:
         self._slope, self._knobs, self._learned = slope, dict(knobs), learned
         if np.isnan(self._slope_at(np.zeros(1))).any():
             self._slope = substitute(slope, {"z": _NUDGED})  # The slope has a removable hole, as sin(z) / z has.
@@ -169,7 +166,9 @@ class Integral:
         with np.errstate(all="ignore"):
             return self._values[index] + areas(self._slope_at, self._edges[index], z - self._edges[index])
 
-    def __call__(self, leaves: Leaves) -> Dual:
+    def __call__(self, leaves: Leaves, variable: str) -> Dual:
+        """Integrate from 0 to the input called `variable`, which the slope calls z."""
+        leaves = {**leaves, "z": leaves[variable]}
         z = leaves["z"].value
         with np.errstate(over="ignore"):
             edges, values = (jnp.asarray(table.astype(z.dtype)) for table in (self._edges, self._values))
@@ -185,7 +184,8 @@ class Integral:
         # The derivative in z is the slope itself, so the quadrature rule is not differentiated.
         derivatives = {name: slope[index] + rest.derivatives[name] for name, slope in whole.derivatives.items()}
         if leaves["z"].derivatives:
-            derivatives["z"] = evaluate(self._slope, {name: Dual(leaf.value) for name, leaf in leaves.items()}).value
+            values_only = {name: Dual(leaf.value) for name, leaf in leaves.items()}
+            derivatives[variable] = evaluate(self._slope, values_only).value
         return Dual(value, derivatives)
 
     def _area(self, start: Array, width: Array, leaves: Leaves) -> Dual:
@@ -213,14 +213,12 @@ class Integral:
         return np.concatenate(results)[: z.size].reshape(z.shape)
 
 
+_integral = functools.lru_cache(maxsize=64)(Integral)
+
+
 def integral_at(slope: Node, knobs: Mapping[str, Any], learned: bool) -> Integral:
     """Return the integral of a slope at these values of its knobs. Its table is cached."""
     return _integral(slope, tuple((name, float(knobs[name])) for name in knob_names(slope)), learned)
-
-
-@functools.lru_cache(maxsize=64)
-def _integral(slope: Node, knobs: tuple[tuple[str, float], ...], learned: bool) -> Integral:
-    return Integral(slope, dict(knobs), learned and bool(knobs))
 
 
 @functools.lru_cache(maxsize=64)

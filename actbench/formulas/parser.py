@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from actbench.activations.declare import ACTIVATIONS, FLAGS
 from actbench.errors import InputError
-from actbench.formulas.evaluation import ALIASES, CONSTANTS, UNARY, catalogue, constant_value
+from actbench.formulas import tree
+from actbench.formulas.evaluation import ALIASES, BUILT_INS, CONSTANTS, UNARY, constant_value
 from actbench.formulas.tree import COMPARISONS, CONDITIONS, GATED_INPUTS, Node, Z, call, has, input_names, number, walk
 
 NAME = "[A-Za-z\u03b1-\u03c9][A-Za-z0-9_\u03b1-\u03c9]*"
@@ -30,11 +31,9 @@ MAX_EXPONENT = 100
 _LARGEST, _SMALLEST = 3.4e38, 1.2e-38
 """The range of normal float32 numbers, which every constant must fit."""
 
-_IF, _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SIGN, _POWER = range(1, 10)
-_BINDING = {"if": _IF, "or": _OR, "|": _OR, "and": _AND, "+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
-_BINDING |= {"^": _POWER} | dict.fromkeys(COMPARISONS, _COMPARE)
+_BINDING = tree.INFIX | {"if": tree.WHERE, "|": tree.OR}
 _ARITY = {"pow": 2, "logaddexp": 2, "clip": 3, "where": 3, "integral": 1} | dict.fromkeys(UNARY, 1)
-_VARIADIC = ("max", "min", "piecewise")
+_FUNCTIONS = (*_ARITY, "max", "min", "piecewise", *BUILT_INS)
 _OTHERWISE = ("true", "otherwise")
 _RESERVED = ("x", "z", "name", "ranges", "π", *FLAGS, *CONSTANTS, *_OTHERWISE)
 
@@ -78,15 +77,6 @@ def tokens(text: str) -> Iterator[Token]:
     yield Token("end", "", len(text.rstrip()))
 
 
-def mistake(text: str, at: int, message: str) -> InputError:
-    """Return an error whose message quotes the text and points at the column."""
-    start = max(0, at - _SHOWN)
-    shown = "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
-    before = "..." * (start > 0) + shown[start:at]
-    after = shown[at : at + _SHOWN] + "..." * (len(text) > at + _SHOWN)
-    return InputError(f"column {at + 1}: {message}\n    {before}{after}\n    {' ' * len(before)}^")
-
-
 class _Parser:
     """A precedence-climbing parser. Every node is built by `_make`, which enforces the limits on depth and size."""
 
@@ -118,7 +108,12 @@ class _Parser:
         return self._next.text == text and bool(self._take())
 
     def _error(self, token: Token, message: str) -> InputError:
-        return mistake(self._text, token.at, message)
+        """Return an error whose message quotes the text and points at the token."""
+        at, start = token.at, max(0, token.at - _SHOWN)
+        shown = "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in self._text)
+        before = "..." * (start > 0) + shown[start:at]
+        after = shown[at : at + _SHOWN] + "..." * (len(shown) > at + _SHOWN)
+        return InputError(f"column {at + 1}: {message}\n    {before}{after}\n    {' ' * len(before)}^")
 
     def _expect(self, text: str) -> None:
         if not self._skip(text):
@@ -139,17 +134,17 @@ class _Parser:
             raise self._error(self._next, f"the formula is nested more than {MAX_DEPTH} deep, which is the limit")
         left = self._operand()
         while (binding := _BINDING.get(self._next.text, 0)) > floor and not (self._in_bars and self._next.text == "|"):
-            left = self._comparison(left) if binding == _COMPARE else self._infix(left, self._take(), binding)
+            left = self._comparison(left) if binding == tree.COMPARISON else self._infix(left, self._take(), binding)
         self._nesting -= 1
         return left
 
     def _infix(self, left: Node, token: Token, binding: int) -> Node:
         if token.text == "if":
-            condition = self._expression(_IF)
+            condition = self._expression(tree.WHERE)
             self._expect("else")
             return self._make(token, "where", condition, left, self._expression())
         if token.text == "^":
-            return self._power(token, left, self._expression(_SIGN))
+            return self._power(token, left, self._expression(tree.SIGN))
         return self._make(token, "or" if token.text == "|" else token.text, left, self._expression(binding))
 
     def _power(self, token: Token, base: Node, exponent: Node) -> Node:
@@ -161,7 +156,7 @@ class _Parser:
         """Parse a comparison. A chain such as -1 < z < 1 becomes the conjunction of its links."""
         whole = None
         while self._next.text in COMPARISONS:
-            token, right = self._take(), self._expression(_COMPARE)
+            token, right = self._take(), self._expression(tree.COMPARISON)
             link = self._make(token, token.text, left, right)
             whole, left = link if whole is None else self._make(token, "and", whole, link), right
         return whole or left
@@ -176,11 +171,11 @@ class _Parser:
                     raise self._unexpected(self._next, "")
                 return self._call(token) if self._next.text == "(" else self._symbol(token)
             case _, "-":
-                return self._make(token, "neg", self._expression(_SIGN))
+                return self._make(token, "neg", self._expression(tree.SIGN))
             case _, "+":
-                return self._expression(_SIGN)
+                return self._expression(tree.SIGN)
             case _, "not":
-                return self._make(token, "not", self._expression(_NOT))
+                return self._make(token, "not", self._expression(tree.NOT))
             case _, "(" | "|":
                 inner = self._enclosed(in_bars=token.text == "|")
                 self._expect(")" if token.text == "(" else "|")
@@ -225,7 +220,7 @@ class _Parser:
         while not (args or named) or self._skip(","):
             start = self._next
             if start.kind == "name" and self._tokens[self._place + 1].text == "=":
-                free = [*catalogue()[name].knobs][max(0, len(args) - 1) :] if name in catalogue() else []
+                free = [*BUILT_INS[name].knobs][max(0, len(args) - 1) :] if name in BUILT_INS else []
                 if start.text not in free or start.text in named:
                     raise self._error(start, f"{name} has no further argument called {start.text}")
                 self._place += 2
@@ -235,7 +230,7 @@ class _Parser:
             else:
                 args.append(self._enclosed())
         self._expect(")")
-        return self._activation(token, name, args, named) if name in catalogue() else self._function(token, name, args)
+        return self._activation(token, name, args, named) if name in BUILT_INS else self._function(token, name, args)
 
     def _function(self, token: Token, name: str, args: list[Node]) -> Node:
         wanted = _ARITY.get(name)
@@ -254,7 +249,7 @@ class _Parser:
 
     def _activation(self, token: Token, name: str, args: list[Node], named: dict[str, Node]) -> Node:
         """Build a call of a built-in. Its knobs become positional, and trailing ones at their defaults are dropped."""
-        knobs = catalogue()[name].knobs
+        knobs = BUILT_INS[name].knobs
         if not 1 <= len(args) <= 1 + len(knobs):
             raise self._error(token, f"write {name}({', '.join(['z', *knobs])})")
         given = dict(zip(knobs, args[1:], strict=False)) | named
@@ -316,24 +311,16 @@ class _Parser:
                 if not found.alias_of:
                     return f"{name} learns its knobs. Write out {found.formula!r}, and give the formula learn=True"
                 return f"{name} learns a knob. Write {found.alias_of}(z, a), and give the formula a=0.25, learn=True"
-            return (
-                f"{name} is not a function of one number" + ". Write gated(formula(...)), or use g and u" * found.gated
-            )
-        nearest = difflib.get_close_matches(name.lower(), _function_names(), n=1)
+            advice = ". Write gated(formula(...)), or use g and u" * found.gated
+            return f"{name} is not a function of one number{advice}"
+        nearest = difflib.get_close_matches(name.lower(), _FUNCTIONS, n=1)
         return f"unknown function {name!r}" + (f". Did you mean {nearest[0]!r}?" if nearest else "")
 
 
-def _function_names() -> list[str]:
-    return [*_ARITY, *_VARIADIC, *catalogue()]
-
-
 def _function_name(word: str) -> str | None:
-    """Return the canonical name of a function, ignoring case and resolving aliases, or None if there is no such
-    function.
-    """
-    names = _function_names()
-    name = word if word in names else ALIASES.get(word.lower(), word.lower())
-    return name if name in names else None
+    """Return a function's canonical name, ignoring case and resolving aliases, or None if there is no such function."""
+    name = word if word in _FUNCTIONS else ALIASES.get(word.lower(), word.lower())
+    return name if name in _FUNCTIONS else None
 
 
 def _depth(node: Node) -> int:

@@ -113,10 +113,7 @@ def _product(factor: Any, rest: Any) -> Any:
 
 
 def _piece_by_piece(slope: Any) -> Any:
-    """Integrate a piecewise slope.
-
-    Each piece gets the constant that makes it continuous with its neighbour nearer to 0.
-    """
+    """Integrate a piecewise slope. Each piece gets the constant that joins it to its neighbour nearer to 0."""
     roots = {root for test in slope.atoms(sp.Rel) for root in sp.solve(test.lhs - test.rhs, z)}
     periodic = any(test.has(sp.sin, sp.cos, sp.tan) for test in slope.atoms(sp.Rel))
     if periodic or not roots:
@@ -149,20 +146,14 @@ def from_sympy(found: Any) -> Tree:
         first, *others = sorted(found.args, key=_term_order)
         tree = from_sympy(first)
         for term in others:
-            tree = (
-                _node("-", tree, from_sympy(_negated(term)))
-                if _is_negative(term)
-                else _node("+", tree, from_sympy(term))
-            )
+            op, size = ("-", _negated(term)) if _is_negative(term) else ("+", term)
+            tree = _node(op, tree, from_sympy(size))
         return tree
     if found.is_Mul or found.is_Rational or (found.is_Pow and found.exp.is_negative):
         return _fraction(found)
     if found.is_Pow:
-        return (
-            _node("sqrt", from_sympy(found.base))
-            if found.exp == sp.S.Half
-            else _node("^", *map(from_sympy, found.args))
-        )
+        base, exponent = map(from_sympy, found.args)
+        return _node("sqrt", base) if found.exp == sp.S.Half else _node("^", base, exponent)
     if isinstance(found, sp.Piecewise):
         (value, condition), *rest = found.args
         return _node("where", from_sympy(condition), from_sympy(value), from_sympy(sp.Piecewise(*rest)))

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 CONDITIONS = (*COMPARISONS, "and", "or", "not")
-WHERE, OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
-_LEVELS = {"where": WHERE, "or": OR, "and": AND, "not": NOT, "+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT}
-_LEVELS |= {"neg": SIGN, "^": POWER} | dict.fromkeys(COMPARISONS, COMPARISON)
+WHERE, OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(1, 11)
+INFIX = {"or": OR, "and": AND, "+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "^": POWER}
+INFIX |= dict.fromkeys(COMPARISONS, COMPARISON)
+_LEVELS = INFIX | {"where": WHERE, "not": NOT, "neg": SIGN}
 
 
 class Node(NamedTuple):
@@ -85,18 +86,13 @@ def digits(value: float) -> str:
 
 
 def to_text(node: Node, floor: int = WHERE) -> str:
-    """Return the canonical text of a tree.
-
-    It is put in brackets if its operator has a lower precedence than `floor`.
-    """
+    """Return the canonical text of a tree, in brackets if its operator has a lower precedence than `floor`."""
     own, args = level(node), node.args
     match node.op:
-        case "z":
+        case "z" | "knob" | "constant":
             text = node.value or "z"
         case "number":
             text = digits(node.value)
-        case "knob" | "constant":
-            text = node.value
         case "where":
             text = f"{to_text(args[1], OR)} if {to_text(args[0], OR)} else {to_text(args[2])}"
         case "not":

@@ -30,6 +30,7 @@ def anatomy(curve: Curve) -> Anatomy:
     """Measure a curve's shape from samples in float64."""
     with np.errstate(all="ignore"):
         breaks, turns = find_breaks(curve), sign_changes(curve.slope)
+        points = zip(turns, curve.value(turns).tolist(), strict=True)
         value_at_zero, slope_at_zero = float(curve.value(0.0)), float(curve.slope(0.0))
         peaks = lowest(curve.curvature), highest(curve.curvature)
         # Of two equal peaks, as an odd function has, the positive one is shown.
@@ -37,11 +38,7 @@ def anatomy(curve: Curve) -> Anatomy:
         return Anatomy(
             domain=_domain(curve),
             range=(lowest(curve.value), highest(curve.value)),
-            turning_points=tuple(
-                Point(z=z, value=tidy(value))
-                for z, value in zip(turns, curve.value(turns).tolist(), strict=True)
-                if math.isfinite(value)
-            ),
+            turning_points=tuple(Point(z=z, value=tidy(value)) for z, value in points if math.isfinite(value)),
             value_at_zero=tidy(value_at_zero) if math.isfinite(value_at_zero) else None,
             slope_at_zero=tidy(slope_at_zero) if math.isfinite(slope_at_zero) else None,
             slope_range=(lowest(curve.slope), highest(curve.slope)),
@@ -114,10 +111,9 @@ def lowest(function: Function) -> Bound:
 
 
 def reached(function: Function, z: float) -> bool:
-    """Return whether the function attains its value at z, as at a minimum or the edge of a flat part, or only rounds to
-    it.
+    """Return whether the function attains its value at z, and does not only round to it.
 
-    In the first case it leaves that value like a power of the distance. In a tail it leaves it exponentially.
+    From a minimum or the edge of a flat part it departs like a power of the distance, and in a tail exponentially.
     """
     distances = np.geomspace(1e-9, 1e4, 300)
     value = float(function(np.array([z]))[0])
@@ -151,14 +147,14 @@ def _descend(function: Function, low: np.ndarray, high: np.ndarray) -> tuple[np.
     return z[rows, best], depths[-1], ~(depths[-4] - depths[-1] < 1e-2 * (1 + np.abs(depths[-4])))
 
 
-def sign_changes(function: Function, most: int = 8) -> list[float]:
-    """Return the sign changes nearest to 0, in increasing order. Values within rounding error of zero are skipped."""
+def sign_changes(function: Function) -> list[float]:
+    """Return the eight sign changes nearest to 0, in order. Values within rounding error of zero are skipped."""
     z = GRID[np.abs(GRID) < FAR]
     values = np.nan_to_num(function(z), posinf=0, neginf=0)
     signed = np.abs(values) > 1e-10 * max(min(np.abs(values).max(), 1), 1e-3)
     z, positive = z[signed], values[signed] > 0
     cells = np.flatnonzero(positive[1:] != positive[:-1])
-    cells = np.sort(cells[np.argsort(np.abs(z[cells]))[:most]])
+    cells = np.sort(cells[np.argsort(np.abs(z[cells]))[:8]])
     found = boundary(lambda z: (function(z) > 0) == positive[cells], z[cells], z[cells + 1])
     return [tidy(round(at, 6)) for at in found.tolist()]
 
@@ -173,10 +169,7 @@ def boundary(holds: Function, inside: np.ndarray, outside: np.ndarray) -> np.nda
 
 
 def _domain(curve: Curve) -> tuple[tuple[float | None, float | None], ...]:
-    """Return the intervals on which the value is not NaN.
-
-    Only |z| < 100 is sampled, since a NaN further out is usually overflow.
-    """
+    """Return the intervals on which the value is not NaN, for |z| < 100. A NaN further out is usually overflow."""
     defined = ~np.isnan(curve.value(_NEAR))
     cells = np.flatnonzero(defined[1:] != defined[:-1])
     ends = boundary(lambda z: ~np.isnan(curve.value(z)) == defined[cells], _NEAR[cells], _NEAR[cells + 1])
@@ -242,9 +235,8 @@ def _monotonicity(curve: Curve) -> Any:
     flat = np.diff(values) == 0
     inner = np.flatnonzero(flat[1:] != flat[:-1]) + 1
     inner = inner[np.argsort(np.abs(z[inner]))[:16]]
-    edges = boundary(
-        lambda z: curve.value(z) == values[inner], z[inner], z[np.where(flat[inner], inner - 1, inner + 1)]
-    )
+    outer = np.where(flat[inner], inner - 1, inner + 1)
+    edges = boundary(lambda z: curve.value(z) == values[inner], z[inner], z[outer])
     if any(reached(curve.value, edge) for edge in edges.tolist()):
         return "non-decreasing" if rises else "non-increasing"
     return "increasing" if rises else "decreasing"
@@ -255,20 +247,23 @@ def find_breaks(curve: Curve) -> list[Break]:
 
     Autodiff's derivative shows where a corner may be. One-sided differences of the values decide whether it is one.
     """
+
+    def found(kind: Literal["corner", "jump"], z: float, left: float, right: float) -> Break:
+        left, right = (round(float(side), 6) + 0.0 for side in (left, right))
+        return Break(kind=kind, z=z, left=left, right=right, **curve.section_fields)
+
     least = max(1e-6, 300 * curve.epsilon)
     with np.errstate(all="ignore"):
         z, gap = steps_in(curve.value, curve.epsilon)
         sides = zip(z, curve.value(z - gap), curve.value(z + gap), strict=True)
-        jumps = [_break("jump", *row) for row in sides]
+        jumps = [found("jump", *row) for row in sides]
         z, _ = steps_in(curve.slope, curve.derivative_epsilon)
         h = max(1e-7, curve.epsilon**0.5) * np.maximum(np.abs(z), 1)
         left, right = (_beside(curve.value, z, side * h) for side in (-1, 1))
         real = np.abs(right - left) > 10 * least * (1 + np.abs(left))
         real &= ~near(z, [jump.z for jump in jumps], least)
-    corners = [_break("corner", *row) for row in zip(z[real], left[real], right[real], strict=True)]
-    return [
-        item.model_copy(update=curve.section_fields) for item in sorted(jumps + corners, key=lambda found: abs(found.z))
-    ]
+    corners = [found("corner", *row) for row in zip(z[real], left[real], right[real], strict=True)]
+    return sorted(jumps + corners, key=lambda item: abs(item.z))
 
 
 def near(z: np.ndarray, places: list[float], rtol: float) -> np.ndarray:
@@ -314,8 +309,3 @@ def _beside(function: Function, z: np.ndarray, h: np.ndarray) -> np.ndarray:
     """Return a second-order one-sided difference at z. It does not use z itself, and the sign of h chooses the side."""
     first, second, third = function(z + np.outer([1, 2, 3], h))
     return (8 * second - 5 * first - 3 * third) / (2 * h)
-
-
-def _break(kind: str, z: float, left: float, right: float) -> Break:
-    sides = {"left": round(float(left), 6) + 0.0, "right": round(float(right), 6) + 0.0}
-    return Break.model_validate({"kind": kind, "z": z, **sides})

@@ -1,8 +1,8 @@
 """This module computes an activation's expectations under one or two normal inputs.
 
-`expect` and `expect_pair` integrate functions with corners, jumps or fast oscillation. `integrals_of` uses them for the
-moments and kernels of the signal theory, where inputs have mean 0 and second moment q, and the two projections of a
-gated unit are independent.
+`expect` and `expect_pair` integrate functions with corners, jumps or fast oscillation. They give the moments and
+kernels of the signal theory, where inputs have mean 0 and second moment q, and the two projections of a gated unit are
+independent.
 
 The double integral is an adaptive integral over g of adaptive integrals over u. A corner along a diagonal is then a
 single point of each inner integral, which halving finds cheaply. Cutting the plane into ever smaller squares, as
@@ -12,7 +12,7 @@ SciPy's cubature does, would need twice as many squares with every halving.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -177,7 +177,7 @@ def second_moment(activation: Activation, width: int = VECTOR_WIDTH) -> float:
     """
     curve = Curve(activation)
     with np.errstate(all="ignore"):
-        if curve.activation.definition.kind == "vector":
+        if activation.definition.kind == "vector":
             moment = np.mean(curve.rows(normal_rows(width)) ** 2)
         elif activation.two_inputs:
             (moment,) = expect_pair(lambda g, u: [curve.value(g, u) ** 2], rtol=max(1e-11, curve.epsilon))
@@ -196,14 +196,10 @@ class Moments(NamedTuple):
     slope: float
     """D(q), the expected squared derivative. For two inputs it is the sum over both partial derivatives."""
 
-
-class Integrals(Protocol):
-    """A way to compute one activation's moments and kernel."""
-
-    def moments(self, q: float) -> Moments: ...
-
-    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        """Return the expected product of the outputs for two examples, at each correlation of their inputs."""
+    def times(self, other: "Moments") -> "Moments":
+        """Return the moments of a product of two functions of independent inputs."""
+        growth = self.second * other.growth + other.second * self.growth
+        return Moments(self.second * other.second, growth, self.second * other.slope + other.second * self.slope)
 
 
 @dataclass(frozen=True)
@@ -242,57 +238,31 @@ class Linear:
         return q * np.array(correlations)
 
 
-@dataclass(frozen=True)
-class Separable:
-    """The integrals of a(g) b(u). The inputs are independent, so each is a product of one-dimensional integrals."""
+def joint_moments(curve: Curve, q: float) -> Moments:
+    """Return the moments of an f(g, u) that is no product, from double integrals."""
 
-    first: Integrals
-    second: Integrals
+    def integrands(g: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
+        value, (in_g, in_u) = curve.value(g, u), curve.partials(g, u)
+        # The value itself is integrated only to steer the panels to steep places, which its square can hide.
+        return [value**2, value**2 * ((g**2 + u**2) / q - 2) / (2 * q), in_g**2 + in_u**2, value]
 
-    def moments(self, q: float) -> Moments:
-        a, b = self.first.moments(q), self.second.moments(q)
-        return Moments(
-            a.second * b.second, a.second * b.growth + b.second * a.growth, a.second * b.slope + b.second * a.slope
-        )
-
-    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        return self.first.kernel(q, correlations) * self.second.kernel(q, correlations)
+    return Moments(*expect_pair(integrands, q, max(1e-9, curve.epsilon), panels=16).tolist()[:3])
 
 
-@dataclass(frozen=True)
-class Joint:
-    """The integrals of any other f(g, u). Its kernel would be an integral in four dimensions, and is not computed."""
+def factors_of(curve: Curve) -> list[OneInput | Linear]:
+    """Split a unit into a product of functions of one input each, whose integrals are cheap, or return no factors.
 
-    curve: Curve
-
-    def moments(self, q: float) -> Moments:
-        def integrands(g: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
-            value, (in_g, in_u) = self.curve.value(g, u), self.curve.partials(g, u)
-            # The value itself is integrated only to steer the panels to steep places, which its square can hide.
-            return [value**2, value**2 * ((g**2 + u**2) / q - 2) / (2 * q), in_g**2 + in_u**2, value]
-
-        return Moments(*expect_pair(integrands, q, max(1e-9, self.curve.epsilon), panels=16).tolist()[:3])
-
-    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
-        return np.full(len(correlations), np.nan)
-
-
-def integrals_of(curve: Curve) -> Integrals:
-    """Choose the cheapest way to integrate this activation."""
-    if curve.activation.two_inputs:
-        return _factorised(curve) or Joint(curve)
-    return Separable(OneInput(curve), Linear()) if curve.activation.gated else OneInput(curve)
-
-
-def _factorised(curve: Curve) -> Separable | None:
-    """Return the factors of f, if on a grid its values and derivatives are those of f(g, u0) f(g0, u) / f(g0, u0)."""
+    f(g, u) is such a product if on a grid its values and derivatives are those of f(g, u0) f(g0, u) / f(g0, u0).
+    """
+    if not curve.activation.two_inputs:
+        return [OneInput(curve), Linear()] if curve.activation.gated else [OneInput(curve)]
     g, u = _SAMPLES[:, None], _SAMPLES + 1.3e-3
     with np.errstate(all="ignore"):
         values = curve.value(g, u)
         central = np.where((np.abs(g) < 3) & (np.abs(u) < 3) & np.isfinite(values), np.abs(values), 0)
         i, j = np.unravel_index(central.argmax(), central.shape)
         if not central[i, j]:
-            return None
+            return []
         a, b, factor = curve.section(0, float(u[j])), curve.section(1, float(g[i, 0])), 1 / float(values[i, j])
         products = a.value(g) * b.value(u), a.slope(g) * b.value(u), a.value(g) * b.slope(u)
         tolerance = max(1e-8, 100 * curve.epsilon)
@@ -300,8 +270,8 @@ def _factorised(curve: Curve) -> Separable | None:
             # Far out, a factor may overflow although the function does not, or the reverse.
             compared = (np.isfinite(found) & np.isfinite(product)) | ((np.abs(g) < 12) & (np.abs(u) < 12))
             if not np.isclose(found, factor * product, tolerance, 1e-12 * central[i, j])[compared].all():
-                return None
-    return Separable(OneInput(a), OneInput(b, factor))
+                return []
+    return [OneInput(a), OneInput(b, factor)]
 
 
 def moments_at_zero(curve: Curve) -> Moments | None:

@@ -1,6 +1,5 @@
 """This module collects everything that `actbench inspect` reports about one activation."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -43,9 +42,7 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
     except Unresolved as error:
         unresolved = error
     if activation.gated:
-        shape = (
-            "The shapes are sections, in g at u = 1 and in u at g = 1." if two_inputs else "The shape is the gate's."
-        )
+        shape = "The shapes are sections, in g at u = 1 and in u at g = 1." if in_u else "The shape is the gate's."
         notes.append(f"{shape} The Gaussian figures and the theory are the whole unit's.")
     if not pointwise:
         notes.append(
@@ -89,10 +86,7 @@ def inspect(activation: Activation, name: str, bias_variance: float = 0.05, phas
 
 
 def gaussian_moments(curve: Curve) -> Gaussian:
-    """Return the output's moments under standard normal inputs.
-
-    The squared derivative is summed over all inputs of an output.
-    """
+    """Return the output's moments under standard normal inputs. Its squared derivative is summed over its inputs."""
 
     def integrands(*inputs: np.ndarray) -> list[np.ndarray]:
         value = curve.value(*inputs)
@@ -103,7 +97,7 @@ def gaussian_moments(curve: Curve) -> Gaussian:
     with np.errstate(all="ignore"):
         if curve.activation.definition.kind == "vector":
             rows = gaussian.normal_rows(gaussian.VECTOR_WIDTH)
-            value, jacobians = curve.rows(rows), _gate(curve).jacobians(rows[:512])
+            value, jacobians = curve.rows(rows), curve.rows(rows[:512], "jacobian")
             mean, second, zeros, slope = map(np.mean, (value, value**2, value == 0, (jacobians**2).sum(axis=2)))
         elif two_inputs:
             mean, second, zeros, slope = expect_pair(integrands, rtol=max(1e-10, curve.epsilon), atol=1e-30)
@@ -133,13 +127,9 @@ def _surface(curve: Curve) -> Surface:
     return Surface(axis=tuple(axis.tolist()), value=value, slope_g=slope_g, slope_u=slope_u)
 
 
-def _gate(curve: Curve) -> Curve:
-    return Curve(dataclasses.replace(curve.activation, gated=False))
-
-
 def _vector_facts(curve: Curve) -> tuple[str, ...]:
     z = gaussian.normal_rows(8)[:256] * np.geomspace(0.1, 10, 256)[:, None]
-    value, jacobians = curve.rows(z), _gate(curve).jacobians(z)
+    value, jacobians = curve.rows(z), curve.rows(z, "jacobian")
 
     def same(left: np.ndarray, right: np.ndarray | float) -> bool:
         return bool(np.allclose(left, right, rtol=1e-6, atol=1e-7))
@@ -159,6 +149,5 @@ def _vector_facts(curve: Curve) -> tuple[str, ...]:
 
 
 def _knob_range(activation: Activation, name: str) -> KnobRange:
-    knob = activation.definition.knobs[name]
-    low, high = (end if math.isfinite(end) else None for end in (knob.low, knob.high))
+    low, high = activation.definition.knobs[name].ends
     return KnobRange(name=name, value=activation.knobs[name], low=low, high=high, learned=name in activation.learned)

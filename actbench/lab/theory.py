@@ -8,16 +8,15 @@ D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D = 1
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from actbench.activations.curve import Curve, rounded
 from actbench.activations.definition import Activation
-from actbench.lab.gaussian import Joint, Moments, integrals_of, moments_at_zero
+from actbench.lab.gaussian import Moments, factors_of, joint_moments, moments_at_zero
 from actbench.plugins import remembered
-from actbench.records.lab import Edge, FixedPoint, PhaseDiagram, Propagation, Theory
+from actbench.records.lab import Edge, FixedPoint, Phase, PhaseDiagram, Propagation, Stability, Theory
 
 SCAN = np.logspace(-4, 4, 49)
 """The grid of second moments that is scanned for fixed points."""
@@ -34,11 +33,23 @@ class Signal:
 
     def __init__(self, activation: Activation) -> None:
         self.curve = Curve(activation)
-        integrals = integrals_of(self.curve)
-        self.moments = functools.cache(integrals.moments)
-        self.kernel = integrals.kernel
-        self.has_kernel = not isinstance(integrals, Joint)
-        """Whether the kernel is computed. If not, whatever concerns the correlation of two inputs is NaN."""
+        self._factors = factors_of(self.curve)
+        self.moments = functools.cache(self._moments)
+        self.has_kernel = bool(self._factors)
+        """Whether the unit is a product. Otherwise its kernel, an integral in four dimensions, is left as NaN."""
+
+    def _moments(self, q: float) -> Moments:
+        factors = [factor.moments(q) for factor in self._factors]
+        return functools.reduce(Moments.times, factors) if factors else joint_moments(self.curve, q)
+
+    def kernel(self, q: float, correlations: Sequence[float]) -> np.ndarray:
+        """Return the expected product of the outputs for two examples, at each correlation of their inputs."""
+        factors = [factor.kernel(q, correlations) for factor in self._factors]
+        return np.prod(factors, axis=0) if factors else np.full(len(correlations), np.nan)
+
+    def drift(self, weight: float, bias: float, q: float) -> float:
+        """Return the amount by which one layer changes the second moment q."""
+        return self.gap(weight * self.moments(q).second + bias, q)
 
     def layer(self, weight: float, bias: float, q: float, c: float) -> tuple[float, float]:
         """Pass two inputs of second moment q and correlation c through one layer, and return the new q and c."""
@@ -67,9 +78,7 @@ class Signal:
         return [edge.model_copy(update={"bias_variance": bias}) for edge in found if edge]
 
     def marginal_edges(self) -> list[Edge]:
-        """Return the isolated points of the edge at which the second moment neither attracts nor repels, to first
-        order.
-        """
+        """Return the edge's isolated points whose second moment neither attracts nor repels, to first order."""
         found = (self.edge_at(q) for q in roots(lambda q: self.gap(self.moments(q).growth, self.moments(q).slope)))
         return [edge for edge in found if edge and edge.bias_variance >= 0]
 
@@ -101,10 +110,7 @@ class Signal:
 
 
 def roots(function: Callable[[float], float]) -> list[float]:
-    """Return the isolated second moments at which a function is zero.
-
-    The scan is finer near 1, where the init rules put a root.
-    """
+    """Return the isolated zeros of a function of q. The scan is finer near 1, where the init rules put one."""
     scanned = [(q, function(q)) for q in sorted([*SCAN.tolist(), 0.98, 1.02])]
     triples = zip(scanned, scanned[1:], scanned[2:], strict=False)
     found = [q for (_, before), (q, value), (_, after) in triples if before and after and not value]
@@ -116,14 +122,10 @@ def roots(function: Callable[[float], float]) -> list[float]:
     return sorted(found)
 
 
+@remembered
 def critical_point(activation: Activation) -> tuple[float, float] | None:
     """Return the weight and bias variance of `init = "critical"`, or None where the rule falls back to `matched`."""
-    return None if activation.definition.kind == "vector" else _critical_point(activation)
-
-
-@remembered
-def _critical_point(activation: Activation) -> tuple[float, float] | None:
-    edge = Signal(activation).critical()
+    edge = None if activation.definition.kind == "vector" else Signal(activation).critical()
     return None if edge is None else (float(f"{edge.weight_variance:.7g}"), float(f"{edge.bias_variance:.7g}"))
 
 
@@ -151,10 +153,7 @@ def theory(signal: Signal, bias_variance: float = 0.05, phases: bool = False) ->
 
 def propagate(signal: Signal, init: str, weight: float, bias: float) -> Propagation:
     """Follow a signal that enters with second moment 1 through layers with these weight and bias variances."""
-
-    def drift(q: float) -> float:
-        return signal.gap(weight * signal.moments(q).second + bias, q)
-
+    drift = functools.partial(signal.drift, weight, bias)
     flat = not any(drift(q) for q in SCAN.tolist())
     points = [] if flat else fixed_points(signal, weight, bias)
     # The signal enters at 1 and stops at the first fixed point in the direction of its drift.
@@ -193,19 +192,16 @@ def fixed_points(signal: Signal, weight: float, bias: float) -> list[FixedPoint]
 
     def point(q: float, slope: float, drift: float = 0.0) -> FixedPoint:
         lean = drift if abs(abs(slope) - 1) <= NEUTRAL else abs(slope) - 1
-        stability: Literal["stable", "unstable", "neutral"] = (
-            "stable" if lean < 0 else "unstable" if lean else "neutral"
-        )
+        stability: Stability = "stable" if lean < 0 else "unstable" if lean else "neutral"
         return FixedPoint(second_moment=float(f"{q:.6g}"), slope=slope, stability=stability)
 
-    found = roots(lambda q: signal.gap(weight * signal.moments(q).second + bias, q))
-    points = [point(q, weight * signal.moments(q).growth) for q in found]
+    points = [point(q, weight * signal.moments(q).growth) for q in roots(lambda q: signal.drift(weight, bias, q))]
     if bias == 0 and signal.at_zero is not None:
         points.insert(0, point(0.0, weight * signal.at_zero.growth, signal.drift_from_zero(weight)))
     return points
 
 
-def _phase(factor: float | None) -> Literal["ordered", "critical", "chaotic", "unbounded"]:
+def _phase(factor: float | None) -> Phase:
     if factor is None:
         return "unbounded"
     return "critical" if abs(factor - 1) < _EDGE_WIDTH else "ordered" if factor < 1 else "chaotic"

@@ -8,6 +8,8 @@ from actbench.records.base import Record
 from actbench.records.manifest import Shape
 
 Level = Literal["fault", "warning", "note"]
+Stability = Literal["stable", "unstable", "neutral"]
+Phase = Literal["ordered", "critical", "chaotic", "unbounded"]
 Series = tuple[float | None, ...]
 
 
@@ -141,7 +143,7 @@ class FixedPoint(Record):
 
     second_moment: float
     slope: float
-    stability: Literal["stable", "unstable", "neutral"]
+    stability: Stability
 
 
 class Edge(Record):
@@ -169,7 +171,7 @@ class Propagation(Record):
     """The second moment's limit, or None if it grows without bound."""
     gradient_factor: float | None
     """The factor by which a layer multiplies a squared gradient at that limit."""
-    phase: Literal["ordered", "critical", "chaotic", "unbounded"]
+    phase: Phase
     depth_scale: float | None
     """The layers in which a correlation's distance from its limit falls by a factor of e.
 

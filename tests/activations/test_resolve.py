@@ -37,9 +37,10 @@ def test_an_identity_is_shared_by_spellings_and_by_nothing_else():
 def test_keywords_of_every_type_reach_a_plugin():
     activation, z = resolve("keywords(a=0.5, n=3, times=2, negate=True, inner=sin, cap=0.1)"), np.float32([-1, 2])
     assert activation.knobs == {"a": 0.5}
-    assert activation.traceable_knobs
+    assert activation.can_trace(activation.knobs)
     assert np.allclose(activation(z), np.minimum(-0.5 * np.sin(np.sin(z)) ** 3, 0.1))
-    assert not resolve("branching").traceable_knobs
+    branching = resolve("branching")
+    assert not branching.can_trace(branching.knobs)
 
 
 def test_a_plugin_keeps_the_dtype_under_float32_knobs():

@@ -137,7 +137,7 @@ def test_a_numerical_integral_learns_its_knob_away_from_where_it_started():
 
     np.testing.assert_allclose(curve.value(z), [float(true(x, 4)) for x in z], rtol=1e-9)
     np.testing.assert_allclose(
-        curve.knob_derivative(z, "a"), [float(mp.diff(true, (x, 4), (0, 1))) for x in z], rtol=1e-7
+        curve.derivative(z, ("a",)), [float(mp.diff(true, (x, 4), (0, 1))) for x in z], rtol=1e-7
     )
 
 

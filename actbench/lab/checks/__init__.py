@@ -16,24 +16,15 @@ from actbench.activations.definition import Activation
 from actbench.errors import brief
 from actbench.lab.anatomy import grid, near
 from actbench.lab.checks import derivatives, floats
-from actbench.lab.checks.subject import (
-    HELD,
-    MOST_BREAKS,
-    TOLERANCES,
-    Check,
-    Subject,
-    TwoInputs,
-    finding,
-    on_sections,
-    outwards,
-    sample_rows,
-)
+from actbench.lab.checks.subject import HELD, MOST_BREAKS, Check, Subject, finding, on_sections, outwards, sample_rows
 from actbench.records.lab import CheckReport, Finding
 
 _QUICK = ("independent examples", "dtype", "NaN", "slope", "Jacobian", "finite")
 """The checks that planning runs on every activation of a user's."""
 _ONCE = ("independent examples", "dtype", "NaN", "corners and jumps", "limits")
 """The checks that are not repeated at extreme knobs."""
+_FEW_HELD = HELD[:3]
+"""The values of the held input in quick checks and at extreme knobs."""
 
 
 def check(activation: Activation, name: str | None = None) -> CheckReport:
@@ -46,7 +37,7 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
     Returns:
         The faults, warnings and notes, with the corners and jumps, and the worst error in each dtype.
     """
-    subject, checks = _subject(activation), _checks(activation)
+    subject, checks = Subject(activation), _checks(activation)
     findings = _run(subject, checks)
     if activation.knobs:
         repeated = {label: test for label, test in checks.items() if label not in _ONCE}
@@ -56,7 +47,7 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
         name=activation.name,
         checks=(*checks, *["accuracy"] * ("accuracy" not in checks), *["extreme knobs"] * bool(activation.knobs)),
         findings=tuple(findings),
-        breaks=tuple(subject.breaks[:MOST_BREAKS]),
+        breaks=tuple(subject.all_breaks()[:MOST_BREAKS]),
         accuracy=tuple(subject.worst_accuracy()),
     )
 
@@ -68,16 +59,9 @@ def vet(activation: Activation) -> list[str]:
         return []
     require_usable(activation)
     quick = {label: test for label, test in _checks(activation).items() if label in _QUICK}
-    faults = [item for item in _run(_subject(activation, ("float32",), quick=True), quick) if item.level == "fault"]
+    faults = [item for item in _run(Subject(activation, ["float32"], _FEW_HELD), quick) if item.level == "fault"]
     name = definition.formula if definition.written else definition.name
     return [f"{name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
-
-
-def _subject(activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), quick: bool = False) -> Subject:
-    """Return the activation as a subject for the checks. With `quick`, a function of two inputs gets fewer sections."""
-    if activation.two_inputs:
-        return TwoInputs(activation, dtypes, HELD[:3] if quick else HELD)
-    return Subject(activation, dtypes)
 
 
 def _checks(activation: Activation) -> dict[str, Check]:
@@ -90,30 +74,22 @@ def _checks(activation: Activation) -> dict[str, Check]:
         tests = (on_sections(test), *of_whole_unit) if two_inputs else (test,)
         return lambda subject: itertools.chain.from_iterable(test(subject) for test in tests)
 
-    limits = floats.limits_of_two_inputs if two_inputs else floats.limits if pointwise else floats.limits_of_vectors
+    knobs = each(derivatives.knob_derivatives) if pointwise else derivatives.vector_knob_derivatives
     table: list[tuple[str, Check, object]] = [
         ("independent examples", each(derivatives.independence), True),
         ("slope", each(derivatives.slope, derivatives.flat_derivatives), pointwise),
         ("curvature", each(derivatives.curvature), pointwise),
         ("Jacobian", derivatives.jacobian, activation.gated or not pointwise),
-        (
-            "knob slopes",
-            each(derivatives.knob_derivatives) if pointwise else derivatives.vector_knob_derivatives,
-            activation.knobs,
-        ),
+        ("knob slopes", knobs, activation.knobs),
         ("declared slope", each(derivatives.declared_derivative), pointwise and definition.slope),
-        (
-            "declared properties",
-            declared_of_two_inputs if two_inputs else declared,
-            any(vars(definition.claims).values()),
-        ),
+        ("declared properties", declared, any(vars(definition.claims).values())),
         ("corners and jumps", each(derivatives.corners), pointwise),
         ("dtype", floats.dtypes, True),
-        ("NaN", floats.hidden_nan_of_two_inputs if two_inputs else floats.hidden_nan, True),
+        ("NaN", floats.hidden_nan, True),
         ("finite", each(floats.finiteness, floats.overflow) if pointwise else floats.whole_rows, True),
         ("accuracy", each(floats.accuracy), pointwise),
         ("curvature tails", each(floats.curvature), pointwise),
-        ("limits", limits, True),
+        ("limits", floats.limits if pointwise else floats.limits_of_vectors, True),
     ]
     return {label: test for label, test, applies in table if applies}
 
@@ -144,7 +120,7 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
         for value in knob.extremes:
             # Knobs are kept in float32. Near a bound, the reference would otherwise be another function.
             extreme = dataclasses.replace(activation, knobs={**activation.knobs, name: float(np.float32(value))})
-            for item in _run(_subject(extreme, quick=True), checks):
+            for item in _run(Subject(extreme, held=_FEW_HELD), checks):
                 fault = item.level == "fault" and ranged
                 key = (item.check, "unpromised" if item.level == "fault" and not ranged else item.level)
                 minor = item.level == "note" or (item.level == "warning" and not ranged)
@@ -164,32 +140,21 @@ def _at_extremes(activation: Activation, checks: dict[str, Check], found: list[F
 
 
 def declared(subject: Subject) -> Iterator[Finding]:
-    """Yield a fault for each declared property that a sample contradicts."""
-    for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
-        if refutation := _refute(subject, name, claim):
-            z, what = refutation
-            yield _fault(name, claim, what, z)
+    """Yield a fault for each declared property that a sample contradicts.
 
-
-def declared_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """Test the declared properties of f(g, u).
-
-    Bounds must hold in every section, and f(0, 0) = 0 in one through the origin. A jump may be in either input.
+    For f(g, u), bounds must hold in every section and f(0, 0) = 0 in one through 0. A jump may be in either input.
     """
-    assert isinstance(subject, TwoInputs)
     for name, claim in subject.definition.claims.at(subject.activation.keywords).items():
-        tested = [section for section in subject.sections if name != "zero_at_zero" or section.exact.held == 0]
-        for section in [subject] if name == "jumps" else tested:
+        sections = [subject] if name == "jumps" else subject.sections
+        if name == "zero_at_zero" and subject.activation.two_inputs:
+            sections = [section for section in sections if section.exact.held == 0]
+        for section in sections:
             if refutation := _refute(section, name, claim):
-                z, what = refutation
-                where = "" if section is subject else f", at {section.at(z)}"
-                yield from section.label([_fault(name, claim, what + where, z)])
+                z, how = refutation
+                what = f"{name}={claim} is declared, but {how}" + f", at {section.at(z)}" * (section is not subject)
+                cause = "Either the code or the declaration is wrong."
+                yield from section.label([finding("fault", "declared properties", what, cause, z, "float64")])
                 break
-
-
-def _fault(name: str, claim: Any, what: str, z: float) -> Finding:
-    cause = "Either the code or the declaration is wrong."
-    return finding("fault", "declared properties", f"{name}={claim} is declared, but {what}", cause, z, "float64")
 
 
 def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None:
@@ -204,10 +169,8 @@ def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None
         return np.abs(got - expected) > slack * (subject.size + np.abs(expected))
 
     def first(bad: np.ndarray, text: str, *columns: np.ndarray) -> tuple[float, str] | None:
-        at = int(np.argmax(bad))
-        return (
-            (columns[0].flat[at], text.format(*(f"{column.flat[at]:.6g}" for column in columns))) if bad.any() else None
-        )
+        row = [column.flat[np.argmax(bad)] for column in columns]
+        return (row[0], text.format(*(f"{entry:.6g}" for entry in row))) if bad.any() else None
 
     value = f(z)
     match name:
@@ -225,7 +188,7 @@ def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None
         case _ if vector:
             return 0.0, "it has no meaning for a vector activation"
         case "slope_bounds":
-            z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
+            z = z[~subject.is_at_break(z)]
             slope = curve.slope(z)
             return first(differs(slope, np.clip(slope, *claim)), "the derivative at {} is {}", z, slope)
         case "monotonic":
@@ -236,6 +199,6 @@ def _refute(subject: Subject, name: str, claim: Any) -> tuple[float, str] | None
             return first(worst, "at {} it has " + ("fallen" if against is falls else "risen") + " by {}", z, against)
         case "jumps":
             places = np.array(claim, float)
-            found = near(places, [found.z for found in subject.breaks if found.kind == "jump"], 1e-6)
+            found = near(places, [found.z for found in subject.all_breaks() if found.kind == "jump"], 1e-6)
             return first(~found, "the value does not jump at {}", places)
     raise AssertionError(name)

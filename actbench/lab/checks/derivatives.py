@@ -1,7 +1,8 @@
 """These checks compare autodiff with finite differences in float64, for pointwise, gated and vector activations."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,20 +12,13 @@ from actbench.activations.declare import mixes
 from actbench.activations.definition import call_with
 from actbench.errors import brief
 from actbench.lab.anatomy import Function, near
-from actbench.lab.checks.subject import (
-    MOST_BREAKS,
-    WIDTH,
-    Subject,
-    TwoInputs,
-    finding,
-    row_text,
-    sample_rows,
-)
+from actbench.lab.checks.subject import MOST_BREAKS, WIDTH, Subject, finding, row_text, sample_rows
 from actbench.records.lab import Finding, Level
 
 STEPS = 8.0 ** -np.arange(1, 12)
 _STENCIL = np.arange(-2, 3)
 WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
+_WRONG_DERIVATION = "The code and the derivation describe different functions."
 _TIE = (
     "Two kinks cancel in the value here but not under autodiff, which picks a side for each max, min or abs. "
     "Choose the branch once, with a single jnp.where."
@@ -32,13 +26,11 @@ _TIE = (
 
 
 class Derivative(NamedTuple):
-    """A derivative estimated by centred differences, and by one-sided differences from the left and the right."""
+    """A derivative estimated by centred differences."""
 
     centred: np.ndarray
     error: np.ndarray
     """The estimated error of `centred`. It is large at a corner or a jump, where no derivative exists."""
-    left: np.ndarray
-    right: np.ndarray
 
     def contradicts(self, claimed: np.ndarray) -> np.ndarray:
         """Return a mask of where the claimed derivative differs from the estimate by much more than its error."""
@@ -46,10 +38,8 @@ class Derivative(NamedTuple):
         return np.isfinite(allowed) & (np.abs(claimed - self.centred) > allowed)
 
 
-def differentiate(
-    shifted: Callable[[np.ndarray], np.ndarray], scale: np.ndarray | float, epsilon: float, size: np.ndarray | float
-) -> Derivative:
-    """Take centred and one-sided differences at several step sizes, and return those with the least estimated error.
+def differentiate(shifted: Function, scale: np.ndarray | float, epsilon: float, size: np.ndarray | float) -> Derivative:
+    """Take centred differences at several step sizes, and return those with the least estimated error.
 
     `shifted(t)[i]` is the function at its argument plus t[i] times `scale`. `epsilon` is the machine epsilon of its
     computation, and `size` is the magnitude of its intermediate values, which can exceed that of the result.
@@ -72,12 +62,10 @@ def differentiate(
             refuted = (np.abs(centred[k + 1 :] - centred[k]) > 4 * (error[k + 1 :] + error[k])).any(axis=0)
             error[k] = np.where(refuted, np.inf, error[k])
     best = np.argmin(np.where(np.isnan(error), np.inf, error), axis=0)[None]
-    return Derivative(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error, left, right)))
+    return Derivative(*(np.take_along_axis(part, best, axis=0)[0] for part in (centred, error)))
 
 
-def derivative_of(
-    function: Callable[[np.ndarray], np.ndarray], z: np.ndarray, epsilon: float, size: float = 1.0
-) -> Derivative:
+def derivative_of(function: Function, z: np.ndarray, epsilon: float, size: float) -> Derivative:
     """Estimate the derivative of a pointwise function at each z."""
     scale = np.maximum(np.abs(z), 1)
     return differentiate(lambda t: function(z + np.outer(t, scale)), scale, epsilon, size)
@@ -87,19 +75,16 @@ def slope(subject: Subject) -> Iterator[Finding]:
     """Check autodiff's first derivative against differences of the value."""
     z, curve = subject.inputs, subject.exact
     got, estimate = curve.slope(z), derivative_of(curve.value, z, curve.epsilon, subject.size)
-    wrong = estimate.contradicts(got)
-    if wrong.any():
+    if (wrong := estimate.contradicts(got)).any():
+        what, at = _clearest(subject, subject.called("slope"), wrong, got, estimate)
         isolated = np.isin(z[wrong], subject.special).all()
-        at = _clearest(wrong, got, estimate, z)
-        what = f"{subject.found('slope', z[at], got[at])}, but differences give {estimate.centred[at]:.6g}"
-        yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, z[at], "float64")
+        yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, at, "float64")
     elif not (got.any() or subject.activation.two_inputs):
         yield finding("note", "slope", "the derivative is 0 everywhere, so no gradient reaches earlier layers")
 
 
 def flat_derivatives(subject: Subject) -> Iterator[Finding]:
     """Yield a note for an input of f(g, u) whose derivative is 0 in every section."""
-    assert isinstance(subject, TwoInputs)
     for name in subject.definition.inputs:
         if not any(np.any(s.exact.slope(s.inputs)) for s in subject.sections if s.variable == name):
             what = f"the derivative in {name} is 0 everywhere, so that projection gets no gradient"
@@ -107,50 +92,43 @@ def flat_derivatives(subject: Subject) -> Iterator[Finding]:
 
 
 def curvature(subject: Subject) -> Iterator[Finding]:
-    """Check autodiff's second derivatives against differences of its first."""
-    curve = subject.exact
-    yield from _second_derivative(subject, subject.called("second derivative"), curve.curvature, curve.slope)
-    if subject.activation.two_inputs:
-        yield from _second_derivative(subject, "mixed second derivative", curve.mixed_curvature, curve.held_derivative)
-
-
-def _second_derivative(subject: Subject, name: str, second: Function, first: Function) -> Iterator[Finding]:
-    z = subject.inputs
-    try:
-        got = second(z)
-    except Exception as error:
-        yield finding("warning", "curvature", f"autodiff gives no {name}: {brief(error)}")
-        return
-    estimate = derivative_of(first, z, subject.exact.derivative_epsilon, subject.size)
-    wrong = estimate.contradicts(got) | (~np.isfinite(got) & (estimate.error < 1e-3) & (np.abs(z) < 100))
-    if wrong.any():
-        # Training almost never meets one exact input, so an error there is only a warning.
-        isolated = np.isin(z[wrong], subject.special).all()
-        at = _clearest(wrong, got, estimate, z)
-        what = f"the {name} at {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.centred[at]:.6g}"
-        cause = "Autodiff takes another branch at this one input." if isolated else WRONG_RULE
-        yield finding("warning" if isolated else "fault", "curvature", what, cause, z[at], "float64")
+    """Check autodiff's second derivatives against differences of its first, which is taken in each input."""
+    z, curve = subject.inputs, subject.exact
+    names = subject.called("second derivative"), "mixed second derivative"
+    for variable, name in enumerate(names[: len(subject.definition.inputs)]):
+        try:
+            got = curve.derivative(z, (variable, 0))
+        except Exception as error:
+            yield finding("warning", "curvature", f"autodiff gives no {name}: {brief(error)}")
+            continue
+        first = functools.partial(curve.derivative, variables=(variable,))
+        estimate = derivative_of(first, z, curve.derivative_epsilon, subject.size)
+        wrong = estimate.contradicts(got) | (~np.isfinite(got) & (estimate.error < 1e-3) & (np.abs(z) < 100))
+        if wrong.any():
+            what, at = _clearest(subject, name, wrong, got, estimate)
+            # Training almost never meets one exact input, so an error there is only a warning.
+            isolated = np.isin(z[wrong], subject.special).all()
+            cause = "Autodiff takes another branch at this one input." if isolated else WRONG_RULE
+            yield finding("warning" if isolated else "fault", "curvature", what, cause, at, "float64")
 
 
 def knob_derivatives(subject: Subject) -> Iterator[Finding]:
     """Check autodiff's derivative in each knob against differences, and check that it is finite in float32."""
-    if not subject.activation.traceable_knobs:
+    if not subject.activation.can_trace(subject.activation.knobs):
         knobs = "fixed knobs" if subject.activation.learn else "knobs"
         what = f"the function needs its {knobs} as Python numbers, so they cannot be learned, and each value recompiles"
         yield finding("note", "knob slopes", what)
     z, curve = subject.inputs, subject.exact
     for name in subject.activation.traced_knobs:
-        got, estimate = curve.knob_derivative(z, name), in_knob(subject, name, z)
-        wrong, where = estimate.contradicts(got), f"the derivative in {name} at"
-        if wrong.any():
-            at = _clearest(wrong, got, estimate, z)
-            what = f"{where} {subject.at(z[at])} is {got[at]:.6g}, but differences give {estimate.centred[at]:.6g}"
-            yield finding("fault", "knob slopes", what, WRONG_RULE, z[at], "float64")
-        single = subject.in_dtype("float32").knob_derivative(z, name)
-        for at in np.flatnonzero(
-            ~np.isfinite(single) & (np.abs(estimate.centred) < 1e30) & (np.abs(curve.value(z)) < 1e30)
-        )[:1]:
-            what = f"{where} {subject.at(z[at])} is {single[at]} in float32, not {estimate.centred[at]:.6g}"
+        got, estimate = curve.derivative(z, (name,)), in_knob(subject, name, z)
+        if (wrong := estimate.contradicts(got)).any():
+            what, place = _clearest(subject, f"derivative in {name}", wrong, got, estimate)
+            yield finding("fault", "knob slopes", what, WRONG_RULE, place, "float64")
+        single = subject.in_dtype("float32").derivative(z, (name,))
+        fits = (np.abs(estimate.centred) < 1e30) & (np.abs(curve.value(z)) < 1e30)
+        for at in np.flatnonzero(fits & ~np.isfinite(single))[:1]:
+            where = f"the derivative in {name} at {subject.at(z[at])}"
+            what = f"{where} is {single[at]} in float32, not {estimate.centred[at]:.6g}"
             cause = "A pole, a logarithm of 0 or an overflow lies on the knob's path. It matters with learn=True."
             level: Level = "fault" if name in subject.activation.learned else "warning"
             yield finding(level, "knob slopes", what, cause, z[at], "float32")
@@ -159,7 +137,7 @@ def knob_derivatives(subject: Subject) -> Iterator[Finding]:
 def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
     """Estimate the derivative in a knob, with steps that stay inside its range.
 
-    If z is a matrix, each row's outputs are summed with the weights of `Curve.knob_rows`.
+    If z is a matrix, each row's outputs are summed with the weights of `Curve.rows`.
     """
     value, knob = subject.activation.knobs[name], subject.definition.knobs[name]
     scale = min(max(abs(value), 1), value - knob.low, knob.high - value)
@@ -175,8 +153,7 @@ def in_knob(subject: Subject, name: str, z: np.ndarray) -> Derivative:
 def declared_derivative(subject: Subject) -> Iterator[Finding]:
     """Check the derivative that the author declared as `slope=` against autodiff's."""
     assert subject.definition.slope is not None
-    z = subject.inputs[np.abs(subject.inputs) < 100]
-    z = z[~near(z, [found.z for found in subject.breaks], 1e-6)]
+    z = subject.inputs[(np.abs(subject.inputs) < 100) & ~subject.is_at_break(subject.inputs)]
     axis, two_inputs = subject.exact.axis, subject.activation.two_inputs
     with precision():
         inputs = [jnp.asarray(z), jnp.full(z.shape, subject.exact.held)][: 1 + two_inputs]
@@ -191,8 +168,7 @@ def declared_derivative(subject: Subject) -> Iterator[Finding]:
     wrong = np.isfinite(got) & ~np.isclose(declared, got, tolerance, tolerance * subject.size)
     for at in np.flatnonzero(wrong)[:1]:
         what = f"{subject.found('declared slope', z[at], declared[at])}, but autodiff gives {got[at]:.6g}"
-        cause = "The code and the derivation describe different functions."
-        yield finding("fault", "declared slope", what, cause, z[at], "float64")
+        yield finding("fault", "declared slope", what, _WRONG_DERIVATION, z[at], "float64")
 
 
 def corners(subject: Subject) -> Iterator[Finding]:
@@ -220,10 +196,12 @@ def corners(subject: Subject) -> Iterator[Finding]:
             yield finding("note" if between else "warning", "corners and jumps", what, cause, item.z)
 
 
-def _clearest(wrong: np.ndarray, got: np.ndarray, estimate: Derivative, z: np.ndarray) -> int:
-    """Return the index of the failure that is best to show in a message: a large error at a moderate input."""
-    gap = np.nan_to_num(np.abs(got - estimate.centred) / (1 + np.abs(estimate.centred)) / (1 + z**2), nan=1.0)
-    return int(np.argmax(np.where(wrong, gap, -1)))
+def _clearest(subject: Subject, name: str, wrong: np.ndarray, got: np.ndarray, estimate: Derivative) -> tuple[str, Any]:
+    """Describe the failure that is best to show, a large error at a moderate input, and return that input too."""
+    z, expected = subject.inputs, estimate.centred
+    gap = np.nan_to_num(np.abs(got - expected) / (1 + np.abs(expected)) / (1 + z**2), nan=1.0)
+    at = np.argmax(np.where(wrong, gap, -1))
+    return f"the {name} at {subject.at(z[at])} is {got[at]:.6g}, but differences give {expected[at]:.6g}", z[at]
 
 
 def independence(subject: Subject) -> Iterator[Finding]:
@@ -250,8 +228,7 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
         with precision():
             keywords = subject.activation.keywords
             declared = np.stack([call_with(subject.definition.slope, keywords, jnp.asarray(row)) for row in x])
-        cause = "The code and the derivation describe different functions."
-        rivals.append((~np.isclose(got, declared, 1e-6, 1e-6), declared, "the declared one has", cause))
+        rivals.append((~np.isclose(got, declared, 1e-6, 1e-6), declared, "the declared one has", _WRONG_DERIVATION))
     for wrong, expected, source, cause in rivals:
         for row, i, j in np.argwhere(wrong)[:1]:
             entry = f"at {row_text(x[row])} entry ({i}, {j})"
@@ -262,7 +239,7 @@ def jacobian(subject: Subject) -> Iterator[Finding]:
 def vector_knob_derivatives(subject: Subject) -> Iterator[Finding]:
     z = sample_rows()
     for name in subject.activation.traced_knobs:
-        got, estimate = subject.exact.knob_rows(z, name), in_knob(subject, name, z)
+        got, estimate = subject.exact.rows(z, (name,)), in_knob(subject, name, z)
         for at in np.flatnonzero(estimate.contradicts(got) | (np.isnan(got) & np.isfinite(estimate.centred)))[:1]:
             what = f"at {row_text(z[at])} a derivative in {name} is {got[at]:.6g}, not {estimate.centred[at]:.6g}"
             yield finding("fault", "knob slopes", what, WRONG_RULE, dtype="float64")

@@ -4,7 +4,7 @@ A loss of accuracy and a missed limit are only warnings. Most sound functions, a
 them and train well.
 """
 
-import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from actbench.activations.curve import Curve, precision
-from actbench.lab.anatomy import Function, limit, near
-from actbench.lab.checks.subject import TOLERANCES, WIDTH, Subject, TwoInputs, finding, outwards, row_text, sample_rows
+from actbench.activations.curve import precision
+from actbench.lab.anatomy import Function, limit
+from actbench.lab.checks.subject import DTYPES, TOLERANCES, WIDTH, Subject, finding, outwards, row_text, sample_rows
 from actbench.records.lab import Accuracy, Finding, Level
 
 FAULT_REACH = {"float32": 1e18, "bfloat16": 1e18, "float16": 3e4}
@@ -32,6 +32,11 @@ _CAUSES = {
 CURVATURE_TOLERANCE = 1e-2
 """The relative error of a float32 second derivative from which it counts as lost."""
 _OTHER_CHANNELS = (-1.0, 0.5, 2.0)
+_PROMOTED = "A NumPy constant such as np.log(2) promotes it, or a cast is not undone. Use math, or .astype(z.dtype)."
+_HIDDEN_NAN = (
+    "Comparisons with NaN are false, so a where() hides it, and a diverged run looks healthy. "
+    "Let the last branch depend on z, as in where(z <= 0, 0, z)."
+)
 _NO_NUMBER = (
     "Infinity is multiplied by 0, divided by infinity or subtracted from it. It matters only once a layer's input has "
     "overflowed. Clip z where it meets a factor that vanishes, as in jnp.maximum(z, -1e3) * sigmoid(z)."
@@ -44,39 +49,29 @@ _ON_DERIVATIVES = "It matters for a loss on derivatives, as in physics-informed 
 
 def dtypes(subject: Subject) -> Iterator[Finding]:
     """Check that the result has the input's dtype."""
-    activation = subject.activation
-    function = functools.partial(subject.definition.function, **activation.options, **activation.knobs)
-    with precision("float32"):
-        inputs = {name: [jax.ShapeDtypeStruct((3, 8), name) for _ in subject.definition.inputs] for name in TOLERANCES}
-        results = {name: jax.eval_shape(function, *inputs[name]).dtype for name in TOLERANCES}
+    results = {}
+    for name in DTYPES:
+        inputs = [jax.ShapeDtypeStruct((3, 8), name) for _ in subject.definition.inputs]
+        with precision("float32"):
+            results[name] = jax.eval_shape(subject.activation.function, *inputs).dtype
     for name in [name for name, result in results.items() if result != jnp.dtype(name)][:1]:
-        cause = (
-            "A NumPy constant such as np.log(2) promotes it, or a cast is not undone. Use math, or .astype(z.dtype)."
-        )
-        yield finding("fault", "dtype", f"a {name} input gives a {results[name]} result", cause, dtype=name)
+        yield finding("fault", "dtype", f"a {name} input gives a {results[name]} result", _PROMOTED, dtype=name)
 
 
 def hidden_nan(subject: Subject) -> Iterator[Finding]:
-    """Check that NaN gives NaN, since a number in its place would hide a diverged run."""
-    z = np.array([[np.nan, -1.0, 0.5, 2.0]])
-    result = subject.in_dtype("float32").rows(z)
-    if not np.isnan(result).any():
-        cause = "Comparisons with NaN are false, so a where() hides it, and a diverged run looks healthy. "
-        fix = "Let the last branch depend on z, as in where(z <= 0, 0, z)."
-        given = subject.at(np.nan).replace("nan", "NaN") if subject.activation.two_inputs else "NaN"
-        yield finding(
-            "fault", "NaN", f"the input {given} gives {result[0, 0]:g}, not NaN", cause + fix, dtype="float32"
-        )
+    """Check that NaN in an input gives NaN, since a number in its place would hide a diverged run.
 
-
-def hidden_nan_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """Check that NaN in g or u gives NaN. Hiding it in every section is a fault, and in some a warning."""
-    assert isinstance(subject, TwoInputs)
+    Hiding it in every section along that input is a fault, and in only some a warning.
+    """
+    z = np.array([[np.nan, *_OTHER_CHANNELS]])
     for name in subject.definition.inputs:
-        sections = [section for section in subject.sections if section.variable == name]
-        found = [item for section in sections for item in section.label(hidden_nan(section))]
-        for item in found[:1]:
-            yield item if len(found) == len(sections) else item.model_copy(update={"level": "warning"})
+        results = {each: each.in_dtype("float32").rows(z)[0] for each in subject.sections if each.variable == name}
+        hiding = [section for section, result in results.items() if not np.isnan(result).any()]
+        for section in hiding[:1]:
+            given = section.at(np.nan).replace("nan", "NaN") if subject.activation.two_inputs else "NaN"
+            what = f"the input {given} gives {results[section][0]:g}, not NaN"
+            level: Level = "fault" if len(hiding) == len(results) else "warning"
+            yield from section.label([finding(level, "NaN", what, _HIDDEN_NAN, dtype="float32")])
 
 
 def finiteness(subject: Subject) -> Iterator[Finding]:
@@ -107,19 +102,17 @@ def accuracy(subject: Subject) -> Iterator[Finding]:
     for dtype in subject.dtypes:
         info, low, exact = jnp.finfo(dtype), subject.in_dtype(dtype), subject.exact
         z = _exact_inputs(subject, dtype)
-        z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4)]
-        z = z[~near(z, [found.z for found in subject.breaks], 2 * float(info.eps))]
+        z = z[(np.abs(z) >= 1e-4) & (np.abs(z) <= 3e4) & ~subject.is_at_break(z, 2 * float(info.eps))]
         worst = {}
         for name in ("value", "slope"):
             got, (true, *nudged) = getattr(low, name)(z), getattr(exact, name)(np.outer([1, 1 - 1e-6, 1 + 1e-6], z))
-            counted = (
-                np.isfinite(got) & (np.abs(true) >= max(1e-25, float(info.tiny))) & (np.abs(true) < float(info.max))
-            )
-            error = np.where(counted, np.abs(got - true) / np.abs(true), 0)
-            excuse = np.abs(np.array(nudged) - true).max(axis=0) / np.abs(true) * (4 * _SINGLE_EPSILON / 1e-6)
+            size = np.abs(true)
+            counted = np.isfinite(got) & (size >= max(1e-25, float(info.tiny))) & (size < float(info.max))
+            error = np.where(counted, np.abs(got - true) / size, 0)
+            excuse = np.abs(np.array(nudged) - true).max(axis=0) / size * (4 * _SINGLE_EPSILON / 1e-6)
             error = np.where(excuse > TOLERANCES[dtype] / 2, np.where(error > 2 * excuse, error, 0), error)
             worst[name] = float(error.max(initial=0))
-            small = np.abs(true) < 0.1
+            small = size < 0.1
             kinds = np.select([small & (np.abs(z) < 0.1), small & (np.abs(z) > 3)], [*_CAUSES][:2], "lost accuracy")
             for kind, cause in _CAUSES.items():
                 bad = (error > TOLERANCES[dtype]) & (kinds == kind)
@@ -149,7 +142,7 @@ def overflow(subject: Subject) -> Iterator[Finding]:
 def _whole_rows(subject: Subject) -> Iterator[Finding]:
     gated = subject.activation.gated
     for dtype in subject.dtypes:
-        info, low, worst = jnp.finfo(dtype), Curve(subject.activation, dtype), {}
+        info, low, worst = jnp.finfo(dtype), subject.in_dtype(dtype), {}
         x = sample_rows(WIDTH * (1 + gated), (1, 1e-3, 10, 100, 1e3, 1e4, float(info.max) / 2))
         x = x.astype(jnp.dtype(dtype)).astype(np.float64)
         reach = np.abs(x).max(axis=1)
@@ -202,27 +195,21 @@ def _why_not_finite(name: str, dtype: str, finite_in_float64: bool) -> str:
         return f"{cause} {branch}" if name == "slope" else cause
     if dtype == "float16":
         return f"An intermediate value overflows or underflows half precision. {HALF_FIX}"
-    return "An intermediate value overflows." + (
-        f" {branch}" if name == "slope" else " Rearrange the formula, or clip it."
-    )
+    fix = branch if name == "slope" else "Rearrange the formula, or clip it."
+    return f"An intermediate value overflows. {fix}"
 
 
 def limits(subject: Subject) -> Iterator[Finding]:
-    """Check that the value and the derivative at each infinity are the limits of the finite results."""
-    single = subject.in_dtype("float32")
-    for z in (-math.inf, math.inf):
+    """Check that the value and the derivative at each infinity are the limits of the finite results.
+
+    A second input is held at 1. At 0, even a plain product has no value at infinity.
+    """
+    sections = [section for section in subject.sections if section.exact.held == 1]
+    for section, z in itertools.product(sections, (-math.inf, math.inf)):
         for name in ("value", "slope"):
-            if missed := _missed(getattr(single, name), getattr(subject.exact, name), z):
-                yield _warning(subject.found(name, z, missed[0]), *missed)
+            if missed := _missed(getattr(section.in_dtype("float32"), name), getattr(section.exact, name), z):
+                yield from section.label([_warning(section.found(name, z, missed[0]), *missed)])
                 break
-
-
-def limits_of_two_inputs(subject: Subject) -> Iterator[Finding]:
-    """Check the limits of f(g, u) with the other input at 1. At 0, even a plain product has no value at infinity."""
-    assert isinstance(subject, TwoInputs)
-    for section in subject.sections:
-        if section.exact.held == 1:
-            yield from section.label(limits(section))
 
 
 def limits_of_vectors(subject: Subject) -> Iterator[Finding]:

@@ -1,18 +1,19 @@
 """A `Subject` is the activation under test, with the inputs, measurements and wording that the checks share."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from actbench.activations.curve import Curve
 from actbench.activations.definition import Activation
-from actbench.lab.anatomy import find_breaks, grid, steps_in
+from actbench.lab.anatomy import find_breaks, grid, near, steps_in
 from actbench.records.lab import Accuracy, Break, Finding, Level
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
 """The largest relative error that is allowed in each dtype."""
+DTYPES = tuple(TOLERANCES)
 MOST_BREAKS = 64
 HELD = (1.0, -2.5, 0.0, 12.0, -100.0)
 """The values at which the other input is held. Every dtype represents them exactly."""
@@ -22,17 +23,21 @@ Check = Callable[["Subject"], Iterator[Finding]]
 
 
 class Subject:
-    """An activation under test. For two inputs, `axis` and `held` choose the section, as they do for a `Curve`."""
+    """An activation under test. A function of two inputs is tested in `sections`, with the other input at each `held`.
+
+    A section is a subject too: its input `axis` varies, and the other stays at the first value of `held`.
+    """
 
     def __init__(
-        self, activation: Activation, dtypes: tuple[str, ...] = tuple(TOLERANCES), axis: int = 0, held: float = 1.0
+        self, activation: Activation, dtypes: Sequence[str] = DTYPES, held: Sequence[float] = HELD, axis: int = 0
     ) -> None:
+        self._held = held
         self.activation = activation
         self.definition = activation.definition
-        self.exact = Curve(activation, axis=axis, held=held)
+        self.exact = Curve(activation, axis=axis, held=held[0])
         self.variable = self.definition.inputs[axis]
         self.dtypes = dtypes
-        self.size = 1 + sum(abs(value) for value in activation.knobs.values()) + abs(held) * activation.two_inputs
+        self.size = 1 + sum(abs(value) for value in activation.knobs.values()) + abs(held[0]) * activation.two_inputs
         """An estimate of the magnitude of intermediate values, whose rounding error even a small result inherits."""
         self.accuracy: list[Accuracy] = []
 
@@ -60,8 +65,31 @@ class Subject:
         return (item.model_copy(update=self.exact.section_fields) for item in findings)
 
     def worst_accuracy(self) -> list[Accuracy]:
-        """Return the largest errors that the checks have measured, by dtype."""
-        return self.accuracy
+        """Return the largest errors that the checks have measured in any section, by dtype."""
+        measured = [entry for section in self.sections for entry in section.accuracy]
+        return [
+            same[0].model_copy(update={key: max(getattr(entry, key) for entry in same) for key in ("value", "slope")})
+            for dtype in self.dtypes
+            if (same := [entry for entry in measured if entry.dtype == dtype])
+        ]
+
+    def all_breaks(self) -> list[Break]:
+        """Return the corners and jumps of all sections, each with the first section in which it was found."""
+        found: dict[tuple[object, ...], Break] = {}
+        for section in self.sections:
+            for item in section.breaks:
+                found.setdefault((section.variable, item.kind, item.z), item)
+        return list(found.values())
+
+    def is_at_break(self, z: np.ndarray, rtol: float = 1e-6) -> np.ndarray:
+        return near(z, [found.z for found in self.breaks], rtol)
+
+    @functools.cached_property
+    def sections(self) -> list["Subject"]:
+        """The functions of one input that are tested. A function that has only one is its own section."""
+        if not self.activation.two_inputs:
+            return [self]
+        return [Subject(self.activation, self.dtypes, [value], axis) for axis in (0, 1) for value in self._held]
 
     @functools.cached_property
     def breaks(self) -> list[Break]:
@@ -81,36 +109,10 @@ class Subject:
         return outwards(self.special, sides.ravel(), grid(1e3, 240), np.linspace(-8.01, 8.02, 160))
 
 
-class TwoInputs(Subject):
-    """A subject with a section along each input for every held value."""
-
-    def __init__(self, activation: Activation, dtypes: tuple[str, ...], held: tuple[float, ...] = HELD) -> None:
-        super().__init__(activation, dtypes)
-        self.sections = [Subject(activation, dtypes, axis, value) for axis in (0, 1) for value in held]
-
-    @functools.cached_property
-    def breaks(self) -> list[Break]:
-        """The corners and jumps of all sections, each with the first section in which it was found."""
-        found: dict[tuple[object, ...], Break] = {}
-        for section in self.sections:
-            for item in section.breaks:
-                found.setdefault((section.variable, item.kind, item.z), item)
-        return list(found.values())
-
-    def worst_accuracy(self) -> list[Accuracy]:
-        measured = [entry for section in self.sections for entry in section.accuracy]
-        return [
-            same[0].model_copy(update={key: max(getattr(entry, key) for entry in same) for key in ("value", "slope")})
-            for dtype in self.dtypes
-            if (same := [entry for entry in measured if entry.dtype == dtype])
-        ]
-
-
 def on_sections(test: Check) -> Check:
     """Make a check of one input run on every section. A flaw that shows in several is reported for the first."""
 
     def run(subject: Subject) -> Iterator[Finding]:
-        assert isinstance(subject, TwoInputs)
         seen: set[tuple[object, ...]] = set()
         for section in subject.sections:
             keyed = [(_flaw(item), item) for item in section.label(test(section))]
@@ -142,9 +144,7 @@ def finding(level: Level, check: str, what: str, cause: str = "", z: Any = None,
 def sample_rows(width: int = WIDTH, sizes: tuple[float, ...] = (1, 0.01, 10, 100)) -> np.ndarray:
     """Return random normal rows at each scale in `sizes`, then a row of zeros and a row of equal entries."""
     normal = np.random.default_rng(0).normal(size=(len(sizes), 6, width)).round(2).clip(-2, 2)
-    return np.vstack(
-        [*(size * rows for size, rows in zip(sizes, normal, strict=True)), np.zeros(width), np.ones(width)]
-    )
+    return np.vstack([*(np.reshape(sizes, (-1, 1, 1)) * normal), np.zeros(width), np.ones(width)])
 
 
 def row_text(row: np.ndarray) -> str:
