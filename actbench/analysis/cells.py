@@ -21,6 +21,8 @@ from actbench.analysis.scores import (
 )
 from actbench.records import Arm, Look, RunRecord, Study, Trial
 
+_CACHED_VALUES = 2**23
+
 
 @dataclass(frozen=True)
 class StageRun:
@@ -51,7 +53,10 @@ class Reader:
         self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds)
         self._study, self._fingerprint = study, look.test_fingerprint if look else None
         self._arms: dict[int, ScoredArm] = {}
-        self._jackknives: dict[str, np.ndarray | None] = {}
+        # A jackknife may have a value for each test example, so a large study keeps only those that it is comparing.
+        in_use = (len(manifest.settings.baselines) + 2) * len(manifest.settings.seeds)
+        kept = max(in_use, _CACHED_VALUES // max(1, manifest.data.n_test))
+        self._jackknife = functools.lru_cache(kept)(functools.partial(_jackknife, study, self._fingerprint))
 
     def row(self, run: StageRun) -> Row:
         name = run.id
@@ -70,7 +75,6 @@ class Reader:
             id=name,
             trial=run.trial,
             record=record,
-            jackknife=functools.partial(self._jackknife, name),
         )
 
     def group(
@@ -84,14 +88,15 @@ class Reader:
     def _cell(self, arm: Arm, selection: Selection, stage: ReportedStage, count: int) -> Cell:
         manifest, profile = self._study.manifest, self._study.profile
         trial, seeds = arm.swap if stage == "swap" else selection.winner, manifest.settings.seeds[:count]
-        rows = [self.row(StageRun(stage, arm, trial, seed)) for seed in sorted(seeds)] if trial else []
+        runs = [StageRun(stage, arm, trial, seed) for seed in sorted(seeds)] if trial else []
+        rows = {run.seed: self.row(run) for run in runs if finished(self._study, run.id)}
         counts = manifest.seed_counts(arm)
         return Cell(
             self.rules,
             self._scored(arm),
             stage,
             seeds,
-            rows={row.seed: row for row in rows if row.status in ("done", "diverged")},
+            rows,
             # Only an arm's last stage gets more seeds.
             stops=counts[:1] if stage == "swap" and arm.trials else counts,
             key=(trial.key, frozenset(manifest.seeds(arm))) if trial else None,
@@ -99,6 +104,7 @@ class Reader:
             plan=arm,
             trial=trial,
             selection=selection,
+            jackknife=lambda seed: self._jackknife(rows[seed].id),
         )
 
     def _scored(self, arm: Arm) -> ScoredArm:
@@ -121,10 +127,9 @@ class Reader:
             )
         return self._arms[id(arm)]
 
-    def _jackknife(self, run_id: str) -> np.ndarray | None:
-        """The per-example scores are read once and dropped, so that a large study needs little memory."""
-        if self._fingerprint is not None and run_id not in self._jackknives:
-            metric, is_text = self.rules.metric, self._study.manifest.data.task == "language"
-            columns = metric.needed(self._study.test_examples(self._fingerprint, run_id))
-            self._jackknives[run_id] = leave_out(metric, columns, is_text) if columns else None
-        return self._jackknives.get(run_id)
+
+def _jackknife(study: Study, fingerprint: str | None, run_id: str) -> np.ndarray | None:
+    """Compute a run's test metric with each block of examples left out in turn, if its examples are on record."""
+    metric = study.manifest.metric_definition
+    columns = None if fingerprint is None else metric.needed(study.test_examples(fingerprint, run_id))
+    return leave_out(metric, columns, study.manifest.data.task == "language") if columns else None

@@ -6,7 +6,7 @@ move together.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -189,10 +189,13 @@ def paired_scores(
     return dict(zip(seeds, (ours - theirs).tolist(), strict=True)), test
 
 
-def compare_group(group: ComparisonGroup, split: SplitName) -> tuple[Comparison, ...]:
+def compare_group(
+    group: ComparisonGroup, split: SplitName, only: Container[Cell] | None = None
+) -> tuple[Comparison, ...]:
     """Compare each of the group's candidates with each baseline, and apply Holm's correction.
 
-    On the test split, the correction also counts the comparisons of the folder's other looks.
+    On the test split, the correction also counts the comparisons of the folder's other looks. `only` selects the
+    candidates whose comparisons are returned, and leaves the correction as it is.
     """
     if split == "val" and "validation" not in group.cells[0].rules.holds:
         return ()
@@ -206,6 +209,7 @@ def compare_group(group: ComparisonGroup, split: SplitName) -> tuple[Comparison,
     return tuple(
         replace(found, test=adjusted[question], rivals=rivals, sample=_sample_noise(found))
         for question, found in zip(questions, comparisons, strict=True)
+        if only is None or found.candidate in only
     )
 
 
@@ -213,7 +217,7 @@ def _sample_noise(found: Comparison) -> SampleNoise | None:
     if not found.needs_examples:
         return None
     ours, theirs = (
-        [blocks for seed in found.differences if (blocks := cell.rows[seed].jackknife()) is not None]
+        [blocks for seed in found.differences if (blocks := cell.jackknife(seed)) is not None]
         for cell in (found.candidate, found.baseline)
     )
     return sample_noise(ours, theirs) if len(ours) == len(theirs) == len(found.differences) else None

@@ -12,7 +12,7 @@ from itertools import product
 from actbench.analysis.cells import Reader, StageRun
 from actbench.analysis.changes import ModelKey, changes, models_of
 from actbench.analysis.comparisons import paired_scores
-from actbench.analysis.decisions import decide, stop_of
+from actbench.analysis.decisions import decide_some, stop_of
 from actbench.analysis.paired import Paired
 from actbench.analysis.scores import (
     Cell,
@@ -194,8 +194,8 @@ class Course:
             group = self._group(self._reader, place, stage, count).mapped(as_stopped)
             if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in group.cells):
                 return group, True
-            for decision in decide(group, "test"):
-                if not decision.stop and (stop := stop_of(decision)):
+            for decision in decide_some(group, "test", [cell for cell in group.candidates if not cell.stop]):
+                if stop := stop_of(decision):
                     stopped[id(decision.cell.plan)] = replace(decision.cell, stop=stop)
             if len(stopped) == len(group.candidates):
                 break

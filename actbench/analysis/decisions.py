@@ -13,7 +13,7 @@ import numpy as np
 
 from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.paired import Estimate
-from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop
+from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop, grouped
 from actbench.analysis.tuning import luck
 from actbench.records import Cost
 
@@ -149,13 +149,17 @@ def decide(group: ComparisonGroup, split: SplitName) -> list[Decision]:
         group: The last stage of one model, rung and ablation.
         split: The split whose scores decide. A candidate can win only on the test split.
     """
-    counts = {cell: len(cell.seeds) if cell.stop else None for cell in group.candidates}
-    groups = {count: group.mapped(methodcaller("first", count)) if count else group for count in {*counts.values()}}
-    comparisons = {count: compare_group(then, split) for count, then in groups.items()}
-    return [
-        _decision(groups[count], cell, split, tuple(found for found in comparisons[count] if found.candidate is cell))
-        for cell, count in counts.items()
-    ]
+    found = {}
+    for count, cells in grouped(group.candidates, lambda cell: len(cell.seeds) if cell.stop else None).items():
+        then = group.mapped(methodcaller("first", count)) if count else group
+        found |= {decision.cell: decision for decision in decide_some(then, split, cells)}
+    return [found[cell] for cell in group.candidates]
+
+
+def decide_some(group: ComparisonGroup, split: SplitName, cells: Sequence[Cell]) -> list[Decision]:
+    """Decide on some of the group's candidates, among all of its arms as they stand."""
+    comparisons = grouped(compare_group(group, split, cells), lambda found: found.candidate)
+    return [_decision(group, cell, split, tuple(comparisons.get(cell, ()))) for cell in cells]
 
 
 def _decision(group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: tuple[Comparison, ...]) -> Decision:
@@ -166,9 +170,12 @@ def _decision(group: ComparisonGroup, cell: Cell, split: SplitName, comparisons:
     flags = [reason for comparison in comparisons for reason in _flags(comparison)]
     flags += [Reason("own edge", cell)] if cell.stage == "tuned" and cell.selection.edge else []
     obstacles = list(_obstacles(group, cell, split, comparisons))
-    # A doubt about the time decides nothing for a candidate that fails anyway.
-    if not any(reason.kind == "time" for reason in costs):
+    # A doubt about the time decides nothing for a candidate that fails anyway. Beside a time that is over the limit,
+    # it is mentioned only if the user gave the times.
+    if "costs" not in cell.rules.holds or not any(reason.kind == "time" for reason in costs):
         (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
+    if group.lacks_baseline:
+        obstacles.append(Reason("baseline missing"))
     standing: Standing = "provisional" if split == "val" else "exploratory" if group.changes else "confirmatory"
     if "looks" not in cell.rules.holds:
         standing = "imported"
@@ -201,8 +208,6 @@ def _obstacles(
             yield Reason("baseline invalid", baseline)
         elif baseline.selection.edge:
             yield Reason("edge", baseline)
-    if group.lacks_baseline:
-        yield Reason("baseline missing")
     for found in comparisons:
         if found.test.pairs < found.planned_pairs:
             yield Reason("pairs", found.baseline, found, found.test.pairs, found.planned_pairs)

@@ -195,59 +195,22 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
     return _t_test(Paired(n, margin, alpha, spread=spread), mean, spread / math.sqrt(n), n - 1)
 
 
-@dataclass(frozen=True)
-class Mean:
-    """A mean over seeds and what is known about its noise."""
-
-    value: float
-    seeds: float
-    variance: float
-    """The variance of one seed's value. It is 0 where `freedom` is."""
-    freedom: float
-    borrowed: bool = False
-    """Whether other rungs of a ladder contributed to the variance."""
-
-    @property
-    def error(self) -> float:
-        return math.sqrt(self.variance / self.seeds)
-
-
-def mean_of(values: Sequence[float]) -> Mean:
-    count = len(values)
-    mean = math.fsum(values) / count
-    return Mean(mean, count, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1), count - 1)
-
-
 def can_pair(candidate: Collection[Any], baseline: Collection[Any]) -> bool:
     """Whether arms with these seeds are paired. They are unless that loses an interval that their own seeds give."""
     return len(set(candidate) & set(baseline)) >= min(2, len(candidate), len(baseline))
 
 
-def unpaired_difference(first: Mean, second: Mean) -> Mean:
-    """Subtract the second of two independent means from the first, with Welch's variance and degrees of freedom."""
-    value, seeds = first.value - second.value, 2 / (1 / second.seeds + 1 / first.seeds)
-    if not (first.freedom and second.freedom):  # An arm with one seed is taken to be as noisy as the other.
-        return Mean(value, seeds, 2 * (first.variance + second.variance), first.freedom + second.freedom)
-    parts = [first.error**2, second.error**2]
-    return Mean(value, seeds, sum(parts) * seeds, joint_freedom(parts, [first.freedom, second.freedom]))
-
-
-def joint_freedom(variances: Sequence[float], freedoms: Sequence[float]) -> float:
-    """Return Satterthwaite's degrees of freedom for a sum of estimated variances."""
-    if not (total := sum(variances)):
-        return sum(freedoms)
-    return 1 / sum((variance / total) ** 2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
-
-
 def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float) -> Paired:
     """Run Welch's test, which gives the verdicts of `paired` for arms whose seeds are unrelated."""
-    ours, theirs = mean_of(candidate.tolist()), mean_of(baseline.tolist())
-    test, found = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline))), unpaired_difference(ours, theirs)
-    if not (ours.freedom and theirs.freedom):
-        return replace(test, difference=found.value)
+    test = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline)))
+    mean, sizes = float(candidate.mean() - baseline.mean()), np.array(test.unpaired)
+    if sizes.min() < 2:
+        return replace(test, difference=mean)
+    variances = np.array([candidate.var(ddof=1), baseline.var(ddof=1)]) / sizes
+    total = float(variances.sum())
+    freedom = 1 / float(np.sum((variances / total) ** 2 / (sizes - 1))) if total else 1
     # Further seeds are estimated from the standard deviation of a difference between two runs.
-    test = replace(test, spread=math.sqrt(ours.variance + theirs.variance))
-    return _t_test(test, found.value, found.error, found.freedom)
+    return _t_test(replace(test, spread=math.sqrt(variances @ sizes)), mean, math.sqrt(total), freedom)
 
 
 def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:

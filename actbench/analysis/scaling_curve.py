@@ -6,6 +6,7 @@ its slope, relative to the fitted one, drifts as a random walk. A few rungs cann
 have a prior, which the residuals update. Every error is linear in these terms, and is given as a row of their weights.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from actbench.analysis.paired import ROUNDING, Estimate, Mean, can_pair, mean_of, unpaired_difference
+from actbench.analysis.paired import ROUNDING, Estimate, can_pair
 
 _ENOUGH_FREEDOM = 4
 
@@ -76,6 +77,45 @@ def _complement(values: np.ndarray) -> np.ndarray:
     return 1 - values
 
 
+@dataclass(frozen=True)
+class Mean:
+    """A mean over seeds and what is known about its noise."""
+
+    value: float
+    seeds: float
+    variance: float
+    """The variance of one seed's value. It is 0 where `freedom` is."""
+    freedom: float
+    borrowed: bool = False
+    """Whether other rungs of a ladder contributed to the variance."""
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.variance / self.seeds)
+
+
+def mean_of(values: Sequence[float]) -> Mean:
+    count = len(values)
+    mean = math.fsum(values) / count
+    return Mean(mean, count, math.fsum((value - mean) ** 2 for value in values) / max(1, count - 1), count - 1)
+
+
+def _unpaired_difference(first: Mean, second: Mean) -> Mean:
+    """Subtract the second of two independent means from the first, with Welch's variance and degrees of freedom."""
+    value, seeds = first.value - second.value, 2 / (1 / second.seeds + 1 / first.seeds)
+    if not (first.freedom and second.freedom):  # An arm with one seed is taken to be as noisy as the other.
+        return Mean(value, seeds, 2 * (first.variance + second.variance), first.freedom + second.freedom)
+    parts = [first.error**2, second.error**2]
+    return Mean(value, seeds, sum(parts) * seeds, joint_freedom(parts, [first.freedom, second.freedom]))
+
+
+def joint_freedom(variances: Sequence[float], freedoms: Sequence[float]) -> float:
+    """Return Satterthwaite's degrees of freedom for a sum of estimated variances."""
+    if not (total := sum(variances)):
+        return sum(freedoms)
+    return 1 / sum((variance / total) ** 2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
+
+
 def gain(candidate: Mapping[Any, float], baseline: Mapping[Any, float], step: float = 0) -> Mean:
     """Subtract the candidate's loss from the baseline's, seed by seed or, if too few are shared, by Welch's rule.
 
@@ -84,7 +124,7 @@ def gain(candidate: Mapping[Any, float], baseline: Mapping[Any, float], step: fl
     if can_pair(candidate, baseline):
         found = mean_of([baseline[seed] - loss for seed, loss in candidate.items() if seed in baseline])
     else:
-        found = unpaired_difference(mean_of(list(baseline.values())), mean_of(list(candidate.values())))
+        found = _unpaired_difference(mean_of(list(baseline.values())), mean_of(list(candidate.values())))
     rounding = ROUNDING * max(map(abs, [*candidate.values(), *baseline.values()]))
     variance = found.variance if found.variance > rounding**2 or not found.freedom else step**2 / found.seeds
     return Mean(found.value if abs(found.value) > rounding else 0.0, found.seeds, variance, found.freedom)

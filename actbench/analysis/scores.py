@@ -4,10 +4,10 @@ A study makes one from its records (`analysis.course`), and `judge` makes one fr
 findings and reports are computed from the table, which declares in `Rules.holds` what evidence it has beside scores.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from actbench.config import DecisionSettings
 from actbench.records import Arm, Cost, Place, RunRecord, Scores, Trial
 from actbench.tasks.metrics import Metric
 
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 SplitName = Literal["val", "test"]
 Stage = Literal["swap", "tune", "tuned"]
 ReportedStage = Literal["swap", "tuned"]
@@ -80,14 +82,22 @@ class ScoredArm:
         return f"{self.name} in {self.setting}" if self.setting else self.name
 
 
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """Group the items by their keys, in the order of first appearance."""
+    found: dict[_Key, list[_Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
+
+
 def bracketed(model: str, *names: str | None) -> str:
     """Name a model with its rung or ablation, as in `mlp [S] [no_bias]`. A user's table may name no model."""
     return " ".join(filter(None, [model, *(f"[{name}]" for name in names if name)]))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
-    """One run in one stage."""
+    """One run in one stage. It is not frozen only because that would make the many rows of a study slow to build."""
 
     arm: ScoredArm
     stage: Stage
@@ -100,8 +110,6 @@ class Row:
     id: str | None = None
     trial: Trial | None = None
     record: RunRecord | None = None
-    jackknife: Callable[[], np.ndarray | None] = lambda: None
-    """Gives the test metric with each block of examples left out in turn, or None without per-example scores."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +170,8 @@ class Cell:
     trial: Trial | None = None
     """The learning rate and knobs that the runs used."""
     selection: Selection = field(default_factory=Selection)
+    jackknife: Callable[[int], np.ndarray | None] = lambda seed: None
+    """Gives a seed's test metric with each block of examples left out in turn, or None without per-example scores."""
 
     @cached_property
     def runs(self) -> dict[int, RunRecord]:

@@ -13,16 +13,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from actbench.analysis.paired import Estimate, Mean, holm, joint_freedom, mean_of, t_quantile
+from actbench.analysis.paired import Estimate, holm, t_quantile
 from actbench.analysis.scaling_curve import (
     FEWEST_RUNGS,
     FREEDOM,
     REACH,
     Curve,
+    Mean,
     Rung,
     Runs,
     Transform,
     gain,
+    joint_freedom,
+    mean_of,
     with_pooled_variance,
 )
 

@@ -1,5 +1,6 @@
 """A study and `judge` give the same kind of table, and one rule decides on whatever evidence the table holds."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -7,13 +8,14 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from actbench.analysis import comparisons
 from actbench.analysis.course import Course
 from actbench.analysis.paired import welch
 from actbench.analysis.results import Analysis
 from actbench.analysis.scaling_curve import gain
 from actbench.judging import judged
 from actbench.report import FORMATS, render
-from scripts.support.synthetic import BASE, STRONG, Fake, edited, make_study, without
+from scripts.support.synthetic import BASE, STRONG, Fake, edited, make_study, with_data, without
 
 RELU, WINNER = Fake("relu", BASE, baseline=True), Fake("strong", STRONG)
 
@@ -67,6 +69,38 @@ def test_a_rung_that_lacks_one_of_the_baselines_has_no_winner():
         ("wins", set()),
         ("unsettled", {"baseline missing"}),
     ]
+
+
+def test_a_time_near_the_limit_is_mentioned_beside_one_that_is_over_it():
+    seconds = np.repeat([0.5, 1.0, 1.25], 5) * np.tile([1, 1.01, 0.99, 1.02, 0.98], 3)
+    table = users_table({"relu": BASE, "gelu": BASE[::-1], "strong": STRONG}, ["relu", "gelu"], step_seconds=seconds)
+    (found,) = Analysis(table).decisions
+    assert (found.finding, [(each.kind, each.baseline.arm.name) for each in found.flags]) == (
+        "too costly",
+        [("time unsettled", "gelu")],
+    )
+    assert "too near the limit" in render(table, "md")
+
+
+def test_a_large_study_holds_the_jackknives_of_few_arms_at_once(monkeypatch):
+    fakes = [replace(WINNER, activation=f"strong{index}") for index in range(8)]
+    study = with_data(make_study(RELU, *fakes, tested=True, baselines=["relu"]), n_test=10**8)
+    made, most = [], []
+
+    def leave_out(*arguments):
+        made.append(weakref.ref(found := comparisons.leave_out(*arguments)))
+        most.append(sum(each() is not None for each in made))
+        return found
+
+    monkeypatch.setattr("actbench.analysis.cells.leave_out", leave_out)
+    assert {found.finding for found in Analysis(study).decisions} == {"wins"}
+    assert len(made) == 9 * len(BASE)
+    assert max(most) <= 3 * len(BASE) + 1
+
+
+def test_welchs_difference_is_that_of_the_two_means_to_the_last_bit():
+    for ours, theirs in np.random.default_rng(0).normal(0.7, 0.01, (20, 2, 7)):
+        assert welch(ours, theirs, 0.005, 0.05).difference == ours.mean() - theirs.mean()
 
 
 def test_a_verdict_and_a_speed_up_share_welchs_rule():
