@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, ScoredArm, ScoreTable
+from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, ScoredArm, ScoreTable, grouped
 from actbench.config import DataSettings, DecisionSettings
 from actbench.config.fields import MAX_RUNS
 from actbench.config.loading import validate_section
@@ -133,7 +133,7 @@ def scored_runs(sheet: Sheet, settings: DataSettings, diverged: float | None) ->
     if (lost := np.isnan(scores)).any():
         if diverged is None or not math.isfinite(diverged):
             raise InputError(
-                f"{sheet.locate(sheet.find('score', 'score'), int(lost.argmax()))}: the score is missing or not finite "
+                f"{_locate(sheet, 'score', int(lost.argmax()))}: the score is missing or not finite "
                 f"({lost.sum():,} in all). A run that diverged is a result, and leaving it out would favour its arm. "
                 "Give such runs a constant predictor's score with --diverged, or `diverged=` in Python."
             )
@@ -163,7 +163,14 @@ def _has(sheet: Sheet, name: str) -> bool:
     return column_key(name) in map(column_key, sheet.names)
 
 
+def _locate(sheet: Sheet, name: str, row: int) -> str:
+    return sheet.locate(sheet.find(name, name), row)
+
+
 def _words(sheet: Sheet, name: str) -> list[str]:
+    """Read a column as text. One that is absent is empty in every row."""
+    if not _has(sheet, name):
+        return [""] * len(sheet.cells[0])
     cells = sheet.cells[sheet.find(name, name)]
     try:
         return [(cell or "").strip() for cell in cells.cast(pa.string()).to_pylist()]
@@ -173,9 +180,9 @@ def _words(sheet: Sheet, name: str) -> list[str]:
 
 def _labels(sheet: Sheet, name: str, optional: bool = False) -> list[str]:
     """An optional column that is absent or wholly empty gives empty labels."""
-    words = _words(sheet, name) if _has(sheet, name) else [""] * len(sheet.cells[0])
+    words = _words(sheet, name)
     if "" in words and (any(words) or not optional):
-        raise InputError(f"{sheet.locate(sheet.find(name, name), words.index(''))}: the {name} is missing")
+        raise InputError(f"{_locate(sheet, name, words.index(''))}: the {name} is missing")
     return words
 
 
@@ -198,24 +205,22 @@ def _numbers(sheet: Sheet, name: str, settings: DataSettings) -> np.ndarray:
         raise InputError(f"{cause}. Write plain numbers, or give --decimal , for a decimal comma.") from None
     if column.labels is not None:
         row = int(np.argmax(column.values >= 0))
-        raise InputError(f"{sheet.locate(index, row)}: {_words(sheet, name)[row][:60]!r} is not a number")
+        raise InputError(f"{_locate(sheet, name, row)}: {_words(sheet, name)[row][:60]!r} is not a number")
     return column.values
 
 
 def _amounts(sheet: Sheet, name: str, settings: DataSettings) -> list[float | None]:
     values = _numbers(sheet, name, settings) if _has(sheet, name) else np.full(len(sheet.cells[0]), np.nan)
     if (wrong := values <= 0).any():
-        raise InputError(f"{sheet.locate(sheet.find(name, name), int(wrong.argmax()))}: {name} must be above 0")
+        raise InputError(f"{_locate(sheet, name, int(wrong.argmax()))}: {name} must be above 0")
     return [None if math.isnan(value) else value for value in values.tolist()]
 
 
 def _marked(sheet: Sheet) -> list[bool]:
-    words = _words(sheet, "diverged") if _has(sheet, "diverged") else [""] * len(sheet.cells[0])
+    words = _words(sheet, "diverged")
     for row, word in enumerate(words):
         if word and word.lower() not in _TRUTHS:
-            raise InputError(
-                f"{sheet.locate(sheet.find('diverged', 'diverged'), row)}: {word[:60]!r} is not true or false"
-            )
+            raise InputError(f"{_locate(sheet, 'diverged', row)}: {word[:60]!r} is not true or false")
     return [_TRUTHS.get(word.lower(), False) for word in words]
 
 
@@ -232,9 +237,8 @@ def checked(
             raise InputError(f"the table does not hold the baseline: {unknown('activation', name, names)}")
     if not named or set(named) == set(names):
         raise InputError(f"a comparison needs a baseline and another activation, and the table has {', '.join(names)}")
-    groups: dict[tuple[str, str | None], Group] = {}
-    for row in rows:
-        groups.setdefault((row.model, row.rung), {}).setdefault(row.activation, []).append(row)
+    by_rung = grouped(rows, lambda row: (row.model, row.rung))
+    groups = {key: grouped(own, lambda row: row.activation) for key, own in by_rung.items()}
     models = list(dict.fromkeys(row.model for row in rows))
     for model, name in product(models, named):
         if not any(name in group for (own, _), group in groups.items() if own == model):
@@ -259,9 +263,8 @@ def checked(
 
 def _spellings(rows: Sequence[ScoredRun]) -> Iterator[str]:
     for column in ("activation", "model", "rung"):
-        alike: dict[str, list[str]] = {}
-        for name in filter(None, dict.fromkeys(getattr(row, column) for row in rows)):
-            alike.setdefault(column_key(unicodedata.normalize("NFKC", name)).strip("."), []).append(name)
+        distinct = filter(None, dict.fromkeys(getattr(row, column) for row in rows))
+        alike = grouped(distinct, lambda name: column_key(unicodedata.normalize("NFKC", name)).strip("."))
         for first, second, *_ in (names for names in alike.values() if len(names) > 1):
             yield f"The {column}s {first!r} and {second!r} are kept apart. If they are one, spell them alike."
 
@@ -368,18 +371,10 @@ def _cell(runs: Sequence[ScoredRun], rules: Rules, model_index: int, is_baseline
         steps=first.steps,
         total_flops=float(median(run.flops or 0 for run in runs)),
     )
-    rows = {
-        run.seed: Row(
-            arm,
-            "tuned",
-            run.seed,
-            status="diverged" if run.diverged else "done",
-            val=None,
-            test=Scores(metrics={METRIC: run.score}, n=1),
-            diverged=run.diverged,
-        )
-        for run in runs
-    }
+    rows = {}
+    for run in runs:
+        test = Scores(metrics={METRIC: run.score}, n=1)
+        rows[run.seed] = Row(arm, "tuned", run.seed, "diverged" if run.diverged else "done", None, test, run.diverged)
     has_stopped = len(stops) > 1 and not is_baseline
     return Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, _cost(runs), "found" if has_stopped else None)
 

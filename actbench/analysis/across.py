@@ -1,4 +1,4 @@
-"""Scores across studies: activations pooled over tasks, and one study checked against other figures.
+"""Activations pooled over the tasks of one study or of several.
 
 A task is one model in one study. Raw metrics of different tasks are never averaged. The intervals come from a
 stratified bootstrap (Agarwal et al. 2021): the tasks stay fixed, and each one's seeds are drawn again, for all of its
@@ -6,7 +6,7 @@ arms alike.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -21,7 +21,6 @@ from actbench.config import TrainSettings
 from actbench.config.defaults import departures
 from actbench.errors import InputError
 from actbench.records import Scores, digest
-from actbench.specs import parse_spec
 
 RESAMPLES = 2000
 _SEEDING_KEYS = (
@@ -252,97 +251,3 @@ def _improvement(task: _Task, arm: int, baseline: int) -> np.ndarray:
     theirs, ours = task.scores[baseline][order], task.scores[arm]
     below = drawn[:, np.searchsorted(theirs, ours, "left")] + drawn[:, np.searchsorted(theirs, ours, "right")]
     return (counts * below).sum(axis=1) / (2 * seeds**2)
-
-
-@dataclass(frozen=True)
-class Expected:
-    """A score that a study should reproduce.
-
-    A stage, split or metric of None means the one that the study's decisions use.
-    """
-
-    model: str
-    activation: str
-    value: float
-    tolerance: float
-    stage: ReportedStage | None = None
-    split: SplitName | None = None
-    metric: str | None = None
-    ablation: str | None = None
-    rung: str | None = None
-    fault: str | None = None
-    """What a fault of an earlier release did to the runs that gave the value."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """An expected score beside the one that the study has."""
-
-    expected: Expected
-    stage: ReportedStage
-    split: SplitName
-    metric: str
-    found: Estimate | None
-    """None if the study has no such row, or has not finished it."""
-    fault: str | None = None
-    """What a fault of an earlier release did to the runs on either side. Such a row never agrees."""
-
-    @property
-    def difference(self) -> float | None:
-        """The study's score minus the expected one. The sign is not flipped for metrics where lower is better."""
-        return self.found.mean - self.expected.value if self.found else None
-
-    @property
-    def agrees(self) -> bool:
-        slack = 1e-12 * abs(self.expected.value)
-        return (
-            not self.fault and self.difference is not None and abs(self.difference) <= self.expected.tolerance + slack
-        )
-
-
-def expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[Expected]:
-    """Turn the scores of `other` into expected values, in the metric that decides `results`.
-
-    They are test scores if both studies have been tested, and otherwise validation scores.
-    """
-    split: SplitName = "test" if other.split == results.split == "test" else "val"
-    metric = results.metric.name
-    for cell in (cell for group in other.groups for cell in group.cells):
-        if score := cell.estimate(split, metric, other.alpha):
-            arm = cell.arm
-            where = cell.stage, split, metric, arm.ablation, arm.rung
-            yield Expected(arm.model, arm.activation, score.mean, tolerance, *where, fault=arm.fault)
-
-
-def agreements(results: Analysis, rows: Iterable[Expected]) -> Iterator[Agreement]:
-    """Look up each expected score in the study. Names match whatever their spacing and order of arguments."""
-    cells: dict[tuple[object, ...], Cell] = {}
-    for cell in (cell for group in results.groups for cell in group.cells):
-        arm = cell.arm
-        for name in (arm.activation, _canonical(arm.activation)):
-            key = arm.ablation, arm.rung, _canonical(arm.model), name
-            cells[(*key, cell.stage)] = cells[(*key, None)] = cell
-    for row in rows:
-        keys = [
-            (row.ablation, row.rung, _canonical(row.model), name, row.stage)
-            for name in (row.activation, _canonical(row.activation))
-        ]
-        split, metric = row.split or results.split, row.metric or results.metric.name
-        if (match := next((cells[key] for key in keys if key in cells), None)) is None:
-            yield Agreement(row, row.stage or results.last_groups[0].stage, split, metric, None, row.fault)
-            continue
-        found = match.estimate(split, metric, results.alpha) if len(match.scores[split]) == len(match.seeds) else None
-        yield Agreement(row, match.stage, split, metric, found, match.arm.fault or row.fault)
-
-
-def _canonical(text: str) -> tuple[object, ...]:
-    """Return a key for a model or activation that ignores spacing, keyword order, and 1 versus 1.0."""
-    try:
-        spec = parse_spec(text)
-    except InputError:
-        return (text,)
-
-    def show(value: object) -> object:
-        return value if isinstance(value, int | float) else repr(value)
-
-    return spec.name, tuple(map(show, spec.args)), tuple((key, show(spec.kwargs[key])) for key in sorted(spec.kwargs))

@@ -7,7 +7,7 @@ from actbench.analysis.course import Course
 from actbench.analysis.curves import late_gain
 from actbench.analysis.decisions import time_ratio
 from actbench.analysis.results import Analysis
-from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.tuning import beats
 from actbench.config.recipe import open_ends
 from actbench.records import Place
@@ -42,14 +42,12 @@ def _of_groups(results: Analysis) -> Iterator[str]:
 
 def faults(groups: Iterable[ComparisonGroup]) -> list[str]:
     """Say, for each fault of an earlier release that touched these groups, why they have no finding."""
-    labels: dict[str, list[str]] = {}
-    for arm in (cell.arm for group in groups for cell in group.cells):
-        if arm.fault:
-            labels.setdefault(arm.fault, []).append(arm.label)
+    faulty = (cell.arm for group in groups for cell in group.cells if cell.arm.fault)
     return [
-        f"An earlier version of actbench {fault}. That affects the runs of {_some(names)}, so no finding, verdict or "
-        "speed-up is drawn from them or from the arms that they are compared with. `actbench run` trains them again."
-        for fault, names in labels.items()
+        f"An earlier version of actbench {fault}. That affects the runs of {_some(arm.label for arm in arms)}, so no "
+        "finding, verdict or speed-up is drawn from them or from the arms that they are compared with. `actbench run` "
+        "trains them again."
+        for fault, arms in grouped(faulty, lambda arm: arm.fault).items()
     ]
 
 

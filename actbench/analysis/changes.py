@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
+from actbench.analysis.scores import ScoredArm, bracketed, grouped
 from actbench.records import Look, TestedArm
 from actbench.records.looks import GRID_KEYS, TRAINING_DATA, identity, is_rule
 
@@ -22,8 +23,6 @@ ModelKey = tuple[str | None, str | None, str]
 @dataclass(frozen=True, eq=False)
 class TestedModel:
     """The arms of one model in the study as written or in one ablation, in both stages, as a look saw them."""
-
-    __test__ = False
 
     arms: tuple[TestedArm, ...]
 
@@ -37,7 +36,7 @@ class TestedModel:
 
     @property
     def text(self) -> str:
-        return self.arms[0].model + (f" [{self.rung}]" if self.rung else "")
+        return bracketed(self.arms[0].model, self.rung)
 
     @property
     def swapped(self) -> list[TestedArm]:
@@ -50,18 +49,17 @@ class TestedModel:
     def continues(self, other: "TestedModel") -> bool:
         """Whether both are the same model in the same ablation, though their arms or their training may differ."""
         shares_runs = {arm.trial_key for arm in self.arms} & {arm.trial_key for arm in other.arms}
-        is_named_alike = self.text == other.text or (self.rung, self.arms[0].model_key) == (
-            other.rung,
-            other.arms[0].model_key,
-        )
+        is_named_alike = self.text == other.text or model_key(self.arms[0]) == model_key(other.arms[0])
         return self.ablation == other.ablation and bool(shares_runs or is_named_alike)
+
+
+def model_key(arm: TestedArm | ScoredArm) -> ModelKey:
+    return arm.ablation, arm.rung, arm.model_key
 
 
 def models_of(look: Look) -> dict[ModelKey, TestedModel]:
     """Group a look's arms by model. A model's key tells models apart within one look, but may differ between two."""
-    arms: dict[ModelKey, list[TestedArm]] = {}
-    for arm in look.arms:
-        arms.setdefault((arm.ablation, arm.rung, arm.model_key), []).append(arm)
+    arms = grouped(look.arms, model_key)
     return {key: TestedModel(tuple(found)) for key, found in arms.items()}
 
 

@@ -163,9 +163,8 @@ def pair(candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
     rules = candidate.rules
     if can_pair(candidate.seeds, baseline.seeds):
         scores = candidate.scores[split], baseline.scores[split]
-        return Comparison(
-            candidate, baseline, split, *paired_scores(rules, rules.metric.name, *scores, candidate.stops)
-        )
+        differences, test = paired_scores(rules, rules.metric.name, *scores, candidate.stops)
+        return Comparison(candidate, baseline, split, differences, test)
     ours, theirs = (rules.metric.sign * np.array([*cell.values(split).values()]) for cell in (candidate, baseline))
     test = welch(ours, theirs, rules.decision.margin_at(float(theirs.mean())), rules.decision.alpha)
     return Comparison(candidate, baseline, split, {}, test)

@@ -4,13 +4,13 @@ A study keeps no other state, so it continues after any interruption, and a repo
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
 from actbench.analysis.cells import Reader, StageRun
-from actbench.analysis.changes import ModelKey, changes, models_of
+from actbench.analysis.changes import ModelKey, changes, model_key, models_of
 from actbench.analysis.comparisons import paired_scores
 from actbench.analysis.decisions import decide_some, stop_of
 from actbench.analysis.paired import Paired
@@ -156,7 +156,7 @@ class Course:
             groups += [reached if reader is self._reader else self._group(reader, place, reached.stage)]
         if look:
             lost = ("lines have gone missing from the ledger",) if self.study.missing_looks else ()
-            groups = [replace(group, changes=(*lost, *self.changes[_model_key(group)])) for group in groups]
+            groups = [replace(group, changes=(*lost, *self.changes[model_key(group.arm)])) for group in groups]
         shown: dict[SplitName, object] = {"val": manifest.data.n_val, "test": look}
         return ScoreTable(
             source=manifest.data.source,
@@ -214,7 +214,7 @@ class Course:
         if asked is None or self.current_look is None:
             return
         others = models_of(self.current_look)
-        own = others.pop(_model_key(group))
+        own = others.pop(model_key(group.arm))
 
         def scores(look: Look, arm: TestedArm) -> dict[int, Scores]:
             tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
@@ -231,8 +231,7 @@ class Course:
                 if (arm.stage, arm.ablation) == (group.stage, group.arm.ablation) and not arm.reference
             ]
             for ours, theirs in product(arms, arms):
-                is_same_model = (ours.rung, ours.model_key) == (theirs.rung, theirs.model_key)
-                if is_same_model and theirs.baseline and not ours.baseline:
+                if model_key(ours) == model_key(theirs) and theirs.baseline and not ours.baseline:
                     stops = tuple(map(len, ours.stops)) or (len(ours.runs),)
                     both = scores(look, ours), scores(look, theirs)
                     candidate, baseline = ((arm.trial_key, frozenset(arm.runs)) for arm in (ours, theirs))
@@ -257,10 +256,6 @@ def _last_stage(arm: Arm) -> ReportedStage:
     return "tuned" if arm.trials else "swap"
 
 
-def _model_key(group: ComparisonGroup) -> ModelKey:
-    return group.arm.ablation, group.arm.rung, group.arm.model_key
-
-
 def stage_runs(study: Study) -> tuple[StageRun, ...]:
     """Return each run that the study is known to need, once for each stage that it serves."""
     return Course(study).runs
@@ -283,16 +278,13 @@ class Extent:
 
 def extents(manifest: Manifest, arms: Iterable[Arm]) -> tuple[Extent, Extent]:
     """Return the least and the most training that these arms may need in a new folder. Shared runs count twice."""
-    counted = [(arm, _run_bounds(manifest, arm)) for arm in arms]
-    least, most = (
-        Extent(
-            sum(runs[end] for _, runs in counted),
-            sum(runs[end] * arm.steps for arm, runs in counted),
-            sum(runs[end] * arm.steps * arm.flops for arm, runs in counted),
-        )
-        for end in (0, 1)
-    )
-    return least, most
+    bounds = [(arm, *_run_bounds(manifest, arm)) for arm in arms]
+    return _extent([(arm, least) for arm, least, _ in bounds]), _extent([(arm, most) for arm, _, most in bounds])
+
+
+def _extent(counts: Sequence[tuple[Arm, int]]) -> Extent:
+    steps = sum(runs * arm.steps for arm, runs in counts)
+    return Extent(sum(runs for _, runs in counts), steps, sum(runs * arm.steps * arm.flops for arm, runs in counts))
 
 
 def _run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:

@@ -1,10 +1,10 @@
 """What the records of an arm's runs say, averaged over seeds: curves, stability and hidden activations."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from actbench.records.runs import Deployment
 from actbench.tasks.metrics import Metric
 
 _STORED = 5e-6  # Relative tolerance, because curves are stored with six significant digits and scores in full.
+_RUN_FIGURES = ("sparsity", "largest_activation", "kurtosis", "unrounded_loss", "int8_loss", "fp8_loss")
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,8 @@ def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
     firsts = []
     for seed, run in cell.runs.items():
         if seed in targets and baseline.rows[seed].status == "done":
-            curve = (
-                zip(run.curves.step, run.curves.val.get(metric.name, ()), strict=False) if run.status == "done" else ()
-            )
+            scores = run.curves.val.get(metric.name, ()) if run.status == "done" else ()
+            curve = zip(run.curves.step, scores, strict=False)
             goal = sign * targets[seed] - _STORED * abs(targets[seed])
             firsts.append(next((step for step, score in curve if sign * score >= goal), math.inf))
     if not firsts:
@@ -106,73 +106,23 @@ def _done(cell: Cell) -> list[RunRecord]:
     return [run for run in cell.runs.values() if run.status == "done"]
 
 
-@dataclass(frozen=True)
-class Stability:
-    """Stability statistics over the finished runs of one arm and stage. None means not measured."""
+def stability(cell: Cell, split: SplitName, constant: Scores | None) -> dict[str, float | None]:
+    """Summarise the stability of the cell's finished runs. None means not measured.
 
-    collapsed: int | None
-    """The number of runs that did not diverge, but scored no better than the constant predictor."""
-    spikes: int
-    max_grad_norm: float | None
-    spread: float | None
-    """The standard deviation of the deciding metric over seeds."""
-    dead: float | None
-    saturated: float | None
-    sparse: float | None
-    """The shares of dead units, saturated inputs and zero outputs after training, averaged over sites and seeds."""
-
-
-def stability(cell: Cell, split: SplitName, constant: Scores | None) -> Stability:
-    """Summarise the stability of the cell's runs. `constant` holds the constant predictor's scores on `split`."""
+    A run has `collapsed` if it did not diverge, but scored no better on `split` than the `constant` predictor. `spread`
+    is the standard deviation of the deciding metric over seeds. The shares of `dead` units, `saturated` inputs and
+    `sparse` outputs are those after training, averaged over sites and seeds.
+    """
     metric, runs, values = cell.rules.metric, cell.runs.values(), cell.values(split)
     finite = [value for seed, value in values.items() if cell.rows[seed].status == "done"]
     sites = [site for run in _done(cell) if run.probes for site in run.probes.final]
-    return Stability(
-        collapsed=sum(not beats(metric, value, constant) for value in finite) if constant and values else None,
-        spikes=sum(run.spikes for run in runs),
-        max_grad_norm=max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
-        spread=float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
-        dead=_mean(site.dead for site in sites),
-        saturated=_mean(site.saturated for site in sites),
-        sparse=_mean(site.sparse for site in sites),
-    )
-
-
-@dataclass(frozen=True)
-class RunFigures:
-    """One run's hidden activations over all sites. All are None if any site could not be measured."""
-
-    sparsity: float | None = None
-    """The mean over sites."""
-    largest_activation: float | None = None
-    kurtosis: float | None = None
-    """The largest over sites."""
-    unrounded_loss: float | None = None
-    int8_loss: float | None = None
-    fp8_loss: float | None = None
-
-
-@dataclass(frozen=True)
-class ArmFigures:
-    """An arm's hidden activations, as means over its measured runs."""
-
-    seeds: int
-    """The number of runs that were measured."""
-    means: RunFigures
-    int8_increase: Estimate | None
-    fp8_increase: Estimate | None
-    """A run's rounded loss minus its own unrounded loss, with an interval over seeds."""
-
-
-@dataclass(frozen=True)
-class SiteFigures:
-    """One site's outputs, as means over the seeds that were measured."""
-
-    site: str
-    seeds: int
-    sparsity: float | None
-    largest_activation: float | None
-    kurtosis: float | None
+    return {
+        "collapsed": sum(not beats(metric, value, constant) for value in finite) if constant and values else None,
+        "spikes": sum(run.spikes for run in runs) if "training" in cell.rules.holds else None,
+        "max_grad_norm": max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
+        "spread": float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
+        **{share: _mean(getattr(site, share) for site in sites) for share in ("dead", "saturated", "sparse")},
+    }
 
 
 def measurement(run: RunRecord | None) -> Deployment | None:
@@ -184,49 +134,52 @@ def measurements(cell: Cell) -> dict[int, Deployment]:
     return {seed: found for seed, run in cell.runs.items() if (found := measurement(run))}
 
 
-def run_figures(found: Deployment | None) -> RunFigures:
+def run_figures(found: Deployment | None) -> dict[str, float | None]:
+    """Summarise one run's hidden activations over all sites. All figures are None if any site could not be measured."""
     if found is None or found.unseen_sites or not found.sites:
-        return RunFigures()
-    return RunFigures(
-        sparsity=fmean(site.sparsity for site in found.sites),
-        largest_activation=max(site.largest for site in found.sites),
-        kurtosis=max((site.kurtosis for site in found.sites if site.kurtosis is not None), default=None),
-        unrounded_loss=found.loss,
-        int8_loss=found.int8_loss,
-        fp8_loss=found.fp8_loss,
-    )
+        return dict.fromkeys(_RUN_FIGURES)
+    sparsity, largest = fmean(site.sparsity for site in found.sites), max(site.largest for site in found.sites)
+    kurtosis = max((site.kurtosis for site in found.sites if site.kurtosis is not None), default=None)
+    figures = sparsity, largest, kurtosis, found.loss, found.int8_loss, found.fp8_loss
+    return dict(zip(_RUN_FIGURES, figures, strict=True))
 
 
 def largest_activations(cell: Cell) -> dict[int, float]:
     """Return the largest magnitude that any site puts out, for each seed at which it is known."""
-    largest = {seed: run_figures(found).largest_activation for seed, found in measurements(cell).items()}
+    largest = {seed: run_figures(found)["largest_activation"] for seed, found in measurements(cell).items()}
     return {seed: value for seed, value in largest.items() if value is not None}
 
 
-def arm_figures(cell: Cell, alpha: float) -> ArmFigures:
-    runs = [vars(run_figures(found)) for found in measurements(cell).values()]
+def arm_figures(cell: Cell, alpha: float) -> dict[str, float | Estimate | None]:
+    """Average the `run_figures` of an arm's measured runs.
+
+    An increase is a run's rounded loss minus its own unrounded loss, with an interval over seeds.
+    """
+    runs: list[dict[str, Any]] = [run_figures(found) for found in measurements(cell).values()]
 
     def increase(name: str) -> Estimate | None:
         if any(run[name] is None for run in runs):
             return None
         return estimate([run[name] - run["unrounded_loss"] for run in runs], alpha)
 
-    means = RunFigures(**{name: _mean(run[name] for run in runs) for name in vars(RunFigures())})
-    return ArmFigures(len(runs), means, increase("int8_loss"), increase("fp8_loss"))
+    return {
+        "deployment_seeds": len(runs) if "training" in cell.rules.holds else None,
+        **{name: _mean(run[name] for run in runs) for name in _RUN_FIGURES},
+        "int8_increase": increase("int8_loss"),
+        "fp8_increase": increase("fp8_loss"),
+    }
 
 
-def site_figures(cell: Cell) -> list[SiteFigures]:
-    """Return the arm's sites in the order of the forward pass."""
-    return [
-        SiteFigures(
-            site=seeds[0].site,
-            seeds=len(seeds),
-            sparsity=_mean(site.sparsity for site in seeds),
-            largest_activation=_mean(site.largest for site in seeds),
-            kurtosis=_mean(site.kurtosis for site in seeds),
-        )
-        for seeds in zip(*(found.sites for found in measurements(cell).values()), strict=False)
-    ]
+def site_figures(cell: Cell) -> Iterator[dict[str, str | float | None]]:
+    """Average each site's outputs over the seeds that were measured, in the order of the forward pass."""
+    for seeds in zip(*(found.sites for found in measurements(cell).values()), strict=False):
+        yield {
+            "site": seeds[0].site,
+            "seeds": len(seeds),
+            "sparsity": _mean(site.sparsity for site in seeds),
+            "largest_activation": _mean(site.largest for site in seeds),
+            "kurtosis": _mean(site.kurtosis for site in seeds),
+        }
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

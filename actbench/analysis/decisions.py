@@ -149,7 +149,7 @@ def decide(group: ComparisonGroup, split: SplitName) -> list[Decision]:
         group: The last stage of one model, rung and ablation.
         split: The split whose scores decide. A candidate can win only on the test split.
     """
-    found = {}
+    found: dict[Cell, Decision] = {}
     for count, cells in grouped(group.candidates, lambda cell: len(cell.seeds) if cell.stop else None).items():
         then = group.mapped(methodcaller("first", count)) if count else group
         found |= {decision.cell: decision for decision in decide_some(then, split, cells)}

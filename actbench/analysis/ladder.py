@@ -10,10 +10,9 @@ from itertools import product
 from actbench.analysis.decisions import Decision, time_ratio
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scaling_curve import Rung, Runs, Transform, transform_for
-from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, bracketed
+from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, bracketed, grouped
 from actbench.analysis.speedups import Fit, Speedup, Trend, fit_baseline, speedups, trend, with_directions
 from actbench.errors import InputError
-from actbench.records import Place
 
 
 @dataclass(frozen=True)
@@ -122,26 +121,21 @@ class Ladder:
         return finished[-1] if finished else own[0]
 
     @cached_property
-    def left_out(self) -> dict[str, list[Speedup]]:
-        """For each baseline, the speed-ups of its own rungs, each against a curve that was fitted without it."""
-        scaling = self.scaling
-        checks = {name: leave_one_out(scaling.rungs, name, scaling.transform, self.alpha) for name in scaling.fits}
-        return {name: [each for each in found if each.compute and each.compute.low] for name, found in checks.items()}
-
-
-def holding_one(speedups: Sequence[Speedup]) -> int:
-    """Count the speed-ups whose intervals hold 1."""
-    return sum((each.compute.low or 1) <= 1 <= (each.compute.high or 1) for each in speedups if each.compute)
+    def left_out(self) -> dict[str, list[bool]]:
+        """For each baseline, whether each interval that `leave_one_out` gives holds the true speed-up of 1."""
+        scaling, found = self.scaling, {}
+        for name in scaling.fits:
+            ratios = (each.compute for each in leave_one_out(scaling.rungs, name, scaling.transform, self.alpha))
+            found[name] = [each.low <= 1 <= each.high for each in ratios if each and each.low and each.high]
+        return found
 
 
 def ladders(groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequence[Decision]) -> Iterator[Ladder]:
     """Yield a ladder for each model and ablation that has rungs. There are none unless all arms' FLOPs are known."""
-    by_model: dict[Place, list[ComparisonGroup]] = {}
-    if all(cell.arm.total_flops or cell.arm.reference for group in groups for cell in group.cells):
-        for group in groups:
-            if group.arm.rung is not None and not group.arm.reference:
-                by_model.setdefault(group.arm.place._replace(rung=None), []).append(group)
-    for own in by_model.values():
+    if not all(cell.arm.total_flops or cell.arm.reference for group in groups for cell in group.cells):
+        return
+    on_rungs = (group for group in groups if group.arm.rung is not None and not group.arm.reference)
+    for own in grouped(on_rungs, lambda group: (group.arm.ablation, group.arm.place.model_index)).values():
         cells, sound = [cell for group in own for cell in group.cells], [group for group in own if not group.is_faulty]
         arm, metric, alpha = cells[0].arm, cells[0].rules.metric, cells[0].rules.decision.alpha
         scored = next((scores for cell in cells for scores in cell.scores[split].values()), None)

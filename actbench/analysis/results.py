@@ -7,8 +7,8 @@ from actbench.analysis.course import Course
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
 from actbench.analysis.paired import Estimate
-from actbench.analysis.scores import Cell, ComparisonGroup, ScoreTable, SplitName
-from actbench.records import Environment, Place, Scores, Study
+from actbench.analysis.scores import Cell, ComparisonGroup, ScoreTable, SplitName, grouped
+from actbench.records import Environment, Scores, Study
 
 
 class Analysis:
@@ -31,9 +31,7 @@ class Analysis:
         self.metric, self.alpha = source.rules.metric, source.rules.decision.alpha
         self.split: SplitName = "test" if "test" in source.splits else "val"
         """The split that decides: test once the latest config has been tested, and validation until then."""
-        self._stages: dict[Place, list[ComparisonGroup]] = {}
-        for group in source.groups:
-            self._stages.setdefault(group.arm.place, []).append(group)
+        self._stages = grouped(source.groups, lambda group: group.arm.place)
         self.last_groups = tuple(stages[-1] for stages in self._stages.values())
         """The last stage of each model, rung and ablation: tuned, or swap if nothing is tuned."""
         self._compared: dict[tuple[ComparisonGroup, SplitName], tuple[Comparison, ...]] = {}

@@ -172,6 +172,7 @@ class Cell:
     selection: Selection = field(default_factory=Selection)
     jackknife: Callable[[int], np.ndarray | None] = lambda seed: None
     """Gives a seed's test metric with each block of examples left out in turn, or None without per-example scores."""
+    _estimates: dict[Hashable, Estimate | None] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def runs(self) -> dict[int, RunRecord]:
@@ -211,10 +212,6 @@ class Cell:
         if key not in self._estimates:
             self._estimates[key] = estimate(list(self.values(split, metric).values()), key[2])
         return self._estimates[key]
-
-    @cached_property
-    def _estimates(self) -> dict[tuple[SplitName, str, float], Estimate | None]:
-        return {}
 
     def first(self, count: int) -> "Cell":
         """Return the cell as it stood after its first `count` seeds."""

@@ -57,14 +57,6 @@ class Fit:
         floor = self.curve.law.floor if self.curve else None
         return None if floor is None else float(self.transform.to_score(np.array(floor)))
 
-    @property
-    def misfit(self) -> float | None:
-        return self.curve.misfit if self.curve else None
-
-    @property
-    def r_squared(self) -> float | None:
-        return self.curve.r_squared if self.curve else None
-
     def score(self, flops: ArrayLike) -> np.ndarray:
         """Return the fitted score at these FLOPs, in the metric's own units."""
         assert self.curve is not None
@@ -185,20 +177,18 @@ def _from_gain(blank: Speedup, fit: Fit, lead: Mean) -> Speedup:
     position, loss = float(curve.positions[index]), curve.losses[index]
     blank = replace(blank, extrapolated=_beyond(curve, loss - lead.value))
     smaller, larger = curve.losses[curve.positions < position - _NEAR], curve.losses[curve.positions > position + _NEAR]
+    no_help = f"more compute does not help {fit.baseline}"
     if smaller.size and loss >= smaller.min():
-        return replace(
-            blank, reason=f"more compute does not help {fit.baseline}: a smaller rung scores at least as well"
-        )
+        return replace(blank, reason=f"{no_help}: a smaller rung scores at least as well")
     if lead.value > 0 and larger.size and loss <= larger.min():
-        return replace(blank, reason=f"more compute does not help {fit.baseline}: no larger rung scores better")
+        return replace(blank, reason=f"{no_help}: no larger rung scores better")
     if not _within_reach(curve, reached := position + curve.law.distance(position, lead.value)):
         return _out_of_reach(blank)
 
     # The relative error of the curve's fall between the two positions. With no lead, it is that of the slope.
     other = reached if abs(reached - position) > _NEAR else position + _NEAR
-    relative = (curve.error_at(position) - curve.error_at(other)) / float(
-        curve.law.loss(position) - curve.law.loss(other)
-    )
+    fall = float(curve.law.loss(position) - curve.law.loss(other))
+    relative = (curve.error_at(position) - curve.error_at(other)) / fall
     doubt = t_quantile(FREEDOM, blank.alpha / 2) ** 2 * float(curve.covariance(relative))
     if doubt >= 1:
         reason = f"it is not clear that more compute helps {fit.baseline} here: its curve is too flat or too uneven"
@@ -331,15 +321,11 @@ class Trend:
 
 def trend(candidate: str, speedups: Sequence[Speedup], fit: Fit, alpha: float) -> Trend:
     """Fit a line to one candidate's speed-ups over one baseline. `with_directions` then names it."""
-    points = [
-        (each.flops, each.compute.mean, each.errors, each)
-        for each in speedups
-        if each.flops and each.compute and each.errors
-    ]
+    points = [(each.flops, each.compute.mean, each.errors, each) for each in speedups if each.compute and each.errors]
     if fit.curve is None or len({point[0] for point in points}) < FEWEST_SPEEDUPS:
         reason = f"a trend needs speed-ups with intervals at {FEWEST_SPEEDUPS} sizes, and has {len(points)}"
         return Trend(candidate, fit.baseline, alpha, reason=fit.reason or reason)
-    flops, values, errors, used = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+    flops, values, errors, used = zip(*sorted(points, key=lambda point: point[0] or 0), strict=True)
     x, y = (np.log(each) - np.log(each).mean() for each in (np.array(flops, float), np.array(values)))
     weights = x / (x @ x)
     slope = float(weights @ y)

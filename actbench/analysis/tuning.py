@@ -15,9 +15,9 @@ from pydantic import JsonValue
 from actbench.analysis.cells import Reader, StageRun, finished
 from actbench.analysis.comparisons import Comparison, compare_group, pair
 from actbench.analysis.paired import nominal_level, t_quantile
-from actbench.analysis.scores import Cell, ComparisonGroup, Selection, TrialScore
+from actbench.analysis.scores import Cell, ComparisonGroup, Selection, TrialScore, grouped
 from actbench.config.settings import LEADING_TRIALS
-from actbench.records import Arm, RunRecord, Scores, Study, Trial
+from actbench.records import Arm, Manifest, RunRecord, Scores, Study, Trial
 from actbench.tasks.metrics import Metric
 
 
@@ -94,24 +94,16 @@ def expected_best(selection: Selection) -> tuple[float, ...]:
     return tuple(best)
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    """Learning-rate sensitivity (Wortsman et al. 2023).
+def sensitivity(study: Study, selection: Selection) -> tuple[float, float] | None:
+    """Return the learning-rate sensitivity (Wortsman et al. 2023) and the best loss, or None until tuning has finished.
 
-    It is the mean over trials of min(loss, initial loss), minus the same quantity for the best trial.
+    The sensitivity is the mean over trials of min(validation loss, initial loss), minus that of the best trial.
     """
-
-    value: float
-    best_loss: float
-
-
-def sensitivity(study: Study, selection: Selection) -> Sensitivity | None:
-    """Compute the learning-rate sensitivity of the validation loss, or None until the arm's tuning has finished."""
     seeds = study.manifest.settings.tune.seeds
     losses = [
         fmean(_capped_loss(study.runs[score.trial.run_id(seed)]) for seed in seeds) for score in selection.ranking
     ]
-    return Sensitivity(max(0.0, fmean(losses) - min(losses)), min(losses)) if losses else None
+    return (max(0.0, fmean(losses) - min(losses)), min(losses)) if losses else None
 
 
 def _capped_loss(run: RunRecord) -> float:
@@ -150,7 +142,7 @@ def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuni
     asked: dict[tuple[int, str, int], StageRun] = {}
 
     def ranked(index: int, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
-        for trial, seed in ((trial, seed) for trial in trials for seed in seeds):
+        for trial, seed in itertools.product(trials, seeds):
             if (index, trial.key, seed) not in asked:
                 asked[index, trial.key, seed] = StageRun("tune", arms[index], trial, seed)
         return rank(study, trials, seeds)
@@ -171,7 +163,7 @@ def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuni
             # Where the others' scores can still change an arm's trials, it has no winner yet.
             is_fixed = (low, high, len(counts)) == (0, len(rates) - 1, 1)
             return Tuning(arms, selections if is_fixed else [Selection()] * len(arms), [*asked.values()], False)
-        down, up = (any(side) for side in zip(*(_wants(study, found) for found in selections), strict=True))
+        down, up = map(any, zip(*(_wants(study.manifest, found) for found in selections), strict=True))
         if (wider := (max(0, low - down), min(len(rates) - 1, high + up))) != (low, high):
             low, high = wider
             continue
@@ -208,18 +200,16 @@ def _start(
     return max(0, min(won) - 1), min(len(rates) - 1, max(won) + 1), offered
 
 
-def _wants(study: Study, selection: Selection) -> tuple[bool, bool]:
+def _wants(manifest: Manifest, selection: Selection) -> tuple[bool, bool]:
     """Whether an arm needs a lower rate, and a higher one.
 
     If it learned nothing at any rate, its best one is arbitrary, and it needs both until the highest diverges.
     """
     if selection.winner is None:
         return True, False
-    side, constant = selection.edge, study.manifest.data.constant_val
+    side, constant = selection.edge, manifest.data.constant_val
     highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
-    is_stuck = constant is not None and not beats(
-        study.manifest.metric_definition, selection.ranking[0].score, constant
-    )
+    is_stuck = constant is not None and not beats(manifest.metric_definition, selection.ranking[0].score, constant)
     return side in ("lowest", "only"), side in ("highest", "only") or (is_stuck and not highest.diverged)
 
 
@@ -229,10 +219,8 @@ def _is_blocked_by_luck(study: Study, arms: Sequence[Arm], selections: Sequence[
     group = Reader(study).group(arms, selections, "tuned", count)
     if any(cell.trial and len(cell.rows) < count for cell in group.cells):
         return None
-    comparisons = compare_group(group, "val")
-    return any(
-        needs_tuning_seeds([found for found in comparisons if found.candidate is cell]) for cell in group.candidates
-    )
+    by_candidate = grouped(compare_group(group, "val"), lambda found: found.candidate)
+    return any(map(needs_tuning_seeds, by_candidate.values()))
 
 
 def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
@@ -283,10 +271,10 @@ class Dependence:
         return len({tuple(found.best) for found in self.recipes}) == 1
 
 
-def dependence(group: ComparisonGroup, tuning_seeds: int) -> Dependence | None:
+def dependence(study: Study | None, group: ComparisonGroup) -> Dependence | None:
     """Rank the arms under each recipe. Returns None unless tuning has finished and tried several recipes."""
     first = group.cells[0]
-    if first.plan is None or not all(cell.selection.screened for cell in group.cells):
+    if study is None or first.plan is None or not all(cell.selection.screened for cell in group.cells):
         return None
     sign, recipes = first.rules.metric.sign, []
     tried = [score.trial.recipe for score in first.selection.screened]
@@ -302,7 +290,7 @@ def dependence(group: ComparisonGroup, tuning_seeds: int) -> Dependence | None:
         leads = {found: sign * (found.best[one].score - found.best[other].score) for found in recipes}
         ahead, behind = max(leads, key=leads.__getitem__), min(leads, key=leads.__getitem__)
         chances = len(pairs) * math.perm(len(recipes), 2)
-        if min(leads[ahead], -leads[behind]) > _noise(one, other, tuning_seeds, chances):
+        if min(leads[ahead], -leads[behind]) > _noise(one, other, len(study.manifest.settings.tune.seeds), chances):
             reversals.append(Reversal(one, other, ahead, behind))
     return Dependence(tuple(recipes), tuple(reversals))
 

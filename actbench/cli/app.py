@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from actbench.api import Results
     from actbench.records import Study
     from actbench.report.charts import Panels
+    from actbench.study.progress import Progress
 
 
 ConfigFile = Annotated[
@@ -82,10 +83,9 @@ def _main(
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show each arm's size and how many runs are new, without training. A ladder's rungs are timed briefly."""
     from actbench import api
-    from actbench.cli.progress import showing_progress
     from actbench.report.commands.plan import plan_json, plan_text
 
-    with showing_progress():
+    with _progress():
         left, rungs = api.outlook(config, _folder(config, out), overrides or ())
     found = (left.study.manifest, left.runs, left.reused, left.unknown_runs)
     print(plan_json(*found, rungs) if as_json else plan_text(*found, _columns(), rungs))
@@ -101,18 +101,10 @@ def run(
 ) -> None:
     """Train what the study folder does not hold yet, and print the verdicts."""
     from actbench import api
-    from actbench.cli.progress import showing_progress
 
     folder = _folder(config, out)
-    with showing_progress() as progress:
-        results = api.run(
-            config,
-            folder,
-            test,
-            executor=executor.prepare(),
-            overrides=overrides or (),
-            progress=progress,
-        )
+    with _progress() as shown:
+        results = api.run(config, folder, test, executor=executor.prepare(), overrides=overrides or (), progress=shown)
     _print(results)
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
@@ -121,9 +113,8 @@ def run(
 def profile(folder: Folder) -> None:
     """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
     from actbench import api
-    from actbench.cli.progress import showing_progress
 
-    with showing_progress() as progress:
+    with _progress() as progress:
         results = api.profile(folder, progress)
     _print(results)
 
@@ -134,9 +125,8 @@ def look(
 ) -> None:
     """Score a finished study on the test set. Asking the same question again is the same look."""
     from actbench import api
-    from actbench.cli.progress import showing_progress
 
-    with showing_progress() as progress:
+    with _progress() as progress:
         results = api.look(folder, progress, executor.prepare())
     _print(results)
 
@@ -267,7 +257,6 @@ def judge(
 @app.command()
 def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show a study's splits, classes and columns as they were understood."""
-    from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.data import load_dataset, prepare_dataset
     from actbench.data.dataset import describe
@@ -280,7 +269,7 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
     if prepare:
         with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
             prepare_dataset(settings, loaded.root)
-    with showing_progress("reading"):
+    with _progress("reading"):
         found = describe(load_dataset(settings, loaded.root), settings.source)
     print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, _width()))
 
@@ -334,13 +323,12 @@ def inspect(
 @app.command()
 def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
     """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
-    from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.report.commands import lab
     from actbench.study.probing import probe_config
 
     _check_plot(plot)
-    with showing_progress("probing"):
+    with _progress("probing"):
         arms, warnings = probe_config(load_config(config, overrides or ()))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
@@ -407,7 +395,6 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
-    from actbench.cli.progress import showing_progress
     from actbench.config import load_config
     from actbench.report.commands import lab
     from actbench.report.commands.summaries import search_text
@@ -416,7 +403,7 @@ def search(
     loaded, folder = load_config(config, overrides or ()), SearchFolder(_folder(config, out))
     from actbench.search.searching import search as climb
 
-    with showing_progress() as progress:
+    with _progress() as progress:
         found = climb(loaded, folder, progress, executor.prepare())
     print(lab.as_json(found) if as_json else search_text(found, folder.config, _columns()))
 
@@ -433,6 +420,12 @@ def _numbers(option: str, items: list[str] | None, form: str) -> dict[str, tuple
             raise InputError(f"{option} {item}: write {form} with numbers, once for each knob")
         found[name] = numbers
     return found
+
+
+def _progress(description: str = "planning") -> "contextlib.AbstractContextManager[Progress]":
+    from actbench.cli.progress import showing_progress
+
+    return showing_progress(description)
 
 
 def _columns() -> int:

@@ -18,7 +18,7 @@ from actbench.report import findings, wording
 from actbench.report.figures import Figure, Figures, styles
 from actbench.report.findings import Block
 from actbench.report.methods import methods
-from actbench.report.rows import Row, Rows, public
+from actbench.report.rows import Row, Rows
 from actbench.report.table import Table
 from actbench.report.tables import Tables
 
@@ -192,7 +192,7 @@ class Document:
 
     def data(self, kind: str) -> list[Row]:
         """Return all rows of one kind, such as those of `DATA`, at full precision."""
-        return list(map(public, getattr(self._rows, kind)()))
+        return self._rows.all(kind)
 
     def summary(self) -> dict[str, Any]:
         """Return what the JSON report holds."""
@@ -254,7 +254,5 @@ def _dotted(section: dict[str, object], prefix: str = "") -> Iterator[list[str]]
         if isinstance(value, dict) and not prefix and key not in ("ablations", "ladder"):
             yield from _dotted(value, f"{key}.")
         else:
-            yield [
-                prefix + key,
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),
-            ]
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            yield [prefix + key, text]

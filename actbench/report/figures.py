@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from actbench.analysis.ladder import Ladder, Scaling
 from actbench.analysis.paired import Estimate, estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.scaling_curve import Runs
-from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.tuning import expected_best
 from actbench.report import numbers, wording
 from actbench.report.charts import (
@@ -32,6 +33,7 @@ from actbench.report.charts import (
     style_of,
 )
 
+_Value = Callable[[Cell], Estimate | None]
 _MOST_SITES = 6
 _MOST_BANDS = 3  # More bands of speed-ups than this hide each other.
 _FAR = 5  # A difference this many times the median one goes into a forest plot of its own.
@@ -223,26 +225,25 @@ class Figures:
         sizes = {name: (arm.params or 0) if by_params else arm.total_flops for name, arm in rungs.items()}
         x = Axis("parameters", "log") if by_params else _FLOPS
 
-        def against_size(name: str, title: str, label: str, mark: Callable[[Cell], Mark]) -> list[Plot]:
+        def against_size(name: str, title: str, label: str, value: _Value, edge: str = "") -> list[Plot]:
+            def mark(cell: Cell) -> Mark:
+                is_on_edge = bool(edge and cell.selection.edge)
+                return Mark(cell.arm.rung or "", sizes[cell.arm.rung], value(cell), is_on_edge, cell.no_valid_setting)
+
             marks = {cell.arm.name: list(map(mark, ladder.cells(cell.arm.name))) for cell in ladder.groups[0].cells}
             series = [over_rungs(arm, self._styles[arm], own) for arm, own in marks.items()]
             names = _rung_names(mark for own in marks.values() for mark in own)
-            plot = Plot(name, title, x, Axis(label, "log"), series, x_names=names, dodge=True)
-            return replace(plot, hollow="at the grid's edge").split_by_colour()
+            plot = Plot(name, title, x, Axis(label, "log"), series, x_names=names, dodge=True, hollow=edge)
+            return plot.split_by_colour()
 
-        def rate(cell: Cell) -> Mark:
-            value = Estimate(cell.trial.learning_rate) if cell.trial and cell.stage == "tuned" else None
-            return Mark(
-                cell.arm.rung or "", sizes[cell.arm.rung], value, bool(cell.selection.edge), cell.no_valid_setting
-            )
+        def rate(cell: Cell) -> Estimate | None:
+            return Estimate(cell.trial.learning_rate) if cell.trial and cell.stage == "tuned" else None
 
-        def largest(cell: Cell) -> Mark:
+        def largest(cell: Cell) -> Estimate | None:
             """The interval is taken of the logarithms, as the axis is."""
-            found = estimate(
-                [math.log(each) for each in curves.largest_activations(cell).values() if each], results.alpha
-            )
-            value = found and Estimate(*(math.exp(end) for end in vars(found).values() if end is not None))
-            return Mark(cell.arm.rung or "", sizes[cell.arm.rung], value, diverged=cell.no_valid_setting)
+            logs = [math.log(each) for each in curves.largest_activations(cell).values() if each]
+            found = estimate(logs, results.alpha)
+            return found and Estimate(*(math.exp(end) for end in vars(found).values() if end is not None))
 
         captioned = {
             "Above 1, the candidate needs less than the baseline for its score. Bands join the rungs' intervals, which "
@@ -253,7 +254,7 @@ class Figures:
                 ladder.scaling, self._styles, wording.measure(results), results.alpha
             ),
             "The rate that tuning selected on each rung.": against_size(
-                "best-rate", "Best learning rate against size", "learning rate", rate
+                "best-rate", "Best learning rate against size", "learning rate", rate, edge="at the grid's edge"
             ),
             "The largest absolute activation on each rung. Arms are moved a little apart sideways.": against_size(
                 "largest-activation", "Largest activation against size", "largest |activation|", largest
@@ -295,10 +296,8 @@ def over_rungs(name: str, style: Style, marks: Sequence[Mark], remark: str = "",
 
 
 def _rung_names(marks: Iterable[Mark]) -> dict[str, float]:
-    sizes: dict[str, list[float]] = {}
-    for mark in marks:
-        sizes.setdefault(mark.rung, []).append(mark.size)
-    return {rung: geometric_mean(own) for rung, own in sizes.items()}
+    by_rung = grouped(marks, lambda mark: mark.rung)
+    return {rung: geometric_mean([mark.size for mark in own]) for rung, own in by_rung.items()}
 
 
 def score_plots(scaling: Scaling, styles: Mapping[str, Style], measure: str, alpha: float) -> list[Plot]:
@@ -327,7 +326,7 @@ def score_plots(scaling: Scaling, styles: Mapping[str, Style], measure: str, alp
 def speedup_plots(scaling: Scaling, styles: Mapping[str, Style]) -> list[Plot]:
     """Plot the speed-ups over each baseline against FLOPs, in compute and, where it was measured, in time."""
     sizes, plots = {rung.name: runs.flops for rung in scaling.rungs for runs in rung.arms.values()}, []
-    for baseline, kind in ((baseline, kind) for baseline in scaling.fits for kind in ("compute", "time")):
+    for baseline, kind in product(scaling.fits, ("compute", "time")):
         series, marks = [], []
         for trend in (trend for trend in scaling.trends if trend.baseline == baseline):
             own = [

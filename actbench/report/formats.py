@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +33,7 @@ def render(document: Document, format: str, width: int = 80) -> str:
         "md": lambda: _markdown(document),
         "text": lambda: _text(document, width),
     }
-    if format not in renderers:
-        raise unknown("format", format, renderers)
-    return renderers[format]()
+    return _rendered(format, renderers)
 
 
 def render_table(table: Table, summary: Row, rows: Sequence[Row], format: str, width: int) -> str:
@@ -47,6 +45,10 @@ def render_table(table: Table, summary: Row, rows: Sequence[Row], format: str, w
         "json": lambda: as_json(summary),
         "latex": lambda: latex.render_table(table),
     }
+    return _rendered(format, renderers)
+
+
+def _rendered(format: str, renderers: Mapping[str, Callable[[], str]]) -> str:
     if format not in renderers:
         raise unknown("format", format, renderers)
     return renderers[format]()

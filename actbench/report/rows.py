@@ -7,17 +7,18 @@ fields for whose evidence the score table has no column.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 from actbench.analysis.comparisons import Comparison, Survival
 from actbench.analysis.curves import arm_figures, measurement, reach, run_figures, site_figures, stability
 from actbench.analysis.decisions import memory_ratio, time_ratio
-from actbench.analysis.ladder import Ladder, holding_one
+from actbench.analysis.ladder import Ladder
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, Evidence, ScoredArm, Selection, SplitName, bracketed
 from actbench.analysis.scores import Row as RunRow
-from actbench.analysis.tuning import Dependence, dependence, expected_best, luck, sensitivity
+from actbench.analysis.tuning import dependence, expected_best, luck, sensitivity
 from actbench.records import Cost, Scores
 from actbench.report import findings, wording
 
@@ -26,41 +27,51 @@ _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "
 _SIZE_FIELDS = ("width", "params", "flops", "mismatch", "steps", "init", "notes")
 _COST_FIELDS = tuple(name for name in Cost.model_fields if name not in ("step_seconds", "rounds"))
 _TEST_FIELDS = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
+_SUBJECTS = {
+    **dict.fromkeys(("runs", "curves"), "table.rows"),
+    **dict.fromkeys(("arms", "sites"), "groups"),
+    **dict.fromkeys(("scores", "decisions", "recipes"), "last_groups"),
+    **dict.fromkeys(("speedups", "trends", "fits"), "ladders"),
+    **{kind: kind for kind in ("comparisons", "effects", "survivals")},
+}
+"""For each kind of rows, the attribute of `Analysis` that holds its subjects."""
 
 
 class Rows:
-    """Makes the rows of one analysis. A method with a plural name and no argument gives all rows of that kind."""
+    """Makes the rows of one analysis. Each method gives those of one subject, such as a run, a group or a ladder."""
 
     def __init__(self, results: Analysis) -> None:
         self.results = results
-        self._arms: dict[Cell, Row] = {}
+        self._arms: dict[ComparisonGroup, list[Row]] = {}
 
-    def runs(self) -> Iterator[Row]:
-        for run in self.results.table.rows:
-            yield {
-                **_run(run),
-                **_fields(run.trial, "knobs", "recipe"),
-                "status": run.status,
-                "val": _scores(run.val),
-                "test": _scores(run.test),
-                **_fields(run.record, *_RUN_FIELDS),
-                **vars(run_figures(measurement(run.record))),
-            }
+    def all(self, kind: str) -> list[Row]:
+        """Return the public fields of all rows of one kind, which is the name of the method that makes them."""
+        make, subjects = getattr(self, kind), attrgetter(_SUBJECTS[kind])(self.results)
+        return [public(row) for subject in subjects for row in make(subject)]
 
-    def curves(self) -> Iterator[Row]:
-        for run in self.results.table.rows:
-            if run.record and run.status != "crashed":
-                found, names = run.record.curves, _run(run)
-                series = {"step": found.step, "train_loss": found.train_loss}
-                series |= {f"val_{name}": values for name, values in found.val.items()}
-                series |= {f"knob_{path}": values for path, values in found.knobs.items()}
-                for index in range(len(found.step)):
-                    yield names | {name: values[index] for name, values in series.items() if index < len(values)}
+    def runs(self, run: RunRow) -> Iterator[Row]:
+        yield {
+            **_run(run),
+            **_fields(run.trial, "knobs", "recipe"),
+            "status": run.status,
+            "val": _scores(run.val),
+            "test": _scores(run.test),
+            **_fields(run.record, *_RUN_FIELDS),
+            **run_figures(measurement(run.record)),
+        }
 
-    def scores(self) -> Iterator[Row]:
+    def curves(self, run: RunRow) -> Iterator[Row]:
+        if run.record and run.status != "crashed":
+            found, names = run.record.curves, _run(run)
+            series = {"step": found.step, "train_loss": found.train_loss}
+            series |= {f"val_{name}": values for name, values in found.val.items()}
+            series |= {f"knob_{path}": values for path, values in found.knobs.items()}
+            for index in range(len(found.step)):
+                yield names | {name: values[index] for name, values in series.items() if index < len(values)}
+
+    def scores(self, group: ComparisonGroup) -> Iterator[Row]:
         """Yield the scores that decide, as the table that `judge` reads."""
-        groups = (group for group in self.results.last_groups if not (group.arm.reference or group.is_faulty))
-        for cell in (cell for group in groups for cell in group.cells):
+        for cell in () if group.arm.reference or group.is_faulty else group.cells:
             arm, values = cell.arm, cell.values(self.results.split)
             for seed in filter(values.__contains__, cell.seeds):
                 yield {
@@ -75,20 +86,16 @@ class Rows:
                     **({"step_seconds": cell.cost.step_seconds} if cell.cost else {}),
                 }
 
-    def arms(self) -> Iterator[Row]:
-        return (row for group in self.results.groups for row in self.arms_of(group))
-
-    def arms_of(self, group: ComparisonGroup) -> list[Row]:
-        if group.cells[0] not in self._arms:
-            self._arms |= {cell: self._arm(group, cell) for cell in group.cells}
-        return [self._arms[cell] for cell in group.cells]
+    def arms(self, group: ComparisonGroup) -> list[Row]:
+        if group not in self._arms:
+            self._arms[group] = [self._arm(group, cell) for cell in group.cells]
+        return self._arms[group]
 
     def _arm(self, group: ComparisonGroup, cell: Cell) -> Row:
         results, first = self.results, next(iter(group.baselines), None)
         selection = cell.selection if cell.stage == "tuned" else Selection()
         time = time_ratio(cell.cost, first.cost) if first else None
         reached = reach(cell, first, results.metric) if first else None
-        steady, hidden = stability(cell, results.split, results.constant), arm_figures(cell, results.alpha)
         rates = sensitivity(results.study, selection) if results.study else None
         return {
             "stage": cell.stage,
@@ -113,9 +120,9 @@ class Rows:
             "memory_ratio": memory_ratio(cell.cost, first.cost) if first else None,
             **_fields(cell.arm, "baseline", "reference"),
             **_fields(cell.plan, *_SIZE_FIELDS),
-            **vars(steady) | self._held("training", spikes=steady.spikes),
-            "rate_sensitivity": rates and rates.value,
-            "best_loss": rates and rates.best_loss,
+            **stability(cell, results.split, results.constant),
+            "rate_sensitivity": rates and rates[0],
+            "best_loss": rates and rates[1],
             **self._held(
                 "tuning",
                 no_valid_setting=cell.no_valid_setting,
@@ -125,9 +132,7 @@ class Rows:
             "seeds_reaching_baseline": reached and reached.reached,
             "steps_to_baseline": reached and reached.steps,
             "seconds_to_baseline": reached and reached.seconds,
-            **self._held("training", deployment_seeds=hidden.seeds),
-            **vars(hidden.means),
-            **_fields(hidden, "int8_increase", "fp8_increase"),
+            **arm_figures(cell, results.alpha),
             **({"fault": cell.arm.fault} if cell.arm.fault else {}),
             "_cell": cell,
             "_time": time,
@@ -141,20 +146,13 @@ class Rows:
     def _held(self, evidence: Evidence, **fields: Any) -> Row:
         return fields if evidence in self.results.holds else dict.fromkeys(fields)
 
-    def sites(self) -> Iterator[Row]:
-        return (row for group in self.results.groups for row in self.sites_of(group))
-
-    def sites_of(self, group: ComparisonGroup) -> Iterator[Row]:
+    def sites(self, group: ComparisonGroup) -> Iterator[Row]:
         for cell in group.cells:
-            yield from ({"stage": cell.stage, **_names(cell.arm), **vars(site)} for site in site_figures(cell))
+            yield from ({"stage": cell.stage, **_names(cell.arm), **site} for site in site_figures(cell))
 
-    def comparisons(self) -> Iterator[Row]:
-        return map(self.comparison, self.results.comparisons)
-
-    def comparison(self, found: Comparison) -> Row:
-        joint = found.joint
-        return {
-            **self.effect(found),
+    def comparisons(self, found: Comparison) -> Iterator[Row]:
+        (row,), joint = self.effects(found), found.joint
+        yield row | {
             **_baseline(found.baseline.arm),
             "joint_low": joint and joint.low,
             "joint_high": joint and joint.high,
@@ -162,14 +160,9 @@ class Rows:
             "_joint": joint,
         }
 
-    def effects(self) -> Iterator[Row]:
-        return map(self.effect, self.results.effects)
-
-    def effect(self, found: Comparison) -> Row:
-        return {
-            "stage": found.candidate.stage,
-            "split": found.split,
-            **_names(found.candidate.arm),
+    def effects(self, found: Comparison) -> Iterator[Row]:
+        yield {
+            **_compared(found),
             "metric": self.results.metric.name,
             **_fields(found.test, *_TEST_FIELDS, "seeds_needed", "margin"),
             "level": found.test.level or found.test.alpha,
@@ -178,68 +171,50 @@ class Rows:
             "_difference": found.test.estimate,
         }
 
-    def survivals(self) -> Iterator[Row]:
-        return map(self.survival, self.results.survivals)
-
-    def survival(self, found: Survival) -> Row:
-        return {
-            "stage": found.ablated.candidate.stage,
-            "split": found.ablated.split,
-            **_names(found.ablated.candidate.arm),
+    def survivals(self, found: Survival) -> Iterator[Row]:
+        yield {
+            **_compared(found.ablated),
             **_baseline(found.ablated.baseline.arm),
             "verdict_as_written": found.written.test.verdict,
             "verdict": found.ablated.test.verdict,
             "survives": found.survives,
         }
 
-    def decisions(self) -> Iterator[Row]:
-        for group in self.results.last_groups:
-            scope = wording.scope(self.results, group)
-            for decision in self.results.decisions_of(group):
-                statement = findings.statement(self.results, decision)
+    def decisions(self, group: ComparisonGroup) -> Iterator[Row]:
+        scope = wording.scope(self.results, group)
+        for decision in self.results.decisions_of(group):
+            statement = findings.statement(self.results, decision)
+            yield {
+                **_names(decision.cell.arm),
+                **_fields(decision, "finding", "standing", "changes", "split"),
+                "seeds": len(decision.cell.scores[decision.split]),
+                "stop": decision.stop,
+                "reasons": list(filter(None, [statement.result, *statement.reasons, wording.standing(decision)])),
+                "sentence": statement.paragraph,
+                "next": statement.next,
+                "scope": scope,
+            }
+
+    def recipes(self, group: ComparisonGroup) -> Iterator[Row]:
+        if (found := dependence(self.results.study, group)) is None:
+            return
+        for under in found.recipes:
+            for rank, (cell, best) in enumerate(under.best.items(), 1):
                 yield {
-                    **_names(decision.cell.arm),
-                    **_fields(decision, "finding", "standing", "changes", "split"),
-                    "seeds": len(decision.cell.scores[decision.split]),
-                    "stop": decision.stop,
-                    "reasons": list(filter(None, [statement.result, *statement.reasons, wording.standing(decision)])),
-                    "sentence": statement.paragraph,
-                    "next": statement.next,
-                    "scope": scope,
+                    **_names(cell.arm),
+                    "recipe": under.recipe,
+                    "learning_rate": best.trial.learning_rate,
+                    **_fields(best, "score", "diverged"),
+                    "rank": rank,
+                    "ranking_depends_on_recipe": None if group.is_faulty else bool(found.reversals),
                 }
 
-    def dependence(self, group: ComparisonGroup) -> Dependence | None:
-        """Rank the group's arms under each tuned recipe, if there are several."""
-        study = self.results.study
-        return dependence(group, len(study.manifest.settings.tune.seeds)) if study else None
-
-    def recipes(self) -> Iterator[Row]:
-        for group in self.results.last_groups:
-            if (found := self.dependence(group)) is None:
-                continue
-            for under in found.recipes:
-                for rank, (cell, best) in enumerate(under.best.items(), 1):
-                    yield {
-                        **_names(cell.arm),
-                        "recipe": under.recipe,
-                        "learning_rate": best.trial.learning_rate,
-                        **_fields(best, "score", "diverged"),
-                        "rank": rank,
-                        "ranking_depends_on_recipe": None if group.is_faulty else bool(found.reversals),
-                    }
-
-    def speedups(self) -> Iterator[Row]:
-        return (row for ladder in self.results.ladders for row in self.speedups_of(ladder))
-
-    def speedups_of(self, ladder: Ladder) -> Iterator[Row]:
+    def speedups(self, ladder: Ladder) -> Iterator[Row]:
         for each in ladder.scaling.speedups:
             fields = _fields(each, "rung", "flops", "compute", "time", "extrapolated", "reason", "note")
             yield _ladder_names(ladder, each.activation, each.baseline) | fields
 
-    def trends(self) -> Iterator[Row]:
-        return (row for ladder in self.results.ladders for row in self.trends_of(ladder))
-
-    def trends_of(self, ladder: Ladder) -> Iterator[Row]:
+    def trends(self, ladder: Ladder) -> Iterator[Row]:
         for each in ladder.scaling.trends:
             yield {
                 **_ladder_names(ladder, each.activation, each.baseline),
@@ -249,16 +224,16 @@ class Rows:
                 "_per_tenfold": each.per_tenfold,
             }
 
-    def fits(self) -> Iterator[Row]:
-        return (row for ladder in self.results.ladders for row in self.fits_of(ladder))
-
-    def fits_of(self, ladder: Ladder) -> Iterator[Row]:
+    def fits(self, ladder: Ladder) -> Iterator[Row]:
         for name, fit in ladder.scaling.fits.items():
+            holds_one = ladder.left_out[name]
             yield {
                 **_ladder_names(ladder, name),
-                **_fields(fit, "rungs", "exponent", "floor", "r_squared", "misfit", "reason"),
-                "left_out": len(ladder.left_out[name]),
-                "left_out_holding_one": holding_one(ladder.left_out[name]),
+                **_fields(fit, "rungs", "exponent", "floor"),
+                **_fields(fit.curve, "r_squared", "misfit"),
+                "reason": fit.reason,
+                "left_out": len(holds_one),
+                "left_out_holding_one": sum(holds_one),
             }
 
 
@@ -286,13 +261,12 @@ def _fields(source: object, *names: str) -> Row:
 
 def _names(arm: ScoredArm) -> Row:
     named = {"name": arm.name} if arm.name != arm.activation else {}
-    return {
-        "model": arm.model,
-        "activation": arm.activation,
-        **named,
-        **_fields(arm, "ablation", "rung"),
-        "_name": arm.name,
-    }
+    where = {"ablation": arm.ablation, "rung": arm.rung}
+    return {"model": arm.model, "activation": arm.activation, **named, **where, "_name": arm.name}
+
+
+def _compared(found: Comparison) -> Row:
+    return {"stage": found.candidate.stage, "split": found.split, **_names(found.candidate.arm)}
 
 
 def _baseline(arm: ScoredArm) -> Row:
@@ -306,13 +280,8 @@ def _ladder_names(ladder: Ladder, name: str, baseline: str | None = None) -> Row
 
 
 def _run(run: RunRow) -> Row:
-    return {
-        "id": run.id,
-        "stage": run.stage,
-        **_names(run.arm),
-        "seed": run.seed,
-        **_fields(run.trial, "learning_rate"),
-    }
+    rate = run.trial.learning_rate if run.trial else None
+    return {"id": run.id, "stage": run.stage, **_names(run.arm), "seed": run.seed, "learning_rate": rate}
 
 
 def _scores(found: Scores | None) -> Row | None:

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,17 +12,21 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from actbench.analysis import across
 from actbench.analysis.results import Analysis
-from actbench.analysis.scores import bracketed
+from actbench.analysis.scores import Cell, ScoredArm, SplitName, bracketed
 from actbench.errors import InputError, unknown
 from actbench.report import numbers, tables
 from actbench.report.formats import render_table
 from actbench.report.rows import Row, public
 from actbench.report.table import Column, Strong, Table, tabulate
+from actbench.specs import parse_spec
 from actbench.store import StudyFolder
 
 
-class _Published(BaseModel):
-    """One row of a table of published figures. Other columns, such as a citation, are ignored."""
+class _Expected(BaseModel):
+    """A score that a study should reproduce. A stage, split or metric of None means the one that its decisions use.
+
+    Other columns of a table of published figures, such as a citation, are ignored.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -35,6 +39,8 @@ class _Published(BaseModel):
     metric: str | None = None
     ablation: str | None = None
     rung: str | None = None
+    _fault: str | None = None
+    """What a fault of an earlier release did to the runs that gave the value."""
 
 
 def pool(folders: Sequence[Path], format: str, width: int) -> str:
@@ -56,26 +62,79 @@ def diff(folder: Path, other: Path, tolerance: float | None, format: str, width:
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance must be zero or above, and is {tolerance}")
     if other.is_dir():
-        expected = list(across.expectations(Analysis(StudyFolder(other).read()), results, tolerance))
+        expected = list(_expectations(Analysis(StudyFolder(other).read()), results, tolerance))
     else:
         expected = _published(other, tolerance, results.table.metrics)
     if not expected:
         raise InputError(f"{other} has no figure to compare with")
-    rows = list(map(_row, across.agreements(results, expected)))
+    rows = list(_agreements(results, expected))
     agrees, listed = all(row["agrees"] for row in rows), list(map(public, rows))
     return render_table(_table(rows), {"agrees": agrees, "rows": listed}, listed, format, width), agrees
 
 
-def _row(found: across.Agreement) -> Row:
-    return {
-        **{key: value for key, value in vars(found.expected).items() if key != "fault"},
-        **{key: getattr(found, key) for key in ("stage", "split", "metric")},
-        "found": found.found and found.found.mean,
-        "difference": found.difference,
-        "agrees": found.agrees,
-        **({"fault": found.fault} if found.fault else {}),
-        "_found": found.found,
-    }
+def _expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[_Expected]:
+    """Turn the scores of `other` into expected values, in the metric that decides `results`.
+
+    They are test scores if both studies have been tested, and otherwise validation scores.
+    """
+    split: SplitName = "test" if other.split == results.split == "test" else "val"
+    metric = results.metric.name
+    for cell in (cell for group in other.groups for cell in group.cells):
+        if score := cell.estimate(split, metric, other.alpha):
+            names = {name: getattr(cell.arm, name) for name in ("model", "activation", "ablation", "rung")}
+            found = _Expected.model_construct(
+                value=score.mean, tolerance=tolerance, stage=cell.stage, split=split, metric=metric, **names
+            )
+            found._fault = cell.arm.fault
+            yield found
+
+
+def _agreements(results: Analysis, expected: Sequence[_Expected]) -> Iterator[Row]:
+    """Check each expected score. Names match whatever their spacing and order of arguments.
+
+    Nothing is found if the study has no such arm, or has not finished it. A row never agrees if a fault of an earlier
+    release touched the runs on either side. The sign of a difference is not flipped where lower is better.
+    """
+    cells: dict[tuple[object, ...], Cell] = {}
+    for cell in (cell for group in results.groups for cell in group.cells):
+        for key in _keys(cell.arm):
+            cells[key, cell.stage] = cells[key, None] = cell
+    for row in expected:
+        split, metric = row.split or results.split, row.metric or results.metric.name
+        match = next((cells[key, row.stage] for key in _keys(row) if (key, row.stage) in cells), None)
+        is_finished = match and len(match.scores[split]) == len(match.seeds)
+        found = match.estimate(split, metric, results.alpha) if match and is_finished else None
+        difference, fault = found.mean - row.value if found else None, (match and match.arm.fault) or row._fault
+        is_within = difference is not None and abs(difference) <= row.tolerance + 1e-12 * abs(row.value)
+        yield row.model_dump() | {
+            "stage": match.stage if match else row.stage or results.last_groups[0].stage,
+            "split": split,
+            "metric": metric,
+            "found": found and found.mean,
+            "difference": difference,
+            "agrees": is_within and not fault,
+            **({"fault": fault} if fault else {}),
+            "_found": found,
+        }
+
+
+def _keys(arm: ScoredArm | _Expected) -> list[tuple[object, ...]]:
+    """Return the keys that match an arm: first by its activation as written, and then by any spelling of that."""
+    model = arm.ablation, arm.rung, _canonical(arm.model)
+    return [(*model, arm.activation), (*model, _canonical(arm.activation))]
+
+
+def _canonical(text: str) -> tuple[object, ...]:
+    """Return a key for a model or activation that ignores spacing, keyword order, and 1 versus 1.0."""
+    try:
+        spec = parse_spec(text)
+    except InputError:
+        return (text,)
+
+    def show(value: object) -> object:
+        return value if isinstance(value, int | float) else repr(value)
+
+    return spec.name, tuple(map(show, spec.args)), tuple((key, show(spec.kwargs[key])) for key in sorted(spec.kwargs))
 
 
 def _table(rows: Sequence[Row]) -> Table:
@@ -99,7 +158,7 @@ def _table(rows: Sequence[Row]) -> Table:
     return tabulate(title, rows, columns, notes, labels=2)
 
 
-def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[across.Expected]:
+def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[_Expected]:
     try:
         reader = csv.reader(io.StringIO(file.read_text(encoding="utf-8-sig")), skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader if "".join(line).strip()]
@@ -118,11 +177,11 @@ def _published(file: Path, tolerance: float, metrics: Sequence[str]) -> list[acr
             )
         given = {name: cell for name, cell in zip(header, cells, strict=True) if cell}
         try:
-            row = _Published.model_validate({"tolerance": tolerance, **given})
+            row = _Expected.model_validate({"tolerance": tolerance, **given})
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(f"{file}, line {number}, column {problem['loc'][0]!r}: {problem['msg']}") from None
         if row.metric and row.metric not in metrics:
             raise InputError(f"{file}, line {number}: {unknown('metric', row.metric, metrics)}")
-        expected.append(across.Expected(**row.model_dump()))
+        expected.append(row)
     return expected

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any
 
 from actbench.analysis.across import RESAMPLES, Pooled
 from actbench.analysis.comparisons import Comparison, twin_key
 from actbench.analysis.curves import measurements
 from actbench.analysis.ladder import Ladder
-from actbench.analysis.scores import Cell, ComparisonGroup
+from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.speedups import HOLDS_RULE
-from actbench.analysis.tuning import Dependence
+from actbench.analysis.tuning import Dependence, dependence
 from actbench.records import Cost, Environment
 from actbench.report import findings, numbers, wording
 from actbench.report.numbers import MISSING, figure
@@ -52,9 +52,8 @@ class Tables:
         beside = [other for other in results.last_groups if other.arm.reference and other.arm.place[:2] == where]
         rows, notes = [], []
         for model in (group, *([] if group.arm.reference else beside)):
-            for row, *cells in zip(
-                self._rows.arms_of(model), *(each.cells for each in results.stages(model)), strict=True
-            ):
+            by_stage = [stage.cells for stage in results.stages(model)]
+            for row, *cells in zip(self._rows.arms(model), *by_stage, strict=True):
                 name = row["model"] if row["reference"] else row["_name"]
                 remarks = list(self._remarks(cells))
                 notes += [f"{_DAGGER} {name}: {'; '.join(remarks)}."] * bool(remarks)
@@ -128,7 +127,7 @@ class Tables:
     def units(self, group: ComparisonGroup) -> Table:
         """Show a language model's scores in all their units, if the bytes of its text are known."""
         split, is_known = self._results.split, "bits_per_byte" in self._results.table.metrics
-        rows = [row | (row[split] or {}) for row in self._rows.arms_of(group) if is_known and row["seeds"]]
+        rows = [row | (row[split] or {}) for row in self._rows.arms(group) if is_known and row["seeds"]]
         columns = [
             Column(numbers.metric_name(name), methodcaller("get", name), numbers.plus_minus)
             for name in ("loss", "bits_per_byte", "perplexity")
@@ -143,7 +142,8 @@ class Tables:
     def comparisons(self, group: ComparisonGroup) -> Table:
         results, has_stages = self._results, "tuning" in self._holds
         found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
-        rows, is_unpaired = list(map(self._rows.comparison, found)), any(each.test.unpaired for each in found)
+        rows = [row for each in found for row in self._rows.comparisons(each)]
+        is_unpaired = any(each.test.unpaired for each in found)
         columns = [
             _CANDIDATE,
             _BASELINE,
@@ -171,7 +171,7 @@ class Tables:
 
     def recipes(self, group: ComparisonGroup) -> Table:
         """Show whether the ranking depends on the recipe, if tuning tried several."""
-        found, study = self._rows.dependence(group), self._results.study
+        found, study = dependence(self._results.study, group), self._results.study
         title = wording.titled(group, f"validation {numbers.metric_name(self._results.metric.name)} by recipe")
         if found is None or study is None or len(group.cells) < 2:
             return Table(title, [], [])
@@ -201,7 +201,7 @@ class Tables:
         )
         name = group.baselines[0].arm.name if group.baselines else "the baseline"
         title = wording.titled(group, f"reaching {name}'s validation {numbers.metric_name(self._results.metric.name)}")
-        return tabulate(title, [row for row in self._rows.arms_of(group) if row["_reach"]], columns, [note])
+        return tabulate(title, [row for row in self._rows.arms(group) if row["_reach"]], columns, [note])
 
     def stability(self, group: ComparisonGroup) -> Table:
         by_arm = zip(*map(self._planned, self._results.stages(group)), strict=True)
@@ -227,7 +227,7 @@ class Tables:
 
     def _planned(self, group: ComparisonGroup) -> list[Row]:
         """Return the arms' rows if they were trained here, and none otherwise."""
-        return self._rows.arms_of(group) if "training" in self._holds else []
+        return self._rows.arms(group) if "training" in self._holds else []
 
     def hidden(self, group: ComparisonGroup) -> Table:
         """Show the hidden activations: their sparsity, their outliers, and the cost of rounding them."""
@@ -252,7 +252,7 @@ class Tables:
             Column("FP8", partial(self._increase, "fp8_increase")),
         ]
         title = wording.titled(group, f"hidden activations of the {group.stage} runs")
-        return tabulate(title, self._rows.arms_of(group) if measured else [], columns, [note, *_gaps(group)])
+        return tabulate(title, self._rows.arms(group) if measured else [], columns, [note, *_gaps(group)])
 
     def _increase(self, field: str, row: Mapping[str, Any]) -> str | None:
         """Digits beyond the loss's fifth are left out, even where the interval would support them."""
@@ -266,7 +266,7 @@ class Tables:
     def sites(self, group: ComparisonGroup) -> Table:
         note = f"Sites are in the order of the forward pass, and figures are means over the {group.stage} runs."
         title, columns = wording.titled(group, "hidden activations by site"), [_ACTIVATION, Column("site", "site")]
-        return tabulate(title, self._rows.sites_of(group), [*columns, *_OUTPUTS], [note], labels=2)
+        return tabulate(title, self._rows.sites(group), [*columns, *_OUTPUTS], [note], labels=2)
 
     def costs(self, group: ComparisonGroup) -> Table:
         profile = self._results.study.profile if self._results.study else None
@@ -321,16 +321,13 @@ class Tables:
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
         note = f"{name} sets {changes}. A positive effect is an improvement, paired by seed."
         title = wording.titled(group, f"effect on {group.stage} {self._measure}")
-        return tabulate(title, map(self._rows.effect, found), columns, [note])
+        return tabulate(title, [row for each in found for row in self._rows.effects(each)], columns, [note])
 
     def survivals(self, group: ComparisonGroup) -> Table:
         """Show whether each verdict still holds under an ablation."""
         results = self._results
-        rows = [
-            self._rows.survival(found)
-            for found in results.survivals
-            if found.ablated.split == results.split and found.ablated.candidate in group.cells
-        ]
+        own = [found for found in results.survivals if found.ablated.candidate in group.cells]
+        rows = [row for found in own for row in self._rows.survivals(found) if row["split"] == results.split]
         columns = [
             _CANDIDATE,
             _BASELINE,
@@ -350,7 +347,7 @@ class Tables:
         return tabulate(wording.titled(group, "do the verdicts survive?"), rows, columns, notes, labels=2)
 
     def speedups(self, ladder: Ladder) -> Table:
-        rows, marks = list(self._rows.speedups_of(ladder)), dict[str, int]()
+        rows, marks = list(self._rows.speedups(ladder)), dict[str, int]()
         for row in rows:
             said = [row["reason"], "extrapolated beyond the baseline's rungs" * row["extrapolated"], row["note"]]
             own = sorted(marks.setdefault(text, len(marks) + 1) for text in said if text)
@@ -365,15 +362,13 @@ class Tables:
         return tabulate(title, rows, [_CANDIDATE, _BASELINE, *columns], notes, labels=3)
 
     def trends(self, ladder: Ladder) -> Table:
-        rows, causes = list(self._rows.trends_of(ladder)), dict[str, list[str]]()
-        for row in rows:
-            if row["reason"]:
-                causes.setdefault(row["reason"], []).append(f"{row['_name']} over {row['_baseline']}")
+        rows = list(self._rows.trends(ladder))
+        causes = grouped((row for row in rows if row["reason"]), itemgetter("reason"))
         columns = [Column("per tenfold", "_per_tenfold", numbers.factor), self._holm, Column("trend", "trend")]
         notes = [
             "The factor by which the compute speed-up changes with each tenfold of compute, within the rungs that "
             f"were trained. p is adjusted over {numbers.count(len(rows), 'trend')}. {HOLDS_RULE}",
-            *(f"{listing(names)}: {cause}." for cause, names in causes.items()),
+            *(f"{listing(map('{_name} over {_baseline}'.format_map, own))}: {cause}." for cause, own in causes.items()),
         ]
         return tabulate(f"{ladder.title}: trends", rows, [_CANDIDATE, _BASELINE, *columns], notes, labels=2)
 
@@ -407,7 +402,7 @@ class Tables:
         return Table(f"{ladder.title}: {self._measure} by rung", header, rows, notes)
 
     def fits(self, ladder: Ladder) -> Table:
-        rows = list(self._rows.fits_of(ladder))
+        rows = list(self._rows.fits(ladder))
         columns = [
             Column("baseline", "_name"),
             Column("rungs", lambda row: len(row["rungs"])),

@@ -29,15 +29,15 @@ def test_a_diverged_run_stays_in_the_mean_and_is_not_counted_as_collapsed():
     results, (_, cell) = cells(RELU, Fake("shaky", (None, 0.1, 0.09, 0.8, 0.7)))
     scores, found = [0.1, 0.1, 0.09, 0.8, 0.7], curves.stability(cell, results.split, results.constant)
     assert results.score(cell).mean == pytest.approx(np.mean(scores))
-    assert (cell.diverged, found.collapsed, found.spikes, found.max_grad_norm) == (1, 2, 4, 1.04)
-    assert (found.spread, found.dead) == pytest.approx((np.std(scores, ddof=1), 0.15))
+    assert (cell.diverged, found["collapsed"], found["spikes"], found["max_grad_norm"]) == (1, 2, 4, 1.04)
+    assert (found["spread"], found["dead"]) == pytest.approx((np.std(scores, ddof=1), 0.15))
 
 
 def test_rate_sensitivity_caps_each_loss_at_the_initial_one():
     results, (cell,) = cells(replace(RELU, tuning=(0.5, 0.7, None)))
     found = tuning.sensitivity(results.study, cell.selection)
     assert CONSTANT.metrics["loss"] > 2
-    assert (found.value, found.best_loss) == pytest.approx(((0.5 + 0.3 + 2) / 3 - 0.3, 0.3))
+    assert found == pytest.approx(((0.5 + 0.3 + 2) / 3 - 0.3, 0.3))
 
 
 def test_the_expected_best_is_the_mean_winner_of_all_subsets():

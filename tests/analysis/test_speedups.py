@@ -89,10 +89,10 @@ def test_the_curve_agrees_with_scipys_general_fit():
     (floor, scale, exponent), _ = optimize.curve_fit(lambda x, e, a, b: e + a * x**-b, x, losses, [2, 2, 0.1])
     expected = floor + scale * x**-exponent
     assert fit.score(FLOPS) == pytest.approx(expected, abs=1e-3)
-    assert fit.misfit == pytest.approx(
+    assert fit.curve.misfit == pytest.approx(
         np.sqrt(np.sum((expected - losses) ** 2) / 2) / -np.diff(expected).mean(), rel=0.01
     )
-    assert fit.r_squared == pytest.approx(np.corrcoef(expected, losses)[0, 1] ** 2, abs=1e-5)
+    assert fit.curve.r_squared == pytest.approx(np.corrcoef(expected, losses)[0, 1] ** 2, abs=1e-5)
 
 
 def test_speedups_are_the_true_ones_and_are_marked_beyond_the_baselines_rungs():

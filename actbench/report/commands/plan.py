@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from actbench.analysis.course import Extent, extents
-from actbench.records import Arm, Manifest, Place
+from actbench.analysis.scores import bracketed, grouped
+from actbench.records import Arm, Manifest
 from actbench.records.study import RungCost
 from actbench.report import numbers
 from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
@@ -35,9 +36,7 @@ def plan_text(
 ) -> str:
     """Format the plan for a terminal, from the arguments of `plan_json`."""
     settings, data = manifest.settings, manifest.data
-    groups: dict[str, list[Arm]] = {}
-    for arm in manifest.arms:
-        groups.setdefault(arm.setting, []).append(arm)
+    groups = grouped(manifest.arms, lambda arm: arm.setting)
     by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
     runs = f"Runs: {new:,} new, {reused:,} reused."
     if unknown:
@@ -105,10 +104,8 @@ def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
 
 
 def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Table]:
-    ladders: dict[Place, list[dict[str, Any]]] = {}
-    for cost in rungs:
-        ladders.setdefault(cost.place._replace(rung=None), []).append(_rung(manifest, cost))
-    for place, found in ladders.items():
+    for ladder, costs in grouped(rungs, lambda cost: cost.place._replace(rung=None)).items():
+        found = [_rung(manifest, cost) for cost in costs]
         length = "tokens" if found[0]["tokens"] else "steps"
         columns = [
             Column("rung", lambda rung: rung["rung"] + "\N{DAGGER}" * (not rung["measured"])),
@@ -128,7 +125,7 @@ def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Ta
             notes.append(
                 "\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound."
             )
-        title = manifest.settings.models[place.model_index] + (f" [{place.ablation}]" if place.ablation else "")
+        title = bracketed(manifest.settings.models[ladder.model_index], ladder.ablation)
         yield tabulate(f"{title}: the ladder", found, columns, notes)
 
 
