@@ -111,12 +111,12 @@ def _json_lines(text: str, file: str) -> Sheet:
     )
 
 
-def _sheet(file: str, names: list[str], columns: Sequence[Sequence[Any]], place: Callable[[int], str]) -> Sheet:
+def _sheet(file: str, names: list[str], columns: Sequence[Sequence[Any]], name_row: Callable[[int], str]) -> Sheet:
     """Cells are kept as text, which a mixed column needs and which loses no digit of a float."""
     cells = [
         pa.chunked_array([[None if cell is None else str(cell) for cell in column]], pa.string()) for column in columns
     ]
-    return Sheet(file, [name.strip() for name in names], cells, place)
+    return Sheet(file, [name.strip() for name in names], cells, name_row)
 
 
 def scored_runs(sheet: Sheet, settings: DataSettings, diverged: float | None) -> tuple[list[ScoredRun], list[str]]:
@@ -364,7 +364,7 @@ def _cell(runs: Sequence[ScoredRun], rules: Rules, model_index: int, is_baseline
         activation=first.activation,
         model=first.model,
         written_model=first.model,
-        place=Place(None, first.rung, model_index),
+        group_key=Place(None, first.rung, model_index),
         baseline=is_baseline,
         model_key=digest(first.model),
         activation_key=digest(first.activation),

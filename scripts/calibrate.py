@@ -54,7 +54,7 @@ class Outcome:
 
 
 Train = Callable[[int, int, int], Outcome]
-"""From the number of the arm, of its trial and of the seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
+"""Gives a run's outcome from the numbers of its arm, trial and seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def design(
     settle_at: Sequence[int] = (),
     **tune: object,
 ) -> Manifest:
-    """One baseline and its candidates, tuned on two seeds. `tune` has further keys of that section."""
+    """Plan one baseline and its candidates, tuned on two seeds. `tune` has further keys of that section."""
     settings = Settings.model_validate(
         {
             "seeds": range(2, 2 + seeds),
@@ -119,7 +119,7 @@ def design(
 
 
 def conduct(manifest: Manifest, train: Train) -> Analysis:
-    """Train what the study's course asks for, through one look at the test set, as `run --test` does.
+    """Train what the study's state asks for, through one look at the test set, as `run --test` does.
 
     All arms cost the same, and no swap stage is run.
     """
@@ -127,8 +127,8 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
     profile = Profile(environment=_MACHINE, memory_method="", costs={"": _COST})
     study = Study(manifest, runs, profile, tests=tests, test_examples=lambda *key: examples[key])
     while True:
-        course = Course(study)
-        asked = [(run, run.id) for run in course.runs if run.stage != "swap"]
+        state = Course(study)
+        asked = [(run, run.id) for run in state.runs if run.stage != "swap"]
         due = {name: run for run, name in asked if name not in runs}
         if not manifest.settings.tune.extend:  # No arm waits for another, so they draw their noise in turn.
             due = {name: run for name, run in due.items() if run.arm is next(iter(due.values())).arm}
@@ -147,12 +147,12 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
             continue
         unscored = [name for run, name in asked if run.stage == "tuned" and ("test", name) not in tests]
         if study.looks and not unscored:
-            return Analysis(course)
+            return Analysis(state)
         for name in unscored:
             found = outcomes[name]
             scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
             tests["test", name], examples["test", name] = TestRecord(scores=scores, diverged=found.diverged), found.test
-        study = replace(study, looks=study.looks or (course.current_look,))
+        study = replace(study, looks=study.looks or (state.current_look,))
 
 
 class World:
@@ -179,7 +179,7 @@ class World:
         return Outcome(-(score + noise[1]), {"loss": -test})
 
     def expected(self, arm: int, rate: int) -> float:
-        """The score over all seeds and all examples, with higher as better."""
+        """Return the true score over all seeds and all examples, with higher as better."""
         score = float(self.true[arm, rate])
         if self.case.metric == "accuracy":
             return (1 + math.erf(score / math.sqrt(1 + EXAMPLES * (1 + 2 * self.case.sample**2)))) / 2
@@ -204,7 +204,7 @@ class Tally:
 
 
 def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
-    """One study, as a tally of zeros and ones. `expected` gives an arm's true score at a rate."""
+    """Count one study as a tally of zeros and ones. `expected` gives an arm's true score at a rate."""
     decisions = results.decisions
     comparisons = [comparison for decision in decisions for comparison in decision.comparisons]
 

@@ -51,18 +51,18 @@ def difference(row: Any, digits: int, scale: float = 1) -> str:
 
 
 def ratio(row: Any, kind: str) -> str:
-    """A speed-up with its interval. A dagger marks one that is extrapolated."""
+    """Format a speed-up with its interval. A dagger marks one that is extrapolated."""
     mean, low, high = (f"{row[kind + end]:.2f}" for end in ("", "_low", "_high"))
     return f"{mean} ({low} to {high})" + "\N{DAGGER}" * bool(row.extrapolated)
 
 
 def short(column: str) -> str:
-    """The name of a tuned knob or of a key of the recipe."""
+    """Shorten a column to the name of a tuned knob or of a key of the recipe."""
     return column.partition("_")[2].rpartition(".")[2]
 
 
 def scope(study: Results) -> str:
-    """As the report gives it."""
+    """Return the last paragraph of the study's report that states the scope of its findings."""
     return re.findall(r"^Scope: .*", study.report("md"), re.M)[-1]
 
 
@@ -88,7 +88,7 @@ def nanogpt(study: Results) -> Block:
 
 
 def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: dict[str, float]) -> Block:
-    """The tuned stage on the test split. `more` adds columns of published figures."""
+    """Tabulate the tuned stage on the test split. `more` adds columns of published figures."""
     arms, column = study.arms.set_index(["stage", "activation"]), f"test_{metric}"
     paired = study.comparisons.query("stage == 'tuned' and split == 'test'")
     extras = [name for name in arms if name.startswith(("knobs_", "recipe_"))]
@@ -141,7 +141,7 @@ def gated(study: Results) -> Block:
 
 
 def ladder(study: Results) -> Block:
-    """Test scores and best rates by rung, and then the speed-ups on the smallest and the largest."""
+    """Tabulate test scores and best rates by rung, and then the speed-ups on the smallest and the largest."""
     arms = study.arms.query("stage == 'tuned'")
     rungs, firsts = list(arms.rung.unique()), arms.drop_duplicates("rung")
     flops = study.speedups.drop_duplicates("rung").flops
@@ -224,12 +224,12 @@ BLOCKS: dict[str, Callable[[Results], Block]] = {
 
 
 def current(page: str) -> str:
-    """The page with today's tables."""
+    """Return the page with today's tables."""
     for name, blocks in BLOCKS.items():
         before, start, rest = page.partition(f"<!-- {name} -->")
         _, end, after = rest.partition("<!-- end -->")
         if not end:
-            raise ValueError(f"{PAGE} has no place for {name}")
+            raise ValueError(f"{PAGE} has no <!-- {name} --> ... <!-- end --> section")
         page = "\n\n".join([before + start, *blocks(actbench.load(RESULTS / name)), end + after])
     return page
 

@@ -86,7 +86,7 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     found = [
         (f"{name}: {group.arm.model}" if name else group.arm.model, results, group)
         for name, results in studies.items()
-        for group in {group.arm.place.model_index: group for group in results.written}.values()
+        for group in {group.arm.group_key.model_index: group for group in results.written}.values()
         if group.baselines and not (skip_faulty and group.is_faulty)
     ]
     for name, _, group in found:

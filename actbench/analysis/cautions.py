@@ -19,7 +19,7 @@ def cautions(results: Analysis) -> tuple[str, ...]:
     """Return every warning about these results, each once."""
     found = (
         *faults(results.last_groups),
-        *(_incomplete(results.course) if results.course else ()),
+        *(_incomplete(results.state) if results.state else ()),
         *_of_groups(results),
         *_identical(results.groups),
         *_no_variance(results),
@@ -34,7 +34,7 @@ def _of_groups(results: Analysis) -> Iterator[str]:
     found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
     for group, check in product(results.last_groups, (_edges, _recipe_ends, _improving, _unlearned, _unequal_time)):
         for text in check(results, group):
-            found.setdefault((group.arm.place._replace(rung=None), text), []).append(group)
+            found.setdefault((group.arm.group_key._replace(rung=None), text), []).append(group)
     for (_, text), groups in found.items():
         where = ", ".join([groups[0].arm.setting, *(f"[{group.arm.rung}]" for group in groups[1:])])
         yield f"In {where}, {text}" if len(results.last_groups) > 1 else text[0].upper() + text[1:]
@@ -57,8 +57,8 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _incomplete(course: Course) -> Iterator[str]:
-    study, progress = course.study, course.progress
+def _incomplete(state: Course) -> Iterator[str]:
+    study, progress = state.study, state.progress
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
         yield (
@@ -68,7 +68,7 @@ def _incomplete(course: Course) -> Iterator[str]:
     if crashed:
         errors = {run.error.strip().splitlines()[-1] for run in study.runs.values() if run.error and run.error.strip()}
         yield f"Runs crashed with: {_some(sorted(errors)) or 'no message'}"
-    if course.is_settling:
+    if state.is_settling:
         yield (
             "The look at the test set has not finished, and its interim scores are not shown. `actbench test` goes on "
             "with it, as the same look."
@@ -77,21 +77,21 @@ def _incomplete(course: Course) -> Iterator[str]:
         yield f"The test stage is incomplete, with {progress.untested} of its runs unscored. Run `actbench test` again."
     if study.damaged:
         yield f"These files are damaged, and what they held counts as pending: {_some(study.damaged)}."
-    yield from _looks(course)
+    yield from _looks(state)
     if len(study.manifest.settings.seeds) == 1:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _looks(course: Course) -> Iterator[str]:
-    study, look = course.study, course.shown_look
+def _looks(state: Course) -> Iterator[str]:
+    study, look = state.study, state.shown_look
     if study.missing_looks:
         yield (
             f"Looks are missing from the ledger: looks.jsonl holds {study.look_count - study.missing_looks}, and the "
             f"stored test scores and questions show at least {study.look_count}. Decisions on the test split are "
             "exploratory until the lost lines are restored."
         )
-    if study.looks and not course.asked:
-        named = course.changes.values() if course.progress.complete else ()
+    if study.looks and not state.asked:
+        named = state.changes.values() if state.progress.complete else ()
         changes = _some(change for found in named for change in found)
         yield "The test set was last opened for another config, so no test score is shown for this one." + (
             f" Since a look, {changes}." if changes else ""

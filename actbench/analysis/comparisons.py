@@ -242,7 +242,7 @@ class Survival:
 
 def twin_key(cell: Cell) -> tuple[int, str | None, str, str]:
     """Return the key that matches an ablated cell with the same cell without the ablation."""
-    return cell.arm.place.model_index, cell.arm.rung, cell.arm.activation, cell.stage
+    return cell.arm.group_key.model_index, cell.arm.rung, cell.arm.activation, cell.stage
 
 
 def effects(groups: Sequence[ComparisonGroup], split: SplitName) -> Iterator[Comparison]:

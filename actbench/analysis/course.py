@@ -65,9 +65,9 @@ class Course:
         """The state of tuning in each comparison group."""
         found: dict[Place, Tuning] = {}
         below: dict[Place, Tuning] = {}
-        for place, arms in self.study.manifest.places().items():
-            ladder = place._replace(rung=None)
-            found[place] = below[ladder] = tune(self.study, arms, below.get(ladder))
+        for key, arms in self.study.manifest.places().items():
+            ladder = key._replace(rung=None)
+            found[key] = below[ladder] = tune(self.study, arms, below.get(ladder))
         return found
 
     def selection(self, arm: Arm) -> Selection:
@@ -128,7 +128,7 @@ class Course:
     @cached_property
     def runs(self) -> tuple[StageRun, ...]:
         """Each run that the study is known to need, once for each stage that it serves."""
-        return tuple(run for place in self.tunings for run in self._runs(place))
+        return tuple(run for key in self.tunings for run in self._runs(key))
 
     @cached_property
     def progress(self) -> Completion:
@@ -151,9 +151,9 @@ class Course:
         look, manifest = self.shown_look, self.study.manifest
         reader = self._reader if look is self.asked else Reader(self.study)
         groups = []
-        for place, (reached, _) in self._reached.items():
-            groups += [self._group(reader, place, "swap")] if reached.stage == "tuned" else []
-            groups += [reached if reader is self._reader else self._group(reader, place, reached.stage)]
+        for key, (reached, _) in self._reached.items():
+            groups += [self._group(reader, key, "swap")] if reached.stage == "tuned" else []
+            groups += [reached if reader is self._reader else self._group(reader, key, reached.stage)]
         if look:
             lost = ("lines have gone missing from the ledger",) if self.study.missing_looks else ()
             groups = [replace(group, changes=(*lost, *self.changes[model_key(group.arm)])) for group in groups]
@@ -177,21 +177,21 @@ class Course:
     @cached_property
     def _reached(self) -> dict[Place, tuple[ComparisonGroup, bool]]:
         """Each group's last stage on the seeds that it has reached, and whether it waits for test scores."""
-        return {place: self._replay(place) for place in self.tunings}
+        return {key: self._replay(key) for key in self.tunings}
 
-    def _replay(self, place: Place) -> tuple[ComparisonGroup, bool]:
+    def _replay(self, key: Place) -> tuple[ComparisonGroup, bool]:
         """Go from count to count until every candidate has stopped. Baselines go on while any candidate does."""
-        arm = self.tunings[place].arms[0]
+        arm = self.tunings[key].arms[0]
         stage, counts = _last_stage(arm), self.study.manifest.seed_counts(arm)
         if self.asked is None or len(counts) == 1:
-            return self._group(self._reader, place, stage), False
+            return self._group(self._reader, key, stage), False
         stopped: dict[int, Cell] = {}
 
         def as_stopped(cell: Cell) -> Cell:
             return stopped.get(id(cell.plan), cell)
 
         for count in counts:
-            group = self._group(self._reader, place, stage, count).mapped(as_stopped)
+            group = self._group(self._reader, key, stage, count).mapped(as_stopped)
             if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in group.cells):
                 return group, True
             for decision in decide_some(group, "test", [cell for cell in group.candidates if not cell.stop]):
@@ -201,9 +201,9 @@ class Course:
                 break
         return group.mapped(as_stopped), False
 
-    def _group(self, reader: Reader, place: Place, stage: ReportedStage, count: int | None = None) -> ComparisonGroup:
+    def _group(self, reader: Reader, key: Place, stage: ReportedStage, count: int | None = None) -> ComparisonGroup:
         """Read a group's results on `count` seeds, or on as many as it starts with."""
-        tuning = self.tunings[place]
+        tuning = self.tunings[key]
         count = count or self.study.manifest.seed_counts(tuning.arms[0])[0]
         group = reader.group(tuning.arms, tuning.selections, stage, count)
         return replace(group, earlier=dict(self._earlier(group))) if len(self.study.looks) > 1 else group
@@ -238,9 +238,9 @@ class Course:
                     _, test = paired_scores(self._reader.rules, look.metric, *both, stops)
                     yield (other_data, candidate, baseline), test
 
-    def _runs(self, place: Place) -> Iterator[StageRun]:
-        tuning = self.tunings[place]
-        for arm, cell in zip(tuning.arms, self._reached[place][0].cells, strict=True):
+    def _runs(self, key: Place) -> Iterator[StageRun]:
+        tuning = self.tunings[key]
+        for arm, cell in zip(tuning.arms, self._reached[key][0].cells, strict=True):
             if arm.timing == "pending":
                 continue
             swapped = cell.seeds if cell.stage == "swap" else cell.seeds[: cell.stops[0]]
@@ -261,10 +261,10 @@ def stage_runs(study: Study) -> tuple[StageRun, ...]:
     return Course(study).runs
 
 
-def awaiting(course: Course) -> list[Arm]:
+def awaiting(state: Course) -> list[Arm]:
     """Return the arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
-    arms = course.study.manifest.arms
-    return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not course.selection(arm).ranking)]
+    arms = state.study.manifest.arms
+    return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not state.selection(arm).ranking)]
 
 
 @dataclass(frozen=True)

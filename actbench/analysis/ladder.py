@@ -135,7 +135,7 @@ def ladders(groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequ
     if not all(cell.arm.total_flops or cell.arm.reference for group in groups for cell in group.cells):
         return
     on_rungs = (group for group in groups if group.arm.rung is not None and not group.arm.reference)
-    for own in grouped(on_rungs, lambda group: (group.arm.ablation, group.arm.place.model_index)).values():
+    for own in grouped(on_rungs, lambda group: (group.arm.ablation, group.arm.group_key.model_index)).values():
         cells, sound = [cell for group in own for cell in group.cells], [group for group in own if not group.is_faulty]
         arm, metric, alpha = cells[0].arm, cells[0].rules.metric, cells[0].rules.decision.alpha
         scored = next((scores for cell in cells for scores in cell.scores[split].values()), None)

@@ -94,7 +94,7 @@ class Paired:
     difference: float | None = None
     low: float | None = None
     high: float | None = None
-    spread: float | None = None
+    sd: float | None = None
     """The standard deviation of the paired differences, from which the interval is computed."""
     p: float | None = None
     p_equivalent: float | None = None
@@ -126,12 +126,12 @@ class Paired:
 
         None if there is a verdict already, if their variance is unknown, or if `MOST_SEEDS` would not be enough.
         """
-        if self.verdict != "inconclusive" or self.difference is None or not self.spread:
+        if self.verdict != "inconclusive" or self.difference is None or not self.sd:
             return None
         from scipy import special
 
         seeds = np.r_[2:30, 30:100:5, 100:300:20, 300 : MOST_SEEDS + 1 : 100]
-        error, level, size = self.spread / np.sqrt(seeds), self.alpha / self.family, abs(self.difference)
+        error, level, size = self.sd / np.sqrt(seeds), self.alpha / self.family, abs(self.difference)
         differs = np.maximum(self.margin, -special.stdtrit(seeds - 1, level / 2) * error)
         agrees = np.maximum(0, self.margin + special.stdtrit(seeds - 1, level) * error)
         power = special.ndtr((size - differs) / error) + special.ndtr((-size - differs) / error)
@@ -190,9 +190,9 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
     mean = mean if abs(mean) > noise else 0.0
     if n == 1:
         return Paired(1, margin, alpha, mean)
-    spread = float(differences.std(ddof=1))
-    spread = spread if spread > noise else resolution / math.sqrt(n)
-    return _t_test(Paired(n, margin, alpha, spread=spread), mean, spread / math.sqrt(n), n - 1)
+    sd = float(differences.std(ddof=1))
+    sd = sd if sd > noise else resolution / math.sqrt(n)
+    return _t_test(Paired(n, margin, alpha, sd=sd), mean, sd / math.sqrt(n), n - 1)
 
 
 def can_pair(candidate: Collection[Any], baseline: Collection[Any]) -> bool:
@@ -210,7 +210,7 @@ def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: flo
     total = float(variances.sum())
     freedom = 1 / float(np.sum((variances / total) ** 2 / (sizes - 1))) if total else 1
     # Further seeds are estimated from the standard deviation of a difference between two runs.
-    return _t_test(replace(test, spread=math.sqrt(variances @ sizes)), mean, math.sqrt(total), freedom)
+    return _t_test(replace(test, sd=math.sqrt(variances @ sizes)), mean, math.sqrt(total), freedom)
 
 
 def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:

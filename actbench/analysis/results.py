@@ -17,21 +17,21 @@ class Analysis:
     A faulty comparison group keeps its scores, and gets no comparison, decision, effect or speed-up.
 
     Args:
-        source: A score table, or a study (or its course) whose table is meant. A study also gives methods and warnings.
+        source: A score table, or a study (or its state) whose table is meant. A study also gives methods and warnings.
     """
 
     def __init__(self, source: Study | Course | ScoreTable) -> None:
         self.study: Study | None = None
-        self.course: Course | None = None
+        self.state: Course | None = None
         if not isinstance(source, ScoreTable):
-            self.course = source if isinstance(source, Course) else Course(source)
-            self.study, source = self.course.study, self.course.table
+            self.state = source if isinstance(source, Course) else Course(source)
+            self.study, source = self.state.study, self.state.table
         self.table, self.groups, self.splits = source, source.groups, source.splits
         self.rules, self.holds = source.rules, source.rules.holds
         self.metric, self.alpha = source.rules.metric, source.rules.decision.alpha
         self.split: SplitName = "test" if "test" in source.splits else "val"
         """The split that decides: test once the latest config has been tested, and validation until then."""
-        self._stages = grouped(source.groups, lambda group: group.arm.place)
+        self._stages = grouped(source.groups, lambda group: group.arm.group_key)
         self.last_groups = tuple(stages[-1] for stages in self._stages.values())
         """The last stage of each model, rung and ablation: tuned, or swap if nothing is tuned."""
         self._compared: dict[tuple[ComparisonGroup, SplitName], tuple[Comparison, ...]] = {}
@@ -56,7 +56,7 @@ class Analysis:
 
     def stages(self, group: ComparisonGroup) -> tuple[ComparisonGroup, ...]:
         """Return the swap and tuned stages of this group's model, rung and ablation. Their arms are in one order."""
-        return tuple(self._stages[group.arm.place])
+        return tuple(self._stages[group.arm.group_key])
 
     def score(self, cell: Cell) -> Estimate | None:
         """Return the cell's mean score and its interval, in the metric and on the split that decide."""

@@ -38,6 +38,8 @@ class Runs:
 
 @dataclass(frozen=True)
 class Rung:
+    """The runs at one size of a ladder."""
+
     name: str
     arms: Mapping[str, Runs]
     """The runs by activation. An arm that has not been trained is left out, or has no scores."""

@@ -53,7 +53,7 @@ class ScoredArm:
     model: str
     written_model: str
     """The model as the config has it, before a rung or an ablation changes it."""
-    place: Place
+    group_key: Place
     baseline: bool
     model_key: str
     activation_key: str
@@ -67,11 +67,11 @@ class ScoredArm:
 
     @property
     def ablation(self) -> str | None:
-        return self.place.ablation
+        return self.group_key.ablation
 
     @property
     def rung(self) -> str | None:
-        return self.place.rung
+        return self.group_key.rung
 
     @property
     def setting(self) -> str:

@@ -292,6 +292,8 @@ HOLDS_RULE = (
 
 @dataclass(frozen=True)
 class Trend:
+    """How a candidate's compute speed-up over one baseline changes with size: its slope in log-log coordinates."""
+
     activation: str
     baseline: str
     alpha: float

@@ -67,14 +67,14 @@ def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float |
     """
     test, baseline = comparison.test, comparison.baseline
     scores = list(baseline.values("val").values())
-    if baseline.stage != "tuned" or test.spread is None or len(scores) < 2:
+    if baseline.stage != "tuned" or test.sd is None or len(scores) < 2:
         return None
     seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
     # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
     level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
     of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or baseline.selection.seeds)
     return math.hypot(
-        t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.spread**2 / seeds + of_tuning),
+        t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.sd**2 / seeds + of_tuning),
         t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
     )
 
@@ -232,11 +232,11 @@ def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
     for found in comparisons:
         test, most = found.test, found.candidate.stops[-1]
         with_tuning, without = luck(found, most), luck(found, most, math.inf)
-        if test.difference is None or test.spread is None or with_tuning is None or without is None:
+        if test.difference is None or test.sd is None or with_tuning is None or without is None:
             return False
         if test.difference < max(test.margin, without):
             return False
-        falls_short |= test.difference - test.spread / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
+        falls_short |= test.difference - test.sd / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
     return falls_short
 
 
@@ -298,8 +298,8 @@ def dependence(study: Study | None, group: ComparisonGroup) -> Dependence | None
 def _noise(one: Cell, other: Cell, tuning_seeds: int, chances: int) -> float:
     """Return the margin, or the lead that the tuning seeds alone could give, by the reported seeds' variance."""
     test = pair(one, other, "val").test
-    if test.spread is None:
+    if test.sd is None:
         return math.inf
-    error = test.spread / math.sqrt(tuning_seeds)
+    error = test.sd / math.sqrt(tuning_seeds)
     # A reversal needs two chance events, so each may be as likely as the root of its share of alpha.
     return max(test.margin, t_quantile(test.pairs - 1, math.sqrt(test.alpha / chances)) * error)

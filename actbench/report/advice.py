@@ -24,11 +24,11 @@ def next_command(results: Analysis, decision: Decision) -> str | None:
 
     Before the look, all candidates get one command, because a look that one is ready for is spent for all.
     """
-    study, course = results.study, results.course
-    if study is None or course is None or study.folder is None:
+    study, state = results.study, results.state
+    if study is None or state is None or study.folder is None:
         return None
     if not results.table.is_complete:
-        return _command(study, "run", {}, test=course.asked is not None)
+        return _command(study, "run", {}, test=state.asked is not None)
     if results.split == "val":
         changes = dict(fix for found in results.decisions for _, fix in _blocks(study, found) if fix)
         if any(map(_wants_seeds, results.decisions)) and not study.manifest.settings.decision.settle_at:

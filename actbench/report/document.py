@@ -196,8 +196,8 @@ class Document:
 
     def summary(self) -> dict[str, Any]:
         """Return what the JSON report holds."""
-        results, study, course = self.results, self.results.study, self.results.course
-        look, searched = course.shown_look if course else None, study.manifest.settings.searched if study else None
+        results, study, state = self.results, self.results.study, self.results.state
+        look, searched = state.shown_look if state else None, study.manifest.settings.searched if study else None
         return {
             "complete": results.table.is_complete,
             "metric": results.metric.name,

@@ -14,7 +14,7 @@ def metric_name(metric: str) -> str:
     return _METRIC_NAMES.get(metric, metric)
 
 
-def last_place(half_width: float | None, value: float) -> int:
+def last_digit(half_width: float | None, value: float) -> int:
     """Return the power of ten of the last digit worth showing.
 
     The half-width keeps two significant digits if it starts with 1 or 2, and otherwise one. If there is no half-width,
@@ -26,11 +26,12 @@ def last_place(half_width: float | None, value: float) -> int:
     return math.floor(math.log10(abs(value))) - 2 if value else 0
 
 
-def rounded(value: float, place: int, sign: str = "") -> str:
-    if -8 <= place < 6 and abs(value) < 1e12:
-        text = f"{round(value, -place):{sign}.{max(0, -place)}f}"
+def rounded(value: float, digit: int, sign: str = "") -> str:
+    """Format a value down to the digit that is worth 10 to the power of `digit`."""
+    if -8 <= digit < 6 and abs(value) < 1e12:
+        text = f"{round(value, -digit):{sign}.{max(0, -digit)}f}"
     else:
-        digits = math.floor(math.log10(abs(value))) - place if value else 0
+        digits = math.floor(math.log10(abs(value))) - digit if value else 0
         text = f"{value:{sign}.{min(max(0, digits), 12)}e}"
     return text.lstrip("+-") if float(text) == 0 else text
 
@@ -39,26 +40,26 @@ def plus_minus(score: Estimate | None, space: str = " ") -> str:
     """Format a mean and its interval's half-width, such as `0.709 ± 0.010`."""
     if score is None:
         return MISSING
-    place = last_place(score.half_width, score.mean)
-    mean = rounded(score.mean, place)
+    digit = last_digit(score.half_width, score.mean)
+    mean = rounded(score.mean, digit)
     if score.half_width is None:
         return mean
-    return f"{mean}{space}±{space}{rounded(score.half_width, place) if score.half_width else 0}"
+    return f"{mean}{space}±{space}{rounded(score.half_width, digit) if score.half_width else 0}"
 
 
 def bounds(score: Estimate | None, sign: str = "+") -> str:
     """Format an interval, such as `+0.004 to +0.016`. An end that would round to 0 keeps a digit to show its sign."""
     if score is None or score.low is None or score.high is None:
         return MISSING
-    place = last_place(score.half_width, score.mean)
+    digit = last_digit(score.half_width, score.mean)
     return " to ".join(
-        rounded(end, place if round(end, -place) or not end else math.floor(math.log10(abs(end))), sign)
+        rounded(end, digit if round(end, -digit) or not end else math.floor(math.log10(abs(end))), sign)
         for end in (score.low, score.high)
     )
 
 
 def centre(score: Estimate | None, sign: str = "+") -> str:
-    return MISSING if score is None else rounded(score.mean, last_place(score.half_width, score.mean), sign)
+    return MISSING if score is None else rounded(score.mean, last_digit(score.half_width, score.mean), sign)
 
 
 def with_bounds(score: Estimate | None, sign: str = "+") -> str:

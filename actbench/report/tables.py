@@ -48,8 +48,8 @@ class Tables:
     def scores(self, group: ComparisonGroup) -> Table:
         """Make the main table, with the stages side by side, and a row for each model that has no activation."""
         results, brief, stages = self._results, self._brief, self._results.stages(group)
-        where = group.arm.place[:2]
-        beside = [other for other in results.last_groups if other.arm.reference and other.arm.place[:2] == where]
+        where = group.arm.group_key[:2]
+        beside = [other for other in results.last_groups if other.arm.reference and other.arm.group_key[:2] == where]
         rows, notes = [], []
         for model in (group, *([] if group.arm.reference else beside)):
             by_stage = [stage.cells for stage in results.stages(model)]
@@ -259,9 +259,9 @@ class Tables:
         found, loss = row[field], row["unrounded_loss"]
         if found is None or loss is None:
             return None
-        place = max(numbers.last_place(found.half_width, found.mean), numbers.last_place(None, loss) - 2)
-        half_width = [] if found.half_width is None else [numbers.rounded(found.half_width, place)]
-        return ("±" if self._brief else " ± ").join([numbers.rounded(found.mean, place, "+"), *half_width])
+        digit = max(numbers.last_digit(found.half_width, found.mean), numbers.last_digit(None, loss) - 2)
+        half_width = [] if found.half_width is None else [numbers.rounded(found.half_width, digit)]
+        return ("±" if self._brief else " ± ").join([numbers.rounded(found.mean, digit, "+"), *half_width])
 
     def sites(self, group: ComparisonGroup) -> Table:
         note = f"Sites are in the order of the forward pass, and figures are means over the {group.stage} runs."

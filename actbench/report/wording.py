@@ -131,7 +131,7 @@ def search(results: Analysis) -> Iterator[str]:
 
 def settling(comparisons: Sequence[Comparison]) -> str | None:
     """Say how many seeds would settle these inconclusive comparisons. Return None if their variance is unknown."""
-    if not all(comparison.test.spread for comparison in comparisons):
+    if not all(comparison.test.sd for comparison in comparisons):
         return None
     needed = [comparison.test.seeds_needed for comparison in comparisons]
     return f"over {MOST_SEEDS:,}" if None in needed else f"about {max(filter(None, needed))}"

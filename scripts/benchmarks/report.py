@@ -34,7 +34,7 @@ def build(path: Path, arms: int, seeds: int) -> int:
 
 
 def measure(folder: Path, format: str) -> tuple[float, float]:
-    """Seconds and MiB."""
+    """Return the processor seconds and the peak MiB of one report."""
     command = [sys.executable, "-m", "actbench", "report", str(folder), "--format", format]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:

@@ -70,7 +70,7 @@ def test_a_baseline_reaches_its_own_score_although_curves_are_rounded():
 
 
 def test_runs_of_a_winner_not_yet_chosen_count_as_pending():
-    found = Analysis(without(STUDY, STUDY.manifest.arms[0].trials[0].run_id(0))).course.progress
+    found = Analysis(without(STUDY, STUDY.manifest.arms[0].trials[0].run_id(0))).state.progress
     assert (found.stages["tune"]["pending"], found.stages["tuned"]["pending"], found.complete) == (1, 5, False)
 
 

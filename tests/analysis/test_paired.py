@@ -91,7 +91,7 @@ def test_zero_variance_gives_the_limit_of_the_t_test():
 def test_equal_steps_of_accuracy_are_no_more_certain_than_the_least_unequal_ones():
     theirs = np.array([0.90, 0.92])
     tied = paired(theirs + 0.02, theirs, 0.005, 0.05, resolution=0.02)
-    assert tied.spread == pytest.approx(np.std([0.02, 0.04], ddof=1))
+    assert tied.sd == pytest.approx(np.std([0.02, 0.04], ddof=1))
     assert tied.verdict == "inconclusive"
 
 

@@ -114,7 +114,7 @@ def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
     assert (blocked.decisions[0].finding, helped.decisions[0].finding) == ("unsettled", "wins")
     (seeds,) = {cell.selection.seeds for cell in helped.written[0].cells}
     assert 2 < seeds <= 32
-    tuning = [run for run in helped.course.runs if run.stage == "tune"]
+    tuning = [run for run in helped.state.runs if run.stage == "tune"]
     assert not {run.seed for run in tuning} & set(helped.study.manifest.settings.seeds)
     assert len({sum(run.arm is arm for run in tuning) for arm in helped.study.manifest.arms}) == 1
     assert {cell.selection.seeds for cell in studied([20, -9], max_seeds=32).written[0].cells} == {2}
@@ -124,7 +124,7 @@ def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
 def test_the_plans_bounds_hold_the_runs_that_a_study_takes(gain):
     results = studied([gain], best=0.03, extend=2, max_seeds=8, recipe={"init": ["matched", "he"]})
     least, most = extents(results.study.manifest, results.study.manifest.arms)
-    assert least.runs <= len({run.id for run in results.course.runs}) <= most.runs
+    assert least.runs <= len({run.id for run in results.state.runs}) <= most.runs
 
 
 @pytest.mark.parametrize(("swing", "words"), [(0, "is the same under every recipe"), (12, "depends on the recipe")])

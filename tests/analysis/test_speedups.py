@@ -28,7 +28,7 @@ def runs(flops, mean, noise=0.0, seeds=5, **more):
 
 
 def ladder(speedups, noise=0.002, baseline=None, seeds=(5,) * 5):
-    """The means are exact, and the paired differences have a spread of about `noise`."""
+    """The means are exact, and the paired differences have a standard deviation of about `noise`."""
     baseline = baseline or [law(flops) for flops in FLOPS]
     return [
         Rung(

@@ -98,24 +98,24 @@ def search_text(found: Search, config: Path, width: int) -> str:
 
 
 def _strategies(found: Search, metric: str) -> Table:
-    columns = [_column(found, strand) for strand in found.strands]
+    columns = [_column(found, tried) for tried in found.strands]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    header = ["", *(strand.strategy for strand in found.strands)]
+    header = ["", *(tried.strategy for tried in found.strands)]
     return Table(f"Search in {found.model} on {found.source}, by {metric}", header, rows)
 
 
-def _column(found: Search, strand: Strand) -> dict[str, str]:
-    removed = sum(strand.removed.values())
+def _column(found: Search, tried: Strand) -> dict[str, str]:
+    removed = sum(tried.removed.values())
     column = {
-        "proposed": f"{strand.proposed:,}",
-        "removed by screening": f"{removed:,} ({removed / strand.proposed:.0%})",
-        **{f"- {label}": f"{strand.removed.get(reason, 0):,}" for reason, label in _REMOVALS.items()},
-        "training runs": f"{strand.runs:,}",
-        "training steps": f"{strand.steps:,}",
+        "proposed": f"{tried.proposed:,}",
+        "removed by screening": f"{removed:,} ({removed / tried.proposed:.0%})",
+        **{f"- {label}": f"{tried.removed.get(reason, 0):,}" for reason, label in _REMOVALS.items()},
+        "training runs": f"{tried.runs:,}",
+        "training steps": f"{tried.steps:,}",
     }
     for index, rung in enumerate(found.rungs):
-        scores = [candidate.scores[index] for candidate in strand.candidates if len(candidate.scores) > index]
-        best, median = (numbers.figure(score, 4) for score in strand.standing(index, found.metric_is_gain))
+        scores = [candidate.scores[index] for candidate in tried.candidates if len(candidate.scores) > index]
+        best, median = (numbers.figure(score, 4) for score in tried.standing(index, found.metric_is_gain))
         column[f"rung {index + 1}: {rung.steps:,} steps, {numbers.count(len(rung.seeds), 'seed')}"] = f"{len(scores):,}"
         column[f"- best and median at rung {index + 1}"] = f"{best}, {median}"
     return column
