@@ -120,16 +120,11 @@ def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:
 
 def validate(values: Row) -> Settings:
     """Turn values by dotted key into settings, or raise an InputError that names the first wrong key."""
-    for key in values:
-        if key in Settings.model_fields and key not in KEYS:
-            raise InputError(f"{key} is a section. Set its keys one by one, such as {_first_key_of(key)}.")
-        if key not in KEYS:
-            raise unknown("config key", key, KEYS)
+    for key in (key for key in values if key not in KEYS):
+        if inner := [known for known in KEYS if known.startswith(f"{key}.")]:
+            raise InputError(f"{key} is a section. Set its keys one by one, such as {inner[0]}.")
+        raise unknown("config key", key, KEYS)
     return validate_section(Settings, _nested(values))
-
-
-def _first_key_of(section: str) -> str:
-    return next(key for key in KEYS if key.startswith(f"{section}."))
 
 
 def _nested(values: Row) -> dict[str, Any]:

@@ -78,12 +78,11 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn nested sections into one dictionary with dotted keys. A setting that is a dictionary stays whole."""
     found: dict[str, Any] = {}
     for name, value in values.items():
-        is_section = isinstance(value, Mapping) and prefix + name in _SECTIONS
+        is_section = isinstance(value, Mapping) and not prefix and name not in KEYS
         found |= flattened(value, f"{name}.") if is_section else {f"{prefix}{name}": value}
     return found
 
 
-_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _MARKS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "point": "."}
 
 

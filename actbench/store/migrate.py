@@ -162,7 +162,7 @@ def _reads_the_same(found: Manifest, roots: Sequence[Path]) -> bool | None:
 
 def _faults(found: Manifest, arm: Arm, weights: Mapping[str, np.ndarray]) -> Iterator[str]:
     """Yield the faults of training that the arm's settings and the names of its weights point to."""
-    changes = _dotted(found.settings.ablations.get(arm.ablation or "", {}))
+    changes = flattened(found.settings.ablations.get(arm.ablation or "", {}))
     train = found.settings.train.dotted() | changes
     model, names = parse_spec(arm.model), {name: re.split("[/.]", name)[-1] for name in weights}
     defaults = default_arguments(FROZEN, model.name)
@@ -178,12 +178,6 @@ def _faults(found: Manifest, arm: Arm, weights: Mapping[str, np.ndarray]) -> Ite
         unknown = [name for name, last in names.items() if weights[name].ndim > 1 and last not in known]
         if any("knobs" not in name for name in unknown) or not (weights or defaults):
             yield f"may have {_FAULTS['decay by role']}"
-
-
-def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    models = overrides.get("models", overrides.get("model"))
-    nested = {f"models.{name}": value for name, value in models.items()} if isinstance(models, Mapping) else {}
-    return flattened(overrides) | nested
 
 
 def tree_folder(checkpoint: Path) -> Path:

@@ -115,11 +115,11 @@ def variants(settings: Settings) -> list[Variant]:
     rungs = [Variant(None, settings)] if not settings.ladder else []
     for name, overrides in settings.ladder.items():
         with concerning(_subject(name, None)):
-            rungs.append(_rung(name, dict(_dotted(overrides)), settings))
+            rungs.append(_rung(name, flattened(overrides), settings))
     found = list(rungs)
     for (name, overrides), rung in itertools.product(settings.ablations.items(), rungs):
         with concerning(_subject(rung.rung, name)):
-            found.append(_ablation(name, dict(_dotted(overrides)), rung))
+            found.append(_ablation(name, flattened(overrides), rung))
     return found
 
 
@@ -206,14 +206,6 @@ def _overridden(
     if "tune.recipe" not in changes and (tuned := sorted(changes.keys() & settings.tune.recipe.keys())):
         raise InputError(f"{tuned[0]} is tuned, so every trial would ignore this value. Set tune.recipe here too.")
     return settings, model_changes
-
-
-def _dotted(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in overrides.items():
-        if isinstance(value, Mapping) and key not in KEYS:
-            yield from ((f"{key}.{leaf}", inner) for leaf, inner in value.items())
-        else:
-            yield key, value
 
 
 class TrialPoint(NamedTuple):

@@ -47,6 +47,7 @@ def test_an_override_gets_its_type(key, text, expected):
     [
         ("train.step=5", "Did you mean 'train.steps'"),
         ("train.steps", "KEY=VALUE"),
+        ("train=5", "train is a section"),
         ("train.steps=2.5", "train.steps"),
         ("train.steps=0", "train.steps"),
         ("train.learning_rate=nan", "finite"),
