@@ -21,9 +21,8 @@ from actbench.config import BudgetSettings
 from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
-from actbench.models.layers import SITE_SCOPE
 from actbench.models.network import ModelConfig, Network, Weights
-from actbench.models.rewriting import CONVOLUTION, replacing_convolutions
+from actbench.models.rewriting import CONVOLUTION, in_site, replacing_convolutions
 
 CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
 """A loss as a function of the model and a batch of inputs."""
@@ -144,8 +143,7 @@ def _has_live_site(jaxpr: core.Jaxpr) -> bool:
     needed = {id(variable) for variable in jaxpr.outvars}
     for equation in reversed(jaxpr.eqns):
         if any(id(variable) in needed for variable in equation.outvars):
-            inner = core.jaxprs_in_params(equation.params)
-            if SITE_SCOPE in str(equation.source_info.name_stack) or any(map(_has_live_site, inner)):
+            if in_site(equation) or any(map(_has_live_site, core.jaxprs_in_params(equation.params))):
                 return True
             needed.update(map(id, equation.invars))
     return False

@@ -20,7 +20,8 @@ from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords
 from actbench.models.linen import LinenAct, LinenModel
-from actbench.models.structure import Penalized, Structure, roles_in
+from actbench.models.roles import guess_roles
+from actbench.models.structure import Penalized, Role, Structure, roles_in
 
 
 class Hyperparameters(NamedTuple):
@@ -169,7 +170,7 @@ class Leaf:
 
     @property
     def decays(self) -> bool:
-        """Whether the array's shape and name allow weight decay. `roles.used_as_vectors` finds further exceptions."""
+        """Whether the array's shape and name allow weight decay. `Network.vectors` lists further exceptions."""
         return len(self.shape) > 1 and not self.is_knob and self.names[-1] not in ("bias", "scale")
 
     @property
@@ -295,6 +296,27 @@ class Network:
         return Forward(
             outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()}), penalties
         )
+
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """The role of each parameter that may be a matrix, by its path.
+
+        A model that declares its head is taken at its layers' word, and is traced only if it also has a bare array.
+        Without that declaration no layer knows whether it is hidden, so every role is guessed.
+        """
+        ranks = {leaf.path: len(leaf.shape) for leaf in self._trained if leaf.decays}
+        roles = self.structure.roles if self.structure.has_head else {}
+        if ranks.keys() - roles.keys():
+            weights = self.abstract_weights()
+            traced = jax.make_jaxpr(lambda *args: self.apply(*args)[0])(weights, self.model_config.inputs(2))
+            paths = [path for tree in weights for path in _flat(tree)]  # JAX has sorted the keys of these trees.
+            roles = guess_roles(traced.jaxpr, ranks, paths) | roles
+        return {path: roles[path] for path in ranks}
+
+    @property
+    def vectors(self) -> set[str]:
+        """The paths of the gains and biases that only their role shows to be such, as in a stack of a user's norms."""
+        return {path for path, role in self.roles.items() if role.kind == "vector"}
 
     @property
     def knob_paths(self) -> dict[str, Leaf]:

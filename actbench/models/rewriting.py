@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,18 +21,24 @@ CONVOLUTION = "conv_general_dilated"
 _MARK = re.compile(rf"{BLOCK_SCOPE}_\d+|{SITE_SCOPE}")
 
 
+def within(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """Yield every equation in the body of this loop, branch or call, at any depth."""
+    for body in core.jaxprs_in_params(equation.params):
+        for inner in body.eqns:
+            yield inner
+            yield from within(inner)
+
+
+def in_site(equation: core.JaxprEqn) -> bool:
+    return SITE_SCOPE in str(equation.source_info.name_stack)
+
+
 @dataclass(frozen=True)
 class Rewrite:
     """Replaces each equation that `matches` with a call of `replacement(*operands, **parameters)`."""
 
     matches: Callable[[core.JaxprEqn], bool]
     replacement: Callable[..., jax.Array]
-
-    def applies_to(self, jaxpr: core.Jaxpr) -> bool:
-        return any(
-            self.matches(equation) or any(map(self.applies_to, core.jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
-        )
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return `function(*args)`, with the replacement made in all that it computes."""
@@ -43,13 +49,15 @@ class Rewrite:
     def of(self, value: Any) -> Any:
         """Rewrite a jaxpr, or the jaxprs in an equation's parameter. Loops and calls keep their structure."""
         if isinstance(value, core.Jaxpr):
-            return value.replace(eqns=list(map(self._equation, value.eqns))) if self.applies_to(value) else value
+            return value.replace(eqns=list(map(self._equation, value.eqns)))
         if isinstance(value, core.ClosedJaxpr):
-            return value.replace(jaxpr=self.of(value.jaxpr)) if self.applies_to(value.jaxpr) else value
+            return value.replace(jaxpr=self.of(value.jaxpr))
         return tuple(map(self.of, value)) if type(value) is tuple else value
 
     def _equation(self, equation: Any) -> Any:
         if not self.matches(equation):
+            if not any(map(self.matches, within(equation))):
+                return equation  # JAX's caches know an unchanged body by its identity.
             return equation.replace(params={name: self.of(value) for name, value in equation.params.items()})
         operands = (jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars)
         (call,) = jax.make_jaxpr(jax.jit(functools.partial(self.replacement, **equation.params)))(*operands).eqns
@@ -105,7 +113,7 @@ def _by_blocks(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> Callable[...,
             equations = jaxpr.eqns[start:end]
             results = [v for equation in equations for v in equation.outvars if last_use.get(id(v), -1) >= end]
             if is_container := any(map(_holds_blocks, equations)):
-                equations = [_within(equation, signals) for equation in equations]
+                equations = [_recomputed_inside(equation, signals) for equation in equations]
             block = part_of(jaxpr, equations, results)
             function = core.jaxpr_as_fun(block)
             if not is_container and any(map(_is_marked, equations)):
@@ -145,8 +153,7 @@ def _mark(equation: Any) -> str | None:
 
 def _is_marked(equation: Any) -> bool:
     """Whether the equation lies in a declared block or a site, or has one in its body."""
-    inner = (each for body in core.jaxprs_in_params(equation.params) for each in body.eqns)
-    return _mark(equation) is not None or any(map(_is_marked, inner))
+    return any(map(_mark, (equation, *within(equation))))
 
 
 def _holds_blocks(equation: Any) -> bool:
@@ -154,7 +161,7 @@ def _holds_blocks(equation: Any) -> bool:
     return equation.primitive.name in ("scan", "jit") and not _mark(equation) and _is_marked(equation)
 
 
-def _within(equation: Any, signals: set[int]) -> Any:
+def _recomputed_inside(equation: Any, signals: set[int]) -> Any:
     """Rematerialise inside such an equation. Each trip of a loop is a block, and a call is cut like a whole model."""
     body = equation.params["jaxpr"]
     if equation.primitive.name == "scan":

@@ -1,31 +1,20 @@
-"""Which parameters are hidden matrices, for Muon, and which are gains and biases, for weight decay.
+"""Guesses from a traced forward pass the roles of the parameters that a model does not declare.
 
-The layers of `act` and of Flax know their roles, so a model that declares its head is taken at its word, and only a
-bare array in it is followed through the traced program. In a model that declares no head, every array is: names and
-shapes cannot tell the output layer from a hidden one. There, a hidden matrix is an operand of a matrix product or a
-convolution whose result goes on into a later layer's product.
+Names and shapes cannot tell an output layer from a hidden one, nor a stack of layers from one large layer. The
+computation can: a hidden matrix is an operand of a product whose result goes on into a later layer's product.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 from jax.extend import core
 
-from actbench.models.network import Leaf, Network
 from actbench.models.rewriting import CONVOLUTION
 from actbench.models.structure import Role
 
 Axes = tuple[int | None, ...]
-"""For each axis of a traced value, the axis of the parameter that it came from, or None."""
-
-
-class MatrixAxes(NamedTuple):
-    """The axes over which an array is used as a matrix. Any other axis numbers separate matrices, as in a stack."""
-
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+"""For each axis of a traced value, the axis of the parameter that it came from, counted back from the last, or None."""
 
 
 @dataclass(frozen=True)
@@ -39,51 +28,18 @@ class _Origin:
     """The parameters of the latest matrix products on the way to the value."""
 
 
-def hidden_matrices(network: Network) -> dict[str, MatrixAxes]:
-    """Return, by path, the matrices that are neither an embedding nor the head. Muon updates these."""
-    declared, undeclared = _declared(network)
-    found = {}
-    for leaf, role in declared:
-        if role.kind == "hidden":
-            axes = tuple(range(len(leaf.shape)))[-role.inputs - role.outputs :]
-            found[leaf.path] = MatrixAxes(axes[: role.inputs], axes[role.inputs :])
-    if undeclared:
-        walk = _walked(network)
-        found |= {
-            path: walk.matrices[path] for path in undeclared & walk.matrices.keys() & walk.feeding - walk.looked_up
-        }
-    return found
+def guess_roles(jaxpr: core.Jaxpr, ranks: Mapping[str, int], paths: Sequence[str]) -> dict[str, Role]:
+    """Return the role of each parameter in `ranks`.
 
-
-def used_as_vectors(network: Network) -> set[str]:
-    """Return the paths of the gains and biases that have several axes and are not named `scale` or `bias`.
-
-    A stack of a user's own norms has such gains. Weight decay spares them, as it does any other gain.
+    Args:
+        jaxpr: A forward pass, whose last argument is the model's input.
+        ranks: The number of axes of each parameter that may be a matrix, by its path.
+        paths: The path of each of the other arguments.
     """
-    _, undeclared = _declared(network)
-    if not undeclared:
-        return set()
-    walk = _walked(network)
-    return undeclared & walk.vectors - walk.matrices.keys() - walk.looked_up
-
-
-def _declared(network: Network) -> tuple[list[tuple[Leaf, Role]], set[str]]:
-    """Divide the parameters with several axes into those whose role is declared and the paths of all others."""
-    roles = network.structure.roles if network.structure.has_head else {}
-    leaves = [leaf for leaf in network.leaves if leaf.trained and leaf.decays]
-    declared = [(leaf, roles[leaf.path]) for leaf in leaves if leaf.path in roles]
-    return declared, {leaf.path for leaf in leaves} - roles.keys()
-
-
-def _walked(network: Network) -> "_Walk":
-    weights = network.abstract_weights()
-    leaves = jax.tree.leaves(network.map_params(lambda leaf: leaf))
-    traced = jax.make_jaxpr(lambda *args: network.apply(*args)[0])(weights, network.model_config.inputs(2))
-    origins = [_Origin(params={leaf.path: tuple(range(len(leaf.shape)))}) for leaf in leaves]
-    origins += [_Origin()] * len(jax.tree.leaves(weights.state)) + [_Origin(sees_input=True)]
-    walk = _Walk({leaf.path: len(leaf.shape) for leaf in leaves if leaf.decays})
-    walk.run(traced.jaxpr, origins)
-    return walk
+    origins = [_Origin(params={path: tuple(range(-ranks[path], 0))} if path in ranks else {}) for path in paths]
+    walk = _Walk(ranks)
+    walk.run(jaxpr, [*origins, _Origin(sees_input=True)])
+    return {path: walk.role(path) for path in ranks}
 
 
 class _Walk:
@@ -91,10 +47,17 @@ class _Walk:
 
     def __init__(self, ranks: Mapping[str, int]) -> None:
         self._ranks = ranks
-        self.matrices: dict[str, MatrixAxes] = {}
-        self.feeding: set[str] = set()
-        self.looked_up: set[str] = set()
-        self.vectors: set[str] = set()
+        self._matrices: dict[str, Role] = {}
+        self._feeding: set[str] = set()
+        self._looked_up: set[str] = set()
+        self._vectors: set[str] = set()
+
+    def role(self, path: str) -> Role:
+        if path in self._looked_up:
+            return Role("embedding")
+        if path in self._matrices:
+            return self._matrices[path]._replace(kind="hidden" if path in self._feeding else "head")
+        return Role("vector" if path in self._vectors else "other")
 
     def run(self, jaxpr: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
         known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
@@ -110,7 +73,7 @@ class _Walk:
         if name == "scan":
             return self._scan(equation, bodies[0], operands)
         if name == "gather" and operands[1].sees_input:
-            self.looked_up.update(operands[0].params)
+            self._looked_up.update(operands[0].params)
         if name in ("add", "sub", "mul", "div"):
             self._note_vectors(equation, operands)
         arguments = operands[1:] if name == "cond" else operands
@@ -126,7 +89,7 @@ class _Walk:
             shape, signal = equation.invars[side].aval.shape, equation.invars[1 - side].aval.shape
             is_gain = equation.primitive.name in ("mul", "div") and signal == equation.outvars[0].aval.shape
             if is_gain or sum(size > 1 for size in shape) <= 1:
-                self.vectors.update(operands[side].params)
+                self._vectors.update(operands[side].params)
 
     def _scan(self, equation: Any, body: Any, operands: list[_Origin]) -> list[_Origin]:
         """Walk the loop's body twice, so that a layer which feeds the next trip counts as hidden."""
@@ -146,12 +109,12 @@ class _Walk:
     def _product(self, equation: Any, operands: list[_Origin]) -> _Origin:
         merged, layer = _merged(operands), set()
         for side, operand in enumerate(operands[:2]):
-            for path in operand.params.keys() & self._ranks.keys():
+            for path, axes in operand.params.items():
                 layer.add(path)
-                if axes := _matrix_axes(equation, side, operand.params[path], self._ranks[path]):
-                    self.matrices.setdefault(path, axes)
+                if role := _as_matrix(equation, side, axes, self._ranks[path]):
+                    self._matrices.setdefault(path, role)
         if layer:
-            self.feeding |= merged.last_layers
+            self._feeding |= merged.last_layers
         return _Origin(merged.sees_input, {}, frozenset(layer) or merged.last_layers)
 
 
@@ -173,10 +136,10 @@ def _moved(equation: Any, axes: Axes) -> Axes:
     return axes if len(axes) == rank and name != "reshape" else ()
 
 
-def _matrix_axes(equation: Any, side: int, axes: Axes, rank: int) -> MatrixAxes | None:
+def _as_matrix(equation: Any, side: int, axes: Axes, rank: int) -> Role | None:
     """Return how a product uses a parameter. If its axes were lost, the last is taken for the outputs, as in Flax."""
     if not axes:
-        return MatrixAxes(tuple(range(rank - 1)), (rank - 1,))
+        return Role.of_kernel("hidden", rank - 1)
     if equation.primitive.name == CONVOLUTION:
         out, *summed = equation.params["dimension_numbers"][side]
         free = [out]
@@ -184,4 +147,4 @@ def _matrix_axes(equation: Any, side: int, axes: Axes, rank: int) -> MatrixAxes 
         summed, batch = (pair[side] for pair in equation.params["dimension_numbers"])
         free = [axis for axis in range(len(axes)) if axis not in (*summed, *batch)]
     inputs, outputs = (tuple(sorted(a for axis in group if (a := axes[axis]) is not None)) for group in (summed, free))
-    return MatrixAxes(inputs, outputs) if inputs and outputs else None
+    return Role("hidden", inputs, outputs) if inputs and outputs else None

@@ -26,15 +26,20 @@ class DeclaredSite(NamedTuple):
 
 
 class Role(NamedTuple):
-    """What a layer uses one of its arrays for. Gains and biases need no entry, since their names show what they are.
+    """What a model uses one of its arrays for.
 
-    The array's last axes are its `inputs` axes and then its `outputs` axes. Any axes before those number the copies in
-    a stack of layers.
+    Muon updates the hidden matrices, and weight decay spares the vectors, which are gains and biases. A matrix maps its
+    `inputs` axes to its `outputs` axes, both counted back from the last. Any other axis numbers the matrices of a stack.
     """
 
-    kind: Literal["hidden", "head", "embedding"]
-    inputs: int = 1
-    outputs: int = 1
+    kind: Literal["hidden", "head", "embedding", "vector", "other"]
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+    @classmethod
+    def of_kernel(cls, kind: Literal["hidden", "head"], inputs: int = 1, outputs: int = 1) -> "Role":
+        """Return the role of a kernel that ends with so many axes of inputs and then of outputs, as Flax's do."""
+        return cls(kind, tuple(range(-inputs - outputs, -outputs)), tuple(range(-outputs, 0)))
 
 
 @dataclass
@@ -80,15 +85,15 @@ def own_roles(layer: Any) -> dict[str, Role]:
     """The roles of one layer's own arrays, by name. A layer that is neither `act`'s nor Flax's gives none."""
     match layer:
         case Dense():
-            return {"kernel": Role("head" if layer.is_head else "hidden", layer.input_axes)}
+            return {"kernel": Role.of_kernel("head" if layer.is_head else "hidden", layer.input_axes)}
         case Embedding():
             return {"table": Role("embedding")}
         case nnx.Embed() | linen.Embed():
             return {"embedding": Role("embedding")}
         case nnx.Linear() | linen.Dense():
-            return {"kernel": Role("hidden")}
+            return {"kernel": Role.of_kernel("hidden")}
         case nnx.Conv() | linen.Conv():
-            return {"kernel": Role("hidden", np.size(layer.kernel_size) + 1)}
+            return {"kernel": Role.of_kernel("hidden", np.size(layer.kernel_size) + 1)}
         case nnx.LinearGeneral(out_features=outputs) | linen.DenseGeneral(features=outputs):
-            return {"kernel": Role("hidden", np.size(layer.axis), np.size(outputs))}
+            return {"kernel": Role.of_kernel("hidden", np.size(layer.axis), np.size(outputs))}
     return {}

@@ -11,7 +11,6 @@ import optax
 from actbench.config import TrainSettings
 from actbench.errors import InputError, unknown
 from actbench.models import Network, Tree
-from actbench.models.roles import hidden_matrices, used_as_vectors
 from actbench.plugins import BoundPlugin, FunctionRegistry
 from actbench.specs import parse_spec
 
@@ -99,11 +98,15 @@ class Optimizer:
     def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
         """Read the roles of the network's parameters. Weight decay spares biases, gains and learned knobs."""
         is_masked = train.weight_decay and not (train.decay_all or plugin)
-        spared = used_as_vectors(network) if is_masked else ()
+        spared = network.vectors if is_masked else ()
         decay_mask = network.map_params(lambda leaf: train.decay_all or (leaf.decays and leaf.path not in spared))
         if plugin or train.optimizer != "muon":
             return cls(train, plugin, decay_mask)
-        hidden = {path: optax.contrib.MuonDimensionNumbers(*axes) for path, axes in hidden_matrices(network).items()}
+        hidden = {
+            path: optax.contrib.MuonDimensionNumbers(role.inputs, role.outputs)
+            for path, role in network.roles.items()
+            if role.kind == "hidden"
+        }
         return cls(train, plugin, decay_mask, network.map_params(lambda leaf: hidden.get(leaf.path)))
 
     @property

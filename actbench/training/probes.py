@@ -18,7 +18,8 @@ from jax.extend.core import get_opaque_trace_state
 from actbench.data import Split
 from actbench.errors import brief
 from actbench.models import Weights
-from actbench.models.layers import SITE_SCOPE, Site, observing
+from actbench.models.layers import Site, observing
+from actbench.models.rewriting import in_site, within
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED
@@ -252,7 +253,8 @@ class Prober:
 
         # A transformation whose trace JAX has kept calls no observer, so only the jaxpr shows its sites.
         traced = jax.make_jaxpr(forward)()
-        self._has_unseen_sites |= _hides_site(traced.jaxpr)
+        outside = (equation for equation in traced.eqns if not in_site(equation))
+        self._has_unseen_sites |= any(in_site(inner) for equation in outside for inner in within(equation))
         return core.jaxpr_as_fun(traced)()
 
     def _sample(self, z: jax.Array) -> tuple[Any, Any]:
@@ -299,16 +301,6 @@ def _validation_examples(workload: Workload) -> Split | None:
     whole = len(val) - int(is_text and len(val) > 1 and bool((val.y[len(val) - 1 :] == UNSCORED).any()))
     count = min(whole, MOST_WINDOWS if is_text else MOST_EXAMPLES, workload.train.eval_examples or whole)
     return val.take(np.arange(count) * whole // count)
-
-
-def _hides_site(jaxpr: core.Jaxpr, nested: bool = False) -> bool:
-    """Whether a site lies in the body of one of the jaxpr's equations."""
-    return any(
-        nested
-        if SITE_SCOPE in str(equation.source_info.name_stack)
-        else any(_hides_site(body, True) for body in core.jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
 
 
 def column_sums(parts: Sequence[jax.Array]) -> list[jax.Array]:

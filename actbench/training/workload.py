@@ -12,7 +12,6 @@ from actbench.config import TrainSettings
 from actbench.data import TrainingData
 from actbench.models import Counts, Hyperparameters, ModelConfig, Network
 from actbench.models.layers import MOST_COORDINATES
-from actbench.models.roles import used_as_vectors
 from actbench.plugins import BoundPlugin, Source
 from actbench.records.spec import Treatment
 from actbench.target import Target
@@ -57,7 +56,7 @@ class Workload:
         applies: dict[Treatment, object] = {
             "batch statistics": any(leaf.is_statistic for leaf in network.leaves),
             "coordinates": train.dtype == "bfloat16" and self._has_coordinates(),
-            "decay by role": decays and self.model_config.model.family.source and used_as_vectors(network),
+            "decay by role": decays and self.model_config.model.family.source and network.vectors,
         }
         return tuple(treatment for treatment, does in applies.items() if does)
 

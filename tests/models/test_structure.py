@@ -11,12 +11,21 @@ from actbench.errors import InputError
 from actbench.models import MODELS, Network
 from actbench.models.budget import count
 from actbench.models.rewriting import recomputed
-from actbench.models.roles import hidden_matrices, used_as_vectors
 from tests.models.building import SMALL, model_config, small_model_config
 from tests.models.test_large_runs import Step, assert_close, first_job
 from tests.small import ONE_ARM
 
 MATRIX = ((0,), (1,))
+
+
+def hidden_matrices(network):
+    """The axes of each hidden matrix's inputs and outputs, counted from the first."""
+    ranks = {leaf.path: len(leaf.shape) for leaf in network.leaves}
+    return {
+        path: tuple(tuple(ranks[path] + axis for axis in axes) for axes in (role.inputs, role.outputs))
+        for path, role in network.roles.items()
+        if role.kind == "hidden"
+    }
 
 
 @pytest.mark.parametrize("arguments", ["", "tied=False"])
@@ -69,9 +78,10 @@ def test_a_built_in_familys_roles_need_no_trace_and_agree_with_one(family, monke
     network = Network(small_model_config(family, activation="swiglu"))
     with monkeypatch.context() as patch:
         patch.setattr(network, "forward", lambda *_, **__: pytest.fail("the model was traced"))
-        declared = hidden_matrices(network), used_as_vectors(network)
+        declared = hidden_matrices(network), network.vectors
     network.structure.has_head = False
-    assert declared == (hidden_matrices(network), used_as_vectors(network))
+    undeclared = Network(network.model_config)
+    assert declared == (hidden_matrices(undeclared), undeclared.vectors)
 
 
 def test_a_model_declares_its_sites_blocks_and_head():

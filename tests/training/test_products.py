@@ -7,9 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from actbench.models.rewriting import within
 from actbench.training.cpu import TRANSPOSING
 from actbench.training.program import Program
 from tests.small import ONE_ARM
+
+
+def is_rewritten(jaxpr):
+    return any(TRANSPOSING.matches(each) for equation in jaxpr.eqns for each in (equation, *within(equation)))
 
 
 def gradient(weights, x, upstream):
@@ -38,7 +43,7 @@ def test_the_gradient_is_numpys(function, shape, left_is_copied):
     weights, x, upstream = arrays(*shape)
     rewritten = jax.jit(functools.partial(TRANSPOSING.call, function))
     assert "contracting_dims = [0] x [0]" in jax.jit(function).lower(weights, x, upstream).as_text()
-    assert TRANSPOSING.applies_to(jax.make_jaxpr(function)(weights, x, upstream).jaxpr)
+    assert is_rewritten(jax.make_jaxpr(function)(weights, x, upstream).jaxpr)
     assert ("contracting_dims = [0] x [0]" not in rewritten.lower(weights, x, upstream).as_text()) == left_is_copied
     with jax.default_matmul_precision("highest"):
         found = rewritten(weights, x, upstream)
@@ -47,7 +52,7 @@ def test_the_gradient_is_numpys(function, shape, left_is_copied):
 
 @pytest.mark.parametrize("kind", [(200, 3, 100), (128, 784, 256), (200, 128, 341), (20, 7, 9, jnp.bfloat16)], ids=str)
 def test_other_products_stay_as_they_are(kind):
-    assert not TRANSPOSING.applies_to(jax.make_jaxpr(gradient)(*arrays(*kind)).jaxpr)
+    assert not is_rewritten(jax.make_jaxpr(gradient)(*arrays(*kind)).jaxpr)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's products are rewritten")
