@@ -1,4 +1,4 @@
-"""Trains a list of runs on this machine, and writes their records."""
+"""Runs a study's stages on this machine. It trains packs of runs on a pool of threads, and writes their records."""
 
 import concurrent.futures
 import contextlib
@@ -6,40 +6,39 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from actbench.analysis.cells import StageRun
 from actbench.errors import brief, concerning
-from actbench.records import Manifest, RunRecord
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.profiling import pace, profile
 from actbench.study.progress import Progress
 from actbench.study.testing import take_look
-from actbench.target import Target, is_out_of_memory, unused_accelerator
+from actbench.target import is_out_of_memory, unused_accelerator
 from actbench.training import cost, packing
 from actbench.training.batches import SharedOrders
 from actbench.training.checkpoints import Background, Checkpoints
 from actbench.training.compiling import compiling_ahead
 from actbench.training.loop import Pack, TrainedRun, train
-from actbench.training.program import Program
 from actbench.training.programs import Programs
 from actbench.training.workload import Job, Workload
 
 
-def jobs_of(plan: Plan, runs: Iterable[StageRun]) -> Iterator[tuple[Workload, Job]]:
-    """Return the workload and the job of each of these runs of the plan."""
-    return (plan.arm_of(run).job(run.trial, run.seed, run.stage != "tune") for run in runs)
-
-
 class ThisMachine:
-    """Runs every stage in this process. `Cluster` has the same interface, and sends the work to workers."""
+    """Runs every stage in this process. `Cluster` has the same interface, and sends the work to workers.
+
+    It keeps the compiled programs, so a later stage compiles nothing. `cores` is this process's share of the machine's
+    cores, if it does not have all of them.
+    """
 
     def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress, cores: int | None = None) -> None:
         self.name = plan.target.name
+        self.programs = Programs(plan.manifest)
         self._plan, self._folder, self._progress = plan, folder, progress
-        self._executor = LocalExecutor(folder, plan.manifest, progress, cores)
+        self._target = dataclasses.replace(plan.target, cores=cores or plan.target.cores)
+        self._execution, self._constant_val = plan.manifest.settings.execution, plan.manifest.data.constant_val
         if warning := unused_accelerator(plan.target):
             progress.warn(warning)
 
@@ -53,62 +52,37 @@ class ThisMachine:
         """Switch to another plan with the same data and execution settings, and keep the compiled programs."""
         self._plan = plan
 
-    def train(self, due: list[StageRun]) -> Mapping[str, str]:
-        self._executor.run(jobs_of(self._plan, due))
-        return {}
-
     def pace(self) -> None:
-        pace(self._plan, self._folder, self._progress, self._executor.programs)
+        pace(self._plan, self._folder, self._progress, self.programs)
 
     def profile(self) -> None:
-        profile(self._plan, self._folder, self._progress, self._executor.programs)
+        profile(self._plan, self._folder, self._progress, self.programs)
 
     def look(self) -> None:
-        take_look(self._plan, self._folder, self._progress, self._executor.programs)
-
-
-class LocalExecutor:
-    """Trains packs of runs on a pool of threads. It keeps their programs, so a later stage compiles nothing.
-
-    Args:
-        folder: The study folder that records and checkpoints go into.
-        manifest: The manifest of the study.
-        progress: Receives warnings, and the steps and runs that are finished.
-        cores: This process's share of the machine's cores, if it does not have all of them.
-    """
-
-    def __init__(self, folder: StudyFolder, manifest: Manifest, progress: Progress, cores: int | None = None) -> None:
-        self.programs = Programs(manifest)
-        self._folder = folder
-        self._cores = cores
-        self._manifest = manifest
-        self._progress = progress
+        take_look(self._plan, self._folder, self._progress, self.programs)
 
     @fixed_settings()
-    def run(self, work: Iterable[tuple[Workload, Job]]) -> None:
+    def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. On KeyboardInterrupt, those in progress save a checkpoint before it is raised again."""
         groups: dict[Workload, list[Job]] = {}
-        for workload, job in work:
+        for run in due:
+            workload, job = self._plan.arm_of(run).job(run.trial, run.seed, run.stage != "tune")
+            if workload not in groups:
+                with concerning(run.arm.label):
+                    cost.require_fit(self.programs.of(workload), job)
             groups.setdefault(workload, []).append(job)
-        if not groups:
-            return
-        target = next(iter(groups)).target
-        target = dataclasses.replace(target, cores=self._cores or target.cores)
-        for workload, (job, *_) in groups.items():
-            arm = next((arm for arm in self._manifest.arms if arm.owns(job.id)), None)
-            with concerning(arm.label if arm else ""):
-                cost.require_fit(self.programs.of(workload), job)
         # Arms take turns, so that a partial study is balanced.
         turns = itertools.zip_longest(*(self._packs(workload, jobs) for workload, jobs in groups.items()))
         packs = [pack for turn in turns for pack in turn if pack]
         seeds = (seed for pack in packs for seed in {job.seed for job in pack.jobs})
-        orders = SharedOrders(seeds, 1 if target.is_cpu else target.cores)
+        orders = SharedOrders(seeds, 1 if self._target.is_cpu else self._target.cores)
         with compiling_ahead(_compilations(packs)):
-            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs], target)
+            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs])
+        return {}
 
-    def _train_all(self, packs: list[Pack], target: Target) -> None:
+    def _train_all(self, packs: list[Pack]) -> None:
         packed = {(pack.program.workload, (pack.program.stack_size, pack.program.devices)) for pack in packs}
-        pool = thread_pool(packing.workers(list(packed), self._manifest.settings.execution, target))
+        pool = thread_pool(packing.workers(list(packed), self._execution, self._target))
         stop, writer, started = threading.Event(), Background(), {}
         try:
             for pack in packs:
@@ -132,7 +106,7 @@ class LocalExecutor:
 
     def _packs(self, workload: Workload, jobs: list[Job]) -> list[Pack]:
         """Group a workload's jobs into packs. Runs that share a checkpoint stay together, even on another device."""
-        usual, execution = self.programs.of(workload), self._manifest.settings.execution
+        usual, execution = self.programs.of(workload), self._execution
         saved: dict[int, int | None] = {}
         if execution.packing in ("auto", "stacked") and not execution.stack_size:
             sizes = [usual.stack_size, None, *range(1, packing.MOST_STACKED * usual.devices + 1)]
@@ -143,9 +117,7 @@ class LocalExecutor:
             if size != usual.stack_size:
                 program = self.programs.of(workload, packing.stack_of(size, workload.target) if size else (None, 1))
             ends = [start + program.lanes, *(first for first in saved if start not in saved and first > start)]
-            packs.append(
-                Pack(program, jobs[start : min(ends)], self._manifest.data.constant_val, self.programs.prober(program))
-            )
+            packs.append(Pack(program, jobs[start : min(ends)], self._constant_val, self.programs.prober(program)))
             start = min(ends)
         return packs
 
@@ -202,8 +174,8 @@ class LocalExecutor:
                     f"A stack of {program.lanes} runs ran out of memory, and its checkpoint is kept. "
                     "If that lasts, lower execution.stack_size to train them from step 0."
                 )
-            splits = too_large and not continues
-            outcomes = [] if splits else [TrainedRun(_crash(program, job, error), None) for job in pack.jobs]
+            crashes = (pack.record(job, status="crashed", error=brief(error)) for job in pack.jobs)
+            outcomes = [] if too_large and not continues else [TrainedRun(record, None) for record in crashes]
         if outcomes:
             return writer.submit(write)
         # Retry outside `except`, whose traceback keeps the stack's arrays alive.
@@ -221,14 +193,3 @@ def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:
     for prober, job in {pack.prober: job for pack in packs for job in pack.jobs if job.reported}.items():
         if prober:
             yield functools.partial(prober.compile, job)
-
-
-def _crash(program: Program, job: Job, error: Exception) -> RunRecord:
-    return RunRecord(
-        id=job.id,
-        status="crashed",
-        seed=job.seed,
-        learning_rate=job.learning_rate,
-        environment=program.environment,
-        error=brief(error),
-    )

@@ -29,7 +29,7 @@ class Role(NamedTuple):
     """What a model uses one of its arrays for.
 
     Muon updates the hidden matrices, and weight decay spares the vectors, which are gains and biases. A matrix maps its
-    `inputs` axes to its `outputs` axes, both counted back from the last. Any other axis numbers the matrices of a stack.
+    `inputs` axes to its `outputs` axes, both counted back from the last. Other axes number the matrices of a stack.
     """
 
     kind: Literal["hidden", "head", "embedding", "vector", "other"]

@@ -161,12 +161,10 @@ def merit(metric: Metric, totals: Totals) -> jax.Array:
 
 def metrics_of(scorer: Scorer, totals: Totals) -> dict[str, np.ndarray]:
     """Return each lane's metrics in float64, from totals that have come to the host."""
-    means = {
-        name: np.where(np.isfinite(sums), np.asarray(sums, np.float64) / totals.predictions, totals.means[name])[
-            :, None
-        ]
-        for name, sums in totals.sums.items()
-    }
+    means = {}
+    for name, sums in totals.sums.items():
+        exact = np.asarray(sums, np.float64) / totals.predictions
+        means[name] = np.where(np.isfinite(sums), exact, totals.means[name])[:, None]
     with np.errstate(all="ignore"):
         return {
             name: np.asarray(totals.others[name], np.float64) if name in totals.others else metric.compute(means)

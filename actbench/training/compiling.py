@@ -127,49 +127,74 @@ def resident(array: Any, sharding: jax.sharding.Sharding | None = None) -> jax.A
         return _copies[key]
 
 
+@dataclass(frozen=True)
+class Placement:
+    """How a program's arrays are divided among devices: a stack divides its lanes, and a single run its batch.
+
+    With one device, every sharding is None.
+    """
+
+    backend: Backend
+    stacked: bool
+    devices: int
+    shards_state: bool
+    """Whether a single run on several devices also divides each matrix of its parameters and its optimiser's state."""
+
+    @functools.cached_property
+    def divided(self) -> NamedSharding | None:
+        """The sharding that splits an array's first axis over the devices."""
+        return self._sharding("devices")
+
+    @functools.cached_property
+    def shared(self) -> NamedSharding | None:
+        """The sharding that gives every device a copy."""
+        return self._sharding()
+
+    @property
+    def lanes(self) -> NamedSharding | None:
+        """The sharding of an array that has one row for each lane."""
+        return self.divided if self.stacked else self.shared
+
+    def of(self, tree: Any) -> Any:
+        """Return the shardings, as `jax.device_put` takes them, of a tree whose arrays have one row for each lane."""
+        return jax.tree.map(self._by_shape, tree) if self.shards_state else self.lanes
+
+    def _by_shape(self, array: Any) -> NamedSharding | None:
+        """Split a matrix's longest axis that divides. Only the shape decides, so its moments are split as it is."""
+        axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
+        if array.ndim < 3 or not axes:
+            return self.shared
+        return self._sharding(*[None] * max(axes, key=lambda axis: array.shape[axis]), "devices")
+
+    def _sharding(self, *axes: str | None) -> NamedSharding | None:
+        return NamedSharding(self.backend.target.mesh(self.devices), PartitionSpec(*axes)) if self.devices > 1 else None
+
+
 class LaneFunction:
     """A function of one run, compiled to take several. Threads that call it at once share one compilation.
 
     The first `per_run` arguments and all results have a leading axis with one lane for each run. The other arguments
-    are shared by all lanes.
+    are shared by all lanes. A stack's lanes go through `vmap`, and a single run's function runs as it is written.
 
-    Args:
-        function: The function of one run.
-        per_run: The number of arguments that differ between lanes.
-        stacked: Whether the lanes go through `vmap`. If not there is one, and the function runs as it is written.
-        target: The devices that it is built for.
-        donate: Whether a call may reuse the buffers of its first argument.
-        sharding: The sharding of all results, or a function that gives each result's.
-        options: XLA's options.
+    With `donate`, a call may reuse the buffers of its first argument. `kind` is for `Backend.compiler_options`.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        per_run: int,
-        stacked: bool,
-        target: Target,
-        *,
-        donate: bool = False,
-        sharding: jax.sharding.Sharding | Callable[[Any], Any] | None = None,
-        options: dict[str, Any] | None = None,
+        self, placement: Placement, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
     ) -> None:
 
         def over_lanes(*args: Any) -> Any:
             own, shared = args[:per_run], args[per_run:]
-            if stacked:
+            if placement.stacked:
                 return jax.vmap(lambda own: function(*own, *shared))(own)
             result = function(*jax.tree.map(lambda array: array[0], own), *shared)
             result = jax.tree.map(lambda array: array[None], result)
-            if callable(sharding):
-                return jax.lax.with_sharding_constraint(result, jax.tree.map(sharding, result))
-            return result
+            return jax.lax.with_sharding_constraint(result, placement.of(result)) if placement.shards_state else result
 
-        for_all = None if callable(sharding) else sharding
+        for_all = None if placement.shards_state else placement.lanes
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)
-        self._target = target
-        self._options = options
-        self._sharding = sharding
+        self._placement, self._target = placement, placement.backend.target
+        self._options = placement.backend.compiler_options(**kind)
         self._tracing, self._compiling = threading.Lock(), threading.Lock()
         self._traced: jax.stages.Traced | None = None
         self._compiled: jax.stages.Compiled | None = None
@@ -178,8 +203,7 @@ class LaneFunction:
 
     def results(self, *args: Any) -> Any:
         """Return the results' shapes, dtypes and shardings. Arguments may be abstract, as in `lower` and `compile`."""
-        sharding, arrays = self._sharding, self._trace(*args).out_info
-        return jax.tree.map(lambda array: abstract(array, sharding(array) if callable(sharding) else sharding), arrays)
+        return jax.tree.map(lambda array: abstract(array, self._placement.of(array)), self._trace(*args).out_info)
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
         """Lower the function for its target, whose devices need not be there."""
@@ -215,60 +239,3 @@ def _noted(key: str, seconds: float | None) -> float | None:
             return float(file.read_text())
         write_bytes(file, str(seconds).encode())
     return seconds
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How a program's arrays are divided among devices: a stack divides its lanes, and a single run its batch.
-
-    With one device, every sharding is None.
-    """
-
-    backend: Backend
-    stacked: bool
-    devices: int
-    shards_state: bool = False
-    """Whether a single run also divides each of its matrices, in the parameters and in the optimiser's state."""
-
-    @functools.cached_property
-    def divided(self) -> NamedSharding | None:
-        """The sharding that splits an array's first axis over the devices."""
-        return self._sharding(PartitionSpec("devices"))
-
-    @functools.cached_property
-    def shared(self) -> NamedSharding | None:
-        """The sharding that gives every device a copy."""
-        return self._sharding(PartitionSpec())
-
-    @property
-    def lanes(self) -> NamedSharding | None:
-        """The sharding of an array that has one row for each lane."""
-        return self.divided if self.stacked else self.shared
-
-    def of(self, tree: Any) -> Any:
-        """Return the shardings, as `jax.device_put` takes them, of a tree whose arrays have one row for each lane."""
-        return jax.tree.map(self._by_shape, tree) if self._divides_matrices else self.lanes
-
-    def function(
-        self, function: Callable[..., Any], per_run: int = 1, donate: bool = False, **kind: bool
-    ) -> LaneFunction:
-        """Prepare a function of one run for this placement. `kind` holds keywords of `Backend.compiler_options`."""
-        options = self.backend.compiler_options(**kind)
-        sharding = self._by_shape if self._divides_matrices else self.lanes
-        return LaneFunction(
-            function, per_run, self.stacked, self.backend.target, donate=donate, sharding=sharding, options=options
-        )
-
-    @property
-    def _divides_matrices(self) -> bool:
-        return self.shards_state and not self.stacked and self.devices > 1
-
-    def _by_shape(self, array: Any) -> NamedSharding | None:
-        """Split a matrix's longest axis that divides. Only the shape decides, so its moments are split as it is."""
-        axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
-        if array.ndim < 3 or not axes:
-            return self.shared
-        return self._sharding(PartitionSpec(*[None] * max(axes, key=lambda axis: array.shape[axis]), "devices"))
-
-    def _sharding(self, spec: PartitionSpec) -> NamedSharding | None:
-        return NamedSharding(self.backend.target.mesh(self.devices), spec) if self.devices > 1 else None

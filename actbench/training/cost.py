@@ -17,7 +17,8 @@ from actbench.models import Weights
 from actbench.records import Cost
 from actbench.target import Target, is_out_of_memory
 from actbench.training import packing
-from actbench.training.compiling import abstract, compiling_ahead, resident
+from actbench.training.compiling import LaneFunction, abstract, compiling_ahead, resident
+from actbench.training.evaluation import model_of
 from actbench.training.program import Program
 from actbench.training.step import predicted
 from actbench.training.workload import Job, Workload
@@ -106,13 +107,9 @@ class _Subject:
         self._batch = np.resize(workload.data.sample.x, (workload.train.micro_batch, *workload.data.sample.x.shape[1:]))
 
         def forward(weights: Weights, x: jax.Array) -> jax.Array:
-            def model(inputs: jax.Array) -> jax.Array:
-                return program.network.apply(weights, inputs)[0]
+            return predicted(workload.data.task, model_of(workload, program.network, weights), workload.data.inputs(x))
 
-            with workload.precision():
-                return predicted(workload.data.task, model, workload.data.inputs(x))
-
-        self._forward = placement.function(placement.backend.forward(forward))
+        self._forward = LaneFunction(placement, placement.backend.forward(forward))
         self._steps = self._calls = 1
         self.rounds: list[tuple[float, float]] = []
 

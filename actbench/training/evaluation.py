@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from actbench.data import Split
 from actbench.data.scaling import blocks
 from actbench.models import Network, Tree, Weights
 from actbench.records import Scores
-from actbench.tasks.heads import Language
+from actbench.tasks.heads import Language, Model
 from actbench.tasks.metrics import Columns, example_count, summarise
 from actbench.tasks.scoring import Scorer, Totals, merit, totals_of
 from actbench.training.batches import read_ahead
@@ -101,6 +101,16 @@ def evaluation_batch_size(workload: Workload) -> int:
     return int(-(-examples // -(-examples // most)))
 
 
+def model_of(workload: Workload, network: Network, weights: Weights) -> Model:
+    """Return the model with these weights, as it is evaluated."""
+
+    def model(inputs: jax.Array) -> jax.Array:
+        with workload.precision():
+            return network.apply(weights, jnp.asarray(inputs))[0]
+
+    return model
+
+
 class Evaluator:
     """Scores every example of a split exactly once, for weights with one lane for each run.
 
@@ -115,26 +125,22 @@ class Evaluator:
         self._scorer, self._streamed = workload.scorer, workload.data.streamed
         data, scorer = workload.data, workload.scorer
         self._batch = abstract((data.sample.x[0], data.sample.y[0]), placement.shared, (self._batch_size,))
-
-        def forward(weights: Weights, inputs: jax.Array) -> jax.Array:
-            with workload.precision():
-                return network.apply(weights, jnp.asarray(inputs))[0]
+        model = functools.partial(model_of, workload, network)
 
         def columns(outputs: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
             return scorer.columns(outputs, y), jnp.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
 
         def score(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
-            model = functools.partial(forward, weights)
-            return per_example(data.task, columns, model, data.inputs(x), y)
+            return per_example(data.task, columns, model(weights), data.inputs(x), y)
 
         def objective(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
-            return example_losses(workload.objective, functools.partial(forward, weights), data.inputs(x), y)
+            return example_losses(workload.objective, model(weights), data.inputs(x), y)
 
         def predict(weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return data.task.in_own_units(forward(weights, data.inputs(x)), y)
+            return data.task.in_own_units(model(weights)(data.inputs(x)), y)
 
         self._score, self._losses, self._predict = (
-            placement.function(placement.backend.forward(function)) for function in (score, objective, predict)
+            LaneFunction(placement, placement.backend.forward(function)) for function in (score, objective, predict)
         )
 
     def __call__(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Evaluation:
@@ -142,7 +148,7 @@ class Evaluator:
         columns |= {name: np.broadcast_to(own, finite.shape) for name, own in _of_data(self._scorer, split).items()}
         return Evaluation(columns, (finite & np.isfinite(columns["loss"])).all(axis=1))
 
-    def on_device(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Any:
+    def on_device(self, weights: Weights, split: Split, stop: threading.Event | None) -> Any:
         """Return the columns, and whether each example's outputs are finite, still padded and without blocking."""
         return jax.tree.map(lambda *parts: _concatenated(parts), *self._batches(self._score, weights, split, stop))
 
@@ -152,14 +158,11 @@ class Evaluator:
         scores = self._score.results(weights, *self._batch)
         return jax.tree.map(lambda column: column.update(shape=(len(column), padded)), scores)
 
-    def compilations(self, weights: Callable[[], Weights]) -> list[Callable[[], object]]:
-        """Return the compilations that training needs. `weights` is a function that returns abstract weights."""
-        functions = [self._score] if self._objective.is_task_loss else [self._score, self._losses]
-
-        def compile(function: LaneFunction) -> None:
-            function.compile(weights(), *self._batch)
-
-        return [functools.partial(compile, function) for function in functions]
+    def compile(self, weights: Weights) -> None:
+        """Compile what training needs, for these abstract weights."""
+        self._score.compile(weights, *self._batch)
+        if not self._objective.is_task_loss:
+            self._losses.compile(weights, *self._batch)
 
     def training_loss(
         self, weights: Weights, split: Split, evaluation: Evaluation, jobs: Sequence[Job] = ()
@@ -277,7 +280,7 @@ class Validator:
         self._workload, self._network, self._evaluate, self._placement = workload, network, evaluate, placement
         self._val = workload.data.val_subset(workload.train.eval_examples)
         self._selects = workload.train.select == "best"
-        self._review = placement.function(self._reviewed, per_run=3, donate=True, minor=True)
+        self._review = LaneFunction(placement, self._reviewed, per_run=3, donate=True, minor=True)
 
     def __call__(
         self, best: Best | None, weights: Weights, eligible: bool, stop: threading.Event | None = None

@@ -51,6 +51,11 @@ class Pack:
         """The job of each lane. The last is repeated to fill the stack, since a smaller stack would compile again."""
         return [*self.jobs, *[self.jobs[-1]] * (self.program.lanes - len(self.jobs))]
 
+    def record(self, job: Job, **outcome: Any) -> RunRecord:
+        """Return the record of one of the jobs, with these further fields."""
+        environment = self.program.environment
+        return RunRecord(id=job.id, seed=job.seed, learning_rate=job.learning_rate, environment=environment, **outcome)
+
 
 def train(
     pack: Pack,
@@ -367,12 +372,9 @@ def results(
     for lane, job in enumerate(pack.jobs):
         done, column = history.alive[lane], history.selected[lane]
         val = whole[lane] if whole else history.scores(lane, column)
-        record = RunRecord(
-            id=job.id,
+        record = pack.record(
+            job,
             status="done" if done else "diverged",
-            seed=job.seed,
-            learning_rate=job.learning_rate,
-            environment=program.environment,
             signature=job.signature,
             val=val if done else pack.constant_val,
             initial_val=history.scores(lane, 0),

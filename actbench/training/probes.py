@@ -23,7 +23,7 @@ from actbench.models.rewriting import in_site, within
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED
-from actbench.training.compiling import abstract, resident
+from actbench.training.compiling import LaneFunction, abstract, resident
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
@@ -114,8 +114,8 @@ class Prober:
         self.examples = sum(len(x) for x, _ in self._train_batches)
         self._keep = -(-keep // len(self._train_batches))
         minor = workload.counts.flops * len(val or ()) / workload.train.batch_size < _MINOR_FLOPS
-        self._of_inputs = placement.function(self._input_pass)
-        self._of_outputs = placement.function(program.backend.forward(self._output_pass), per_run=2, minor=minor)
+        self._of_inputs = LaneFunction(placement, self._input_pass)
+        self._of_outputs = LaneFunction(placement, program.backend.forward(self._output_pass), per_run=2, minor=minor)
         self._no_rounding = np.zeros((program.lanes, MOST_SITES), np.float32)
         # Tracing the two passes fills these in.
         self._input_sites: list[str] = []

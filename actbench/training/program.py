@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench.config import ExecutionSettings, TrainSettings
@@ -64,34 +63,30 @@ class Program:
         self.lanes = stack_size or 1
         self.environment = _environment(self.target, workload.train, stack_size, devices, execution.deterministic)
         self.backend = backend_for(self.target, execution)
-        shards_state = devices > 1 and packing.shards_state(workload, execution)
+        shards_state = stack_size is None and devices > 1 and packing.shards_state(workload, execution)
         self.placement = placement = Placement(self.backend, stack_size is not None, devices, shards_state)
-        self.network = Network(
-            workload.model_config, self.backend.kernels(workload), "coordinates" in workload.treatments
-        )
-        self.learner = Learner.of(workload, self.network)
+        kernels, float32_inputs = self.backend.kernels(workload), "coordinates" in workload.treatments
+        self.network = network = Network(workload.model_config, kernels, float32_inputs)
+        self.learner = Learner.of(workload, network)
         self._measures = "batch statistics" in workload.treatments
-        self.has_batch_statistics = self._measures or bool(
-            nnx.state(workload.model_config.abstract_model[0], nnx.BatchStat)
-        )
+        self.has_batch_statistics = self._measures or any(leaf.in_batch_stats for leaf in network.leaves)
         self.chunk_steps, self.static_length = _chunk_steps(workload, self.lanes)
         self.chunks_ahead = 0 if self.target.is_cpu else 1
         """The number of chunks that are queued behind the one whose results the host waits for."""
 
-        self.evaluate = Evaluator(workload, self.network, placement)
-        self.validate = Validator(workload, self.network, self.evaluate, placement)
-        initial = functools.partial(init_state, self.network, self.learner.optimizer)
-        self._init = placement.function(initial, per_run=4, minor=True)
+        self.evaluate = Evaluator(workload, network, placement)
+        self.validate = Validator(workload, network, self.evaluate, placement)
         self._pretrained = workload.model_config.model.pretrained
-        self._measure = placement.function(
-            self.backend.forward(functools.partial(measured_state, workload, self.network))
-        )
+        initial = functools.partial(init_state, network, self.learner.optimizer)
+        self._init = LaneFunction(placement, initial, per_run=4, minor=True)
+        measure = functools.partial(measured_state, workload, network)
+        self._measure = LaneFunction(placement, self.backend.forward(measure))
         kind = {"single_threaded": single_threaded, "remat": workload.train.remat}
         self._any_chunk, static_chunk = (
-            placement.function(functools.partial(self._chunk, static), per_run=2, donate=True, **kind)
+            LaneFunction(placement, functools.partial(self._chunk, static), per_run=2, donate=True, **kind)
             for static in (False, True)
         )
-        self.full_chunk: LaneFunction = static_chunk if self.static_length else self._any_chunk
+        self.full_chunk = static_chunk if self.static_length else self._any_chunk
         """The program for `chunk_steps` steps."""
 
     def init(self, jobs: Sequence[Job]) -> TrainState:
@@ -167,7 +162,7 @@ class Program:
         return [
             lambda: self.compiled_chunk(job),
             lambda: self._init.compile(*self._init_arguments(job)),
-            *self.evaluate.compilations(weights),
+            lambda: self.evaluate.compile(weights()),
             lambda: self.validate.compile(weights()),
             *[lambda: self._measure.compile(weights(), *self._measured_on())] * self._measures,
         ]

@@ -11,8 +11,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from actbench.analysis.cells import StageRun
 from actbench.config import load_config
-from actbench.executors.local import LocalExecutor
+from actbench.executors.local import ThisMachine
 from actbench.store import StudyFolder, write_bytes
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
@@ -28,9 +29,10 @@ def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
     """A sweep also returns the allocator's peak without the data set, and the seconds of its compiled steps alone."""
     plan = make_plan(load_config(folder / "config.py", overrides))
     (arm,), study = plan.arms, StudyFolder(tempfile.mkdtemp(dir=folder))
-    work = [arm.job(arm.record.swap, seed) for seed in plan.manifest.settings.seeds]
-    executor, jobs = LocalExecutor(study, plan.manifest, Progress()), [job for _, job in work]
-    program = executor.programs.of(work[0][0])
+    due = [StageRun("swap", arm.record, arm.record.swap, seed) for seed in plan.manifest.settings.seeds]
+    workloads, jobs = zip(*(arm.job(run.trial, run.seed) for run in due), strict=True)
+    machine = ThisMachine(plan, study, Progress())
+    program = machine.programs.of(workloads[0])
     assert program.lanes == len(jobs), f"{len(jobs)} runs were packed into stacks of {program.lanes}"
     indices = export(program, jobs, folder)
 
@@ -39,14 +41,14 @@ def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
 
     def timed() -> None:
         began = time.perf_counter()
-        executor.run(work)
+        machine.train(due)
         seconds.append(time.perf_counter() - began)
 
     def sweep() -> tuple[float, ...]:
         nonlocal peak
         done = len(seconds)
         if done == 1:  # The first sweep's peak is that of autotuning.
-            peak = cost.allocator_peak(timed, 0)
+            peak = cost.allocator_peak(plan.target, timed, 0)
         if len(seconds) == done:
             timed()
         records = [study.run(job.id) for job in jobs]
