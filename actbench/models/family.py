@@ -42,12 +42,12 @@ class Family:
     source: Source | None = None
 
     def parameters_under(self, table: Defaults, task: str | None = None) -> dict[str, inspect.Parameter]:
-        """Return the arguments that a config can set. The table has the defaults of a built-in family."""
-        found = dict(_signature(self.build)[len(_GIVEN) :])
-        if self.source:
-            return found
-        defaults = default_arguments(table, self.name, task)
-        return {name: found[name].replace(default=_checked(found[name], defaults[name])) for name in found}
+        """Return the arguments that a config can set. A built-in family's defaults in the table replace its own."""
+        defaults = {} if self.source else default_arguments(table, self.name, task)
+        return {
+            name: parameter.replace(default=_checked(parameter, defaults[name])) if name in defaults else parameter
+            for name, parameter in _signature(self.build)[len(_GIVEN) :]
+        }
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:

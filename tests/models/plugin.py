@@ -252,13 +252,20 @@ def declared(act, in_shape, out_dim, rngs, width=8, penalty=0.0):
 
 
 @actbench.model
-def linen_declared(act, in_shape, out_dim, rngs, width=8, context=7, penalty=0.0):
+def linen_declared(act, in_shape, out_dim, rngs, width=8, context=7, penalty=0.0, of_logits=False):
     class Net(nn.Module):
         @nn.compact
         def __call__(self, tokens):
             x = nn.Conv(width, (2,), padding="CAUSAL", name="mix")(nn.Embed(out_dim, width)(tokens))
             x = act.blocks(2, lambda index: act.dense(width, width, name=f"block{index}"))(x)
             outputs = act.head(width, out_dim)(x)
-            return act.penalized(outputs, size=penalty * jnp.square(x).mean()) if penalty else outputs
+            size = jnp.square(outputs if of_logits else x).mean()
+            return act.penalized(outputs, size=penalty * size) if penalty else outputs
 
     return Net()
+
+
+@actbench.loss
+def mirrored(model, x, y):
+    """It calls the model twice, and never on the batch itself."""
+    return jnp.square(model(-x) - model(2 * x)).mean(axis=-1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from actbench.errors import InputError
-from actbench.models import Network
+from actbench.models import MODELS, Network
 from actbench.models.budget import count
 from actbench.models.families import llama
 from actbench.models.layers import observing
@@ -170,14 +170,22 @@ def test_the_initialisers_of_a_linen_model_are_not_taken_for_dropout(small, plug
     assert small.plan(f"plugins={plugin}", f"models={model}", "activations=relu").manifest.warnings == ()
 
 
-def test_a_copy_of_the_llama_family_is_a_users_model(tmp_path):
-    """The manual suggests such a copy, so the names that the file imports are public."""
+COPIED_ARGUMENTS = (
+    "width=8, depth=2, heads=2, kv_heads=2, hidden=32, context=6, qk_norm=False, tied=True, head_width=None, "
+    "rope_base=10000.0, rope_frequencies=(), norm='rms', norm_epsilon=1e-5, dropout=0.0, bias=False,"
+)
+
+
+@pytest.mark.parametrize("decorator", ['actbench.model(adjusts="hidden")', 'builtin("Copy", adjusts="hidden")'])
+def test_a_copy_of_the_llama_family_is_a_users_model(tmp_path, monkeypatch, decorator):
+    """The manual gives these steps, so the names that the file imports are public. Some copies keep its decorator."""
+    monkeypatch.setattr(MODELS, "builtin", dict(MODELS.builtin))
     source = Path(llama.__file__).read_text().replace("class Llama(", "class Copy(")
-    source = re.sub(r"@builtin\(.*?\n\)", '@actbench.model(adjusts="hidden")', source, count=1, flags=re.DOTALL)
+    source = re.sub(r"@builtin\(.*?\n\)", f"@{decorator}", source, count=1, flags=re.DOTALL)
+    source = re.sub(r"width: Count,.*pretrained: Maybe\[str\],", COPIED_ARGUMENTS, source, count=1, flags=re.DOTALL)
     (tmp_path / "copy.py").write_text(f"import actbench\n{source}")
     load_plugins([tmp_path / "copy.py"])
-    original = model_config("llama(width=8, depth=2, heads=2, context=6)", "swiglu", (6,))
-    arguments = ", ".join(f"{name}={value!r}" for name, value in original.model.arguments.items())
+    models = "llama(width=8, depth=2, heads=2, context=6)", "Copy"
+    ours, theirs = (built(model_config(model, "swiglu", (6,)))[:2] for model in models)
     tokens = np.arange(12).reshape(2, 6) % 10
-    ours, theirs = (built(config)[:2] for config in (original, model_config(f"Copy({arguments})", "swiglu", (6,))))
     np.testing.assert_array_equal(outputs(*ours, tokens)[0], outputs(*theirs, tokens)[0])

@@ -129,9 +129,12 @@ def test_remat_recomputes_a_declared_block_whole(small, plugin):
     assert_close(step(remat=True), step())
 
 
-@pytest.mark.parametrize("train", [{}, {"remat": True, "accumulate": 2}])
-def test_a_penalty_adds_its_gradient_and_leaves_the_reported_loss(small, plugin, train):
-    plain, penalized = (Step(*first_job(small, f"plugins={plugin}", f"models=declared(penalty={p})")) for p in (0, 3))
+@pytest.mark.parametrize(
+    ("loss", "train"), [("", {}), ("", {"remat": True, "accumulate": 2}), ("mirrored", {"remat": True})]
+)
+def test_a_penalty_adds_its_gradient_once_and_leaves_the_reported_loss(small, plugin, loss, train):
+    overrides = f"plugins={plugin}", f"train.loss={loss}"
+    plain, penalized = (Step(*first_job(small, *overrides, f"models=declared(penalty={p})")) for p in (0, 3))
 
     def penalty(params):
         module = plain.network.module(plain.weights._replace(params=params))
@@ -145,8 +148,10 @@ def test_a_penalty_adds_its_gradient_and_leaves_the_reported_loss(small, plugin,
     assert_close((total, aux.unpenalized, gradient), (loss + size, loss, jax.tree.map(np.add, of_loss, of_size)))
 
 
-def test_a_penalty_survives_the_loss_in_pieces(small, text, plugin, monkeypatch):
-    step = Step(*first_job(small, *text, f"plugins={plugin}", "models=linen_declared(penalty=3)"))
+@pytest.mark.parametrize("of_logits", [False, True])
+def test_a_penalty_survives_the_loss_in_pieces(small, text, plugin, monkeypatch, of_logits):
+    model = f"models=linen_declared(penalty=3, of_logits={of_logits})"
+    step = Step(*first_job(small, *text, f"plugins={plugin}", model))
     (total, aux), _ = in_pieces = step(remat=True)
     monkeypatch.setattr("actbench.training.step._LARGE_VOCABULARY", np.inf)
     assert total > aux.unpenalized
@@ -162,3 +167,11 @@ def test_a_penalty_changes_training_and_no_reported_loss(small, plugin):
     assert penalized.curves.train_loss[0] == pytest.approx(plain.curves.train_loss[0], rel=1e-5)
     assert penalized.curves.train_loss[0] == pytest.approx(penalized.initial_loss, rel=1e-5)
     assert penalized.curves.train_loss[1] != pytest.approx(plain.curves.train_loss[1], rel=1e-4)
+
+
+def test_a_penalty_far_above_the_loss_is_no_divergence_and_one_that_overflows_is(small, plugin):
+    models = "models=declared(penalty=1e6),declared(penalty=1e39)"
+    study = small.run(*ONE_ARM, f"plugins={plugin}", models, "seeds=1", "train.steps=10").study
+    large, overflowing = (study.runs[arm.swap.run_id(1)] for arm in study.manifest.arms)
+    assert (large.status, large.spikes, overflowing.status, overflowing.diverged_step) == ("done", 0, "diverged", 0)
+    assert max(large.final_loss, *large.curves.train_loss) < 2 * np.log(3)
