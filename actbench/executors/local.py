@@ -141,9 +141,8 @@ class ThisMachine:
             smaller = self.programs.of(program.workload)
             for start in range(0, len(pack.jobs), smaller.lanes):
                 jobs, prober = pack.jobs[start : start + smaller.lanes], self.programs.prober(smaller)
-                self._train(
-                    dataclasses.replace(pack, program=smaller, jobs=jobs, prober=prober), stop, writer, on_start
-                )
+                part = dataclasses.replace(pack, program=smaller, jobs=jobs, prober=prober)
+                self._train(part, stop, writer, on_start)
             return
 
         def on_step(step: int) -> None:

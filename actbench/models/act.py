@@ -93,16 +93,7 @@ class Act:
         self.structure.has_head = True
         return self.linear(n_in, n_out, is_head=True, **keywords)
 
-    def conv(
-        self,
-        n_in: int,
-        n_out: int,
-        kernel_size: int | Sequence[int],
-        strides: Any = 1,
-        *,
-        site: str = HIDDEN,
-        **keywords: Any,
-    ) -> Any:
+    def conv(self, n_in: int, n_out: int, kernel_size: int | Sequence[int], strides: Any = 1, **keywords: Any) -> Any:
         """Make a convolution and its activation, gated or not, on arrays of shape (batch, *positions, channels).
 
         Args:
@@ -110,17 +101,16 @@ class Act:
             n_out: The output's channels.
             kernel_size: The window's size along each spatial axis. A single number stands for all axes of the data.
             strides: As in `nnx.Conv`.
-            site: The name of the site that it declares.
-            **keywords: `padding`, `kernel_dilation` and `feature_group_count` as in `nnx.Conv`, and those of any
-                projection.
+            **keywords: `padding`, `kernel_dilation` and `feature_group_count` as in `nnx.Conv`, `site` as in `dense`,
+                and those of any projection.
         """
-        return self._convolution(n_in, n_out, kernel_size, strides, site, **keywords)
+        return self._convolution(n_in, n_out, kernel_size, strides, **keywords)
 
     def linear_conv(
         self, n_in: int, n_out: int, kernel_size: int | Sequence[int], strides: Any = 1, **keywords: Any
     ) -> Any:
         """Make a convolution with no activation. The arguments are those of `conv`."""
-        return self._convolution(n_in, n_out, kernel_size, strides, None, **keywords)
+        return self._convolution(n_in, n_out, kernel_size, strides, site=None, **keywords)
 
     def embedding(self, rows: int, width: int, *, head: bool = False, **common: Any) -> Any:
         """Make a table that maps integers of any shape to rows of that `width`.
@@ -220,15 +210,16 @@ class Act:
         n_out: int,
         kernel_size: Any,
         strides: Any,
-        site: str | None,
+        site: str | None = HIDDEN,
         padding: Any = "SAME",
         kernel_dilation: Any = 1,
         feature_group_count: int = 1,
         **keywords: Any,
     ) -> Any:
         window = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,) * self._axes
-        options = {"strides": strides, "padding": padding, "kernel_dilation": kernel_dilation}
-        kind = functools.partial(Conv, feature_group_count=feature_group_count, **_frozen(options))
+        strides, padding, dilation = _frozen((strides, padding, kernel_dilation))
+        options = {"strides": strides, "padding": padding, "kernel_dilation": dilation}
+        kind = functools.partial(Conv, feature_group_count=feature_group_count, **options)
         return self._projection(kind, window, n_in // feature_group_count, n_out, site, **keywords)
 
     def _projection(
@@ -297,10 +288,6 @@ def _draw_apart(layer: nnx.Module, make: Maker, key: jax.Array) -> None:
         nnx.update(layer, mapped(jax.random.split(key, copies)))
 
 
-def _frozen(options: dict[str, Any]) -> dict[str, Any]:
-    """Turn lists into tuples, because a graph definition hashes its attributes."""
-
-    def freeze(value: Any) -> Any:
-        return tuple(map(freeze, value)) if isinstance(value, list | tuple) else value
-
-    return {name: freeze(value) for name, value in options.items()}
+def _frozen(value: Any) -> Any:
+    """Turn lists into tuples at any depth, because a graph definition hashes its attributes."""
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

@@ -66,7 +66,7 @@ class ModelConfig:
         hyperparameters, structures = Hyperparameters(Scales(), self.activation.traced_knobs), []
 
         def build() -> nnx.Module:
-            module, structure = self._build(jax.random.key(0), hyperparameters)
+            module, structure = self.build(jax.random.key(0), hyperparameters)
             structures.append(structure)
             return module
 
@@ -84,11 +84,8 @@ class ModelConfig:
         """Return the shape and dtype of a batch of inputs."""
         return jax.ShapeDtypeStruct((batch_size, *self.in_shape), jnp.int32 if self.model.context else jnp.float32)
 
-    def build(self, key: jax.Array, hyperparameters: Hyperparameters) -> nnx.Module:
-        """Build the Flax module. Initial weights and dropout have separate streams, which depend on the key alone."""
-        return self._build(key, hyperparameters)[0]
-
-    def _build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Structure]:
+    def build(self, key: jax.Array, hyperparameters: Hyperparameters) -> tuple[nnx.Module, Structure]:
+        """Return the Flax module and what it declares. Its weights and its dropout draw from separate streams."""
         module, act, rngs = self._call_family(Act, key, hyperparameters)
         if isinstance(module, linen.Module):
             # Only now is it known that the function builds a Linen model, so call it again with Linen layers.
@@ -226,7 +223,8 @@ class Network:
         """Draw the initial weights. The `tensors` of a pretrained checkpoint replace all but the learned knobs."""
         pretrained = self.model_config.model.pretrained
         given = pretrained.params(tensors) if pretrained and tensors else {}
-        return self.from_named(_arrays(self.model_config.build(key, hyperparameters)) | given)
+        module, _ = self.model_config.build(key, hyperparameters)
+        return self.from_named(_arrays(module) | given)
 
     def abstract_weights(self) -> Weights:
         """Return the shapes and dtypes of the weights."""
@@ -293,9 +291,8 @@ class Network:
         for path, old in before.items():
             if after[path].shape != old.shape:
                 raise InputError(f"a call changes the shape of {path} from {old.shape} to {after[path].shape}")
-        return Forward(
-            outputs, _nested({path: after[path].astype(old.dtype) for path, old in before.items()}), penalties
-        )
+        state = {path: after[path].astype(old.dtype) for path, old in before.items()}
+        return Forward(outputs, _nested(state), penalties)
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:

@@ -104,9 +104,8 @@ def _damage_without_checksums(checkpoint: Path) -> str | None:
     try:
         database = _database(root if (root / _INDEX).exists() else root / _WRITTEN)
         keys = database.list().result()
-        if keys and all(
-            database.read(key).result().value for key in keys
-        ):  # A value whose file is gone reads as empty.
+        # A value whose file is gone reads as empty.
+        if keys and all(database.read(key).result().value for key in keys):
             return None
     except ValueError as error:
         if not str(error).startswith(_DAMAGE_STATUSES):

@@ -114,11 +114,9 @@ class _Subject:
         self.rounds: list[tuple[float, float]] = []
 
     def compile(self) -> None:
-        program = self._program
-        program.compiled_chunk(self._job)
-        self._forward.compile(
-            program.abstract_state(self._job).weights, abstract(self._batch, program.placement.shared)
-        )
+        program, job = self._program, self._job
+        program.compiled_chunk(job)
+        self._forward.compile(program.abstract_state(job).weights, abstract(self._batch, program.placement.shared))
 
     def warm_up(self) -> None:
         """Run both programs, and choose how much of each to time in a round."""

@@ -56,9 +56,8 @@ def measured_state(workload: Workload, network: Network, weights: Weights, x: ja
         # A layer that is frozen, or never called, keeps what it has.
         return {path: jnp.where(shares[path] <= 0, named[path], from_zero[path] / shares[path]) for path in paths}
 
-    by_batch = jax.lax.map(
-        of_batch, x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.micro_batch))
-    )
+    batches = x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.micro_batch))
+    by_batch = jax.lax.map(of_batch, batches)
     return network.from_named(named | {path: by_batch[path].mean(axis=0) for path in paths}).state
 
 

@@ -177,9 +177,8 @@ class _Training:
     def _save(self) -> None:
         self._read()
         if self._history.alive.any():
-            snapshot = Snapshot(
-                self._state, self._history, (self._best or self._state).weights, self._program.placement.stacked
-            )
+            selected = (self._best or self._state).weights
+            snapshot = Snapshot(self._state, self._history, selected, self._program.placement.stacked)
             self._checkpoints.save(self._step, snapshot, [job.id for job in self._pack.lanes])
 
 
@@ -264,35 +263,26 @@ class History:
     def note_start(self, program: Program, loss: np.ndarray, finite: np.ndarray, validation: Validation) -> None:
         """Record the training loss of the initial weights, whether their outputs are finite, and their validation."""
         self.initial_loss = loss
-        self._diverge(~finite & (not program.has_batch_statistics), 0)
+        self.diverge(~finite & (not program.has_batch_statistics), 0)
         self._note_validation(program, jax.device_get(validation), 0)
 
     def note_chunk(self, program: Program, report: ChunkReport) -> None:
         """Record a report that has come to the host."""
         step, statistics, validation = report
         good_steps = np.asarray(statistics.good_steps)
-        self._diverge(good_steps < step, good_steps)
+        self.diverge(good_steps < step, good_steps)
         if validation and self.alive.any():
             column = int(np.searchsorted(self.steps, step))
             self.train_loss[:, column] = statistics.loss_sum / (step - self.steps[column - 1])
-            self._diverge(~np.isfinite(statistics.loss_sum), step)
+            self.diverge(~np.isfinite(statistics.loss_sum), step)
             self._note_validation(program, validation, column)
             self.selected[self.alive & validation.is_best] = column
             if step == self.steps[-1]:
                 takes_last = self.selected == 0
-                self._diverge(takes_last & ~np.asarray(validation.finite), step)
+                self.diverge(takes_last & ~np.asarray(validation.finite), step)
                 self.selected[self.alive & takes_last] = column
                 for table in self.val.values():
-                    self._diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
-
-    def note_final_loss(self, final_loss: np.ndarray) -> None:
-        # For a positive loss this is the factor times the first loss. A user's loss may be negative.
-        limit = self.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(self.initial_loss)
-        self._diverge(~(final_loss <= limit), self.steps[-1])
-
-    def note_whole_split(self, scores: Sequence[Scores | None]) -> None:
-        """Mark a run as diverged if its selected weights overflow on a validation example that training skipped."""
-        self._diverge(np.array([found is None for found in scores]), self.steps[-1])
+                    self.diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
 
     def scores(self, lane: int, column: int) -> Scores | None:
         metrics = {name: float(table[lane, column]) for name, table in self.val.items()}
@@ -318,7 +308,8 @@ class History:
             knobs={name: series(table) for name, table in self.knobs.items()},
         )
 
-    def _diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:
+    def diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:
+        """Mark the `failed` lanes as diverged at this step, unless they diverged before."""
         self.diverged_step = np.where(self.alive & failed, step, self.diverged_step)
 
     def _note_validation(self, program: Program, validation: Validation, column: int) -> None:
@@ -338,7 +329,7 @@ class History:
         # Outside training, nothing bounds a normalised outlier, and a deep gated model can overflow on one while it
         # trains well. Such weights are passed over.
         if not program.has_batch_statistics:
-            self._diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])
+            self.diverge(~(finite if column or not scorer.plugins else outputs_finite), self.steps[column])
 
 
 def results(
@@ -347,7 +338,7 @@ def results(
     selected: Weights,
     statistics: TrainingStatistics,
     history: History,
-    whole: Sequence[Scores | None] | None = None,
+    whole: Sequence[Scores | None] | None,
 ) -> list[TrainedRun]:
     """Score and probe the trained pack, and return each run's record. Weights come to the host only if they are kept.
 
@@ -362,9 +353,12 @@ def results(
         # Evaluation normalises otherwise than training does, so only the training batches tell if training diverged.
         history.initial_loss = np.where(statistics.good_steps > 0, statistics.first_loss, np.nan)
         final_loss = np.asarray(statistics.running_loss)
-    history.note_final_loss(final_loss)
+    # For a positive loss this is the factor times the first loss. A user's loss may be negative.
+    limit = history.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(history.initial_loss)
+    history.diverge(~(final_loss <= limit), history.steps[-1])
     if whole:
-        history.note_whole_split(whole)
+        # The selected weights may overflow on a validation example that training skipped.
+        history.diverge(np.array([scores is None for scores in whole]), history.steps[-1])
     probes = _probes(pack, last, selected, history)
     keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
     named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
