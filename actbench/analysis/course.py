@@ -239,17 +239,20 @@ class Course:
                     yield (other_data, candidate, baseline), test
 
     def _runs(self, key: Place) -> Iterator[StageRun]:
-        tuning = self.tunings[key]
-        for arm, cell in zip(tuning.arms, self._reached[key][0].cells, strict=True):
+        """Yield a group's runs. Its scores are read only if a sequential look may have added seeds."""
+        tuning, manifest = self.tunings[key], self.study.manifest
+        counts = manifest.seed_counts(tuning.arms[0])
+        first = manifest.settings.seeds[: counts[0]]
+        for index, (arm, selection) in enumerate(zip(tuning.arms, tuning.selections, strict=True)):
             if arm.timing == "pending":
                 continue
-            swapped = cell.seeds if cell.stage == "swap" else cell.seeds[: cell.stops[0]]
-            yield from (StageRun("swap", arm, arm.swap, seed) for seed in swapped)
-            winner = cell.trial if cell.stage == "tuned" else None
+            seeds = self._reached[key][0].cells[index].seeds if len(counts) > 1 and self.asked else first
+            winner = selection.winner
+            yield from (StageRun("swap", arm, arm.swap, seed) for seed in (first if arm.trials else seeds))
             for run in tuning.runs:
-                if run.arm is arm and not (winner and run.trial.key == winner.key and run.seed in cell.seeds):
+                if run.arm is arm and not (winner and run.trial.key == winner.key and run.seed in seeds):
                     yield run
-            yield from (StageRun("tuned", arm, winner, seed) for seed in cell.seeds if winner)
+            yield from (StageRun("tuned", arm, winner, seed) for seed in seeds if winner)
 
 
 def _last_stage(arm: Arm) -> ReportedStage:
