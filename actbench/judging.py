@@ -22,7 +22,7 @@ from actbench.data.columns import read_column
 from actbench.data.request import Request, refuse_disguised, text_suffixes
 from actbench.data.sheets import Sheet, column_key, read_delimited, read_parquet
 from actbench.errors import InputError, unknown
-from actbench.records import Cost, Place, Scores, digest
+from actbench.records import Cost, GroupKey, Scores, digest
 from actbench.specs import split_list
 from actbench.tasks.metrics import known_metrics
 
@@ -364,7 +364,7 @@ def _cell(runs: Sequence[ScoredRun], rules: Rules, model_index: int, is_baseline
         activation=first.activation,
         model=first.model,
         written_model=first.model,
-        group_key=Place(None, first.rung, model_index),
+        group_key=GroupKey(None, first.rung, model_index),
         baseline=is_baseline,
         model_key=digest(first.model),
         activation_key=digest(first.activation),

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from actbench.analysis.course import Course
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
+from actbench.analysis.state import StudyState
 from actbench.config import Settings
 from actbench.records import (
     Arm,
@@ -127,7 +127,7 @@ def conduct(manifest: Manifest, train: Train) -> Analysis:
     profile = Profile(environment=_MACHINE, memory_method="", costs={"": _COST})
     study = Study(manifest, runs, profile, tests=tests, test_examples=lambda *key: examples[key])
     while True:
-        state = Course(study)
+        state = StudyState(study)
         asked = [(run, run.id) for run in state.runs if run.stage != "swap"]
         due = {name: run for run, name in asked if name not in runs}
         if not manifest.settings.tune.extend:  # No arm waits for another, so they draw their noise in turn.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from actbench.analysis.decisions import side, time_ratio
+from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.analysis.paired import Estimate
 from actbench.records import Cost
 from scripts.calibrate import print_header, print_row
@@ -47,7 +47,7 @@ def ratio_of(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
 def decided(ours: np.ndarray, theirs: np.ndarray) -> str:
     """As a profile does, it takes another series of rounds while the interval holds the limit."""
     for rounds in range(ROUNDS, ROUNDS * SERIES + 1, ROUNDS):
-        if (found := side(ratio_of(ours[:rounds], theirs[:rounds]), LIMIT)) != "unsettled":
+        if (found := side_of_limit(ratio_of(ours[:rounds], theirs[:rounds]), LIMIT)) != "unsettled":
             break
     return found
 

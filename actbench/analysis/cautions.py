@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from actbench.analysis.course import Course
 from actbench.analysis.curves import late_gain
 from actbench.analysis.decisions import time_ratio
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, grouped
+from actbench.analysis.state import StudyState
 from actbench.analysis.tuning import beats
 from actbench.config.recipe import open_ends
-from actbench.records import Place
+from actbench.records import GroupKey
 
 _MOST_NAMED = 6
 
@@ -31,7 +31,7 @@ def cautions(results: Analysis) -> tuple[str, ...]:
 
 def _of_groups(results: Analysis) -> Iterator[str]:
     """Check each comparison group. The same warning on several rungs is given once."""
-    found: dict[tuple[Place, str], list[ComparisonGroup]] = {}
+    found: dict[tuple[GroupKey, str], list[ComparisonGroup]] = {}
     for group, check in product(results.last_groups, (_edges, _recipe_ends, _improving, _unlearned, _unequal_time)):
         for text in check(results, group):
             found.setdefault((group.arm.group_key._replace(rung=None), text), []).append(group)
@@ -57,7 +57,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _incomplete(state: Course) -> Iterator[str]:
+def _incomplete(state: StudyState) -> Iterator[str]:
     study, progress = state.study, state.progress
     pending, crashed = progress.count("pending"), progress.count("crashed")
     if pending or crashed:
@@ -82,7 +82,7 @@ def _incomplete(state: Course) -> Iterator[str]:
         yield "One seed gives no interval, and no verdict but inconclusive."
 
 
-def _looks(state: Course) -> Iterator[str]:
+def _looks(state: StudyState) -> Iterator[str]:
     study, look = state.study, state.shown_look
     if study.missing_looks:
         yield (

@@ -114,7 +114,7 @@ class Reader:
                 activation=arm.activation,
                 model=arm.model,
                 written_model=self._study.manifest.settings.models[arm.model_index],
-                group_key=arm.place,
+                group_key=arm.group_key,
                 baseline=arm.baseline,
                 model_key=arm.model_key,
                 activation_key=arm.activation_key,

@@ -52,7 +52,7 @@ def memory_ratio(ours: Cost | None, theirs: Cost | None) -> float | None:
     return ours.peak_bytes / theirs.peak_bytes if ours and theirs and ours.peak_bytes and theirs.peak_bytes else None
 
 
-def side(ratio: Estimate, limit: float) -> Literal["within", "over", "unsettled"]:
+def side_of_limit(ratio: Estimate, limit: float) -> Literal["within", "over", "unsettled"]:
     """Say which side of the limit a ratio's whole interval lies on."""
     low, high = (ratio.mean if end is None else end for end in (ratio.low, ratio.high))
     return "over" if low > limit else "within" if high <= limit else "unsettled"
@@ -186,7 +186,7 @@ def _cost_reasons(cell: Cell, baseline: Cell) -> Iterator[Reason]:
     """Check the limits on cost. Where time is matched, a slower step is paid for in steps, and has no limit."""
     limits = cell.rules.decision
     time, memory = time_ratio(cell.cost, baseline.cost), memory_ratio(cell.cost, baseline.cost)
-    if time and not cell.arm.matches_time and (found := side(time, limits.max_time_ratio)) != "within":
+    if time and not cell.arm.matches_time and (found := side_of_limit(time, limits.max_time_ratio)) != "within":
         kind: Failure | Flag = "time" if found == "over" else "time unsettled"
         yield Reason(kind, baseline, None, time.mean, limits.max_time_ratio, time)
     if memory is not None and memory > limits.max_memory_ratio:

@@ -3,11 +3,11 @@
 from functools import cached_property
 
 from actbench.analysis.comparisons import Comparison, Survival, compare_group, effects, survivals
-from actbench.analysis.course import Course
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, ScoreTable, SplitName, grouped
+from actbench.analysis.state import StudyState
 from actbench.records import Environment, Scores, Study
 
 
@@ -20,11 +20,11 @@ class Analysis:
         source: A score table, or a study (or its state) whose table is meant. A study also gives methods and warnings.
     """
 
-    def __init__(self, source: Study | Course | ScoreTable) -> None:
+    def __init__(self, source: Study | StudyState | ScoreTable) -> None:
         self.study: Study | None = None
-        self.state: Course | None = None
+        self.state: StudyState | None = None
         if not isinstance(source, ScoreTable):
-            self.state = source if isinstance(source, Course) else Course(source)
+            self.state = source if isinstance(source, StudyState) else StudyState(source)
             self.study, source = self.state.study, self.state.table
         self.table, self.groups, self.splits = source, source.groups, source.splits
         self.rules, self.holds = source.rules, source.rules.holds

@@ -1,6 +1,6 @@
 """The score table: one row for each run, grouped into the arms that are compared with each other.
 
-A study makes one from its records (`analysis.course`), and `judge` makes one from a user's file (`judging`). Verdicts,
+A study makes one from its records (`analysis.state`), and `judge` makes one from a user's file (`judging`). Verdicts,
 findings and reports are computed from the table, which declares in `Rules.holds` what evidence it has beside scores.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from actbench.analysis.paired import Estimate, Paired, estimate, nominal_level
 from actbench.config import DecisionSettings
-from actbench.records import Arm, Cost, Place, RunRecord, Scores, Trial
+from actbench.records import Arm, Cost, GroupKey, RunRecord, Scores, Trial
 from actbench.tasks.metrics import Metric
 
 _Item = TypeVar("_Item")
@@ -53,7 +53,7 @@ class ScoredArm:
     model: str
     written_model: str
     """The model as the config has it, before a rung or an ablation changes it."""
-    group_key: Place
+    group_key: GroupKey
     baseline: bool
     model_key: str
     activation_key: str

@@ -89,8 +89,8 @@ class Cluster:
         tasks = [ClusterTask(self._path, "train", runs, tuning.intersection(runs)) for runs in parts]
         return self._complete(tasks, self._watcher(due))
 
-    def pace(self) -> None:
-        self._stage("pace", "timing")
+    def time_arms(self) -> None:
+        self._stage("timing", "timing")
 
     def profile(self) -> None:
         self._stage("profile", "profile")

@@ -13,7 +13,7 @@ from actbench.errors import brief, concerning
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
-from actbench.study.profiling import pace, profile
+from actbench.study.profiling import profile, time_arms
 from actbench.study.progress import Progress
 from actbench.study.testing import take_look
 from actbench.target import is_out_of_memory, unused_accelerator
@@ -52,8 +52,8 @@ class ThisMachine:
         """Switch to another plan with the same data and execution settings, and keep the compiled programs."""
         self._plan = plan
 
-    def pace(self) -> None:
-        pace(self._plan, self._folder, self._progress, self.programs)
+    def time_arms(self) -> None:
+        time_arms(self._plan, self._folder, self._progress, self.programs)
 
     def profile(self) -> None:
         profile(self._plan, self._folder, self._progress, self.programs)

@@ -42,7 +42,7 @@ def _apply(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-Kind = Literal["train", "pace", "profile", "test"]
+Kind = Literal["train", "timing", "profile", "test"]
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def perform(task: ClusterTask) -> Ending:
                 if task.kind == "train":
                     machine.train(task.due(planned))
                 else:
-                    {"pace": machine.pace, "profile": machine.profile, "test": machine.look}[task.kind]()
+                    {"timing": machine.time_arms, "profile": machine.profile, "test": machine.look}[task.kind]()
             return Ending(warnings=tuple(_warnings.messages))
     except ActbenchError as error:
         return Ending(cause=str(error), final=not isinstance(error, Claimed))

@@ -2,7 +2,7 @@
 
 from actbench.records.base import Record, digest
 from actbench.records.looks import Look, OtherLook, TestedArm
-from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, Manifest, Place, Shape, Trial
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, GroupKey, Manifest, Shape, Trial
 from actbench.records.runs import (
     DIVERGENCE_FACTOR,
     SPIKE_FACTOR,
@@ -27,10 +27,10 @@ __all__ = [
     "Curves",
     "DataSummary",
     "Environment",
+    "GroupKey",
     "Look",
     "Manifest",
     "OtherLook",
-    "Place",
     "Probes",
     "Profile",
     "Record",

@@ -66,7 +66,7 @@ class Shape(Record):
     slope: tuple[float | None, ...]
 
 
-class Place(NamedTuple):
+class GroupKey(NamedTuple):
     """Identifies a comparison group: the arms of one model, rung and ablation, which are tuned and compared."""
 
     ablation: str | None
@@ -132,8 +132,8 @@ class Arm(Record):
         return float(self.flops * self.steps)
 
     @property
-    def place(self) -> Place:
-        return Place(self.ablation, self.rung, self.model_index)
+    def group_key(self) -> GroupKey:
+        return GroupKey(self.ablation, self.rung, self.model_index)
 
     @property
     def setting(self) -> str:
@@ -193,10 +193,10 @@ class Manifest(Record):
     given: tuple[str, ...] = KEYS
     """The dotted keys that the user set. The others have the defaults of the folder's table."""
 
-    def places(self) -> dict[Place, list[Arm]]:
-        found: dict[Place, list[Arm]] = {}
+    def groups(self) -> dict[GroupKey, list[Arm]]:
+        found: dict[GroupKey, list[Arm]] = {}
         for arm in self.arms:
-            found.setdefault(arm.place, []).append(arm)
+            found.setdefault(arm.group_key, []).append(arm)
         return found
 
     def baselines(self, arms: Iterable[Arm]) -> list[Arm]:
@@ -207,7 +207,7 @@ class Manifest(Record):
 
     def timing_key(self, arm: Arm) -> str:
         """Return the key of the ratio of an arm's step time, while its timing is pending, to its first baseline's."""
-        return digest([arm.cost_key, self.baselines(self.places()[arm.place])[0].cost_key])
+        return digest([arm.cost_key, self.baselines(self.groups()[arm.group_key])[0].cost_key])
 
     def seed_counts(self, arm: Arm) -> tuple[int, ...]:
         """Return the numbers of reported seeds at which the arm may stop. Each takes the first so many of `seeds`."""

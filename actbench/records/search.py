@@ -28,7 +28,7 @@ class ScoredCandidate(Record):
     """Whether a run of its last round diverged."""
 
 
-class Strand(Record):
+class StrategyResult(Record):
     """What one strategy did. A function that two strategies propose is trained once, and counts for both."""
 
     strategy: Strategy
@@ -86,7 +86,7 @@ class Search(Record):
     own_metrics: dict[str, bool] = Field(default_factory=dict)
     """For each metric that a plugin defines, whether higher is better."""
     rungs: tuple[Rung, ...]
-    strands: tuple[Strand, ...]
+    strands: tuple[StrategyResult, ...]
     finalists: tuple[Finalist, ...]
     cost: Searched
     screening_seconds: float

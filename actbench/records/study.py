@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from actbench.records.base import Record
 from actbench.records.looks import Look
-from actbench.records.manifest import Manifest, Place
+from actbench.records.manifest import GroupKey, Manifest
 from actbench.records.runs import Environment, RunRecord, TestRecord
 from actbench.tasks.metrics import Columns
 
@@ -37,7 +37,7 @@ class Cost(Record):
 class RungCost(Record):
     """The cost that a plan expects of one model's runs on one rung, from its first arm."""
 
-    place: Place
+    group_key: GroupKey
     seconds_per_step: float
     """The time that the whole machine spends on one run's step, with the step's share of the evaluations."""
     peak_bytes: int

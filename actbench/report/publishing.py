@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actbench.analysis.comparisons import by_passage
-from actbench.analysis.course import Course
+from actbench.analysis.state import StudyState
 from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError
 from actbench.records import Manifest, Study
@@ -19,7 +19,7 @@ def publish(source: Path, out: Path) -> str:
     """Write the copy, and return a message for the user. The copy has the whole ledger and the same findings."""
     folder, copy = StudyFolder(source), StudyFolder(out)
     study = folder.read()
-    if not Course(study).progress.complete or study.damaged:
+    if not StudyState(study).progress.complete or study.damaged:
         raise InputError(f"{source} is incomplete, as `actbench status` shows. Run its config to the end first.")
     if copy.path.exists() and (copy.path.is_file() or any(copy.path.iterdir())):
         raise InputError(f"{out} is not empty. Delete it, or choose another folder.")

@@ -24,7 +24,7 @@ from actbench.formulas.grammar import Grammar
 from actbench.lab import check
 from actbench.models import resolve_model
 from actbench.records import digest
-from actbench.records.search import Finalist, Rung, ScoredCandidate, Search, Strand
+from actbench.records.search import Finalist, Rung, ScoredCandidate, Search, StrategyResult
 from actbench.resolve import resolve
 from actbench.search.confirm import confirming_config
 from actbench.search.proposing import Proposal, Proposer, Screen
@@ -325,13 +325,13 @@ class _Halving:
                 queues.append(queue)
                 yield finalist
 
-    def _strand(self, place: int) -> Strand:
-        proposer, reached = self._proposers[place], [own[place] for own in self._reached]
+    def _strategy_result(self, index: int) -> StrategyResult:
+        proposer, reached = self._proposers[index], [own[index] for own in self._reached]
         heights: dict[Proposal, int] = {}
         for height in range(len(reached), 0, -1):
             heights |= {function: height for function in reached[height - 1] if function not in heights}
         runs = [len(own) * len(rung.seeds) for own, rung in zip(reached, self._rungs, strict=True)]
-        return Strand(
+        return StrategyResult(
             strategy=proposer.strategy,
             proposed=proposer.proposed,
             removed=dict(sorted(proposer.removed.items())),
@@ -350,7 +350,7 @@ class _Halving:
             metric=plan.manifest.metric,
             own_metrics=plan.manifest.data.own_metrics,
             rungs=tuple(self._rungs),
-            strands=tuple(map(self._strand, range(len(self._proposers)))),
+            strands=tuple(map(self._strategy_result, range(len(self._proposers)))),
             finalists=tuple(finalists),
             cost=spent.summary,
             screening_seconds=spent.screening_seconds,

@@ -42,7 +42,7 @@ from actbench.tasks.metrics import Columns
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 _LOCK, _MANIFEST, _ORIGIN, _PROFILE = ".lock", "study.json", "origin.json", "profile.json"
-_DEFAULTS, _SPECS, _PACES = "defaults.json", "specs.json", "paces.json"
+_DEFAULTS, _SPECS, _TIME_RATIOS = "defaults.json", "specs.json", "paces.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -255,12 +255,12 @@ class StudyFolder:
     def step_time_ratios(self) -> dict[str, float]:
         """Return the measured ratios from which matched time sets each arm's steps, by `Manifest.timing_key`."""
         advice = "Restore it, or delete it to measure the steps anew and train again."
-        return self._read_json(_PACES, dict[str, PositiveFloat], advice) or {}
+        return self._read_json(_TIME_RATIOS, dict[str, PositiveFloat], advice) or {}
 
     def add_step_time_ratios(self, ratios: Mapping[str, float]) -> None:
         """Store measured ratios. One that is there already stays, because runs may have been trained by it."""
         if ratios:
-            self._write_json(_PACES, {**ratios, **self.step_time_ratios()})
+            self._write_json(_TIME_RATIOS, {**ratios, **self.step_time_ratios()})
 
     def copy_design(self, copy: "StudyFolder", manifest: Manifest) -> None:
         """Give another folder this one's defaults, timings and whole ledger, and the manifest with its specs."""

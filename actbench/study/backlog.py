@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from actbench.analysis.cells import StageRun
-from actbench.analysis.course import Course, awaiting
+from actbench.analysis.state import StudyState, awaiting
 from actbench.records import Manifest, RunRecord, Study
 from actbench.store import StudyFolder
 
 
 @dataclass(frozen=True)
 class Backlog:
-    course: Course
+    state: StudyState
     due: list[StageRun]
     """The runs that still need training. Each is listed once, even if it serves two stages or two arms."""
     reused: int
@@ -23,7 +23,7 @@ class Backlog:
 
     @property
     def study(self) -> Study:
-        return self.course.study
+        return self.state.study
 
     @property
     def runs(self) -> int:
@@ -35,22 +35,22 @@ class Backlog:
 
 
 def backlog(folder: StudyFolder, manifest: Manifest) -> Backlog:
-    course = Course(folder.read(manifest))
+    state = StudyState(folder.read(manifest))
     runs: dict[str, StageRun] = {}
     # The candidates of a search are the trials of one arm, and none of them is reported.
-    for run in (run for run in course.runs if run.stage == "tune" or not manifest.is_rung):
+    for run in (run for run in state.runs if run.stage == "tune" or not manifest.is_rung):
         # A run that is reported for one arm and tunes another keeps its weights.
         if run.id not in runs or (runs[run.id].stage == "tune" and run.stage != "tune"):
             runs[run.id] = run
-    due = [run for run in runs.values() if not is_kept(folder, run, course.study.runs.get(run.id))]
+    due = [run for run in runs.values() if not is_kept(folder, run, state.study.runs.get(run.id))]
     unknown = []
-    for arm in () if manifest.is_rung else awaiting(course):
-        count, tuning = manifest.seed_counts(arm)[0], course.tunings[arm.place]
+    for arm in () if manifest.is_rung else awaiting(state):
+        count, tuning = manifest.seed_counts(arm)[0], state.tunings[arm.group_key]
         tuned = count * any(trial.key != arm.swap.key for trial in arm.trials)
         trials = 0 if tuning.runs else sum(not trial.spare for trial in arm.trials) * len(manifest.settings.tune.seeds)
         unknown.append((count * (arm.timing == "pending") + trials + tuned, arm.steps))
     counted = sum(count for count, _ in unknown), sum(count * steps for count, steps in unknown)
-    return Backlog(course, due, len(runs) - len(due), *counted)
+    return Backlog(state, due, len(runs) - len(due), *counted)
 
 
 def is_kept(folder: StudyFolder, run: StageRun, record: RunRecord | None) -> bool:

@@ -24,7 +24,7 @@ def known_names(plugins: Iterable[Path] = ()) -> dict[str, dict[str, str]]:
         "activations": {
             row["name"]: "; ".join(filter(None, (row["formula"], row["knobs"]))) for row in describe_catalogue()
         },
-        "models": {name: _arguments(family.parameters_under(DEFAULTS)) for name, family in MODELS.items()},
+        "models": {name: _arguments(family.parameters_under(DEFAULTS)) for name, family in sorted(MODELS.items())},
         "data": {name.replace(":", ":NAME"): ", ".join(source.tasks) for name, source in all_sources().items()}
         | _own(OWN_SOURCES),
         "init": dict.fromkeys(RULES, ""),

@@ -16,7 +16,7 @@ from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
 from actbench.models import MODELS, ModelSpec, resolve_model
 from actbench.plugins import forget_results, own_names
-from actbench.records import Arm, DataSummary, Manifest, Place, RunSpec
+from actbench.records import Arm, DataSummary, GroupKey, Manifest, RunSpec
 from actbench.runtime import configure_jax, fixed_settings
 from actbench.store import StudyFolder
 from actbench.study import data_use
@@ -55,11 +55,11 @@ class Plan:
 
     def arm_of(self, run: StageRun) -> PlannedArm:
         """Return the arm that a run belongs to."""
-        return self._arms[run.arm.place, run.arm.activation]
+        return self._arms[run.arm.group_key, run.arm.activation]
 
     @functools.cached_property
-    def _arms(self) -> dict[tuple[Place, str], PlannedArm]:
-        return {(arm.record.place, arm.record.activation): arm for arm in self.arms}
+    def _arms(self) -> dict[tuple[GroupKey, str], PlannedArm]:
+        return {(arm.record.group_key, arm.record.activation): arm for arm in self.arms}
 
 
 class _Sweep:
@@ -105,11 +105,11 @@ def make_plan(
     for variant, models, setup in sweep.variants:
         with concerning(variant.subject):
             for index, model in enumerate(models):
-                place = Place(variant.name, variant.rung, index)
-                planners[place] = ArmPlanner(variant, setup, index, model, dataset, target)
-                arms[place] = planners[place].arms(sweep.candidates, keys)
-                warnings += planners[place].warnings
-            _check_against_data(variant.settings, arms[place][-1])
+                group_key = GroupKey(variant.name, variant.rung, index)
+                planners[group_key] = ArmPlanner(variant, setup, index, model, dataset, target)
+                arms[group_key] = planners[group_key].arms(sweep.candidates, keys)
+                warnings += planners[group_key].warnings
+            _check_against_data(variant.settings, arms[group_key][-1])
         warnings += [*_recipe_warnings(variant, models, sweep.candidates), *setup.warnings(variant.settings.train)]
     manifest = Manifest(
         settings=config.settings,
@@ -119,8 +119,8 @@ def make_plan(
         own_optimizer=sweep.variants[0][2].optimizer is not None,
     )
     # A step time is measured at the written number of steps, and then sets the steps of the arm's runs.
-    for place, ratios in _time_ratios(manifest, folder.step_time_ratios() if folder else {}):
-        arms[place] = planners[place].arms(sweep.candidates, keys, ratios)
+    for group_key, ratios in _time_ratios(manifest, folder.step_time_ratios() if folder else {}):
+        arms[group_key] = planners[group_key].arms(sweep.candidates, keys, ratios)
     planned = tuple(arm for group in arms.values() for arm in group)
     manifest = manifest.model_copy(update={"arms": tuple(arm.record for arm in planned)})
     check_rising(manifest)
@@ -164,12 +164,12 @@ def _for_task(config: Config, task: str | None) -> Config:
     )
 
 
-def _time_ratios(manifest: Manifest, measured: Mapping[str, float]) -> Iterator[tuple[Place, dict[str, float]]]:
+def _time_ratios(manifest: Manifest, measured: Mapping[str, float]) -> Iterator[tuple[GroupKey, dict[str, float]]]:
     """Yield each comparison group whose arms have all been timed, with their ratios by the activation's key."""
-    for place, arms in manifest.places().items():
+    for group_key, arms in manifest.groups().items():
         keys = {arm.activation_key: manifest.timing_key(arm) for arm in arms if arm.timing}
         if keys and all(key in measured for key in keys.values()):
-            yield place, {activation: measured[key] for activation, key in keys.items()}
+            yield group_key, {activation: measured[key] for activation, key in keys.items()}
 
 
 def reopen(folder: StudyFolder, planner: Callable[[Config, StudyFolder], Plan] = make_plan) -> Plan:

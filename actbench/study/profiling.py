@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from actbench import activity
-from actbench.analysis.decisions import side, time_ratio
+from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.errors import ActbenchError
-from actbench.records import Cost, Place, Profile
+from actbench.records import Cost, GroupKey, Profile
 from actbench.records.study import RungCost
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
@@ -48,14 +48,16 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
     manifest, runs = plan.manifest, _subjects(plan, plan.arms, programs)
     pairs = {
         (arm.cost_key, baseline.cost_key)
-        for arms in manifest.places().values()
+        for arms in manifest.groups().values()
         for arm, baseline in itertools.product(arms, manifest.baselines(arms))
         if not (arm.baseline or arm.timing)
     }
 
     def is_unsettled(so_far: Mapping[str, Cost]) -> bool:
         ratios = (time_ratio(so_far[ours], so_far[theirs]) for ours, theirs in pairs)
-        return any(ratio and side(ratio, manifest.settings.decision.max_time_ratio) == "unsettled" for ratio in ratios)
+        return any(
+            ratio and side_of_limit(ratio, manifest.settings.decision.max_time_ratio) == "unsettled" for ratio in ratios
+        )
 
     costs = _measured(runs, is_unsettled)
     environment = next(iter(runs.values()))[0].environment
@@ -68,24 +70,24 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
 
 
 @fixed_settings()
-def pace(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
+def time_arms(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
     """Measure the step time of each arm whose steps are still to be set, as a ratio to that of its first baseline."""
     progress.stage("timing the arms")
     manifest = plan.manifest
     pending = [arm for arm in plan.arms if arm.record.timing == "pending"]
-    costs, paces = _measured(_subjects(plan, pending, programs), lambda so_far: True), {}
+    costs, measured = _measured(_subjects(plan, pending, programs), lambda so_far: True), {}
     for arm in (planned.record for planned in pending):
-        first = manifest.baselines(manifest.places()[arm.place])[0]
+        first = manifest.baselines(manifest.groups()[arm.group_key])[0]
         ratios = np.divide(costs[arm.cost_key].rounds, costs[first.cost_key].rounds)
-        paces[manifest.timing_key(arm)] = float(np.median(ratios))
-    folder.add_step_time_ratios(paces)
+        measured[manifest.timing_key(arm)] = float(np.median(ratios))
+    folder.add_step_time_ratios(measured)
 
 
 def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dict[str, tuple[Program, Job]]:
     """Return a program and a job to time for each arm, by cost key. Arms that are compared are all stacked alike."""
-    groups: dict[Place, list[PlannedArm]] = {}
+    groups: dict[GroupKey, list[PlannedArm]] = {}
     for arm in arms:
-        groups.setdefault(arm.record.place, []).append(arm)
+        groups.setdefault(arm.record.group_key, []).append(arm)
     runs: dict[str, tuple[Program, Job]] = {}
     for group in groups.values():
         workloads, jobs = zip(
@@ -129,22 +131,28 @@ def rung_costs(plan: Plan) -> list[RungCost]:
     if not plan.manifest.settings.ladder:
         return []
     programs, found = Programs(plan.manifest), []
-    rates: dict[Place, float] = {}
-    for place in plan.manifest.places():
-        arm = next(arm for arm in plan.arms if arm.record.place == place)
+    rates: dict[GroupKey, float] = {}
+    for group_key in plan.manifest.groups():
+        arm = next(arm for arm in plan.arms if arm.record.group_key == group_key)
         workload, job = arm.job(arm.record.swap, plan.manifest.settings.seeds[0])
-        flops, ladder = max(1, workload.counts.flops), place._replace(rung=None)
+        flops, ladder = max(1, workload.counts.flops), group_key._replace(rung=None)
         seconds, peak = flops / (rates.get(ladder) or cost.matrix_rate(workload) / 2), None
         is_timed = seconds <= _LONGEST_STEP_SECONDS and packing.most_bytes(workload) <= plan.target.memory_bytes
         if is_timed:
-            with activity.doing(f"timing rung {place.rung}"):
+            with activity.doing(f"timing rung {group_key.rung}"):
                 timed = cost.glance(programs.of(workload), job)
             side_by_side = plan.target.cores if programs.is_single_threaded(workload) else 1
             seconds, peak = _with_evaluations(workload, timed) / side_by_side, timed.peak_bytes
             rates[ladder] = flops / seconds
         peak = peak or packing.most_bytes(workload)
         found.append(
-            RungCost(place=place, seconds_per_step=seconds, peak_bytes=peak, measured=is_timed, device=plan.target.name)
+            RungCost(
+                group_key=group_key,
+                seconds_per_step=seconds,
+                peak_bytes=peak,
+                measured=is_timed,
+                device=plan.target.name,
+            )
         )
     return found
 

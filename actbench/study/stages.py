@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from actbench.analysis.cells import StageRun
-from actbench.analysis.course import Course
+from actbench.analysis.state import StudyState
 from actbench.errors import RunsCrashed
 from actbench.records import Manifest, Study
 from actbench.store import StudyFolder
@@ -33,7 +33,7 @@ class Machines(Protocol):
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. Returns, by run ID, the reason for each one that was given up without a record."""
 
-    def pace(self) -> None:
+    def time_arms(self) -> None:
         """Measure the step times from which the arms' steps are set, where time is matched."""
 
     def profile(self) -> None:
@@ -56,7 +56,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Pro
         for warning in plan.manifest.warnings:
             progress.warn(warning)
         if any(arm.timing == "pending" for arm in plan.manifest.arms):
-            machines.pace()
+            machines.time_arms()
             plan = make_plan(plan.config, folder, target=plan.target)
             switch_to(plan, folder, machines)
         train_backlog(machines, plan, folder, progress)
@@ -70,7 +70,7 @@ def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Pro
 def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progress, machines: Machines) -> None:
     """Take the look of a finished study, or go on with one that was interrupted. The caller holds the folder's lock."""
     require_test_split(plan)
-    if not (left := backlog(folder, plan.manifest)).course.is_settling:
+    if not (left := backlog(folder, plan.manifest)).state.is_settling:
         require_complete(left, folder)
     with machines.working():
         folder.write_plan(plan.manifest, plan.specs, plan.config)  # The test data may be new.
@@ -81,8 +81,8 @@ def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progre
 def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress, gate: Gate) -> None:
     """Score the seeds that are trained, train those that the design then asks for, and so on to its end."""
     study = folder.read(plan.manifest)
-    course = Course(study)
-    is_new = course.current_look is not None and not any(map(course.current_look.repeats, study.looks))
+    state = StudyState(study)
+    is_new = state.current_look is not None and not any(map(state.current_look.repeats, study.looks))
     if is_new and not gate(study):
         return
     for _ in range(1 + max(len(plan.manifest.seed_counts(arm)) for arm in plan.manifest.arms)):

@@ -130,7 +130,7 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 def check_rising(manifest: Manifest) -> None:
     """Refuse a ladder on which a rung takes no more training FLOPs than the one before it."""
-    firsts = [next(iter(manifest.baselines(arms)), arms[0]) for arms in manifest.places().values()]
+    firsts = [next(iter(manifest.baselines(arms)), arms[0]) for arms in manifest.groups().values()]
     ordered = sorted(firsts, key=lambda arm: (arm.ablation or "", arm.model_index))
     for below, above in itertools.pairwise(ordered):
         is_next = (below.ablation, below.model_index) == (above.ablation, above.model_index)

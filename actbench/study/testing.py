@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterator
 
 from actbench import activity
-from actbench.analysis.course import Course
+from actbench.analysis.state import StudyState
 from actbench.data import Split
 from actbench.errors import InputError
 from actbench.records import Look, TestRecord
@@ -41,12 +41,12 @@ def require_complete(left: Backlog, folder: StudyFolder) -> None:
 def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the ledger holds the plan's look, and the folder all of its scores."""
     study = folder.read(plan.manifest)
-    course = Course(study)
-    look = course.current_look
+    state = StudyState(study)
+    look = state.current_look
     if look is None or not any(map(look.repeats, study.looks)):
         return False
     return all(
-        _is_scored(folder, plan, look, run_id) for run_id in {run.id for run in course.runs if run.stage != "tune"}
+        _is_scored(folder, plan, look, run_id) for run_id in {run.id for run in state.runs if run.stage != "tune"}
     )
 
 
@@ -61,10 +61,10 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     """Score the selected weights of the reported runs. The ledger is written first, so that no look goes uncounted."""
     require_test_split(plan)
     left = backlog(folder, plan.manifest)
-    if not left.course.is_settling:
+    if not left.state.is_settling:
         require_complete(left, folder)
     progress.stage("test")
-    study, look = left.study, left.course.current_look
+    study, look = left.study, left.state.current_look
     assert look is not None
     scorer = plan.arms[0].scorer
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
@@ -85,7 +85,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
 
     due: dict[Workload, tuple[PlannedArm, dict[str, bool]]] = {}
     untrained = {run.id for run in left.due}  # A design that was interrupted may already ask for more.
-    for run in left.course.runs:
+    for run in left.state.runs:
         if run.stage != "tune" and run.id not in untrained and not _is_scored(folder, plan, look, run.id):
             arm = plan.arm_of(run)
             _, is_done = due.setdefault(arm.job(run.trial, run.seed)[0], (arm, {}))

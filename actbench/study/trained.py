@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from actbench.analysis.cells import StageRun, finished
-from actbench.analysis.course import Course, stage_runs
+from actbench.analysis.state import StudyState, stage_runs
 from actbench.config.defaults import DEFAULTS, Defaults
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
@@ -49,7 +49,7 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     root = next((root for root in roots if all((root / plugin).is_file() for plugin in plugins)), roots[0])
     load_plugins(root / plugin for plugin in plugins)
 
-    variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.place[:2])
+    variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.group_key[:2])
     model = _resolved(arm.model, variant, roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
     candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
@@ -92,7 +92,7 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
     examples = _examples(arm.dataset, split)
     looks = [look for look in study.looks if look.test_fingerprint == arm.dataset.test_fingerprint]
     has_look = any(run_id in tested.runs.values() for look in looks for tested in look.arms)
-    if split == "test" and (not has_look or Course(study).is_settling):
+    if split == "test" and (not has_look or StudyState(study).is_settling):
         raise InputError(
             f"run {run_id} has had no look at the test split, so its test predictions are held back. "
             f"`actbench test {folder.path}` takes that look, and the ledger counts it."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from actbench.analysis.course import Course, stage_runs
+from actbench.analysis.state import StudyState, stage_runs
 from actbench.config import Settings
 from actbench.records import (
     Arm,
@@ -103,7 +103,7 @@ def make_study(*fakes, tested=False, tuned=True, earlier=None, rates=RATES, tuni
 
 def look_at(study):
     """Test scores equal the validation scores. All runs get the easiest examples right."""
-    look = Course(study).current_look.model_copy(update={"constant": CONSTANT})
+    look = StudyState(study).current_look.model_copy(update={"constant": CONSTANT})
     runs = [study.runs[run] for arm in look.arms for run in arm.runs.values() if run in study.runs]
     tests = dict(study.tests)
     tests |= {("test", run.id): TestRecord(scores=run.val, diverged=run.status == "diverged") for run in runs}

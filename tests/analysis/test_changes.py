@@ -8,8 +8,8 @@ import pytest
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.changes import changes as changes_by_model
-from actbench.analysis.course import Course
 from actbench.analysis.results import Analysis
+from actbench.analysis.state import StudyState
 from actbench.config.settings import DecisionSettings
 from actbench.records import Study
 from actbench.report import render
@@ -156,6 +156,6 @@ PLANNED = {
 @pytest.mark.parametrize("overrides", PLANNED, ids=lambda overrides: overrides[0].partition("=")[0])
 def test_the_setting_behind_other_trials_is_named_in_a_real_plan(small, overrides):
     written = ("activations=relu,leaky_relu", ABLATION % 0.001)
-    before, now = (Course(Study(small.plan(*written, *more).manifest, {})).current_look for more in ((), overrides))
+    before, now = (StudyState(Study(small.plan(*written, *more).manifest, {})).current_look for more in ((), overrides))
     assert ["; ".join(found) for found in changes_by_model([before], now).values()] == PLANNED[overrides]
     assert now.repeats(before) == (not any(PLANNED[overrides]))

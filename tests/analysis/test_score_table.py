@@ -9,10 +9,10 @@ import pytest
 from scipy import stats
 
 from actbench.analysis import comparisons
-from actbench.analysis.course import Course
 from actbench.analysis.paired import welch
 from actbench.analysis.results import Analysis
 from actbench.analysis.scaling_curve import gain
+from actbench.analysis.state import StudyState
 from actbench.judging import judged
 from actbench.report import FORMATS, render
 from scripts.support.synthetic import BASE, STRONG, Fake, edited, make_study, with_data, without
@@ -35,7 +35,7 @@ def holding(table, *evidence):
 def test_a_studys_table_has_a_row_for_each_run_whatever_its_status():
     study = make_study(RELU, WINNER)
     lost, crashed = (study.manifest.arms[0].swap.run_id(seed) for seed in (100, 101))
-    table = Course(edited(without(study, lost), crashed, status="crashed", val=None)).table
+    table = StudyState(edited(without(study, lost), crashed, status="crashed", val=None)).table
     assert len(table.rows) == 2 * (5 + 3 * 2 + 5)
     assert {row.id: row.status for row in table.rows if row.status != "done"} == {lost: "pending", crashed: "crashed"}
     assert (table.is_complete, list(table.groups[0].cells[0].rows)) == (False, [102, 103, 104])
@@ -43,7 +43,7 @@ def test_a_studys_table_has_a_row_for_each_run_whatever_its_status():
 
 def test_the_table_alone_gives_the_studys_findings():
     study = make_study(RELU, WINNER, replace(WINNER, activation="slow", step_seconds=2e-3), tested=True)
-    found = Analysis(Course(study).table)
+    found = Analysis(StudyState(study).table)
     assert (found.study, [each.finding for each in found.decisions]) == (None, ["wins", "too costly"])
 
 

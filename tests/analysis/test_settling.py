@@ -9,10 +9,10 @@ import pytest
 from scipy import stats
 
 from actbench.analysis.cautions import cautions
-from actbench.analysis.course import extents
-from actbench.analysis.decisions import side, time_ratio
+from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.analysis.paired import nominal_level, z_boundaries
 from actbench.analysis.results import Analysis
+from actbench.analysis.state import extents
 from actbench.records import Cost
 from actbench.report import render
 from scripts import calibrate_settling, calibrate_timing
@@ -195,4 +195,4 @@ def test_timing_noise_rarely_puts_a_candidate_on_the_wrong_side(distance, right)
 def test_a_profile_without_rounds_is_decided_by_its_medians():
     slow, fast = (Cost(step_seconds=value, step_seconds_low=0, step_seconds_high=2) for value in (1.26, 1))
     found = time_ratio(slow, fast)
-    assert (found.mean, found.low, side(found, 1.25)) == (1.26, None, "over")
+    assert (found.mean, found.low, side_of_limit(found, 1.25)) == (1.26, None, "over")

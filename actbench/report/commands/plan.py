@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from actbench.analysis.course import Extent, extents
 from actbench.analysis.scores import bracketed, grouped
+from actbench.analysis.state import Extent, extents
 from actbench.records import Arm, Manifest
 from actbench.records.study import RungCost
 from actbench.report import numbers
@@ -84,7 +84,7 @@ def _cost(extent: Extent) -> str:
 
 def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
     """Return what one rung may cost. Its sizes are those of one run of its first arm."""
-    arms = manifest.places()[cost.place]
+    arms = manifest.groups()[cost.group_key]
     (least, most), first = extents(manifest, arms), arms[0]
     return {
         "rung": first.rung,
@@ -104,7 +104,7 @@ def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
 
 
 def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Table]:
-    for ladder, costs in grouped(rungs, lambda cost: cost.place._replace(rung=None)).items():
+    for ladder, costs in grouped(rungs, lambda cost: cost.group_key._replace(rung=None)).items():
         found = [_rung(manifest, cost) for cost in costs]
         length = "tokens" if found[0]["tokens"] else "steps"
         columns = [

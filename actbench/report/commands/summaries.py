@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from actbench.analysis.course import STATUSES, Course
+from actbench.analysis.state import STATUSES, StudyState
 from actbench.records import Study
-from actbench.records.search import Removal, Search, Strand
+from actbench.records.search import Removal, Search, StrategyResult
 from actbench.report import numbers
 from actbench.report.table import Table, as_text, paragraph
 
@@ -16,7 +16,7 @@ _MOST_LISTED = 5
 
 def status(study: Study, width: int = 80) -> str:
     """Count a study's runs by stage and status, and list what is wrong with any of them."""
-    found, manifest = Course(study).progress, study.manifest
+    found, manifest = StudyState(study).progress, study.manifest
     stages = [stage for stage in ("swap", "tune", "tuned") if stage in found.stages]
     rows = [[stage, *(f"{found.stages[stage][name]:,}" for name in STATUSES)] for stage in stages]
     tested = f"{found.tested:,} of {found.tested + found.untested:,} runs scored"
@@ -104,7 +104,7 @@ def _strategies(found: Search, metric: str) -> Table:
     return Table(f"Search in {found.model} on {found.source}, by {metric}", header, rows)
 
 
-def _column(found: Search, tried: Strand) -> dict[str, str]:
+def _column(found: Search, tried: StrategyResult) -> dict[str, str]:
     removed = sum(tried.removed.values())
     column = {
         "proposed": f"{tried.proposed:,}",

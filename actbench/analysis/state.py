@@ -26,7 +26,7 @@ from actbench.analysis.scores import (
 )
 from actbench.analysis.tuning import Tuning, tune
 from actbench.config.settings import LEADING_TRIALS
-from actbench.records import Arm, Look, Manifest, Place, Scores, Study, TestedArm
+from actbench.records import Arm, GroupKey, Look, Manifest, Scores, Study, TestedArm
 
 STATUSES = ("done", "diverged", "crashed", "pending")
 
@@ -55,23 +55,23 @@ class Completion:
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class StudyState:
     """How far a study has come, and which runs it needs next. Each part is computed on first use."""
 
     study: Study
 
     @cached_property
-    def tunings(self) -> dict[Place, Tuning]:
+    def tunings(self) -> dict[GroupKey, Tuning]:
         """The state of tuning in each comparison group."""
-        found: dict[Place, Tuning] = {}
-        below: dict[Place, Tuning] = {}
-        for key, arms in self.study.manifest.places().items():
+        found: dict[GroupKey, Tuning] = {}
+        below: dict[GroupKey, Tuning] = {}
+        for key, arms in self.study.manifest.groups().items():
             ladder = key._replace(rung=None)
             found[key] = below[ladder] = tune(self.study, arms, below.get(ladder))
         return found
 
     def selection(self, arm: Arm) -> Selection:
-        tuning = self.tunings[arm.place]
+        tuning = self.tunings[arm.group_key]
         return next(found for other, found in zip(tuning.arms, tuning.selections, strict=True) if other is arm)
 
     @cached_property
@@ -175,11 +175,11 @@ class Course:
         return Reader(self.study, self.asked)
 
     @cached_property
-    def _reached(self) -> dict[Place, tuple[ComparisonGroup, bool]]:
+    def _reached(self) -> dict[GroupKey, tuple[ComparisonGroup, bool]]:
         """Each group's last stage on the seeds that it has reached, and whether it waits for test scores."""
         return {key: self._replay(key) for key in self.tunings}
 
-    def _replay(self, key: Place) -> tuple[ComparisonGroup, bool]:
+    def _replay(self, key: GroupKey) -> tuple[ComparisonGroup, bool]:
         """Go from count to count until every candidate has stopped. Baselines go on while any candidate does."""
         arm = self.tunings[key].arms[0]
         stage, counts = _last_stage(arm), self.study.manifest.seed_counts(arm)
@@ -201,7 +201,7 @@ class Course:
                 break
         return group.mapped(as_stopped), False
 
-    def _group(self, reader: Reader, key: Place, stage: ReportedStage, count: int | None = None) -> ComparisonGroup:
+    def _group(self, reader: Reader, key: GroupKey, stage: ReportedStage, count: int | None = None) -> ComparisonGroup:
         """Read a group's results on `count` seeds, or on as many as it starts with."""
         tuning = self.tunings[key]
         count = count or self.study.manifest.seed_counts(tuning.arms[0])[0]
@@ -238,7 +238,7 @@ class Course:
                     _, test = paired_scores(self._reader.rules, look.metric, *both, stops)
                     yield (other_data, candidate, baseline), test
 
-    def _runs(self, key: Place) -> Iterator[StageRun]:
+    def _runs(self, key: GroupKey) -> Iterator[StageRun]:
         """Yield a group's runs. Its scores are read only if a sequential look may have added seeds."""
         tuning, manifest = self.tunings[key], self.study.manifest
         counts = manifest.seed_counts(tuning.arms[0])
@@ -261,10 +261,10 @@ def _last_stage(arm: Arm) -> ReportedStage:
 
 def stage_runs(study: Study) -> tuple[StageRun, ...]:
     """Return each run that the study is known to need, once for each stage that it serves."""
-    return Course(study).runs
+    return StudyState(study).runs
 
 
-def awaiting(state: Course) -> list[Arm]:
+def awaiting(state: StudyState) -> list[Arm]:
     """Return the arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
     arms = state.study.manifest.arms
     return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not state.selection(arm).ranking)]
@@ -308,5 +308,5 @@ def _run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
 
 def _most_seeds(manifest: Manifest, arm: Arm) -> int:
     """An arm stays at its first count of seeds if there is no candidate beside it, or no test split."""
-    has_candidate = any(not (other.baseline or other.reference) for other in manifest.places()[arm.place])
+    has_candidate = any(not (other.baseline or other.reference) for other in manifest.groups()[arm.group_key])
     return manifest.seed_counts(arm)[-1 if has_candidate and manifest.data.test_fingerprint else 0]
