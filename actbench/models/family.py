@@ -42,12 +42,12 @@ class Family:
     source: Source | None = None
 
     def parameters_under(self, table: Defaults, task: str | None = None) -> dict[str, inspect.Parameter]:
-        """Return the arguments that a config can set. A built-in family's defaults in the table replace its own."""
-        defaults = {} if self.source else default_arguments(table, self.name, task)
-        return {
-            name: parameter.replace(default=_checked(parameter, defaults[name])) if name in defaults else parameter
-            for name, parameter in _signature(self.build)[len(_GIVEN) :]
-        }
+        """Return the arguments that a config can set. The table has the defaults that a built-in's signature lacks."""
+        found = dict(_signature(self.build)[len(_GIVEN) :])
+        for name, value in ({} if self.source else default_arguments(table, self.name, task)).items():
+            if name in found and found[name].default is inspect.Parameter.empty:
+                found[name] = found[name].replace(default=_checked(found[name], value))
+        return found
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:

@@ -1,7 +1,7 @@
 """Checks that a model suits its data and can give honest scores on it, and that its runs can fit into memory.
 
 Each size here is a lower bound, and is held against all the memory that a run could have. So nothing that can train is
-refused. `training.memory` asks the compiler about the sizes in between, when their runs are about to train.
+refused. `training.cost` asks the compiler about the sizes in between, when their runs are about to train.
 """
 
 import math

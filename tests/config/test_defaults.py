@@ -25,6 +25,7 @@ def test_the_table_has_every_setting_and_every_argument():
     assert tuple(Settings().dotted()) == KEYS
     for name, family in MODELS.builtin.items():
         assert list(default_arguments(FROZEN, name)) == list(family.parameters)
+        assert family.build.__init__.__defaults__ is None, "a default in the signature would hide the table's"
     for name, row in DEFAULTS.items():
         family = name.partition("family=")[2]
         assert row.keys() <= {*KEYS, *FROZEN.get(f"family={family}", ())}
