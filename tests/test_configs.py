@@ -58,26 +58,8 @@ def stand_ins(path, folder):
     return ()
 
 
-def cases(paths):
-    """CI leaves out the examples that take longest, whose families and features other tests train."""
-    longest = {
-        "resnet",
-        "depth",
-        "transformer",
-        "ablation",
-        "resmlp",
-        "vit",
-        "physics",
-        "cifar10",
-        "cifar10_vit",
-        "cnn",
-    }
-    longest |= {"own_optimizer", "own_model_nnx", "smooth_leaky_cnn", "gated", "transformer_large"}
-    return [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in longest)) for path in paths]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("path", cases(ONLY_PLANNED))
+@pytest.mark.parametrize("path", ONLY_PLANNED, ids=lambda path: path.stem)
 def test_a_large_example_plans(path, tmp_path):
     written, left = plan(path, tmp_path / "out", stand_ins(path, tmp_path))
     assert {arm.activation for arm in written.arms} >= set(written.settings.activations)
@@ -86,7 +68,7 @@ def test_a_large_example_plans(path, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize("path", cases(path for path in EXAMPLES if path not in ONLY_PLANNED))
+@pytest.mark.parametrize("path", [path for path in EXAMPLES if path not in ONLY_PLANNED], ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path):
     """All arms are planned and one is trained, since compiling is most of the cost."""
     data = stand_ins(path, tmp_path)
