@@ -190,6 +190,7 @@ def _mapping(path: Path, version: tuple[int, int]) -> mmap.mmap:
 class Stream:
     """Shards joined into one sequence. A slice of a stream is another stream, and reads nothing."""
 
+    ndim = 1
     dtype = np.dtype(np.int32)
 
     def __init__(self, shards: Sequence[Shard]) -> None:
