@@ -92,7 +92,7 @@ class Ladder:
     groups: Sequence[ComparisonGroup]
     """The last stage of each rung, from small to large."""
     scaling: Scaling
-    """It leaves out the rungs whose groups are faulty."""
+    """The fitted curves, speed-ups and trends, without the rungs whose runs a corrected fault made wrong."""
     decisions: Sequence[Decision]
     alpha: float
 

@@ -19,7 +19,7 @@ class Computation(NamedTuple):
     request: str
     """A digest of what the config asks for, without the source text of the user's code."""
     source_key: str
-    """The same with that source text. The first computation in a folder to need this key takes it."""
+    """A digest of the request and its source text. The first computation in a folder to need this key takes it."""
     behaviour: str | None
     treatments: tuple[str, ...]
     tracer: str

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from actbench.config import ExecutionSettings
 from actbench.records import Computation, Manifest, RunRecord, RunSpec, Shape, digest
 from actbench.store import StudyFolder, migrate
-from actbench.study import specs as behaviour
-from actbench.study.specs import PlannedTrial
+from actbench.study.specs import PlannedTrial, reproduces
 
 
 class Keys:
@@ -91,9 +90,7 @@ class Keys:
             pair = each.signature, asked.signature
             if _is_retraced(each, asked) and pair not in self._reproduced:
                 for record in [record for record in self._records(key) if record.status == "done"][:1]:
-                    self._reproduced[pair] = behaviour.reproduces(
-                        trial.workload, trial.hyperparameters, self._execution, record
-                    )
+                    self._reproduced[pair] = reproduces(trial.workload, trial.hyperparameters, self._execution, record)
 
     def _records(self, key: str) -> list[RunRecord]:
         records = map(self._folder.run, self._runs.get(key, ())) if self._folder else ()
