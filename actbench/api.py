@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from actbench import report
 from actbench.config import Config, load_config
 from actbench.errors import RunsCrashed
-from actbench.records import Manifest, Study
+from actbench.records import Manifest
 from actbench.records.study import RungCost
+from actbench.report.advice import may_look
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
 from actbench.study.backlog import Backlog, backlog
@@ -101,7 +102,7 @@ def run(
     from actbench.study.stages import run_stages
 
     progress = progress or Progress()
-    gate = functools.partial(_may_look, progress) if test else None
+    gate = functools.partial(may_look, progress) if test else None
     try:
         run_stages(planned, folder, gate, progress, machines_for(executor, planned, folder, progress))
     except RunsCrashed:
@@ -117,7 +118,7 @@ def judge(
     higher_is_better: bool = True,
     *,
     alpha: float = 0.05,
-    max_time_ratio: float = 1.25,
+    max_time_ratio: float | None = None,
     diverged: float | None = None,
     settle_at: Iterable[int] = (),
 ) -> Frames:
@@ -172,16 +173,8 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
     with folder.lock():
         reopened, progress = reopen(folder), progress or Progress()
         machines = machines_for(executor, reopened, folder, progress)
-        run_test_stage(reopened, folder, functools.partial(_may_look, progress), progress, machines)
+        run_test_stage(reopened, folder, functools.partial(may_look, progress), progress, machines)
     return _conclude(folder)
-
-
-def _may_look(progress: Progress, study: Study) -> bool:
-    """Whether to take a look. If validation shows that it could decide nothing, the user is asked first."""
-    from actbench.report.advice import before_look
-
-    doubts = before_look(study)
-    return doubts is None or progress.confirm(doubts, "Look at the test set all the same?")
 
 
 def _planned(source: "Location | ConfigDict", out: Location, overrides: Iterable[str]) -> tuple[StudyFolder, "Plan"]:

@@ -22,6 +22,8 @@ def get_config():
     c.train.eval_every = 10
     c.tune.learning_rates = [3e-3, 3e-2]
     c.tune.seeds = [0]
+    c.tune.extend = 0
+    c.tune.max_seeds = None
     c.seeds = [5, 6]
     c.profile.enabled = False
     c.probes.enabled = False

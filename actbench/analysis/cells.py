@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from actbench.analysis.comparisons import leave_out
+from actbench.analysis.jackknife import leave_out
 from actbench.analysis.scores import (
     Cell,
     ComparisonGroup,

@@ -12,9 +12,9 @@ from typing import Literal
 import numpy as np
 
 from actbench.analysis.comparisons import Comparison, compare_group
+from actbench.analysis.luck import luck
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop, grouped
-from actbench.analysis.tuning import luck
 from actbench.records import Cost
 
 LEVEL = 0.01
@@ -52,10 +52,10 @@ def memory_ratio(ours: Cost | None, theirs: Cost | None) -> float | None:
     return ours.peak_bytes / theirs.peak_bytes if ours and theirs and ours.peak_bytes and theirs.peak_bytes else None
 
 
-def side_of_limit(ratio: Estimate, limit: float) -> Literal["within", "over", "unsettled"]:
+def side_of_limit(ratio: Estimate, limit: float | None) -> Literal["within", "over", "unsettled"]:
     """Say which side of the limit a ratio's whole interval lies on."""
     low, high = (ratio.mean if end is None else end for end in (ratio.low, ratio.high))
-    return "over" if low > limit else "within" if high <= limit else "unsettled"
+    return "within" if limit is None else "over" if low > limit else "within" if high <= limit else "unsettled"
 
 
 Standing = Literal["confirmatory", "provisional", "exploratory", "imported"]
@@ -189,7 +189,7 @@ def _cost_reasons(cell: Cell, baseline: Cell) -> Iterator[Reason]:
     if time and not cell.arm.matches_time and (found := side_of_limit(time, limits.max_time_ratio)) != "within":
         kind: Failure | Flag = "time" if found == "over" else "time unsettled"
         yield Reason(kind, baseline, None, time.mean, limits.max_time_ratio, time)
-    if memory is not None and memory > limits.max_memory_ratio:
+    if memory is not None and limits.max_memory_ratio and memory > limits.max_memory_ratio:
         yield Reason("memory", baseline, None, memory, limits.max_memory_ratio)
 
 

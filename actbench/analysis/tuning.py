@@ -13,8 +13,9 @@ import numpy as np
 from pydantic import JsonValue
 
 from actbench.analysis.cells import Reader, StageRun, finished
-from actbench.analysis.comparisons import Comparison, compare_group, pair
-from actbench.analysis.paired import nominal_level, t_quantile
+from actbench.analysis.comparisons import compare_group, pair
+from actbench.analysis.luck import needs_tuning_seeds
+from actbench.analysis.paired import t_quantile
 from actbench.analysis.scores import Cell, ComparisonGroup, Selection, TrialScore, grouped
 from actbench.config.settings import LEADING_TRIALS
 from actbench.records import Arm, Manifest, RunRecord, Scores, Study, Trial
@@ -44,39 +45,6 @@ def beats(metric: Metric, value: float, constant: Scores) -> bool:
     """Whether a score is better than the constant predictor's by more than float32 rounding."""
     floor = constant.metrics[metric.name]
     return metric.sign * (value - floor) > 1e-6 * abs(floor)
-
-
-def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None) -> float | None:
-    """Return the lead that chance alone would give a candidate with probability `alpha`.
-
-    Chance covers the seeds, the test examples, and an unlucky tuning of the baseline. Tuning measures each trial's
-    score with a standard error of the baseline's standard deviation over seeds divided by the square root of the number
-    of tuning seeds, so the selected trial may fall short of the best by about that much. More reported seeds do not
-    shrink this term.
-
-    Each candidate is another chance of a lucky win, so `alpha` is divided by the number of candidates. It is not
-    divided by the number of baselines, because a candidate has to beat them all.
-
-    Args:
-        comparison: A candidate against a baseline.
-        seeds: The number of reported seeds to assume, if not the present one. Variances are taken to stay as they are.
-        tuning_seeds: The number of tuning seeds to assume, in the same way.
-
-    Returns:
-        The lead in the metric's units, or None if the baseline was not tuned here or a variance is unknown.
-    """
-    test, baseline = comparison.test, comparison.baseline
-    scores = list(baseline.values("val").values())
-    if baseline.stage != "tuned" or test.sd is None or len(scores) < 2:
-        return None
-    seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
-    # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
-    level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
-    of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or baseline.selection.seeds)
-    return math.hypot(
-        t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.sd**2 / seeds + of_tuning),
-        t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
-    )
 
 
 def expected_best(selection: Selection) -> tuple[float, ...]:
@@ -221,23 +189,6 @@ def _is_blocked_by_luck(study: Study, arms: Sequence[Arm], selections: Sequence[
         return None
     by_candidate = grouped(compare_group(group, "val"), lambda found: found.candidate)
     return any(map(needs_tuning_seeds, by_candidate.values()))
-
-
-def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
-    """Whether a candidate leads every baseline by enough for all of `seeds`, but not for the luck in tuning too.
-
-    Its lead on the test split may be smaller, so a standard error is taken off it for the second condition.
-    """
-    falls_short = False
-    for found in comparisons:
-        test, most = found.test, found.candidate.stops[-1]
-        with_tuning, without = luck(found, most), luck(found, most, math.inf)
-        if test.difference is None or test.sd is None or with_tuning is None or without is None:
-            return False
-        if test.difference < max(test.margin, without):
-            return False
-        falls_short |= test.difference - test.sd / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
-    return falls_short
 
 
 @dataclass(frozen=True, eq=False)

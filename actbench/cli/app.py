@@ -231,7 +231,9 @@ def judge(
     format: ReportFormat = "text",
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
     alpha: float = 0.05,
-    max_time_ratio: Annotated[float, typer.Option(help="The limit on step_seconds, against each baseline.")] = 1.25,
+    max_time_ratio: Annotated[
+        float | None, typer.Option(help="A limit on step_seconds, against each baseline.")
+    ] = None,
     diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
     settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
     delimiter: Annotated[

@@ -1,14 +1,15 @@
 """The defaults of every setting and of every built-in model's arguments, as a table of data.
 
 A table has rows, and a row maps dotted config keys to JSON values. A key such as `models.width` is an argument of a
-model. The row's name says where it applies, and a more specific row replaces the values of a more general one:
-
-    "all"  <  "task=language"  <  "family=llama"  <  "task=language family=llama"
+model. The row's name lists the conditions on the study's `Facts` under which it applies, such as `task=language`,
+`examples<2000` or `source=text pretrained`. A later row replaces the values of an earlier one, and a value such as
+`$pretrained` stands for that fact.
 
 There are two tables. `DEFAULTS` is what a new study gets, and may change in any release. A study folder stores the
 table that it began with, and keeps to it. `FROZEN` never changes, because a run ID leaves out the values that equal it.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,14 @@ from actbench.config.fields import none_if_blank
 
 Row = Mapping[str, Any]
 Defaults = Mapping[str, Row]
+Facts = Mapping[str, str | int | frozenset[str] | None]
+"""What is known about a study, by name. A condition on a fact that is missing or None does not hold.
+
+From the config: `given`, the keys that the user set; `varied`, those that a rung or an ablation sets; `optimizer`; and
+`tuning`, which is `none` for an empty grid. From the models: `family` and `pretrained`, if all models share them. From
+the data: `source`, which is `text` or `tokens` for those; `task`; `examples`, in all splits; `metric`, the one that
+decides, or `own` for a plugin's; and `other_metric`, its name if it may prefer other weights than the main one.
+"""
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens_per_param")
 """The keys that give the length of a run. One of them has a value, and the others are None."""
@@ -34,10 +43,15 @@ FROZEN: Defaults = {
         "data.head": "identity",
         "data.val_fraction": 0.2,
         "data.test_fraction": 0.2,
+        "data.max_held_out": None,
+        "data.split": "random",
+        "data.group": None,
+        "data.time": None,
         "data.split_seed": 0,
         "data.scale": True,
         "data.layout": None,
         "data.ignore": [],
+        "data.keep": [],
         "data.categorical": [],
         "data.max_categories": 100,
         "data.missing": ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?"],
@@ -72,6 +86,7 @@ FROZEN: Defaults = {
         "train.beta2": 0.999,
         "train.schedule": "cosine",
         "train.warmup_steps": None,
+        "train.warmup_fraction": None,
         "train.decay_fraction": 0.2,
         "train.final_rate_fraction": 0.0,
         "train.weight_decay": 0.0,
@@ -85,6 +100,7 @@ FROZEN: Defaults = {
         "train.augment": [],
         "train.eval_every": None,
         "train.eval_examples": None,
+        "train.eval_share": None,
         "train.select": "best",
         "train.select_metric": None,
         "train.checkpoint_seconds": 60.0,
@@ -201,28 +217,73 @@ FROZEN: Defaults = {
 Add a new key here with the value that behaves as its absence did, and give it a better default in `DEFAULTS`.
 """
 
-DEFAULTS: dict[str, dict[str, Any]] = {name: dict(row) for name, row in FROZEN.items()}
-"""The defaults of a new study folder. Today they equal `FROZEN`. Changed values and further rows go here."""
+DEFAULTS: dict[str, dict[str, Any]] = {
+    **{name: dict(row) for name, row in FROZEN.items()},
+    "all": {
+        **FROZEN["all"],
+        "data.split": "auto",
+        "data.max_held_out": 20_000,
+        "budget.multiple_of": None,
+        "train.eval_share": 0.1,
+        "tune.extend": 4,
+        "tune.max_seeds": 8,
+        "seeds": list(range(100, 140)),
+        "decision.settle_at": [5, 10, 20],
+        "decision.margin": "1%",
+        "decision.max_time_ratio": None,
+        "decision.max_memory_ratio": None,
+    },
+    "task=language": {"data.val_fraction": 0.05, "data.test_fraction": 0.05, "data.max_held_out": 2**18},
+    "source=text": {"data.tokenizer": "bytes"},
+    "source=text pretrained": {"data.tokenizer": "$pretrained"},
+    "metric=accuracy": {"decision.margin": 0.005},
+    "metric=auc": {"decision.margin": 0.005},
+    "metric=macro_f1": {"decision.margin": 0.005},
+    "metric=psnr": {"decision.margin": 0.1},
+    "metric=bits_per_byte": {"decision.margin": "0.5%"},
+    "metric=loss task=language": {"decision.margin": "0.5%"},
+    "other_metric": {"train.select_metric": "$other_metric"},
+    # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
+    "given=seeds": {"decision.settle_at": []},
+    "given=data.val_fraction": {"data.max_held_out": None},
+    "given=data.test_fraction": {"data.max_held_out": None},
+}
+"""The defaults of a new study folder. docs/recipes.md has the measurements behind them."""
 
 KEYS = tuple(FROZEN["all"])
 """Every dotted key that a config can set."""
 
 
-def default_settings(table: Defaults, task: str | None = None, family: str | None = None) -> Row:
-    """Return the default of every config key, for a task and a model family. None stands for one that is not known."""
-    return {key: value for key, value in _applying(table, task, family).items() if key in KEYS}
+def default_settings(table: Defaults, facts: Facts | None = None) -> Row:
+    """Return the default of every config key for a study with these facts."""
+    return {key: value for key, value in _applying(table, facts or {}).items() if key in KEYS}
 
 
 def default_arguments(table: Defaults, family: str, task: str | None = None) -> Row:
     """Return the default of every argument of a built-in model family, by the argument's name."""
-    values = _applying(table, task, family)
+    values = _applying(table, {"family": family, "task": task})
     return {key.removeprefix(_ARGUMENT): value for key, value in values.items() if key.startswith(_ARGUMENT)}
 
 
-def _applying(table: Defaults, task: str | None, family: str | None) -> Row:
+def _applying(table: Defaults, facts: Facts) -> Row:
     """Merge the rows that apply. `FROZEN` supplies the keys that were added after a folder stored its table."""
-    names = ("all", f"task={task}", f"family={family}", f"task={task} family={family}")
-    return layered(*(each.get(name, {}) for each in (FROZEN, table) for name in names))
+    rows = (row for each in (FROZEN, table) for name, row in each.items() if _applies(name, facts))
+    return {
+        key: facts[value[1:]] if isinstance(value, str) and value.startswith("$") else value
+        for key, value in layered(*rows).items()
+    }
+
+
+def _applies(name: str, facts: Facts) -> bool:
+    def holds(subject: str, relation: str, value: str) -> bool:
+        fact = facts.get(subject)
+        if fact is None or not relation:
+            return fact is not None
+        if isinstance(fact, int):
+            return fact < int(value) if relation == "<" else fact > int(value)
+        return value in fact if isinstance(fact, frozenset) else value == fact
+
+    return name == "all" or all(holds(*condition) for condition in re.findall(r"(\w+)([=<>]?)(\S*)", name))
 
 
 def layered(*rows: Row) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
-from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Row, default_settings, layered
+from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Facts, Row, default_settings, layered
 from actbench.config.settings import Section, Settings, flattened
 from actbench.errors import InputError, unknown
 from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
@@ -38,12 +38,11 @@ class Config:
     given: frozenset[str] = frozenset(KEYS)
     defaults: Defaults = field(default_factory=lambda: DEFAULTS)
 
-    def under(self, defaults: Defaults, task: str | None = None, family: str | None = None) -> "Config":
-        """Return the config with the keys that the user left alone taken from this table, for a task and a family."""
+    def under(self, defaults: Defaults, facts: Facts | None = None) -> "Config":
+        """Return the config with the keys that the user left alone taken from this table, for these facts."""
         if self.given.issuperset(KEYS):
             return replace(self, defaults=defaults)
-        settings = validate(layered(default_settings(defaults, task, family), self._given_values()))
-        return replace(self, settings=settings, defaults=defaults)
+        return replace(self, settings=_resolved(self._given_values(), defaults, facts or {}), defaults=defaults)
 
     def fixed(self, **sections: Any) -> "Config":
         """Return the config with these parts of its settings replaced, and with no key left for a default to fill."""
@@ -70,7 +69,7 @@ class Config:
 def default_config() -> "ConfigDict":
     """Return every setting at its default, in a locked ConfigDict in which a mistyped key is an error.
 
-    A key that is left alone takes the default for the study's task and model family. In an existing study folder, it
+    A key that is left alone takes the default that suits the study's data and models. In an existing study folder, it
     takes the default that the folder began with.
     """
     from actbench.config.editable import Editable
@@ -105,7 +104,20 @@ def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | Non
     if isinstance(rungs := changes.get("ladder"), str) and rungs.strip()[:1] not in ("", "{"):
         changes["ladder"] = _named_rungs(split_list(rungs), given.get("ladder") or {})
     given = {**given, **changes}
-    return Config(validate(layered(default_settings(defaults), given)), root, script, frozenset(given), defaults)
+    return Config(_resolved(given, defaults, {}), root, script, frozenset(given), defaults)
+
+
+def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
+    """Lay the user's values over the defaults for these facts, and for the facts that those values tell."""
+    known: Facts = {"given": frozenset(given)}
+    alone = validate(layered(default_settings(defaults, known), given))
+    own: Facts = {
+        **known,
+        "varied": frozenset(k for each in (*alone.ladder.values(), *alone.ablations.values()) for k in flattened(each)),
+        "optimizer": alone.train.optimizer,
+        "tuning": None if alone.tune.learning_rates else "none",
+    }
+    return validate(layered(default_settings(defaults, {**facts, **own}), given))
 
 
 def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:

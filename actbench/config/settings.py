@@ -120,10 +120,15 @@ class DataSettings(Section):
     head: Literal["identity", "softplus", "tanh"]
     val_fraction: Fraction
     test_fraction: Fraction
+    max_held_out: Maybe[Count]
+    split: Literal["auto", "random", "group", "time"]
+    group: Maybe[Cell]
+    time: Maybe[Cell]
     split_seed: Natural
     scale: bool
     layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]]
     ignore: Many[Cell]
+    keep: Many[Cell]
     categorical: Many[Cell]
     max_categories: Count
     missing: Many[Cell]
@@ -171,6 +176,7 @@ class TrainSettings(Section):
     beta2: Fraction
     schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)]
     warmup_steps: Maybe[Natural]
+    warmup_fraction: Maybe[Fraction]
     decay_fraction: Annotated[Positive, Field(le=1)]
     final_rate_fraction: Fraction
     weight_decay: NonNegative
@@ -184,6 +190,7 @@ class TrainSettings(Section):
     augment: Many[Literal["crop", "flip"]]
     eval_every: Maybe[Count]
     eval_examples: Maybe[Count]
+    eval_share: Maybe[Positive]
     select: Literal["best", "last"]
     select_metric: Maybe[str]
     checkpoint_seconds: NonNegative
@@ -259,6 +266,8 @@ class TrainSettings(Section):
         """The number of steps of linear warm-up."""
         if self.warmup_steps is not None:
             return self.warmup_steps
+        if self.warmup_fraction is not None:
+            return int(round(self.warmup_fraction * self.steps, 6))
         return 0 if self.schedule == "constant" else self.steps // 20
 
     @property
@@ -298,8 +307,8 @@ class DecisionSettings(Section):
     metric: Maybe[str]
     margin: Annotated[float | str, WrapValidator(_margin)]
     alpha: Annotated[Number, Field(gt=0, lt=1)]
-    max_time_ratio: Positive
-    max_memory_ratio: Positive
+    max_time_ratio: Maybe[Positive]
+    max_memory_ratio: Maybe[Positive]
     settle_at: Annotated[Many[Count], AfterValidator(_rising)]
 
     def margin_at(self, score: float) -> float:
@@ -406,7 +415,7 @@ class BudgetSettings(Section):
     match: Literal["params", "flops", "time", "none"]
     adjust: Literal["width", "steps"]
     tolerance: NonNegative
-    multiple_of: Count
+    multiple_of: Maybe[Count]
 
     @property
     def sizes(self) -> "BudgetSettings":
@@ -452,8 +461,6 @@ class TuneSettings(Section):
     def _can_tune(self) -> Self:
         if self.learning_rates and not self.seeds:
             raise ValueError("seeds is empty. Give tuning seeds, or empty learning_rates to skip tuning")
-        if self.max_seeds and self.max_seeds < len(self.seeds):
-            raise ValueError(f"max_seeds is {self.max_seeds}, and seeds has {len(self.seeds)} already")
         if self.recipe and not self.learning_rates:
             raise ValueError("recipe adds to the trials of learning_rates, which is empty. Give rates, or empty recipe")
         return self

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from actbench import activity
 from actbench.config import DataSettings
+from actbench.config.defaults import Facts
 from actbench.data import builtin
 from actbench.data.arrays import OWN_SOURCES, load_npz, load_own
 from actbench.data.dataset import Dataset
@@ -18,7 +19,7 @@ from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, tex
 from actbench.data.text import load_characters
 from actbench.data.tfds import load_tfds, prepare_tfds
 from actbench.data.tokens import load_tokens
-from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, is_token_source
+from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, find_files, is_token_source
 from actbench.errors import InputError, unknown
 
 _COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
@@ -108,6 +109,16 @@ def load_dataset(settings: DataSettings, root: Path, *, accelerator_bytes: int |
     unused = sorted({key.removeprefix("data.") for key in settings.customised()} - _COMMON_KEYS - set(source.keys))
     notes = tuple(f"data.{key} has no effect on {settings.source}." for key in unused)
     return replace(dataset, warnings=dataset.warnings + notes)
+
+
+def source_facts(settings: DataSettings, root: Path) -> Facts:
+    """Return the facts for the table of defaults that a source tells before it is read."""
+    request = Request(settings, root)
+    source, kind = _find_source(request), None
+    if source.tasks == ("language",):
+        is_tokens = source.load is load_tokens and find_files(request)[0]["train"][0].suffix in TOKEN_SUFFIXES
+        kind = "tokens" if is_tokens else "text"
+    return {"source": kind, "task": source.tasks[0] if len(source.tasks) == 1 else None}
 
 
 def prepare_dataset(settings: DataSettings, root: Path) -> None:

@@ -214,6 +214,8 @@ It is not the identity, which would leave no trace of its sites in a jaxpr.
 """
 _CLOSE = 0.03
 """If no single width comes within this share of the target, a family that allows it gets a width for each layer."""
+_ALIGNED = 8
+"""A GPU pads a matrix product whose sizes are not multiples of this, which makes an arm look slower than it is."""
 _NARROWEST = 4
 """Below this width, one more unit in some of the layers would change the model too much."""
 
@@ -315,14 +317,23 @@ class Budget:
         return network.feed_forward_size if self._by_blocks else network.size
 
     def _nearest(self, arm: ModelConfig, target: int) -> ModelConfig:
-        """Return the arm at the width, in units of `budget.multiple_of`, that comes nearest to the target.
+        """Return the arm at the width that comes nearest to the target.
 
-        A pointwise arm keeps its width. A gated one is larger at any width, so its match lies at or below the written
-        one.
+        The width is a multiple of `budget.multiple_of`, or without that setting of 8 if the tolerance allows.
         """
-        model, unit = arm.model, self._settings.multiple_of
-        if not arm.activation.gated or model.width is None:
+        if not arm.activation.gated or arm.model.width is None:
             return arm
+        if self._settings.multiple_of:
+            return self._nearest_multiple(arm, target, self._settings.multiple_of)
+        aligned = self._nearest_multiple(arm, target, _ALIGNED)
+        amount = self._amount(aligned)
+        is_near = amount is not None and abs(_excess(amount, target)) <= self._settings.tolerance
+        return aligned if is_near else self._nearest_multiple(arm, target, 1)
+
+    def _nearest_multiple(self, arm: ModelConfig, target: int, unit: int) -> ModelConfig:
+        """Size a gated arm. It is larger at any width than a plain one, so its match lies at or below the written."""
+        model = arm.model
+        assert model.width is not None
         written = math.ceil(model.width / unit)
         at = functools.cache(lambda units: _at(arm, _times(units, unit)))
         amount = functools.cache(lambda units: self._amount(at(units)))
@@ -341,7 +352,7 @@ class Budget:
 
     def _advice(self, arm: ModelConfig) -> str:
         """Suggest a change with which the budget would match."""
-        width, name, unit = arm.model.width, arm.model.family.adjusts, self._settings.multiple_of
+        width, name, unit = arm.model.width, arm.model.family.adjusts, self._settings.multiple_of or 1
         if arm.model.pretrained:
             return "The weights fix the widths. Set budget.match='none'"
         if width is None:

@@ -8,13 +8,14 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from actbench.analysis.decisions import Decision
+from actbench.analysis.luck import luck, needs_tuning_seeds
 from actbench.analysis.results import Analysis
-from actbench.analysis.tuning import luck, needs_tuning_seeds
 from actbench.config import Settings
 from actbench.config.defaults import DEFAULTS
 from actbench.config.fields import MAX_RUNS
 from actbench.config.settings import MOST_EXTENSIONS
 from actbench.records import Study
+from actbench.study.progress import Progress
 
 _MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
 
@@ -45,6 +46,12 @@ def is_second_look(results: Analysis, decision: Decision) -> bool:
     """Whether the candidate's next command would open the test set again."""
     is_tested = results.split == "test" and results.table.is_complete
     return bool(is_tested and results.study and _second_look(results.study, decision))
+
+
+def may_look(progress: Progress, study: Study) -> bool:
+    """Whether to take a look. If validation shows that it could decide nothing, the user is asked first."""
+    doubts = before_look(study)
+    return doubts is None or progress.confirm(doubts, "Look at the test set all the same?")
 
 
 def before_look(study: Study) -> str | None:

@@ -184,10 +184,14 @@ def _conditions(results: Analysis) -> str:
     if results.holds >= {"tuning", "examples"}:
         lead += ", by more than luck in seeds, test examples and tuning explains"
     limits, costs = [], [cell.cost for cell in cells if cell.cost]
-    if (costs or "costs" in results.holds) and not any(cell.arm.matches_time for cell in cells):
+    if (
+        decision.max_time_ratio
+        and (costs or "costs" in results.holds)
+        and not any(cell.arm.matches_time for cell in cells)
+    ):
         by_interval = ", by its whole interval," * any(cost.rounds for cost in costs)
         limits.append(f"{decision.max_time_ratio:g} times the step time{by_interval}")
-    if "costs" in results.holds:
+    if decision.max_memory_ratio and "costs" in results.holds:
         limits.append(f"{decision.max_memory_ratio:g} times the peak memory")
     if not limits:
         return f"{lead} and diverge no more often"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from actbench.analysis.comparisons import by_passage
+from actbench.analysis.jackknife import by_passage
 from actbench.analysis.state import StudyState
 from actbench.config.settings import ClusterSettings
 from actbench.errors import InputError

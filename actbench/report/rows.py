@@ -14,11 +14,12 @@ from actbench.analysis.comparisons import Comparison, Survival
 from actbench.analysis.curves import arm_figures, measurement, reach, run_figures, site_figures, stability
 from actbench.analysis.decisions import memory_ratio, time_ratio
 from actbench.analysis.ladder import Ladder
+from actbench.analysis.luck import luck
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, Evidence, ScoredArm, Selection, SplitName, bracketed
 from actbench.analysis.scores import Row as RunRow
-from actbench.analysis.tuning import dependence, expected_best, luck, sensitivity
+from actbench.analysis.tuning import dependence, expected_best, sensitivity
 from actbench.records import Cost, Scores
 from actbench.report import findings, wording
 

@@ -32,7 +32,8 @@ from actbench.store import StudyFolder
 from actbench.store.search import SearchFolder
 from actbench.study.arms import in_steps, stretched
 from actbench.study.backlog import backlog
-from actbench.study.plan import Plan, with_data, with_defaults
+from actbench.study.facts import with_data, with_defaults
+from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of, plan_proposals, with_candidates
 from actbench.study.stages import switch_to, train_backlog

@@ -10,17 +10,17 @@ import jax
 
 from actbench.analysis.cells import StageRun
 from actbench.config import Config, Settings
-from actbench.config.defaults import FROZEN, KEYS
-from actbench.data import Dataset, load_dataset
+from actbench.config.defaults import KEYS
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
-from actbench.models import MODELS, ModelSpec, resolve_model
+from actbench.models import ModelSpec, resolve_model
 from actbench.plugins import forget_results, own_names
 from actbench.records import Arm, DataSummary, GroupKey, Manifest, RunSpec
-from actbench.runtime import configure_jax, fixed_settings
+from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
+from actbench.study.facts import with_data, with_defaults
 from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import Keys
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
@@ -68,7 +68,6 @@ class _Sweep:
     def __init__(self, config: Config, task: str | None, candidates: list[Candidate] | None) -> None:
         self.candidates = candidates or resolve_candidates(config.settings)
         self.variants = [(each, _models(each, config, task), _setup(each)) for each in variants(config.settings)]
-        self.warnings = [warning for candidate in self.candidates for warning in vet(candidate.activation)]
 
 
 @fixed_settings()
@@ -95,13 +94,12 @@ def make_plan(
         forget_results()
     # Names are checked before the data is read, so that a typing error shows at once.
     sweep = _Sweep(config, None, candidates)
+    warnings = [warning for candidate in sweep.candidates for warning in vet(candidate.activation)]
     config, dataset = with_data(config, target)
-    task = dataset.training.task.name
-    if any(row.startswith(f"task={task}") for row in config.defaults):
-        sweep = _Sweep(config, task, candidates)
+    sweep = _Sweep(config, dataset.training.task.name, sweep.candidates)
 
     keys, planners, arms = Keys(folder, config.settings.execution), {}, {}
-    warnings = [*dataset.warnings, *sweep.warnings]
+    warnings = [*dataset.warnings, *warnings]
     for variant, models, setup in sweep.variants:
         with concerning(variant.subject):
             for index, model in enumerate(models):
@@ -125,43 +123,9 @@ def make_plan(
     manifest = manifest.model_copy(update={"arms": tuple(arm.record for arm in planned)})
     check_rising(manifest)
     plan = Plan(manifest, planned, target, config)
-    warnings += [*data_use.data_warnings(planned), *_idle_ablations(manifest.arms), *_margin_warnings(manifest)]
+    warnings += [*data_use.data_warnings(planned), *_idle_ablations(manifest.arms)]
     warnings += keys.warnings(manifest, plan.specs)
     return replace(plan, manifest=manifest.model_copy(update={"warnings": tuple(dict.fromkeys(warnings))}))
-
-
-def with_defaults(config: Config, folder: StudyFolder | None) -> Config:
-    """Set up JAX and the plugins, and return the config under the folder's defaults for its model family."""
-    if folder:
-        folder.check_usable()
-    configure_jax(config.settings.execution)  # A plugin may start JAX, which then takes no more settings.
-    config.load_plugins()
-    return _for_task(replace(config, defaults=(folder and folder.defaults()) or config.defaults), None)
-
-
-def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
-    """Load the data, and return it with the config under the defaults for its task.
-
-    Only the data can tell its task, so it is read again if that task has other defaults for the `data` keys.
-    """
-    room = None if target.is_cpu else target.memory_bytes
-    dataset = load_dataset(config.settings.data, config.root, accelerator_bytes=room)
-    resolved = _for_task(config, dataset.training.task.name)
-    if resolved.settings.data != config.settings.data:
-        dataset = load_dataset(resolved.settings.data, config.root, accelerator_bytes=room)
-    return resolved, dataset
-
-
-def _for_task(config: Config, task: str | None) -> Config:
-    """Return the config under its table's defaults for this task and for its model family.
-
-    A family's settings apply only if every model with an activation is of that built-in family.
-    """
-    names = {text.partition("(")[0].strip() for text in config.under(config.defaults, task).settings.models}
-    names -= {name for name, family in MODELS.items() if not family.has_sites}
-    return config.under(
-        config.defaults, task, names.pop() if len(names) == 1 and not names & MODELS.own.keys() else None
-    )
 
 
 def _time_ratios(manifest: Manifest, measured: Mapping[str, float]) -> Iterator[tuple[GroupKey, dict[str, float]]]:
@@ -257,18 +221,6 @@ def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list
                     f"{candidate.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
                     "stack of dense layers, without gates, skips or normalisation layers."
                 )
-
-
-def _margin_warnings(manifest: Manifest) -> Iterator[str]:
-    """Warn if the default margin, which is half a point of a share such as accuracy, meets another kind of metric."""
-    default, is_own = FROZEN["all"]["decision.margin"], manifest.metric in manifest.data.own_metrics
-    is_share = manifest.metric in ("accuracy", "auc", "macro_f1") and not is_own
-    has_candidates = any(not (arm.baseline or arm.reference) for arm in manifest.arms)
-    if manifest.settings.decision.margin == default and has_candidates and not is_share:
-        yield (
-            f"decision.margin is at its default, {default}, which suits accuracy and may not suit {manifest.metric}. "
-            'Before you look at the test set, give the smallest difference that matters, as a number or as "1%".'
-        )
 
 
 def _idle_ablations(arms: tuple[Arm, ...]) -> Iterator[str]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from actbench.analysis.comparisons import by_passage, leave_out, sample_noise
+from actbench.analysis.jackknife import by_passage, leave_out, sample_noise
 from actbench.tasks.metrics import METRICS
 
 

@@ -10,7 +10,7 @@ import pytest
 from scipy.special import log_softmax
 
 import actbench
-from actbench.analysis.comparisons import leave_out
+from actbench.analysis.jackknife import leave_out
 from actbench.errors import InputError
 from actbench.executors import cluster
 from actbench.report.commands.plan import plan_text

@@ -43,7 +43,11 @@ def plan_text(
         runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
     paragraphs = [
         f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
-        + (f"Matched widths are multiples of {multiple}. " if (multiple := settings.budget.multiple_of) > 1 else "")
+        + (
+            f"Matched widths are multiples of {multiple}. "
+            if (multiple := settings.budget.multiple_of or 1) > 1
+            else ""
+        )
         + "Percentages are the excess over the model as written.",
         f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
         *_design(manifest),

@@ -1,0 +1,100 @@
+"""The uncertainty that the choice of test examples adds to a difference between two arms.
+
+All seeds and both arms are scored on the same test examples, so this sampling noise does not average out over seeds.
+Leaving the same block of examples out of every run, one block at a time, shows how far the differences of all seeds
+move together.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from actbench.tasks.metrics import Columns, Metric, joined
+
+_FEWEST_BLOCKS, _MOST_BLOCKS = 20, 100
+_WORK = 200_000  # Sets the number of blocks for a metric such as AUC: about this many examples are rescored per run.
+
+
+@dataclass(frozen=True)
+class SampleNoise:
+    """The variance that the choice of test examples adds to a mean difference, whatever the number of seeds."""
+
+    variance: float
+    blocks: int
+
+
+def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
+    """Compute one run's metric with each block of examples left out in turn.
+
+    The blocks depend only on the number of examples, so all runs share them.
+
+    Args:
+        metric: The metric to compute.
+        columns: The per-example scores that the metric reads, each of shape (examples,).
+        text: Whether the examples are consecutive windows of a text, which are left out in contiguous blocks.
+
+    Returns:
+        The metric without each block, of shape (blocks,).
+    """
+    entries = columns[metric.reads[0]].shape[-1]
+    with np.errstate(all="ignore"):
+        if metric.of_means:
+            return _from_sums(metric, columns, _passages_of(columns, entries) if text else np.arange(entries))
+        blocks = _passages(entries) if text else _random_blocks(entries)
+        kept = (blocks != block for block in range(blocks.max() + 1))
+        return np.array([metric.compute({name: values[keep] for name, values in columns.items()}) for keep in kept])
+
+
+def by_passage(columns: Columns) -> Columns:
+    """Join a text's scores into one entry for each block of the jackknife. `leave_out` gives the same for both."""
+    blocks, starts = np.unique(_passages_of(columns, len(columns["count"])), return_index=True)
+    return {**joined(columns, starts), "passage": blocks}
+
+
+def sample_noise(candidate: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> SampleNoise | None:
+    """Estimate the sampling variance from the `leave_out` results of two arms' runs, paired by seed.
+
+    The estimate is the mean covariance between the differences of two distinct seeds. Noise that a seed does not share
+    with the others is already in the variance over seeds, and is not counted twice. Returns None if there are too
+    few seeds or blocks, or if a value is not finite.
+    """
+    if len(candidate) < 2 or len({len(run) for run in (*candidate, *baseline)}) > 1:
+        return None
+    with np.errstate(all="ignore"):
+        moves = np.array(candidate) - np.array(baseline)
+    seeds, blocks = moves.shape
+    if blocks < 2 or not np.isfinite(moves).all():
+        return None
+    moves -= moves.mean(axis=1, keepdims=True)
+    covariance = (np.square(moves.sum(axis=0)).sum() - np.square(moves).sum()) / (seeds * (seeds - 1))
+    return SampleNoise(max(0.0, float(covariance) * (blocks - 1) / blocks), blocks)
+
+
+def _from_sums(metric: Metric, columns: Columns, blocks: np.ndarray) -> np.ndarray:
+    """A fast `leave_out` for a metric that depends only on column means: subtract each block's sum from the total."""
+    counts = np.asarray(columns["count"], np.float64) if "count" in columns else np.ones(len(blocks))
+
+    def rest(values: np.ndarray) -> np.ndarray:
+        sums = np.bincount(blocks, values)
+        return sums.sum() - sums
+
+    sizes = rest(counts)
+    return metric.compute(
+        {name: (rest(values * counts) / sizes)[:, None] for name, values in columns.items() if name != "count"}
+    )
+
+
+def _passages_of(columns: Columns, entries: int) -> np.ndarray:
+    return columns["passage"] if "passage" in columns else _passages(entries)
+
+
+def _passages(windows: int) -> np.ndarray:
+    """Assign n windows of text to about sqrt(n) contiguous blocks, since neighbouring windows are correlated."""
+    return np.arange(windows) * min(windows, max(_FEWEST_BLOCKS, math.isqrt(windows))) // windows
+
+
+def _random_blocks(examples: int) -> np.ndarray:
+    count = min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, _WORK // examples))
+    return np.random.default_rng(0).permutation(examples) % count
