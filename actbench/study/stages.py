@@ -47,12 +47,23 @@ Gate = Callable[[Study], bool]
 """A function that is asked before a new look at the test set, and says whether to take it."""
 
 
-def run_stages(plan: Plan, folder: StudyFolder, test: Gate | None, progress: Progress, machines: Machines) -> None:
-    """Run every part of the plan whose results the folder does not hold yet. Without `test`, it takes no look."""
+def run_stages(
+    plan: Plan,
+    folder: StudyFolder,
+    test: Gate | None,
+    progress: Progress,
+    machines: Machines,
+    announce: Callable[[], None] = lambda: None,
+) -> None:
+    """Run every part of the plan whose results the folder does not hold yet. Without `test`, it takes no look.
+
+    `announce` is called before any of the work, once the folder is locked and holds the plan.
+    """
     if test:
         require_test_split(plan)
     with folder.lock(), machines.working():
         folder.write_plan(plan.manifest, plan.specs, plan.config)
+        announce()
         for warning in plan.manifest.warnings:
             progress.warn(warning)
         if any(arm.timing == "pending" for arm in plan.manifest.arms):
