@@ -21,6 +21,10 @@ class RunsCrashed(ActbenchError):
     """Some runs raised an exception. All others have finished and are saved."""
 
 
+class LookRefused(ActbenchError):
+    """Validation shows that a look could not decide some finding. The look is unspent, and all runs are saved."""
+
+
 @contextlib.contextmanager
 def concerning(subject: str) -> Iterator[None]:
     """Put the subject, such as a config key or an arm, before the message of any InputError."""

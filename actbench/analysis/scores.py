@@ -118,6 +118,8 @@ class TrialScore:
     diverged: int
     score: float
     """The mean validation metric over the tuning seeds. Its sign is not flipped where lower is better."""
+    loss: float = 0
+    """The mean validation loss, which breaks ties."""
 
 
 @dataclass(frozen=True)
@@ -131,16 +133,16 @@ class Selection:
     """The number of tuning seeds on which the winner was chosen."""
     screened: tuple[TrialScore, ...] = ()
     """The ranking on `tune.seeds` alone, before leading trials got more."""
+    is_stuck: bool = False
+    """Whether even the best trial is no better than the constant predictor."""
+    edge: Literal["lowest", "highest", "only"] | None = None
+    """Whether the winner has the lowest, the highest or the only rate tried, where a better one may lie beyond."""
+    range_ends: tuple[tuple[str, Literal["lowest", "highest"]], ...] = ()
+    """In the same way, the key and the side of each range of `tune.recipe` whose last value the winner has."""
 
     @property
-    def edge(self) -> Literal["lowest", "highest", "only"] | None:
-        """Whether the winner has the lowest, the highest or the only learning rate that was tried."""
-        if self.winner is None:
-            return None
-        rates, rate = [score.trial.learning_rate for score in self.ranking], self.winner.learning_rate
-        if min(rates) == max(rates):
-            return "only"
-        return "lowest" if rate == min(rates) else "highest" if rate == max(rates) else None
+    def is_on_edge(self) -> bool:
+        return bool(self.edge or self.range_ends)
 
     @property
     def runner_up_gap(self) -> float | None:

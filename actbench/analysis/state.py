@@ -4,7 +4,7 @@ A study keeps no other state, so it continues after any interruption, and a repo
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -25,8 +25,7 @@ from actbench.analysis.scores import (
     Stage,
 )
 from actbench.analysis.tuning import Tuning, tune
-from actbench.config.settings import LEADING_TRIALS
-from actbench.records import Arm, GroupKey, Look, Manifest, Scores, Study, TestedArm
+from actbench.records import Arm, GroupKey, Look, Scores, Study, TestedArm
 
 STATUSES = ("done", "diverged", "crashed", "pending")
 
@@ -268,45 +267,3 @@ def awaiting(state: StudyState) -> list[Arm]:
     """Return the arms whose reported runs have no IDs yet, because their tuning or their timing has not finished."""
     arms = state.study.manifest.arms
     return [arm for arm in arms if arm.timing == "pending" or (arm.trials and not state.selection(arm).ranking)]
-
-
-@dataclass(frozen=True)
-class Extent:
-    """An amount of training."""
-
-    runs: int
-    steps: int
-    flops: int
-
-
-def extents(manifest: Manifest, arms: Iterable[Arm]) -> tuple[Extent, Extent]:
-    """Return the least and the most training that these arms may need in a new folder. Shared runs count twice."""
-    bounds = [(arm, *_run_bounds(manifest, arm)) for arm in arms]
-    return _extent([(arm, least) for arm, least, _ in bounds]), _extent([(arm, most) for arm, _, most in bounds])
-
-
-def _extent(counts: Sequence[tuple[Arm, int]]) -> Extent:
-    steps = sum(runs * arm.steps for arm, runs in counts)
-    return Extent(sum(runs for _, runs in counts), steps, sum(runs * arm.steps * arm.flops for arm, runs in counts))
-
-
-def _run_bounds(manifest: Manifest, arm: Arm) -> tuple[int, int]:
-    tune, counts = manifest.settings.tune, manifest.seed_counts(arm)
-    first, cap = counts[0], _most_seeds(manifest, arm)
-    if not arm.trials:
-        return first, cap
-    trials, grid = len({trial.key for trial in arm.trials}), len({t.key for t in arm.trials if not t.spare})
-    follows = tune.from_rung_below and arm.rung not in (None, next(iter(manifest.settings.ladder), None))
-    start = min(grid, 2) if follows else grid
-    levels = tune.seed_counts
-    # A trial that joins the grid late may lead too, and each addition of seeds may give another winner.
-    leading = min(trials, LEADING_TRIALS + trials - start)
-    added = leading * (levels[-1] - levels[0]) + first * min(len(levels) - 1, trials - 1)
-    is_swap_tried = any(trial.key == arm.swap.key for trial in arm.trials)
-    return first + start * levels[0] + first * (not is_swap_tried), first + trials * levels[0] + added + cap
-
-
-def _most_seeds(manifest: Manifest, arm: Arm) -> int:
-    """An arm stays at its first count of seeds if there is no candidate beside it, or no test split."""
-    has_candidate = any(not (other.baseline or other.reference) for other in manifest.groups()[arm.group_key])
-    return manifest.seed_counts(arm)[-1 if has_candidate and manifest.data.test_fingerprint else 0]

@@ -1,4 +1,4 @@
-"""Tuning: how far each comparison group's grid and seeds must go, how much luck it had, and what the recipe changes.
+"""Tuning: how far each comparison group's trials and seeds must go, which trials win, and what the recipe changes.
 
 The state of tuning is replayed from the records each time, and depends on validation scores only.
 """
@@ -13,32 +13,45 @@ import numpy as np
 from pydantic import JsonValue
 
 from actbench.analysis.cells import Reader, StageRun, finished
-from actbench.analysis.comparisons import compare_group, pair
+from actbench.analysis.comparisons import Comparison, compare_group, pair
+from actbench.analysis.edges import Window, comparable, is_perfect, rates_of
 from actbench.analysis.luck import needs_tuning_seeds
-from actbench.analysis.paired import t_quantile
+from actbench.analysis.paired import nominal_level, t_quantile
 from actbench.analysis.scores import Cell, ComparisonGroup, Selection, TrialScore, grouped
 from actbench.config.settings import LEADING_TRIALS
 from actbench.records import Arm, Manifest, RunRecord, Scores, Study, Trial
 from actbench.tasks.metrics import Metric
 
 
-def rank(study: Study, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
-    """Rank the trials by fewest diverged seeds, then best mean validation score, then smallest rate and knobs."""
-    metric, scores = study.manifest.metric, []
+def rank(study: Study, trials: Sequence[Trial], seeds: Sequence[int], window: Window) -> Selection:
+    """Rank the trials by fewest diverged seeds, then best mean validation score, then lowest validation loss.
+
+    A trial inside the window goes before an outermost one if both are perfect, or if both have the same loss too.
+    """
+    manifest, scores = study.manifest, []
+    metric, sign, revision = manifest.metric, manifest.metric_definition.sign, manifest.settings.tune.revision
     for trial in trials:
         records = [record for seed in seeds if (record := finished(study, trial.run_id(seed)))]
-        values = [record.val.metrics[metric] for record in records if record.val]
-        if len(values) < len(seeds):
+        found = [record.val.metrics for record in records if record.val]
+        if len(found) < len(seeds):
             return Selection()
         diverged = sum(record.status == "diverged" for record in records)
-        scores.append(TrialScore(trial, diverged, math.fsum(values) / len(values)))
-    sign = study.manifest.metric_definition.sign
-    # Rounding makes equal accuracies tie even if their floating-point sums differ in the last bits.
-    scores.sort(
-        key=lambda s: (s.diverged, -sign * round(s.score, 12), s.trial.learning_rate, sorted(s.trial.knobs.items()))
-    )
+        score, loss = (math.fsum(each.get(name, 0) for each in found) / len(found) for name in (metric, "loss"))
+        scores.append(TrialScore(trial, diverged, score, loss))
+
+    def order(found: TrialScore) -> tuple[object, ...]:
+        trial, ties = found.trial, []
+        if revision > 1:
+            is_outermost = window.is_outermost(trial)
+            ties = [is_outermost and is_perfect(manifest, found.score), comparable(found.loss, revision), is_outermost]
+        score = -sign * comparable(found.score, revision)
+        return found.diverged, score, *ties, trial.learning_rate, sorted(trial.knobs.items())
+
+    scores.sort(key=order)
     winner = scores[0].trial if scores and scores[0].diverged < len(seeds) else None
-    return Selection(tuple(scores), winner, len(seeds), tuple(scores))
+    constant = manifest.data.constant_val
+    is_stuck = bool(scores and constant and not beats(manifest.metric_definition, scores[0].score, constant))
+    return Selection(tuple(scores), winner, len(seeds), tuple(scores), is_stuck)
 
 
 def beats(metric: Metric, value: float, constant: Scores) -> bool:
@@ -99,25 +112,23 @@ def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuni
         below: The tuning of the same model on the rung below, if there is one.
     """
     settings = study.manifest.settings
-    rates = _rates(arms[0])
+    rates = rates_of(arms[0].trials)
     if not rates:
         return Tuning(arms, [Selection()] * len(arms), (), True)
-    follows = below if settings.tune.from_rung_below and below and _rates(below.arms[0]) == rates else None
+    follows = below if settings.tune.from_rung_below and below and rates_of(below.arms[0].trials) == rates else None
     if any(arm.timing == "pending" for arm in arms) or (follows and not follows.finished):
         return Tuning(arms, [Selection()] * len(arms), (), False)
-    low, high, offered = _start(study, arms, rates, follows)
-    counts, added = settings.tune.seed_counts, 0
+    window, counts, added = _first_window(study.manifest, arms[0], follows), settings.tune.seed_counts, 0
     asked: dict[tuple[int, str, int], StageRun] = {}
 
     def ranked(index: int, trials: Sequence[Trial], seeds: Sequence[int]) -> Selection:
         for trial, seed in itertools.product(trials, seeds):
             if (index, trial.key, seed) not in asked:
                 asked[index, trial.key, seed] = StageRun("tune", arms[index], trial, seed)
-        return rank(study, trials, seeds)
+        return rank(study, trials, seeds, window)
 
     def selected(index: int) -> Selection:
-        trials = [trial for trial in offered[index] if rates[low] <= trial.learning_rate <= rates[high]]
-        found = ranked(index, trials, settings.tune.seeds)
+        found = ranked(index, list(filter(window.offers, arms[index].trials)), settings.tune.seeds)
         for count in counts[1 : added + 1]:
             leading = [score.trial for score in found.ranking[:LEADING_TRIALS]]
             if not (again := ranked(index, leading, settings.tuning_seeds[:count])).ranking:
@@ -129,12 +140,14 @@ def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuni
         selections = [selected(index) for index in range(len(arms))]
         if not all(selection.ranking for selection in selections):
             # Where the others' scores can still change an arm's trials, it has no winner yet.
-            is_fixed = (low, high, len(counts)) == (0, len(rates) - 1, 1)
-            return Tuning(arms, selections if is_fixed else [Selection()] * len(arms), [*asked.values()], False)
-        down, up = map(any, zip(*(_wants(study.manifest, found) for found in selections), strict=True))
-        if (wider := (max(0, low - down), min(len(rates) - 1, high + up))) != (low, high):
-            low, high = wider
+            is_fixed = (window.low, window.high, len(counts)) == (0, len(rates) - 1, 1)
+            is_fixed = is_fixed and not any(trial.widens for trial in arms[0].trials)
+            shown = [window.with_edges(found) if is_fixed else Selection() for found in selections]
+            return Tuning(arms, shown, [*asked.values()], False)
+        if (wider := window.wider(selections)) is not window:
+            window = wider
             continue
+        selections = list(map(window.with_edges, selections))
         is_blocked = added + 1 < len(counts) and _is_blocked_by_luck(study, arms, selections)
         if not is_blocked:
             return Tuning(arms, selections, [*asked.values()], is_blocked is not None)
@@ -144,51 +157,44 @@ def tune(study: Study, arms: Sequence[Arm], below: Tuning | None = None) -> Tuni
             ranked(index, [selection.winner] if selection.winner else [], first)
 
 
-def _rates(arm: Arm) -> list[float]:
-    return sorted({trial.learning_rate for trial in arm.trials})
-
-
-def _start(
-    study: Study, arms: Sequence[Arm], rates: list[float], below: Tuning | None
-) -> tuple[int, int, list[Sequence[Trial]]]:
-    """Return the indices of the lowest and highest rate to begin with, and the trials that each arm may get.
-
-    After a rung below, those are the rates and recipes that won there for any arm, and one more rate on each side.
-    """
+def _first_window(manifest: Manifest, arm: Arm, below: Tuning | None) -> Window:
+    """Return the trials to begin with. After a rung below, those are around the ones that won there for any arm."""
     winners = [selection.winner for selection in below.selections if selection.winner] if below else []
-    if not (below and winners):
-        within = [rates.index(trial.learning_rate) for trial in arms[0].trials if not trial.spare]
-        return min(within), max(within), [arm.trials for arm in arms]
-    won, recipes = [rates.index(trial.learning_rate) for trial in winners], [trial.recipe for trial in winners]
-    is_same = [trial.recipe for trial in below.arms[0].trials] == [trial.recipe for trial in arms[0].trials]
-    keeps_all = study.manifest.settings.tune.trials or not is_same  # With `trials`, each rate has a recipe of its own.
-    offered: list[Sequence[Trial]] = [
-        [trial for trial in arm.trials if keeps_all or trial.recipe in recipes] for arm in arms
-    ]
-    return max(0, min(won) - 1), min(len(rates) - 1, max(won) + 1), offered
-
-
-def _wants(manifest: Manifest, selection: Selection) -> tuple[bool, bool]:
-    """Whether an arm needs a lower rate, and a higher one.
-
-    If it learned nothing at any rate, its best one is arbitrary, and it needs both until the highest diverges.
-    """
-    if selection.winner is None:
-        return True, False
-    side, constant = selection.edge, manifest.data.constant_val
-    highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
-    is_stuck = constant is not None and not beats(manifest.metric_definition, selection.ranking[0].score, constant)
-    return side in ("lowest", "only"), side in ("highest", "only") or (is_stuck and not highest.diverged)
+    window = Window.first(manifest, arm.trials, winners)
+    if not (below and winners) or manifest.settings.tune.trials:  # With `trials`, each rate has a recipe of its own.
+        return window
+    is_same = [trial.recipe for trial in below.arms[0].trials if not trial.spare] == window.recipes
+    return window.keeping(winners) if is_same else window
 
 
 def _is_blocked_by_luck(study: Study, arms: Sequence[Arm], selections: Sequence[Selection]) -> bool | None:
-    """Whether luck in tuning stands between a candidate and a win. None until the first count of seeds is trained."""
+    """Whether luck in tuning stands in the way of a finding. None until the first count of seeds is trained."""
     count = study.manifest.seed_counts(arms[0])[0]
     group = Reader(study).group(arms, selections, "tuned", count)
     if any(cell.trial and len(cell.rows) < count for cell in group.cells):
         return None
     by_candidate = grouped(compare_group(group, "val"), lambda found: found.candidate)
-    return any(map(needs_tuning_seeds, by_candidate.values()))
+    is_blocked = needs_tuning_seeds if study.manifest.settings.tune.revision > 1 else _is_win_blocked
+    return any(map(is_blocked, by_candidate.values()))
+
+
+def _is_win_blocked(comparisons: Sequence[Comparison]) -> bool:
+    """The rule of `tune.revision = 1`: a candidate leads by enough for all of `seeds`, but not for luck in tuning too.
+
+    Its formula must not follow `analysis.luck`, or a finished folder would replay other tuning than it has.
+    """
+    falls_short = False
+    for found in comparisons:
+        test, stops, scores = found.test, found.candidate.stops, list(found.baseline.values("val").values())
+        if test.difference is None or test.sd is None or len(scores) < 2:
+            return False
+        quantile = t_quantile(stops[-1] - 1, nominal_level(stops, stops[-1], test.alpha) / found.rivals)
+        of_seeds, of_tuning = test.sd**2 / stops[-1], float(np.var(scores, ddof=1)) / found.baseline.selection.seeds
+        without, with_tuning = quantile * math.sqrt(of_seeds), quantile * math.sqrt(of_seeds + of_tuning)
+        if test.difference < max(found.baseline.rules.decision.margin_at(fmean(scores)), without):
+            return False
+        falls_short |= test.difference - test.sd / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
+    return falls_short
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,7 +234,8 @@ def dependence(study: Study | None, group: ComparisonGroup) -> Dependence | None
     if study is None or first.plan is None or not all(cell.selection.screened for cell in group.cells):
         return None
     sign, recipes = first.rules.metric.sign, []
-    tried = [score.trial.recipe for score in first.selection.screened]
+    # A value beyond a written range is tried at a few rates only, which need not suit every arm.
+    tried = [score.trial.recipe for score in first.selection.screened if not score.trial.widens]
     for recipe in {repr(trial.recipe): trial.recipe for trial in first.plan.trials}.values():
         if recipe in tried:
             best = {c: next(s for s in c.selection.screened if s.trial.recipe == recipe) for c in group.cells}

@@ -28,6 +28,8 @@ decides, or `own` for a plugin's; and `other_metric`, its name if it may prefer 
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens_per_param")
 """The keys that give the length of a run. One of them has a value, and the others are None."""
+WARMUPS = ("train.warmup_steps", "train.warmup_fraction")
+"""The keys that give the length of the warm-up. At most one of them has a value."""
 _ARGUMENT = "models."
 
 
@@ -112,6 +114,7 @@ FROZEN: Defaults = {
         "tune.extend": 0,
         "tune.max_seeds": None,
         "tune.from_rung_below": False,
+        "tune.revision": 1,
         "seeds": list(range(100, 110)),
         "ablations": {},
         "ladder": {},
@@ -227,6 +230,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "train.eval_share": 0.1,
         "tune.extend": 4,
         "tune.max_seeds": 8,
+        "tune.revision": 2,
         "seeds": list(range(100, 140)),
         "decision.settle_at": [5, 10, 20],
         "decision.margin": "1%",
@@ -287,9 +291,11 @@ def _applies(name: str, facts: Facts) -> bool:
 
 
 def layered(*rows: Row) -> dict[str, Any]:
-    """Merge rows, with the later ones on top. A row that gives a run's length replaces it, whichever key gave it."""
+    """Merge rows, with the later ones on top. A run's length and its warm-up are replaced whichever key gave them."""
     values: dict[str, Any] = {}
     for row in rows:
+        if any(none_if_blank(row.get(key)) is not None for key in WARMUPS):
+            values |= dict.fromkeys(values.keys() & set(WARMUPS))
         if any(none_if_blank(row.get(key)) is not None for key in LENGTHS):
             values |= dict.fromkeys(LENGTHS) | dict(row)
         else:

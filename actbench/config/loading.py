@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Facts, Row, default_settings, layered
+from actbench.config.recipe import giving_way
 from actbench.config.settings import Section, Settings, flattened
 from actbench.errors import InputError, unknown
 from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
@@ -117,7 +118,10 @@ def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
         "optimizer": alone.train.optimizer,
         "tuning": None if alone.tune.learning_rates else "none",
     }
-    return validate(layered(default_settings(defaults, {**facts, **own}), given))
+    chosen = default_settings(defaults, {**facts, **own})
+    plain = validate(layered(chosen, {"tune.recipe": {}, "train.warmup_fraction": None}, given))
+    variants = [flattened(each) for each in (*alone.ladder.values(), *alone.ablations.values())]
+    return validate(layered(giving_way(chosen, plain.dotted(), given, variants), given))
 
 
 def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:

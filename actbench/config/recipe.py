@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from actbench.config.defaults import WARMUPS, Row
 from actbench.errors import unknown
 
 NUMBERS = (
-    "train.warmup_steps",
+    *WARMUPS,
     "train.weight_decay",
     "train.beta1",
     "train.beta2",
@@ -26,6 +27,18 @@ MOST_RECIPES = 32
 
 Dimensions = Mapping[str, Sequence[JsonValue]]
 Point = dict[str, JsonValue]
+Side = Literal["lowest", "highest"]
+
+_AVERAGES = ("train.beta1", "train.beta2", "train.momentum")
+"""The numbers whose range widens by their distance from 1."""
+_HIGHEST = {
+    **dict.fromkeys(_AVERAGES, 0.9999),
+    **dict.fromkeys(WARMUPS, 0.8),
+    "train.final_rate_fraction": 0.9,
+    "train.decay_fraction": 1.0,
+    "train.label_smoothing": 0.9,
+}
+"""The value at which a range stops widening. For a warm-up it is a share of the steps that the schedule leaves."""
 
 
 def checked(dimensions: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +51,8 @@ def checked(dimensions: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} needs two numbers, which are a range, or several different choices")
         if is_range(values) and not values[0] < values[1]:
             raise ValueError(f"the range of {key} must be [low, high] with low < high, not {list(values)}")
+    if dimensions.keys() >= set(WARMUPS):
+        raise ValueError("{} and {} both give the warm-up. Keep one".format(*WARMUPS))
     if (count := _combinations(dimensions)) > MOST_RECIPES:
         raise ValueError(f"its choices make {count:,} recipes, and the limit is {MOST_RECIPES}")
     return dimensions
@@ -47,14 +62,83 @@ def is_range(values: Sequence[Any]) -> bool:
     return len(values) == 2 and all(type(value) in (int, float) for value in values)
 
 
-def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, str, JsonValue]]:
+def open_ends(dimensions: Dimensions) -> Iterator[tuple[str, Side, float]]:
     """Yield the key, side and tried value of each end of a range that has further valid values beyond it."""
     for key, values in dimensions.items():
         if is_range(values):
-            for side, share in (("lowest", 0), ("highest", 1)):
-                value = _tried(key, values, share)
+            ends: dict[Side, float] = {"lowest": _tried(key, values, 0), "highest": _tried(key, values, 1)}
+            for side, value in ends.items():
                 if value != 0 and (key, value) != ("train.decay_fraction", 1):
                     yield key, side, value
+
+
+def beyond(key: str, ends: Sequence[JsonValue], side: Side, room: float = 1) -> Iterator[float]:
+    """Yield the values by which a range widens on one side, until there is no further valid one.
+
+    Each step is the factor from the range's middle to its end, kept between 2 and 10. A range goes down to 0 once it
+    is below a tenth of its written end, unless 0 is invalid or, as for clipping, means the opposite.
+
+    Args:
+        key: The range's key in `tune.recipe`.
+        ends: The range as written.
+        side: The side on which it widens.
+        room: What the schedule leaves for this key, in the key's own unit.
+    """
+    low, high = _tried(key, ends, 0), _tried(key, ends, 1)
+    near, far = (1 - high, 1 - low) if key in _AVERAGES else (low, high)
+    step = min(max(math.sqrt(far / near), 2), 10) if near > 0 else 2
+    factor = step if (side == "highest") != (key in _AVERAGES) else 1 / step
+    top = _HIGHEST.get(key, math.inf) * room
+    value = exact = high if side == "highest" else low
+    while value < top if side == "highest" else value > 0:
+        exact = 1 - (1 - exact) * factor if key in _AVERAGES else exact * factor
+        if side == "highest":
+            exact = min(exact, top)
+        elif exact < low / 10 and key not in ("train.clip", "train.decay_fraction"):
+            exact = 0.0
+        before, value = value, round(exact) if key == "train.warmup_steps" else rounded(exact)
+        if value != before:
+            yield value
+        if exact in (0, top):
+            return
+
+
+def giving_way(defaults: Row, study: Row, given: Collection[str], variants: Sequence[Row]) -> Row:
+    """Return the defaults without what their recipe and their warm-up would refuse or override in a user's config.
+
+    Args:
+        defaults: The default of every key.
+        study: The study's validated values, by dotted key, with no default recipe.
+        given: The keys that the user set.
+        variants: The overrides of each rung and ablation, as written. All are tuned alike, so each counts for all.
+    """
+    varied = {key for overrides in variants for key in overrides}
+    written = {*given, *varied}
+
+    def values(key: str) -> list[Any]:
+        return [each[key] for each in (study, *variants) if key in each]
+
+    decays = [value for value in values("train.decay_fraction") if type(value) in (int, float)]
+    room = rounded(1 - max(decays)) if "wsd" in values("train.schedule") else 1
+    is_constant = "train.schedule" in written and "constant" in values("train.schedule")
+    is_own = not all(values("tune.learning_rates")) or varied & {"tune.recipe", "tune.trials"}
+    recipe = {} if is_own else {k: v for k, v in defaults["tune.recipe"].items() if not written & _rivals(k)}
+    if is_range(ends := recipe.get("train.warmup_fraction", ())):
+        recipe["train.warmup_fraction"] = [ends[0], min(ends[1], room)]
+        if is_constant or room <= ends[0]:
+            del recipe["train.warmup_fraction"]
+    fraction = defaults["train.warmup_fraction"]
+    fraction = None if fraction is None or is_constant else min(fraction, max(room, 0))
+    return {**defaults, "tune.recipe": recipe, "train.warmup_fraction": fraction}
+
+
+def _rivals(key: str) -> set[str]:
+    """Return the keys with which a user decides this one, or may leave it without effect."""
+    if key in WARMUPS:
+        return set(WARMUPS)
+    if key in ("train.decay_fraction", "train.final_rate_fraction"):
+        return {key, "train.schedule", *WARMUPS}
+    return {key, "train.optimizer"} if key in (*_AVERAGES, "train.decay_all", "train.weight_decay") else {key}
 
 
 def usual_count(dimensions: Dimensions) -> int:

@@ -221,6 +221,8 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _schedule_fits(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_fraction is not None:
+            raise ValueError("warmup_steps and warmup_fraction both give the warm-up. Set one of them to None")
         if not self.has_steps:
             return self  # It is checked again once the data has given the number of steps.
         if self.warmup >= self.steps:
@@ -228,7 +230,7 @@ class TrainSettings(Section):
         if self.schedule == "wsd" and self.warmup + self.decay_steps > self.steps:
             raise ValueError(
                 f"a warm-up of {self.warmup} steps and a decay of {self.decay_steps} do not fit into {self.steps} "
-                "steps. Lower warmup_steps or decay_fraction"
+                f"steps. Lower warmup_{'steps' if self.warmup_fraction is None else 'fraction'} or decay_fraction"
             )
         return self
 
@@ -267,7 +269,7 @@ class TrainSettings(Section):
         if self.warmup_steps is not None:
             return self.warmup_steps
         if self.warmup_fraction is not None:
-            return int(round(self.warmup_fraction * self.steps, 6))
+            return min(int(round(self.warmup_fraction * self.steps, 6)), self.steps - 1)
         return 0 if self.schedule == "constant" else self.steps // 20
 
     @property
@@ -436,6 +438,8 @@ class TuneSettings(Section):
     extend: Annotated[Natural, Field(le=MOST_EXTENSIONS)]
     max_seeds: Maybe[Annotated[Count, Field(le=MAX_RUNS)]]
     from_rung_below: bool
+    revision: Annotated[Count, Field(le=2)]
+    """The rules by which trials are ranked and added. Those of release 0.2.0 are revision 1."""
 
     @property
     def trial_count(self) -> int:
@@ -445,7 +449,10 @@ class TuneSettings(Section):
 
     @property
     def most_trials(self) -> int:
-        """The number of trials that an arm has once its grid has been extended as far as it may be."""
+        """The number of trials that an arm has once its grid has been extended as far as it may be.
+
+        The values by which ranges widen are not counted, because they are tried at few rates.
+        """
         per_rate = 1 if self.trials else recipes.usual_count(self.recipe)
         return self.trial_count and self.trial_count + 2 * self.extend * per_rate
 

@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue
 
 from actbench.config import Settings
 from actbench.config.defaults import KEYS
+from actbench.config.recipe import Side
 from actbench.records.base import Record, digest
 from actbench.records.runs import Scores
 from actbench.tasks.metrics import Metric, known_metrics
@@ -52,7 +53,11 @@ class Trial(Record):
     """The signature of its `Computation`, which goes into the record of each of its runs."""
     recipe: dict[str, JsonValue] = Field(default_factory=dict)
     spare: bool = False
-    """Whether the trial's rate lies beyond the grid, so that it is tried only if tuning extends the grid that far."""
+    """Whether the trial lies beyond the grid or a range, so that it is tried only if tuning extends that far."""
+    widens: str | None = None
+    """The key of `tune.recipe` whose value lies beyond its written range, if one does."""
+    ends: dict[str, Side] = Field(default_factory=dict)
+    """The side of each range on or beyond whose end the trial lies, if there are valid values further out."""
 
     def run_id(self, seed: int) -> str:
         return f"{self.key}-{seed}"
@@ -170,6 +175,10 @@ class DataSummary(Record):
     """What the best constant prediction, fitted on the training rows, scores on validation."""
     tokens: dict[str, int] = Field(default_factory=dict)
     """The number of tokens in each split, for token files and tokenised text."""
+    split: str = ""
+    """How the data was split, as a sentence."""
+    test_unit: str = "test examples"
+    """What the jackknife leaves out, in the plural."""
 
     @property
     def sizes(self) -> str:

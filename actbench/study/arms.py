@@ -22,7 +22,7 @@ from actbench.study.plugin_checks import (
     input_derivative_order,
     smoothness_warnings,
 )
-from actbench.study.recipes import RecipeSettings, SharedPrograms, TrainingSetup, described, recipes_of
+from actbench.study.recipes import RecipeSettings, SharedPrograms, TrainingSetup, described, recipe_at, recipes_of
 from actbench.study.reuse import Keys
 from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, tracer
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
@@ -170,7 +170,8 @@ class ArmPlanner:
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
         packing.require_room(shared, settings.execution)
         check_limits(shared, settings)
-        points = [TrialPoint(settings.train.learning_rate, {}, {}), *trial_points(candidate.ranges, settings.tune)]
+        tuned = trial_points(candidate.ranges, settings.tune, self._train)
+        points = [TrialPoint(settings.train.learning_rate, {}, {}), *tuned]
         planned = self._trials(shared, activation, points)
         shape = None if candidate is _NO_ACTIVATION else sample_shape(activation)
         trial_keys, cost_key = keys.of_arm(planned, match.counts.params, shape)
@@ -223,6 +224,8 @@ class ArmPlanner:
         for point in points:
             tuned = activation.with_knobs(point.knobs) if point.knobs else activation
             recipe = next((recipe for recipe in self._recipes if recipe.point == point.recipe), None)
+            if point.recipe and not recipe:  # It lies beyond a written range.
+                self._recipes.append(recipe := recipe_at(self._variant.settings, point.recipe))
             workload = self._workload_at(workloads, self._config_at(configs, tuned, recipe), recipe)
             found.append(resolver.trial(workload, tuned, point.learning_rate))
         return found

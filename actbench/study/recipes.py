@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actbench.config import Settings, TrainSettings
+from actbench.config.defaults import WARMUPS
 from actbench.config.recipe import NUMBERS, Point
 from actbench.errors import InputError, concerning
 from actbench.plugins import BoundPlugin
@@ -60,13 +61,15 @@ class RecipeSettings:
     setup: TrainingSetup
 
 
+def recipe_at(settings: Settings, point: Point) -> RecipeSettings:
+    with concerning(f"tune.recipe at {described(point)}"):
+        at_point = changed(settings, point)
+        return RecipeSettings(point, at_point, TrainingSetup.of(at_point))
+
+
 def recipes_of(settings: Settings) -> list[RecipeSettings]:
-    """Return the settings at each point of `tune.recipe`, and refuse a key that has no effect at any point."""
-    found = []
-    for point in recipe_points(settings.tune) if settings.tune.recipe else ():
-        with concerning(f"tune.recipe at {described(point)}"):
-            at_point = changed(settings, point)
-            found.append(RecipeSettings(point, at_point, TrainingSetup.of(at_point)))
+    """Return the settings at each written point of `tune.recipe`, and refuse a key that has no effect at any."""
+    found = [recipe_at(settings, point) for point in (recipe_points(settings.tune) if settings.tune.recipe else ())]
     for key in settings.tune.recipe:
         if not any(_is_read(key.removeprefix("train."), recipe) for recipe in found):
             train = settings.train
@@ -91,12 +94,13 @@ class SharedPrograms:
     """Turns the tuned numbers of an arm's workloads into arguments, so that they compile nothing new."""
 
     names: Sequence[str] = ()
-    """The fields of `train` that tuning varies."""
+    """The fields of `train` that tuning varies. The program takes a warm-up in steps, however it is written."""
     _workloads: dict[tuple, Workload] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Settings) -> "SharedPrograms":
-        return cls([key.removeprefix("train.") for key in settings.tune.recipe if key in NUMBERS])
+        keys = ("train.warmup_steps" if key in WARMUPS else key for key in settings.tune.recipe if key in NUMBERS)
+        return cls([key.removeprefix("train.") for key in keys])
 
     def __call__(self, own: Workload) -> tuple[Workload, dict[str, float] | None]:
         """Return the workload to compile, and the numbers that make it compute `own`."""
@@ -104,7 +108,8 @@ class SharedPrograms:
         if not numbers:
             return own, None
         # Any value but 0 keeps the part of the step that reads the number.
-        train = own.train.model_copy(update=dict.fromkeys(numbers, 1))
+        constants = dict.fromkeys(numbers, 1) | dict.fromkeys(["warmup_fraction"] * ("warmup_steps" in numbers))
+        train = own.train.model_copy(update=constants)
         if (key := (id(own.model_config), train, own.treatments)) not in self._workloads:
             objective = dataclasses.replace(own.objective, label_smoothing=train.label_smoothing)
             self._workloads[key] = dataclasses.replace(own, train=train, objective=objective)

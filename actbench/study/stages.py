@@ -136,10 +136,12 @@ def train_backlog(machines: Machines, plan: Plan, folder: StudyFolder, progress:
 
 
 def _additions(due: list[StageRun], manifest: Manifest) -> list[str]:
-    """Name what tuning has added to the config's rates and seeds."""
+    """Name what tuning has added to the config's rates, ranges and seeds."""
     tuning, seeds = [run for run in due if run.stage == "tune"], manifest.settings.tune.seeds
-    rates = sorted({run.trial.learning_rate for run in tuning if run.trial.spare and run.seed in seeds})
-    return [f"rate {rate:g}" for rate in rates] + ["more tuning seeds"] * any(run.seed not in seeds for run in tuning)
+    added = [run.trial for run in tuning if run.trial.spare and run.seed in seeds]
+    names = [f"rate {rate:g}" for rate in sorted({trial.learning_rate for trial in added if not trial.widens})]
+    names += dict.fromkeys(f"{trial.widens} {trial.recipe[trial.widens]}" for trial in added if trial.widens)
+    return names + ["more tuning seeds"] * any(run.seed not in seeds for run in tuning)
 
 
 def _crashed(study: Study, runs: list[StageRun], given_up: Mapping[str, str]) -> RunsCrashed:

@@ -1,5 +1,6 @@
 """The axes of a study's sweep: its activations, its rungs and ablations, and the points at which each arm is tuned."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actbench.activations import Activation
-from actbench.config import Settings
+from actbench.config import Settings, TrainSettings
 from actbench.config import recipe as recipes
-from actbench.config.defaults import KEYS, layered
+from actbench.config.defaults import KEYS, WARMUPS, layered
 from actbench.config.fields import Many, Natural, checked_as
 from actbench.config.loading import validate
 from actbench.config.settings import TuneSettings, flattened
@@ -203,23 +204,36 @@ def _overridden(
     settings = changed(before, changes)
     if len(settings.models) != len(before.models):
         raise InputError(f"models must list {len(before.models)}, one for each of the study's")
-    if "tune.recipe" not in changes and (tuned := sorted(changes.keys() & settings.tune.recipe.keys())):
+    varied = settings.tune.recipe.keys() | set(WARMUPS if settings.tune.recipe.keys() & set(WARMUPS) else ())
+    if "tune.recipe" not in changes and (tuned := sorted(changes.keys() & varied)):
         raise InputError(f"{tuned[0]} is tuned, so every trial would ignore this value. Set tune.recipe here too.")
     return settings, model_changes
 
 
 class TrialPoint(NamedTuple):
+    """The fields of a `Trial` that do not depend on what it trains."""
+
     learning_rate: float
     knobs: dict[str, float]
     recipe: recipes.Point
     spare: bool = False
+    widens: str | None = None
+    ends: Mapping[str, recipes.Side] = {}
 
 
-def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) -> list[TrialPoint]:
-    """Return the grid, and then the trials by which `tune.extend` may widen it. `ranges` are those of the arm's knobs.
+def trial_points(
+    ranges: Mapping[str, tuple[float, float]], tune: TuneSettings, train: TrainSettings | None = None
+) -> list[TrialPoint]:
+    """Return the grid, and then the trials by which `tune.extend` may widen it and the recipe's ranges.
 
     Every rate is tried with every recipe. With `tune.trials`, so many rates span the range on a log scale, and each
-    has one recipe. A rate beyond the grid repeats the knobs and recipes of the rate on that edge.
+    has one recipe. A rate beyond the grid repeats the knobs and recipes of the rate on that edge, and a value beyond
+    a range repeats the trials on that end.
+
+    Args:
+        ranges: The ranges of the arm's knobs. They are part of the arm, and never widen.
+        tune: The settings of tuning.
+        train: The settings of training, with a length in steps. They limit a warm-up and a decay.
     """
     written = sorted(tune.learning_rates)
     if not written:
@@ -231,13 +245,58 @@ def trial_points(ranges: Mapping[str, tuple[float, float]], tune: TuneSettings) 
         for index, (rate, knobs) in enumerate(zip(rates, _knobs(ranges, len(rates)), strict=True))
         for recipe in ([shared[index]] if tune.trials else shared)
     ]
-    return grid + [
+    points = grid + [
         point._replace(learning_rate=rate, spare=True)
         for end, outwards, step in ((rates[0], written[::-1], 1 / 3), (rates[-1], written, 3))
         for rate in itertools.islice(_beyond(outwards, step), tune.extend)
         for point in grid
         if point.learning_rate == end
     ]
+    return _widened(points, tune, train or TrainSettings.model_validate({})) if tune.revision > 1 else points
+
+
+def _widened(points: list[TrialPoint], tune: TuneSettings, train: TrainSettings) -> list[TrialPoint]:
+    """Mark the points on the open ends of the recipe's ranges, and add those beyond."""
+    ends = list(recipes.open_ends(tune.recipe))
+
+    @functools.cache
+    def outwards(key: str, side: recipes.Side, recipe: tuple[tuple[str, Any], ...]) -> list[float]:
+        """Return one more value than may be tried, which shows whether the last one is an open end."""
+        values = recipes.beyond(key, tune.recipe[key], side, _room(train, dict(recipe), key))
+        fitting = itertools.takewhile(lambda value: _at(train, {**dict(recipe), key: value}), values)
+        return list(itertools.islice(fitting, tune.extend + 1))
+
+    marked, added = [], []
+    for point in points:
+        recipe = tuple(point.recipe.items())
+        own = {key: side for key, side, end in ends if point.recipe[key] == end and outwards(key, side, recipe)}
+        marked.append(point._replace(ends=own))
+        for key, side in own.items():
+            values = outwards(key, side, recipe)
+            for value in values[: tune.extend]:
+                still = {other: own[other] for other in own if other != key or value != values[-1]}
+                added.append(point._replace(recipe={**point.recipe, key: value}, spare=True, widens=key, ends=still))
+    return marked + added
+
+
+def _at(train: TrainSettings, recipe: recipes.Point) -> TrainSettings | None:
+    """Return the settings of training under a recipe, or None if they do not fit together."""
+    values = layered(train.dotted(), {key: value for key, value in recipe.items() if key != "init"})
+    try:
+        return TrainSettings.model_validate({key.removeprefix("train."): value for key, value in values.items()})
+    except ValueError:
+        return None
+
+
+def _room(train: TrainSettings, recipe: recipes.Point, key: str) -> float:
+    """Return what the schedule leaves for a warm-up or a decay, in the unit of that key."""
+    train = _at(train, recipe) or train
+    decay = train.decay_steps if train.schedule == "wsd" else 0
+    return {
+        "train.warmup_steps": train.steps - max(decay, 1),
+        "train.warmup_fraction": 1 - decay / train.steps,
+        "train.decay_fraction": 1 - train.warmup / train.steps,
+    }.get(key, 1)
 
 
 def recipe_points(tune: TuneSettings) -> list[recipes.Point]:

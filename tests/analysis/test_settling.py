@@ -10,9 +10,9 @@ from scipy import stats
 
 from actbench.analysis.cautions import cautions
 from actbench.analysis.decisions import side_of_limit, time_ratio
+from actbench.analysis.extents import extents
 from actbench.analysis.paired import nominal_level, z_boundaries
 from actbench.analysis.results import Analysis
-from actbench.analysis.state import extents
 from actbench.records import Cost
 from actbench.report import render
 from scripts import calibrate_settling, calibrate_timing

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from actbench.analysis.extents import Extent, extents
 from actbench.analysis.scores import bracketed, grouped
-from actbench.analysis.state import Extent, extents
 from actbench.records import Arm, Manifest
 from actbench.records.study import RungCost
 from actbench.report import numbers
