@@ -210,7 +210,7 @@ def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], a
             return Estimate(float(values[0]))
         return Estimate(float(values[0]), *map(float, np.quantile(values[1:], [alpha / 2, 1 - alpha / 2])))
 
-    means = [np.array([scores[task.draws].mean(axis=1) for scores in task.scores]).round(12) for task in tasks]
+    means = [_resampled_means(task) for task in tasks]
     standings = []
     for arm, name in enumerate(names):
         ranks = [(mean > mean[arm]).sum(axis=0) + ((mean == mean[arm]).sum(axis=0) + 1) / 2 for mean in means]
@@ -225,6 +225,12 @@ def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], a
     return tuple(sorted(standings, key=lambda standing: standing.rank.mean))
 
 
+def _resampled_means(task: _Task) -> np.ndarray:
+    """Average each arm in every resample, rounded so that equal sums tie in whichever order they were added."""
+    unit = np.abs(task.scores).max() or 1
+    return (np.array([scores[task.draws].mean(axis=1) for scores in task.scores]) / unit).round(12) * unit
+
+
 def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
     """Scale an arm's scores in each resample so that the constant predictor is 0 and the first baseline is 1.
 
@@ -232,7 +238,7 @@ def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) 
     """
     parts = []
     for task, reference in zip(tasks, references, strict=True):
-        if task.floor is None or (reference - task.floor).min() <= 1e-9:
+        if task.floor is None or (reference - task.floor).min() <= 1e-9 * abs(task.floor):
             return None
         parts.append((task.scores[arm][task.draws] - task.floor) / (reference[:, None] - task.floor))
     return np.concatenate(parts, axis=1)

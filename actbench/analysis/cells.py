@@ -50,7 +50,9 @@ class Reader:
     def __init__(self, study: Study, look: Look | None = None) -> None:
         manifest = study.manifest
         holds = frozenset(kind for kind in get_args(Evidence) if kind != "validation" or manifest.data.n_val)
-        self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds)
+        tune = manifest.settings.tune
+        adds_seeds = getattr(tune, "revision", 1) > 1 and len(tune.seed_counts) > 1
+        self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds, adds_seeds)
         self._study, self._fingerprint = study, look.test_fingerprint if look else None
         self._arms: dict[int, ScoredArm] = {}
         # A jackknife may have a value for each test example, so a large study keeps only those that it is comparing.

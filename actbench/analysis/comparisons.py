@@ -12,6 +12,8 @@ from actbench.analysis.paired import Estimate, Paired, can_pair, corrected, nomi
 from actbench.analysis.scores import Cell, ComparisonGroup, Question, Rules, SplitName
 from actbench.records import Scores
 
+_SHARES = ("accuracy", "auc", "macro_f1")
+
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
@@ -27,8 +29,16 @@ class Comparison:
     """The candidate's improvement on each seed that both arms have a score for."""
     test: Paired
     sample: SampleNoise | None = None
+    """None if the test examples are not on record, or are too few to vary."""
     rivals: int = 1
     """The number of candidates in the family of tests that Holm's correction covers."""
+    has_examples: bool = False
+    """Whether the per-example test scores of every pair are on record."""
+
+    @property
+    def seeds(self) -> int:
+        """The number of pairs, or the smaller number of seeds of two arms that are not paired."""
+        return min(self.test.unpaired or [self.test.pairs])
 
     @property
     def joint(self) -> Estimate | None:
@@ -39,26 +49,30 @@ class Comparison:
         over_seeds = self.test.estimate
         if self.sample is None or over_seeds is None or over_seeds.half_width is None:
             return None
-        half = math.hypot(over_seeds.half_width, self.over_examples)
+        half = math.hypot(over_seeds.half_width, self.over_examples(self.test.alpha / 2))
         return Estimate(over_seeds.mean, over_seeds.mean - half, over_seeds.mean + half)
 
-    @property
-    def over_examples(self) -> float:
-        """The half-width that the joint interval would keep with any number of seeds."""
-        sample = self.sample
-        return t_quantile(sample.blocks - 1, self.test.alpha / 2) * math.sqrt(sample.variance) if sample else 0
+    def over_examples(self, tail: float, at_margin: bool = False) -> float:
+        """Return how far the choice of test examples moves the difference, in one direction, with probability `tail`.
 
-    @property
-    def supported(self) -> bool:
-        """Whether the verdict is `better` and, where test examples are on record, `joint` lies above zero too."""
-        if self.test.verdict != "better":
-            return False
-        joint = self.joint
-        return not self.needs_examples or (joint is not None and joint.low is not None and joint.low > 0)
+        It is 0 where the examples play no part, and infinite where their variance is needed and unknown.
+
+        `at_margin` asks what holds if the true difference is the margin. Arms whose accuracies differ by that much
+        disagree on at least that share of all examples, even if a small test split holds none of them. The variance of
+        their number is added, so that a few examples on which two arms agree do not make a tie.
+        """
+        if not self.needs_examples:
+            return 0
+        if self.sample is None:
+            return math.inf
+        variance = self.sample.variance
+        if at_margin and self.candidate.rules.metric.name in _SHARES:
+            variance += self.test.margin / next(iter(self.candidate.scores["test"].values())).n
+        return t_quantile(self.sample.blocks - 1, tail) * math.sqrt(variance)
 
     @property
     def needs_examples(self) -> bool:
-        """Whether a lead must also hold over the choice of test examples."""
+        """Whether a claim must also hold over the choice of test examples."""
         return self.split == "test" and "examples" in self.candidate.rules.holds
 
     @property
@@ -71,27 +85,30 @@ def pair(candidate: Cell, baseline: Cell, split: SplitName) -> Comparison:
     """Compare two cells without correcting for multiple tests: seed by seed, or by Welch's test if they cannot be."""
     rules = candidate.rules
     if can_pair(candidate.seeds, baseline.seeds):
-        scores = candidate.scores[split], baseline.scores[split]
-        differences, test = paired_scores(rules, rules.metric.name, *scores, candidate.stops)
+        scores, margin = (candidate.scores[split], baseline.scores[split]), baseline.margin(split, candidate.rows)
+        differences, test = paired_scores(rules, rules.metric.name, *scores, candidate.stops, margin)
         return Comparison(candidate, baseline, split, differences, test)
     ours, theirs = (rules.metric.sign * np.array([*cell.values(split).values()]) for cell in (candidate, baseline))
-    test = welch(ours, theirs, rules.decision.margin_at(float(theirs.mean())), rules.decision.alpha)
-    return Comparison(candidate, baseline, split, {}, test)
+    return Comparison(candidate, baseline, split, {}, welch(ours, theirs, baseline.margin(split), rules.decision.alpha))
 
 
 def paired_scores(
-    rules: Rules, metric: str, candidate: Mapping[int, Scores], baseline: Mapping[int, Scores], stops: tuple[int, ...]
+    rules: Rules,
+    metric: str,
+    candidate: Mapping[int, Scores],
+    baseline: Mapping[int, Scores],
+    stops: tuple[int, ...],
+    margin: float,
 ) -> tuple[dict[int, float], Paired]:
     """Return the candidate's improvement on each seed that both arms have, and its t-test at the design's level."""
     decision = rules.decision
     seeds = [s for s in candidate if s in baseline and metric in candidate[s].metrics and metric in baseline[s].metrics]
-    # An earlier look may have had another metric. Only its p-values are used, and no direction changes those.
+    # An earlier look may have had another metric. Only its p-values are used, to count it in Holm's correction.
     ours, theirs = (
         rules.metric.sign * np.array([scores[seed].metrics[metric] for seed in seeds])
         for scores in (candidate, baseline)
     )
     resolution = 1 / candidate[seeds[0]].n if seeds and metric == "accuracy" else 0
-    margin = decision.margin_at(float(theirs.mean()) if seeds else 0)
     test = paired(ours, theirs, margin, level := nominal_level(stops, len(seeds), decision.alpha), resolution)
     test = replace(test, alpha=decision.alpha, level=level) if len(stops) > 1 else test
     return dict(zip(seeds, (ours - theirs).tolist(), strict=True)), test
@@ -115,20 +132,22 @@ def compare_group(
     adjusted = dict(zip(family, corrected(list(family.values()), group.stops), strict=True))
     rivals = len({question[:2] for question in family})
     return tuple(
-        replace(found, test=adjusted[question], rivals=rivals, sample=_sample_noise(found))
+        _with_examples(replace(found, test=adjusted[question], rivals=rivals))
         for question, found in zip(questions, comparisons, strict=True)
         if only is None or found.candidate in only
     )
 
 
-def _sample_noise(found: Comparison) -> SampleNoise | None:
+def _with_examples(found: Comparison) -> Comparison:
     if not found.needs_examples:
-        return None
+        return found
     ours, theirs = (
         [blocks for seed in found.differences if (blocks := cell.jackknife(seed)) is not None]
         for cell in (found.candidate, found.baseline)
     )
-    return sample_noise(ours, theirs) if len(ours) == len(theirs) == len(found.differences) else None
+    if not len(ours) == len(theirs) == len(found.differences):
+        return found
+    return replace(found, sample=sample_noise(ours, theirs), has_examples=True)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """The decision rule: from a comparison group's scores and costs to each candidate's finding.
 
-It is the same for a study and for `judge`. A condition applies where the score table holds its evidence.
+It is the same for a study and for `judge`. A check applies where the score table holds its evidence.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import methodcaller
 from typing import Literal
 
 import numpy as np
 
+from actbench.analysis.checks import Doubt, diverges_more, objection, outcome
 from actbench.analysis.comparisons import Comparison, compare_group
-from actbench.analysis.luck import luck
+from actbench.analysis.luck import CLAIMS, OnScores, Outcome, lacks_examples, on_scores, outcome_of
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop, grouped
 from actbench.records import Cost
@@ -59,7 +61,7 @@ def side_of_limit(ratio: Estimate, limit: float | None) -> Literal["within", "ov
 
 
 Standing = Literal["confirmatory", "provisional", "exploratory", "imported"]
-Finding = Literal["wins", "loses", "ties", "too costly", "less stable", "unsettled"]
+Finding = Literal["wins", "loses", "ties", "no better", "less stable", "too costly", "unsettled"]
 Obstacle = Literal[
     "untuned",
     "unscored",
@@ -67,26 +69,42 @@ Obstacle = Literal[
     "baseline invalid",
     "baseline missing",
     "edge",
+    "own edge",
     "pairs",
     "examples missing",
     "unmeasured",
     "time unsettled",
 ]
-Failure = Literal["invalid", "verdict", "examples", "luck", "diverges", "time", "memory"]
-Flag = Literal["gap", "own edge", "time unsettled"]
+Failure = Literal["invalid", "diverges", "time", "memory"]
+Flag = Literal["gap", "own edge", "time unsettled", "diverges more"]
+_OF_COST = ("time", "memory", "time unsettled", "unmeasured")
 
 
 @dataclass(frozen=True)
 class Reason:
     """One reason against a candidate, or for doubt. `value` is the measurement, and `limit` its threshold."""
 
-    kind: Obstacle | Failure | Flag
+    kind: Obstacle | Failure | Doubt | Flag
     baseline: Cell | None = None
+    """The baseline in question. For a setting on the edge it is the arm that has it, which may be the candidate."""
     comparison: Comparison | None = None
     value: float | None = None
     limit: float | None = None
     ratio: Estimate | None = None
     """A cost's `value`, with its interval."""
+    claim: Outcome | None = None
+    """For a doubt, what the interval over seeds alone suggests."""
+    unlucky: Cell | None = None
+    """For a doubt, the arm whose poor tuning would explain that."""
+
+
+@dataclass(frozen=True)
+class CostRatio:
+    """A candidate's step time and peak memory, each divided by a baseline's. One that was not measured is None."""
+
+    baseline: Cell
+    time: Estimate | None
+    memory: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,12 +115,13 @@ class Decision:
     split: SplitName
     standing: Standing
     comparisons: tuple[Comparison, ...]
+    costs: tuple[CostRatio, ...]
     obstacles: tuple[Reason, ...]
-    """Why there can be no win yet, whatever the scores."""
+    """The evidence that is missing. Any rules out a win."""
     failures: tuple[Reason, ...]
-    """The conditions for a win that are not met."""
+    """What is shown against the candidate, apart from its scores."""
     flags: tuple[Reason, ...]
-    """Doubts that do not change the finding."""
+    """Remarks that do not change the finding."""
     changes: tuple[str, ...] = ()
     """Each way in which the question differs from a look's, as a clause. Any makes the finding exploratory."""
 
@@ -112,32 +131,69 @@ class Decision:
 
     @property
     def kinds(self) -> set[str]:
-        """The kinds of all that stands against a win. It is empty if the candidate meets every condition."""
-        return {reason.kind for reason in (*self.obstacles, *self.failures)}
+        """The kinds of the obstacles, the failures and the doubts."""
+        return {reason.kind for reason in (*self.obstacles, *self.failures, *self.doubts)}
 
     @property
     def has_all_scores(self) -> bool:
-        return not self.kinds & {"pairs", "unfinished"}
+        return not any(reason.kind in ("pairs", "unfinished") for reason in self.obstacles)
 
-    @property
+    @cached_property
+    def on_scores(self) -> OnScores | None:
+        """What the scores show after every check, whatever the cost and the stability. Nothing, while some are due."""
+        return on_scores(map(outcome, self.comparisons)) if self.has_all_scores else None
+
+    @cached_property
     def finding(self) -> Finding:
-        """The first finding below that is shown. Scores show nothing while some are still to come."""
-        verdicts = {comparison.test.verdict for comparison in self.comparisons if self.has_all_scores}
+        """The first finding below that is shown."""
+        failed = {reason.kind for reason in self.failures}
+        has_rival = any(not found.baseline.no_valid_setting for found in self.costs)
+        is_unstable = ("invalid" in failed and has_rival) or ("diverges" in failed and not self.cell.is_on_edge)
         shown: dict[Finding, object] = {
-            "loses": "worse" in verdicts,
-            "ties": "equivalent" in verdicts,
-            "less stable": self.has_all_scores and self.kinds & {"diverges", "invalid"},
-            "too costly": self.kinds & {"time", "memory"},
-            "wins": not self.kinds and self.split == "test",
+            "loses": self.on_scores == "loses",
+            "ties": self.on_scores == "ties",
+            "less stable": self.has_all_scores and is_unstable,
+            "too costly": failed & {"time", "memory"},
+            "no better": self.on_scores == "no better",
+            "wins": self.on_scores == "wins" and self.split == "test" and not (self.obstacles or failed),
         }
         return next((finding for finding, is_shown in shown.items() if is_shown), "unsettled")
 
+    @cached_property
+    def doubts(self) -> tuple[Reason, ...]:
+        """Why the scores show less than their intervals over seeds suggest."""
+        if not self.has_all_scores or self.on_scores in ("wins", "loses", "ties"):
+            return ()
+        found = [reason for comparison in self.comparisons for reason in _doubts(comparison)]
+        return tuple(reason for reason in found if not (self.on_scores and reason.claim in ("better", "no better")))
+
     @property
+    def deciding(self) -> tuple[Comparison, ...]:
+        """The comparisons that show a loss, a tie or no better. For any other finding, all of them."""
+        own = (found for found in self.comparisons if on_scores([outcome(found)]) == self.finding)
+        return tuple(own) if self.finding in ("loses", "ties", "no better") else self.comparisons
+
+    @property
+    def faster_than(self) -> tuple[CostRatio, ...]:
+        """The costs against each baseline that it ties with, and whose step time it beats by the whole interval."""
+        is_tie = self.finding == "ties" and not self.cell.arm.matches_time
+        tied = [found.baseline for found in self.deciding if is_tie]
+        return tuple(cost for cost in self.costs if cost.baseline in tied and cost.time and (cost.time.high or 1) < 1)
+
+    @cached_property
     def lacks_examples(self) -> bool:
-        """Whether only the uncertainty over test examples stands against a win, and that alone exceeds the lead."""
-        blocked = [reason.comparison for reason in self.failures if reason.kind == "examples" and reason.comparison]
-        is_alone = len(blocked) == len(self.failures)
-        return is_alone and any((found.test.difference or 0) <= found.over_examples for found in blocked)
+        """Whether the test split is too small for the scores to show anything, whatever the number of seeds."""
+        is_on_record = self.has_all_scores and all(found.has_examples for found in self.comparisons)
+        return is_on_record and not self.on_scores and lacks_examples(self.comparisons)
+
+    @property
+    def without_cost(self) -> "Decision":
+        """The decision as it would be with no limit on cost."""
+        obstacles, failures = (
+            tuple(reason for reason in reasons if reason.kind not in _OF_COST)
+            for reasons in (self.obstacles, self.failures)
+        )
+        return replace(self, obstacles=obstacles, failures=failures)
 
 
 def decide(group: ComparisonGroup, split: SplitName) -> list[Decision]:
@@ -163,34 +219,45 @@ def decide_some(group: ComparisonGroup, split: SplitName, cells: Sequence[Cell])
 
 
 def _decision(group: ComparisonGroup, cell: Cell, split: SplitName, comparisons: tuple[Comparison, ...]) -> Decision:
-    costs = [reason for baseline in group.baselines for reason in _cost_reasons(cell, baseline)]
+    costs = tuple(
+        CostRatio(other, time_ratio(cell.cost, other.cost), memory_ratio(cell.cost, other.cost))
+        for other in group.baselines
+    )
+    limits = [reason for cost in costs for reason in _cost_reasons(cell, cost)]
+    excesses = [reason for comparison in comparisons for reason in _divergences(comparison)]
     failures = [Reason("invalid")] if cell.no_valid_setting else []
-    failures += [reason for comparison in comparisons for reason in _failures(comparison)]
-    failures += [reason for reason in costs if reason.kind != "time unsettled"]
-    flags = [reason for comparison in comparisons for reason in _flags(comparison)]
-    flags += [Reason("own edge", cell)] if cell.stage == "tuned" and cell.selection.edge else []
+    failures += [reason for reason in (*excesses, *limits) if reason.kind in ("diverges", "time", "memory")]
+    flags = [reason for comparison in comparisons for reason in _gaps(comparison)]
+    flags += [reason for reason in excesses if reason.kind == "diverges more"]
     obstacles = list(_obstacles(group, cell, split, comparisons))
-    # A doubt about the time decides nothing for a candidate that fails anyway. Beside a time that is over the limit,
-    # it is mentioned only if the user gave the times.
-    if "costs" not in cell.rules.holds or not any(reason.kind == "time" for reason in costs):
-        (flags if failures else obstacles).extend(reason for reason in costs if reason.kind == "time unsettled")
-    if group.lacks_baseline:
-        obstacles.append(Reason("baseline missing"))
+    obstacles += [Reason("unmeasured")] * any(reason.kind == "unmeasured" for reason in limits)
+    shown = on_scores(map(outcome, comparisons))
+    for edge, blocks in _edges(group, cell, comparisons, shown, "diverges" in {reason.kind for reason in failures}):
+        if blocks or edge.kind == "own edge":
+            (obstacles if blocks else flags).append(edge)
+    # A doubt about the time decides nothing for a candidate that does not win anyway. Beside a time that is over the
+    # limit, it is mentioned only if the user gave the times.
+    if "costs" not in cell.rules.holds or not any(reason.kind == "time" for reason in limits):
+        is_in_the_way = shown == "wins" and not failures
+        (obstacles if is_in_the_way else flags).extend(reason for reason in limits if reason.kind == "time unsettled")
     standing: Standing = "provisional" if split == "val" else "exploratory" if group.changes else "confirmatory"
     if "looks" not in cell.rules.holds:
         standing = "imported"
-    return Decision(cell, split, standing, comparisons, tuple(obstacles), tuple(failures), tuple(flags), group.changes)
+    reasons = tuple(obstacles), tuple(failures), tuple(flags)
+    return Decision(cell, split, standing, comparisons, costs, *reasons, group.changes)
 
 
-def _cost_reasons(cell: Cell, baseline: Cell) -> Iterator[Reason]:
-    """Check the limits on cost. Where time is matched, a slower step is paid for in steps, and has no limit."""
-    limits = cell.rules.decision
-    time, memory = time_ratio(cell.cost, baseline.cost), memory_ratio(cell.cost, baseline.cost)
-    if time and not cell.arm.matches_time and (found := side_of_limit(time, limits.max_time_ratio)) != "within":
-        kind: Failure | Flag = "time" if found == "over" else "time unsettled"
-        yield Reason(kind, baseline, None, time.mean, limits.max_time_ratio, time)
-    if memory is not None and limits.max_memory_ratio and memory > limits.max_memory_ratio:
-        yield Reason("memory", baseline, None, memory, limits.max_memory_ratio)
+def _cost_reasons(cell: Cell, cost: CostRatio) -> Iterator[Reason]:
+    """Check the limits that the user set. Where time is matched, a slower step is paid for in steps, and has none."""
+    rules, time, memory = cell.rules, cost.time, cost.memory
+    most_time = None if cell.arm.matches_time else rules.decision.max_time_ratio
+    most_memory = rules.decision.max_memory_ratio
+    if time and (side := side_of_limit(time, most_time)) != "within":
+        yield Reason("time" if side == "over" else "time unsettled", cost.baseline, None, time.mean, most_time, time)
+    if memory and most_memory and memory > most_memory:
+        yield Reason("memory", cost.baseline, None, memory, most_memory)
+    if "costs" in rules.holds and ((most_time and not time) or (most_memory and not memory)):
+        yield Reason("unmeasured")
 
 
 def _obstacles(
@@ -203,66 +270,60 @@ def _obstacles(
         yield Reason("untuned")
     elif "tuning" in holds and not all(arm.selection.ranking for arm in (cell, *group.baselines)):
         yield Reason("unfinished")
-    for baseline in group.baselines if group.stage == "tuned" else ():
-        if baseline.no_valid_setting:
-            yield Reason("baseline invalid", baseline)
-        elif baseline.selection.edge:
-            yield Reason("edge", baseline)
+    yield from (Reason("baseline invalid", baseline) for baseline in group.baselines if baseline.no_valid_setting)
+    if group.lacks_baseline:
+        yield Reason("baseline missing")
     for found in comparisons:
         if found.test.pairs < found.planned_pairs:
             yield Reason("pairs", found.baseline, found, found.test.pairs, found.planned_pairs)
-        elif found.needs_examples and found.test.verdict == "better" and found.sample is None:
+        elif found.needs_examples and not found.has_examples:
             yield Reason("examples missing", found.baseline, found)
-    ratios = (ratio(cell.cost, other.cost) for other in group.baselines for ratio in (time_ratio, memory_ratio))
-    if "costs" in holds and not all(ratios):
-        yield Reason("unmeasured")
 
 
-def _failures(comparison: Comparison) -> Iterator[Reason]:
-    candidate, baseline, difference = comparison.candidate, comparison.baseline, comparison.test.difference
-    if difference is None:
+def _edges(
+    group: ComparisonGroup, cell: Cell, comparisons: Sequence[Comparison], shown: OnScores | None, is_unstable: bool
+) -> Iterator[tuple[Reason, bool]]:
+    """Yield each arm whose setting is on the edge, and whether that blocks a finding that the scores show or may show.
+
+    A better setting for a baseline could undo a win, and one for the candidate any other finding.
+    """
+    if not (on_edge := [arm for arm in (*group.baselines, cell) if arm.is_on_edge]):
         return
-    if comparison.test.verdict != "better":
-        yield Reason("verdict", baseline, comparison)
-    elif comparison.sample and not comparison.supported:
-        yield Reason("examples", baseline, comparison)
-    elif (limit := luck(comparison)) is not None and difference <= limit:
-        yield Reason("luck", baseline, comparison, difference, limit)
+    otherwise = on_scores(outcome(found, edges=False) for found in comparisons)
+    for arm in on_edge:
+        if arm is cell:
+            yield Reason("own edge", arm), otherwise != "wins" or is_unstable
+        else:
+            yield Reason("edge", arm), shown is None and otherwise in ("wins", "ties", None)
+
+
+def _divergences(comparison: Comparison) -> Iterator[Reason]:
+    candidate, baseline = comparison.candidate, comparison.baseline
     # In a user's table, arms may have different numbers of seeds, so divergence is compared by its share.
-    if candidate.diverged * len(baseline.seeds) > baseline.diverged * len(candidate.seeds):
-        yield Reason("diverges", baseline, comparison, candidate.diverged, baseline.diverged)
+    if candidate.diverged * len(baseline.rows) > baseline.diverged * len(candidate.rows):
+        kind: Failure | Flag = "diverges" if diverges_more(comparison) else "diverges more"
+        yield Reason(kind, baseline, comparison, candidate.diverged, baseline.diverged)
 
 
-def _flags(comparison: Comparison) -> Iterator[Reason]:
+def _doubts(comparison: Comparison) -> Iterator[Reason]:
+    """Yield the check that stops each outcome which the interval over seeds suggests, each kind of check once."""
+    objections = {claim: objection(comparison, claim) for claims in CLAIMS.values() for claim in claims}
+    shown, seen = outcome_of(lambda claim: objections[claim] is None), set()
+    for suggested, claims in CLAIMS.items():
+        failed = [(claim, found) for claim in claims if (found := objections[claim])]
+        if suggested == shown:
+            return
+        if any(found.kind == "seeds" for _, found in failed):
+            continue
+        claim, first = failed[0]
+        if first.kind != "seeds" and first.kind not in seen:
+            seen.add(first.kind)
+            arm = claim.unlucky(comparison)
+            about = arm if first.kind == "own edge" else comparison.baseline
+            yield Reason(first.kind, about, comparison, first.value, first.limit, claim=suggested, unlucky=arm)
+
+
+def _gaps(comparison: Comparison) -> Iterator[Reason]:
     gap, difference = comparison.baseline.selection.runner_up_gap, comparison.test.difference
     if comparison.test.verdict == "better" and gap is not None and difference is not None and difference < gap:
         yield Reason("gap", comparison.baseline, comparison, difference, gap)
-
-
-_FOR_GOOD = {"edge", "baseline invalid", "invalid", "time", "memory"}
-"""What stands against a win whatever further seeds show."""
-
-
-def stop_of(decision: Decision) -> Stop | None:
-    """Say why a sequential design gives this candidate no more seeds, or return None if it needs more."""
-    most, comparisons = decision.cell.stops[-1], decision.comparisons
-    left = most - len(decision.cell.seeds)
-    # What else may be missing, such as a measurement of its cost, does not come with seeds.
-    if decision.finding in ("loses", "ties") or not decision.failures:
-        return "found"
-    if decision.lacks_examples:
-        return "test split"
-    excess = max((decision.cell.diverged - found.baseline.diverged for found in comparisons), default=0)
-    if not left:
-        return "cap"
-    if decision.kinds & _FOR_GOOD or excess > left or any(_is_hopeless(found, most) for found in comparisons):
-        return "out of reach"
-    return None
-
-
-def _is_hopeless(comparison: Comparison, most: int) -> bool:
-    """Whether the top of the interval is too small a lead for a win, and all seeds would give no other verdict."""
-    test = comparison.test
-    if test.high is None or test.high >= max(test.margin, luck(comparison, most) or 0):
-        return False
-    return test.verdict == "better" or (test.seeds_needed or most + 1) > most

@@ -1,59 +1,197 @@
-"""Luck in tuning: how far a few tuning seeds may mislead the choice of a trial, and when more are needed."""
+"""How far chance may move a difference: through the seeds, the test examples, and luck in tuning.
+
+Every finding rests on one-sided claims about the true difference. A claim holds if the estimate is further from its
+boundary than chance explains. The same allowances say what more seeds, or more tuning seeds, would show.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from typing import Literal
 
 import numpy as np
 
 from actbench.analysis.comparisons import Comparison
-from actbench.analysis.paired import nominal_level, t_quantile
+from actbench.analysis.paired import nominal_level, reaches, t_quantile
+from actbench.analysis.scores import Cell
+
+Outcome = Literal["better", "worse", "equivalent", "no better", "inconclusive"]
+"""What one comparison shows once it has faced every check."""
+OnScores = Literal["wins", "loses", "ties", "no better"]
+"""The findings that rest on scores alone."""
+_PLAUSIBLE = np.linspace(-2, 2, 17)  # The true lead may be this many standard errors from its estimate.
+_FOUR_IN_FIVE = 0.84  # An estimate falls short by more than this many standard errors one time in five.
 
 
-def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None) -> float | None:
-    """Return the lead that chance alone would give a candidate with probability `alpha`.
+class Claim(Enum):
+    """A one-sided claim about a candidate's true lead.
 
-    Chance covers the seeds, the test examples, and an unlucky tuning of the baseline. Tuning measures each trial's
-    score with a standard error of the baseline's standard deviation over seeds divided by the square root of the number
-    of tuning seeds, so the selected trial may fall short of the best by about that much. More reported seeds do not
-    shrink this term.
+    `side` is 1 if the lead is claimed to be above the boundary, and -1 if below. The boundary is 0, or with `slack` the
+    margin on the other side of 0.
+    """
 
-    Each candidate is another chance of a lucky win, so `alpha` is divided by the number of candidates. It is not
-    divided by the number of baselines, because a candidate has to beat them all.
+    AHEAD = 1, False
+    BEHIND = -1, False
+    UNDER_MARGIN = -1, True
+    OVER_MINUS_MARGIN = 1, True
+
+    def __init__(self, side: int, slack: bool) -> None:
+        self.side, self.slack = side, slack
+
+    def distance(self, lead: float, margin: float) -> float:
+        """Return how far a lead is from the boundary. It is positive on the side that is claimed."""
+        return self.side * lead + self.slack * margin
+
+    def unlucky(self, comparison: Comparison) -> Cell:
+        """Return the arm whose poor tuning would make this claim look true."""
+        return comparison.baseline if self.side > 0 else comparison.candidate
+
+
+CLAIMS: dict[Outcome, tuple[Claim, ...]] = {
+    "better": (Claim.AHEAD,),
+    "worse": (Claim.BEHIND,),
+    "equivalent": (Claim.UNDER_MARGIN, Claim.OVER_MINUS_MARGIN),
+    "no better": (Claim.UNDER_MARGIN,),
+}
+"""The claims that each outcome needs, with the sharper outcomes first."""
+
+
+def outcome_of(holds: Callable[[Claim], bool]) -> Outcome:
+    """Return the sharpest outcome whose claims all hold."""
+    return next((outcome for outcome, claims in CLAIMS.items() if all(map(holds, claims))), "inconclusive")
+
+
+def on_scores(outcomes: Iterable[Outcome]) -> OnScores | None:
+    """Combine a candidate's outcomes. A win needs every baseline, and the other findings need only one."""
+    found = set(outcomes)
+    needs: dict[OnScores, Outcome] = {"loses": "worse", "ties": "equivalent", "no better": "no better"}
+    return "wins" if found == {"better"} else next((name for name, each in needs.items() if each in found), None)
+
+
+def chance(
+    comparison: Comparison, claim: Claim, seeds: float | None = None, tuning_seeds: float | None = None
+) -> float:
+    """Return the distance from a claim's boundary that seeds, test examples and tuning rarely give by chance.
+
+    Tuning measures a trial's score with a standard error of the arm's standard deviation over seeds, divided by the
+    square root of the number of tuning seeds. The selected trial may fall short of the best by about that much, and
+    more reported seeds do not shrink this term.
+
+    The chance is `alpha`, divided by the number of chances. A win has one for each candidate, since it needs every
+    baseline, and the other findings have one for each comparison. A design that adds tuning seeds after seeing the
+    leads has twice as many.
 
     Args:
-        comparison: A candidate against a baseline.
+        comparison: A candidate against a baseline, with a known variance.
+        claim: What is claimed of the candidate's lead.
         seeds: The number of reported seeds to assume, if not the present one. Variances are taken to stay as they are.
-        tuning_seeds: The number of tuning seeds to assume, in the same way.
-
-    Returns:
-        The lead in the metric's units, or None if the baseline was not tuned here or a variance is unknown.
+        tuning_seeds: The number of tuning seeds to assume, in the same way. With infinitely many, tuning has no luck.
     """
-    test, baseline = comparison.test, comparison.baseline
-    scores = list(baseline.values("val").values())
-    if baseline.stage != "tuned" or test.sd is None or len(scores) < 2:
-        return None
-    seeds, sample, tail = seeds or test.pairs, comparison.sample, test.alpha / comparison.rivals
-    # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
+    test, sample, unlucky = comparison.test, comparison.sample, claim.unlucky(comparison)
+    if sample is None and unlucky.tuning_variance is None:
+        return 0
+    seeds = seeds or comparison.seeds
+    chances = (comparison.rivals if claim is Claim.AHEAD else test.family) * (1 + unlucky.rules.adds_tuning_seeds)
+    of_tuning = unlucky.tuning_variance / (tuning_seeds or unlucky.selection.seeds) if unlucky.tuning_variance else 0
     level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
-    of_tuning = float(np.var(scores, ddof=1)) / (tuning_seeds or baseline.selection.seeds)
     return math.hypot(
-        t_quantile(seeds - 1, level / comparison.rivals) * math.sqrt(test.sd**2 / seeds + of_tuning),
-        t_quantile(sample.blocks - 1, tail) * math.sqrt(sample.variance) if sample else 0,
+        t_quantile(seeds - 1, level / chances) * math.sqrt((test.sd or 0) ** 2 / seeds + of_tuning),
+        # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
+        comparison.over_examples(test.alpha / chances, claim.slack) if sample else 0,
     )
 
 
-def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
-    """Whether a candidate leads every baseline by enough for all of `seeds`, but not for the luck in tuning too.
+def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None) -> float | None:
+    """Return the lead that a win must exceed, or None if the baseline was not tuned here or a variance is unknown."""
+    if comparison.test.sd is None or comparison.baseline.tuning_variance is None:
+        return None
+    return chance(comparison, Claim.AHEAD, seeds, tuning_seeds)
 
-    Its lead on the test split may be smaller, so a standard error is taken off it for the second condition.
+
+def projected(
+    comparisons: Sequence[Comparison], seeds: float | None = None, tuning_seeds: float | None = None, shift: float = 0
+) -> OnScores | None:
+    """Return what one candidate's scores would show if their means and variances stayed as they are.
+
+    Args:
+        comparisons: The candidate against each baseline.
+        seeds: The number of reported seeds to assume, which is the cap unless another is given.
+        tuning_seeds: The number of tuning seeds to assume, if not the present one.
+        shift: A number of standard errors over the present seeds, which is added to every lead.
     """
-    falls_short = False
-    for found in comparisons:
-        test, most = found.test, found.candidate.stops[-1]
-        with_tuning, without = luck(found, most), luck(found, most, math.inf)
-        if test.difference is None or test.sd is None or with_tuning is None or without is None:
-            return False
-        if test.difference < max(test.margin, without):
-            return False
-        falls_short |= test.difference - test.sd / math.sqrt(test.pairs) <= with_tuning and without < with_tuning
-    return falls_short
+    return _projection(comparisons, seeds, tuning_seeds)(shift)
+
+
+def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
+    """Whether luck in tuning would change a candidate's finding at the cap of seeds, for some plausible lead."""
+    with_luck, without = _projection(comparisons, None, None), _projection(comparisons, None, math.inf)
+    return any(with_luck(shift) != without(shift) for shift in _PLAUSIBLE.tolist())
+
+
+def tuning_seeds_needed(comparisons: Sequence[Comparison], most: int) -> int | None:
+    """Double the tuning seeds, up to `most`, until the cap of seeds would give a finding.
+
+    Returns None if it would give one already, or if no such count would.
+    """
+    count = min((found.baseline.selection.seeds for found in comparisons), default=0)
+    if not count or projected(comparisons):
+        return None
+    return next((more for more in _doubled(count, most) if projected(comparisons, None, more)), None)
+
+
+def seeds_needed(comparisons: Sequence[Comparison], most: int) -> int | None:
+    """Double the reported seeds, up to `most`, until they would give a finding four times in five. None if none do."""
+    count = min((found.seeds for found in comparisons), default=0)
+    for more in _doubled(count, most) if count else ():
+        shown, shift = _projection(comparisons, more, None), _FOUR_IN_FIVE * math.sqrt(count / more)
+        if shown(-shift) and shown(0) and shown(shift):
+            return more
+    return None
+
+
+def lacks_examples(comparisons: Sequence[Comparison]) -> bool:
+    """Whether no number of seeds could give a finding, wherever in their intervals over seeds the leads lie."""
+    if not comparisons or not all(found.needs_examples and found.test.sd is not None for found in comparisons):
+        return False
+    first, shown = comparisons[0], _projection(comparisons, math.inf, math.inf)
+    reach = t_quantile(first.seeds - 1, (first.test.level or first.test.alpha) / 2)
+    return not (shown(-reach) or shown(reach))
+
+
+def _doubled(count: int, most: int) -> list[int]:
+    return [count << times for times in range(1, (most // count).bit_length())]
+
+
+def _projection(
+    comparisons: Sequence[Comparison], seeds: float | None, tuning_seeds: float | None
+) -> Callable[[float], OnScores | None]:
+    """Return `projected` as a function of its shift."""
+    each = [_projected_outcome(found, seeds or found.candidate.stops[-1], tuning_seeds) for found in comparisons]
+    return lambda shift: on_scores(outcome(shift) for outcome in each)
+
+
+def _projected_outcome(found: Comparison, seeds: float, tuning_seeds: float | None) -> Callable[[float], Outcome]:
+    test, stops = found.test, found.candidate.stops
+    difference, sd = test.difference, test.sd
+    if difference is None or sd is None:
+        return lambda shift: "inconclusive"
+
+    def over_seeds(alpha: float) -> float:
+        return t_quantile(seeds - 1, nominal_level(stops, seeds, alpha) / 2) * sd / math.sqrt(seeds)
+
+    alone, corrected = over_seeds(test.alpha), over_seeds(test.alpha / test.family)
+    needed = {
+        claim: max(
+            corrected,
+            math.hypot(alone, found.over_examples(test.alpha / 2, claim.slack)),
+            chance(found, claim, seeds, tuning_seeds),
+        )
+        for claim in Claim
+    }
+
+    def outcome(shift: float) -> Outcome:
+        lead = difference + shift * sd / math.sqrt(found.seeds)
+        matters = reaches(lead, test.margin)
+        return outcome_of(lambda claim: (claim.slack or matters) and claim.distance(lead, test.margin) > needed[claim])
+
+    return outcome

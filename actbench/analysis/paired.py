@@ -1,5 +1,6 @@
 """Paired t-tests over seeds, Holm's correction, the levels of a sequential design, and the verdicts that follow."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -22,8 +23,7 @@ def z_boundaries(counts: tuple[int, ...], alpha: float) -> tuple[float, ...]:
 
     By the share t of the last count, `alpha ln(1 + (e - 1) t)` has been spent.
     """
-    shares = np.array(counts) / counts[-1]
-    spent = np.diff(alpha * np.log1p((np.e - 1) * shares), prepend=0)
+    shares, spent = np.array(counts) / counts[-1], _spending(counts, alpha)
     correlation = np.sqrt(np.minimum.outer(shares, shares) / np.maximum.outer(shares, shares))
     found = [_two_sided(spent[0])]
     for count in range(2, len(counts) + 1):
@@ -31,7 +31,17 @@ def z_boundaries(counts: tuple[int, ...], alpha: float) -> tuple[float, ...]:
     return tuple(found)
 
 
-def nominal_level(counts: tuple[int, ...], seeds: int, alpha: float) -> float:
+def _spending(counts: tuple[int, ...], alpha: float) -> np.ndarray:
+    return np.diff(alpha * np.log1p((np.e - 1) * np.array(counts) / counts[-1]), prepend=0)
+
+
+def spent_at(counts: tuple[int, ...], seeds: int, alpha: float) -> float:
+    """Return the part of `alpha` that a design which may stop at `counts` spends on its test of `seeds` seeds."""
+    return float(_spending(counts, alpha)[max(0, bisect_right(counts, seeds) - 1)])
+
+
+@functools.cache
+def nominal_level(counts: tuple[int, ...], seeds: float, alpha: float) -> float:
     """Return the p-value below which a test on `seeds` seeds is significant, in a design that may stop at `counts`."""
     if len(counts) == 1:
         return alpha
@@ -101,6 +111,11 @@ class Paired:
     """The p-value for equivalence: the larger of the two one-sided tests against the margin (TOST)."""
     p_holm: float | None = None
     p_equivalent_holm: float | None = None
+    p_inside: tuple[float, float] | None = None
+    """The p-values for a difference under the margin, and over minus the margin. `corrected` adjusts them in place.
+
+    Each is twice the one-sided value, so it is below `alpha` just when that end of the interval is inside the margin.
+    """
     family: int = 1
     """The number of comparisons that Holm's correction covers."""
     level: float | None = None
@@ -116,7 +131,7 @@ class Paired:
     def verdict(self) -> Verdict:
         if self.difference is None or self.p_holm is None or self.p_equivalent_holm is None:
             return "inconclusive"
-        if self.p_holm < self.alpha and _reaches(self.difference, self.margin):
+        if self.p_holm < self.alpha and reaches(self.difference, self.margin):
             return "better" if self.difference > 0 else "worse"
         return "equivalent" if self.p_equivalent_holm < self.alpha else "inconclusive"
 
@@ -141,14 +156,19 @@ class Paired:
 
 
 def compare(
-    candidate: ArrayLike, baseline: ArrayLike, margin: float = 0.005, alpha: float = 0.05, higher_is_better: bool = True
+    candidate: ArrayLike,
+    baseline: ArrayLike,
+    margin: float | str = 0,
+    alpha: float = 0.05,
+    higher_is_better: bool = True,
 ) -> Paired:
     """Compare two arms' scores. Two pandas Series are paired by their index, and anything else by position.
 
     Args:
         candidate: The candidate's score on each seed, of shape (seeds,).
         baseline: The baseline's scores on the same seeds, of shape (seeds,).
-        margin: The smallest difference that matters, in the units of the scores.
+        margin: The smallest difference that matters, in the units of the scores, or as a share of the baseline's mean
+            such as "1%". Without one, any difference matters, and no verdict is `equivalent`.
         alpha: The significance level.
         higher_is_better: False for a loss or an error. As in a report, a positive difference is then still an
             improvement: it is the baseline minus the candidate.
@@ -165,14 +185,12 @@ def compare(
         theirs = theirs[_partners(candidate, baseline)]
     if len(ours) != len(theirs):
         raise InputError(f"scores are paired, but candidate has {len(ours)} and baseline has {len(theirs)}")
-    if not (isinstance(margin, Real) and 0 <= margin < math.inf):
-        raise InputError(f"margin must be a number, zero or above, and is {margin!r}")
     if not (isinstance(alpha, Real) and 0 < alpha < 1):
         raise InputError(f"alpha must lie between 0 and 1, and is {alpha!r}")
     if not isinstance(higher_is_better, bool | np.bool_):
         raise InputError(f"higher_is_better must be True or False, and is {higher_is_better!r}")
     sign = 1 if higher_is_better else -1
-    return paired(sign * ours, sign * theirs, float(margin), float(alpha))
+    return paired(sign * ours, sign * theirs, _in_units(margin, float(theirs.mean())), float(alpha))
 
 
 def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float, resolution: float = 0) -> Paired:
@@ -204,6 +222,7 @@ def welch(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: flo
     """Run Welch's test, which gives the verdicts of `paired` for arms whose seeds are unrelated."""
     test = Paired(0, margin, alpha, unpaired=(len(candidate), len(baseline)))
     mean, sizes = float(candidate.mean() - baseline.mean()), np.array(test.unpaired)
+    mean = mean if abs(mean) > ROUNDING * max(np.abs(candidate).max(), np.abs(baseline).max()) else 0.0
     if sizes.min() < 2:
         return replace(test, difference=mean)
     variances = np.array([candidate.var(ddof=1), baseline.var(ddof=1)]) / sizes
@@ -218,12 +237,21 @@ def _t_test(test: Paired, mean: float, error: float, freedom: float) -> Paired:
 
     if error:
         p = 2 * float(special.stdtr(freedom, -abs(mean) / error))
-        agrees = float(special.stdtr(freedom, (abs(mean) - test.margin) / error))
+        under, over = (float(special.stdtr(freedom, (lead - test.margin) / error)) for lead in (mean, -mean))
     else:
-        p, agrees = float(mean == 0), float(_reaches(mean, test.margin))
-    half = t_quantile(freedom, test.alpha / 2) * error
-    test = replace(test, difference=mean, low=mean - half, high=mean + half)
-    return replace(test, p=p, p_equivalent=agrees, p_holm=p, p_equivalent_holm=agrees)
+        p, (under, over) = float(mean == 0), (float(lead >= 0 and reaches(lead, test.margin)) for lead in (mean, -mean))
+    half, agrees = t_quantile(freedom, test.alpha / 2) * error, max(under, over)
+    return replace(
+        test,
+        difference=mean,
+        low=mean - half,
+        high=mean + half,
+        p=p,
+        p_equivalent=agrees,
+        p_holm=p,
+        p_equivalent_holm=agrees,
+        p_inside=(min(1.0, 2 * under), min(1.0, 2 * over)),
+    )
 
 
 def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | None:
@@ -238,6 +266,7 @@ def estimate(values: Sequence[float] | np.ndarray, alpha: float) -> Estimate | N
     return Estimate(mean, mean - half, mean + half)
 
 
+@functools.lru_cache(4096)
 def t_quantile(freedom: float, tail: float) -> float:
     """Return the value that Student's t exceeds with probability `tail`."""
     from scipy import special
@@ -255,7 +284,7 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 
 
 def corrected(family: Sequence[Paired], counts: tuple[int, ...] = (0,)) -> list[Paired]:
-    """Apply Holm's correction over `family`, to the p-values for a difference and to those for equivalence.
+    """Apply Holm's correction over `family`, to each kind of p-value on its own.
 
     In a design that may stop at `counts`, each test spends its share of alpha over them (Maurer and Bretz 2013). Its
     p-values are first multiplied by that share over the nominal level, so the results are compared with alpha itself.
@@ -267,14 +296,28 @@ def corrected(family: Sequence[Paired], counts: tuple[int, ...] = (0,)) -> list[
 
     differs = holm([scaled(test, test.p) for test in family])
     agrees = holm([scaled(test, test.p_equivalent) for test in family])
+    ends = (holm([scaled(test, test.p_inside[end] if test.p_inside else None) for test in family]) for end in (0, 1))
+    inside = [None if under is None or over is None else (under, over) for under, over in zip(*ends, strict=True)]
     return [
-        replace(test, p_holm=p, p_equivalent_holm=p_equivalent, family=len(family))
-        for test, p, p_equivalent in zip(family, differs, agrees, strict=True)
+        replace(test, p_holm=p, p_equivalent_holm=p_equivalent, p_inside=p_inside, family=len(family))
+        for test, p, p_equivalent, p_inside in zip(family, differs, agrees, inside, strict=True)
     ]
 
 
-def _reaches(difference: float, margin: float) -> bool:
+def reaches(difference: float, margin: float) -> bool:
+    """Whether a difference is at least as large as the margin, up to rounding."""
     return abs(difference) >= margin * (1 - 1e-9)
+
+
+def _in_units(margin: object, score: float) -> float:
+    """Check a user's margin, and convert a percentage of the baseline's mean score."""
+    size, unit = margin, 1.0
+    if isinstance(margin, str) and margin.strip().endswith("%"):
+        with contextlib.suppress(ValueError):
+            size, unit = float(margin.strip()[:-1]), abs(score) / 100
+    if not (isinstance(size, Real) and 0 <= float(size) < math.inf):
+        raise InputError(f'margin must be a number or a percentage such as "1%", zero or above, and is {margin!r}')
+    return float(size) * unit
 
 
 def _scores(name: str, values: ArrayLike) -> np.ndarray:

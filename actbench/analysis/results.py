@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from actbench.analysis.checks import outcome
 from actbench.analysis.comparisons import Comparison, Survival, compare_group, effects, survivals
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
@@ -64,8 +65,7 @@ class Analysis:
 
     def margin(self, group: ComparisonGroup) -> float:
         """Return the margin in the metric's units. One that is relative is taken of the first baseline's score."""
-        score = self.score((group.baselines or group.cells)[0])
-        return self.rules.decision.margin_at(score.mean if score else 0)
+        return (group.baselines or group.cells)[0].margin(self.split)
 
     def compared(self, group: ComparisonGroup, split: SplitName | None = None) -> tuple[Comparison, ...]:
         """Return the group's comparisons on a split, which is the deciding one unless another is named."""
@@ -81,7 +81,7 @@ class Analysis:
     def wins(self, group: ComparisonGroup, cell: Cell) -> bool:
         """Whether the statistics support calling this arm better than every baseline."""
         own = [comparison for comparison in self.compared(group) if comparison.candidate is cell]
-        return len(own) == len(group.baselines) > 0 and all(comparison.supported for comparison in own)
+        return len(own) == len(group.baselines) > 0 and all(outcome(comparison) == "better" for comparison in own)
 
     def decisions_of(self, group: ComparisonGroup) -> list[Decision]:
         return self._decisions.get(group, [])

@@ -4,9 +4,10 @@ A study makes one from its records (`analysis.state`), and `judge` makes one fro
 findings and reports are computed from the table, which declares in `Rules.holds` what evidence it has beside scores.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -41,7 +42,9 @@ class Rules:
     """The metric that selects trials and decides verdicts."""
     decision: DecisionSettings
     holds: frozenset[Evidence]
-    """A condition for a win applies only if the table holds its evidence, and a report shows only what is held."""
+    """A check applies only if the table holds its evidence, and a report shows only what is held."""
+    adds_tuning_seeds: bool = False
+    """Whether tuning may add seeds wherever luck would block a finding."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,20 @@ class Cell:
     def diverged(self) -> int:
         return sum(row.diverged for row in self.rows.values())
 
+    @cached_property
+    def tuning_variance(self) -> float | None:
+        """The variance over seeds of the validation score by which tuning chose. None if it did not, or is unknown."""
+        scores = list(self.values("val").values())
+        return float(np.var(scores, ddof=1)) if self.stage == "tuned" and len(scores) > 1 else None
+
+    @property
+    def is_on_edge(self) -> bool:
+        """Whether tuning chose these runs' setting, and a better one may lie beyond those that it tried.
+
+        The ends of a recipe's ranges count too.
+        """
+        return self.stage == "tuned" and bool(self.selection.edge or getattr(self.selection, "range_ends", ()))
+
     @property
     def no_valid_setting(self) -> bool:
         """Whether tuning has finished and every trial diverged."""
@@ -214,6 +231,15 @@ class Cell:
         if key not in self._estimates:
             self._estimates[key] = estimate(list(self.values(split, metric).values()), key[2])
         return self._estimates[key]
+
+    def margin(self, split: SplitName, seeds: Container[int] | None = None) -> float:
+        """Return the margin in the metric's units against this arm, on all of its seeds unless some are named.
+
+        A relative margin is a share of the mean score of the runs that did not diverge, if there are any.
+        """
+        values = {seed: value for seed, value in self.values(split).items() if seeds is None or seed in seeds}
+        sound = [value for seed, value in values.items() if not self.rows[seed].diverged] or list(values.values())
+        return self.rules.decision.margin_at(fmean(sound) if sound else 0)
 
     def first(self, count: int) -> "Cell":
         """Return the cell as it stood after its first `count` seeds."""

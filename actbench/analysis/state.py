@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from statistics import fmean
 
 from actbench.analysis.cells import Reader, StageRun
 from actbench.analysis.changes import ModelKey, changes, model_key, models_of
 from actbench.analysis.comparisons import paired_scores
-from actbench.analysis.decisions import decide_some, stop_of
+from actbench.analysis.decisions import decide_some
 from actbench.analysis.paired import Paired
 from actbench.analysis.scores import (
     Cell,
@@ -24,6 +25,7 @@ from actbench.analysis.scores import (
     SplitName,
     Stage,
 )
+from actbench.analysis.stopping import stop_for_a_win, stop_of
 from actbench.analysis.tuning import Tuning, tune
 from actbench.records import Arm, GroupKey, Look, Scores, Study, TestedArm
 
@@ -93,6 +95,7 @@ class StudyState:
             margin=decision.margin,
             alpha=decision.alpha,
             arms=tuple(arms),
+            until_found=True,
         ).frozen(manifest)
 
     @cached_property
@@ -193,8 +196,12 @@ class StudyState:
             group = self._group(self._reader, key, stage, count).mapped(as_stopped)
             if any(cell.trial and len(cell.scores["test"]) < len(cell.seeds) for cell in group.cells):
                 return group, True
-            for decision in decide_some(group, "test", [cell for cell in group.candidates if not cell.stop]):
-                if stop := stop_of(decision):
+            decisions = decide_some(group, "test", [cell for cell in group.candidates if not cell.stop])
+            # Without the per-example scores, which scoring again restores, it is unknown whether the design goes on.
+            if self.asked.until_found and not all(found.has_examples for d in decisions for found in d.comparisons):
+                return group, True
+            for decision in decisions:
+                if stop := stop_of(decision) if self.asked.until_found else stop_for_a_win(group, decision):
                     stopped[id(decision.cell.plan)] = replace(decision.cell, stop=stop)
             if len(stopped) == len(group.candidates):
                 break
@@ -219,6 +226,11 @@ class StudyState:
             tests = {seed: study.tests.get((look.test_fingerprint, run)) for seed, run in arm.runs.items()}
             return {seed: test.scores for seed, test in tests.items() if test}
 
+        def margin(look: Look, arm: TestedArm) -> float:
+            tests = filter(None, (study.tests.get((look.test_fingerprint, run)) for run in arm.runs.values()))
+            sound = [test.scores.metrics.get(look.metric, 0) for test in tests if not test.diverged]
+            return study.manifest.settings.decision.margin_at(fmean(sound or [0]))
+
         for look in (look for look in study.looks if look is not asked):
             data = look.test_fingerprint, look.metric
             other_data = None if data == (asked.test_fingerprint, asked.metric) else data
@@ -234,7 +246,7 @@ class StudyState:
                     stops = tuple(map(len, ours.stops)) or (len(ours.runs),)
                     both = scores(look, ours), scores(look, theirs)
                     candidate, baseline = ((arm.trial_key, frozenset(arm.runs)) for arm in (ours, theirs))
-                    _, test = paired_scores(self._reader.rules, look.metric, *both, stops)
+                    _, test = paired_scores(self._reader.rules, look.metric, *both, stops, margin(look, theirs))
                     yield (other_data, candidate, baseline), test
 
     def _runs(self, key: GroupKey) -> Iterator[StageRun]:

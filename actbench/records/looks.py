@@ -72,6 +72,8 @@ class Look(Record):
     assumed: bool = False
     """Whether the look recorded no settings, so that `config` has those that were stored beside it."""
     elsewhere: tuple[OtherLook, ...] = ()
+    until_found: bool = False
+    """Whether a sequential design goes on until it has a finding. Otherwise it also ends once a win is unlikely."""
 
     @field_validator("config")
     @classmethod
