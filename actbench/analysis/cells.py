@@ -51,7 +51,7 @@ class Reader:
         manifest = study.manifest
         holds = frozenset(kind for kind in get_args(Evidence) if kind != "validation" or manifest.data.n_val)
         tune = manifest.settings.tune
-        adds_seeds = getattr(tune, "revision", 1) > 1 and len(tune.seed_counts) > 1
+        adds_seeds = tune.revision > 1 and len(tune.seed_counts) > 1
         self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds, adds_seeds)
         self._study, self._fingerprint = study, look.test_fingerprint if look else None
         self._arms: dict[int, ScoredArm] = {}

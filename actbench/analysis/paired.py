@@ -158,7 +158,7 @@ class Paired:
 def compare(
     candidate: ArrayLike,
     baseline: ArrayLike,
-    margin: float | str = 0,
+    margin: float | str = "1%",
     alpha: float = 0.05,
     higher_is_better: bool = True,
 ) -> Paired:
@@ -167,8 +167,7 @@ def compare(
     Args:
         candidate: The candidate's score on each seed, of shape (seeds,).
         baseline: The baseline's scores on the same seeds, of shape (seeds,).
-        margin: The smallest difference that matters, in the units of the scores, or as a share of the baseline's mean
-            such as "1%". Without one, any difference matters, and no verdict is `equivalent`.
+        margin: The smallest difference that matters, in the units of the scores or as a share of the baseline's mean.
         alpha: The significance level.
         higher_is_better: False for a loss or an error. As in a report, a positive difference is then still an
             improvement: it is the baseline minus the candidate.

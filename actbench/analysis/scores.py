@@ -204,11 +204,8 @@ class Cell:
 
     @property
     def is_on_edge(self) -> bool:
-        """Whether tuning chose these runs' setting, and a better one may lie beyond those that it tried.
-
-        The ends of a recipe's ranges count too.
-        """
-        return self.stage == "tuned" and bool(self.selection.edge or getattr(self.selection, "range_ends", ()))
+        """Whether tuning chose these runs' setting, and a better one may lie beyond those that it tried."""
+        return self.stage == "tuned" and self.selection.is_on_edge
 
     @property
     def no_valid_setting(self) -> bool:
