@@ -102,6 +102,7 @@ FROZEN: Defaults = {
         "train.augment": [],
         "train.eval_every": None,
         "train.eval_examples": None,
+        "train.score_examples": None,
         "train.eval_share": None,
         "train.select": "best",
         "train.select_metric": None,

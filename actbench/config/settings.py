@@ -190,6 +190,7 @@ class TrainSettings(Section):
     augment: Many[Literal["crop", "flip"]]
     eval_every: Maybe[Count]
     eval_examples: Maybe[Count]
+    score_examples: Maybe[Count]
     eval_share: Maybe[Positive]
     select: Literal["best", "last"]
     select_metric: Maybe[str]

@@ -14,6 +14,7 @@ from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Networ
 from actbench.models.budget import reference_of
 from actbench.plugins import at_line
 from actbench.records import Arm, RunSpec, Trial, digest
+from actbench.study.data_use import within_share
 from actbench.study.plugin_checks import (
     check_loss,
     check_metrics,
@@ -111,7 +112,7 @@ class ArmPlanner:
             check_kind(model, dataset)
             self._dataset = dataset.for_context(model.context)
             data = self._dataset.training
-            self._train = train = in_steps(variant.settings.train, model, data)
+            self._train = train = self._resolved(variant.settings.train)
         self._objective = Objective(data.task, setup.loss, train.label_smoothing)
         with concerning("data.metrics"):
             self._scorer = Scorer.of(data.task, setup.metrics)
@@ -149,6 +150,12 @@ class ArmPlanner:
                 name, loss = arms[-1].record.name, self._setup.loss.plugin.name
                 self.warnings += smoothness_warnings(name, candidate.activation, loss, self._derivative_order)
         return arms
+
+    def _resolved(self, train: TrainSettings) -> TrainSettings:
+        """Return the settings with their length in steps, and with the evaluations that `train.eval_share` allows."""
+        variant, model, data = self._variant, self._model, self._dataset.training
+        study = None if variant.rung else in_steps((variant.ablated or variant.settings).train, model, data)
+        return within_share(in_steps(train, model, data), data, study)
 
     def _arm(self, candidate: Candidate, keys: Keys, time_ratios: Mapping[str, float] | None) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation
@@ -245,7 +252,7 @@ class ArmPlanner:
         train = written.train
         if recipe:
             with concerning(f"tune.recipe at {described(recipe.point)}"):
-                train = stretched(in_steps(recipe.settings.train, self._model, written.data), train.steps)
+                train = stretched(self._resolved(recipe.settings.train), train.steps)
         for workload in known:
             if workload.model_config is config and workload.train == train:
                 return workload

@@ -104,6 +104,8 @@ class Variant:
     model_changes: Mapping[str, Any] = field(default_factory=dict)
     """The arguments that every model gets, from keys such as `models.norm`."""
     rung: str | None = None
+    ablated: Settings | None = None
+    """The settings that the ablation changes."""
 
     @property
     def subject(self) -> str:
@@ -186,7 +188,7 @@ def _ablation(name: str, overrides: Mapping[str, Any], rung: Variant) -> Variant
     settings, model_changes = _overridden(rung.settings, overrides, _VARIABLE, refusal)
     if settings.tune.trial_count != (trials := rung.settings.tune.trial_count):
         raise InputError(f"it must be tuned equally, with {trials} trials like the study")
-    return Variant(name, settings, {**rung.model_changes, **model_changes}, rung.rung)
+    return Variant(name, settings, {**rung.model_changes, **model_changes}, rung.rung, rung.settings)
 
 
 def _overridden(

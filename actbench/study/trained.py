@@ -89,7 +89,7 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
     study = folder.read(plan.manifest)
     run = run_with_weights(folder, study, run_id)
     arm = plan.arm_of(run)
-    examples = _examples(arm.dataset, split)
+    examples = _examples(arm.dataset, split, arm.workload.train.score_examples)
     looks = [look for look in study.looks if look.test_fingerprint == arm.dataset.test_fingerprint]
     has_look = any(run_id in tested.runs.values() for look in looks for tested in look.arms)
     if split == "test" and (not has_look or StudyState(study).is_settling):
@@ -108,11 +108,12 @@ def predictions(plan: Plan, folder: StudyFolder, run_id: str, split: str) -> Pre
     return Predictions(outputs, targets)
 
 
-def _examples(dataset: Dataset, split: str) -> Split:
+def _examples(dataset: Dataset, split: str, score_examples: int | None) -> Split:
+    """Return the examples of a split that a run's scores are of."""
     if split not in SPLITS:
         raise unknown("split", str(split), SPLITS)
     if split not in dataset.splits:
         raise InputError(f"this study has no {split} split")
     if split == "train" and isinstance(dataset.training, TextData):
         return dataset.training.train_windows()
-    return dataset.splits[split]
+    return (dataset.training.val_subset(score_examples) if split == "val" else None) or dataset.splits[split]

@@ -1,7 +1,6 @@
 """Scoring a split, selecting the best weights on the device, and measuring batch statistics before either."""
 
 import functools
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -90,13 +89,32 @@ class Evaluation:
     """For each lane, whether its outputs and losses were all finite."""
 
 
+def validated_examples(workload: Workload) -> int:
+    """Return the number of validation examples that each evaluation during training scores."""
+    train, whole = workload.train, len(workload.data.val or ())
+    return min(whole, train.eval_examples or whole, train.score_examples or whole)
+
+
+def scored_examples(workload: Workload) -> int:
+    """Return the number of validation examples that score the selected weights in a last pass, or 0 without one."""
+    whole = len(workload.data.val or ())
+    scored = min(whole, workload.train.score_examples or whole)
+    return scored if scored > validated_examples(workload) else 0
+
+
+def statistics_examples(workload: Workload) -> int:
+    """Return the number of training examples on which batch statistics are measured before each evaluation."""
+    has_statistics = "batch statistics" in workload.treatments
+    return _rows(workload.data.n_train, workload.train.micro_batch).size if has_statistics else 0
+
+
 def evaluation_batch_size(workload: Workload) -> int:
     """Return a batch size that fits comfortably and divides the validation split evenly, whatever the test split."""
     data, batch_size = workload.data, workload.train.batch_size
     most = max(
         workload.train.micro_batch, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes)
     )
-    examples = max(min(len(data.val or ()), workload.train.eval_examples or math.inf), len(data.sample))
+    examples = max(validated_examples(workload), len(data.sample))
     return int(-(-examples // -(-examples // most)))
 
 
@@ -277,7 +295,7 @@ class Validator:
 
     def __init__(self, workload: Workload, network: Network, evaluate: Evaluator, placement: Placement) -> None:
         self._workload, self._network, self._evaluate, self._placement = workload, network, evaluate, placement
-        self._val = workload.data.val_subset(workload.train.eval_examples)
+        self._val = workload.data.val_subset(validated_examples(workload))
         self._selects = workload.train.select == "best"
         self._review = LaneFunction(placement, self._reviewed, per_run=3, donate=True, minor=True)
 
@@ -292,11 +310,11 @@ class Validator:
         return self._review(best, weights, scores, np.bool_(eligible))
 
     def on_whole_split(self, weights: Weights, stop: threading.Event) -> list[Scores | None] | None:
-        """Return each lane's scores on the whole validation split, with None for a lane that overflows.
+        """Return each lane's scores on the validation split, with None for a lane that overflows.
 
-        If training already validates on the whole split, nothing is scored and the result is None.
+        `train.score_examples` limits that split. If training already validates on all of it, the result is None.
         """
-        val = self._workload.data.val
+        val = self._workload.data.val_subset(self._workload.train.score_examples)
         if val is None or val is self._val:
             return None
         evaluation = self._evaluate(weights, val, stop)

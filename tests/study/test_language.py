@@ -13,7 +13,6 @@ import actbench
 from actbench.analysis.jackknife import leave_out
 from actbench.errors import InputError
 from actbench.executors import cluster
-from actbench.report.commands.plan import plan_text
 from actbench.store import StudyFolder
 from actbench.study import data_use, testing
 from actbench.tasks.metrics import METRICS, pooled
@@ -101,7 +100,7 @@ def test_so_do_several_devices(chain, packing):
 def test_the_plan_counts_passes_and_warns_when_they_are_many(chain):
     few, many = (chain.plan(*CHAIN, f"train.steps={steps}").manifest for steps in (625, 6250))
     assert few.arms[0].passes == pytest.approx(625 * 16 * 16 / 159_999)
-    assert "160,000 training, 20,001 validation and 40,000 test tokens. A run makes 1" in plan_text(few, 1, 0, 0, 999)
+    assert few.data.sizes == "160,000 training, 20,001 validation and 40,000 test tokens"
     assert not few.warnings
     assert "10.0 passes" in many.warnings[0]
     with pytest.raises(InputError, match="bits_per_byte needs the bytes of the text"):
