@@ -15,10 +15,4 @@ def get_config():
     c.models = ["mlp(width=48, depth=6)"]
     c.activations = ["relu", "gelu"]
     c.ablations = {"he": {"init": "he"}, "batch_norm": {"models.norm": "batch"}}
-    c.train.steps = 600
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 1e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
     return c

@@ -13,10 +13,4 @@ def get_config():
     c.data.source = "mnist1d"
     c.models = ["cnn(width=25, depth=3, kernel=(5, 3, 3), padding=1, growth=1)"]
     c.activations = ["relu", "prelu", "swiglu"]
-    c.train.steps = 1000
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [3e-3, 1e-2, 3e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

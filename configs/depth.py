@@ -16,16 +16,5 @@ def get_config():
     c.data.source = "mnist1d"
     c.models = [f"mlp(width=64, depth={depth})" for depth in (2, 8, 32)]
     c.activations = ["relu", "sigmoid", "tanh", "gelu", "silu", "selu"]
-    c.init = "matched"
     c.ablations = {"he": {"init": "he"}, "critical": {"init": "critical"}}
-    c.train.steps = 1000
-    c.train.batch_size = 64
-    c.train.eval_every = 200
-    c.train.learning_rate = 3e-3
-    c.tune.learning_rates = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.02
-    c.profile.enabled = False
-    c.probes.enabled = False
     return c

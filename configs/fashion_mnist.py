@@ -13,14 +13,6 @@ import actbench
 def get_config():
     c = actbench.default_config()
     c.data.source = "tfds:fashion_mnist"
-    c.data.val_fraction = 0.1
     c.models = ["cnn(width=16, depth=2)"]
     c.activations = ["relu", "gelu", "swiglu"]
-    c.train.steps = 2000
-    c.train.batch_size = 64
-    c.train.learning_rate = 1e-2
-    c.train.eval_every = 500
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

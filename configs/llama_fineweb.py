@@ -18,29 +18,13 @@ import actbench
 def get_config():
     c = actbench.default_config()
     c.data.source = "../data/fineweb/fineweb_*.bin"
-    c.data.tokenizer = "openai-community/gpt2"
-    c.data.vocab_size = 50304
-    c.data.test_fraction = 0.01
+    c.data.vocab_size = 50304  # GPT-2's tokens, padded to a multiple of 128.
     c.models = ["llama(width=768, depth=12, heads=12, kv_heads=4, hidden=3072, context=1024, qk_norm=True)"]
     c.activations = ["gelu", "relu2", "swiglu"]
-    c.baselines = ["gelu"]
-    c.budget.multiple_of = 128
-    c.init = "gpt2"
     c.train.tokens_per_param = 20
     c.train.batch_size = 256
     c.train.accumulate = 8
     c.train.dtype = "bfloat16"
-    c.train.schedule = "wsd"
-    c.train.beta2 = 0.95
-    c.train.weight_decay = 0.1
-    c.train.clip = 1.0
-    c.train.eval_examples = 1024
-    c.train.select = "last"
-    c.train.checkpoint_seconds = 600
-    c.train.learning_rate = 3e-3
     c.tune.learning_rates = [1.5e-3, 3e-3, 6e-3]
-    c.tune.seeds = [0]
     c.seeds = [100, 101, 102]
-    c.decision.metric = "bits_per_byte"
-    c.decision.margin = 0.002
     return c

@@ -13,10 +13,4 @@ def get_config():
     c.data.source = "diabetes"
     c.models = ["linear", "mlp(width=64, depth=2, dropout=0.1)"]
     c.activations = ["relu", "prelu", "swiglu"]
-    c.train.steps = 400
-    c.train.batch_size = 32
-    c.train.learning_rate = 3e-3
-    c.tune.learning_rates = [1e-4, 1e-3, 1e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
     return c

@@ -15,17 +15,5 @@ def get_config():
     c.plugins = ["plugins/gates.py"]
     c.data.source = "mnist1d"
     c.models = ["resmlp(width=48, depth=2)"]
-    c.activations = [
-        "swiglu",
-        'clamped(learn=[alpha], name="gpt-oss")',
-        'formula("relu(g) * relu(u)", name="dReLU")',
-    ]
-    c.baselines = ["swiglu"]
-    c.train.steps = 600
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.02
+    c.activations = ["swiglu", 'clamped(learn=[alpha], name="gpt-oss")', 'formula("relu(g) * relu(u)", name="dReLU")']
     return c

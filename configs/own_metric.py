@@ -15,9 +15,5 @@ def get_config():
     c.data.source = "digits"
     c.data.metrics = ["brier", "macro_f1"]
     c.activations = ["relu", "tanh", "gelu"]
-    c.train.steps = 500
-    c.train.select_metric = c.decision.metric = "brier"
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.005
+    c.decision.metric = "brier"
     return c

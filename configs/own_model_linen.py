@@ -14,10 +14,4 @@ def get_config():
     c.data.source = "digits"
     c.models = ["pooled(width=32)"]
     c.activations = ["relu", "swiglu"]
-    c.train.steps = 300
-    c.train.batch_size = 32
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 1e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

@@ -15,10 +15,4 @@ def get_config():
     c.data.source = "mnist1d"
     c.models = ["scanned(width=32, depth=2)"]
     c.activations = ["relu", "swiglu"]
-    c.train.steps = 400
-    c.train.batch_size = 50
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [3e-3, 3e-2, 3e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

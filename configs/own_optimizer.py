@@ -15,10 +15,5 @@ def get_config():
     c.data.source = "mnist1d"
     c.activations = ["relu", "gelu"]
     c.train.optimizer = "lamb"
-    c.train.schedule = "wsd"
-    c.train.epochs = 20
     c.ablations = {name: {"train.optimizer": name} for name in ("adamw", "muon", "slow_head")}
-    c.tune.learning_rates = [3e-3, 1e-2, 3e-2, 1e-1, 3e-1]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.02
     return c

@@ -15,9 +15,4 @@ def get_config():
     c.data.source = "spirals(n=3000, noise=0.3)"
     c.models = ["mlp(width=16, depth=2)"]
     c.activations = ["relu", "tanh", "silu"]
-    c.train.epochs = 50
-    c.train.label_smoothing = 0.05
-    c.tune.learning_rates = [1e-2, 3e-2, 1e-1, 3e-1, 1.0]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.01
     return c

@@ -19,9 +19,5 @@ def get_config():
     c.models = ["mlp(width=32, depth=2)"]
     c.activations = ["tanh", "silu", "gelu", "relu"]
     c.train.steps = 2000
-    c.train.batch_size = 64
     c.train.select = "last"
-    c.tune.learning_rates = [3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0]
-    c.seeds = list(range(100, 105))
-    c.decision.margin = 0.001
     return c

@@ -17,15 +17,5 @@ def get_config():
     c.models = ["mlp(width=100, depth=2)"]
     c.activations = ["relu", "gelu", "silu", "swiglu", "smooth_leaky(a=0.1, tau=1.0)"]
     c.baselines = ["relu", "gelu", "silu"]
-    c.budget.match = "params"
-    c.train.steps = 1500
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-2, 3e-2, 1e-1]
-    c.tune.extend = 3
-    c.tune.seeds = [0, 1]
-    c.tune.max_seeds = 4
-    c.seeds = list(range(100, 120))
-    c.decision.settle_at = [5, 10]
-    c.decision.margin = 0.02
+    c.decision.margin = 0.02  # The test split has 1,000 examples, which cannot resolve the default of half a point.
     return c

@@ -14,6 +14,7 @@ def get_config():
     c = actbench.default_config()
     c.data.source = "mnist1d"
     c.data.val_fraction = 0
+    c.data.split = "random"
     c.models = [
         "linear",
         "mlp(width=100, depth=2, skip=True)",
@@ -22,7 +23,11 @@ def get_config():
     c.activations = ["relu"]
     c.init = "uniform"
     c.train.optimizer = "adam"
+    c.train.beta2 = 0.999
+    c.train.weight_decay = 0.0
+    c.train.clip = None
     c.train.schedule = "constant"
+    c.train.warmup_steps = 0
     c.train.learning_rate = 1e-2
     c.train.batch_size = 100
     c.train.shuffle = False

@@ -13,6 +13,8 @@ import actbench
 def get_config():
     c = actbench.default_config()
     c.data.source = "../data/tinyshakespeare.txt"
+    c.data.tokenizer = None  # Characters.
+    c.data.split = "random"  # The whole validation passage is scored, as nanoGPT does.
     c.data.val_fraction = 0.1
     c.data.test_fraction = 0
     c.models = ["transformer(width=128, depth=4, heads=4, context=64, bias=False)"]
@@ -25,6 +27,7 @@ def get_config():
     c.train.batch_size = 12
     c.train.steps = 2000
     c.train.learning_rate = 1e-3
+    c.train.schedule = "cosine"
     c.train.warmup_steps = 100
     c.train.final_rate_fraction = 0.1
     c.train.eval_every = 500

@@ -14,10 +14,4 @@ def get_config():
     c.data.source = "mnist1d"
     c.models = ["resmlp(width=64, depth=2, hidden=128)"]
     c.activations = ["gelu", "prelu", "swiglu"]
-    c.train.steps = 1000
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [3e-3, 1e-2, 3e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 105))
     return c

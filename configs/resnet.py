@@ -14,10 +14,4 @@ def get_config():
     c.models = ["resnet(width=12, depth=2)"]
     c.activations = ["relu", "prelu", "swiglu"]
     c.budget.match = "flops"
-    c.train.steps = 200
-    c.train.batch_size = 32
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [3e-3, 3e-2, 3e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

@@ -16,12 +16,6 @@ def get_config():
     c.activations = ["relu", "gelu", "silu"]
     c.baselines = ["relu", "gelu", "silu"]
     c.train.steps = 1500
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
     c.search.runs = 840
-    # These are for the confirming study.
-    c.tune.learning_rates = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0]
-    c.tune.seeds = [0, 1]
-    c.seeds = list(range(100, 110))
     c.decision.margin = 0.02
     return c

@@ -17,14 +17,6 @@ def get_config():
     fixed, tuned, learned = "smooth_leaky(a=0.1, tau=1.0)", "smooth_leaky", "smooth_leaky(learn=True)"
     c.activations = ["relu", "gelu", "silu", "swiglu", fixed, tuned, learned]
     c.baselines = ["relu", "gelu", "silu"]
-    c.budget.match = "params"
-    c.train.steps = 3000
-    c.train.batch_size = 100
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 1.0]
-    c.tune.trials = 12
     c.tune.knobs = {tuned: {"a": [0.01, 0.3], "tau": [0.1, 3.0]}}
-    c.tune.seeds = [0, 1]
-    c.seeds = list(range(200, 210))
-    c.decision.margin = 0.01
+    c.tune.trials = 12  # Each trial of the tuned form has one setting of its knobs, so it needs more than the grid's.
     return c

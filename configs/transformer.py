@@ -26,17 +26,6 @@ def python_reference():
 def get_config():
     c = actbench.default_config()
     c.data.source = python_reference()
-    c.data.val_fraction = c.data.test_fraction = 0.05
     c.models = ["transformer(width=32, depth=2, heads=4, hidden=128, context=32)"]
     c.activations = ["gelu", "swiglu"]
-    c.init = "gpt2"
-    c.train.clip = 1.0
-    c.train.eval_every = 100
-    c.decision.margin = 0.01
-    c.train.steps = 400
-    c.train.batch_size = 16
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [3e-3, 1e-2, 3e-2]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c

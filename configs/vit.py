@@ -16,10 +16,4 @@ def get_config():
     c.activations = ["gelu", "geglu"]
     c.budget.match = "flops"
     c.budget.adjust = "steps"
-    c.train.steps = 400
-    c.train.batch_size = 32
-    c.train.learning_rate = 1e-2
-    c.tune.learning_rates = [1e-3, 1e-2, 1e-1]
-    c.tune.seeds = [0]
-    c.seeds = list(range(100, 103))
     return c
