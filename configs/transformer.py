@@ -14,9 +14,9 @@ from actbench.store import cache_folder
 
 
 def python_reference():
-    """Many topics repeat each other, which would put training text into validation, so each line is kept once."""
+    """Write the reference to a file. Many topics repeat each other, and a study scores no repeated passage."""
     path = cache_folder("texts") / f"python-{platform.python_version()}.txt"
-    text = "\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.splitlines())).encode()
+    text = "\n".join(topics.values()).encode()
     if not path.exists() or path.read_bytes() != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text)

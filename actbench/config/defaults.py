@@ -20,10 +20,10 @@ Defaults = Mapping[str, Row]
 Facts = Mapping[str, str | int | frozenset[str] | None]
 """What is known about a study, by name. A condition on a fact that is missing or None does not hold.
 
-From the config: `given`, the keys that the user set; `varied`, those that a rung or an ablation sets; `optimizer`; and
-`tuning`, which is `none` for an empty grid. From the models: `family` and `pretrained`, if all models share them. From
-the data: `source`, which is `text` or `tokens` for those; `task`; `examples`, in all splits; `metric`, the one that
-decides, or `own` for a plugin's; and `other_metric`, its name if it may prefer other weights than the main one.
+- From the config: `given`, the keys that the user set, and `optimizer`.
+- From the models: `family` if all share one, and the name of their `pretrained` weights, with its `vocabulary`.
+- From the data: `source`, which is `text` or `tokens` for those; `task`; `examples`, in all splits; `metric`, the one
+  that decides, or `own` for a plugin's; and `other_metric`, its name if it may prefer other weights than the main one.
 """
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens_per_param")
@@ -238,9 +238,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "decision.max_time_ratio": None,
         "decision.max_memory_ratio": None,
     },
-    "task=language": {"data.val_fraction": 0.05, "data.test_fraction": 0.05, "data.max_held_out": 2**18},
+    "task=language": {"data.val_fraction": 0.05, "data.test_fraction": 0.05, "data.max_held_out": 2**17},
     "source=text": {"data.tokenizer": "bytes"},
-    "source=text pretrained": {"data.tokenizer": "$pretrained"},
+    "source=text pretrained": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
     "metric=accuracy": {"decision.margin": 0.005},
     "metric=auc": {"decision.margin": 0.005},
     "metric=macro_f1": {"decision.margin": 0.005},
@@ -249,6 +249,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "metric=loss task=language": {"decision.margin": "0.5%"},
     "other_metric": {"train.select_metric": "$other_metric"},
     # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
+    "given=data.tokenizer": {"data.vocab_size": None},
     "given=seeds": {"decision.settle_at": []},
     "given=data.val_fraction": {"data.max_held_out": None},
     "given=data.test_fraction": {"data.max_held_out": None},

@@ -112,13 +112,7 @@ def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
     """Lay the user's values over the defaults for these facts, and for the facts that those values tell."""
     known: Facts = {"given": frozenset(given)}
     alone = validate(layered(default_settings(defaults, known), given))
-    own: Facts = {
-        **known,
-        "varied": frozenset(k for each in (*alone.ladder.values(), *alone.ablations.values()) for k in flattened(each)),
-        "optimizer": alone.train.optimizer,
-        "tuning": None if alone.tune.learning_rates else "none",
-    }
-    chosen = default_settings(defaults, {**facts, **own})
+    chosen = default_settings(defaults, {**facts, **known, "optimizer": alone.train.optimizer})
     plain = validate(layered(chosen, {"tune.recipe": {}, "train.warmup_fraction": None}, given))
     variants = [flattened(each) for each in (*alone.ladder.values(), *alone.ablations.values())]
     return validate(layered(giving_way(chosen, plain.dotted(), given, variants), given))

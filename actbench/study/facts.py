@@ -6,6 +6,7 @@ from actbench.data import Dataset, load_dataset
 from actbench.data.loading import source_facts
 from actbench.errors import concerning
 from actbench.models import MODELS
+from actbench.models.pretrained import Pretrained
 from actbench.runtime import configure_jax
 from actbench.specs import parse_spec
 from actbench.store import StudyFolder
@@ -21,7 +22,7 @@ def with_defaults(config: Config, folder: StudyFolder | None) -> Config:
     configure_jax(config.settings.execution)  # A plugin may start JAX, which then takes no more settings.
     config.load_plugins()
     config = config.under((folder and folder.defaults()) or config.defaults)
-    return config.under(config.defaults, _of_models(config.settings))
+    return config.under(config.defaults, _of_models(config))
 
 
 def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
@@ -30,7 +31,7 @@ def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
     Some facts show only in the data, so it is read again if they bring other defaults for the `data` keys.
     """
     room = None if target.is_cpu else target.memory_bytes
-    facts = {**_of_models(config.settings), **source_facts(config.settings.data, config.root)}
+    facts = {**_of_models(config), **source_facts(config.settings.data, config.root)}
     first = config.under(config.defaults, facts).settings
     dataset = load_dataset(first.data, config.root, accelerator_bytes=room)
     config = config.under(config.defaults, {**facts, **_of_data(first, dataset)})
@@ -39,21 +40,21 @@ def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
     return config, dataset
 
 
-def _of_models(settings: Settings) -> Facts:
-    """Return the built-in family and the pretrained weights that all models with an activation share."""
-    specs = []
-    for text in settings.models:
+def _of_models(config: Config) -> Facts:
+    """Return the built-in family that all models with an activation share, and their weights if all are pretrained."""
+    models = []
+    for text in config.settings.models:
         with concerning(f"models: {text}"):
-            spec = parse_spec(text)
-        if spec.name not in MODELS or MODELS[spec.name].has_sites:
-            specs.append(spec)
-    if any(spec.name in MODELS.own for spec in specs):
+            if MODELS.find(parse_spec(text).name).has_sites:
+                models.append(parse_spec(text))
+    if not models or any(model.name in MODELS.own for model in models):
         return {}
-    weights = [spec.kwargs.get("pretrained") for spec in specs]
-    return {
-        "family": specs[0].name if len({spec.name for spec in specs}) == 1 else None,
-        "pretrained": weights[0] if weights and all(isinstance(name, str) for name in weights) else None,
-    }
+    facts: Facts = {"family": models[0].name if len({model.name for model in models}) == 1 else None}
+    if not all(isinstance(model.kwargs.get("pretrained"), str) for model in models):
+        return facts
+    with concerning(f"models: {config.settings.models[0]}"):
+        weights = Pretrained.find(str(models[0].kwargs["pretrained"]), config.root)
+    return {**facts, "pretrained": weights.name, "vocabulary": weights.config.vocab_size}
 
 
 def _of_data(settings: Settings, dataset: Dataset) -> Facts:

@@ -205,7 +205,7 @@ def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
         n_test=len(dataset.test or ()),
         fingerprint=data.fingerprint,
         test_fingerprint=dataset.test_fingerprint,
-        constant_val=data_use.constant_val(scorer, data),
+        constant_val=data_use.constant_val(scorer, data, arm.workload.train.score_examples),
         tokens=data_use.token_counts(dataset),
     )
 
