@@ -28,7 +28,8 @@ class SampleNoise:
 def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     """Compute one run's metric with each block of examples left out in turn.
 
-    The blocks depend only on the number of examples, so all runs share them.
+    All runs share the blocks. A column `block` gives them where examples are not independent, as the rows of a group
+    or of a stretch of time are not. Otherwise they depend only on the number of examples.
 
     Args:
         metric: The metric to compute.
@@ -40,9 +41,14 @@ def leave_out(metric: Metric, columns: Columns, text: bool) -> np.ndarray:
     """
     entries = columns[metric.reads[0]].shape[-1]
     with np.errstate(all="ignore"):
+        if "block" in columns:
+            blocks = np.unique(columns["block"], return_inverse=True)[1]
+        else:
+            blocks = _passages_of(columns, entries) if text else np.arange(entries)
         if metric.of_means:
-            return _from_sums(metric, columns, _passages_of(columns, entries) if text else np.arange(entries))
-        blocks = _passages(entries) if text else _random_blocks(entries)
+            return _from_sums(metric, columns, blocks)
+        if not text:
+            blocks = _joined_at_random(blocks)
         kept = (blocks != block for block in range(blocks.max() + 1))
         return np.array([metric.compute({name: values[keep] for name, values in columns.items()}) for keep in kept])
 
@@ -95,6 +101,7 @@ def _passages(windows: int) -> np.ndarray:
     return np.arange(windows) * min(windows, max(_FEWEST_BLOCKS, math.isqrt(windows))) // windows
 
 
-def _random_blocks(examples: int) -> np.ndarray:
-    count = min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, _WORK // examples))
-    return np.random.default_rng(0).permutation(examples) % count
+def _joined_at_random(blocks: np.ndarray) -> np.ndarray:
+    """Join whole blocks into few enough to score a metric again without each."""
+    count = min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, _WORK // len(blocks)))
+    return (np.random.default_rng(0).permutation(blocks.max() + 1) % count)[blocks]

@@ -129,6 +129,8 @@ class DataSettings(Section):
     layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]]
     ignore: Many[Cell]
     keep: Many[Cell]
+    counts: Literal["ask", "classes"]
+    date_order: Maybe[Literal["dmy", "mdy", "ymd"]]
     categorical: Many[Cell]
     max_categories: Count
     missing: Many[Cell]

@@ -1,5 +1,6 @@
 """This module makes a data set from named arrays, such as `x` and `y`, from an .npz or a user's function."""
 
+import contextlib
 import hashlib
 import math
 import zipfile
@@ -15,16 +16,20 @@ from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import in_memory_or_on_disk, versions
 from actbench.data.dataset import Dataset
-from actbench.data.examples import Examples, assemble
+from actbench.data.dates import are_dates, in_days, read_times, readings
+from actbench.data.division import Key, Structure, chosen_kind
+from actbench.data.examples import Examples, assemble, structure_of_arrays
 from actbench.data.memory import check_room, contiguous, empty
 from actbench.data.request import Request, npy_header
 from actbench.data.scaling import blocks, first_not_finite
-from actbench.data.splits import SPLITS
+from actbench.data.splits import SPLITS, fractions
+from actbench.data.structure import Variable
 from actbench.errors import InputError, brief, concerning
 from actbench.plugins import BoundPlugin, FunctionRegistry
 
 _EXPECTED = "The arrays are x and y, or x_train, y_train and any of x_val, y_val, x_test, y_test."
 _WANTED = {axis + split for axis in "xy" for split in ("", "_train", "_val", "_test")}
+_KEY_KINDS = "biufSUM"
 _COPIES = 3
 """Loading holds this many copies of the data: the arrays as read, their splits, and the splits once scaled."""
 OWN_SOURCES = FunctionRegistry("source")
@@ -37,7 +42,7 @@ def source(function: Callable[..., Any] | None = None, /) -> Any:
         function: A function that returns a dictionary with the keys of an .npz: `x` and `y`, or `x_train`, `y_train`
             and any of `x_val`, `y_val`, `x_test` and `y_test`. Inputs have shape (examples, ...), and targets
             (examples,) or (examples, outputs). It must return the same arrays on every call, so it seeds its own random
-            numbers.
+            numbers. An array `group` or `time`, with one value for each example, chooses that split.
 
     Returns:
         The function, unchanged.
@@ -68,7 +73,7 @@ def load_own(request: Request) -> Dataset:
 
 
 def _call_source(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Call a user's source, and return the splits' arrays and the names of its other arrays."""
+    """Call a user's source, and return its usable arrays and the names of all that are no inputs or targets."""
     with plugin.blamed():
         result = plugin()
     if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
@@ -81,7 +86,17 @@ def _call_source(plugin: BoundPlugin) -> tuple[dict[str, np.ndarray], list[str]]
             # pandas keeps text, and columns of mixed types, as Python objects.
             is_text = array.dtype == object and all(isinstance(item, str) for item in array.flat)
             arrays[key] = array.astype(str if is_text else float) if array.dtype == object else array
+    for key in unread:
+        with contextlib.suppress(TypeError, ValueError):
+            array = np.asarray(result[key])
+            if _is_one_a_row(array.shape):
+                arrays[key] = array.astype(str) if array.dtype == object else array
     return arrays, unread
+
+
+def _is_one_a_row(shape: tuple[int, ...]) -> bool:
+    """Return whether an array of this shape could give each example's group or time."""
+    return bool(shape) and shape[1:] in ((), (1,))
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> str:
@@ -101,19 +116,27 @@ def load_npz(request: Request) -> Dataset:
 
 
 def _read_npz(request: Request) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Return the splits' arrays by their names in lower case, and the names of the file's other arrays."""
+    """Return the usable arrays, inputs and targets by their names in lower case, and the names of all others."""
     name = request.settings.source
     try:
         with zipfile.ZipFile(request.path) as archive:
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
             wanted, unread = _choose_arrays(name, members)
             chosen = {key: members[spelled] for key, spelled in wanted.items()}
+            chosen |= {key: members[key] for key in unread if _may_be_key(archive, members[key])}
             check_room(name, _COPIES * sum(_declared_bytes(name, archive, member) for member in chosen.values()))
             return {key: _read_array(name, archive, member) for key, member in chosen.items()}, unread
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
         raise InputError(f"{name} is not a readable .npz file ({brief(error)}). Write it with numpy.savez.") from None
+
+
+def _may_be_key(archive: zipfile.ZipFile, member: str) -> bool:
+    with contextlib.suppress(ValueError), archive.open(member) as stream:
+        shape, _, dtype = npy_header(stream)
+        return _is_one_a_row(shape) and dtype.kind in _KEY_KINDS and dtype.itemsize > 0
+    return False
 
 
 def _read_array(name: str, archive: zipfile.ZipFile, member: str) -> np.ndarray:
@@ -152,7 +175,7 @@ def _choose_arrays(name: str, keys: Collection[str]) -> tuple[dict[str, str], li
 def _from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings: DataSettings) -> Dataset:
     """Check, split and scale the arrays that `_choose_arrays` chose."""
     name = settings.source
-    arrays = {key: _plain(name, key, array) for key, array in raw.items()}
+    arrays = {key: _plain(name, key, array) for key, array in raw.items() if key not in unread}
     pairs = _pairs(name, list(arrays))
     for x_key, y_key in pairs.values():
         _check_pair(name, arrays, (x_key, y_key), like=pairs["train"])
@@ -171,13 +194,93 @@ def _from_arrays(raw: Mapping[str, np.ndarray], unread: Sequence[str], settings:
             y=y.argmax(axis=1) if is_one_hot else y,
             locate=partial("{}, {}[{}]".format, name, y_key),
         )
-    dataset = assemble(given, settings, "classification" if is_one_hot else None)
+    others = {key: raw[key].reshape(-1) for key in unread if key in raw and raw[key].dtype.kind in _KEY_KINDS}
+    structure, used = _structure(given, others, unread, settings)
+    dataset = assemble(given, settings, "classification" if is_one_hot else None, structure=structure)
+    unread = [key for key in unread if key not in used]
     notes = [f"{name}: these arrays are not used: {', '.join(unread)}. {_EXPECTED}"] if unread else []
     if not settings.layout and x.ndim > 2 and layout != "NHWC":
         notes.append(
             f"{name}: inputs of shape {x.shape} are read as {layout}. Set data.layout to confirm or change it."
         )
     return replace(dataset, warnings=(*notes, *dataset.warnings))
+
+
+def _structure(
+    given: Mapping[str, Examples], others: Mapping[str, np.ndarray], unread: Sequence[str], settings: DataSettings
+) -> tuple[Structure, list[str]]:
+    """Describe the examples with the group or time that the other arrays give, and return the names of those used.
+
+    An array `subject` goes with `x`, and `subject_train`, `subject_val` and `subject_test` go with their splits.
+    """
+    source, structure, kind = settings.source, structure_of_arrays(given), chosen_kind(settings)
+    stems = {key.removesuffix("_train"): key for key in unread if not key.endswith(("_val", "_test"))}
+    plain = {each: [stem for stem in stems if stem.lower() in (each, f"{each}s")] for each in ("group", "time")}
+    if settings.split == "auto" and not kind and (plain["group"] or plain["time"]):
+        if plain["group"] and plain["time"]:
+            raise InputError(
+                f'{source} has both groups and times. Set data.split to "group" to score groups that training has not '
+                'seen, to "time" to score later rows, or to "random" if the rows are independent.'
+            )
+        kind = "group" if plain["group"] else "time"
+    if not kind:
+        whole = {stem: others[key] for stem, key in stems.items() if len(others.get(key, ())) == len(given["train"].x)}
+        return replace(structure, candidates=lambda: [_variable(*pair) for pair in whole.items()]), []
+
+    stem = (getattr(settings, kind) or next(iter(plain[kind]), kind)).removesuffix("_train")
+    splits = [name for name in given if name == "train" or name in fractions(settings)]
+    keys = [stems.get(stem, stem) if name == "train" else f"{stem}_{name}" for name in splits]
+    for split, key in zip(splits, keys, strict=True):
+        if key not in unread:
+            raise InputError(
+                f"data.{kind}: {source} has no array {key} to give each example's {kind}. Beside inputs and targets it "
+                f"has {', '.join(unread) or 'none'}. Add it, or set data.{kind} to another."
+            )
+        if len(others.get(key, ())) != len(given[split].x):
+            raise InputError(
+                f"{source}: {key} must hold one number, word or date for each of the {len(given[split].x):,} examples. "
+                "Save words with .astype(str), since Python objects are never loaded."
+            )
+    ends = np.cumsum([len(others[key]) for key in keys])
+
+    def locate(row: int) -> str:
+        index = int(np.searchsorted(ends, row, "right"))
+        return f"{source}, {keys[index]}[{row - ends[index] + len(others[keys[index]])}]"
+
+    if len({others[key].dtype.kind in "biuf" for key in keys}) > 1:
+        raise InputError(f"{source}: some of {', '.join(keys)} hold numbers and some do not. Save them in one way.")
+    joined = np.concatenate([others[key] for key in keys])
+    variable, subject = _variable(stem, joined), f"the array {stem!r}"
+    if (missing := ~np.isfinite(variable.at(slice(None)))).any():
+        raise InputError(
+            f"{locate(int(missing.argmax()))}: the {kind} is missing ({missing.sum():,} in all). Fill it in, or drop "
+            "the row."
+        )
+    values = variable.values
+    if kind == "time" and joined.dtype.kind in "SU":
+        words, codes = np.unique(_text(joined), return_inverse=True)
+        values = read_times(words.tolist(), codes, settings.date_order, locate, f"{source}: {subject}")
+    return replace(structure, key=Key(kind, subject, dict(zip(splits, np.split(values, ends[:-1]), strict=True)))), keys
+
+
+def _text(array: np.ndarray) -> np.ndarray:
+    return np.strings.strip(np.strings.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array)
+
+
+def _variable(name: str, array: np.ndarray) -> Variable:
+    """Read an array of numbers, words or dates."""
+    if array.dtype.kind in "biuf":
+        return Variable(name, array + 0)
+    levels, codes = np.unique(array if array.dtype.kind == "M" else _text(array), return_inverse=True)
+    if array.dtype.kind == "M":
+        return Variable(name, np.where(np.isnat(array), -1, codes), True, lambda: [in_days(array)])
+    words = levels.tolist()
+    return Variable(
+        name,
+        np.where(np.isin(levels, ("", "nan", "None", "NaT", "<NA>"))[codes], -1, codes),
+        is_category=True,
+        dates=lambda: [days[codes] for days in readings(words).values()] if are_dates(words) else [],
+    )
 
 
 def _plain(name: str, key: str, array: np.ndarray) -> np.ndarray:

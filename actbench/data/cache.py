@@ -32,6 +32,7 @@ Arrays = dict[str, np.ndarray]
 _BLOCK_BYTES = 2**22
 _SMALL_BYTES = 2**24
 """Files smaller than this are always read again: that is quick, and they could change twice in one clock tick."""
+_NOTED = ("test_fingerprint", "warnings", "classes", "origins", "split_note", "test_unit")
 _SIZES = "sizes.txt"
 """The file that a cached folder gets last. It lists the sizes of the others, to show that all are complete."""
 
@@ -148,12 +149,15 @@ def _save(dataset: Dataset, folder: Path) -> None:
         for axis, array in (("x", split.x), ("y", split.y)):
             layouts[f"{axis}_{name}"] = array.dtype.str, array.shape
             _keep(array, folder / f"{axis}_{name}")
+    if dataset.test_blocks is not None:
+        layouts["blocks"] = dataset.test_blocks.dtype.str, dataset.test_blocks.shape
+        _keep(dataset.test_blocks, folder / "blocks")
     notes = {
         "arrays": layouts,
         "task": [type(training.task).__name__, vars(training.task)],
         "scaling": [training.mean, training.deviation] if isinstance(training, ImageData) else [],
         "fingerprint": training.fingerprint,
-        "dataset": {key: getattr(dataset, key) for key in ("test_fingerprint", "warnings", "classes", "origins")},
+        "dataset": {key: getattr(dataset, key) for key in _NOTED},
     }
     (folder / "notes.json").write_text(json.dumps(notes))
 
@@ -182,7 +186,7 @@ def _open(folder: Path) -> Dataset:
     kind, fields = notes["task"]
     common = getattr(heads, kind)(**_tuples(fields)), train, val, notes["fingerprint"]
     training = ImageData(*common, *map(tuple, notes["scaling"])) if notes["scaling"] else TrainingData(*common)
-    return Dataset(training, test, **_tuples(notes["dataset"]))
+    return Dataset(training, test, test_blocks=arrays.get("blocks"), **_tuples(notes["dataset"]))
 
 
 def _tuples(fields: dict[str, Any]) -> dict[str, Any]:

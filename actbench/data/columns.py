@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actbench.config import DataSettings
+from actbench.data.dates import packed_dates, read_times
 from actbench.data.sheets import Sheet
 from actbench.errors import InputError
 
@@ -68,6 +69,49 @@ def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: b
         return Column(name, numbers)
     column = numbers_as_categories(sheet, index, numbers)
     return replace(column, doubt=column.doubt and f"{column.doubt}, and are kept apart as categories.")
+
+
+def read_loosely(sheet: Sheet, index: int, settings: DataSettings) -> Column | None:
+    """Read a column that is no input, as categories if it is not fit to be numbers. Return None if it is neither."""
+    for categorical in (False, True):
+        with contextlib.suppress(InputError):
+            return read_column(sheet, index, settings, categorical)
+    return None
+
+
+def read_key(sheet: Sheet, index: int, kind: str, settings: DataSettings, rows: np.ndarray) -> Column:
+    """Read the column of each row's group or time as numbers, which `rows` must all have.
+
+    Groups that differ only in spelling, as `7` and `7.0` or `p7` and `P7` do, are one, since two would leak.
+    """
+    name = sheet.names[index]
+    column = read_loosely(sheet, index, settings) or read_column(sheet, index, settings, categorical=True)
+    if column.labels is not None and pa.types.is_dictionary(sheet.cells[index].type):
+        with contextlib.suppress(pa.ArrowInvalid):
+            column = Column(name, np.append(column.labels.cast(pa.float64()), np.nan)[column.values])
+    if (missing := column.missing[rows]).any():
+        raise InputError(
+            f"{sheet.locate(index, int(rows[missing.argmax()]))}: the {kind} is missing ({missing.sum():,} in all), so "
+            "the row has no split. Fill it in, or remove the row. data.missing says what is missing."
+        )
+    if kind == "group":
+        if column.labels is None and np.abs(column.values[rows]).max() >= 2**53:  # float64 would round them together.
+            return Column(name, numbers_as_categories(sheet, index, column.values).values)
+        if column.labels is not None:
+            return Column(name, pc.utf8_lower(column.labels).dictionary_encode().indices.to_numpy()[column.values])
+        return column
+    if column.labels is not None:
+        words, codes = column.labels.to_pylist(), column.values[rows]
+    else:
+        numbers, codes = np.unique(column.values[rows], return_inverse=True)
+        if not (words := packed_dates(numbers)):
+            return column
+    times = np.full(len(column.values), np.nan)
+    subject = f"{sheet.file}: column {name!r}"
+    times[rows] = read_times(
+        words, codes, settings.date_order, lambda row: sheet.locate(index, int(rows[row])), subject
+    )
+    return Column(name, times)
 
 
 def numbers_as_categories(sheet: Sheet, index: int, numbers: np.ndarray) -> Column:
@@ -181,7 +225,10 @@ def _check_words(
     name, filled = sheet.names[index], (~is_blank).sum()
     is_date = _matches(words, _DATE)
     if 2 * counts[is_date].sum() > counts.sum():
-        return f"Column {name!r} looks like dates or times, and is read as categories. Make it a number, or ignore it."
+        return (
+            f"Column {name!r} looks like dates or times, and is read as categories. Name it in data.time, make it a "
+            "number, or ignore it."
+        )
     is_quantity = _matches(words, _QUANTITY) & ~is_blank
     numeric = (is_number | _matches(words, _DRESSED_NUMBER)) & ~is_blank
     if is_quantity.sum() >= _MANY_QUANTITIES:

@@ -217,6 +217,9 @@ class Dataset:
         origins: How each split was obtained, in words, by the split's name.
         vocabulary: The spelling of each token, if a Hugging Face tokenizer defines them.
         tokenizer: The tokenizer, in words, if the data has one.
+        split_note: How the data was split, in whole sentences. They may name a column, and never quote a cell.
+        test_blocks: Each test example's block, numbered from 0, if the examples of a block are not independent.
+        test_unit: What the jackknife leaves out of the test split at a time, in words.
     """
 
     training: TrainingData
@@ -228,6 +231,9 @@ class Dataset:
     origins: Mapping[str, str] = field(default_factory=dict)
     vocabulary: tuple[str, ...] = ()
     tokenizer: str | None = None
+    split_note: str = ""
+    test_blocks: np.ndarray | None = None
+    test_unit: str = "test examples"
     unit: ClassVar[str] = "examples"
     """What the length of a split counts, before `for_context` is called."""
 
@@ -265,6 +271,7 @@ def describe(dataset: Dataset, source: str) -> dict[str, Any]:
         "tokenizer": dataset.tokenizer,
         "out_dim": task.out_dim,
         "fingerprint": training.fingerprint,
+        "split": dataset.split_note,
         "splits": [
             {"name": name, "examples": len(split), "origin": dataset.origins.get(name, "")}
             for name, split in dataset.splits.items()

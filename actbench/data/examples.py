@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from actbench.config import DataSettings
-from actbench.data import leaks
 from actbench.data.dataset import ColumnNote, Dataset, ImageData, Split, TrainingData, fingerprint
+from actbench.data.division import Structure, divide
 from actbench.data.memory import check_room, rows_of
+from actbench.data.repeats import chance_of_equal, repeated_rows, row_hashes
 from actbench.data.scaling import check_extremes, fit_scaling, moments, rounded_constants, standardised
-from actbench.data.splits import SPLITS, carve, fractions
+from actbench.data.splits import SPLITS, fractions
+from actbench.data.structure import Evidence, Variable
+from actbench.data.suspects import MIN_ROWS, copies_target, is_numbering, spelled_twice, words_of
 from actbench.errors import InputError
 from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
 
@@ -21,7 +25,7 @@ _SUM_TOLERANCE = 0.02
 """How far from 1 a row of probabilities may sum, since they may be rounded to two decimals."""
 _HEAD_RANGES = {"softplus": (0.0, np.inf, "0 or more"), "tanh": (-1.0, 1.0, "-1 to 1")}
 _WIDEST_SEARCHED = 256
-"""Arrays with more columns than this are signals or pixels, and are not searched for a copy of the target."""
+"""Arrays with more columns than this are signals or pixels, and no column of theirs is a copy or a row number."""
 
 Locate = Callable[[int], str]
 """A function that says where a row's target is in the source, for a message."""
@@ -47,11 +51,11 @@ class Inputs:
     warnings: tuple[str, ...] = ()
 
 
-FitInputs = Callable[[Mapping[str, np.ndarray], np.ndarray, DataSettings], Inputs]
-"""A function that encodes each split's `Examples.x`, given those, the training targets and the settings."""
+FitInputs = Callable[[Mapping[str, np.ndarray], DataSettings], Inputs]
+"""A function that encodes each split's `Examples.x`."""
 
 
-def _fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSettings) -> Inputs:
+def _fit_arrays(xs: Mapping[str, np.ndarray], settings: DataSettings) -> Inputs:
     """Standardise each feature or channel. Images in uint8 stay in uint8, and carry their scaling with them."""
     train = xs["train"]
     channels = train.shape[-1]
@@ -63,16 +67,43 @@ def _fit_arrays(xs: Mapping[str, np.ndarray], y: np.ndarray, settings: DataSetti
     noun = "column" if train.ndim == 2 else "channel"
     mean, deviation, warnings = fit_scaling(xs, lambda index: f"input {noun} {index}", settings)
     stored = {name: standardised(x, mean, deviation) for name, x in xs.items()}
-    for index, column in enumerate(train.T if train.ndim == 2 and channels <= _WIDEST_SEARCHED else ()):
-        if leaks.copies_target(stored["train"][:, index], y):
-            warnings.append(f"Input column {index} looks like a copy of the target.")
-        elif leaks.is_numbering("", column):
-            warnings.append(f"Input column {index} looks like an identifier.")
+    numbered = [index for index, column in enumerate(_named_columns(train)) if is_numbering("", column)]
+    warnings += [f"Input column {index} looks like an identifier." for index in numbered]
     return Inputs(stored, ((0.0,), (1.0,)) if train.ndim == 4 else None, warnings=tuple(warnings))
 
 
+def _named_columns(x: np.ndarray) -> np.ndarray:
+    """Return the columns of an array that is a table of features, and none of a signal or an image."""
+    return x.T if x.ndim == 2 and x.shape[1] <= _WIDEST_SEARCHED else np.empty(0)
+
+
+def structure_of_arrays(given: Mapping[str, Examples]) -> Structure:
+    """Describe examples whose `x` is what a model sees. A signal's or an image's inputs are a sample of its values."""
+    x = given["train"].x
+    flat, columns = x.reshape(len(x), -1), _named_columns(x)
+    if not len(columns):
+        inputs = [Variable("", column) for column in flat.T[:: flat.shape[1] // _WIDEST_SEARCHED + 1]]
+        return Structure(inputs, lambda name: row_hashes(given[name].x, like=x), lambda: 0.0)
+    inputs = [Variable(str(index), column) for index, column in enumerate(columns)]
+
+    @cache
+    def telling() -> list[int]:
+        every = list(range(len(columns)))
+        return [index for index in every if not is_numbering("", columns[index])] or every
+
+    return Structure(
+        inputs,
+        lambda name: row_hashes(given[name].x, columns=telling(), like=x),
+        lambda: chance_of_equal([inputs[index] for index in telling()]),
+    )
+
+
 def assemble(
-    given: Mapping[str, Examples], settings: DataSettings, task: str | None = None, fit_inputs: FitInputs = _fit_arrays
+    given: Mapping[str, Examples],
+    settings: DataSettings,
+    task: str | None = None,
+    fit_inputs: FitInputs = _fit_arrays,
+    structure: Structure | None = None,
 ) -> Dataset:
     """Choose the task, draw the splits that the source lacks, and encode inputs and targets.
 
@@ -81,47 +112,84 @@ def assemble(
         settings: The config's `data` section.
         task: The task that the source declares, if any. `data.task` overrides it, and without either it is inferred.
         fit_inputs: The function that encodes the inputs. It must fit on the training rows only.
+        structure: The source's columns, groups and times. Without it, `Examples.x` is all that is known.
 
     Returns:
         The data set, with its fingerprints and warnings.
     """
-    pool = given["train"]
+    pool, structure = given["train"], structure or structure_of_arrays(given)
     own = {name: given[name] for name in fractions(settings) if name in given}
     stated = settings.task or task
-    task = stated or _infer_task(pool.y, settings)
+    task = stated or _infer_task(pool.y, settings, structure)
     doubts = () if stated else _doubt_about_task(pool.y, task)
     for examples in (pool, *own.values()):
         _check_targets(examples.y, task, settings, examples.locate)
 
-    strata = np.zeros(len(pool.y), np.int32) if task == "regression" else _number_classes(_likeliest(pool.y))[1]
-    if task != "regression" and len(strata) >= leaks.MIN_ROWS and strata.max() >= 0.9 * len(strata):
-        raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
-    rows = carve(settings, strata, own)
-    parts = {name: Examples(rows_of(pool.x, each), pool.y[each]) for name, each in rows.items()} | own
+    classes: list[str] = []
+    if task == "regression":
+        y = pool.y.reshape(len(pool.y), -1).astype(np.float64)
+    else:
+        labels, y = _number_classes(_likeliest(pool.y))
+        classes = [structure.spellings.get(name, name) for name in map(_name, labels)]
+        if len(y) >= MIN_ROWS and y.max() >= 0.9 * len(y):
+            raise InputError(f"{settings.source}: nearly every row has a class of its own. Is this the right target?")
+    copies = tuple(_check_copies(structure, y, settings))
+
+    def target_hashes(name: str) -> np.ndarray:
+        return row_hashes(given[name].y, 1, like=pool.y)
+
+    division = divide(settings, structure, y, classes, target_hashes, list(own))
+    chosen = {name: (pool, rows) for name, rows in division.drawn.items()}
+    chosen |= {name: (own[name], rows) for name, rows in division.kept.items()}
+    parts = own | {name: Examples(rows_of(each.x, rows), each.y[rows]) for name, (each, rows) in chosen.items()}
     names = [name for name in SPLITS if name in parts]
     targets = _fit_targets({name: parts[name].y for name in names}, task, settings)
-    y = _likeliest(targets.stored["train"]) if targets.classes else targets.stored["train"]
-    inputs = fit_inputs({name: parts[name].x for name in names}, y, settings)
+    inputs = fit_inputs({name: parts[name].x for name in names}, settings)
 
     splits: dict[str, Split] = {name: Split(inputs.stored[name], targets.stored[name]) for name in names}
     train, val, test = splits["train"], splits.get("val"), splits.get("test")
     fields = targets.task, train, val, fingerprint(train, val, settings=(targets.task, inputs.pixel_scaling))
-    drawn = f"drawn with seed {settings.split_seed}" + ("" if task == "regression" else ", stratified")
+    # The blocks are stored with a look's scores, so other blocks make another test split.
+    blocks = () if division.blocks is None else (Split(division.blocks, division.blocks),)
+    is_drawn = len(division.drawn) > 1
     return Dataset(
         training=ImageData(*fields, *inputs.pixel_scaling) if inputs.pixel_scaling else TrainingData(*fields),
         test=test,
-        test_fingerprint=None if test is None else fingerprint(test),
+        test_fingerprint=None if test is None else fingerprint(test, *blocks),
         warnings=(
             *doubts,
             *targets.warnings,
             *inputs.warnings,
+            *copies,
             *_doubtful_classes(targets),
-            *leaks.repeated_rows(splits),
+            *division.warnings,
+            *(repeated_rows(splits) if settings.split == "random" else ()),
         ),
-        classes=targets.classes,
+        classes=tuple(structure.spellings.get(name, name) for name in targets.classes),
         columns=inputs.columns,
-        origins={name: drawn if name in rows and len(rows) > 1 else "the source's own" for name in names},
+        origins={name: division.origin if is_drawn and name not in own else "the source's own" for name in names},
+        split_note=division.note,
+        test_blocks=division.blocks,
+        test_unit=division.unit,
     )
+
+
+def _check_copies(structure: Structure, y: np.ndarray, settings: DataSettings) -> Iterator[str]:
+    """Refuse an input that copies the target, and yield a warning for one that `data.keep` keeps."""
+    target = words_of(settings.target or "")
+    for variable in structure.inputs:
+        name, is_namesake = variable.name, bool(target) and target <= words_of(variable.name)
+        if not name or not copies_target(variable.values, y, variable.is_category, is_namesake):
+            continue
+        is_table = structure.noun == "column"
+        subject = f"column {name!r}" if is_table else f"input column {name}"
+        if "*" not in settings.keep and name not in (structure.kept if is_table else settings.keep):
+            remove = f'Add "{name}" to data.ignore' if is_table else "Remove it from the inputs"
+            raise InputError(
+                f"{settings.source}: {subject} is a copy of the target, so a model would only have to read it. "
+                f'{remove}, or, if it is known before the target is, add "{name}" to data.keep.'
+            )
+        yield f"{subject[0].upper()}{subject[1:]} looks like a copy of the target, and data.keep keeps it as an input."
 
 
 @dataclass(frozen=True)
@@ -146,7 +214,7 @@ def _are_probabilities(y: np.ndarray) -> np.ndarray:
     return (y >= 0).all(axis=1) & (np.abs(y.sum(axis=1, dtype=np.float64) - 1) <= _SUM_TOLERANCE)
 
 
-def _infer_task(y: np.ndarray, settings: DataSettings) -> str:
+def _infer_task(y: np.ndarray, settings: DataSettings, structure: Structure) -> str:
     """Return the task that these targets imply, and refuse targets that could equally be classes or amounts."""
     if y.dtype.kind in "Ub":
         return "classification"
@@ -157,6 +225,13 @@ def _infer_task(y: np.ndarray, settings: DataSettings) -> str:
     values = np.unique(y).astype(np.float64)
     is_numbering = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
     if len(values) <= _FEW_VALUES and (is_numbering or len(values) <= max(2, len(y) // 2)):
+        evidence = Evidence(structure.inputs, np.searchsorted(values, y), np.arange(len(y)))
+        if settings.counts == "ask" and evidence.looks_like_count(settings.target or ""):
+            raise InputError(
+                f"{settings.source}: the target has {len(values)} whole numbers from {values[0]:.0f} to "
+                f'{values[-1]:.0f}, which may be a count or a rating. Set data.task to "regression" if they are '
+                'amounts, or to "classification" if they are the labels of classes.'
+            )
         return "classification"
     if is_numbering:
         raise InputError(
@@ -329,5 +404,5 @@ def _doubtful_classes(targets: _Targets) -> Iterator[str]:
     is_numbered = others == [str(number) for number in range(len(others))]
     if is_numbered and re.fullmatch(r"-\d+", first) and targets.classes not in (("-1", "0"), ("-1", "0", "1")):
         yield f"The label {first} is read as a class. If it marks rows that have no label, remove those rows."
-    if doubt := leaks.spelled_twice(targets.classes):
+    if doubt := spelled_twice(targets.classes):
         yield f"The classes {doubt}."

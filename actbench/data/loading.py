@@ -13,6 +13,7 @@ from actbench.config.defaults import Facts
 from actbench.data import builtin
 from actbench.data.arrays import OWN_SOURCES, load_npz, load_own
 from actbench.data.dataset import Dataset
+from actbench.data.division import chosen_kind
 from actbench.data.memory import fits_device
 from actbench.data.pictures import load_picture
 from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, text_suffixes
@@ -22,11 +23,22 @@ from actbench.data.tokens import load_tokens
 from actbench.data.tokens.files import LINES_SUFFIXES, TOKEN_SUFFIXES, find_files, is_token_source
 from actbench.errors import InputError, unknown
 
-_COMMON_KEYS = {"source", "task", "head", "val_fraction", "test_fraction", "split_seed", "metrics"}
+_COMMON_KEYS = {
+    "source",
+    "task",
+    "head",
+    "val_fraction",
+    "test_fraction",
+    "split",
+    "split_seed",
+    "max_held_out",
+    "metrics",
+}
 """The `data` keys that every source reads."""
-_ARRAY_KEYS = ("scale", "layout")
-_TABLE_KEYS = ("target", "scale", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
-_TOKEN_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding")
+_ROW_KEYS = ("scale", "group", "time", "date_order", "keep", "counts")
+_ARRAY_KEYS = (*_ROW_KEYS, "layout")
+_TABLE_KEYS = (*_ROW_KEYS, "target", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
+_TOKEN_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding", "group", "time", "date_order")
 
 _OWN_SOURCE = "Save the examples as the arrays x and y of an .npz, or return those from an @actbench.source function."
 _ARCHIVE = "is an archive, which is not read. Unpack it, and name the file inside."
@@ -61,7 +73,7 @@ _LOADERS = {
     ("mnist1d",): Loader(builtin.mnist1d),
     ("digits",): Loader(builtin.digits, ("scale",)),
     ("diabetes",): Loader(builtin.diabetes, ("scale",), tasks=("regression",)),
-    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir")),
+    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir", "keep", "counts")),
     (".npz",): Loader(load_npz, _ARRAY_KEYS),
     (".parquet",): Loader(_load_table, _TABLE_KEYS),
     text_suffixes(".csv", ".tsv"): Loader(_load_table, (*_TABLE_KEYS, "delimiter", "encoding")),
@@ -97,6 +109,11 @@ def load_dataset(settings: DataSettings, root: Path, *, accelerator_bytes: int |
     source = _find_source(request)
     if settings.task not in (None, *source.tasks):
         raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
+    if (kind := chosen_kind(settings)) and kind not in source.keys and source.tasks != ("language",):
+        raise InputError(
+            f"{settings.source} has no {kind}s to split by. Unset data.{kind} and data.split, or give the examples "
+            f"with their {kind}s in a table or an .npz."
+        )
     try:
         dataset = source.load(request)
     except OSError as error:

@@ -49,6 +49,7 @@ def load_picture(request: Request) -> Dataset:
         test=test,
         test_fingerprint=None if test is None else fingerprint(test),
         warnings=warnings,
+        split_note="Pixels are split at random.",
         origins=dict.fromkeys(splits, f"of {width} × {height} pixels, drawn with seed {settings.split_seed}"),
     )
 

@@ -55,6 +55,8 @@ class Sheet:
         """Return the index of the one column called `name`. `setting` is the config key that an error blames."""
         exact = [index for index, other in enumerate(self.names) if other == name]
         found = exact or [index for index, other in enumerate(self.names) if column_key(other) == column_key(name)]
+        # pandas has this name for a column that has none.
+        found = found or [index for index, other in enumerate(self.names) if not other and name == f"Unnamed: {index}"]
         if len(found) > 1:
             raise InputError(f"{setting}: {self.file} has {len(found)} columns named {name!r}. Rename all but one.")
         if not found:
@@ -152,7 +154,9 @@ def _parse(body: str, names: list[str], delimiter: str, settings: DataSettings) 
     """
     keys, has_quotes = [str(index) for index in range(len(names))], '"' in body
     # A column that may hold labels keeps its spelling, which tells `1.1` from `1.10`.
-    labels = {column_key(name) for name in (settings.target or "", *settings.categorical)}
+    labels = {
+        column_key(name) for name in (settings.target or "", *filter(None, [settings.group]), *settings.categorical)
+    }
     may_be_numbers = {key for key, name in zip(keys, names, strict=True) if column_key(name) not in labels}
     as_text = dict.fromkeys(keys, pa.string())
 

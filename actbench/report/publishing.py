@@ -29,7 +29,7 @@ def publish(source: Path, out: Path) -> str:
         copy.write_run(record)
     for (fingerprint, run_id), test in study.tests.items():
         examples = study.manifest.metric_definition.needed(study.test_examples(fingerprint, run_id))
-        if examples and study.manifest.data.task == "language" and "count" in examples:
+        if examples and study.manifest.data.task == "language" and "count" in examples and "block" not in examples:
             examples = by_passage(examples)
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:

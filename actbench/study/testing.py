@@ -3,9 +3,11 @@
 import datetime
 from collections.abc import Iterator
 
+import numpy as np
+
 from actbench import activity
 from actbench.analysis.state import StudyState
-from actbench.data import Split
+from actbench.data import Dataset
 from actbench.errors import InputError
 from actbench.records import Look, TestRecord
 from actbench.runtime import fixed_settings
@@ -15,8 +17,8 @@ from actbench.study.arms import PlannedArm
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
-from actbench.tasks.heads import Task, Tokens
-from actbench.tasks.metrics import Columns, pooled
+from actbench.tasks.heads import Tokens
+from actbench.tasks.metrics import Columns, joined, pooled
 from actbench.training.evaluation import constant_columns, scores_of
 from actbench.training.program import Program
 from actbench.training.programs import Programs
@@ -69,9 +71,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
     scorer = plan.arms[0].scorer
     constant = {id(arm.dataset): arm.dataset for arm in plan.arms}
     constants = {
-        key: _kept(scorer.task, constant_columns(scorer, dataset.test))
-        for key, dataset in constant.items()
-        if dataset.test
+        key: _kept(dataset, constant_columns(scorer, dataset.test)) for key, dataset in constant.items() if dataset.test
     }
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     floor = scores_of(scorer, next(iter(constants.values())), "the constant predictor on the test split")
@@ -91,8 +91,7 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
             _, is_done = due.setdefault(arm.job(run.trial, run.seed)[0], (arm, {}))
             is_done[run.id] = study.runs[run.id].status == "done"
     for workload, (arm, is_done) in activity.counted("scoring the arms", list(due.items())):
-        assert arm.dataset.test is not None
-        found = dict(_scored(programs.of(workload), folder, list(filter(is_done.get, is_done)), arm.dataset.test))
+        found = dict(_scored(programs.of(workload), folder, list(filter(is_done.get, is_done)), arm.dataset))
         for run_id in is_done:
             columns = found.get(run_id, constants[id(arm.dataset)])
             scores = scores_of(scorer, columns, f"run {run_id} on the test split")
@@ -101,17 +100,29 @@ def take_look(plan: Plan, folder: StudyFolder, progress: Progress, programs: Pro
             )
 
 
-def _scored(program: Program, folder: StudyFolder, run_ids: list[str], split: Split) -> Iterator[tuple[str, Columns]]:
+def _scored(
+    program: Program, folder: StudyFolder, run_ids: list[str], dataset: Dataset
+) -> Iterator[tuple[str, Columns]]:
     """Yield the ID and the per-example scores of each run whose outputs are finite."""
+    assert dataset.test is not None
     for start in range(0, len(run_ids), program.lanes):
         pack = run_ids[start : start + program.lanes]
-        evaluation = program.evaluate(program.loaded([folder.weights(run_id) for run_id in pack]), split)
+        evaluation = program.evaluate(program.loaded([folder.weights(run_id) for run_id in pack]), dataset.test)
         for lane, run_id in enumerate(pack):
             if evaluation.finite[lane]:
                 columns = {name: column[lane] for name, column in evaluation.columns.items()}
-                yield run_id, _kept(program.workload.data.task, columns)
+                yield run_id, _kept(dataset, columns)
 
 
-def _kept(task: Task, columns: Columns) -> Columns:
-    """Return the per-example scores to store. A long stream of tokens keeps them by passage, which is fine enough."""
-    return pooled(columns, _MOST_PASSAGES) if isinstance(task, Tokens) else columns
+def _kept(dataset: Dataset, columns: Columns) -> Columns:
+    """Return the per-example scores to store, with each example's block if the examples are not independent.
+
+    A long stream of tokens keeps its scores by passage or by block, which is fine enough.
+    """
+    blocks, is_tokens = dataset.test_blocks, isinstance(dataset.training.task, Tokens)
+    if blocks is None:
+        return pooled(columns, _MOST_PASSAGES) if is_tokens else columns
+    if not is_tokens:
+        return {**columns, "block": blocks}
+    starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+    return {**joined(columns, starts), "block": blocks[starts]}

@@ -20,7 +20,7 @@ class Metric:
     higher_is_better: bool
     compute: Callable[[Columns], np.ndarray]
     reads: tuple[str, ...] = ("loss",)
-    """The columns that it needs, besides `count` and `passage`. If `of_means`, only the first depends on the model."""
+    """The columns that it needs, besides counts and blocks. If `of_means`, only the first depends on the model."""
     of_means: bool = True
     """Whether the metric depends on the columns only through their means, which makes resampling examples cheap."""
 
@@ -33,7 +33,7 @@ class Metric:
         """Return the columns that the metric reads, or None if one of them is missing."""
         if columns is None or not columns.keys() >= set(self.reads):
             return None
-        return {name: values for name, values in columns.items() if name in (*self.reads, "count", "passage")}
+        return {name: values for name, values in columns.items() if name in (*self.reads, "count", "passage", "block")}
 
 
 def mean(columns: Columns, name: str) -> np.ndarray:

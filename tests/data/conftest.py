@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from actbench.config import DataSettings
+from actbench.config.defaults import DEFAULTS
 from actbench.data import load_dataset
 
 
@@ -27,6 +28,18 @@ def load_file(tmp_path, load):
         return load(name, **settings)
 
     return load_file
+
+
+@pytest.fixture
+def today():
+    """The keys of a new study folder that decide how rows are split, and what is refused or asked."""
+    return {key: DEFAULTS["all"][f"data.{key}"] for key in ("split", "keep", "counts", "max_held_out")}
+
+
+@pytest.fixture
+def load_frame(load_file, today):
+    """Saves a data frame as CSV, and loads it with today's defaults. The target is `y`."""
+    return lambda frame, **settings: load_file("t.csv", frame.to_csv(index=False), **{"target": "y"} | today | settings)
 
 
 @pytest.fixture

@@ -151,6 +151,6 @@ def test_warnings(load_arrays):
     assert "5 of the 30 test rows repeat a train row" in load_arrays(leaked, val_fraction=0).warnings[0]
     assert load_arrays({"x": np.column_stack([X, np.arange(60), 7 * Y]), "y": Y}).warnings == (
         "Input column 4 looks like an identifier.",
-        "Input column 5 looks like a copy of the target.",
+        "Input column 5 looks like a copy of the target, and data.keep keeps it as an input.",
     )
     assert "not used: x_valid" in load_arrays(SPLIT | {"x_valid": X}).warnings[0]

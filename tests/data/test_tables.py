@@ -190,7 +190,7 @@ def test_rare_flags_and_rare_classes_are_not_taken_for_copies(table):
 
 def test_a_rescaled_copy_of_a_numeric_target_is_pointed_out(table):
     found = table(with_column(FRAME["mass"] * -2.2 + 7), target="mass", task="regression").warnings
-    assert found == ("Column 'extra' looks like a copy of the target. If it is, add it to data.ignore.",)
+    assert found == ("Column 'extra' looks like a copy of the target, and data.keep keeps it as an input.",)
 
 
 def test_repeated_rows_are_pointed_out(table):

@@ -25,6 +25,8 @@ def _sections(found: Mapping[str, Any], width: int) -> Iterator[str]:
     )
     splits = [(each["name"], f"{each['examples']:,}", each["origin"]) for each in found["splits"]]
     yield _columns(("split", found["unit"], "origin"), splits, "<><", width)
+    if found["split"]:
+        yield paragraph(found["split"], width)
     if found["tokenizer"]:
         yield f"Tokenizer: {found['tokenizer']}"
     elif found["unit"] == "characters":
