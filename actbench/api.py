@@ -1,16 +1,18 @@
 """What can be done to a study, for Python and for the command line. JAX is imported only by what needs it."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from actbench import report
 from actbench.config import Config, load_config
-from actbench.errors import RunsCrashed
+from actbench.errors import LookRefused, RunsCrashed
 from actbench.records import Manifest
-from actbench.records.study import RungCost
+from actbench.records.study import Outlook, Resolved
 from actbench.report.advice import may_look
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from actbench.study.plan import Plan
+    from actbench.study.stages import Machines
     from actbench.study.trained import Predictions
 
 Location = str | os.PathLike[str]
@@ -92,7 +95,7 @@ def run(
         test: Whether to look at the test set too. The folder's ledger counts the look.
         executor: `local`, `ray` or `slurm`. The last two ask for what the config's `cluster` keys say.
         overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
-        progress: Receives the stages, the counts of runs and the warnings as the study goes on.
+        progress: Receives the main settings, an estimate of the time, the stages, the counts of runs and warnings.
 
     Returns:
         The study's tables and trained models.
@@ -103,11 +106,10 @@ def run(
 
     progress = progress or Progress()
     gate = functools.partial(may_look, progress) if test else None
-    try:
-        run_stages(planned, folder, gate, progress, machines_for(executor, planned, folder, progress))
-    except RunsCrashed:
-        _conclude(folder)
-        raise
+    machines = machines_for(executor, planned, folder, progress)
+    announce = functools.partial(progress.announce, _preamble(planned, folder, machines, test))
+    with _reporting_failure(folder):
+        run_stages(planned, folder, gate, progress, machines, announce)
     return _conclude(folder)
 
 
@@ -140,14 +142,16 @@ def plan(config: "Location | ConfigDict", out: Location, overrides: Iterable[str
     return planned.manifest, backlog(folder, planned.manifest)
 
 
-def outlook(
-    config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()
-) -> tuple[Backlog, list[RungCost]]:
-    """Return the runs that `run` would train, and what each rung of a ladder would cost, from a few steps of it."""
+def outlook(config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()) -> Outlook:
+    """Return what `run` would do, with an estimate of its time from a few timed steps. The folder is not written to."""
+    began = time.perf_counter()
     folder, planned = _planned(config, out, overrides)
-    from actbench.study.profiling import rung_costs
+    from actbench.study.estimate import time_left
+    from actbench.training.programs import Programs
 
-    return backlog(folder, planned.manifest), rung_costs(planned)
+    left = backlog(folder, planned.manifest)
+    estimate = time_left(planned, folder, left, Programs(planned.manifest), time.perf_counter() - began)
+    return Outlook(_resolved(planned), left.runs, left.reused, left.unknown_runs, estimate)
 
 
 def profile(out: Location, progress: Progress | None = None) -> Results:
@@ -170,11 +174,36 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
     from actbench.study.plan import reopen
     from actbench.study.stages import run_test_stage
 
-    with folder.lock():
+    with _reporting_failure(folder), folder.lock():
         reopened, progress = reopen(folder), progress or Progress()
         machines = machines_for(executor, reopened, folder, progress)
+        if not backlog(folder, reopened.manifest).runs:
+            progress.announce(_preamble(reopened, folder, machines, test=True))
         run_test_stage(reopened, folder, functools.partial(may_look, progress), progress, machines)
     return _conclude(folder)
+
+
+def _preamble(planned: "Plan", folder: StudyFolder, machines: "Machines", test: bool) -> Iterator[str]:
+    """Yield what the defaults chose, and then an estimate of the time. A study with nothing to train yields nothing."""
+    from actbench.executors.local import ThisMachine
+    from actbench.report.commands.choices import choices
+    from actbench.report.commands.plan import estimate_text
+    from actbench.study.estimate import time_left, work_left
+
+    left = backlog(folder, planned.manifest)
+    if left.runs:
+        yield from (choice.line for choice in choices(_resolved(planned)))
+    elif not (test and any(arm.runs for arm in work_left(planned, folder, left).most.arms)):
+        return
+    if isinstance(machines, ThisMachine):
+        yield estimate_text(time_left(planned, folder, left, machines.programs), test)
+    else:
+        yield f"The time is not estimated, since it depends on the workers and the queue of {machines.name}."
+
+
+def _resolved(planned: "Plan") -> Resolved:
+    first = planned.arms[0]
+    return Resolved(planned.manifest, first.workload.train, first.dataset.split_note)
 
 
 def _planned(source: "Location | ConfigDict", out: Location, overrides: Iterable[str]) -> tuple[StudyFolder, "Plan"]:
@@ -200,6 +229,16 @@ def _existing(out: Location) -> StudyFolder:
     folder = StudyFolder(out)
     folder.manifest()
     return folder
+
+
+@contextlib.contextmanager
+def _reporting_failure(folder: StudyFolder) -> Iterator[None]:
+    """Write the reports before an error that leaves new results in the folder."""
+    try:
+        yield
+    except (RunsCrashed, LookRefused):
+        _conclude(folder)
+        raise
 
 
 def _conclude(folder: StudyFolder) -> Results:

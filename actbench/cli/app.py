@@ -81,14 +81,15 @@ def _main(
 
 @app.command()
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show each arm's size and how many runs are new, without training. A ladder's rungs are timed briefly."""
+    """Show each arm's size, what the defaults chose, and an estimate of the time. Nothing is written."""
     from actbench import api
     from actbench.report.commands.plan import plan_json, plan_text
 
     with _progress():
-        left, rungs = api.outlook(config, _folder(config, out), overrides or ())
-    found = (left.study.manifest, left.runs, left.reused, left.unknown_runs)
-    print(plan_json(*found, rungs) if as_json else plan_text(*found, _columns(), rungs))
+        outlook = api.outlook(config, _folder(config, out), overrides or ())
+    print_report(
+        (plan_json(outlook) if as_json else plan_text(outlook, _columns())) + "\n", "json" if as_json else "text"
+    )
 
 
 @app.command()
@@ -232,7 +233,7 @@ def judge(
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
     alpha: float = 0.05,
     max_time_ratio: Annotated[
-        float | None, typer.Option(help="A limit on step_seconds, against each baseline.")
+        float | None, typer.Option(help="A limit on step_seconds, against each baseline. There is none by default.")
     ] = None,
     diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
     settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",

@@ -13,6 +13,7 @@ from rich.prompt import Confirm
 
 from actbench import activity
 from actbench.cli.streams import as_launched
+from actbench.report.table import paragraph
 from actbench.study.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -28,6 +29,10 @@ class _Display(Progress):
         self._lock = threading.Lock()
         self._runs = self._steps = self._total_runs = self._total_steps = 0
         self._started = time.monotonic()
+
+    def announce(self, paragraphs: Iterator[str]) -> None:
+        for text in paragraphs:
+            self._line(paragraph(text, min(self._bar.console.width, 120), "  "))
 
     def stage(self, description: str) -> None:
         self._bar.update(self._task, description=description)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from actbench.config import TrainSettings
 from actbench.records.base import Record
 from actbench.records.looks import Look
 from actbench.records.manifest import GroupKey, Manifest
@@ -35,15 +36,54 @@ class Cost(Record):
 
 
 class RungCost(Record):
-    """The cost that a plan expects of one model's runs on one rung, from its first arm."""
+    """The cost that a plan expects of one model's runs on one rung, in a new folder."""
 
     group_key: GroupKey
-    seconds_per_step: float
-    """The time that the whole machine spends on one run's step, with the step's share of the evaluations."""
+    least_seconds: float
+    most_seconds: float
     peak_bytes: int
+    """The peak memory of one run of the first arm."""
     measured: bool
-    """Whether the step was timed. If it would have taken too long, both figures follow from its FLOPs and shapes."""
+    """Whether the first arm was timed. If it was too large for that, all figures follow from its FLOPs and shapes."""
+
+
+class TimeEstimate(Record):
+    """The wall time that is left of a study on this machine. It decides nothing, and no folder stores it."""
+
+    least_seconds: float
+    """The time if no grid grows and no seed is added, without the look at the test set."""
+    most_seconds_without_test: float
+    most_seconds: float
+    """The time if tuning and the seeds all reach their caps, with the look at the test set."""
     device: str
+    cores: int | None
+    """The number of cores, if the device is a CPU."""
+    untimed: tuple[str, ...] = ()
+    """The models that could not be timed, and whose time follows from their FLOPs."""
+    rungs: tuple[RungCost, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A plan's manifest, with the choices that followed from the data and that the manifest does not hold."""
+
+    manifest: Manifest
+    train: TrainSettings
+    """The first arm's training settings, with its length in steps and its amount of evaluation."""
+    split_note: str
+    """A sentence on how the data was split, or nothing."""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What `run` would do in a folder."""
+
+    resolved: Resolved
+    new: int
+    reused: int
+    awaiting_selection: int
+    """The new runs whose settings depend on unfinished tuning. Some of them may turn out to exist already."""
+    estimate: TimeEstimate
 
 
 class Profile(Record):

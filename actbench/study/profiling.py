@@ -1,26 +1,23 @@
-"""Measures each arm's step time and memory, and estimates what the rungs of a ladder will cost."""
+"""Measures each arm's step time and memory."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from actbench import activity
 from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.errors import ActbenchError
 from actbench.records import Cost, GroupKey, Profile
-from actbench.records.study import RungCost
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
-from actbench.study.data_use import validation_batches
 from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.target import is_out_of_memory
-from actbench.training import cost, packing
+from actbench.training import cost
 from actbench.training.program import Program
 from actbench.training.programs import Programs
-from actbench.training.workload import Job, Workload
+from actbench.training.workload import Job
 
 _MEMORY_METHOD = "the compiler's buffer sizes for the training program, without the data set"
 _ALLOCATOR_SLACK = 1.25, 2**24
@@ -120,42 +117,3 @@ def _allocator_excess(found: Cost) -> float | None:
         return None
     is_larger = found.allocator_bytes > factor * found.peak_bytes + slack / found.timed_stack_size
     return found.allocator_bytes / found.peak_bytes if is_larger else None
-
-
-_LONGEST_STEP_SECONDS = 1.0
-
-
-@fixed_settings()
-def rung_costs(plan: Plan) -> list[RungCost]:
-    """Estimate the cost of each model, rung and ablation. A rung too large to time gets the FLOP rate below it."""
-    if not plan.manifest.settings.ladder:
-        return []
-    programs, found = Programs(plan.manifest), []
-    rates: dict[GroupKey, float] = {}
-    for group_key in plan.manifest.groups():
-        arm = next(arm for arm in plan.arms if arm.record.group_key == group_key)
-        workload, job = arm.job(arm.record.swap, plan.manifest.settings.seeds[0])
-        flops, ladder = max(1, workload.counts.flops), group_key._replace(rung=None)
-        seconds, peak = flops / (rates.get(ladder) or cost.matrix_rate(workload) / 2), None
-        is_timed = seconds <= _LONGEST_STEP_SECONDS and packing.most_bytes(workload) <= plan.target.memory_bytes
-        if is_timed:
-            with activity.doing(f"timing rung {group_key.rung}"):
-                timed = cost.glance(programs.of(workload), job)
-            side_by_side = plan.target.cores if programs.is_single_threaded(workload) else 1
-            seconds, peak = _with_evaluations(workload, timed) / side_by_side, timed.peak_bytes
-            rates[ladder] = flops / seconds
-        peak = peak or packing.most_bytes(workload)
-        found.append(
-            RungCost(
-                group_key=group_key,
-                seconds_per_step=seconds,
-                peak_bytes=peak,
-                measured=is_timed,
-                device=plan.target.name,
-            )
-        )
-    return found
-
-
-def _with_evaluations(workload: Workload, timed: Cost) -> float:
-    return timed.step_seconds + (timed.inference_seconds or 0) * validation_batches(workload) / workload.train.steps

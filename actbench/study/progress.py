@@ -1,11 +1,19 @@
 """The callbacks through which a study reports its progress."""
 
+from collections.abc import Iterator
+
 
 class Progress:
     """Receives progress events and ignores them.
 
     The command line subclasses it to display them. Its methods may be called from several threads.
     """
+
+    def announce(self, paragraphs: Iterator[str]) -> None:
+        """Called before training, with the study's main settings and then an estimate of its time.
+
+        The paragraphs are made as they are read, so a receiver that ignores them does not wait for the estimate.
+        """
 
     def stage(self, description: str) -> None:
         """Called when a new part of the work begins."""

@@ -92,6 +92,7 @@ ROUNDS = 25
 MOST_SERIES = 4
 """How many series of up to `ROUNDS` rounds a measurement may take."""
 _FEWEST_ROUNDS = 9
+_WARM_UP_ROUNDS = 3
 _SECONDS_PER_ARM = 2.0
 """Rounds beyond the fewest are taken only while an arm's timings add up to less than this, on average."""
 _SECONDS_PER_ROUND = {True: 0.008, False: 0.05}
@@ -125,7 +126,7 @@ class _Subject:
         shape = (program.lanes, program.chunk_steps, program.workload.train.batch_size)
         indices = np.random.default_rng(0).integers(program.workload.data.n_train, size=shape)
         self._indices = jax.device_put(program.padded(indices), program.batch_sharding)
-        for _ in range(3):
+        for _ in range(_WARM_UP_ROUNDS):
             step, inference = self.seconds()
             self._steps, self._calls = max(1, round(seconds / step)), max(1, round(seconds / 4 / inference))
 
@@ -205,13 +206,11 @@ def measure(
     return [subject.cost() for subject in subjects]
 
 
-def glance(program: Program, job: Job) -> Cost:
-    """Measure one run's cost in three rounds, which is enough for planning."""
-    subject = _Subject(program, job)
-    subject.compile()
-    subject.warm_up()
-    subject.rounds += [subject.seconds() for _ in range(3)]
-    return subject.cost()
+def measuring_seconds(target: Target, start: float, step: float, forward: float, series: int) -> float:
+    """Estimate what one arm adds to the time of `measure`, from the seconds of its start, step and forward pass."""
+    length = _SECONDS_PER_ROUND[target.is_cpu]
+    one = start + max(length, step) + max(length / 4, forward)
+    return one * (_WARM_UP_ROUNDS + series * min(max(_SECONDS_PER_ARM / one, _FEWEST_ROUNDS), ROUNDS))
 
 
 def matrix_rate(workload: Workload) -> float:

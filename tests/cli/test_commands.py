@@ -73,6 +73,7 @@ def test_plan_counts_as_by_hand(command, small):
     assert relu["flops"] == 3 * forward - 2 * 16 * 6 * 24  # The input needs no gradient.
     assert (swiglu["width"], swiglu["params"]) == (16, 2 * 7 * 16 + 2 * 17 * 16 + 17 * 3)
     assert swiglu["mismatch"] == pytest.approx(819 / 843 - 1)
+    assert 0 < json.loads(out)["estimate"]["least_seconds"] <= json.loads(out)["estimate"]["most_seconds"]
     assert "12 new, 0 reused" in command(*small.command("plan"))[1]
 
 
@@ -83,7 +84,7 @@ def test_run_ends_with_a_finding_and_a_table_in_the_default_folder(command, smal
     assert code == 0
     assert max(len(line) for line in out.splitlines() if not line.startswith("  Next: actbench run runs/study ")) <= 80
     assert "0 of 2" in out.partition("\ntanh: unsettled. ")[2]
-    assert "swap, tune" in err
+    assert err.index("[yours: train.steps, train.batch_size]") < err.index("Estimated time") < err.index("swap, tune")
     assert command("test", "runs/study")[:2] == (0, out)
 
 

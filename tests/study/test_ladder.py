@@ -70,12 +70,14 @@ def test_a_stopped_ladder_continues_to_the_same_report_and_one_more_rung_trains_
 
 def test_plan_shows_each_rungs_sizes_and_a_time_and_extrapolates_one_that_is_too_large(small):
     rungs = ladder(S={"models.width": 24}, XL={"models.width": 4000, "train.batch_size": 4000, "train.steps": 10**6})
-    left, costs = api.outlook(small.config, small.out, ["activations=relu", rungs])
-    first, last = json.loads(plan_json(left.study.manifest, 0, 0, 0, costs))["rungs"]
+    outlook = api.outlook(small.config, small.out, ["activations=relu", rungs])
+    found = json.loads(plan_json(outlook))
+    first, last = found["rungs"]
     assert first["params"] == 7 * 24 + 25 * 24 + 25 * 3
     assert (first["measured"], last["measured"], first["runs_most"]) == (True, False, 6)
-    assert last["seconds_least"] / first["seconds_least"] == pytest.approx(last["flops"] / first["flops"])
-    assert "Too large to time here" in plan_text(left.study.manifest, 0, 0, 0, 100, costs)
+    assert found["estimate"]["least_seconds"] == pytest.approx(last["seconds_least"], rel=0.01)
+    assert found["estimate_details"]["untimed"] == ["mlp(width=24, depth=2) [XL]"]
+    assert "Too large to time here" in plan_text(outlook, 100)
     assert not small.out.exists()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench import InputError
+from actbench import InputError, api
 from actbench.report.commands.plan import plan_json, plan_text
 from actbench.resolve import resolve
 from tests.activations.conftest import gates  # noqa: F401
@@ -50,8 +50,9 @@ def test_a_name_selects_a_baseline_and_tuned_knobs_and_changes_no_run_id(small):
     named, plain = plan('swish(name="own")', "own").manifest, plan("swish", "swish").manifest
     assert [(arm.name, arm.baseline) for arm in named.arms] == [("relu", False), ("own", True)]
     assert (named.arms[1].swap, named.arms[1].trials) == (plain.arms[1].swap, plain.arms[1].trials)
-    assert "own*" in plan_text(named, 0, 0, 0, 100)
-    assert json.loads(plan_json(named, 0, 0, 0))["arms"][1]["name"] == "own"
+    outlook = api.outlook(small.config, small.out, ['activations=swish(name="own")'])
+    assert "own*" in plan_text(outlook, 100)
+    assert json.loads(plan_json(outlook))["arms"][0]["name"] == "own"
 
 
 def test_a_formula_that_gated_names_keeps_its_released_label(small):

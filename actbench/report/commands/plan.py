@@ -1,4 +1,4 @@
-"""What `plan` prints."""
+"""What `plan` prints, part of which `run` shows before it trains."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,56 +8,80 @@ from typing import Any
 from actbench.analysis.extents import Extent, extents
 from actbench.analysis.scores import bracketed, grouped
 from actbench.records import Arm, Manifest
-from actbench.records.study import RungCost
+from actbench.records.study import Outlook, RungCost, TimeEstimate
 from actbench.report import numbers
+from actbench.report.commands.choices import choices
 from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
 
 
-def plan_json(manifest: Manifest, new: int, reused: int, unknown: int, rungs: Sequence[RungCost] = ()) -> str:
-    """Format the plan as JSON.
-
-    `unknown` is the number of new runs whose settings depend on unfinished tuning. Some of them may turn out to exist
-    already.
-    """
+def plan_json(outlook: Outlook) -> str:
+    """Format the plan as JSON."""
+    manifest, estimate = outlook.resolved.manifest, outlook.estimate
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
     fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes", "rung", "timing"}
     arms = [{**arm.model_dump(include=fields), "name": arm.name, "trials": _first_trials(arm)} for arm in manifest.arms]
-    runs = {"new": new, "reused": reused, "awaiting_selection": unknown}
     least, most = map(asdict, extents(manifest, manifest.arms))
-    costs = {"least": least, "most": most, "rungs": [_rung(manifest, cost) for cost in rungs]}
-    found = {"arms": arms, "runs": runs, **costs, "warnings": manifest.warnings}
+    bounds = {"least_seconds", "most_seconds"}
+    found = {
+        "arms": arms,
+        "choices": [asdict(choice) for choice in choices(outlook.resolved)],
+        "runs": {"new": outlook.new, "reused": outlook.reused, "awaiting_selection": outlook.awaiting_selection},
+        "least": least,
+        "most": most,
+        "estimate": estimate.model_dump(include=bounds),
+        "estimate_details": estimate.model_dump(exclude={*bounds, "rungs"}),
+        "rungs": [_rung(manifest, cost) for cost in estimate.rungs],
+        "warnings": manifest.warnings,
+    }
     return json.dumps(found, indent=2, allow_nan=False)
 
 
-def plan_text(
-    manifest: Manifest, new: int, reused: int, unknown: int, width: int, rungs: Sequence[RungCost] = ()
-) -> str:
-    """Format the plan for a terminal, from the arguments of `plan_json`."""
-    settings, data = manifest.settings, manifest.data
-    groups = grouped(manifest.arms, lambda arm: arm.setting)
+def plan_text(outlook: Outlook, width: int) -> str:
+    """Format the plan for a terminal."""
+    manifest = outlook.resolved.manifest
+    settings, groups = manifest.settings, grouped(manifest.arms, lambda arm: arm.setting)
     by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
-    runs = f"Runs: {new:,} new, {reused:,} reused."
-    if unknown:
+    runs = f"Runs: {outlook.new:,} new, {outlook.reused:,} reused."
+    if unknown := outlook.awaiting_selection:
         runs += f" Up to {unknown:,} fewer are trained where tuning picks a setting that has been run."
-    paragraphs = [
+    multiple = settings.budget.multiple_of or 1
+    matching = [
         f"* Baseline. {'Total training FLOPs are matched' if by_steps else _MATCHED[settings.budget.sizes.match]}. "
-        + (
-            f"Matched widths are multiples of {multiple}. "
-            if (multiple := settings.budget.multiple_of or 1) > 1
-            else ""
-        )
+        + (f"Matched widths are multiples of {multiple}. " if multiple > 1 else "")
         + "Percentages are the excess over the model as written.",
-        f"Data: {data.source} ({data.task}); {data.sizes}.{_passes(manifest)}",
-        *_design(manifest),
+        *_matched_time(manifest),
+    ]
+    cost = [
         runs,
         "The whole study takes at least {}, and at most {}.".format(*map(_cost, extents(manifest, manifest.arms))),
+        estimate_text(outlook.estimate),
         *(f"Warning: {warning}" for warning in manifest.warnings),
     ]
     tables = [as_text(_table(title, arms), width) for title, arms in groups.items()]
-    tables += [as_text(table, width) for table in _ladder_tables(manifest, rungs)]
-    return "\n\n".join([*tables, "\n".join(paragraph(text, width, "  ") for text in paragraphs)])
+    tables += [as_text(table, width) for table in _ladder_tables(manifest, outlook.estimate.rungs)]
+    blocks = matching, [choice.line for choice in choices(outlook.resolved)], cost
+    return "\n\n".join([*tables, *("\n".join(paragraph(text, width, "  ") for text in block) for block in blocks)])
+
+
+def estimate_text(estimate: TimeEstimate, test: bool | None = None) -> str:
+    """Say how long the rest of a study may take.
+
+    Args:
+        estimate: The time that is left.
+        test: Whether the command looks at the test set. None describes both commands, as `plan` does.
+    """
+    cores = f" with {numbers.count(estimate.cores, 'core')}" if estimate.cores else ""
+    untested, most = estimate.most_seconds_without_test, estimate.most_seconds
+    span = _span(estimate.least_seconds, most if test else untested)
+    text = f"Estimated time on this machine ({estimate.device}{cores}): {span}"
+    if test is not True and numbers.duration(most) != numbers.duration(untested):
+        text += f", and up to {numbers.duration(most)} with --test"
+    if estimate.untimed:
+        models = listing(estimate.untimed)
+        return f"{text}. That is rough, because {models} could not be timed here, and only FLOPs were counted."
+    return f"{text}."
 
 
 def _first_trials(arm: Arm) -> int:
@@ -65,17 +89,7 @@ def _first_trials(arm: Arm) -> int:
     return sum(not trial.spare for trial in arm.trials)
 
 
-def _design(manifest: Manifest) -> Iterator[str]:
-    """Say how many seeds and trials each arm gets, and what may be added."""
-    settings, tune = manifest.settings, manifest.settings.tune
-    counts = listing(map(str, settings.seed_counts), "or")
-    seeds = f"{counts} reported seeds" + ", as many as settle it" * (len(settings.seed_counts) > 1)
-    tuning = f"{tune.trial_count} trials on {len(tune.seeds)} tuning seeds" if tune.trial_count else "no tuning"
-    yield f"Each arm: {seeds}, and {tuning}" + ", unless its rung says otherwise" * bool(settings.ladder) + "."
-    if tune.trial_count and (tune.extend or len(tune.seed_counts) > 1):
-        wider = [f"{numbers.count(tune.extend, 'rate')} beyond each end of the grid"] * bool(tune.extend)
-        longer = [f"{tune.max_seeds} tuning seeds for the leading trials"] * (len(tune.seed_counts) > 1)
-        yield f"Tuning may take up to {listing([*wider, *longer])}, for all arms alike."
+def _matched_time(manifest: Manifest) -> Iterator[str]:
     if any(arm.timing == "pending" for arm in manifest.arms):
         yield "Time is matched: `run` will set the steps above to those that fit the first baseline's time."
     elif any(arm.timing for arm in manifest.arms):
@@ -101,8 +115,8 @@ def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
         "peak_bytes": cost.peak_bytes,
         "runs_least": least.runs,
         "runs_most": most.runs,
-        "seconds_least": least.steps * cost.seconds_per_step,
-        "seconds_most": most.steps * cost.seconds_per_step,
+        "seconds_least": cost.least_seconds,
+        "seconds_most": cost.most_seconds,
         "measured": cost.measured,
     }
 
@@ -120,11 +134,7 @@ def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Ta
             Column("runs", "{runs_least:,} to {runs_most:,}".format_map),
             Column("time", lambda rung: _span(rung["seconds_least"], rung["seconds_most"])),
         ]
-        total = _span(*(sum(rung[f"seconds_{end}"] for rung in found) for end in ("least", "most")))
-        notes = [
-            f"Sizes and memory are those of one run. All rungs take about {total} on {rungs[0].device}, by a few steps "
-            "of each rung's first arm, without compiling and without what the folder holds already."
-        ]
+        notes = ["Sizes and memory are those of one run. Runs and estimated times are those of a new folder."]
         if not all(rung["measured"] for rung in found):
             notes.append(
                 "\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound."
@@ -134,13 +144,8 @@ def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Ta
 
 
 def _span(least: float, most: float) -> str:
-    return " to ".join(dict.fromkeys(map(numbers.duration, (least, most))))
-
-
-def _passes(manifest: Manifest) -> str:
-    counts = sorted(arm.passes for arm in manifest.arms if arm.passes)
-    ends = dict.fromkeys(numbers.figure(count) for count in (*counts[:1], *counts[-1:]))
-    return f" A run makes {' to '.join(ends)} passes over the training split." if counts else ""
+    low, high = map(numbers.duration, (least, most))
+    return f"about {low}" if low == high else f"{low} to {high}"
 
 
 def _table(title: str, arms: list[Arm]) -> Table:

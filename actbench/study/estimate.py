@@ -1,0 +1,333 @@
+"""Estimates the wall time that is left of a study on this machine, from a few timed steps of its programs.
+
+There are three parts. `work_left` bounds the runs that each arm still needs. `Estimator` times as many programs as is
+cheap, and gives the others a pace in proportion to their FLOPs. `Estimator.seconds` then adds up any amount of work.
+"""
+
+import contextlib
+import math
+import operator
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
+
+from actbench import activity
+from actbench.analysis.extents import extents
+from actbench.analysis.scores import grouped
+from actbench.records import Arm, Manifest
+from actbench.records.study import RungCost, TimeEstimate
+from actbench.runtime import fixed_settings
+from actbench.store import StudyFolder
+from actbench.study.arms import PlannedArm
+from actbench.study.backlog import Backlog
+from actbench.study.data_use import validation_batches
+from actbench.study.plan import Plan
+from actbench.study.profiling import is_profiled
+from actbench.training import cost, pace, packing, probes
+from actbench.training.evaluation import evaluation_batch_size, statistics_examples
+from actbench.training.pace import Pace
+from actbench.training.program import Program
+from actbench.training.programs import Programs
+from actbench.training.workload import Job
+
+_TIMING_SHARE, _TIMING_SECONDS = 0.01, (2.0, 30.0)
+"""A further program is timed while timing has taken under this share of the least time, kept within these seconds."""
+_FURTHEST_SCALING = 16
+"""A timed pace is scaled up by at most this factor. A far smaller model's step is mostly overhead, and tells little."""
+
+# These were measured on an AMD EPYC, with scripts/benchmarks/estimates.py. They matter only where runs are short.
+_SECONDS_PER_VALIDATION = 0.0004
+"""Python's part of one validation and of the chunk of steps before it."""
+_SECONDS_PER_RECORD = 0.003
+"""Writing a run's record or its test scores, and reading them for each decision."""
+_SECONDS_TO_REPORT = 1.0
+_USUAL_STARTUP_SECONDS = 5.0
+"""A longer start may have filled the cache, as tokenising does, so that the next command does not repeat it."""
+_COMPILING_WITH_PROBES = 1.3
+"""The time to compile an arm's programs with its probes, over that without them."""
+_MOST_COMPILING_AT_ONCE = 4
+"""One arm's compilations keep two cores busy. Tracing holds Python's lock, so more cores soon stop helping."""
+
+
+@dataclass(frozen=True)
+class ArmWork:
+    """The work that one arm needs."""
+
+    runs: int = 0
+    reported: int = 0
+    """How many of the runs are probed."""
+    tested: int = 0
+    """The number of runs to score on the test split."""
+    rounds: int = 0
+    """How many times in turn the driver hands out runs, and waits for all of them before it knows the next."""
+    saved_packs: float = 0.0
+    """The training that checkpoints hold, in units of a whole pack's."""
+
+    def __add__(self, other: "ArmWork") -> "ArmWork":
+        return ArmWork(*map(operator.add, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class Work:
+    """The work that a study needs."""
+
+    arms: Sequence[ArmWork]
+    """That of each arm, in the manifest's order."""
+    profile_series: int = 0
+    """How many series of rounds the profile takes."""
+
+
+class Bounds(NamedTuple):
+    least: Work
+    most_without_test: Work
+    most: Work
+
+
+def work_left(plan: Plan, folder: StudyFolder, left: Backlog) -> Bounds:
+    """Bound the work that the folder lacks."""
+    manifest, state = plan.manifest, left.state
+    known, due = (grouped(runs, lambda run: id(run.arm)) for runs in (state.runs, left.due))
+    has_looked = state.shown_look is not None and not state.progress.untested
+    arms = []
+    for arm in manifest.arms:
+        own, lacking = known.get(id(arm), []), {run.id for run in due.get(id(arm), [])}
+        least, untested, look = _new_work(manifest, arm)
+        if state.tunings[arm.group_key].finished and arm.timing != "pending":
+            least = untested = replace(least, runs=len(lacking))
+        else:
+            held = len({run.id for run in own} - lacking)
+            least, untested = (replace(each, runs=max(len(lacking), each.runs - held)) for each in (least, untested))
+        # A look that was interrupted has added seeds already.
+        added = max(0, len({run.seed for run in own if run.stage != "tune"}) - manifest.seed_counts(arm)[0])
+        most = untested if has_looked else untested + replace(look, runs=max(0, look.runs - added))
+        saved = _saved_steps(folder, lacking) / arm.steps
+        arms.append([replace(each, saved_packs=saved) for each in (least, untested, most)])
+    profiles = manifest.settings.profile.enabled and not is_profiled(plan, folder)
+    longest = cost.MOST_SERIES if manifest.settings.decision.max_time_ratio else 1
+    bounds = zip(zip(*arms, strict=True), (1, longest, longest), strict=True)
+    return Bounds(*(Work(each, profiles * series) for each, series in bounds))
+
+
+def _new_work(manifest: Manifest, arm: Arm) -> tuple[ArmWork, ArmWork, ArmWork]:
+    """Return an arm's least and most work in a new folder, and then the most that the test look adds to it."""
+    tune, counts = manifest.settings.tune, manifest.seed_counts(arm)
+    least, most = extents(manifest, [arm], test=False)
+    further = extents(manifest, [arm])[1].runs - most.runs
+    reported = counts[0] * (2 if arm.trials else 1)
+    # Each end of the grid may grow alone, and each count of tuning seeds is followed by its winner's runs.
+    rounds = 2 * (tune.extend + len(tune.seed_counts)) if arm.trials else 1
+    tested = reported + further if manifest.data.test_fingerprint else 0
+    return (
+        ArmWork(least.runs, counts[0], rounds=1),
+        ArmWork(most.runs, reported, rounds=rounds),
+        ArmWork(further, further, tested, rounds=len(counts) - 1),
+    )
+
+
+def _saved_steps(folder: StudyFolder, run_ids: set[str]) -> int:
+    """Return the steps that the latest checkpoints of these runs' packs hold together."""
+    saved = (name.partition("/") for name in folder.saved_steps(run_ids)) if run_ids else ()
+    return sum(max(int(step) for _, _, step in pack) for pack in grouped(saved, lambda parts: parts[0]).values())
+
+
+@dataclass(eq=False)
+class _Subject:
+    """An arm, with the program of its swap stage, which stands for all its runs."""
+
+    arm: Arm
+    program: Program
+    job: Job
+    programs: int
+    """The number of programs that the arm's trials compile."""
+    test_examples: int
+    side_by_side: int = 1
+    """The number of packs that have a core, or a share of the device, at the same time."""
+    timed: Pace | None = None
+
+
+class Estimator:
+    """Turns an amount of work into seconds on this machine.
+
+    Args:
+        plan: The study's plan.
+        programs: The study's programs. Training compiles none again that was timed here.
+    """
+
+    def __init__(self, plan: Plan, programs: Programs) -> None:
+        self._manifest, self._target = plan.manifest, plan.target
+        self._subjects = [_subject(arm, programs) for arm in plan.arms]
+        settings = plan.manifest.settings
+        for rung in grouped(self._subjects, lambda subject: subject.arm.rung).values():
+            packed = [(each.program.workload, (each.program.stack_size, each.program.devices)) for each in rung]
+            packs = sum(math.ceil(settings.runs_per_arm / each.program.lanes) for each in rung)
+            cores = plan.target.cores if plan.target.is_cpu else packs
+            for subject in rung:
+                subject.side_by_side = min(packing.workers(packed, settings.execution, plan.target), packs, cores)
+
+    @fixed_settings()
+    def time_programs(self, bounds: Bounds) -> None:
+        """Time the first arm of each comparison group, and then the other arms, the dearest first, while that is cheap.
+
+        The first arm on each rung of a ladder is always timed if it can be, since the plan shows each rung's cost.
+        """
+        began, firsts = time.perf_counter(), self._firsts()
+        is_busy = {
+            subject: bool(work.runs or work.tested or bounds.most.profile_series)
+            for subject, work in zip(self._subjects, bounds.most.arms, strict=True)
+        }
+        for subject in sorted(is_busy, key=lambda s: (s not in firsts, -pace.effort(s.program) * s.arm.steps)):
+            if not (subject.arm.rung and subject in firsts):
+                if not is_busy[subject]:
+                    continue
+                if any(other.timed for other in self._subjects):
+                    allowed = _TIMING_SHARE * self.seconds(bounds.least).total()
+                    if time.perf_counter() - began > min(max(allowed, _TIMING_SECONDS[0]), _TIMING_SECONDS[1]):
+                        return
+            # An estimate must not stop a study. Training meets the same error, and reports it.
+            with contextlib.suppress(Exception), activity.doing("timing a few steps"):
+                if pace.can_time(subject.program):
+                    subject.timed = pace.measure(subject.program, subject.job, subject.side_by_side)
+
+    @fixed_settings()
+    def estimate(self, bounds: Bounds, startup: float = 0.0) -> TimeEstimate:
+        """Return the time of the least and the most work. `startup` is the time to import JAX and to plan."""
+        least = self.seconds(bounds.least).total() + min(startup, _USUAL_STARTUP_SECONDS)
+        untested, most = (self.seconds(work, afresh=True).total() + startup for work in bounds[1:])
+        untimed = (
+            subject.arm.setting
+            for subject, work in zip(self._subjects, bounds.most.arms, strict=True)
+            if work.runs and not self._nearest_timed(subject)
+        )
+        return TimeEstimate(
+            least_seconds=least,
+            most_seconds_without_test=untested,
+            most_seconds=most,
+            device=self._target.name,
+            cores=self._target.cores if self._target.is_cpu else None,
+            untimed=tuple(dict.fromkeys(untimed)),
+            rungs=tuple(self._rung_cost(subject) for subject in self._firsts() if subject.arm.rung),
+        )
+
+    def seconds(self, work: Work, afresh: bool = False) -> Counter[str]:
+        """Return the wall seconds of this work, by its parts. With `afresh`, the cache has no compiled program."""
+        parts = self._of_arms(work.arms, afresh, bool(work.profile_series))
+        for subjects, series in (
+            (self._subjects, work.profile_series),
+            ([subject for subject in self._subjects if subject.arm.timing == "pending"], cost.MOST_SERIES),
+        ):
+            for subject in {subject.arm.cost_key: subject for subject in subjects if series}.values():
+                each, batch = self._pace(subject), subject.program.workload.train.batch_size
+                alone = (subject.side_by_side * part for part in (each.start, each.step, each.example * batch))
+                parts["profile"] += cost.measuring_seconds(self._target, *alone, series=series)
+        parts["report"] += _SECONDS_TO_REPORT
+        return parts
+
+    def _of_arms(self, arms: Sequence[ArmWork], afresh: bool, profiles: bool = False) -> Counter[str]:
+        """Return the seconds to compile, train and test. A ladder's rungs train one after the other."""
+        parts: Counter[str] = Counter()
+        compiling = []
+        for rung in grouped(zip(self._subjects, arms, strict=True), lambda pair: pair[0].arm.rung).values():
+            shared, in_python, longest = Counter[str](), 0.0, 0.0
+            for subject, work in rung:
+                lanes, rounds = subject.program.lanes, min(work.rounds, work.runs)
+                # A stack is padded, so each round takes a whole one.
+                packs = max(math.ceil(work.runs / lanes), rounds)
+                of_pack, validations = self._of_pack(subject)
+                host = packs * validations * _SECONDS_PER_VALIDATION + work.runs * _SECONDS_PER_RECORD
+                shared.update({name: max(0, packs - work.saved_packs) * each for name, each in of_pack.items()})
+                shared["probes"] += min(packs, math.ceil(work.reported / lanes)) * self._probing(subject)
+                shared["records"] += host / subject.side_by_side
+                in_python += host
+                waits = max(0, rounds - work.saved_packs)
+                longest = max(longest, waits * subject.side_by_side * sum(of_pack.values()))
+                parts["test"] += self._testing(subject, work.tested)
+                each = self._pace(subject)
+                programs = subject.programs if work.runs else bool(work.tested or profiles)
+                # Matched time changes an arm's steps, which are a constant of its program.
+                programs += subject.arm.timing == "pending"
+                compiling += [each.compiling_afresh if afresh else each.compiling] * programs
+            parts.update(shared)
+            # More cores help neither Python's part nor a round that has too few runs for them.
+            parts["idle"] += max(0.0, max(in_python, longest) - shared.total())
+        at_once = min(max(1, self._target.cores // 2), _MOST_COMPILING_AT_ONCE)
+        with_probes = _COMPILING_WITH_PROBES if self._manifest.settings.probes.enabled else 1
+        parts["compiling"] += with_probes * max(max(compiling, default=0), sum(compiling) / at_once)
+        return parts
+
+    def _of_pack(self, subject: _Subject) -> tuple[dict[str, float], int]:
+        """Return the seconds for which one pack takes up the machine, and the number of its validations."""
+        workload, each = subject.program.workload, self._pace(subject)
+        train, steps = workload.train, subject.arm.steps
+        if subject.arm.timing == "pending":
+            first = self._manifest.baselines(self._manifest.groups()[subject.arm.group_key])[0]
+            steps *= self._pace(next(other for other in self._subjects if other.arm is first)).step / each.step
+        validations = 1 + math.ceil(train.steps / train.eval_interval)
+        # A split that is smaller than a batch is padded. The sample of training examples is scored first and last.
+        validated = max(validation_batches(workload) * train.batch_size, validations * evaluation_batch_size(workload))
+        examples = validated * bool(workload.data.val) + 2 * len(workload.data.sample)
+        examples += (validations + 1) * statistics_examples(workload)
+        return {"training": each.start + steps * each.step, "evaluation": examples * each.example}, validations
+
+    def _probing(self, subject: _Subject) -> float:
+        if not self._manifest.settings.probes.enabled:
+            return 0.0
+        workload, each = subject.program.workload, self._pace(subject)
+        most = probes.MOST_WINDOWS if workload.data.task.name == "language" else probes.MOST_EXAMPLES
+        # The first and last weights get a backward pass, and the selected ones three forward passes.
+        backward = 2 * len(workload.data.sample) / workload.train.batch_size * each.step
+        return each.start + backward + 3 * min(most, len(workload.data.val or ())) * each.example
+
+    def _testing(self, subject: _Subject, runs: int) -> float:
+        scoring = math.ceil(runs / subject.program.lanes) * subject.test_examples * self._pace(subject).example
+        return scoring + runs * _SECONDS_PER_RECORD
+
+    def _pace(self, subject: _Subject) -> Pace:
+        if nearest := self._nearest_timed(subject):
+            assert nearest.timed
+            return nearest.timed.scaled(nearest.program, subject.program)
+        known = next((other.timed for other in self._subjects if other.timed), Pace(0, 0))
+        by_flops = pace.by_flops(subject.program)
+        return replace(by_flops, compiling=known.compiling, compiling_afresh=known.compiling_afresh)
+
+    def _nearest_timed(self, subject: _Subject) -> _Subject | None:
+        """Return the timed arm that tells the most about this one: itself, one of its group, or one of its size."""
+
+        def factor(other: _Subject) -> float:
+            return pace.effort(subject.program) / pace.effort(other.program)
+
+        def distance(other: _Subject) -> tuple[bool, bool, float]:
+            return other is not subject, other.arm.group_key != subject.arm.group_key, abs(math.log(factor(other)))
+
+        timed = (other for other in self._subjects if other.timed and factor(other) <= _FURTHEST_SCALING)
+        return min(timed, key=distance, default=None)
+
+    def _firsts(self) -> list[_Subject]:
+        return [group[0] for group in grouped(self._subjects, lambda subject: subject.arm.group_key).values()]
+
+    def _rung_cost(self, first: _Subject) -> RungCost:
+        key, program = first.arm.group_key, first.program
+        idle = (ArmWork(),) * 3
+        works = [_new_work(self._manifest, arm) if arm.group_key == key else idle for arm in self._manifest.arms]
+        least = self._of_arms([least for least, _, _ in works], afresh=False).total()
+        most = self._of_arms([most + look for _, most, look in works], afresh=True).total()
+        reserved = first.timed and cost.step_bytes(program, first.job)
+        lanes = max(1, program.lanes // program.devices)
+        peak = reserved // lanes if reserved else packing.most_bytes(program.workload)
+        return RungCost(
+            group_key=key, least_seconds=least, most_seconds=most, peak_bytes=peak, measured=bool(first.timed)
+        )
+
+
+def _subject(arm: PlannedArm, programs: Programs) -> _Subject:
+    workload, job = arm.job(arm.record.swap, 0)
+    workloads = {workload, *(arm.job(trial, 0)[0] for trial in arm.record.trials if not trial.spare)}
+    return _Subject(arm.record, programs.of(workload), job, len(workloads), len(arm.dataset.test or ()))
+
+
+def time_left(plan: Plan, folder: StudyFolder, left: Backlog, programs: Programs, startup: float = 0.0) -> TimeEstimate:
+    """Time a few steps, and estimate the rest of the study. Nothing is written into the folder."""
+    bounds, estimator = work_left(plan, folder, left), Estimator(plan, programs)
+    estimator.time_programs(bounds)
+    return estimator.estimate(bounds, startup)
