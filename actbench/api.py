@@ -203,7 +203,7 @@ def _preamble(planned: "Plan", folder: StudyFolder, machines: "Machines", test: 
 
 def _resolved(planned: "Plan") -> Resolved:
     first = planned.arms[0]
-    return Resolved(planned.manifest, first.workload.train, first.dataset.split_note)
+    return Resolved(planned.manifest, first.workload.train, getattr(first.dataset, "split_note", ""))
 
 
 def _planned(source: "Location | ConfigDict", out: Location, overrides: Iterable[str]) -> tuple[StudyFolder, "Plan"]:

@@ -22,11 +22,10 @@ from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
 from actbench.study.backlog import Backlog
-from actbench.study.data_use import validation_batches
 from actbench.study.plan import Plan
 from actbench.study.profiling import is_profiled
 from actbench.training import cost, pace, packing, probes
-from actbench.training.evaluation import evaluation_batch_size, statistics_examples
+from actbench.training.evaluation import evaluation_batch_size, scored_examples, statistics_examples, validated_examples
 from actbench.training.pace import Pace
 from actbench.training.program import Program
 from actbench.training.programs import Programs
@@ -264,9 +263,14 @@ class Estimator:
             first = self._manifest.baselines(self._manifest.groups()[subject.arm.group_key])[0]
             steps *= self._pace(next(other for other in self._subjects if other.arm is first)).step / each.step
         validations = 1 + math.ceil(train.steps / train.eval_interval)
-        # A split that is smaller than a batch is padded. The sample of training examples is scored first and last.
-        validated = max(validation_batches(workload) * train.batch_size, validations * evaluation_batch_size(workload))
-        examples = validated * bool(workload.data.val) + 2 * len(workload.data.sample)
+        size = evaluation_batch_size(workload)
+        # Each pass is padded to whole batches. The sample of training examples is scored first and last.
+        passes = (
+            (validations, validated_examples(workload)),
+            (1, scored_examples(workload)),
+            (2, len(workload.data.sample)),
+        )
+        examples = sum(count * math.ceil(rows / size) * size for count, rows in passes)
         examples += (validations + 1) * statistics_examples(workload)
         return {"training": each.start + steps * each.step, "evaluation": examples * each.example}, validations
 
@@ -277,7 +281,7 @@ class Estimator:
         most = probes.MOST_WINDOWS if workload.data.task.name == "language" else probes.MOST_EXAMPLES
         # The first and last weights get a backward pass, and the selected ones three forward passes.
         backward = 2 * len(workload.data.sample) / workload.train.batch_size * each.step
-        return each.start + backward + 3 * min(most, len(workload.data.val or ())) * each.example
+        return each.start + backward + 3 * min(most, validated_examples(workload)) * each.example
 
     def _testing(self, subject: _Subject, runs: int) -> float:
         scoring = math.ceil(runs / subject.program.lanes) * subject.test_examples * self._pace(subject).example

@@ -195,7 +195,9 @@ def _evaluation(manifest: Manifest, train: TrainSettings) -> _Topic:
     during, last = part(train.eval_examples), part(train.score_examples)
     text = f"every {count(train.eval_interval, 'step')}, on {during}. The {kept} are kept"
     text += "." if last == during else f", and scored on {last}."
-    return "evaluation", text, ("train.eval_every", "train.eval_share", "train.select"), minor
+    written = manifest.settings.train
+    by_share = ["train.eval_share"] * (not (written.eval_every or written.eval_examples))
+    return "evaluation", text, (*by_share, "train.eval_every", "train.select"), minor
 
 
 def _seeds(manifest: Manifest, arm: Arm) -> _Topic:
