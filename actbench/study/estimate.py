@@ -8,7 +8,7 @@ import contextlib
 import math
 import operator
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
@@ -181,7 +181,7 @@ class Estimator:
                 if not is_busy[subject]:
                     continue
                 if any(other.timed for other in self._subjects):
-                    allowed = _TIMING_SHARE * self.seconds(bounds.least).total()
+                    allowed = _TIMING_SHARE * self.seconds(bounds.least)
                     if time.perf_counter() - began > min(max(allowed, _TIMING_SECONDS[0]), _TIMING_SECONDS[1]):
                         return
             # An estimate must not stop a study. Training meets the same error, and reports it.
@@ -192,8 +192,8 @@ class Estimator:
     @fixed_settings()
     def estimate(self, bounds: Bounds, startup: float = 0.0) -> TimeEstimate:
         """Return the time of the least and the most work. `startup` is the time to import JAX and to plan."""
-        least = self.seconds(bounds.least).total() + min(startup, _USUAL_STARTUP_SECONDS)
-        untested, most = (self.seconds(work, afresh=True).total() + startup for work in bounds[1:])
+        least = self.seconds(bounds.least) + min(startup, _USUAL_STARTUP_SECONDS)
+        untested, most = (self.seconds(work, afresh=True) + startup for work in bounds[1:])
         untimed = (
             subject.arm.setting
             for subject, work in zip(self._subjects, bounds.most.arms, strict=True)
@@ -209,56 +209,69 @@ class Estimator:
             rungs=tuple(self._rung_cost(subject) for subject in self._firsts() if subject.arm.rung),
         )
 
-    def seconds(self, work: Work, afresh: bool = False) -> Counter[str]:
-        """Return the wall seconds of this work, by its parts. With `afresh`, the cache has no compiled program."""
-        parts = self._of_arms(work.arms, afresh, bool(work.profile_series))
-        for subjects, series in (
-            (self._subjects, work.profile_series),
-            ([subject for subject in self._subjects if subject.arm.timing == "pending"], cost.MOST_SERIES),
-        ):
-            for subject in {subject.arm.cost_key: subject for subject in subjects if series}.values():
-                each, batch = self._pace(subject), subject.program.workload.train.batch_size
-                alone = (subject.side_by_side * part for part in (each.start, each.step, each.example * batch))
-                parts["profile"] += cost.measuring_seconds(self._target, *alone, series=series)
-        parts["report"] += _SECONDS_TO_REPORT
-        return parts
+    def seconds(self, work: Work, afresh: bool = False) -> float:
+        """Return the wall seconds of this work. With `afresh`, the cache is taken to have no compiled program."""
+        return sum(self.parts(work, afresh).values())
 
-    def _of_arms(self, arms: Sequence[ArmWork], afresh: bool, profiles: bool = False) -> Counter[str]:
+    def parts(self, work: Work, afresh: bool = False) -> dict[str, float]:
+        """Return the same seconds by what they are spent on."""
+        pending = [subject for subject in self._subjects if subject.arm.timing == "pending"]
+        measuring = self._measuring(self._subjects, work.profile_series) + self._measuring(pending, cost.MOST_SERIES)
+        of_arms = self._of_arms(work.arms, afresh, bool(work.profile_series))
+        return {**of_arms, "profile": measuring, "report": _SECONDS_TO_REPORT}
+
+    def _of_arms(self, arms: Sequence[ArmWork], afresh: bool, profiles: bool = False) -> dict[str, float]:
         """Return the seconds to compile, train and test. A ladder's rungs train one after the other."""
-        parts: Counter[str] = Counter()
+        pairs = list(zip(self._subjects, arms, strict=True))
+        parts: dict[str, float] = defaultdict(float)
+        for rung in grouped(pairs, lambda pair: pair[0].arm.rung).values():
+            for name, seconds in self._training(rung).items():
+                parts[name] += seconds
         compiling = []
-        for rung in grouped(zip(self._subjects, arms, strict=True), lambda pair: pair[0].arm.rung).values():
-            shared, in_python, longest = Counter[str](), 0.0, 0.0
-            for subject, work in rung:
-                lanes, rounds = subject.program.lanes, min(work.rounds, work.runs)
-                # A stack is padded, so each round takes a whole one.
-                packs = max(math.ceil(work.runs / lanes), rounds)
-                of_pack, validations = self._of_pack(subject)
-                host = packs * validations * _SECONDS_PER_VALIDATION + work.runs * _SECONDS_PER_RECORD
-                shared.update({name: max(0, packs - work.saved_packs) * each for name, each in of_pack.items()})
-                shared["probes"] += min(packs, math.ceil(work.reported / lanes)) * self._probing(subject)
-                shared["records"] += host / subject.side_by_side
-                in_python += host
-                waits = max(0, rounds - work.saved_packs)
-                longest = max(longest, waits * subject.side_by_side * sum(of_pack.values()))
-                parts["test"] += self._testing(subject, work.tested)
-                each = self._pace(subject)
-                programs = subject.programs if work.runs else bool(work.tested or profiles)
-                # Matched time changes an arm's steps, which are a constant of its program.
-                programs += subject.arm.timing == "pending"
-                compiling += [each.compiling_afresh if afresh else each.compiling] * programs
-            parts.update(shared)
-            # More cores help neither Python's part nor a round that has too few runs for them.
-            parts["idle"] += max(0.0, max(in_python, longest) - shared.total())
+        for subject, work in pairs:
+            each, packs = self._pace(subject), math.ceil(work.tested / subject.program.lanes)
+            parts["test"] += packs * subject.test_examples * each.example + work.tested * _SECONDS_PER_RECORD
+            programs = subject.programs if work.runs else int(bool(work.tested or profiles))
+            # Matched time changes an arm's steps, which are a constant of its program.
+            programs += bool(work.runs) and subject.arm.timing == "pending"
+            compiling += [each.compiling_afresh if afresh else each.compiling] * programs
         at_once = min(max(1, self._target.cores // 2), _MOST_COMPILING_AT_ONCE)
         with_probes = _COMPILING_WITH_PROBES if self._manifest.settings.probes.enabled else 1
-        parts["compiling"] += with_probes * max(max(compiling, default=0), sum(compiling) / at_once)
-        return parts
+        return {**parts, "compiling": with_probes * max([sum(compiling) / at_once, *compiling])}
+
+    def _training(self, together: Sequence[tuple[_Subject, ArmWork]]) -> dict[str, float]:
+        """Return the seconds to train arms that share the machine."""
+        parts: dict[str, float] = defaultdict(float)
+        in_python = longest = 0.0
+        for subject, work in together:
+            lanes, rounds = subject.program.lanes, min(work.rounds, work.runs)
+            packs = max(math.ceil(work.runs / lanes), rounds)  # A stack is padded, so each round takes a whole one.
+            of_pack, validations = self._of_pack(subject)
+            for name, seconds in of_pack.items():
+                parts[name] += max(0, packs - work.saved_packs) * seconds
+            parts["probes"] += min(packs, math.ceil(work.reported / lanes)) * self._probing(subject)
+            host = packs * validations * _SECONDS_PER_VALIDATION + work.runs * _SECONDS_PER_RECORD
+            parts["records"] += host / subject.side_by_side
+            in_python += host
+            longest = max(longest, (rounds - work.saved_packs) * subject.side_by_side * sum(of_pack.values()))
+        # More cores help neither Python's part nor a round that has too few runs for them.
+        return {**parts, "idle": max(0.0, max(in_python, longest) - sum(parts.values()))}
+
+    def _measuring(self, subjects: Sequence[_Subject], series: int) -> float:
+        """Return the seconds to time these arms, each alone, as the profile does."""
+        seconds = 0.0
+        for subject in {subject.arm.cost_key: subject for subject in subjects if series}.values():
+            each, batch = self._pace(subject), subject.program.workload.train.batch_size
+            start, step, forward = (
+                subject.side_by_side * part for part in (each.start, each.step, each.example * batch)
+            )
+            seconds += cost.measuring_seconds(self._target, start, step, forward, series)
+        return seconds
 
     def _of_pack(self, subject: _Subject) -> tuple[dict[str, float], int]:
         """Return the seconds for which one pack takes up the machine, and the number of its validations."""
         workload, each = subject.program.workload, self._pace(subject)
-        train, steps = workload.train, subject.arm.steps
+        train, steps = workload.train, float(subject.arm.steps)
         if subject.arm.timing == "pending":
             first = self._manifest.baselines(self._manifest.groups()[subject.arm.group_key])[0]
             steps *= self._pace(next(other for other in self._subjects if other.arm is first)).step / each.step
@@ -282,10 +295,6 @@ class Estimator:
         # The first and last weights get a backward pass, and the selected ones three forward passes.
         backward = 2 * len(workload.data.sample) / workload.train.batch_size * each.step
         return each.start + backward + 3 * min(most, validated_examples(workload)) * each.example
-
-    def _testing(self, subject: _Subject, runs: int) -> float:
-        scoring = math.ceil(runs / subject.program.lanes) * subject.test_examples * self._pace(subject).example
-        return scoring + runs * _SECONDS_PER_RECORD
 
     def _pace(self, subject: _Subject) -> Pace:
         if nearest := self._nearest_timed(subject):
@@ -314,8 +323,8 @@ class Estimator:
         key, program = first.arm.group_key, first.program
         idle = (ArmWork(),) * 3
         works = [_new_work(self._manifest, arm) if arm.group_key == key else idle for arm in self._manifest.arms]
-        least = self._of_arms([least for least, _, _ in works], afresh=False).total()
-        most = self._of_arms([most + look for _, most, look in works], afresh=True).total()
+        least = sum(self._of_arms([least for least, _, _ in works], afresh=False).values())
+        most = sum(self._of_arms([most + look for _, most, look in works], afresh=True).values())
         reserved = first.timed and cost.step_bytes(program, first.job)
         lanes = max(1, program.lanes // program.devices)
         peak = reserved // lanes if reserved else packing.most_bytes(program.workload)

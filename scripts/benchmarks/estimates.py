@@ -138,7 +138,7 @@ def check(config: str, overrides: list[str]) -> bool:
             reported = len({run.id for run in runs if run.arm is arm and run.stage != "tune"})
             arms.append(ArmWork(len(trained), reported, reported * bool(study.looks), math.ceil(rounds / rungs)))
         timed = max(len(cost.rounds) for cost in study.profile.costs.values()) if study.profile else 0
-        parts = estimator.seconds(Work(arms, math.ceil(timed / ROUNDS)), afresh=True)
+        parts = Counter(estimator.parts(Work(arms, math.ceil(timed / ROUNDS)), afresh=True))
         parts["start-up"] += startup
         findings = json.loads(results.report("json"))["decisions"]
 

@@ -72,7 +72,7 @@ def test_the_bounds_are_the_runs_times_their_steps(small, known_pace):
 def test_evaluation_counts_every_example_that_a_run_scores(small, monkeypatch):
     monkeypatch.setattr(pace, "measure", lambda *_: Pace(step=0.0, example=1.0))
     found, _ = estimator(small, *ONE_ARM, "train.eval_share=None")
-    parts = found.seconds(Work([ArmWork(runs=2, tested=2, rounds=1)]))
+    parts = found.parts(Work([ArmWork(runs=2, tested=2, rounds=1)]))
     # Five validations of 45 examples are each padded to a batch of 96. The 96 training examples are scored twice.
     assert parts["evaluation"] == 2 * (5 * 96 + 2 * 96)
     assert parts["test"] == pytest.approx(2 * 50, rel=0.01)
@@ -81,13 +81,13 @@ def test_evaluation_counts_every_example_that_a_run_scores(small, monkeypatch):
 def test_a_round_with_too_few_runs_leaves_cores_idle(small, known_pace):
     found, _ = estimator(small, *ONE_ARM, "seeds=range(5, 25)", cores=8)
     assert [side_by_side for _, side_by_side in known_pace] == [8]
-    together, in_turn = (found.seconds(Work([ArmWork(16, rounds=rounds)])).total() for rounds in (1, 16))
+    together, in_turn = (found.seconds(Work([ArmWork(16, rounds=rounds)])) for rounds in (1, 16))
     assert (together, in_turn) == pytest.approx((16 * 40 * 100, 8 * 16 * 40 * 100), rel=0.01)
 
 
 def test_a_short_stack_takes_as_long_as_a_full_one(small, known_pace):
     found, _ = estimator(small, *ONE_ARM, "execution.packing=stacked", "execution.stack_size=8")
-    training = [found.seconds(Work([ArmWork(runs, rounds=1)]))["training"] for runs in (1, 8, 9)]
+    training = [found.parts(Work([ArmWork(runs, rounds=1)]))["training"] for runs in (1, 8, 9)]
     assert training == [40 * 100, 40 * 100, 2 * 40 * 100]
 
 
@@ -97,7 +97,7 @@ def test_matched_time_gives_every_arm_the_baselines_time(small, monkeypatch):
         pace, "measure", lambda program, *_: Pace(paces[program.workload.model_config.activation.definition.name], 0.0)
     )
     found, bounds = estimator(small, "tune.learning_rates=", "budget.match=time")
-    assert found.seconds(bounds.least)["training"] == pytest.approx(2 * 2 * 40)
+    assert found.parts(bounds.least)["training"] == pytest.approx(2 * 2 * 40)
 
 
 def test_what_the_folder_holds_is_left_out(small):
