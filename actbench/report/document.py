@@ -201,6 +201,7 @@ class Document:
         return {
             "complete": results.table.is_complete,
             "metric": results.metric.name,
+            "higher_is_better": results.metric.higher_is_better,
             "margin": results.rules.decision.margin,
             "alpha": results.alpha,
             "test_looks": study.look_count if study else None,

@@ -76,7 +76,8 @@ class Figures:
         self._results, self._styles, self._level = results, styles(results), numbers.level(results.alpha)
         self._validation = Axis(f"validation {numbers.metric_name(results.metric.name)}")
         self._paired = (
-            f"Ticks are seeds and the grey band is the margin. Thick bars are the {self._level} interval over seeds"
+            f"To the right of 0 is {wording.positive(results)}, which is better. Ticks are seeds and the grey band is "
+            f"the margin. Thick bars are the {self._level} interval over seeds"
         )
 
     def differences(self, group: ComparisonGroup) -> Figure:

@@ -167,7 +167,7 @@ def _statistics(results: Analysis) -> Iterator[str]:
     family = ["model", *["rung"] * bool(results.written[0].arm.rung), *["stage"] * ("tuning" in results.holds)]
     yield (
         f"Differences in {wording.measure(results)} were paired by seed and given {level}Student's t intervals, "
-        f"with Holm's correction within each {listing(family)}. The margin was {wording.margin(results)}."
+        f"with Holm's correction within each {listing(family)}. The margin was {wording.margin(results, results.written)}."
     )
     if any(found.test.unpaired for decision in results.decisions for found in decision.comparisons):
         yield "Arms that shared no seeds were compared by Welch's test."

@@ -52,10 +52,16 @@ def bounds(score: Estimate | None, sign: str = "+") -> str:
     if score is None or score.low is None or score.high is None:
         return MISSING
     digit = last_digit(score.half_width, score.mean)
-    return " to ".join(
-        rounded(end, digit if round(end, -digit) or not end else math.floor(math.log10(abs(end))), sign)
-        for end in (score.low, score.high)
-    )
+    return " to ".join(_visible(end, digit, sign) for end in (score.low, score.high))
+
+
+def _visible(value: float, digit: int, sign: str = "") -> str:
+    """Format a value down to `digit`, or to its first digit if it would otherwise round to 0."""
+    return rounded(value, digit if round(value, -digit) or not value else _first_digit(value), sign)
+
+
+def _first_digit(value: float) -> int:
+    return math.floor(math.log10(abs(value)))
 
 
 def centre(score: Estimate | None, sign: str = "+") -> str:
@@ -66,6 +72,45 @@ def with_bounds(score: Estimate | None, sign: str = "+") -> str:
     """Format a mean and its interval, such as `+0.010 (+0.004 to +0.016)`."""
     known = score is not None and score.half_width is not None
     return centre(score, sign) + (f" ({bounds(score, sign)})" if known else "")
+
+
+def scores(ours: float, theirs: float, change: Estimate | None = None) -> tuple[str, str]:
+    """Format two scores with at least three significant digits, and with enough to tell them apart.
+
+    Args:
+        ours: One score.
+        theirs: The other.
+        change: Their difference. The scores get as many digits as its interval supports.
+    """
+    digits = [last_digit(change.half_width, change.mean)] if change and change.half_width else []
+    if ours != theirs:
+        digits.append(_first_digit(ours - theirs))
+    first, second = (rounded(value, min([*digits, last_digit(None, value)])) for value in (ours, theirs))
+    return first, second
+
+
+def direction(change: float) -> str:
+    return "higher" if change > 0 else "lower"
+
+
+def shift(change: Estimate) -> str:
+    """Word a difference and its interval with no sign, such as `lower by 0.04 (0.03 to 0.05)`."""
+    size = _visible(abs(change.mean), last_digit(change.half_width, change.mean))
+    text = f"{direction(change.mean)} by {size}" if change.mean else "the same"
+    if change.low is None or change.high is None:
+        return text
+    if change.low == change.high:
+        return f"{text} on every seed"
+    if change.low > 0 or change.high < 0:
+        return f"{text} ({bounds(Estimate(abs(change.mean), *sorted([abs(change.low), abs(change.high)])), '')})"
+    return f"{text} ({extent(change)})"
+
+
+def extent(change: Estimate) -> str:
+    """Word the interval of a difference, such as `from 0.003 lower to 0.010 higher`."""
+    digit = last_digit(change.half_width, change.mean)
+    ends = (f"{_visible(abs(end), digit)} {direction(end)}" if end else "0" for end in (change.low, change.high))
+    return "from {} to {}".format(*ends)
 
 
 def figure(value: float | None, digits: int = 3) -> str:

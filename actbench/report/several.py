@@ -146,7 +146,7 @@ def _table(rows: Sequence[Row]) -> Table:
         Column("figure", "{stage} {split} {metric}".format_map),
         Column("expected", "value", "{:.4g}".format),
         Column("found", "_found", lambda found: numbers.plus_minus(found, "")),
-        Column("off by", "difference", "{:+.2g}".format),
+        Column("off by", "difference", lambda off: f"{abs(off):.2g} {numbers.direction(off)}" if off else "0"),
         Column("within", "tolerance", "{:g}".format),
         Column("agrees", outcome),
     ]

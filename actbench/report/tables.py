@@ -88,7 +88,7 @@ class Tables:
         if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
             key += " Bold is better than every baseline after Holm's correction."
         # Nothing but the user's word gives the direction of scores that were trained elsewhere.
-        direction = f"scores, where {'higher' if results.metric.higher_is_better else 'lower'} is better"
+        direction = f"scores, where {wording.better(results)} is better"
         title = f"{self._measure}, {wording.seeds(group.cells)}" if is_planned else direction
         title += " (incomplete)" * (not results.table.is_complete)
         return tabulate(wording.titled(group, title), rows, columns, [key, *notes])
@@ -149,7 +149,7 @@ class Tables:
             _BASELINE,
             Column("stage", "stage", when=has_stages),
             Column("seeds", "pairs", when=len({row["pairs"] for row in rows}) > 1 and not is_unpaired),
-            Column("difference", "_difference", numbers.centre),
+            Column("improvement", "_difference", numbers.centre),
             Column("over seeds", "_difference", numbers.bounds),
             Column("and examples", "_joint", numbers.bounds, when=any(each.needs_examples for each in found)),
             self._holm,
@@ -159,7 +159,8 @@ class Tables:
         families = {row["stage"]: row["family"] for row in rows}
         has_other_looks = results.split == "test" and results.study is not None and len(results.study.looks) > 1
         note = (
-            f"A positive difference is an improvement. The intervals are {levels}, "
+            f"A positive improvement means {wording.positive(results)} than the baseline's. "
+            + f"The intervals are {levels}, "
             + ("Welch's where arms share no seeds" if is_unpaired else "paired")
             + ", and not adjusted; p is adjusted over "
             + listing(numbers.count(size, f"{stage} " * has_stages + "comparison") for stage, size in families.items())
@@ -313,13 +314,13 @@ class Tables:
             _ACTIVATION,
             Column("as written", "_comparison", lambda each: numbers.plus_minus(results.score(each.baseline))),
             Column("ablated", "_comparison", lambda each: numbers.plus_minus(results.score(each.candidate))),
-            Column("effect", "_difference", numbers.with_bounds),
+            Column("improvement", "_difference", numbers.with_bounds),
             self._holm,
             Column("verdict", "verdict"),
         ]
         overrides = results.study.manifest.settings.ablations.get(name, {}) if results.study else {}
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
-        note = f"{name} sets {changes}. A positive effect is an improvement, paired by seed."
+        note = f"{name} sets {changes}. A positive improvement means {wording.positive(results)} with it, paired by seed."
         title = wording.titled(group, f"effect on {group.stage} {self._measure}")
         return tabulate(title, [row for each in found for row in self._rows.effects(each)], columns, [note])
 

@@ -38,9 +38,25 @@ def seeds(cells: Iterable[Cell]) -> str:
     return numbers.span((len(cell.seeds) for cell in cells), "seed")
 
 
-def margin(results: Analysis) -> str:
-    value, name = results.rules.decision.margin, numbers.metric_name(results.metric.name)
-    return f"{value} of the baseline's {name}" if isinstance(value, str) else f"{value:g} in {name}"
+def margin(results: Analysis, groups: Iterable[ComparisonGroup]) -> str:
+    """State the margin. One that is a share of the baseline's score is also given in the metric's units."""
+    decision, name = results.rules.decision, numbers.metric_name(results.metric.name)
+    if not isinstance(decision.margin, str):
+        return f"{decision.margin:g} in {name}"
+    scores = (results.score(cell) for group in groups for cell in group.baselines)
+    sizes = sorted(decision.margin_at(score.mean) for score in scores if score)
+    units = " to ".join(dict.fromkeys(numbers.figure(size, 2) for size in sizes[:1] + sizes[-1:]))
+    return f"{decision.margin} of the baseline's {name}" + f" ({units})" * bool(units)
+
+
+def better(results: Analysis) -> str:
+    """Return the direction in which the metric improves."""
+    return "higher" if results.metric.higher_is_better else "lower"
+
+
+def positive(results: Analysis) -> str:
+    """Say what a positive improvement is, such as `a lower loss`."""
+    return f"a {better(results)} {numbers.metric_name(results.metric.name)}"
 
 
 def recipe(point: Mapping[str, object]) -> str:
@@ -84,15 +100,15 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
         listing(sorted({environment.device for environment in results.environments})),
     ]
     compared = "the selected settings" if "tuning" in results.holds else "the table's scores"
-    direction = "" if results.metric.higher_is_better else ", where a fall counts as a positive difference"
-    verdicts = f"Verdicts compare {compared}, with a margin of {margin(results)}{direction}."
-    sentences = [] if group.is_faulty else [verdicts, *_design(results, group)]
+    verdicts = f"Findings compare {compared}, with a margin of {margin(results, [group])}."
+    verdicts += f" {better(results).capitalize()} is better."
+    sentences = [] if group.is_faulty or not group.candidates else [verdicts, *_design(results, group)]
     return " ".join([f"Scope: {', '.join(filter(None, parts))}.", *sentences, looks(results)])
 
 
 def _design(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     if any(cell.arm.matches_time for cell in group.cells):
-        yield f"Each arm took the steps that fit {group.baselines[0].arm.name}'s time, so step time has no limit."
+        yield f"Each arm took the steps that fit {group.baselines[0].arm.name}'s time."
     if len(group.stops) > 1:
         levels = sorted({cell.level for cell in group.cells}, reverse=True)
         yield (
