@@ -1,18 +1,22 @@
 """The warnings of a report: what a reader should know before relying on its findings."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
+from actbench.analysis.comparisons import Comparison
 from actbench.analysis.curves import late_gain
 from actbench.analysis.decisions import time_ratio
+from actbench.analysis.paired import ROUNDING
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.state import StudyState
 from actbench.analysis.tuning import beats
-from actbench.config.recipe import open_ends
 from actbench.records import GroupKey
 
 _MOST_NAMED = 6
+_LATE_SHARE = 0.1
+"""An arm that learns more than this share of its lead over a constant in the last fifth is far from trained."""
 
 
 def cautions(results: Analysis) -> tuple[str, ...]:
@@ -106,41 +110,66 @@ def _looks(state: StudyState) -> Iterator[str]:
 
 
 def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    constant = results.table.constant.get("val")
-    best = {cell: cell.selection.ranking[0].score for cell in group.cells if cell.selection.edge}
-    stuck = [cell for cell, score in best.items() if constant and not beats(results.metric, score, constant)]
-    if stuck:
+    """Name the arms whose best setting is the last one tried. Where the grid has grown already, it has to move."""
+    stuck = [cell for cell in group.cells if cell.selection.edge and cell.selection.is_stuck]
+    if stuck and not any(_unlearned(results, group)):
         yield (
             f"no trial beat the constant predictor for {_some(cell.arm.name for cell in stuck)}, so the chosen rate, "
             "on the grid's edge, is arbitrary."
         )
+    has_grown = any(score.trial.spare for cell in group.cells for score in cell.selection.ranking)
     for end, wanted in (("lowest", "lower"), ("highest", "higher"), ("only", "lower and higher")):
-        names = [cell.arm.name for cell in group.cells if cell.selection.edge == end and cell not in stuck]
-        if names:
+        if cells := [cell for cell in group.cells if cell.selection.edge == end and cell not in stuck]:
+            rate = cells[0].selection.ranking[0].trial.learning_rate
             yield (
-                f"the best learning rate is on the grid's edge, the {end} one tried, for {_some(names)}. "
-                f"Add {wanted} rates to tune.learning_rates, or raise tune.extend."
+                f"the best learning rate is on the grid's edge, the {end} one tried, for "
+                f"{_some(cell.arm.name for cell in cells)}"
+            ) + (
+                f", even though the grid was extended. Centre tune.learning_rates on {rate:.3g}."
+                if has_grown
+                else f". Add {wanted} rates to tune.learning_rates, or raise tune.extend."
             )
     if names := [cell.arm.name for cell in group.cells if cell.no_valid_setting]:
         yield f"every trial diverged for {_some(names)}, so there is no valid setting."
 
 
 def _recipe_ends(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    chosen = {cell.arm.name: cell.selection.winner.recipe for cell in group.cells if cell.selection.winner}
-    for key, side, value in open_ends(results.study.manifest.settings.tune.recipe) if results.study else ():
-        if names := [name for name, recipe in chosen.items() if recipe.get(key) == value]:
-            yield (
-                f"the best {key} is the {side} of its range, {value}, for {_some(names)}. A better one may lie "
-                "beyond it, so consider a wider range in tune.recipe."
-            )
+    ends = [
+        (key, side, winner.recipe[key], cell)
+        for cell in group.cells
+        if (winner := cell.selection.winner)
+        for key, side in cell.selection.range_ends
+    ]
+    for (key, side, value), found in grouped(ends, lambda end: end[:3]).items():
+        has_grown = any(score.trial.widens == key for score in found[0][3].selection.ranking)
+        yield f"the best {key} is the {side} of its range, {value}, for {_some(end[3].arm.name for end in found)}. " + (
+            f"A better one may lie beyond it, though the range was widened. Centre it on {value} in tune.recipe."
+            if has_grown
+            else "A better one may lie beyond it, so consider a wider range in tune.recipe."
+        )
 
 
 def _improving(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
-    margin = results.margin(group)
-    if names := [cell.arm.name for cell in group.cells if (late_gain(cell, results.metric) or 0) > margin]:
+    """Name the arms whose late gain could change the findings of a longer study.
+
+    Under a decaying rate every arm gains a little to the end. That matters only if an arm gains more than one that it
+    is compared with, or if the gain is a large part of all that it learned.
+    """
+    metric, margin, constant = results.metric, results.margin(group), results.table.constant.get("val")
+    gains = {cell: max(0.0, gain) for cell in group.cells if (gain := late_gain(cell, metric)) is not None}
+    means = {cell: metric.sign * score.mean for cell in gains if (score := cell.estimate("val"))}
+
+    def matters(cell: Cell) -> bool:
+        learned = means[cell] - metric.sign * constant.metrics[metric.name] if constant else math.inf
+        rivals = [other for other in (group.candidates if cell.arm.baseline else group.baselines) if other in means]
+        # Twice the last fifth's gain is taken as what a longer run could still add.
+        catches_up = (gains[cell] - gains[other] > max(margin, abs(means[other] - means[cell]) / 2) for other in rivals)
+        return gains[cell] > margin and (gains[cell] > _LATE_SHARE * learned or any(catches_up))
+
+    if names := [cell.arm.name for cell in means if matters(cell)]:
         yield (
-            f"validation was still improving at the end for {_some(names)}: it gained more than the margin "
-            "in the last fifth of training. More steps may change the order."
+            f"validation was still improving at the end for {_some(names)}: the gain in the last fifth of training "
+            "was large enough that more steps may change the findings."
         )
 
 
@@ -189,12 +218,15 @@ def _no_variance(results: Analysis) -> Iterator[str]:
     names = [
         f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
         for comparison in results.comparisons
-        if comparison.split == results.split
-        and len(comparison.differences) > 1
-        and len({round(value, 12) for value in comparison.differences.values()}) == 1
+        if comparison.split == results.split and len(comparison.differences) > 1 and _is_constant(comparison)
     ]
     if names:
         yield f"The difference is the same on every seed, so its interval says little, for {_some(names)}."
+
+
+def _is_constant(comparison: Comparison) -> bool:
+    differences, scores = comparison.differences.values(), comparison.baseline.values(comparison.split).values()
+    return max(differences) - min(differences) <= 10 * ROUNDING * max(map(abs, [*scores, *differences]))
 
 
 def _environments(results: Analysis) -> Iterator[str]:

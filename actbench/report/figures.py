@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from actbench.analysis import curves
+from actbench.analysis.checks import outcome
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.ladder import Ladder, Scaling
 from actbench.analysis.paired import Estimate, estimate
@@ -85,10 +87,10 @@ class Figures:
         charts: list[Chart] = []
         for baseline in (cell.arm.name for cell in group.baselines):
             own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
-            charts += self._forests(f"differences-{baseline}", f"Against {baseline}", group, own)
+            charts += self._forests(f"differences-{baseline}", f"Against {baseline}", group, own, outcome)
         thin = ", and thin bars the interval over seeds and test examples" * any(each.needs_examples for each in found)
         charts.sort(key=lambda chart: chart.name.endswith("-far"))
-        return Figure(group.arm.setting, f"{self._paired}{thin}.", charts)
+        return Figure(group.arm.setting, f"{self._paired}{thin}. Each row's result has faced every check.", charts)
 
     def effects(self, group: ComparisonGroup) -> Figure:
         results = self._results
@@ -98,15 +100,24 @@ class Figures:
             for effect in results.effects
             if effect.split == results.split and effect.candidate in stage.cells
         ]
-        charts = list(self._forests("effects", f"Effect of {group.arm.ablation}", group, own))
+        charts = list(
+            self._forests("effects", f"Effect of {group.arm.ablation}", group, own, attrgetter("test.verdict"))
+        )
         caption = f"Each arm under the ablation, against itself as written. {self._paired}."
         return Figure(group.arm.setting, caption, charts)
 
-    def _forests(self, name: str, title: str, group: ComparisonGroup, found: Sequence[Comparison]) -> Iterator[Forest]:
+    def _forests(
+        self,
+        name: str,
+        title: str,
+        group: ComparisonGroup,
+        found: Sequence[Comparison],
+        verdict: Callable[[Comparison], str],
+    ) -> Iterator[Forest]:
         rows = [
             Interval(
                 activation,
-                f"{comparison.candidate.stage}: " * ("tuning" in self._results.holds) + comparison.test.verdict,
+                f"{comparison.candidate.stage}: " * ("tuning" in self._results.holds) + verdict(comparison),
                 self._styles[activation],
                 list(comparison.differences.values()),
                 comparison.test.estimate,

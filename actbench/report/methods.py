@@ -15,6 +15,8 @@ from actbench.report import numbers, wording
 from actbench.report.numbers import count
 from actbench.report.table import listing
 
+_WARMUPS = {"train.warmup_steps", "train.warmup_fraction"}
+
 
 def methods(results: Analysis) -> str:
     """Describe what was trained and how it was judged. How it was trained is known only if there is a study."""
@@ -41,6 +43,7 @@ def _subject(results: Analysis) -> str:
 
 def _design(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     budget, compared = manifest.settings.budget, [arm for arm in arms if not arm.reference]
+    yield from wording.data_split(results)
     if manifest.data.tokens and (tokenizer := manifest.settings.data.tokenizer):
         yield f"The tokenizer was {tokenizer}{', trained on the training split alone' * tokenizer.startswith('bpe(')}."
     yield from wording.spellings(results)
@@ -72,6 +75,8 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     written = manifest.settings.train
     train = written if written.has_steps else written.model_copy(update={"steps": arms[0].steps})
     warmup = f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""
+    if manifest.settings.tune.recipe.keys() & _WARMUPS:
+        warmup = " after a tuned warm-up"
     wsd = f"a rate that was constant{warmup} and fell linearly in the last {100 * train.decay_fraction:g}% of the steps"
     decay = [f"weight decay {train.weight_decay:g}"] if train.weight_decay else []
     details = [
@@ -88,8 +93,8 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     length += f" ({train.tokens_per_param:g} tokens per parameter)" if train.tokens_per_param else ""
     parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
     yield f"Each run took {length} of batch size {train.batch_size:,}{parts} in {train.dtype}, with {listing(details)}."
-    if manifest.settings.ladder or manifest.settings.tune.recipe:
-        varied = ["the rungs"] * bool(manifest.settings.ladder) + ["tuning"] * bool(manifest.settings.tune.recipe)
+    is_tuned = bool(manifest.settings.tune.recipe.keys() - _WARMUPS)
+    if varied := ["the rungs"] * bool(manifest.settings.ladder) + ["tuning"] * is_tuned:
         yield f"Those settings held except where {listing(varied, 'or')} varied them."
     yield f"We scored the {'weights that did best on validation' if train.select == 'best' else 'last weights'}."
     if train.loss or train.label_smoothing:
@@ -112,13 +117,19 @@ def _optimizer(train: TrainSettings) -> str:
 def _tuning(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     settings = manifest.settings
     swapped = wording.seeds(cell for group in results.written for cell in results.stages(group)[0].cells)
-    yield f"In the swap stage every arm trained at the learning rate {settings.train.learning_rate:g} on {swapped}."
+    swap = f"the learning rate {settings.train.learning_rate:g}"
+    if settings.tune.recipe.keys() & _WARMUPS and settings.train.has_steps and not settings.ladder:
+        swap += f", after {count(settings.train.warmup, 'warm-up step')},"
+    yield f"In the swap stage every arm trained at {swap} on {swapped}."
     selections = [cell.selection for group in results.written for cell in group.cells if cell.selection.ranking]
     planned = [trial for trial in arms[0].trials if not trial.spare]
     tried = [[score.trial for score in found.ranking] for found in selections] or [planned]
     if rates := sorted({trial.learning_rate for trials in tried for trial in trials}):
         varied = [f"{listing(ranges)} of {name}" for name, ranges in settings.tune.knobs.items()]
-        varied += [f"{key.removeprefix('train.')} {_spanned(values)}" for key, values in settings.tune.recipe.items()]
+        for key, values in settings.tune.recipe.items():
+            reached: list[Any] = [trial.recipe[key] for trials in tried for trial in trials if key in trial.recipe]
+            values = [min(reached), max(reached)] if is_range(values) and reached else values
+            varied.append(f"{key.removeprefix('train.')} {_spanned(values)}")
         yield (
             f"Every arm then had {numbers.span(map(len, tried), 'trial')}, with rates from "
             f"{numbers.setting(rates[0])} to {numbers.setting(rates[-1])}"
@@ -128,15 +139,22 @@ def _tuning(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[
         if settings.tune.from_rung_below and settings.ladder:
             yield "Each rung after the first started from the rates and recipes that won on the rung below."
         if settings.tune.extend:
+            widens = settings.tune.revision > 1 and any(map(is_range, settings.tune.recipe.values()))
+            what = "rate, or best value of a range," if widens else "rate"
             yield (
-                "While any arm's best rate was on the grid's edge, all arms got the next rate on that side, up to "
+                f"While any arm's best {what} was on the grid's edge, all arms got the next one on that side, up to "
                 f"{settings.tune.extend} beyond the grid."
             )
         if (most := max((found.seeds for found in selections), default=0)) > len(settings.tune.seeds):
-            yield f"Where luck in tuning blocked a win, each arm's {LEADING_TRIALS} best trials got up to {most} seeds."
+            blocked = "finding" if settings.tune.revision > 1 else "win"
+            yield (
+                f"Where luck in tuning blocked a {blocked}, each arm's {LEADING_TRIALS} best trials got up to {most} "
+                "seeds."
+            )
+        ties = ", with ties going to the lower loss," * (settings.tune.revision > 1 and results.metric.name != "loss")
         yield (
             "The trial with the fewest divergences and then the best mean validation "
-            f"{numbers.metric_name(results.metric.name)} was trained on the "
+            f"{numbers.metric_name(results.metric.name)}{ties} was trained on the "
             f"{'reported seeds' if settings.decision.settle_at else f'{swapped} of the swap stage'}."
         )
     else:
@@ -160,42 +178,49 @@ def _divergence(results: Analysis) -> Iterator[str]:
 
 
 def _statistics(results: Analysis) -> Iterator[str]:
-    if all(group.is_faulty for group in results.written):
+    if all(group.is_faulty or not group.candidates for group in results.written) and not results.effects:
         return
     sequential = list(_sequential(results))
     level = "" if sequential else f"{numbers.level(results.alpha)} "
     family = ["model", *["rung"] * bool(results.written[0].arm.rung), *["stage"] * ("tuning" in results.holds)]
     yield (
         f"Differences in {wording.measure(results)} were paired by seed and given {level}Student's t intervals, "
-        f"with Holm's correction within each {listing(family)}. The margin was {wording.margin(results, results.written)}."
+        f"with Holm's correction within each {listing(family)}. "
+        f"The margin was {wording.margin(results, results.written)}."
     )
     if any(found.test.unpaired for decision in results.decisions for found in decision.comparisons):
         yield "Arms that shared no seeds were compared by Welch's test."
     yield from sequential
     if results.split == "test" and "examples" in results.holds:
-        units = "contiguous blocks of test text" if wording.is_language(results) else "test examples"
-        yield f"A second interval adds the variance from a paired jackknife over {units}."
-    yield f"To win, a candidate had to {_conditions(results)}."
+        unit = results.study.manifest.data.test_unit if results.study else "test examples"
+        if wording.is_language(results) and unit == "test examples":
+            unit = "contiguous blocks of test text"
+        yield f"A second interval adds the variance from a paired jackknife over {unit}."
+    yield from _rules(results)
 
 
-def _conditions(results: Analysis) -> str:
+def _rules(results: Analysis) -> Iterator[str]:
+    """State what each finding needs. A limit on cost is stated only if it was set, and could be checked."""
     decision, cells = results.rules.decision, [cell for group in results.written for cell in group.cells]
-    lead = "be better than every baseline" + " on the test split" * ("looks" in results.holds)
-    if results.holds >= {"tuning", "examples"}:
-        lead += ", by more than luck in seeds, test examples and tuning explains"
+    chances = ["seeds", *["test examples"] * (results.split == "test" and "examples" in results.holds)]
+    chances += ["tuning"] * any(cell.tuning_variance is not None for cell in cells)
+    yield (
+        f"A candidate won if it led every baseline{' on the test split' * ('looks' in results.holds)} and lost if it "
+        "trailed one, each by a mean of at least the margin. It tied if its difference from one was within the margin, "
+        "and was otherwise no better if its lead over one was under the margin. Each claim had to hold beyond chance "
+        f"in {listing(chances)}"
+        + (", and none could rest on a setting at the edge of those tried." if "tuning" in chances else ".")
+    )
+    yield "It was less stable, and could not win, if it diverged more often than a baseline by Fisher's exact test."
     limits, costs = [], [cell.cost for cell in cells if cell.cost]
-    if (
-        decision.max_time_ratio
-        and (costs or "costs" in results.holds)
-        and not any(cell.arm.matches_time for cell in cells)
-    ):
-        by_interval = ", by its whole interval," * any(cost.rounds for cost in costs)
-        limits.append(f"{decision.max_time_ratio:g} times the step time{by_interval}")
+    is_timed = (costs or "costs" in results.holds) and not any(cell.arm.matches_time for cell in cells)
+    if decision.max_time_ratio and is_timed:
+        by_interval = " (by the whole interval)" * any(cost.rounds for cost in costs)
+        limits.append(f"{decision.max_time_ratio:g} times a baseline's step time{by_interval}")
     if decision.max_memory_ratio and "costs" in results.holds:
-        limits.append(f"{decision.max_memory_ratio:g} times the peak memory")
-    if not limits:
-        return f"{lead} and diverge no more often"
-    return f"{lead}, diverge no more often, and take at most {listing(limits).removesuffix(',')}"
+        limits.append(f"{decision.max_memory_ratio:g} times a baseline's peak memory")
+    if limits:
+        yield f"It was too costly if it took more than {listing(limits, 'or')}."
 
 
 def _looks(results: Analysis) -> Iterator[str]:
@@ -217,8 +242,9 @@ def _sequential(results: Analysis) -> Iterator[str]:
     if cells and "looks" in results.holds:
         used = listing(f"{c.arm.name}{f' on {c.arm.rung}' * bool(c.arm.rung)} at {len(c.seeds)}" for c in cells)
         yield (
-            f"A candidate stopped once it won, lost, tied or could not win ({used}), and baselines went on while any "
-            "candidate did. No interim score was shown, and an estimate from an early stop is biased away from 0."
+            f"A candidate stopped at the cap, or once more seeds were unlikely to change its finding ({used}), and "
+            "baselines went on while any candidate did. No interim score was shown, and an estimate from an early stop "
+            "is biased away from 0."
         )
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
+from actbench.analysis.checks import outcome, widened
 from actbench.analysis.comparisons import Comparison, Survival
 from actbench.analysis.curves import arm_figures, measurement, reach, run_figures, site_figures, stability
 from actbench.analysis.decisions import memory_ratio, time_ratio
@@ -21,7 +22,7 @@ from actbench.analysis.scores import Cell, ComparisonGroup, Evidence, ScoredArm,
 from actbench.analysis.scores import Row as RunRow
 from actbench.analysis.tuning import dependence, expected_best, sensitivity
 from actbench.records import Cost, Scores
-from actbench.report import findings, wording
+from actbench.report import findings, sentences, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
@@ -152,13 +153,21 @@ class Rows:
             yield from ({"stage": cell.stage, **_names(cell.arm), **site} for site in site_figures(cell))
 
     def comparisons(self, found: Comparison) -> Iterator[Row]:
-        (row,), joint = self.effects(found), found.joint
+        (row,), joint, widest = self.effects(found), found.joint, widened(found)
+        ours, theirs = sentences.means(found)
         yield row | {
             **_baseline(found.baseline.arm),
             "joint_low": joint and joint.low,
             "joint_high": joint and joint.high,
             "luck": luck(found),
+            "score": ours,
+            "baseline_score": theirs,
+            "widened_low": widest and widest.low,
+            "widened_high": widest and widest.high,
+            "result": outcome(found),
+            "stopped_by": sentences.stopped_by(found),
             "_joint": joint,
+            "_widened": widest,
         }
 
     def effects(self, found: Comparison) -> Iterator[Row]:

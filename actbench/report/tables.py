@@ -6,9 +6,10 @@ from operator import itemgetter, methodcaller
 from typing import Any
 
 from actbench.analysis.across import RESAMPLES, Pooled
-from actbench.analysis.comparisons import Comparison, twin_key
+from actbench.analysis.comparisons import twin_key
 from actbench.analysis.curves import measurements
 from actbench.analysis.ladder import Ladder
+from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.speedups import HOLDS_RULE
 from actbench.analysis.tuning import Dependence, dependence
@@ -86,7 +87,7 @@ class Tables:
         if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
             key += f" Costs are one run's share of a stack of {lanes}."
         if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
-            key += " Bold is better than every baseline after Holm's correction."
+            key += " Bold is better than every baseline after every check."
         # Nothing but the user's word gives the direction of scores that were trained elsewhere.
         direction = f"scores, where {wording.better(results)} is better"
         title = f"{self._measure}, {wording.seeds(group.cells)}" if is_planned else direction
@@ -152,8 +153,9 @@ class Tables:
             Column("improvement", "_difference", numbers.centre),
             Column("over seeds", "_difference", numbers.bounds),
             Column("and examples", "_joint", numbers.bounds, when=any(each.needs_examples for each in found)),
+            Column("and tuning", _with_tuning, numbers.bounds, when=group.stage == "tuned" and has_stages),
             self._holm,
-            Column("verdict", "_comparison", _verdict),
+            Column("result", _result),
         ]
         levels = listing(dict.fromkeys(numbers.level(row["level"]) for row in rows), "or")
         families = {row["stage"]: row["family"] for row in rows}
@@ -166,9 +168,15 @@ class Tables:
             + listing(numbers.count(size, f"{stage} " * has_stages + "comparison") for stage, size in families.items())
             + ", those of other looks included" * has_other_looks
             + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
-            + ". In brackets are the fresh seeds that would settle an inconclusive comparison."
+            + "."
         )
-        return tabulate(wording.titled(group, f"differences in {self._measure}"), rows, columns, [note], 2 + has_stages)
+        results_note = (
+            "A result has faced every check, and in brackets is the one that stopped what the interval over seeds "
+            f"suggests. A finding rests on the {f'{group.stage} ' * has_stages}rows: a win needs better against every "
+            "baseline, and one baseline is enough for the others. Divergence and limits on cost are checked apart."
+        )
+        title = wording.titled(group, f"differences in {self._measure}")
+        return tabulate(title, rows, columns, [note, results_note], 2 + has_stages)
 
     def recipes(self, group: ComparisonGroup) -> Table:
         """Show whether the ranking depends on the recipe, if tuning tried several."""
@@ -320,7 +328,9 @@ class Tables:
         ]
         overrides = results.study.manifest.settings.ablations.get(name, {}) if results.study else {}
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
-        note = f"{name} sets {changes}. A positive improvement means {wording.positive(results)} with it, paired by seed."
+        note = (
+            f"{name} sets {changes}. A positive improvement means {wording.positive(results)} with it, paired by seed."
+        )
         title = wording.titled(group, f"effect on {group.stage} {self._measure}")
         return tabulate(title, [row for each in found for row in self._rows.effects(each)], columns, [note])
 
@@ -343,6 +353,7 @@ class Tables:
             for found in results.decisions_of(group)
             if (before := written.get(twin_key(found.cell)))
         ]
+        notes += ["A verdict is the test over seeds alone, and a finding has faced every check."] * bool(notes)
         if notes and group.changes:
             notes.append(f"Since a look at the test set, {'; '.join(group.changes)}.")
         return tabulate(wording.titled(group, "do the verdicts survive?"), rows, columns, notes, labels=2)
@@ -447,7 +458,8 @@ def pooled(found: Pooled) -> Table:
     }
     notes = [
         f"Rank 1 is best. IQM is the interquartile mean of scores scaled so that a constant predictor is 0 and "
-        f"{found.baselines[0]} is 1. P is the chance that a run beats one of the baseline's. In brackets are "
+        f"{found.baselines[0]} is 1, so higher is better. P is the chance that a run beats one of the baseline's. "
+        "In brackets are "
         f"{numbers.level(found.alpha)} intervals from {RESAMPLES:,} resamples of each task's seeds, not adjusted. "
         f"They hold for these tasks only: {listing(found.tasks)}.",
         *(f"{caveat}: {listing(names)}." for caveat, names in caveats.items() if names),
@@ -473,13 +485,15 @@ def _quartiles(cost: Cost) -> str:
     return f"{median} ({low}–{high})"
 
 
-def _verdict(comparison: Comparison) -> str:
-    test = comparison.test
-    if test.pairs < comparison.planned_pairs:
-        return f"{test.verdict} ({numbers.count(test.pairs, 'pair')} so far)"
-    if test.verdict == "inconclusive" and (seeds := wording.settling([comparison])):
-        return f"inconclusive ({seeds})"
-    return Strong(test.verdict) if comparison.supported else test.verdict
+def _with_tuning(row: Mapping[str, Any]) -> Estimate | None:
+    return row["_widened"] if row["stage"] == "tuned" else None
+
+
+def _result(row: Mapping[str, Any]) -> str:
+    result, check = row["result"], row["stopped_by"]
+    if row["pairs"] < row["_comparison"].planned_pairs:
+        return f"pending ({numbers.count(row['pairs'], 'pair')} so far)"
+    return f"{result} ({check})" if check else Strong(result) if result == "better" else result
 
 
 def _conclusion(found: Dependence) -> str:

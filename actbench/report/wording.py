@@ -1,11 +1,9 @@
 """The names and sentences that several parts of a report share, such as the scope of its findings."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 
-from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import Decision
-from actbench.analysis.paired import MOST_SEEDS
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup
 from actbench.report import numbers
@@ -43,8 +41,7 @@ def margin(results: Analysis, groups: Iterable[ComparisonGroup]) -> str:
     decision, name = results.rules.decision, numbers.metric_name(results.metric.name)
     if not isinstance(decision.margin, str):
         return f"{decision.margin:g} in {name}"
-    scores = (results.score(cell) for group in groups for cell in group.baselines)
-    sizes = sorted(decision.margin_at(score.mean) for score in scores if score)
+    sizes = sorted(size for group in groups for cell in group.baselines if (size := cell.margin(results.split)))
     units = " to ".join(dict.fromkeys(numbers.figure(size, 2) for size in sizes[:1] + sizes[-1:]))
     return f"{decision.margin} of the baseline's {name}" + f" ({units})" * bool(units)
 
@@ -103,7 +100,12 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
     verdicts = f"Findings compare {compared}, with a margin of {margin(results, [group])}."
     verdicts += f" {better(results).capitalize()} is better."
     sentences = [] if group.is_faulty or not group.candidates else [verdicts, *_design(results, group)]
-    return " ".join([f"Scope: {', '.join(filter(None, parts))}.", *sentences, looks(results)])
+    return " ".join([f"Scope: {', '.join(filter(None, parts))}.", *data_split(results), *sentences, looks(results)])
+
+
+def data_split(results: Analysis) -> list[str]:
+    """Say how the data was split, if the study recorded that."""
+    return [note] if results.study and (note := results.study.manifest.data.split) else []
 
 
 def _design(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
@@ -143,11 +145,3 @@ def search(results: Analysis) -> Iterator[str]:
             f"steps and {found.seconds / 60:.1f} minutes. It used other seeds, the same validation split, and no test "
             "data."
         )
-
-
-def settling(comparisons: Sequence[Comparison]) -> str | None:
-    """Say how many seeds would settle these inconclusive comparisons. Return None if their variance is unknown."""
-    if not all(comparison.test.sd for comparison in comparisons):
-        return None
-    needed = [comparison.test.seeds_needed for comparison in comparisons]
-    return f"over {MOST_SEEDS:,}" if None in needed else f"about {max(filter(None, needed))}"
