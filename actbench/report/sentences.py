@@ -19,6 +19,7 @@ from actbench.report.table import listing
 
 _SHARPEST_FIRST = ("worse", "equivalent", "no better", "inconclusive", "better")
 _MOST_NAMED = 3
+_EDGES = {"edge", "own edge"}
 _CHANCES = {"examples": "the choice of test examples", "luck": "luck in tuning"}
 _NO_EXAMPLES = "the scores of single test examples are missing from the records"
 
@@ -36,8 +37,7 @@ def sentences(results: Analysis, decision: Decision) -> tuple[str, list[str]]:
     elif decision.finding == "no better":
         opening.append(_no_lead(ordered[0]))
     others = list(_others(decision, ordered[1:]))
-    said = " ".join([*opening, *others])
-    obstacles = [f"{clause[0].upper()}{clause[1:]}." for clause in _obstacles(decision) if clause not in said]
+    obstacles = _obstacles(decision, " ".join([*opening, *others]))
     following = [*others, *_outdone(results, decision), *divergence, *costs, *obstacles, *_remarks(results, decision)]
     return " ".join(opening), following
 
@@ -98,18 +98,17 @@ def _ending(decision: Decision, comparison: Comparison) -> str:
         return ""
     if shown == "better":
         return f", but {_short_of_a_win(decision)}" * (decision.finding in ("unsettled", "no better"))
-    doubts = [doubt for doubt in decision.doubts if doubt.comparison is comparison]
-    hidden = [_hides(doubt, comparison) for doubt in doubts if doubt.claim in ("equivalent", "no better")]
+    hidden = _short_of_a_tie(comparison)
     claim = Claim.AHEAD if (test.difference or 0) > 0 else Claim.BEHIND
     found = objection(comparison, claim) if leaves_out_zero else None
     if found is None or found.kind == "seeds":
-        return f", but {hidden[0]}" if hidden and decision.finding == "unsettled" else ""
+        return f", but {hidden}" if hidden and decision.finding == "unsettled" else ""
     if found.kind == "margin":
         if shown == "no better":
             return f", but a loss must reach {margin}"
-        return f", but that is under {margin}, and {hidden[0] if hidden else 'the interval reaches past it'}"
-    if found.kind in ("edge", "own edge"):
-        return f", but {_on_edge(claim.unlucky(comparison), comparison.candidate)}"
+        return f", but that is under {margin}, and {hidden or 'the interval reaches past it'}"
+    if found.kind in _EDGES:
+        return f", but {_on_edge([claim.unlucky(comparison)], comparison.candidate)}"
     if found.kind == "correction":
         return f", but after the correction for {test.family} comparisons, chance could explain that"
     if comparison.needs_examples and not comparison.has_examples:
@@ -129,14 +128,17 @@ def stopped_by(comparison: Comparison) -> str | None:
     return None
 
 
-def _hides(doubt: Reason, comparison: Comparison) -> str:
-    """Say why an interval that stays under the margin does not show that the true difference does."""
-    if doubt.kind in ("edge", "own edge") and doubt.unlucky:
-        return _on_edge(doubt.unlucky, comparison.candidate)
-    larger = f"a {'difference' if doubt.claim == 'equivalent' else 'lead'} as large as the margin"
-    if doubt.kind == "correction":
+def _short_of_a_tie(comparison: Comparison) -> str | None:
+    """Say why an interval that lies within the margin shows no tie. Return None if it does not lie within."""
+    failed = [(claim, found.kind) for claim in CLAIMS["equivalent"] if (found := objection(comparison, claim))]
+    if not failed or any(kind == "seeds" for _, kind in failed):
+        return None
+    (claim, kind), larger = failed[0], "a difference as large as the margin"
+    if kind in _EDGES:
+        return _on_edge([claim.unlucky(comparison)], comparison.candidate)
+    if kind == "correction":
         return f"the correction for {comparison.test.family} comparisons leaves room for {larger}"
-    return f"{_CHANCES[doubt.kind]} could hide {larger}"
+    return f"{_CHANCES[kind]} could hide {larger}"
 
 
 def _margin(comparison: Comparison) -> str:
@@ -227,13 +229,17 @@ def _costs(decision: Decision, first: Cell | None) -> Iterator[str]:
     usual = [cost for cost in known if first and cost.baseline.arm is first.arm] or known
     for cost in dict.fromkeys([*decision.faster_than[:1], *breaches] or (binding or usual)[:1]):
         name, parts = cost.baseline.arm.name, []
+        sides = time_side(cost), memory_side(cost)
+        ends = [_limit(side, limit) for side, limit in zip(sides, (most_time, most_memory), strict=True)]
+        if ends[0] and ends[0] == ends[1]:
+            ends = ["", f", both{ends[1][1:]}"]
         if cost.time:
             whose = f" as {name}'s" * (cost not in decision.faster_than)
-            parts.append(f"{_ratio(cost.time, most_time)} times as long{whose}{_limit(time_side(cost), most_time)}")
+            parts.append(f"{_ratio(cost.time, most_time)} times as long{whose}{ends[0]}")
         if cost.memory:
             whose = "the" if parts else f"{name}'s"
             ratio = _ratio(Estimate(cost.memory), most_memory)
-            parts.append(f"{ratio} times {whose} memory{_limit(memory_side(cost), most_memory)}")
+            parts.append(f"{ratio} times {whose} memory{ends[1]}")
         start = f"It is as good as {name} and faster: a" if cost in decision.faster_than else "A"
         yield f"{start} step takes {', and '.join(parts)}."
 
@@ -256,22 +262,34 @@ def _limit(side: str | None, limit: float | None) -> str:
 # What is missing, and why there are no more seeds
 
 
-def _on_edge(cell: Cell, candidate: Cell) -> str:
+def _on_edge(cells: Sequence[Cell], candidate: Cell) -> str:
+    """Say which setting of these arms is the last one tried. They must share their `_edge`."""
+    key, side = _edge(cells[0])
+    names = listing(cell.arm.name for cell in cells)
+    what = f"its own best {key}" if list(cells) == [candidate] else f"the best {key} of {names}"
+    return f"{what} is on the grid's edge, the {side.replace('only', 'only one')} tried"
+
+
+def _edge(cell: Cell) -> tuple[str, str]:
     key, side = ("learning rate", cell.selection.edge) if cell.selection.edge else cell.selection.range_ends[0]
-    key, side = key.removeprefix("train."), side.replace("only", "only one")
-    what = f"its own best {key}" if cell is candidate else f"the best {key} of {cell.arm.name}"
-    return f"{what} is on the grid's edge, the {side} tried"
+    return key.removeprefix("train."), side
 
 
-def _obstacles(decision: Decision) -> list[str]:
-    """Word each piece of missing evidence as a clause. A doubt about the step time is given with the cost."""
+def _obstacles(decision: Decision, said: str) -> Iterator[str]:
+    """State the evidence that is missing, unless `said` has it. A doubt about the step time is given with the cost."""
     reasons = [*decision.obstacles, *(flag for flag in decision.flags if flag.kind == "own edge")]
-    return list(dict.fromkeys(_clause(reason, decision) for reason in reasons if reason.kind != "time unsettled"))
+    # A cost that is not measured stands in the way of a win only.
+    left_out = {"time unsettled", *["unmeasured"] * (decision.on_scores != "wins")}
+    reasons = [reason for reason in reasons if reason.kind not in left_out and _clause(reason, decision) not in said]
+    on_edge = [reason.baseline for reason in reasons if reason.kind in _EDGES and reason.baseline]
+    clauses = [_clause(reason, decision) for reason in reasons if reason.kind not in _EDGES]
+    clauses += [_on_edge(alike, decision.cell) for alike in grouped(on_edge, _edge).values()]
+    yield from (f"{clause[0].upper()}{clause[1:]}." for clause in dict.fromkeys(clauses))
 
 
 def _clause(reason: Reason, decision: Decision) -> str:
-    if reason.kind in ("edge", "own edge") and reason.baseline:
-        return _on_edge(reason.baseline, decision.cell)
+    if reason.kind in _EDGES and reason.baseline:
+        return _on_edge([reason.baseline], decision.cell)
     name = reason.baseline.arm.name if reason.baseline else ""
     return {
         "unscored": "there is no validation split, and the test set has not been opened",
@@ -281,7 +299,7 @@ def _clause(reason: Reason, decision: Decision) -> str:
         "baseline missing": "a baseline has no scores on this rung",
         "pairs": f"only {reason.value or 0:.0f} of {reason.limit or 0:.0f} seeds are paired with {name}",
         "examples missing": _NO_EXAMPLES,
-        "unmeasured": "a cost that has a limit is not measured",
+        "unmeasured": "step time or peak memory is not measured, and has a limit",
     }[reason.kind]
 
 
@@ -296,12 +314,12 @@ def _remarks(results: Analysis, decision: Decision) -> Iterator[str]:
         yield "Its step time is not in the table, so the limit was not checked."
     used, baselines = len(cell.seeds), next(group.baselines for group in results.last_groups if cell in group.cells)
     if decision.finding == "unsettled" and decision.has_all_scores and not decision.on_scores:
-        yield from _unsettled(decision)
+        yield from _unsettled(results, decision)
     if cell.stop and any(len(other.seeds) > used for other in baselines):
-        yield f"These scores are of its {used} seeds. The tables give the baselines' scores on more."
+        yield f"All scores here are of its {used} seeds, and the baselines went on to more."
 
 
-def _unsettled(decision: Decision) -> Iterator[str]:
+def _unsettled(results: Analysis, decision: Decision) -> Iterator[str]:
     """Say why the study gave the candidate no more seeds, and whether more would settle it."""
     used, most, comparisons = len(decision.cell.seeds), decision.cell.stops[-1], decision.comparisons
     if not comparisons or "examples missing" in decision.kinds:
@@ -313,13 +331,13 @@ def _unsettled(decision: Decision) -> Iterator[str]:
     elif used < most and decision.split == "val":
         yield f"It has {used} of its {most} seeds. The look at the test set adds more as they are needed."
     elif used < most and decision.stop:
-        is_blocked = decision.kinds & {"edge", "own edge", "baseline invalid", "untuned"}
-        cause = "since more would not remove that obstacle" if is_blocked else "by an earlier version's rule"
+        look = results.state.shown_look if results.state else None
+        cause = "by an earlier version's rule" if look and not look.until_found else "since more would not settle it"
         yield f"It stopped after {used} of {most} seeds, {cause}."
     else:
-        has_cap = used == most and ("looks" in decision.cell.rules.holds or len(decision.cell.stops) > 1)
+        has_cap = used == most and ("looks" in results.holds or len(decision.cell.stops) > 1)
         start = f"It reached the cap of {used} seeds" if has_cap else f"It has {used} seeds"
-        if decision.kinds & {"edge", "own edge"}:
+        if decision.kinds & _EDGES:
             yield f"{start}."
         elif needed := seeds_needed(comparisons, MOST_SEEDS):
             yield f"{start}, and about {needed} fresh ones would settle it."

@@ -329,7 +329,8 @@ class Tables:
         overrides = results.study.manifest.settings.ablations.get(name, {}) if results.study else {}
         changes = listing(f"{key} = {value}" for key, value in overrides.items()) or "nothing"
         note = (
-            f"{name} sets {changes}. A positive improvement means {wording.positive(results)} with it, paired by seed."
+            f"{name} sets {changes}. A positive improvement means {wording.positive(results)} with it."
+            " Runs are paired by seed, and the verdict is that of the test over seeds."
         )
         title = wording.titled(group, f"effect on {group.stage} {self._measure}")
         return tabulate(title, [row for each in found for row in self._rows.effects(each)], columns, [note])
