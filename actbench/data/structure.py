@@ -21,19 +21,12 @@ _KIND_WORDS = {
     *("type", "kind", "class", "category", "breed", "variety", "genre", "age"),
 }
 """A column with such a name holds categories, which a model is meant to meet again after training."""
+_COUNT_WORDS = {"count", "counts", "n", "num", "number", "total", "visits", "children"}
 _DATE_WORDS = {"date", "datetime", "timestamp"}
 _STEP_WORDS = {"time", "t", "ts", "step", "timestep", "tick", "period", "day", "week", "month", "quarter", "year", "yr"}
-_TIMELESS_WORDS = _SUBJECT_WORDS | {
-    "birth",
-    "birthday",
-    "birthdate",
-    "born",
-    "dob",
-    "zip",
-    "zipcode",
-    "postcode",
-    "code",
-}
+_BIRTH_WORDS = {"birth", "birthday", "birthdate", "born", "dob"}
+_CODE_WORDS = _SUBJECT_WORDS | {"zip", "zipcode", "postcode", "code", "key", "row", "no", "number"}
+"""Numbers with such a name are no dates, though they may lie in the range of a spreadsheet's."""
 _STAMPS = (
     (18_264, 54_789, 31),  # A spreadsheet's serial numbers from 1950 to 2050.
     (19_500_101, 20_500_101, 100),  # Dates written as 20240131.
@@ -91,19 +84,20 @@ class Evidence:
         """Return whether class indices, in the order of their whole numbers, may be amounts instead.
 
         Amounts have many values, or the name of a count, or thin out towards the largest, or lie in order among the
-        inputs. Three values show neither of the last two, since three classes often do the same.
+        inputs. Three classes often do the last two as well, so three values must thin out steeply.
         """
         sizes = np.bincount(self.y)
-        is_named = words_of(name) & {"count", "counts", "n", "num", "number", "total", "visits", "children"}
-        if len(sizes) > 10 or (len(sizes) > 2 and is_named):
-            return True
-        if len(sizes) < 4:
+        if len(sizes) < 3:
             return False
-        peak = int(sizes.argmax())
-        against = np.diff(sizes) * np.where(np.arange(len(sizes) - 1) < peak, -1, 1)
-        has_one_peak = (against <= 2.5 * np.sqrt(sizes[1:] + sizes[:-1])).all()
-        if has_one_peak and 3 * sizes[-1] < sizes[peak]:
+        if len(sizes) > 10 or words_of(name) & _COUNT_WORDS:
             return True
+        rest = sizes[1:]  # Zero is often far commoner than the shape of the other counts would have it.
+        against = np.diff(rest) * np.where(np.arange(len(rest) - 1) < rest.argmax(), -1, 1)
+        has_one_peak = (against <= 2.5 * np.sqrt(rest[1:] + rest[:-1])).all()
+        if has_one_peak and (3 if len(sizes) > 3 else 8) * sizes[-1] < sizes.max():
+            return True
+        if len(sizes) == 3:
+            return False
         # The inputs' means by class lie on a line, in order, if a linear trend explains nearly all their differences.
         rows = self.rows[:: -(-len(self.rows) // _SERIES_ROWS)]
         x, y = self._features(rows), self.y[rows]
@@ -165,31 +159,19 @@ class Evidence:
     def _is_time(self, variable: Variable, candidates: Sequence[Variable]) -> bool:
         """Return whether the variable gives times, and the targets of rows that follow each other in it are alike."""
         words = words_of(variable.name)
-        if words & _TIMELESS_WORDS - (_SUBJECT_WORDS if variable.is_category or words & _DATE_WORDS else set()):
-            return False
+        is_date = variable.is_category or bool(words & _DATE_WORDS)
         head = variable.at(self.rows[:100])
-        could_be_stamps = any(((low <= head) & (head <= high)).any() for low, high, _ in _STAMPS)
-        if not (variable.is_category or could_be_stamps or words & (_DATE_WORDS | _STEP_WORDS)):
+        may_be_stamps = not words & _CODE_WORDS and any(
+            ((low <= head) & (head <= high)).any() for low, high, _ in _STAMPS
+        )
+        if words & _BIRTH_WORDS or not (is_date or may_be_stamps or words & _STEP_WORDS):
             return False
         for times in variable.dates() if variable.is_category else [variable.at(slice(None))]:
             rows = self.rows[~np.isnan(times[self.rows])]
-            levels = np.unique(times[rows])
-            if len(levels) < _FEWEST_TIMES or len(rows) < max(MIN_ROWS, len(self.rows) / 2):
+            if len(np.unique(times[rows])) < _FEWEST_TIMES or len(rows) < max(MIN_ROWS, len(self.rows) / 2):
                 continue
-            may_repeat = variable.is_category or bool(words & _DATE_WORDS)
-            if not may_repeat:
-                steps, moves = np.diff(levels), np.diff(times[rows])
-                step = np.median(steps)
-                is_sorted = (moves >= 0).all() or (moves <= 0).all()
-                is_regular = (np.abs(steps - step) <= 0.1 * step).mean() > 0.6
-                are_stamps = any(
-                    low <= levels[0] and levels[-1] <= high and step <= most for low, high, most in _STAMPS
-                )
-                is_named = bool(words & _STEP_WORDS)
-                if sum([bool(is_sorted or is_regular), are_stamps, is_named]) < 2:
-                    continue
-                # A year or a month that many rows share is a category, unless it numbers the rows of several series.
-                may_repeat = are_stamps or (is_sorted and len(levels) >= 50 and not words & _KIND_WORDS)
+            if (may_repeat := is_date or _counts_time(times[rows], words)) is None:
+                continue
             rows = np.random.default_rng(0).permutation(rows)
             rows = rows[np.argsort(times[rows], kind="stable")][-_SERIES_ROWS:]
             y = self._targets(rows)
@@ -218,6 +200,22 @@ class Evidence:
             else:
                 columns.append(_standardised(variable.at(rows))[:, None])
         return np.hstack(columns).astype(np.float32)
+
+
+def _counts_time(numbers: np.ndarray, words: set[str]) -> bool | None:
+    """Return None unless these numbers count time, and otherwise whether rows of one series may share one of them.
+
+    They count time if two of these hold: they are sorted or evenly spaced, they are in the range of dates, and their
+    name has one of these `words` for a step. A year that many rows of a series share is a category.
+    """
+    levels, moves = np.unique(numbers), np.diff(numbers)
+    step = np.median(np.diff(levels))
+    is_sorted = bool((moves >= 0).all() or (moves <= 0).all())
+    is_even = bool((np.abs(np.diff(levels) - step) <= 0.1 * step).mean() > 0.6)
+    are_stamps = any(low <= levels[0] and levels[-1] <= high and step <= most for low, high, most in _STAMPS)
+    if (is_sorted or is_even) + are_stamps + bool(words & _STEP_WORDS) < 2:
+        return None
+    return are_stamps or (is_sorted and len(levels) >= 50 and not words & _KIND_WORDS)
 
 
 def _series(rows: np.ndarray, candidates: Sequence[Variable], time: Variable) -> Iterator[np.ndarray]:

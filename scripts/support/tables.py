@@ -1,9 +1,15 @@
-"""Seeded tables whose right split is known, for the tests of `data.split` and for `scripts/benchmarks/splits.py`."""
+"""Seeded tables whose right split is known, and test splits of dependent rows, for tests and for a benchmark."""
 
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
+from scipy.stats import t
+
+from actbench.analysis.jackknife import leave_out, sample_noise
+from actbench.data.division import time_blocks
+from actbench.tasks.metrics import METRICS
 
 Maker = Callable[[np.random.Generator], pd.DataFrame]
 
@@ -96,6 +102,19 @@ def _clusters(rng: np.random.Generator, name: str, count: int) -> pd.DataFrame:
     return _frame(x, rng.normal(size=count)[kind] + 0.3 * rng.normal(size=600), **{name: [f"k{each}" for each in kind]})
 
 
+def _labels(rng: np.random.Generator) -> pd.DataFrame:
+    """From 3 to 10 numbered classes, of which the commonest may be twice as common as the rarest."""
+    shares = rng.uniform(1, 2, rng.integers(3, 11))
+    y = rng.choice(len(shares), rng.choice([300, 3000]), p=shares / shares.sum())
+    return _frame(rng.normal(size=(10, 6))[y] + rng.normal(size=(len(y), 6)), y)
+
+
+def _counts(rng: np.random.Generator) -> pd.DataFrame:
+    """A Poisson count with a mean between 0.5 and 5."""
+    x = rng.normal(size=(rng.choice([100, 1000]), 4))
+    return _frame(x, rng.poisson(rng.uniform(0.5, 5) * np.exp(0.1 * x[:, 0])))
+
+
 def _subjects(rng: np.random.Generator, name: str, noise: float = 0.3, text: bool = False) -> pd.DataFrame:
     """Shuffled patients of a random number, with unequal numbers of rows."""
     frame = patients(rng, name, int(rng.choice([30, 100, 400])), int(rng.choice([4, 12])), noise)
@@ -130,6 +149,7 @@ def _stores(rng: np.random.Generator) -> pd.DataFrame:
 
 ORDINARY: dict[str, Maker] = {
     "numbers only": independent,
+    "numbered classes": _labels,
     "a year, with a trend": _with_amount("year", 1990, 2024),
     "an age": _with_amount("age", 18, 90),
     "a whole measurement": _with_amount("length", 170, 230),
@@ -147,6 +167,9 @@ ORDINARY: dict[str, Maker] = {
 }
 """Tables that must pass with no question. The target is `y`."""
 
+COUNT = ('data.task to "regression"', _counts)
+"""A table whose target is a count, with the answer that the question about it must offer."""
+
 STRUCTURED: dict[str, tuple[str, Maker]] = {
     "patient_id": ('data.group = "patient_id"', lambda rng: _subjects(rng, "patient_id")),
     "subject, as text": ('data.group = "subject"', lambda rng: _subjects(rng, "subject", text=True)),
@@ -162,3 +185,36 @@ STRUCTURED: dict[str, tuple[str, Maker]] = {
     "a series for each of 12 shops": ('data.time = "date"', _stores),
 }
 """Tables that a random split would leak, each with the answer that the question about it must offer."""
+
+Sample = Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray]]
+"""A function that draws two arms' difference on each test row, whose true mean is 0, and the rows' blocks."""
+
+
+def in_groups(count: int) -> Sample:
+    """Groups of 1 to 23 rows, which hold half of the variance."""
+
+    def draw(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        groups = np.repeat(np.arange(count), rng.integers(1, 24, count))
+        return rng.normal(size=count)[groups] + rng.normal(size=len(groups)), groups
+
+    return draw
+
+
+def in_time(rows: int, correlation: float) -> Sample:
+    """A stationary series in which each row has this correlation with the last."""
+    return lambda rng: (
+        lfilter([1], [1, -correlation], rng.normal(size=rows + 500))[500:],
+        time_blocks(np.arange(rows)),
+    )
+
+
+def coverage(draw: Sample, studies: int, blocked: bool) -> float:
+    """Return the share of test splits whose 95% interval over examples holds the true difference."""
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(studies):
+        differences, blocks = draw(rng)
+        ours = leave_out(METRICS["loss"], {"loss": differences} | ({"block": blocks} if blocked else {}), text=False)
+        noise = sample_noise([ours] * 2, [np.zeros_like(ours)] * 2)
+        assert noise is not None
+        covered += abs(differences.mean()) <= t.ppf(0.975, noise.blocks - 1) * noise.variance**0.5
+    return covered / studies

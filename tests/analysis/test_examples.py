@@ -4,6 +4,7 @@ from sklearn.metrics import roc_auc_score
 
 from actbench.analysis.jackknife import by_passage, leave_out, sample_noise
 from actbench.tasks.metrics import METRICS
+from scripts.support.tables import coverage, in_groups, in_time
 
 
 def noise(metric, ours, theirs, text=False):
@@ -63,3 +64,20 @@ def test_scores_joined_by_passage_give_the_same_jackknife_however_often_they_are
     assert len(once["loss"]) == {7: 7, 500: 22, 9553: 97}[windows]
     for joined in (once, by_passage(once)):
         assert leave_out(metric, joined, True) == pytest.approx(leave_out(metric, columns, True), rel=1e-12)
+
+
+@pytest.mark.parametrize("metric", ["loss", "auc"])
+def test_whole_blocks_are_left_out(metric):
+    rng = np.random.default_rng(0)
+    blocks, labels = rng.permutation(np.repeat(np.arange(8), np.arange(3, 11))), np.arange(52) % 2
+    logits = labels + rng.normal(size=52)
+    columns = METRICS[metric].needed({"loss": logits, "logit": logits, "label": labels, "block": blocks})
+    score = roc_auc_score if metric == "auc" else lambda _, values: values.mean()
+    expected = [score(labels[blocks != block], logits[blocks != block]) for block in range(8)]
+    assert sorted(leave_out(METRICS[metric], columns, text=False)) == pytest.approx(sorted(expected))
+
+
+@pytest.mark.parametrize("draw", [in_groups(20), in_time(2000, 0.9)], ids=["groups", "time"])
+def test_an_interval_over_blocks_covers_where_one_over_single_rows_does_not(draw):
+    assert coverage(draw, 500, blocked=True) == pytest.approx(0.95, abs=0.03)
+    assert coverage(draw, 500, blocked=False) < 0.6

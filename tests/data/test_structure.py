@@ -163,7 +163,7 @@ REFUSED = {
     "two times": (PATIENTS.assign(at=PATIENTS.index % 2), {"time": "at"}, r"too few distinct times \(2\)"),
     "a class in one group": (
         PATIENTS.assign(y=PATIENTS["y"].mask(PATIENTS["patient_id"] == 3, 2)),
-        {"group": "patient_id"},
+        {"group": "patient_id", "task": "classification"},
         "without the class '2', because only 1 of the groups has it",
     ),
     "a class that comes late": (
@@ -342,6 +342,7 @@ def test_a_copy_in_an_array_is_refused_until_it_is_kept(load_arrays, today, rng)
 COUNTS = {
     "18 values": ("y", lambda rng, x: rng.integers(0, 18, 600)),
     "a thin tail": ("y", lambda rng, x: rng.poisson(1.2, 600)),
+    "three values": ("y", lambda rng, x: rng.poisson(0.3, 600).clip(max=2)),
     "a rating": ("y", lambda rng, x: 3 + rng.binomial(6, 0.5, 600)),
     "in order among the inputs": ("y", lambda rng, x: (x + rng.normal(size=600)).argsort().argsort() // 120),
     "by its name": ("num_children", lambda rng, x: rng.integers(0, 3, 600)),
