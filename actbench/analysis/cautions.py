@@ -217,8 +217,9 @@ def _identical(groups: Sequence[ComparisonGroup]) -> Iterator[str]:
 def _no_variance(results: Analysis) -> Iterator[str]:
     names = [
         f"{comparison.candidate.arm.name} against {comparison.baseline.arm.label}"
-        for comparison in results.comparisons
-        if comparison.split == results.split and len(comparison.differences) > 1 and _is_constant(comparison)
+        for decision in results.decisions
+        for comparison in decision.comparisons
+        if len(comparison.differences) > 1 and _is_constant(comparison)
     ]
     if names:
         yield f"The difference is the same on every seed, so its interval says little, for {_some(names)}."

@@ -93,9 +93,9 @@ def direction(change: float) -> str:
     return "higher" if change > 0 else "lower"
 
 
-def shift(change: Estimate) -> str:
-    """Word a difference and its interval with no sign, such as `lower by 0.04 (0.03 to 0.05)`."""
-    size = _visible(abs(change.mean), last_digit(change.half_width, change.mean))
+def shift(change: Estimate, score: float) -> str:
+    """Word a difference from a score with no sign, such as `lower by 0.04 (0.03 to 0.05)`."""
+    size = _visible(abs(change.mean), last_digit(change.half_width, score or change.mean))
     text = f"{direction(change.mean)} by {size}" if change.mean else "the same"
     if change.low is None or change.high is None:
         return text

@@ -65,7 +65,7 @@ def _worded(comparison: Comparison) -> tuple[str, str, str]:
     sign, lead = comparison.candidate.rules.metric.sign, test.difference or 0
     ends = sorted(sign * end for end in (test.low, test.high) if end is not None)
     change = Estimate(sign * lead, *ends)
-    return *numbers.scores(ours or 0, (theirs if lead else ours) or 0, change), numbers.shift(change)
+    return *numbers.scores(ours or 0, (theirs if lead else ours) or 0, change), numbers.shift(change, theirs or 0)
 
 
 def _first(results: Analysis, decision: Decision, comparison: Comparison) -> str:
@@ -105,7 +105,7 @@ def _ending(decision: Decision, comparison: Comparison) -> str:
         return f", but {hidden}" if hidden and decision.finding == "unsettled" else ""
     if found.kind == "margin":
         if shown == "no better":
-            return f", but a loss must reach {margin}"
+            return f", but a {'win' if claim is Claim.AHEAD else 'loss'} must reach the margin"
         return f", but that is under {margin}, and {hidden or 'the interval reaches past it'}"
     if found.kind in _EDGES:
         return f", but {_on_edge([claim.unlucky(comparison)], comparison.candidate)}"
@@ -295,7 +295,7 @@ def _clause(reason: Reason, decision: Decision) -> str:
         "unscored": "there is no validation split, and the test set has not been opened",
         "untuned": "nothing was tuned, so the arms are compared at one learning rate",
         "unfinished": "tuning has not finished",
-        "baseline invalid": f"every trial of {name} diverged, so it has no valid setting",
+        "baseline invalid": f"every trial of {name} diverged, so that baseline has no valid setting",
         "baseline missing": "a baseline has no scores on this rung",
         "pairs": f"only {reason.value or 0:.0f} of {reason.limit or 0:.0f} seeds are paired with {name}",
         "examples missing": _NO_EXAMPLES,
