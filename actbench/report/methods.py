@@ -207,8 +207,8 @@ def _rules(results: Analysis) -> Iterator[str]:
     yield (
         f"A candidate won if it led every baseline{' on the test split' * ('looks' in results.holds)} and lost if it "
         "trailed one, each by a mean of at least the margin. It tied if its difference from one was within the margin, "
-        "and was otherwise no better if its lead over one was under the margin. Each claim had to hold beyond chance "
-        f"in {listing(chances)}"
+        "and was otherwise no better if its lead over one was under the margin. Each claim had to hold by more "
+        f"than luck in {listing(chances)} explains"
         + (", and none could rest on a setting at the edge of those tried." if "tuning" in chances else ".")
     )
     yield "It was less stable, and could not win, if it diverged more often than a baseline by Fisher's exact test."

@@ -68,7 +68,10 @@ def listing(items: Iterable[str], word: str = "and") -> str:
 
 def paragraph(text: str, width: int, indent: str = "") -> str:
     """Wrap text to a terminal's width, with `indent` before each line but the first."""
-    return textwrap.fill(printable(text), max(width, 20), subsequent_indent=indent, break_on_hyphens=False)
+    text = printable(text)
+    # textwrap counts characters, so one that takes two columns is followed by a filler until the lines are broken.
+    padded = text if text.isascii() else "".join(char + "\0" * (cell_len(char) - 1) for char in text)
+    return textwrap.fill(padded, max(width, 20), subsequent_indent=indent, break_on_hyphens=False).replace("\0", "")
 
 
 def as_text(found: Table, width: int) -> str:

@@ -25,6 +25,14 @@ _LAUNCH_BOUND_SECONDS = 1e-4
 """On an H200, a small MLP's step takes 0.04 ms with any activation."""
 _ACTIVATION = Column("activation", "_name")
 _CANDIDATE, _BASELINE = Column("candidate", "_name"), Column("baseline", "_baseline")
+_CHECKS = {
+    "correction": "Holm",
+    "margin": "under the margin",
+    "examples": "test examples",
+    "luck": "luck in tuning",
+    "edge": "baseline on edge",
+    "own edge": "candidate on edge",
+}
 _OUTPUTS = (
     Column("sparsity", "sparsity", numbers.share),
     Column("largest", "largest_activation", figure),
@@ -171,9 +179,9 @@ class Tables:
             + "."
         )
         results_note = (
-            "A result has faced every check, and in brackets is the one that stopped what the interval over seeds "
-            f"suggests. A finding rests on the {f'{group.stage} ' * has_stages}rows: a win needs better against every "
-            "baseline, and one baseline is enough for the others. Divergence and limits on cost are checked apart."
+            "A result has faced every check. In brackets is what kept it from the one that its interval over seeds "
+            f"suggests. A win needs {f'a {group.stage} result of ' * has_stages}better against every baseline. A loss, "
+            "a tie or no better needs one baseline only. Divergence and any limit on cost can overrule a result."
         )
         title = wording.titled(group, f"differences in {self._measure}")
         return tabulate(title, rows, columns, [note, results_note], 2 + has_stages)
@@ -494,7 +502,7 @@ def _result(row: Mapping[str, Any]) -> str:
     result, check = row["result"], row["stopped_by"]
     if row["pairs"] < row["_comparison"].planned_pairs:
         return f"pending ({numbers.count(row['pairs'], 'pair')} so far)"
-    return f"{result} ({check})" if check else Strong(result) if result == "better" else result
+    return f"{result} ({_CHECKS[check]})" if check else Strong(result) if result == "better" else result
 
 
 def _conclusion(found: Dependence) -> str:

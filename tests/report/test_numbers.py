@@ -33,3 +33,33 @@ def test_rounding_does_not_hide_which_side_of_a_threshold_a_number_is_on():
     assert numbers.bounds(Estimate(0.0135, 0.00004, 0.027)) == "+0.00004 to +0.027"
     assert numbers.apart(1.2504, 1.25, fewest=3) == ("1.2504", "1.2500")
     assert numbers.p_value(0.04996, 0.05) == "0.04996"
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (Estimate(-0.04, -0.07, -0.01), "lower by 0.04 (0.01 to 0.07)"),
+        (Estimate(0.0035, -0.003, 0.01), "higher by 0.004 (from 0.003 lower to 0.010 higher)"),
+        (Estimate(-0.002, -0.052, 0.048), "lower by 0.002 (from 0.05 lower to 0.05 higher)"),
+        (Estimate(0, -0.05, 0.05), "the same (from 0.05 lower to 0.05 higher)"),
+        (Estimate(0.05, 0, 0.1), "higher by 0.05 (from 0 to 0.10 higher)"),
+        (Estimate(0.1, 0.1, 0.1), "higher by 0.100 on every seed"),
+        (Estimate(-0.007), "lower by 0.007"),
+    ],
+)
+def test_a_difference_is_worded_without_a_sign(change, text):
+    assert numbers.shift(change, 0.7) == text
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "texts"),
+    [
+        (2.3912, 2.4287, ("2.39", "2.43")),
+        (0.000138, 0.001328, ("0.000138", "0.00133")),
+        (0.70012, 0.70004, ("0.70012", "0.70004")),
+        (250_000_040, 250_000_010, ("250000040", "250000010")),
+        (3.0004e-12, 3.0001e-12, ("3.0004e-12", "3.0001e-12")),
+    ],
+)
+def test_two_scores_are_told_apart_at_any_scale(ours, theirs, texts):
+    assert numbers.scores(ours, theirs) == texts

@@ -61,12 +61,12 @@ def test_twenty_arms_keep_one_look_each_and_no_colour_repeats_in_a_chart():
 
 
 def test_a_winner_is_not_buried_among_many_candidates():
-    fakes = RELU, *(Fake(f"act{arm}", BASE) for arm in range(7)), WINNER
+    fakes = RELU, *(Fake(f"act{arm}", tuple(score - 0.1 for score in CLOSE)) for arm in range(7)), WINNER
     with mock.patch.object(Document, "figures", {}):
         shown, folded = render(make_study(*fakes, tested=True), "html").split("<details>")[:2]
     assert "<b>strong: wins.</b>" in shown
-    assert "7 of 8 candidates lose or tie" in folded
-    assert all(f"<b>act{arm}: ties.</b>" in folded for arm in range(7))
+    assert "7 of 8 candidates lose, tie or are no better" in folded
+    assert all(f"<b>act{arm}: loses.</b>" in folded for arm in range(7))
 
 
 def test_charts_show_every_seed_each_divergence_and_the_learned_knobs():
