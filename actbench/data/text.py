@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
-from actbench.data.leaks import repeated_passages
+from actbench.data.passages import passages, refuse_field
+from actbench.data.repeated_text import Repeats, ScoredWindows, Spans, find_repeats, is_within, passage_length
 from actbench.data.request import Request
-from actbench.data.splits import passages
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, Language
 
 _SAMPLE_WINDOWS = 128
 NEEDS_CONTEXT = "text needs a language model, which has a `context` argument, such as transformer or llama"
+PASSAGES = "contiguous passages of the test text"
 _BYTES_PER_CHARACTER = 24
 """The memory that loading needs at its peak, for the text, its code points and indices, the tokens and windows."""
 
@@ -90,6 +91,8 @@ class TextDataset(Dataset):
 
     streams: Mapping[str, Split] = field(default_factory=dict)
     """The characters of each split, before they are cut into windows."""
+    repeats: Mapping[str, Spans] = field(default_factory=dict)
+    """The targets of each held-out split that are not scored because they repeat an earlier split."""
     unit = "characters"
 
     def for_context(self, context: int | None) -> "TextDataset":
@@ -98,7 +101,10 @@ class TextDataset(Dataset):
         train = self.streams["train"]
         if not 1 <= context <= len(train):
             raise InputError(f"context={context} does not fit the training text, which allows 1 to {len(train):,}")
-        cut = {name: windows(stream, context) for name, stream in self.streams.items() if name != "train"}
+        cut = {}
+        for name, repeats in self.repeats.items():
+            scored = ScoredWindows(repeats, len(self.streams[name]), context)
+            cut[name] = windows(self.streams[name], context).take(scored[np.arange(scored.count)])
         training = replace(self.training, val=cut.get("val"), context=context)  # type: ignore[call-arg]
         return replace(self, training=training, test=cut.get("test"))
 
@@ -108,6 +114,7 @@ def load_characters(request: Request) -> Dataset:
     name = request.settings.source
     if request.settings.target:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")
+    refuse_field(request.settings, name)
     request.check_memory(_BYTES_PER_CHARACTER)
     points = np.frombuffer(request.read_text().encode("utf-32-le"), "<u4")
     spans = passages(request.settings, len(points))
@@ -121,15 +128,21 @@ def load_characters(request: Request) -> Dataset:
     lookup[vocabulary] = np.arange(len(vocabulary))
     targets = lookup[points]
     tokens = np.where(targets == UNSCORED, lookup[counts.argmax()], targets)
+    length = passage_length(counts)
+    found = find_repeats({split: points[start:end] for split, (start, end) in spans.items()}, length)
+    totals = {split: end - start for split, (start, end) in spans.items() if split in found}
+    repeats = Repeats(found, totals, length, "characters", request.settings)
     # A split's first character is predicted from the one before it, so only the file's first is never a target.
     spans["train"] = (1, end)
     streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}
     sizes = (1 + np.searchsorted([0x80, 0x800, 0x10000], vocabulary, "right")).astype(np.uint8)
     streams |= {split: replace(stream, bytes=sizes[stream.y]) for split, stream in streams.items() if split != "train"}
-    warnings = list(repeated_passages({split: points[start:end] for split, (start, end) in spans.items()}))
-    for split, stream in streams.items():
+    warnings = list(repeats.warnings())
+    for split in found:
+        stream = streams[split]
         unseen = np.flatnonzero(stream.y == UNSCORED)
-        if len(unseen) == len(stream):
+        stream.y[is_within(repeats.unscored(split), np.arange(len(stream)))] = UNSCORED
+        if (stream.y == UNSCORED).all():
             raise InputError(f"{name}: no character of the {split} text occurs in the training text")
         if len(unseen):
             warnings.append(
@@ -146,5 +159,8 @@ def load_characters(request: Request) -> Dataset:
         warnings=tuple(warnings),
         classes=tuple(map(chr, vocabulary)),
         origins={split: f"characters {start + 1:,} to {end:,}" for split, (start, end) in spans.items()},
+        split_note=repeats.note(),
+        test_unit=PASSAGES,
         streams=streams,
+        repeats={split: repeats.unscored(split) for split in found},
     ).for_context(1)

@@ -9,6 +9,7 @@ import numpy as np
 from actbench.config import TrainSettings
 from actbench.data import Dataset, Split, TrainingData
 from actbench.data.cache import cached
+from actbench.data.repeated_text import size_of
 from actbench.data.tokens.dataset import TokenDataset
 from actbench.errors import InputError
 from actbench.records import Scores, digest
@@ -141,5 +142,6 @@ def constant_val(scorer: Scorer, data: TrainingData, most: int | None = None) ->
 
 
 def token_counts(dataset: Dataset) -> dict[str, int]:
-    """Return the number of tokens in each split, or nothing if the data is not tokens."""
-    return {name: len(part.tokens) for name, part in dataset.parts.items()} if isinstance(dataset, TokenDataset) else {}
+    """Return the number of tokens in each split, without unscored repeats, or nothing if the data is not tokens."""
+    parts = dataset.parts if isinstance(dataset, TokenDataset) else {}
+    return {name: len(part.tokens) - size_of(part.repeats) for name, part in parts.items()}

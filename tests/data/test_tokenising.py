@@ -158,7 +158,7 @@ def test_characters_know_their_bytes_too(load_file):
 def test_a_validation_document_that_stands_in_training_draws_a_warning(tmp_path, load):
     (tmp_path / "train.jsonl").write_text(lines([*documents(), "Short."]))
     (tmp_path / "val.jsonl").write_text(lines(["Short.", "Another one."]))
-    assert load("*.jsonl", test_fraction=0).warnings[0].startswith("1 of the 2 val documents repeat a train document")
+    assert load("*.jsonl", test_fraction=0).warnings[0].startswith("1 of the 2 val documents repeat one of an earlier")
 
 
 @pytest.mark.parametrize(

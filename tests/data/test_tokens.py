@@ -176,7 +176,7 @@ def test_validation_tokens_that_stand_in_training_draw_a_warning(write, load, rn
     val[3:5003] = train[777:5777]
     write({"d/train.bin": bare(train), "d/val.bin": bare(val)})
     (warning,) = load("d", vocab_size=300).warnings
-    assert warning.startswith("About 25% of the val passages repeat")
+    assert warning.startswith("About 25% of the validation text repeats 16 or more tokens")
 
 
 def test_large_files_are_read_once_and_again_when_they_change(write, load, tmp_path, monkeypatch):

@@ -1,14 +1,16 @@
 """This package loads token files, and text that it tokenises into such files. They are memory-mapped and streamed.
 
-`files` finds and opens the files, `corpus` tokenises text into the cache, and `dataset` cuts tokens into windows.
+`files` finds and opens the files, `documents` reads text, `division` splits it, `corpus` tokenises it into the cache,
+and `dataset` cuts tokens into windows.
 """
 
 import hashlib
 from dataclasses import replace
 
 from actbench.data.dataset import Dataset
+from actbench.data.passages import passages, refuse_field
 from actbench.data.request import Request
-from actbench.data.splits import SPLITS, passages
+from actbench.data.splits import SPLITS
 from actbench.data.tokenizers import Bpe, find_tokenizer
 from actbench.data.tokens.corpus import from_text
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
@@ -26,6 +28,7 @@ def load_tokens(request: Request) -> Dataset:
 def _from_tokens(files: Files, request: Request) -> TokenDataset:
     """Load token files. A split that has no files of its own is a passage from the end of the training tokens."""
     settings = request.settings
+    refuse_field(settings, files["train"][0].name)
     tokenizer = None if settings.tokenizer is None else find_tokenizer(settings.tokenizer, request.root)
     if isinstance(tokenizer, Bpe):
         raise InputError(
@@ -36,14 +39,15 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
     whole = parts["train"]
     if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
         for name, (start, end) in spans.items():
-            parts[name] = Part(whole.tokens[start:end], f"tokens {start + 1:,} to {end:,} of {whole.origin}")
+            origin = f"tokens {start + 1:,} to {end:,} of {whole.origin}"
+            parts[name] = Part(whole.tokens[start:end], origin, is_drawn=name != "train")
     parts = {name: parts[name] for name in SPLITS if name in parts}
     if tokenizer is None:
         return token_dataset(parts, settings, None)
     if (sizes := tokenizer.sizes_by_token()) is not None:
         known = hashlib.sha256(sizes.astype("<i4").tobytes()).hexdigest()
         parts = {name: replace(part, sizes=sizes, sizes_digest=known) for name, part in parts.items()}
-    dataset = token_dataset(parts, settings, tokenizer.size)
+    dataset = token_dataset(parts, settings, tokenizer.size, settings.tokenizer == "bytes")
     unknown = (
         f"{settings.tokenizer} is not a byte-level tokenizer, so its tokens alone do not tell the bytes of the text. "
         "For bits per byte, give the text as data.source."

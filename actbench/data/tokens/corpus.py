@@ -1,7 +1,4 @@
-"""This module reads text from plain files, JSON Lines or Parquet, splits it by document, and tokenises it once.
-
-Documents are handled in pieces of bounded length, so a corpus of any size needs little memory.
-"""
+"""This module splits text by document and tokenises it, once, into files in the cache."""
 
 import array
 import contextlib
@@ -9,43 +6,40 @@ import hashlib
 import itertools
 import json
 import math
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import cached_folder, file_digest, once_per_version
-from actbench.data.leaks import repeated
+from actbench.data.dates import read_times
+from actbench.data.passages import is_by_time, passages, split_field
 from actbench.data.request import Request
-from actbench.data.splits import SPLITS, carve, fractions, held_out, passages
-from actbench.data.tokenizers import END_OF_TEXT, Bpe, Tokenizer, Trained, find_tokenizer, read_tokenizer
+from actbench.data.splits import SPLITS, fractions
+from actbench.data.tokenizers import Bpe, Tokenizer, Trained, find_tokenizer, read_tokenizer
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
-from actbench.data.tokens.files import JSON_SUFFIXES, LINES_SUFFIXES, Files, Shard, Stream, listing
-from actbench.errors import InputError, brief
+from actbench.data.tokens.division import LEFT_OUT, Census, divide, within_cap
+from actbench.data.tokens.documents import Piece, read_pieces
+from actbench.data.tokens.files import Files, Shard, Stream, listing
+from actbench.errors import InputError
 from actbench.records.base import digest
 
-_PIECE = 16_000
-"""The most characters in a piece. With `_MARGIN` more, its number of bytes still fits into 16 bits."""
-_MARGIN = 64
-_LAST_BREAKS = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
-"""Patterns that find the last position at which tokenizers cut a text anyway, with the surest first."""
-_REVISION = 1
+_REVISION = 2
 _BATCH_CHARACTERS = 2**20
 _BPE_CHARACTERS = 2**28
 """A BPE is trained on an even sample of at most about this many characters of the training text."""
-_KEYS = {"source", "val_fraction", "test_fraction", "split_seed", "encoding", "text_field"}
+_KEYS = {
+    *("source", "encoding", "text_field"),
+    *("val_fraction", "test_fraction", "max_held_out", "split", "split_seed", "group", "time", "date_order"),
+}
 """The `data` keys that the cached tokens depend on, beside the tokenizer."""
+_SIZE = np.dtype("<u2")
+"""The type in which the cache stores the number of bytes that a token stands for."""
 
-
-class Piece(NamedTuple):
-    text: str
-    is_first: bool
-    """Whether the piece begins a document."""
+Ranges = Iterable[tuple[int, int]]
 
 
 def from_text(files: Files, request: Request) -> TokenDataset:
@@ -68,14 +62,18 @@ def from_text(files: Files, request: Request) -> TokenDataset:
     parts = {}
     for split, origin in notes["origins"].items():
         tokens = Stream([Shard.of(f"the {split} tokens in {folder}", folder / f"{split}.bin", _dtype(tokenizer))])
-        parts[split] = Part(tokens, origin)
+        parts[split] = Part(tokens, origin, is_drawn=split not in files)
         if split != "train":
-            sizes = Stream([Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", "<u2")])
-            parts[split] = Part(tokens, origin, sizes, notes["sizes"][split])
-    dataset = token_dataset(parts, settings, chosen.size)
+            sizes = Stream([Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", _SIZE)])
+            groups = np.array(notes["groups"][split]) if settings.group is not None else None
+            parts[split] = replace(parts[split], sizes=sizes, sizes_digest=notes["sizes"][split], groups=groups)
+    warnings = notes["warnings"]
+    if tokenizer.size < chosen.size and "data.tokenizer" in settings.customised():
+        warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.size:,} tokens.")
+    dataset = token_dataset(parts, settings, chosen.size, name == "bytes", notes["clauses"])
     return replace(
         dataset,
-        warnings=(*notes["warnings"], *dataset.warnings),
+        warnings=(*warnings, *dataset.warnings),
         vocabulary=tokenizer.vocabulary,
         tokenizer=f"{name}, kept as {folder / 'tokenizer.json'}" if isinstance(chosen, Bpe) else name,
     )
@@ -89,64 +87,109 @@ class _Corpus:
     """The documents of each split. The constructor reads all files, to check them and to count their documents."""
 
     def __init__(self, files: Files, settings: DataSettings) -> None:
-        self._files, self._source = files, settings.source
-        self.warnings: list[str] = []
-        found = {split: self._census(split) for split in self._files}
-        lengths, hashes = found["train"]
-        drawn = fractions(settings, found)
-        self._owners = np.zeros(len(lengths), np.int8)
-        """The index in SPLITS of the split that each document of the training files belongs to."""
-        self._spans: dict[str, tuple[int, int]] = {}
+        self.files, self.settings = files, settings
+        self._census = census = _census(files, settings)
+        self.division = divide(census, settings)
+        self.spans: dict[str, tuple[int, int]] = {}
         """Each split's range of characters in the training files, if they have too few documents to draw from."""
-        self.origins = {name: f"{_documents(len(found[name][0]))} of {listing(own)}" for name, own in files.items()}
-        if drawn and sum(held_out(len(lengths), share) for share in drawn.values()) < len(lengths):
-            for name, rows in carve(settings, self._owners.astype(int), found).items():
-                self._owners[rows], found[name] = SPLITS.index(name), (lengths[rows], hashes[rows])
-                self.origins[name] = f"{_documents(len(rows))}, drawn with seed {settings.split_seed}"
-                if (share := lengths[rows].sum() / lengths.sum()) > 2 * drawn.get(name, 1):
-                    self.warnings.append(
-                        f"The {name} split holds {share:.0%} of the text, and not {drawn[name]:.2%}, because it takes "
-                        "whole documents."
-                    )
-        elif drawn:
-            self._spans = passages(settings, int(lengths.sum()), found)
-            place = listing(self._files["train"])
-            self.origins |= {name: f"characters {a + 1:,} to {b:,} of {place}" for name, (a, b) in self._spans.items()}
-        self.characters = {name: int(own.sum()) for name, (own, _) in found.items()}
-        self.characters |= {name: end - start for name, (start, end) in self._spans.items()}
-        self.warnings += repeated({name: found[name][1] for name in SPLITS if name in found}, "document")
+        self.characters = {
+            name: int(census.lengths[self._is_in(name)].sum()) for name in (*files, *self.division.drawn)
+        }
+        if fractions(settings, files) and not self.division.drawn:
+            # The cap counts tokens, so it applies once these passages are tokenised.
+            self.spans = passages(settings.model_copy(update={"max_held_out": None}), self.characters["train"], files)
+            self.characters |= {name: end - start for name, (start, end) in self.spans.items()}
 
-    def _census(self, split: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the length and a hash of each document in the split's files."""
-        lengths, hashes = array.array("q"), bytearray()
-        for file in activity.counted(f"reading the {split} text", self._files[split]):
-            for text, is_first in _pieces(file):
-                if is_first:
-                    lengths.append(0)
-                    hashes += bytes(8)
-                lengths[-1] += len(text)
-                hashes[-8:] = hashlib.blake2b(hashes[-8:] + text.strip().encode(), digest_size=8).digest()
-        if not lengths:
-            raise InputError(f"{self._source} has no {split} text: {listing(self._files[split])} is blank")
-        return np.array(lengths), np.frombuffer(hashes, np.uint64)
+    def _is_in(self, split: str) -> np.ndarray:
+        return self.division.owners == SPLITS.index(split)
+
+    def units(self, split: str) -> np.ndarray:
+        """Return the place in the queue of each document of a split."""
+        return self.division.units[self._is_in(split)]
+
+    def origin(self, split: str, documents: int | None = None) -> str:
+        """Say where a split came from, given the number of its `documents` if a cap has changed that."""
+        if split in self.spans:
+            start, end = self.spans[split]
+            return f"characters {start + 1:,} to {end:,} of {listing(self.files['train'])}"
+        counted = _documents(documents or len(self.units(split)))
+        if not self.division.drawn or (split in self.files and split != "train"):
+            return f"{counted} of {listing(self.files[split])}"
+        how = "in the order of time" if is_by_time(self.settings) else f"drawn with seed {self.settings.split_seed}"
+        return f"{counted}, {how}"
+
+    def clauses(self) -> Iterator[str]:
+        """Yield what a sentence on the split says of the documents."""
+        settings = self.settings
+        if settings.group is not None:
+            yield f"documents with the same {settings.group!r} stay in one split"
+        elif settings.time is not None:
+            yield f"the latest documents by {settings.time!r} are held out"
+        elif self.division.drawn:
+            yield f"{'the last' if settings.split == 'time' else 'whole'} documents are held out"
+        if copies := int((self.division.owners == LEFT_OUT).sum()):
+            yield f"held-out copies of another document are left out ({copies:,} in all)"
+
+    def warnings(self, is_capped: bool) -> Iterator[str]:
+        census, shares = self._census, fractions(self.settings)
+        for name in () if is_capped else self.division.drawn:
+            if (share := self.characters[name] / census.lengths[census.named == 0].sum()) > 2 * shares[name]:
+                yield (
+                    f"The {name} split holds {share:.0%} of the text, and not {shares[name]:.2%}, because it takes "
+                    f"whole {'documents' if self.settings.group is None else 'groups'}."
+                )
+        owners = self.division.owners
+        for index in np.unique(owners[owners > 0]):
+            own = census.hashes[owners == index]
+            if count := np.isin(own, census.hashes[(owners >= 0) & (owners < index)]).sum():
+                yield (
+                    f"{count:,} of the {len(own):,} {SPLITS[index]} documents repeat one of an earlier split, so their "
+                    'scores are too good. With data.split="auto", they are left out.'
+                )
 
     def pieces(self, held_out_files: bool = True) -> Iterator[tuple[str, Piece]]:
         """Yield each piece of text with the name of its split, in the order of the files."""
         document, position = -1, 0
-        for piece in self._read("train"):
-            document += piece.is_first
-            if not self._spans:
-                yield SPLITS[self._owners[document]], piece
-            for split, (start, end) in self._spans.items():
-                if text := piece.text[max(0, start - position) : max(0, end - position)]:
-                    yield split, Piece(text, piece.is_first or start >= position)
-            position += len(piece.text)
-        for split in self._files if held_out_files else ():
-            if split != "train":
-                yield from ((split, piece) for piece in self._read(split))
+        for named in self.files if held_out_files else ["train"]:
+            for piece in (piece for file in self.files[named] for piece in read_pieces(file)):
+                document += piece.is_first
+                if named == "train" and self.spans:
+                    for split, (start, end) in self.spans.items():
+                        if text := piece.text[max(0, start - position) : max(0, end - position)]:
+                            yield split, Piece(text, piece.is_first or start >= position)
+                    position += len(piece.text)
+                elif (owner := self.division.owners[document]) != LEFT_OUT:
+                    yield SPLITS[owner], piece
 
-    def _read(self, split: str) -> Iterator[Piece]:
-        return (piece for file in self._files[split] for piece in _pieces(file))
+
+def _census(files: Files, settings: DataSettings) -> Census:
+    """Read all files, and return the length, a hash and the label of each document."""
+    named, lengths, hashes, codes = array.array("b"), array.array("q"), bytearray(), array.array("q")
+    labels: dict[str, int] = {}
+    for split, own in files.items():
+        before = len(lengths)
+        for file in activity.counted(f"reading the {split} text", own):
+            for text, is_first, label in read_pieces(file):
+                if is_first:
+                    named.append(SPLITS.index(split))
+                    codes.append(labels.setdefault(label, len(labels)))
+                    lengths.append(0)
+                    hashes += bytes(8)
+                lengths[-1] += len(text)
+                hashes[-8:] = hashlib.blake2b(hashes[-8:] + text.strip().encode(), digest_size=8).digest()
+        if len(lengths) == before:
+            raise InputError(f"{settings.source} has no {split} text: {listing(own)} is blank")
+    values = np.array(list(labels)) if settings.time is None else _times(list(labels), settings)
+    ranks = np.unique(values, return_inverse=True)[1]
+    return Census(np.array(named), np.array(lengths), np.frombuffer(hashes, np.uint64), ranks[np.array(codes)])
+
+
+def _times(labels: list[str], settings: DataSettings) -> np.ndarray:
+    """Return a number for each distinct label that puts it in the order of time."""
+    with contextlib.suppress(ValueError):
+        return np.array(labels, float)
+    subject = f"the field {settings.time!r} of {settings.source}"
+    return read_times(labels, np.arange(len(labels)), settings.date_order, lambda _: subject, subject)
 
 
 def _documents(count: int) -> str:
@@ -155,13 +198,12 @@ def _documents(count: int) -> str:
 
 def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
     """Write into the folder each split's tokens, the bytes that each held-out token stands for, and notes on both."""
-    warnings = list(corpus.warnings)
+    warnings = []
     tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
-    if isinstance(chosen, Bpe) and tokenizer.size < chosen.size:
-        warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.size:,} tokens.")
-    splits = [split for split in SPLITS if split in corpus.origins]
+    splits = [split for split in SPLITS if split in corpus.characters]
     dtype = _dtype(tokenizer)
     start = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
+    lengths = {split: array.array("q") for split in splits[1:]}
     with contextlib.ExitStack() as stack:
         tokens_out = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in splits}
         sizes_out = {split: stack.enter_context((folder / f"{split}.sizes").open("wb")) for split in splits[1:]}
@@ -176,13 +218,103 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
             for piece, (tokens, sizes) in zip(batch, encoded, strict=True):
                 tokens_out[split].write(start.tobytes() * piece.is_first + tokens.astype(dtype).tobytes())
                 if sizes is not None:
-                    sizes_out[split].write(bytes(2 * len(start) * piece.is_first) + sizes.astype("<u2").tobytes())
+                    sizes_out[split].write(bytes(2 * len(start) * piece.is_first) + sizes.astype(_SIZE).tobytes())
+                    lengths[split].extend([len(start)] * piece.is_first)
+                    lengths[split][-1] += len(tokens)
+    held = _HeldOut(corpus, folder, dtype, {split: np.array(own, np.int64) for split, own in lengths.items()})
     notes = {
-        "origins": {split: corpus.origins[split] for split in splits},
+        "origins": {split: held.origins.get(split) or corpus.origin(split) for split in splits},
         "sizes": {split: file_digest(folder / f"{split}.sizes") for split in splits[1:]},
-        "warnings": warnings,
+        "groups": held.groups,
+        "clauses": list(corpus.clauses()),
+        "warnings": [*corpus.warnings(is_capped=bool(held.origins)), *warnings],
     }
     (folder / "notes.json").write_text(json.dumps(notes))
+
+
+class _HeldOut:
+    """Puts the tokenised held-out documents in the order of their units, and caps the splits that a fraction made.
+
+    A cap counts tokens, and a BPE must not be trained on held-out text. So all that the fractions hold out is tokenised
+    first, and what exceeds the cap is then added to the training tokens.
+    """
+
+    def __init__(self, corpus: _Corpus, folder: Path, dtype: np.dtype, lengths: Mapping[str, np.ndarray]) -> None:
+        """`lengths` has the tokens of each document of each held-out split."""
+        self._corpus, self._folder, self._dtype = corpus, folder, dtype
+        self.origins: dict[str, str] = {}
+        """The origin of each split that the cap has changed."""
+        self.groups: dict[str, list[int]] = {}
+        """The position at which each group starts in each split, if documents have groups."""
+        settings = corpus.settings
+        totals = {split: int(lengths[split].sum()) for split in fractions(settings, corpus.files) if split in lengths}
+        cap = settings.max_held_out if max(totals.values(), default=0) > (settings.max_held_out or math.inf) else None
+        units = {
+            split: self._sort(split, own)
+            for split, own in lengths.items()
+            if split_field(settings) or (cap and split in corpus.division.drawn)
+        }
+        if cap and corpus.spans:
+            self._cap_passages(totals, cap)
+        elif cap:
+            self._cap_units({split: units[split] for split in totals}, cap)
+
+    def _sort(self, split: str, lengths: np.ndarray) -> np.ndarray:
+        """Rewrite a split in the order of its units. Returns the tokens and the documents of each, as two columns."""
+        units, ends = self._corpus.units(split), np.cumsum(lengths)
+        order = np.argsort(units, kind="stable")
+        self._rewrite([split], {split: zip((ends - lengths)[order].tolist(), ends[order].tolist(), strict=True)})
+        _, numbers, documents = np.unique(units, return_inverse=True, return_counts=True)
+        sizes = np.bincount(numbers, lengths).astype(np.int64)
+        self._note_groups(split, sizes)
+        return np.stack([sizes, documents], axis=1)
+
+    def _note_groups(self, split: str, sizes: np.ndarray) -> None:
+        if self._corpus.settings.group is not None:
+            self.groups[split] = (np.cumsum(sizes) - sizes).tolist()
+
+    def _cap_passages(self, totals: Mapping[str, int], cap: int) -> None:
+        """Keep the last tokens for the test split, and those before them for validation."""
+        ranges, end, place = {}, sum(totals.values()), listing(self._corpus.files["train"])
+        for split, total in totals.items():
+            size = min(total, cap)
+            self.origins[split] = (
+                f"the {size:,} tokens before the test split" if ranges else f"the last {size:,} tokens"
+            )
+            ranges[split], end = [(end - size, end)], end - size
+        self.origins = {split: f"{origin} of {place}" for split, origin in self.origins.items()}
+        self.origins["train"] = f"the rest of {place}"
+        self._rewrite(list(totals)[::-1], ranges | {"train": [(0, end)]})
+
+    def _cap_units(self, units: Mapping[str, np.ndarray], cap: int) -> None:
+        """Keep as many whole units as fit, or else a passage from the middle of each, after its first token."""
+        sizes, documents = np.concatenate(list(units.values())).T
+        starts, used = np.append(0, np.cumsum(sizes)).tolist(), 0
+        ranges: dict[str, list[tuple[int, int]]] = {}
+        for split, (own, excerpt) in within_cap(sizes, {name: len(each) for name, each in units.items()}, cap).items():
+            kept, ranges[split], used = np.minimum(sizes[own], excerpt or cap), [], own.stop
+            for unit, size in zip(own, kept.tolist(), strict=True):
+                first = starts[unit] + 1 + (int(sizes[unit]) - size) // 2
+                ranges[split] += [(starts[unit], starts[unit] + min(1, size)), (first, first + size - 1)]
+            origin = self._corpus.origin(split, int(documents[own].sum()))
+            self.origins[split] = f"passages of up to {excerpt:,} tokens from {origin}" if excerpt else origin
+            self._note_groups(split, kept)
+        trained_on = len(self._corpus.units("train")) + int(documents[used:].sum())
+        self.origins["train"] = self._corpus.origin("train", trained_on)
+        self._rewrite(list(units), ranges | {"train": [(starts[used], starts[-1])]})
+
+    def _rewrite(self, sources: list[str], ranges: Mapping[str, Ranges]) -> None:
+        """Join the files of the splits `sources`, and give each split its ranges of that. Training's are added."""
+        wanted = {split: list(own) for split, own in ranges.items()}
+        for suffix, dtype in (("bin", self._dtype), ("sizes", _SIZE)):
+            moved = [(self._folder / f"{split}.{suffix}").replace(self._folder / f"{split}.old") for split in sources]
+            joined = Stream([Shard.of(path.name, path, dtype) for path in moved])
+            for split in (split for split in wanted if split != "train" or suffix == "bin"):
+                with (self._folder / f"{split}.{suffix}").open("ab") as stream:
+                    for start, end in wanted[split]:
+                        stream.writelines(block.data for _, _, block in joined[start:end].blocks(_BATCH_CHARACTERS))
+            for path in moved:
+                path.unlink()
 
 
 def _trained(corpus: _Corpus, bpe: Bpe, path: Path) -> Tokenizer:
@@ -210,91 +342,3 @@ def _batches(found: Iterable[tuple[str, Piece]]) -> Iterator[tuple[str, list[Pie
             characters[split] = 0
             yield split, waiting.pop(split)
     yield from waiting.items()
-
-
-def _pieces(file: Request) -> Iterator[Piece]:
-    """Return the pieces of the file's documents in order, leaving out blank documents."""
-    if file.suffix not in (".parquet", *LINES_SUFFIXES, *JSON_SUFFIXES):
-        return _plain(file.text_parts())
-    documents = _rows(file) if file.suffix == ".parquet" else _lines(file)
-    return (piece for document in documents for piece in _document(document))
-
-
-def _document(text: str, is_whole: bool = True) -> Iterator[Piece]:
-    if text.strip() or not is_whole:
-        yield from (Piece(part, is_whole and not index) for index, part in enumerate(_cut(text)))
-
-
-def _cut(text: str) -> Iterator[str]:
-    start = 0
-    while len(text) - start > _PIECE + _MARGIN:
-        breaks = (pattern.match(text, start + _PIECE // 2, start + _PIECE) for pattern in _LAST_BREAKS)
-        end = next((found.end() for found in breaks if found), start + _PIECE)
-        yield text[start:end]
-        start = end
-    yield text[start:]
-
-
-def _plain(blocks: Iterable[str]) -> Iterator[Piece]:
-    """Yield the pieces of a plain text file. It is one document, unless it marks their ends as GPT-2 does."""
-    rest, is_first = "", True
-    for block in blocks:
-        *ended, rest = (rest + block).split(END_OF_TEXT)
-        for text in ended:
-            yield from _document(text, is_first)
-            is_first = True
-        *parts, rest = _cut(rest)
-        for part in parts:
-            yield Piece(part, is_first)
-            is_first = False
-    yield from _document(rest, is_first)
-
-
-def _lines(file: Request) -> Iterator[str]:
-    name, field = file.name, file.settings.text_field
-    for number, line in enumerate(file.text_parts(by_line=True), 1):
-        if not (line := line.strip().removeprefix("\ufeff")):
-            continue
-        place = f"{name}, line {number:,}"
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else brief(error)
-            raise InputError(f"{place} is not JSON ({cause}). JSON Lines has one whole object on each line.") from None
-        if not isinstance(record, dict | str):
-            raise InputError(f'{place} is not an object such as {{"{field}": "..."}}. JSON Lines has one on each line.')
-        if isinstance(record, dict) and field not in record:
-            raise _lacks(place, "field", field, record)
-        yield _text(record[field] if isinstance(record, dict) else record, place, field)
-
-
-def _rows(file: Request) -> Iterator[str]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    name, field = file.name, file.settings.text_field
-    try:
-        with pq.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as table:
-            if field not in table.schema_arrow.names:
-                raise _lacks(name, "column", field, table.schema_arrow.names)
-            batches = table.iter_batches(1024, columns=[field])
-            for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-                yield _text(value.decode() if isinstance(value, bytes) else value, f"{name}, row {number:,}", field)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{name} is not a readable Parquet file of text ({brief(error)})") from None
-
-
-def _lacks(place: str, kind: str, field: str, names: Iterable[str]) -> InputError:
-    found = ", ".join(map(repr, list(names)[:20])) or "none"
-    return InputError(f"{place} has no {kind} {field!r}; it has {found}. Set data.text_field to the one with the text.")
-
-
-def _text(value: Any, place: str, field: str) -> str:
-    """Check that a field holds text, and return it. A missing value is a blank document."""
-    if not isinstance(value, str | None):
-        raise InputError(f"{place}: {field!r} is {type(value).__name__}, and not text. Check data.text_field.")
-    try:
-        (value or "").encode()
-    except UnicodeError:
-        raise InputError(f"{place}: {field!r} has half of a surrogate pair, which is no character") from None
-    return value or ""

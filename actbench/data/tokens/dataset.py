@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -13,20 +13,27 @@ from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import Arrays, once_per_version
 from actbench.data.dataset import Dataset, Split, fingerprint
-from actbench.data.leaks import PassageSample, duplicates_warning
-from actbench.data.text import NEEDS_CONTEXT, TextData, bytes_per_target
+from actbench.data.repeated_text import (
+    NO_SPANS,
+    Repeats,
+    ScoredWindows,
+    Spans,
+    find_repeats,
+    is_within,
+    passage_length,
+    size_of,
+)
+from actbench.data.text import NEEDS_CONTEXT, PASSAGES, TextData, bytes_per_target
 from actbench.data.tokens.files import Shard, Stream
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, TextTokens, Tokens
 
 MOST_TOKENS = 2**21
 """The largest vocabulary that is accepted."""
-_REVISION = 1
+_REVISION = 2
 _BLOCK = 2**20
-_PASSAGE_NATS = 200
-"""The entropy that a passage would have if its tokens were independent. It makes about 30 words, or 64 letters."""
-_STOCK_PHRASES = 0.01
-"""The share of passages that may recur without a warning."""
+_SAMPLED = 2**22
+"""Where repeats are scored and only draw a warning, they are looked for in this many tokens of a held-out split."""
 
 
 @dataclass(frozen=True)
@@ -61,26 +68,46 @@ class Part:
     sizes: Stream | np.ndarray | None = None
     """The bytes of text that the tokens stand for, if known, as a stream by position or a table by token."""
     sizes_digest: str | None = None
+    is_drawn: bool = False
+    """Whether a fraction made the split, which has no files of its own."""
+    groups: np.ndarray | None = None
+    """The position at which each group of documents starts, if they have groups."""
+    repeats: Spans = field(default_factory=lambda: NO_SPANS)
+    """The targets that are not scored. The target at position i is the token at i + 1."""
 
+    def windows(self, context: int) -> Split:
+        """Cut the tokens into windows that do not overlap and are read on demand.
 
-def windows(x: Stream, y: Stream, context: int, sizes: Stream | np.ndarray | None = None) -> Split:
-    """Cut streams into windows that do not overlap and are read on demand. The padding of the last is not scored."""
+        Repeats and the padding of the last window are not scored, and a window that holds nothing else is left out.
+        """
+        x, y = self.tokens[:-1], self.tokens[1:]
+        scored = ScoredWindows(self.repeats, len(y), context)
 
-    def targets(rows: np.ndarray) -> np.ndarray:
-        is_inside = (rows[..., None] * context + np.arange(context)) < len(y)
-        return np.where(is_inside, y.windows(rows * context, context), np.int32(UNSCORED))
+        def targets(rows: np.ndarray) -> np.ndarray:
+            starts = scored[rows] * context
+            positions = starts[..., None] + np.arange(context)
+            is_scored = (positions < len(y)) & ~is_within(self.repeats, positions)
+            return np.where(is_scored, y.windows(starts, context), np.int32(UNSCORED))
 
-    def mean_sizes(known: Stream | np.ndarray, rows: np.ndarray) -> np.ndarray:
-        tokens = targets(rows)
-        found = known.windows(rows * context + 1, context) if isinstance(known, Stream) else known[tokens]
-        return bytes_per_target(found, tokens)
+        def mean_sizes(known: Stream | np.ndarray, rows: np.ndarray) -> np.ndarray:
+            tokens = targets(rows)
+            found = known.windows(scored[rows] * context + 1, context) if isinstance(known, Stream) else known[tokens]
+            return bytes_per_target(found, tokens)
 
-    shape = (-(-len(y) // context), context)
-    return Split(
-        Rows(shape, x.dtype, lambda rows: x.windows(rows * context, context)),
-        Rows(shape, y.dtype, targets),
-        None if sizes is None else Rows(shape[:1], np.dtype(float), functools.partial(mean_sizes, sizes)),
-    )
+        shape = (scored.count, context)
+        return Split(
+            Rows(shape, x.dtype, lambda rows: x.windows(scored[rows] * context, context)),
+            Rows(shape, y.dtype, targets),
+            None if self.sizes is None else Rows(shape[:1], np.dtype(float), functools.partial(mean_sizes, self.sizes)),
+        )
+
+    def blocks(self, context: int) -> np.ndarray | None:
+        """Return the jackknife's block of each window, which is the group that it starts in, or None without groups."""
+        if self.groups is None:
+            return None
+        scored = ScoredWindows(self.repeats, len(self.tokens) - 1, context)
+        groups = np.searchsorted(self.groups, scored[np.arange(scored.count)] * context + 1, "right")
+        return np.unique(groups, return_inverse=True)[1]
 
 
 @dataclass(frozen=True)
@@ -100,7 +127,7 @@ class TokenData(TextData):
         return tokens[..., :-1], tokens[..., 1:]
 
     def train_windows(self) -> Split:
-        return windows(self.train.x, self.train.y, self.context)
+        return Part(self.tokens, "").windows(self.context)
 
 
 @dataclass(frozen=True)
@@ -108,29 +135,47 @@ class TokenDataset(Dataset):
     """A data set of tokens. It is loaded with a context of 1, so a split's length is its number of predictions."""
 
     parts: Mapping[str, Part] = field(default_factory=dict)
+    settings: DataSettings = field(kw_only=True)
     unit = "tokens"
 
     def for_context(self, context: int | None) -> "TokenDataset":
         if context is None:
             raise InputError(NEEDS_CONTEXT)
         for name, part in self.parts.items():
-            if len(part.tokens) <= context:
-                more = "give more data" if name == "train" else f"give more data, or raise data.{name}_fraction"
+            if len(part.tokens) <= context and (more := self._remedy(name, context)):
                 raise InputError(
                     f"the {name} split ({part.origin}) has {len(part.tokens):,} tokens, and is too short for "
                     f"context={context}, which needs {context + 1:,}. Shorten the context, or {more}."
                 )
-        cut = {
-            name: windows(part.tokens[:-1], part.tokens[1:], context, part.sizes) for name, part in self.parts.items()
-        }
+        cut = {name: part.windows(context) for name, part in self.parts.items() if name != "train"}
         training = replace(self.training, val=cut.get("val"), context=context)  # type: ignore[call-arg]
-        return replace(self, training=training, test=cut.get("test"))
+        blocks = self.parts["test"].blocks(context) if "test" in cut else None
+        return replace(self, training=training, test=cut.get("test"), test_blocks=blocks)
+
+    def _remedy(self, name: str, context: int) -> str | None:
+        """Say how to lengthen a split that is shorter than one window. A small text's share is padded instead."""
+        if not self.parts[name].is_drawn:
+            return "give more data"
+        if (self.settings.max_held_out or math.inf) <= context:
+            return "raise data.max_held_out"
+        return f"give more data, or raise data.{name}_fraction" if self.settings.split == "random" else None
 
 
-def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_size: int | None) -> TokenDataset:
-    """Check the tokens of each split, and return their data set.
+def token_dataset(
+    parts: Mapping[str, Part],
+    settings: DataSettings,
+    tokenizer_size: int | None,
+    is_utf8: bool = False,
+    clauses: Sequence[str] = (),
+) -> TokenDataset:
+    """Check the tokens of each split, find their repeats, and return their data set.
 
-    `parts` are in the order of train, val and test. Bits per byte are reported if all held-out parts have `sizes`.
+    Args:
+        parts: The splits, in the order of train, val and test. Bits per byte need `sizes` in all that are held out.
+        settings: The config's `data` section.
+        tokenizer_size: The size of the tokenizer's vocabulary, if the tokenizer is known.
+        is_utf8: Whether the tokens are the bytes of UTF-8.
+        clauses: What the sentence on the split says before it turns to repeats.
     """
     for name, part in parts.items():
         if len(part.tokens) < 2:
@@ -146,9 +191,17 @@ def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_s
     key = [_REVISION, [(name, shard.start, shard.stop) for name, shard in shards], vocabulary]
     paths = [shard.path for _, shard in shards]
     found = once_per_version("survey", paths, key, lambda: _surveyed(streams, vocabulary, authority))
-    counts, warnings = found["counts"], found["warnings"].tolist()
+    counts = found["counts"]
     if np.count_nonzero(counts) < 2:
         raise InputError(f"{settings.source}: all training tokens are the same, so there is nothing to learn")
+    length, most = passage_length(counts, is_utf8), _SAMPLED if settings.split == "random" else None
+    searched = {name: stream if name == "train" else stream[:most] for name, stream in streams.items()}
+    spans = once_per_version("repeats", paths, [key, length, most], lambda: find_repeats(searched, length))
+    # A split's first token is no target.
+    spans = {name: np.maximum(own - 1, 0) for name, own in spans.items()}
+    repeats = Repeats(spans, {name: len(searched[name]) - 1 for name in spans}, length, "tokens", settings)
+    parts = {name: replace(part, repeats=repeats.unscored(name)) for name, part in parts.items()}
+    warnings = list(repeats.warnings())
     size = settings.vocab_size or tokenizer_size or len(counts)
     if not vocabulary:
         warnings.append(
@@ -162,7 +215,10 @@ def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_s
     digests = dict(zip(parts, found["digests"].tolist(), strict=True))
 
     def identity(*names: str) -> str:
-        contents = [(digests[name], parts[name].sizes_digest) for name in names if name in parts]
+        own = {name: parts[name] for name in names if name in parts}
+        contents: list[object] = [(digests[name], part.sizes_digest) for name, part in own.items()]
+        contents += [(name, part.repeats.tolist()) for name, part in own.items() if size_of(part.repeats)]
+        contents += [part.groups.tolist() for part in own.values() if part.groups is not None]
         return fingerprint(settings=("tokens", size, contents))
 
     train = streams["train"]
@@ -174,29 +230,22 @@ def token_dataset(parts: Mapping[str, Part], settings: DataSettings, tokenizer_s
         test_fingerprint=identity("test") if "test" in parts else None,
         warnings=tuple(warnings),
         origins={name: part.origin for name, part in parts.items()},
+        split_note=repeats.note(*clauses),
+        test_unit=PASSAGES if settings.group is None else "whole groups of test documents",
         parts=parts,
+        settings=settings,
     ).for_context(1)
 
 
 def _surveyed(streams: Mapping[str, Stream], vocabulary: int | None, authority: str) -> Arrays:
-    """Return each split's `digests`, the training `counts` up to the highest token, and `warnings` of shared passages.
+    """Return each split's `digests`, and the training `counts` up to the highest token.
 
     A digest depends on the tokens alone, and not on their dtype or on how files divide them. A token that is not below
     `vocabulary` is refused, and the message names `authority` as the source of that limit.
     """
-    length = _passage_length(streams["train"])
-    sampled = {
-        name: stream.windows(*PassageSample.positions(len(stream), length))
-        for name, stream in streams.items()
-        if name != "train" and len(stream) >= length
-    }
-    counts, digests, warnings = np.zeros(vocabulary or MOST_TOKENS, np.int64), [], []
-    highest = 0
+    counts, digests, highest = np.zeros(vocabulary or MOST_TOKENS, np.int64), [], 0
     for split, stream in streams.items():
-        sampled.pop(split, None)
-        samples = {name: PassageSample(windows, length) for name, windows in sampled.items()}
-        digest, blocks = hashlib.sha256(), stream.blocks(_BLOCK // length * length)
-        work = f"checking the {split} tokens"
+        digest, blocks, work = hashlib.sha256(), stream.blocks(_BLOCK), f"checking the {split} tokens"
         for shard, position, block in activity.weighed(work, blocks, lambda item: len(item[2]), len(stream)):
             highest = max(highest, _highest(shard, position, block, vocabulary, authority))
             tokens = block.astype("<u4")
@@ -204,14 +253,8 @@ def _surveyed(streams: Mapping[str, Stream], vocabulary: int | None, authority: 
             if split == "train":
                 own = np.bincount(tokens)
                 counts[: len(own)] += own
-            for sample in samples.values():
-                sample.look_in(tokens)
         digests.append(digest.hexdigest())
-        for name, sample in samples.items():
-            if (share := sample.share) > _STOCK_PHRASES:
-                what = f"About {share:.0%} of the {name} passages repeat {length} or more tokens of the {split} split"
-                warnings.append(duplicates_warning(what, name))
-    return {"digests": np.array(digests), "counts": counts[: highest + 1], "warnings": np.array(warnings, str)}
+    return {"digests": np.array(digests), "counts": counts[: highest + 1]}
 
 
 def _highest(shard: Shard, position: int, block: np.ndarray, vocabulary: int | None, authority: str) -> int:
@@ -225,9 +268,3 @@ def _highest(shard: Shard, position: int, block: np.ndarray, vocabulary: int | N
         raise InputError(f"{place}, and no token is negative. Remove any padding, and check the integer type.")
     bound = f"the vocabulary of {limit} that {authority} gives" if vocabulary else f"the largest vocabulary, {limit}"
     raise InputError(f"{place}, beyond {bound}. Check the vocabulary, and that the file holds {shard.dtype.name}.")
-
-
-def _passage_length(train: Stream) -> int:
-    counts = np.unique(train.shards[0].read(0, 2**16), return_counts=True)[1]
-    shares = counts / counts.sum()
-    return min(1024, max(32, math.ceil(_PASSAGE_NATS / max(-float(shares @ np.log(shares)), 0.1))))

@@ -22,7 +22,8 @@ TOKEN_SUFFIXES = (".bin", ".npy")
 LINES_SUFFIXES = text_suffixes(".jsonl", ".ndjson")
 TEXT_SUFFIXES = (*text_suffixes(".txt"), *LINES_SUFFIXES, ".parquet")
 JSON_SUFFIXES = text_suffixes(".json")
-_ON_REQUEST = (*JSON_SUFFIXES, *text_suffixes(".md", ".text"))
+_PROSE_SUFFIXES = text_suffixes(".md", ".text")
+_ON_REQUEST = (*JSON_SUFFIXES, *_PROSE_SUFFIXES)
 """Files of these types are read only if a name or a glob asks for them. In a folder they are taken for metadata."""
 _MOST_MAPPED = 128
 """The most files that stay mapped. Each holds a file descriptor, and some systems allow a process only 256."""
@@ -49,7 +50,8 @@ def _is_glob(request: Request) -> bool:
 def is_token_source(request: Request) -> bool:
     """Return whether `load_tokens` should take a source that its suffix alone does not send there.
 
-    That holds for a folder or a glob, and for one .txt or .parquet file if the settings ask for tokens.
+    That holds for a folder or a glob, for Markdown, for a .parquet file with a column of text and no target, and
+    for any other file of text if the settings ask for tokens.
     """
     settings, suffix = request.settings, request.suffix
     if settings.target is not None or settings.task not in (None, "language"):
@@ -58,8 +60,23 @@ def is_token_source(request: Request) -> bool:
         return not any(request.path.glob("**/dataset_info.json")) and bool(_readable(_listed(request), request))
     if settings.source.endswith(")"):
         return False
-    wants_tokens = settings.tokenizer is not None or (suffix == ".parquet" and settings.task == "language")
-    return _is_glob(request) or (wants_tokens and suffix in (*TEXT_SUFFIXES, *_ON_REQUEST) and request.path.is_file())
+    if _is_glob(request):
+        return True
+    if suffix not in (*TEXT_SUFFIXES, *_ON_REQUEST) or not request.path.is_file():
+        return False
+    if settings.tokenizer is not None or suffix in _PROSE_SUFFIXES:
+        return True
+    return suffix == ".parquet" and (settings.task == "language" or _has_text_column(request))
+
+
+def _has_text_column(request: Request) -> bool:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        return request.settings.text_field in pq.read_schema(request.path).names
+    except (pa.ArrowException, OSError):
+        return False  # The loader of tables says what is wrong with the file.
 
 
 def find_files(request: Request) -> tuple[Files, list[str]]:
@@ -212,6 +229,10 @@ class Stream:
             if low < high:
                 parts.append(replace(shard, start=shard.start + low, stop=shard.start + high))
         return Stream(parts)
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        """Read the whole stream."""
+        return np.concatenate([shard.read(0, len(shard)).astype(dtype or self.dtype) for shard in self.shards])
 
     def blocks(self, size: int) -> Iterator[tuple[Shard, int, np.ndarray]]:
         """Yield the whole stream in blocks, each with its shard and its position in that shard's file."""
