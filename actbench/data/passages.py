@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from actbench.config import DataSettings
+from actbench.data.division import chosen_kind
 from actbench.data.splits import fractions, held_out
 from actbench.errors import InputError
 
@@ -14,29 +15,26 @@ def passages(settings: DataSettings, total: int, given: Collection[str] = ()) ->
     """
     spans, end = {}, total
     for name, fraction in fractions(settings, given).items():
-        start = max(0, end - min(held_out(total, fraction), settings.max_held_out or total))
+        start = max(0, end - held_out(total, fraction, settings.max_held_out))
         spans[name], end = (start, end), start
     return {"train": (0, end)} | dict(reversed(spans.items()))
 
 
 def split_field(settings: DataSettings) -> tuple[str, str] | None:
     """Return the key and the name of the field by which documents are split, or None if there is no such field."""
-    named = [(key, name) for key, name in (("group", settings.group), ("time", settings.time)) if name is not None]
-    if len(named) > 1:
-        raise InputError("data.group and data.time are both set, and text is split by one of them. Remove the other.")
-    if named and settings.split not in ("auto", named[0][0]):
-        raise InputError(f'data.split="{settings.split}" contradicts data.{named[0][0]}. Remove one of them.')
-    if settings.split == "group" and not named:
+    kind = chosen_kind(settings)
+    name = settings.group if kind == "group" else settings.time
+    if kind == "group" and name is None:
         raise InputError(
             'data.split="group" needs data.group, the field of JSON Lines or Parquet that names a document\'s group. '
             "Without both keys, each document stays in one split."
         )
-    return (f"data.{named[0][0]}", named[0][1]) if named else None
+    return None if name is None else (f"data.{kind}", name)
 
 
 def is_by_time(settings: DataSettings) -> bool:
     """Return whether the latest documents are held out. Without `data.time`, they are the last in the files."""
-    return settings.split == "time" or settings.time is not None
+    return chosen_kind(settings) == "time"
 
 
 def refuse_field(settings: DataSettings, name: str) -> None:

@@ -32,18 +32,6 @@ def held_out(total: int, fraction: float, most: int | None = None) -> int:
     return min(count, most or count)
 
 
-def passages(settings: DataSettings, total: int, given: Collection[str] = ()) -> dict[str, tuple[int, int]]:
-    """Divide a sequence of length `total` into train, val and test, and return the start and end of each.
-
-    A held-out split that the source has `given` is left out.
-    """
-    spans, end = {}, total
-    for name, fraction in fractions(settings, given).items():
-        start = max(0, end - held_out(total, fraction))
-        spans[name], end = (start, end), start
-    return {"train": (0, end)} | dict(reversed(spans.items()))
-
-
 def carve(settings: DataSettings, strata: np.ndarray, given: Collection[str] = ()) -> dict[str, np.ndarray]:
     """Draw the held-out splits that the source has not `given`, and return the sorted rows of those and of `train`.
 

@@ -14,7 +14,7 @@ from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Networ
 from actbench.models.budget import reference_of
 from actbench.plugins import at_line
 from actbench.records import Arm, RunSpec, Trial, digest
-from actbench.study.data_use import within_share
+from actbench.study.evaluation_share import within_share
 from actbench.study.plugin_checks import (
     check_loss,
     check_metrics,

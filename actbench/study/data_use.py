@@ -1,83 +1,28 @@
-"""Decides how much a run validates, checks a plan's passes over its data, and scores the constant predictor."""
+"""Checks a plan's passes over its data and its work of validating, and scores the constant predictor."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from actbench.config import TrainSettings
 from actbench.data import Dataset, Split, TrainingData
 from actbench.data.cache import cached
 from actbench.data.repeated_text import size_of
 from actbench.data.tokens.dataset import TokenDataset
 from actbench.errors import InputError
 from actbench.records import Scores, digest
-from actbench.tasks.heads import Language, Regression
+from actbench.study.arms import PlannedArm
+from actbench.study.evaluation_share import STEP_PASSES
 from actbench.tasks.scoring import Scorer
 from actbench.training.evaluation import constant_columns, scored_examples, scores_of, validated_examples
 from actbench.training.workload import Workload
-
-if TYPE_CHECKING:
-    from actbench.study.arms import PlannedArm
 
 MANY_PASSES = 4
 """More passes than this over a text draw a warning. Classifiers are usually trained for many more, and draw none."""
 _LARGE_BYTES = 2**24
 _SLOW_VALIDATION_FLOPS = 1e12
-_STEP_PASSES = 3
-"""A training step counts as this many forward passes over its batch."""
-_FEWEST_EXAMPLES, _FEWEST_TOKENS, _FEWEST_OF_A_CLASS = 1024, 8192, 30
 
 
-def within_share(train: TrainSettings, data: TrainingData, study: TrainSettings | None) -> TrainSettings:
-    """Resolve `train.eval_share` into `eval_every`, `eval_examples` and `score_examples`, so that no run ID has it.
-
-    The evaluations during training may take that share of training's work, and so may the last pass, which scores the
-    selected weights. The evaluations first fall from 20 to 10, then score fewer examples, down to the fewest on which
-    weights can be selected, and then become rarer still. Nothing depends on the activation or on the model's size.
-
-    Args:
-        train: The settings of a comparison group, with their length in steps.
-        data: The data, cut to the model's context.
-        study: The settings without any ablation, which size the last pass so that all scores are of the same examples.
-            None keeps the whole split, as the rungs of a ladder need.
-    """
-    changes: dict[str, int | None] = {"eval_share": None}
-    if data.val is None:
-        return train.model_copy(update=changes)
-    scored = min(len(data.val), train.score_examples or len(data.val))
-    if study and (allowed := _allowance(study)) is not None and allowed < scored and not train.score_examples:
-        scored = min(scored, max(allowed, _fewest_examples(data, data.val)))
-        changes["score_examples"] = scored if scored < len(data.val) else None
-    # An evaluation is padded to a batch that can hold the sample of training examples, so fewer save nothing.
-    padded = len(data.sample)
-    if (allowed := _allowance(train)) is not None and allowed < (1 + min(20, train.steps)) * max(scored, padded):
-        fewest = min(scored, _fewest_examples(data, data.val))
-        count = next((count for count in (10, 5, 4, 2) if allowed // (1 + count) >= max(fewest, padded)), 1)
-        examples = max(fewest, allowed // (1 + count))
-        changes |= {"eval_every": -(-train.steps // count), "eval_examples": examples if examples < scored else None}
-    return train.model_copy(update=changes)
-
-
-def _allowance(train: TrainSettings) -> int | None:
-    """Return the examples whose forward passes make `eval_share` of a run's work, or None if it does not apply."""
-    if train.eval_share is None or train.eval_every or train.eval_examples:
-        return None
-    return int(train.eval_share * _STEP_PASSES * train.steps * train.batch_size)
-
-
-def _fewest_examples(data: TrainingData, val: Split) -> int:
-    """Return the size of the smallest random part of the validation split that can select weights or a rate."""
-    if isinstance(data.task, Language):
-        return max(len(data.sample), -(-_FEWEST_TOKENS // data.in_shape[0]))
-    if isinstance(data.task, Regression):
-        return _FEWEST_EXAMPLES
-    rarest = np.unique(data.task.labels(val.y[:]), return_counts=True)[1].min()
-    return max(_FEWEST_EXAMPLES, math.ceil(_FEWEST_OF_A_CLASS * len(val) / rarest))
-
-
-def data_warnings(arms: Sequence["PlannedArm"]) -> Iterator[str]:
+def data_warnings(arms: Sequence[PlannedArm]) -> Iterator[str]:
     passes = max(arm.record.passes or 0 for arm in arms)
     if arms[0].dataset.training.task.name == "language" and passes > MANY_PASSES:
         yield (
@@ -102,11 +47,11 @@ def validation_batches(workload: Workload) -> float:
 
 def _validation_ratio(workload: Workload) -> float:
     """Return the work of validating over that of training, or 0 if validating is quick anyway."""
-    steps = validation_batches(workload) / _STEP_PASSES
+    steps = validation_batches(workload) / STEP_PASSES
     return steps / workload.train.steps if steps * workload.counts.flops > _SLOW_VALIDATION_FLOPS else 0
 
 
-def check_validation(arm: "PlannedArm") -> None:
+def check_validation(arm: PlannedArm) -> None:
     """Refuse validation examples on which training could not compute its metrics."""
     workload = arm.workload
     data, most = workload.data, validated_examples(workload)

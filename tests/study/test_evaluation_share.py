@@ -29,7 +29,7 @@ def evaluations(arm):
         (1000, 1000, (None, None, None)),  # A tenth of 3 * 1000 * 100 is 30,000 examples, and 21 * 1000 fit.
         (2000, 1000, (100, None, None)),
         (9000, 1000, (100, 30_000 // 11, None)),
-        (9000, 220, (44, 6600 // 6, 6600)),
+        (9000, 220, (44, 6600 // 6, 3300)),
         (9000, 10, (10, None, 1024)),
         (200, 100, (25, None, None)),  # Each evaluation takes as long as one of 512 examples.
     ],
@@ -62,15 +62,15 @@ def test_ablations_and_rungs_are_scored_on_the_same_examples_as_the_rest(small):
     write_rows(small, 9000)
     short = (*AUTO, *ONE_ARM, "train.steps=100")
     ablated = small.plan(*short, "ablations={'long': {'train.steps': 1000}}").arms
-    assert [evaluations(arm) for arm in ablated] == [(100, 1500, 3000), (100, 2727, 3000)]
+    assert [evaluations(arm) for arm in ablated] == [(100, None, 1500)] * 2
     rungs = small.plan(*short, "ladder={'S': {}, 'L': {'train.steps': 1000}}").arms
     assert [evaluations(arm) for arm in rungs] == [(100, 1500, None), (100, 2727, None)]
 
 
 def test_a_short_runs_score_and_predictions_are_of_the_same_examples(small):
     write_rows(small, 9000)
-    results = small.run(*AUTO, *ONE_ARM, "train.steps=100", "seeds=5", "data.task=classification")
+    results = small.run(*AUTO, *ONE_ARM, "train.steps=220", "seeds=5", "data.task=classification")
     ((run_id, run),) = results.study.runs.items()
     logits, targets = results.predictions(run_id, "val")
-    assert (run.initial_val.n, run.val.n, len(targets)) == (1500, 3000, 3000)
-    assert run.val.metrics["loss"] == pytest.approx(-log_softmax(logits, 1)[np.arange(3000), targets].mean(), rel=1e-5)
+    assert (run.initial_val.n, run.val.n, len(targets)) == (1100, 3300, 3300)
+    assert run.val.metrics["loss"] == pytest.approx(-log_softmax(logits, 1)[np.arange(3300), targets].mean(), rel=1e-5)

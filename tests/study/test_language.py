@@ -6,17 +6,23 @@ import os
 import signal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scipy.special import log_softmax
 
 import actbench
 from actbench.analysis.jackknife import leave_out
+from actbench.config import load_config
 from actbench.errors import InputError
 from actbench.executors import cluster
 from actbench.store import StudyFolder
 from actbench.study import data_use, testing
+from actbench.study.plan import make_plan
 from actbench.tasks.metrics import METRICS, pooled
 from tests.cli.test_signals import wait_for_checkpoint
+from tests.data.test_repeated_text import is_new, prose
+from tests.data.test_text_splits import records
 from tests.data.test_tokenising import documents, lines
 from tests.data.test_tokens import headed
 from tests.executors.test_cluster import Inline
@@ -24,7 +30,8 @@ from tests.small import ONE_ARM, SmallStudy, results_of, start
 
 STATES = 16
 MODEL = "models=llama(width=16, depth=1, heads=2, context=16)"
-CHAIN = (*ONE_ARM, MODEL, "data.source=chain", f"data.vocab_size={STATES}", "train.eval_examples=64", "seeds=5")
+SHARDS = ("data.source=chain", f"data.vocab_size={STATES}", "data.test_fraction=0.2")
+CHAIN = (*ONE_ARM, MODEL, *SHARDS, "train.eval_examples=64", "seeds=5")
 LONG = ("train.steps=600", "train.eval_every=100")
 
 
@@ -120,6 +127,7 @@ def test_bits_per_byte_is_the_code_length_over_the_real_bytes(small, monkeypatch
     for name, own in texts.items():
         (small.root / f"{name}.jsonl").write_text(lines(own.tolist()))
     overrides = "data.source=*.jsonl", "data.tokenizer=bpe(vocab=280)", "decision.metric=bits_per_byte"
+    overrides += ("data.split=random",)
     results = small.run(*ONE_ARM, MODEL, *overrides, "train.select_metric=bits_per_byte", "seeds=5", test=True)
     ((run_id, run),) = results.study.runs.items()
     ((key, test),) = results.study.tests.items()
@@ -133,6 +141,68 @@ def test_bits_per_byte_is_the_code_length_over_the_real_bytes(small, monkeypatch
     assert {len(column) for column in StudyFolder(small.out).test_examples(*key).values()} == {25}
     assert "bits per byte" in results.report("md")
     assert "bits_per_byte" in json.loads(results.report("json"))["runs"][0]["val"]
+
+
+@pytest.mark.slow
+def test_every_score_is_of_the_text_that_is_no_repeat(small, quick_compilation):
+    rng, streams = np.random.default_rng(0), {}
+    notice = prose(rng, 70)
+    for name in ("train", "val", "test"):
+        texts = [prose(rng, 90) + notice + "é" + prose(rng, 30) for _ in range(12)]
+        rows = [{"text": text, "author": f"{name} {number // 3:02}"} for number, text in enumerate(texts)]
+        (small.root / f"{name}.jsonl").write_text(records(rows))
+        streams[name] = b"".join(b"\xff" + text.encode() for text in texts)
+    overrides = "data.source=*.jsonl", "data.tokenizer=bytes", "data.group=author", "seeds=5"
+    results = small.run(*ONE_ARM, MODEL, *overrides, test=True)
+    ((run_id, run),), ((key, test),) = results.study.runs.items(), results.study.tests.items()
+    counts = np.bincount(list(streams["train"]), minlength=256) + 0.5
+    for index, name, scores, constant in (
+        (1, "val", run.val, results.study.manifest.data.constant_val),
+        (2, "test", test.scores, results.study.looks[0].constant),
+    ):
+        new = is_new(streams[name], list(streams.values())[:index], 32)
+        expected = np.frombuffer(streams[name], np.uint8)[1:][new[1:]]
+        logits, targets = results.predictions(run_id, name)
+        assert targets.tolist() == expected.tolist()
+        assert scores.n == constant.n == len(expected) == results.study.manifest.data.tokens[name] - 1 < 12 * 122
+        nats = -log_softmax(logits.astype(float), axis=1)[np.arange(len(targets)), targets].sum()
+        assert scores.metrics["bits_per_byte"] == pytest.approx(nats / math.log(2) / (expected < 255).sum(), rel=1e-5)
+        assert constant.metrics["loss"] == pytest.approx(-np.log(counts[expected] / counts.sum()).mean(), rel=1e-5)
+    assert len(leave_out(METRICS["loss"], StudyFolder(small.out).test_examples(*key), text=True)) == 4
+
+
+def plan_of(source, model, *overrides):
+    config = actbench.default_config()
+    config.data.source, config.models, config.activations = str(source), [model], ["gelu"]
+    return make_plan(load_config(config, overrides))
+
+
+@pytest.mark.parametrize(
+    ("source", "family"), [("a.txt", "llama"), ("texts", "transformer"), ("a.jsonl", "llama"), ("a.parquet", "llama")]
+)
+def test_a_small_text_and_a_model_are_enough(tmp_path, source, family):
+    rng = np.random.default_rng(0)
+    texts = [prose(rng, 150) for _ in range(6)]
+    (tmp_path / "texts").mkdir()
+    for number, text in enumerate(texts):
+        (tmp_path / "texts" / f"{number}.txt").write_text(text)
+    (tmp_path / "a.txt").write_text("".join(texts))
+    (tmp_path / "a.jsonl").write_text(lines(texts))
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
+    data = plan_of(tmp_path / source, f"{family}(width=16, depth=1)").manifest.data
+    assert "bits_per_byte" in data.metrics
+    assert min(data.n_val, data.n_test) > 0
+
+
+def test_a_tiny_llamas_short_run_evaluates_under_a_quarter_of_its_work(tmp_path):
+    (tmp_path / "a.txt").write_text(prose(np.random.default_rng(0), 1_100_000))
+    short = "train.steps=100", "train.batch_size=16", "data.tokenizer=bytes"
+    (arm,) = plan_of(tmp_path / "a.txt", "llama(width=16, depth=1, context=64)", *short).arms
+    train, data = arm.workload.train, arm.dataset.training
+    during = (1 + math.ceil(100 / train.eval_every)) * train.eval_examples
+    # About every other run is reported, and so is scored on the test split.
+    evaluated = during + train.score_examples + 2 * len(data.sample) + len(arm.dataset.test) / 2
+    assert evaluated / (evaluated + 3 * 100 * 16) < 0.25
 
 
 def test_scores_kept_by_passage_resample_as_the_windows_do():

@@ -130,13 +130,15 @@ class _Corpus:
         if copies := int((self.division.owners == LEFT_OUT).sum()):
             yield f"held-out copies of another document are left out ({copies:,} in all)"
 
-    def warnings(self, is_capped: bool) -> Iterator[str]:
+    def warnings(self, kept: Mapping[str, float]) -> Iterator[str]:
+        """Yield the warnings on the splits, given the share of its text that a cap has `kept` from training."""
         census, shares = self._census, fractions(self.settings)
-        for name in () if is_capped else self.division.drawn:
-            if (share := self.characters[name] / census.lengths[census.named == 0].sum()) > 2 * shares[name]:
+        for name in self.division.drawn:
+            share = kept.get(name, 1) * self.characters[name] / census.lengths[census.named == 0].sum()
+            if share > 2 * shares[name]:
                 yield (
-                    f"The {name} split holds {share:.0%} of the text, and not {shares[name]:.2%}, because it takes "
-                    f"whole {'documents' if self.settings.group is None else 'groups'}."
+                    f"The {name} split takes {share:.0%} of the text, and not {shares[name]:.2%}, because it is made "
+                    f"of whole {'documents' if self.settings.group is None else 'groups'}."
                 )
         owners = self.division.owners
         for index in np.unique(owners[owners > 0]):
@@ -227,7 +229,7 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
         "sizes": {split: file_digest(folder / f"{split}.sizes") for split in splits[1:]},
         "groups": held.groups,
         "clauses": list(corpus.clauses()),
-        "warnings": [*corpus.warnings(is_capped=bool(held.origins)), *warnings],
+        "warnings": [*corpus.warnings(held.shares), *warnings],
     }
     (folder / "notes.json").write_text(json.dumps(notes))
 
@@ -244,6 +246,8 @@ class _HeldOut:
         self._corpus, self._folder, self._dtype = corpus, folder, dtype
         self.origins: dict[str, str] = {}
         """The origin of each split that the cap has changed."""
+        self.shares: dict[str, float] = {}
+        """The tokens of the units that each capped split takes, over those of the units that it drew."""
         self.groups: dict[str, list[int]] = {}
         """The position at which each group starts in each split, if documents have groups."""
         settings = corpus.settings
@@ -298,6 +302,7 @@ class _HeldOut:
                 ranges[split] += [(starts[unit], starts[unit] + min(1, size)), (first, first + size - 1)]
             origin = self._corpus.origin(split, int(documents[own].sum()))
             self.origins[split] = f"passages of up to {excerpt:,} tokens from {origin}" if excerpt else origin
+            self.shares[split] = sizes[own].sum() / units[split][:, 0].sum()
             self._note_groups(split, kept)
         trained_on = len(self._corpus.units("train")) + int(documents[used:].sum())
         self.origins["train"] = self._corpus.origin("train", trained_on)
