@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from actbench.config.settings import LEADING_TRIALS
+from actbench.config.settings import LEADING_TRIALS, REPAIRED_TUNING_SEEDS
 from actbench.records import Arm, Manifest
 
 
@@ -19,8 +19,8 @@ class Extent:
 def extents(manifest: Manifest, arms: Iterable[Arm], test: bool = True) -> tuple[Extent, Extent]:
     """Return the least and the most training that these arms may need in a new folder. Shared runs count twice.
 
-    Without `test`, the further seeds that only a look trains are left out. The bounds hold for the manifest's limits
-    on tuning, which a repair before the look may raise.
+    The most has every trial that `tune.extend` allows, and lets a late trial replace each leading one. With `test`, it
+    also has the further seeds of a look, and the tuning seeds that a repair before it may add.
     """
     bounds = [(arm, *_run_bounds(manifest, arm, test)) for arm in arms]
     return _extent([(arm, least) for arm, least, _ in bounds]), _extent([(arm, most) for arm, _, most in bounds])
@@ -41,8 +41,11 @@ def _run_bounds(manifest: Manifest, arm: Arm, test: bool) -> tuple[int, int]:
     start = min(grid, 2) if follows else grid
     levels = tune.seed_counts if _has_candidate(manifest, arm) else tune.seed_counts[:1]
     # A trial that joins the grid late may lead too, and each addition of seeds may give another winner.
-    leading = min(trials, LEADING_TRIALS + trials - start)
-    added = leading * (levels[-1] - levels[0]) + first * min(len(levels) - 1, trials - 1)
+    added = min(trials, LEADING_TRIALS + min(LEADING_TRIALS, trials - start)) * (levels[-1] - levels[0])
+    if test and cap > 1 and _may_add_tuning_seeds(manifest, arm):
+        repaired = tune.model_copy(update={"max_seeds": max(levels[-1], REPAIRED_TUNING_SEEDS)}).seed_counts
+        added, levels = added + min(trials, LEADING_TRIALS) * (repaired[-1] - levels[-1]), repaired
+    added += first * min(len(levels) - 1, trials - 1)
     is_swap_tried = any(trial.key == arm.swap.key for trial in arm.trials)
     return first + start * levels[0] + first * (not is_swap_tried), first + trials * levels[0] + added + cap
 
@@ -50,6 +53,11 @@ def _run_bounds(manifest: Manifest, arm: Arm, test: bool) -> tuple[int, int]:
 def _most_seeds(manifest: Manifest, arm: Arm) -> int:
     """An arm stays at its first count of seeds if there is no candidate beside it, or no test split."""
     return manifest.seed_counts(arm)[-1 if _has_candidate(manifest, arm) and manifest.data.test_fingerprint else 0]
+
+
+def _may_add_tuning_seeds(manifest: Manifest, arm: Arm) -> bool:
+    is_free = manifest.settings.tune.revision > 1 and "tune.max_seeds" not in manifest.given
+    return is_free and _has_candidate(manifest, arm) and manifest.data.test_fingerprint is not None
 
 
 def _has_candidate(manifest: Manifest, arm: Arm) -> bool:

@@ -30,6 +30,8 @@ LENGTHS = ("train.steps", "train.epochs", "train.tokens_per_param")
 """The keys that give the length of a run. One of them has a value, and the others are None."""
 WARMUPS = ("train.warmup_steps", "train.warmup_fraction")
 """The keys that give the length of the warm-up. At most one of them has a value."""
+REPAIRED = "repaired"
+"""The last row of a folder's table, if a repair before a look has raised some of its limits. It always applies."""
 _ARGUMENT = "models."
 
 
@@ -293,7 +295,7 @@ def _applies(name: str, facts: Facts) -> bool:
             return fact < int(value) if relation == "<" else fact > int(value)
         return value in fact if isinstance(fact, frozenset) else value == fact
 
-    return name == "all" or all(holds(*condition) for condition in re.findall(r"(\w+)([=<>]?)(\S*)", name))
+    return name in ("all", REPAIRED) or all(holds(*condition) for condition in re.findall(r"(\w+)([=<>]?)(\S*)", name))
 
 
 def layered(*rows: Row) -> dict[str, Any]:

@@ -410,6 +410,8 @@ class Searched(Section):
 
 
 MOST_EXTENSIONS = 20
+REPAIRED_TUNING_SEEDS = 32
+"""How far a study raises `tune.max_seeds` by itself before a look."""
 LEADING_TRIALS = 3
 """How many of an arm's best trials get the tuning seeds that `tune.max_seeds` adds."""
 
@@ -530,6 +532,11 @@ class Settings(Section):
         taken = {*self.seeds, *self.tune.seeds, *self.searched.seeds}
         free = (seed for seed in itertools.count() if seed not in taken)
         return *self.tune.seeds, *itertools.islice(free, self.tune.seed_counts[-1] - len(self.tune.seeds))
+
+    def unused_seeds(self, count: int) -> list[int]:
+        """Return so many seeds above all of `seeds`, which neither tuning nor a search has used."""
+        taken = {*self.tuning_seeds, *self.searched.seeds}
+        return list(itertools.islice((s for s in itertools.count(max(self.seeds) + 1) if s not in taken), count))
 
     @property
     def runs_per_arm(self) -> int:

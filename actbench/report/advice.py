@@ -1,27 +1,32 @@
-"""The command that takes a study nearer to an answer, and the warning before a look that could decide nothing.
+"""The command that can settle a candidate, and the check before a look at the test set.
 
 Commands name the study folder, which stands for the config that it last ran, so earlier overrides stay in force.
 """
 
-import itertools
+import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
+from pydantic import JsonValue
+
+from actbench.analysis.blocks import Block, Changes, blocks, is_valid, joined, more_tuning_seeds, repairs
 from actbench.analysis.decisions import Decision
-from actbench.analysis.luck import luck, needs_tuning_seeds
+from actbench.analysis.luck import projected
 from actbench.analysis.results import Analysis
 from actbench.config import Settings
-from actbench.config.defaults import DEFAULTS
-from actbench.config.fields import MAX_RUNS
-from actbench.config.settings import MOST_EXTENSIONS
-from actbench.records import Study
+from actbench.errors import LookRefused
+from actbench.records import Manifest, Study
 from actbench.study.progress import Progress
 
-_MOST_TUNING_SEEDS, _MOST_SUGGESTED_SEEDS = 64, 200
+_TUNING_SEEDS = {40: 16, 160: 64, 320: 128}
+"""The caps of seeds that a command may suggest, each with its cap of tuning seeds."""
+_FIRST_CAPS, _SECOND_CAPS = (40, 160), (160, 320)
+"""The caps for a first look and for a second. A design stops early, so a high cap costs less than a third look."""
+_FOUR_IN_FIVE = 0.84  # An estimate falls short by more than this many standard errors one time in five.
 
 
 def next_command(results: Analysis, decision: Decision) -> str | None:
-    """Return the command that could settle this candidate, or None if there is none or the study cannot go on.
+    """Return the command that can settle this candidate, or None if it is settled or no command can settle it.
 
     Before the look, all candidates get one command, because a look that one is ready for is spent for all.
     """
@@ -29,132 +34,148 @@ def next_command(results: Analysis, decision: Decision) -> str | None:
     if study is None or state is None or study.folder is None:
         return None
     if not results.table.is_complete:
-        return _command(study, "run", {}, test=state.asked is not None)
+        return _command(study, "run", test=state.asked is not None)
     if results.split == "val":
-        changes = dict(fix for found in results.decisions for _, fix in _blocks(study, found) if fix)
-        if any(map(_wants_seeds, results.decisions)) and not study.manifest.settings.decision.settle_at:
-            changes |= _more_seeds(study.manifest.settings, study.manifest.settings.seeds)
-        if changes or _lacks_cost(results.decisions):
-            return _fixing(study, changes, results.decisions)
-        return _command(study, "test", {}) if study.manifest.data.test_fingerprint else None
-    if changes := _second_look(study, decision):
-        return _fixing(study, changes, [decision], test=True)
-    return _command(study, "profile", {}) if decision.finding == "unsettled" and _lacks_cost([decision]) else None
+        return _towards_the_look(results, study)
+    if changes := _second_look(study.manifest, decision):
+        return _command(study, "run", changes, test=True)
+    is_waiting = decision.kinds == {"unmeasured"} and decision.on_scores == "wins"
+    return _command(study, "profile") if is_waiting and _can_be_measured(study) else None
 
 
 def is_second_look(results: Analysis, decision: Decision) -> bool:
     """Whether the candidate's next command would open the test set again."""
     is_tested = results.split == "test" and results.table.is_complete
-    return bool(is_tested and results.study and _second_look(results.study, decision))
+    return bool(is_tested and results.study and _second_look(results.study.manifest, decision))
 
 
 def may_look(progress: Progress, study: Study) -> bool:
-    """Whether to take a look. If validation shows that it could decide nothing, the user is asked first."""
-    doubts = before_look(study)
-    return doubts is None or progress.confirm(doubts, "Look at the test set all the same?")
+    """Whether to take a new look, once the study has made its repairs.
+
+    If a finding is still blocked by a design that the user chose, the user is warned, and asked at a terminal.
+
+    Raises:
+        LookRefused: If a finding is blocked although the defaults have extended tuning as far as they can.
+    """
+    results, manifest = Analysis(study), study.manifest
+    found = _before_the_look(results, manifest)
+    if refusing := _refusing(manifest, found):
+        remedies = ". ".join(dict.fromkeys(block.remedy for block in refusing if block.remedy))
+        raise LookRefused(
+            f"the test set was not opened, because it could not decide every finding: {_causes(refusing)}, even with "
+            f"tune.extend={manifest.settings.tune.extend}. All runs are kept. {remedies}. To look all the same, run: "
+            f"{_command(study, 'run', {'tune.extend': manifest.settings.tune.extend}, test=True)}"
+        )
+    if not found:
+        return True
+    message = (
+        f"Some findings cannot be decided as the study stands: {_causes(found)}. A look counts all the same, and a "
+        "later change to the question makes its findings exploratory."
+    )
+    if study.folder and (changes := _valid(manifest.settings, joined(found))):
+        message += f"\nFix it first with: {_command(study, 'run', changes)}"
+    return progress.confirm(message, "Look at the test set all the same?")
 
 
-def before_look(study: Study) -> str | None:
-    """Say what validation already shows to stand against any win, and how to fix it. Return None if nothing does."""
-    results = Analysis(study)
-    decisions = [found for found in results.decisions if found.standing == "provisional"]
-    blocks = [block for found in decisions for block in _blocks(study, found)]
-    causes = [cause for cause, _ in blocks]
-    causes += ["step time or peak memory is not measured"] * _lacks_cost(decisions)
-    if not causes:
-        return None
-    command = study.folder and _fixing(study, dict(fix for _, fix in blocks if fix), decisions)
-    return (
-        f"Some findings cannot be decided as the study stands: {'; '.join(dict.fromkeys(causes))}. A look counts "
-        "all the same, and a later change to the question makes its findings exploratory."
-    ) + (f"\nFix it first with: {command}" if command else "")
+def _causes(found: Sequence[Block]) -> str:
+    return "; ".join(dict.fromkeys(block.cause for block in found))
 
 
-def _lacks_cost(decisions: Sequence[Decision]) -> bool:
-    return any("unmeasured" in found.kinds for found in decisions)
+def _before_the_look(results: Analysis, manifest: Manifest) -> list[Block]:
+    """Return what validation shows to be in the way of any candidate's finding."""
+    settings = manifest.settings
+    found = [block for decision in results.decisions for block in blocks(manifest, decision)]
+    if results.decisions and len(settings.seeds) == 1:
+        found.append(Block("one seed gives no interval", _design(settings, _FIRST_CAPS[0], settings.seeds)))
+    if not settings.profile.enabled and any("unmeasured" in decision.kinds for decision in results.decisions):
+        found.append(Block("a cost has a limit, and is not measured", {"profile.enabled": True}))
+    return found
 
 
-def _blocks(study: Study, decision: Decision) -> Iterator[tuple[str, tuple[str, str] | None]]:
-    """Yield each obstacle that no test score can remove, with the config key and value that would."""
-    settings, tune = study.manifest.settings, study.manifest.settings.tune
-    wider = ("tune.extend", str(tune.extend + 4)) if tune.extend + 4 <= MOST_EXTENSIONS else None
-    for reason in decision.obstacles:
-        name = reason.baseline.arm.name if reason.baseline else ""
-        if reason.kind == "edge":
-            yield f"{name}'s best learning rate is on the grid's edge", wider
-        elif reason.kind == "baseline invalid":
-            yield f"every trial of {name} diverged", wider
-        elif reason.kind == "time unsettled":
-            yield f"{decision.cell.arm.name}'s step time is too near its limit to say", ("budget.match", "time")
-        elif reason.kind == "untuned" and study.manifest.data.n_val:
-            rates = DEFAULTS["all"]["tune.learning_rates"]
-            yield "nothing was tuned", ("tune.learning_rates", ",".join(map(str, rates)))
-            if not tune.seeds or set(tune.seeds) & set(settings.seeds):
-                yield "nothing was tuned", ("tune.seeds", _spelled(_fresh(settings, 2)))
-    if len(settings.seeds) == 1:
-        yield from (("one seed gives no interval", fix) for fix in _more_seeds(settings, settings.seeds).items())
-    if decision.cell.stage == "tuned" and (needed := _tuning_seeds_needed(decision)):
-        cause = f"luck in tuning could give {decision.cell.arm.name}'s lead"
-        cause += f" on rung {decision.cell.arm.rung}" * bool(decision.cell.arm.rung)
-        yield cause, ("tune.max_seeds", str(max(needed, 2 * tune.seed_counts[-1])))
+def _refusing(manifest: Manifest, found: Sequence[Block]) -> list[Block]:
+    """Return the blocks for which a look is refused. There are none if the user's own settings chose the design."""
+    settings, given = manifest.settings, set(manifest.given)
+    is_fixed = len(settings.seed_counts) == 1 and given & {"seeds", "decision.settle_at"}
+    is_chosen = is_fixed or "tune.extend" in given or settings.tune.revision == 1
+    return [] if is_chosen else [block for block in found if block.remedy]
 
 
-def _tuning_seeds_needed(decision: Decision) -> int | None:
-    """Count the tuning seeds that would shrink the luck in tuning below the candidate's lead, if that blocks it."""
-    comparisons, most = decision.comparisons, decision.cell.stops[-1]
-    if not (comparisons and needs_tuning_seeds(comparisons)):
-        return None
-    seeds = have = comparisons[0].baseline.selection.seeds
-    while any((found.test.difference or 0) <= (luck(found, most, seeds) or 0) for found in comparisons):
-        if (seeds := 2 * seeds) > _MOST_TUNING_SEEDS:
-            return None
-    return seeds if seeds > have else None
+def _towards_the_look(results: Analysis, study: Study) -> str | None:
+    """Return the look itself, unless a setting that it will not repair should change first."""
+    manifest, settings = study.manifest, study.manifest.settings
+    can_look = manifest.data.test_fingerprint is not None
+    found, repaired = _before_the_look(results, manifest), repairs(results) if can_look else {}
+    changes = {key: value for key, value in joined(found).items() if key not in repaired}
+    if len(settings.seed_counts) == 1:
+        caps = [_cap_needed(each, _FIRST_CAPS) for each in results.decisions if not projected(each.comparisons)]
+        changes |= _design(settings, max(caps), settings.seeds) if any(caps) else {}
+    if _valid(settings, changes):
+        return _command(study, "run", changes)
+    return _command(study, "test") if can_look and (repaired or not _refusing(manifest, found)) else None
 
 
-def _wants_seeds(decision: Decision) -> bool:
-    is_open = decision.finding == "unsettled" and decision.stop != "out of reach" and not decision.lacks_examples
-    return is_open and not decision.cell.arm.rung and bool(decision.kinds & {"verdict", "examples"})
-
-
-def _second_look(study: Study, decision: Decision) -> dict[str, str]:
-    """Return the changes to the config that could still settle a candidate after the look."""
-    settings = study.manifest.settings
-    if decision.finding == "too costly" and decision.kinds == {"time"}:
-        return {"budget.match": "time"}
+def _second_look(manifest: Manifest, decision: Decision) -> Changes:
+    """Return the changes to the config that can still settle a candidate after the look."""
     if decision.finding != "unsettled" or decision.lacks_examples:
         return {}
-    changes = dict(fix for _, fix in _blocks(study, decision) if fix)
-    return changes | (_more_seeds(settings, ()) if _wants_seeds(decision) else {})
-
-
-def _more_seeds(settings: Settings, kept: Sequence[int]) -> dict[str, str]:
-    """Propose a sequential design that starts with as many seeds as the study has, and may take four times as many."""
-    first = max(len(settings.seeds), 5)
-    arms = len(settings.models) * len(settings.activations) * (1 + len(settings.ablations))
-    if settings.ladder or 4 * first > min(_MOST_SUGGESTED_SEEDS, MAX_RUNS // 4 // arms):
+    settings, found = manifest.settings, list(blocks(manifest, decision))
+    if not all(block.fix for block in found):
         return {}
-    seeds = [*kept, *_fresh(settings, 4 * first - len(kept))]
-    return {"seeds": _spelled(seeds), "decision.settle_at": f"{first},{2 * first}"}
+    changes, has_new_trials = joined(found), bool(decision.kinds & {"edge", "own edge", "baseline invalid", "untuned"})
+    is_enough = projected(decision.comparisons, len(decision.cell.seeds))
+    if not is_enough or (has_new_trials and len(settings.seed_counts) == 1):
+        is_unknown = has_new_trials or len(settings.seeds) == 1  # The present scores then say little of the next.
+        cap = _cap_needed(decision, _SECOND_CAPS) or _SECOND_CAPS[0] * is_unknown
+        # The first look's scores led to this second one, so it takes fresh seeds.
+        if design := _design(settings, cap) if cap else {}:
+            changes |= {**design, **more_tuning_seeds(settings, _TUNING_SEEDS[cap])}
+        elif not has_new_trials:
+            return {}
+    if changes and "unmeasured" in decision.kinds:
+        changes["profile.enabled"] = True
+    return _valid(settings, changes)
 
 
-def _fresh(settings: Settings, count: int) -> list[int]:
-    taken = {*settings.tuning_seeds, *settings.searched.seeds}
-    return list(itertools.islice((s for s in itertools.count(max(settings.seeds) + 1) if s not in taken), count))
+def _cap_needed(decision: Decision, caps: Sequence[int]) -> int:
+    """Return the first of these caps at which the scores would very likely give a finding, or 0 if none would.
+
+    Half of its seeds and tuning seeds must give one four times in five. That leaves room for the error of the present
+    estimates, and for the correction that a second look brings.
+    """
+    comparisons, count = decision.comparisons, len(decision.cell.seeds)
+    for cap in (cap for cap in caps if comparisons and cap > count):
+        shift = _FOUR_IN_FIVE * math.sqrt(2 * count / cap)
+        if all(projected(comparisons, cap // 2, _TUNING_SEEDS[cap] // 2, by) for by in (-shift, 0, shift)):
+            return cap
+    return 0
 
 
-def _spelled(seeds: list[int]) -> str:
-    is_range = len(seeds) > 2 and seeds == list(range(seeds[0], seeds[-1] + 1))
-    return f"range({seeds[0]},{seeds[-1] + 1})" if is_range else ",".join(map(str, seeds))
+def _design(settings: Settings, cap: int, kept: Sequence[int] = ()) -> dict[str, JsonValue]:
+    """Return a sequential design with this many seeds. There is none for a ladder, whose rungs have their own."""
+    if settings.ladder:
+        return {}
+    counts = [count for count in (5, 10, 20, 40, 80, 160) if min(len(settings.seeds), cap // 4) <= count < cap]
+    return {"seeds": [*kept, *settings.unused_seeds(cap - len(kept))], "decision.settle_at": [*counts]}
 
 
-def _fixing(study: Study, changes: Mapping[str, str], decisions: Sequence[Decision], test: bool = False) -> str | None:
-    if not changes:
-        return _command(study, "profile", {}) if _lacks_cost(decisions) else None
-    profiled = {} if study.manifest.settings.profile.enabled else {"profile.enabled": "true"}
-    return _command(study, "run", {**changes, **profiled}, test)
+def _valid(settings: Settings, changes: Changes) -> Changes:
+    return changes if changes and is_valid(settings, changes) else {}
 
 
-def _command(study: Study, name: str, changes: Mapping[str, str], test: bool = False) -> str:
+def _can_be_measured(study: Study) -> bool:
+    """Whether the profile lacks an arm. Where it has all, this device cannot give the figure that is missing."""
+    return not study.profile or any(arm.cost_key not in study.profile.costs for arm in study.manifest.arms)
+
+
+def _spelled(value: JsonValue) -> str:
+    if not isinstance(value, list):
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    first = value[0]
+    is_range = len(value) > 2 and isinstance(first, int) and value == list(range(first, first + len(value)))
+    return f"range({first},{first + len(value)})" if is_range and isinstance(first, int) else ",".join(map(str, value))
+
+
+def _command(study: Study, name: str, changes: Changes | None = None, test: bool = False) -> str:
     folder = study.folder or ""
-    overrides = [part for key, value in changes.items() for part in ("--set", f"{key}={value}")]
+    overrides = [part for key, value in (changes or {}).items() for part in ("--set", f"{key}={_spelled(value)}")]
     return shlex.join(["actbench", name, "./" * folder.startswith("-") + folder, *overrides, *["--test"] * test])

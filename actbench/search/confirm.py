@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from actbench.config import Config
-from actbench.config.defaults import DEFAULTS, KEYS, LENGTHS, default_settings
+from actbench.config.defaults import DEFAULTS, KEYS, LENGTHS
 from actbench.data import all_sources
 from actbench.plugins import own_names
 from actbench.records.search import Search
@@ -32,7 +32,8 @@ def get_config():
 def confirming_config(config: Config, baselines: Sequence[Candidate], search: Search, folder: Path) -> str:
     """Return the source of a config file like the search's, with the baselines and finalists as its activations.
 
-    Relative paths are rewritten to be relative to `folder`, where the file will be saved.
+    It sets the keys that the search's config set. If the search began under other defaults than today's, it also sets
+    those whose default may differ. Relative paths are rewritten to start from `folder`, where the file will be saved.
     """
     settings, names = config.settings, [baseline.text for baseline in baselines]
 
@@ -40,8 +41,12 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
         path = config.root / Path(name).expanduser()
         return name if Path(name).expanduser().is_absolute() else os.path.relpath(path, folder.resolve())
 
-    today, data = default_settings(DEFAULTS), settings.data
-    values = {key: value for key, value in settings.dotted().items() if key in config.given or value != today[key]}
+    data, pinned = settings.data, config.defaults != DEFAULTS
+    values = {
+        key: value
+        for key, value in settings.dotted().items()
+        if key in config.given or (pinned and any(row.get(key, value) != value for row in DEFAULTS.values()))
+    }
     values = {
         key: value for key, value in values.items() if not (key.startswith("search.") or (key in LENGTHS and not value))
     }
@@ -59,7 +64,6 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
         "models": list(settings.models),
         "activations": [*names, *(finalist.activation for finalist in search.finalists)],
         "baselines": names,
-        "seeds": list(settings.seeds),
     }
     lines = [line for key in KEYS if key in values for line in _assignment(key, values[key])]
     return _TEMPLATE.format("\n".join(f"    {line}" for line in lines))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax.monitoring
 
+from actbench.analysis.edges import comparable
 from actbench.config import Config, Settings
 from actbench.config.defaults import departures
 from actbench.config.settings import TuneSettings
@@ -43,6 +44,8 @@ from actbench.target import Target
 
 _EVALUATIONS = 4
 """Validation evaluations per run. A study's default of twenty would take longer than a short run's training."""
+_STACKED = 10
+"""The most seeds that a rung's plan lists. It trains none of them, but their number sets the size of its stacks."""
 
 
 def schedule(settings: Settings) -> list[Rung]:
@@ -74,14 +77,16 @@ def schedule(settings: Settings) -> list[Rung]:
 
 def plan_rung(config: Config, rung: Rung, folder: StudyFolder) -> Plan:
     """Plan a rung's training on the first model. `with_candidates` adds the candidates later."""
-    settings = config.settings
+    settings, revision = config.settings, config.settings.tune.revision
     train = stretched(settings.train, rung.steps).model_copy(update={"eval_every": -(-rung.steps // _EVALUATIONS)})
     changes = {
         "models": settings.models[:1],
         "ablations": {},
         "ladder": {},
         "train": train,
-        "tune": TuneSettings.model_validate({"learning_rates": (), "seeds": rung.seeds}),
+        "tune": TuneSettings.model_validate({"learning_rates": (), "seeds": rung.seeds, "revision": revision}),
+        "seeds": settings.seeds[:_STACKED],
+        "decision": settings.decision.model_copy(update={"settle_at": ()}),
         "probes": settings.probes.model_copy(update={"enabled": False}),
     }
     return plan_proposals(replace(config, script=None).fixed(**changes), folder)
@@ -145,7 +150,7 @@ class Trainer:
         """
         plan = with_candidates(rung, [self._grammar.knobs(function.genes) for function in functions])
         manifest, folder = plan.manifest, self._folder.rungs
-        (arm,), seeds = manifest.arms, manifest.settings.tune.seeds
+        (arm,), seeds, revision = manifest.arms, manifest.settings.tune.seeds, manifest.settings.tune.revision
         ids = [[trial.run_id(seed) for seed in seeds] for trial in arm.trials]
         # The cost is saved before training, so that an interrupted batch is counted too.
         self.count(
@@ -162,7 +167,7 @@ class Trainer:
         for function, own in zip(functions, ids, strict=True):
             records = [runs[run_id] for run_id in own]
             mean, loss = (
-                round(math.fsum(record.val.metrics[name] for record in records if record.val) / len(own), 12)
+                comparable(math.fsum(run.val.metrics[name] for run in records if run.val) / len(own), revision)
                 for name in (manifest.metric, "loss")
             )
             diverged = sum(record.status == "diverged" for record in records)

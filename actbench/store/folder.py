@@ -18,7 +18,7 @@ from pydantic import PositiveFloat, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from actbench.config import Config
-from actbench.config.defaults import DEFAULTS, FROZEN, Defaults
+from actbench.config.defaults import DEFAULTS, FROZEN, REPAIRED, Defaults, Row
 from actbench.errors import InputError, brief
 from actbench.records import (
     FORMAT_VERSION,
@@ -236,6 +236,11 @@ class StudyFolder:
             return table
         is_older = int(stored.content["format"]) < FORMAT_VERSION if stored.manifest else self._holds_work()
         return FROZEN if is_older else None
+
+    def repair_defaults(self, changes: Row) -> None:
+        """Change some of the folder's defaults, for this config and for later ones."""
+        table = self.defaults() or DEFAULTS
+        self._write_json(_DEFAULTS, {**table, REPAIRED: {**table.get(REPAIRED, {}), **changes}})
 
     def specs(self) -> dict[str, RunSpec]:
         """Return the spec of every trial that any config has planned in this folder, by its key.

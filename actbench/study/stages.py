@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from actbench.analysis.blocks import repairs
 from actbench.analysis.cells import StageRun
+from actbench.analysis.results import Analysis
 from actbench.analysis.state import StudyState
+from actbench.config.defaults import REPAIRED
 from actbench.errors import RunsCrashed
 from actbench.records import Manifest, Study
 from actbench.store import StudyFolder
@@ -44,7 +47,7 @@ class Machines(Protocol):
 
 
 Gate = Callable[[Study], bool]
-"""A function that is asked before a new look at the test set, and says whether to take it."""
+"""A function that is asked before a new look at the test set, and says whether to take it. It may also raise."""
 
 
 def run_stages(
@@ -81,7 +84,8 @@ def run_stages(
 def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progress, machines: Machines) -> None:
     """Take the look of a finished study, or go on with one that was interrupted. The caller holds the folder's lock."""
     require_test_split(plan)
-    if not (left := backlog(folder, plan.manifest)).state.is_settling:
+    left = backlog(folder, plan.manifest)
+    if not (left.state.is_settling or REPAIRED in plan.config.defaults):  # Either may have been interrupted.
         require_complete(left, folder)
     with machines.working():
         folder.write_plan(plan.manifest, plan.specs, plan.config)  # The test data may be new.
@@ -91,16 +95,43 @@ def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progre
 
 def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress, gate: Gate) -> None:
     """Score the seeds that are trained, train those that the design then asks for, and so on to its end."""
-    study = folder.read(plan.manifest)
-    state = StudyState(study)
-    is_new = state.current_look is not None and not any(map(state.current_look.repeats, study.looks))
-    if is_new and not gate(study):
-        return
+    if not _is_on_record(plan, folder):
+        plan = _repaired(machines, plan, folder, progress)
+        if not (_is_on_record(plan, folder) or gate(folder.read(plan.manifest))):
+            return
     for _ in range(1 + max(len(plan.manifest.seed_counts(arm)) for arm in plan.manifest.arms)):
         if has_looked(plan, folder):
             return
         train_backlog(machines, plan, folder, progress)
         machines.look()
+
+
+def _is_on_record(plan: Plan, folder: StudyFolder) -> bool:
+    """Whether the ledger holds the plan's look already, finished or not."""
+    study = folder.read(plan.manifest)
+    look = StudyState(study).current_look
+    return look is not None and any(map(look.repeats, study.looks))
+
+
+def _repaired(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> Plan:
+    """Get what validation shows that a finding lacks, and return the plan as it then stands.
+
+    The raised limits go into the folder's defaults, so the same config plans the same study from then on.
+    """
+    while True:
+        train_backlog(machines, plan, folder, progress)
+        results = Analysis(folder.read(plan.manifest))
+        if not (changes := repairs(results)):
+            break
+        raised = " and ".join(f"{key} to {value}" for key, value in changes.items())
+        progress.warn(f"Validation shows that tuning would leave a finding unsettled, so this folder raises {raised}.")
+        folder.repair_defaults(changes)
+        plan = make_plan(plan.config, folder, target=plan.target)
+        switch_to(plan, folder, machines)
+    lacks_cost = any("unmeasured" in decision.kinds for decision in results.decisions)
+    if lacks_cost and plan.manifest.settings.profile.enabled and not is_profiled(plan, folder):
+        machines.profile()
+    return plan
 
 
 def switch_to(plan: Plan, folder: StudyFolder, machines: Machines) -> None:

@@ -2,18 +2,15 @@
 
 import io
 import json
-import shlex
 import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import actbench
 from actbench import api
 from actbench.analysis.cells import StageRun
 from actbench.cli import progress as display
-from actbench.cli.app import app
 from actbench.config import TrainSettings
 from actbench.errors import InputError
 from actbench.executors import cluster as driver
@@ -25,7 +22,7 @@ from actbench.training import cost
 from actbench.training.optimizers import schedule, tuned_schedule
 from actbench.training.program import Program
 from tests.executors.test_cluster import Inline
-from tests.small import CONFIG, results_of
+from tests.small import results_of
 
 SEQUENTIAL = ("seeds=range(5, 13)", "decision.settle_at=2,4", "decision.margin=0", "tune.learning_rates=")
 
@@ -112,6 +109,7 @@ def test_progress_tells_an_added_rate_from_added_tuning_seeds(small, seed, expec
         ("decision.settle_at=4,2", "must rise"),
         ("decision.settle_at=2,2", "duplicate"),
         ("decision.settle_at=2,3", "past the 2 of `seeds`"),
+        ("tune.revision=3", "tune.revision"),
         ("decision.settle_at=1", "one seed gives no interval"),
         ("decision.margin=-1%", "decision.margin"),
         ("decision.margin=much", "decision.margin"),
@@ -129,11 +127,8 @@ def test_plan_refuses_a_design_that_cannot_run(small, override, words):
         small.plan(override)
 
 
-def test_a_default_margin_on_a_loss_gets_a_warning_and_a_relative_one_follows_the_baseline(small):
-    assert not small.plan().manifest.warnings
-    assert "decision.margin is at its default" in small.plan("decision.metric=loss").manifest.warnings[0]
+def test_a_relative_margin_follows_the_baseline(small):
     results = small.run("decision.metric=loss", "decision.margin=10 %", "tune.learning_rates=")
-    assert not any("decision.margin" in warning for warning in results.warnings)
     assert results.comparisons.margin[0] == pytest.approx(0.1 * results.arms.val_loss[0])
 
 
@@ -172,7 +167,7 @@ def test_a_look_that_is_cut_short_goes_on_as_the_same_look_under_any_executor(sm
 
 def test_matched_time_gives_a_slower_arm_fewer_steps_once_and_lifts_the_limit(small, timed, monkeypatch):
     timed["tanh"] = 2.0
-    overrides = ("budget.match=time", "tune.learning_rates=", "profile.enabled=true")
+    overrides = ("budget.match=time", "tune.learning_rates=", "profile.enabled=true", "decision.max_time_ratio=1.25")
     assert api.plan(small.config, small.out, overrides)[1].runs == 4
     monkeypatch.setattr(driver, "find_engine", lambda *_: Inline())
     first = actbench.run(small.config, small.out, executor="slurm", overrides=overrides)
@@ -184,29 +179,7 @@ def test_matched_time_gives_a_slower_arm_fewer_steps_once_and_lifts_the_limit(sm
     assert "no longer match the time" in " ".join(api.profile(small.out).warnings)
 
 
-@pytest.mark.slow
-def test_a_look_that_can_decide_nothing_is_announced_with_a_mend_that_works_when_pasted(small, timed):
-    own = "@actbench.activation\ndef mine(z):\n    return jax.nn.silu(z)\n\n\ndef get_config"
-    small.config.write_text("import jax\n" + CONFIG.replace("def get_config", own))
-    small.out = small.root / "my study's out"
-    declining, overrides = Listener(answer=False), ["activations=relu,mine", "decision.margin=0.3"]
-    assert actbench.run(small.config, small.out, True, overrides=overrides, progress=declining).study.look_count == 0
-    (message,) = declining.said
-    assert "relu's best learning rate is on the grid's edge" in message
-    assert "not measured" in message
-    commands = [message.rpartition("with: ")[2]]
-    while commands[-1]:
-        actbench.activations.ACTIVATIONS.own.pop("mine", None)  # As in a new process.
-        name, *arguments = shlex.split(commands[-1])
-        done = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert (name, done.exit_code, len(commands) < 5) == ("actbench", 0, True)
-        commands.append(small.report()["decisions"][0]["next"])
-    report = small.report()
-    assert (report["test_looks"], report["margin"], report["decisions"][0]["finding"]) == (1, 0.3, "ties")
-    actbench.activations.ACTIVATIONS.own.pop("mine", None)
-
-
-def test_a_script_is_warned_and_goes_on(small):
+def test_a_script_whose_own_design_blocks_a_finding_is_warned_and_goes_on(small):
     listener = Listener()
     assert actbench.run(small.config, small.out, True, progress=listener).study.look_count == 1
     assert "cannot be decided" in listener.said[0]
