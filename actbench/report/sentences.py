@@ -5,6 +5,7 @@ result, so wherever it is none, its sentence ends with the reason.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from statistics import fmean
 
 from actbench.analysis.checks import objection, outcome
@@ -105,7 +106,7 @@ def _ending(decision: Decision, comparison: Comparison) -> str:
         return f", but {hidden}" if hidden and decision.finding == "unsettled" else ""
     if found.kind == "margin":
         if shown == "no better":
-            return f", but a {'win' if claim is Claim.AHEAD else 'loss'} must reach the margin"
+            return ", but that is under the margin" + f", and {hidden}" * bool(hidden)
         return f", but that is under {margin}, and {hidden or 'the interval reaches past it'}"
     if found.kind in _EDGES:
         return f", but {_on_edge([claim.unlucky(comparison)], comparison.candidate)}"
@@ -118,14 +119,14 @@ def _ending(decision: Decision, comparison: Comparison) -> str:
 
 def stopped_by(comparison: Comparison) -> str | None:
     """Name the check that keeps a comparison from the result that its interval over seeds suggests, if one does."""
-    shown = outcome(comparison)
-    for suggested, claims in CLAIMS.items():
+    shown, checks = outcome(comparison), []
+    for claims in takewhile(lambda claims: claims != CLAIMS.get(shown), CLAIMS.values()):
         kinds = [found.kind for claim in claims if (found := objection(comparison, claim))]
-        if suggested == shown:
-            break
-        if "seeds" not in kinds:
-            return kinds[0]
-    return None
+        checks += kinds[:1] * ("seeds" not in kinds)
+    # A difference under the margin suggests a tie, so what stopped that says more.
+    return next(
+        (check for check in checks if check != "margin"), "margin" if checks and shown == "inconclusive" else None
+    )
 
 
 def _short_of_a_tie(comparison: Comparison) -> str | None:

@@ -152,18 +152,18 @@ class Tables:
         results, has_stages = self._results, "tuning" in self._holds
         found = [comparison for stage in results.stages(group)[::-1] for comparison in results.compared(stage)]
         rows = [row for each in found for row in self._rows.comparisons(each)]
-        is_unpaired = any(each.test.unpaired for each in found)
+        is_unpaired, is_tuned = any(each.test.unpaired for each in found), has_stages and group.stage == "tuned"
         columns = [
             _CANDIDATE,
             _BASELINE,
             Column("stage", "stage", when=has_stages),
+            Column("result", _result),
             Column("seeds", "pairs", when=len({row["pairs"] for row in rows}) > 1 and not is_unpaired),
             Column("improvement", "_difference", numbers.centre),
             Column("over seeds", "_difference", numbers.bounds),
             Column("and examples", "_joint", numbers.bounds, when=any(each.needs_examples for each in found)),
-            Column("and tuning", _with_tuning, numbers.bounds, when=group.stage == "tuned" and has_stages),
+            Column("and tuning", _with_tuning, numbers.bounds, when=is_tuned),
             self._holm,
-            Column("result", _result),
         ]
         levels = listing(dict.fromkeys(numbers.level(row["level"]) for row in rows), "or")
         families = {row["stage"]: row["family"] for row in rows}
@@ -177,6 +177,7 @@ class Tables:
             + ", those of other looks included" * has_other_looks
             + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
             + "."
+            + " The last interval also allows for luck in tuning, over all comparisons." * is_tuned
         )
         results_note = (
             "A result has faced every check. In brackets is what kept it from the one that its interval over seeds "
@@ -184,7 +185,7 @@ class Tables:
             "a tie or no better needs one baseline only. Divergence and any limit on cost can overrule a result."
         )
         title = wording.titled(group, f"differences in {self._measure}")
-        return tabulate(title, rows, columns, [note, results_note], 2 + has_stages)
+        return tabulate(title, rows, columns, [note, results_note], 3 + has_stages)
 
     def recipes(self, group: ComparisonGroup) -> Table:
         """Show whether the ranking depends on the recipe, if tuning tried several."""
