@@ -78,7 +78,7 @@ def _first(results: Analysis, decision: Decision, comparison: Comparison) -> str
 def _others(decision: Decision, comparisons: Sequence[Comparison]) -> Iterator[str]:
     """Word the comparisons with the other baselines. Those that end alike share a sentence."""
     for ending, alike in grouped(comparisons, lambda found: _ending(decision, found)).items():
-        parts = []
+        parts: list[str] = []
         for found in alike:
             _, theirs, change = _worded(found)
             parts.append(f"{found.baseline.arm.name}'s {theirs}{'' if parts else ' it is'} {change}")
@@ -124,9 +124,8 @@ def stopped_by(comparison: Comparison) -> str | None:
         kinds = [found.kind for claim in claims if (found := objection(comparison, claim))]
         checks += kinds[:1] * ("seeds" not in kinds)
     # A difference under the margin suggests a tie, so what stopped that says more.
-    return next(
-        (check for check in checks if check != "margin"), "margin" if checks and shown == "inconclusive" else None
-    )
+    checks.sort(key="margin".__eq__)
+    return None if not checks or (checks == ["margin"] and shown != "inconclusive") else checks[0]
 
 
 def _short_of_a_tie(comparison: Comparison) -> str | None:

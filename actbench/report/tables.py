@@ -177,7 +177,7 @@ class Tables:
             + ", those of other looks included" * has_other_looks
             + ", and for the counts at which a candidate may stop" * any(each.test.level for each in found)
             + "."
-            + " The last interval also allows for luck in tuning, over all comparisons." * is_tuned
+            + " The last interval also allows for luck in tuning, and leaves out 0 in a win or a loss." * is_tuned
         )
         results_note = (
             "A result has faced every check. In brackets is what kept it from the one that its interval over seeds "
