@@ -112,7 +112,7 @@ class ArmPlanner:
             check_kind(model, dataset)
             self._dataset = dataset.for_context(model.context)
             data = self._dataset.training
-            self._train = train = self._resolved(variant.settings.train)
+            train = in_steps(variant.settings.train, model, data)
         self._objective = Objective(data.task, setup.loss, train.label_smoothing)
         with concerning("data.metrics"):
             self._scorer = Scorer.of(data.task, setup.metrics)
@@ -124,6 +124,8 @@ class ArmPlanner:
             )
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
+            self._has_statistics = any(leaf.is_statistic for leaf in Network(self._written).leaves)
+            self._train = self._resolved(train)
             self.warnings += [f"{self._text} {warning}" for warning in model_warnings(self._written, train)]
             if setup.loss:  # Only now that the model is known to be sound can a fault be blamed on the loss.
                 network = Network(self._written)
@@ -155,7 +157,7 @@ class ArmPlanner:
         """Return the settings with their length in steps, and with the evaluations that `train.eval_share` allows."""
         variant, model, data = self._variant, self._model, self._dataset.training
         study = None if variant.rung else in_steps((variant.ablated or variant.settings).train, model, data)
-        return within_share(in_steps(train, model, data), data, study)
+        return within_share(in_steps(train, model, data), data, study, self._has_statistics)
 
     def _arm(self, candidate: Candidate, keys: Keys, time_ratios: Mapping[str, float] | None) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation

@@ -7,13 +7,16 @@ import numpy as np
 from actbench.config import TrainSettings
 from actbench.data import Split, TrainingData
 from actbench.tasks.heads import Language, Regression
+from actbench.training.evaluation import statistics_rows
 
 STEP_PASSES = 3
 """A training step counts as this many forward passes over its batch."""
 _FEWEST_EXAMPLES, _FEWEST_TOKENS, _FEWEST_OF_A_CLASS = 1024, 8192, 30
 
 
-def within_share(train: TrainSettings, data: TrainingData, study: TrainSettings | None) -> TrainSettings:
+def within_share(
+    train: TrainSettings, data: TrainingData, study: TrainSettings | None, has_statistics: bool
+) -> TrainSettings:
     """Resolve `train.eval_share` into `eval_every`, `eval_examples` and `score_examples`, so that no run ID has it.
 
     The evaluations during training may take that share of training's work, and the last pass, which scores the
@@ -25,6 +28,7 @@ def within_share(train: TrainSettings, data: TrainingData, study: TrainSettings 
         data: The data, cut to the model's context.
         study: The settings without any ablation, which size the last pass so that all scores are of the same examples.
             None keeps the whole split, as the rungs of a ladder need.
+        has_statistics: Whether the model has batch statistics, which are measured afresh before each evaluation.
     """
     changes: dict[str, int | None] = {"eval_share": None}
     if data.val is None:
@@ -35,10 +39,12 @@ def within_share(train: TrainSettings, data: TrainingData, study: TrainSettings 
         changes["score_examples"] = scored if scored < len(data.val) else None
     # An evaluation is padded to a batch that can hold the sample of training examples, so fewer save nothing.
     padded = len(data.sample)
-    if (allowed := _allowance(train)) is not None and allowed < (1 + min(20, train.steps)) * max(scored, padded):
+    measured = statistics_rows(data.n_train, train.micro_batch).size if has_statistics else 0
+    usual = (1 + min(20, train.steps)) * (max(scored, padded) + measured)
+    if (allowed := _allowance(train)) is not None and allowed < usual:
         fewest = min(scored, _fewest_examples(data, data.val))
-        count = next((count for count in (10, 5, 4, 2) if allowed // (1 + count) >= max(fewest, padded)), 1)
-        examples = max(fewest, allowed // (1 + count))
+        count = next((count for count in (10, 5, 4, 2) if allowed // (1 + count) - measured >= max(fewest, padded)), 1)
+        examples = max(fewest, allowed // (1 + count) - measured)
         changes |= {"eval_every": -(-train.steps // count), "eval_examples": examples if examples < scored else None}
     return train.model_copy(update=changes)
 

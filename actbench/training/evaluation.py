@@ -55,17 +55,17 @@ def measured_state(workload: Workload, network: Network, weights: Weights, x: ja
         # A layer that is frozen, or never called, keeps what it has.
         return {path: jnp.where(shares[path] <= 0, named[path], from_zero[path] / shares[path]) for path in paths}
 
-    batches = x if data.streamed else jnp.asarray(_rows(data.n_train, workload.train.micro_batch))
+    batches = x if data.streamed else jnp.asarray(statistics_rows(data.n_train, workload.train.micro_batch))
     by_batch = jax.lax.map(of_batch, batches)
     return network.from_named(named | {path: by_batch[path].mean(axis=0) for path in paths}).state
 
 
 def streamed_batches(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     """Read the batches that statistics are measured on, for data that the device does not hold."""
-    return workload.data.read(_rows(workload.data.n_train, workload.train.micro_batch))
+    return workload.data.read(statistics_rows(workload.data.n_train, workload.train.micro_batch))
 
 
-def _rows(examples: int, batch_size: int) -> np.ndarray:
+def statistics_rows(examples: int, batch_size: int) -> np.ndarray:
     """Return the rows of those batches. They are the same for every arm and seed, and of training's batch size."""
     batches = max(1, min(_MOST_BATCHES, _EXAMPLES // batch_size, examples // batch_size))
     chosen = np.random.default_rng(0).choice(examples, min(examples, batches * batch_size), replace=False)
@@ -105,7 +105,7 @@ def scored_examples(workload: Workload) -> int:
 def statistics_examples(workload: Workload) -> int:
     """Return the number of training examples on which batch statistics are measured before each evaluation."""
     has_statistics = "batch statistics" in workload.treatments
-    return _rows(workload.data.n_train, workload.train.micro_batch).size if has_statistics else 0
+    return statistics_rows(workload.data.n_train, workload.train.micro_batch).size if has_statistics else 0
 
 
 def evaluation_batch_size(workload: Workload) -> int:

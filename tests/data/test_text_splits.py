@@ -122,6 +122,7 @@ def rows_with(*values):
         ({"a.jsonl": rows_with(1, 2)}, {"group": "who"}, "line 1 has no field 'who'; it has 'text', 'key'"),
         ({"a.jsonl": rows_with(1, None)}, {"group": "key"}, "line 2: 'key' is empty"),
         ({"a.jsonl": rows_with(1, 2, 1.0)}, {"group": "key"}, "only 2 different values of 'key'"),
+        ({"a.jsonl": rows_with("Zoë A", "zoe\u0308\xa0A ", "B")}, {"group": "key"}, "only 2 different values"),
         ({"a.jsonl": rows_with("2024-01-05", "soon")}, {"time": "key"}, "'soon' is no date"),
         ({"a.jsonl": rows_with("01/02/2024", "03/01/2024")}, {"time": "key"}, "Set data.date_order"),
         ({"train.jsonl": rows_with(1, 2), "val.jsonl": rows_with(2, 3)}, {"group": "key"}, "1 of the 2 documents in"),

@@ -52,6 +52,12 @@ def test_the_share_is_in_no_run_id_and_yields_to_the_users_own_keys(small):
     assert keys("train.eval_every=7") == keys("train.eval_every=7", "train.eval_share=None")
 
 
+def test_measuring_batch_statistics_counts_as_evaluation(small):
+    write_rows(small, 9000)
+    (arm,) = small.plan(*AUTO, *ONE_ARM, "train.steps=1000", "models=mlp(width=24, norm=batch)").arms
+    assert evaluations(arm) == (100, 30_000 // 11 - 600, None)
+
+
 def test_a_rare_class_stays_among_the_examples(small):
     write_rows(small, 9000, positives=60)
     (arm,) = small.plan(*AUTO, *ONE_ARM, "train.steps=10", "data.task=binary").arms

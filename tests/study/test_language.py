@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import shutil
 import signal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from scipy.special import log_softmax
 
 import actbench
@@ -24,8 +26,9 @@ from tests.cli.test_signals import wait_for_checkpoint
 from tests.data.test_repeated_text import is_new, prose
 from tests.data.test_text_splits import records
 from tests.data.test_tokenising import documents, lines
-from tests.data.test_tokens import headed
+from tests.data.test_tokens import headed, tokens_of
 from tests.executors.test_cluster import Inline
+from tests.models.test_llama import SAVED
 from tests.small import ONE_ARM, SmallStudy, results_of, start
 
 STATES = 16
@@ -192,6 +195,20 @@ def test_a_small_text_and_a_model_are_enough(tmp_path, source, family):
     data = plan_of(tmp_path / source, f"{family}(width=16, depth=1)").manifest.data
     assert "bits_per_byte" in data.metrics
     assert min(data.n_val, data.n_test) > 0
+
+
+def test_a_pretrained_model_reads_a_text_with_its_own_tokenizer(tmp_path):
+    shutil.copytree(SAVED / "grouped", tmp_path / "weights")
+    words = {f"w{number}": number for number in range(37)}  # The weights have 3 more, as padding.
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "weights/tokenizer.json"))
+    numbers = np.random.default_rng(0).integers(37, size=2000)
+    (tmp_path / "a.txt").write_text(" ".join(f"w{number}" for number in numbers))
+    model = f"llama(pretrained={str(tmp_path / 'weights')!r}, context=8)"
+    (arm,) = plan_of(tmp_path / "a.txt", model, "activations=swiglu").arms
+    assert arm.record.out_dim == 40
+    assert tokens_of(arm.dataset, "train")[:1000].tolist() == numbers[:1000].tolist()
 
 
 def test_a_tiny_llamas_short_run_evaluates_under_a_quarter_of_its_work(tmp_path):

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +40,7 @@ _KEYS = {
 _SIZE = np.dtype("<u2")
 """The type in which the cache stores the number of bytes that a token stands for."""
 
-Ranges = Iterable[tuple[int, int]]
+Ranges = list[tuple[int, int]]
 
 
 def from_text(files: Files, request: Request) -> TokenDataset:
@@ -181,9 +182,14 @@ def _census(files: Files, settings: DataSettings) -> Census:
                 hashes[-8:] = hashlib.blake2b(hashes[-8:] + text.strip().encode(), digest_size=8).digest()
         if len(lengths) == before:
             raise InputError(f"{settings.source} has no {split} text: {listing(own)} is blank")
-    values = np.array(list(labels)) if settings.time is None else _times(list(labels), settings)
+    values = _groups(list(labels)) if settings.time is None else _times(list(labels), settings)
     ranks = np.unique(values, return_inverse=True)[1]
     return Census(np.array(named), np.array(lengths), np.frombuffer(hashes, np.uint64), ranks[np.array(codes)])
+
+
+def _groups(labels: list[str]) -> np.ndarray:
+    """Return one spelling for the labels that differ only in case, spacing or the encoding of accents."""
+    return np.array([" ".join(unicodedata.normalize("NFKC", label).casefold().split()) for label in labels], object)
 
 
 def _times(labels: list[str], settings: DataSettings) -> np.ndarray:
@@ -267,7 +273,7 @@ class _HeldOut:
         """Rewrite a split in the order of its units. Returns the tokens and the documents of each, as two columns."""
         units, ends = self._corpus.units(split), np.cumsum(lengths)
         order = np.argsort(units, kind="stable")
-        self._rewrite([split], {split: zip((ends - lengths)[order].tolist(), ends[order].tolist(), strict=True)})
+        self._rewrite([split], {split: np.stack([ends - lengths, ends], axis=1)[order].tolist()})
         _, numbers, documents = np.unique(units, return_inverse=True, return_counts=True)
         sizes = np.bincount(numbers, lengths).astype(np.int64)
         self._note_groups(split, sizes)
@@ -279,7 +285,8 @@ class _HeldOut:
 
     def _cap_passages(self, totals: Mapping[str, int], cap: int) -> None:
         """Keep the last tokens for the test split, and those before them for validation."""
-        ranges, end, place = {}, sum(totals.values()), listing(self._corpus.files["train"])
+        ranges: dict[str, Ranges] = {}
+        end, place = sum(totals.values()), listing(self._corpus.files["train"])
         for split, total in totals.items():
             size = min(total, cap)
             self.origins[split] = (
@@ -294,7 +301,7 @@ class _HeldOut:
         """Keep as many whole units as fit, or else a passage from the middle of each, after its first token."""
         sizes, documents = np.concatenate(list(units.values())).T
         starts, used = np.append(0, np.cumsum(sizes)).tolist(), 0
-        ranges: dict[str, list[tuple[int, int]]] = {}
+        ranges: dict[str, Ranges] = {}
         for split, (own, excerpt) in within_cap(sizes, {name: len(each) for name, each in units.items()}, cap).items():
             kept, ranges[split], used = np.minimum(sizes[own], excerpt or cap), [], own.stop
             for unit, size in zip(own, kept.tolist(), strict=True):
@@ -310,13 +317,12 @@ class _HeldOut:
 
     def _rewrite(self, sources: list[str], ranges: Mapping[str, Ranges]) -> None:
         """Join the files of the splits `sources`, and give each split its ranges of that. Training's are added."""
-        wanted = {split: list(own) for split, own in ranges.items()}
         for suffix, dtype in (("bin", self._dtype), ("sizes", _SIZE)):
             moved = [(self._folder / f"{split}.{suffix}").replace(self._folder / f"{split}.old") for split in sources]
             joined = Stream([Shard.of(path.name, path, dtype) for path in moved])
-            for split in (split for split in wanted if split != "train" or suffix == "bin"):
+            for split in (split for split in ranges if split != "train" or suffix == "bin"):
                 with (self._folder / f"{split}.{suffix}").open("ab") as stream:
-                    for start, end in wanted[split]:
+                    for start, end in ranges[split]:
                         stream.writelines(block.data for _, _, block in joined[start:end].blocks(_BATCH_CHARACTERS))
             for path in moved:
                 path.unlink()

@@ -199,7 +199,8 @@ def token_dataset(
     spans = once_per_version("repeats", paths, [key, length, most], lambda: find_repeats(searched, length))
     # A split's first token is no target.
     spans = {name: np.maximum(own - 1, 0) for name, own in spans.items()}
-    repeats = Repeats(spans, {name: len(searched[name]) - 1 for name in spans}, length, "tokens", settings)
+    totals = {name: len(searched[name]) - 1 for name in spans}
+    repeats = Repeats(spans, totals, length, "bytes" if is_utf8 else "tokens", settings)
     parts = {name: replace(part, repeats=repeats.unscored(name)) for name, part in parts.items()}
     warnings = list(repeats.warnings())
     size = settings.vocab_size or tokenizer_size or len(counts)
