@@ -207,6 +207,8 @@ def _summary(settings: Settings, arm: PlannedArm) -> DataSummary:
         test_fingerprint=dataset.test_fingerprint,
         constant_val=data_use.constant_val(scorer, data, arm.workload.train.score_examples),
         tokens=data_use.token_counts(dataset),
+        split=dataset.split_note,
+        test_unit=dataset.test_unit,
     )
 
 
