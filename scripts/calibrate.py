@@ -1,241 +1,190 @@
-"""How often equal arms win, and how often better ones do, in simulated studies.
+"""How often each finding is wrong, and how often a clear difference is found, in simulated studies.
 
-    .venv/bin/python scripts/calibrate.py [--studies 2000] [--table false-wins|power] [--case NAME]... [--seeds N]...
+    .venv/bin/python -m scripts.calibrate [--studies 2000] [--table NAME]... [--case NAME]... [--stream 0]
 
-Only the scores are simulated. Selection, intervals, verdicts and decisions are actbench's own. Scores are in units of
-SD, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
+Only the scores are simulated. The settings are the defaults, and tuning, stopping and findings are actbench's own.
+Sizes are in units of SD, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
 """
 
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from actbench.analysis.paired import Estimate
+from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.analysis.results import Analysis
-from actbench.analysis.state import StudyState
-from actbench.config import Settings
-from actbench.records import (
-    Arm,
-    Cost,
-    Curves,
-    DataSummary,
-    Environment,
-    Manifest,
-    Profile,
-    RunRecord,
-    Scores,
-    Study,
-    TestRecord,
-    Trial,
-    digest,
-)
-from actbench.study.sweep import trial_points
-from actbench.tasks.metrics import METRICS, Columns
+from actbench.config.defaults import DEFAULTS, default_settings
+from actbench.records import Cost, Manifest, Trial, digest
+from scripts.support.simulated import Outcome, conduct, planned
 
-SEEDS = (3, 5, 10)
 EXAMPLES = 200
-PEAKED = (-16, -8, 0, -8, -16)
-_MACHINE = Environment(device="simulated", backend="none", dtype="float64", packing="solo", threads=1, versions={})
-_COST = Cost(step_seconds=1, step_seconds_low=1, step_seconds_high=1, peak_bytes=1)
-_NO_CURVES = Curves()  # Left to its default, every record would make a deep copy.
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one run scored."""
-
-    val: float
-    test: Columns
-    diverged: bool = False
-
-
-Train = Callable[[int, int, int], Outcome]
-"""Gives a run's outcome from the numbers of its arm, trial and seed. Arm 0 is the baseline, and seeds 0 and 1 tune."""
+PENALTY = 30
+"""How many SDs worse than the best setting a diverged run scores. No rate scores worse than that."""
+LIMIT, ROUNDS, SERIES = 1.25, 25, 4
+_WARMUP = "train.warmup_fraction"
 
 
 @dataclass(frozen=True)
 class Case:
+    """The world in which a study runs. Arms draw their noise independently, so pairing gains nothing."""
+
     name: str
-    curve: Sequence[float] = PEAKED
-    """The true score at each of five rates, the same for all arms."""
-    tuning: float = 0
-    """The standard deviation of a shift in each arm's true score at each rate, which more seeds do not remove."""
+    drop: float = 1
+    """How much worse than the best rate its neighbours are. The score is a parabola in the rate's logarithm."""
+    beyond: float = 0
+    """How many steps of the grid the candidates' best rate lies above the baselines', which is in the middle."""
+    uneven: float = 0
+    """The standard deviation of a shift in each arm's true score at each trial, which no seeds remove."""
     sample: float = 0
-    """The standard deviation of the shift that the test sample gives each arm."""
-    divergence: float = 0
-    candidates: int = 1
-    metric: str = "loss"
+    """The standard deviation of the shift that a split's sample of examples gives each arm, on all of its seeds."""
     skewed: Sequence[int] = ()
     """The arms whose noise over seeds has a long tail of poor scores, with the same mean and variance."""
+    divergence: float = 0
+    diverges_from: float = -math.inf
+    """The lowest rate at which runs diverge, in steps from the best one."""
+    candidates: int = 1
+    baselines: int = 1
+    hard: float | None = None
+    """If it is given, the metric is accuracy, and each arm always gets this share of all examples wrong."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What the user sets."""
 
 
-CASES = (
-    Case("seeds"),
-    Case("large sample noise", sample=2),
-    Case("tuning and sample", tuning=0.5, sample=0.5),
-    Case("selection, flat", (0, 0, 0, 0, 0)),
-    Case("selection, 1", (-8, -1, 0, -1, -8)),
-    Case("selection, 2", (-8, -2, 0, -2, -8)),
-    Case("four candidates", (-8, -1, 0, -1, -8), sample=0.5, candidates=4),
-    Case("divergence", (-8, -1, 0, -1, -8), divergence=0.1),
-    Case("accuracy", (-8, -1, 0, -1, -8), sample=0.5, metric="accuracy"),
-)
-POWER_CASE = "tuning and sample"
-
-
-def design(
-    rates: Sequence[float],
-    seeds: int,
-    margin: float,
-    metric: str,
-    candidates: int = 1,
-    settle_at: Sequence[int] = (),
-    **tune: object,
-) -> Manifest:
-    """Plan one baseline and its candidates, tuned on two seeds. `tune` has further keys of that section."""
-    settings = Settings.model_validate(
-        {
-            "seeds": range(2, 2 + seeds),
-            "tune": {"learning_rates": rates, **tune},
-            "decision": {"margin": margin, "settle_at": settle_at},
-        }
+CASES = {
+    case.name: case
+    for case in (
+        Case("seeds alone", drop=8),
+        Case("luck in tuning"),
+        Case("best rate beyond the grid", beyond=3),
+        Case("tuned warm-up", settings={"tune.recipe": {_WARMUP: [0.02, 0.1]}}),
+        Case("uneven grid and test sample", drop=8, uneven=0.5, sample=0.5),
+        Case("small test split", sample=2),
+        Case("skewed candidate", skewed=(1,)),
+        Case("skewed baseline", skewed=(0,)),
+        Case("all runs may diverge", divergence=0.1),
+        Case("the best rate may diverge", divergence=0.1, diverges_from=-0.5),
+        Case("3 candidates, 2 baselines", sample=0.5, candidates=3, baselines=2),
+        Case("accuracy", hard=0.01),
+        Case("accuracy, arms mostly agree", hard=0),
+        Case("fixed design", sample=0.5, settings={"seeds": range(100, 110), "tune.max_seeds": None}),
+        Case("untuned", sample=0.5, settings={"seeds": range(100, 110), "tune.learning_rates": []}),
+        Case("cost at its limit", drop=8, settings={"decision.max_time_ratio": LIMIT}),
     )
-    sizes = dict.fromkeys(("n_train", "n_val", "n_test"), EXAMPLES)
-    data = DataSummary(
-        source="", task="", metrics=(metric,), fingerprint="", test_fingerprint="test", constant_val=None, **sizes
-    )
-    arms = []
-    for arm in range(1 + candidates):
-        points = enumerate(trial_points({}, settings.tune))
-        trials = tuple(Trial(key=f"{arm}.{index}", **point._asdict()) for index, point in points)
-        names = {"model": "", "model_key": "", "activation": str(arm), "activation_key": str(arm), "cost_key": ""}
-        counts = dict.fromkeys(("width", "params", "flops", "steps"), 1)
-        arms.append(Arm(baseline=arm == 0, mismatch=0, init="", swap=trials[0], trials=trials, **names, **counts))
-    return Manifest(settings=settings, data=data, arms=tuple(arms))
-
-
-def conduct(manifest: Manifest, train: Train) -> Analysis:
-    """Train what the study's state asks for, through one look at the test set, as `run --test` does.
-
-    All arms cost the same, and no swap stage is run.
-    """
-    metric, runs, outcomes, tests, examples = manifest.metric, {}, {}, {}, {}
-    profile = Profile(environment=_MACHINE, memory_method="", costs={"": _COST})
-    study = Study(manifest, runs, profile, tests=tests, test_examples=lambda *key: examples[key])
-    while True:
-        state = StudyState(study)
-        asked = [(run, run.id) for run in state.runs if run.stage != "swap"]
-        due = {name: run for run, name in asked if name not in runs}
-        if not manifest.settings.tune.extend:  # No arm waits for another, so they draw their noise in turn.
-            due = {name: run for name, run in due.items() if run.arm is next(iter(due.values())).arm}
-        for name, run in due.items():
-            found = outcomes[name] = train(*map(int, run.trial.key.split(".")), run.seed)
-            runs[name] = RunRecord(
-                id=name,
-                status="diverged" if found.diverged else "done",
-                seed=run.seed,
-                learning_rate=run.trial.learning_rate,
-                environment=_MACHINE,
-                curves=_NO_CURVES,
-                val=Scores(metrics={metric: found.val}, n=len(found.test["loss"])),
-            )
-        if due:
-            continue
-        unscored = [name for run, name in asked if run.stage == "tuned" and ("test", name) not in tests]
-        if study.looks and not unscored:
-            return Analysis(state)
-        for name in unscored:
-            found = outcomes[name]
-            scores = Scores(metrics={metric: float(METRICS[metric].compute(found.test))}, n=len(found.test["loss"]))
-            tests["test", name], examples["test", name] = TestRecord(scores=scores, diverged=found.diverged), found.test
-        study = replace(study, looks=study.looks or (state.current_look,))
+}
 
 
 class World:
-    """One study's true scores and test sample. Half of the variance over seeds is particular to each example."""
+    """One study's true scores and samples of examples. Half of the variance over seeds is particular to each example.
 
-    def __init__(self, case: Case, gain: float, rng: np.random.Generator) -> None:
-        self.case, self.rng, arms = case, rng, 1 + case.candidates
-        self.true = np.array(case.curve) + case.tuning * rng.normal(size=(arms, len(case.curve)))
-        self.true[1:] += gain
-        self.luck = case.sample * math.sqrt(EXAMPLES) * rng.normal(size=(arms, EXAMPLES))
+    The metric is a loss. Its level is such that the default margin, a share of the baseline's loss, is `margin` SDs.
+    """
 
-    def train(self, arm: int, rate: int, seed: int) -> Outcome:
-        if self.case.divergence and self.rng.random() < self.case.divergence:
-            return Outcome(30.0, {"loss": np.full(EXAMPLES, 30.0)}, diverged=True)
-        noise = math.sqrt(0.5) * self.rng.normal(size=EXAMPLES + 2)
-        if arm in self.case.skewed:  # Nearly all of the variance is then in an exponential term.
-            noise = np.r_[math.sqrt(0.95) * (1 - self.rng.exponential()), math.sqrt(0.1) * noise[1:]]
-        score = self.true[arm, rate] + noise[0]
-        test = score + self.luck[arm] + math.sqrt(EXAMPLES) * noise[2:]
-        if self.case.metric == "accuracy":
-            val = score + math.sqrt(EXAMPLES / 2) * self.rng.normal(size=EXAMPLES)
-            val += self.rng.permutation(self.luck[arm])
-            return Outcome(float(np.mean(val > 0)), {"loss": -test, "correct": test > 0})
-        return Outcome(-(score + noise[1]), {"loss": -test})
+    def __init__(self, case: Case, manifest: Manifest, margin: float, lead: float, rng: np.random.Generator) -> None:
+        arms = case.baselines + case.candidates
+        self.case, self.rng, self.trials = case, rng, manifest.arms[0].trials or (manifest.arms[0].swap,)
+        self.level = margin / manifest.settings.decision.margin_at(1)
+        self.middle = float(np.mean(np.log10(manifest.settings.tune.learning_rates or self.trials[0].learning_rate)))
+        self.leads = [lead * (arm >= case.baselines) for arm in range(arms)]
+        self.uneven = case.uneven * rng.normal(size=(arms, len(self.trials)))
+        self.val_shift = case.sample * rng.normal(size=arms)
+        self.test_shifts = case.sample * math.sqrt(EXAMPLES) * rng.normal(size=(arms, EXAMPLES))
 
-    def expected(self, arm: int, rate: int) -> float:
-        """Return the true score over all seeds and all examples, with higher as better."""
-        score = float(self.true[arm, rate])
-        if self.case.metric == "accuracy":
-            return (1 + math.erf(score / math.sqrt(1 + EXAMPLES * (1 + 2 * self.case.sample**2)))) / 2
-        return (1 - self.case.divergence) * score - 30 * self.case.divergence
+    def steps(self, arm: int, trial: Trial) -> float:
+        """Return how far a trial's rate is above the arm's best, in factors of the root of 10."""
+        return 2 * (math.log10(trial.learning_rate) - self.middle) - self.case.beyond * (arm >= self.case.baselines)
 
+    def shortfall(self, arm: int, number: int) -> float:
+        """Return how much worse a trial truly is than the arm's best setting. The best warm-up is beyond its range."""
+        trial = self.trials[number]
+        warmup = math.log2(trial.recipe.get(_WARMUP, 0.2) / 0.2 or 0.01)
+        return min(PENALTY, self.case.drop * (self.steps(arm, trial) ** 2 + warmup**2)) + self.uneven[arm, number]
 
-@dataclass(frozen=True)
-class Tally:
-    """Shares of studies. With several candidates, a study counts as a win if any of them wins."""
-
-    better: float
-    """The verdict over seeds is `better`."""
-    without_luck: float
-    """A candidate would win if the condition on luck in tuning were dropped."""
-    wins: float
-    undecided: float
-    covered_by_seeds: float
-    covered_jointly: float
-    """The interval holds the true difference between the settings that tuning selected."""
-    seeds: float
-    """Not a share: the number of seeds on which the first candidate was decided."""
+    def train(self, arm: int, number: int, seed: int) -> Outcome:
+        case, rng = self.case, self.rng
+        if rng.random() < case.divergence and self.steps(arm, self.trials[number]) >= case.diverges_from:
+            return Outcome(self.level + PENALTY, {"loss": np.full(EXAMPLES, self.level + PENALTY)}, diverged=True)
+        noise = math.sqrt(0.5) * rng.normal(size=EXAMPLES + 2)
+        if arm in case.skewed:  # Nearly all of the variance is then in an exponential term.
+            noise = np.r_[math.sqrt(0.95) * (rng.exponential() - 1), math.sqrt(0.1) * noise[1:]]
+        loss = self.level + self.shortfall(arm, number) - self.leads[arm] / (1 - case.divergence) + noise[0]
+        test = loss + self.test_shifts[arm] + math.sqrt(EXAMPLES) * noise[2:]
+        return Outcome(loss + self.val_shift[arm] + noise[1], {"loss": test})
 
 
-def judge(results: Analysis, expected: Callable[[int, int], float]) -> Tally:
-    """Count one study as a tally of zeros and ones. `expected` gives an arm's true score at a rate."""
-    decisions = results.decisions
-    comparisons = [comparison for decision in decisions for comparison in decision.comparisons]
+class Classifiers(World):
+    """Arms that always get some examples wrong, and others by chance. One SD is about the default margin of 0.005."""
 
-    def covers(interval: Estimate | None) -> bool:
-        cells = comparisons[0].candidate, comparisons[0].baseline
-        ours, theirs = (expected(int(cell.arm.activation), cell.plan.trials.index(cell.trial)) for cell in cells)
-        return interval is not None and interval.low <= ours - theirs <= interval.high
+    SIZE, SLIP, SD = 360, 0.01, 0.005
 
-    return Tally(
-        any(comparison.test.verdict == "better" for comparison in comparisons),
-        any(not found.obstacles and all(failure.kind == "luck" for failure in found.failures) for found in decisions),
-        any(decision.finding == "wins" for decision in decisions),
-        bool(decisions[0].obstacles),
-        bool(comparisons) and covers(comparisons[0].test.estimate),
-        bool(comparisons) and covers(comparisons[0].joint),
-        len(decisions[0].cell.seeds),
-    )
+    def __init__(self, case: Case, manifest: Manifest, margin: float, lead: float, rng: np.random.Generator) -> None:
+        super().__init__(case, manifest, margin, lead, rng)
+        behind = (max(self.leads) - np.array(self.leads)) * self.SD / (1 - self.SLIP)
+        self.easy = rng.random((len(behind), 2, self.SIZE)) >= (case.hard + behind)[:, None, None]
+
+    def train(self, arm: int, number: int, seed: int) -> Outcome:
+        slip = self.SLIP + self.SD * self.shortfall(arm, number)
+        val, test = self.easy[arm] & (self.rng.random((2, self.SIZE)) >= slip)
+        return Outcome(float(val.mean()), {"loss": 1.0 - test, "correct": test})
 
 
-def average(tallies: Iterable[Tally]) -> Tally:
-    return Tally(*np.mean([list(vars(tally).values()) for tally in tallies], axis=0).tolist())
+def noisy_rounds(rng: np.random.Generator, ratio: float, between: float = 0.05) -> tuple[np.ndarray, np.ndarray]:
+    """Time two arms: a drift that both share, noise of their own, some disturbed rounds, and a shift of the process."""
+    shape = 2, ROUNDS * SERIES
+    drift = np.exp(np.cumsum(rng.normal(0, 0.03, shape[1])))
+    own = np.exp(rng.normal(0, 0.08, shape)) * np.where(rng.random(shape) < 0.1, rng.uniform(1, 3, shape), 1)
+    return drift * own[0] * ratio * math.exp(rng.normal(0, between)), drift * own[1]
 
 
-def simulate(case: Case, seeds: int, margin: float, gain: float, studies: int) -> Tally:
-    """`margin` and `gain`, the candidate's true advantage at every rate, are in standard deviations over seeds."""
-    rng = np.random.default_rng(int(digest([case.name, seeds, float(margin), float(gain)]), 16))
-    # Thresholding at 0 turns a score of one SD into about this much accuracy.
-    unit = 1 / math.sqrt(math.pi * EXAMPLES * (1 + 2 * case.sample**2)) if case.metric == "accuracy" else 1
-    manifest = design([1e-3, 3e-3, 1e-2, 3e-2, 1e-1], seeds, margin * unit, case.metric, case.candidates)
-    worlds = (World(case, gain, rng) for _ in range(studies))
-    return average(judge(conduct(manifest, world.train), world.expected) for world in worlds)
+def cost_of(rounds: np.ndarray) -> Cost:
+    return Cost(step_seconds=np.median(rounds), step_seconds_low=0, step_seconds_high=0, rounds=rounds.tolist())
+
+
+def profiled(ours: np.ndarray, theirs: np.ndarray) -> tuple[Cost, Cost]:
+    """As a profile does, take another series of rounds while the ratio's interval holds the limit."""
+    for rounds in range(ROUNDS, ROUNDS * SERIES + 1, ROUNDS):
+        costs = cost_of(ours[:rounds]), cost_of(theirs[:rounds])
+        if side_of_limit(time_ratio(*costs), LIMIT) != "unsettled":
+            break
+    return costs
+
+
+def default_design(metric: str, given: Mapping[str, Any], candidates: int = 1, baselines: int = 1) -> Manifest:
+    """Plan the study that a user gets who sets only the keys in `given`."""
+    values = default_settings(DEFAULTS, {"metric": metric, "given": frozenset(given)})
+    return planned({**values, **given}, metric, candidates, baselines)
+
+
+def tally(studies: Iterable[Analysis]) -> Counter[str]:
+    """Return the share of studies in which any candidate has each finding, and some figures of the first candidate.
+
+    Those are the share of each of its findings as `first wins` and so on, and the mean of its `seeds`.
+    """
+    counts: Counter[str] = Counter()
+    for results in studies:
+        first, findings = results.decisions[0], {decision.finding for decision in results.decisions}
+        counts.update([*findings, f"first {first.finding}", "studies"])
+        counts["ties or no better"] += bool(findings & {"ties", "no better"})
+        counts["seeds"] += len(first.cell.seeds)
+    return Counter({name: count / counts["studies"] for name, count in counts.items()})
+
+
+def simulate(case: Case, margin: float, lead: float, studies: int, stream: int = 0) -> Counter[str]:
+    """Tally studies in which the candidates truly lead by `lead`. That and `margin` are in SDs."""
+    rng = np.random.default_rng(int(digest([case.name, float(margin), float(lead), stream]), 16))
+    metric, kind = ("loss", World) if case.hard is None else ("accuracy", Classifiers)
+    manifest = default_design(metric, case.settings, case.candidates, case.baselines)
+
+    def study() -> Analysis:
+        is_limited = manifest.settings.decision.max_time_ratio
+        costs = profiled(*noisy_rounds(rng, 0.999 * LIMIT))[::-1] if is_limited else ()
+        return conduct(manifest, kind(case, manifest, margin, lead, rng).train, costs)
+
+    return tally(study() for _ in range(studies))
 
 
 def print_row(*entries: object) -> None:
@@ -249,31 +198,53 @@ def print_header(*names: str) -> None:
     print_row(":--", *["--:"] * (len(names) - 1))
 
 
+@dataclass(frozen=True)
+class Table:
+    """The cases that are simulated under one truth, and the findings that are counted."""
+
+    margin: float
+    lead: float
+    counted: Sequence[str]
+    """The findings that are wrong, or with `is_right` the one that is right."""
+    cases: Sequence[str]
+    is_right: bool = False
+
+    def misses(self, share: float, studies: int) -> bool:
+        """Whether a share is over 5% wrong, or under 90% right, by more than two standard errors."""
+        bound, failed = (0.1, 1 - share) if self.is_right else (0.05, share)
+        return failed > bound + 2 * math.sqrt(bound * (1 - bound) / studies)
+
+
+_SCORED = [name for name in CASES if name != "cost at its limit"]
+_CLEAR = [*list(CASES)[:4], "skewed candidate", "3 candidates, 2 baselines"]
+TABLES = {
+    "equal": Table(0.25, 0, ("wins", "loses", "less stable"), [name for name in _SCORED if name != "skewed baseline"]),
+    "margin": Table(1, 1, ("ties or no better",), [name for name in _SCORED if name != "skewed candidate"]),
+    "cost": Table(1, 10, ("too costly",), ["cost at its limit"]),
+    "better": Table(1, 2, ("first wins",), _CLEAR, is_right=True),
+    "worse": Table(1, -2, ("first loses",), _CLEAR, is_right=True),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--studies", type=int, default=2000)
-    parser.add_argument("--table", choices=["false-wins", "power"])
-    parser.add_argument("--case", action="append", choices=[case.name for case in CASES])
-    parser.add_argument("--seeds", action="append", type=int)
-    options = parser.parse_args()
-    grid = [(case, seeds) for case in CASES for seeds in options.seeds or SEEDS]
-    error, worst = math.sqrt(0.05 * 0.95 / options.studies), 0.0
-    print(f"{options.studies:,} studies per figure. The standard error at 5% is {100 * error:.2f} points.")
-    if options.table != "power":
-        print_header("Case", "Seeds", "`better`", "No luck condition", "Wins", "Covered, seeds", "Covered, joint")
-        for case, seeds in (row for row in grid if not options.case or row[0].name in options.case):
-            found = simulate(case, seeds, margin=0.1, gain=0, studies=options.studies)
-            wins = found.better, found.without_luck, found.wins
-            print_row(case.name, seeds, *wins, found.covered_by_seeds, found.covered_jointly)
-            worst = max(worst, found.wins)
-    if options.table != "false-wins":
-        print_header("Case", "Seeds", "Margins", "`better`", "No luck condition", "Wins")
-        for case, seeds in (row for row in grid if row[0].name in (options.case or [POWER_CASE])):
-            for gain in (1, 2, 3):
-                found = simulate(case, seeds, margin=1, gain=gain, studies=options.studies)
-                print_row(case.name, seeds, gain, found.better, found.without_luck, found.wins)
-    if worst > 0.05 + 2 * error:
-        sys.exit(f"Equal arms won in {worst:.1%} of studies, which is over 5% by more than chance.")
+    parser.add_argument("--table", action="append", choices=TABLES)
+    parser.add_argument("--case", action="append", choices=CASES)
+    parser.add_argument("--stream", type=int, default=0, help="Another number gives other random draws.")
+    options, missed = parser.parse_args(), []
+    for title in options.table or TABLES:
+        table = TABLES[title]
+        print_header(f"Truth: {title}", *table.counted, "unsettled", "Mean seeds")
+        for name in (name for name in table.cases if name in (options.case or CASES)):
+            # A clear difference is to be found only where the test split is large enough.
+            case = replace(CASES[name], sample=0) if table.is_right else CASES[name]
+            found = simulate(case, table.margin, table.lead, options.studies, options.stream)
+            shares = [float(found[finding]) for finding in table.counted]
+            print_row(name, *shares, float(found["first unsettled"]), f"{found['seeds']:.1f}")
+            missed += [f"{name} ({title})"] * any(table.misses(share, options.studies) for share in shares)
+    if missed:
+        sys.exit(f"These cases miss their bounds by more than chance: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":
