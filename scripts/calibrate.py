@@ -9,7 +9,7 @@ Sizes are in units of SD, the standard deviation of one arm's score over seeds. 
 import argparse
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,15 +18,14 @@ import numpy as np
 
 from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.analysis.results import Analysis
-from actbench.config.defaults import DEFAULTS, default_settings
-from actbench.records import Cost, Manifest, Trial, digest
-from scripts.support.simulated import Outcome, conduct, planned
+from actbench.config import Settings
+from actbench.records import Cost, digest
+from scripts.support.simulated import WARMUP, DefaultDesign, Outcome, Setting
 
 EXAMPLES = 200
 PENALTY = 30
 """How many SDs worse than the best setting a diverged run scores. No rate scores worse than that."""
 LIMIT, ROUNDS, SERIES = 1.25, 25, 4
-_WARMUP = "train.warmup_fraction"
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ CASES = {
         Case("seeds alone", drop=8),
         Case("luck in tuning"),
         Case("best rate beyond the grid", beyond=3),
-        Case("tuned warm-up", settings={"tune.recipe": {_WARMUP: [0.02, 0.1]}}),
+        Case("tuned warm-up", settings={"tune.recipe": {WARMUP: [0.02, 0.1]}}),
         Case("uneven grid and test sample", drop=8, uneven=0.5, sample=0.5),
         Case("small test split", sample=2),
         Case("skewed candidate", skewed=(1,)),
@@ -84,34 +83,32 @@ class World:
     The metric is a loss. Its level is such that the default margin, a share of the baseline's loss, is `margin` SDs.
     """
 
-    def __init__(self, case: Case, manifest: Manifest, margin: float, lead: float, rng: np.random.Generator) -> None:
+    def __init__(self, case: Case, settings: Settings, margin: float, lead: float, rng: np.random.Generator) -> None:
         arms = case.baselines + case.candidates
-        self.case, self.rng, self.trials = case, rng, manifest.arms[0].trials or (manifest.arms[0].swap,)
-        self.level = margin / manifest.settings.decision.margin_at(1)
-        self.middle = float(np.mean(np.log10(manifest.settings.tune.learning_rates or self.trials[0].learning_rate)))
+        self.case, self.rng, self.level = case, rng, margin / settings.decision.margin_at(1)
+        self.middle = float(np.mean(np.log10(settings.tune.learning_rates or settings.train.learning_rate)))
         self.leads = [lead * (arm >= case.baselines) for arm in range(arms)]
-        self.uneven = case.uneven * rng.normal(size=(arms, len(self.trials)))
+        self.uneven: dict[tuple[int, Setting], float] = defaultdict(lambda: case.uneven * rng.normal())
         self.val_shift = case.sample * rng.normal(size=arms)
         self.test_shifts = case.sample * math.sqrt(EXAMPLES) * rng.normal(size=(arms, EXAMPLES))
 
-    def steps(self, arm: int, trial: Trial) -> float:
-        """Return how far a trial's rate is above the arm's best, in factors of the root of 10."""
-        return 2 * (math.log10(trial.learning_rate) - self.middle) - self.case.beyond * (arm >= self.case.baselines)
+    def steps(self, arm: int, setting: Setting) -> float:
+        """Return how far a rate is above the arm's best, in factors of the root of 10."""
+        return 2 * (math.log10(setting.rate) - self.middle) - self.case.beyond * (arm >= self.case.baselines)
 
-    def shortfall(self, arm: int, number: int) -> float:
-        """Return how much worse a trial truly is than the arm's best setting. The best warm-up is beyond its range."""
-        trial = self.trials[number]
-        warmup = math.log2(trial.recipe.get(_WARMUP, 0.2) / 0.2 or 0.01)
-        return min(PENALTY, self.case.drop * (self.steps(arm, trial) ** 2 + warmup**2)) + self.uneven[arm, number]
+    def shortfall(self, arm: int, setting: Setting) -> float:
+        """Return how much worse a setting truly is than the arm's best. The best warm-up is 0.2, beyond its range."""
+        warmup = 0 if setting.warmup is None else math.log2(max(setting.warmup, 0.001) / 0.2)
+        return min(PENALTY, self.case.drop * (self.steps(arm, setting) ** 2 + warmup**2)) + self.uneven[arm, setting]
 
-    def train(self, arm: int, number: int, seed: int) -> Outcome:
+    def train(self, arm: int, setting: Setting, seed: int) -> Outcome:
         case, rng = self.case, self.rng
-        if rng.random() < case.divergence and self.steps(arm, self.trials[number]) >= case.diverges_from:
+        if rng.random() < case.divergence and self.steps(arm, setting) >= case.diverges_from:
             return Outcome(self.level + PENALTY, {"loss": np.full(EXAMPLES, self.level + PENALTY)}, diverged=True)
         noise = math.sqrt(0.5) * rng.normal(size=EXAMPLES + 2)
         if arm in case.skewed:  # Nearly all of the variance is then in an exponential term.
             noise = np.r_[math.sqrt(0.95) * (rng.exponential() - 1), math.sqrt(0.1) * noise[1:]]
-        loss = self.level + self.shortfall(arm, number) - self.leads[arm] / (1 - case.divergence) + noise[0]
+        loss = self.level + self.shortfall(arm, setting) - self.leads[arm] / (1 - case.divergence) + noise[0]
         test = loss + self.test_shifts[arm] + math.sqrt(EXAMPLES) * noise[2:]
         return Outcome(loss + self.val_shift[arm] + noise[1], {"loss": test})
 
@@ -121,13 +118,13 @@ class Classifiers(World):
 
     SIZE, SLIP, SD = 360, 0.01, 0.005
 
-    def __init__(self, case: Case, manifest: Manifest, margin: float, lead: float, rng: np.random.Generator) -> None:
-        super().__init__(case, manifest, margin, lead, rng)
+    def __init__(self, case: Case, settings: Settings, margin: float, lead: float, rng: np.random.Generator) -> None:
+        super().__init__(case, settings, margin, lead, rng)
         behind = (max(self.leads) - np.array(self.leads)) * self.SD / (1 - self.SLIP)
         self.easy = rng.random((len(behind), 2, self.SIZE)) >= (case.hard + behind)[:, None, None]
 
-    def train(self, arm: int, number: int, seed: int) -> Outcome:
-        slip = self.SLIP + self.SD * self.shortfall(arm, number)
+    def train(self, arm: int, setting: Setting, seed: int) -> Outcome:
+        slip = self.SLIP + self.SD * self.shortfall(arm, setting)
         val, test = self.easy[arm] & (self.rng.random((2, self.SIZE)) >= slip)
         return Outcome(float(val.mean()), {"loss": 1.0 - test, "correct": test})
 
@@ -153,12 +150,6 @@ def profiled(ours: np.ndarray, theirs: np.ndarray) -> tuple[Cost, Cost]:
     return costs
 
 
-def default_design(metric: str, given: Mapping[str, Any], candidates: int = 1, baselines: int = 1) -> Manifest:
-    """Plan the study that a user gets who sets only the keys in `given`."""
-    values = default_settings(DEFAULTS, {"metric": metric, "given": frozenset(given)})
-    return planned({**values, **given}, metric, candidates, baselines)
-
-
 def tally(studies: Iterable[Analysis]) -> Counter[str]:
     """Return the share of studies in which any candidate has each finding, and some figures of the first candidate.
 
@@ -177,12 +168,12 @@ def simulate(case: Case, margin: float, lead: float, studies: int, stream: int =
     """Tally studies in which the candidates truly lead by `lead`. That and `margin` are in SDs."""
     rng = np.random.default_rng(int(digest([case.name, float(margin), float(lead), stream]), 16))
     metric, kind = ("loss", World) if case.hard is None else ("accuracy", Classifiers)
-    manifest = default_design(metric, case.settings, case.candidates, case.baselines)
+    design = DefaultDesign(metric, case.settings, case.candidates, case.baselines)
+    settings = design.manifest().settings
 
     def study() -> Analysis:
-        is_limited = manifest.settings.decision.max_time_ratio
-        costs = profiled(*noisy_rounds(rng, 0.999 * LIMIT))[::-1] if is_limited else ()
-        return conduct(manifest, kind(case, manifest, margin, lead, rng).train, costs)
+        costs = profiled(*noisy_rounds(rng, 0.999 * LIMIT))[::-1] if settings.decision.max_time_ratio else ()
+        return design.run(kind(case, settings, margin, lead, rng).train, costs)
 
     return tally(study() for _ in range(studies))
 

@@ -15,10 +15,8 @@ import numpy as np
 
 from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.analysis.paired import Estimate
-from actbench.records import Cost
-from scripts.calibrate import print_header, print_row
+from scripts.calibrate import LIMIT, ROUNDS, SERIES, cost_of, print_header, print_row, profiled
 
-LIMIT, ROUNDS, SERIES = 1.25, 25, 4
 DISTANCES = (-0.2, -0.1, -0.05, -0.001, 0.001, 0.05, 0.1, 0.2)
 
 
@@ -37,19 +35,11 @@ def measured_rounds(_: int) -> dict[str, tuple[float, ...]]:
 
 
 def ratio_of(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
-    costs = [
-        Cost(step_seconds=np.median(rounds), step_seconds_low=0, step_seconds_high=0, rounds=rounds.tolist())
-        for rounds in (ours, theirs)
-    ]
-    return time_ratio(*costs)
+    return time_ratio(cost_of(ours), cost_of(theirs))
 
 
 def decided(ours: np.ndarray, theirs: np.ndarray) -> str:
-    """As a profile does, it takes another series of rounds while the interval holds the limit."""
-    for rounds in range(ROUNDS, ROUNDS * SERIES + 1, ROUNDS):
-        if (found := side_of_limit(ratio_of(ours[:rounds], theirs[:rounds]), LIMIT)) != "unsettled":
-            break
-    return found
+    return side_of_limit(time_ratio(*profiled(ours, theirs)), LIMIT)
 
 
 def main() -> None:

@@ -1,38 +1,41 @@
-"""How often ReLU wins against itself, in real training.
+"""The findings that ReLU gets against itself, in real training and under the default design.
 
-    .venv/bin/python scripts/calibrate_training.py [--out runs/calibration] [--pool 240]
+    .venv/bin/python -m scripts.calibrate_training [--out runs/calibration] [--pool 200] [--studies 2000]
 
-A small MLP is trained on MNIST-1D at five rates, on a pool of seeds. Each small study then gives its two arms disjoint
-tuning and reported seeds from that pool, pairs them by position, and goes through actbench's own selection and
-decision. docs/calibration.md holds the results.
+A small MLP is trained on MNIST-1D on a pool of seeds, at each rate that some study asks for. A study gives its two arms
+disjoint seeds from that pool, and goes through actbench's own tuning, stopping and decision. docs/calibration.md holds
+the results.
 """
 
 import argparse
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
-from calibrate import SEEDS, Outcome, Tally, average, conduct, design, judge, print_header, print_row
 
 import actbench
+from actbench.analysis.decisions import Finding
+from actbench.analysis.results import Analysis
+from actbench.config.settings import REPAIRED_TUNING_SEEDS
+from scripts.calibrate import print_header, print_row, tally
+from scripts.support.simulated import DefaultDesign, Outcome, Setting
 
-RATES = (0.005, 0.01, 0.02, 0.04, 0.08)
-REGROUPINGS = 1000
 
-
-def train(out: Path, rate: float, pool: int, init: str = "matched") -> list[Outcome]:
+def train(out: Path, pool: int, setting: Setting) -> list[Outcome]:
     config = actbench.default_config()
     config.data.source = "mnist1d"
     config.models = ["mlp(width=32, depth=2)"]
     config.activations = ["relu"]
-    config.init = init
     config.train.steps = 400
     config.train.eval_every = 100
-    config.train.learning_rate = rate
+    config.train.learning_rate = setting.rate
+    config.train.warmup_fraction = setting.warmup
     config.tune.learning_rates = []
     config.seeds = list(range(pool))
     config.profile.enabled = config.probes.enabled = False
-    study = actbench.run(config, out / f"rate-{rate:g}-{init}", test=True).study
+    study = actbench.run(config, out / f"rate-{setting.rate:g}-{setting.warmup}", test=True).study
     runs = [study.runs[study.manifest.arms[0].swap.run_id(seed)] for seed in range(pool)]
     fingerprint = study.manifest.data.test_fingerprint
     return [
@@ -44,56 +47,33 @@ def train(out: Path, rate: float, pool: int, init: str = "matched") -> list[Outc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/calibration"))
-    parser.add_argument("--pool", type=int, default=240)
-    options = parser.parse_args()
-    outcomes = [train(options.out, rate, options.pool) for rate in RATES]
-    accuracy = np.array([[found.test["correct"].mean() for found in row] for row in outcomes])
-    means, deviations = accuracy.mean(axis=1), accuracy.std(axis=1, ddof=1)
-    margin = float(deviations[means.argmax()]) / 10
-    print_header("Rate", *map(str, RATES))
-    print_row("Test accuracy", *(f"{mean:.3f}" for mean in means))
-    print_row("SD over seeds", *(f"{deviation:.3f}" for deviation in deviations))
-    print(f"\nThe margin is {margin:.4f}.")
+    parser.add_argument("--pool", type=int, default=200)
+    parser.add_argument("--studies", type=int, default=2000)
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    if options.pool < (fewest := 2 * (len(DefaultDesign("accuracy", {}).manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)):
+        parser.error(f"two arms may need {fewest} seeds, so --pool cannot be smaller")
+    pools: dict[Setting, list[Outcome]] = {}
 
-    def studies(groups: Sequence[np.ndarray], seeds: int) -> Tally:
-        manifest = design(RATES, seeds, margin, "accuracy")
+    def study(design: DefaultDesign) -> Analysis:
+        drawn = defaultdict(functools.partial(next, iter(rng.permutation(options.pool))))
 
-        def one(group: np.ndarray) -> Tally:
-            results = conduct(manifest, lambda arm, rate, seed: outcomes[rate][group[arm, seed]])
-            return judge(results, lambda arm, rate: means[rate])
+        def outcome(arm: int, setting: Setting, seed: int) -> Outcome:
+            if setting not in pools:
+                pools[setting] = train(options.out, options.pool, setting)
+            return pools[setting][drawn[arm, seed]]
 
-        return average(one(group.reshape(2, -1)) for group in groups)
+        return design.run(outcome)
 
-    print_header("Seeds", "Studies", "`better`", "No luck condition", "Wins", "Undecided", "Covered, seeds")
-    rng = np.random.default_rng(0)
-    for seeds in SEEDS:
-        size = 2 * (2 + seeds)
-        disjoint = list(np.arange(options.pool // size * size).reshape(-1, size))
-        regrouped = [rng.choice(options.pool, size, replace=False) for _ in range(REGROUPINGS)]
-        for kind, groups in (("disjoint", disjoint), ("regrouped", regrouped)):
-            found = studies(groups, seeds)
-            wins = found.better, found.without_luck, found.wins
-            print_row(seeds, f"{len(groups):,} {kind}", *wins, found.undecided, found.covered_by_seeds)
-
-    pools = {(rate, "matched"): found for rate, found in zip(RATES, outcomes, strict=True)}
-    pools |= {(rate, "he"): train(options.out, rate, options.pool, "he") for rate in RATES}
-    found = settled(pools, margin, rng)
-    print_header("Design", "Studies", "Wins", "Covered, seeds", "Mean seeds")
-    print_row("settling", f"{REGROUPINGS:,} regrouped", found.wins, found.covered_by_seeds, f"{found.seeds:.1f}")
-
-
-def settled(pools: dict[tuple[float, str], list[Outcome]], margin: float, rng: np.random.Generator) -> Tally:
-    """Twins whose grid is extended, whose initialisation is tuned, and who get up to 8 tuning and 40 reported seeds."""
-    tune = {"extend": 1, "max_seeds": 8, "recipe": {"init": ["matched", "he"]}}
-    manifest = design(RATES[1:-1], 40, margin, "accuracy", 1, (5, 10, 20), **tune)
-    by_trial = [pools[trial.learning_rate, trial.recipe["init"]] for trial in manifest.arms[0].trials]
-    means = [np.mean([found.test["correct"].mean() for found in pool]) for pool in by_trial]
-
-    def one(group: np.ndarray) -> Tally:
-        results = conduct(manifest, lambda arm, trial, seed: by_trial[trial][group[arm, seed]])
-        return judge(results, lambda arm, trial: means[trial])
-
-    return average(one(rng.choice(len(by_trial[0]), (2, 48), replace=False)) for _ in range(REGROUPINGS))
+    designs = {"default": DefaultDesign("accuracy", {}), "0.03": DefaultDesign("accuracy", {"decision.margin": 0.03})}
+    tallies = {name: tally(study(design) for _ in range(options.studies)) for name, design in designs.items()}
+    settings = sorted(pools)
+    accuracy = np.array([[found.test["correct"].mean() for found in pools[setting]] for setting in settings])
+    print_header("Rate", *(f"{setting.rate:g}" for setting in settings))
+    print_row("Test accuracy", *(f"{mean:.3f}" for mean in accuracy.mean(axis=1)))
+    print_row("SD over seeds", *(f"{deviation:.3f}" for deviation in accuracy.std(axis=1, ddof=1)))
+    print_header("Margin", *get_args(Finding), "Mean seeds")
+    for name, found in tallies.items():
+        print_row(name, *(float(found[finding]) for finding in get_args(Finding)), f"{found['seeds']:.1f}")
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ class Reader:
         manifest = study.manifest
         holds = frozenset(kind for kind in get_args(Evidence) if kind != "validation" or manifest.data.n_val)
         tune = manifest.settings.tune
-        adds_seeds = tune.revision > 1 and len(tune.seed_counts) > 1
-        self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds, adds_seeds)
+        screening = len(tune.seeds) if tune.revision > 1 and len(tune.seed_counts) > 1 else None
+        self.rules = Rules(manifest.metric_definition, manifest.settings.decision, holds, screening)
         self._study, self._fingerprint = study, look.test_fingerprint if look else None
         self._arms: dict[int, ScoredArm] = {}
         # A jackknife may have a value for each test example, so a large study keeps only those that it is comparing.

@@ -14,11 +14,13 @@ import numpy as np
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.paired import nominal_level, reaches, t_quantile
 from actbench.analysis.scores import Cell
+from actbench.config.fields import MAX_RUNS
 
 Outcome = Literal["better", "worse", "equivalent", "no better", "inconclusive"]
 """What one comparison shows once it has faced every check."""
 OnScores = Literal["wins", "loses", "ties", "no better"]
 """The findings that rest on scores alone."""
+_LASTING = 0.25  # Chosen by scripts/calibrate.py: with 0, equal arms won in 6% of studies that tuned a warm-up.
 _PLAUSIBLE = np.linspace(-2, 2, 17)  # The true lead may be this many standard errors from its estimate.
 _FOUR_IN_FIVE = 0.84  # An estimate falls short by more than this many standard errors one time in five.
 
@@ -73,10 +75,6 @@ def chance(
 ) -> float:
     """Return the distance from a claim's boundary that seeds, test examples and tuning rarely give by chance.
 
-    Tuning measures a trial's score with a standard error of the arm's standard deviation over seeds, divided by the
-    square root of the number of tuning seeds. The selected trial may fall short of the best by about that much, and
-    more reported seeds do not shrink this term.
-
     The chance is `alpha`, divided by the number of chances. A win has one for each candidate, since it needs every
     baseline, and the other findings have one for each comparison. A design that adds tuning seeds after seeing the
     leads has twice as many.
@@ -85,20 +83,31 @@ def chance(
         comparison: A candidate against a baseline, with a known variance.
         claim: What is claimed of the candidate's lead.
         seeds: The number of reported seeds to assume, if not the present one. Variances are taken to stay as they are.
-        tuning_seeds: The number of tuning seeds to assume, in the same way. With infinitely many, tuning has no luck.
+        tuning_seeds: The number of tuning seeds to assume, in the same way. Infinity leaves luck in tuning out.
     """
     test, sample, unlucky = comparison.test, comparison.sample, claim.unlucky(comparison)
     if sample is None and unlucky.tuning_variance is None:
         return 0
     seeds = seeds or comparison.seeds
-    chances = (comparison.rivals if claim is Claim.AHEAD else test.family) * (1 + unlucky.rules.adds_tuning_seeds)
-    of_tuning = unlucky.tuning_variance / (tuning_seeds or unlucky.selection.seeds) if unlucky.tuning_variance else 0
+    chances = (comparison.rivals if claim is Claim.AHEAD else test.family) * (2 if unlucky.rules.screening_seeds else 1)
+    of_tuning = _tuning_variance(unlucky, tuning_seeds or unlucky.selection.seeds)
     level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
     return math.hypot(
         t_quantile(seeds - 1, level / chances) * math.sqrt((test.sd or 0) ** 2 / seeds + of_tuning),
         # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
         comparison.over_examples(test.alpha / chances, claim.slack) if sample else 0,
     )
+
+
+def _tuning_variance(cell: Cell, seeds: float) -> float:
+    """Return the square of how far the arm's selected trial may fall short of its best setting.
+
+    That is about the standard error with which tuning measured a trial, and more reported seeds do not shrink it. Seeds
+    that tuning adds go only to the trials that led at first, and make the grid no finer, so a part of it outlasts them.
+    """
+    if not cell.tuning_variance or math.isinf(seeds):
+        return 0
+    return cell.tuning_variance * (_LASTING / (cell.rules.screening_seeds or seeds) + (1 - _LASTING) / seeds)
 
 
 def luck(comparison: Comparison, seeds: int | None = None, tuning_seeds: float | None = None) -> float | None:
@@ -123,9 +132,9 @@ def projected(
 
 
 def needs_tuning_seeds(comparisons: Sequence[Comparison]) -> bool:
-    """Whether luck in tuning would change a candidate's finding at the cap of seeds, for some plausible lead."""
-    with_luck, without = _projection(comparisons, None, None), _projection(comparisons, None, math.inf)
-    return any(with_luck(shift) != without(shift) for shift in _PLAUSIBLE.tolist())
+    """Whether more tuning seeds would change a candidate's finding at the cap of seeds, for some plausible lead."""
+    now, with_more = _projection(comparisons, None, None), _projection(comparisons, None, MAX_RUNS)
+    return any(now(shift) != with_more(shift) for shift in _PLAUSIBLE.tolist())
 
 
 def tuning_seeds_needed(comparisons: Sequence[Comparison], most: int) -> int | None:

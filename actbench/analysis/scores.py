@@ -43,8 +43,8 @@ class Rules:
     decision: DecisionSettings
     holds: frozenset[Evidence]
     """A check applies only if the table holds its evidence, and a report shows only what is held."""
-    adds_tuning_seeds: bool = False
-    """Whether tuning may add seeds wherever luck would block a finding."""
+    screening_seeds: int | None = None
+    """If tuning may add seeds wherever luck would block a finding, the number on which it first ranks all trials."""
 
 
 @dataclass(frozen=True)

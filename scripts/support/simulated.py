@@ -1,12 +1,15 @@
 """Conducts a study through actbench's own tuning, sequential design and decision, with scores in place of training."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from actbench.analysis.blocks import repairs
 from actbench.analysis.results import Analysis
 from actbench.analysis.state import StudyState
 from actbench.config import Settings
+from actbench.config.defaults import DEFAULTS, default_settings
 from actbench.records import (
     Arm,
     Cost,
@@ -29,6 +32,7 @@ _MACHINE = Environment(device="simulated", backend="none", dtype="float64", pack
 _COST = Cost(step_seconds=1, step_seconds_low=1, step_seconds_high=1, peak_bytes=1)
 _NO_CURVES = Curves()  # Left to its default, every record would make a deep copy.
 _SWAP = "swap"
+WARMUP = "train.warmup_fraction"
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,8 @@ class _OnDemand(dict):
         return super().get(key, default)
 
 
-def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = ()) -> Analysis:
-    """Take a study through one look at the test set, as `run --test` does. Without `costs`, all arms cost the same.
+def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = (), look: bool = True) -> Analysis:
+    """Take a study through tuning and, with `look`, one look at the test set. Without `costs`, all arms cost the same.
 
     A study's state is a function of its records, and it reads only those of runs that it asks for. So making each
     record when it is first read ends where the driver's rounds of training would, in a single replay.
@@ -127,7 +131,41 @@ def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = ()) -> Ana
     runs, tests = _OnDemand(run), _OnDemand(test)
     looks: list[Look] = []
     state = StudyState(Study(manifest, runs, profile, looks, tests, lambda _, name: outcomes[name].test))
-    looks.append(state.current_look)
+    looks += [state.current_look] if look else []
     results = Analysis(state)
     runs.make = tests.make = None
     return results
+
+
+class Setting(NamedTuple):
+    """What a trial sets. Unlike its number, this stays the same when a repair extends the grid."""
+
+    rate: float
+    warmup: float | None
+
+
+class DefaultDesign:
+    """The study that a user gets who sets only the keys in `given`, and runs it with `--test`."""
+
+    def __init__(self, metric: str, given: Mapping[str, Any], candidates: int = 1, baselines: int = 1) -> None:
+        values = {**default_settings(DEFAULTS, {"metric": metric, "given": frozenset(given)}), **given}
+
+        @functools.cache
+        def manifest(**repaired: Any) -> Manifest:
+            return planned(values | repaired, metric, candidates, baselines).model_copy(update={"given": tuple(given)})
+
+        self.manifest = manifest
+
+    def run(self, train: Callable[[int, Setting, int], Outcome], costs: Sequence[Cost] = ()) -> Analysis:
+        """Make the repairs that validation calls for, and take the look."""
+        train, repaired = functools.cache(train), {}
+
+        def conducted(look: bool) -> Analysis:
+            manifest = self.manifest(**repaired)
+            trials = manifest.arms[0].trials or (manifest.arms[0].swap,)
+            settings = [Setting(trial.learning_rate, trial.recipe.get(WARMUP)) for trial in trials]
+            return conduct(manifest, lambda arm, number, seed: train(arm, settings[number], seed), costs, look)
+
+        while changes := repairs(conducted(look=False)):
+            repaired.update(changes)
+        return conducted(look=True)

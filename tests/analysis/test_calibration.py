@@ -3,33 +3,43 @@
 import numpy as np
 import pytest
 
-from scripts.calibrate import CASES, EXAMPLES, World, simulate
+from scripts.calibrate import CASES, EXAMPLES, TABLES, World, simulate
+from scripts.support.simulated import DefaultDesign, Setting
 
-STUDIES = 500
-BY_NAME = {case.name: case for case in CASES}
-
-
-def error(share):
-    return 2 * (share * (1 - share) / STUDIES) ** 0.5
-
-
-@pytest.mark.parametrize("name", ["selection, 1", "tuning and sample", "large sample noise"])
-@pytest.mark.slow
-def test_equal_arms_rarely_earn_a_place_where_the_verdict_alone_is_often_wrong(name):
-    found = simulate(BY_NAME[name], seeds=10, margin=0.1, gain=0, studies=STUDIES)
-    assert found.wins <= 0.05 + error(0.05) < found.better
-    assert found.covered_jointly >= 0.95 - error(0.95)
-
-
-def test_three_seed_spreads_earn_a_place_on_ten_seeds():
-    found = simulate(BY_NAME["tuning and sample"], seeds=10, margin=1, gain=3, studies=STUDIES)
-    assert found.wins >= 0.8 - error(0.8)
+ROWS = [
+    ("equal", "uneven grid and test sample"),
+    ("equal", "all runs may diverge"),
+    ("margin", "accuracy, arms mostly agree"),
+    ("worse", "luck in tuning"),
+]
+SLOW_ROWS = [
+    ("equal", "tuned warm-up"),
+    ("equal", "small test split"),
+    ("equal", "3 candidates, 2 baselines"),
+    ("margin", "skewed baseline"),
+    ("cost", "cost at its limit"),
+    ("better", "best rate beyond the grid"),
+]
 
 
-def test_the_simulated_noise_has_the_stated_sizes():
-    rng = np.random.default_rng(0)
-    worlds = [World(BY_NAME["tuning and sample"], 0, rng) for _ in range(2000)]
-    assert np.std([world.true[0, 2] for world in worlds]) == pytest.approx(0.5, rel=0.05)
-    assert np.std([world.luck[0].sum() / EXAMPLES for world in worlds]) == pytest.approx(0.5, rel=0.05)
-    runs = [worlds[0].train(0, 2, seed) for seed in range(2000)]
+@pytest.mark.parametrize(
+    ("truth", "case", "studies"),
+    [*((*row, 60) for row in ROWS), *(pytest.param(*row, 250, marks=pytest.mark.slow) for row in SLOW_ROWS)],
+)
+def test_findings_are_rarely_wrong_and_clear_differences_are_found(truth, case, studies):
+    table = TABLES[truth]
+    found = simulate(CASES[case], table.margin, table.lead, studies)
+    assert found["seeds"] >= 5
+    assert [name for name in table.counted if table.misses(found[name], studies)] == []
+
+
+def test_the_simulation_has_the_default_design_and_the_stated_noise():
+    settings, rng = DefaultDesign("loss", {}).manifest().settings, np.random.default_rng(0)
+    assert (settings.seed_counts, settings.tune.seed_counts) == ((5, 10, 20, 40), [2, 4, 8])
+    worlds = [World(CASES["uneven grid and test sample"], settings, 0.25, 0, rng) for _ in range(2000)]
+    best = Setting(10 ** worlds[0].middle, None)
+    assert np.std([world.shortfall(0, best) for world in worlds]) == pytest.approx(0.5, rel=0.05)
+    assert np.std([world.test_shifts[0].sum() / EXAMPLES for world in worlds]) == pytest.approx(0.5, rel=0.05)
+    runs = [worlds[0].train(0, best, seed) for seed in range(2000)]
     assert np.std([[run.val, run.test["loss"].mean()] for run in runs], axis=0) == pytest.approx([1, 1], rel=0.05)
+    assert settings.decision.margin_at(worlds[0].level) == pytest.approx(0.25)
