@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, ScoredArm, ScoreTable, grouped
+from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, ScoredArm, ScoreTable, Stop, grouped
 from actbench.config import DataSettings, DecisionSettings
 from actbench.config.fields import MAX_RUNS
 from actbench.config.loading import validate_section
@@ -303,7 +303,7 @@ def _gaps(group: Group, baselines: Sequence[str], is_sequential: bool, where: st
         if flops and max(flops) > 1.01 * min(flops):
             yield f"The runs of {name}{where} differ in their FLOPs, and their median is used."
     if 0 < sum(any(row.step_seconds for row in own) for own in group.values()) < len(group):
-        yield f"Some arms{where} have no step time, so their cost was not checked."
+        yield f"Some arms{where} have no step time, so their cost is not compared."
 
 
 def judged(
@@ -375,8 +375,8 @@ def _cell(runs: Sequence[ScoredRun], rules: Rules, model_index: int, is_baseline
     for run in runs:
         test = Scores(metrics={METRIC: run.score}, n=1)
         rows[run.seed] = Row(arm, "tuned", run.seed, "diverged" if run.diverged else "done", None, test, run.diverged)
-    has_stopped = len(stops) > 1 and not is_baseline
-    return Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, _cost(runs), "found" if has_stopped else None)
+    stop: Stop | None = None if len(stops) == 1 or is_baseline else "cap" if len(runs) == stops[-1] else "found"
+    return Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, _cost(runs), stop)
 
 
 def _cost(runs: Sequence[ScoredRun]) -> Cost | None:

@@ -71,10 +71,6 @@ class Comparison:
         return t_quantile(self.sample.blocks - 1, tail) * math.sqrt(variance)
 
     @property
-    def supported(self) -> bool:
-        return self.test.verdict == "better"
-
-    @property
     def needs_examples(self) -> bool:
         """Whether a claim must also hold over the choice of test examples."""
         return self.split == "test" and "examples" in self.candidate.rules.holds

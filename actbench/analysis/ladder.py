@@ -179,6 +179,10 @@ def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:
 def _with_doubts(found: Speedup, cells: Sequence[Cell]) -> Speedup:
     """Add a note to a speed-up from a rung that was not tuned to an optimum."""
     names = found.activation, found.baseline
-    on_edge = [cell.arm.name for cell in cells if cell.arm.rung == found.rung and cell.selection.edge]
-    doubts = [f"{name}'s best rate is on the grid's edge" for name in names if name in on_edge and found.compute]
+    on_edge = {cell.arm.name: cell.selection for cell in cells if cell.arm.rung == found.rung and cell.is_on_edge}
+    doubts = [
+        f"{name}'s best " + ("rate is on the grid's edge" if on_edge[name].edge else "recipe is on the edge of a range")
+        for name in names
+        if name in on_edge and found.compute
+    ]
     return replace(found, note="; ".join(filter(None, [found.note, *doubts])) or None)

@@ -24,7 +24,11 @@ Stage = Literal["swap", "tune", "tuned"]
 ReportedStage = Literal["swap", "tuned"]
 Status = Literal["done", "diverged", "crashed", "pending"]
 Stop = Literal["found", "out of reach", "test split", "cap"]
-"""Why a sequential design gave a candidate no more seeds."""
+"""Why a sequential design gave a candidate no more seeds.
+
+It is `out of reach` if the scores are settled and tuning blocks the finding, and `test split` if no number of seeds
+could give one.
+"""
 Evidence = Literal["training", "tuning", "validation", "examples", "costs", "looks"]
 """What a table may hold beside its scores.
 

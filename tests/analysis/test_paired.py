@@ -124,3 +124,17 @@ def test_the_suggested_seeds_settle_about_four_studies_in_five(difference, margi
 def test_bad_input_names_its_cause(arguments, cause):
     with pytest.raises(actbench.InputError, match=cause):
         actbench.compare(*arguments)
+
+
+@pytest.mark.parametrize("unit", [1e-13, 1, 1e13])
+def test_the_default_margin_is_a_share_of_the_baselines_mean(unit):
+    errors = np.multiply(BASE, unit)
+    tenfold = actbench.compare(10 * errors, errors, higher_is_better=False)
+    assert (tenfold.verdict, tenfold.margin / unit) == ("worse", pytest.approx(np.mean(BASE) / 100))
+    assert actbench.compare(1.02 * errors, errors, " 5 % ").verdict == "equivalent"
+
+
+@pytest.mark.parametrize("margin", ["%", "-1%", "nan%", "0.01", None])
+def test_a_margin_is_a_number_or_a_percentage(margin):
+    with pytest.raises(InputError, match="a number or a percentage"):
+        actbench.compare(CLOSE, BASE, margin)

@@ -87,7 +87,7 @@ def test_a_studys_exported_scores_repeat_its_comparisons(tmp_path):
     assert [[row[key] for key in PAIRED] for row in found["comparisons"]] == [
         [row[k] for k in PAIRED] for row in deciding
     ]
-    assert found["decisions"][1]["finding"] == own["decisions"][1]["finding"] == "less stable"
+    assert found["decisions"][1]["finding"] == own["decisions"][1]["finding"] == "unsettled"
     assert found.keys() == own.keys()
     assert all(found[key][0].keys() == own[key][0].keys() for key in ("decisions", "arms", "comparisons", "runs"))
     assert (found["arms"][0]["params"], found["arms"][0]["learning_rate"], found["test_looks"]) == (None, None, None)
@@ -106,8 +106,9 @@ def test_findings_follow_the_direction_and_the_step_time_and_say_what_was_not_ch
     assert list(actbench.judge(table(), ["relu"], "7%", higher_is_better=False).decisions.finding) == ["ties", "loses"]
     for seconds, finding in ((1.05, "wins"), (1.26, "unsettled"), (2, "too costly")):
         noisy = np.r_[np.ones(10), np.full(5, seconds)] * np.random.default_rng(0).uniform(0.99, 1.01, 15)
-        results = actbench.judge(table(step_seconds=noisy), ["relu"], 0.05)
+        results = actbench.judge(table(step_seconds=noisy), ["relu"], 0.05, max_time_ratio=1.25)
         assert results.decisions.finding[1] == finding
+        assert actbench.judge(table(step_seconds=noisy), ["relu"], 0.05).decisions.finding[1] == "wins"
     assert all(words in " ".join(results.report().split()) for words in ("equal tuning", "ledger"))
 
 
@@ -144,7 +145,26 @@ def test_a_table_that_makes_no_comparison_is_refused_with_the_cause(frame, words
 def test_a_score_that_is_not_finite_counts_as_a_diverged_run_when_it_is_given_one():
     results = actbench.judge(table({"relu": BASE, "wild": (np.nan, *STRONG[1:])}), ["relu"], 0.005, diverged=0.1)
     assert results.arms.test_score[1] == pytest.approx(np.mean([0.1, *STRONG[1:]]))
-    assert (results.decisions.finding[0], "count as diverged" in results.warnings[0]) == ("less stable", True)
+    assert (results.arms.diverged[1], "count as diverged" in results.warnings[0]) == (1, True)
+    assert results.decisions.finding[0] == "unsettled"
+
+
+def test_a_lead_that_is_shown_to_be_under_the_margin_is_no_better():
+    behind = np.add(BASE, [0.0, -0.06, -0.01, -0.05, 0.0])
+    low, high = DescrStatsW(behind - BASE).tconfint_mean()
+    assert low < -0.02 < 0 < high < 0.02
+    assert list(actbench.judge(table({"relu": BASE, "behind": behind}), "relu", 0.02).decisions.finding) == ["no better"]
+
+
+@pytest.mark.parametrize("unit", [1e-13, 1e13])
+def test_no_finding_or_speed_up_depends_on_the_unit(unit):
+    frame = pd.concat([ladder_table().assign(model="ladder"), ladder_table().assign(model="twin", score=2.0)])
+    frame.loc[frame.model == "twin", "score"] += np.random.default_rng(0).normal(0, 1e-4, 32)
+    plain, scaled = (actbench.judge(frame.assign(score=frame.score * u), "relu", "0.1%", False) for u in (1, unit))
+    assert list(scaled.decisions.finding) == list(plain.decisions.finding) == ["wins"] * 4 + ["ties"] * 4
+    assert list(scaled.trends.trend) == list(plain.trends.trend)
+    assert list(scaled.speedups.compute[:4]) == pytest.approx(list(plain.speedups.compute[:4]))
+    assert scaled.warnings == plain.warnings
 
 
 def test_a_seed_that_only_one_arm_has_gets_a_warning():
