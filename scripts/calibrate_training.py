@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("--pool", type=int, default=200)
     parser.add_argument("--studies", type=int, default=2000)
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    if options.pool < (fewest := 2 * (len(DefaultDesign("accuracy", {}).manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)):
+    if options.pool < (
+        fewest := 2 * (len(DefaultDesign("accuracy", {}).manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)
+    ):
         parser.error(f"two arms may need {fewest} seeds, so --pool cannot be smaller")
     pools: dict[Setting, list[Outcome]] = {}
 

@@ -62,7 +62,9 @@ def test_a_win_needs_every_baseline_and_the_other_findings_need_one():
         assert (found.finding, [each.baseline.arm.name for each in found.deciding]) == (finding, ["gelu"])
 
 
-@pytest.mark.parametrize(("scores", "margin", "claim"), [(CLOSE, 0.005, "better"), (SLIGHT, 0.005, "worse"), (BASE, 0.03, "equivalent")])
+@pytest.mark.parametrize(
+    ("scores", "margin", "claim"), [(CLOSE, 0.005, "better"), (SLIGHT, 0.005, "worse"), (BASE, 0.03, "equivalent")]
+)
 def test_nothing_is_found_that_rests_on_the_choice_of_test_examples(scores, margin, claim):
     study = make_study(RELU, Fake("other", scores), tested=True, decision={"margin": margin})
     theirs = {trial.key for trial in study.manifest.arms[0].trials}
@@ -77,7 +79,9 @@ def test_nothing_is_found_that_rests_on_the_choice_of_test_examples(scores, marg
     assert found.lacks_examples
 
 
-@pytest.mark.parametrize(("examples", "finding"), [(1, "unsettled"), (36, "unsettled"), (600, "unsettled"), (2000, "ties")])
+@pytest.mark.parametrize(
+    ("examples", "finding"), [(1, "unsettled"), (36, "unsettled"), (600, "unsettled"), (2000, "ties")]
+)
 def test_arms_that_agree_on_every_example_tie_only_if_the_examples_are_enough(examples, finding):
     """With no disagreement among n examples, the exact 97.5% bound on their share is 3.7 / n. The margin is 0.005."""
     perfect = Outcome(1.0, {"loss": np.zeros(examples), "correct": np.ones(examples)})

@@ -136,5 +136,5 @@ def test_the_default_margin_is_a_share_of_the_baselines_mean(unit):
 
 @pytest.mark.parametrize("margin", ["%", "-1%", "nan%", "0.01", None])
 def test_a_margin_is_a_number_or_a_percentage(margin):
-    with pytest.raises(InputError, match="a number or a percentage"):
+    with pytest.raises(actbench.InputError, match="a number or a percentage"):
         actbench.compare(CLOSE, BASE, margin)

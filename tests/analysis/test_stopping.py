@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 RATES = (1e-3, 3e-3, 1e-2)
 
 
-def studied(lead, margin=1.0, sample=0.0, best=3e-3, diverges=lambda seed: False, costs=(), unit=1.0, limit=None, **tune):
+def studied(
+    lead, margin=1.0, sample=0.0, best=3e-3, diverges=lambda seed: False, costs=(), unit=1.0, limit=None, **tune
+):
     """Each arm's noise repeats every five seeds, with a mean of 0 and a standard deviation of about 1."""
     manifest = design(RATES, 40, margin, "loss", 1, (5, 10, 20), **tune)
     decision = manifest.settings.decision.model_copy(update={"max_time_ratio": limit, "max_memory_ratio": None})

@@ -153,7 +153,9 @@ def test_a_lead_that_is_shown_to_be_under_the_margin_is_no_better():
     behind = np.add(BASE, [0.0, -0.06, -0.01, -0.05, 0.0])
     low, high = DescrStatsW(behind - BASE).tconfint_mean()
     assert low < -0.02 < 0 < high < 0.02
-    assert list(actbench.judge(table({"relu": BASE, "behind": behind}), "relu", 0.02).decisions.finding) == ["no better"]
+    assert list(actbench.judge(table({"relu": BASE, "behind": behind}), "relu", 0.02).decisions.finding) == [
+        "no better"
+    ]
 
 
 @pytest.mark.parametrize("unit", [1e-13, 1e13])
