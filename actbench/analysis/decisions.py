@@ -164,7 +164,8 @@ class Decision:
         """Why the scores show less than their intervals over seeds suggest."""
         if not self.has_all_scores or self.on_scores in ("wins", "loses", "ties"):
             return ()
-        found = [reason for comparison in self.comparisons for reason in _doubts(comparison)]
+        on_record = (found for found in self.comparisons if found.has_examples or not found.needs_examples)
+        found = [reason for comparison in on_record for reason in _doubts(comparison)]
         return tuple(reason for reason in found if not (self.on_scores and reason.claim in ("better", "no better")))
 
     @property
@@ -235,11 +236,8 @@ def _decision(group: ComparisonGroup, cell: Cell, split: SplitName, comparisons:
     for edge, blocks in _edges(group, cell, comparisons, shown, "diverges" in {reason.kind for reason in failures}):
         if blocks or edge.kind == "own edge":
             (obstacles if blocks else flags).append(edge)
-    # A doubt about the time decides nothing for a candidate that does not win anyway. Beside a time that is over the
-    # limit, it is mentioned only if the user gave the times.
-    if "costs" not in cell.rules.holds or not any(reason.kind == "time" for reason in limits):
-        is_in_the_way = shown == "wins" and not failures
-        (obstacles if is_in_the_way else flags).extend(reason for reason in limits if reason.kind == "time unsettled")
+    is_in_the_way = shown == "wins" and not failures  # A doubt about the time can only stop a win.
+    (obstacles if is_in_the_way else flags).extend(reason for reason in limits if reason.kind == "time unsettled")
     standing: Standing = "provisional" if split == "val" else "exploratory" if group.changes else "confirmatory"
     if "looks" not in cell.rules.holds:
         standing = "imported"

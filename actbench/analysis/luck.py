@@ -22,6 +22,7 @@ OnScores = Literal["wins", "loses", "ties", "no better"]
 """The findings that rest on scores alone."""
 _LASTING = 0.25  # Chosen by scripts/calibrate.py: with 0, equal arms won in 6% of studies that tuned a warm-up.
 _PLAUSIBLE = np.linspace(-2, 2, 17)  # The true lead may be this many standard errors from its estimate.
+_ROUND_COUNTS = (5, *(size * unit for unit in (1, 10) for size in (10, 15, 20, 30, 40, 60, 80)), 1000)
 _FOUR_IN_FIVE = 0.84  # An estimate falls short by more than this many standard errors one time in five.
 
 
@@ -145,13 +146,14 @@ def tuning_seeds_needed(comparisons: Sequence[Comparison], most: int) -> int | N
     count = min((found.baseline.selection.seeds for found in comparisons), default=0)
     if not count or projected(comparisons):
         return None
-    return next((more for more in _doubled(count, most) if projected(comparisons, None, more)), None)
+    doubled = (count << times for times in range(1, (most // count).bit_length()))
+    return next((more for more in doubled if projected(comparisons, None, more)), None)
 
 
 def seeds_needed(comparisons: Sequence[Comparison], most: int) -> int | None:
-    """Double the reported seeds, up to `most`, until they would give a finding four times in five. None if none do."""
+    """Return a round number of seeds, up to `most`, that would give a finding four times in five. None if none do."""
     count = min((found.seeds for found in comparisons), default=0)
-    for more in _doubled(count, most) if count else ():
+    for more in (seeds for seeds in _ROUND_COUNTS if 0 < count < seeds <= most):
         shown, shift = _projection(comparisons, more, None), _FOUR_IN_FIVE * math.sqrt(count / more)
         if shown(-shift) and shown(0) and shown(shift):
             return more
@@ -165,10 +167,6 @@ def lacks_examples(comparisons: Sequence[Comparison]) -> bool:
     first, shown = comparisons[0], _projection(comparisons, math.inf, math.inf)
     reach = t_quantile(first.seeds - 1, (first.test.level or first.test.alpha) / 2)
     return not (shown(-reach) or shown(reach))
-
-
-def _doubled(count: int, most: int) -> list[int]:
-    return [count << times for times in range(1, (most // count).bit_length())]
 
 
 def _projection(

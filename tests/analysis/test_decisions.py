@@ -44,7 +44,7 @@ NO_LIMITS = {"max_time_ratio": None, "max_memory_ratio": None}
         (Fake("same", BASE), 0.03, "ties", set()),
         (Fake("same", BASE), 0.005, "unsettled", {"luck"}),
         (Fake("close", CLOSE), 0.005, "unsettled", {"luck"}),
-        (Fake("slight", SLIGHT), 0.02, "no better", {"margin", "luck"}),
+        (Fake("slight", SLIGHT), 0.02, "no better", {"margin", "examples"}),
         (replace(WINNER, step_seconds=1.251e-3), 0.005, "too costly", {"time"}),
         (replace(WINNER, peak_bytes=2**21), 0.005, "too costly", {"memory"}),
         (replace(WINNER, tuning=(None,) * 3), 0.005, "less stable", {"invalid"}),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from actbench.report import render
-from scripts.calibrate import Outcome, conduct, design
+from scripts.support.simulated import Outcome, conduct, design
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 BEST = (1e-2, 3e-3, 3e-4, 3e-4)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from actbench.analysis import comparisons
+from actbench.analysis import jackknife
 from actbench.analysis.paired import welch
 from actbench.analysis.results import Analysis
 from actbench.analysis.scaling_curve import gain
@@ -59,7 +59,7 @@ def test_a_condition_applies_only_if_the_table_claims_its_evidence(evidence, obs
 @pytest.mark.parametrize(("seeds", "diverges"), [(3, True), (5, False)])
 def test_divergence_is_compared_by_its_share_of_each_arms_seeds(seeds, diverges):
     table = users_table({"relu": (np.nan, *BASE[1:]), "mine": (np.nan, *STRONG[1:seeds])})
-    assert ("diverges" in Analysis(table).decisions[0].kinds) == diverges
+    assert any(flag.kind == "diverges more" for flag in Analysis(table).decisions[0].flags) == diverges
 
 
 def test_a_rung_that_lacks_one_of_the_baselines_has_no_winner():
@@ -71,7 +71,7 @@ def test_a_rung_that_lacks_one_of_the_baselines_has_no_winner():
     ]
 
 
-def test_a_time_near_the_limit_is_mentioned_beside_one_that_is_over_it():
+def test_a_time_near_the_limit_is_only_flagged_beside_one_that_is_over_it():
     seconds = np.repeat([0.5, 1.0, 1.25], 5) * np.tile([1, 1.01, 0.99, 1.02, 0.98], 3)
     table = users_table({"relu": BASE, "gelu": BASE[::-1], "strong": STRONG}, ["relu", "gelu"], step_seconds=seconds)
     (found,) = Analysis(table).decisions
@@ -79,7 +79,6 @@ def test_a_time_near_the_limit_is_mentioned_beside_one_that_is_over_it():
         "too costly",
         [("time unsettled", "gelu")],
     )
-    assert "too near the limit" in render(table, "md")
 
 
 def test_a_large_study_holds_the_jackknives_of_few_arms_at_once(monkeypatch):
@@ -88,7 +87,7 @@ def test_a_large_study_holds_the_jackknives_of_few_arms_at_once(monkeypatch):
     made, most = [], []
 
     def leave_out(*arguments):
-        made.append(weakref.ref(found := comparisons.leave_out(*arguments)))
+        made.append(weakref.ref(found := jackknife.leave_out(*arguments)))
         most.append(sum(each() is not None for each in made))
         return found
 

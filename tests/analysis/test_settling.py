@@ -15,8 +15,9 @@ from actbench.analysis.paired import nominal_level, z_boundaries
 from actbench.analysis.results import Analysis
 from actbench.records import Cost
 from actbench.report import render
-from scripts import calibrate_settling, calibrate_timing
-from scripts.calibrate import Case, Outcome, conduct, design
+from scripts import calibrate_timing
+from scripts.calibrate import noisy_rounds
+from scripts.support.simulated import Outcome, conduct, design
 
 RATES = (1e-3, 3e-3, 1e-2)
 COUNTS = (5, 10, 20, 40)
@@ -166,27 +167,10 @@ def test_a_best_value_on_the_end_of_its_range_is_warned_of_unless_nothing_lies_b
     assert found == [f"The best train.weight_decay is the {warned} of its range, {best}, for 1"] * bool(warned)
 
 
-def test_equal_arms_rarely_win_and_a_clear_lead_needs_few_seeds():
-    """A short run of scripts/calibrate_settling.py. The bounds allow two standard errors."""
-    equal = calibrate_settling.simulate(Case("skewed", skewed=(0, 1), divergence=0.05), margin=0.1, gain=0, studies=80)
-    assert equal.wins <= 0.1
-    assert equal.covered_jointly >= 0.88
-    ahead = calibrate_settling.simulate(Case("lead"), margin=0.5, gain=2 * math.sqrt(2), studies=40)
-    assert ahead.wins >= 0.8
-    assert ahead.seeds <= 20
-
-
-def noisy_rounds(rng, ratio):
-    """A drift that both arms share, noise of their own, a disturbed round now and then, and a shift of the process."""
-    drift = np.exp(np.cumsum(rng.normal(0, 0.03, 100)))
-    own = np.exp(rng.normal(0, 0.08, (2, 100))) * np.where(rng.random((2, 100)) < 0.1, rng.uniform(1, 3, (2, 100)), 1)
-    return drift * own[0] * ratio * math.exp(rng.normal(0, 0.025)), drift * own[1]
-
-
 @pytest.mark.parametrize(("distance", "right"), [(-0.2, 0.9), (-0.001, 0), (0.001, 0), (0.2, 0.9)])
 def test_timing_noise_rarely_puts_a_candidate_on_the_wrong_side(distance, right):
     rng = np.random.default_rng(0)
-    sides = [calibrate_timing.decided(*noisy_rounds(rng, 1.25 * (1 + distance))) for _ in range(300)]
+    sides = [calibrate_timing.decided(*noisy_rounds(rng, 1.25 * (1 + distance), 0.025)) for _ in range(300)]
     true, false = ("within", "over") if distance < 0 else ("over", "within")
     assert sides.count(false) <= 0.05 * len(sides)
     assert sides.count(true) >= right * len(sides)
