@@ -63,7 +63,7 @@ def test_findings_stand_by_rung_and_not_beside_one_baselines_speed_up():
     text = render(climbed(lambda rung, arm: (rung, arm) == (1, 1)).study, "text")
     speedups, _, rest = text.partition("speed-ups in")[2].partition("findings by rung")
     row = next(re.split(" {2,}", line) for line in rest.splitlines() if line.startswith("1 "))
-    assert row == ["1", "wins", "less stable", "wins", "wins"]
+    assert row == ["1", "wins", "unsettled", "wins", "wins"]
     assert "wins" not in speedups
 
 

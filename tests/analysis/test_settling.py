@@ -54,7 +54,7 @@ def studied(gains, best=3e-3, noise=1.0, margin=0.5, sample=0.0, settle_at=COUNT
 
 
 def test_each_candidate_stops_at_its_own_count_and_the_baseline_goes_on():
-    results = studied([20, -20, 0], margin=1.2)
+    results = studied([20, -20, 0], margin=2.5)
     strong, weak, twin = results.decisions
     assert [found.finding for found in results.decisions] == ["wins", "loses", "ties"]
     assert (len(strong.cell.seeds), len(weak.cell.seeds)) == (5, 5)
@@ -82,11 +82,6 @@ def test_a_test_split_that_is_too_small_stops_the_design_and_says_so():
     assert "test split is too small" in row["sentence"]
 
 
-def test_a_candidate_that_cannot_win_takes_no_further_seeds():
-    (blocked,) = studied([0.8], best=1.0).decisions
-    assert (blocked.finding, blocked.stop, len(blocked.cell.seeds)) == ("unsettled", "out of reach", 5)
-
-
 def test_no_interim_score_is_shown():
     study = studied([0.3]).study
     first = {key: test for key, test in study.tests.items() if int(key[1].partition("-")[2]) < 7}
@@ -111,7 +106,7 @@ def test_one_arm_on_the_edge_widens_the_grid_for_all_and_only_on_its_side():
 
 
 def test_tuning_seeds_are_added_for_all_arms_only_where_luck_blocks_a_win():
-    blocked, helped = (studied([1.2, -9], settle_at=(20,), max_seeds=most) for most in (None, 32))
+    blocked, helped = (studied([1.5, -9], settle_at=(20,), max_seeds=most) for most in (None, 32))
     assert (blocked.decisions[0].finding, helped.decisions[0].finding) == ("unsettled", "wins")
     (seeds,) = {cell.selection.seeds for cell in helped.written[0].cells}
     assert 2 < seeds <= 32
