@@ -7,7 +7,6 @@ same for all arms of a group.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from actbench.analysis.scores import Selection, TrialScore
 from actbench.config.recipe import Point, Side, open_ends
@@ -106,7 +105,7 @@ class Window:
         winner = selection.winner
         if winner is None or is_perfect(self.manifest, selection.ranking[0].score):
             return selection
-        edge = _rate_end(selection)
+        edge = selection.rate_end
         if edge in ("lowest", "highest"):
             is_added = all(trial.spare for trial in self.planned if trial.learning_rate == winner.learning_rate)
             edge = edge if self._is_open(selection, _along(None, edge), is_added) else None
@@ -124,7 +123,7 @@ class Window:
         """
         if selection.winner is None:
             return True, False
-        side, is_stuck = _rate_end(selection), selection.is_stuck
+        side, is_stuck = selection.rate_end, selection.is_stuck
         highest = max(selection.ranking, key=lambda score: score.trial.learning_rate)
         down, up = side in ("lowest", "only"), side in ("highest", "only") or (is_stuck and not highest.diverged)
         if self.manifest.settings.tune.revision == 1 or is_perfect(self.manifest, selection.ranking[0].score):
@@ -174,14 +173,6 @@ def _value(trial: Trial, key: str) -> float:
 def _span(trials: Sequence[Trial], key: str) -> tuple[float, float]:
     values = [_value(trial, key) for trial in trials]
     return min(values), max(values)
-
-
-def _rate_end(selection: Selection) -> Literal["lowest", "highest", "only"] | None:
-    """Whether the winner has the lowest, the highest or the only learning rate that was tried."""
-    rates, rate = [score.trial.learning_rate for score in selection.ranking], selection.ranking[0].trial.learning_rate
-    if min(rates) == max(rates):
-        return "only"
-    return "lowest" if rate == min(rates) else "highest" if rate == max(rates) else None
 
 
 _Axis = Callable[[Trial], float]

@@ -143,13 +143,23 @@ class Selection:
     is_stuck: bool = False
     """Whether even the best trial is no better than the constant predictor."""
     edge: Literal["lowest", "highest", "only"] | None = None
-    """Whether the winner has the lowest, the highest or the only rate tried, where a better one may lie beyond."""
+    """The winner's `rate_end`, if a better rate may lie beyond it."""
     range_ends: tuple[tuple[str, Literal["lowest", "highest"]], ...] = ()
     """In the same way, the key and the side of each range of `tune.recipe` whose last value the winner has."""
 
     @property
     def is_on_edge(self) -> bool:
         return bool(self.edge or self.range_ends)
+
+    @property
+    def rate_end(self) -> Literal["lowest", "highest", "only"] | None:
+        """Whether the winner has the lowest, the highest or the only learning rate that was tried."""
+        if self.winner is None:
+            return None
+        rates, rate = [score.trial.learning_rate for score in self.ranking], self.winner.learning_rate
+        if min(rates) == max(rates):
+            return "only"
+        return "lowest" if rate == min(rates) else "highest" if rate == max(rates) else None
 
     @property
     def runner_up_gap(self) -> float | None:

@@ -270,7 +270,7 @@ def _widened(points: list[TrialPoint], tune: TuneSettings, train: TrainSettings)
 
     marked, added = [], []
     for point in points:
-        recipe = tuple(point.recipe.items())
+        recipe: tuple[tuple[str, Any], ...] = tuple(point.recipe.items())
         own = {key: side for key, side, end in ends if point.recipe[key] == end and outwards(key, side, recipe)}
         marked.append(point._replace(ends=own))
         for key, side in own.items():

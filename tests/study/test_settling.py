@@ -92,7 +92,7 @@ def test_all_arms_get_the_same_recipes_and_every_choice(small):
     assert {(rate, point["init"]) for rate, point in points[0]} == {
         (rate, init) for rate in (3e-4, 3e-3, 3e-2, 0.3) for init in ("matched", "uniform")
     }
-    assert len({trial.key for trial in relu.trials}) == len(relu.trials) == 16
+    assert len({trial.key for trial in relu.trials}) == len(relu.trials) == 4 * (4 + 2)  # Each end of the range widens.
 
 
 @pytest.mark.parametrize(("seed", "expected"), [(0, ["rate 0.3"]), (1, ["more tuning seeds"])])
@@ -134,7 +134,9 @@ def test_a_relative_margin_follows_the_baseline(small):
 
 def test_a_grid_a_hundred_times_too_low_ends_settled_with_one_command_and_one_look(small, timed):
     design = ("tune.learning_rates=1e-4,3e-4", "tune.extend=8", "seeds=range(5, 25)", "decision.settle_at=5,10")
-    small.run(*design, "decision.metric=loss", "decision.margin=0.2", "profile.enabled=true", test=True)
+    small.run(
+        *design, "tune.max_seeds=8", "decision.metric=loss", "decision.margin=0.2", "profile.enabled=true", test=True
+    )
     report = small.report()
     tuned = [arm for arm in report["arms"] if arm["stage"] == "tuned"]
     assert all(arm["edge"] is None and arm["learning_rate"] > 2e-3 for arm in tuned)
