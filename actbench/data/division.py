@@ -154,7 +154,8 @@ def divide(
     note = _with_own(note, own, draws)
 
     # Copies can still cross a boundary that the source, a group or a time has set. They are not scored.
-    kept, earlier, test = {}, pool.take(drawn["train"]), None
+    kept: dict[str, np.ndarray] = {}
+    earlier, test = pool.take(drawn["train"]), None
     for name in [name for name in ("val", "test") if name in drawn or name in own]:
         rows = drawn[name] if name in drawn else np.arange(len(hashes[name].x))
         held = (pool if name in drawn else hashes[name]).take(rows)

@@ -14,7 +14,7 @@ from actbench.data.memory import check_room, rows_of
 from actbench.data.repeats import chance_of_equal, repeated_rows, row_hashes
 from actbench.data.scaling import check_extremes, fit_scaling, moments, rounded_constants, standardised
 from actbench.data.splits import SPLITS, fractions
-from actbench.data.structure import Evidence, Variable
+from actbench.data.structure import WIDEST_TABLE, Evidence, Variable
 from actbench.data.suspects import MIN_ROWS, copies_target, is_numbering, spelled_twice, words_of
 from actbench.errors import InputError
 from actbench.tasks.heads import Binary, Classification, Regression, SoftClassification, Task
@@ -24,8 +24,6 @@ _FEW_VALUES = 20
 _SUM_TOLERANCE = 0.02
 """How far from 1 a row of probabilities may sum, since they may be rounded to two decimals."""
 _HEAD_RANGES = {"softplus": (0.0, np.inf, "0 or more"), "tanh": (-1.0, 1.0, "-1 to 1")}
-_WIDEST_SEARCHED = 256
-"""Arrays with more columns than this are signals or pixels, and no column of theirs is a copy or a row number."""
 
 Locate = Callable[[int], str]
 """A function that says where a row's target is in the source, for a message."""
@@ -74,7 +72,7 @@ def _fit_arrays(xs: Mapping[str, np.ndarray], settings: DataSettings) -> Inputs:
 
 def _named_columns(x: np.ndarray) -> np.ndarray:
     """Return the columns of an array that is a table of features, and none of a signal or an image."""
-    return x.T if x.ndim == 2 and x.shape[1] <= _WIDEST_SEARCHED else np.empty(0)
+    return x.T if x.ndim == 2 and x.shape[1] <= WIDEST_TABLE else np.empty(0)
 
 
 def structure_of_arrays(given: Mapping[str, Examples]) -> Structure:
@@ -82,7 +80,7 @@ def structure_of_arrays(given: Mapping[str, Examples]) -> Structure:
     x = given["train"].x
     flat, columns = x.reshape(len(x), -1), _named_columns(x)
     if not len(columns):
-        inputs = [Variable("", column) for column in flat.T[:: flat.shape[1] // _WIDEST_SEARCHED + 1]]
+        inputs = [Variable("", column) for column in flat.T[:: flat.shape[1] // WIDEST_TABLE + 1]]
         return Structure(inputs, lambda name: row_hashes(given[name].x, like=x), lambda: 0.0)
     inputs = [Variable(str(index), column) for index, column in enumerate(columns)]
 

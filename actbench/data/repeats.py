@@ -29,7 +29,7 @@ def row_hashes(
     With `like`, the rows of two arrays that are like it have equal hashes if a model could not tell them apart:
     whatever their dtypes, and though they differ in the sign of a zero or beyond the precision of float32.
     """
-    hashes, weights, origin = [], None, 0.0
+    hashes, weights, origin = [], None, np.zeros(1)
     if like is not None and like.dtype.kind != "U":
         # Only an offset that dwarfs the differences is removed, since it would round them away.
         some = like[:: len(like) // 100 + 1]

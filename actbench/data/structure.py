@@ -34,6 +34,8 @@ _STAMPS = (
 )
 """The least value, the greatest, and the longest usual step of each kind of number that stands for a date."""
 
+WIDEST_TABLE = 256
+"""Inputs with more columns than this are signals or pixels, and their numbers are not searched one by one."""
 _FEWEST_GROUPS, _FEWEST_NAMED_GROUPS, _FEWEST_TIMES = 20, 5, 10
 _SURE = 4.5
 """How many standard errors an effect must reach."""
@@ -111,6 +113,9 @@ class Evidence:
         """Return the number of groups that the variable names, or 0 if a random split would not leak through them."""
         words = words_of(variable.name)
         is_named = bool(words & _SUBJECT_WORDS)
+        is_measure = not (variable.is_category or is_named)
+        if is_measure and len(self.inputs) > WIDEST_TABLE and any(each is variable for each in self.inputs):
+            return 0
         head = variable.at(self.rows[:1000])
         if words & _KIND_WORDS or (np.abs(head - np.round(head)) > 0).any():
             return 0
@@ -133,7 +138,6 @@ class Evidence:
         place = np.arange(len(group)) - first
         mates = first + (place + 1) % np.repeat(taken, taken)
         # Rows that share a measurement are alike too, but no more so than rows with the next value of it.
-        is_measure = not (variable.is_category or is_named)
         beside = np.where(group + 1 < len(sizes), group + 1, group - 1)
         strangers = (
             starts[beside] + rng.integers(sizes[beside]) if is_measure else rng.integers(len(values), size=len(group))

@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 import sklearn.datasets
 
+import actbench
+from actbench.api import plan
 from actbench.data import memory
 from actbench.errors import InputError
 from scripts.support.tables import ORDINARY, STRUCTURED, dated, patients, random_walk, tripled
@@ -257,6 +259,21 @@ def test_arrays_carry_their_groups(load_arrays, load_frame, today):
         load_arrays(named, **today)
     dataset = load_arrays(named, group="who", **today)
     assert (identity(dataset), dataset.warnings) == (expected, ())
+
+
+def test_a_users_source_carries_its_groups(load_frame, tmp_path):
+    PATIENTS.to_pickle(tmp_path / "patients.pkl")
+    (tmp_path / "mine.py").write_text(
+        "import actbench, pandas\n"
+        "@actbench.source\n"
+        "def visits():\n"
+        f"    it = pandas.read_pickle({str(tmp_path / 'patients.pkl')!r})\n"
+        "    return {'x': it.filter(like='x'), 'y': it.y, 'group': it.patient_id.map('p{:03}'.format), 'note': {}}\n"
+    )
+    config = actbench.default_config()
+    config.plugins, config.data.source = [str(tmp_path / "mine.py")], "visits"
+    found = plan(config, tmp_path / "out")[0].data
+    assert (found.fingerprint, found.test_fingerprint) == identity(load_frame(PATIENTS, group="patient_id"))
 
 
 def test_arrays_carry_their_times(load_arrays, load_frame, today):
