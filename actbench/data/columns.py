@@ -225,10 +225,8 @@ def _check_words(
     name, filled = sheet.names[index], (~is_blank).sum()
     is_date = _matches(words, _DATE)
     if 2 * counts[is_date].sum() > counts.sum():
-        return (
-            f"Column {name!r} looks like dates or times, and is read as categories. Name it in data.time, make it a "
-            "number, or ignore it."
-        )
+        fix = "Make it a number" if settings.group or settings.time else "Name it in data.time, make it a number"
+        return f"Column {name!r} looks like dates or times, and is read as categories. {fix}, or ignore it."
     is_quantity = _matches(words, _QUANTITY) & ~is_blank
     numeric = (is_number | _matches(words, _DRESSED_NUMBER)) & ~is_blank
     if is_quantity.sum() >= _MANY_QUANTITIES:

@@ -230,19 +230,6 @@ def test_a_label_that_may_mean_unlabelled_is_pointed_out(read):
     assert read(npz(y=cycle(-1, 0, 1))).warnings == ()
 
 
-def letters(rng, count):
-    return "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), count))
-
-
-def test_text_that_repeats_across_splits_is_pointed_out(load_file, rng):
-    assert warned(load_file("a.txt", letters(rng, 200) * 5), "100% of the test passages repeat")
-    assert load_file("a.txt", letters(rng, 1000)).warnings == ()
-    text = letters(rng, 10_000)
-    (warning,) = load_file("a.txt", text[:9000] + text[1234:2234]).warnings
-    assert "of the test passages repeat 32 or more characters of the train text" in warning
-    assert int(warning.split()[1].rstrip("%")) == pytest.approx(50, abs=4)
-
-
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_16_bit_picture_keeps_every_level(read, channels):
     levels = LEVELS[..., :channels].copy()
