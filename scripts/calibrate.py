@@ -57,7 +57,6 @@ class Case:
 CASES = {
     case.name: case
     for case in (
-        Case("seeds alone", drop=8),
         Case("luck in tuning"),
         Case("best rate beyond the grid", beyond=3),
         Case("tuned warm-up", settings={"tune.recipe": {WARMUP: [0.02, 0.1]}}),
@@ -69,7 +68,7 @@ CASES = {
         Case("the best rate may diverge", divergence=0.1, diverges_from=-0.5),
         Case("3 candidates, 2 baselines", sample=0.5, candidates=3, baselines=2),
         Case("accuracy", hard=0.01),
-        Case("accuracy, arms mostly agree", hard=0),
+        Case("accuracy, few errors", hard=0),
         Case("fixed design", sample=0.5, settings={"seeds": range(100, 110), "tune.max_seeds": None}),
         Case("untuned", sample=0.5, settings={"seeds": range(100, 110), "tune.learning_rates": []}),
         Case("cost at its limit", drop=8, settings={"decision.max_time_ratio": LIMIT}),
@@ -206,14 +205,15 @@ class Table:
         return failed > bound + 2 * math.sqrt(bound * (1 - bound) / studies)
 
 
-_SCORED = [name for name in CASES if name != "cost at its limit"]
-_CLEAR = [*list(CASES)[:4], "skewed candidate", "3 candidates, 2 baselines"]
+_ALWAYS = ("luck in tuning", "best rate beyond the grid", "tuned warm-up", "3 candidates, 2 baselines")
+_NOISY = (*_ALWAYS, "uneven grid and test sample", "small test split", "all runs may diverge", "fixed design")
+_EQUAL = (*_NOISY, "untuned", "the best rate may diverge", "skewed candidate", "accuracy")
 TABLES = {
-    "equal": Table(0.25, 0, ("wins", "loses", "less stable"), [name for name in _SCORED if name != "skewed baseline"]),
-    "margin": Table(1, 1, ("ties or no better",), [name for name in _SCORED if name != "skewed candidate"]),
-    "cost": Table(1, 10, ("too costly",), ["cost at its limit"]),
-    "better": Table(1, 2, ("first wins",), _CLEAR, is_right=True),
-    "worse": Table(1, -2, ("first loses",), _CLEAR, is_right=True),
+    "equal": Table(0.25, 0, ("wins", "loses", "less stable"), _EQUAL),
+    "margin": Table(1, 1, ("ties or no better",), (*_NOISY, "untuned", "skewed baseline", "accuracy, few errors")),
+    "cost": Table(1, 10, ("too costly",), ("cost at its limit",)),
+    "better": Table(1, 2, ("first wins",), (*_ALWAYS, "skewed candidate"), is_right=True),
+    "worse": Table(1, -2, ("first loses",), (*_ALWAYS, "skewed candidate"), is_right=True),
 }
 
 

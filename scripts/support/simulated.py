@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from actbench.analysis.blocks import repairs
@@ -16,7 +16,6 @@ from actbench.records import (
     Curves,
     DataSummary,
     Environment,
-    Look,
     Manifest,
     Profile,
     RunRecord,
@@ -97,11 +96,16 @@ class _OnDemand(dict):
         return super().get(key, default)
 
 
-def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = (), look: bool = True) -> Analysis:
-    """Take a study through tuning and, with `look`, one look at the test set. Without `costs`, all arms cost the same.
+def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = ()) -> Analysis:
+    """Take a study through tuning and one look at the test set. Without `costs`, all arms cost the same."""
+    return _looked(_tuned(manifest, train, costs))
 
-    A study's state is a function of its records, and it reads only those of runs that it asks for. So making each
-    record when it is first read ends where the driver's rounds of training would, in a single replay.
+
+def _tuned(manifest: Manifest, train: Train, costs: Sequence[Cost]) -> StudyState:
+    """Return a study's state before its look.
+
+    The state is a function of the records, and reads only those of runs that it asks for. So making each record when it
+    is first read ends where the driver's rounds of training would, in a single replay.
     """
     metric, outcomes = manifest.metric, {}
 
@@ -128,12 +132,16 @@ def conduct(manifest: Manifest, train: Train, costs: Sequence[Cost] = (), look: 
     rates = {trial.key: trial.learning_rate for arm in manifest.arms for trial in (arm.swap, *arm.trials)}
     by_key = {arm.cost_key: costs[index] if costs else _COST for index, arm in enumerate(manifest.arms)}
     profile = Profile(environment=_MACHINE, memory_method="", costs=by_key)
-    runs, tests = _OnDemand(run), _OnDemand(test)
-    looks: list[Look] = []
-    state = StudyState(Study(manifest, runs, profile, looks, tests, lambda _, name: outcomes[name].test))
-    looks += [state.current_look] if look else []
+    return StudyState(
+        Study(manifest, _OnDemand(run), profile, (), _OnDemand(test), lambda _, name: outcomes[name].test)
+    )
+
+
+def _looked(before: StudyState) -> Analysis:
+    state = StudyState(replace(before.study, looks=(before.current_look,)))
+    vars(state).update(tunings=before.tunings, current_look=before.current_look)  # A look changes neither.
     results = Analysis(state)
-    runs.make = tests.make = None
+    state.study.runs.make = state.study.tests.make = None
     return results
 
 
@@ -160,12 +168,12 @@ class DefaultDesign:
         """Make the repairs that validation calls for, and take the look."""
         train, repaired = functools.cache(train), {}
 
-        def conducted(look: bool) -> Analysis:
+        def tuned() -> StudyState:
             manifest = self.manifest(**repaired)
             trials = manifest.arms[0].trials or (manifest.arms[0].swap,)
             settings = [Setting(trial.learning_rate, trial.recipe.get(WARMUP)) for trial in trials]
-            return conduct(manifest, lambda arm, number, seed: train(arm, settings[number], seed), costs, look)
+            return _tuned(manifest, lambda arm, number, seed: train(arm, settings[number], seed), costs)
 
-        while changes := repairs(conducted(look=False)):
+        while changes := repairs(Analysis(state := tuned())):
             repaired.update(changes)
-        return conducted(look=True)
+        return _looked(state)

@@ -9,7 +9,7 @@ from scripts.support.simulated import DefaultDesign, Setting
 ROWS = [
     ("equal", "uneven grid and test sample"),
     ("equal", "all runs may diverge"),
-    ("margin", "accuracy, arms mostly agree"),
+    ("margin", "accuracy, few errors"),
     ("worse", "luck in tuning"),
 ]
 SLOW_ROWS = [
