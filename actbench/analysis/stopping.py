@@ -44,7 +44,7 @@ def stop_for_a_win(group: ComparisonGroup, decision: Decision) -> Stop | None:
         return "test split"
     if not (left := most - len(cell.seeds)):
         return "cap"
-    is_undertuned = any(other.no_valid_setting or other.selection.edge for other in group.baselines)
+    is_undertuned = any(other.no_valid_setting or other.selection.rate_end for other in group.baselines)
     is_hopeless = for_good or is_undertuned or excess > left or any(_is_hopeless(found, most) for found in comparisons)
     return "out of reach" if is_hopeless else None
 
