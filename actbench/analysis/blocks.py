@@ -53,7 +53,7 @@ def blocks(manifest: Manifest, decision: Decision) -> Iterator[Block]:
             yield Block("nothing was tuned, so no candidate can win", _some_tuning(settings))
     if needed := tuning_seeds_needed(decision.comparisons, REPAIRED_TUNING_SEEDS):
         cause = f"luck in tuning could explain the score of {decision.cell.arm.label}"
-        yield Block(cause, more_tuning_seeds(settings, needed))
+        yield Block(cause, _more_tuning_seeds(settings, needed))
 
 
 def repairs(results: Analysis) -> Changes:
@@ -91,12 +91,6 @@ def is_valid(settings: Settings, changes: Changes) -> bool:
     return True
 
 
-def more_tuning_seeds(settings: Settings, count: int) -> Changes:
-    """Return the settings under which tuning may go up to this many seeds, for any finding that needs them."""
-    changes = {"tune.max_seeds": count} if count > settings.tune.seed_counts[-1] else {}
-    return changes | ({"tune.revision": 2} if settings.tune.revision == 1 else {})
-
-
 def _edges(settings: Settings, cell: Cell) -> Iterator[Block]:
     selection, label = cell.selection, cell.arm.label
     if selection.edge and selection.winner:
@@ -109,6 +103,12 @@ def _edges(settings: Settings, cell: Cell) -> Iterator[Block]:
             yield Block(cause, {"tune.extend": max(_FAR, settings.tune.extend), "tune.revision": 2})
         else:
             yield Block(cause, _wider(settings), "Give tune.recipe a range that lies around its best value")
+
+
+def _more_tuning_seeds(settings: Settings, count: int) -> Changes:
+    """Return the settings under which tuning may go up to this many seeds, for any finding that needs them."""
+    changes = {"tune.max_seeds": count} if count > settings.tune.seed_counts[-1] else {}
+    return changes | ({"tune.revision": 2} if settings.tune.revision == 1 else {})
 
 
 def _wider(settings: Settings) -> Changes:

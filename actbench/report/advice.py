@@ -3,13 +3,17 @@
 Commands name the study folder, which stands for the config that it last ran, so earlier overrides stay in force.
 """
 
+import itertools
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from actbench.analysis.blocks import Block, Changes, blocks, is_valid, joined, more_tuning_seeds, repairs
+from actbench.analysis.blocks import Block, Changes, blocks, is_valid, joined, repairs
+from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import Decision
 from actbench.analysis.luck import projected
 from actbench.analysis.results import Analysis
@@ -18,10 +22,20 @@ from actbench.errors import LookRefused
 from actbench.records import Manifest, Study
 from actbench.study.progress import Progress
 
-_TUNING_SEEDS = {40: 16, 160: 64, 320: 128}
-"""The caps of seeds that a command may suggest, each with its cap of tuning seeds."""
-_FIRST_CAPS, _SECOND_CAPS = (40, 160), (160, 320)
-"""The caps for a first look and for a second. A design stops early, so a high cap costs less than a third look."""
+
+class _Design(NamedTuple):
+    """A cap of seeds, and a number of tuning seeds for every trial. 0 keeps what the study has."""
+
+    seeds: int
+    tuning_seeds: int
+
+
+_FIRST = tuple(itertools.starmap(_Design, [(40, 0), (40, 8), (160, 0), (160, 8), (160, 32)]))
+_SECOND = tuple(itertools.starmap(_Design, [(0, 8), (0, 32), (160, 0), (160, 8), (160, 32), (320, 64)]))
+"""The designs to suggest before a look and after one. A design stops early, so a high cap beats a third look."""
+_BLIND = _Design(160, 32)
+"""The design to suggest where the present scores say little about the next: they are few, or of other trials."""
+_FEW = 10
 _FOUR_IN_FIVE = 0.84  # An estimate falls short by more than this many standard errors one time in five.
 
 
@@ -86,7 +100,7 @@ def _before_the_look(results: Analysis, manifest: Manifest) -> list[Block]:
     settings = manifest.settings
     found = [block for decision in results.decisions for block in blocks(manifest, decision)]
     if results.decisions and len(settings.seeds) == 1:
-        found.append(Block("one seed gives no interval", _design(settings, _FIRST_CAPS[0], settings.seeds)))
+        found.append(Block("one seed gives no interval", _settings_for(settings, _FIRST[0], settings.seeds)))
     if not settings.profile.enabled and any("unmeasured" in decision.kinds for decision in results.decisions):
         found.append(Block("a cost has a limit, and is not measured", {"profile.enabled": True}))
     return found
@@ -107,8 +121,9 @@ def _towards_the_look(results: Analysis, study: Study) -> str | None:
     found, repaired = _before_the_look(results, manifest), repairs(results) if can_look else {}
     changes = {key: value for key, value in joined(found).items() if key not in repaired}
     if len(settings.seed_counts) == 1:
-        caps = [_cap_needed(each, _FIRST_CAPS) for each in results.decisions if not projected(each.comparisons)]
-        changes |= _design(settings, max(caps), settings.seeds) if any(caps) else {}
+        needed = [_needed(settings, each, _FIRST) for each in results.decisions if not projected(each.comparisons)]
+        if designs := list(filter(None, needed)):
+            changes |= _settings_for(settings, _Design(*map(max, zip(*designs, strict=True))), settings.seeds)
     if _valid(settings, changes):
         return _command(study, "run", changes)
     return _command(study, "test") if can_look and (repaired or not _refusing(manifest, found)) else None
@@ -124,38 +139,58 @@ def _second_look(manifest: Manifest, decision: Decision) -> Changes:
     changes, has_new_trials = joined(found), bool(decision.kinds & {"edge", "own edge", "baseline invalid", "untuned"})
     is_enough = projected(decision.comparisons, len(decision.cell.seeds))
     if not is_enough or (has_new_trials and len(settings.seed_counts) == 1):
-        is_unknown = has_new_trials or len(settings.seeds) == 1  # The present scores then say little of the next.
-        cap = _cap_needed(decision, _SECOND_CAPS) or _SECOND_CAPS[0] * is_unknown
         # The first look's scores led to this second one, so it takes fresh seeds.
-        if design := _design(settings, cap) if cap else {}:
-            changes |= {**design, **more_tuning_seeds(settings, _TUNING_SEEDS[cap])}
-        elif not has_new_trials:
+        designs = [design for design in _SECOND if design.seeds or not has_new_trials]
+        if design := _needed(settings, decision, designs):
+            is_blind = has_new_trials or (len(decision.cell.seeds) < _FEW and not settings.ladder)
+            changes |= _settings_for(settings, max(design, _BLIND) if is_blind else design)
+        elif has_new_trials or (len(settings.seeds) == 1 and not settings.ladder):
+            changes |= _settings_for(settings, _BLIND)
+        else:
             return {}
     if changes and "unmeasured" in decision.kinds:
         changes["profile.enabled"] = True
     return _valid(settings, changes)
 
 
-def _cap_needed(decision: Decision, caps: Sequence[int]) -> int:
-    """Return the first of these caps at which the scores would very likely give a finding, or 0 if none would.
+def _needed(settings: Settings, decision: Decision, designs: Sequence[_Design]) -> _Design | None:
+    """Return the first of these designs under which the scores would very likely give a finding, if there is one.
 
-    Half of its seeds and tuning seeds must give one four times in five. That leaves room for the error of the present
-    estimates, and for the correction that a second look brings.
+    Half of what it adds must give one four times in five. That leaves room for the error of the present estimates, and
+    for the correction that a second look brings.
     """
-    comparisons, count = decision.comparisons, len(decision.cell.seeds)
-    for cap in (cap for cap in caps if comparisons and cap > count):
-        shift = _FOUR_IN_FIVE * math.sqrt(2 * count / cap)
-        if all(projected(comparisons, cap // 2, _TUNING_SEEDS[cap] // 2, by) for by in (-shift, 0, shift)):
-            return cap
-    return 0
+    count = len(decision.cell.seeds)
+    for seeds, tuning_seeds in designs if decision.comparisons else ():
+        if (seeds and (settings.ladder or seeds <= count)) or 0 < tuning_seeds <= len(settings.tune.seeds):
+            continue
+        comparisons = list(map(_unscreened, decision.comparisons)) if tuning_seeds else decision.comparisons
+        assumed = seeds // 2 or decision.cell.stops[-1]
+        shift = _FOUR_IN_FIVE * math.sqrt(count / assumed)
+        if all(projected(comparisons, assumed, tuning_seeds // 2 or None, by) for by in (-shift, 0, shift)):
+            return _Design(seeds, tuning_seeds)
+    return None
 
 
-def _design(settings: Settings, cap: int, kept: Sequence[int] = ()) -> dict[str, JsonValue]:
-    """Return a sequential design with this many seeds. There is none for a ladder, whose rungs have their own."""
-    if settings.ladder:
-        return {}
-    counts = [count for count in (5, 10, 20, 40, 80, 160) if min(len(settings.seeds), cap // 4) <= count < cap]
-    return {"seeds": [*kept, *settings.unused_seeds(cap - len(kept))], "decision.settle_at": [*counts]}
+def _unscreened(comparison: Comparison) -> Comparison:
+    """Return the comparison under the rules of a study in which every trial gets every tuning seed."""
+    rules = replace(comparison.candidate.rules, screening_seeds=None)
+    candidate, baseline = (replace(cell, rules=rules) for cell in (comparison.candidate, comparison.baseline))
+    return replace(comparison, candidate=candidate, baseline=baseline)
+
+
+def _settings_for(settings: Settings, design: _Design, kept: Sequence[int] = ()) -> dict[str, JsonValue]:
+    """Return the settings of a design, whose seeds begin with `kept`. A ladder's rungs keep their own seeds."""
+    changes: dict[str, JsonValue] = {}
+    added = [] if settings.ladder else settings.unused_seeds(max(0, design.seeds - len(kept)))
+    if added:
+        fewest = min(settings.seed_counts[0], design.seeds // 4)
+        counts = [count for count in (5, 10, 20, 40, 80, 160) if fewest <= count < design.seeds]
+        changes |= {"seeds": [*kept, *added], "decision.settle_at": [*counts]}
+    if design.tuning_seeds > len(settings.tune.seeds):
+        taken = {*settings.seeds, *added, *settings.searched.seeds}
+        free = itertools.islice((seed for seed in itertools.count() if seed not in taken), design.tuning_seeds)
+        changes |= {"tune.seeds": [*free], "tune.max_seeds": None}
+    return changes
 
 
 def _valid(settings: Settings, changes: Changes) -> Changes:
