@@ -63,7 +63,7 @@ def test_a_perfect_score_at_every_rate_takes_an_inner_rate_and_extends_nothing()
 
 def test_released_rules_give_a_tie_to_the_smallest_rate_and_a_perfect_score_is_still_no_edge():
     found, _ = tuned(planned("accuracy", revision=1), lambda arm, trial: (1, 1e-4 / trial.learning_rate)).selections
-    assert (found.winner.learning_rate, found.edge) == (1e-5, None)
+    assert (found.winner.learning_rate, found.rate_end, found.edge) == (1e-5, "lowest", None)
 
 
 def test_equal_accuracies_go_to_the_lowest_loss():

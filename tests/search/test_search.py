@@ -20,10 +20,12 @@ from actbench.formulas.grammar import Grammar
 from actbench.formulas.tree import to_text
 from actbench.report.commands.summaries import search_text
 from actbench.resolve import resolve
+from actbench.search.confirm import confirming_config
 from actbench.search.proposing import Proposal, Proposer, Screen
 from actbench.search.searching import schedule, search
 from actbench.store.search import SearchFolder
 from actbench.study.progress import Progress
+from actbench.study.sweep import resolve_candidates
 from scripts.support.exact import exact
 from tests.executors.test_cluster import Inline
 from tests.small import SmallStudy, arrays, start
@@ -105,6 +107,17 @@ def test_the_confirming_study_runs_on_fresh_seeds_and_states_the_search(finished
         assert f"cost of {found.cost.runs} training runs" in text
     with pytest.raises(InputError, match="fresh seeds"):
         load_config(config, ["seeds=5,7"])
+
+
+def test_the_confirming_config_leaves_to_the_defaults_what_the_search_left_to_them(finished, small):
+    small.config.write_text(small.config.read_text().replace("c.seeds = [5, 6]", ""))
+    config = load_config(small.config, TINY)
+    (small.root / "confirm.py").write_text(
+        confirming_config(config, resolve_candidates(config.settings)[:1], finished[1], small.root)
+    )
+    confirming = load_config(small.root / "confirm.py")
+    assert confirming.settings.seed_counts == (5, 10, 20, 40)
+    assert {key for key in confirming.given if not key.startswith("searched.")} <= config.given
 
 
 @pytest.mark.slow

@@ -147,6 +147,22 @@ def test_a_grid_a_hundred_times_too_low_ends_settled_with_one_command_and_one_lo
 
 
 @pytest.mark.slow
+def test_sigmoid_under_sgd_gets_the_higher_rate_that_it_needs_and_does_not_lose_without_it(tmp_path):
+    c = actbench.default_config()
+    c.data.source, c.activations, c.train.optimizer = "digits", ["relu", "sigmoid"], "sgd"
+    c.tune.learning_rates, c.seeds = [0.01, 0.03, 0.1], range(100, 105)
+    c.profile.enabled = c.probes.enabled = False
+    narrow = actbench.run(c, tmp_path, overrides=["tune.extend=0", "tune.max_seeds=None"])
+    assert list(narrow.decisions.finding) == ["unsettled"]
+    assert narrow.arms.query("stage == 'tuned'").edge.iloc[1] == "highest"
+    results = actbench.run(c, tmp_path, test=True)
+    tuned = results.arms.query("stage == 'tuned'")
+    assert tuned.learning_rate.iloc[1] > 0.1
+    assert tuned.edge.isna().all()
+    assert results.decisions.finding[0] != "loses"
+
+
+@pytest.mark.slow
 def test_a_look_that_is_cut_short_goes_on_as_the_same_look_under_any_executor(small, monkeypatch):
     whole = small.run(*SEQUENTIAL, test=True, out="whole")
     assert len(whole.study.runs) > 4
