@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from actbench import report
 from actbench.config import Config, load_config
@@ -154,6 +155,21 @@ def outlook(config: "Location | ConfigDict", out: Location, overrides: Iterable[
     return Outlook(_resolved(planned), left.runs, left.reused, left.unknown_runs, estimate)
 
 
+def data(config: "Location | ConfigDict", overrides: Iterable[str] = (), prepare: bool = False) -> dict[str, Any]:
+    """Describe the data as `run` would read it. With `prepare`, a TFDS data set is first downloaded and converted."""
+    loaded = _loaded(config, overrides, None)
+    from actbench.data import prepare_dataset
+    from actbench.data.dataset import describe
+    from actbench.study.facts import with_data, with_defaults
+    from actbench.target import Target
+
+    loaded = with_defaults(loaded, None)
+    if prepare:
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+            prepare_dataset(loaded.settings.data, loaded.root)
+    return describe(with_data(loaded, Target.local())[1], loaded.settings.data.source)
+
+
 def profile(out: Location, progress: Progress | None = None) -> Results:
     """Measure every arm's step time and peak memory afresh."""
     folder = _existing(out)
@@ -202,20 +218,23 @@ def _preamble(planned: "Plan", folder: StudyFolder, machines: "Machines", test: 
 
 
 def _resolved(planned: "Plan") -> Resolved:
-    first = planned.arms[0]
-    return Resolved(planned.manifest, first.workload.train, getattr(first.dataset, "split_note", ""))
+    return Resolved(planned.manifest, planned.arms[0].workload.train)
 
 
 def _planned(source: "Location | ConfigDict", out: Location, overrides: Iterable[str]) -> tuple[StudyFolder, "Plan"]:
     """Plan a config for a folder. The config is validated before JAX is imported, so that a mistake shows at once."""
     folder = StudyFolder(out)
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        config = _stored_config(StudyFolder(source)).overridden(overrides)
-    else:
-        config = load_config(source, overrides, folder.defaults())
+    config = _loaded(source, overrides, folder)
     from actbench.study.plan import make_plan
 
     return folder, make_plan(config, folder)
+
+
+def _loaded(source: "Location | ConfigDict", overrides: Iterable[str], folder: StudyFolder | None) -> Config:
+    """Return a config under a folder's defaults. A `source` that is a study folder gives its latest config."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        return _stored_config(StudyFolder(source)).overridden(overrides)
+    return load_config(source, overrides, folder and folder.defaults())
 
 
 def _stored_config(folder: StudyFolder) -> Config:

@@ -260,20 +260,11 @@ def judge(
 @app.command()
 def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show a study's splits, classes and columns as they were understood."""
-    from actbench.config import load_config
-    from actbench.data import load_dataset, prepare_dataset
-    from actbench.data.dataset import describe
+    from actbench import api
     from actbench.report.commands.data import data_text
 
-    loaded = load_config(config, overrides or ())
-    settings = loaded.settings.data
-    if not settings.names_file:
-        loaded.load_plugins()
-    if prepare:
-        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
-            prepare_dataset(settings, loaded.root)
-    with _progress("reading"):
-        found = describe(load_dataset(settings, loaded.root), settings.source)
+    with _progress("preparing" if prepare else "reading"):
+        found = api.data(config, overrides or (), prepare)
     print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, _width()))
 
 

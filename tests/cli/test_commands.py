@@ -88,6 +88,13 @@ def test_run_ends_with_a_finding_and_a_table_in_the_default_folder(command, smal
     assert command("test", "runs/study")[:2] == (0, out)
 
 
+def test_data_shows_a_text_under_the_defaults_that_run_gives_it(command, small):
+    (small.root / "a.txt").write_text("".join(np.random.default_rng(0).choice(list("abcdef "), 6000)))
+    overrides = ("data.source=a.txt", "models=transformer(width=8, depth=1, heads=1, context=8)")
+    found = json.loads(command("data", small.config, *(f"--set={each}" for each in overrides), "--json")[1])
+    assert found["fingerprint"] == small.plan(*overrides).manifest.data.fingerprint
+
+
 def test_list_and_version(command):
     code, out, _ = command("list")
     assert code == 0

@@ -41,4 +41,6 @@ def test_json_gives_a_regressions_target_in_its_own_units(data):
 
 
 def test_text_shows_its_vocabulary(data):
-    assert "Vocabulary: '\\n beot'" in data("--set", "data.source=tale.txt", "--set", "data.target=none")
+    text = ["--set", "data.source=tale.txt", "--set", "data.target=none"]
+    assert "Tokenizer: bytes" in data(*text)
+    assert "Vocabulary: '\\n beot'" in data(*text, "--set", "data.tokenizer=None")
