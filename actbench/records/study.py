@@ -65,13 +65,11 @@ class TimeEstimate(Record):
 
 @dataclass(frozen=True)
 class Resolved:
-    """A plan's manifest, with the choices that followed from the data and that the manifest does not hold."""
+    """A plan's manifest, with the training settings that followed from the data."""
 
     manifest: Manifest
     train: TrainSettings
-    """The first arm's training settings, with its length in steps and its amount of evaluation."""
-    split_note: str
-    """A sentence on how the data was split, or nothing."""
+    """The first arm's settings, with its length in steps and its amount of evaluation."""
 
 
 @dataclass(frozen=True)

@@ -117,11 +117,12 @@ def _new_work(manifest: Manifest, arm: Arm) -> tuple[ArmWork, ArmWork, ArmWork]:
     reported = counts[0] * (2 if arm.trials else 1)
     # Each end of the grid may grow alone, and each count of tuning seeds is followed by its winner's runs.
     rounds = 2 * (tune.extend + len(tune.seed_counts)) if arm.trials else 1
-    tested = reported + further if manifest.data.test_fingerprint else 0
+    seeds = min(further, counts[-1] - counts[0])  # The other further runs are a repair's tuning.
+    tested = reported + seeds if manifest.data.test_fingerprint else 0
     return (
         ArmWork(least.runs, counts[0], rounds=1),
         ArmWork(most.runs, reported, rounds=rounds),
-        ArmWork(further, further, tested, rounds=len(counts) - 1),
+        ArmWork(further, seeds, tested, rounds=len(counts) - 1),
     )
 
 

@@ -23,9 +23,11 @@ On an AMD EPYC these two put the steps of MLPs, CNNs, a ResNet and Llamas at 0.7
 """
 _LONGEST_STEP_SECONDS = 1.0
 _ROUND_SECONDS = 0.03
+_FEWEST_STEPS = 4
+"""A chunk first allocates its working memory, which can take as long as a step. Training pays that once a chunk."""
 _ROUNDS = 5
 _SLOW_ROUNDS = 3
-"""The number of rounds where a single step is longer than a round should be."""
+"""The number of rounds where the fewest steps take longer than a round should."""
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,10 @@ def _rounds(program: Program, job: Job) -> list[tuple[float, float, float]]:
         program.evaluate(state.weights, batch)
         return (trained - started) / steps, (time.perf_counter() - trained) / size, started - began
 
-    def steps_for(step: float) -> int:
-        fitting = max(1, min(round(_ROUND_SECONDS / step), program.chunk_steps))
-        return program.chunk_steps if program.static_length else fitting
+    def fitting(steps: int) -> int:
+        return program.chunk_steps if program.static_length else min(steps, program.chunk_steps)
 
-    found = [timed(steps_for(np.inf))]
-    while len(found) <= (_SLOW_ROUNDS if found[-1][0] > _ROUND_SECONDS else _ROUNDS):
-        found.append(timed(steps_for(found[-1][0])))
+    found = [timed(fitting(1))]
+    while len(found) <= (_SLOW_ROUNDS if found[-1][0] * _FEWEST_STEPS > _ROUND_SECONDS else _ROUNDS):
+        found.append(timed(fitting(max(_FEWEST_STEPS, round(_ROUND_SECONDS / found[-1][0])))))
     return found[1:]

@@ -6,8 +6,10 @@
 cache and a new folder. Beside the least and the most, it prints the estimate for the runs that the study really
 trained, which is the test of the model. It exits 1 if that is off by more than a factor of two.
 
-The real time is divided by looking at the threads' stacks 50 times a second, which is right on a CPU. An accelerator
-works while the host goes on, so there only the totals hold.
+The share of evaluation, with the test look, is given in two ways. One follows from the timed steps and evaluations. The
+other comes from looking at the real command's stacks 50 times a second. That errs high where runs share a CPU, since
+evaluation's short calls wait for a core more often, and is exact with `--set execution.workers=1`. An accelerator works
+while the host goes on, so the stacks tell nothing there.
 """
 
 import argparse
@@ -147,7 +149,8 @@ def check(config: str, overrides: list[str]) -> bool:
     print(f"{name} {' '.join(overrides)}".rstrip() + f", on {estimate.device} with {plan.target.cores} cores")
     print(f"  least {estimate.least_seconds:.0f} s ({fewest} runs), most {estimate.most_seconds:.0f} s ({most} runs)")
     print(f"  for the {len(study.runs)} runs trained {parts.total():.0f} s, real {real:.0f} s, ratio {factor:.2f}")
-    print(f"  evaluation took {(real_parts['evaluation'] + real_parts['test']) / real:.0%}, the test look included")
+    by_pace, by_stacks = (each["evaluation"] + each["test"] for each in (parts, real_parts))
+    print(f"  evaluation's share: {by_pace / parts.total():.0%} by timed steps, {by_stacks / real:.0%} by the stacks")
     print(f"  estimating added {timing:.1f} s to plan")
     shown = (f"{part} {parts[part]:.1f}/{real_parts[part]:.1f}" for part, _ in (parts | real_parts).most_common())
     print(f"  estimated/real seconds: {', '.join(shown)}")

@@ -10,7 +10,7 @@ from actbench.report.commands.choices import choices
 
 def described(small, *overrides):
     plan = small.plan(*overrides)
-    found = choices(Resolved(plan.manifest, plan.arms[0].workload.train, "Rows are dealt out."))
+    found = choices(Resolved(plan.manifest, plan.arms[0].workload.train))
     assert {key for choice in found for key in (*choice.given, *choice.defaults)} <= set(KEYS)
     return {choice.topic: choice for choice in found}
 
@@ -26,7 +26,7 @@ def test_the_users_values_are_told_from_the_defaults(small):
         "[yours: decision.metric; default: decision.margin]"
     )
     assert (found["metric"].given, found["metric"].defaults) == ({"decision.metric": "loss"}, {"decision.margin": "1%"})
-    assert found["split"].text == "data.npz has 96 training, 45 validation and 50 test examples. Rows are dealt out."
+    assert found["split"].text.startswith("data.npz has 96 training, 45 validation and 50 test examples.")
     assert found["schedule"].text.startswith("7 steps of warm-up")
     assert found["evaluation"].text.endswith("The weights with the best loss are kept.")
     assert "tokenizer" not in found
@@ -63,4 +63,5 @@ def test_a_text_names_its_tokenizer(small):
     found = described(small, "data.source=a.txt", "models=transformer(width=8, depth=1, heads=1, context=8)")
     assert found["tokenizer"].line.startswith("Tokenizer: bytes, with a vocabulary of 25")
     assert found["tokenizer"].defaults == {"data.tokenizer": "bytes"}
+    assert "repeat" in found["split"].text
     assert "each of 128 tokens in 16 windows" in found["length"].text

@@ -57,7 +57,7 @@ def choices(resolved: Resolved) -> list[Choice]:
     first = rungs[0] if rungs else {}
     values, given = layered(settings.dotted(), first), {*manifest.given, *first}
     topics = [
-        *_data(manifest, resolved.split_note),
+        *_data(manifest),
         _length(arms, train, values),
         _optimizer(manifest, train),
         _schedule(manifest, train),
@@ -74,17 +74,22 @@ def choices(resolved: Resolved) -> list[Choice]:
     return found
 
 
-def _data(manifest: Manifest, split_note: str) -> Iterator[_Topic]:
+def _data(manifest: Manifest) -> Iterator[_Topic]:
     data, settings = manifest.data, manifest.settings
     yield (
         "split",
-        f"{data.source} has {data.sizes}. {split_note}".rstrip(),
+        f"{data.source} has {data.sizes}. {data.split}".rstrip(),
         ("data.split", "data.val_fraction", "data.test_fraction"),
         ("data.group", "data.time", "data.max_held_out", "data.split_seed"),
     )
     classes = f" into {manifest.arms[0].out_dim:,} classes" * (data.task == "classification")
     target = f", with the target {settings.data.target!r}" if settings.data.target else ""
-    yield "task", f"{_TASKS.get(data.task, data.task)}{classes}{target}.", ("data.task",), ("data.target",)
+    yield (
+        "task",
+        f"{_TASKS.get(data.task, data.task)}{classes}{target}.",
+        ("data.task",),
+        ("data.target", "data.counts"),
+    )
     if data.task == "language":
         tokenizer = settings.data.tokenizer or "the source's own symbols"
         vocabulary = f"{tokenizer}, with a vocabulary of {manifest.arms[0].out_dim:,}."
