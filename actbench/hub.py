@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -29,16 +30,37 @@ def fetch(name: str, file: str, root: Path) -> Path | None:
     The result is None if there is no such file. A downloaded file is used from then on, so a study needs no network to
     continue.
     """
+    return fetch_first(name, (file,), root)
+
+
+def fetch_first(name: str, files: Sequence[str], root: Path) -> Path | None:
+    """Return the first of these alternatives that `fetch` finds. One that is already downloaded goes before others."""
     folder = root / Path(name).expanduser()
     if folder.is_dir():
-        return folder / file if (folder / file).is_file() else None
+        return next((folder / file for file in files if (folder / file).is_file()), None)
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"there is no folder {folder}. Paths are relative to the config file.")
     hub = llm_library("huggingface_hub", f"fetching {name} from the Hugging Face Hub")
+    known = {}
+    with contextlib.suppress(ValueError, OSError):  # The download says what is wrong with a name.
+        known = {file: hub.try_to_load_from_cache(name, file) for file in files}
+    if path := next((path for path in known.values() if isinstance(path, str)), None):
+        return Path(path)
+    listed = _listed(hub, name)
+    possible = (file for file in files if known.get(file) is None and (listed is None or file in listed))
+    return next(filter(None, (_download(hub, name, file) for file in possible)), None)
+
+
+def _listed(hub: ModuleType, name: str) -> set[str] | None:
+    """Return the files of a repository as `hf download` noted them, or None if it or an older library did not."""
+    with contextlib.suppress(Exception):  # The library's error for a missing note is as new as the function.
+        return {file.path for file in hub.get_cached_repo_tree(name)}
+    return None
+
+
+def _download(hub: ModuleType, name: str, file: str) -> Path | None:
     errors = importlib.import_module("huggingface_hub.errors")
     try:
-        if (known := hub.try_to_load_from_cache(name, file)) is not None:
-            return Path(known) if isinstance(known, str) else None
         # Without a network this fails at once, whereas a download would retry and log each attempt.
         with contextlib.suppress(errors.EntryNotFoundError):
             hub.get_hf_file_metadata(hub.hf_hub_url(name, file))

@@ -188,8 +188,7 @@ def _from_weights(written: ModelSpec, given: Mapping[str, Any], root: Path) -> M
             )
     if written.init:
         raise InputError(f"init={written.init!r} has nothing to initialise, since the weights are given. Leave it out.")
-    if written.arguments["context"] > (longest := pretrained.config.max_position_embeddings):
-        raise InputError(f"context={written.context} is longer than the {longest:,} that the weights were trained for")
+    pretrained.config.check_context(written.arguments["context"])
     return ModelSpec(written.family, {**written.arguments, **pretrained.arguments}, PRETRAINED, pretrained)
 
 

@@ -38,7 +38,7 @@ from actbench.study.plan import Plan
 from actbench.study.progress import Progress
 from actbench.study.proposals import grammar_of, plan_proposals, with_candidates
 from actbench.study.stages import switch_to, train_backlog
-from actbench.study.suitability import check_kind
+from actbench.study.suitability import check_kind, with_own_gates
 from actbench.study.sweep import resolve_candidates
 from actbench.target import Target
 
@@ -212,11 +212,12 @@ class _Halving:
                     f"{key} and search.seeds overlap in {shared[:5]}. Finalists are judged on fresh seeds."
                 )
         grammar = grammar_of(own)
-        self.baselines = [candidate for candidate in resolve_candidates(settings) if candidate.baseline]
+        candidates = resolve_candidates(settings)
         with concerning(f"models: {settings.models[0]}"):
             model = resolve_model(settings.models[0], None, config.root, config.defaults, dataset.training.task.name)
             check_kind(model, dataset)
             stepped = config.fixed(train=in_steps(settings.train, model, dataset.for_context(model.context).training))
+        self.baselines = [each for each in with_own_gates(candidates, [model], settings)[0] if each.baseline]
         self._rungs = schedule(stepped.settings)
         self._plans = [plan_rung(stepped, rung, folder.rungs) for rung in self._rungs]
         written = {

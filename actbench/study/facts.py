@@ -54,7 +54,11 @@ def _of_models(config: Config) -> Facts:
         return facts
     with concerning(f"models: {config.settings.models[0]}"):
         weights = Pretrained.find(str(models[0].kwargs["pretrained"]), config.root)
-    return {**facts, "pretrained": weights.name, "vocabulary": weights.config.vocab_size}
+        is_own = weights.has_tokenizer(
+            config.settings.data.tokenizer if "data.tokenizer" in config.given else weights.name
+        )
+    facts = {**facts, "pretrained": weights.name, "vocabulary": weights.config.vocab_size}
+    return {**facts, "own_tokenizer": weights.name if is_own else None}
 
 
 def _of_data(settings: Settings, dataset: Dataset) -> Facts:

@@ -23,6 +23,7 @@ from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.facts import with_data, with_defaults
 from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import Keys
+from actbench.study.suitability import with_own_gates
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
 from actbench.target import Target
 from actbench.tasks.scoring import OWN_METRICS
@@ -97,6 +98,11 @@ def make_plan(
     warnings = [warning for candidate in sweep.candidates for warning in vet(candidate.activation)]
     config, dataset = with_data(config, target)
     sweep = _Sweep(config, dataset.training.task.name, sweep.candidates)
+
+    if candidates is None:
+        every = [model for _, models, _ in sweep.variants for model in models]
+        sweep.candidates, damaged = with_own_gates(sweep.candidates, every, config.settings)
+        warnings += damaged
 
     keys, planners, arms = Keys(folder, config.settings.execution), {}, {}
     warnings = [*dataset.warnings, *warnings]

@@ -5,7 +5,8 @@ refused. `training.cost` asks the compiler about the sizes in between, when thei
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
 from actbench.models.pretrained import Pretrained
 from actbench.models.rewriting import CONVOLUTION, without_output_layer
+from actbench.resolve import resolve
+from actbench.study.sweep import Candidate
 from actbench.training import packing
 from actbench.training.batches import index_dtype
 from actbench.training.step import piece_count
@@ -65,15 +68,45 @@ def _check_vocabulary(pretrained: Pretrained, dataset: Dataset) -> None:
         raise InputError(
             f"its weights have a vocabulary of {size:,}, and the data has one of {found:,}. Set "
             f"data.tokenizer={name!r} for text, and data.vocab_size={size} for files of its tokens or if its "
-            "tokenizer has fewer."
+            "tokenizer has another size."
         )
-    if dataset.vocabulary and (path := hub.fetch(name, "tokenizer.json", pretrained.root)):
-        for token, (ours, theirs) in enumerate(zip(dataset.vocabulary, read_tokenizer(path).vocabulary, strict=False)):
-            if ours != theirs:
-                raise InputError(
-                    f"its weights were trained with another tokenizer: token {token} is {theirs!r} in {path}, and "
-                    f"{ours!r} in the data. Set data.tokenizer={name!r}."
-                )
+    is_text = dataset.tokenizer is not None or dataset.classes
+    if not (is_text and (path := hub.fetch(name, "tokenizer.json", pretrained.root))):
+        return
+    # Bytes and characters have no vocabulary of tokens, and a tokenizer of bytes would have no more tokens than they.
+    own, spelled = read_tokenizer(path).vocabulary[:size], dataset.vocabulary or dataset.classes
+    if not spelled and len(own) > 256:
+        raise InputError(f"its weights were trained with the tokens of {path}, not bytes. Set data.tokenizer={name!r}.")
+    for token, (ours, theirs) in enumerate(zip(spelled, own, strict=False)):
+        if ours != theirs:
+            raise InputError(
+                f"its weights were trained with another tokenizer: token {token} is {theirs!r} in {path}, and "
+                f"{ours!r} in the data. Set data.tokenizer={name!r}."
+            )
+
+
+def with_own_gates(
+    candidates: list[Candidate], models: Iterable[ModelSpec], settings: Settings
+) -> tuple[list[Candidate], list[str]]:
+    """Return the candidates, with the gates that pretrained models were trained with as baselines, and warnings.
+
+    Any other activation damages the weights, so it is a baseline only if the user names it in `baselines`.
+    """
+    gates = {model.pretrained.config.gate: model.pretrained.name for model in models if model.pretrained}
+    own, warnings = [], []
+    for gate, name in gates.items():
+        found = [each.text for each in candidates if each.activation.identity == resolve(gate).identity]
+        own += found[:1]
+        if not found and settings.baselines:
+            warnings.append(f"{name} was trained with {gate}, which is no arm, so every arm starts as a damaged model.")
+        elif not found:
+            raise InputError(
+                f"activations: {name} was trained with {gate}, and any other activation damages it. Add {gate!r}, "
+                "which is then the baseline. To compare damaged models only, name `baselines`."
+            )
+    if settings.baselines or not gates:
+        return candidates, warnings
+    return [replace(each, baseline=each.text in own) for each in candidates], warnings
 
 
 def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, batch_size: int) -> None:

@@ -8,9 +8,10 @@ from actbench.resolve import resolve
 
 
 def logits_of(name, tokens):
-    """In float32, from the weights that a run starts with."""
+    """In float32, from the weights that a run starts with, and with the gate that they were trained with."""
     model = resolve_model(f"llama(pretrained={name!r}, context={tokens.shape[1]})")
-    config = ModelConfig(model, resolve("swiglu"), model.init, tokens.shape[1:], model.pretrained.config.vocab_size)
+    saved = model.pretrained.config
+    config = ModelConfig(model, resolve(saved.gate), model.init, tokens.shape[1:], saved.vocab_size)
     network = Network(config)
     weights = jax.jit(network.init)(jax.random.key(0), config.hyperparameters(), model.pretrained.read())
     with jax.default_matmul_precision("highest"):

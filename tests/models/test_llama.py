@@ -129,7 +129,8 @@ def tuning(small):
     shutil.copytree(SAVED / "grouped", small.root / "weights")
     tokens = [*range(40), *np.random.default_rng(0).integers(8, size=1000)]
     (small.root / "text.txt").write_text("".join(chr(65 + token) for token in tokens))
-    return *ONE_ARM, "data.source=text.txt", "models=llama(pretrained=weights, context=8)", "activations=swiglu"
+    data = "data.source=text.txt", "data.tokenizer=None", "data.split=random"
+    return *ONE_ARM, *data, "models=llama(pretrained=weights, context=8)", "activations=swiglu"
 
 
 def rewrite(folder, config=(), **tensors):
