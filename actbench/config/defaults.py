@@ -22,6 +22,7 @@ Facts = Mapping[str, str | int | frozenset[str] | None]
 
 - From the config: `given`, the keys that the user set, and `optimizer`.
 - From the models: `family` if all share one, and the name of their `pretrained` weights, with its `vocabulary`.
+  `own_tokenizer` holds if those weights come with a tokenizer, and the config names no other.
 - From the data: `source`, which is `text` or `tokens` for those; `task`; `examples`, in all splits; `metric`, the one
   that decides, or `own` for a plugin's; and `other_metric`, its name if it may prefer other weights than the main one.
 """
@@ -69,6 +70,7 @@ FROZEN: Defaults = {
         "data.metrics": [],
         "data.tokenizer": None,
         "data.vocab_size": None,
+        "data.padding": "auto",
         "data.text_field": "text",
         "models": ["mlp(width=100, depth=2)"],
         "activations": ["relu", "gelu"],
@@ -256,6 +258,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "other_metric": {"train.select_metric": "$other_metric"},
     # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
     "given=data.tokenizer": {"data.vocab_size": None},
+    "source own_tokenizer": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
     "given=seeds": {"decision.settle_at": []},
     "given=data.val_fraction": {"data.max_held_out": None},
     "given=data.test_fraction": {"data.max_held_out": None},

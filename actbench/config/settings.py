@@ -111,6 +111,14 @@ def _cell(value: Any) -> Any:
 Cell = Annotated[str, BeforeValidator(_cell)]
 
 
+def _padding(value: Any) -> str | int:
+    if isinstance(value, str) and value in ("auto", "keep"):
+        return value
+    if not re.fullmatch(r"-?[0-9]{1,10}", str(value)):
+        raise ValueError('should be "auto", "keep", or the number of the token that pads')
+    return int(value)
+
+
 class DataSettings(Section):
     prefix = "data."
 
@@ -142,6 +150,7 @@ class DataSettings(Section):
     metrics: Many[Annotated[str, AfterValidator(str.strip)]]
     tokenizer: Maybe[Annotated[Text, AfterValidator(str.strip)]]
     vocab_size: Maybe[Annotated[Count, Field(ge=2, le=2**21)]]
+    padding: Annotated[Literal["auto", "keep"] | int, BeforeValidator(_padding)]
     text_field: Cell
 
     @property

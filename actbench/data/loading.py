@@ -38,7 +38,7 @@ _COMMON_KEYS = {
 _ROW_KEYS = ("scale", "group", "time", "date_order", "keep", "counts")
 _ARRAY_KEYS = (*_ROW_KEYS, "layout")
 _TABLE_KEYS = (*_ROW_KEYS, "target", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
-_TOKEN_KEYS = ("tokenizer", "vocab_size", "text_field", "encoding", "group", "time", "date_order")
+_TOKEN_KEYS = ("tokenizer", "vocab_size", "padding", "text_field", "encoding", "group", "time", "date_order")
 
 _OWN_SOURCE = "Save the examples as the arrays x and y of an .npz, or return those from an @actbench.source function."
 _ARCHIVE = "is an archive, which is not read. Unpack it, and name the file inside."

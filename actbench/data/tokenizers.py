@@ -1,20 +1,24 @@
 """This module provides the tokenizers that `data.tokenizer` names: bytes, a BPE to train, a file, or a hub name."""
 
 import functools
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from actbench.errors import InputError, brief, concerning
-from actbench.hub import fetch, llm_library
+from actbench.hub import fetch, fetch_first, llm_library
 from actbench.specs import parse_spec
 
 END_OF_TEXT = "<|endoftext|>"
-_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_ENDS_OF_TEXT = (END_OF_TEXT, "<|end_of_text|>")
+"""These go before the `eos_token` of tokenizer_config.json, which in a chat model ends a turn and not a document."""
+_USUAL_ENDS = ("</s>", "<eos>", "[EOS]", "[SEP]")
+_CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _BPE_SIZES = range(257, 2**21 + 1)
 _FORMS = "Write bytes, bpe(vocab=2048), the path of a tokenizer.json, or a name on the Hugging Face Hub."
 
@@ -22,14 +26,36 @@ Encoded = tuple[np.ndarray, np.ndarray | None]
 """A text's tokens and, on request, the number of UTF-8 bytes that each stands for, which sum to the text's length."""
 
 
+class Frame(NamedTuple):
+    """The tokens that stand before and after each document."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
+class Fillers(NamedTuple):
+    """The tokens with which a tokenizer's users pad."""
+
+    pads: tuple[int, ...] = ()
+    """Tokens that are never anything but padding."""
+    marks: tuple[int, ...] = ()
+    """Tokens that begin or end a text. They are padding where they repeat."""
+
+
 class Bytes:
     """The tokenizer whose tokens are the bytes of UTF-8. The byte 255, which UTF-8 never has, starts a document."""
 
     size = 256
-    separator: int | None = 255
+    frame = Frame((255,))
+    special = (255,)
+    is_unigram = False
     vocabulary: tuple[str, ...] = ()
 
-    def encode(self, texts: Sequence[str], with_sizes: bool) -> list[Encoded]:
+    def fillers(self, among: Collection[int]) -> Fillers:
+        return Fillers(marks=self.special)
+
+    def encode(self, texts: Sequence[str], with_sizes: bool, leads: Sequence[str] = ()) -> list[Encoded]:
+        """Return the tokens of each text. They do not depend on the text before it, so it needs no lead."""
         tokens = [np.frombuffer(text.encode(), np.uint8) for text in texts]
         return [(each, np.ones(len(each), np.uint8) if with_sizes else None) for each in tokens]
 
@@ -37,43 +63,115 @@ class Bytes:
         return True
 
     def sizes_by_token(self) -> np.ndarray | None:
-        return (np.arange(self.size) != self.separator).astype(np.int32)
+        return (np.arange(self.size) != 255).astype(np.int32)
 
 
 class Trained:
-    """A tokenizer of Hugging Face's `tokenizers`, set to encode a text whole, literally and without randomness."""
+    """A tokenizer of Hugging Face's `tokenizers`, set to encode a text whole and without randomness."""
 
-    def __init__(self, tokenizer: Any, path: Path) -> None:
-        self._tokenizer, self.path = tokenizer, path
+    def __init__(self, tokenizer: Any, path: Path, home: tuple[str, Path]) -> None:
+        """`home` has the folder or hub name that may also hold a tokenizer_config.json, and the root of that path."""
+        self._tokenizer, self.path, self._home = tokenizer, path, home
+        self._own_pad = (tokenizer.padding or {}).get("pad_token")
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        tokenizer.encode_special_tokens = True  # A special token's spelling within a document is only text.
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None
+        self.is_unigram = type(tokenizer.model).__name__ == "Unigram"
         spellings = {index: token for token, index in tokenizer.get_vocab().items()}
         self.size = max(spellings, default=0) + 1
         self.vocabulary = tuple(spellings.get(index, "") for index in range(self.size))
+        self._added = tokenizer.get_added_tokens_decoder()
+        marked = ((index, re.fullmatch(r"[<[]\W*(\w+)\W*[]>]", token)) for index, token in spellings.items())
+        self._words = {index: match[1].lower() for index, match in marked if match}
+        special = (index for index, token in self._added.items() if token.special)
+        self.special = tuple(sorted({*special, *self._called("pad")}))
 
     @functools.cached_property
-    def separator(self) -> int | None:
-        """The token that starts a document: the one that the tokenizer adds itself, or else its end of text."""
-        named = (self._tokenizer.token_to_id(name) for name in _SEPARATORS)
-        return next((token for token in (*self._tokenizer.encode("").ids, *named) if token is not None), None)
+    def _roles(self) -> dict[str, int | None]:
+        """The token that tokenizer_config.json names for each role, such as `eos`, or None where it says null.
 
-    def encode(self, texts: Sequence[str], with_sizes: bool) -> list[Encoded]:
-        encode = self._tokenizer.encode_batch if with_sizes else self._tokenizer.encode_batch_fast
+        The file is read only if it matters, because a cache that has the tokenizer may lack it.
+        """
+        name, root = self._home
+        if (path := fetch_first(name, _CONFIG_FILES, root)) is None:
+            return {}
         try:
-            encodings = encode(list(texts), add_special_tokens=False)
+            config = json.loads(path.read_bytes())
+            named = {
+                role: config[f"{role}_token"] for role in ("bos", "eos", "pad", "unk") if f"{role}_token" in config
+            }
+            spelled = {role: value["content"] if isinstance(value, dict) else value for role, value in named.items()}
+            roles = {role: self._tokenizer.token_to_id(text) if text else None for role, text in spelled.items()}
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(f"data.tokenizer: {path} is not a readable {path.name} ({brief(error)})") from None
+        return {role: token for role, token in roles.items() if token is not None or not spelled[role]}
+
+    def _spelled(self, *names: str) -> list[int]:
+        return [token for token in map(self._tokenizer.token_to_id, names) if token is not None]
+
+    def _called(self, *words: str) -> list[int]:
+        """Return the tokens in brackets whose letters are one of these words, as `pad` is of `<PAD>` and `[pad]`."""
+        return sorted(index for index, word in self._words.items() if word in words)
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        """What the tokenizer puts around a text. If that begins with nothing, the end of text starts each document."""
+        if added := tuple(self._tokenizer.encode("").ids):
+            # Only a text shows which of these come before it.
+            one = self._tokenizer.post_process(_one_token())
+            place = one.special_tokens_mask.index(0)
+            return Frame(added[:place], added[place:]) if place else Frame(added)
+        if ends := self._spelled(*_ENDS_OF_TEXT):
+            return Frame((ends[0],))
+        named = [token for token in map(self._roles.get, ("eos", "bos")) if token is not None]
+        return Frame(tuple([*named, *self._spelled(*_USUAL_ENDS), *self._called("eos", "eod", "endoftext")][:1]))
+
+    def check_frame(self) -> None:
+        """Refuse to join documents with nothing between them, if one of the special tokens may be meant for that."""
+        if self.frame.before or "eos" in self._roles:
+            return
+        known = {*self._roles.values(), *self._called("pad", "unk", "mask"), *self.fillers(self.special).pads}
+        if unclear := [repr(self.vocabulary[token]) for token in self.special if token not in known]:
+            raise InputError(
+                f"data.tokenizer: nothing says which of its special tokens ends a document: {', '.join(unclear[:8])}. "
+                f'Write {{"eos_token": "..."}} into a tokenizer_config.json beside {self.path.name}, with that token, '
+                "or with null to join documents without one."
+            )
+
+    def fillers(self, among: Collection[int]) -> Fillers:
+        """Return the tokens that may pad a text in which only these special tokens occur.
+
+        A pad token that is also the unknown token is in neither group, since text has it too.
+        """
+        marks = {*self.frame.before, *self.frame.after}
+        if marks >= set(among):
+            return Fillers(marks=tuple(sorted(marks)))
+        marks |= {token for token in map(self._roles.get, ("eos", "bos")) if token is not None}
+        marks |= set(self._spelled(*_ENDS_OF_TEXT, *_USUAL_ENDS)) & set(self.special)
+        pads = {self._roles.get("pad"), *self._called("pad"), *self._spelled(*filter(None, [self._own_pad]))}
+        unknown = {self._roles.get("unk"), *self._called("unk")}
+        return Fillers(tuple(sorted((set(self.special) & pads) - marks - unknown)), tuple(sorted(marks)))
+
+    def encode(self, texts: Sequence[str], with_sizes: bool, leads: Sequence[str] = ()) -> list[Encoded]:
+        """Return the tokens of each text, without the frame. A text is encoded together with its lead, if it has one.
+
+        The bytes are those of the text alone, so the tokens of a lead stand for none.
+        """
+        encode = self._tokenizer.encode_batch if with_sizes else self._tokenizer.encode_batch_fast
+        pairs = list(zip(leads or [""] * len(texts), texts, strict=True))
+        try:
+            encodings = encode([lead + text for lead, text in pairs], add_special_tokens=False)
         except Exception as error:  # The library raises nothing narrower, as for a word without an unknown token.
             raise InputError(f"data.tokenizer cannot encode this text ({brief(error)})") from None
         return [
-            (np.array(each.ids, np.uint32), _sizes(text, each.offsets) if with_sizes else None)
-            for text, each in zip(texts, encodings, strict=True)
+            (np.array(each.ids, np.uint32), _sizes(text, each.offsets, len(lead)) if with_sizes else None)
+            for (lead, text), each in zip(pairs, encodings, strict=True)
         ]
 
     def restores(self, text: str) -> bool:
         """Return whether decoding the text's tokens gives the text back, apart from the spaces at its ends."""
-        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        tokens = self.encode([text], with_sizes=False)[0][0].tolist()
         return bool(self._tokenizer.decode(tokens, skip_special_tokens=False).strip() == text.strip())
 
     def sizes_by_token(self) -> np.ndarray | None:
@@ -84,7 +182,7 @@ class Trained:
         if type(self._tokenizer.decoder).__name__ != "ByteLevel":
             return None
         sizes = np.array([len(token) for token in self.vocabulary], np.int32)
-        for index, token in self._tokenizer.get_added_tokens_decoder().items():
+        for index, token in self._added.items():
             sizes[index] = 0 if token.special else len(token.content.encode())
         return sizes
 
@@ -92,13 +190,19 @@ class Trained:
 Tokenizer = Bytes | Trained
 
 
-def _sizes(text: str, offsets: list[tuple[int, int]]) -> np.ndarray:
+def _one_token() -> Any:
+    """Return an encoding of one token. No text is sure to give one with every tokenizer."""
+    library = llm_library("tokenizers", "data.tokenizer")
+    return library.Tokenizer(library.models.WordLevel({"a": 0}, "a")).encode("a")
+
+
+def _sizes(text: str, offsets: list[tuple[int, int]], lead: int) -> np.ndarray:
     """Return the bytes of text since the previous token, for each token, so that text which is dropped still counts."""
     if not offsets:
         return np.zeros(0, np.int64)
     content = np.frombuffer(text.encode(), np.uint8)
     starts = np.append(np.flatnonzero(content & 0xC0 != 0x80), len(content))
-    ends = starts[np.maximum.accumulate([end for _, end in offsets]).clip(max=len(text))]
+    ends = starts[np.maximum.accumulate([end - lead for _, end in offsets]).clip(0, len(text))]
     ends[-1] = len(content)
     return np.diff(ends, prepend=0)
 
@@ -126,10 +230,11 @@ class Bpe:
         return read_tokenizer(path)
 
 
-def read_tokenizer(path: Path) -> Trained:
+def read_tokenizer(path: Path, home: tuple[str, Path] | None = None) -> Trained:
+    """Read a tokenizer.json. Its tokenizer_config.json lies beside it, unless `home` says where it was fetched."""
     library = llm_library("tokenizers", "data.tokenizer")
     try:
-        return Trained(library.Tokenizer.from_str(path.read_text("utf-8-sig")), path)
+        return Trained(library.Tokenizer.from_str(path.read_text("utf-8-sig")), path, home or (".", path.parent))
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"data.tokenizer: {path} is not a readable tokenizer.json ({brief(error)})") from None
 
@@ -156,5 +261,5 @@ def find_tokenizer(name: str, root: Path) -> Tokenizer | Bpe:
     if name.endswith(")") or name.lower() in ("byte", "bytes", "bpe", "char", "chars", "characters"):
         raise InputError(f"cannot read {name!r}. {_FORMS}")
     if found := fetch(name, "tokenizer.json", root):
-        return read_tokenizer(found)
+        return read_tokenizer(found, (name, root))
     raise InputError(f"no tokenizer.json was found for {name}. {_FORMS}")

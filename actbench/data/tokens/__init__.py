@@ -1,7 +1,7 @@
 """This package loads token files, and text that it tokenises into such files. They are memory-mapped and streamed.
 
-`files` finds and opens the files, `documents` reads text, `division` splits it, `corpus` tokenises it into the cache,
-and `dataset` cuts tokens into windows.
+`files` finds and opens the files, `documents` reads text, `division` splits it, `encoding` tokenises it, `corpus`
+keeps the result in the cache, `padding` removes what is not text, and `dataset` cuts tokens into windows.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from actbench.data.tokenizers import Bpe, find_tokenizer
 from actbench.data.tokens.corpus import from_text
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
 from actbench.data.tokens.files import TOKEN_SUFFIXES, Files, Stream, find_files, listing, open_shard
+from actbench.data.tokens.padding import find_padding
 from actbench.errors import InputError
 
 
@@ -35,7 +36,13 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
             f"data.tokenizer: a BPE is trained on text, and {settings.source} holds tokens. "
             "Name the tokenizer that made them, or set data.vocab_size instead."
         )
-    parts = {name: Part(Stream(list(map(open_shard, own))), listing(own)) for name, own in files.items()}
+    vocabulary = min(filter(None, [tokenizer and tokenizer.size, settings.vocab_size]), default=None)
+    shards = {name: [open_shard(file, vocabulary) for file in own] for name, own in files.items()}
+    every = [shard for own in shards.values() for shard in own]
+    padding = find_padding(every, tokenizer, settings.padding, is_text=False)
+    shards = {name: list(map(padding.removed_from, own)) for name, own in shards.items()}
+    clauses = padding.clauses(sum(map(len, every)), sum(len(shard) for own in shards.values() for shard in own))
+    parts = {name: Part(Stream(own), listing(files[name])) for name, own in shards.items()}
     whole = parts["train"]
     if len(spans := passages(settings, len(whole.tokens), parts)) > 1:
         for name, (start, end) in spans.items():
@@ -43,11 +50,11 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
             parts[name] = Part(whole.tokens[start:end], origin, is_drawn=name != "train")
     parts = {name: parts[name] for name in SPLITS if name in parts}
     if tokenizer is None:
-        return token_dataset(parts, settings, None)
+        return token_dataset(parts, settings, None, clauses=clauses)
     if (sizes := tokenizer.sizes_by_token()) is not None:
         known = hashlib.sha256(sizes.astype("<i4").tobytes()).hexdigest()
         parts = {name: replace(part, sizes=sizes, sizes_digest=known) for name, part in parts.items()}
-    dataset = token_dataset(parts, settings, tokenizer.size, settings.tokenizer == "bytes")
+    dataset = token_dataset(parts, settings, tokenizer.size, settings.tokenizer == "bytes", clauses)
     unknown = (
         f"{settings.tokenizer} is not a byte-level tokenizer, so its tokens alone do not tell the bytes of the text. "
         "For bits per byte, give the text as data.source."

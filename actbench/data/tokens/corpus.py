@@ -20,15 +20,17 @@ from actbench.data.dates import read_times
 from actbench.data.passages import is_by_time, passages, split_field
 from actbench.data.request import Request
 from actbench.data.splits import SPLITS, fractions
-from actbench.data.tokenizers import Bpe, Tokenizer, Trained, find_tokenizer, read_tokenizer
+from actbench.data.tokenizers import Bpe, Encoded, Tokenizer, Trained, find_tokenizer, read_tokenizer
 from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
 from actbench.data.tokens.division import LEFT_OUT, Census, divide, within_cap
 from actbench.data.tokens.documents import Piece, read_pieces
+from actbench.data.tokens.encoding import Encoder
 from actbench.data.tokens.files import Files, Shard, Stream, listing
+from actbench.data.tokens.padding import Padding, find_padding
 from actbench.errors import InputError
 from actbench.records.base import digest
 
-_REVISION = 2
+_REVISION = 3
 _BATCH_CHARACTERS = 2**20
 _BPE_CHARACTERS = 2**28
 """A BPE is trained on an even sample of at most about this many characters of the training text."""
@@ -56,22 +58,35 @@ def from_text(files: Files, request: Request) -> TokenDataset:
         contents["digests"].tolist(),
         settings.model_dump(include=_KEYS),
         file_digest(chosen.path) if isinstance(chosen, Trained) else chosen.size if isinstance(chosen, Bpe) else name,
+        chosen.frame if isinstance(chosen, Trained) else None,
     ]
     folder = cached_folder(f"tokens-{digest(key)}", lambda folder: _tokenise(_Corpus(files, settings), chosen, folder))
     notes = json.loads((folder / "notes.json").read_bytes())
     tokenizer = read_tokenizer(folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
+    if isinstance(tokenizer, Trained) and notes["has_documents"]:
+        tokenizer.check_frame()
+    shards = {
+        split: Shard.of(f"the {split} split of {settings.source}", folder / f"{split}.bin", _dtype(tokenizer))
+        for split in notes["origins"]
+    }
+    may_be_padded = notes["has_special"] or isinstance(settings.padding, int)
+    padding = (
+        find_padding([*shards.values()], tokenizer, settings.padding, is_text=True) if may_be_padded else Padding()
+    )
     parts = {}
-    for split, origin in notes["origins"].items():
-        tokens = Stream([Shard.of(f"the {split} tokens in {folder}", folder / f"{split}.bin", _dtype(tokenizer))])
-        parts[split] = Part(tokens, origin, is_drawn=split not in files)
+    for split, shard in shards.items():
+        parts[split] = Part(Stream([padding.removed_from(shard)]), notes["origins"][split], is_drawn=split not in files)
         if split != "train":
-            sizes = Stream([Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", _SIZE)])
-            groups = np.array(notes["groups"][split]) if settings.group is not None else None
-            parts[split] = replace(parts[split], sizes=sizes, sizes_digest=notes["sizes"][split], groups=groups)
+            sizes = Shard.of(f"the {split} bytes in {folder}", folder / f"{split}.sizes", _SIZE)
+            groups = padding.moved(shard, np.array(notes["groups"][split])) if settings.group is not None else None
+            sizes = padding.removed_from(shard, sizes)
+            known = file_digest(sizes.path) if padding else notes["sizes"][split]
+            parts[split] = replace(parts[split], sizes=Stream([sizes]), sizes_digest=known, groups=groups)
+    clauses = padding.clauses(sum(map(len, shards.values())), sum(len(part.tokens) for part in parts.values()))
     warnings = notes["warnings"]
     if tokenizer.size < chosen.size and "data.tokenizer" in settings.customised():
         warnings.append(f"The training text fills only {tokenizer.size:,} of the BPE's {chosen.size:,} tokens.")
-    dataset = token_dataset(parts, settings, chosen.size, name == "bytes", notes["clauses"])
+    dataset = token_dataset(parts, settings, chosen.size, name == "bytes", [*clauses, *notes["clauses"]])
     return replace(
         dataset,
         warnings=(*warnings, *dataset.warnings),
@@ -210,11 +225,20 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
     tokenizer = _trained(corpus, chosen, folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
     splits = [split for split in SPLITS if split in corpus.characters]
     dtype = _dtype(tokenizer)
-    start = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
+    encoders = {split: Encoder(tokenizer, with_sizes=split != "train") for split in splits}
     lengths = {split: array.array("q") for split in splits[1:]}
     with contextlib.ExitStack() as stack:
         tokens_out = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in splits}
         sizes_out = {split: stack.enter_context((folder / f"{split}.sizes").open("wb")) for split in splits[1:]}
+
+        def write(split: str, parts: Iterable[tuple[bool, Encoded]]) -> None:
+            for is_first, (tokens, sizes) in parts:
+                tokens_out[split].write(tokens.astype(dtype).tobytes())
+                if sizes is not None:
+                    sizes_out[split].write(sizes.clip(max=np.iinfo(_SIZE).max).astype(_SIZE).tobytes())
+                    lengths[split].extend([0] * is_first)
+                    lengths[split][-1] += len(tokens)
+
         shown = _shown("tokenising", corpus.pieces(), sum(corpus.characters.values()))
         for number, (split, batch) in enumerate(_batches(shown)):
             if not number and not all(tokenizer.restores(piece.text) for piece in batch[:16]):
@@ -222,18 +246,16 @@ def _tokenise(corpus: _Corpus, chosen: Tokenizer | Bpe, folder: Path) -> None:
                     "The tokenizer does not give the text back: it drops or rewrites some of it, which no model then "
                     "has to predict. Its bits per byte are too low to compare with another tokenizer's."
                 )
-            encoded = tokenizer.encode([piece.text for piece in batch], with_sizes=split != "train")
-            for piece, (tokens, sizes) in zip(batch, encoded, strict=True):
-                tokens_out[split].write(start.tobytes() * piece.is_first + tokens.astype(dtype).tobytes())
-                if sizes is not None:
-                    sizes_out[split].write(bytes(2 * len(start) * piece.is_first) + sizes.astype(_SIZE).tobytes())
-                    lengths[split].extend([len(start)] * piece.is_first)
-                    lengths[split][-1] += len(tokens)
+            write(split, encoders[split].feed(batch))
+        for split, encoder in encoders.items():
+            write(split, encoder.finish())
     held = _HeldOut(corpus, folder, dtype, {split: np.array(own, np.int64) for split, own in lengths.items()})
     notes = {
         "origins": {split: held.origins.get(split) or corpus.origin(split) for split in splits},
         "sizes": {split: file_digest(folder / f"{split}.sizes") for split in splits[1:]},
         "groups": held.groups,
+        "has_documents": len(corpus.division.owners) > len(corpus.files),
+        "has_special": any(encoder.has_special for encoder in encoders.values()),
         "clauses": list(corpus.clauses()),
         "warnings": [*corpus.warnings(held.shares), *warnings],
     }

@@ -180,13 +180,10 @@ def token_dataset(
     for name, part in parts.items():
         if len(part.tokens) < 2:
             raise InputError(f"{settings.source}: the {name} split ({part.origin}) has fewer than two tokens")
-    if tokenizer_size and settings.vocab_size and settings.vocab_size < tokenizer_size:
-        raise InputError(
-            f"data.vocab_size={settings.vocab_size} is below the {tokenizer_size} tokens of data.tokenizer. "
-            "It may only pad a tokenizer's vocabulary."
-        )
-    authority = f"the tokenizer {settings.tokenizer}" if tokenizer_size else "data.vocab_size"
-    streams, vocabulary = {name: part.tokens for name, part in parts.items()}, tokenizer_size or settings.vocab_size
+    # A model's table may be padded beyond its tokenizer, or lack tokens that were added later and that no text uses.
+    vocabulary = min(filter(None, [tokenizer_size, settings.vocab_size]), default=None)
+    authority = f"the tokenizer {settings.tokenizer}" if vocabulary == tokenizer_size else "data.vocab_size"
+    streams = {name: part.tokens for name, part in parts.items()}
     shards = [(name, shard) for name, stream in streams.items() for shard in stream.shards]
     key = [_REVISION, [(name, shard.start, shard.stop) for name, shard in shards], vocabulary]
     paths = [shard.path for _, shard in shards]
@@ -266,6 +263,11 @@ def _highest(shard: Shard, position: int, block: np.ndarray, vocabulary: int | N
     index = int(block.argmin() if lowest < 0 else block.argmax())
     place = f"{shard.name} has the token {int(block[index])} at position {position + index:,}"
     if lowest < 0:
-        raise InputError(f"{place}, and no token is negative. Remove any padding, and check the integer type.")
+        raise InputError(
+            f"{place}, and no token is negative. If it is padding, set data.padding={lowest}. Otherwise check the "
+            "integer type."
+        )
     bound = f"the vocabulary of {limit} that {authority} gives" if vocabulary else f"the largest vocabulary, {limit}"
-    raise InputError(f"{place}, beyond {bound}. Check the vocabulary, and that the file holds {shard.dtype.name}.")
+    raise InputError(
+        f"{place}, beyond {bound}. Check the vocabulary and the tokenizer, and that the tokens are {shard.dtype.name}."
+    )

@@ -167,6 +167,8 @@ class Shard:
     header_bytes: int
     start: int
     stop: int
+    row: int | None = None
+    """The length of a row, if the file states that it has rows."""
 
     @classmethod
     def of(cls, name: str, path: Path, dtype: np.dtype | str, header_bytes: int = 0) -> "Shard":
@@ -179,14 +181,15 @@ class Shard:
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Copy up to `count` numbers from `start` on. Unlike a mapping, this lets the system read ahead."""
-        return np.fromfile(self.path, self.dtype, min(count, len(self) - start), offset=self._offset(start))
+        return np.fromfile(self.path, self.dtype, min(count, len(self) - start), offset=self.offset(start))
 
     def mapped(self) -> np.ndarray:
         if _version(self.path) != self.version:
             raise InputError(f"{self.name} has changed while it was in use. Run the command again.")
-        return np.frombuffer(_mapping(self.path, self.version), self.dtype, len(self), self._offset(0))
+        return np.frombuffer(_mapping(self.path, self.version), self.dtype, len(self), self.offset(0))
 
-    def _offset(self, position: int) -> int:
+    def offset(self, position: int) -> int:
+        """Return the byte of the file at which the number at this position begins."""
         return self.header_bytes + (self.start + position) * self.dtype.itemsize
 
 
@@ -255,11 +258,17 @@ class Stream:
         return found.reshape(*starts.shape, length)
 
 
-def open_shard(file: Request) -> Shard:
-    """Return the shard of a file's tokens, after checking that its length and its header agree."""
+def open_shard(file: Request, vocabulary: int | None = None) -> Shard:
+    """Return the shard of a file's tokens, after checking its length, its header, and that its type holds them."""
     shard = _npy(file) if file.name.lower().endswith(".npy") else _bin(file)
     if not len(shard):
         raise InputError(f"{file.name} holds no tokens")
+    if vocabulary and vocabulary - 1 > (most := np.iinfo(shard.dtype).max):
+        raise InputError(
+            f"{file.name} holds {shard.dtype.name}, which ends at {most:,}, and the vocabulary has {vocabulary:,} "
+            "tokens. So the higher ones wrapped around into other tokens when it was written. Tokenise the text again, "
+            "and save the tokens as uint32 in a .npy file, or give the text itself as data.source."
+        )
     return shard
 
 
@@ -331,7 +340,8 @@ def _npy(file: Request) -> Shard:
         )
     if is_fortran and len(shape) == 2 and min(shape) > 1:
         raise InputError(f"{file.name} stores its rows in Fortran order. Save numpy.ascontiguousarray(tokens).")
-    return _after_header(file, header_bytes, math.prod(shape), dtype)
+    shard = _after_header(file, header_bytes, math.prod(shape), dtype)
+    return replace(shard, row=shape[1]) if len(shape) == 2 and shape[1] > 1 else shard
 
 
 def _after_header(file: Request, header_bytes: int, count: int, dtype: np.dtype) -> Shard:
