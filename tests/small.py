@@ -20,6 +20,8 @@ def get_config():
     c.train.steps = 40
     c.train.batch_size = 16
     c.train.eval_every = 10
+    c.train.clip = None
+    c.train.weight_decay = 0.0
     c.tune.learning_rates = [3e-3, 3e-2]
     c.tune.seeds = [0]
     c.tune.extend = 0

@@ -2,7 +2,7 @@
 
 A table has rows, and a row maps dotted config keys to JSON values. A key such as `models.width` is an argument of a
 model. The row's name lists the conditions on the study's `Facts` under which it applies, such as `task=language`,
-`examples<2000` or `source=text pretrained`. A later row replaces the values of an earlier one, and a value such as
+`family=cnn,vit`, `examples<2000` or `source=text pretrained`. A later row replaces the values of an earlier one, and a value such as
 `$pretrained` stands for that fact.
 
 There are two tables. `DEFAULTS` is what a new study gets, and may change in any release. A study folder stores the
@@ -20,7 +20,7 @@ Defaults = Mapping[str, Row]
 Facts = Mapping[str, str | int | frozenset[str] | None]
 """What is known about a study, by name. A condition on a fact that is missing or None does not hold.
 
-- From the config: `given`, the keys that the user set, and `optimizer`.
+- From the config: `given`, the keys that the user set, and `optimizer`, if all runs share it.
 - From the models: `family` if all share one, and the name of their `pretrained` weights, with its `vocabulary`.
   `own_tokenizer` holds if those weights come with a tokenizer, and the config names no other.
 - From the data: `source`, which is `text` or `tokens` for those; `task`; `examples`, in all splits; `metric`, the one
@@ -38,6 +38,10 @@ _ARGUMENT = "models."
 
 def _arguments(**values: Any) -> Row:
     return {_ARGUMENT + name: value for name, value in values.items()}
+
+
+def _rates(*grid: float, swap: float) -> Row:
+    return {"train.learning_rate": swap, "tune.learning_rates": list(grid)}
 
 
 FROZEN: Defaults = {
@@ -236,7 +240,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "data.counts": "ask",
         "data.max_held_out": 20_000,
         "budget.multiple_of": None,
+        "train.clip": 1.0,
         "train.eval_share": 0.1,
+        "tune.learning_rates": [0.003, 0.01, 0.03, 0.1],
         "tune.extend": 4,
         "tune.max_seeds": 8,
         "tune.revision": 2,
@@ -246,19 +252,36 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "decision.max_time_ratio": None,
         "decision.max_memory_ratio": None,
     },
-    "task=language": {"data.val_fraction": 0.05, "data.test_fraction": 0.05, "data.max_held_out": 2**17},
+    "optimizer=adamw": {"train.weight_decay": 0.1},
+    "optimizer=adamw family=mlp,resmlp": {"train.weight_decay": 0.3},
+    "family=resnet,vit": {"train.batch_size": 32},
+    "task=field": {
+        "data.val_fraction": 0.05,
+        "data.test_fraction": 0.05,
+        "train.batch_size": 256,
+        "train.beta2": 0.95,
+        "train.weight_decay": 0.0,
+        **_rates(0.001, 0.003, 0.01, 0.03, swap=0.001),
+    },
+    "task=language": {
+        "data.val_fraction": 0.05,
+        "data.test_fraction": 0.05,
+        "data.max_held_out": 2**17,
+        "train.batch_size": 16,
+        "train.warmup_fraction": 0.2,
+        "train.beta2": 0.95,
+        **_rates(0.002, 0.004, 0.008, 0.016, swap=0.008),
+    },
     "source=text": {"data.tokenizer": "bytes"},
     "source=text pretrained": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
-    "metric=accuracy": {"decision.margin": 0.005},
-    "metric=auc": {"decision.margin": 0.005},
-    "metric=macro_f1": {"decision.margin": 0.005},
+    "metric=accuracy,auc,macro_f1": {"decision.margin": 0.005},
     "metric=psnr": {"decision.margin": 0.1},
-    "metric=bits_per_byte": {"decision.margin": "0.5%"},
-    "metric=loss task=language": {"decision.margin": "0.5%"},
+    "metric=loss,bits_per_byte task=language": {"decision.margin": "0.5%"},
     "other_metric": {"train.select_metric": "$other_metric"},
     # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
     "given=data.tokenizer": {"data.vocab_size": None},
     "source own_tokenizer": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
+    "given=train.loss": {"train.weight_decay": 0.0},
     "given=seeds": {"decision.settle_at": []},
     "given=data.val_fraction": {"data.max_held_out": None},
     "given=data.test_fraction": {"data.max_held_out": None},
@@ -296,7 +319,7 @@ def _applies(name: str, facts: Facts) -> bool:
             return fact is not None
         if isinstance(fact, int):
             return fact < int(value) if relation == "<" else fact > int(value)
-        return value in fact if isinstance(fact, frozenset) else value == fact
+        return value in fact if isinstance(fact, frozenset) else fact in value.split(",")
 
     return name in ("all", REPAIRED) or all(holds(*condition) for condition in re.findall(r"(\w+)([=<>]?)(\S*)", name))
 
