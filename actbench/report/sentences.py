@@ -341,5 +341,7 @@ def _unsettled(results: Analysis, decision: Decision) -> Iterator[str]:
             yield f"{start}."
         elif needed := seeds_needed(comparisons, MOST_SEEDS):
             yield f"{start}, and about {needed} fresh ones would settle it."
+        elif "examples" in decision.kinds:
+            yield f"{start}, and the test split is probably too small for more to settle it."
         else:
             yield f"{start}, and more seeds alone are unlikely to settle it."
