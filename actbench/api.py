@@ -234,7 +234,7 @@ def _loaded(source: "Location | ConfigDict", overrides: Iterable[str], folder: S
     """Return a config under a folder's defaults. A `source` that is a study folder gives its latest config."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
         return _stored_config(StudyFolder(source)).overridden(overrides)
-    return load_config(source, overrides, folder and folder.defaults())
+    return load_config(source, overrides, folder.defaults() if folder else None)
 
 
 def _stored_config(folder: StudyFolder) -> Config:
