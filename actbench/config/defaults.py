@@ -2,8 +2,8 @@
 
 A table has rows, and a row maps dotted config keys to JSON values. A key such as `models.width` is an argument of a
 model. The row's name lists the conditions on the study's `Facts` under which it applies, such as `task=language`,
-`family=cnn,vit`, `examples<2000` or `source=text pretrained`. A later row replaces the values of an earlier one, and a value such as
-`$pretrained` stands for that fact.
+`family=cnn,vit`, `examples<2000` or `source=text pretrained`. A later row replaces the values of an earlier one, and
+a value such as `$pretrained` stands for that fact.
 
 There are two tables. `DEFAULTS` is what a new study gets, and may change in any release. A study folder stores the
 table that it began with, and keeps to it. `FROZEN` never changes, because a run ID leaves out the values that equal it.

@@ -112,6 +112,7 @@ def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
     """Lay the user's values over the defaults for these facts, and for the facts that those values tell."""
     known: Facts = {"given": frozenset(given)}
     alone = validate(layered(default_settings(defaults, known), given))
+    variants = [flattened(each) for each in (*alone.ladder.values(), *alone.ablations.values())]
     is_shared = not any("train.optimizer" in each for each in (alone.tune.recipe, *variants))
     chosen = default_settings(defaults, {**facts, **known, "optimizer": alone.train.optimizer if is_shared else None})
     plain = validate(layered(chosen, {"tune.recipe": {}, "train.warmup_fraction": None}, given))

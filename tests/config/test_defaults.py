@@ -27,7 +27,7 @@ def test_the_table_has_every_setting_and_every_argument():
         assert list(default_arguments(FROZEN, name)) == list(family.parameters)
         assert family.build.__init__.__defaults__ is None, "a default in the signature would hide the table's"
     for name, row in DEFAULTS.items():
-        family = name.partition("family=")[2]
+        family = name.removeprefix("family=")
         assert row.keys() <= {*KEYS, *FROZEN.get(f"family={family}", ())}
     assert json.loads(json.dumps(DEFAULTS)) == DEFAULTS
 
@@ -42,7 +42,7 @@ def test_the_frozen_table_has_the_defaults_that_the_release_printed():
     [
         ("all", "train.beta2", 0.95),
         ("family=mlp", "models.bias", False),
-        ("task=classification", "train.clip", 1.0),
+        ("task=classification", "train.label_smoothing", 0.1),
         ("task=classification family=mlp", "init", "lecun"),
     ],
 )
@@ -113,7 +113,9 @@ def test_a_config_that_was_copied_in_another_way_may_still_give_its_length_in_ep
 def test_a_users_length_replaces_the_tables_whichever_key_gives_it(monkeypatch):
     monkeypatch.setitem(DEFAULTS, "family=mlp", {**DEFAULTS["family=mlp"], "train.epochs": 7})
     for overrides, expected in (((), (None, 7)), (["train.steps=30"], (30, None))):
-        train = load_config(actbench.default_config(), overrides).under(DEFAULTS, family="mlp").settings.train.dotted()
+        train = (
+            load_config(actbench.default_config(), overrides).under(DEFAULTS, {"family": "mlp"}).settings.train.dotted()
+        )
         assert (train["train.steps"], train["train.epochs"]) == expected
 
 

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 FORMATS = ("text", "md", "html", "json", "csv", "latex")
 DROPPED = ("outcome", "earned", "format")
-SENTENCES = ("reason", "reasons", "sentence", "scope", "warnings", "changes")
+ADVICE = ("warnings", "next")
+"""What today's rules advise may differ from what a release did."""
+SENTENCES = ("reason", "reasons", "sentence", "scope", "changes")
 QUICK = ("de810d1/finished", "de810d1/solo")
 """The cases whose tests that compile are in the quick tier too."""
 
@@ -67,11 +69,10 @@ def assert_holds(found, stored, path=""):
     """Later releases may add fields, and word their sentences otherwise."""
     if path.rpartition("/")[2] in SENTENCES:
         assert bool(found) == bool(stored), path
-    elif path.endswith("/next"):
-        # The next command names the folder, which has moved. A folder without `origin.json` offers none.
-        assert found is None or found.split(" --")[1:] == stored.split(" --")[1:], path
+    elif path.endswith("/finding") and stored == "less stable":
+        assert found != "wins", path  # A release counted divergences, and today they are tested.
     elif isinstance(stored, dict):
-        for key in stored.keys() - DROPPED:
+        for key in stored.keys() - {*DROPPED, *ADVICE}:
             assert key in found, f"{path}/{key}"
             assert_holds(found[key], stored[key], f"{path}/{key}")
     elif isinstance(stored, list):
