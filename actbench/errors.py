@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import os
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 
 class ActbenchError(Exception):
@@ -33,6 +36,20 @@ def concerning(subject: str) -> Iterator[None]:
     except InputError as error:
         named = str(error).startswith(subject) or not subject
         raise InputError(str(error) if named else f"{subject}: {error}") from error.__cause__
+
+
+def local_path(place: str | os.PathLike[str], subject: str = "") -> Path:
+    """Return the path with `~` expanded, and refuse a URL, which would become a local folder such as `gs:`.
+
+    `subject` is the option, key or variable that gave the path.
+    """
+    # A `Path` has already merged the two slashes. A scheme of one letter is a drive.
+    if url := re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]+):(?:/+(.*))?", os.fspath(place), re.DOTALL):
+        raise InputError(
+            f"{subject}{': ' * bool(subject)}{url[1]}://{url[2] or ''} is a URL, and actbench uses only files. Give a "
+            "path on this machine, and copy between it and the bucket with your cloud's own tool."
+        )
+    return Path(place).expanduser()
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:

@@ -99,9 +99,9 @@ def main() -> None:
     study = actbench.load(args.folder)
     with tempfile.TemporaryDirectory() as temporary:
         copy, export = Path(temporary, "copy"), Path(temporary, "export")
-        command("publish", args.folder, copy)
+        command("publish", args.folder, copy, "--keep-names")
         if EXPORTED[args.name]:
-            command("export", copy, "--out", export)
+            command("export", copy, "--out", export, "--keep-names")
         for name, pattern in EXPORTED[args.name].items():
             (figure,) = export.glob(f"figures/{pattern}.svg")
             shutil.copy(figure, copy / f"{name}.svg")

@@ -13,7 +13,7 @@ import typer
 
 import actbench
 from actbench.cli.streams import print_report
-from actbench.errors import InputError
+from actbench.errors import InputError, local_path
 
 if TYPE_CHECKING:
     from actbench.api import Results
@@ -40,6 +40,9 @@ Plugins = Annotated[
     typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
 ]
 Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a figure: .png, .svg or .pdf.")]
+KeepNames = Annotated[
+    bool, typer.Option("--keep-names", help="Keep the names of files, and text arguments that are not paths.")
+]
 ReportFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")]
 
 
@@ -165,33 +168,40 @@ def report(folder: Folder, format: ReportFormat = "text") -> None:
 
 @app.command()
 def export(
-    folder: Folder, out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None,
+    keep_names: KeepNames = False,
 ) -> None:
     """Write every table and figure as a file for a paper."""
     from actbench.report.document import Document
     from actbench.report.export import paper, write_export
 
-    print_report(write_export(paper(Document(_study(folder))), out or folder / "export"))
+    print_report(write_export(paper(Document(_study(folder)), keep_names), out or folder / "export"))
 
 
 @app.command()
-def publish(folder: Folder, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")]) -> None:
+def publish(
+    folder: Folder,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    keep_names: KeepNames = False,
+) -> None:
     """Copy a finished study for others to read, without its weights or this machine's paths."""
     from actbench.report.publishing import publish
 
-    print_report(publish(folder, out))
+    print_report(publish(folder, out, keep_names))
 
 
 @app.command()
 def tensorboard(
     folder: Folder,
     out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
+    keep_names: KeepNames = False,
 ) -> None:
     """Write the learning curves for TensorBoard."""
     from actbench.report.document import Document
     from actbench.report.export import tensorboard, write_export
 
-    print_report(write_export(tensorboard(Document(_study(folder))), out or folder / "tensorboard"))
+    print_report(write_export(tensorboard(Document(_study(folder)), keep_names), out or folder / "tensorboard"))
 
 
 @app.command()
@@ -447,7 +457,7 @@ def _check_plot(path: Path | None) -> None:
     """Refuse a path that a figure cannot go to, before any work is done."""
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot {path}: the name must end in .png, .svg, .pdf")
-    if path and path.is_dir():
+    if path and local_path(path, "--plot").is_dir():
         raise InputError(f"--plot {path}: that is a folder")
 
 

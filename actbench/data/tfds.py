@@ -23,7 +23,7 @@ from actbench.data.pictures import decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
 from actbench.data.splits import SPLIT_NAMES, SPLITS
-from actbench.errors import InputError, brief, unknown
+from actbench.errors import InputError, brief, local_path, unknown
 from actbench.records.base import digest
 
 _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
@@ -107,8 +107,8 @@ def _parse(request: Request) -> re.Match[str]:
 
 def _data_folder(request: Request) -> Path:
     if request.settings.tfds_dir:
-        return request.root / Path(request.settings.tfds_dir).expanduser()
-    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().absolute()
+        return request.root / local_path(request.settings.tfds_dir, "data.tfds_dir")
+    return local_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets", "TFDS_DATA_DIR").absolute()
 
 
 def _import_tfds() -> ModuleType:

@@ -25,11 +25,10 @@ def render(source: "Study | ScoreTable", format: str, width: int = 80) -> str:
 
 
 def leave_reports(study: "Study", path: Path) -> None:
-    """Write report.md and report.html into the study folder."""
+    """Write report.md and report.html into the study folder. One that the user has edited is set aside."""
     from actbench.report import formats
     from actbench.report.document import Document
-    from actbench.store import write_bytes
+    from actbench.store.written import write_keeping_edits
 
     document = Document(study)
-    for format in ("md", "html"):
-        write_bytes(path / f"report.{format}", formats.render(document, format).encode())
+    write_keeping_edits(path, {f"report.{kind}": formats.render(document, kind).encode() for kind in ("md", "html")})

@@ -4,19 +4,46 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from actbench.errors import InputError
+from actbench.errors import local_path
 from actbench.records import Curves, digest
 from actbench.report import formats, latex, numbers
 from actbench.report.document import DATA, Document
-from actbench.store import write_bytes
+from actbench.report.privacy import Redactor, legend
+from actbench.store.written import replace_own
 
 File = tuple[str, bytes]
 """A file's path within the export, and its content."""
-_INDEX = ".actbench-export"
 
 
-def paper(document: Document) -> Iterator[File]:
+class Export(NamedTuple):
+    """Files that hold only what may leave the machine. They are made as they are read."""
+
+    command: str
+    """The command that owns the files. No other replaces them."""
+    files: Iterable[File]
+    redactor: Redactor
+
+
+def paper(document: Document, keep_names: bool = False) -> Export:
+    """Return the files for a paper, of a study or of a table of scores. `keep_names` is that of `Redactor`."""
+    command, redactor = "export" if document.results.study else "judge --export", Redactor(keep_names)
+    return Export(command, _paper(_public(document, redactor)), redactor)
+
+
+def tensorboard(document: Document, keep_names: bool = False) -> Export:
+    """Return the learning curves of a study as TensorBoard's files."""
+    redactor = Redactor(keep_names)
+    return Export("tensorboard", _event_files(_public(document, redactor)), redactor)
+
+
+def _public(document: Document, redactor: Redactor) -> Document:
+    results = document.results
+    return Document(redactor.study(results.study) if results.study else redactor.table(results.table))
+
+
+def _paper(document: Document) -> Iterator[File]:
     """Yield the report in several formats, and each of its tables, charts and kinds of rows as a file of its own."""
     from actbench.report.drawing import draw
 
@@ -35,7 +62,7 @@ def paper(document: Document) -> Iterator[File]:
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
-def tensorboard(document: Document) -> Iterator[File]:
+def _event_files(document: Document) -> Iterator[File]:
     """Yield one event file for each finished run, under `model/activation/stage/`."""
     names: dict[tuple[str, str], str] = {}
     taken: set[str] = set()
@@ -49,28 +76,11 @@ def tensorboard(document: Document) -> Iterator[File]:
                 yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
 
 
-def write_export(files: Iterable[File], out: Path) -> str:
-    """Write the files into `out`, and return a message for the user.
-
-    The files of an earlier export are deleted first, so that no stale figure remains.
-    """
-    index = out / _INDEX
-    try:
-        if out.exists() and not index.is_file() and (out.is_file() or any(out.iterdir())):
-            raise InputError(f"{out} is not empty and is not an earlier export. Choose another --out.")
-        for name in index.read_text(encoding="utf-8").splitlines() if index.is_file() else ():
-            if out.resolve() in (out / name).resolve().parents:
-                (out / name).unlink(missing_ok=True)
-        write_bytes(index, b"")
-        written = 0
-        with index.open("a", buffering=1, encoding="utf-8") as listing:
-            for name, content in files:
-                listing.write(f"{name}\n")
-                write_bytes(out / name, content)
-                written += 1
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}") from None
-    return f"Wrote {numbers.count(written, 'file')} to {out}\n"
+def write_export(export: Export, out: Path) -> str:
+    """Write the files into `out` in place of the same command's earlier ones, and return a message for the user."""
+    written, edited = replace_own(local_path(out), export.command, export.files)
+    kept = f"You have edited these files of an earlier export, so they stay: {', '.join(edited)}\n" * bool(edited)
+    return f"Wrote {numbers.count(written, 'file')} to {out}\n{kept}{legend(export.redactor)}"
 
 
 def _events(curves: Curves, scratch: Path) -> bytes:

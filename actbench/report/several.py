@@ -16,6 +16,7 @@ from actbench.analysis.scores import Cell, ScoredArm, SplitName, bracketed
 from actbench.errors import InputError, unknown
 from actbench.report import numbers, tables
 from actbench.report.formats import render_table
+from actbench.report.privacy import Redactor
 from actbench.report.rows import Row, public
 from actbench.report.table import Column, Strong, Table, tabulate
 from actbench.specs import parse_spec
@@ -44,10 +45,17 @@ class _Expected(BaseModel):
 
 
 def pool(folders: Sequence[Path], format: str, width: int) -> str:
-    """Rank the activations that all models of these studies share."""
+    """Rank the activations that all models of these studies share.
+
+    LaTeX and Markdown are for others to read, so there a study goes by its position and its data's public name.
+    """
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a study folder is given twice, and its tasks would count twice")
-    found = across.pool({str(folder): Analysis(StudyFolder(folder).read()) for folder in folders})
+    studies = {str(folder): StudyFolder(folder).read() for folder in folders}
+    if format in ("latex", "md"):
+        shared = enumerate(map(Redactor().study, studies.values()), 1)
+        studies = {f"study {number} ({study.manifest.data.source})": study for number, study in shared}
+    found = across.pool({name: Analysis(study) for name, study in studies.items()})
     summary = asdict(found)
     return render_table(tables.pooled(found), summary, summary["standings"], format, width)
 
@@ -75,13 +83,22 @@ def diff(folder: Path, other: Path, tolerance: float | None, format: str, width:
 def _expectations(other: Analysis, results: Analysis, tolerance: float) -> Iterator[_Expected]:
     """Turn the scores of `other` into expected values, in the metric that decides `results`.
 
-    They are test scores if both studies have been tested, and otherwise validation scores.
+    They are test scores if both studies have been tested, and otherwise validation scores. Where a published copy has a
+    stand-in in a name, the digests say which arm of `results` is meant, and a metric goes by its function's name.
     """
+    arms = [cell.arm for group in results.groups for cell in group.cells]
     split: SplitName = "test" if other.split == results.split == "test" else "val"
     metric = results.metric.name
+    alike = [name for name in other.table.metrics if name.partition("(")[0] == metric.partition("(")[0]]
+    theirs = alike[0] if len(alike) == 1 and "<private " in alike[0] + metric else metric
     for cell in (cell for group in other.groups for cell in group.cells):
-        if score := cell.estimate(split, metric, other.alpha):
+        if score := cell.estimate(split, theirs, other.alpha):
             names = {name: getattr(cell.arm, name) for name in ("model", "activation", "ablation", "rung")}
+            for name in ("model", "activation"):
+                same = (arm for arm in arms if getattr(arm, f"{name}_key") == getattr(cell.arm, f"{name}_key"))
+                texts = [getattr(arm, name) for arm in same]
+                if texts and "<private " in names[name] + texts[0]:
+                    names[name] = texts[0]
             found = _Expected.model_construct(
                 value=score.mean, tolerance=tolerance, stage=cell.stage, split=split, metric=metric, **names
             )

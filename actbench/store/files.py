@@ -12,13 +12,13 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 
-from actbench.errors import ActbenchError, InputError
+from actbench.errors import ActbenchError, InputError, local_path
 
 TEMPORARY = ".partial"
 
@@ -40,7 +40,18 @@ def writing_to(place: Path) -> Iterator[None]:
 
 def cache_folder(name: str) -> Path:
     """Return the path of a named folder in the user's cache, or under ACTBENCH_CACHE if that is set."""
-    return Path(os.environ.get("ACTBENCH_CACHE") or platformdirs.user_cache_dir("actbench")) / name
+    return _user_folder("CACHE", platformdirs.user_cache_dir) / name
+
+
+def state_folder() -> Path:
+    """Return the folder in which the user's looks at test sets are noted, which ACTBENCH_STATE moves."""
+    return _user_folder("STATE", platformdirs.user_state_dir)
+
+
+def _user_folder(kind: str, usual: Callable[[str], str]) -> Path:
+    if chosen := os.environ.get(f"ACTBENCH_{kind}"):
+        return local_path(chosen, f"ACTBENCH_{kind}")
+    return local_path(usual("actbench"), f"XDG_{kind}_HOME")
 
 
 def names_in(folder: Path) -> set[str]:

@@ -8,7 +8,7 @@ import os
 import shutil
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from pydantic_core import to_json
 
 from actbench.config import Config
 from actbench.config.defaults import DEFAULTS, FROZEN, REPAIRED, Defaults, Row
-from actbench.errors import InputError, brief
+from actbench.errors import InputError, brief, local_path
 from actbench.records import (
     FORMAT_VERSION,
     Arm,
@@ -35,7 +35,17 @@ from actbench.records import (
     digest,
 )
 from actbench.store import migrate
-from actbench.store.files import CLAIMS, TEMPORARY, claim, names_in, read_arrays, write_arrays, write_bytes, writing_to
+from actbench.store.files import (
+    CLAIMS,
+    TEMPORARY,
+    claim,
+    names_in,
+    read_arrays,
+    state_folder,
+    write_arrays,
+    write_bytes,
+    writing_to,
+)
 from actbench.store.ledger import COPIES, LEDGER, RUN_ID, Ledger, read_ledger
 from actbench.tasks.metrics import Columns
 
@@ -93,7 +103,7 @@ class StudyFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.checkpoints = self.path.absolute() / "checkpoints"
         self.damaged_checkpoints = self.path.absolute() / "damaged-checkpoints"
         self.jobs = self.path.absolute() / "jobs"
@@ -107,6 +117,7 @@ class StudyFolder:
 
         A study can be continued without its study.json, which running a config writes anew.
         """
+        state_folder()  # A look writes there, so a folder that is refused must not show only then.
         if self.exists() or self._holds_work():
             return
         if self.path.is_dir():
@@ -267,15 +278,23 @@ class StudyFolder:
         if ratios:
             self._write_json(_TIME_RATIOS, {**ratios, **self.step_time_ratios()})
 
-    def copy_design(self, copy: "StudyFolder", manifest: Manifest) -> None:
-        """Give another folder this one's defaults, timings and whole ledger, and the manifest with its specs."""
+    def copy_design(self, copy: "StudyFolder", manifest: Manifest, change: Callable[[Any], Any]) -> None:
+        """Give another folder this one's defaults, timings and whole ledger, and the manifest with its specs.
+
+        Each look and each spec goes through `change`. A spec that then stands for another computation is left out, so
+        that its runs are still recognised by their signatures. If its metrics have other names, they must not be.
+        """
         keys = {key for arm in manifest.arms for key in (arm.cost_key, *(t.key for t in (arm.swap, *arm.trials)))}
         copy._write_json(_DEFAULTS, self.defaults() or DEFAULTS)
-        if specs := {key: spec for key, spec in self.specs().items() if key in keys}:
+        ledger = self.ledger().rewritten(change)
+        ledger.write(copy.path)
+        specs = {}
+        for key, spec in ((key, spec) for key, spec in self.specs().items() if key in keys):
+            if (changed := change(spec)).computation == spec.computation or changed.metrics != spec.metrics:
+                specs[key] = changed
+        if specs:
             copy._write_json(_SPECS, specs)
         copy.add_step_time_ratios(self.step_time_ratios())
-        ledger = self.ledger()
-        ledger.write(copy.path)
         copy._write_json(_MANIFEST, manifest.model_dump(mode="json") | {"looks": ledger.count})
 
     def config(self, root: Path) -> Config:

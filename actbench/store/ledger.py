@@ -10,18 +10,17 @@ a file of its own, so that studies which end at the same time need no lock.
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from pydantic import ValidationError
 
 from actbench.errors import InputError
 from actbench.records import Look, OtherLook, Record, digest
 from actbench.store import migrate
-from actbench.store.files import names_in, write_bytes, writing_to
+from actbench.store.files import names_in, state_folder, write_bytes, writing_to
 
 LEDGER, COPIES = "looks.jsonl", "questions"
 RUN_ID = re.compile(r"[0-9a-f]{16}-\d+")
@@ -37,12 +36,19 @@ class Ledger:
     missing: int
     """The number of those looks that the file lacks."""
     content: bytes
+    lost: tuple[Look, ...] = ()
+    """The looks of which only a copy is left."""
 
     def after(self, look: Look) -> "Ledger":
         """Return the ledger with one more line. Earlier lines stay as they are, even if they are damaged."""
         look = look.model_copy(update={"number": self.count + 1})
         kept = self.content.rstrip(b"\n") + b"\n" if self.content.strip() else b""
-        return Ledger((*self.looks, look), self.count + 1, self.missing, kept + _line(look))
+        return Ledger((*self.looks, look), self.count + 1, self.missing, kept + _line(look), self.lost)
+
+    def rewritten(self, change: Callable[[Look], Look]) -> "Ledger":
+        """Return the ledger with each look changed. A lost or damaged line stays a gap, and its text is left out."""
+        content = b"".join(_line(change(look)) for look in self.looks if look not in self.lost)
+        return Ledger(tuple(map(change, self.looks)), self.count, self.missing, content, tuple(map(change, self.lost)))
 
     def write(self, folder: Path) -> None:
         if self.content:
@@ -72,7 +78,7 @@ def read_ledger(folder: Path, stored: Mapping[str, Any]) -> Ledger:
     scored -= {(look.test_fingerprint, run) for look in looks for arm in look.arms for run in arm.runs.values()}
     noted = stored.get("looks")
     count = max(len(looks) + bool(scored), len(lines), noted if isinstance(noted, int) else 0, *map(_number, looks))
-    return Ledger(looks, count, count - len(held), content)
+    return Ledger(looks, count, count - len(held), content, tuple(lost))
 
 
 def _scored(runs: Path) -> Iterator[tuple[str, str]]:
@@ -112,10 +118,6 @@ class _Entry(Record):
     folder: str
     time: str | None
     question: str
-
-
-def state_folder() -> Path:
-    return Path(os.environ.get("ACTBENCH_STATE") or platformdirs.user_state_dir("actbench"))
 
 
 def remember(looks: Iterable[Look], folder: Path) -> bool:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from actbench.errors import InputError
+from actbench.errors import InputError, local_path
 from actbench.records.search import Search, Spent
 from actbench.store.files import write_bytes, writing_to
 from actbench.store.folder import StudyFolder
+from actbench.store.written import write_keeping_edits
 
 
 class SearchFolder:
@@ -18,7 +19,7 @@ class SearchFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.rungs = StudyFolder(self.path / "rungs")
         self.config = self.path / "confirm.py"
         self._spent, self._result = self.path / "spent.json", self.path / "search.json"
@@ -46,7 +47,8 @@ class SearchFolder:
 
     def write_result(self, search: Search, config: str) -> None:
         """Write confirm.py and then search.json. The latter comes last because it marks the search as finished."""
-        self._write(self.config, config)
+        with writing_to(self.path):
+            write_keeping_edits(self.path, {self.config.name: config.encode()})
         self._write(self._result, search.model_dump_json(indent=1))
 
     def _write(self, file: Path, text: str) -> None:

@@ -1,10 +1,13 @@
 """Finds the facts about a study's models and data on which its defaults depend, and applies those defaults."""
 
+import json
+import re
+
 from actbench.config import Config, Settings
 from actbench.config.defaults import Facts
 from actbench.data import Dataset, load_dataset
 from actbench.data.loading import source_facts
-from actbench.errors import concerning
+from actbench.errors import InputError, concerning
 from actbench.models import MODELS
 from actbench.models.pretrained import Pretrained
 from actbench.runtime import configure_jax
@@ -14,15 +17,28 @@ from actbench.target import Target
 from actbench.tasks.metrics import METRICS
 from actbench.tasks.scoring import OWN_METRICS
 
+_STAND_IN = re.compile(r"<(?:data|tokenizer|plugin \d+|private \d+)>")
+
 
 def with_defaults(config: Config, folder: StudyFolder | None) -> Config:
     """Set up JAX and the plugins, and return the config under the folder's defaults for its models."""
+    _refuse_stand_ins(config)
     if folder:
         folder.check_usable()
     configure_jax(config.settings.execution)  # A plugin may start JAX, which then takes no more settings.
     config.load_plugins()
     config = config.under((folder and folder.defaults()) or config.defaults)
     return config.under(config.defaults, _of_models(config))
+
+
+def _refuse_stand_ins(config: Config) -> None:
+    """Refuse the settings of a published copy until they have their values again. A plugin might accept a stand-in."""
+    values = {key: value for key, value in config.settings.dotted().items() if key in config.given}
+    if found := {key: match[0] for key, value in values.items() if (match := _STAND_IN.search(json.dumps(value)))}:
+        raise InputError(
+            f"this published copy withholds {', '.join(f'{text} in {key}' for key, text in found.items())}. Give the "
+            f"real values with {' '.join(f'--set {key}=...' for key in found)}, or run the study's own config."
+        )
 
 
 def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:

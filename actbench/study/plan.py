@@ -145,6 +145,11 @@ def _time_ratios(manifest: Manifest, measured: Mapping[str, float]) -> Iterator[
 def reopen(folder: StudyFolder, planner: Callable[[Config, StudyFolder], Plan] = make_plan) -> Plan:
     """Return the plan of the folder's latest config, whose plugins and training data must be as they were."""
     manifest, errors = folder.manifest(), []
+    if any(arm.timing == "measured" for arm in manifest.arms) and not folder.step_time_ratios():
+        raise InputError(
+            f"{folder.path / 'paces.json'} is missing. It held the step times that set each arm's steps. Restore it, "
+            "or run the study's config again, which measures them anew and trains again."
+        )
     for root in dict.fromkeys(folder.roots()):
         try:
             plan = planner(folder.config(root), folder)

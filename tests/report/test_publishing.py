@@ -1,12 +1,10 @@
 import json
-from dataclasses import replace
 
 import pytest
 
 import actbench
 from actbench import InputError
 from actbench.report.publishing import publish
-from actbench.store import StudyFolder
 from scripts.support.synthetic import make_study, save, without
 from tests.report.studies import NEAR, PLAIN, RELU, WINNER
 
@@ -28,25 +26,15 @@ def test_the_copy_gives_the_same_figures_and_counts_earlier_looks(tmp_path):
 @pytest.mark.parametrize(
     ("source", "kept"), [("/home/private/a b.csv", "a b.csv"), ("../private/a.npz", "a.npz"), ("tfds:a/b", "tfds:a/b")]
 )
-def test_the_copy_names_no_place(tmp_path, source, kept):
+def test_files_may_keep_their_names_and_never_their_places(tmp_path, source, kept):
     data, cluster = {"source": source, "tfds_dir": "/private/tfds"}, {"sbatch": {"account": "private"}}
-    study = make_study(RELU, WINNER, data=data, plugins=["/private/mine.py"], cluster=cluster)
-    folder = StudyFolder(save(study, tmp_path / "private"))
-    folder.write_manifest(study.manifest.model_copy(update={"warnings": (f"{source} has duplicates",)}), tmp_path)
-    publish(folder.path, tmp_path / "copy")
+    study = make_study(RELU, WINNER, data=data, plugins=["/private/mine.py", "private/2/mine.py"], cluster=cluster)
+    publish(save(study, tmp_path / "private"), tmp_path / "copy", keep_names=True)
     content = b"".join(file.read_bytes() for file in (tmp_path / "copy").rglob("*.*"))
     assert b"private" not in content
     assert tmp_path.name.encode() not in content
-    manifest = actbench.load(tmp_path / "copy").study.manifest
-    assert (manifest.settings.data.source, manifest.warnings) == (kept, (f"{kept} has duplicates",))
-
-
-@pytest.mark.parametrize(("weights", "is_named"), [("/home/private/tiny", True), ("owner/tiny", False)])
-def test_a_path_in_a_models_name_is_warned_of(tmp_path, weights, is_named):
-    arms = tuple(arm.model_copy(update={"model": f'llama(pretrained="{weights}")'}) for arm in PLAIN.manifest.arms)
-    study = replace(PLAIN, manifest=PLAIN.manifest.model_copy(update={"arms": arms}))
-    said = publish(save(study, tmp_path / "study"), tmp_path / "copy")
-    assert said.count(f"Warning: the copy names {weights},") == is_named
+    settings = actbench.load(tmp_path / "copy").study.manifest.settings
+    assert (settings.data.source, settings.plugins) == (kept, ("mine.py", "<plugin 2>"))
 
 
 def test_an_unfinished_study_and_an_occupied_folder_are_refused(tmp_path):

@@ -1,0 +1,71 @@
+"""The warnings about a study's input that may leave the machine.
+
+A warning is free text, and may quote a path or a cell. So it is shared only if it starts like one of the sentences
+here, and then only that sentence is. Any other warning is counted, so that a reader knows to ask.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+WITHHELD = "[withheld]"
+_COUNT = "Warnings that are withheld here, since they may quote the data or a path: "
+_SENTENCES = (
+    # The data
+    "{} of the {} rows repeat a {} row. If they are duplicates, {} scores are too good.",
+    "About {} of the {} text repeats {} of an earlier split, so its scores are too good.",
+    "{} looks like a copy of the target, and data.keep keeps it as an input.",
+    "The test split has only {} of the groups in {}, which is too few to show much about other groups.",
+    "Rows left out because they have no target: {}.",
+    "{}: the official {} split is sealed as the test split.",
+    "A run makes up to {} passes over the training text. With more than {}, the study also measures how each arm "
+    "overfits, which says little about training on fresh text.",
+    "Release 0.1.0 misread a few kinds of data, and {} is not here to be checked.",
+    # The arms
+    "{} is used outside its assumptions in {}: it normalises itself only in a plain stack of dense layers, without "
+    "gates, skips or normalisation layers.",
+    "{} draws random numbers when it is evaluated, as dropout that is left on does, which worsens its scores.",
+    "{} normalises over each micro-batch of {} examples, so train.accumulate changes its results.",
+    "{} was trained with {}, which is no arm, so every arm starts as a damaged model.",
+    "The loss {} takes {} derivative of the model in its inputs, but {} is piecewise linear: its second derivative is "
+    "0 wherever it exists.",
+    "The loss {} takes {} derivative of the model in its inputs, but {}, which automatic differentiation leaves out.",
+    "The ablation {} changes nothing: its runs are the study's own.",
+    "The code of {} has changed since this folder's last runs, so those are not reused.",
+    # A table of scores
+    "Scores that are missing or not finite count as diverged runs, at {}: {}.",
+    "Speed-ups need every run's training FLOPs in a flops column, so each rung has its findings only.",
+    "Time speed-ups take the arms of a rung to have equal steps.",
+    "Some arms{} have no step time, so their cost is not compared.",
+    "The runs of {} differ in their {}, and their median is used.",
+    "Budgets match in {} only: {}.",
+    "Budgets do not match, so the findings compare more than activations: {}.",
+    "Seeds are missing, and are taken to be so for reasons unrelated to their scores: {}.",
+    "Seeds are missing: {}. They may have been an arm's worst, so no finding in its favour is drawn.",
+)
+"""A slot is filled only with numbers, the study's own names and `_WORDS`. Give no sentence a slot for a cell."""
+_WORDS = (
+    "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|s|train|training|val|validation|test|"
+    "Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
+)
+_HARMLESS = re.compile(rf"(?:\b(?:{_WORDS})\b|\de[-+]\d|[-\d\s.,;%=()'\[\]]|withheld)*+")
+# A last full stop is that of the sentence, and not a decimal point.
+_PATTERNS = [re.compile("(.*?)".join(map(re.escape, text.split("{}"))) + "(?= |$)") for text in _SENTENCES]
+
+
+def public_warnings(warnings: Iterable[str], names: Mapping[str, str]) -> tuple[str, ...]:
+    """Return what may be said of the warnings. `names` has each name that they may use, with its public spelling."""
+    known = "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)"
+    name = re.compile(rf"(?<!\w)(?:{known})(?!\w)")
+
+    def filled(slot: str) -> str:
+        return name.sub(lambda found: names[found[0]], slot) if _HARMLESS.fullmatch(name.sub("", slot)) else WITHHELD
+
+    said, withheld = [], 0
+    for warning in warnings:
+        matches = ((text, pattern.match(warning)) for text, pattern in zip(_SENTENCES, _PATTERNS, strict=True))
+        if found := next((text.format(*map(filled, match.groups())) for text, match in matches if match), None):
+            said.append(found)
+        else:
+            earlier = re.fullmatch(rf"{re.escape(_COUNT)}(\d+)\.", warning)
+            withheld += int(earlier[1]) if earlier else 1
+    return *said, *[f"{_COUNT}{withheld}."] * bool(withheld)
