@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -118,23 +118,54 @@ def judge(
     frame: "pd.DataFrame | Location",
     baselines: str | Iterable[str],
     margin: float | str,
-    higher_is_better: bool = True,
+    higher_is_better: bool | None = None,
     *,
     alpha: float = 0.05,
     max_time_ratio: float | None = None,
     diverged: float | None = None,
     settle_at: Iterable[int] = (),
+    where: Mapping[str, object] | None = None,
+    missing_at_random: bool = False,
+    unequal_budgets: bool = False,
+    delimiter: str | None = None,
+    decimal: str = ".",
+    encoding: str = "utf-8",
 ) -> Frames:
     """Give a study's verdicts for scores that were trained elsewhere, in a DataFrame or a file. It loads no JAX.
 
-    The columns are `activation`, `seed` and `score`, and optionally `model`, `rung`, `flops` (of a whole run), `steps`,
-    `step_seconds` and `diverged`. A score that is not finite is refused, unless `diverged` gives one for such runs.
-    If seeds were added in a sequential design, `settle_at` has its counts, with the cap last.
+    Args:
+        frame: One row for each run. The columns are `activation`, `seed` and `score`, and optionally `model`, `rung`,
+            `flops` (of a whole run), `steps`, `params`, `step_seconds`, `state` and `diverged`.
+        baselines: The activations that the others must beat.
+        margin: The smallest difference that matters, in the units of the scores or as a percentage such as "1%".
+        higher_is_better: Required. False for a loss or an error.
+        alpha: The significance level.
+        max_time_ratio: A limit on `step_seconds`, against each baseline.
+        diverged: The score of a run that has no finite one. Without it, such a run is refused.
+        settle_at: The counts of a sequential design, with the cap last.
+        where: Keeps only the rows in which each of these columns has this value, or one of these values.
+        missing_at_random: Says that the seeds which an arm lacks were never run, or were lost whatever their scores.
+        unequal_budgets: Says that the runs are meant to differ in steps, FLOPs or parameters.
+        delimiter: The character between the cells of a CSV file. It is found by default.
+        decimal: The decimal mark of numbers that are text.
+        encoding: A file's encoding.
     """
     from actbench.judging import judged
 
     rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": list(settle_at)}
-    return Frames(judged(frame, baselines, higher_is_better, diverged, rules, {}))
+    reading = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    table = judged(
+        frame,
+        baselines,
+        higher_is_better,
+        diverged,
+        rules,
+        reading,
+        where=where,
+        missing_at_random=missing_at_random,
+        unequal_budgets=unequal_budgets,
+    )
+    return Frames(table)
 
 
 def plan(config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()) -> tuple[Manifest, Backlog]:

@@ -8,7 +8,7 @@ from actbench.analysis.comparisons import Comparison
 from actbench.analysis.luck import Claim, Outcome, chance, outcome_of
 from actbench.analysis.paired import Estimate, reaches, spent_at
 
-Doubt = Literal["correction", "margin", "examples", "luck", "edge", "own edge"]
+Doubt = Literal["correction", "margin", "examples", "luck", "edge", "own edge", "missing seeds"]
 """A check that stops a claim which the interval over seeds supports."""
 
 
@@ -41,7 +41,8 @@ def objection(comparison: Comparison, claim: Claim) -> Objection | None:
         return Objection("luck", distance, limit) if is_luck else Objection("correction", test.family)
     if unlucky.is_on_edge:
         return Objection("edge" if unlucky is comparison.baseline else "own edge")
-    return None
+    favoured = comparison.candidate if unlucky is comparison.baseline else comparison.baseline
+    return Objection("missing seeds") if unlucky.arm.name in favoured.lacks_seeds_of else None
 
 
 def outcome(comparison: Comparison, edges: bool = True) -> Outcome:

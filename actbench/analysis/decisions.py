@@ -16,7 +16,7 @@ from actbench.analysis.checks import Doubt, diverges_more, objection, outcome
 from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.luck import CLAIMS, OnScores, Outcome, lacks_examples, on_scores, outcome_of
 from actbench.analysis.paired import Estimate
-from actbench.analysis.scores import Cell, ComparisonGroup, SplitName, Stop, grouped
+from actbench.analysis.scores import Cell, ComparisonGroup, RunTimes, SplitName, Stop, grouped
 from actbench.records import Cost
 
 LEVEL = 0.01
@@ -35,6 +35,8 @@ def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:
     """
     if ours is None or theirs is None or not (ours.step_seconds and theirs.step_seconds):
         return None
+    if isinstance(ours, RunTimes) and isinstance(theirs, RunTimes) and ours is not theirs:
+        ours, theirs = ours.beside(theirs), theirs.beside(ours)
     ratio, rounds = ours.step_seconds / theirs.step_seconds, min(len(ours.rounds), len(theirs.rounds))
     if rounds < 2:
         return Estimate(ratio)
@@ -299,7 +301,8 @@ def _divergences(comparison: Comparison) -> Iterator[Reason]:
     candidate, baseline = comparison.candidate, comparison.baseline
     # In a user's table, arms may have different numbers of seeds, so divergence is compared by its share.
     if candidate.diverged * len(baseline.rows) > baseline.diverged * len(candidate.rows):
-        kind: Failure | Flag = "diverges" if diverges_more(comparison) else "diverges more"
+        is_shown = diverges_more(comparison) and candidate.arm.name not in baseline.lacks_seeds_of
+        kind: Failure | Flag = "diverges" if is_shown else "diverges more"
         yield Reason(kind, baseline, comparison, candidate.diverged, baseline.diverged)
 
 

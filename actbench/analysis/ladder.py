@@ -147,7 +147,12 @@ def ladders(groups: Sequence[ComparisonGroup], split: SplitName, decisions: Sequ
             alpha,
             1 / scored.n if scored and metric.name == "accuracy" else 0,
         )
-        scaling = replace(scaling, speedups=tuple(_with_doubts(found, cells) for found in scaling.speedups))
+        gaps = {(cell.arm.name, cell.arm.rung) for group in own for cell in group.cells if _has_gap(cell, group)}
+        explained = (
+            replace(found, reason="seeds are missing on this rung") if (found.activation, found.rung) in gaps else found
+            for found in scaling.speedups
+        )
+        scaling = replace(scaling, speedups=tuple(_with_doubts(found, cells) for found in explained))
         decided = [decision for decision in decisions if decision.cell in cells]
         yield Ladder(arm.written_model, arm.ablation, own, scaling, decided, alpha)
 
@@ -156,7 +161,7 @@ def _rung(group: ComparisonGroup, split: SplitName) -> Rung:
     """An arm counts once it has all its scores. One whose every trial diverged counts as diverged on this rung."""
     arms = {}
     for cell in group.cells:
-        values = cell.values(split)
+        values = {} if _has_gap(cell, group) else cell.values(split)
         arms[cell.arm.name] = Runs(
             cell.arm.total_flops,
             {0: float("nan")} if cell.no_valid_setting else values if len(values) == len(cell.seeds) else {},
@@ -165,6 +170,11 @@ def _rung(group: ComparisonGroup, split: SplitName) -> Rung:
             cell.level if len(cell.stops) > 1 else None,
         )
     return Rung(group.arm.rung or "", arms)
+
+
+def _has_gap(cell: Cell, group: ComparisonGroup) -> bool:
+    """Whether a user's table lacks some of the arm's seeds, or lacks them for a baseline that it is compared with."""
+    return bool(cell.lacks_seeds_of) or any(cell.arm.name in other.lacks_seeds_of for other in group.baselines)
 
 
 def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:

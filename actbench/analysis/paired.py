@@ -62,9 +62,12 @@ def _next_boundary(earlier: np.ndarray, correlation: np.ndarray, spent: float, a
             maxpts=200_000,
             rng=np.random.default_rng(0),
         )
-        return np.log(2 * below / spent)
+        return np.log(max(2 * below / spent, sys.float_info.min))
 
-    return float(optimize.brentq(excess, _two_sided(alpha) - 0.01, _two_sided(spent) + 0.01, xtol=1e-5))
+    try:
+        return float(optimize.brentq(excess, _two_sided(alpha) - 0.01, _two_sided(spent) + 0.01, xtol=1e-5))
+    except ValueError:  # The integral is lost in rounding. Bonferroni's boundary spends no more than `spent`.
+        return _two_sided(spent)
 
 
 def _two_sided(level: float) -> float:
@@ -75,7 +78,11 @@ Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 MOST_SEEDS = 1000
 """The largest number of seeds that is ever suggested."""
 ROUNDING = 1e-13  # A difference below this fraction of the scores is treated as floating-point rounding.
+SCORE_RANGE = "1e-100 to 1e100 in size"
+"""What `is_in_range` accepts beside 0, for a message."""
 _POWER = 0.8
+_OUTLYING = 3
+"""A mean of more than so many times the median is that of a few outliers."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +167,7 @@ def compare(
     baseline: ArrayLike,
     margin: float | str = "1%",
     alpha: float = 0.05,
-    higher_is_better: bool = True,
+    higher_is_better: bool | None = None,
 ) -> Paired:
     """Compare two arms' scores. Two pandas Series are paired by their index, and anything else by position.
 
@@ -169,13 +176,14 @@ def compare(
         baseline: The baseline's scores on the same seeds, of shape (seeds,).
         margin: The smallest difference that matters, in the units of the scores or as a share of the baseline's mean.
         alpha: The significance level.
-        higher_is_better: False for a loss or an error. As in a report, a positive difference is then still an
-            improvement: it is the baseline minus the candidate.
+        higher_is_better: Required. False for a loss or an error. As in a report, a positive difference is then still
+            an improvement: it is the baseline minus the candidate.
 
     Returns:
         The paired t-test, with its `difference`, `low`, `high`, `p` and `verdict`.
 
-    >>> result = compare([0.712, 0.698, 0.705, 0.721, 0.709], [0.701, 0.695, 0.690, 0.708, 0.702])
+    >>> mine, relu = [0.712, 0.698, 0.705, 0.721, 0.709], [0.701, 0.695, 0.690, 0.708, 0.702]
+    >>> result = compare(mine, relu, higher_is_better=True)
     >>> round(result.difference, 4), round(result.p, 4), result.verdict
     (0.0098, 0.0104, 'better')
     """
@@ -186,10 +194,57 @@ def compare(
         raise InputError(f"scores are paired, but candidate has {len(ours)} and baseline has {len(theirs)}")
     if not (isinstance(alpha, Real) and 0 < alpha < 1):
         raise InputError(f"alpha must lie between 0 and 1, and is {alpha!r}")
+    in_units, sign = _in_units(margin, float(theirs.mean())), 1 if direction(higher_is_better) else -1
+    check_margin(margin, ours, theirs)
+    return paired(sign * ours, sign * theirs, in_units, float(alpha))
+
+
+def direction(higher_is_better: object) -> bool:
+    """Check a user's direction. It has no default, because the wrong one turns a loss into a win."""
     if not isinstance(higher_is_better, bool | np.bool_):
-        raise InputError(f"higher_is_better must be True or False, and is {higher_is_better!r}")
-    sign = 1 if higher_is_better else -1
-    return paired(sign * ours, sign * theirs, _in_units(margin, float(theirs.mean())), float(alpha))
+        given = "not given" if higher_is_better is None else repr(higher_is_better)
+        raise InputError(
+            f"higher_is_better must be True or False, and is {given}. Pass higher_is_better=True for a score such as "
+            "accuracy, or higher_is_better=False for a loss or an error."
+        )
+    return bool(higher_is_better)
+
+
+def is_in_range(values: Any) -> Any:
+    """Whether each value is 0, or of a size whose square neither overflows nor vanishes in a variance."""
+    return (values == 0) | ((abs(values) >= 1e-100) & (abs(values) <= 1e100))
+
+
+def check_margin(
+    margin: float | str, candidate: np.ndarray, baseline: np.ndarray, name: str = "the baseline", fix: str = ""
+) -> None:
+    """Refuse a margin with which any two arms would tie.
+
+    Scores of both signs are not checked, since their size is then no measure of a difference.
+
+    Args:
+        margin: A number, or a percentage of the baseline's mean.
+        candidate: The candidate's scores, without those of runs that are known to have diverged.
+        baseline: The baseline's, likewise.
+        name: What a message calls the baseline.
+        fix: How the user can mark a run as diverged, if there is a way.
+    """
+    scores, mean = np.r_[candidate, baseline], abs(float(baseline.mean()))
+    if scores.min() < 0 < scores.max():
+        return
+    ours, theirs = (float(np.median(np.abs(arm))) for arm in (candidate, baseline))
+    if isinstance(margin, str) and 0 < _OUTLYING * theirs < mean:
+        raise InputError(
+            f"a margin of {margin} is a share of {name}'s mean, {mean:.3g}, which a score of "
+            f"{baseline[np.abs(baseline).argmax()]:g} lifts far above its median of {theirs:.3g}. "
+            + (f"{fix} if it diverged, or give" if fix else "Give")
+            + f" the margin in the units of the scores, such as {_in_units(margin, theirs):.2g}."
+        )
+    if 0 < (size := max(ours, theirs)) <= _in_units(margin, mean):
+        raise InputError(
+            f"the margin of {margin} exceeds the scores, which are near {theirs or size:.2g} for {name}, so any two "
+            f"arms would tie. Give a margin in their units, such as {size / 100:.1g}, or a share of them, such as 1%."
+        )
 
 
 def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: float, resolution: float = 0) -> Paired:
@@ -202,7 +257,8 @@ def paired(candidate: np.ndarray, baseline: np.ndarray, margin: float, alpha: fl
     if n == 0:
         return Paired(0, margin, alpha)
     differences = candidate - baseline
-    noise = ROUNDING * max(np.abs(candidate).max(), np.abs(baseline).max())
+    # A seed on which both arms have one huge score, as diverged runs do, adds no rounding to the others.
+    noise = ROUNDING * np.abs([candidate, baseline])[:, differences != 0].max(initial=0)
     mean = math.fsum(differences) / n
     mean = mean if abs(mean) > noise else 0.0
     if n == 1:
@@ -322,12 +378,17 @@ def _in_units(margin: object, score: float) -> float:
 def _scores(name: str, values: ArrayLike) -> np.ndarray:
     try:
         scores = np.asarray(values, np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{name} must be a list of numbers, one for each seed") from None
     if scores.ndim != 1 or not scores.size:
         raise InputError(f"{name} must be a list of numbers, one for each seed, and has shape {scores.shape}")
     if not np.isfinite(scores).all():
         raise InputError(f"{name} has a score that is not finite. Give a diverged run a constant predictor's score")
+    if (wrong := ~is_in_range(scores)).any():
+        raise InputError(
+            f"{name} has the score {scores[wrong][0]:g}, outside {SCORE_RANGE}. Give a diverged run a constant "
+            "predictor's score, or rescale the scores"
+        )
     return scores
 
 

@@ -7,12 +7,12 @@ findings and reports are computed from the table, which declares in `Rules.holds
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 from typing import Literal, TypeVar
 
 import numpy as np
 
-from actbench.analysis.paired import Estimate, Paired, estimate, nominal_level
+from actbench.analysis.paired import Estimate, Paired, can_pair, estimate, nominal_level
 from actbench.config import DecisionSettings
 from actbench.records import Arm, Cost, GroupKey, RunRecord, Scores, Trial
 from actbench.tasks.metrics import Metric
@@ -167,6 +167,30 @@ class Selection:
         return abs(self.ranking[0].score - self.ranking[1].score) if len(self.ranking) > 1 else None
 
 
+class RunTimes(Cost):
+    """The cost of an arm in a user's table, which has a step time for each run where a profile has rounds."""
+
+    by_seed: dict[int, float]
+
+    @classmethod
+    def of(cls, by_seed: Mapping[int, float]) -> "RunTimes":
+        """A time that is the same in every run is one measurement, and gives no interval."""
+        seconds = [by_seed[seed] for seed in sorted(by_seed)]
+        return cls(
+            step_seconds=median(seconds),
+            step_seconds_low=min(seconds),
+            step_seconds_high=max(seconds),
+            rounds=tuple(seconds) if len(set(seconds)) > 1 else (),
+            by_seed=dict(by_seed),
+        )
+
+    def beside(self, other: "RunTimes") -> "RunTimes":
+        """Keep the times that pair with another arm's, as scores do. Arms that cannot be paired keep all."""
+        if not can_pair(self.by_seed, other.by_seed):
+            return self
+        return self.of({seed: seconds for seed, seconds in self.by_seed.items() if seed in other.by_seed})
+
+
 @dataclass(frozen=True, eq=False)
 class Cell:
     """The reported runs of one arm in one stage."""
@@ -191,6 +215,8 @@ class Cell:
     selection: Selection = field(default_factory=Selection)
     jackknife: Callable[[int], np.ndarray | None] = lambda seed: None
     """Gives a seed's test metric with each block of examples left out in turn, or None without per-example scores."""
+    lacks_seeds_of: frozenset[str] = frozenset()
+    """The arms that have seeds which a user's table leaves out for this one. Those may have been its worst runs."""
     _estimates: dict[Hashable, Estimate | None] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -327,3 +353,5 @@ class ScoreTable:
     is_complete: bool = True
     warnings: tuple[str, ...] = ()
     """What was noticed while the study was planned, or while the file was read."""
+    seed_names: Mapping[int, str] = field(default_factory=dict)
+    """What a user's table calls each seed, if its seeds are not numbers."""

@@ -1,6 +1,7 @@
 """This module reads a table's column as numbers or as categories, and refuses one where that would be a guess."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -69,6 +70,38 @@ def read_column(sheet: Sheet, index: int, settings: DataSettings, categorical: b
         return Column(name, numbers)
     column = numbers_as_categories(sheet, index, numbers)
     return replace(column, doubt=column.doubt and f"{column.doubt}, and are kept apart as categories.")
+
+
+def read_numbers(
+    sheet: Sheet, index: int, settings: DataSettings, fix: str, decimal_option: Callable[[str], str]
+) -> np.ndarray:
+    """Read a column that can only hold numbers, with NaN for a missing one. An infinite one is kept.
+
+    Args:
+        sheet: The table.
+        index: The column's index.
+        settings: The decimal mark, and the cells that are missing.
+        fix: The advice for a cell that is nothing like a number.
+        decimal_option: Spells the option that sets a decimal mark.
+    """
+    cells = sheet.cells[index]
+    if (numbers := _plain_numbers(cells, settings)) is not None:
+        return numbers
+    if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+        raise InputError(f"{sheet.file}: column {sheet.names[index]!r} holds {cells.type}, and needs numbers")
+    words, codes = _distinct_words(sheet, index)
+    spelled = _with_decimal_point(words, settings.decimal)
+    is_number = _matches(spelled, _NUMBER)
+    wrong = ~(is_number | _among(words, ("", "nan", "-nan", *_NO_NUMBER, *settings.missing)))[codes]
+    if not wrong.any():
+        return pc.if_else(is_number, spelled, "nan").cast(pa.float64()).to_numpy()[codes]
+    row, other = int(wrong.argmax()), "," if settings.decimal == "." else "."
+    word = words[int(codes[row]) :][:1]
+    if _matches(_with_decimal_point(word, other), _NUMBER)[0]:
+        fix = f"Give {decimal_option(other)} if {other!r} is the decimal mark, and remove it if it separates thousands."
+    elif _matches(word, r"\pN")[0]:
+        fix = "Write one plain number in each cell, with no unit, percent sign or thousands separator."
+    raise InputError(f"{sheet.locate(index, row)}: {word[0].as_py()[:60]!r} is not a number. {fix}")
 
 
 def read_loosely(sheet: Sheet, index: int, settings: DataSettings) -> Column | None:

@@ -24,7 +24,17 @@ _BYTES_PER_CELL = 24
 DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 200
 """The header is looked for in this many lines."""
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
+SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|average|avg|mean|median|std|std[ ._]*dev|standard deviation)\.?:?( ?[(±].*)?",
+    re.IGNORECASE,
+)
+"""The labels of a row that sums up others."""
+STATISTIC = re.compile(
+    r"(min(imum)?|max(imum)?|count|n|sd|sem?|stderr|var(iance)?|ci|all|overall|\d+%)\.?:?",
+    re.IGNORECASE,
+)
+"""More such labels, which may also be names, as `Max` and `SD` are."""
+_MOST_SUMMARIES = 12
 _COPIES = 5
 """The memory that a delimited file needs at the peak of loading, in multiples of its size."""
 
@@ -109,15 +119,16 @@ class _Row:
         return sum(map(bool, self.cells))
 
 
-def read_delimited(request: Request) -> Sheet:
+def read_delimited(request: Request, target: str | None = None) -> Sheet:
     """Read a CSV or TSV file, without its empty rows.
 
-    Cells are numbers or text, and null where they are spelled exactly as an entry of `data.missing`.
+    Cells are numbers or text, and null where they are spelled exactly as an entry of `data.missing`. `target` is what
+    a message calls the column that marks the header, if the user did not name it in `data.target`.
     """
     settings, file = request.settings, request.settings.source
     request.check_memory(_COPIES)
     text = request.read_text()
-    delimiter, header, titles = _find_header(text, request)
+    delimiter, header, titles = _find_header(text, request, target or f"data.target ({settings.target!r})")
 
     def rows(text: str, strict: bool = False) -> Iterator[_Row]:
         return islice(_rows(text, delimiter, file, strict), titles + 1, None)
@@ -143,6 +154,11 @@ def read_delimited(request: Request) -> Sheet:
         found = next(islice(rows(request.read_text()), row, None), None)
         return f"line {found.line}" if found else f"row {row + 1}"
 
+    if (repeat := _repeated_header(table, header.cells)) is not None:
+        raise InputError(
+            f"{file}, {place(repeat)} repeats the header, as when files are joined. Remove each such line, and check "
+            "that the columns below it are in the order of the first."
+        )
     note = f"{file}: line {header.line} is taken as the header, and the lines above it are skipped."
     return Sheet(file, header.cells, table.columns, place, (note,) if titles else ())
 
@@ -217,7 +233,7 @@ def _rows(text: str, delimiter: str, file: str, strict: bool = False) -> Iterato
         raise InputError(f"{file}, line {line}: a quote is not closed where its cell ends ({error})") from None
 
 
-def _find_header(text: str, request: Request) -> tuple[str, _Row, int]:
+def _find_header(text: str, request: Request, wanted: str) -> tuple[str, _Row, int]:
     """Return the delimiter, the header, and the number of title rows above it.
 
     The header is the first row that names the target, if every row above it is narrower. Else it is the first row.
@@ -240,7 +256,7 @@ def _find_header(text: str, request: Request) -> tuple[str, _Row, int]:
     if len(header.cells) < 2:
         raise InputError(
             f"{settings.source}, line {header.line}: the header {header.cells[0][:60]!r} has one column, and no "
-            f"header names data.target ({settings.target!r}). Check that name, set data.delimiter, or remove any title."
+            f"header names {wanted}. Check that name, set data.delimiter, or remove any title."
         )
     return delimiter, header, titles
 
@@ -257,8 +273,25 @@ def _ragged(request: Request, row: _Row, header: _Row, delimiter: str) -> str:
 
 
 def _refuse_summary(table: pa.Table, file: str) -> None:
-    """Refuse a last row with a word such as `Total` that no other row has, since it is a summary."""
-    for cells in table.columns:
-        word = str(cells[-1].as_py())
-        if _SUMMARY.fullmatch(word.strip()) and pc.sum(pc.equal(cells, word)).as_py() == 1:
-            raise InputError(f"{file}: the last row is marked {word!r}, so it is a summary and no example. Remove it.")
+    """Refuse last rows with words such as `Total`, or `mean` and `max`, that no other row has. They are summaries."""
+    for cells in (cells for cells in table.columns if cells.type == pa.string()):
+        for count, word in enumerate(map(str, reversed(cells[-_MOST_SUMMARIES:].to_pylist())), 1):
+            is_summary = SUMMARY.fullmatch(word.strip())
+            if not (is_summary or STATISTIC.fullmatch(word.strip())) or pc.sum(pc.equal(cells, word)).as_py() > 1:
+                break
+            if is_summary:
+                rows = "the last row is" if count == 1 else f"the last {count} rows begin with one that is"
+                raise InputError(f"{file}: {rows} marked {word!r}, so it is a summary. Remove every such row.")
+
+
+def _repeated_header(table: pa.Table, names: Sequence[str]) -> int | None:
+    """Return the first row whose cells are the header's names, in any order."""
+    texts, trimmed = [cells for cells in table.columns if cells.type == pa.string()], ' \t"\ufeff'
+    if not texts:
+        return None
+    is_name = pc.is_in(pc.utf8_trim(texts[0], trimmed), pa.array([name for name in names if name], pa.string()))
+    for row in np.flatnonzero(is_name.to_numpy())[:100].tolist():
+        cells = (column[row].cast(pa.string()).as_py() or "" for column in table.columns)
+        if sorted(cell.strip(trimmed) for cell in cells) == sorted(names):
+            return row
+    return None

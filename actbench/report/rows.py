@@ -18,7 +18,16 @@ from actbench.analysis.ladder import Ladder
 from actbench.analysis.luck import luck
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.scores import Cell, ComparisonGroup, Evidence, ScoredArm, Selection, SplitName, bracketed
+from actbench.analysis.scores import (
+    Cell,
+    ComparisonGroup,
+    Evidence,
+    RunTimes,
+    ScoredArm,
+    Selection,
+    SplitName,
+    bracketed,
+)
 from actbench.analysis.scores import Row as RunRow
 from actbench.analysis.tuning import dependence, expected_best, sensitivity
 from actbench.records import Cost, Scores
@@ -54,6 +63,7 @@ class Rows:
     def runs(self, run: RunRow) -> Iterator[Row]:
         yield {
             **_run(run),
+            "seed": self.results.table.seed_names.get(run.seed, run.seed),
             **_fields(run.trial, "knobs", "recipe"),
             "status": run.status,
             "val": _scores(run.val),
@@ -80,12 +90,13 @@ class Rows:
                     "model": bracketed(arm.written_model, arm.ablation),
                     **({"rung": arm.rung} if arm.rung else {}),
                     "activation": arm.name,
-                    "seed": seed,
+                    "seed": self.results.table.seed_names.get(seed, seed),
                     "score": values[seed],
                     "diverged": cell.rows[seed].diverged,
-                    "flops": arm.total_flops,
-                    "steps": arm.steps,
-                    **({"step_seconds": cell.cost.step_seconds} if cell.cost else {}),
+                    "flops": arm.total_flops or None,
+                    "steps": arm.steps if arm.steps > 1 or cell.plan else None,
+                    **({"params": arm.params} if arm.params else {}),
+                    **({"step_seconds": _step_seconds(cell.cost, seed)} if cell.cost else {}),
                 }
 
     def arms(self, group: ComparisonGroup) -> list[Row]:
@@ -292,6 +303,10 @@ def _ladder_names(ladder: Ladder, name: str, baseline: str | None = None) -> Row
 def _run(run: RunRow) -> Row:
     rate = run.trial.learning_rate if run.trial else None
     return {"id": run.id, "stage": run.stage, **_names(run.arm), "seed": run.seed, "learning_rate": rate}
+
+
+def _step_seconds(cost: Cost, seed: int) -> float | None:
+    return cost.by_seed.get(seed) if isinstance(cost, RunTimes) else cost.step_seconds
 
 
 def _scores(found: Scores | None) -> Row | None:

@@ -21,7 +21,7 @@ from actbench.report.table import listing
 _SHARPEST_FIRST = ("worse", "equivalent", "no better", "inconclusive", "better")
 _MOST_NAMED = 3
 _EDGES = {"edge", "own edge"}
-_CHANCES = {"examples": "the choice of test examples", "luck": "luck in tuning"}
+_CHANCES = {"examples": "the choice of test examples", "luck": "luck in tuning", "missing seeds": "the missing seeds"}
 _NO_EXAMPLES = "the scores of single test examples are missing from the records"
 
 
@@ -201,7 +201,8 @@ def _divergence(decision: Decision) -> Iterator[str]:
         return
     kinds = {reason.kind for reason in (*decision.failures, *decision.flags)}
     theirs = listing(f"{arm.arm.name} on {arm.diverged} of {len(arm.rows)}" for arm in baselines)
-    ending = ", a gap that chance could explain" * ("diverges more" in kinds)
+    cause = "the missing seeds" if any(cell.arm.name in arm.lacks_seeds_of for arm in baselines) else "chance"
+    ending = f", a gap that {cause} could explain" * ("diverges more" in kinds)
     if "diverges" in kinds:
         ending = ", a gap too large for chance"
     yield f"It diverged on {cell.diverged} of {numbers.count(len(cell.rows), 'seed')}, against {theirs}{ending}."
@@ -337,7 +338,7 @@ def _unsettled(results: Analysis, decision: Decision) -> Iterator[str]:
     else:
         has_cap = used == most and ("looks" in results.holds or len(decision.cell.stops) > 1)
         start = f"It reached the cap of {used} seeds" if has_cap else f"It has {used} seeds"
-        if decision.kinds & _EDGES:
+        if decision.kinds & {*_EDGES, "missing seeds"}:
             yield f"{start}."
         elif needed := seeds_needed(comparisons, MOST_SEEDS):
             yield f"{start}, and about {needed} fresh ones would settle it."

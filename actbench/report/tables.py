@@ -29,6 +29,7 @@ _CHECKS = {
     "correction": "Holm",
     "margin": "under the margin",
     "examples": "test examples",
+    "missing seeds": "missing seeds",
     "luck": "luck in tuning",
     "edge": "baseline on edge",
     "own edge": "candidate on edge",

@@ -20,6 +20,7 @@ from tests.analysis.test_settling import studied
 
 SCORES = {"relu": BASE, "close": CLOSE, "strong": STRONG}
 PAIRED = ["activation", "baseline", "difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs"]
+JSON = ["--higher-is-better", "--format", "json"]
 
 
 def table(scores=SCORES, **columns):
@@ -32,11 +33,13 @@ def command(*arguments):
 
 
 def judged_file(file, *options):
-    return json.loads(command("judge", file, "--baseline", "relu", "--margin", 0.005, "--format", "json", *options))
+    return json.loads(command("judge", file, "--baseline", "relu", "--margin", 0.005, *JSON, *options))
 
 
 def test_paired_comparisons_agree_with_statsmodels_in_any_order_of_rows():
-    found = actbench.judge(table().sample(frac=1, random_state=0), ["relu"], 0.005).comparisons.set_index("activation")
+    found = actbench.judge(table().sample(frac=1, random_state=0), ["relu"], 0.005, True).comparisons.set_index(
+        "activation"
+    )
     tests = {name: DescrStatsW(np.subtract(SCORES[name], BASE)) for name in ("close", "strong")}
     adjusted = multipletests([test.ttest_mean()[1] for test in tests.values()], method="holm")[1]
     agrees = multipletests(
@@ -51,7 +54,7 @@ def test_paired_comparisons_agree_with_statsmodels_in_any_order_of_rows():
 def test_arms_that_share_no_seeds_get_welchs_test_and_are_told_so():
     frame = table({"relu": BASE, "strong": STRONG[:4]})
     frame.loc[frame.activation == "strong", "seed"] += 10
-    results = actbench.judge(frame, "relu", 0.005)
+    results = actbench.judge(frame, "relu", 0.005, True, missing_at_random=True)
     (row,) = results.comparisons.itertuples()
     means = CompareMeans(DescrStatsW(np.array(STRONG[:4])), DescrStatsW(np.array(BASE)))
     assert (row.low, row.high) == pytest.approx(means.tconfint_diff(usevar="unequal"))
@@ -78,8 +81,7 @@ def test_a_studys_exported_scores_repeat_its_comparisons(tmp_path):
             "gelu",
             "--margin",
             0.005,
-            "--format",
-            "json",
+            *JSON,
         )
     )
     own = json.loads(Frames(study).report("json"))
@@ -102,18 +104,18 @@ def test_a_sequential_study_is_repeated_at_its_own_levels():
 
 
 def test_findings_follow_the_direction_and_the_step_time_and_say_what_was_not_checked():
-    assert list(actbench.judge(table(), ["relu"], 0.05).decisions.finding) == ["ties", "wins"]
+    assert list(actbench.judge(table(), ["relu"], 0.05, True).decisions.finding) == ["ties", "wins"]
     assert list(actbench.judge(table(), ["relu"], "7%", higher_is_better=False).decisions.finding) == ["ties", "loses"]
     for seconds, finding in ((1.05, "wins"), (1.26, "unsettled"), (2, "too costly")):
         noisy = np.r_[np.ones(10), np.full(5, seconds)] * np.random.default_rng(0).uniform(0.99, 1.01, 15)
-        results = actbench.judge(table(step_seconds=noisy), ["relu"], 0.05, max_time_ratio=1.25)
+        results = actbench.judge(table(step_seconds=noisy), ["relu"], 0.05, True, max_time_ratio=1.25)
         assert results.decisions.finding[1] == finding
-        assert actbench.judge(table(step_seconds=noisy), ["relu"], 0.05).decisions.finding[1] == "wins"
+        assert actbench.judge(table(step_seconds=noisy), ["relu"], 0.05, True).decisions.finding[1] == "wins"
     assert all(words in " ".join(results.report().split()) for words in ("equal tuning", "ledger"))
 
 
 def test_one_seed_is_unsettled_with_the_cause():
-    (row,) = actbench.judge(table({"relu": [0.7], "gelu": [0.1]}), ["relu"], 0.01).decisions.itertuples()
+    (row,) = actbench.judge(table({"relu": [0.7], "gelu": [0.1]}), ["relu"], 0.01, True).decisions.itertuples()
     assert (row.finding, "One seed gives no interval" in row.reasons) == ("unsettled", True)
 
 
@@ -139,11 +141,11 @@ def test_one_seed_is_unsettled_with_the_cause():
 )
 def test_a_table_that_makes_no_comparison_is_refused_with_the_cause(frame, words):
     with pytest.raises(InputError, match=words):
-        actbench.judge(frame, ["relu"], 0.005)
+        actbench.judge(frame, ["relu"], 0.005, True)
 
 
 def test_a_score_that_is_not_finite_counts_as_a_diverged_run_when_it_is_given_one():
-    results = actbench.judge(table({"relu": BASE, "wild": (np.nan, *STRONG[1:])}), ["relu"], 0.005, diverged=0.1)
+    results = actbench.judge(table({"relu": BASE, "wild": (np.nan, *STRONG[1:])}), ["relu"], 0.005, True, diverged=0.1)
     assert results.arms.test_score[1] == pytest.approx(np.mean([0.1, *STRONG[1:]]))
     assert (results.arms.diverged[1], "count as diverged" in results.warnings[0]) == (1, True)
     assert results.decisions.finding[0] == "unsettled"
@@ -153,7 +155,7 @@ def test_a_lead_that_is_shown_to_be_under_the_margin_is_no_better():
     behind = np.add(BASE, [0.0, -0.06, -0.01, -0.05, 0.0])
     low, high = DescrStatsW(behind - BASE).tconfint_mean()
     assert low < -0.02 < 0 < high < 0.02
-    assert list(actbench.judge(table({"relu": BASE, "behind": behind}), "relu", 0.02).decisions.finding) == [
+    assert list(actbench.judge(table({"relu": BASE, "behind": behind}), "relu", 0.02, True).decisions.finding) == [
         "no better"
     ]
 
@@ -169,13 +171,9 @@ def test_no_finding_or_speed_up_depends_on_the_unit(unit):
     assert scaled.warnings == plain.warnings
 
 
-def test_a_seed_that_only_one_arm_has_gets_a_warning():
-    assert "only one has 4" in actbench.judge(table()[:-1], ["relu"], 0.005).warnings[0]
-
-
 def test_names_that_differ_only_in_their_spelling_get_a_warning():
     frame = table({"relu": BASE, "ReLU": CLOSE})
-    assert "'relu' and 'ReLU' are kept apart" in actbench.judge(frame, ["relu"], 0.005).warnings[0]
+    assert "'relu' and 'ReLU' are kept apart" in actbench.judge(frame, ["relu"], 0.005, True).warnings[0]
 
 
 def test_tables_as_people_save_them_give_the_same_verdicts(tmp_path):
