@@ -17,11 +17,17 @@ from actbench.records.lab import Finding, Level
 
 STEPS = 8.0 ** -np.arange(1, 12)
 _STENCIL = np.arange(-2, 3)
+_BESIDE = 1e-4
+"""The relative distance at which a derivative counts as that on one side of an input."""
 WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
 _WRONG_DERIVATION = "The code and the derivation describe different functions."
 _TIE = (
     "Two kinks cancel in the value here but not under autodiff, which picks a side for each max, min or abs. "
     "Choose the branch once, with a single jnp.where."
+)
+_SLIVER = (
+    "A clamp that guards one branch cuts off its gradient where that branch is still chosen. Clamp at the point where "
+    "the branches meet, with a jnp.where on the same condition."
 )
 
 
@@ -79,8 +85,36 @@ def slope(subject: Subject) -> Iterator[Finding]:
         what, at = _clearest(subject, subject.called("slope"), wrong, got, estimate)
         isolated = np.isin(z[wrong], subject.special).all()
         yield finding("fault", "slope", what, _TIE if isolated else WRONG_RULE, at, "float64")
+    elif stray := next(_stray_derivatives(subject), None):
+        yield stray
     elif not (got.any() or subject.activation.two_inputs):
         yield finding("note", "slope", "the derivative is 0 everywhere, so no gradient reaches earlier layers")
+
+
+def _stray_derivatives(subject: Subject) -> Iterator[Finding]:
+    """Yield a fault for each special input whose derivative is far from those on both sides of it.
+
+    Short differences miss this if the odd derivative holds on a sliver, as from -1e-6 to 0 after `min(z, -1e-6)`.
+    """
+    z, curve = subject.special, subject.exact
+    scale = np.maximum(np.abs(z), 1)
+    got, (left, right) = curve.slope(z), curve.slope(z + np.outer([-_BESIDE, _BESIDE], scale))
+    below, above = curve.value(z + np.outer([-10 * _BESIDE, 10 * _BESIDE], scale))
+    gap = np.maximum(np.minimum(left, right) - got, got - np.maximum(left, right))
+    # Across a steep and true rise, the values would not follow the derivatives on its sides.
+    misfit = np.abs((above - below) / (20 * _BESIDE * scale) - (left + right) / 2)
+    slack = 1e-2 * (1 + np.maximum(np.abs(left), np.abs(right)))
+    offsets = np.geomspace(1e-13, _BESIDE, 500)
+    for at in np.flatnonzero((gap > slack) & (misfit < slack)):
+        nearby = curve.slope(z[at] + scale[at] * np.concatenate([-offsets[::-1], [0], offsets]))
+        is_abrupt = np.abs(np.diff(nearby)).max() > gap[at] / 2
+        is_sliver = np.abs(nearby[[len(offsets) - 1, len(offsets) + 1]] - got[at]).min() < gap[at] / 2
+        is_corner = abs(left[at] - right[at]) > slack[at]
+        if is_abrupt and (is_sliver or not is_corner):  # `corners` reports what autodiff takes at a plain corner.
+            sides = f"{left[at]:.3g} on the left and {right[at]:.3g} on the right"
+            sides = sides if is_corner else f"{(left[at] + right[at]) / 2:.3g} on both sides"
+            what = f"{subject.found('slope', z[at], round(got[at], 5))}, and {sides}"
+            yield finding("fault", "slope", what, _SLIVER if is_sliver else _TIE, z[at], "float64")
 
 
 def flat_derivatives(subject: Subject) -> Iterator[Finding]:
