@@ -20,7 +20,7 @@ from actbench.analysis.tuning import beats
 from actbench.config import TrainSettings
 from actbench.config.defaults import departures
 from actbench.errors import InputError
-from actbench.records import Scores, digest
+from actbench.records import Arm, Scores, digest
 
 RESAMPLES = 2000
 _SEEDING_KEYS = (
@@ -97,20 +97,32 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     stage: ReportedStage = "tuned" if all(group.stage == "tuned" for *_, group in found) else "swap"
     split: SplitName = "test" if all(results.split == "test" for results in studies.values()) else "val"
     groups = [group if stage == "tuned" else results.stages(group)[0] for _, results, group in found]
-    keyed = [_by_key(group) for group in groups]
-    names = {key: cell.arm.name for cells in reversed(keyed) for key, cell in cells.items()}
+    spellings = _identified(groups)
+    keyed = [_by_key(group, own) for group, own in zip(groups, spellings, strict=True)]
+    names = _names(keyed, [name for name, *_ in found])
     keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
     baselines = [index for cell in groups[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
     if len(keys) < 2 or not baselines:
+        twins = [
+            name
+            for cells in keyed
+            for key, cell in cells.items()
+            if (name := names[key]).startswith(f"{cell.arm.name} of ")
+        ]
         raise InputError(
             f"pooling needs a baseline and another activation with {split} scores in every task. These have them: "
             + (", ".join(names[key] for key in keys) or "none")
+            + f". These are different functions: {'; '.join(dict.fromkeys(twins))}" * bool(twins)
         )
     tasks = [
         _task(name, results, [cells[key] for key in keys], split, baselines[0])
         for (name, results, _), cells in zip(found, keyed, strict=True)
     ]
-    reported = {name: _reported(results, group, keys, split) for name, results, group in found if len(studies) > 1}
+    reported = {
+        name: _reported([_by_key(stage, own) for stage in results.stages(group)], keys, split)
+        for (name, results, group), own in zip(found, spellings, strict=True)
+        if len(studies) > 1
+    }
     alpha = min(results.alpha for results in studies.values())
     return Pooled(
         stage,
@@ -140,23 +152,66 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
 
 
-def _by_key(group: ComparisonGroup) -> dict[str, Cell]:
-    """Key the cells so that an activation matches across studies however it is spelled.
+def _identified(groups: Sequence[ComparisonGroup]) -> list[dict[str, int]]:
+    """Number the distinct activations of these groups. Returns each group's numbers by its own spellings."""
+    members: list[list[tuple[ComparisonGroup, Cell]]] = []
+    found: list[dict[str, int]] = []
+    for group in groups:
+        found.append(own := {})
+        for cell in group.cells:
+            fitting = (n for n, others in enumerate(members) if all(_is_same(group, cell, *each) for each in others))
+            number = next((number for number in fitting if number not in own.values()), len(members))
+            if number == len(members):
+                members.append([])
+            members[number].append((group, cell))
+            own[cell.arm.activation] = number
+    return found
 
-    Arms that differ only in which knobs they tune share an `activation_key`, so they are keyed by their text.
-    """
-    counts = Counter(cell.arm.activation_key for cell in group.cells)
-    return {
-        cell.arm.activation_key if counts[cell.arm.activation_key] == 1 else cell.arm.activation: cell
-        for cell in group.cells
-    }
+
+def _is_same(group: ComparisonGroup, cell: Cell, other_group: ComparisonGroup, other: Cell) -> bool:
+    """Whether two arms have one activation, however it is spelled. One text may compute two functions, or two one."""
+    ours, theirs = cell.plan, other.plan
+    if ours and theirs and ours.function and theirs.function:
+        return ours.function == theirs.function
+    if _key(group, cell) != _key(other_group, other):
+        return False
+    if not (ours and theirs):
+        return True
+    # A released folder has only the curve, and a digest of the whole model. If another arm shows that the model is
+    # the same, a difference in that digest is the activation's.
+    if ours.forward and theirs.forward and ours.forward != theirs.forward and ours.forward[0] == theirs.forward[0]:
+        models = [{_model(each.plan) for each in side.cells if each.plan} for side in (group, other_group)]
+        if ours.width == theirs.width and models[0] & models[1]:
+            return False
+    return not (ours.shape and theirs.shape and ours.shape.contradicts(theirs.shape))
+
+
+def _model(arm: Arm) -> tuple[object, ...]:
+    return arm.model_key, arm.activation_key, arm.in_shape, arm.out_dim, arm.forward
+
+
+def _key(group: ComparisonGroup, cell: Cell) -> str:
+    """Arms that differ only in which knobs they tune may share an `activation_key`, and then go by their text."""
+    is_shared = sum(each.arm.activation_key == cell.arm.activation_key for each in group.cells) > 1
+    return cell.arm.activation if is_shared else cell.arm.activation_key
+
+
+def _by_key(group: ComparisonGroup, numbers: Mapping[str, int]) -> dict[int, Cell]:
+    return {numbers[cell.arm.activation]: cell for cell in group.cells}
+
+
+def _names(keyed: Sequence[Mapping[int, Cell]], tasks: Sequence[str]) -> dict[int, str]:
+    """Name each activation as its first task does. Where several have one name, that task's is added."""
+    pairs = reversed(list(zip(keyed, tasks, strict=True)))
+    first = {key: (cell.arm.name, task) for cells, task in pairs for key, cell in cells.items()}
+    counts = Counter(name for name, _ in first.values())
+    return {key: name if counts[name] == 1 else f"{name} of {task}" for key, (name, task) in first.items()}
 
 
 def _reported(
-    results: Analysis, group: ComparisonGroup, keys: Sequence[str], split: SplitName
+    stages: Sequence[Mapping[int, Cell]], keys: Sequence[int], split: SplitName
 ) -> list[dict[str | None, Scores]]:
     """Collect, for each pooled activation, the scores of its runs in both stages by run ID."""
-    stages = [_by_key(stage) for stage in results.stages(group)]
     return [
         {cells[key].rows[seed].id: scores for cells in stages for seed, scores in cells[key].scores[split].items()}
         for key in keys
@@ -199,6 +254,8 @@ def _bootstrap_seed(results: Analysis, model_key: str, seeds: list[int]) -> int:
     manifest = results.study.manifest if results.study else None
     # A user's table names no data and no recipe. An empty section has the frozen defaults, which never change.
     train = (manifest.settings.train if manifest else TrainSettings.model_validate({})).model_dump(mode="json")
+    # A published copy hides the text in a plugin's arguments, so only the plugin's name counts.
+    train = {key: value.partition("(")[0] if isinstance(value, str) else value for key, value in train.items()}
     keys = [key for key in (*_SEEDING_KEYS, *departures(train, "train.")) if (key, train[key]) != ("steps", None)]
     data = manifest.data.fingerprint if manifest else ""
     return int(digest([data, model_key, {key: train[key] for key in keys}, seeds]), 16)

@@ -13,7 +13,8 @@ class Extent:
 
     runs: int
     steps: int
-    flops: int
+    flops: int | None
+    """None if some arm's cannot be counted."""
 
 
 def extents(manifest: Manifest, arms: Iterable[Arm], test: bool = True) -> tuple[Extent, Extent]:
@@ -28,7 +29,8 @@ def extents(manifest: Manifest, arms: Iterable[Arm], test: bool = True) -> tuple
 
 def _extent(counts: Sequence[tuple[Arm, int]]) -> Extent:
     steps = sum(runs * arm.steps for arm, runs in counts)
-    return Extent(sum(runs for _, runs in counts), steps, sum(runs * arm.steps * arm.flops for arm, runs in counts))
+    flops = [runs * arm.steps * arm.flops for arm, runs in counts if arm.flops is not None]
+    return Extent(sum(runs for _, runs in counts), steps, sum(flops) if len(flops) == len(counts) else None)
 
 
 def _run_bounds(manifest: Manifest, arm: Arm, test: bool) -> tuple[int, int]:

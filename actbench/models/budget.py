@@ -7,9 +7,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,12 @@ from actbench.config import BudgetSettings
 from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
+from actbench.models.flops import operations, uncounted
 from actbench.models.network import ModelConfig, Network, Weights
-from actbench.models.rewriting import CONVOLUTION, in_site, replacing_convolutions
+from actbench.models.rewriting import in_site, replacing_convolutions
 
 CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
 """A loss as a function of the model and a batch of inputs."""
-_FUSED_ATTENTION = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 4}
-"""cuDNN's calls, which a user's model may make, and the matrix products that each stands for."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,12 @@ class Counts:
     out_shape: tuple[int, ...]
     work_bytes: int
     """The size of all intermediate results: an upper bound on a step's working memory."""
+    uncounted: tuple[str, ...] = ()
+    """The costly operations that cannot be counted. With any, the FLOPs above are only lower bounds."""
 
-
-class _Operation(NamedTuple):
-    equation: Any
-    trips: int
-    scopes: str
+    @property
+    def known_flops(self) -> int | None:
+        return None if self.uncounted else self.flops
 
 
 def count(network: Network, batch_size: int, loss: CountedLoss | None = None) -> Counts:
@@ -74,56 +73,22 @@ def count(network: Network, batch_size: int, loss: CountedLoss | None = None) ->
 
     countable = core.jaxpr_as_fun(replacing_convolutions(_product_like).of(with_loss(loss) if loss else traced))
     step = jax.make_jaxpr(jax.value_and_grad(lambda *args: countable(*jax.tree.leaves(args))[0].sum()))(*weights, x)
-    operations = list(_operations(step.jaxpr))
-    work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in operations for v in op.equation.outvars)
-    products = [(op, amount) for op in operations if (amount := op.trips * _own_flops(op.equation))]
+    found = list(operations(step.jaxpr))
+    work = sum(4 * math.prod(getattr(v.aval, "shape", ())) for op in found for v in op.equation.outvars)
+    products = [(op, amount) for op in found if (amount := op.flops)]
     return Counts(
         params=network.size,
         flops=sum(amount for _, amount in products),
         feed_forward_params=network.feed_forward_size,
         feed_forward_flops=sum(amount for op, amount in products if FEED_FORWARD in op.scopes),
         float32_flops=sum(
-            amount for op, amount in products if all(v.aval.dtype == jnp.float32 for v in op.equation.invars)
+            amount for op, amount in products if all(v.aval.dtype == jnp.float32 for v in op.equation.invars[:2])
         ),
         has_live_site=_has_live_site(traced.jaxpr),
         out_shape=traced.out_avals[0].shape,
         work_bytes=work,
+        uncounted=uncounted(found),
     )
-
-
-def flops(jaxpr: core.Jaxpr) -> int:
-    """Return the FLOPs of a jaxpr's matrix products and convolutions. A loop's body counts once for each trip."""
-    return sum(operation.trips * _own_flops(operation.equation) for operation in _operations(jaxpr))
-
-
-def _operations(jaxpr: core.Jaxpr, trips: int = 1, scopes: str = "") -> Iterator[_Operation]:
-    for equation in jaxpr.eqns:
-        operation = _Operation(equation, trips, f"{scopes}/{equation.source_info.name_stack}")
-        yield operation
-        inner = list(core.jaxprs_in_params(equation.params))
-        name = equation.primitive.name
-        if name == "while" and any(map(flops, inner)):
-            raise InputError("the FLOPs of a while_loop cannot be counted. Use scan, or fori_loop with fixed bounds.")
-        for body in [max(inner, key=flops)] if name == "cond" else inner:
-            yield from _operations(body, trips * (equation.params["length"] if name == "scan" else 1), operation.scopes)
-
-
-def _own_flops(equation: Any) -> int:
-    name = equation.primitive.name
-    if name in _FUSED_ATTENTION:
-        query, key = (operand.aval.shape for operand in equation.invars[:2])
-        keys = key[-2] if equation.params["layout"] else key[-3]  # Layout 0 has the length before the heads.
-        return _FUSED_ATTENTION[name] * 2 * math.prod(query) * keys
-    if name not in ("dot_general", CONVOLUTION):
-        return 0
-    left, right = (operand.aval.shape for operand in equation.invars[:2])
-    outputs = math.prod(equation.outvars[0].aval.shape)
-    if name == "dot_general":
-        (contracted, _), _ = equation.params["dimension_numbers"]
-        return 2 * outputs * math.prod(left[axis] for axis in contracted)
-    out_channels = right[equation.params["dimension_numbers"].rhs_spec[0]]
-    # A transposed convolution dilates its input, and the zeros between are never multiplied.
-    return 2 * outputs * (math.prod(right) // out_channels) // math.prod(equation.params["lhs_dilation"])
 
 
 def _product_like(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
@@ -251,6 +216,7 @@ class Budget:
         steps: The steps that the reference model trains for.
         settings: What is matched, by adjusting what, and within which tolerance.
         loss: A user's loss, whose calls of the model decide the FLOPs of a step.
+        is_rung: Whether the model is a rung of a ladder, whose speed-ups are ratios of FLOPs.
     """
 
     def __init__(
@@ -260,7 +226,9 @@ class Budget:
         steps: int,
         settings: BudgetSettings,
         loss: CountedLoss | None = None,
+        is_rung: bool = False,
     ) -> None:
+        self._is_rung = is_rung
         self._loss = loss
         self._plain = reference_of(written)
         self._batch_size = batch_size
@@ -279,6 +247,7 @@ class Budget:
             )
         by_steps = settings.match != "none" and settings.adjust == "steps"
         by_width = settings.match != "none" and not by_steps and not pretrained
+        self._require_flops(reference.uncounted)
         sized = self._nearest(arm, self._part(reference)) if by_width else arm
         counts = self._count(sized)
         params, flops = _excess(counts.params, reference.params), _excess(counts.flops, reference.flops)
@@ -294,6 +263,20 @@ class Budget:
                 f"budget.tolerance ({settings.tolerance:g}). {advice}, or raise the tolerance."
             )
         return Match(sized, counts, steps, mismatch, params, flops)
+
+    def _require_flops(self, names: tuple[str, ...]) -> None:
+        """Refuse a model with these uncounted operations if a width, a number of steps or a speed-up rests on FLOPs."""
+        settings, ways = self._settings, []
+        if settings.match == "flops" or (settings.match == "params" and settings.adjust == "steps"):
+            ways.append("set budget.match='params' with budget.adjust='width', or budget.match='time'")
+        if self._is_rung:
+            ways.append("list the sizes in `models` in place of a ladder, whose speed-ups are ratios of FLOPs")
+        if names and ways:
+            loop = " A scan, or a fori_loop with fixed bounds, can be counted." * ("while_loop" in names)
+            raise InputError(
+                f"the FLOPs of its {', '.join(names)} cannot be counted, and this study depends on them. "
+                f"To do without them, {', and '.join(ways)}.{loop}"
+            )
 
     def _count(self, model_config: ModelConfig) -> Counts:
         return count(Network(model_config), self._batch_size, self._loss)

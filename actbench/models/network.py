@@ -16,6 +16,7 @@ from actbench.errors import InputError
 from actbench.models.act import Act
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
+from actbench.models.fused import Projections, find_projections
 from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords
@@ -73,6 +74,13 @@ class ModelConfig:
         module = nnx.eval_shape(build)
         structures[0].roles |= roles_in(module)
         return module, structures[0]
+
+    @functools.cached_property
+    def fused(self) -> dict[str, Projections]:
+        """The projections of each hidden matrix that holds several side by side, by the matrix's path."""
+        network = Network(self)
+        jaxpr, paths = network.traced_forward
+        return find_projections(jaxpr, network.roles, paths)
 
     def hyperparameters(self, activation: Activation | None = None) -> Hyperparameters:
         """Return the arguments of `build` for this activation, or for the same one with other values of its knobs."""
@@ -295,6 +303,13 @@ class Network:
         return Forward(outputs, _nested(state), penalties)
 
     @functools.cached_property
+    def traced_forward(self) -> tuple[Any, list[str]]:
+        """The jaxpr of a forward pass, and the paths of the arrays that are its arguments before the input."""
+        weights = self.abstract_weights()
+        traced = jax.make_jaxpr(lambda *args: self.apply(*args)[0])(weights, self.model_config.inputs(2))
+        return traced.jaxpr, [path for tree in weights for path in _flat(tree)]  # JAX has sorted these trees' keys.
+
+    @functools.cached_property
     def roles(self) -> dict[str, Role]:
         """The role of each parameter that may be a matrix, by its path.
 
@@ -304,10 +319,8 @@ class Network:
         ranks = {leaf.path: len(leaf.shape) for leaf in self._trained if leaf.decays}
         roles = self.structure.roles if self.structure.has_head else {}
         if ranks.keys() - roles.keys():
-            weights = self.abstract_weights()
-            traced = jax.make_jaxpr(lambda *args: self.apply(*args)[0])(weights, self.model_config.inputs(2))
-            paths = [path for tree in weights for path in _flat(tree)]  # JAX has sorted the keys of these trees.
-            roles = guess_roles(traced.jaxpr, ranks, paths) | roles
+            jaxpr, paths = self.traced_forward
+            roles = guess_roles(jaxpr, ranks, paths) | roles
         return {path: roles[path] for path in ranks}
 
     @property

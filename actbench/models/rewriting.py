@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -18,7 +18,31 @@ from jax.extend import core
 from actbench.models.layers import BLOCK_SCOPE, SITE_SCOPE
 
 CONVOLUTION = "conv_general_dilated"
+RAGGED_PRODUCT = "ragged_dot_general"
+PRODUCTS = ("dot_general", RAGGED_PRODUCT)
 _MARK = re.compile(rf"{BLOCK_SCOPE}_\d+|{SITE_SCOPE}")
+
+
+class ProductAxes(NamedTuple):
+    """The axes of one operand of a product. Any others number separate products, as a batch or the experts do."""
+
+    summed: tuple[int, ...]
+    free: tuple[int, ...]
+
+
+def product_axes(equation: Any, side: int) -> ProductAxes:
+    """Return how a matrix product or a convolution uses its left (0) or right (1) operand."""
+    if equation.primitive.name == CONVOLUTION:
+        out, *inputs = equation.params["dimension_numbers"][side]
+        return ProductAxes(tuple(inputs), (out,))
+    ragged = equation.params.get("ragged_dot_dimension_numbers")
+    summed, batch = (
+        pair[side] for pair in (ragged.dot_dimension_numbers if ragged else equation.params["dimension_numbers"])
+    )
+    others = (*summed, *batch, *(ragged.rhs_group_dimensions if ragged and side else ()))
+    return ProductAxes(
+        tuple(summed), tuple(axis for axis in range(equation.invars[side].aval.ndim) if axis not in others)
+    )
 
 
 def within(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:

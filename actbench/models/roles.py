@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend import core
 
-from actbench.models.rewriting import CONVOLUTION
+from actbench.models.rewriting import CONVOLUTION, PRODUCTS, RAGGED_PRODUCT, product_axes
 from actbench.models.structure import Role
 
 Axes = tuple[int | None, ...]
@@ -23,7 +23,8 @@ class _Origin:
 
     sees_input: bool = False
     params: Mapping[str, Axes] = field(default_factory=dict)
-    """The parameters that the value was computed from. It is empty once the value depends on the model's input."""
+    """The parameters that the value was computed from. Once the value depends on the model's input it is empty,
+    unless the input has only picked whole matrices from a stack."""
     last_layers: frozenset[str] = frozenset()
     """The parameters of the latest matrix products on the way to the value."""
 
@@ -50,10 +51,11 @@ class _Walk:
         self._matrices: dict[str, Role] = {}
         self._feeding: set[str] = set()
         self._looked_up: set[str] = set()
+        self._picked: set[str] = set()
         self._vectors: set[str] = set()
 
     def role(self, path: str) -> Role:
-        if path in self._looked_up:
+        if path in self._looked_up or (path in self._picked and path not in self._matrices):
             return Role("embedding")
         if path in self._matrices:
             return self._matrices[path]._replace(kind="hidden" if path in self._feeding else "head")
@@ -68,12 +70,12 @@ class _Walk:
 
     def _results(self, equation: Any, operands: list[_Origin]) -> list[_Origin]:
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
-        if name in ("dot_general", CONVOLUTION):
+        if name in (*PRODUCTS, CONVOLUTION):
             return [self._product(equation, operands)]
         if name == "scan":
             return self._scan(equation, bodies[0], operands)
         if name == "gather" and operands[1].sees_input:
-            self._looked_up.update(operands[0].params)
+            return [self._look_up(equation, operands)]
         if name in ("add", "sub", "mul", "div"):
             self._note_vectors(equation, operands)
         arguments = operands[1:] if name == "cond" else operands
@@ -82,6 +84,19 @@ class _Walk:
         merged = _merged(operands)
         params = {path: _moved(equation, axes) for path, axes in merged.params.items()}
         return [_Origin(merged.sees_input, params, merged.last_layers)] * len(equation.outvars)
+
+    def _look_up(self, equation: Any, operands: list[_Origin]) -> _Origin:
+        """Note a table whose rows the input picks. What has whole matrices for rows may be a stack of experts."""
+        numbers, result, params = equation.params["dimension_numbers"], equation.outvars[0].aval, {}
+        for path, axes in operands[0].params.items():
+            kept = [each for axis, each in enumerate(axes) if axis not in numbers.collapsed_slice_dims]
+            if (
+                len(kept) == len(numbers.offset_dims)
+                and sum(result.shape[axis] > 1 for axis in numbers.offset_dims) > 1
+            ):
+                params[path] = tuple(map(dict(zip(numbers.offset_dims, kept, strict=True)).get, range(result.ndim)))
+            (self._picked if path in params else self._looked_up).add(path)
+        return _Origin(True, params, _merged(operands).last_layers)
 
     def _note_vectors(self, equation: Any, operands: list[_Origin]) -> None:
         """Note gains and biases. A gain multiplies the signal and keeps its shape, and a bias has one long axis."""
@@ -112,13 +127,16 @@ class _Walk:
             for path, axes in operand.params.items():
                 layer.add(path)
                 if role := _as_matrix(equation, side, axes, self._ranks[path]):
-                    self._matrices.setdefault(path, role)
+                    is_routed = operand.sees_input or equation.primitive.name == RAGGED_PRODUCT
+                    self._matrices.setdefault(path, role._replace(is_routed=is_routed))
         if layer:
             self._feeding |= merged.last_layers
         return _Origin(merged.sees_input, {}, frozenset(layer) or merged.last_layers)
 
 
 def _merged(origins: Sequence[_Origin]) -> _Origin:
+    if len(origins) == 1:
+        return origins[0]
     sees_input = any(origin.sees_input for origin in origins)
     params = {} if sees_input else {path: axes for origin in origins for path, axes in origin.params.items()}
     return _Origin(sees_input, params, frozenset().union(*(origin.last_layers for origin in origins)))
@@ -139,12 +157,8 @@ def _moved(equation: Any, axes: Axes) -> Axes:
 def _as_matrix(equation: Any, side: int, axes: Axes, rank: int) -> Role | None:
     """Return how a product uses a parameter. If its axes were lost, the last is taken for the outputs, as in Flax."""
     if not axes:
-        return Role.of_kernel("hidden", rank - 1)
-    if equation.primitive.name == CONVOLUTION:
-        out, *summed = equation.params["dimension_numbers"][side]
-        free = [out]
-    else:
-        summed, batch = (pair[side] for pair in equation.params["dimension_numbers"])
-        free = [axis for axis in range(len(axes)) if axis not in (*summed, *batch)]
+        stacked = equation.primitive.name == RAGGED_PRODUCT and rank > 2
+        return Role.of_kernel("hidden", rank - 1 - stacked)
+    summed, free = product_axes(equation, side)
     inputs, outputs = (tuple(sorted(a for axis in group if (a := axes[axis]) is not None)) for group in (summed, free))
     return Role("hidden", inputs, outputs) if inputs and outputs else None

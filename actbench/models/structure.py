@@ -35,6 +35,8 @@ class Role(NamedTuple):
     kind: Literal["hidden", "head", "embedding", "vector", "other"]
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
+    is_routed: bool = False
+    """Whether the input chooses which matrices of the stack it meets, as in a mixture of experts."""
 
     @classmethod
     def of_kernel(cls, kind: Literal["hidden", "head"], inputs: int = 1, outputs: int = 1) -> "Role":

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Literal, NamedTuple
 
+import numpy as np
 from pydantic import Field, JsonValue
 
 from actbench.config import Settings
@@ -70,6 +71,11 @@ class Shape(Record):
     value: tuple[float | None, ...]
     slope: tuple[float | None, ...]
 
+    def contradicts(self, other: "Shape", tolerance: float = 2e-5) -> bool:
+        """Whether the two are of different functions. The default tolerance allows for their six digits."""
+        was, is_now = (np.array([*shape.value, *shape.slope], float) for shape in (self, other))
+        return self.z == other.z and not np.allclose(was, is_now, tolerance, tolerance / 100, equal_nan=True)
+
 
 class GroupKey(NamedTuple):
     """Identifies a comparison group: the arms of one model, rung and ablation, which are tuned and compared."""
@@ -103,8 +109,8 @@ class Arm(Record):
     layer_widths: tuple[int, ...] = ()
     """The width of each layer, where one width does not describe them. `width` is then the first."""
     params: int
-    flops: int
-    """The matrix and convolution FLOPs of one training step."""
+    flops: int | None
+    """The matrix and convolution FLOPs of one training step. None if it has a costly part that cannot be counted."""
     mismatch: float
     """The signed excess of the matched quantity in the matched part, as a fraction of the plain model's."""
     params_mismatch: float = 0.0
@@ -124,6 +130,8 @@ class Arm(Record):
     """The activation's `name=`."""
     forward: tuple[str, str] | None = None
     """The tracer and a digest of the forward pass that the weights belong to, if that has a user's code."""
+    function: str | None = None
+    """A digest of what a user's activation computes, whatever its text and the model. Released folders have none."""
     seed_counts: tuple[int, ...] = ()
     """The numbers of seeds at which the arm's rung may stop. They are empty outside a ladder."""
     timing: Literal["pending", "measured"] | None = None
@@ -134,7 +142,8 @@ class Arm(Record):
 
     @property
     def total_flops(self) -> float:
-        return float(self.flops * self.steps)
+        """The FLOPs of one whole run, or 0 if they are unknown."""
+        return float((self.flops or 0) * self.steps)
 
     @property
     def group_key(self) -> GroupKey:

@@ -5,11 +5,12 @@ from typing import Any, Literal, NamedTuple
 from actbench.config.defaults import departures
 from actbench.records.base import Record, digest
 
-Treatment = Literal["batch statistics", "coordinates", "decay by role"]
+Treatment = Literal["batch statistics", "coordinates", "decay by role", "separate projections", "routed matrices"]
 """A way in which training adapts to the model or the data.
 
 It measures batch normalisation's statistics afresh for the weights that it scores, keeps coordinates in float32 where
-bfloat16 would merge them, and spares gains and biases with several axes from weight decay.
+bfloat16 would merge them, and spares gains and biases with several axes from weight decay. Under Muon, it updates
+each projection of a fused matrix apart, and treats the matrices of a mixture of experts as hidden ones.
 """
 
 

@@ -193,9 +193,9 @@ def whole(value: int) -> str:
     return f"{value:,}"
 
 
-def excess(value: int, share: float) -> str:
+def excess(value: int | None, share: float) -> str:
     """Format a size and its excess over the budget, such as `15,210 (+0.3%)`."""
-    return f"{value:,} ({share:+.1%})"
+    return "n/a" if value is None else f"{value:,} ({share:+.1%})"
 
 
 def span(values: Iterable[int], noun: str) -> str:

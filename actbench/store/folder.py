@@ -34,7 +34,7 @@ from actbench.records import (
     TestRecord,
     digest,
 )
-from actbench.store import migrate
+from actbench.store import faults, migrate
 from actbench.store.files import (
     CLAIMS,
     TEMPORARY,
@@ -376,8 +376,9 @@ class StudyFolder:
         """Return the folder's records for its latest config, or for a manifest that has not been written yet."""
         if manifest is None:
             stored = _ManifestFile(self.path)
-            manifest = migrate.with_faults(
-                stored.manifest or self.manifest(), stored.content, self._some_weights, self.roots()
+            found, script = stored.manifest or self.manifest(), self._origin().get("script")
+            manifest = faults.marked(
+                faults.StoredStudy(found, stored.content, self.path, self.roots(), script, self._some_weights)
             )
         seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tuning_seeds
         wanted = {arm.swap.run_id(seed) for arm in manifest.arms for seed in seeds}

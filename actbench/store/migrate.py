@@ -1,10 +1,10 @@
-"""Reads study folders of formats 1 and 2. No other module knows how they differ from today's format.
+"""Reads study folders of formats 1 and 2. No other module knows how their files differ from today's.
 
 Everything here converts in memory, so reporting on an old folder writes nothing. Running a config in one adds
 defaults.json and specs.json and then replaces study.json. Each of those writes is atomic, so a kill does no harm.
 
-Format 1 is that of release 0.1.0, and format 2 that of release 0.2.0. Both ran under the frozen defaults. Release 0.1.0
-had faults that made some runs wrong, and `with_faults` marks the arms that hold such runs.
+Format 1 is that of release 0.1.0, and format 2 that of release 0.2.0. Both ran under the frozen defaults. Both had
+faults that made some runs wrong, and `store.faults` marks the arms that hold such runs.
 """
 
 import contextlib
@@ -17,23 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from actbench.config.defaults import FROZEN, KEYS, default_arguments, departures
-from actbench.config.settings import flattened
-from actbench.errors import InputError
+from actbench.config.defaults import KEYS, departures
 from actbench.records import FORMAT_VERSION, Arm, Computation, Look, Manifest, Shape
-from actbench.specs import parse_spec
-
-_FAULTS = {
-    "batch statistics": "scored batch normalisation with running statistics that lag behind the weights",
-    "coordinates": "rounded the inputs to bfloat16, which blurs or merges neighbouring coordinates",
-    "decay by role": "applied weight decay to gains or biases with several axes",
-}
-"""What release 0.1.0 did to the runs that get each of today's treatments."""
-_KEPT_RUNS = re.compile(r"The runs of (.*) by an earlier version (.*)\. They are kept\. To correct them, .*")
-_KEPT_READING = re.compile(r"An earlier version (misread .*), and these runs keep its reading\. .*")
-"""The warnings by which release 0.2.0 noted that it had continued a study with such faults."""
-_COULD_BE_MISREAD = re.compile(r"tfds:.*|.*\.([ct]sv(\.\w+)?|parquet|npz|png)", re.IGNORECASE)
-_MOST_COORDINATES = 16
 
 
 def manifest(stored: Mapping[str, Any]) -> Manifest:
@@ -69,20 +54,11 @@ def computations(folder: Path, stored: Mapping[str, Any]) -> Iterator[tuple[str,
             yield note["key"], Computation(*digests, tuple(note["mends"]), note["tracer"])
 
 
-def fault_without(treatments: Sequence[str]) -> str:
-    """Say what release 0.1.0 did to a run that needed these treatments, as a clause that follows its subject."""
-    return " and ".join(_FAULTS[treatment] for treatment in treatments)
-
-
 def has_other_code(before: Arm, params: int, new: Shape | None) -> bool:
     """Whether the size or the curve shows that a user's code has changed, which is all that format 1 knows of it."""
     if before.swap.signature:
         return False
-    old = before.shape
-    if before.params != params or not (old and new and old.z == new.z):
-        return before.params != params
-    was, is_now = (np.array([*shape.value, *shape.slope], float) for shape in (old, new))
-    return not np.allclose(was, is_now, rtol=1e-3, atol=1e-5, equal_nan=True)
+    return before.params != params or bool(before.shape and new and before.shape.contradicts(new, 1e-3))
 
 
 def look(found: Look, number: int, copies: Sequence[Look], stored: Mapping[str, Any]) -> Look:
@@ -100,84 +76,6 @@ def look(found: Look, number: int, copies: Sequence[Look], stored: Mapping[str, 
         if stored and "looks" not in stored:
             return found.model_copy(update={"assumed": True}).frozen(manifest(stored))
     return found
-
-
-def with_faults(
-    found: Manifest,
-    stored: Mapping[str, Any],
-    weights: Callable[[Arm], Mapping[str, np.ndarray]],
-    roots: Sequence[Path],
-) -> Manifest:
-    """Return the manifest with `Arm.fault` set on the arms whose runs release 0.1.0 got wrong, or may have.
-
-    It runs none of the user's code, so it errs on the side of caution. Planning a config in the folder knows exactly
-    which runs are wrong, from `RunSpec.treatments` and the data's fingerprint, and trains only those again.
-
-    Args:
-        found: What `manifest` made of study.json.
-        stored: The content of study.json.
-        weights: Returns the stored weights of one of an arm's runs by name, or nothing if the folder has none.
-        roots: The folders that the config's paths may start from.
-    """
-    if int(stored["format"]) == FORMAT_VERSION:
-        return found
-    kept = {match[1]: match[2] for match in map(_KEPT_RUNS.fullmatch, found.warnings) if match}
-    models = {arm.model_index: kept[arm.model] for arm in found.arms if arm.model in kept}
-    misread = next((match[1] for match in map(_KEPT_READING.fullmatch, found.warnings) if match), None)
-    warnings = [text for text in found.warnings if not (_KEPT_RUNS.fullmatch(text) or _KEPT_READING.fullmatch(text))]
-    # Release 0.2.0 checked every study that it planned, and noted the faults that it kept in its warnings.
-    is_unchecked = not (stored["data"].get("mended") or misread)
-    if is_unchecked and _COULD_BE_MISREAD.fullmatch(source := found.settings.data.source):
-        if (is_same := _reads_the_same(found, roots)) is None:
-            warnings.append(
-                f"Release 0.1.0 misread a few kinds of data, and {source} is not here to be checked. "
-                "Run the study's config once, which trains again only if the data was misread."
-            )
-        elif not is_same:
-            misread = f"misread {source}, unless that data has changed since"
-
-    def fault(arm: Arm) -> str | None:
-        faults = [misread, models.get(arm.model_index), *(_faults(found, arm, weights(arm)) if is_unchecked else ())]
-        return " and ".join(filter(None, faults)) or None
-
-    arms = tuple(arm.model_copy(update={"fault": fault(arm)}) for arm in found.arms)
-    return found.model_copy(update={"arms": arms, "warnings": tuple(warnings)})
-
-
-def _reads_the_same(found: Manifest, roots: Sequence[Path]) -> bool | None:
-    """Whether today's reader gives the arrays that the study was trained on. None if the data cannot be found."""
-    from actbench.data.loading import load_dataset  # Only these old folders make a report read its data.
-
-    data = found.settings.data
-    root = next((root for root in roots if (root / Path(data.source).expanduser()).is_file()), None)
-    try:
-        dataset = load_dataset(data, root or roots[0])
-    except InputError:
-        return False if root else None  # Today's reader refuses some data that the old one misread.
-    return (dataset.training.fingerprint, dataset.test_fingerprint) == (
-        found.data.fingerprint,
-        found.data.test_fingerprint,
-    )
-
-
-def _faults(found: Manifest, arm: Arm, weights: Mapping[str, np.ndarray]) -> Iterator[str]:
-    """Yield the faults of training that the arm's settings and the names of its weights point to."""
-    changes = flattened(found.settings.ablations.get(arm.ablation or "", {}))
-    train = found.settings.train.dotted() | changes
-    model, names = parse_spec(arm.model), {name: re.split("[/.]", name)[-1] for name in weights}
-    defaults = default_arguments(FROZEN, model.name)
-    arguments = {**defaults, **dict(zip(defaults, model.args, strict=False)), **model.kwargs}
-    norm = changes.get("models.norm", changes.get("model.norm", arguments.get("norm")))
-    if {"mean", "var"} <= set(names.values()) or (not weights and norm == "batch"):
-        yield _FAULTS["batch statistics"]
-    has_few_columns = found.data.task != "language" and len(arm.in_shape) == 1 and arm.in_shape[0] <= _MOST_COORDINATES
-    if train["train.dtype"] == "bfloat16" and has_few_columns:
-        yield "may have " * (found.data.task != "field") + _FAULTS["coordinates"]
-    if train["train.weight_decay"] and not train["train.decay_all"] and (found.settings.plugins or not defaults):
-        known = ("kernel", "embedding", "scale", "bias")
-        unknown = [name for name, last in names.items() if weights[name].ndim > 1 and last not in known]
-        if any("knobs" not in name for name in unknown) or not (weights or defaults):
-            yield f"may have {_FAULTS['decay by role']}"
 
 
 def tree_folder(checkpoint: Path) -> Path:

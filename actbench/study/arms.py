@@ -25,7 +25,7 @@ from actbench.study.plugin_checks import (
 )
 from actbench.study.recipes import RecipeSettings, SharedPrograms, TrainingSetup, described, recipe_at, recipes_of
 from actbench.study.reuse import Keys
-from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, tracer
+from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, function_digest, tracer
 from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target
@@ -120,7 +120,12 @@ class ArmPlanner:
         with self._blame(self._text):
             self._written = ModelConfig(model, PLAIN, rule, data.in_shape, data.task.out_dim, train.dtype)
             budget = functools.partial(
-                Budget, self._written, train.batch_size, train.steps, variant.settings.budget.sizes
+                Budget,
+                self._written,
+                train.batch_size,
+                train.steps,
+                variant.settings.budget.sizes,
+                is_rung=bool(variant.rung),
             )
             self._budget, self._derivative_order = budget(), 0
             check_behaviour(self._written, self._budget.reference, data, train.batch_size)
@@ -208,10 +213,10 @@ class ArmPlanner:
             width=config.model.width,
             layer_widths=config.model.layer_widths,
             params=match.counts.params,
-            flops=match.counts.flops,
+            flops=match.counts.known_flops,
             mismatch=match.mismatch,
             params_mismatch=match.params_mismatch,
-            flops_mismatch=match.flops_mismatch,
+            flops_mismatch=0 if match.counts.uncounted else match.flops_mismatch,
             steps=match.steps,
             passes=match.steps * train.batch_size / data.examples_per_epoch,
             timing=("measured" if time_ratios else "pending") if is_timed else None,
@@ -223,6 +228,7 @@ class ArmPlanner:
             formula=activation.definition.written,
             given_name=activation.name,
             forward=(tracer(), forward_behaviour(config)) if is_own else None,
+            function=function_digest(activation, candidate.ranges) if activation.definition.source else None,
         )
         by_key = dict(zip(trial_keys, planned, strict=True))
         return PlannedArm(record, self._dataset, by_key, SharedPrograms.of(settings))
@@ -299,7 +305,9 @@ def _notes(written: ModelSpec, match: Match, about_init: str | None) -> Iterator
         yield f"matched layer by layer: widths {', '.join(map(str, widths))}"
     if usage.alpha_dropout:
         yield "own recipe: alpha dropout"
-    if (
+    if match.counts.uncounted:
+        yield f"the FLOPs of its {', '.join(match.counts.uncounted)} cannot be counted"
+    elif (
         match.model_config.dtype != "float32"
         and (share := match.counts.float32_flops / max(match.counts.flops, 1)) > 0.25
     ):

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from actbench.config import ExecutionSettings
 from actbench.records import Computation, Manifest, RunRecord, RunSpec, Shape, digest
-from actbench.store import StudyFolder, migrate
-from actbench.study.specs import PlannedTrial, reproduces
+from actbench.store import StudyFolder, faults, migrate
+from actbench.study.specs import OBSERVED, PlannedTrial, reproduces
 
 
 class Keys:
@@ -42,6 +42,7 @@ class Keys:
         for trial, computation in sorted(zip(trials, computations, strict=True), key=_rate):
             self._try_reproducing(trial, computation)
         has_changed = bool(cost.behaviour) and self._has_changed(computations[0], cost, params, shape)
+        has_changed = has_changed or not all(map(self._passes_unsigned, trials))
         return [self._key(computation, has_changed) for computation in computations], self._key(cost, has_changed)
 
     def _has_changed(self, swap: Computation, cost: Computation, params: int, shape: Shape | None) -> bool:
@@ -88,9 +89,29 @@ class Keys:
             return  # These versions have traced this source before, so a difference is not their doing.
         for key, each in known:
             pair = each.signature, asked.signature
-            if _is_retraced(each, asked) and pair not in self._reproduced:
-                for record in [record for record in self._records(key) if record.status == "done"][:1]:
-                    self._reproduced[pair] = reproduces(trial.workload, trial.hyperparameters, self._execution, record)
+            # Releases reused runs after a callback had changed, so any run with one may be of another function.
+            needs_all = _is_observed(asked)
+            if (
+                _is_retraced(each, asked)
+                and self._reproduced.get(pair, True)
+                and (needs_all or pair not in self._reproduced)
+            ):
+                done = [record for record in self._records(key) if record.status == "done"]
+                if done:
+                    self._reproduced[pair] = self._reproduces(trial, done if needs_all else done[:1])
+
+    def _passes_unsigned(self, trial: PlannedTrial) -> bool:
+        """Check a trial with a callback against its runs of format 1, which hold no digest of what it did."""
+        asked = trial.spec.computation
+        if not _is_observed(asked) or asked.source_key in self._taken:
+            return True
+        done = [
+            record for record in self._records(asked.source_key) if record.status == "done" and not record.signature
+        ]
+        return not done or self._reproduces(trial, done)
+
+    def _reproduces(self, trial: PlannedTrial, records: Sequence[RunRecord]) -> bool:
+        return reproduces(trial.workload, trial.hyperparameters, self._execution, records)
 
     def _records(self, key: str) -> list[RunRecord]:
         records = map(self._folder.run, self._runs.get(key, ())) if self._folder else ()
@@ -109,11 +130,17 @@ class Keys:
             if before is None or before.swap.key == arm.swap.key or (arm.timing and before.steps != arm.steps):
                 continue
             known = self._taken.get(before.swap.key)
-            if spec.treatments and not (known.treatments if known else before.swap.signature):
-                fault = migrate.fault_without(spec.treatments)
+            had = known.treatments if known else spec.treatments if before.swap.signature else ()
+            lacked = [treatment for treatment in spec.treatments if treatment not in had]
+            if lacked and not (known and known.tracer and known.tracer == spec.tracer):
+                fault = faults.without(lacked)
                 yield f"The runs of {arm.label} are trained again under new IDs, because an earlier version {fault}."
             elif spec.sources and before.swap.signature != arm.swap.signature:
                 yield f"The code of {arm.label} has changed since this folder's last runs, so those are not reused."
+
+
+def _is_observed(computation: Computation) -> bool:
+    return (computation.behaviour or "").startswith(OBSERVED)
 
 
 def _is_retraced(known: Computation, asked: Computation) -> bool:

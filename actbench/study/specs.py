@@ -9,18 +9,20 @@ import functools
 import hashlib
 import importlib.metadata
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from actbench.activations import Activation
 from actbench.config import ExecutionSettings
 from actbench.models import Hyperparameters, ModelConfig, Network
 from actbench.records import RunRecord, RunSpec, digest
+from actbench.study.opaque import observe
 from actbench.tasks.scoring import metrics_of
 from actbench.training.batches import BatchOrder
 from actbench.training.compiling import abstract
@@ -30,6 +32,8 @@ from actbench.training.workload import REVISION, Job, Workload
 
 _SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
 _TOLERANCE = 1e-3
+OBSERVED = "observed:"
+"""Begins the digest of a program with a callback or a foreign function, whose effect was observed by calling it."""
 
 
 @functools.cache
@@ -51,7 +55,7 @@ def behaviour(workload: Workload, hyperparameters: Hyperparameters) -> str:
         outputs, _ = network.apply(state.weights, data.inputs(batch[0]))
         return first, state, outputs, workload.scorer.columns(outputs, batch[1])
 
-    whole, real = np.int32(0), np.float32(0)
+    whole, real = np.int32(0), np.float32(0.01)
     batch = abstract((data.sample.x[0], data.sample.y[0]), leading=(workload.train.batch_size,))
     sources = [source.digest for source in workload.sources]
     return _digest(run, sources, whole, real, jax.tree.map(np.float32, hyperparameters), whole, *batch)
@@ -63,14 +67,30 @@ def forward_behaviour(model_config: ModelConfig) -> str:
     return _digest(network.apply, [], network.abstract_weights(), model_config.inputs(2))
 
 
+def function_digest(activation: Activation, ranges: Mapping[str, tuple[float, float]]) -> str:
+    """Return a digest of a user's activation, its derivative and its tuned ranges, whatever its text and the model."""
+
+    def with_derivative(knobs: dict[str, jax.Array], z: jax.Array, u: jax.Array | None) -> Any:
+        y, pull_back = jax.vjp(lambda knobs, z, u: activation(z, u, **knobs), knobs, z, u)
+        return y, pull_back(z)
+
+    assert activation.definition.source is not None
+    z = np.sinh(np.linspace(-10, 10, 64 * 16, dtype=np.float32)).reshape(16, 64).T
+    knobs, u = jax.tree.map(np.float32, activation.traced_knobs), z[::-1] if activation.gated else None
+    traced = _digest(with_derivative, [activation.definition.source.digest], knobs, z, u)
+    return digest([activation.identity | {"version": traced}, ranges, vars(activation.definition.recipe)])
+
+
 def reproduces(
-    workload: Workload, hyperparameters: Hyperparameters, execution: ExecutionSettings, record: RunRecord
+    workload: Workload, hyperparameters: Hyperparameters, execution: ExecutionSettings, records: Sequence[RunRecord]
 ) -> bool:
-    """Whether training up to the first evaluation gives the record's loss and scores again, up to rounding."""
-    program, job = (
-        Program(workload, execution=execution),
-        Job(record.id, record.seed, record.learning_rate, hyperparameters),
-    )
+    """Whether training up to the first evaluation gives each record's loss and scores again, up to rounding."""
+    program = Program(workload, execution=execution)
+    return all(_reproduces(program, hyperparameters, record) for record in records)
+
+
+def _reproduces(program: Program, hyperparameters: Hyperparameters, record: RunRecord) -> bool:
+    workload, job = program.workload, Job(record.id, record.seed, record.learning_rate, hyperparameters)
     data, train = workload.data, workload.train
     order = BatchOrder(data.n_train, train.batch_size, job.seed, train.shuffle, data.computed_order)
     state = program.init([job])
@@ -86,15 +106,23 @@ def reproduces(
 
 
 def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -> str:
-    """Hash the lowered function. Its source counts too if it has a callback or fails to trace, which hides code."""
+    """Hash the lowered function, and what its callbacks do. Its source counts too where a trace hides code."""
+    compiled = jax.jit(lambda *arguments: function(*arguments))
     try:
-        traced = jax.jit(lambda *arguments: function(*arguments)).trace(*arguments)
+        traced = compiled.trace(*arguments)
     except Exception:
         return digest(["untraceable", sources])  # Training meets the same error, and records it.
+    shown = _program_digest(traced, sources)
+    hidden = observe(traced.jaxpr.jaxpr, compiled, arguments)
+    return shown if hidden is None else OBSERVED + digest([shown, sources, hidden])
+
+
+def _program_digest(traced: Any, sources: list[str]) -> str:
     try:
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    except Exception:
-        return digest([str(traced.jaxpr), [np.asarray(constant).tobytes().hex() for constant in traced.jaxpr.consts]])
+    except Exception:  # It has a kernel that no CPU can run.
+        constants = [np.asarray(constant).tobytes().hex() for constant in _constants(traced.jaxpr)]
+        return digest([str(traced.jaxpr), constants])
     bodies = {}
     for body in text.rstrip().removesuffix("}").split("func.func ")[1:]:
         name = _SYMBOL.search(body)
@@ -109,6 +137,17 @@ def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -
         return hashlib.sha256(_SYMBOL.sub(lambda symbol: by_content(symbol[0]), bodies[name]).encode()).hexdigest()
 
     return digest([by_content("@main"), sources if "callback" in text else None])
+
+
+def _constants(value: Any) -> Iterator[Any]:
+    """Yield the constants of a jaxpr and of those within it, which its text leaves out."""
+    if isinstance(value, core.ClosedJaxpr):
+        yield from value.consts
+        value = value.jaxpr
+    if isinstance(value, core.Jaxpr):
+        value = tuple(param for equation in value.eqns for param in equation.params.values())
+    for inner in value if isinstance(value, tuple) else ():
+        yield from _constants(inner)
 
 
 @dataclass(frozen=True)

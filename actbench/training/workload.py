@@ -53,10 +53,13 @@ class Workload:
         """The ways in which training adapts to this model and data."""
         network, train = Network(self.model_config), self.train
         decays = train.weight_decay and not (train.decay_all or self.own_optimizer)
+        is_muon = train.optimizer == "muon" and not self.own_optimizer
         applies: dict[Treatment, object] = {
             "batch statistics": any(leaf.is_statistic for leaf in network.leaves),
             "coordinates": train.dtype == "bfloat16" and self._has_coordinates(),
             "decay by role": decays and self.model_config.model.family.source and network.vectors,
+            "separate projections": is_muon and self.model_config.fused,
+            "routed matrices": is_muon and any(role.is_routed for role in network.roles.values()),
         }
         return tuple(treatment for treatment, does in applies.items() if does)
 

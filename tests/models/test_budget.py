@@ -6,7 +6,8 @@ import pytest
 
 from actbench.errors import InputError
 from actbench.models import Network
-from actbench.models.budget import count, flops, nearest
+from actbench.models.budget import count, nearest
+from actbench.models.flops import flops, operations, uncounted
 from tests.models.building import matched, model_config, normal
 
 NANOGPT = "transformer(width=128, depth=4, heads=4, hidden=512, context=64, bias=False)"
@@ -57,8 +58,7 @@ def test_a_loop_is_counted_once_per_trip():
 
     assert flops(jax.make_jaxpr(products)(normal(4, 32), normal(8, 32, 32)).jaxpr) == 65_536
     unbounded = jax.make_jaxpr(lambda x: jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ x, x))(jnp.eye(2))
-    with pytest.raises(InputError, match="while_loop"):
-        flops(unbounded.jaxpr)
+    assert uncounted(operations(unbounded.jaxpr)) == ("while_loop",)
 
 
 @pytest.mark.parametrize(

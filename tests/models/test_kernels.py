@@ -9,7 +9,8 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from actbench.models import Network, kernels
-from actbench.models.budget import _operations, count
+from actbench.models.budget import count
+from actbench.models.flops import operations
 from actbench.models.kernels import Kernels, attend
 from actbench.target import Target
 from actbench.training.compiling import Backend
@@ -109,7 +110,7 @@ def test_with_cudnn_a_step_is_traced_without_the_scores(small, pretended_h100, s
     workload, job = language_model(small)
     program = Program(on(workload, H100), stack)
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
-    equations = [operation.equation for operation in _operations(jaxpr)]
+    equations = [operation.equation for operation in operations(jaxpr)]
     assert sum(equation.primitive.name.startswith("dot_product_attention") for equation in equations) == 2
     assert not [v for equation in equations for v in equation.outvars if v.aval.shape.count(CONTEXT) > 1]
 
@@ -120,7 +121,7 @@ def test_with_cudnn_a_large_llama_step_keeps_its_heads_grouped(small, monkeypatc
     monkeypatch.setattr("actbench.training.step.piece_count", lambda task, positions: 2)
     program = Program(on(workload, H100))
     jaxpr = program.full_chunk.jitted.trace(*program.chunk_arguments(job)).jaxpr.jaxpr
-    calls = [op.equation for op in _operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]
+    calls = [op.equation for op in operations(jaxpr) if op.equation.primitive.name.startswith("dot_product_attention")]
     # The forward pass, that pass again, and the backward pass, each on a micro-batch.
     assert [[v.aval.shape for v in call.invars[:2]] for call in calls] == [[(2, CONTEXT, 4, 8), (2, CONTEXT, 2, 8)]] * 3
 

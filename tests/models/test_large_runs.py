@@ -16,7 +16,7 @@ import actbench
 from actbench.config import ExecutionSettings
 from actbench.errors import InputError
 from actbench.models import Network
-from actbench.models.budget import _operations, flops
+from actbench.models.flops import flops, operations
 from actbench.training import packing
 from actbench.training import step as large_vocabulary
 from actbench.training.cost import step_bytes
@@ -77,7 +77,7 @@ def assert_close(found, expected):
 
 
 def largest_array(jaxpr):
-    results = (variable.aval for operation in _operations(jaxpr) for variable in operation.equation.outvars)
+    results = (variable.aval for operation in operations(jaxpr) for variable in operation.equation.outvars)
     return max(math.prod(getattr(result, "shape", ())) for result in results)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +22,12 @@ CAUSES = {
     "coordinates": "bfloat16",
     "weight decay": "weight decay",
     "misread data": "misread",
+    "fused matrix": "fused matrix",
+    "experts": "mixture of experts",
+    "FLOPs": "out of the FLOPs",
 }
 FINISHED = [name for name, case in CASES.items() if case.fault and not case.killed_at]
-RETRAINED = [name for name, case in CASES.items() if case.fault and case.name != "refused_data"]
+RETRAINED = [name for name, case in CASES.items() if case.fault and case.name not in ("refused_data", "ragged_flops")]
 
 
 def files(folder):
@@ -66,7 +70,8 @@ def test_run_trains_wrong_runs_again_and_keeps_the_old_ones(here, name):
     case = CASES[name]
     out, overrides = case.copy_to(here), (*case.overrides, "probes.enabled=false")
     old = {file: content for file, content in files(out).items() if file.parts[len(out.parts)] == "runs"}
-    again, fresh = (actbench.run("study.py", place, overrides=overrides) for place in (out, here / "fresh"))
+    again = actbench.run("study.py", out, overrides=overrides)
+    fresh = actbench.run(out, here / "fresh")  # This takes the folder's own defaults.
     assert not set(again.runs.id) & {run["id"] for run in case.report()["runs"]}
     assert list(again.runs.val_loss) == list(fresh.runs.val_loss)
     assert len(report(out)["decisions"]) == len(report(here / "fresh")["decisions"])
@@ -77,13 +82,45 @@ def test_run_trains_wrong_runs_again_and_keeps_the_old_ones(here, name):
         assert api.plan("study.py", out, overrides)[1].runs == 0
 
 
-def test_runs_that_may_be_wrong_get_their_findings_back_once_planning_has_cleared_them(here):
-    case = CASES["2af94a9/own_model"]
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("de810d1" in name)) for name in CASES if CASES[name].suspected],
+)
+def test_runs_that_may_be_wrong_get_their_findings_back_once_planning_has_cleared_them(here, name):
+    case = CASES[name]
     out = case.copy_to(here)
     assert (report(out)["decisions"], "may have" in " ".join(report(out)["warnings"])) == ([], True)
     assert api.plan("study.py", out, case.overrides)[1].runs == 0
     actbench.run(out, out)
     assert len(report(out)["decisions"]) == len(case.report()["decisions"]) == 1
+
+
+@pytest.mark.slow
+def test_miscounted_flops_retrain_only_the_arm_whose_steps_they_set(here):
+    case = CASES["de810d1/ragged_flops"]
+    out = case.copy_to(here)
+    before = actbench.load(out).study.manifest.arms
+    relu, swiglu = actbench.run("study.py", out, overrides=case.overrides).study.manifest.arms
+    first, experts, head = 2 * 6 * 6, 3 * 6 * 16, 3 * 16 * 3  # Multiply-adds per example, with their gradients.
+    assert swiglu.steps == round(40 * (first + experts + head) / (2 * first + experts + head)) != before[1].steps
+    assert (relu.swap.key == before[0].swap.key, swiglu.swap.key == before[1].swap.key) == (True, False)
+    assert len(report(out)["decisions"]) == 1
+
+
+@pytest.mark.slow
+def test_released_runs_of_a_callback_are_not_reused_once_its_file_has_changed(here):
+    case = CASES["de810d1/callback"]
+    out = case.copy_to(here)
+    np.savez(here / "cap.npz", cap=0.25)
+    assert {run.arm.name for run in api.plan("study.py", out, case.overrides)[1].due} == {"capped"}
+
+
+def test_no_shipped_result_and_no_sound_folder_is_marked(here):
+    folders = [file.parent for file in (Path(__file__).parents[2] / "results").glob("*/study.json")]
+    sound = [case for case in CASES.values() if not (case.fault or case.suspected or case.is_search)]
+    assert folders
+    for folder in (*folders, *(case.copy_to(here) for case in sound if case.release == "de810d1")):
+        assert [arm.fault for arm in folder_module.StudyFolder(folder).read().manifest.arms if arm.fault] == [], folder
 
 
 def test_data_that_is_refused_today_trains_nothing(here):

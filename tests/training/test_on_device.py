@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import actbench
-from actbench.models.budget import _operations
+from actbench.models.flops import operations
 from actbench.training.batches import BatchOrder, SharedOrders
 from actbench.training.program import Program
 from tests.small import ONE_ARM, arrays
@@ -57,7 +57,7 @@ def test_a_chunk_has_a_known_length_and_neither_selects_nor_copies_the_state(sma
     program, job = accelerator_program(small, stack, "models=mlp(width=200)")
     arguments = program.chunk_arguments(job)
     equations = [
-        operation.equation for operation in _operations(program.full_chunk.jitted.trace(*arguments).jaxpr.jaxpr)
+        operation.equation for operation in operations(program.full_chunk.jitted.trace(*arguments).jaxpr.jaxpr)
     ]
     assert [equation.params["length"] for equation in equations if equation.primitive.name == "scan"] == [10]
     assert not any(equation.primitive.name in ("while", "cond") for equation in equations)

@@ -97,7 +97,8 @@ def _matched_time(manifest: Manifest) -> Iterator[str]:
 
 
 def _cost(extent: Extent) -> str:
-    return f"{numbers.count(extent.runs, 'run')} ({extent.steps:,} steps, {numbers.flops(extent.flops)} FLOPs)"
+    flops = "" if extent.flops is None else f", {numbers.flops(extent.flops)} FLOPs"
+    return f"{numbers.count(extent.runs, 'run')} ({extent.steps:,} steps{flops})"
 
 
 def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:

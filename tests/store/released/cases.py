@@ -60,6 +60,8 @@ FIRST = {name: tuple(each) for name, each in json.loads((ROOT / "2af94a9" / "cas
 PAIR = ("models=mlp(width=6, depth=1)", "activations=relu,tanh", "seeds=5,6", "probes.enabled=false")
 BATCH_NORM = (*PAIR, "models=mlp(width=6, depth=1, norm=batch)")
 DECAYED = (*PAIR, "plugins=models.py", "train.weight_decay=0.25")
+MUON = (*PAIR, "train.optimizer=muon")
+UNUSUAL = (*PAIR, "plugins=unusual.py")
 STACK = ("seeds=5,6,7", "execution.packing=stacked", "execution.stack_size=4")
 SEARCH = (
     *("models=mlp(width=6, depth=1)", "baselines=relu", "search.runs=14", "search.rungs=2", "search.seeds=7,8"),
@@ -125,6 +127,23 @@ _CASES = (
     Case("de810d1", "solo_plugin", ("models=mlp(width=6, depth=1)", "activations=softsign(learn=True)"), killed_at=3),
     Case("de810d1", "batch_norm", BATCH_NORM),
     Case("de810d1", "batch_norm_kept", BATCH_NORM, begun_as="2af94a9/batch_norm_half", fault="batch statistics"),
+    Case("de810d1", "muon", MUON),
+    Case(
+        "de810d1",
+        "muon_fused",
+        (*MUON, "data.source=signals.npz", "models=vit(width=4, depth=1, heads=1, hidden=4, init=gpt2)"),
+        fault="fused matrix",
+    ),
+    Case("de810d1", "muon_experts", (*MUON, *UNUSUAL, "models=experts"), fault="experts"),
+    Case("de810d1", "muon_own_model", (*MUON, *UNUSUAL, "models=plain"), tested=False, suspected=True),
+    # Only the gated arm is wrong: its steps were matched by FLOPs that left out the experts.
+    Case(
+        "de810d1",
+        "ragged_flops",
+        (*UNUSUAL, "models=experts", "activations=relu,swiglu", "budget.match=flops", "budget.adjust=steps"),
+        fault="FLOPs",
+    ),
+    Case("de810d1", "callback", (*PAIR, "plugins=host.py", "activations=relu,capped"), tested=False, suspected=True),
     Case("de810d1", "search", SEARCH, tested=False, is_search=True),
     Case("de810d1", "search_stopped", SEARCH, tested=False, killed_at=5, is_search=True),
 )
