@@ -272,6 +272,7 @@ def judge(
     from actbench.report.document import Document
     from actbench.report.export import paper, write_export
 
+    export = export and local_path(export, "--export")
     if higher_is_better == lower_is_better:
         raise InputError(
             "say which way the score improves, with exactly one of --higher-is-better (as for accuracy) and "

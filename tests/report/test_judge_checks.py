@@ -429,7 +429,7 @@ def test_step_times_pair_as_scores_do(judge):
 
 @pytest.mark.slow
 def test_an_export_claims_no_stage_and_no_split():
-    files = dict(paper(actbench.judge(ladder(), "relu", 0.005, False)._document))
+    files = dict(paper(actbench.judge(ladder(), "relu", 0.005, False)._document).files)
     for name in (name for name in files if name.endswith((".tex", ".md", ".txt", ".html", ".svg"))):
         assert not re.search(r"tuned|test split|test score", files[name].decode()), name
 
@@ -438,12 +438,18 @@ def test_an_export_claims_no_stage_and_no_split():
 def test_judge_reads_its_own_scores_again(judge, columns):
     frame = table(seed=[*"abcdefghij"] * 2, **columns).replace("mine", "-min(z, 0)")
     first = actbench.judge(frame, "relu", 0.005, True)
-    exported = next(content for name, content in paper(first._document) if name == "data/scores.csv").decode()
+    exported = next(content for name, content in paper(first._document).files if name == "data/scores.csv").decode()
     again, expected = judge(exported), json.loads(first.report("json"))
     assert [again[kind] for kind in ("comparisons", "arms", "runs")] == [
         expected[kind] for kind in ("comparisons", "arms", "runs")
     ]
     assert first.scores.flops.isna().all()
+
+
+def test_an_export_to_a_bucket_is_refused(judge, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert "--export" in judge.refusal(table(), f"{HIGHER} --export gs://bucket/paper")
+    assert list(tmp_path.iterdir()) == [judge.file]
 
 
 def test_flops_of_zero_are_unknown_as_earlier_exports_meant_them(judge):
