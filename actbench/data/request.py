@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import tokenize
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,10 +47,17 @@ def text_suffixes(*suffixes: str) -> tuple[str, ...]:
 def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Read an .npy header, and return the array's shape, whether it is in Fortran order, and its dtype.
 
-    The stream is left at the array's first element.
+    The stream is left at the array's first element. A damaged header raises a ValueError.
     """
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(stream)
+    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = read(stream)
+    except (IndexError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+        raise ValueError(f"its header is damaged: {brief(error)}") from None
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise ValueError(f"its header has the shape {shape}")
+    return shape, is_fortran, dtype
 
 
 @dataclass(frozen=True)

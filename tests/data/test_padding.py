@@ -140,6 +140,17 @@ def test_a_type_that_cannot_hold_the_vocabulary_is_refused(tmp_path, load_tokens
     assert every_token(load_tokens(tokens.astype(np.uint32), tokenizer=".")) == tokens.tolist()
 
 
+def made_up(*parts):
+    header = "{{'descr': {}, 'fortran_order': {}, 'shape': {}}}\n".format(*parts).encode()
+    return b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + bare(TOKENS[:8])
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("()", "(8,)"), ("'<u2'", "(-4, -2)"), ("'<u2'", "(True, 8)")])
+def test_a_header_that_numpy_cannot_load_is_refused(load_file, kind, shape):
+    with pytest.raises(InputError, match=r"t\.npy is not a readable"):
+        load_file("t.npy", made_up(kind, False, shape))
+
+
 def as_npy(array):
     np.save(stream := io.BytesIO(), array)
     return stream.getvalue()
@@ -181,9 +192,7 @@ def damaged_files(draw):
     tokens = np.array([*TOKENS[: draw(st.integers(0, 200))], *(token for token, count in runs for _ in range(count))])
     kind = draw(st.sampled_from(["bare", "headed", "npy", "header"]))
     if kind == "header":
-        parts = [draw(st.sampled_from(each)) for each in (_DESCRIPTIONS, ["False", "True", "0"], _SHAPES)]
-        header = "{{'descr': {}, 'fortran_order': {}, 'shape': {}}}\n".format(*parts).encode()
-        content = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + bare(TOKENS[:8])
+        content = made_up(*(draw(st.sampled_from(each)) for each in (_DESCRIPTIONS, [False, True, 0], _SHAPES)))
     elif kind == "npy":
         width, dtype = draw(st.integers(1, 20)), draw(st.sampled_from(["u1", "<i2", ">u4", "<i8", "<u8"]))
         content = as_npy(tokens[: len(tokens) // width * width].reshape(-1, width).astype(dtype))

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import re
-import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -327,7 +326,7 @@ def _npy(file: Request) -> Shard:
     with file.path.open("rb") as stream:
         try:
             shape, is_fortran, dtype = npy_header(stream)
-        except (ValueError, tokenize.TokenError) as error:
+        except ValueError as error:
             raise InputError(
                 f"{file.name} is not a readable .npy file ({brief(error)}). Write it with numpy.save."
             ) from None
