@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from actbench import activity
-from actbench.errors import InputError, brief
+from actbench.errors import InputError, brief, local_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -41,6 +41,7 @@ def fetch_first(name: str, files: Sequence[str], root: Path) -> Path | None:
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"there is no folder {folder}. Paths are relative to the config file.")
     hub = llm_library("huggingface_hub", f"fetching {name} from the Hugging Face Hub")
+    local_path(importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE, "HF_HOME or HF_HUB_CACHE")
     known = {}
     with contextlib.suppress(ValueError, OSError):  # The download says what is wrong with a name.
         known = {file: hub.try_to_load_from_cache(name, file) for file in files}

@@ -141,5 +141,14 @@ def test_a_sharded_model_in_the_hubs_cache_loads_offline(tmp_path, monkeypatch, 
         assert hub.fetch("owner/sharded", "tokenizer.json", tmp_path) is None
 
 
+def test_a_bucket_is_refused_as_the_hubs_cache(tmp_path, monkeypatch):
+    from actbench import hub
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "gs://bucket/hub")
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
+    with pytest.raises(InputError, match="HF_HOME or HF_HUB_CACHE: gs://bucket/hub is a URL"):
+        hub.fetch("owner/model", "config.json", tmp_path)
+
+
 def unreachable(*args, **kwargs):
     raise ConnectionError("there is no network")
