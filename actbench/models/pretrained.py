@@ -137,7 +137,7 @@ def _weight_files(name: str, root: Path) -> tuple[Path, ...]:
 
 
 def _checked_headers(name: str, files: tuple[Path, ...], wanted: dict[str, _Tensor]) -> dict[str, jax.ShapeDtypeStruct]:
-    found = {}
+    found: dict[str, tuple[Path, tuple[int, ...], str]] = {}
     for path in files:
         with _opened(path) as file:
             # Older checkpoints store the rotary frequencies, which follow from the config.

@@ -16,7 +16,7 @@ from actbench.resolve import resolve
 from actbench.specs import parse_spec
 from actbench.study.sweep import variants
 
-_MISREAD = "the tokens: their padding, their integer type, special tokens or the cuts in long documents"
+_MISREAD = "the tokens (their padding, their integer type, special tokens or the cuts in long documents)"
 
 
 def misread_tokens(manifest: Manifest, roots: Sequence[Path]) -> str | None:

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+import actbench
 from actbench.config import DataSettings
 
 TEXTS = [f"Number {n}: " + " ".join(f"w{n * k * k % 997}" for k in range(60)) for n in range(1, 21)]
@@ -67,6 +69,22 @@ def test_only_misread_tokens_lose_their_fingerprints(tmp_path, name):
     manifest = SimpleNamespace(data=data, settings=SimpleNamespace(data=written(tmp_path, name)))
     assert (misread_tokens(manifest, [tmp_path / "moved", tmp_path]) is None) == (name in SOUND)
     assert misread_tokens(manifest, [tmp_path / "moved"]).startswith("may have misread")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tokens", "padding"])
+def test_a_released_study_is_trained_again_only_if_its_tokens_were_wrong(tmp_path, monkeypatch, name):
+    released = Path(__file__).with_name("released_tokens")
+    out, config = shutil.copytree(released / name, tmp_path / "out"), shutil.copy(released / "study.py", tmp_path)
+    written(tmp_path, name)
+    monkeypatch.chdir(tmp_path)
+    before = actbench.load(out)
+    assert ("misread the tokens" in " ".join(before.report("md").split())) == (name not in SOUND)
+    assert {arm.fault is None for arm in before.study.manifest.arms} == {name in SOUND}
+    after = actbench.run(config, out).study
+    assert not any(arm.fault for arm in after.manifest.arms)
+    assert len(after.runs) == 4
+    assert after.runs.keys() & before.study.runs.keys() == (after.runs.keys() if name in SOUND else set())
 
 
 def test_a_damaged_baseline_and_an_ignored_key_are_faults(small):

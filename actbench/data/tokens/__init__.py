@@ -13,7 +13,7 @@ from actbench.data.request import Request
 from actbench.data.splits import SPLITS
 from actbench.data.tokenizers import Bpe, find_tokenizer
 from actbench.data.tokens.corpus import from_text
-from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset
+from actbench.data.tokens.dataset import Part, TokenDataset, token_dataset, usable_tokens
 from actbench.data.tokens.files import TOKEN_SUFFIXES, Files, Stream, find_files, listing, open_shard
 from actbench.data.tokens.padding import find_padding
 from actbench.errors import InputError
@@ -36,7 +36,7 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
             f"data.tokenizer: a BPE is trained on text, and {settings.source} holds tokens. "
             "Name the tokenizer that made them, or set data.vocab_size instead."
         )
-    vocabulary = min(filter(None, [tokenizer and tokenizer.size, settings.vocab_size]), default=None)
+    vocabulary = usable_tokens(settings, None if tokenizer is None else tokenizer.size)
     shards = {name: [open_shard(file, vocabulary) for file in own] for name, own in files.items()}
     every = [shard for own in shards.values() for shard in own]
     padding = find_padding(every, tokenizer, settings.padding, is_text=False)

@@ -161,6 +161,14 @@ class TokenDataset(Dataset):
         return f"give more data, or raise data.{name}_fraction" if self.settings.split == "random" else None
 
 
+def usable_tokens(settings: DataSettings, tokenizer_size: int | None) -> int | None:
+    """Return the number of tokens that the data may use, if it is known.
+
+    A model's table may be padded beyond its tokenizer, or lack tokens that were added to the tokenizer later.
+    """
+    return min(filter(None, [tokenizer_size, settings.vocab_size]), default=None)
+
+
 def token_dataset(
     parts: Mapping[str, Part],
     settings: DataSettings,
@@ -180,8 +188,7 @@ def token_dataset(
     for name, part in parts.items():
         if len(part.tokens) < 2:
             raise InputError(f"{settings.source}: the {name} split ({part.origin}) has fewer than two tokens")
-    # A model's table may be padded beyond its tokenizer, or lack tokens that were added later and that no text uses.
-    vocabulary = min(filter(None, [tokenizer_size, settings.vocab_size]), default=None)
+    vocabulary = usable_tokens(settings, tokenizer_size)
     authority = f"the tokenizer {settings.tokenizer}" if vocabulary == tokenizer_size else "data.vocab_size"
     streams = {name: part.tokens for name, part in parts.items()}
     shards = [(name, shard) for name, stream in streams.items() for shard in stream.shards]
