@@ -200,12 +200,18 @@ class Redactor:
 
         def public(cell: Cell) -> Cell:
             own = {seed: rows[id(row)] for seed, row in cell.rows.items()}
-            return dataclasses.replace(cell, arm=named(cell.arm), rows=own)
+            lacks = frozenset(map(label, cell.lacks_seeds_of))
+            return dataclasses.replace(cell, arm=named(cell.arm), rows=own, lacks_seeds_of=lacks)
 
         rows = {id(row): dataclasses.replace(row, arm=named(row.arm)) for row in found.rows}
-        return dataclasses.replace(
-            found,
+        return ScoreTable(
             source=self._file("data", found.source),
+            rules=found.rules,
+            metrics=found.metrics,
+            splits=found.splits,
+            constant=found.constant,
+            is_complete=found.is_complete,
+            seed_names=_each(label, found.seed_names),
             rows=tuple(rows.values()),
             groups=tuple(group.mapped(public) for group in found.groups),
             warnings=self.warnings(found.warnings),

@@ -19,7 +19,7 @@ _SENTENCES = (
     "{}: the official {} split is sealed as the test split.",
     "A run makes up to {} passes over the training text. With more than {}, the study also measures how each arm "
     "overfits, which says little about training on fresh text.",
-    "Release 0.1.0 misread a few kinds of data, and {} is not here to be checked.",
+    "An earlier version misread a few kinds of data, and {} is not here to be checked.",
     # The arms
     "{} is used outside its assumptions in {}: it normalises itself only in a plain stack of dense layers, without "
     "gates, skips or normalisation layers.",
@@ -44,7 +44,7 @@ _SENTENCES = (
 )
 """A slot is filled only with numbers, the study's own names and `_WORDS`. Give no sentence a slot for a cell."""
 _WORDS = (
-    "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|s|train|training|val|validation|test|"
+    "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|namely|s|train|training|val|validation|test|"
     "Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
 )
 _HARMLESS = re.compile(rf"(?:\b(?:{_WORDS})\b|\de[-+]\d|[-\d\s.,;%=()'\[\]]|withheld)*+")

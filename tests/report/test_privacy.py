@@ -1,5 +1,6 @@
 """Nothing private is in a file that `publish`, `export`, `tensorboard`, `judge --export` or `pool` makes for others."""
 
+import ast
 import contextlib
 import json
 import re
@@ -8,6 +9,7 @@ import typing
 import zipfile
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,9 +107,37 @@ def test_every_field_of_every_stored_record_and_setting_has_a_rule():
     fields = {f"{kind.__name__}.{name}" for kind in kinds for name in kind.model_fields}
     ruled = {f"{kind.__name__}.{name}" for kind, rules in FIELDS.items() for name in rules}
     assert not fields - ruled, "Decide whether these may leave the machine, and give them a rule in report/privacy.py."
+    assert not ruled - fields
     for kind, rules in FIELDS.items():
         holders = {name for name, field in kind.model_fields.items() if stored_kinds(field.annotation, set())}
         assert holders == {name for name, rule in rules.items() if rule == "inner"}
+
+
+def test_a_study_and_a_score_table_have_no_part_that_the_redactor_does_not_know():
+    from actbench.analysis.scores import Cell, ScoredArm, ScoreTable
+
+    known = {
+        records.Study: "manifest runs profile looks tests test_examples damaged missing_looks unknown_looks folder",
+        ScoreTable: "source rules metrics rows groups splits constant is_complete warnings seed_names",
+        ScoredArm: "name activation model written_model group_key baseline model_key activation_key steps total_flops "
+        "params reference matches_time fault",
+        Cell: "rules arm stage seeds rows stops key cost stop plan trial selection jackknife lacks_seeds_of _estimates",
+    }
+    for kind, names in known.items():
+        assert set(kind.__dataclass_fields__) == set(names.split()), "Handle it in `Redactor.study` or `.table`."
+
+
+def test_each_public_warning_is_one_that_actbench_gives():
+    from actbench.report import public_warnings
+
+    def texts(file):
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+        return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+    own = Path(public_warnings.__file__)
+    written = "\n".join(text for file in own.parents[1].rglob("*.py") if file != own for text in texts(file))
+    longest = [max(sentence.split("{}"), key=len).strip(" .:,") for sentence in public_warnings._SENTENCES]
+    assert [part for part in longest if part not in written] == []
 
 
 def test_a_field_without_a_rule_is_left_out(tmp_path, monkeypatch):
@@ -266,14 +296,18 @@ def test_an_export_is_as_private_as_a_copy(tmp_path, name, text_for_figures):
 
 
 def test_the_export_of_a_table_of_scores_keeps_its_labels_and_no_path(tmp_path, text_for_figures):
-    arms = {"relu": BASE, f"mine(/{MARK}/1)": STRONG, f"mine(/{MARK}/2)": BASE[::-1], "x/2": STRONG[::-1]}
-    rows = [f"/{MARK}/net,{name},{seed},{x},{MARK}" for name, xs in arms.items() for seed, x in enumerate(xs)]
+    arms = {f"/{MARK}": BASE, f"mine(/{MARK}/1)": STRONG[:3], f"mine(/{MARK}/2)": BASE[::-1], "x/2": STRONG}
+    rows = [f"/{MARK}/net,{name},~/{MARK}/{seed},{x},{MARK}" for name, xs in arms.items() for seed, x in enumerate(xs)]
     (table := tmp_path / f"{MARK}.csv").write_text("\n".join(["model,activation,seed,score,note", *rows]))
-    options = ("--baseline", "relu", "--margin", "0.005", "--lower-is-better", "--format", "json")
+    options = ("--baseline", f"/{MARK}", "--margin", "0.005", "--higher-is-better", "--format", "json")
     printed = json.loads(command("judge", table, *options, "--export", tmp_path / "paper"))
     assert not leaks(tmp_path / "paper")
     exported = json.loads((tmp_path / "paper/report.json").read_text())
     assert without_text(exported) == without_text(printed)
+    findings = [[row["finding"] for row in found["decisions"]] for found in (exported, printed)]
+    assert findings[0] == findings[1]
+    assert (findings[0][0], findings[0][2]) == ("unsettled", "wins")
+    assert exported["warnings"][0].startswith("Seeds are missing: mine(<private 3>) in <private 2> lacks 2 of")
     names = [row["activation"] for row in exported["decisions"]]
     assert (len(set(names)), names[-1]) == (3, "x/2")
 
