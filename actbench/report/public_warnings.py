@@ -37,15 +37,16 @@ _SENTENCES = (
     "Time speed-ups take the arms of a rung to have equal steps.",
     "Some arms{} have no step time, so their cost is not compared.",
     "The runs of {} differ in their {}, and their median is used.",
+    "Only the rows where {} are judged: {} of {}.",
     "Budgets match in {} only: {}.",
     "Budgets do not match, so the findings compare more than activations: {}.",
     "Seeds are missing, and are taken to be so for reasons unrelated to their scores: {}.",
     "Seeds are missing: {}. They may have been an arm's worst, so no finding in its favour is drawn.",
 )
-"""A slot is filled only with numbers, the study's own names and `_WORDS`. Give no sentence a slot for a cell."""
+"""A slot is filled only with numbers, the study's own names and `_WORDS`, so none may be for a cell of the data."""
 _WORDS = (
-    "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|namely|s|train|training|val|validation|test|"
-    "Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
+    "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|namely|its|s|train|training|val|validation|"
+    "test|Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
 )
 _HARMLESS = re.compile(rf"(?:\b(?:{_WORDS})\b|\de[-+]\d|[-\d\s.,;%=()'\[\]]|withheld)*+")
 # A last full stop is that of the sentence, and not a decimal point.
