@@ -157,7 +157,8 @@ def _identified(groups: Sequence[ComparisonGroup]) -> list[dict[str, int]]:
     members: list[list[tuple[ComparisonGroup, Cell]]] = []
     found: list[dict[str, int]] = []
     for group in groups:
-        found.append(own := {})
+        own: dict[str, int] = {}
+        found.append(own)
         for cell in group.cells:
             fitting = (n for n, others in enumerate(members) if all(_is_same(group, cell, *each) for each in others))
             number = next((number for number in fitting if number not in own.values()), len(members))
@@ -171,6 +172,8 @@ def _identified(groups: Sequence[ComparisonGroup]) -> list[dict[str, int]]:
 def _is_same(group: ComparisonGroup, cell: Cell, other_group: ComparisonGroup, other: Cell) -> bool:
     """Whether two arms have one activation, however it is spelled. One text may compute two functions, or two one."""
     ours, theirs = cell.plan, other.plan
+    if ours and theirs and ours.shape and theirs.shape and ours.shape.contradicts(theirs.shape, 1e-3):
+        return False
     if ours and theirs and ours.function and theirs.function:
         return ours.function == theirs.function
     if _key(group, cell) != _key(other_group, other):

@@ -113,9 +113,10 @@ class _Walk:
         if name in ("concatenate", "stack"):
             return [_joined(operands)]
         if name == "scan":
-            pairs = zip(operands, equation.invars, bodies[0].invars, strict=True)
+            body: Any = bodies[0]
+            pairs = zip(operands, equation.invars, body.invars, strict=True)
             inputs = [self._row(held) if outer.aval.ndim > inner.aval.ndim else held for held, outer, inner in pairs]
-            self.consume(self.run(bodies[0], inputs))
+            self.consume(self.run(body, inputs))
             return []
         arguments = operands[1:] if name == "cond" else operands
         if bodies and all((len(b.invars), len(b.outvars)) == (len(arguments), len(equation.outvars)) for b in bodies):

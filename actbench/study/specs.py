@@ -113,6 +113,9 @@ def _digest(function: Callable[..., Any], sources: list[str], *arguments: Any) -
     except Exception:
         return digest(["untraceable", sources])  # Training meets the same error, and records it.
     shown = _program_digest(traced, sources)
+    # A lowered program takes each mutable array that the code closes over as an argument, and so lacks its value.
+    if references := [each[...] for each in _constants(traced.jaxpr) if isinstance(each, jax.Ref)]:
+        shown = digest([shown, [np.asarray(array).tobytes().hex() for array in references]])
     hidden = observe(traced.jaxpr.jaxpr, compiled, arguments)
     return shown if hidden is None else OBSERVED + digest([shown, sources, hidden])
 

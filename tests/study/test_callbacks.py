@@ -46,6 +46,7 @@ def write(small, limit, plugin=CALLBACK):
     (small.root / "limit.txt").write_text(str(limit))
 
 
+@pytest.mark.slow
 def test_a_file_that_a_callback_reads_decides_what_is_reused(small):
     write(small, 6)
     first = small.run(*ONE_RUN, "budget.match=flops").runs
@@ -85,6 +86,14 @@ def test_a_file_counts_even_where_no_probe_meets_the_change(tmp_path):
     for special in ("0.123", "0.124", "0.123"):
         file.write_text(special)
         digests.append(digest_of(lambda x: np.where(x == float(file.read_text()), np.float32(0), x)))
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_mutable_array_that_the_code_reads_changes_the_digest():
+    held, digests = jax.new_ref(jnp.zeros(2)), []
+    for value in (1.0, 2.0, 1.0):
+        held[0] = value
+        digests.append(specs._digest(lambda x: x + held[...], [], np.float32(1)))
     assert digests[0] == digests[2] != digests[1]
 
 
