@@ -12,6 +12,8 @@ from actbench.config import TrainSettings
 from actbench.models import MODELS, Network
 from actbench.training.optimizers import Optimizer
 from tests.models.building import SMALL, model_config, normal, small_model_config
+from tests.training.stopping import trained
+from tests.training.test_loop import assert_identical, pack_of
 
 RATE, D = 0.01, 4
 TRAIN = TrainSettings.model_validate({"optimizer": "muon", "schedule": "constant", "warmup_steps": 0})
@@ -146,3 +148,14 @@ def test_only_runs_that_muon_now_treats_otherwise_get_a_signature(small):
     assert treatments("train.optimizer=muon") == treatments("models=holding") == ()
     assert treatments("train.optimizer=muon", "models=holding") == ("separate projections",)
     assert treatments("train.optimizer=muon", "models=holding(layer=ragged)") == ("routed matrices",)
+
+
+@pytest.mark.slow
+def test_a_stack_of_runs_with_a_fused_matrix_continues_bit_identically(small, tmp_path):
+    pack = pack_of(small, 2, [0.01, 0.003], "train.optimizer=muon", "models=holding(layer=interleaved)")
+    whole, _ = trained(pack, tmp_path / "whole")
+    trained(pack, tmp_path / "cut", stop_at=20)
+    continued, steps = trained(pack, tmp_path / "cut")
+    assert steps == [30, 40]
+    for pair in zip(whole, continued, strict=True):
+        assert_identical(*pair)
