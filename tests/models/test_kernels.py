@@ -26,7 +26,13 @@ CONTEXT = 192
 def language_model(small, *overrides, arguments=""):
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 200)
     model = f"models=transformer(width=32, depth=1, heads=2, context={CONTEXT}{arguments})"
-    common = ("data.source=text.txt", "activations=gelu", "train.dtype=bfloat16", "train.batch_size=4")
+    common = (
+        "data.source=text.txt",
+        "data.split=random",
+        "activations=gelu",
+        "train.dtype=bfloat16",
+        "train.batch_size=4",
+    )
     (arm,) = small.plan(*ONE_ARM, *common, model, *overrides).arms
     return arm.job(arm.record.swap, 0)
 
