@@ -29,6 +29,7 @@ def language_model(small, *overrides, arguments=""):
     common = (
         "data.source=text.txt",
         "data.split=random",
+        "data.tokenizer=None",
         "activations=gelu",
         "train.dtype=bfloat16",
         "train.batch_size=4",
