@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actbench.errors import InputError, brief, concerning
-from actbench.hub import fetch, fetch_first, llm_library
+from actbench.hub import fetch, fetch_first
 from actbench.specs import parse_spec
 
 END_OF_TEXT = "<|endoftext|>"
@@ -192,8 +192,9 @@ Tokenizer = Bytes | Trained
 
 def _one_token() -> Any:
     """Return an encoding of one token. No text is sure to give one with every tokenizer."""
-    library = llm_library("tokenizers", "data.tokenizer")
-    return library.Tokenizer(library.models.WordLevel({"a": 0}, "a")).encode("a")
+    import tokenizers
+
+    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
 
 
 def _sizes(text: str, offsets: list[tuple[int, int]], lead: int) -> np.ndarray:
@@ -215,11 +216,12 @@ class Bpe:
 
     def train(self, texts: Iterable[str], path: Path) -> Trained:
         """Train the BPE on these texts, write its tokenizer.json to `path`, and return it as it is read from there."""
-        library = llm_library("tokenizers", "data.tokenizer")
-        byte_level = library.pre_tokenizers.ByteLevel
-        tokenizer = library.Tokenizer(library.models.BPE())
-        tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), library.decoders.ByteLevel()
-        trainer = library.trainers.BpeTrainer(
+        import tokenizers
+
+        byte_level = tokenizers.pre_tokenizers.ByteLevel
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=self.size,
             special_tokens=[END_OF_TEXT],
             initial_alphabet=byte_level.alphabet(),
@@ -232,9 +234,10 @@ class Bpe:
 
 def read_tokenizer(path: Path, home: tuple[str, Path] | None = None) -> Trained:
     """Read a tokenizer.json. Its tokenizer_config.json lies beside it, unless `home` says where it was fetched."""
-    library = llm_library("tokenizers", "data.tokenizer")
+    import tokenizers
+
     try:
-        return Trained(library.Tokenizer.from_str(path.read_text("utf-8-sig")), path, home or (".", path.parent))
+        return Trained(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")), path, home or (".", path.parent))
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"data.tokenizer: {path} is not a readable tokenizer.json ({brief(error)})") from None
 

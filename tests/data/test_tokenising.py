@@ -190,13 +190,6 @@ def test_bad_text_and_tokenizers_are_refused(load_file, name, content, settings,
         load_file(name, content, **settings)
 
 
-def test_a_missing_library_names_its_extra_and_bytes_need_none(load_file, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(InputError, match="needs the `llm` extra"):
-        load_file("a.jsonl", lines(documents(7)), tokenizer="bpe")
-    assert load_file("a.jsonl", lines(documents(7)), tokenizer="bytes").training.task.out_dim == 256
-
-
 def test_without_a_network_a_hub_name_gives_one_message(tmp_path):
     script = (
         "import pathlib, actbench.hub, actbench.errors\n"
