@@ -273,6 +273,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         **_rates(0.002, 0.004, 0.008, 0.016, swap=0.008),
     },
     "source=text": {"data.tokenizer": "bpe(vocab=2048)"},
+    "source=text examples<20000": {"data.tokenizer": "bytes"},  # A BPE would learn so short a text by heart.
     "source=text pretrained": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
     "metric=accuracy,auc,macro_f1": {"decision.margin": 0.005},
     "metric=psnr": {"decision.margin": 0.1},
