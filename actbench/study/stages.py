@@ -118,11 +118,13 @@ def _repaired(machines: Machines, plan: Plan, folder: StudyFolder, progress: Pro
 
     The raised limits go into the folder's defaults, so the same config plans the same study from then on.
     """
+    tried: list[object] = []
     while True:
         train_backlog(machines, plan, folder, progress)
         results = Analysis(folder.read(plan.manifest))
-        if not (changes := repairs(results)):
+        if not (changes := repairs(results)) or changes in tried:
             break
+        tried.append(changes)
         raised = " and ".join(f"{key} to {value}" for key, value in changes.items())
         progress.warn(f"Validation shows that tuning would leave a finding unsettled, so this folder raises {raised}.")
         folder.repair_defaults(changes)
