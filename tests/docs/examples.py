@@ -46,7 +46,7 @@ def made_small(settings):
     small = settings.model_dump()
     small["activations"] = list(dict.fromkeys([settings.activations[0], settings.activations[-1]]))
     small["models"] = [re.sub(r"depth=\d+", "depth=2", model) for model in settings.models]
-    small["train"] |= {"steps": 30, "epochs": None, "tokens_per_param": None, "eval_every": 30, "warmup_steps": 2, "warmup_fraction": None}
+    small["train"] |= {"steps": 30, "epochs": None, "tokens_per_param": None, "eval_every": 30, "warmup_steps": 2}
     small["train"]["warmup_fraction"], small["tune"]["recipe"] = None, {}
     small["tune"] |= {"learning_rates": settings.tune.learning_rates[:2], "seeds": [0], "extend": 0, "max_seeds": None}
     small["tune"]["revision"] = 1  # A look would otherwise raise the limits above, which would be made small again.
