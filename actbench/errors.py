@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
+
 
 class ActbenchError(Exception):
     """A failure whose message says all that a user needs."""
@@ -49,7 +51,22 @@ def local_path(place: str | os.PathLike[str], subject: str = "") -> Path:
             f"{subject}{': ' * bool(subject)}{url[1]}://{url[2] or ''} is a URL, and actbench uses only files. Give a "
             "path on this machine, and copy between it and the bucket with your cloud's own tool."
         )
-    return Path(place).expanduser()
+    with concerning(subject):
+        return expanded(place)
+
+
+def expanded(place: str | os.PathLike[str]) -> Path:
+    """Return the path with `~` expanded, and refuse one that no file can have, on which `pathlib` would raise."""
+    try:
+        path = Path(place).expanduser()
+        sizes = [len(os.fsencode(part)) for part in path.parts]
+    except RuntimeError:
+        raise InputError(f"the home folder of {Path(place).parts[0]!r:.80} is unknown. Give the full path.") from None
+    except ValueError:
+        raise InputError(f"{os.fspath(place)!r:.80} has a character that no path can hold") from None
+    if max(sizes, default=0) > _LONGEST_NAME or sum(sizes) + len(sizes) > _LONGEST_PATH:
+        raise InputError(f"{os.fspath(place)[:40]!r}... is too long for a path")
+    return path
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from actbench import activity
-from actbench.errors import InputError, brief, local_path
+from actbench.errors import InputError, brief, expanded, local_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -35,7 +35,7 @@ def fetch(name: str, file: str, root: Path) -> Path | None:
 
 def fetch_first(name: str, files: Sequence[str], root: Path) -> Path | None:
     """Return the first of these alternatives that `fetch` finds. One that is already downloaded goes before others."""
-    folder = root / Path(name).expanduser()
+    folder = root / expanded(name)
     if folder.is_dir():
         return next((folder / file for file in files if (folder / file).is_file()), None)
     if not _HUB_NAME.fullmatch(name):

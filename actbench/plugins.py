@@ -384,7 +384,7 @@ class FunctionRegistry(Registry[Plugin]):
             if value and name in arguments:
                 raise InputError(f"{name} is given twice for {called}: in {text} and as {key}. Keep one.")
             if value and not (name in parameters or plugin.takes_any_keyword):
-                raise InputError(f"{key} is set, but {called} has no argument {name}. Add one, or leave {key} at 0.")
+                raise InputError(f"{key} is set, but {called} has no argument {name}. Add one, or set {key}=0.")
             if value or (name in parameters and parameters[name].default is inspect.Parameter.empty):
                 arguments.setdefault(name, value)
         for name, parameter in parameters.items():

@@ -1,6 +1,7 @@
 """This module parses names with arguments, such as `smooth_leaky(a=0.1)`. Nothing in them is ever evaluated."""
 
 import ast
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,10 @@ def _call(node: ast.expr) -> Spec:
 
 def _value(node: ast.expr) -> Any:
     match node:
+        case ast.Constant(value=int() as value) | ast.UnaryOp(operand=ast.Constant(value=int() as value)) if (
+            value > sys.float_info.max
+        ):
+            raise ValueError("a number is too large for a float")
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
         case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(value=int() | float())):
@@ -78,10 +83,11 @@ def split_list(text: str) -> list[str]:
     text = text.strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
-    items, depth, quote = [""], 0, ""
+    items, depth, quote, is_escaped = [""], 0, "", False
     for char in text:
         if quote:
-            quote = "" if char == quote else quote
+            quote = "" if char == quote and not is_escaped else quote
+            is_escaped = char == "\\" and not is_escaped
         elif char in "'\"":
             quote = char
         else:

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sized
 from typing import Annotated, Any, TypeVar
@@ -16,10 +17,13 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
 )
+from pydantic_core import to_json
 
 from actbench.specs import split_list
 
 MAX_RUNS = 100_000
+MAX_NESTING = 20
+TOO_DEEP = f"is nested more than {MAX_NESTING} deep, which is the limit"
 T = TypeVar("T")
 
 
@@ -58,6 +62,8 @@ def _many(value: Any) -> Any:
         raise ValueError("should be a list, because a set has no order")
     if not isinstance(value, Sized):
         return () if value is None else (value,)
+    if isinstance(value, range) and value[sys.maxsize - 1 :]:  # Python cannot take the length of this one.
+        raise ValueError(f"has too many items, and a study is limited to {MAX_RUNS:,} runs")
     if len(value) > MAX_RUNS:
         raise ValueError(f"has {len(value):,} items, and a study is limited to {MAX_RUNS:,} runs")
     return value
@@ -71,16 +77,52 @@ def _distinct(items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _table(value: Any) -> Any:
     if isinstance(value, str):
+        value = {} if none_if_blank(value) is None else _literal(value)
+    return {} if value is None else _storable(value)
+
+
+def _literal(text: str) -> Any:
+    try:
         try:
-            return json.loads(value or "{}")
+            return json.loads(text)
         except ValueError:
-            try:
-                return ast.literal_eval(value)
-            except (SyntaxError, ValueError):
-                raise ValueError("should be a dictionary, written as in Python or JSON") from None
+            return ast.literal_eval(text)
+    except (RecursionError, MemoryError):
+        raise ValueError(TOO_DEEP) from None
+    except (SyntaxError, ValueError, TypeError):
+        raise ValueError("should be a dictionary, written as in Python or JSON") from None
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    """Return a table's content as values that a study folder's JSON gives back, and refuse any other."""
+    if depth > MAX_NESTING:
+        raise ValueError(TOO_DEEP)
     if hasattr(value, "to_dict"):
-        return value.to_dict()
-    return dict(value) if isinstance(value, Mapping) else value
+        value = value.to_dict()
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    elif isinstance(value, range):
+        value = list(_many(value))
+    if isinstance(value, Mapping):
+        return {_storable(key, depth + 1): _storable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_storable(item, depth + 1) for item in value)
+    if isinstance(value, set | frozenset):
+        raise ValueError("holds a set, which has no order. Write a list")
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise ValueError("holds a number that is not finite, or too large for a float")
+    if isinstance(value, bytes | complex) or not is_json(value):
+        raise ValueError(f"holds {value!r:.40}, which is not a number, text, a boolean, None, a list or a dictionary")
+    return value
+
+
+def is_json(value: Any) -> bool:
+    """Return whether the value can be written as JSON in UTF-8."""
+    try:
+        to_json(value)
+    except ValueError:
+        return False
+    return True
 
 
 Number = Annotated[float, BeforeValidator(_number)]

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Facts, Row, default_settings, layered
+from actbench.config.fields import TOO_DEEP, is_json
 from actbench.config.recipe import giving_way
 from actbench.config.settings import Section, Settings, flattened
-from actbench.errors import InputError, unknown
+from actbench.errors import InputError, concerning, expanded, unknown
 from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
 from actbench.specs import split_list, unquote
 
@@ -97,7 +98,10 @@ def load_config(
         script = Path(source).resolve() if has_defined() else None
     if not hasattr(config, "to_dict"):
         raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
-    return _config(given_values(config), overrides, root, script, defaults or DEFAULTS)
+    try:
+        return _config(given_values(config), overrides, root, script, defaults or DEFAULTS)
+    except RecursionError:
+        raise InputError(f"a value of the config {TOO_DEEP}") from None
 
 
 def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | None, defaults: Defaults) -> Config:
@@ -105,7 +109,22 @@ def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | Non
     if isinstance(rungs := changes.get("ladder"), str) and rungs.strip()[:1] not in ("", "{"):
         changes["ladder"] = _named_rungs(split_list(rungs), given.get("ladder") or {})
     given = {**given, **changes}
-    return Config(_resolved(given, defaults, {}), root, script, frozenset(given), defaults)
+    settings = _resolved(given, defaults, {})
+    _check_text(settings)
+    return Config(settings, root, script, frozenset(given), defaults)
+
+
+def _check_text(settings: Settings) -> None:
+    """Refuse text that cannot be stored, and paths that no file here can have. Stored settings need no such check."""
+    for key, value in flattened(settings.model_dump()).items():
+        if not is_json(value):
+            raise InputError(f"{key}: holds a character that is not valid in UTF-8 (got {value!r:.80})")
+    data = settings.data
+    source = data.source if data.names_file or data.source.startswith("~") else None
+    paths = [("data.source", source), ("data.tokenizer", data.tokenizer), ("data.tfds_dir", data.tfds_dir)]
+    for key, name in (*paths, *(("plugins", name) for name in settings.plugins)):
+        with concerning(key):
+            expanded(name or "")
 
 
 def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
@@ -180,7 +199,7 @@ def _typed_value(key: str, text: str, root: Path) -> Any:
     """Unquote an override. A path typed in a shell names a file in the current folder, if there is such a file."""
 
     def locate(name: str) -> str:
-        is_file_here = Path(name).suffix and not Path(name).is_absolute() and Path(name).is_file()
+        is_file_here = Path(name).suffix and not Path(name).is_absolute() and os.path.isfile(name)  # noqa: PTH113
         return os.path.relpath(Path(name).resolve(), root) if is_file_here else name
 
     if key == "plugins":

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -51,6 +52,8 @@ def checked(dimensions: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} needs two numbers, which are a range, or several different choices")
         if is_range(values) and not values[0] < values[1]:
             raise ValueError(f"the range of {key} must be [low, high] with low < high, not {list(values)}")
+        if is_range(values) and values[1] - values[0] > sys.float_info.max:
+            raise ValueError(f"the range of {key} is wider than a float can hold")
     if dimensions.keys() >= set(WARMUPS):
         raise ValueError("{} and {} both give the warm-up. Keep one".format(*WARMUPS))
     if (count := _combinations(dimensions)) > MOST_RECIPES:

@@ -218,7 +218,8 @@ class TrainSettings(Section):
         given = [name for name in names if none_if_blank(values.get(name)) is not None]
         if len(given) > 1:
             raise ValueError(
-                f"{given[0]} and {given[1]} both give the length of a run. Keep one, and set the other to None"
+                f"{given[0]} and {given[1]} both give the length of a run. Keep one, and set the other to None, "
+                f"as in train.{given[0]}=None"
             )
         return values
 
@@ -296,12 +297,13 @@ class TrainSettings(Section):
 
 
 MOST_INTERIM_COUNTS = 10
+LEAST_ALPHA = 1e-12
 
 
 def _margin(value: Any, _: ValidatorFunctionWrapHandler) -> float | str:
     """Validate a margin, which is a number or a percentage, and give a percentage one spelling."""
-    if isinstance(value, str) and (share := re.fullmatch(r"\s*(.*?)\s*%\s*", value)):
-        return f"{checked_as(NonNegative, share[1]):.12g}%"
+    if isinstance(value, str) and value.rstrip().endswith("%"):
+        return f"{checked_as(NonNegative, value.rstrip()[:-1].strip()):.12g}%"
     return checked_as(NonNegative, value)
 
 
@@ -315,12 +317,18 @@ def _rising(counts: tuple[int, ...]) -> tuple[int, ...]:
     return counts
 
 
+def _computable(alpha: float) -> float:
+    if alpha < LEAST_ALPHA:
+        raise ValueError(f"should be at least {LEAST_ALPHA:g}, below which rounding decides the intervals")
+    return alpha
+
+
 class DecisionSettings(Section):
     prefix = "decision."
 
     metric: Maybe[str]
     margin: Annotated[float | str, WrapValidator(_margin)]
-    alpha: Annotated[Number, Field(gt=0, lt=1)]
+    alpha: Annotated[Number, Field(gt=0, lt=1), AfterValidator(_computable)]
     max_time_ratio: Maybe[Positive]
     max_memory_ratio: Maybe[Positive]
     settle_at: Annotated[Many[Count], AfterValidator(_rising)]
@@ -556,8 +564,10 @@ class Settings(Section):
     def _seeds_are_fresh(self) -> Self:
         shared = sorted(set(self.seeds) & set(self.tune.seeds))
         if shared and self.tune.learning_rates:
+            first = max((*self.seeds, *self.searched.seeds)) + 1
             raise ValueError(
-                f"seeds and tune.seeds overlap in {shared[:5]}. A winner is reported on seeds that did not choose it"
+                f"seeds and tune.seeds overlap in {shared[:5]}. A winner is reported on seeds that did not choose it. "
+                f"Give other seeds, or set tune.seeds=range({first},{first + len(self.tune.seeds)})"
             )
         if shared := sorted(set(self.seeds) & set(self.searched.seeds)):
             raise ValueError(f"seeds and searched.seeds overlap in {shared[:5]}. A search is confirmed on fresh seeds")

@@ -111,8 +111,8 @@ def load_dataset(settings: DataSettings, root: Path, *, accelerator_bytes: int |
         raise InputError(f"data.task: {settings.source} suits {' or '.join(source.tasks)}, not {settings.task}")
     if (kind := chosen_kind(settings)) and kind not in source.keys and source.tasks != ("language",):
         raise InputError(
-            f"{settings.source} has no {kind}s to split by. Unset data.{kind} and data.split, or give the examples "
-            f"with their {kind}s in a table or an .npz."
+            f"{settings.source} has no {kind}s to split by. Set data.{kind}=None and data.split=auto, or give the "
+            f"examples with their {kind}s in a table or an .npz."
         )
     try:
         dataset = source.load(request)

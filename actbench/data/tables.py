@@ -73,7 +73,8 @@ def load_table(request: Request) -> Dataset:
         if not settings.drop_unlabelled:
             raise InputError(
                 f"{sheet.locate(target, int(labels.missing.argmax()))}: the target is missing ({unlabelled:,} in all). "
-                "Fill it in, or set data.drop_unlabelled to leave such rows out. data.missing says what is missing."
+                "Fill it in, or set data.drop_unlabelled=True to leave such rows out. "
+                "data.missing says what is missing."
             )
         warnings.append(f"Rows left out because they have no target: {unlabelled:,}.")
     y, spellings = labels.values[rows], {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actbench.errors import InputError, brief, concerning
+from actbench.errors import InputError, brief, concerning, expanded
 from actbench.hub import fetch, fetch_first
 from actbench.specs import parse_spec
 
@@ -256,7 +256,7 @@ def find_tokenizer(name: str, root: Path) -> Tokenizer | Bpe:
                 "the token that starts a document"
             )
         return Bpe(vocab)
-    path = root / Path(name).expanduser()
+    path = root / expanded(name)
     if path.is_file():
         return read_tokenizer(path)
     if name.lower().endswith(".json"):

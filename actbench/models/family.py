@@ -162,6 +162,8 @@ def resolve_model(
         raise InputError(f"too many arguments. {family.name} takes: {', '.join(parameters) or 'none'}")
     given = {**positional, **spec.kwargs, **(changes or {})}
     init = None if "init" in parameters else given.pop("init", None)
+    if not isinstance(init, str | None):
+        raise InputError(f"init must name a rule, such as he (got {init!r})")
     for name in given.keys() - parameters.keys():
         raise unknown(f"{family.name} argument", name, [*parameters, "init"])
     arguments = {}

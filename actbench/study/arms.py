@@ -45,7 +45,8 @@ def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> Trai
         return train.in_steps(data.examples_per_epoch)
     if model.context is None:
         raise InputError(
-            f"train.tokens_per_param needs text, and this task is {data.task.name}. Give train.steps or train.epochs."
+            f"train.tokens_per_param needs text, and this task is {data.task.name}. "
+            "Set train.tokens_per_param=None, and give train.steps or train.epochs."
         )
     written = ModelConfig(model, PLAIN, "lecun", data.in_shape, data.task.out_dim)
     return train.in_steps(Network(reference_of(written)).size / model.context)

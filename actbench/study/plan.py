@@ -191,8 +191,11 @@ def _check_against_data(settings: Settings, arm: PlannedArm) -> None:
     ):
         if metric is not None and metric not in metrics:
             if metric == "bits_per_byte" and data.task.name == "language" and not data.task.optional_metrics:
-                raise InputError(f"{key}: {metric} needs the bytes of the text. Name the tokens' data.tokenizer.")
-            if OWN_METRICS.is_named_by(metric) or metric in ("macro_f1", *data.task.optional_metrics):
+                raise InputError(
+                    f"{key}: {metric} needs the bytes of the text. Give the text as data.source, or name the tokens' "
+                    "data.tokenizer if that is a byte-level one."
+                )
+            if OWN_METRICS.is_named_by(metric) or metric in data.task.optional_metrics:
                 raise InputError(f"{key}: {metric} is not measured. Add it to data.metrics, spelled the same way.")
             raise InputError(f"{key}: {unknown(f'{data.task.name} metric', metric, metrics)}")
     if data.val is None and (settings.tune.learning_rates or settings.train.select == "best"):

@@ -19,6 +19,8 @@ from actbench.errors import InputError, concerning, unknown
 from actbench.records import Manifest, digest
 from actbench.resolve import resolve
 
+_FLOAT32 = np.finfo(np.float32)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -240,6 +242,8 @@ def trial_points(
     written = sorted(tune.learning_rates)
     if not written:
         return []
+    for rate in (rate for rate in written if not _fits(rate)):
+        raise InputError(f"tune.learning_rates: {rate:g} does not fit float32, in which a step is computed")
     rates = _spaced(written, tune.trials or len(written))
     shared = recipe_points(tune)
     grid = [
@@ -334,9 +338,18 @@ def _knobs(ranges: Mapping[str, tuple[float, float]], count: int) -> list[dict[s
 
 
 def _beyond(rates: Sequence[float], step: float) -> Iterator[float]:
-    """Go on past the last rate by repeating the last two steps, so that 0.001, 0.003, 0.01 leads to 0.03 and 0.1."""
+    """Go on past the last rate by repeating the last two steps, so that 0.001, 0.003, 0.01 leads to 0.03 and 0.1.
+
+    The rates end where float32 does.
+    """
     factors = [later / earlier for earlier, later in itertools.pairwise(rates[-3:])] or [step]
     rate = rates[-1]
     for factor in itertools.cycle(factors):
-        rate *= factor
+        if not _fits(rate := rate * factor):
+            return
         yield recipes.rounded(rate)
+
+
+def _fits(rate: float) -> bool:
+    """Whether a rate is a normal float32 number. Any other would become infinite or 0 in a step."""
+    return float(_FLOAT32.tiny) <= rate <= float(_FLOAT32.max)
