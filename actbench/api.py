@@ -182,7 +182,7 @@ def outlook(config: "Location | ConfigDict", out: Location, overrides: Iterable[
     from actbench.training.programs import Programs
 
     left = backlog(folder, planned.manifest)
-    estimate = time_left(planned, folder, left, Programs(planned.manifest), time.perf_counter() - began)
+    estimate = time_left(planned, folder, left, Programs(planned.manifest), time.perf_counter() - began, by_rung=True)
     return Outlook(_resolved(planned), left.runs, left.reused, left.unknown_runs, estimate)
 
 

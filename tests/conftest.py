@@ -42,6 +42,15 @@ state_of_module = pytest.fixture(fresh_state, scope="module", autouse=True, name
 state_of_test = pytest.fixture(fresh_state, autouse=True, name="state_of_test")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def steady_clock():
+    """Profiles and matched time read a clock that other tests, running beside this one, cannot disturb."""
+    from actbench.training import timing
+    from tests.clocks import Ticking
+
+    timing.CLOCK = Ticking()
+
+
 @pytest.fixture
 def quick_compilation():
     """Compile without LLVM's optimisations, which take most of the time of a test that trains little or nothing."""

@@ -13,6 +13,7 @@ from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.state import StudyState
 from actbench.analysis.tuning import beats
 from actbench.records import GroupKey
+from actbench.records.study import UNTIMED
 
 _MOST_NAMED = 6
 _LATE_SHARE = 0.1
@@ -36,7 +37,8 @@ def cautions(results: Analysis) -> tuple[str, ...]:
 def _of_groups(results: Analysis) -> Iterator[str]:
     """Check each comparison group. The same warning on several rungs is given once."""
     found: dict[tuple[GroupKey, str], list[ComparisonGroup]] = {}
-    for group, check in product(results.last_groups, (_edges, _recipe_ends, _improving, _unlearned, _unequal_time)):
+    checks = _edges, _recipe_ends, _improving, _unlearned, _untimed, _unequal_time
+    for group, check in product(results.last_groups, checks):
         for text in check(results, group):
             found.setdefault((group.arm.group_key._replace(rung=None), text), []).append(group)
     for (_, text), groups in found.items():
@@ -178,6 +180,11 @@ def _unlearned(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     constant = results.constant
     if constant and means and not any(beats(results.metric, mean, constant) for mean in means):
         yield "no arm beat the constant predictor, so the comparison says nothing about activations."
+
+
+def _untimed(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    for cause in dict.fromkeys(cell.cost.untimed for cell in group.cells if cell.cost and cell.cost.untimed):
+        yield f"step time could not be measured, because {UNTIMED[cause]}. Run `actbench profile` on an idle machine."
 
 
 def _unequal_time(results: Analysis, group: ComparisonGroup) -> Iterator[str]:

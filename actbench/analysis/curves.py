@@ -91,7 +91,8 @@ def reach(cell: Cell, baseline: Cell, metric: Metric) -> Reach | None:
     if not firsts:
         return None
     steps = int(middle) if math.isfinite(middle := median_high(firsts)) else None
-    seconds = steps * cell.cost.step_seconds if steps is not None and cell.cost else None
+    step = cell.cost.step_seconds if cell.cost else None
+    seconds = steps * step if steps is not None and step else None
     return Reach(sum(map(math.isfinite, firsts)), len(firsts), steps, seconds)
 
 

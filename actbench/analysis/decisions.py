@@ -10,8 +10,6 @@ from functools import cached_property
 from operator import methodcaller
 from typing import Literal
 
-import numpy as np
-
 from actbench.analysis.checks import Doubt, diverges_more, objection, outcome
 from actbench.analysis.comparisons import Comparison, compare_group
 from actbench.analysis.luck import CLAIMS, OnScores, Outcome, lacks_examples, on_scores, outcome_of
@@ -19,8 +17,6 @@ from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, RunTimes, SplitName, Stop, grouped
 from actbench.records import Cost
 
-LEVEL = 0.01
-"""The level of a time ratio's interval. It is low because a ratio near its limit is tested up to four times."""
 BETWEEN_PROCESSES = 0.1
 """How far a ratio moves from one process to the next, with the layout of memory, however many rounds each takes.
 
@@ -33,22 +29,18 @@ def time_ratio(ours: Cost | None, theirs: Cost | None) -> Estimate | None:
 
     The interval is the sign test's for the median ratio within a round, which a few disturbed rounds do not move.
     """
-    if ours is None or theirs is None or not (ours.step_seconds and theirs.step_seconds):
-        return None
     if isinstance(ours, RunTimes) and isinstance(theirs, RunTimes) and ours is not theirs:
         ours, theirs = ours.beside(theirs), theirs.beside(ours)
+    if ours is None or theirs is None or not (ours.step_seconds and theirs.step_seconds):
+        return None
     ratio, rounds = ours.step_seconds / theirs.step_seconds, min(len(ours.rounds), len(theirs.rounds))
     if rounds < 2:
         return Estimate(ratio)
     if ours is theirs:
         return Estimate(ratio, ratio, ratio)
-    from scipy import special
-
-    logs = np.sort(np.log(np.divide(ours.rounds[:rounds], theirs.rounds[:rounds])))
-    outside = max(0, int(np.sum(special.bdtr(np.arange(rounds), rounds, 0.5) <= LEVEL / 2)) - 1)
-    middle = float(np.median(logs))
-    low = math.exp(middle - math.hypot(middle - logs[outside], BETWEEN_PROCESSES))
-    high = math.exp(middle + math.hypot(logs[-1 - outside] - middle, BETWEEN_PROCESSES))
+    least, middle, most = map(math.log, ours.ratio_by_round(theirs))
+    low = math.exp(middle - math.hypot(middle - least, BETWEEN_PROCESSES))
+    high = math.exp(middle + math.hypot(most - middle, BETWEEN_PROCESSES))
     return Estimate(ratio, min(low, ratio), max(high, ratio))
 
 

@@ -180,7 +180,7 @@ def _has_gap(cell: Cell, group: ComparisonGroup) -> bool:
 def _seconds(cell: Cell, group: ComparisonGroup) -> Estimate | None:
     """Time a whole run. Only ratios matter, so the interval is that of its ratio to the first baseline's."""
     first = group.baselines[0].cost if group.baselines else None
-    if first is None or (ratio := time_ratio(cell.cost, first)) is None:
+    if not (first and first.step_seconds) or (ratio := time_ratio(cell.cost, first)) is None:
         return None
     scale = first.step_seconds * cell.arm.steps
     return Estimate(ratio.mean * scale, ratio.low and ratio.low * scale, ratio.high and ratio.high * scale)

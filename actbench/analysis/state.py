@@ -144,7 +144,7 @@ class StudyState:
         look = self.asked
         asked = {(look.test_fingerprint, run.id) for run in self.runs if run.stage != "tune"} if look else set()
         tested = sum(key in study.tests for key in asked)
-        profiled = sum(arm.cost_key in study.profile.costs for arm in manifest.arms) if study.profile else 0
+        profiled = sum(study.profile.has_timed(arm.cost_key) for arm in manifest.arms) if study.profile else 0
         return Completion(stages, profiled, tested, len(asked) - tested)
 
     @cached_property

@@ -181,7 +181,7 @@ def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
     tasks = []
     for runs in arms.values():
         stacks = packing == "stacked" or (
-            packing == "auto" and cluster.has_accelerator and filling(runs[0].arm.flops) > 1
+            packing == "auto" and cluster.has_accelerator and filling(runs[0].arm.flops or 0) > 1
         )
         size = cluster.runs_per_task or (len(due) if stacks else -(-len(due) // cluster.workers))
         tasks += [tuple(run.id for run in runs[start : start + size]) for start in range(0, len(runs), size)]

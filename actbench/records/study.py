@@ -1,7 +1,10 @@
 """Records that concern a whole study: its costs, and all that its folder holds."""
 
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from actbench.config import TrainSettings
 from actbench.records.base import Record
@@ -10,13 +13,19 @@ from actbench.records.manifest import GroupKey, Manifest
 from actbench.records.runs import Environment, RunRecord, TestRecord
 from actbench.tasks.metrics import Columns
 
+SIGN_TEST_LEVEL = 0.01
+"""The level of a time ratio's interval. It is low because a ratio near its limit is tested up to four times."""
+UNTIMED = {"load": "other processes kept the cores busy", "disagreement": "repeated timings of one step disagreed"}
+_QUARTILES_APART = 2
+"""The most that an arm's upper quartile may exceed its lower one by. On idle cloud machines it was 1.1 to 1.5."""
+
 
 class Cost(Record):
     """The time and memory of one run of an arm. In a stack, they are the run's share of the stack's."""
 
-    step_seconds: float
-    step_seconds_low: float
-    step_seconds_high: float
+    step_seconds: float | None = None
+    step_seconds_low: float | None = None
+    step_seconds_high: float | None = None
     """The upper quartile of the step time over interleaved rounds, beside its median and its lower quartile."""
     compile_seconds: float | None = None
     inference_seconds: float | None = None
@@ -33,6 +42,28 @@ class Cost(Record):
     """The run's FLOPs per second, over those of a large matrix product on the same devices."""
     rounds: tuple[float, ...] = ()
     """The seconds per step in each round. All arms of a profile were timed in the same rounds."""
+    untimed: Literal["load", "disagreement"] | None = None
+    """Why there are no times, if the machine was too busy to measure them. `UNTIMED` has the reasons in words."""
+
+    def checked(self) -> "Cost":
+        """Return the cost without its times if they disagree too much to be of undisturbed work."""
+        if not (self.step_seconds_low and self.step_seconds_high):
+            return self
+        if self.step_seconds_high <= _QUARTILES_APART * self.step_seconds_low:
+            return self
+        kept = {"compile_seconds", "peak_bytes", "allocator_bytes", "timed_stack_size", "timed_devices"}
+        return Cost(**self.model_dump(include=kept, exclude_unset=True), untimed="disagreement")
+
+    def ratio_by_round(self, other: "Cost") -> tuple[float, float, float]:
+        """Return the median of the ratios to another arm within a round, between the ends of its interval.
+
+        The interval is the sign test's at `SIGN_TEST_LEVEL`, which a few disturbed rounds do not move.
+        """
+        ratios = sorted(ours / theirs for ours, theirs in zip(self.rounds, other.rounds, strict=False))
+        tails = itertools.accumulate(math.comb(len(ratios), count) for count in range(len(ratios)))
+        outside = max(0, sum(tail / 2 ** len(ratios) <= SIGN_TEST_LEVEL / 2 for tail in tails) - 1)
+        middle = math.sqrt(ratios[len(ratios) // 2] * ratios[(len(ratios) - 1) // 2])
+        return ratios[outside], middle, ratios[-1 - outside]
 
 
 class RungCost(Record):
@@ -41,10 +72,10 @@ class RungCost(Record):
     group_key: GroupKey
     least_seconds: float
     most_seconds: float
-    peak_bytes: int
-    """The peak memory of one run of the first arm."""
+    peak_bytes: int | None
+    """The peak memory of one run of the first arm, by the compiler's account."""
     measured: bool
-    """Whether the first arm was timed. If it was too large for that, all figures follow from its FLOPs and shapes."""
+    """Whether the first arm was timed. If it was too large for that, the times follow from its FLOPs."""
 
 
 class TimeEstimate(Record):
@@ -90,6 +121,9 @@ class Profile(Record):
     environment: Environment
     memory_method: str
     costs: dict[str, Cost]
+
+    def has_timed(self, cost_key: str) -> bool:
+        return cost_key in self.costs and not self.costs[cost_key].untimed
 
 
 @dataclass(frozen=True)

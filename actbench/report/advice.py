@@ -198,8 +198,8 @@ def _valid(settings: Settings, changes: Changes) -> Changes:
 
 
 def _can_be_measured(study: Study) -> bool:
-    """Whether the profile lacks an arm. Where it has all, this device cannot give the figure that is missing."""
-    return not study.profile or any(arm.cost_key not in study.profile.costs for arm in study.manifest.arms)
+    """Whether the profile lacks an arm's time. Where it has all, this device cannot give the figure that is missing."""
+    return not study.profile or not all(study.profile.has_timed(arm.cost_key) for arm in study.manifest.arms)
 
 
 def _spelled(value: JsonValue) -> str:

@@ -178,8 +178,9 @@ class Figures:
         for cell in group.cells:
             if cell.cost and (score := self._results.score(cell)):
                 name = cell.arm.name
-                time.append(estimates(name, self._styles[name], [cell.cost.step_seconds * 1e3], [score], joined=False))
-                memory += [replace(time[-1], x=[cell.cost.peak_bytes / 2**20])] if cell.cost.peak_bytes else []
+                point = estimates(name, self._styles[name], [0.0], [score], joined=False)
+                time += [replace(point, x=[cell.cost.step_seconds * 1e3])] if cell.cost.step_seconds else []
+                memory += [replace(point, x=[cell.cost.peak_bytes / 2**20])] if cell.cost.peak_bytes else []
         y = Axis(f"{group.stage} " * ("tuning" in self._results.holds) + wording.measure(self._results))
         plots = [
             Plot("time", "Quality against step time", Axis("ms per step"), y, time),

@@ -133,7 +133,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     study.Profile: _rules("memory_method", inner="environment costs"),
     study.Cost: _rules(
         "step_seconds step_seconds_low step_seconds_high compile_seconds inference_seconds peak_bytes allocator_bytes "
-        "timed_stack_size timed_devices examples_per_second tokens_per_second matrix_rate_share rounds"
+        "timed_stack_size timed_devices examples_per_second tokens_per_second matrix_rate_share rounds untimed"
     ),
 }
 """The rule of each field: `keep`, `omit`, or the method of `Redactor` that gives its public value.

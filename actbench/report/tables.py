@@ -492,7 +492,9 @@ def _mebibytes(size: int) -> str:
 
 
 def _quartiles(cost: Cost) -> str:
-    median, low, high = map(_milliseconds, (cost.step_seconds, cost.step_seconds_low, cost.step_seconds_high))
+    if not (seconds := list(filter(None, (cost.step_seconds, cost.step_seconds_low, cost.step_seconds_high)))):
+        return "n/a"
+    median, low, high = map(_milliseconds, seconds)
     return f"{median} ({low}–{high})"
 
 
@@ -542,6 +544,7 @@ def _timing(costs: Sequence[Cost], environment: Environment) -> str:
     if lanes > 1:
         what = f"One run's share of a stack of {lanes} on {where}, as the runs were trained"
     text = f"{what}: the median over interleaved rounds, with its quartiles."
-    if environment.backend != "cpu" and any(cost.step_seconds * lanes < _LAUNCH_BOUND_SECONDS for cost in costs):
+    steps = filter(None, (cost.step_seconds for cost in costs))
+    if environment.backend != "cpu" and any(step * lanes < _LAUNCH_BOUND_SECONDS for step in steps):
         text += " A step this short mostly measures kernel launches, and says little about an activation."
     return text

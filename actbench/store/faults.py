@@ -58,6 +58,7 @@ class StoredStudy:
         roots: The folders that the config's paths may start from.
         script: The name of the config's file, if the folder has noted it.
         weights: Returns the stored weights of one of an arm's runs by name, or nothing if the folder has none.
+        bent: The arms whose matched steps the profile contradicts.
     """
 
     manifest: Manifest
@@ -66,6 +67,7 @@ class StoredStudy:
     roots: Sequence[Path]
     script: str | None
     weights: Callable[[Arm], Mapping[str, np.ndarray]]
+    bent: Sequence[Arm] = ()
 
     @property
     def format(self) -> int:
@@ -243,6 +245,10 @@ def _misread_checkpoint(stored: StoredStudy, arm: Arm) -> str | None:
     return misread_checkpoint(stored.manifest, arm, stored.roots)
 
 
+def _bent_steps(stored: StoredStudy, arm: Arm) -> str | None:
+    return "matched time by a timing that the study's profile does not bear out" if arm in stored.bent else None
+
+
 FAULTS: tuple[Callable[[StoredStudy, Arm], str | None], ...] = (
     _misread_data,
     lambda stored, _: stored.token_fault,
@@ -251,5 +257,6 @@ FAULTS: tuple[Callable[[StoredStudy, Arm], str | None], ...] = (
     _muon,
     _miscounted_flops,
     _unchecked_callback,
+    _bent_steps,
 )
 """Each returns what a release did to an arm's runs, as a clause that follows "An earlier version", or nothing."""

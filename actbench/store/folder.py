@@ -34,7 +34,7 @@ from actbench.records import (
     TestRecord,
     digest,
 )
-from actbench.store import faults, migrate
+from actbench.store import faults, migrate, timings
 from actbench.store.files import (
     CLAIMS,
     TEMPORARY,
@@ -222,6 +222,8 @@ class StudyFolder:
             self._write_json(_DEFAULTS, config.defaults)
         if (merged := {**(known := self.specs()), **specs}) != known:
             self._write_json(_SPECS, merged)
+        if self._bent_arms(_ManifestFile(self.path)):  # The manifest that shows them is about to be replaced.
+            self._write_json(_TIME_RATIOS, self.step_time_ratios())
         self.write_manifest(manifest, config.root, config.script)
 
     def write_manifest(self, manifest: Manifest, root: Path | None = None, script: Path | None = None) -> None:
@@ -269,9 +271,19 @@ class StudyFolder:
         return [*((key, spec.computation) for key, spec in self.specs().items()), *older]
 
     def step_time_ratios(self) -> dict[str, float]:
-        """Return the measured ratios from which matched time sets each arm's steps, by `Manifest.timing_key`."""
+        """Return the measured ratios from which matched time sets each arm's steps, by `Manifest.timing_key`.
+
+        Those that a stall bent in an earlier release are left out, so that their arms are timed again.
+        """
         advice = "Restore it, or delete it to measure the steps anew and train again."
-        return self._read_json(_TIME_RATIOS, dict[str, PositiveFloat], advice) or {}
+        ratios = self._read_json(_TIME_RATIOS, dict[str, PositiveFloat], advice) or {}
+        bent = ratios and self._bent_arms(_ManifestFile(self.path))
+        return timings.without_bent(ratios, self.manifest(), bent) if bent else ratios
+
+    def _bent_arms(self, stored: _ManifestFile) -> list[Arm]:
+        if stored.content.get("format") == FORMAT_VERSION or stored.manifest is None:
+            return []
+        return list(timings.bent_arms(stored.manifest, self._read(self.path / _PROFILE, Profile, None), self.run))
 
     def add_step_time_ratios(self, ratios: Mapping[str, float]) -> None:
         """Store measured ratios. One that is there already stays, because runs may have been trained by it."""
@@ -367,7 +379,9 @@ class StudyFolder:
             self._write_json(_MANIFEST, stored.content | {"looks": ledger.count})
 
     def profile(self, damaged: list[str] | None = None) -> Profile | None:
-        return self._read(self.path / _PROFILE, Profile, damaged)
+        """Return the profile, without any times that an earlier release stored although they disagree."""
+        found = self._read(self.path / _PROFILE, Profile, damaged)
+        return found and found.model_copy(update={"costs": {key: cost.checked() for key, cost in found.costs.items()}})
 
     def write_profile(self, profile: Profile) -> None:
         self._write(self.path / _PROFILE, profile)
@@ -378,7 +392,9 @@ class StudyFolder:
             stored = _ManifestFile(self.path)
             found, script = stored.manifest or self.manifest(), self._origin().get("script")
             manifest = faults.marked(
-                faults.StoredStudy(found, stored.content, self.path, self.roots(), script, self._some_weights)
+                faults.StoredStudy(
+                    found, stored.content, self.path, self.roots(), script, self._some_weights, self._bent_arms(stored)
+                )
             )
         seeds, tuning_seeds = manifest.settings.seeds, manifest.settings.tuning_seeds
         wanted = {arm.swap.run_id(seed) for arm in manifest.arms for seed in seeds}

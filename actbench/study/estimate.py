@@ -207,8 +207,12 @@ class Estimator:
             device=self._target.name,
             cores=self._target.cores if self._target.is_cpu else None,
             untimed=tuple(dict.fromkeys(untimed)),
-            rungs=tuple(self._rung_cost(subject) for subject in self._firsts() if subject.arm.rung),
         )
+
+    @fixed_settings()
+    def rungs(self) -> tuple[RungCost, ...]:
+        """Return the cost of each rung of a ladder. It compiles the step of a rung that was too large to time."""
+        return tuple(self._rung_cost(subject) for subject in self._firsts() if subject.arm.rung)
 
     def seconds(self, work: Work, afresh: bool = False) -> float:
         """Return the wall seconds of this work. With `afresh`, the cache is taken to have no compiled program."""
@@ -326,9 +330,11 @@ class Estimator:
         works = [_new_work(self._manifest, arm) if arm.group_key == key else idle for arm in self._manifest.arms]
         least = sum(self._of_arms([least for least, _, _ in works], afresh=False).values())
         most = sum(self._of_arms([most + look for _, most, look in works], afresh=True).values())
-        reserved = first.timed and cost.step_bytes(program, first.job)
-        lanes = max(1, program.lanes // program.devices)
-        peak = reserved // lanes if reserved else packing.most_bytes(program.workload)
+        peak = None
+        # Only the compiler knows what remat and fusion save. Compiling allocates none of the model's arrays.
+        with contextlib.suppress(Exception), activity.doing(f"compiling rung {first.arm.rung}"):
+            reserved = cost.step_bytes(program, first.job)
+            peak = reserved and reserved // max(1, program.lanes // program.devices)
         return RungCost(
             group_key=key, least_seconds=least, most_seconds=most, peak_bytes=peak, measured=bool(first.timed)
         )
@@ -340,8 +346,11 @@ def _subject(arm: PlannedArm, programs: Programs) -> _Subject:
     return _Subject(arm.record, programs.of(workload), job, len(workloads), len(arm.dataset.test or ()))
 
 
-def time_left(plan: Plan, folder: StudyFolder, left: Backlog, programs: Programs, startup: float = 0.0) -> TimeEstimate:
+def time_left(
+    plan: Plan, folder: StudyFolder, left: Backlog, programs: Programs, startup: float = 0.0, by_rung: bool = False
+) -> TimeEstimate:
     """Time a few steps, and estimate the rest of the study. Nothing is written into the folder."""
     bounds, estimator = work_left(plan, folder, left), Estimator(plan, programs)
     estimator.time_programs(bounds)
-    return estimator.estimate(bounds, startup)
+    found = estimator.estimate(bounds, startup)
+    return found.model_copy(update={"rungs": estimator.rungs()}) if by_rung else found

@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-import numpy as np
-
 from actbench.analysis.decisions import side_of_limit, time_ratio
 from actbench.errors import ActbenchError
 from actbench.records import Cost, GroupKey, Profile
+from actbench.records.study import UNTIMED
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study.arms import PlannedArm
@@ -22,17 +21,19 @@ from actbench.training.workload import Job
 _MEMORY_METHOD = "the compiler's buffer sizes for the training program, without the data set"
 _ALLOCATOR_SLACK = 1.25, 2**24
 """The factor, and then the bytes, by which the allocator may exceed the compiler's figure without a warning."""
+_AIMED_WIDTH, _MOST_WIDTH = 1.1, 1.22
+"""The upper end of a ratio's interval over its lower end. Matched time aims for the first, and refuses the second."""
 
 
 def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the stored profile covers every arm.
 
     Timings are comparable only within one measurement, so adding an arm means measuring all arms again. So does a
-    profile whose other method of measuring memory left an arm without a figure.
+    profile that a busy machine left without a time, or whose other method of measuring memory left no figure.
     """
     stored = folder.profile()
     return stored is not None and all(
-        arm.cost_key in stored.costs
+        stored.has_timed(arm.cost_key)
         and (stored.costs[arm.cost_key].peak_bytes or stored.memory_method == _MEMORY_METHOD)
         for arm in plan.manifest.arms
     )
@@ -40,7 +41,10 @@ def is_profiled(plan: Plan, folder: StudyFolder) -> bool:
 
 @fixed_settings()
 def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Measure every arm's cost, in more rounds while the interval of some candidate's time ratio contains the limit."""
+    """Measure every arm's cost, in more rounds while the interval of some candidate's time ratio contains the limit.
+
+    On a machine that is too busy, it stores the memory without the times. A stored profile that has them all is kept.
+    """
     progress.stage("profile")
     manifest, runs = plan.manifest, _subjects(plan, plan.arms, programs)
     pairs = {
@@ -56,7 +60,12 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
             ratio and side_of_limit(ratio, manifest.settings.decision.max_time_ratio) == "unsettled" for ratio in ratios
         )
 
-    costs = _measured(runs, is_unsettled)
+    costs = _measured(runs, is_unsettled, cost.MOST_SERIES)
+    if cause := _cause(costs.values()):
+        failure, advice = f"step time could not be measured, because {cause}", "when the machine is idle"
+        if is_profiled(plan, folder):
+            raise ActbenchError(f"{failure}. The earlier profile is kept. Run the same command again {advice}.")
+        progress.warn(f"The {failure}. Run `actbench profile` on this folder {advice}.")
     environment = next(iter(runs.values()))[0].environment
     folder.write_profile(Profile(environment=environment, memory_method=_MEMORY_METHOD, costs=costs))
     for record in plan.manifest.arms:
@@ -68,16 +77,40 @@ def profile(plan: Plan, folder: StudyFolder, progress: Progress, programs: Progr
 
 @fixed_settings()
 def time_arms(plan: Plan, folder: StudyFolder, progress: Progress, programs: Programs) -> None:
-    """Measure the step time of each arm whose steps are still to be set, as a ratio to that of its first baseline."""
+    """Measure the step time of each arm whose steps are still to be set, as a ratio to that of its first baseline.
+
+    Raises:
+        ActbenchError: If the machine is too busy to measure every ratio closely. None is stored then.
+    """
     progress.stage("timing the arms")
-    manifest = plan.manifest
+    manifest, series = plan.manifest, itertools.count(1)
     pending = [arm for arm in plan.arms if arm.record.timing == "pending"]
-    costs, measured = _measured(_subjects(plan, pending, programs), lambda so_far: True), {}
-    for arm in (planned.record for planned in pending):
-        first = manifest.baselines(manifest.groups()[arm.group_key])[0]
-        ratios = np.divide(costs[arm.cost_key].rounds, costs[first.cost_key].rounds)
-        measured[manifest.timing_key(arm)] = float(np.median(ratios))
-    folder.add_step_time_ratios(measured)
+    baselines = {key: manifest.baselines(arms) for key, arms in manifest.groups().items()}
+
+    def ratios(costs: Mapping[str, Cost]) -> dict[str, tuple[float, float, float]]:
+        return {
+            manifest.timing_key(arm): costs[arm.cost_key].ratio_by_round(costs[baselines[arm.group_key][0].cost_key])
+            for arm in (planned.record for planned in pending)
+        }
+
+    def width(costs: Mapping[str, Cost]) -> float:
+        return max(high / low for low, _, high in ratios(costs).values())
+
+    def goes_on(so_far: Mapping[str, Cost]) -> bool:
+        return next(series) < cost.MOST_SERIES or width(so_far) > _AIMED_WIDTH
+
+    costs = _measured(_subjects(plan, pending, programs), goes_on, 2 * cost.MOST_SERIES)
+    if cause := _cause(costs.values()) or (width(costs) > _MOST_WIDTH and UNTIMED["disagreement"]):
+        raise ActbenchError(
+            f"budget.match='time' could not measure the step times, because {cause}. No steps were set, and nothing "
+            "was trained. Run the same command again when the machine is idle, or set budget.match='params'."
+        )
+    folder.add_step_time_ratios({key: ratio for key, (_, ratio, _) in ratios(costs).items()})
+
+
+def _cause(costs: Iterable[Cost]) -> str | None:
+    """Say why some of these costs have no times, or return None if all have them."""
+    return next((UNTIMED[found.untimed] for found in costs if found.untimed), None)
 
 
 def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dict[str, tuple[Program, Job]]:
@@ -96,10 +129,12 @@ def _subjects(plan: Plan, arms: Iterable[PlannedArm], programs: Programs) -> dic
 
 
 def _measured(
-    runs: Mapping[str, tuple[Program, Job]], goes_on: Callable[[Mapping[str, Cost]], bool]
+    runs: Mapping[str, tuple[Program, Job]], goes_on: Callable[[Mapping[str, Cost]], bool], most_series: int
 ) -> dict[str, Cost]:
     try:
-        costs = cost.measure(list(runs.values()), lambda so_far: goes_on(dict(zip(runs, so_far, strict=True))))
+        costs = cost.measure(
+            list(runs.values()), lambda so_far: goes_on(dict(zip(runs, so_far, strict=True))), most_series
+        )
     except Exception as error:
         if not is_out_of_memory(error):
             raise

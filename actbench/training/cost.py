@@ -2,7 +2,7 @@
 
 import functools
 import math
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from actbench.errors import InputError
 from actbench.models import Weights
 from actbench.records import Cost
 from actbench.target import Target, is_out_of_memory
-from actbench.training import packing
+from actbench.training import packing, timing
 from actbench.training.compiling import LaneFunction, abstract, compiling_ahead, resident
 from actbench.training.evaluation import model_of
 from actbench.training.program import Program
@@ -52,7 +52,7 @@ def require_fit(program: Program, job: Job) -> None:
             return
         cause = f"training it takes {size(needed)}, of which {size(data)} is data, and the device has {size(limit)}"
     halved = "set train.dtype='bfloat16', " * (workload.train.dtype == "float32")
-    remat = "set train.remat, " * (not workload.train.remat)
+    remat = "set train.remat=True, " * (not workload.train.remat)
     raise InputError(
         f"{cause}. Lower train.batch_size, raise train.accumulate, {remat}{halved}or give a smaller model in `models`."
     )
@@ -88,13 +88,8 @@ def _bytes(tree: Any) -> int:
     )
 
 
-ROUNDS = 25
 MOST_SERIES = 4
-"""How many series of up to `ROUNDS` rounds a measurement may take."""
-_FEWEST_ROUNDS = 9
-_WARM_UP_ROUNDS = 3
-_SECONDS_PER_ARM = 2.0
-"""Rounds beyond the fewest are taken only while an arm's timings add up to less than this, on average."""
+"""How many series of rounds a profile may take."""
 _SECONDS_PER_ROUND = {True: 0.008, False: 0.05}
 """The length of a round, by whether the device is a CPU. An accelerator needs longer to hide its first launch."""
 
@@ -104,64 +99,67 @@ class _Subject:
 
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job = program, job
-        workload, placement = program.workload, program.placement
+        workload, placement, is_cpu = program.workload, program.placement, program.target.is_cpu
         self._batch = np.resize(workload.data.sample.x, (workload.train.micro_batch, *workload.data.sample.x.shape[1:]))
 
         def forward(weights: Weights, x: jax.Array) -> jax.Array:
             return predicted(workload.data.task, model_of(workload, program.network, weights), workload.data.inputs(x))
 
         self._forward = LaneFunction(placement, placement.backend.forward(forward))
-        self._steps = self._calls = 1
-        self.rounds: list[tuple[float, float]] = []
+        self._steps, self._passes = (timing.Stopwatch(_SECONDS_PER_ROUND[is_cpu] / part, is_cpu) for part in (1, 4))
+        self.arm = timing.Arm(self._turn, (self._steps, self._passes))
 
     def compile(self) -> None:
         program, job = self._program, self._job
         program.compiled_chunk(job)
         self._forward.compile(program.abstract_state(job).weights, abstract(self._batch, program.placement.shared))
 
-    def warm_up(self) -> None:
-        """Run both programs, and choose how much of each to time in a round."""
+    @functools.cached_property
+    def _indices(self) -> Any:
         program = self._program
-        seconds = _SECONDS_PER_ROUND[program.target.is_cpu]
         shape = (program.lanes, program.chunk_steps, program.workload.train.batch_size)
         indices = np.random.default_rng(0).integers(program.workload.data.n_train, size=shape)
-        self._indices = jax.device_put(program.padded(indices), program.batch_sharding)
-        for _ in range(_WARM_UP_ROUNDS):
-            step, inference = self.seconds()
-            self._steps, self._calls = max(1, round(seconds / step)), max(1, round(seconds / 4 / inference))
+        return jax.device_put(program.padded(indices), program.batch_sharding)
 
-    def seconds(self) -> tuple[float, float]:
-        """Return the seconds of a step and of a forward pass, for all lanes together and from fresh weights."""
-        program = self._program
-        length = program.chunk_steps if program.static_length else min(self._steps, program.chunk_steps)
-        chunks = max(1, self._steps // length)
-        state = program.init([self._job] * program.lanes)
-        state, batch = jax.block_until_ready((state, resident(self._batch, program.placement.shared)))
-        inference = _timed(lambda: self._forward(state.weights, batch), self._calls) * program.workload.train.accumulate
+    def _turn(self) -> tuple[timing.Timing, timing.Timing]:
+        """Time a step and the forward pass of a micro-batch, for all lanes together and from fresh weights."""
+        program, passes = self._program, self._passes.amount
+        length = program.chunk_steps if program.static_length else min(self._steps.amount, program.chunk_steps)
+        chunks = max(1, self._steps.amount // length)
+        state, batch = program.init([self._job] * program.lanes), resident(self._batch, program.placement.shared)
+        indices, *_ = jax.block_until_ready((self._indices, state, batch))
+        inference = self._passes.time(_repeated(lambda: self._forward(state.weights, batch), passes), passes)
 
         def train() -> object:
             nonlocal state
-            state, statistics = program.chunk(state, self._indices, 0, length)
+            state, statistics = program.chunk(state, indices, 0, length)
             return statistics
 
-        return _timed(train, chunks) / length, inference
+        return self._steps.time(_repeated(train, chunks), chunks * length), inference
 
-    def times(self) -> Cost:
-        """Return the part of the cost that follows from the rounds so far."""
-        seconds = np.array(self.rounds) / self._program.lanes
+    def times(self, rounds: np.ndarray) -> Cost:
+        """Return the part of the cost that follows from the usable results of `_turn`."""
+        if len(rounds) < timing.FEWEST_ROUNDS:
+            return Cost(untimed="load")
+        seconds = rounds * (1, self._program.workload.train.accumulate) / self._program.lanes
         (low, _), (step, inference), (high, _) = np.quantile(seconds, [0.25, 0.5, 0.75], axis=0)
-        rounds = tuple(float(f"{value:.6g}") for value in seconds[:, 0])
+        steps = tuple(float(f"{value:.6g}") for value in seconds[:, 0])
         return Cost(
-            step_seconds=step, step_seconds_low=low, step_seconds_high=high, inference_seconds=inference, rounds=rounds
-        )
+            step_seconds=step, step_seconds_low=low, step_seconds_high=high, inference_seconds=inference, rounds=steps
+        ).checked()
 
-    def cost(self) -> Cost:
-        program, workload, times = self._program, self._program.workload, self.times()
-        step = times.step_seconds
-        examples = workload.train.batch_size / step
+    def cost(self, times: Cost) -> Cost:
+        """Add the memory and the rates to the times."""
+        program, workload = self._program, self._program.workload
         lanes_per_device = max(1, program.lanes // program.devices)
         reserved = step_bytes(program, self._job)
         allocated = reserved and allocator_peak(program.target, self._one_chunk, reserved)
+        examples = share = None
+        if step := times.step_seconds:
+            examples = workload.train.batch_size / step
+            rate, was_crowded = _matrix_rate(workload.target, workload.train.dtype, workload.train.precision)
+            if not (was_crowded or workload.counts.uncounted):
+                share = workload.counts.flops / step / program.devices / rate
         return Cost(
             **times.model_dump(exclude_unset=True),
             compile_seconds=program.full_chunk.compile_seconds,
@@ -170,8 +168,10 @@ class _Subject:
             timed_stack_size=program.lanes,
             timed_devices=program.devices,
             examples_per_second=examples,
-            tokens_per_second=examples * workload.data.context if isinstance(workload.data, TextData) else None,
-            matrix_rate_share=workload.counts.flops / step / program.devices / matrix_rate(workload),
+            tokens_per_second=examples and examples * workload.data.context
+            if isinstance(workload.data, TextData)
+            else None,
+            matrix_rate_share=share,
         )
 
     def _one_chunk(self) -> object:
@@ -181,54 +181,65 @@ class _Subject:
 
 
 def measure(
-    runs: Sequence[tuple[Program, Job]], goes_on: Callable[[list[Cost]], bool] = lambda times: False
+    runs: Sequence[tuple[Program, Job]],
+    goes_on: Callable[[list[Cost]], bool] = lambda times: False,
+    most_series: int = MOST_SERIES,
 ) -> list[Cost]:
-    """Measure the cost of each run. They take turns, so that a change in the machine's speed affects them all.
+    """Measure the cost of each run. A cost has no times if the machine was too busy to trust them.
 
     Args:
         runs: A program and a job for each arm.
-        goes_on: Is given the times so far after each series of rounds, and says whether to take another.
+        goes_on: Is given the times after each series of rounds, and says whether to take another. While some arm's
+            timings disagree, another is taken without asking.
+        most_series: The most series to take, apart from those that a busy machine spoils.
     """
     subjects = [_Subject(*run) for run in runs]
     with compiling_ahead(subject.compile for subject in subjects):
         pass
-    for subject in subjects:
-        subject.warm_up()
-    for _ in range(MOST_SERIES):
-        deadline = time.perf_counter() + _SECONDS_PER_ARM * len(subjects)
-        for rounds in range(1, ROUNDS + 1):
-            for index in np.roll(range(len(subjects)), rounds):
-                subjects[index].rounds.append(subjects[index].seconds())
-            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
-                break
-        if not goes_on([subject.times() for subject in subjects]):
-            break
-    return [subject.cost() for subject in subjects]
+
+    def times(rounds: np.ndarray) -> list[Cost]:
+        return [subject.times(rounds[:, index]) for index, subject in enumerate(subjects)]
+
+    def needs_more(rounds: np.ndarray) -> bool:
+        so_far = times(rounds)
+        return any(found.untimed for found in so_far) or goes_on(so_far)
+
+    rounds = timing.rounds([subject.arm for subject in subjects], runs[0][0].target.is_cpu, needs_more, most_series)
+    _matrix_rate.cache_clear()  # The estimate may have measured it under another load.
+    return [subject.cost(found) for subject, found in zip(subjects, times(rounds), strict=True)]
 
 
 def measuring_seconds(target: Target, start: float, step: float, forward: float, series: int) -> float:
     """Estimate what one arm adds to the time of `measure`, from the seconds of its start, step and forward pass."""
     length = _SECONDS_PER_ROUND[target.is_cpu]
     one = start + max(length, step) + max(length / 4, forward)
-    return one * (_WARM_UP_ROUNDS + series * min(max(_SECONDS_PER_ARM / one, _FEWEST_ROUNDS), ROUNDS))
+    rounds = min(max(timing.SECONDS_PER_ARM / one, timing.FEWEST_ROUNDS), timing.ROUNDS)
+    return one * (timing.WARM_UP_ROUNDS + series * rounds)
 
 
 def matrix_rate(workload: Workload) -> float:
     """Return the FLOPs per second of a large matrix product on one device, in the workload's dtype and precision."""
-    return _matrix_rate(workload.target, workload.train.dtype, workload.train.precision)
+    return _matrix_rate(workload.target, workload.train.dtype, workload.train.precision)[0]
 
 
 @functools.cache
-def _matrix_rate(target: Target, dtype: str, precision: str) -> float:
+def _matrix_rate(target: Target, dtype: str, precision: str) -> tuple[float, bool]:
+    """Return the rate of the fastest of several timings, and whether other processes crowded the cores meanwhile."""
     side, calls = (1024, 1) if target.is_cpu else (4096, 20)
     matrix = jnp.asarray(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)
-    return 2 * side**3 / min(_timed(lambda: jnp.matmul(matrix, matrix, precision=precision), calls) for _ in range(8))
+    products, load = (
+        _repeated(lambda: jnp.matmul(matrix, matrix, precision=precision), calls),
+        timing.Load(target.is_cpu),
+    )
+    return 2 * side**3 * calls / min(timeit.repeat(products, number=1, repeat=8)), load.is_crowded()
 
 
-def _timed(work: Callable[[], object], calls: int) -> float:
-    """Return the seconds per call. As in training, only the last call is waited for."""
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = work()
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls
+def _repeated(work: Callable[[], object], calls: int) -> Callable[[], None]:
+    """Return a function that calls `work` so many times. As in training, only the last call is waited for."""
+
+    def repeat() -> None:
+        for _ in range(calls):
+            result = work()
+        jax.block_until_ready(result)
+
+    return repeat

@@ -119,6 +119,7 @@ def _rounds(program: Program, job: Job) -> list[tuple[float, float, float]]:
         return program.chunk_steps if program.static_length else min(steps, program.chunk_steps)
 
     found = [timed(fitting(1))]
-    while len(found) <= (_SLOW_ROUNDS if found[-1][0] * _FEWEST_STEPS > _ROUND_SECONDS else _ROUNDS):
-        found.append(timed(fitting(max(_FEWEST_STEPS, round(_ROUND_SECONDS / found[-1][0])))))
+    # The fastest step so far sizes a round, because a stall can only make one look slower.
+    while len(found) <= (_SLOW_ROUNDS if (step := min(found)[0]) * _FEWEST_STEPS > _ROUND_SECONDS else _ROUNDS):
+        found.append(timed(fitting(max(_FEWEST_STEPS, round(_ROUND_SECONDS / step)))))
     return found[1:]

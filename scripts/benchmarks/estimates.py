@@ -34,6 +34,7 @@ PARTS = {
     "training/compiling.py:_trace": "compiling",
     "training/pace.py:": "estimate",
     "training/cost.py:": "profile",
+    "training/timing.py:": "profile",
     "study/testing.py:_scored": "test",
     "training/probes.py:": "probes",
     "training/evaluation.py:": "evaluation",
@@ -119,8 +120,8 @@ def check(config: str, overrides: list[str]) -> bool:
         from actbench.study.backlog import backlog
         from actbench.study.estimate import ArmWork, Estimator, Work, work_left
         from actbench.study.plan import make_plan
-        from actbench.training.cost import ROUNDS
         from actbench.training.programs import Programs
+        from actbench.training.timing import ROUNDS
 
         new = StudyFolder(folder / "study")
         plan = make_plan(load_config(config, overrides), new)

@@ -32,7 +32,7 @@ def timed(monkeypatch):
     """Stand in for the clock: a step takes `seconds[activation]`."""
     seconds = {"relu": 1.0, "tanh": 1.0, "measurements": 0}
 
-    def measure(runs, goes_on):
+    def measure(runs, *_):
         seconds["measurements"] += 1
         steps = [seconds.get(program.workload.model_config.activation.definition.name, 1) for program, _ in runs]
         return [

@@ -105,7 +105,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_other_trains(small, monkeyp
 
 
 def test_running_out_of_memory_in_the_profile_keeps_every_run(small, monkeypatch):
-    def exhausted(runs, goes_on):
+    def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     monkeypatch.setattr("actbench.training.cost.measure", exhausted)

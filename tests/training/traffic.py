@@ -5,6 +5,7 @@ JAX_NUM_CPU_DEVICES=2 python -m tests.training.traffic CONFIG OUT OVERRIDE...
 
 import collections
 import dataclasses
+import functools
 import json
 import sys
 
@@ -15,8 +16,9 @@ from jax._src.array import ArrayImpl
 import actbench
 from actbench.study.progress import Progress
 from actbench.target import Target
-from actbench.training import cost
+from actbench.training import cost, timing
 from actbench.training.compiling import LaneFunction
+from tests.clocks import Ticking
 
 counts, stage = collections.Counter(), ["plan"]
 
@@ -54,7 +56,8 @@ def compiled(event, seconds, fun_name=None, **_):
 if __name__ == "__main__":
     accelerator = dataclasses.replace(Target.local(), platform="gpu")
     Target.local = lambda: accelerator
-    cost.matrix_rate, cost.ROUNDS = lambda workload: 1e12, 2
+    cost._matrix_rate = functools.cache(lambda *_: (1e12, False))
+    timing.CLOCK, timing.FEWEST_ROUNDS, timing.ROUNDS = Ticking(), 1, 2
     ArrayImpl._value = property(fetched)
     counting(jax, "device_put", lambda args: host_bytes(args[0]))
     counting(LaneFunction, "__call__", host_bytes)

@@ -137,9 +137,7 @@ def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Ta
         ]
         notes = ["Sizes and memory are those of one run. Runs and estimated times are those of a new folder."]
         if not all(rung["measured"] for rung in found):
-            notes.append(
-                "\N{DAGGER} Too large to time here. Its time follows from its FLOPs, and its memory is a bound."
-            )
+            notes.append("\N{DAGGER} Too large to time here. Its time follows from its FLOPs.")
         title = bracketed(manifest.settings.models[ladder.model_index], ladder.ablation)
         yield tabulate(f"{title}: the ladder", found, columns, notes)
 
