@@ -216,6 +216,10 @@ def _structure(
     source, structure, kind = settings.source, structure_of_arrays(given), chosen_kind(settings)
     stems = {key.removesuffix("_train"): key for key in unread if not key.endswith(("_val", "_test"))}
     plain = {each: [stem for stem in stems if stem.lower() in (each, f"{each}s")] for each in ("group", "time")}
+    otherwise = "" if kind else ' If the rows need no such split, set data.split = "random".'
+    shape = given["train"].x.shape
+    # An array as long as a signal is that signal's axis of time, and not the time of each example.
+    plain["time"] = [stem for stem in plain["time"] if len(others.get(stems[stem], ())) not in {*shape} - {shape[0]}]
     if settings.split == "auto" and not kind and (plain["group"] or plain["time"]):
         if plain["group"] and plain["time"]:
             raise InputError(
@@ -234,12 +238,12 @@ def _structure(
         if key not in unread:
             raise InputError(
                 f"data.{kind}: {source} has no array {key} to give each example's {kind}. Beside inputs and targets it "
-                f"has {', '.join(unread) or 'none'}. Add it, or set data.{kind} to another."
+                f"has {', '.join(unread) or 'none'}. Add it, or set data.{kind} to another.{otherwise}"
             )
         if len(others.get(key, ())) != len(given[split].x):
             raise InputError(
                 f"{source}: {key} must hold one number, word or date for each of the {len(given[split].x):,} examples. "
-                "Save words with .astype(str), since Python objects are never loaded."
+                f"Save words with .astype(str), since Python objects are never loaded.{otherwise}"
             )
     ends = np.cumsum([len(others[key]) for key in keys])
 
@@ -257,6 +261,8 @@ def _structure(
             "the row."
         )
     values = variable.values
+    if kind == "group" and joined.dtype.kind in "SU":
+        values = np.unique(np.strings.lower(_text(joined)), return_inverse=True)[1]
     if kind == "time" and joined.dtype.kind in "SU":
         words, codes = np.unique(_text(joined), return_inverse=True)
         values = read_times(words.tolist(), codes, settings.date_order, locate, f"{source}: {subject}")

@@ -109,6 +109,10 @@ def read_loosely(sheet: Sheet, index: int, settings: DataSettings) -> Column | N
     for categorical in (False, True):
         with contextlib.suppress(InputError):
             return read_column(sheet, index, settings, categorical)
+    with contextlib.suppress(pa.ArrowException):  # Bytes, such as a UUID's, still tell rows apart.
+        encoded = sheet.cells[index].cast(pa.large_binary()).combine_chunks().dictionary_encode()
+        labels = pa.array([f"binary value {number}" for number in range(len(encoded.dictionary))])
+        return Column(sheet.names[index], encoded.indices.fill_null(-1).to_numpy(), labels)
     return None
 
 

@@ -95,7 +95,10 @@ def readings(words: Sequence[str], order: str | None = None) -> dict[str, np.nda
 
 
 def packed_dates(numbers: np.ndarray) -> list[str]:
-    """Return numbers such as 31012024 as dates with separators, or nothing unless all are dates with the year last."""
+    """Return numbers such as 31012024 or 1.2024 as dates, or nothing unless all are dates with the year last."""
+    years = numbers % 1 * 10**4
+    if ((numbers >= 1) & (numbers < 13) & (np.abs(years - 2000) <= 100) & (np.abs(years - years.round()) < 1e-6)).all():
+        return [f"{int(month):02}/{year:.0f}" for month, year in zip(numbers, years, strict=True)]
     if (numbers != np.round(numbers)).any() or numbers.min() < 1e6 or numbers.max() >= 1e8:
         return []
     first, second, year = (part.astype(int) for part in (numbers // 10**6, numbers // 10**4 % 100, numbers % 10**4))

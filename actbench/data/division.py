@@ -8,12 +8,11 @@ import numpy as np
 
 from actbench.config import DataSettings
 from actbench.data.repeats import Hashes
-from actbench.data.splits import carve, carve_groups, carve_times, fractions
+from actbench.data.splits import SPLIT_WORDS, carve, carve_groups, carve_times, fractions
 from actbench.data.structure import Evidence, Variable
 from actbench.errors import InputError
 
 Kind = Literal["group", "time"]
-_SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 _FEW_GROUPS = 5
 
 
@@ -165,13 +164,13 @@ def divide(
             is_copy = held.copies_of(earlier) if key else np.zeros(len(rows), bool)
         if is_copy.all():
             raise InputError(
-                f"{settings.source}: every {_SPLIT_WORDS[name]} row has the inputs of a row in another split, so none "
+                f"{settings.source}: every {SPLIT_WORDS[name]} row has the inputs of a row in another split, so none "
                 'is left to score. Give that split rows of its own, or set data.split = "random" to score the copies.'
             )
         if is_copy.any():
             rows = rows[~is_copy]
             (drawn if name in drawn else kept)[name] = rows
-            note += f" {is_copy.sum():,} of the {_SPLIT_WORDS[name]} rows repeat another split's, and are not scored."
+            note += f" {is_copy.sum():,} of the {SPLIT_WORDS[name]} rows repeat another split's, and are not scored."
         held = held.take(~is_copy)
         earlier += held
         if name == "test":
@@ -215,7 +214,7 @@ def _with_own(note: str, own: Sequence[str], draws: bool) -> str:
     """Complete the note on the splits that are drawn with those that the source gives."""
     if not own:
         return note if draws else "Every row is trained on."
-    names = " and ".join(_SPLIT_WORDS[name] for name in reversed(own))
+    names = " and ".join(SPLIT_WORDS[name] for name in reversed(own))
     return f"The {names} split{'s are' if len(own) > 1 else ' is'} the source's own." + (f" {note}" if draws else "")
 
 
@@ -258,7 +257,7 @@ def _check_own(settings: DataSettings, key: Key, own: Sequence[str]) -> None:
         else:
             continue
         raise InputError(
-            f"{settings.source}: by {key.subject}, the {_SPLIT_WORDS[name]} split {problem}. Give all rows as x and y "
+            f"{settings.source}: by {key.subject}, the {SPLIT_WORDS[name]} split {problem}. Give all rows as x and y "
             f'to have them split by {key.kind}, or unset data.{key.kind} and set data.split = "random" to keep these.'
         )
 
@@ -280,6 +279,6 @@ def _check_classes(
                 cause = "all its rows lie at other times"
                 fix = "Change data.val_fraction and data.test_fraction to move the boundaries"
             raise InputError(
-                f"{settings.source}: splitting by {key.subject} leaves the {_SPLIT_WORDS[name]} split without the "
+                f"{settings.source}: splitting by {key.subject} leaves the {SPLIT_WORDS[name]} split without the "
                 f"class {classes[index]!r}, because {cause}. {fix}, or merge or remove that class."
             )

@@ -14,6 +14,7 @@ import numpy as np
 
 from actbench import activity
 from actbench.config import DataSettings
+from actbench.data.splits import SPLIT_WORDS
 from actbench.errors import InputError
 
 Spans = np.ndarray
@@ -32,7 +33,6 @@ _MOST_INDEXED = 2**27
 _READ, _BLOCK = 2**20, 2**15
 # Multipliers that are 3 modulo 8 lose the fewest bits on sequences such as Thue and Morse's.
 _MULTIPLIERS = np.random.default_rng(0).integers(2**61, size=16, dtype=np.uint64) * np.uint64(8) + np.uint64(3)
-_WORDS = {"val": "validation", "test": "test"}
 
 
 def passage_length(counts: np.ndarray, is_utf8: bool = False) -> int:
@@ -157,9 +157,9 @@ def check_left(source: str, split: str, left: int, total: int, unit: str) -> Non
     """Refuse a held-out split of which nearly nothing is `left` once its repeats are taken out."""
     if left < min(_LEAST_SHARE * total, max(_ENOUGH, _SCRAPS * total)):
         raise InputError(
-            f"{source}: {total - left:,} of the {total:,} {_WORDS[split]} {unit} repeat text that comes earlier, which "
-            f"leaves too little to score. Remove the copies from the data, or give other text in a file named {split}. "
-            'data.split="random" scores the repeats too, which measures memory.'
+            f"{source}: {total - left:,} of the {total:,} {SPLIT_WORDS[split]} {unit} repeat text that comes earlier, "
+            "which leaves too little to score. Remove the copies from the data, or give other text in a file named "
+            f'{split}. data.split="random" scores the repeats too, which measures memory.'
         )
 
 
@@ -193,7 +193,7 @@ class Repeats:
 
     @property
     def _shares(self) -> dict[str, float]:
-        return {_WORDS[split]: size_of(own) / max(1, self.totals[split]) for split, own in self.spans.items()}
+        return {SPLIT_WORDS[split]: size_of(own) / max(1, self.totals[split]) for split, own in self.spans.items()}
 
     def unscored(self, split: str) -> Spans:
         """Return the targets of a split that are left out of its scores."""

@@ -85,8 +85,7 @@ class Hashes:
         distinct = len(np.unique(self.x))
         if 2 * distinct > len(self.x):
             return False
-        counts = np.unique(self.x + self.y, return_counts=True)[1]
-        if len(counts) >= MIN_ROWS and np.gcd.reduce(counts) > 1:  # The whole table was repeated.
+        if _are_multiplied(np.unique(self.x + self.y, return_counts=True)[1]):
             return False
         return _equal_share(self.x) <= _BY_CHANCE * self.chance or (distinct <= _FEW_INPUTS and self._targets_differ)
 
@@ -102,6 +101,22 @@ class Hashes:
     def _targets_differ(self) -> bool:
         """Whether rows with equal inputs often have different targets, which copies do not."""
         return 1 - _equal_share(self.x + self.y) / _equal_share(self.x) > 0.1 * (1 - _equal_share(self.y))
+
+
+def _are_multiplied(counts: np.ndarray) -> bool:
+    """Return whether the numbers of times that the distinct rows occur show that many of the rows were copied.
+
+    They do if all are multiples of one number, or if one count stands out. If f(k) distinct rows occur k times, then
+    independent draws from any distribution have k f(k)^2 <= (k + 1) f(k - 1) f(k + 1), by Cauchy's inequality.
+    """
+    if len(counts) >= MIN_ROWS and np.gcd.reduce(counts) > 1:
+        return True
+    found = np.append(np.bincount(counts), 0)
+    k = np.arange(2, len(found) - 1)
+    # The root of a frequency has a standard error of a half, so each has an allowance of four.
+    least, most = np.maximum(np.sqrt(found) - 2, 0) ** 2, (np.sqrt(found) + 2) ** 2
+    stands_out = k * least[k] ** 2 > (k + 1) * most[k - 1] * most[k + 1]
+    return bool((k * found[k])[stands_out].sum() > 0.05 * counts.sum())
 
 
 def _equal_share(values: np.ndarray) -> float:

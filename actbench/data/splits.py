@@ -9,6 +9,8 @@ from actbench.config import DataSettings
 from actbench.errors import InputError
 
 SPLITS = ("train", "val", "test")
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
+"""What a message calls each split."""
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("validation", "val", "valid", "dev"),

@@ -5,15 +5,19 @@ when a row's group, or its neighbour in time, tells its target. Each such effect
 and must be both large and far beyond chance. docs/data.md gives the rules, and their measured error rates.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from actbench.data.suspects import MIN_ROWS, ranks, words_of
+from actbench.data.suspects import MIN_ROWS, ranks, words_in_order, words_of
 
+_ID_WORDS = {"id", "uid", "uuid", "pid"}
+_LABEL_WORDS = {"no", "nr", "num", "number", "code", "key", "name", "index", "idx", "ref", "hash", "identifier"}
 _SUBJECT_WORDS = {
-    *("id", "uid", "uuid", "pid", "subject", "subj", "patient", "participant", "person", "individual", "user"),
+    *("subject", "subj", "patient", "participant", "person", "individual", "user"),
     *("customer", "client", "speaker", "author", "writer", "donor", "animal", "household", "session", "group"),
 }
 _KIND_WORDS = {
@@ -25,7 +29,7 @@ _COUNT_WORDS = {"count", "counts", "n", "num", "number", "total", "visits", "chi
 _DATE_WORDS = {"date", "datetime", "timestamp"}
 _STEP_WORDS = {"time", "t", "ts", "step", "timestep", "tick", "period", "day", "week", "month", "quarter", "year", "yr"}
 _BIRTH_WORDS = {"birth", "birthday", "birthdate", "born", "dob"}
-_CODE_WORDS = _SUBJECT_WORDS | {"zip", "zipcode", "postcode", "code", "key", "row", "no", "number"}
+_CODE_WORDS = _ID_WORDS | _LABEL_WORDS | _SUBJECT_WORDS | {"zip", "zipcode", "postcode", "row"}
 """Numbers with such a name are no dates, though they may lie in the range of a spreadsheet's."""
 _STAMPS = (
     (18_264, 54_789, 31),  # A spreadsheet's serial numbers from 1950 to 2050.
@@ -76,7 +80,7 @@ class Evidence:
     def group_among(self, candidates: Sequence[Variable]) -> tuple[Variable, int] | None:
         """Return the variable that is likeliest to name groups, and their number, or None if none does."""
         found = [(each, count) for each in candidates if (count := self._groups_of(each))]
-        return max(found, key=lambda pair: (bool(words_of(pair[0].name) & _SUBJECT_WORDS), pair[1]), default=None)
+        return max(found, key=lambda pair: (_names_subjects(pair[0].name), pair[1]), default=None)
 
     def time_among(self, candidates: Sequence[Variable]) -> Variable | None:
         """Return the first variable that is a time along which the targets move, or None."""
@@ -109,15 +113,18 @@ class Evidence:
         noise = x.var(axis=0).sum()
         return bool(trend > 10 * noise and trend > 0.9 * (between - (len(sizes) - 2) * noise))
 
+    @cached_property
+    def _input_ids(self) -> set[int]:
+        return set(map(id, self.inputs))
+
     def _groups_of(self, variable: Variable) -> int:
         """Return the number of groups that the variable names, or 0 if a random split would not leak through them."""
-        words = words_of(variable.name)
-        is_named = bool(words & _SUBJECT_WORDS)
+        is_named = _names_subjects(variable.name)
         is_measure = not (variable.is_category or is_named)
-        if is_measure and len(self.inputs) > WIDEST_TABLE and any(each is variable for each in self.inputs):
+        if is_measure and len(self.inputs) > WIDEST_TABLE and id(variable) in self._input_ids:
             return 0
         head = variable.at(self.rows[:1000])
-        if words & _KIND_WORDS or (np.abs(head - np.round(head)) > 0).any():
+        if words_of(variable.name) & _KIND_WORDS or (is_measure and (np.abs(head - np.round(head)) > 0).any()):
             return 0
         values = variable.at(self.rows)
         rng = np.random.default_rng(0)
@@ -130,9 +137,11 @@ class Evidence:
         shuffled = rng.permutation(len(values))
         ordered = self.rows[shuffled[np.argsort(values[shuffled], kind="stable")]]
         starts, chosen = np.cumsum(sizes) - sizes, rng.permutation(np.flatnonzero(sizes > 1))
-        if not len(chosen):
+        if len(chosen) < _FEWEST_NAMED_GROUPS:
             return 0
-        taken = np.minimum(sizes[chosen], max(20, _SAMPLE_ROWS // len(chosen)))
+        # One common value, such as the 0 of an amount that few rows have, must not be most of the sample.
+        most = min(max(20, _SAMPLE_ROWS // len(chosen)), 3 * int(np.median(sizes[chosen])))
+        taken = np.minimum(sizes[chosen], most)
         taken = taken[np.cumsum(taken) <= _SAMPLE_ROWS]
         group, first = np.repeat(chosen[: len(taken)], taken), np.repeat(np.cumsum(taken) - taken, taken)
         place = np.arange(len(group)) - first
@@ -204,6 +213,14 @@ class Evidence:
             else:
                 columns.append(_standardised(variable.at(rows))[:, None])
         return np.hstack(columns).astype(np.float32)
+
+
+def _names_subjects(name: str) -> bool:
+    """Return whether a name says who or what a row is of, as `patient_no` does and `patient_weight` does not."""
+    words = [word for word in words_in_order(name) if word not in _LABEL_WORDS]
+    if not words or "per" in words:
+        return False
+    return bool(_ID_WORDS & set(words)) or re.sub(r"(id|no|name)$", "", words[-1]) in _SUBJECT_WORDS
 
 
 def _counts_time(numbers: np.ndarray, words: set[str]) -> bool | None:

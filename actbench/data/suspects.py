@@ -8,12 +8,17 @@ import numpy as np
 MIN_ROWS = 20
 """With fewer rows than this, any column may be distinct or follow the target by chance."""
 _SAMPLE_ROWS = 20_000
-_IDENTIFIER_WORDS = {"id", "uid", "uuid", "index", "idx", "key", "row", "serial"}
+_IDENTIFIER_WORDS = {"id", "uid", "uuid", "index", "idx", "key", "row", "serial", "no", "nr", "number"}
+_FEW_AMOUNTS = 20
+
+
+def words_in_order(name: str) -> list[str]:
+    """Return the words of a column's name in lower case, such as `patient` and `id` for `PatientID`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def words_of(name: str) -> set[str]:
-    """Return the words of a column's name in lower case, such as `patient` and `id` for `PatientID`."""
-    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return set(words_in_order(name))
 
 
 def is_numbering(name: str, values: np.ndarray) -> bool:
@@ -46,8 +51,12 @@ def copies_target(values: np.ndarray, y: np.ndarray, is_category: bool = False, 
     values, y = values[is_present], y[is_present]
     if len(y) < MIN_ROWS or values.min() == values.max():
         return False
+    if y.ndim > 1 and is_category:  # Words can restate a number that has few values, such as a rating.
+        amounts, y = np.unique(y[:, 0], return_inverse=True)
+        if len(amounts) > _FEW_AMOUNTS:
+            return False
     if y.ndim > 1:
-        pairs = [(values, column) for column in y.T if column.min() < column.max() and not is_category]
+        pairs = [(values, column) for column in y.T if column.min() < column.max()]
         if is_namesake:
             pairs += [(ranks(ours), ranks(theirs)) for ours, theirs in pairs]
         with np.errstate(all="ignore"):

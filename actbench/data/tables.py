@@ -159,13 +159,20 @@ def _structure(
     @cache
     def telling() -> list[Variable]:
         seen = [_as_seen(each, settings) for each in inputs]
-        return [each for each in seen if each.is_category or not is_numbering(each.name, each.values)] or seen
+        return [each for each in seen if not _is_row_number(each)] or seen
 
     def hashes(_: str) -> np.ndarray:
         each = (row_hashes(column.values, seed, like=column.values) for seed, column in enumerate(telling(), 2))
         return sum(each, np.zeros(1, np.uint64))
 
     return Structure(inputs, hashes, lambda: chance_of_equal(telling()), candidates, "column")
+
+
+def _is_row_number(variable: Variable) -> bool:
+    values = variable.values
+    if variable.is_category or (is_missing := np.isnan(values)).mean() > 0.5:
+        return False
+    return is_numbering(variable.name, values[~is_missing])
 
 
 def _as_seen(variable: Variable, settings: DataSettings) -> Variable:

@@ -14,6 +14,7 @@ from actbench.analysis.state import StudyState, stage_runs
 from actbench.config.defaults import DEFAULTS, Defaults
 from actbench.data import Dataset, Split
 from actbench.data.memory import check_host
+from actbench.data.splits import SPLITS
 from actbench.data.text import TextData
 from actbench.errors import InputError, unknown
 from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
@@ -70,9 +71,6 @@ def _resolved(text: str, variant: Variant, roots: Sequence[Path], defaults: Defa
         with contextlib.suppress(InputError):
             return resolve_model(text, variant.model_changes, root, defaults, task)
     return resolve_model(text, variant.model_changes, roots[-1], defaults, task)
-
-
-SPLITS = ("train", "val", "test")
 
 
 class Predictions(NamedTuple):

@@ -155,6 +155,11 @@ ORDINARY: dict[str, Maker] = {
     "a whole measurement": _with_amount("length", 170, 230),
     "a salary in the range of serial dates": _with_amount("salary", 30000, 50000),
     "a duration called time": _with_amount("time", 1, 300),
+    "a patient's weight": _with_amount("patient_weight", 50, 110),
+    "a user's city": _with_category("user_city", 30),
+    "an amount that is mostly 0": _with_column(
+        "gain", lambda rng, rows: rng.integers(1, 30 * rows, rows) * (rng.random(rows) < 0.2)
+    ),
     "8 regions": _with_category("region", 8),
     "40 categories": _with_category("job", 40),
     "100 zip codes": _with_category("zip", 100, lambda level: 30001 + level),

@@ -16,7 +16,7 @@ import numpy as np
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.data.cache import cached_folder, file_digest, once_per_version
-from actbench.data.dates import read_times
+from actbench.data.dates import packed_dates, read_times
 from actbench.data.passages import is_by_time, passages, split_field
 from actbench.data.request import Request
 from actbench.data.splits import SPLITS, fractions
@@ -210,7 +210,9 @@ def _groups(labels: list[str]) -> np.ndarray:
 def _times(labels: list[str], settings: DataSettings) -> np.ndarray:
     """Return a number for each distinct label that puts it in the order of time."""
     with contextlib.suppress(ValueError):
-        return np.array(labels, float)
+        numbers = np.array(labels, float)
+        if not (labels := packed_dates(numbers)):
+            return numbers
     subject = f"the field {settings.time!r} of {settings.source}"
     return read_times(labels, np.arange(len(labels)), settings.date_order, lambda _: subject, subject)
 
