@@ -253,7 +253,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "decision.max_memory_ratio": None,
     },
     "optimizer=adamw": {"train.weight_decay": 0.1},
-    "optimizer=adamw family=mlp,resmlp": {"train.weight_decay": 0.3},
+    "optimizer=adamw family=mlp,resmlp": {"train.weight_decay": 0.3, "tune.recipe": {"train.weight_decay": [0.1, 1.0]}},
     "family=resnet,vit": {"train.batch_size": 32},
     "task=field": {
         "data.val_fraction": 0.05,
@@ -261,6 +261,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "train.batch_size": 256,
         "train.beta2": 0.95,
         "train.weight_decay": 0.0,
+        "tune.recipe": {},
         **_rates(0.001, 0.003, 0.01, 0.03, swap=0.001),
     },
     "task=language": {
@@ -272,8 +273,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "train.beta2": 0.95,
         **_rates(0.002, 0.004, 0.008, 0.016, swap=0.008),
     },
+    "optimizer=sgd": _rates(0.03, 0.1, 0.3, 1.0, swap=0.1),
     "source=text": {"data.tokenizer": "bpe(vocab=2048)"},
-    "source=text examples<20000": {"data.tokenizer": "bytes"},  # A BPE would learn so short a text by heart.
+    "source=text examples<300000": {"data.tokenizer": "bytes"},  # A run would pass over its tokens too often.
     "source=text pretrained": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
     "metric=accuracy,auc,macro_f1": {"decision.margin": 0.005},
     "metric=psnr": {"decision.margin": 0.1},
@@ -282,7 +284,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
     "given=data.tokenizer": {"data.vocab_size": None},
     "source own_tokenizer": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
-    "given=train.loss": {"train.weight_decay": 0.0},
+    "given=train.loss": {"train.weight_decay": 0.0, "tune.recipe": {}},
     "given=seeds": {"decision.settle_at": []},
     "given=data.val_fraction": {"data.max_held_out": None},
     "given=data.test_fraction": {"data.max_held_out": None},
