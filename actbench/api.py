@@ -14,7 +14,7 @@ from actbench.config import Config, load_config
 from actbench.errors import LookRefused, RunsCrashed
 from actbench.records import Manifest
 from actbench.records.study import Outlook, Resolved
-from actbench.report.advice import may_look
+from actbench.report.advice import may_look, refuse_moved_defaults
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
 from actbench.study.backlog import Backlog, backlog
@@ -105,6 +105,8 @@ def run(
     from actbench.executors import machines_for
     from actbench.study.stages import run_stages
 
+    if test and folder.looks():
+        refuse_moved_defaults(folder.read(planned.manifest))
     progress = progress or Progress()
     gate = functools.partial(may_look, progress) if test else None
     machines = machines_for(executor, planned, folder, progress)
@@ -223,6 +225,7 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
 
     with _reporting_failure(folder), folder.lock():
         reopened, progress = reopen(folder), progress or Progress()
+        refuse_moved_defaults(folder.read(reopened.manifest))
         machines = machines_for(executor, reopened, folder, progress)
         if not backlog(folder, reopened.manifest).runs:
             progress.announce(_preamble(reopened, folder, machines, test=True))

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from pydantic import JsonValue
 
+from actbench.analysis.changes import model_key, models_of
 from actbench.analysis.decisions import Decision
 from actbench.analysis.luck import tuning_seeds_needed
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell
 from actbench.config import Settings
-from actbench.config.defaults import layered
+from actbench.config.defaults import KEYS, layered
 from actbench.config.loading import validate
 from actbench.config.recipe import rounded
 from actbench.config.settings import MOST_EXTENSIONS, REPAIRED_TUNING_SEEDS, flattened
 from actbench.errors import InputError
-from actbench.records import Manifest
+from actbench.records import Look, Manifest
 
 Changes = Mapping[str, JsonValue]
 """New values of config keys."""
@@ -59,10 +61,9 @@ def blocks(manifest: Manifest, decision: Decision) -> Iterator[Block]:
 def repairs(results: Analysis) -> Changes:
     """Return the changes that a study makes to itself before a look, in the keys that the user left alone.
 
-    Any edge counts here, because the test scores may point another way than the validation scores do. A folder that is
-    tuned by release 0.2.0's rules keeps its design.
+    Any edge counts here, because the test scores may point another way than the validation scores do.
     """
-    if results.study is None or results.study.manifest.settings.tune.revision == 1:
+    if results.study is None or keeps_design(results):
         return {}
     manifest, decisions = results.study.manifest, results.decisions
     found = [block for decision in decisions for block in blocks(manifest, decision)]
@@ -71,6 +72,40 @@ def repairs(results: Analysis) -> Changes:
     limits = {"tune.extend", "tune.max_seeds"} - set(manifest.given)
     changes = joined([block for block in found if block.fix.keys() <= limits])
     return changes if is_valid(manifest.settings, changes) else {}
+
+
+def keeps_design(results: Analysis) -> bool:
+    """Whether a study must not repair itself.
+
+    One that is tuned by release 0.2.0's rules keeps its design. So does one in which a model still stands as a look
+    saw it, since a raised limit applies to all models and would make that one's findings exploratory.
+    """
+    study, state = results.study, results.state
+    if not (study and state) or study.manifest.settings.tune.revision == 1:
+        return True
+    return any(state.changes.get(model_key(group.arm)) == () for group in results.last_groups if group.candidates)
+
+
+def moved_defaults(results: Analysis) -> dict[str, tuple[JsonValue, JsonValue]]:
+    """Return the defaults that an added model, rung or ablation has moved since the looks, with both their values.
+
+    A default follows the whole config, so an addition can change how the tested models are trained. This is empty if
+    the user has changed their question in any other way.
+    """
+    study, state = results.study, results.state
+    if not (study and state and study.looks and (now := state.current_look)):
+        return {}
+
+    def arms(look: Look) -> set[frozenset[tuple[object, ...]]]:
+        named = attrgetter("ablation", "rung", "model", "activation", "baseline")
+        return {frozenset(map(named, model.swapped)) for model in models_of(look).values()}
+
+    if not all(look.config and arms(look) <= arms(now) for look in study.looks) or arms(study.looks[-1]) == arms(now):
+        return {}
+    *before, values = ({**(look.config or {}), **look.rules} for look in (*study.looks, now))
+    moved = {key: (was, values.get(key)) for each in before for key, was in each.items() if was != values.get(key)}
+    is_shared = all(each.get(key) == was for each in before for key, (was, _) in moved.items())
+    return moved if is_shared and moved.keys() <= set(KEYS) - set(study.manifest.given) else {}
 
 
 def joined(found: list[Block]) -> dict[str, JsonValue]:

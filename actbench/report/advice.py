@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from actbench.analysis.blocks import Block, Changes, blocks, is_valid, joined, repairs
+from actbench.analysis.blocks import Block, Changes, blocks, is_valid, joined, keeps_design, moved_defaults, repairs
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import Decision
 from actbench.analysis.luck import projected
@@ -73,7 +73,7 @@ def may_look(progress: Progress, study: Study) -> bool:
     """
     results, manifest = Analysis(study), study.manifest
     found = _before_the_look(results, manifest)
-    if refusing := _refusing(manifest, found):
+    if refusing := _refusing(results, manifest, found):
         remedies = ". ".join(dict.fromkeys(block.remedy for block in refusing if block.remedy))
         raise LookRefused(
             f"the test set was not opened, because it could not decide every finding: {_causes(refusing)}, even with "
@@ -91,6 +91,21 @@ def may_look(progress: Progress, study: Study) -> bool:
     return progress.confirm(message, "Look at the test set all the same?")
 
 
+def refuse_moved_defaults(study: Study) -> None:
+    """Raise LookRefused if an addition to a tested study would make its findings exploratory, through its defaults."""
+    if not (moved := moved_defaults(Analysis(study))):
+        return
+    listed = "; ".join(f"{key} from {was} to {now}" for key, (was, now) in moved.items())
+    kept, taken = (shlex.join(_overrides({key: both[side] for key, both in moved.items()})) for side in (0, 1))
+    # A recipe would override the setting that a rung or an ablation varies.
+    keeping = "" if "tune.recipe" in moved else f", or keep the tested values by adding {kept}"
+    raise LookRefused(
+        "the test set was not opened. What you added moves defaults of the models that have been tested, which would "
+        f"make their findings exploratory: {listed}. Run the larger study in another folder{keeping}. To look all the "
+        f"same, add {taken}"
+    )
+
+
 def _causes(found: Sequence[Block]) -> str:
     return "; ".join(dict.fromkeys(block.cause for block in found))
 
@@ -106,17 +121,19 @@ def _before_the_look(results: Analysis, manifest: Manifest) -> list[Block]:
     return found
 
 
-def _refusing(manifest: Manifest, found: Sequence[Block]) -> list[Block]:
+def _refusing(results: Analysis, manifest: Manifest, found: Sequence[Block]) -> list[Block]:
     """Return the blocks for which a look is refused. There are none if the user's own settings chose the design."""
     settings, given = manifest.settings, set(manifest.given)
     is_fixed = len(settings.seed_counts) == 1 and given & {"seeds", "decision.settle_at"}
-    is_chosen = is_fixed or "tune.extend" in given or settings.tune.revision == 1
+    is_chosen = is_fixed or "tune.extend" in given or keeps_design(results)
     return [] if is_chosen else [block for block in found if block.remedy]
 
 
 def _towards_the_look(results: Analysis, study: Study) -> str | None:
     """Return the look itself, unless a setting that it will not repair should change first."""
     manifest, settings = study.manifest, study.manifest.settings
+    if moved_defaults(results):
+        return None
     can_look = manifest.data.test_fingerprint is not None
     found, repaired = _before_the_look(results, manifest), repairs(results) if can_look else {}
     changes = {key: value for key, value in joined(found).items() if key not in repaired}
@@ -126,7 +143,7 @@ def _towards_the_look(results: Analysis, study: Study) -> str | None:
             changes |= _settings_for(settings, _Design(*map(max, zip(*designs, strict=True))), settings.seeds)
     if _valid(settings, changes):
         return _command(study, "run", changes)
-    return _command(study, "test") if can_look and (repaired or not _refusing(manifest, found)) else None
+    return _command(study, "test") if can_look and (repaired or not _refusing(results, manifest, found)) else None
 
 
 def _second_look(manifest: Manifest, decision: Decision) -> Changes:
@@ -203,14 +220,17 @@ def _can_be_measured(study: Study) -> bool:
 
 
 def _spelled(value: JsonValue) -> str:
-    if not isinstance(value, list):
+    if not (isinstance(value, list) and value):
         return str(value).lower() if isinstance(value, bool) else str(value)
     first = value[0]
     is_range = len(value) > 2 and isinstance(first, int) and value == list(range(first, first + len(value)))
     return f"range({first},{first + len(value)})" if is_range and isinstance(first, int) else ",".join(map(str, value))
 
 
+def _overrides(changes: Changes) -> list[str]:
+    return [part for key, value in changes.items() for part in ("--set", f"{key}={_spelled(value)}")]
+
+
 def _command(study: Study, name: str, changes: Changes | None = None, test: bool = False) -> str:
-    folder = study.folder or ""
-    overrides = [part for key, value in (changes or {}).items() for part in ("--set", f"{key}={_spelled(value)}")]
+    folder, overrides = study.folder or "", _overrides(changes or {})
     return shlex.join(["actbench", name, "./" * folder.startswith("-") + folder, *overrides, *["--test"] * test])

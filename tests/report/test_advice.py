@@ -78,7 +78,8 @@ def test_only_a_design_that_the_defaults_chose_is_refused_its_look(given):
     manifest = DefaultDesign("loss", given).manifest(**{"tune.extend": 20})
     train = world(0, 0, best=1e20)
     rates = [trial.learning_rate for trial in manifest.arms[0].trials]
-    study = conduct(manifest, lambda arm, n, seed: train(arm, Setting(rates[n], None), seed), look=False).study
+    study = conduct(manifest, lambda arm, n, seed: train(arm, Setting(rates[n], None), seed)).study
+    study = replace(study, looks=(), tests={})
     if given:
         assert may_look(Progress(), study)
     else:
