@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-from actbench.analysis.checks import outcome
 from actbench.analysis.comparisons import Comparison, Survival, compare_group, effects, survivals
 from actbench.analysis.decisions import Decision, decide
 from actbench.analysis.ladder import Ladder, ladders
@@ -77,11 +76,6 @@ class Analysis:
         if (group, split) not in self._compared:
             self._compared[group, split] = compare_group(group, split)
         return self._compared[group, split]
-
-    def wins(self, group: ComparisonGroup, cell: Cell) -> bool:
-        """Whether the statistics support calling this arm better than every baseline."""
-        own = [comparison for comparison in self.compared(group) if comparison.candidate is cell]
-        return len(own) == len(group.baselines) > 0 and all(outcome(comparison) == "better" for comparison in own)
 
     def decisions_of(self, group: ComparisonGroup) -> list[Decision]:
         return self._decisions.get(group, [])

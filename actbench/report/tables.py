@@ -96,7 +96,7 @@ class Tables:
         if (lanes := max((cell.cost.timed_stack_size for cell in group.cells if cell.cost), default=1)) > 1:
             key += f" Costs are one run's share of a stack of {lanes}."
         if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
-            key += " Bold is better than every baseline after every check."
+            key += " Bold marks a win."
         # Nothing but the user's word gives the direction of scores that were trained elsewhere.
         direction = f"scores, where {wording.better(results)} is better"
         title = f"{self._measure}, {wording.seeds(group.cells)}" if is_planned else direction
@@ -107,7 +107,8 @@ class Tables:
         if not cell.rows:
             return "no setting" if cell.no_valid_setting else "pending"
         text = numbers.plus_minus(self._results.score(cell), "" if self._brief else " ")
-        return Strong(text) if self._results.wins(group, cell) else text
+        is_winner = any(found.cell is cell and found.finding == "wins" for found in self._results.decisions_of(group))
+        return Strong(text) if is_winner else text
 
     def _remarks(self, stages: Sequence[Cell]) -> Iterator[str]:
         """Yield the footnotes of one arm in the main table."""

@@ -54,7 +54,7 @@ def test_the_cause_stands_where_the_findings_would(format):
     text = " ".join(render(FAULTY, format).split())
     assert text.index(CAUSE) < text.index("Scope:")
     assert all(words in text for words in ("trains them again", "0.809"))
-    claims = ("strong: wins", "higher by", "Holm p", "A candidate won", "Bold is better", "no candidate")
+    claims = ("strong: wins", "higher by", "Holm p", "A candidate won", "Bold marks", "no candidate")
     assert [words for words in claims if words in text] == []
 
 

@@ -81,12 +81,14 @@ def test_a_reference_model_is_one_more_row_of_the_table():
     assert "0.300" in render(make_study(linear), "text")
 
 
-def test_bold_marks_only_a_supported_win_over_every_baseline():
-    def bold(*fakes):
-        scores = render(make_study(*fakes, tested=True), "md").split("## Scores")[1].split("## Paired")[0]
+def test_bold_marks_only_the_score_of_a_win():
+    def bold(*fakes, tested=True, **design):
+        scores = render(make_study(*fakes, tested=tested, **design), "md").split("## Scores")[1].split("## Paired")[0]
         return re.findall(r"\*\*(.*?)\*\*", scores)
 
-    assert bold(RELU, WINNER) == ["0.809 ± 0.011"] * 2
+    assert bold(RELU, WINNER) == ["0.809 ± 0.011"]
+    assert bold(RELU, WINNER, tuned=False) == bold(RELU, WINNER, tested=False) == []
+    assert bold(RELU, replace(WINNER, step_seconds=1.0), decision={"max_time_ratio": 2}) == []
     assert bold(RELU, WINNER, Fake("gelu", STRONG[::-1], baseline=True)) == []
 
 
