@@ -13,6 +13,16 @@ _SENTENCES = (
     # The data
     "{} of the {} rows repeat a {} row. If they are duplicates, {} scores are too good.",
     "About {} of the {} text repeats {} of an earlier split, so its scores are too good.",
+    "{} of the {} documents repeat one of an earlier split, so their scores are too good.",
+    "{cell} is named as held-out data, but it is the only file, so most of it is trained on.",
+    "{cell} looks like an identifier.",
+    "{cell} has the value {cell} in the {} split, which after scaling is {cell} times as large as any in training. "
+    "That row may decide the {} scores.",
+    "{} of the {} characters, such as {cell}, are not in the training text, and are not scored.",
+    "The tokenizer does not give the text back: it drops or rewrites some of it, which no model then has to predict. "
+    "Its bits per byte are too low to compare with another tokenizer's.",
+    "{cell} has 16 bits a channel, and its values reach only {cell} of 65,535. PSNR is measured against the whole "
+    "range, so it will look high.",
     "{} looks like a copy of the target, and data.keep keeps it as an input.",
     "The test split has only {} of the groups in {}, which is too few to show much about other groups.",
     "Rows left out because they have no target: {}.",
@@ -43,14 +53,16 @@ _SENTENCES = (
     "Seeds are missing, and are taken to be so for reasons unrelated to their scores: {}.",
     "Seeds are missing: {}. They may have been an arm's worst, so no finding in its favour is drawn.",
 )
-"""A slot is filled only with numbers, the study's own names and `_WORDS`, so none may be for a cell of the data."""
+"""A plain slot is filled only with numbers, the study's own names and `_WORDS`. One for a `cell` is always withheld."""
 _WORDS = (
     "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|namely|its|s|train|training|val|validation|"
     "test|Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
 )
 _HARMLESS = re.compile(rf"(?:\b(?:{_WORDS})\b|\de[-+]\d|[-\d\s.,;%=()'\[\]]|withheld)*+")
 # A last full stop is that of the sentence, and not a decimal point.
-_PATTERNS = [re.compile("(.*?)".join(map(re.escape, text.split("{}"))) + "(?= |$)") for text in _SENTENCES]
+_PATTERNS = [
+    re.compile(re.escape(text).replace(r"\{\}", "(.*?)").replace(r"\{cell\}", ".*?") + "(?= |$)") for text in _SENTENCES
+]
 
 
 def public_warnings(warnings: Iterable[str], names: Mapping[str, str]) -> tuple[str, ...]:
@@ -64,7 +76,8 @@ def public_warnings(warnings: Iterable[str], names: Mapping[str, str]) -> tuple[
     said, withheld = [], 0
     for warning in warnings:
         matches = ((text, pattern.match(warning)) for text, pattern in zip(_SENTENCES, _PATTERNS, strict=True))
-        if found := next((text.format(*map(filled, match.groups())) for text, match in matches if match), None):
+        shared = (text.format(*map(filled, match.groups()), cell=WITHHELD) for text, match in matches if match)
+        if found := next(shared, None):
             said.append(found)
         else:
             earlier = re.fullmatch(rf"{re.escape(_COUNT)}(\d+)\.", warning)

@@ -136,7 +136,7 @@ def test_each_public_warning_is_one_that_actbench_gives():
 
     own = Path(public_warnings.__file__)
     written = "\n".join(text for file in own.parents[1].rglob("*.py") if file != own for text in texts(file))
-    longest = [max(sentence.split("{}"), key=len).strip(" .:,") for sentence in public_warnings._SENTENCES]
+    longest = [max(re.split(r"\{\w*\}|\. ", text), key=len).strip(" .:,") for text in public_warnings._SENTENCES]
     assert [part for part in longest if part not in written] == []
 
 
@@ -219,6 +219,31 @@ def test_a_warning_is_shared_only_as_a_known_sentence():
         "Warnings that are withheld here, since they may quote the data or a path: 2.",
     )
     assert public_warnings(said, {name: name for name in names.values()}) == said
+
+
+@pytest.mark.parametrize(
+    ("warning", "kept"),
+    [
+        (
+            "3 of the 40 test documents repeat one of an earlier split, so their scores are too good.",
+            "3 of the 40 test",
+        ),
+        (f"{MARK}.bin is named as held-out data, but it is the only file, so most of it is trained on.", "trained on"),
+        (f"Column '{MARK}' looks like an identifier. If it is, add it to data.ignore.", "identifier"),
+        (
+            f"Column '{MARK}' has the value 777 in the test split, which after scaling is 777 times as large as any in "
+            "training. That row may decide the test scores.",
+            "may decide the test scores",
+        ),
+        ("2 of the 900 val characters, such as '7', are not in the training text, and are not scored.", "2 of the 900"),
+    ],
+)
+def test_a_warning_that_a_reader_needs_is_shared_without_its_cells(warning, kept):
+    from actbench.report.public_warnings import public_warnings
+
+    (said,) = public_warnings([warning], {})
+    assert (kept in said, MARK in said, "7" in said) == (True, False, False)
+    assert public_warnings([said], {}) == (said,)
 
 
 # Each kind of leak
