@@ -163,9 +163,7 @@ def scored_runs(sheet: Sheet, settings: DataSettings, options: Options) -> tuple
         )
     groups = list(grouped(range(count), lambda row: (models[row], rungs[row])).values())
     flops, steps = (_sizes(sheet, name, groups, settings, options) for name in ("flops", "steps"))
-    params: Sequence[float | None] = [None] * count
-    with contextlib.suppress(InputError):  # Some trackers have a run's settings under this name.
-        params = _sizes(sheet, "params", groups, settings, options)
+    params = _sizes(sheet, "params", groups, settings, options) if _counts_params(sheet) else [None] * count
     seconds = _amounts(sheet, "step_seconds", settings, options)
 
     def place(row: int) -> str:
@@ -279,6 +277,14 @@ def _sizes(
                 "Fill the cell in, with the planned number if the run diverged, or remove the column."
             )
     return values
+
+
+def _counts_params(sheet: Sheet) -> bool:
+    """Whether the `params` column is meant as a count. Some trackers have a run's settings under this name."""
+    try:
+        return any(word[:1].isdigit() for word in _words(sheet, "params"))
+    except InputError:
+        return False
 
 
 def _marked(sheet: Sheet, settings: DataSettings) -> list[bool]:

@@ -388,6 +388,10 @@ def test_budgets_may_match_in_any_way_that_a_studys_do(judge, sizes):
     assert judge.finding(table(**sizes)) == "wins"
 
 
+def test_one_empty_count_of_parameters_does_not_end_the_check_of_budgets(judge):
+    assert "this run has no params" in judge.refusal(table(params=[100] * 10 + [1000] * 9 + [None]))
+
+
 def ladder():
     """Return a candidate that is worth 1.3 times its compute, at the same step time."""
     rungs = [
