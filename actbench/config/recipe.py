@@ -121,6 +121,8 @@ def giving_way(defaults: Row, study: Row, given: Collection[str], variants: Sequ
     def values(key: str) -> list[Any]:
         return [each[key] for each in (study, *variants) if key in each]
 
+    if all(value == defaults["train.optimizer"] for value in values("train.optimizer")):
+        written.discard("train.optimizer")  # The recipe was chosen for this one.
     decays = [value for value in values("train.decay_fraction") if type(value) in (int, float)]
     room = rounded(1 - max(decays)) if "wsd" in values("train.schedule") else 1
     is_constant = "train.schedule" in written and "constant" in values("train.schedule")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from actbench import default_config
 from actbench.config import load_config
 from actbench.config.defaults import DEFAULTS
 from actbench.errors import InputError
@@ -60,6 +61,15 @@ def test_the_default_recipe_gives_way_to_what_the_user_wrote(small, overrides, e
 def test_two_warm_ups_of_the_users_are_refused(small, overrides, words):
     with pytest.raises(InputError, match=words):
         small.plan(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "is_tuned"),
+    [("train.optimizer=adamw", True), ("train.optimizer=sgd", False), (ablation({"train.optimizer": "sgd"}), False)],
+)
+def test_a_tuned_decay_gives_way_only_to_another_optimiser(override, is_tuned):
+    table = {**DEFAULTS, "all": {**DEFAULTS["all"], "tune.recipe": {"train.weight_decay": [0.1, 1.0]}}}
+    assert bool(load_config(default_config(), [override], table).settings.tune.recipe) == is_tuned
 
 
 def test_a_tuned_share_of_warm_up_compiles_once_and_trains_as_its_steps_do(small, monkeypatch):
