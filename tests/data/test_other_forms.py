@@ -1,6 +1,7 @@
 """Groups, times, copies and ordinary columns, in the less usual forms in which people save them."""
 
 import json
+import re
 import uuid
 
 import numpy as np
@@ -118,3 +119,11 @@ def test_an_arrays_group_is_one_in_either_case(load_arrays, today, rng):
     who = np.array([f"{'pP'[row % 2]}{row // 10}" for row in range(200)])
     dataset = load_arrays({"x": rng.normal(size=(200, 3)), "y": rng.normal(size=200), "group": who}, **today)
     assert np.bincount(dataset.test_blocks).tolist() == [10] * 4
+
+
+@pytest.mark.parametrize(("size", "tokenizer"), [(256, "bytes"), (300, "bpe(vocab=300)")])
+def test_a_vocabulary_too_small_for_a_bpe_names_a_tokenizer_that_fits(load_file, rng, size, tokenizer):
+    text = "".join(rng.choice(list("abcdefgh "), 5000))
+    with pytest.raises(InputError, match=re.escape(f'Set data.tokenizer="{tokenizer}"')):
+        load_file("t.txt", text, tokenizer="bpe(vocab=2048)", vocab_size=size)
+    assert load_file("t.txt", text, tokenizer=tokenizer, vocab_size=size).training.task.out_dim == size

@@ -63,6 +63,12 @@ def from_text(files: Files, request: Request) -> TokenDataset:
     folder = cached_folder(f"tokens-{digest(key)}", lambda folder: _tokenise(_Corpus(files, settings), chosen, folder))
     notes = json.loads((folder / "notes.json").read_bytes())
     tokenizer = read_tokenizer(folder / "tokenizer.json") if isinstance(chosen, Bpe) else chosen
+    if isinstance(chosen, Bpe) and (most := settings.vocab_size or tokenizer.size) < tokenizer.size:
+        fix = f'"bpe(vocab={most})"' if most > 256 else '"bytes"'
+        raise InputError(
+            f"data.vocab_size={most} is too small for the tokenizer, {name}. Set data.tokenizer={fix}, or unset "
+            "data.vocab_size."
+        )
     if isinstance(tokenizer, Trained) and notes["has_documents"]:
         tokenizer.check_frame()
     shards = {
