@@ -78,7 +78,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn nested sections into one dictionary with dotted keys. A setting that is a dictionary stays whole."""
     found: dict[str, Any] = {}
     for name, value in values.items():
-        is_section = isinstance(value, Mapping) and not prefix and name not in KEYS
+        is_section = isinstance(value, Mapping) and not prefix and name not in KEYS and "." not in str(name)
         found |= flattened(value, f"{name}.") if is_section else {f"{prefix}{name}": value}
     return found
 
@@ -361,7 +361,7 @@ class ClusterSettings(Section):
     workers: Count
     cpus: Count
     gpus: Natural
-    memory_gb: Maybe[Positive]
+    memory_gb: Maybe[Annotated[Positive, Field(lt=2**31)]]
     runs_per_task: Maybe[Count]
     retries: Natural
     address: Maybe[Line]

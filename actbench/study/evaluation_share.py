@@ -53,7 +53,7 @@ def _allowance(train: TrainSettings) -> int | None:
     """Return the examples whose forward passes make `eval_share` of a run's work, or None if it does not apply."""
     if train.eval_share is None or train.eval_every or train.eval_examples:
         return None
-    return int(train.eval_share * STEP_PASSES * train.steps * train.batch_size)
+    return int(min(train.eval_share * STEP_PASSES * train.steps * train.batch_size, 2.0**62))
 
 
 def _fewest_examples(data: TrainingData, val: Split) -> int:

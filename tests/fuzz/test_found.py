@@ -26,9 +26,11 @@ HUGE = "9" * 400
         ("ablations={'a': {'models.width': ...}}", "ablations: holds Ellipsis"),
         ("ablations={'a': {'models.width': b'\\xff'}}", "ablations: holds b'"),
         ("ablations={'a': {'models.width': 1e999}}", "not finite"),
+        ("ablations={'a': {'init': 'he', 'models.width': {}}}", "width should be a valid integer"),
         (f"tune.recipe={{'train.clip': [1, {HUGE}]}}", "too large for a float"),
         ("tune.recipe={'train.warmup_steps': [-1e308, 1e308]}", "wider than a float can hold"),
         ("tune.learning_rates=1e-300,1e300", "1e-300 does not fit float32"),
+        ("cluster.memory_gb=1e308", "cluster.memory_gb: should be less than"),
         ("decision.alpha=1e-300", "decision.alpha: should be at least 1e-12"),
         ("train.select_metric=caf\udce9", "train.select_metric: holds a character that is not valid in UTF-8"),
         ("data.source=~nobody-here/a.csv", "data.source: the home folder of '~nobody-here' is unknown"),
@@ -59,6 +61,11 @@ def test_a_rung_may_hold_a_range_and_numpy_values():
 def test_a_grid_extends_only_as_far_as_float32(small):
     trials = small.plan("activations=relu", "tune.learning_rates=1e-10,1e10", "tune.extend=20").manifest.arms[0].trials
     assert sorted(trial.learning_rate for trial in trials) == [1e-30, 1e-10, 1e10, 1e30]
+
+
+def test_the_largest_share_of_evaluation_limits_nothing(small):
+    train = small.plan("activations=relu", "train.eval_every=None", "train.eval_share=1e308").arms[0].workload.train
+    assert (train.eval_every, train.eval_examples, train.score_examples) == (None, None, None)
 
 
 def test_a_huge_number_in_a_spelling_is_refused():
