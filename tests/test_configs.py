@@ -13,10 +13,11 @@ from actbench.config import load_config
 from actbench.models import MODELS
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "configs").glob("*.py"))
-ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"^Result:|^Not run:", path.read_text(), re.M)]
+ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"^Result:|^Not run:|^Data:", path.read_text(), re.M)]
 SMALL = (
     "train.steps=20",
     "train.epochs=None",
+    "train.tokens_per_param=None",
     "train.eval_every=20",
     "train.warmup_steps=2",
     "tune.learning_rates=",
@@ -44,6 +45,11 @@ def test_an_example_opens_with_its_command_and_its_time(path):
     assert re.search(r"(second|minute|hour)s? on |accelerator", opening)
 
 
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_only_a_reproduction_sets_more_than_ten_keys(path):
+    assert len(load_config(path).given) <= 10 or path.stem.startswith("reproduce_")
+
+
 def stand_ins(path, folder):
     """Overrides for data that a user must download."""
     source = load_config(path, ()).settings.data.source
@@ -63,7 +69,7 @@ def stand_ins(path, folder):
 def test_a_large_example_plans(path, tmp_path):
     written, left = plan(path, tmp_path / "out", stand_ins(path, tmp_path))
     assert {arm.activation for arm in written.arms} >= set(written.settings.activations)
-    assert left.runs >= len(written.settings.seeds) * len(written.settings.activations)
+    assert left.runs >= written.settings.seed_counts[0] * len(written.settings.activations)
 
 
 @pytest.mark.slow

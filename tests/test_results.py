@@ -9,11 +9,13 @@ import pytest
 
 import actbench
 from actbench.config import load_config
+from actbench.config.defaults import DEFAULTS
 
 ROOT = Path(__file__).parents[1]
 WRITER = runpy.run_path(str(ROOT / "scripts" / "write_results.py"))
 PAGE = WRITER["PAGE"].read_text(encoding="utf-8")
 FOLDERS = sorted(file.parent for file in (ROOT / "results").glob("*/study.json"))
+REPRODUCTIONS = ("mnist1d", "nanogpt")
 every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -38,18 +40,31 @@ def test_the_reproductions_meet_the_published_figures():
 
 
 @every_folder
-def test_a_study_is_whole_and_is_its_configs(folder):
+def test_a_study_is_whole_and_asks_its_configs_question(folder):
     results, settings = actbench.load(folder), load_config(config_of(folder)).settings
     report = json.loads(results.report("json"))
     assert report["complete"]
     assert report["test_looks"] <= 1
-    written = settings.model_dump()
-    written["data"]["source"] = Path(settings.data.source).name
-    assert results.study.manifest.settings.model_dump() == written
+    stored = results.study.manifest.settings
+    assert stored.data.source == Path(settings.data.source).name
+    assert (stored.models, stored.activations) == (settings.models, settings.activations)
     assert (folder / "report.md").read_text(encoding="utf-8") == results.report("md"), "write it with actbench report"
 
 
-@pytest.mark.parametrize("name", WRITER["BLOCKS"])
+@pytest.mark.parametrize("name", REPRODUCTIONS)
+def test_a_reproduction_leaves_nothing_of_its_recipe_to_the_defaults(name):
+    config, stored = load_config(config_of(ROOT / "results" / name)), actbench.load(ROOT / "results" / name).study
+    family, data = config.settings.models[-1].partition("(")[0], stored.manifest.data
+    facts = {"family": family, "task": data.task, "source": "text" if data.task == "language" else None}
+    today, then = config.under(DEFAULTS, facts).settings, stored.manifest.settings
+    assert (today.init, today.seeds, today.train.warmup) == (then.init, then.seeds, then.train.warmup)
+    apart = {"warmup_steps", "eval_share"}  # The second limits validation, which selects nothing in these.
+    assert today.train.model_dump(exclude=apart) == then.train.model_dump(exclude=apart)
+    for key in ("tokenizer", "split", "val_fraction", "max_held_out"):
+        assert getattr(today.data, key) == getattr(then.data, key)
+
+
+@pytest.mark.parametrize("name", REPRODUCTIONS)
 def test_a_config_opens_with_figures_from_its_table(name):
     opening = config_of(ROOT / "results" / name).read_text().split('"""')[1]
     quoted = re.findall(r"\d+\.\d+", re.search(r"^Result: (.*?)^Data: ", opening, re.M | re.S)[1])
@@ -61,7 +76,9 @@ def test_a_config_opens_with_figures_from_its_table(name):
 @pytest.mark.parametrize(("page", "name"), [("README.md", "quickstart"), ("docs/ladder.md", "ladder")])
 def test_a_page_quotes_a_shipped_finding(page, name):
     quoted = re.search(
-        r"```text\n([^\n]*: (?:wins|loses|ties|too costly).*?)```", (ROOT / page).read_text("utf-8"), re.S
+        r"```text\n([^\n]*: (?:wins|loses|ties|no better|too costly|unsettled).*?)```",
+        (ROOT / page).read_text("utf-8"),
+        re.S,
     )[1]
     assert " ".join(quoted.split()) in " ".join(actbench.load(ROOT / "results" / name).report().split())
 
