@@ -83,7 +83,7 @@ def plain(learning_rate):
     ("mistake", "fix"),
     [
         (["train.epochs=2"], []),
-        (["seeds=range(5)"], []),
+        (["seeds=range(5)", "tune.seeds=0,1"], []),
         (["train.steps=None", "train.tokens_per_param=20"], ["train.steps=40"]),
         (["data.source=mnist1d", "data.split=group", "data.group=site"], []),
         (["plugins=own.py", "train.optimizer=plain", "train.weight_decay=0.1"], []),

@@ -40,7 +40,7 @@ def _arguments(**values: Any) -> Row:
     return {_ARGUMENT + name: value for name, value in values.items()}
 
 
-def _rates(*grid: float, swap: float) -> Row:
+def _rates(*grid: float, swap: float) -> dict[str, Any]:
     return {"train.learning_rate": swap, "tune.learning_rates": list(grid)}
 
 
@@ -232,7 +232,6 @@ Add a new key here with the value that behaves as its absence did, and give it a
 """
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    **{name: dict(row) for name, row in FROZEN.items()},
     "all": {
         **FROZEN["all"],
         "data.split": "auto",
@@ -252,15 +251,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "decision.max_time_ratio": None,
         "decision.max_memory_ratio": None,
     },
-    "optimizer=adamw": {"train.weight_decay": 0.1},
-    "optimizer=adamw family=mlp,resmlp": {"train.weight_decay": 0.3, "tune.recipe": {"train.weight_decay": [0.1, 1.0]}},
+    "optimizer=adamw": {"tune.recipe": {"train.weight_decay": [0.0, 0.2]}},
+    "optimizer=adamw family=mlp,resmlp": {"tune.recipe": {"train.weight_decay": [0.1, 1.0]}},
+    "family=cnn": {"train.batch_size": 64, **_rates(0.01, 0.03, 0.1, 0.3, swap=0.03)},
     "family=resnet,vit": {"train.batch_size": 32},
     "task=field": {
         "data.val_fraction": 0.05,
         "data.test_fraction": 0.05,
         "train.batch_size": 256,
         "train.beta2": 0.95,
-        "train.weight_decay": 0.0,
         "tune.recipe": {},
         **_rates(0.001, 0.003, 0.01, 0.03, swap=0.001),
     },
@@ -271,9 +270,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "train.batch_size": 16,
         "train.warmup_fraction": 0.2,
         "train.beta2": 0.95,
+        "tune.recipe": {},
         **_rates(0.002, 0.004, 0.008, 0.016, swap=0.008),
     },
+    "task=language optimizer=adamw": {"train.weight_decay": 0.1},
     "optimizer=sgd": _rates(0.03, 0.1, 0.3, 1.0, swap=0.1),
+    "pretrained": _rates(3e-5, 1e-4, 3e-4, 1e-3, swap=1e-4),
     "source=text": {"data.tokenizer": "bpe(vocab=2048)"},
     "source=text examples<300000": {"data.tokenizer": "bytes"},  # A run would pass over its tokens too often.
     "source=text pretrained": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
@@ -284,12 +286,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What the user writes is obeyed, so these rows come last and withdraw the defaults that would work against it.
     "given=data.tokenizer": {"data.vocab_size": None},
     "source own_tokenizer": {"data.tokenizer": "$pretrained", "data.vocab_size": "$vocabulary"},
-    "given=train.loss": {"train.weight_decay": 0.0, "tune.recipe": {}},
     "given=seeds": {"decision.settle_at": []},
     "given=data.val_fraction": {"data.max_held_out": None},
     "given=data.test_fraction": {"data.max_held_out": None},
 }
-"""The defaults of a new study folder. docs/recipes.md has the measurements behind them."""
+"""The defaults of a new study folder, on top of `FROZEN`. docs/recipes.md has the measurements behind them."""
 
 KEYS = tuple(FROZEN["all"])
 """Every dotted key that a config can set."""

@@ -1,5 +1,6 @@
 """Turns a config file or a ConfigDict, with overrides and a table of defaults, into validated settings."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Facts, Row, default_settings, layered
-from actbench.config.fields import TOO_DEEP, is_json
+from actbench.config.fields import TOO_DEEP, Many, Natural, checked_as, is_json
 from actbench.config.recipe import giving_way
 from actbench.config.settings import Section, Settings, flattened
 from actbench.errors import InputError, concerning, expanded, unknown
@@ -130,13 +131,24 @@ def _check_text(settings: Settings) -> None:
 def _resolved(given: Row, defaults: Defaults, facts: Facts) -> Settings:
     """Lay the user's values over the defaults for these facts, and for the facts that those values tell."""
     known: Facts = {"given": frozenset(given)}
-    alone = validate(layered(default_settings(defaults, known), given))
+    general = default_settings(defaults, known)
+    given = {**_fresh_tuning_seeds(general["tune.seeds"], given.get("seeds", ())), **given}
+    alone = validate(layered(general, given))
     variants = [flattened(each) for each in (*alone.ladder.values(), *alone.ablations.values())]
     is_shared = not any("train.optimizer" in each for each in (alone.tune.recipe, *variants))
     chosen = default_settings(defaults, {**facts, **known, "optimizer": alone.train.optimizer if is_shared else None})
     plain = validate(layered(chosen, {"tune.recipe": {}, "train.warmup_fraction": None}, given))
-    variants = [flattened(each) for each in (*alone.ladder.values(), *alone.ablations.values())]
     return validate(layered(giving_way(chosen, plain.dotted(), given, variants), given))
+
+
+def _fresh_tuning_seeds(usual: list[int], seeds: Any) -> Row:
+    """Return other tuning seeds if the user reports on the usual ones, as `seeds = [0, 1, 2]` does."""
+    try:
+        taken = set(checked_as(Many[Natural], seeds))
+    except ValueError:
+        return {}  # Validation names the fault.
+    free = (seed for seed in itertools.count() if seed not in taken)
+    return {"tune.seeds": list(itertools.islice(free, len(usual)))} if taken & set(usual) else {}
 
 
 def _changes(overrides: Iterable[str], root: Path) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def finished(tmp_path_factory):
         (["activations=relu,smooth_leaky(a=1.5)"], "0 < a < 1"),
         (["activations=smooth_leaky,smooth_leaky(a=0.1)"], "duplicate"),
         (["baselines=silu"], "'silu' is not an arm"),
-        (["seeds=0,1"], "overlap"),
+        (["seeds=0,1", "tune.seeds=0"], "overlap"),
         (["activations=relu,swiglu", "models=mlp(width=2)"], "Write width="),
         (["plugins=broken.py"], "broken.py, line 2: NameError"),
         (["plugins=absent.py"], "absent.py: no such file"),

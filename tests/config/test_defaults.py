@@ -27,8 +27,7 @@ def test_the_table_has_every_setting_and_every_argument():
         assert list(default_arguments(FROZEN, name)) == list(family.parameters)
         assert family.build.__init__.__defaults__ is None, "a default in the signature would hide the table's"
     for name, row in DEFAULTS.items():
-        family = name.removeprefix("family=")
-        assert row.keys() <= {*KEYS, *FROZEN.get(f"family={family}", ())}
+        assert row.keys() <= {*KEYS, *FROZEN.get(name, ())}
     assert json.loads(json.dumps(DEFAULTS)) == DEFAULTS
 
 
@@ -111,7 +110,7 @@ def test_a_config_that_was_copied_in_another_way_may_still_give_its_length_in_ep
 
 
 def test_a_users_length_replaces_the_tables_whichever_key_gives_it(monkeypatch):
-    monkeypatch.setitem(DEFAULTS, "family=mlp", {**DEFAULTS["family=mlp"], "train.epochs": 7})
+    monkeypatch.setitem(DEFAULTS, "family=mlp", {"train.epochs": 7})
     for overrides, expected in (((), (None, 7)), (["train.steps=30"], (30, None))):
         train = (
             load_config(actbench.default_config(), overrides).under(DEFAULTS, {"family": "mlp"}).settings.train.dotted()
@@ -120,7 +119,7 @@ def test_a_users_length_replaces_the_tables_whichever_key_gives_it(monkeypatch):
 
 
 def test_a_familys_settings_apply_only_where_every_model_is_of_it(small, monkeypatch):
-    monkeypatch.setitem(DEFAULTS, "family=mlp", {**DEFAULTS["family=mlp"], "train.beta2": 0.9, "models.depth": 1})
+    monkeypatch.setitem(DEFAULTS, "family=mlp", {"train.beta2": 0.9, "models.depth": 1})
     for models, beta2 in (("mlp(width=4),linear", 0.9), ("mlp(width=4),resmlp(width=4)", 0.999)):
         plan = small.plan(*ONE_ARM, f"models={models}")
         assert plan.manifest.settings.train.beta2 == beta2

@@ -53,7 +53,7 @@ def test_an_override_gets_its_type(key, text, expected):
         ("train.learning_rate=nan", "finite"),
         ("train.schedule=linear", "'wsd'"),
         ("train.warmup_steps=1000", "fewer than steps"),
-        ("seeds=0,5", "overlap"),
+        ("tune.seeds=0,100", "overlap"),
         ("seeds=5,5", "duplicate"),
         ("activations=", "activations is empty"),
         ("tune.seeds=", "tuning seeds"),

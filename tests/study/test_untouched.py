@@ -1,6 +1,7 @@
 """What a user gets who sets only the data, the model and the activations."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,7 +93,7 @@ def test_a_llama_on_a_text_gets_a_language_models_recipe(tmp_path):
     model = "models=llama(width=16, depth=1, heads=2)"
     plan = planned(write_text(tmp_path / "book.txt", 800_000), model, "activations=gelu,swiglu")
     settings, tokens = plan.manifest.settings, plan.manifest.data.tokens
-    assert tokens["train"] >= 0.9 * sum(tokens.values())
+    assert tokens["train"] / sum(tokens.values()) == pytest.approx(0.9, abs=0.01)
     assert max(settings.tune.learning_rates) < 0.05
     assert settings.train.beta2 < 0.999
     assert settings.train.clip
@@ -127,3 +128,17 @@ def test_a_decay_that_suits_adamw_never_reaches_an_optimiser_that_adds_it_to_the
     others = [trial.workload.train for trial in trials if trial.workload.train.optimizer != "adamw"]
     assert others
     assert {train.weight_decay for train in others} == {0}
+
+
+def test_tuning_seeds_give_way_to_the_users_reported_ones():
+    assert load_config(actbench.default_config(), ["seeds=0,1,3"]).settings.tune.seeds == (2, 4)
+
+
+def test_pretrained_weights_get_fine_tuning_rates(tmp_path):
+    weights = next(Path(__file__).parents[1].glob("models/llamas/*/config.json")).parent
+    np.save(tmp_path / "tokens.npy", np.random.default_rng(0).integers(32, size=20_000))
+    size = json.loads((weights / "config.json").read_text())["vocab_size"]
+    data = f"data.source={tmp_path / 'tokens.npy'}", f"data.vocab_size={size}"
+    plan = planned(*data, f"models=llama(pretrained={str(weights)!r}, context=8)", "activations=swiglu,geglu")
+    settings = plan.manifest.settings
+    assert max(settings.train.learning_rate, *settings.tune.learning_rates) <= 1e-3
