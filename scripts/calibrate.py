@@ -1,6 +1,6 @@
 """How often each finding is wrong, and how often a clear difference is found, in simulated studies.
 
-    .venv/bin/python -m scripts.calibrate [--studies 2000] [--table NAME]... [--case NAME]... [--stream 0]
+    .venv/bin/python -m scripts.calibrate [--studies 2000] [--table NAME]... [--case NAME]...
 
 Only the scores are simulated. The settings are the defaults, and tuning, stopping and findings are actbench's own.
 Sizes are in units of SD, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
@@ -85,7 +85,9 @@ class World:
     def __init__(self, case: Case, settings: Settings, margin: float, lead: float, rng: np.random.Generator) -> None:
         arms = case.baselines + case.candidates
         self.case, self.rng, self.level = case, rng, margin / settings.decision.margin_at(1)
-        self.middle = float(np.mean(np.log10(settings.tune.learning_rates or settings.train.learning_rate)))
+        rates = sorted(settings.tune.learning_rates) or [settings.train.learning_rate]
+        # A peak between two rates would leave tuning nothing to get wrong, so an even grid counts without its last.
+        self.middle = float(np.mean(np.log10(rates if len(rates) % 2 else rates[:-1])))
         self.leads = [lead * (arm >= case.baselines) for arm in range(arms)]
         self.uneven: dict[tuple[int, Setting], float] = defaultdict(lambda: case.uneven * rng.normal())
         self.val_shift = case.sample * rng.normal(size=arms)
@@ -223,13 +225,16 @@ def main() -> None:
     parser.add_argument("--table", action="append", choices=TABLES)
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--stream", type=int, default=0, help="Another number gives other random draws.")
+    parser.add_argument("--rates", type=float, nargs="+", help="Another grid to start from than the default one.")
     options, missed = parser.parse_args(), []
+    grid = {"tune.learning_rates": options.rates} if options.rates else {}
     for title in options.table or TABLES:
         table = TABLES[title]
         print_header(f"Truth: {title}", *table.counted, "unsettled", "Mean seeds")
         for name in (name for name in table.cases if name in (options.case or CASES)):
+            case = replace(CASES[name], settings={**grid, **CASES[name].settings})
             # A clear difference is to be found only where the test split is large enough.
-            case = replace(CASES[name], sample=0) if table.is_right else CASES[name]
+            case = replace(case, sample=0) if table.is_right else case
             found = simulate(case, table.margin, table.lead, options.studies, options.stream)
             shares = [float(found[finding]) for finding in table.counted]
             print_row(name, *shares, float(found["first unsettled"]), f"{found['seeds']:.1f}")
