@@ -50,9 +50,8 @@ def main() -> None:
     parser.add_argument("--pool", type=int, default=150)
     parser.add_argument("--studies", type=int, default=1000)
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    if options.pool < (
-        fewest := 2 * (len(DefaultDesign("accuracy", {}).manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)
-    ):
+    designs = {"default": DefaultDesign("accuracy", {}), "0.03": DefaultDesign("accuracy", {"decision.margin": 0.03})}
+    if options.pool < (fewest := 2 * (len(designs["default"].manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)):
         parser.error(f"two arms may need {fewest} seeds, so --pool cannot be smaller")
     pools: dict[Setting, list[Outcome]] = {}
 
@@ -66,7 +65,6 @@ def main() -> None:
 
         return design.run(outcome)
 
-    designs = {"default": DefaultDesign("accuracy", {}), "0.03": DefaultDesign("accuracy", {"decision.margin": 0.03})}
     tallies = {name: tally(study(design) for _ in range(options.studies)) for name, design in designs.items()}
     settings = sorted(pools)
     accuracy = np.array([[found.test["correct"].mean() for found in pools[setting]] for setting in settings])
