@@ -1,6 +1,6 @@
 """The findings that ReLU gets against itself, in real training and under the default design.
 
-    .venv/bin/python -m scripts.calibrate_training [--out runs/calibration] [--pool 150] [--studies 1000]
+    .venv/bin/python -m scripts.calibrate_training [--out runs/calibration] [--pool 600] [--studies 2000]
 
 A small MLP is trained on MNIST-1D on a pool of seeds, at each rate that some study asks for. A study gives its two arms
 disjoint seeds from that pool, and goes through actbench's own tuning, stopping and decision. docs/calibration.md holds
@@ -47,8 +47,8 @@ def train(out: Path, pool: int, setting: Setting) -> list[Outcome]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/calibration"))
-    parser.add_argument("--pool", type=int, default=150)
-    parser.add_argument("--studies", type=int, default=1000)
+    parser.add_argument("--pool", type=int, default=600)
+    parser.add_argument("--studies", type=int, default=2000)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     designs = {"default": DefaultDesign("accuracy", {}), "0.03": DefaultDesign("accuracy", {"decision.margin": 0.03})}
     if options.pool < (fewest := 2 * (len(designs["default"].manifest().settings.seeds) + REPAIRED_TUNING_SEEDS)):
