@@ -10,6 +10,9 @@ from pathlib import Path
 FIXED_DESIGN = (
     "tune.learning_rates=1e-3,3e-3,1e-2,3e-2,1e-1,3e-1,1",
     "seeds=range(100,110)",
+    "train.steps=1500",
+    "train.clip=None",
+    "train.weight_decay=0",
     "tune.extend=0",
     "tune.max_seeds=None",
     "decision.settle_at=",

@@ -63,6 +63,7 @@ def get_config():
     c.train.steps = c.train.eval_every = {workload.steps}
     c.train.batch_size, c.train.learning_rate = {workload.batch_size}, {RATE}
     c.train.optimizer, c.train.schedule, c.train.select = "adam", "constant", "last"
+    c.data.tokenizer, c.train.clip, c.train.beta2, c.train.warmup_steps = None, None, 0.999, 0
     c.tune.learning_rates = []
     c.profile.enabled = c.probes.enabled = False
     return c

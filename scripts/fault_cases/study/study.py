@@ -17,6 +17,7 @@ def get_config() -> object:
     c.train.checkpoint_seconds = 3600
     c.tune.learning_rates = [3e-3]
     c.tune.seeds = [0]
+    c.tune.recipe, c.tune.extend, c.tune.max_seeds = {}, 0, None
     c.seeds = [5]
     c.profile.enabled = False
     c.probes.enabled = False
