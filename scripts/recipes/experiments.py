@@ -70,7 +70,7 @@ def text(data: str, arm: str, model: str | None = None, start: float = 0.016) ->
 
 
 def pretrained(data: str, arm: str) -> Cell:
-    """Return a cell that validates on one or two pieces of text, since every token costs a pass through 135M weights."""
+    """Return a cell that validates on one or two pieces of text, since each token passes through 135M weights."""
     share = {"speeches": 0.0003, "code": 0.0008}[data]
     fixed = {"data.val_fraction": share, "data.test_fraction": share, "data.tokenizer": CHECKPOINT, **_AT_THE_END}
     return Cell(data, f'llama(pretrained="{CHECKPOINT}", context=32)', arm, 1e-4, fresh_seeds=0, fixed=fixed)
