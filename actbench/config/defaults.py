@@ -256,8 +256,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "family=cnn": {"train.batch_size": 64, **_rates(0.01, 0.03, 0.1, 0.3, swap=0.03)},
     "family=resnet,vit": {"train.batch_size": 32},
     "task=field": {
-        "data.val_fraction": 0.05,
-        "data.test_fraction": 0.05,
+        "data.max_held_out": 10_000,
         "train.batch_size": 256,
         "train.beta2": 0.95,
         "tune.recipe": {},

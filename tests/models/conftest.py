@@ -27,4 +27,4 @@ def text(small, monkeypatch):
     tokens = [*range(1100), *rng.integers(1100, size=3000)]
     (small.root / "text.txt").write_text("".join(chr(0x4E00 + token) for token in tokens), encoding="utf-8")
     monkeypatch.setattr("actbench.training.step._PIECE_LOGITS", (2**15, 2**15))
-    return "data.source=text.txt", "train.batch_size=10"
+    return "data.source=text.txt", "data.tokenizer=None", "data.split=random", "train.batch_size=10"

@@ -115,7 +115,7 @@ def test_a_model_that_does_not_suit_is_refused_while_planning(small, model, data
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
     np.savez(small.root / "volumes.npz", x=normal(40, 4, 4, 4, 2), y=np.arange(40) % 2)
     with pytest.raises(InputError, match=message):
-        small.plan(f"models={model}", f"data.source={data}")
+        small.plan(f"models={model}", f"data.source={data}", "data.split=random")
 
 
 def test_batch_norm_refuses_batches_of_one(small):

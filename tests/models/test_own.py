@@ -159,7 +159,7 @@ def test_a_mistaken_model_is_refused_while_planning(small, plugin, model, messag
 
 def test_a_language_model_that_reads_ahead_is_refused(small, plugin):
     (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
-    overrides = f"plugins={plugin}", "data.source=text.txt", "activations=relu"
+    overrides = f"plugins={plugin}", "data.source=text.txt", "data.split=random", "activations=relu"
     assert small.plan(*overrides, "models=next_token").manifest.arms[0].in_shape == (8,)
     with pytest.raises(InputError, match="can see the future"):
         small.plan(*overrides, "models=next_token(padding=SAME)")

@@ -62,7 +62,7 @@ def test_a_users_metric_sees_a_shift_of_the_target_and_so_do_the_run_ids(own):
     keys = []
     for shift in (0, 64):
         np.savez(
-            own.root / "shifted.npz", x=np.arange(8.0), y=np.arange(8) / 2 + shift, x_val=[1.0], y_val=[shift + 0.5]
+            own.root / "shifted.npz", x=np.arange(8.0), y=np.arange(8) / 2 + shift, x_val=[1.5], y_val=[shift + 0.5]
         )
         data = ("data.source=shifted.npz", "data.test_fraction=0")
         keys.append((key(own, *data), key(own, *data, "data.metrics=mae")))

@@ -19,7 +19,7 @@ def test_epochs_are_steps_under_the_same_run_ids(small):
 def test_an_epoch_of_text_is_its_tokens_over_batch_and_context(small):
     (small.root / "text.txt").write_text("abcdefghij" * 320 + "a")
     models = "models=" + ",".join(f"transformer(width=8, depth=1, heads=2, context={size})" for size in (4, 10))
-    splits = ("data.val_fraction=0", "data.test_fraction=0", "train.select=last")
+    splits = ("data.val_fraction=0", "data.test_fraction=0", "train.select=last", "data.tokenizer=None")
     arms = small.plan(*BY_EPOCHS, "train.epochs=2", "data.source=text.txt", models, *splits).manifest.arms
     assert [arm.steps for arm in arms] == [2 * 3200 // (16 * 4), 2 * 3200 // (16 * 10)]
 

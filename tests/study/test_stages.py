@@ -133,6 +133,6 @@ def test_a_study_that_selects_nothing_needs_no_validation_split(small):
 def test_a_config_dict_runs_like_a_file(small):
     c = actbench.default_config()
     c.data.source, c.models, c.activations, c.seeds = small.root / "data.npz", ["mlp(24, 2)"], ["relu"], [5, 6]
-    c.train.steps, c.train.batch_size, c.train.eval_every = 40, 16, 10
+    c.train.steps, c.train.batch_size, c.train.eval_every, c.train.clip = 40, 16, 10, None
     c.tune.learning_rates, c.profile.enabled, c.probes.enabled = [], False, False
     assert results_of(actbench.run(c, small.root / "dict").study) == results_of(small.run(*ONE_ARM).study)

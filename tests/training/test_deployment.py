@@ -133,7 +133,9 @@ def test_a_text_is_measured_on_whole_windows(small):
     letters = np.random.default_rng(0).choice(list("abcdefgh"), 3000)
     (small.root / "text.txt").write_text("".join(letters))
     model = "models=llama(width=16, depth=1, heads=2, context=16)"
-    subject = Subject(small, "data.source=text.txt", model, "activations=drelu", "train.remat=true")
+    subject = Subject(
+        small, "data.source=text.txt", "data.tokenizer=None", model, "activations=drelu", "train.remat=true"
+    )
     (found,), val = measure(subject, w := subject.draw()), subject.program.workload.data.val
     assert (val.y[-1] < 0).any()
     logits = jax.jit(subject.network.apply)(subject.network.from_named(w), val.x[:-1])[0]
