@@ -111,7 +111,7 @@ def main() -> None:
         if args.name == "siren":
             fitted_pictures(study).savefig(copy / "pictures.jpg", pil_kwargs={"quality": 90})
         shutil.rmtree(ROOT / "results" / args.name, ignore_errors=True)
-        shutil.copytree(copy, ROOT / "results" / args.name)
+        shutil.copytree(copy, ROOT / "results" / args.name, ignore=shutil.ignore_patterns(".*"))
 
 
 if __name__ == "__main__":
