@@ -142,7 +142,8 @@ def rewrite(folder, config=(), **tensors):
 
 @pytest.mark.slow
 def test_a_study_starts_from_the_weights_and_keeps_their_widths(small, tuning):
-    study = small.run(*tuning, "activations=swiglu,gated(prelu)", "seeds=1,2", "train.steps=10").study
+    quickly = "train.steps=10", "train.learning_rate=0.01"
+    study = small.run(*tuning, "activations=swiglu,gated(prelu)", "seeds=1,2", *quickly).study
     assert [(arm.width, arm.init) for arm in study.manifest.arms] == [(24, "pretrained")] * 2
     val = small.plan(*tuning).arms[0].dataset.training.val
     log_shares = special.log_softmax(logits_of(str(SAVED / "grouped"), val.x), axis=-1)

@@ -5,6 +5,7 @@ instead. These tests use only the public interface and the files on disk, so the
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ DROPPED = ("outcome", "earned", "format")
 ADVICE = ("warnings", "next")
 """What today's rules advise may differ from what a release did."""
 SENTENCES = ("reason", "reasons", "sentence", "scope", "changes")
+OF_TIME = r"second|^time|_time|matrix_rate"
 QUICK = ("de810d1/finished", "de810d1/solo")
 """The cases whose tests that compile are in the quick tier too."""
 
@@ -83,9 +85,26 @@ def assert_holds(found, stored, path=""):
         assert found == (pytest.approx(stored) if isinstance(stored, float) else stored), path
 
 
+def was_timed_on_a_busy_machine(out):
+    """The times of such a profile are not used today, and `run` measures them again."""
+    costs = json.loads(file.read_text())["costs"].values() if (file := out / "profile.json").exists() else ()
+    quartiles = (np.percentile(cost["rounds"], [25, 75]) for cost in costs if cost.get("rounds"))
+    return any(high > 2 * low for low, high in quartiles)
+
+
+def without_times(stored):
+    if isinstance(stored, dict):
+        return {key: without_times(value) for key, value in stored.items() if not re.search(OF_TIME, key)}
+    return list(map(without_times, stored)) if isinstance(stored, list) else stored
+
+
+def expected(case, out):
+    return without_times(case.report()) if was_timed_on_a_busy_machine(out) else case.report()
+
+
 @each(FINISHED)
 def test_a_finished_study_opens_with_its_runs_scores_and_looks(case, out):
-    found, stored = json.loads(actbench.load(out).report("json")), case.report()
+    found, stored = json.loads(actbench.load(out).report("json")), expected(case, out)
     assert {run["id"] for run in found["runs"]} == {folder.name for folder in (out / "runs").iterdir()}
     assert (found["complete"], found["test_looks"]) == (True, int(case.tested))
     # Runs that a corrected fault made wrong keep their scores, but need not keep their findings.
@@ -137,11 +156,17 @@ def test_the_weights_give_the_stored_test_scores(case, out):
 
 @each(sound(FINISHED), compiles=True)
 def test_a_finished_study_trains_nothing_again_and_takes_no_new_look(case, out):
-    kept = ("runs/*/*", "looks.jsonl", "questions/*", "profile.json", "paces.json")
-    before = contents(out, *kept)
+    kept = (
+        "runs/*/*",
+        "looks.jsonl",
+        "questions/*",
+        "paces.json",
+        *["profile.json"] * (not was_timed_on_a_busy_machine(out)),
+    )
+    before, stored = contents(out, *kept), expected(case, out)
     found, steps = run(case, out, test=case.tested)
     assert steps == []
-    assert_holds(found, case.report())
+    assert_holds(found, stored)
     assert contents(out, *kept).items() >= before.items()
     assert contents(out, "runs/*/*", "looks.jsonl").keys() <= before.keys()
 
