@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -71,8 +72,18 @@ class SmallStudy:
         return {file: (file.stat().st_mtime_ns, file.read_bytes()) for file in self.out.rglob("*") if file.is_file()}
 
 
-def start(*arguments, **options):
-    command = [sys.executable, "-m", "actbench", *map(str, arguments)]
+STEADY = f"""import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from actbench.cli import main
+from actbench.training import timing
+from tests.clocks import Ticking
+timing.CLOCK = Ticking()
+main()"""
+
+
+def start(*arguments, steady=False, **options):
+    """With `steady`, the command's profile reads a clock that other tests cannot disturb."""
+    command = [sys.executable, *(("-c", STEADY) if steady else ("-m", "actbench")), *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

@@ -96,7 +96,7 @@ def test_spellings_of_one_model_have_one_identity():
         ("transformer", "digits", "takes text, and this is classification"),
         ("mlp", "text.txt", "text needs a language model"),
         ("cnn", "text.txt", "text needs a language model"),
-        ("transformer(context=5000)", "text.txt", "context=5000 does not fit"),
+        ("transformer(context=5000)", "text.txt", "too short for context=5000"),
         ("resnet", "diabetes", "images or signals.*only 10 numbers"),
         ("vit", "volumes.npz", r"has shape \(40, 4, 4, 4, 2\)"),
         ("vit(patch=3)", "digits", "Choose from: 1, 2, 4, 8"),
@@ -108,7 +108,7 @@ def test_spellings_of_one_model_have_one_identity():
         ("mlp(width=2000000)", "digits", "GiB"),
         ("mlp(norm=group)", "digits", "norm should be 'none', 'batch', 'layer' or 'rms'"),
         ("mlp(widht=3)", "digits", "Did you mean 'width'"),
-        ("mlp(init=3)", "digits", "unknown init '3'"),
+        ("mlp(init=3)", "digits", "init must name a rule"),
     ],
 )
 def test_a_model_that_does_not_suit_is_refused_while_planning(small, model, data, message):

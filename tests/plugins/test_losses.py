@@ -28,6 +28,7 @@ def assert_agree(one, other):
         ("execution.packing=stacked", "execution.stack_size=2", "train.label_smoothing=0.2"),
         (
             "data.source=text.txt",
+            "data.split=random",
             "models=transformer(width=8, depth=1, heads=2, context=6)",
             "train.label_smoothing=0.1",
         ),

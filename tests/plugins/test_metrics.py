@@ -39,7 +39,8 @@ def test_a_regressions_metric_and_predictions_are_in_the_targets_units(own, head
 def test_on_text_a_metric_leaves_out_the_padding(own):
     (own.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 7)
     model = "models=transformer(width=8, depth=1, heads=2, context=6)"
-    results = own.run(*ONE_ARM, "data.source=text.txt", model, "data.metrics=error", "seeds=5")
+    text = "data.source=text.txt", "data.split=random", "data.tokenizer=None", "data.val_fraction=0.2"
+    results = own.run(*ONE_ARM, *text, model, "data.metrics=error", "seeds=5")
     (run,) = results.runs.itertuples()
     logits, y = results.predictions(run.id, "val")
     assert (len(y), run.val_n % 6) == (run.val_n, 2)

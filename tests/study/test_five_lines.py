@@ -22,7 +22,7 @@ def table(folder):
 
 
 def digits(folder):
-    return {"source": "digits"}, "cnn(width=8, depth=1)"
+    return {"source": "digits"}, "cnn(width=10, depth=1)"
 
 
 def picture(folder):

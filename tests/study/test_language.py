@@ -97,7 +97,7 @@ def test_cluster_workers_stream_the_same_batches(chain, monkeypatch):
 def test_so_do_several_devices(chain, packing):
     overrides = (*CHAIN, *LONG, "seeds=5,6", f"execution.packing={packing}", "profile.enabled=true")
     command = [*chain.command("run", *overrides), "--out", chain.root / packing, "--test"]
-    process = start(*command, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
+    process = start(*command, steady=True, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
     _, err = process.communicate()
     assert process.returncode == 0, err
     found = actbench.load(chain.root / packing).study

@@ -27,6 +27,7 @@ def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
     overrides = (
         f"models={FAMILIES[family]}",
         f"data.source={source}",
+        "data.split=random",
         "train.dtype=bfloat16",
         "budget.match=none",
         "train.optimizer=muon" if family in ("cnn", "transformer") else "train.optimizer=adamw",
