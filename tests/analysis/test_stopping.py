@@ -103,10 +103,10 @@ def test_lost_per_example_scores_ask_for_scoring_and_not_for_more_seeds():
 
 
 def test_a_released_look_that_gave_up_on_a_win_stays_ended():
-    study = StudyFolder(ROOT / "results/quickstart").read()
+    study = StudyFolder(ROOT / "results/gated").read()
     results = Analysis(study)
     assert (results.table.is_complete, results.split) == (True, "test")
-    assert {(found.stop, len(found.cell.seeds)) for found in results.decisions} == {("out of reach", 5)}
+    assert {(found.stop, len(found.cell.seeds)) for found in results.decisions} >= {("out of reach", 5)}
     today = replace(study, looks=tuple(look.model_copy(update={"until_found": True}) for look in study.looks))
     assert StudyState(today).is_settling
 

@@ -37,11 +37,10 @@ def test_no_limit_is_raised_while_a_tested_model_would_become_exploratory_by_it(
 
 
 def test_an_ablation_that_moves_a_default_takes_no_look_until_the_user_chooses(small):
-    small.config.write_text(small.config.read_text().replace("    c.train.weight_decay = 0.0\n", ""))
-    untuned = ("tune.learning_rates=", "seeds=5")
-    decay = small.run(*untuned, test=True).study.manifest.settings.train.weight_decay
-    larger, before = (*untuned, 'ablations={"sgd": {"train.optimizer": "sgd"}}'), small.snapshot()
-    with pytest.raises(LookRefused, match=f"train.weight_decay from {decay} to 0") as refusal:
+    untuned = ("tune.learning_rates=", "seeds=5", "train.optimizer=sgd")
+    rate = small.run(*untuned, test=True).study.manifest.settings.train.learning_rate
+    larger, before = (*untuned, 'ablations={"adam": {"train.optimizer": "adam"}}'), small.snapshot()
+    with pytest.raises(LookRefused, match=f"train.learning_rate from {rate} to 0.01") as refusal:
         small.run(*larger, test=True)
     assert small.snapshot() == before
     keeping = shlex.split(str(refusal.value).partition("by adding ")[2].partition(". To look")[0])[1::2]
@@ -49,5 +48,5 @@ def test_an_ablation_that_moves_a_default_takes_no_look_until_the_user_chooses(s
     decisions = Analysis(actbench.load(small.out).study).decisions
     assert {found.cell.arm.ablation: found.standing for found in decisions} == {
         None: "confirmatory",
-        "sgd": "exploratory",
+        "adam": "exploratory",
     }
