@@ -267,6 +267,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "data.test_fraction": 0.05,
         "data.max_held_out": 2**17,
         "train.batch_size": 16,
+        "train.eval_share": 0.05,  # Scoring a vocabulary costs more than its FLOPs suggest.
         "train.warmup_fraction": 0.2,
         "train.beta2": 0.95,
         "tune.recipe": {},

@@ -84,7 +84,10 @@ class Classification(Task):
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         is_target = y[..., None] == jnp.arange(self.out_dim)
         loss = -jnp.where(is_target, jax.nn.log_softmax(outputs), 0).sum(axis=-1)
-        return {"loss": loss, "correct": (outputs.argmax(axis=-1) == y) & jnp.isfinite(loss)}
+        return {"loss": loss, "correct": self._is_predicted(outputs, y) & jnp.isfinite(loss)}
+
+    def _is_predicted(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        return self.predicted(outputs) == y
 
     def predicted(self, outputs: jax.Array) -> jax.Array:
         """Return the index of the likeliest class."""
@@ -123,6 +126,12 @@ class Language(Classification):
 
     def scores(self, outputs: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         return self._by_window(super().scores(outputs, y), y)
+
+    def _is_predicted(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
+        """Whether `y` is the first largest logit. On a CPU, `argmax` over a vocabulary takes longer than the loss."""
+        ahead, top = jnp.arange(self.out_dim) - y[..., None], outputs.max(axis=-1)
+        before, own = (jnp.where(mask, outputs, -jnp.inf).max(axis=-1) for mask in (ahead < 0, ahead == 0))
+        return (before < top) & (own == top)
 
     def constant_scores(self, logits: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         """Return the `scores` of predicting the same logits everywhere, without making a copy for each position."""

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
+from actbench.tasks.heads import Language
 from actbench.tasks.metrics import METRICS, example_count, summarise
 
 
@@ -55,3 +56,10 @@ def test_macro_f1_agrees_with_scikit_learn_also_where_a_class_is_absent_or_never
     predicted = np.stack([np.where(rng.random(60) < 0.6, target, rng.integers(4, size=60)), np.zeros(60, int), target])
     found = summarise({"predicted": predicted, "target": target}, ["macro_f1"])["macro_f1"]
     assert found == pytest.approx([f1_score(target, row, average="macro") for row in predicted])
+
+
+def test_a_token_is_correct_where_it_is_the_first_largest_logit():
+    rng = np.random.default_rng(0)
+    logits, y = rng.integers(3, size=(200, 7, 5)).astype(np.float32), rng.integers(5, size=(200, 7))
+    found = Language((0.2,) * 5).scores(logits, y)["correct"]
+    np.testing.assert_allclose(found, (logits.argmax(axis=-1) == y).mean(axis=-1), atol=1e-6)
