@@ -1,9 +1,9 @@
 """Does GELU's standing against ReLU in a deep MLP depend on the initialisation, or on batch normalisation?
 
-    scripts/actbench run configs/ablation.py
+    scripts/actbench run configs/ablation.py --test
 
-A few minutes on two cores. It shows `ablations`: each runs on the study's seeds and is tuned equally, and the report
-gives its effect on each arm and says whether the verdict survives it.
+`actbench plan` estimates the minutes on your machine. It shows `ablations`: each runs on the study's seeds and is tuned
+equally, and the report gives its effect on each arm and says whether the verdict survives it.
 """
 
 import actbench

@@ -4,7 +4,7 @@
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/cifar10.py
 
 Not run: it is sized for an accelerator, and has no measured time or result. It shows crop and flip, which are the same
-for all arms. The network has twenty layers, and sees the training split about 28 times.
+for all arms. The network has twenty layers, and sees the training split 30 times.
 """
 
 import actbench

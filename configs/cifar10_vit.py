@@ -4,7 +4,7 @@
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/cifar10_vit.py
 
 Not run: it is sized for an accelerator, and has no measured time or result. The model reads 64 patches of 4 by 4
-pixels, and sees the training split about 57 times.
+pixels, and sees the training split 60 times.
 """
 
 import actbench

@@ -1,8 +1,8 @@
 """Which activation suits the convolutional network of MNIST-1D (Greydanus and Kobak)?
 
-    scripts/actbench run configs/cnn.py
+    scripts/actbench run configs/cnn.py --test
 
-A few minutes on two cores. It shows `cnn` in one dimension, as the authors lay it out, with 5,210 parameters.
+About a minute on two cores. It shows `cnn` in one dimension, as the authors lay it out, with 5,210 parameters.
 """
 
 import actbench

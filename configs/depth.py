@@ -1,10 +1,9 @@
 """Which activations let a plain MLP train at 2, 8 and 32 layers, and how much is the initialisation's doing?
 
-    scripts/reproduce depth
+    scripts/actbench run configs/depth.py
 
-About six minutes on two cores.
-Result: at 32 layers GELU reaches 47.9 to 50.4% under every rule. Tanh needs critical weights for 45.6%, and sigmoid
-learns only with them.
+It has 54 arms, and `actbench plan` estimates the minutes on your machine. results/depth has this question under a
+recipe of its own, which `scripts/reproduce depth` trains again.
 Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
 """
 

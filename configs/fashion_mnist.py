@@ -1,10 +1,10 @@
 """Does GELU or SwiGLU beat ReLU in a small convolutional network on Fashion-MNIST (Xiao, Rasul and Vollgraf)?
 
     ACTBENCH_EXTRAS=prepare scripts/actbench data configs/fashion_mnist.py --prepare    # once
-    scripts/actbench run configs/fashion_mnist.py
+    scripts/actbench run configs/fashion_mnist.py --test
 
-About five minutes on two cores, once the data is prepared. It shows a TFDS data set in a study: validation is carved
-from the training split, and the official test split stays sealed. Each arm reaches 89 to 90% on validation.
+`actbench plan` estimates the minutes on your machine. It shows a TFDS data set in a study: validation is carved from
+the training split, and the official test split stays sealed until the look.
 """
 
 import actbench

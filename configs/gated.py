@@ -1,9 +1,9 @@
 """Do gated feed-forward blocks beat plain ones in a small transformer, as they do in Shazeer's T5 (2020)?
 
-    scripts/reproduce gated
+    scripts/actbench run configs/gated.py --test
 
-About 40 minutes on two cores. The warm-up is tuned beside the rate, and seeds are added until no candidate could win.
-Result: none wins. SwiGLU's test loss is 1.972 ± 0.018, against GELU's 1.971 ± 0.011.
+It can take hours on two cores, and `actbench plan` estimates the time. results/gated has this question under a recipe
+of its own, which `scripts/reproduce gated` trains again.
 Data: save data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn as data/tinyshakespeare.txt in this checkout.
 """
 

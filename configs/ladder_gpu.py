@@ -3,7 +3,7 @@
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/ladder_gpu.py --test
 
 Not run: it is sized for an accelerator, and has no measured time or result.
-Data: as for ladder.py. The largest rung passes over it twice.
+Data: as for ladder.py. The largest rung passes over it about twice.
 """
 
 from pathlib import Path

@@ -2,7 +2,7 @@
 
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/llama_fineweb.py
 
-Not run: it is sized for an accelerator, and has no measured time or result. Each of up to 27 runs takes 20 tokens per
+Not run: it is sized for an accelerator, and has no measured time or result. Each run takes 20 tokens per
 parameter, which is 2.3 billion. For a first look: --set train.tokens_per_param=2 --set tune.learning_rates=
 Data: modded-nanogpt's shards of FineWeb in GPT-2's tokens. These commands fetch 29 to train on and one to validate on,
 6 GB in all. The test split is the end of the last training shard.

@@ -1,8 +1,8 @@
 """Does any activation beat a linear model at predicting the progression of diabetes?
 
-    scripts/actbench run configs/mlp.py
+    scripts/actbench run configs/mlp.py --test
 
-A few minutes on two cores. It shows `mlp` on a regression, with `linear` as a reference row that gets no verdict.
+Under a minute on two cores. It shows `mlp` on a regression, with `linear` as a reference row that gets no verdict.
 """
 
 import actbench

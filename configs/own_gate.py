@@ -1,10 +1,9 @@
 """Does a gated unit of your own, a function of both projections, beat SwiGLU?
 
-    scripts/actbench run configs/own_gate.py
+    scripts/actbench run configs/own_gate.py --test
 
-About 35 seconds on two cores. The clamped SwiGLU of gpt-oss is a plugin, in plugins/gates.py, and learns one of its two
-knobs. dReLU is a formula. Both get SwiGLU's narrowed width. Validation accuracy was 0.694 ± 0.025 for SwiGLU,
-0.695 ± 0.006 for gpt-oss and 0.671 ± 0.016 for dReLU, so five seeds leave both comparisons inconclusive.
+`actbench plan` estimates the minutes on your machine. The clamped SwiGLU of gpt-oss is a plugin, in plugins/gates.py,
+and learns one of its two knobs. dReLU is a formula. Both get SwiGLU's narrowed width.
 """
 
 import actbench

@@ -2,8 +2,7 @@
 
     scripts/actbench run configs/own_metric.py --test
 
-Under a minute on two cores. plugins/metrics.py has the Brier score. ReLU and GELU score about 0.03 and tanh about 0.04,
-and five seeds leave both comparisons inconclusive.
+Under a minute on two cores. plugins/metrics.py has the Brier score. Both findings are unsettled.
 """
 
 import actbench

@@ -1,8 +1,9 @@
 """Does a gate help a model of your own, written in Flax Linen?
 
-    scripts/actbench run configs/own_model_linen.py
+    scripts/actbench run configs/own_model_linen.py --test
 
-A few minutes on two cores. The model is in plugins/linen_model.py. It has batch statistics and dropout.
+`actbench plan` estimates the minutes on your machine. The model is in plugins/linen_model.py. It has batch statistics
+and dropout.
 """
 
 import actbench

@@ -1,9 +1,9 @@
 """Does a gate help a model of your own, written in Flax NNX?
 
-    scripts/actbench run configs/own_model_nnx.py
+    scripts/actbench run configs/own_model_nnx.py --test
 
-A few minutes on two cores. The model is in plugins/nnx_model.py. It scans over its blocks, and has batch statistics
-and dropout.
+`actbench plan` estimates the minutes on your machine. The model is in plugins/nnx_model.py. It scans over its blocks,
+and has batch statistics and dropout.
 """
 
 import actbench

@@ -1,9 +1,8 @@
 """Does GELU's standing against ReLU depend on the optimiser? LAMB is the study's, and three others are ablations.
 
-    scripts/actbench run configs/own_optimizer.py
+    scripts/actbench run configs/own_optimizer.py --test
 
-Under two minutes on two cores. plugins/optimizers.py has `lamb` and `slow_head`. GELU is equivalent to ReLU under LAMB,
-and five seeds leave the comparison inconclusive under the other three.
+`actbench plan` estimates the minutes on your machine. plugins/optimizers.py has `lamb` and `slow_head`.
 """
 
 import actbench

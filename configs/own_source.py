@@ -2,8 +2,7 @@
 
     scripts/actbench run configs/own_source.py --test
 
-Under a minute on two cores. plugins/spirals.py makes the data. Tuned, SiLU reaches a test accuracy of about 0.99, ReLU
-0.96 and tanh 0.81.
+Under a minute on two cores. plugins/spirals.py makes the data. Tanh loses to ReLU, and SiLU is unsettled.
 """
 
 import actbench

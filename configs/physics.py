@@ -2,9 +2,9 @@
 
     scripts/actbench run configs/physics.py --test
 
-Under a minute on two cores. plugins/poisson.py has the equation, as a loss on the second derivative. Tanh, SiLU and
-GELU come within an RMSE of about 0.0001 of the known solution. ReLU stays at 0.67, because its second derivative is 0,
-and the report warns of that. The solution is used to choose the learning rate and to score, never to train.
+Under two minutes on two cores. plugins/poisson.py has the equation, as a loss on the second derivative. ReLU loses to
+tanh, because its second derivative is 0, and the report warns of that. The solution is used to tune and to score, never
+to train.
 """
 
 import actbench

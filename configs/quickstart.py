@@ -2,10 +2,9 @@
 
     scripts/actbench run configs/quickstart.py --test
 
-About a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Every
-arm is tuned over the same rates, and the grid grows while a best rate is on its edge. Then seeds are added until each
-candidate is settled, at 5, 10 or 20. The README shows one finding, and `scripts/reproduce quickstart` compares a
-fresh run with them.
+Under a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Every
+arm is tuned over the same rates and weight decays, and seeds are added until each candidate has a finding. The README
+shows one, and `scripts/reproduce quickstart` compares a fresh run with the shipped one.
 """
 
 import actbench

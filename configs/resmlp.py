@@ -1,9 +1,9 @@
 """Does a gate help a residual MLP on MNIST-1D?
 
-    scripts/actbench run configs/resmlp.py
+    scripts/actbench run configs/resmlp.py --test
 
-About two minutes on two cores. It shows a budget that is matched in the feed-forward blocks: SwiGLU gets a hidden
-width of 85 for the others' 128, and the rest of the model stays as written.
+`actbench plan` estimates the minutes on your machine. It shows a budget that is matched in the feed-forward blocks:
+SwiGLU gets a hidden width of 88 for the others' 128, and the rest of the model stays as written.
 """
 
 import actbench

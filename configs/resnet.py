@@ -1,8 +1,9 @@
 """Does the activation matter to a small residual network on handwritten digits?
 
-    scripts/actbench run configs/resnet.py
+    scripts/actbench run configs/resnet.py --test
 
-A few minutes on two cores. It shows `resnet` in two dimensions, with batch normalisation, at matched FLOPs.
+`actbench plan` estimates the minutes on your machine. It shows `resnet` in two dimensions, with batch normalisation, at
+matched FLOPs.
 """
 
 import actbench

@@ -3,7 +3,7 @@
     scripts/actbench search configs/search.py
     scripts/actbench run runs/search/confirm.py --out runs/search/confirm --test
 
-A few minutes on two cores for each command. Evolution and random search get the same number of runs.
+Each command takes minutes on two cores. Evolution and random search get the same number of runs.
 """
 
 import actbench

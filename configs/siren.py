@@ -1,9 +1,9 @@
 """In the same time, does a sine fit a photograph better than ReLU, tanh and GELU do (Sitzmann et al. 2020)?
 
-    scripts/reproduce siren
+    scripts/actbench run configs/siren.py --test
 
-About three minutes on two cores. The steps follow from this machine's speed, so another may give other scores.
-Result: 19.85 ± 0.04 dB on held-out pixels, against 18.60 ± 0.09 for tanh, the best of the others.
+About a minute on two cores, and the sine wins. The steps follow from the machine's speed, so another may give other
+scores. results/siren has this question under a recipe of its own, which `scripts/reproduce siren` trains again.
 Data: a photograph by danielbuechele (CC BY 2.0), which ships with scikit-learn.
 """
 

@@ -1,11 +1,10 @@
 """Has smooth_leaky earned its place in a CNN, with its knobs fixed, tuned or learned?
 
-    scripts/reproduce smooth_leaky_cnn
+    scripts/actbench run configs/smooth_leaky_cnn.py --test
 
-About eight minutes on two cores.
-Result: no. Its best form reaches 87.78 ± 0.09% on the test set, against GELU's 88.46 ± 0.13.
+`actbench plan` estimates the minutes on your machine. results/smooth_leaky_cnn has this question under a recipe of its
+own, which `scripts/reproduce smooth_leaky_cnn` trains again.
 Data: Fashion-MNIST (Xiao, Rasul and Vollgraf), which TFDS downloads once:
-
     ACTBENCH_EXTRAS=prepare scripts/actbench data configs/smooth_leaky_cnn.py --prepare
 """
 

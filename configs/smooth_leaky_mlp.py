@@ -1,9 +1,9 @@
 """Has smooth_leaky earned its place in an MLP, with its knobs fixed, tuned or learned?
 
-    scripts/reproduce smooth_leaky_mlp
+    scripts/actbench run configs/smooth_leaky_mlp.py --test
 
-About three minutes on two cores.
-Result: no. Its best form reaches 66.5 ± 0.7% on the test set, against SiLU's 65.9 ± 1.0, which is inconclusive.
+`actbench plan` estimates the minutes on your machine. results/smooth_leaky_mlp has this question under a recipe of its
+own, which `scripts/reproduce smooth_leaky_mlp` trains again.
 Data: MNIST-1D (Greydanus and Kobak) is generated on the spot.
 """
 

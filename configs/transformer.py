@@ -1,9 +1,9 @@
-"""Does SwiGLU beat GELU in a small language model of characters?
+"""Does SwiGLU beat GELU in a small language model?
 
-    scripts/actbench run configs/transformer.py
+    scripts/actbench run configs/transformer.py --test
 
-A few minutes on two cores. It shows `transformer` with GPT-2's initialisation. The text is the language reference
-that ships with Python, so scores differ a little between its versions. For your own: --set data.source=book.txt
+`actbench plan` estimates the minutes on your machine. It shows `transformer`. The text is the language reference that
+ships with Python, so scores differ a little between its versions. For your own: --set data.source=book.txt
 """
 
 import platform

@@ -1,8 +1,8 @@
-"""Do gated feed-forward blocks beat GELU in a character model of ten million parameters?
+"""Do gated feed-forward blocks beat GELU in a language model of over ten million parameters?
 
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/transformer_large.py
 
-Not run: it is sized for an accelerator, and has no measured time or result. It passes over the text about 80 times, so
+Not run: it is sized for an accelerator, and has no measured time or result. It passes over the text many times, so
 it also measures how each arm overfits. For a longer text: --set data.source=book.txt
 Data: save data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn as data/tinyshakespeare.txt in this checkout.
 """

@@ -1,9 +1,9 @@
 """Does a gate help a vision transformer on handwritten digits?
 
-    scripts/actbench run configs/vit.py
+    scripts/actbench run configs/vit.py --test
 
-A few minutes on two cores. It shows `vit` on 16 patches of 2 by 2 pixels. The arms keep their widths, and the gated
-one, whose steps cost more, gets fewer of them.
+`actbench plan` estimates the minutes on your machine. It shows `vit` on 16 patches of 2 by 2 pixels. The arms keep
+their widths, and the gated one, whose steps cost more, gets fewer of them.
 """
 
 import actbench
