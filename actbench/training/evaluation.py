@@ -74,6 +74,8 @@ def statistics_rows(examples: int, batch_size: int) -> np.ndarray:
 
 _MOST_EXAMPLES = 1024
 _MOST_WORK_BYTES = 2**27
+_MOST_TEXT_BYTES_ON_CPU = 2**25
+"""Larger batches of logits outgrow what the allocator reuses, and were measured to score three times slower."""
 
 
 class Stopped(Exception):
@@ -111,9 +113,8 @@ def statistics_examples(workload: Workload) -> int:
 def evaluation_batch_size(workload: Workload) -> int:
     """Return a batch size that fits comfortably and divides the validation split evenly, whatever the test split."""
     data, batch_size = workload.data, workload.train.batch_size
-    most = max(
-        workload.train.micro_batch, min(_MOST_EXAMPLES, _MOST_WORK_BYTES * batch_size // workload.counts.work_bytes)
-    )
+    room = _MOST_TEXT_BYTES_ON_CPU if workload.target.is_cpu and data.task.name == "language" else _MOST_WORK_BYTES
+    most = max(workload.train.micro_batch, min(_MOST_EXAMPLES, room * batch_size // workload.counts.work_bytes))
     examples = max(validated_examples(workload), len(data.sample))
     return int(-(-examples // -(-examples // most)))
 
