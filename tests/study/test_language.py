@@ -216,7 +216,7 @@ def test_a_tiny_llamas_short_run_evaluates_under_a_quarter_of_its_work(tmp_path)
     short = "train.steps=100", "train.batch_size=16", "data.tokenizer=bytes"
     (arm,) = plan_of(tmp_path / "a.txt", "llama(width=16, depth=1, context=64)", *short).arms
     train, data = arm.workload.train, arm.dataset.training
-    during = (1 + math.ceil(100 / train.eval_every)) * train.eval_examples
+    during = (1 + math.ceil(100 / train.eval_every)) * (train.eval_examples or train.score_examples)
     # About every other run is reported, and so is scored on the test split.
     evaluated = during + train.score_examples + 2 * len(data.sample) + len(arm.dataset.test) / 2
     assert evaluated / (evaluated + 3 * 100 * 16) < 0.25
