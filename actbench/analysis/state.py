@@ -112,6 +112,12 @@ class StudyState:
         return next(filter(now.repeats, alike), alike[-1]) if alike else None
 
     @property
+    def is_look_on_record(self) -> bool:
+        """Whether the ledger already holds the look that the latest config calls for, finished or not."""
+        look = self.current_look
+        return look is not None and any(map(look.repeats, self.study.looks))
+
+    @property
     def is_settling(self) -> bool:
         """Whether a sequential look has begun and not ended. Its interim scores are never shown."""
         return any(is_waiting for _, is_waiting in self._reached.values())

@@ -16,7 +16,7 @@ from actbench.specs import parse_spec
 
 END_OF_TEXT = "<|endoftext|>"
 _ENDS_OF_TEXT = (END_OF_TEXT, "<|end_of_text|>")
-"""These go before the `eos_token` of tokenizer_config.json, which in a chat model ends a turn and not a document."""
+"""End-of-text tokens that outrank tokenizer_config.json's `eos_token`, which in a chat model ends only a turn."""
 _USUAL_ENDS = ("</s>", "<eos>", "[EOS]", "[SEP]")
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _BPE_SIZES = range(257, 2**21 + 1)

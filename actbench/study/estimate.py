@@ -73,7 +73,7 @@ class Work:
     """The work that a study needs."""
 
     arms: Sequence[ArmWork]
-    """That of each arm, in the manifest's order."""
+    """The work that each arm needs, in the manifest's order."""
     profile_series: int = 0
     """How many series of rounds the profile takes."""
 

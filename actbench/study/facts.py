@@ -61,8 +61,9 @@ def _of_models(config: Config) -> Facts:
     models = []
     for text in config.settings.models:
         with concerning(f"models: {text}"):
-            if MODELS.find(parse_spec(text).name).has_sites:
-                models.append(parse_spec(text))
+            model = parse_spec(text)
+            if MODELS.find(model.name).has_sites:
+                models.append(model)
     if not models or any(model.name in MODELS.own for model in models):
         return {}
     facts: Facts = {"family": models[0].name if len({model.name for model in models}) == 1 else None}

@@ -108,9 +108,7 @@ def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progres
 
 def _is_on_record(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the ledger holds the plan's look already, finished or not."""
-    study = folder.read(plan.manifest)
-    look = StudyState(study).current_look
-    return look is not None and any(map(look.repeats, study.looks))
+    return StudyState(folder.read(plan.manifest)).is_look_on_record
 
 
 def _repaired(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress) -> Plan:

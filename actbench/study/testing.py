@@ -42,10 +42,9 @@ def require_complete(left: Backlog, folder: StudyFolder) -> None:
 
 def has_looked(plan: Plan, folder: StudyFolder) -> bool:
     """Whether the ledger holds the plan's look, and the folder all of its scores."""
-    study = folder.read(plan.manifest)
-    state = StudyState(study)
+    state = StudyState(folder.read(plan.manifest))
     look = state.current_look
-    if look is None or not any(map(look.repeats, study.looks)):
+    if look is None or not state.is_look_on_record:
         return False
     return all(
         _is_scored(folder, plan, look, run_id) for run_id in {run.id for run in state.runs if run.stage != "tune"}
