@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import json
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import actbench
-from actbench.cli.streams import print_report
+from actbench.cli.judge import judge
+from actbench.cli.streams import columns, print_report, prose_width
 from actbench.errors import InputError, local_path
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_js
     with _progress():
         outlook = api.outlook(config, _folder(config, out), overrides or ())
     print_report(
-        (plan_json(outlook) if as_json else plan_text(outlook, _columns())) + "\n", "json" if as_json else "text"
+        (plan_json(outlook) if as_json else plan_text(outlook, columns())) + "\n", "json" if as_json else "text"
     )
 
 
@@ -147,7 +147,7 @@ def list_names(
     from actbench.study.names import known_names
 
     names = known_names(plugins or ())
-    print(names_json(names) if as_json else names_text(names, _columns()))
+    print(names_json(names) if as_json else names_text(names, columns()))
 
 
 @app.command()
@@ -155,7 +155,7 @@ def status(folder: Folder) -> None:
     """Show how far a study has come, even while it runs."""
     from actbench.report.commands.summaries import status
 
-    print_report(status(_study(folder), _width()))
+    print_report(status(_study(folder), prose_width()))
 
 
 @app.command()
@@ -163,7 +163,7 @@ def report(folder: Folder, format: ReportFormat = "text") -> None:
     """Print a study's report."""
     from actbench.report import render
 
-    print_report(render(_study(folder), format, _width()), format)
+    print_report(render(_study(folder), format, prose_width()), format)
 
 
 @app.command()
@@ -212,7 +212,7 @@ def pool(
     """Rank activations across the models of several studies."""
     from actbench.report.several import pool
 
-    print_report(pool(folders, format, _width()), format)
+    print_report(pool(folders, format, prose_width()), format)
 
 
 @app.command()
@@ -225,77 +225,12 @@ def diff(
     """Check a study against another, or published figures. Exits 1 if a row disagrees."""
     from actbench.report.several import diff
 
-    text, agrees = diff(folder, other, tolerance, format, _width())
+    text, agrees = diff(folder, other, tolerance, format, prose_width())
     print_report(text, format)
     raise typer.Exit(0 if agrees else 1)
 
 
-@app.command()
-def judge(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with the columns activation, seed and score.")],
-    baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
-    margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    higher_is_better: Annotated[
-        bool, typer.Option("--higher-is-better", help="The score is an accuracy or the like. Give this or the next.")
-    ] = False,
-    lower_is_better: Annotated[
-        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
-    ] = False,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Judge only such rows. May be repeated.")
-    ] = None,
-    missing_at_random: Annotated[
-        bool,
-        typer.Option("--missing-at-random", help="The seeds that an arm lacks were never run, or were lost by chance."),
-    ] = False,
-    unequal_budgets: Annotated[
-        bool, typer.Option("--unequal-budgets", help="The runs are meant to differ in steps, FLOPs or parameters.")
-    ] = False,
-    format: ReportFormat = "text",
-    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
-    alpha: float = 0.05,
-    max_time_ratio: Annotated[
-        float | None, typer.Option(help="A limit on step_seconds, against each baseline. There is none by default.")
-    ] = None,
-    diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
-    settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
-    delimiter: Annotated[
-        str | None, typer.Option(help="The character between the cells of a CSV file.", show_default="found")
-    ] = None,
-    decimal: Annotated[str, typer.Option(help="The decimal mark, . or ,")] = ".",
-    encoding: str = "utf-8",
-) -> None:
-    """Give verdicts, and speed-ups over rungs, for scores that were trained elsewhere."""
-    from actbench.judging import judged, typed_conditions
-    from actbench.report import formats
-    from actbench.report.document import Document
-    from actbench.report.export import paper, write_export
-
-    export = export and local_path(export, "--export")
-    if higher_is_better == lower_is_better:
-        raise InputError(
-            "say which way the score improves, with exactly one of --higher-is-better (as for accuracy) and "
-            "--lower-is-better (as for a loss or an error)"
-        )
-    rules = {"margin": margin, "alpha": alpha, "max_time_ratio": max_time_ratio, "settle_at": settle_at}
-    reading = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding}
-    table = judged(
-        file,
-        [*baseline, *(more or ())],
-        higher_is_better,
-        diverged,
-        rules,
-        reading,
-        where=typed_conditions(where or ()),
-        missing_at_random=missing_at_random,
-        unequal_budgets=unequal_budgets,
-        in_shell=True,
-    )
-    document = Document(table)
-    print_report(formats.render(document, format, _width()), format)
-    if export:
-        typer.echo(write_export(paper(document), export), err=True, nl=False)
+app.command()(judge)
 
 
 @app.command()
@@ -306,7 +241,7 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
 
     with _progress("preparing" if prepare else "reading"):
         found = api.data(config, overrides or (), prepare)
-    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, _width()))
+    print(json.dumps(found, indent=2, allow_nan=False) if as_json else data_text(found, prose_width()))
 
 
 @app.command()
@@ -325,7 +260,7 @@ def check(
     keep_compiled_programs()
     load_plugins(plugins or ())
     report = run_checks(resolve(activation), activation)
-    print(lab.as_json(report) if as_json else lab.check_text(report, _columns()))
+    print(lab.as_json(report) if as_json else lab.check_text(report, columns()))
     if not report.passed:
         raise typer.Exit(1)
 
@@ -352,7 +287,7 @@ def inspect(
     found = [examine(*pair, bias_variance, phases=plot is not None) for pair in resolved]
     if plot:
         _save_plot(lab.inspection_panels(found), plot)
-    print(lab.as_json(found) if as_json else lab.inspection_text(found, _columns()))
+    print(lab.as_json(found) if as_json else lab.inspection_text(found, columns()))
 
 
 @app.command()
@@ -369,7 +304,7 @@ def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
         print(f"warning: {warning}", file=sys.stderr)
     if plot:
         _save_plot(lab.probe_panels(arms), plot)
-    print(lab.as_json(arms) if as_json else lab.probe_text(arms, _columns()))
+    print(lab.as_json(arms) if as_json else lab.probe_text(arms, columns()))
 
 
 def _limit(text: str) -> Any:
@@ -416,7 +351,7 @@ def design(
         with writing_to(write.parent):
             write_bytes(write, found.plugin.encode())
         print(f"Wrote {write}, which defines {name or 'designed'}.", file=sys.stderr)
-    print(lab.as_json(found) if as_json else lab.design_text(found, _columns()))
+    print(lab.as_json(found) if as_json else lab.design_text(found, columns()))
     if not found.passed:
         raise typer.Exit(1)
 
@@ -440,7 +375,7 @@ def search(
 
     with _progress() as progress:
         found = climb(loaded, folder, progress, executor.prepare())
-    print(lab.as_json(found) if as_json else search_text(found, folder.config, _columns()))
+    print(lab.as_json(found) if as_json else search_text(found, folder.config, columns()))
 
 
 def _numbers(option: str, items: list[str] | None, form: str) -> dict[str, tuple[float, ...]]:
@@ -463,19 +398,10 @@ def _progress(description: str = "planning") -> "contextlib.AbstractContextManag
     return showing_progress(description)
 
 
-def _columns() -> int:
-    return shutil.get_terminal_size().columns
-
-
-def _width() -> int:
-    """Prose is hard to read in lines of more than 120 characters."""
-    return min(_columns(), 120)
-
-
 def _print(results: "Results") -> None:
     from actbench.report import render
 
-    print_report(render(results.study, "text", _columns()))
+    print_report(render(results.study, "text", columns()))
 
 
 def _study(folder: Path) -> "Study":

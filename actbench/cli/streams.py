@@ -5,6 +5,7 @@ import io
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -73,6 +74,15 @@ def _discard(descriptor: int) -> None:
     if null != descriptor:
         os.dup2(null, descriptor)
         os.close(null)
+
+
+def columns() -> int:
+    return shutil.get_terminal_size().columns
+
+
+def prose_width() -> int:
+    """Prose is hard to read in lines of more than 120 characters."""
+    return min(columns(), 120)
 
 
 def print_report(text: str, format: str = "text") -> None:

@@ -153,6 +153,7 @@ FROZEN: Defaults = {
         "cluster.minutes": 60,
         "cluster.partition": None,
         "cluster.sbatch": {},
+        "track.to": [],
         "search.runs": 600,
         "search.strategies": ["evolution", "random"],
         "search.seed": 0,

@@ -517,6 +517,12 @@ class ExecutionSettings(Section):
     cpu_optimizations: bool
 
 
+class TrackSettings(Section):
+    prefix = "track."
+
+    to: Many[Literal["tensorboard", "wandb", "mlflow"]]
+
+
 class Settings(Section):
     data: DataSettings
     models: Annotated[Many[str], Field(min_length=1)]
@@ -535,6 +541,7 @@ class Settings(Section):
     probes: ProbeSettings
     execution: ExecutionSettings
     cluster: ClusterSettings
+    track: TrackSettings
     search: SearchSettings
     searched: Searched
 

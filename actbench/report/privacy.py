@@ -45,7 +45,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
         spelling="models activations baselines init",
         plugin="plugins",
         variants="ablations ladder",
-        inner="data budget train tune decision profile probes execution cluster search searched",
+        inner="data budget train tune decision profile probes execution cluster track search searched",
     ),
     # The columns and the marks of missing values that a config names are needed to read the data again.
     sections.DataSettings: _rules(
@@ -74,6 +74,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     sections.ClusterSettings: _rules(
         omit="workers cpus gpus memory_gb runs_per_task retries address resources minutes partition sbatch"
     ),
+    sections.TrackSettings: _rules(omit="to"),
     sections.SearchSettings: _rules(
         "runs strategies seed seeds rungs reduction finalists population tournament brood units unary binary"
     ),

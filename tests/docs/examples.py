@@ -11,18 +11,25 @@
 | `text` after `check`, `inspect` or `design` | Its lines must stand in that command's output. |
 """
 
+import contextlib
 import doctest
 import re
 import shlex
+import shutil
 import string
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import numpy as np
+import pandas as pd
+import pytest
 from typer.testing import CliRunner
 
 import actbench
 from actbench.api import plan
 from actbench.cli.app import app
-from actbench.config import Settings, load_config
+from actbench.config import Settings, load_config, loading
+from actbench.plugins import load_plugins
 
 ROOT = Path(__file__).parents[2]
 TOO_MUCH = {
@@ -30,6 +37,8 @@ TOO_MUCH = {
     r"\.venv/bin/python|scripts/(isolated|reproduce|test)": "measures for minutes, or runs these tests",
 }
 """Commands that a test cannot run. The files that they name must exist, and their configs must load."""
+NEEDS_EXTRAS = ("gpu", "pytorch", "to-pytorch", "tracking")
+"""The pages whose examples tests/extras follows."""
 TINY_LLAMA = "llama(width=16, depth=1, heads=2, hidden=48, context=16)"
 
 
@@ -60,10 +69,37 @@ def made_small(settings):
     return Settings.model_validate(small)
 
 
+@contextlib.contextmanager
+def shrinking():
+    """A config is validated as it is written, and only then made small."""
+    as_written = loading.validate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "validate", lambda *arguments: made_small(as_written(*arguments)))
+        yield
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """The configs and results of a checkout, beside the files of a reader's own that the pages speak of."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "configs", "configs")
+    Path("results").symlink_to(ROOT / "results")
+    Path("speeches").mkdir()
+    for name in sorted(topics)[:40]:
+        Path(f"speeches/{name}.txt").write_text(topics[name][:3000], encoding="utf-8")
+    rng = np.random.default_rng(0)
+    table = {"mass": rng.normal(size=600), "year": rng.integers(2007, 2010, 600), "species": ["a", "b", "c"] * 200}
+    for name in ("measurements.csv", "penguins.csv"):
+        pd.DataFrame(table).to_csv(name, index=False)
+    scores = {"activation": ["relu", "mine"] * 3, "seed": [0, 0, 1, 1, 2, 2], "score": rng.uniform(size=6)}
+    pd.DataFrame(scores).to_csv("scores.csv", index=False)
+    yield
+    load_plugins([])
+
+
 class Reader:
-    def __init__(self, page, shrinking):
-        """`shrinking` makes a context in which every config that is loaded is made small."""
-        self.text, self.shrinking = page.read_text(encoding="utf-8"), shrinking
+    def __init__(self, page):
+        self.text = page.read_text(encoding="utf-8")
         self.names, self.variables = {"actbench": actbench}, {}
         self.ran, self.output = [], ""
 
@@ -81,7 +117,7 @@ class Reader:
             assert not doctest.DocTestRunner().run(example).failed
         else:
             Path("example.py").write_text(block, encoding="utf-8")
-            with self.shrinking():
+            with shrinking():
                 exec(compile(block, str(Path("example.py").resolve()), "exec"), self.names)
 
     def plan(self, block):
@@ -120,7 +156,7 @@ class Reader:
         """A cluster's command runs on this machine here, and on real Ray and Slurm in tests/test_faults.py."""
         assert words[0] in ("actbench", "scripts/actbench"), words
         arguments = ["local" if word in ("ray", "slurm") else word for word in words[1:]]
-        with self.shrinking():
+        with shrinking():
             result = CliRunner(env={"COLUMNS": "120"}).invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == code, f"{words}\n{result.output}"
         self.ran.append(words[1])
