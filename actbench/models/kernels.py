@@ -89,19 +89,21 @@ def attend(
     Args:
         query: An array of shape (batch, length, heads, head width).
         key: An array of that shape, or with fewer heads. Each then serves a group of neighbouring query heads.
-        value: An array of the shape of `key`.
+            Unless attention is causal, it may have another length.
+        value: An array of the shape of `key`, or with heads of another width.
         causal: Whether a position is kept from attending to later ones.
         dropout: A function that is applied to the attention weights.
 
     Returns:
-        An array of the shape of `query`.
+        An array of shape (batch, length, heads, the values' head width), in the dtype of `value`.
     """
     batch, length, heads, head_width = query.shape
     if heads % key.shape[2]:
         raise InputError(f"the {key.shape[2]} heads of the keys and values must divide the {heads} of the queries")
-    kernel = current().attention(query.dtype, length, head_width, dropout is not None)
+    dtype, widest = jnp.result_type(query, key, value), max(head_width, value.shape[-1])
+    kernel = current().attention(dtype, length, widest, dropout is not None)
     if kernel != "unfused":
-        return jax.nn.dot_product_attention(query, key, value, is_causal=causal, implementation=kernel)
+        return _fused(kernel, query, key, value, causal)
     query_BxHxLxK, key_BxHxLxK, value_BxHxLxK = (part.swapaxes(1, 2) for part in (query, key, value))
     # A group's queries stand one below another, so that its keys and values are not copied for each of them.
     grouped = query_BxHxLxK.reshape(batch, key.shape[2], -1, head_width)
@@ -112,6 +114,32 @@ def attend(
     weights = _softmax(scores).astype(value.dtype)
     mixed = (dropout(weights) if dropout else weights) @ value_BxHxLxK
     return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2)
+
+
+def _fused(
+    kernel: Literal["cudnn", "xla"], query: jax.Array, key: jax.Array, value: jax.Array, causal: bool
+) -> jax.Array:
+    """Call JAX's attention, which takes one dtype, batch size and head width and, for cuDNN, only even lengths.
+
+    Zeros fill what is missing. A key that is added comes last, so a causal mask hides it from every real query.
+    """
+    (batch, length, _, head_width), keys = query.shape, key.shape[1]
+    dtype, widest = jnp.result_type(query, key, value), max(head_width, value.shape[-1])
+
+    def filled(x: jax.Array) -> jax.Array:
+        rows, channels = x.shape[1] % 2 if kernel == "cudnn" else 0, widest - x.shape[-1]
+        x = jnp.broadcast_to(x.astype(dtype), (batch, *x.shape[1:]))
+        return jnp.pad(x, ((0, 0), (0, rows), (0, 0), (0, channels))) if rows or channels else x
+
+    parts, lengths = list(map(filled, (query, key, value))), {}
+    if parts[1].shape[1] > keys and not causal:
+        # Under `vmap`, cuDNN needs lengths for each lane, which they have only if they are computed from the queries.
+        is_positive = query[:, 0, 0, 0] > 0
+        sizes = {"query_seq_lengths": parts[0].shape[1], "key_value_seq_lengths": keys}
+        lengths = {name: jnp.where(is_positive, size, size).astype(jnp.int32) for name, size in sizes.items()}
+    attention: Any = jax.nn.dot_product_attention
+    mixed = attention(*parts, scale=head_width**-0.5, is_causal=causal, implementation=kernel, **lengths)
+    return mixed[:, :length, :, : value.shape[-1]].astype(value.dtype)
 
 
 @jax.custom_jvp

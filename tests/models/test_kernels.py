@@ -86,6 +86,55 @@ def test_each_form_is_the_textbook_formula(causal, fused):
         np.testing.assert_allclose(attend(*map(jnp.asarray, (query, key, value)), causal, None), expected, atol=1e-5)
 
 
+CUDNN = Kernels(fused_attention=True, compute_capability=9.0, cudnn=True)
+HALF, SINGLE = ("bfloat16",) * 3, ("float32",) * 3
+
+
+@pytest.mark.parametrize(
+    ("length", "keys", "causal", "value_width", "dtypes"),
+    [
+        (65, 65, True, 8, HALF),
+        (81, 81, False, 8, HALF),
+        (64, 5, False, 16, HALF),
+        (6, 6, True, 3, SINGLE),
+        (6, 6, True, 8, ("float32", "float32", "bfloat16")),
+    ],
+)
+def test_fused_attention_takes_what_the_unfused_form_does(monkeypatch, length, keys, causal, value_width, dtypes):
+    """XLA's kernel stands in for cuDNN's, and gets the same padded arguments."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *parts, **options: real(*parts, **options | {"implementation": "xla"})
+    )
+    rng, shapes = np.random.default_rng(0), ((2, length, 4, 8), (2, keys, 2, 8), (2, keys, 2, value_width))
+    # Most scores are far below the 0 of a padded key, which would take nearly all the weight if it were seen.
+    parts = [
+        rng.normal(mean, size=shape).astype(t) for mean, shape, t in zip((1.5, -1.5, 1), shapes, dtypes, strict=True)
+    ]
+    upstream = rng.normal(size=(2, length, 4, value_width)).astype(dtypes[2])
+
+    def with_gradients(choice):
+        with kernels.using(choice):
+            mixed, backward = jax.vjp(lambda *parts: attend(*parts, causal), *parts)
+        return mixed, *backward(upstream)
+
+    for found, expected in zip(*jax.jit(lambda: (with_gradients(CUDNN), with_gradients(Kernels())))(), strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        found, expected = np.asarray(found, np.float32), np.asarray(expected, np.float32)
+        assert np.linalg.norm(found - expected) < (1e-5 if dtypes == SINGLE else 0.03) * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("length", "causal"), [(65, True), (81, False), (197, False)])
+def test_cudnn_accepts_an_odd_length_in_a_stack(pretended_h100, length, causal):
+    def total(x):
+        return jnp.square(attend(x, x, x, causal)).sum()
+
+    with kernels.using(CUDNN):
+        traced = jax.make_jaxpr(jax.vmap(jax.grad(total)))(jax.ShapeDtypeStruct((3, 2, length, 2, 8), "bfloat16"))
+    names = [operation.equation.primitive.name for operation in operations(traced.jaxpr)]
+    assert sum(name.startswith("dot_product_attention") for name in names) == 2
+
+
 @pytest.mark.slow
 def test_attention_dropout_acts_in_training_only_and_keeps_the_initial_weights(small):
     found = {}
