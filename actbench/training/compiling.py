@@ -159,6 +159,25 @@ class Placement:
         """Return the shardings, as `jax.device_put` takes them, of a tree whose arrays have one row for each lane."""
         return jax.tree.map(self._by_shape, tree) if self.shards_state else self.lanes
 
+    def over_stack(self, function: Callable[..., Any], own: Any, shared: Any) -> Any:
+        """Apply a function of one run to each lane of `own`. Every device maps over its lanes, and hears of no others.
+
+        XLA's partitioner would not find that division alone, since `vmap` merges the lanes of a convolution.
+        """
+        mapped = jax.vmap(lambda own, shared: function(*own, *shared), in_axes=(0, None))
+        if lanes := self.divided:
+            specs = lanes.spec, PartitionSpec()
+            mapped = jax.shard_map(mapped, mesh=lanes.mesh, in_specs=specs, out_specs=lanes.spec, check_vma=False)
+        return mapped(own, shared)
+
+    def over_run(self, function: Callable[..., Any], own: Any, shared: Any) -> Any:
+        """Apply a function of one run to the only lane of `own`, under the mesh that `models.sharding` reads."""
+        mesh = self.shared and self.shared.mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
+            result = function(*jax.tree.map(lambda array: array[0], own), *shared)
+        result = jax.tree.map(lambda array: array[None], result)
+        return jax.lax.with_sharding_constraint(result, self.of(result)) if self.shards_state else result
+
     def _by_shape(self, array: Any) -> NamedSharding | None:
         """Split a matrix's longest axis that divides. Only the shape decides, so its moments are split as it is."""
         axes = [axis for axis in range(1, array.ndim) if array.shape[axis] % self.devices == 0]
@@ -184,12 +203,8 @@ class LaneFunction:
     ) -> None:
 
         def over_lanes(*args: Any) -> Any:
-            own, shared = args[:per_run], args[per_run:]
-            if placement.stacked:
-                return jax.vmap(lambda own: function(*own, *shared))(own)
-            result = function(*jax.tree.map(lambda array: array[0], own), *shared)
-            result = jax.tree.map(lambda array: array[None], result)
-            return jax.lax.with_sharding_constraint(result, placement.of(result)) if placement.shards_state else result
+            over = placement.over_stack if placement.stacked else placement.over_run
+            return over(function, args[:per_run], args[per_run:])
 
         for_all = None if placement.shards_state else placement.lanes
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)

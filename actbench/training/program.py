@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench.config import ExecutionSettings, TrainSettings
 from actbench.models import Network, Weights
+from actbench.models.sharding import divided
 from actbench.records import Environment
 from actbench.target import Target
 from actbench.training import packing
@@ -123,11 +124,11 @@ class Program:
     @property
     def batch_sharding(self) -> NamedSharding | None:
         """The sharding of `padded` batches. Of a single run's streamed batch, each device gets only its share."""
-        divided = self.placement.divided
-        if divided is None or self.stack_size:
-            return divided
+        first = self.placement.divided
+        if first is None or self.stack_size:
+            return first
         is_divided = self.workload.data.streamed and self.workload.train.batch_size % self.devices == 0
-        return NamedSharding(divided.mesh, PartitionSpec(None, None, *divided.spec) if is_divided else PartitionSpec())
+        return NamedSharding(first.mesh, PartitionSpec(None, None, *first.spec) if is_divided else PartitionSpec())
 
     def loaded(self, runs: Sequence[Mapping[str, np.ndarray]]) -> Weights:
         """Put these runs' stored weights on the device, with the last run's repeated to fill the lanes."""
@@ -193,9 +194,7 @@ class Program:
                 batch = jax.tree.map(lambda array: array[offset], batches)
                 if split:
                     batch = self.workload.data.gather(split[0], split[1], batch.astype(jnp.int32))
-                if self.placement.divided and self.stack_size is None:
-                    batch = jax.lax.with_sharding_constraint(batch, self.placement.divided)
-                return step(state, start + offset, *batch)
+                return step(state, start + offset, *divided(batch))
 
             return jax.lax.fori_loop(np.int32(0), np.int32(self.chunk_steps) if static else steps, body, state)
 
