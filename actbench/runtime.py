@@ -1,13 +1,16 @@
 """JAX's settings for a thread and for the whole process.
 
 This is the only module that imports from `jax._src`, for two things that JAX offers no public way to do: to fix two
-settings in one thread, and to replace a damaged entry of the compilation cache.
+settings in one thread, and to maintain the entries of the compilation cache.
 """
 
 import concurrent.futures
 import contextlib
+import math
+import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +19,13 @@ from jax._src import compilation_cache, config
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
 
 from actbench.config import ExecutionSettings
-from actbench.store import cache_folder
+from actbench.store.files import cache_folder, names_in
 
+MOST_CACHED_BYTES = 2**31
+COMPILE_SECONDS = "compile-seconds"
+"""The cache's folder for the time that each program took to compile."""
+_SECONDS_BETWEEN_TRIMS = 60
+_BLOCK_BYTES = 4096
 _entered = threading.local()
 
 
@@ -68,24 +76,54 @@ def keep_compiled_programs() -> None:
         # By default only programs that take over a second are kept, which is few of ours.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         reset_cache()
-        compilation_cache.get_executable_and_time = _repairing(compilation_cache.get_executable_and_time, folder)
+        compilation_cache.get_executable_and_time = _maintaining(compilation_cache.get_executable_and_time, folder)
 
 
-def _repairing(read: Callable[..., Any], folder: Path) -> Any:
-    """Wrap JAX's reader of cache entries, so that an entry in this folder that cannot be loaded is written anew.
+def _maintaining(read: Callable[..., Any], folder: Path) -> Any:
+    """Wrap JAX's reader of cache entries, to keep the entries in this folder whole and within `MOST_CACHED_BYTES`.
 
     JAX neither writes an entry atomically nor ever replaces one, and it has no public hook for this. So after a kill or
-    a full disk, every later process would compile that program again.
+    a full disk, every later process would compile that program again. Its own limit on the size reads every entry's
+    age for each write, under a lock that all of a cluster's workers would share.
     """
+    next_trim = -math.inf
 
-    def read_or_remove(key: str, *args: Any, **kwargs: Any) -> Any:
-        try:
+    def read_and_maintain(key: str, *args: Any, **kwargs: Any) -> Any:
+        nonlocal next_trim
+        if jax.config.values["jax_compilation_cache_dir"] != str(folder):
             return read(key, *args, **kwargs)
+        entry = folder / f"{key}-cache"
+        try:
+            executable, seconds = read(key, *args, **kwargs)
         except Exception:
-            if jax.config.values["jax_compilation_cache_dir"] != str(folder):
-                raise
+            executable = seconds = None
             with contextlib.suppress(OSError):
-                (folder / f"{key}-cache").unlink()
-            return None, None
+                entry.unlink()
+        if executable is not None:
+            mark_used(entry)
+        elif time.monotonic() >= next_trim:  # The cache grows only after a miss.
+            next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
+            _trim([folder, folder.with_name(COMPILE_SECONDS)])
+        return executable, seconds
 
-    return read_or_remove
+    return read_and_maintain
+
+
+def mark_used(file: Path) -> None:
+    """Make a cached file the last to be deleted. Many file systems keep no time of access."""
+    with contextlib.suppress(OSError):
+        os.utime(file)
+
+
+def _trim(folders: Sequence[Path]) -> None:
+    """Delete the files that have gone unused for longest, until the rest are within the limit."""
+    files = []
+    for file in (folder / name for folder in folders for name in names_in(folder)):
+        with contextlib.suppress(OSError):  # Another process may be deleting files too.
+            facts = file.stat()
+            files.append((facts.st_mtime, max(facts.st_size, _BLOCK_BYTES), file))
+    kept = 0
+    for _, size, file in sorted(files, reverse=True):
+        if (kept := kept + size) > MOST_CACHED_BYTES:
+            with contextlib.suppress(OSError):
+                file.unlink()

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jaxlib
 from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench import activity
 from actbench.errors import ActbenchError
 from actbench.models.kernels import Kernels
-from actbench.runtime import thread_pool
+from actbench.runtime import COMPILE_SECONDS, mark_used, thread_pool
 from actbench.store import cache_folder, write_bytes
 from actbench.target import Target, local_cores
 from actbench.training.step import Learner, TrainState, train_step
@@ -30,6 +31,9 @@ Loop = Callable[[Step, TrainState], TrainState]
 
 _DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """These options forbid a GPU's atomic sums, and its choice of kernels by timing them."""
+_LOOPING_ATOMICS = ("0.10.2", "0.11.0")
+"""These versions of jaxlib add into an embedding's gradient by compare-and-swap, which is very slow for a frequent
+token. They use the card's own atomic addition only if subnormal numbers may flush to zero, as on a CPU or a TPU."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,10 @@ class Backend:
         """
         if remat and self.target.is_cpu:
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        return _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else None
+        options = _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else {}
+        if self.target.compute_capability and jaxlib.__version__ in _LOOPING_ATOMICS:
+            options = options | {"xla_gpu_ftz": True}
+        return options or None
 
     def kernels(self, workload: Workload) -> Kernels:
         """Choose the layers' kernels. A user's loss or optimiser may need a second derivative, which cuDNN lacks."""
@@ -155,6 +162,11 @@ class Placement:
         """The sharding of an array that has one row for each lane."""
         return self.divided if self.stacked else self.shared
 
+    @property
+    def batch_shares(self) -> int:
+        """The number of devices that one run's batch is divided over."""
+        return 1 if self.stacked else self.devices
+
     def of(self, tree: Any) -> Any:
         """Return the shardings, as `jax.device_put` takes them, of a tree whose arrays have one row for each lane."""
         return jax.tree.map(self._by_shape, tree) if self.shards_state else self.lanes
@@ -248,9 +260,10 @@ class LaneFunction:
 
 def _noted(key: str, seconds: float | None) -> float | None:
     """Store a compilation's time beside the cache. Without a time, look up that of a program that came from there."""
-    file = cache_folder("compile-seconds") / key
+    file = cache_folder(COMPILE_SECONDS) / key
     with contextlib.suppress(OSError, ValueError):
         if seconds is None:
+            mark_used(file)
             return float(file.read_text())
         write_bytes(file, str(seconds).encode())
     return seconds

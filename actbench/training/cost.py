@@ -17,8 +17,8 @@ from actbench.models import Weights
 from actbench.records import Cost
 from actbench.target import Target, is_out_of_memory
 from actbench.training import packing, timing
-from actbench.training.compiling import LaneFunction, abstract, compiling_ahead, resident
-from actbench.training.evaluation import model_of
+from actbench.training.compiling import abstract, compiling_ahead, resident
+from actbench.training.evaluation import batch_function, model_of
 from actbench.training.program import Program
 from actbench.training.step import predicted
 from actbench.training.workload import Job, Workload
@@ -105,7 +105,7 @@ class _Subject:
         def forward(weights: Weights, x: jax.Array) -> jax.Array:
             return predicted(workload.data.task, model_of(workload, program.network, weights), workload.data.inputs(x))
 
-        self._forward = LaneFunction(placement, placement.backend.forward(forward))
+        self._forward = batch_function(placement, forward)
         self._steps, self._passes = (timing.Stopwatch(_SECONDS_PER_ROUND[is_cpu] / part, is_cpu) for part in (1, 4))
         self.arm = timing.Arm(self._turn, (self._steps, self._passes))
 

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from actbench import activity
 from actbench.data import Split
 from actbench.data.scaling import blocks
 from actbench.models import Network, Tree, Weights
+from actbench.models.sharding import divided
 from actbench.records import Scores
 from actbench.tasks.heads import Language, Model
 from actbench.tasks.metrics import Columns, example_count, summarise
@@ -49,7 +50,7 @@ def measured_state(workload: Workload, network: Network, weights: Weights, x: ja
         return {path: after[path] for path in paths}
 
     def of_batch(batch: jax.Array) -> dict[str, jax.Array]:
-        inputs = data.inputs(batch if data.streamed else data.gather(x, y, batch)[0])
+        inputs = data.inputs(divided(batch if data.streamed else data.gather(x, y, batch)[0]))
         from_zero, from_huge = after_step(0, inputs), after_step(_HUGE, inputs)
         shares = {path: 1 - (from_huge[path] - from_zero[path]) / _HUGE for path in paths}
         # A layer that is frozen, or never called, keeps what it has.
@@ -129,20 +130,28 @@ def model_of(workload: Workload, network: Network, weights: Weights) -> Model:
     return model
 
 
+def batch_function(placement: Placement, function: Callable[..., Any]) -> LaneFunction:
+    """Compile a function that calls the model, and takes the weights and a batch. A sharded run divides that batch."""
+    return LaneFunction(
+        placement, placement.backend.forward(lambda weights, *batch: function(weights, *divided(batch)))
+    )
+
+
 class Evaluator:
     """Scores every example of a split exactly once, for weights with one lane for each run.
 
     One compiled program serves every split: the last batch is padded, and the padding's scores are cut off. A split
-    goes to the device once, and all arms share that copy. Streamed data goes a batch at a time.
+    goes to the device once, and all arms share that copy. Streamed data goes a batch at a time. The devices of a
+    sharded run each score an equal share of a batch.
     """
 
     def __init__(self, workload: Workload, network: Network, placement: Placement) -> None:
-        self._batch_size = evaluation_batch_size(workload)
+        self._batch_size = -(-evaluation_batch_size(workload) // placement.batch_shares) * placement.batch_shares
         self._objective = workload.objective
-        self._placement = placement
         self._scorer, self._streamed = workload.scorer, workload.data.streamed
+        self._sharding = placement.divided if self._streamed and not placement.stacked else placement.shared
         data, scorer = workload.data, workload.scorer
-        self._batch = abstract((data.sample.x[0], data.sample.y[0]), placement.shared, (self._batch_size,))
+        self._batch = abstract((data.sample.x[0], data.sample.y[0]), self._sharding, (self._batch_size,))
         model = functools.partial(model_of, workload, network)
 
         def columns(outputs: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
@@ -158,7 +167,7 @@ class Evaluator:
             return data.task.in_own_units(model(weights)(data.inputs(x)), y)
 
         self._score, self._losses, self._predict = (
-            LaneFunction(placement, placement.backend.forward(function)) for function in (score, objective, predict)
+            batch_function(placement, function) for function in (score, objective, predict)
         )
 
     def __call__(self, weights: Weights, split: Split, stop: threading.Event | None = None) -> Evaluation:
@@ -217,7 +226,7 @@ class Evaluator:
             yield function(weights, *batch)
 
     def _batch_at(self, split: Split, start: int) -> tuple[jax.Array, ...]:
-        size, sharding = self._batch_size, self._placement.shared
+        size, sharding = self._batch_size, self._sharding
         if self._streamed:
             rows = np.minimum(np.arange(start, start + size), len(split) - 1)
             return jax.device_put((split.x[rows], split.y[rows]), sharding)

@@ -20,6 +20,7 @@ from actbench.errors import brief
 from actbench.models import Weights
 from actbench.models.layers import Site, observing
 from actbench.models.rewriting import in_site, within
+from actbench.models.sharding import divided
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED
@@ -210,7 +211,7 @@ class Prober:
         if use_batch_statistics:
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
         with observing(observer := SiteObserver(module, measure)):
-            return network.call(module, workload.data.inputs(x)).outputs.astype(jnp.float32), observer
+            return network.call(module, workload.data.inputs(divided(x))).outputs.astype(jnp.float32), observer
 
     def _input_pass(self, weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Any]]:
         """For one batch, return each site's squared gradient, its sums by channel and a sample of its inputs."""

@@ -20,7 +20,7 @@ from actbench.target import Target
 from actbench.training import packing
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import Backend, LaneFunction, Placement, Step, abstract, resident
-from actbench.training.evaluation import Evaluator, Validator, measured_state, streamed_batches
+from actbench.training.evaluation import Evaluator, Validator, measured_state, statistics_rows, streamed_batches
 from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
 from actbench.training.workload import Job, Workload
 from actbench.version import VERSION
@@ -165,12 +165,18 @@ class Program:
             lambda: self._init.compile(*self._init_arguments(job)),
             lambda: self.evaluate.compile(weights()),
             lambda: self.validate.compile(weights()),
-            *[lambda: self._measure.compile(weights(), *self._measured_on())] * self._measures,
+            *[lambda: self._measure.compile(weights(), *self._measure_arguments())] * self._measures,
         ]
 
     def _init_arguments(self, job: Job) -> tuple[Any, ...]:
         """Pretrained weights are an argument that all lanes share, so they are no constant of the program."""
         return *_per_run([job] * self.lanes), self._pretrained and self._pretrained.abstract
+
+    def _measure_arguments(self) -> Sequence[Any]:
+        if not (data := self.workload.data).streamed:
+            return abstract(self._resident_arrays(), self.placement.shared)
+        rows = statistics_rows(data.n_train, self.workload.train.micro_batch)
+        return abstract((data.sample.x[0], data.sample.y[0]), self.placement.shared, rows.shape)
 
     def _training_split(self) -> list[jax.Array]:
         return [resident(array, self.placement.shared) for array in self._resident_arrays()]
