@@ -5,6 +5,7 @@ Everything that chooses kernels, packing or limits reads a `Target`, so it can c
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 import platform
 import re
@@ -15,19 +16,26 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
 
+from actbench.cards import MEMORY_FRACTION, Card, parse_cards
 from actbench.config import TrainSettings
-from actbench.errors import ActbenchError
+from actbench.errors import ActbenchError, InputError
+
+COMPILER_PACKAGES = ("jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia-cuda-nvcc", "nvidia-cudnn-cu13")
+"""XLA's GPU compiler, as the `forecast` and `cuda` extras install it."""
+_DEVICELESS_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""XLA's options where no card can time kernels. Untuned Triton products would be a poor guess, so cuBLAS is used."""
 
 
 @dataclass(frozen=True)
 class Target:
     """One machine's devices, which are all of one kind.
 
-    `Target.local()` describes this machine. Any other is written out, and its programs can be lowered but not run:
+    `Target.local()` describes this machine. `Target.of("h100x8")` describes known cards, for which programs compile but
+    do not run. Any other is written out, and its programs can only be lowered:
 
-        Target("gpu", "NVIDIA H100", memory_bytes=80 * 2**30, device_count=8, compute_capability=9.0)
+        Target("tpu", "TPU v5e", memory_bytes=16 * 2**30, device_count=8)
 
     Attributes:
         platform: JAX's name for the kind of device: "cpu", "gpu" or "tpu".
@@ -37,6 +45,7 @@ class Target:
         compute_capability: That of an NVIDIA card, such as 9.0 for an H100, and None for any other device.
         cores: The CPU cores that a process may use.
         devices: JAX's handles of the devices, or none if they are not there.
+        card: The card that programs are compiled for although it is not there.
     """
 
     platform: str
@@ -46,6 +55,7 @@ class Target:
     compute_capability: float | None = None
     cores: int = 1
     devices: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    card: Card | None = field(default=None, repr=False)
 
     @classmethod
     def local(cls) -> "Target":
@@ -61,6 +71,13 @@ class Target:
             cores=local_cores(),
             devices=devices,
         )
+
+    @classmethod
+    def of(cls, spelling: str) -> "Target":
+        """Describe a machine of known cards, such as "h100x8" or "l4". Compiling for it needs the `forecast` extra."""
+        card, count = parse_cards(spelling)
+        limit = int(card.memory_bytes * MEMORY_FRACTION)
+        return cls("gpu", card.name, limit, count, card.compute_capability, local_cores(), card=card)
 
     @property
     def is_cpu(self) -> bool:
@@ -80,7 +97,21 @@ class Target:
 
     def mesh(self, size: int) -> Mesh | AbstractMesh:
         """A mesh of the first `size` devices, along one axis named "devices"."""
-        return Mesh(np.array(self.devices[:size]), "devices") if self.devices else AbstractMesh((size,), ("devices",))
+        devices = absent_devices(self.card, self.device_count) if self.card else self.devices
+        return Mesh(np.array(devices[:size]), "devices") if devices else AbstractMesh((size,), ("devices",))
+
+    @property
+    def can_compile(self) -> bool:
+        return bool(self.devices or self.card)
+
+    @property
+    def lone_sharding(self) -> SingleDeviceSharding | None:
+        """The sharding that puts a program of one device on the target. JAX needs none where the devices are there."""
+        return self.card and SingleDeviceSharding(absent_devices(self.card, self.device_count)[0])
+
+    def compiler_options(self, options: dict[str, Any] | None = None) -> dict[str, Any] | None:
+        """Return these options of XLA with those that compiling for an absent card needs."""
+        return {**(options or {}), **_DEVICELESS_OPTIONS} if self.card else options
 
     def matmul_precision(self, train: TrainSettings) -> str:
         """The format to which matrix products round their inputs under these settings."""
@@ -93,6 +124,27 @@ class Target:
     def memory_stats(self) -> dict[str, int]:
         """The current counts of the first device's allocator. They are empty for a CPU, and for an absent device."""
         return (self.devices and self.devices[0].memory_stats()) or {}
+
+
+def compiler_versions() -> dict[str, str]:
+    """Return the version of each package of XLA's GPU compiler, or raise an InputError if one is missing."""
+    try:
+        return {name: importlib.metadata.version(name) for name in COMPILER_PACKAGES}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise InputError(
+            f"compiling for a card needs XLA's GPU compiler, and {error.name} is not installed. On Linux, install the "
+            "`forecast` extra: ACTBENCH_EXTRAS=forecast scripts/actbench ..., or pip install 'actbench-jax[forecast]'."
+        ) from None
+
+
+@functools.cache
+def absent_devices(card: Card, count: int) -> tuple[Any, ...]:
+    """Return JAX's handles of a machine with so many of these cards. They only compile, and touch no real card."""
+    from jax.experimental import topologies
+
+    compiler_versions()
+    machine = topologies.get_topology_desc(card.name, "cuda", target_config=card.target_config, topology=f"1x1x{count}")
+    return tuple(machine.devices)
 
 
 def local_cores() -> int:
