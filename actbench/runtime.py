@@ -1,13 +1,15 @@
 """JAX's settings for a thread and for the whole process.
 
-This is the only module that imports from `jax._src`, for two things that JAX offers no public way to do: to fix two
-settings in one thread, and to maintain the entries of the compilation cache.
+This is the only module that imports from `jax._src`, for three things that JAX offers no public way to do: to fix two
+settings in one thread, to maintain the entries of the compilation cache, and to load the GPU compiler late.
 """
 
 import concurrent.futures
 import contextlib
+import importlib
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, config
+from jax._src import compilation_cache, config, xla_bridge
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
 
+from actbench.cards import PLUGIN, DeferredPlugin
 from actbench.config import ExecutionSettings
 from actbench.store.files import cache_folder, names_in
 
@@ -127,3 +130,20 @@ def _trim(folders: Sequence[Path]) -> None:
         if (kept := kept + size) > MOST_CACHED_BYTES:
             with contextlib.suppress(OSError):
                 file.unlink()
+
+
+_loading_plugin = threading.Lock()
+
+
+def load_cuda_plugin() -> None:
+    """Register XLA's GPU compiler with a JAX that has started, if `cards.defer_cuda_plugin` kept it back."""
+    with _loading_plugin:
+        if not isinstance(sys.modules.get(PLUGIN), DeferredPlugin):
+            return
+        xla_bridge.backends()  # JAX looks for plugins once, and must not find this one a second time.
+        del sys.modules[PLUGIN]
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # It asks for libraries that only running needs.
+        importlib.import_module(PLUGIN).initialize()
+        # These tell the compiler how to divide calls such as cuDNN's attention over several cards.
+        for callback in xla_bridge._plugin_callbacks:
+            callback(c_api=xla_bridge._backend_factories["cuda"].c_api)

@@ -218,10 +218,10 @@ class LaneFunction:
             over = placement.over_stack if placement.stacked else placement.over_run
             return over(function, args[:per_run], args[per_run:])
 
-        for_all = None if placement.shards_state else placement.lanes
+        for_all = None if placement.shards_state else placement.lanes or placement.backend.target.lone_sharding
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)
         self._placement, self._target = placement, placement.backend.target
-        self._options = placement.backend.compiler_options(**kind)
+        self._options = self._target.compiler_options(placement.backend.compiler_options(**kind))
         self._tracing, self._compiling = threading.Lock(), threading.Lock()
         self._traced: jax.stages.Traced | None = None
         self._compiled: jax.stages.Compiled | None = None
@@ -237,7 +237,7 @@ class LaneFunction:
         return self._trace(*args).lower(lowering_platforms=self._target.lowering_platforms)
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
-        if not self._target.devices:
+        if not self._target.can_compile:
             raise ActbenchError(f"a program for {self._target.name} cannot be compiled, since that device is not here")
         with self._compiling:
             if self._compiled is None:
