@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from actbench.errors import InputError
+from actbench.models.sharding import by_shares
 
 AttentionKernel = Literal["cudnn", "xla", "unfused"]
 
@@ -103,7 +104,11 @@ def attend(
     dtype, widest = jnp.result_type(query, key, value), max(head_width, value.shape[-1])
     kernel = current().attention(dtype, length, widest, dropout is not None)
     if kernel != "unfused":
-        return _fused(kernel, query, key, value, causal)
+        fused = functools.partial(_fused, kernel, causal)
+        parts = (jnp.broadcast_to(part.astype(dtype), (batch, *part.shape[1:])) for part in (query, key, value))
+        # JAX's own partitioning of cuDNN's call may follow the weights' sharding, and defeats the compilation cache.
+        mixed: jax.Array = by_shares(fused, *parts) if kernel == "cudnn" else fused(*parts)
+        return mixed.astype(value.dtype)
     query_BxHxLxK, key_BxHxLxK, value_BxHxLxK = (part.swapaxes(1, 2) for part in (query, key, value))
     # A group's queries stand one below another, so that its keys and values are not copied for each of them.
     grouped = query_BxHxLxK.reshape(batch, key.shape[2], -1, head_width)
@@ -117,18 +122,17 @@ def attend(
 
 
 def _fused(
-    kernel: Literal["cudnn", "xla"], query: jax.Array, key: jax.Array, value: jax.Array, causal: bool
+    kernel: Literal["cudnn", "xla"], causal: bool, query: jax.Array, key: jax.Array, value: jax.Array
 ) -> jax.Array:
-    """Call JAX's attention, which takes one dtype, batch size and head width and, for cuDNN, only even lengths.
+    """Call JAX's attention, which takes one head width and, for cuDNN, only even lengths.
 
     Zeros fill what is missing. A key that is added comes last, so a causal mask hides it from every real query.
     """
-    (batch, length, _, head_width), keys = query.shape, key.shape[1]
-    dtype, widest = jnp.result_type(query, key, value), max(head_width, value.shape[-1])
+    (_, length, _, head_width), keys = query.shape, key.shape[1]
+    widest = max(head_width, value.shape[-1])
 
     def filled(x: jax.Array) -> jax.Array:
         rows, channels = x.shape[1] % 2 if kernel == "cudnn" else 0, widest - x.shape[-1]
-        x = jnp.broadcast_to(x.astype(dtype), (batch, *x.shape[1:]))
         return jnp.pad(x, ((0, 0), (0, rows), (0, 0), (0, channels))) if rows or channels else x
 
     parts, lengths = list(map(filled, (query, key, value))), {}
@@ -139,7 +143,7 @@ def _fused(
         lengths = {name: jnp.where(is_positive, size, size).astype(jnp.int32) for name, size in sizes.items()}
     attention: Any = jax.nn.dot_product_attention
     mixed = attention(*parts, scale=head_width**-0.5, is_causal=causal, implementation=kernel, **lengths)
-    return mixed[:, :length, :, : value.shape[-1]].astype(value.dtype)
+    return mixed[:, :length, :, : value.shape[-1]]
 
 
 @jax.custom_jvp

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-from actbench.models import Hyperparameters, Network, Tree, Weights, kernels
+from actbench.models import Hyperparameters, Network, Tree, Weights, kernels, sharding
 from actbench.models.network import Forward
 from actbench.models.rewriting import OutputLayer, recomputed, without_output_layer
 from actbench.records import SPIKE_FACTOR
@@ -302,13 +302,18 @@ def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> 
 
 def per_example(task: Task, score: Callable[[jax.Array, jax.Array], Any], model: Model, x: jax.Array, y: Any) -> Any:
     """Return `score(model(x), y)`, whose arrays have a row for each example, in pieces of whole windows."""
-    if (pieces := piece_count(task, x.size)) == 1:
+    if piece_count(task, x.size) == 1:
         return score(model(x), y)
     trunk, layer = without_output_layer(jax.make_jaxpr(lambda x: model(x))(x))
     features, *weights = core.jaxpr_as_fun(trunk)(x)
-    cut = _cut(features.reshape(*x.shape, -1), 0, pieces), _cut(y, 0, pieces)
-    scores = jax.lax.map(lambda piece: score(layer(piece[0], weights), piece[1]), cut)
-    return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[: len(x)], scores)
+
+    def in_pieces(features: jax.Array, y: jax.Array) -> Any:
+        pieces = piece_count(task, math.prod(features.shape[:-1]))
+        cut = _cut(features, 0, pieces), _cut(y, 0, pieces)
+        scores = jax.lax.map(lambda piece: score(layer(piece[0], weights), piece[1]), cut)
+        return jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:])[: len(y)], scores)
+
+    return sharding.by_shares(in_pieces, features.reshape(*x.shape, -1), y)
 
 
 def example_losses(objective: Objective, model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
