@@ -10,6 +10,7 @@ import sys
 import threading
 
 from actbench.cli.streams import guarded_streams
+from actbench.environ import configure_gpu_memory
 from actbench.errors import ActbenchError
 
 INTERRUPTED = 75
@@ -24,8 +25,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     sys.unraisablehook = _stop_again
-    # By default JAX takes most of a GPU at once, which would leave none for a second study or a notebook.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    configure_gpu_memory()
     # Importing JAX and tracing make many objects that live on. Python would search them all for cycles again and
     # again, and once more as it exits.
     gc.set_threshold(50_000, 20, 20)

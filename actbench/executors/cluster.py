@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from actbench.analysis.cells import StageRun
 from actbench.config import Settings
+from actbench.config.resources import accelerators
 from actbench.config.settings import ClusterSettings
 from actbench.data.arrays import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, unknown
@@ -53,6 +55,7 @@ class Cluster:
         self._engine = find_engine(executor, plan.manifest.settings.cluster, folder, progress)
         _check_portable(plan)
         self.name = self._engine.name
+        self._on_accelerators = accelerators(plan.manifest.settings.cluster, executor) > 0
         self._manifest = plan.manifest
         self._folder = folder
         self._path = str(folder.path.resolve())
@@ -85,8 +88,10 @@ class Cluster:
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         """Train these runs. Returns, by run ID, the reason for each run that was abandoned after its task failed."""
         tuning = frozenset(run.id for run in due if run.stage == "tune")
-        parts = split(due, self._manifest.settings)
-        tasks = [ClusterTask(self._path, "train", runs, tuning.intersection(runs)) for runs in parts]
+        tasks = [
+            ClusterTask(self._path, "train", runs, tuning.intersection(runs), self._on_accelerators)
+            for runs in split(due, self._manifest.settings, self._on_accelerators)
+        ]
         return self._complete(tasks, self._watcher(due))
 
     def time_arms(self) -> None:
@@ -100,7 +105,8 @@ class Cluster:
 
     def _stage(self, kind: Kind, title: str) -> None:
         self._progress.stage(f"{title} on {self.name}")
-        if given_up := self._complete([ClusterTask(self._path, kind)], lambda: None):
+        task = ClusterTask(self._path, kind, needs_accelerator=self._on_accelerators)
+        if given_up := self._complete([task], lambda: None):
             raise ActbenchError(
                 f"the {title} stage failed because {given_up[kind]}. "
                 "All runs are saved, and the same command tries it again."
@@ -167,23 +173,24 @@ class Cluster:
             self._progress.warn(message)
 
 
-def split(due: list[StageRun], settings: Settings) -> list[tuple[str, ...]]:
+def split(due: list[StageRun], settings: Settings, on_accelerators: bool) -> list[tuple[str, ...]]:
     """Split the runs into tasks, and return each task's run IDs.
 
     A task holds runs of one arm, so it compiles once, and an arm that kills its workers does not affect the others. By
     default, runs that train together under `vmap` stay in one task, because a partial stack is padded and would take as
     long as a full one.
     """
-    cluster, packing = settings.cluster, settings.execution.packing
+    cluster, packing, stack_size = settings.cluster, settings.execution.packing, settings.execution.stack_size
+    share = math.ceil(len(due) / cluster.workers)
     arms: dict[int, list[StageRun]] = {}
     for run in due:
         arms.setdefault(id(run.arm), []).append(run)
     tasks = []
     for runs in arms.values():
-        stacks = packing == "stacked" or (
-            packing == "auto" and cluster.has_accelerator and filling(runs[0].arm.flops or 0) > 1
-        )
-        size = cluster.runs_per_task or (len(due) if stacks else -(-len(due) // cluster.workers))
+        together = 1
+        if packing == "stacked" or (packing == "auto" and on_accelerators):
+            together = stack_size or (len(runs) if packing == "stacked" or filling(runs[0].arm.flops or 0) > 1 else 1)
+        size = cluster.runs_per_task or together * math.ceil(share / together)
         tasks += [tuple(run.id for run in runs[start : start + size]) for start in range(0, len(runs), size)]
     return tasks
 

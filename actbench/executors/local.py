@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from actbench.analysis.cells import StageRun
+from actbench.config.settings import ClusterSettings
 from actbench.errors import brief, concerning
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
 from actbench.study.profiling import profile, time_arms
 from actbench.study.progress import Progress
+from actbench.study.suitability import check_limits
 from actbench.study.testing import take_look
 from actbench.target import is_out_of_memory, unused_accelerator
 from actbench.training import cost, packing
@@ -34,6 +36,7 @@ class ThisMachine:
     """
 
     def __init__(self, plan: Plan, folder: StudyFolder, progress: Progress, cores: int | None = None) -> None:
+        _require_room(plan)
         self.name = plan.target.name
         self.programs = Programs(plan.manifest)
         self._plan, self._folder, self._progress = plan, folder, progress
@@ -183,6 +186,14 @@ class ThisMachine:
             half = self.programs.halve(program)
             self._progress.warn(f"A stack of {program.lanes} runs ran out of memory. Continuing with {half}.")
         self._train(pack, stop, writer, on_start, may_split=True)
+
+
+def _require_room(plan: Plan) -> None:
+    """Hold the plan to this machine's limits alone. Planning allowed for the workers that `cluster` describes."""
+    settings = plan.manifest.settings.model_copy(update={"cluster": ClusterSettings()})
+    for arm in plan.arms:
+        with concerning(arm.record.label):
+            check_limits(arm.workload, settings)
 
 
 def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:

@@ -16,9 +16,11 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 
+from actbench.config.resources import accelerators
 from actbench.config.settings import ClusterSettings
+from actbench.environ import variables
 from actbench.errors import InputError, brief
-from actbench.executors.worker import ClusterTask, Ending, Engine, perform, variables
+from actbench.executors.worker import ClusterTask, Ending, Engine, perform
 from actbench.study.progress import Progress
 
 _SECONDS_TO_SAVE = 60
@@ -26,6 +28,8 @@ _NOT_ASKED = (
     "A Ray node has an accelerator, but the tasks ask for none, so they use the CPU. "
     "Set cluster.gpus, or TPU in cluster.resources."
 )
+_TPU_LAYOUTS: dict[float, str] = {4: "2,2,1", 8: "2,4,1"}
+"""How a host's chips are arranged, by their number."""
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -51,16 +55,19 @@ class RayEngine(Engine):
             self._exits.enter_context(_private_ray() if is_private else _joined(address))
         memory: Any = int(settings.memory_gb * 2**30) if settings.memory_gb else None
         self._check_fit({"CPU": settings.cpus, "GPU": settings.gpus, "memory": memory or 0}, is_private)
-        self._remote = ray.remote(
-            num_cpus=settings.cpus,
-            num_gpus=settings.gpus,
-            memory=memory,
-            resources=settings.resources,
-            # The driver does the retrying, because Ray would retry a task that ran out of memory for ever.
-            max_retries=0,
-            # Use a new process per task: JAX keeps its first accelerator, but Ray may give the next task another.
-            max_calls=1 if settings.has_accelerator else 0,
-        )(_perform)
+        try:
+            self._remote = ray.remote(
+                num_cpus=settings.cpus,
+                num_gpus=settings.gpus,
+                memory=memory,
+                resources=settings.resources,
+                # The driver does the retrying, because Ray would retry a task that ran out of memory for ever.
+                max_retries=0,
+                # Use a new process per task: JAX keeps its first accelerator, but Ray may give the next task another.
+                max_calls=1 if accelerators(settings, "ray") else 0,
+            )(_perform)
+        except ValueError as error:
+            raise InputError(f"cluster.resources: Ray refuses them. {error}") from None
 
     def close(self) -> None:
         self._exits.close()
@@ -73,7 +80,7 @@ class RayEngine(Engine):
             while tasks or running:
                 while tasks and len(running) < self._settings.workers:
                     task = tasks.popleft()
-                    running[self._remote.remote(task, self._home, self._settings.has_accelerator)] = task
+                    running[self._remote.remote(task, self._home, self._settings.resources.get("TPU", 0))] = task
                 with _interruptible():
                     ended, _ = ray.wait(list(running), timeout=1)
                     endings = [(running.pop(reference), _ending(reference)) for reference in ended]
@@ -100,12 +107,31 @@ class RayEngine(Engine):
             self._progress.warn(f"No node of the Ray cluster has {wanted}. Tasks wait until one joins.")
 
 
-def _perform(task: ClusterTask, home: str | None, has_accelerator: bool) -> Ending:
+def _perform(task: ClusterTask, home: str | None, tpus: float) -> Ending:
     # Ray cancels a task through the SIGINT handler, but workers of a Ray started in the background ignore SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if home:
         os.environ["HOME"] = home
-    return perform(task) if has_accelerator else _perform_on_cpu(task)
+    with variables(_one_tpu_host(tpus)):
+        return perform(task) if task.needs_accelerator else _perform_on_cpu(task)
+
+
+def _one_tpu_host(tpus: float) -> dict[str, str | None]:
+    """Return the environment in which libtpu takes a task's chips for a whole slice, and waits for no other host.
+
+    Ray arranges that for one or two chips. For more it leaves libtpu the layout of the slice, in which all hosts must
+    start together. libtpu reads each bound under two names, and a cloud may have set either.
+    """
+    chips = tpus / int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", "1"))
+    if chips not in _TPU_LAYOUTS:
+        return {}
+    return {
+        **dict.fromkeys(("TPU_CHIPS_PER_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"), _TPU_LAYOUTS[chips]),
+        **dict.fromkeys(("TPU_HOST_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1"),
+        **dict.fromkeys(("TPU_WORKER_ID", "CLOUD_TPU_TASK_ID"), "0"),
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_PROCESS_ADDRESSES": None,
+    }
 
 
 def _perform_on_cpu(task: ClusterTask) -> Ending:

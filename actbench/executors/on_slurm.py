@@ -21,9 +21,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from actbench.config.resources import sbatch_gpus
 from actbench.config.settings import ClusterSettings
+from actbench.environ import variables
 from actbench.errors import ActbenchError, InputError
-from actbench.executors.worker import ClusterTask, Ending, Engine, perform, variables
+from actbench.executors.worker import ClusterTask, Ending, Engine, perform
 from actbench.records import digest
 from actbench.store import StudyFolder, write_bytes
 from actbench.study.progress import Progress
@@ -106,7 +108,7 @@ class SlurmEngine(Engine):
             ntasks_per_node=1,
             cpus_per_task=settings.cpus,
             srun_args=[f"--cpus-per-task={settings.cpus}"],  # Some versions of srun do not inherit it.
-            gpus_per_node=settings.gpus if settings.gpus and "gres" not in settings.sbatch else None,
+            gpus_per_node=settings.gpus if settings.gpus and not sbatch_gpus(settings) else None,
             mem=f"{max(1, round(settings.memory_gb * 1024))}M" if settings.memory_gb else None,
             array_parallelism=settings.workers,
             stderr_to_stdout=True,

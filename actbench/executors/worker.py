@@ -1,16 +1,15 @@
 """The tasks of a cluster, the code that performs one in a worker, and the interface of the Ray and Slurm engines."""
 
 import abc
-import contextlib
 import functools
-import os
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from actbench.analysis.cells import StageRun
+from actbench.environ import configure_gpu_memory
 from actbench.errors import ActbenchError, InputError, brief
 from actbench.records import Manifest, Record, digest
 from actbench.store import StudyFolder
@@ -21,26 +20,6 @@ from actbench.study.progress import Progress
 if TYPE_CHECKING:
     from actbench.executors.local import ThisMachine
     from actbench.study.plan import Plan
-
-
-@contextlib.contextmanager
-def variables(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """Set these environment variables within the context, and then restore them. A value of None unsets one."""
-    before = {name: os.environ.get(name) for name in changes}
-    try:
-        _apply(changes)
-        yield
-    finally:
-        _apply(before)
-
-
-def _apply(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
 
 Kind = Literal["train", "timing", "profile", "test"]
 
@@ -54,6 +33,8 @@ class ClusterTask:
     runs: tuple[str, ...] = ()
     tuning: frozenset[str] = frozenset()
     """The runs among `runs` that only serve tuning, and so keep no weights."""
+    needs_accelerator: bool = False
+    """Whether the task was submitted with a GPU or a TPU, and so must not fall back to the CPU."""
 
     def due(self, manifest: Manifest) -> list[StageRun]:
         """Return this task's runs that still need training. Only their own records are read."""
@@ -127,7 +108,7 @@ _warnings = _Warnings()
 
 def perform(task: ClusterTask) -> Ending:
     """Do what is left of the task. If a signal interrupts it, the runs in progress save a checkpoint first."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    configure_gpu_memory()
     folder = StudyFolder(task.folder)
     try:
         if not folder.exists():
@@ -136,7 +117,7 @@ def perform(task: ClusterTask) -> Ending:
             manifest = folder.manifest()
             _warnings.messages.clear()
             if task.kind != "train" or task.due(manifest):
-                machine, planned = _worker(task.folder, digest(manifest.model_dump()))
+                machine, planned = _worker(task.folder, digest(manifest.model_dump()), task.needs_accelerator)
                 if task.kind == "train":
                     machine.train(task.due(planned))
                 else:
@@ -150,7 +131,7 @@ def perform(task: ClusterTask) -> Ending:
 
 
 @functools.lru_cache(maxsize=1)
-def _worker(path: str, manifest_digest: str) -> tuple["ThisMachine", Manifest]:
+def _worker(path: str, manifest_digest: str, needs_accelerator: bool) -> tuple["ThisMachine", Manifest]:
     """Plan the study again in this process. The plan and its programs are reused until the folder's manifest changes.
 
     A worker trains only runs whose IDs its own plan produces, so one with different code or data cannot write results
@@ -159,6 +140,11 @@ def _worker(path: str, manifest_digest: str) -> tuple["ThisMachine", Manifest]:
     from actbench.executors.local import ThisMachine
 
     plan = _replan(folder := StudyFolder(path))
+    if needs_accelerator and plan.target.is_cpu:
+        raise InputError(
+            "the task asked for an accelerator, but JAX finds none on the worker. "
+            "Install the cuda or tpu extra there, and leave JAX_PLATFORMS unset."
+        )
     return ThisMachine(plan, folder, _warnings, plan.manifest.settings.cluster.cpus), plan.manifest
 
 
@@ -175,9 +161,4 @@ def _replan(folder: StudyFolder) -> "Plan":
             f"a worker could not plan the same runs: {str(error).rstrip('.')}. "
             "Workers need the same actbench, data and `plugins` files as the driver, unchanged while tasks wait."
         ) from None
-    if plan.manifest.settings.cluster.gpus and plan.target.is_cpu:
-        raise InputError(
-            "cluster.gpus asks for a GPU, but JAX finds none on the worker. "
-            "Install the cuda extra there, and leave JAX_PLATFORMS unset."
-        )
     return plan

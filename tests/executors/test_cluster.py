@@ -13,7 +13,7 @@ from actbench.errors import ActbenchError, InputError, RunsCrashed
 from actbench.executors import cluster as driver
 from actbench.executors import local as executor
 from actbench.executors import on_slurm
-from actbench.executors.worker import ClusterTask, Ending, Engine, perform
+from actbench.executors.worker import ClusterTask, Ending, perform
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
 from actbench.study.progress import Progress
@@ -23,25 +23,6 @@ from actbench.training.optimizers import OWN_OPTIMIZERS
 from tests.small import ONE_ARM, arrays, results_of
 
 ONE_TASK = (*ONE_ARM, "cluster.workers=1")
-
-
-class Inline(Engine):
-    name = "Inline"
-
-    def __init__(self):
-        self.attempt, self.tasks = perform, []
-
-    def run(self, tasks, tick):
-        while tasks:
-            self.tasks.append(task := tasks.popleft())
-            yield task, self.attempt(task)
-
-
-@pytest.fixture
-def engine(monkeypatch):
-    inline = Inline()
-    monkeypatch.setattr(driver, "find_engine", lambda *_: inline)
-    return inline
 
 
 def run(small, *overrides, test=False, on="ray"):
@@ -126,9 +107,10 @@ def test_a_task_holds_one_arm_and_keeps_its_stack_whole(small):
         ("cluster.workers=1",): [4, 4],
         ("cluster.workers=4",): [2] * 4,
         ("cluster.workers=4", "cluster.gpus=1"): [4, 4],
+        ("cluster.workers=8", "cluster.gpus=1", "execution.stack_size=2"): [2] * 4,
         ("cluster.runs_per_task=3",): [3, 1, 3, 1],
     }.items():
-        tasks = driver.split(due, load_config(small.config, overrides).settings)
+        tasks = driver.split(due, load_config(small.config, overrides).settings, "cluster.gpus=1" in overrides)
         assert [len(task) for task in tasks] == sizes
         assert sorted(run_id for task in tasks for run_id in task) == sorted(arms)
         assert all(len({arms[run_id] for run_id in task}) == 1 for task in tasks)
