@@ -1,11 +1,13 @@
 """JAX's settings for a thread and for the whole process.
 
-This is the only module that imports from `jax._src`, for three things that JAX offers no public way to do: to fix two
-settings in one thread, to maintain the entries of the compilation cache, and to load the GPU compiler late.
+This is the only module that imports from `jax._src`, for four things that JAX offers no public way to do: to fix two
+settings in one thread, to maintain the entries of the compilation cache, to give LLVM an option for one program, and to
+load the GPU compiler late.
 """
 
 import concurrent.futures
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -17,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, config, xla_bridge
+import jaxlib
+from jax._src import compilation_cache, compiler, config, xla_bridge
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
 
 from actbench.cards import PLUGIN, DeferredPlugin
@@ -130,6 +133,39 @@ def _trim(folders: Sequence[Path]) -> None:
         if (kept := kept + size) > MOST_CACHED_BYTES:
             with contextlib.suppress(OSError):
                 file.unlink()
+
+
+_LOOPING_ATOMICS = ("0.10.2", "0.11.0")
+_LLVM_OPTION = "xla_backend_extra_options"
+
+
+@functools.cache
+def native_atomics() -> dict[str, Any]:
+    """Return the compiler options with which an NVIDIA card sums an embedding's gradient by its own atomic addition.
+
+    Two versions of jaxlib otherwise emit a compare-and-swap loop, which is hundreds of times slower for a frequent
+    token. The cure is an option of LLVM. JAX takes those only from XLA_FLAGS, for all programs and before it starts, so
+    this teaches it to take one among a program's options.
+    """
+    if jaxlib.__version__ not in _LOOPING_ATOMICS:
+        return {}
+    make_options = compiler.get_compile_options
+
+    def with_llvm_option(*args: Any, **kwargs: Any) -> Any:
+        options = make_options(*args, **kwargs)
+        overrides = dict(options.env_option_overrides)
+        if (name := overrides.pop(_LLVM_OPTION, None)) is None:
+            return options
+        options.env_option_overrides = list(overrides.items())
+        # Protocol buffers merge when they are joined. This one sets only a key in the map
+        # executable_build_options.debug_options.xla_backend_extra_options, whose field numbers are 3, 3 and 500.
+        message = name.encode()
+        for tag in (b"\x0a", b"\xa2\x1f", b"\x1a", b"\x1a"):
+            message = tag + bytes([len(message)]) + message
+        return options.ParseFromString(options.SerializeAsString() + message)
+
+    compiler.get_compile_options = with_llvm_option
+    return {_LLVM_OPTION: "-nvptx-allow-ftz-atomics"}
 
 
 _loading_plugin = threading.Lock()

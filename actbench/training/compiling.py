@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jaxlib
 from jax.sharding import NamedSharding, PartitionSpec
 
 from actbench import activity
 from actbench.errors import ActbenchError
 from actbench.models.kernels import Kernels
-from actbench.runtime import COMPILE_SECONDS, mark_used, thread_pool
+from actbench.runtime import COMPILE_SECONDS, mark_used, native_atomics, thread_pool
 from actbench.store import cache_folder, write_bytes
 from actbench.target import Target, local_cores
 from actbench.training.step import Learner, TrainState, train_step
@@ -31,9 +30,6 @@ Loop = Callable[[Step, TrainState], TrainState]
 
 _DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 """These options forbid a GPU's atomic sums, and its choice of kernels by timing them."""
-_LOOPING_ATOMICS = ("0.10.2", "0.11.0")
-"""These versions of jaxlib add into an embedding's gradient by compare-and-swap, which is very slow for a frequent
-token. They use the card's own atomic addition only if subnormal numbers may flush to zero, as on a CPU or a TPU."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +56,7 @@ class Backend:
         if remat and self.target.is_cpu:
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
         options = _DETERMINISTIC_OPTIONS if self.deterministic and self.target.platform == "gpu" else {}
-        if self.target.compute_capability and jaxlib.__version__ in _LOOPING_ATOMICS:
-            options = options | {"xla_gpu_ftz": True}
-        return options or None
+        return options | (native_atomics() if self.target.compute_capability else {}) or None
 
     def kernels(self, workload: Workload) -> Kernels:
         """Choose the layers' kernels. A user's loss or optimiser may need a second derivative, which cuDNN lacks."""
