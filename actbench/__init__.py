@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from actbench.data.arrays import source
     from actbench.errors import ActbenchError, InputError
     from actbench.models import model
+    from actbench.queries import check, inspect, plan, pool, probe
     from actbench.resolve import get_activation
     from actbench.tasks.heads import loss
     from actbench.tasks.scoring import metric
@@ -26,15 +27,20 @@ __all__ = [
     "ActbenchError",
     "InputError",
     "activation",
+    "check",
     "compare",
     "default_config",
     "get_activation",
+    "inspect",
     "judge",
     "load",
     "loss",
     "metric",
     "model",
     "optimizer",
+    "plan",
+    "pool",
+    "probe",
     "run",
     "source",
 ]
@@ -43,15 +49,20 @@ _HOMES = {
     "ActbenchError": "errors",
     "InputError": "errors",
     "activation": "activations",
+    "check": "queries",
     "compare": "analysis.paired",
     "default_config": "config",
     "get_activation": "resolve",
+    "inspect": "queries",
     "judge": "api",
     "load": "api",
     "loss": "tasks.heads",
     "metric": "tasks.scoring",
     "model": "models",
     "optimizer": "training.optimizers",
+    "plan": "queries",
+    "pool": "queries",
+    "probe": "queries",
     "run": "api",
     "source": "data.arrays",
 }

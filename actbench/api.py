@@ -37,7 +37,7 @@ class Results(Frames):
 
     def __init__(self, folder: StudyFolder) -> None:
         self._folder = folder
-        super().__init__(folder.read())
+        super().__init__(folder.read(), folder.path / "export")
 
     def model(self, run_id: str) -> "nnx.Module":
         """Return the selected weights of a run as a Flax module in evaluation mode.

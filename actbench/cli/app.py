@@ -4,7 +4,6 @@ import contextlib
 import enum
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,13 +12,21 @@ import typer
 import actbench
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
-from actbench.errors import InputError, local_path
+from actbench.errors import InputError, concerning
 
 if TYPE_CHECKING:
     from actbench.api import Results
     from actbench.records import Study
-    from actbench.report.charts import Panels
+    from actbench.report.shown import Answer
     from actbench.study.progress import Progress
+
+
+def _picture_path(path: Path | None) -> Path | None:
+    """Refuse a path that a figure cannot go to, before any work is done."""
+    from actbench.report.shown import picture_path
+
+    with concerning("--plot"):
+        return path and picture_path(path)
 
 
 ConfigFile = Annotated[
@@ -39,7 +46,10 @@ Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
 ]
-Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a figure: .png, .svg or .pdf.")]
+Plot = Annotated[
+    Path | None,
+    typer.Option("--plot", metavar="FILE", callback=_picture_path, help="Also draw a figure: .png, .svg or .pdf."),
+]
 KeepNames = Annotated[
     bool, typer.Option("--keep-names", help="Keep the names of files, and text arguments that are not paths.")
 ]
@@ -85,14 +95,9 @@ def _main(
 @app.command()
 def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show each arm's size, what the defaults chose, and an estimate of the time. Nothing is written."""
-    from actbench import api
-    from actbench.report.commands.plan import plan_json, plan_text
-
     with _progress():
-        outlook = api.outlook(config, _folder(config, out), overrides or ())
-    print_report(
-        (plan_json(outlook) if as_json else plan_text(outlook, columns())) + "\n", "json" if as_json else "text"
-    )
+        answer = actbench.plan(config, _folder(config, out), overrides=overrides or ())
+    _print_answer(answer, as_json)
 
 
 @app.command()
@@ -173,10 +178,7 @@ def export(
     keep_names: KeepNames = False,
 ) -> None:
     """Write every table and figure as a file for a paper."""
-    from actbench.report.document import Document
-    from actbench.report.export import paper, write_export
-
-    print_report(write_export(paper(Document(_study(folder)), keep_names), out or folder / "export"))
+    print_report(actbench.load(folder).export(out, keep_names))
 
 
 @app.command()
@@ -210,9 +212,7 @@ def pool(
     format: TableFormat = "text",
 ) -> None:
     """Rank activations across the models of several studies."""
-    from actbench.report.several import pool
-
-    print_report(pool(folders, format, prose_width()), format)
+    print_report(actbench.pool(folders).report(format, prose_width()), format)
 
 
 @app.command()
@@ -251,17 +251,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Test an activation's code: derivatives, corners, precision and declared properties. Exits 1 on a fault."""
-    from actbench.lab import check as run_checks
-    from actbench.plugins import load_plugins
-    from actbench.report.commands import lab
-    from actbench.resolve import resolve
-    from actbench.runtime import keep_compiled_programs
-
-    keep_compiled_programs()
-    load_plugins(plugins or ())
-    report = run_checks(resolve(activation), activation)
-    print(lab.as_json(report) if as_json else lab.check_text(report, columns()))
-    if not report.passed:
+    answer = actbench.check(activation, plugins=plugins or ())
+    _print_answer(answer, as_json)
+    if not answer.passed:
         raise typer.Exit(1)
 
 
@@ -274,37 +266,16 @@ def inspect(
     bias_variance: Annotated[float, typer.Option(help="Solve for the edge of chaos at this bias variance.")] = 0.05,
 ) -> None:
     """Show activations side by side: their shape, their Gaussian moments, and what they do to a deep signal."""
-    from actbench.lab import inspect as examine
-    from actbench.plugins import load_plugins
-    from actbench.report.commands import lab
-    from actbench.resolve import resolve
-    from actbench.runtime import keep_compiled_programs
-
-    keep_compiled_programs()
-    _check_plot(plot)
-    load_plugins(plugins or ())
-    resolved = [(resolve(name), name) for name in names]
-    found = [examine(*pair, bias_variance, phases=plot is not None) for pair in resolved]
-    if plot:
-        _save_plot(lab.inspection_panels(found), plot)
-    print(lab.as_json(found) if as_json else lab.inspection_text(found, columns()))
+    answer = actbench.inspect(names, plugins=plugins or (), bias_variance=bias_variance, figure=plot is not None)
+    _print_answer(answer, as_json, plot)
 
 
 @app.command()
 def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
     """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
-    from actbench.config import load_config
-    from actbench.report.commands import lab
-    from actbench.study.probing import probe_config
-
-    _check_plot(plot)
     with _progress("probing"):
-        arms, warnings = probe_config(load_config(config, overrides or ()))
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    if plot:
-        _save_plot(lab.probe_panels(arms), plot)
-    print(lab.as_json(arms) if as_json else lab.probe_text(arms, columns()))
+        answer = actbench.probe(config, overrides=overrides or ())
+    _print_answer(answer, as_json, plot)
 
 
 def _limit(text: str) -> Any:
@@ -410,20 +381,8 @@ def _study(folder: Path) -> "Study":
     return StudyFolder(folder).read()
 
 
-def _check_plot(path: Path | None) -> None:
-    """Refuse a path that a figure cannot go to, before any work is done."""
-    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"--plot {path}: the name must end in .png, .svg, .pdf")
-    if path and local_path(path, "--plot").is_dir():
-        raise InputError(f"--plot {path}: that is a folder")
-
-
-def _save_plot(rows: "Sequence[Panels]", path: Path) -> None:
-    from actbench.report.drawing import draw
-
-    image = draw(rows, path.suffix.lower().lstrip("."))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(image)
-    except OSError as error:
-        raise InputError(f"--plot {path}: {error.strerror}") from None
+def _print_answer(answer: "Answer", as_json: bool, plot: Path | None = None) -> None:
+    if plot:
+        answer.figure.save(plot)
+    format = "json" if as_json else "text"
+    print_report(answer.report(format, columns()), format)

@@ -1,18 +1,25 @@
-"""A report's rows as pandas DataFrames."""
+"""A report in Python: its rows as pandas DataFrames, its figures, and its export."""
 
+import os
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from actbench.analysis.scores import ScoreTable
+from actbench.errors import InputError, unknown
 from actbench.records import Study
 from actbench.report import formats
+from actbench.report.charts import Panels
 from actbench.report.document import Document
+from actbench.report.export import paper, write_export
 from actbench.report.rows import flat
+from actbench.report.shown import Picture
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _NAMES = ("model", "activation", "ablation", "rung")
+_CHARTS_IN_A_ROW = 3
 _PAIRED = ("stage", "split", *_NAMES, "difference", "low", "high", "p", "p_holm", "verdict")
 
 
@@ -35,8 +42,8 @@ def _frame(kind: str, doc: str, *columns: str, estimates: tuple[str, ...] = ()) 
 class Frames:
     """The rows of the JSON report, with nested fields as columns such as `val_accuracy` and `val_accuracy_low`."""
 
-    def __init__(self, source: Study | ScoreTable) -> None:
-        self._source = source
+    def __init__(self, source: Study | ScoreTable, export_to: Path | None = None) -> None:
+        self._source, self._export_to = source, export_to
         if isinstance(source, Study):
             self.study = source
 
@@ -73,6 +80,45 @@ class Frames:
     def report(self, format: str = "text") -> str:
         """Return the report as text, md, csv, json, latex or html."""
         return formats.render(self._document, format)
+
+    @property
+    def figures(self) -> tuple[str, ...]:
+        """The names that `figure` takes, which are the headings of the report's sections that have figures."""
+        return tuple(section.lower() for section in self._document.figures)
+
+    def figure(self, name: str | None = None, model: str | None = None) -> Picture:
+        """Return the charts of one section of the report. A notebook displays them, and `save` writes them to a file.
+
+        Args:
+            name: One of `figures`, or a word of it, such as "learning" or "differences". The default is the first.
+            model: Keeps only the charts of the models whose names contain this text.
+        """
+        sections = dict(zip(self.figures, self._document.figures.values(), strict=True))
+        wanted = (name or "").lower()
+        section = next((each for each in sections if wanted in ("", each, *each.split())), None)
+        if section is None:
+            raise unknown("figure", wanted, sections)
+        figures = [figure for figure in sections[section] if (model or "") in figure.subject]
+        if not figures:
+            subjects = ", ".join(figure.subject for figure in sections[section])
+            raise InputError(f"the figure {section!r} shows no model that contains {model!r}. It shows: {subjects}")
+        rows = [
+            Panels(figure.subject * (start == 0 and len(figures) > 1), figure.charts[start : start + _CHARTS_IN_A_ROW])
+            for figure in figures
+            for start in range(0, len(figure.charts), _CHARTS_IN_A_ROW)
+        ]
+        return Picture(rows, " ".join(dict.fromkeys(figure.caption for figure in figures)))
+
+    def export(self, out: str | os.PathLike[str] | None = None, keep_names: bool = False) -> str:
+        """Write every table and figure as a file for a paper, and return what `actbench export` prints.
+
+        Args:
+            out: Where to write. For a study, the default is `export` in its folder.
+            keep_names: Whether to keep the names of files, and text arguments that are not paths.
+        """
+        if not (out := out or self._export_to):
+            raise InputError('scores from elsewhere have no study folder, so say where to write, as in export("paper")')
+        return write_export(paper(self._document, keep_names), Path(out))
 
     def __repr__(self) -> str:
         return self.report()
