@@ -14,10 +14,12 @@ from actbench.analysis import across
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ScoredArm, SplitName, bracketed
 from actbench.errors import InputError, unknown
+from actbench.records import Study
 from actbench.report import numbers, tables
 from actbench.report.formats import render_table
 from actbench.report.privacy import Redactor
 from actbench.report.rows import Row, public
+from actbench.report.shown import Render
 from actbench.report.table import Column, Strong, Table, tabulate
 from actbench.specs import parse_spec
 from actbench.store import StudyFolder
@@ -44,20 +46,29 @@ class _Expected(BaseModel):
     """What a fault of an earlier release did to the runs that gave the value."""
 
 
-def pool(folders: Sequence[Path], format: str, width: int) -> str:
-    """Rank the activations that all models of these studies share.
+def pool(folders: Sequence[Path]) -> Render:
+    """Rank the activations that all models of these studies share, and return what writes that in each format.
 
     LaTeX and Markdown are for others to read, so there a study goes by its position and its data's public name.
     """
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a study folder is given twice, and its tasks would count twice")
     studies = {str(folder): StudyFolder(folder).read() for folder in folders}
-    if format in ("latex", "md"):
-        shared = enumerate(map(Redactor().study, studies.values()), 1)
-        studies = {f"study {number} ({study.manifest.data.source})": study for number, study in shared}
-    found = across.pool({name: Analysis(study) for name, study in studies.items()})
-    summary = asdict(found)
-    return render_table(tables.pooled(found), summary, summary["standings"], format, width)
+
+    def pooled(named: Mapping[str, Study]) -> across.Pooled:
+        return across.pool({name: Analysis(study) for name, study in named.items()})
+
+    own = pooled(studies)
+
+    def render(format: str, width: int) -> str:
+        found = own
+        if format in ("latex", "md"):
+            shared = enumerate(map(Redactor().study, studies.values()), 1)
+            found = pooled({f"study {number} ({study.manifest.data.source})": study for number, study in shared})
+        summary = asdict(found)
+        return render_table(tables.pooled(found), summary, summary["standings"], format, width)
+
+    return render
 
 
 def diff(folder: Path, other: Path, tolerance: float | None, format: str, width: int) -> tuple[str, bool]:

@@ -96,7 +96,7 @@ def test_a_faulty_rung_gives_no_speed_up_and_is_not_on_the_curve():
 def test_pool_refuses_a_faulty_task(tmp_path):
     folders = [save(FAULTY, tmp_path / "old"), save(in_models("a", "b"), tmp_path / "new")]
     with pytest.raises(InputError, match=f"old: .* cannot be pooled. {CAUSE}"):
-        pool(folders, "text", 80)
+        pool(folders)("text", 80)
 
 
 def test_a_faulty_row_never_agrees_on_either_side_of_a_diff(tmp_path):

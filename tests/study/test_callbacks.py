@@ -126,7 +126,7 @@ def test_pool_tells_activations_apart_by_what_they_compute(small):
         small.run(*ONE_RUN, *arms, out=out)
 
     def left_out(other):
-        found = json.loads(pool([small.root / "a", small.root / other], "json", 80))
+        found = json.loads(pool([small.root / "a", small.root / other])("json", 80))
         assert len(found["standings"]) == (2 if found["left_out"] else 3)
         return [name.partition(" of ")[0] for name in found["left_out"]]
 
