@@ -101,18 +101,20 @@ def run(
     Returns:
         The study's tables and trained models.
     """
-    folder, planned = _planned(config, out, overrides)
-    from actbench.executors import machines_for
-    from actbench.study.stages import run_stages
+    from actbench.executors import driving, machines_for
 
-    if test and folder.looks():
-        refuse_moved_defaults(folder.read(planned.manifest))
-    progress = progress or Progress()
-    gate = functools.partial(may_look, progress) if test else None
-    machines = machines_for(executor, planned, folder, progress)
-    announce = functools.partial(progress.announce, _preamble(planned, folder, machines, test))
-    with _reporting_failure(folder):
-        run_stages(planned, folder, gate, progress, machines, announce)
+    with driving(executor):
+        folder, planned = _planned(config, out, overrides)
+        from actbench.study.stages import run_stages
+
+        if test and folder.looks():
+            refuse_moved_defaults(folder.read(planned.manifest))
+        progress = progress or Progress()
+        gate = functools.partial(may_look, progress) if test else None
+        machines = machines_for(executor, planned, folder, progress)
+        announce = functools.partial(progress.announce, _preamble(planned, folder, machines, test))
+        with _reporting_failure(folder):
+            run_stages(planned, folder, gate, progress, machines, announce)
     return _conclude(folder)
 
 
@@ -219,11 +221,11 @@ def profile(out: Location, progress: Progress | None = None) -> Results:
 def look(out: Location, progress: Progress | None = None, executor: str = "local") -> Results:
     """Score a finished study on the test set. With `decision.settle_at`, it trains further seeds as they are needed."""
     folder = _existing(out)
-    from actbench.executors import machines_for
+    from actbench.executors import driving, machines_for
     from actbench.study.plan import reopen
     from actbench.study.stages import run_test_stage
 
-    with _reporting_failure(folder), folder.lock():
+    with driving(executor), _reporting_failure(folder), folder.lock():
         reopened, progress = reopen(folder), progress or Progress()
         refuse_moved_defaults(folder.read(reopened.manifest))
         machines = machines_for(executor, reopened, folder, progress)

@@ -1,8 +1,8 @@
 """JAX's settings for a thread and for the whole process.
 
-This is the only module that imports from `jax._src`, for four things that JAX offers no public way to do: to fix two
-settings in one thread, to maintain the entries of the compilation cache, to give LLVM an option for one program, and to
-load the GPU compiler late.
+This is the only module that imports from `jax._src`, for five things that JAX offers no public way to do: to fix two
+settings in one thread, to maintain the entries of the compilation cache, to give LLVM an option for one program, to
+load the GPU compiler late, and to ask whether any device is open.
 """
 
 import concurrent.futures
@@ -22,9 +22,11 @@ import jax
 import jaxlib
 from jax._src import compilation_cache, compiler, config, xla_bridge
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
+from jax.extend import backend
 
 from actbench.cards import PLUGIN, DeferredPlugin
 from actbench.config import ExecutionSettings
+from actbench.environ import configure_gpu_memory
 from actbench.store.files import cache_folder, names_in
 
 MOST_CACHED_BYTES = 2**31
@@ -69,9 +71,32 @@ def configure_jax(execution: ExecutionSettings) -> None:
     With the CPU's optimisations each run computes on its own thread, which spares a hand-over between threads for every
     chunk. JAX reads that setting when it first uses the CPU, so in a process that already has, it changes nothing.
     """
+    configure_gpu_memory()
     if execution.cpu_optimizations:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     keep_compiled_programs()
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """Within this context JAX opens only the CPU, and afterwards it may open accelerators again.
+
+    Devices that are open already stay in use. JAX_PLATFORMS is left alone, since child processes would inherit it.
+    """
+    platforms = jax.config.values["jax_platforms"]
+    if platforms == "cpu" or xla_bridge.backends_are_initialized():
+        yield
+        return
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        yield
+    finally:
+        if xla_bridge.backends_are_initialized():
+            # JAX chooses its platforms once, unless they are cleared. With the same CPU client, arrays stay usable.
+            cpu = backend.get_backend("cpu")
+            backend.clear_backends()
+            backend.register_backend_factory("cpu", lambda: cpu, fail_quietly=False)
+        jax.config.update("jax_platforms", platforms)
 
 
 def keep_compiled_programs() -> None:

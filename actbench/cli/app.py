@@ -65,14 +65,6 @@ class Executor(enum.StrEnum):
     RAY = "ray"
     SLURM = "slurm"
 
-    def prepare(self) -> str:
-        """Return the executor's name. For a cluster, first restrict JAX to the CPU to leave accelerators to workers."""
-        if self is not Executor.LOCAL:
-            import jax
-
-            jax.config.update("jax_platforms", "cpu")  # Not JAX_PLATFORMS, which the workers would inherit.
-        return self.value
-
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -113,7 +105,7 @@ def run(
 
     folder = _folder(config, out)
     with _progress() as shown:
-        results = api.run(config, folder, test, executor=executor.prepare(), overrides=overrides or (), progress=shown)
+        results = api.run(config, folder, test, executor=executor.value, overrides=overrides or (), progress=shown)
     _print(results)
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
@@ -136,7 +128,7 @@ def look(
     from actbench import api
 
     with _progress() as progress:
-        results = api.look(folder, progress, executor.prepare())
+        results = api.look(folder, progress, executor.value)
     _print(results)
 
 
@@ -337,15 +329,17 @@ def search(
 ) -> None:
     """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
     from actbench.config import load_config
+    from actbench.executors import driving
     from actbench.report.commands import lab
     from actbench.report.commands.summaries import search_text
     from actbench.store.search import SearchFolder
 
-    loaded, folder = load_config(config, overrides or ()), SearchFolder(_folder(config, out))
-    from actbench.search.searching import search as climb
+    with driving(executor):
+        loaded, folder = load_config(config, overrides or ()), SearchFolder(_folder(config, out))
+        from actbench.search.searching import search as climb
 
-    with _progress() as progress:
-        found = climb(loaded, folder, progress, executor.prepare())
+        with _progress() as progress:
+            found = climb(loaded, folder, progress, executor.value)
     print(lab.as_json(found) if as_json else search_text(found, folder.config, columns()))
 
 

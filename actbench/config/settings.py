@@ -370,10 +370,6 @@ class ClusterSettings(Section):
     partition: Maybe[Line]
     sbatch: Table[bool | int | Line]
 
-    @property
-    def has_accelerator(self) -> bool:
-        return self.gpus > 0 or "TPU" in self.resources
-
     @field_validator("sbatch")
     @classmethod
     def _are_options(cls, options: dict[str, bool | int | str]) -> dict[str, bool | int | str]:
