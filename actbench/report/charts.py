@@ -1,5 +1,6 @@
 """Charts as data. Every figure of actbench is made of these, and `report.drawing` turns them into pictures."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -174,3 +175,14 @@ class Panels:
     charts: Sequence[Chart]
     width: float = 3.5
     """The width of each chart in inches. The default is that of one column of a paper."""
+
+
+def in_rows(charts: Iterable[Chart], heading: str, most: int = 3) -> list[Panels]:
+    """Set charts side by side under a heading. A row has one legend, so its charts have the same labelled series."""
+
+    def legend(chart: Chart) -> set[tuple[str, str]]:
+        return {(each.label, each.remark) for each in chart.series if each.label} if isinstance(chart, Plot) else set()
+
+    alike = [list(group) for _, group in itertools.groupby(charts, legend)]
+    rows = [group[start : start + most] for group in alike for start in range(0, len(group), most)]
+    return [Panels(heading * (index == 0), row) for index, row in enumerate(rows)]

@@ -9,7 +9,7 @@ from actbench.analysis.scores import ScoreTable
 from actbench.errors import InputError, unknown
 from actbench.records import Study
 from actbench.report import formats
-from actbench.report.charts import Panels
+from actbench.report.charts import in_rows
 from actbench.report.document import Document
 from actbench.report.export import paper, write_export
 from actbench.report.rows import flat
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NAMES = ("model", "activation", "ablation", "rung")
-_CHARTS_IN_A_ROW = 3
 _PAIRED = ("stage", "split", *_NAMES, "difference", "low", "high", "p", "p_holm", "verdict")
 
 
@@ -102,11 +101,7 @@ class Frames:
         if not figures:
             subjects = ", ".join(figure.subject for figure in sections[section])
             raise InputError(f"the figure {section!r} shows no model that contains {model!r}. It shows: {subjects}")
-        rows = [
-            Panels(figure.subject * (start == 0 and len(figures) > 1), figure.charts[start : start + _CHARTS_IN_A_ROW])
-            for figure in figures
-            for start in range(0, len(figure.charts), _CHARTS_IN_A_ROW)
-        ]
+        rows = [row for figure in figures for row in in_rows(figure.charts, figure.subject * (len(figures) > 1))]
         return Picture(rows, " ".join(dict.fromkeys(figure.caption for figure in figures)))
 
     def export(self, out: str | os.PathLike[str] | None = None, keep_names: bool = False) -> str:
