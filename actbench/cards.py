@@ -12,8 +12,6 @@ from pathlib import Path
 
 from actbench.errors import InputError
 
-MEMORY_FRACTION = 0.95
-"""The share of a card that JAX may allocate. The rest is for CUDA's context and libraries."""
 MOST_CARDS = 16
 """A run stays on one machine, and none holds more cards than this."""
 

@@ -18,8 +18,9 @@ import numpy as np
 import psutil
 from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
 
-from actbench.cards import MEMORY_FRACTION, Card, parse_cards
+from actbench.cards import Card, parse_cards
 from actbench.config import TrainSettings
+from actbench.environ import GPU_MEMORY_FRACTION
 from actbench.errors import ActbenchError, InputError
 
 COMPILER_PACKAGES = ("jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia-cuda-nvcc", "nvidia-cudnn-cu13")
@@ -76,7 +77,7 @@ class Target:
     def of(cls, spelling: str) -> "Target":
         """Describe a machine of known cards, such as "h100x8" or "l4". Compiling for it needs the `forecast` extra."""
         card, count = parse_cards(spelling)
-        limit = int(card.memory_bytes * MEMORY_FRACTION)
+        limit = int(card.memory_bytes * GPU_MEMORY_FRACTION)
         return cls("gpu", card.name, limit, count, card.compute_capability, local_cores(), card=card)
 
     @property

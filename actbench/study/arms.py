@@ -31,7 +31,6 @@ from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target
 from actbench.tasks.heads import Objective
 from actbench.tasks.scoring import Scorer
-from actbench.training import packing
 from actbench.training.optimizers import Optimizer
 from actbench.training.workload import Job, Workload
 
@@ -183,7 +182,6 @@ class ArmPlanner:
         if setup.optimizer:
             network = Network(match.model_config)
             check_optimizer(setup.optimizer, Optimizer.of(network, train, setup.optimizer), network)
-        packing.require_room(shared, settings.execution)
         check_limits(shared, settings)
         tuned = trial_points(candidate.ranges, settings.tune, self._train)
         points = [TrialPoint(settings.train.learning_rate, {}, {}), *tuned]

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from actbench import hub
 from actbench.config import Settings, TrainSettings
-from actbench.config.settings import ClusterSettings
+from actbench.config.resources import most_task_bytes
 from actbench.data import Dataset, TrainingData
 from actbench.data.memory import size
 from actbench.data.tokenizers import read_tokenizer
@@ -122,7 +122,8 @@ def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, ba
         network = Network(written)
         outputs, _ = jax.eval_shape(network.apply, network.abstract_weights(), written.inputs(batch_size + 1))
         _check_output(outputs.shape, batch_size + 1, data)
-        if written.model.context:
+        # The check holds three copies of the weights. Where a login node cannot, it is left to the workers.
+        if written.model.context and 12 * counts.params <= _host_bytes() // 2:
             _check_causal(network)
 
 
@@ -186,16 +187,19 @@ def _check_causal(network: Network) -> None:
 
 _NUMBER_BYTES = 32
 """The bytes of one number in a record's curves, as a Python object and the pointer to it."""
-_LARGEST_ACCELERATOR_BYTES = 2**39
-"""A cluster's driver cannot see its workers' accelerators, so it takes each to be this large."""
 
 
 def check_limits(workload: Workload, settings: Settings) -> None:
-    """Raise an InputError that names the key, if the batch, the evaluations or the stack are certainly too large."""
-    runs = settings.runs_per_arm
+    """Raise an InputError if the model, batch, evaluations or stack are certainly too large.
+
+    What fits the workers that `cluster` describes passes. The machine that trains repeats this check without them.
+    """
+    runs, elsewhere = settings.runs_per_arm, most_task_bytes(settings.cluster)
+    if packing.least_bytes(workload) > elsewhere:
+        packing.require_room(workload, settings.execution)
     host = _host_bytes()
     _check_evaluations(workload, runs, host)
-    room = max(host, workload.target.total_memory_bytes, _worker_bytes(settings.cluster))
+    room = max(host, workload.target.total_memory_bytes, elsewhere)
     _check_batch(workload, room)
     lanes = settings.execution.stack_size and packing.layout(workload, runs, settings.execution)[0]
     # A stack that is merely too large is halved when it runs out of memory. One of mostly padding never gets that far.
@@ -250,8 +254,3 @@ def _product_bytes(jaxpr: core.Jaxpr) -> Iterator[int]:
 
 def _host_bytes() -> int:
     return psutil.virtual_memory().total + psutil.swap_memory().total
-
-
-def _worker_bytes(cluster: ClusterSettings) -> int:
-    accelerators = cluster.gpus + cluster.resources.get("TPU", 0) + ("gres" in cluster.sbatch)
-    return int(max((cluster.memory_gb or 0) * 2**30, accelerators * _LARGEST_ACCELERATOR_BYTES))
