@@ -55,10 +55,10 @@ def _paper(document: Document) -> Iterator[File]:
             yield f"data/{kind}.csv", formats.as_csv(rows).encode()
     taken: set[str] = set()
     for table in (table for tables in document.tables().values() for table in tables):
-        yield f"{_unique(f'tables/{_slug(table.title)}', taken)}.tex", latex.render_table(table).encode()
+        yield f"{unique(f'tables/{slug(table.title)}', taken)}.tex", latex.render_table(table).encode()
     for figure in (figure for figures in document.figures.values() for figure in figures):
         for chart in figure.charts:
-            stem = _unique(f"figures/{_slug(figure.subject or 'scores')}/{_slug(chart.name)}", taken)
+            stem = unique(f"figures/{slug(figure.subject or 'scores')}/{slug(chart.name)}", taken)
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
@@ -71,8 +71,8 @@ def _event_files(document: Document) -> Iterator[File]:
             if (record := run.record) and run.status != "crashed" and record.curves.step:
                 key = run.arm.setting, run.arm.activation
                 if key not in names:
-                    names[key] = _unique("/".join(map(_slug, key)), taken)
-                name = _unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
+                    names[key] = unique("/".join(map(slug, key)), taken)
+                name = unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
                 yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
 
 
@@ -99,13 +99,14 @@ def _events(curves: Curves, scratch: Path) -> bytes:
     return scratch.read_bytes()
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     """Make a name that any file system and `\\includegraphics` accept."""
-    slug = re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
-    return slug if 0 < len(slug) <= 100 else f"{slug[:80]}{digest(text)}"
+    plain = re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")
+    return plain if 0 < len(plain) <= 100 else f"{plain[:80]}{digest(text)}"
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique(name: str, taken: set[str]) -> str:
+    """Return the name, with a number if it is taken, and add the result to `taken`."""
     found, number = name, 1
     while found in taken:
         number += 1

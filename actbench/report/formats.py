@@ -90,11 +90,15 @@ def _text(document: Document, width: int) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def markdown_opening(document: Document) -> str:
+    """Render the title, the findings and the warnings as Markdown."""
+    parts = [f"# {_escape(document.title)}", "## Findings", *_markdown_findings(document.findings)]
+    return "\n\n".join(parts + ["## Warnings", _bullets(document.warnings)] * bool(document.warnings))
+
+
 def _markdown(document: Document) -> str:
     """Render the full report without its figures, as GitHub-flavoured Markdown."""
-    parts = [f"# {_escape(document.title)}", "## Findings", *_markdown_findings(document.findings)]
-    parts += ["## Warnings", _bullets(document.warnings)] * bool(document.warnings)
-    parts += ["## Formulas"] * bool(document.formulas)
+    parts = [markdown_opening(document), *["## Formulas"] * bool(document.formulas)]
     for shown in document.formulas:
         parts += [_escape(shown.caption), f"```math\n{shown.latex}\n```"]
     for section, tables in document.tables().items():

@@ -4,6 +4,7 @@ Weights and scores stay on the device. The host reads a few numbers for each chu
 """
 
 import collections
+import contextlib
 import hashlib
 import threading
 import time
@@ -16,6 +17,8 @@ import numpy as np
 
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Probes, RunRecord, Scores
+from actbench.store import StudyFolder
+from actbench.store.curves import CurveLog, TimedCurves
 from actbench.tasks.scoring import metrics_of
 from actbench.training.batches import SharedOrders, read_ahead
 from actbench.training.checkpoints import Checkpoints, Snapshot
@@ -26,6 +29,9 @@ from actbench.training.step import TrainingStatistics
 from actbench.training.workload import Job
 
 NEVER = -1
+_SECONDS_BETWEEN_LOGS = 2.0
+_LOGGING_SHARE = 0.002
+"""The most of a pack's time that logging its curves takes while it trains. On a slow file system it logs less often."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Pack:
     """The constant predictor's validation scores, which a diverged run is given."""
     prober: Prober | None = None
     orders: SharedOrders = field(default_factory=SharedOrders)
+    folder: StudyFolder | None = None
+    """The study folder in which the runs log their curves as they train."""
 
     @property
     def lanes(self) -> list[Job]:
@@ -110,6 +118,7 @@ class _Training:
 
     def finish(self) -> list[TrainedRun] | None:
         program, history, saved_at = self._program, self._history, time.monotonic()
+        self._logs = _Logs(self._pack, history)
         try:
             if self._step and history.alive.any() and history.lacks_validation(self._step):
                 self._report(self._statistics)
@@ -126,6 +135,7 @@ class _Training:
                     self._save()
                     saved_at = time.monotonic()
             self._read()
+            self._logs.write()
             last = program.to_score(self._state.weights)
             selected = self._best.weights if self._best else last
             whole = program.validate.on_whole_split(selected, self._stop) if history.alive.any() else None
@@ -171,15 +181,47 @@ class _Training:
         while len(self._unread) > leave and self._history.alive.any():
             report = jax.tree.map(np.asarray, self._unread.popleft())
             self._history.note_chunk(self._program, report)
+            self._logs.note(report)
             self._statistics = report.statistics
             self._on_step(int(report.step))
 
     def _save(self) -> None:
         self._read()
+        self._logs.write()
         if self._history.alive.any():
             selected = (self._best or self._state).weights
             snapshot = Snapshot(self._state, self._history, selected, self._program.placement.stacked)
             self._checkpoints.save(self._step, snapshot, [job.id for job in self._pack.lanes])
+
+
+class _Logs:
+    """Notes the time of each evaluation, and now and then appends the new ones to the runs' logs."""
+
+    def __init__(self, pack: Pack, history: "History") -> None:
+        self._logs = [CurveLog(pack.folder, job.id) for job in pack.jobs] if pack.folder else []
+        self._history, self._constant = history, pack.constant_val
+        self._began, self._due = time.time(), time.monotonic() + _SECONDS_BETWEEN_LOGS
+        self._times: dict[int, float] = {}
+        self._has_news = True  # A checkpoint may hold evaluations that the logs lack.
+
+    def note(self, report: "ChunkReport") -> None:
+        if report.validation:
+            self._times[int(report.step)], self._has_news = time.time(), True
+        if time.monotonic() >= self._due:
+            self.write()
+
+    def write(self) -> None:
+        if not self._has_news:
+            return
+        history, start = self._history, time.monotonic()
+        for lane, log in enumerate(self._logs):
+            # A full disk or a curve that is not finite is met again, and reported, when the record is made.
+            with contextlib.suppress(OSError, ValueError):
+                is_new = (history.steps > log.last_step()) & ~np.isnan(history.train_loss[lane])
+                if (curves := history.curves(lane, self._constant, is_new)).step:
+                    log.append(TimedCurves(self._began, tuple(map(self._times.get, curves.step)), curves))
+        end, self._has_news = time.monotonic(), False
+        self._due = end + max(_SECONDS_BETWEEN_LOGS, (end - start) / _LOGGING_SHARE)
 
 
 def _chunks(pack: Pack, first: int) -> Iterator[tuple[int, Any]]:
@@ -289,23 +331,26 @@ class History:
         is_known = metrics and np.isfinite(list(metrics.values())).all()
         return Scores(metrics=metrics, n=int(self.n_val[0])) if is_known else None
 
-    def curves(self, lane: int, constant: Scores | None) -> Curves:
-        """Return a lane's curves. A validation that overflowed and was passed over shows the `constant` scores."""
+    def curves(self, lane: int, constant: Scores | None, columns: np.ndarray | bool = True) -> Curves:
+        """Return a lane's curves, or the part of them that the mask `columns` selects.
+
+        A validation that overflowed and was passed over shows the `constant` scores.
+        """
         is_known = np.isfinite([table[lane] for table in self.val.values()]).all(axis=0)
         val = {
-            name: np.where(is_known, table, constant.metrics[name] if constant else np.nan)
+            name: np.where(is_known, table[lane], constant.metrics[name] if constant else np.nan)
             for name, table in self.val.items()
         }
-        kept = (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
+        kept = columns & (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
 
-        def series(table: np.ndarray) -> tuple[float, ...]:
-            return tuple(float(f"{value:.6g}") for value in table[lane, kept].tolist())
+        def series(values: np.ndarray) -> tuple[float, ...]:
+            return tuple(float(f"{value:.6g}") for value in values[kept].tolist())
 
         return Curves(
             step=tuple(self.steps[kept].tolist()),
-            train_loss=series(self.train_loss),
-            val={name: series(table) for name, table in val.items()},
-            knobs={name: series(table) for name, table in self.knobs.items()},
+            train_loss=series(self.train_loss[lane]),
+            val={name: series(values) for name, values in val.items()},
+            knobs={name: series(table[lane]) for name, table in self.knobs.items()},
         )
 
     def diverge(self, failed: np.ndarray, step: np.ndarray | int) -> None:

@@ -2,21 +2,33 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 
+from actbench.analysis.cells import StageRun, finished
+from actbench.analysis.scores import grouped
 from actbench.analysis.state import STATUSES, StudyState
 from actbench.records import Study
 from actbench.records.search import Removal, Search, StrategyResult
 from actbench.report import numbers
 from actbench.report.table import Table, as_text, paragraph
+from actbench.store import StudyFolder
+from actbench.store.curves import CurveLog
 
-_MOST_LISTED = 5
+_MOST_LISTED, _MOST_IN_PROGRESS = 5, 20
 
 
 def status(study: Study, width: int = 80) -> str:
-    """Count a study's runs by stage and status, and list what is wrong with any of them."""
-    found, manifest = StudyState(study).progress, study.manifest
+    """Count a study's runs, list what is wrong with any, and show their current scores. None is a test score."""
+    state = StudyState(study)
+    scores = [table for table in (_finished_scores(state), _in_progress(state)) if table.rows]
+    return "\n\n".join(as_text(table, width) for table in (_counts(state), *scores)) + "\n"
+
+
+def _counts(state: StudyState) -> Table:
+    study, found, manifest = state.study, state.progress, state.study.manifest
     stages = [stage for stage in ("swap", "tune", "tuned") if stage in found.stages]
     rows = [[stage, *(f"{found.stages[stage][name]:,}" for name in STATUSES)] for stage in stages]
     tested = f"{found.tested:,} of {found.tested + found.untested:,} runs scored"
@@ -36,7 +48,63 @@ def status(study: Study, width: int = 80) -> str:
         *([f"... and {len(problems) - _MOST_LISTED:,} more."] if len(problems) > _MOST_LISTED else []),
     ]
     title = f"{manifest.data.source}: {'complete' if found.complete else 'incomplete'}"
-    return as_text(Table(title, ["stage", *STATUSES], rows, notes), width) + "\n"
+    return Table(title, ["stage", *STATUSES], rows, notes)
+
+
+def _finished_scores(state: StudyState) -> Table:
+    """Tabulate each arm's validation score over the runs that have finished, by stage."""
+    study, metric = state.study, state.study.manifest.metric
+    best = max if study.manifest.metric_definition.higher_is_better else min
+    headers = {"swap": "swap", "tune": "best tuning run", "tuned": "tuned"}
+    stages = [stage for stage in headers if stage in state.progress.stages]
+
+    def entry(runs: Sequence[StageRun], stage: str) -> str:
+        # The runs of the selected trial tuned the arm too, though those that are reported have left that stage.
+        tuning = state.tunings[runs[0].arm.group_key].runs
+        own = [run for run in (tuning if stage == "tune" else runs) if run.arm is runs[0].arm and run.stage == stage]
+        records = filter(None, (finished(study, run.id) for run in own))
+        scores = [record.val.metrics[metric] for record in records if record.val]
+        if not scores:
+            return numbers.MISSING
+        return f"{numbers.figure((best if stage == 'tune' else fmean)(scores), 4)} ({len(scores):,})"
+
+    rows = [
+        [_arm_name(state, runs[0]), *(entry(runs, stage) for stage in stages)]
+        for runs in grouped(state.runs, lambda run: id(run.arm)).values()
+        if any((record := finished(study, run.id)) and record.val for run in runs)
+    ]
+    note = "A score is the mean of the finished runs, or the best one in tuning, with their number. It is no finding."
+    title = f"Validation {numbers.metric_name(metric)} so far"
+    return Table(title, ["arm", *map(headers.__getitem__, stages)], rows, [note])
+
+
+def _in_progress(state: StudyState) -> Table:
+    """Tabulate the latest evaluation of each run that has begun and not ended, the most recent first."""
+    study, metric, latest = state.study, state.study.manifest.metric, []
+    for run in {run.id: run for run in reversed(state.runs)}.values() if study.folder else ():
+        log = CurveLog(StudyFolder(study.folder or ""), run.id)
+        if not finished(study, run.id) and log.is_in_progress() and (logged := log.read()):
+            latest.append((logged.times[-1] or logged.began, run, logged.curves))
+    rows = [
+        [
+            _arm_name(state, run),
+            run.stage,
+            numbers.setting(run.trial.learning_rate),
+            str(run.seed),
+            f"{curves.step[-1]:,} of {run.arm.steps:,}",
+            numbers.figure(curves.train_loss[-1], 4),
+            numbers.figure(curves.val[metric][-1] if metric in curves.val else None, 4),
+            numbers.duration(max(time.time() - moment, 0)),
+        ]
+        for moment, run, curves in sorted(latest, key=lambda found: -found[0])[:_MOST_IN_PROGRESS]
+    ]
+    header = ["arm", "stage", "rate", "seed", "step", "train loss", f"val {numbers.metric_name(metric)}", "age"]
+    more = [f"... and {len(latest) - len(rows):,} more."] * (len(latest) > len(rows))
+    return Table("Unfinished runs, at their latest evaluation", header, rows, more, labels=2)
+
+
+def _arm_name(state: StudyState, run: StageRun) -> str:
+    return run.arm.label if len(state.tunings) > 1 else run.arm.name
 
 
 def _last_line(error: str | None) -> str:
