@@ -19,6 +19,7 @@ from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
 from actbench.study.backlog import Backlog, backlog
 from actbench.study.progress import Progress
+from actbench.tracking.driver import tracked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -113,8 +114,8 @@ def run(
         gate = functools.partial(may_look, progress) if test else None
         machines = machines_for(executor, planned, folder, progress)
         announce = functools.partial(progress.announce, _preamble(planned, folder, machines, test))
-        with _reporting_failure(folder):
-            run_stages(planned, folder, gate, progress, machines, announce)
+        with _reporting_failure(folder), tracked(machines, planned.manifest, folder, progress) as followed:
+            run_stages(planned, folder, gate, progress, followed, announce)
     return _conclude(folder)
 
 
@@ -231,7 +232,8 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
         machines = machines_for(executor, reopened, folder, progress)
         if not backlog(folder, reopened.manifest).runs:
             progress.announce(_preamble(reopened, folder, machines, test=True))
-        run_test_stage(reopened, folder, functools.partial(may_look, progress), progress, machines)
+        with tracked(machines, reopened.manifest, folder, progress) as followed:
+            run_test_stage(reopened, folder, functools.partial(may_look, progress), progress, followed)
     return _conclude(folder)
 
 

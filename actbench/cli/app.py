@@ -191,11 +191,12 @@ def tensorboard(
     out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
     keep_names: KeepNames = False,
 ) -> None:
-    """Write the learning curves for TensorBoard."""
-    from actbench.report.document import Document
-    from actbench.report.export import tensorboard, write_export
+    """Write the curves, settings and findings for TensorBoard."""
+    from actbench.report.export import write_export
+    from actbench.store import StudyFolder
+    from actbench.tracking.to_tensorboard import export
 
-    print_report(write_export(tensorboard(Document(_study(folder)), keep_names), out or folder / "tensorboard"))
+    print_report(write_export(export(StudyFolder(folder), keep_names), out or folder / "tensorboard"))
 
 
 @app.command()

@@ -80,7 +80,7 @@ class ThisMachine:
         seeds = (seed for pack in packs for seed in {job.seed for job in pack.jobs})
         orders = SharedOrders(seeds, 1 if self._target.is_cpu else self._target.cores)
         with compiling_ahead(_compilations(packs)):
-            self._train_all([dataclasses.replace(pack, orders=orders) for pack in packs])
+            self._train_all([dataclasses.replace(pack, orders=orders, folder=self._folder) for pack in packs])
         return {}
 
     def _train_all(self, packs: list[Pack]) -> None:

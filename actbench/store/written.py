@@ -64,6 +64,21 @@ def replace_own(folder: Path, command: str, files: Iterable[tuple[str, bytes]]) 
     return len(new), [name for name in stale if name not in intact]
 
 
+def extend_own(folder: Path, command: str, name: str, content: bytes) -> None:
+    """Write one of a command's files as `replace_own` would, but by appending if it holds the start of `content`."""
+    file = folder / name
+    before = file.read_bytes() if file.is_file() else None
+    if before == content:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _EXPORT_INDEX).open("a") as index:
+        index.write(f"{json.dumps(_Entry(command, name, _digest(content)))}\n")
+    if before is None or not content.startswith(before):
+        return write_bytes(file, content)
+    with file.open("ab") as stream:
+        stream.write(content[len(before) :])
+
+
 def write_keeping_edits(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write files that have to be current, such as a study's reports. An edited one becomes `report.edited-1.md`."""
     before = _entries(folder / _OWN_INDEX)
