@@ -1,7 +1,8 @@
 """The sides of the speed benchmarks. Each is a function from a folder with a workload to a `Sweep`."""
 
 from collections.abc import Callable
+from typing import Any
 
-Sweep = Callable[[], tuple[float, ...]]
-"""Trains every run of the workload. It returns the seconds that took, the mean final training loss, and any figures
-of its benchmark's own."""
+Sweep = Callable[[], Any]
+"""Trains every run of the workload, and returns figures that JSON can hold: the seconds that took and the mean final
+training loss, as a pair or, in the GPU benchmark, among others by name."""

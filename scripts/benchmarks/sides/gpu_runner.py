@@ -1,7 +1,6 @@
 """actbench's side of the GPU benchmark. It also writes the start that PyTorch's side takes."""
 
 import json
-import math
 import statistics
 import tempfile
 import time
@@ -12,9 +11,10 @@ import jax
 import numpy as np
 
 from actbench.analysis.cells import StageRun
+from actbench.cards import CARDS
 from actbench.config import load_config
 from actbench.executors.local import ThisMachine
-from actbench.store import StudyFolder, write_bytes
+from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
 from actbench.target import Target, local_cores
@@ -25,8 +25,26 @@ from actbench.training.workload import Job
 from sides import Sweep
 
 
+def device(_: Path) -> Sweep:
+    """Describe the device that JAX opens. `on` is its name for `actbench plan --on`, if that knows it."""
+    target = Target.local()
+    facts = {
+        "name": target.name,
+        "platform": target.platform,
+        "runtime": target.devices[0].client.platform_version,
+        "usable_bytes": target.memory_bytes,
+        "host_cores": target.cores,
+        "on": next((key for key, card in CARDS.items() if card.name == target.name), None),
+    }
+    return lambda: facts
+
+
 def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
-    """A sweep also returns the allocator's peak without the data set, and the seconds of its compiled steps alone."""
+    """Train through the local executor.
+
+    A sweep's `peak_bytes` are the allocator's and its `reserved_bytes` the compiler's, both without the `data_bytes`.
+    Its `compiled_seconds` are those of the compiled steps alone.
+    """
     plan = make_plan(load_config(folder / "config.py", overrides))
     (arm,), study = plan.arms, StudyFolder(tempfile.mkdtemp(dir=folder))
     due = [StageRun("swap", arm.record, arm.record.swap, seed) for seed in plan.manifest.settings.seeds]
@@ -44,7 +62,7 @@ def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
         machine.train(due)
         seconds.append(time.perf_counter() - began)
 
-    def sweep() -> tuple[float, ...]:
+    def sweep() -> dict[str, float | None]:
         nonlocal peak
         done = len(seconds)
         if done == 1:  # The first sweep's peak is that of autotuning.
@@ -53,8 +71,14 @@ def runner(folder: Path, overrides: Iterable[str]) -> Sweep:
             timed()
         records = [study.run(job.id) for job in jobs]
         assert all(record.status == "done" for record in records), records[0].error or "a run diverged"
-        loss = statistics.mean(record.curves.train_loss[-1] for record in records)
-        return seconds[-1], loss, peak or math.nan, compiled_seconds(program, jobs, indices)
+        return {
+            "seconds": seconds[-1],
+            "loss": statistics.mean(record.curves.train_loss[-1] for record in records),
+            "peak_bytes": peak,
+            "reserved_bytes": cost.step_bytes(program, jobs[0]),
+            "data_bytes": program.workload.data.resident_bytes,
+            "compiled_seconds": compiled_seconds(program, jobs, indices),
+        }
 
     return sweep
 
@@ -84,7 +108,6 @@ def export(program: Program, jobs: Sequence[Job], folder: Path) -> jax.Array:
         np.savez(folder / "batches.npz", x=x.ravel(), y=y.ravel(), rows=np.arange(x.size).reshape(x.shape)[..., 0])
     else:
         np.savez(folder / "batches.npz", x=data.train.x, y=data.train.y, rows=rows)
-    write_bytes(folder / "device.txt", Target.local().name.encode())
     recipe = {"family": model.family.name, **model.arguments, **train.model_dump(), "interval": train.eval_interval}
-    write_bytes(folder / "recipe.json", json.dumps(recipe).encode())  # Last, since the peer waits for it.
+    (folder / "recipe.json").write_text(json.dumps(recipe))
     return jax.device_put(program.padded(rows[:, : program.chunk_steps]))

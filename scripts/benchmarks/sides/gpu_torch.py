@@ -2,10 +2,9 @@
 
 import functools
 import json
-import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +54,9 @@ def model_of(recipe: dict[str, Any]) -> Callable[[Params, torch.Tensor], torch.T
     return stacked_mlp if recipe["family"] == "mlp" else functools.partial(resnet, depth=recipe["depth"])
 
 
-def peer(folder: Path, _: Iterable[str]) -> Sweep:
-    """A sweep also returns the allocator's peak without the data set."""
+def peer(folder: Path) -> Sweep:
+    """Start from what `gpu_runner.export` wrote. A sweep's `peak_bytes` are the allocator's, without the data set."""
     assert ON_GPU or os.environ["JAX_PLATFORMS"] == "cpu", "PyTorch finds no GPU. Install its CUDA build."
-    began = time.perf_counter()
-    while not (folder / "recipe.json").exists():
-        time.sleep(0.1)
-    (folder / "waited.txt").write_text(str(time.perf_counter() - began))
     recipe, device = json.loads((folder / "recipe.json").read_text()), "cuda" if ON_GPU else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
     is_stack, is_text = recipe["family"] == "mlp", "context" in recipe
@@ -104,9 +99,9 @@ def peer(folder: Path, _: Iterable[str]) -> Sweep:
         position.add_(1)
         loss_sum.add_(loss.detach())
 
-    run, peak = captured(step) if ON_GPU else (step, math.nan)
+    run, peak = captured(step) if ON_GPU else (step, None)
 
-    def sweep() -> tuple[float, ...]:
+    def sweep() -> dict[str, float | None]:
         with torch.no_grad():
             for name, tensor in params.items():
                 tensor.copy_(start[name])
@@ -119,7 +114,7 @@ def peer(folder: Path, _: Iterable[str]) -> Sweep:
                 loss_sum.zero_()
             run()
         loss = loss_sum.item() / runs / recipe["interval"]
-        return time.perf_counter() - began, loss, peak - data_bytes
+        return {"seconds": time.perf_counter() - began, "loss": loss, "peak_bytes": peak and peak - data_bytes}
 
     return sweep
 

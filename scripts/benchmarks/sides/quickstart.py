@@ -20,7 +20,7 @@ FIXED_DESIGN = (
 """Overrides that give today's quickstart the release's 160 runs, so that its work does not depend on its results."""
 
 
-def cold_seconds(checkout: Path, *overrides: str) -> float:
+def cold_seconds(checkout: Path, *overrides: str, timeout: float | None = None) -> float:
     """`checkout` has the package and the config."""
     with tempfile.TemporaryDirectory() as temporary:
         command = [
@@ -36,5 +36,5 @@ def cold_seconds(checkout: Path, *overrides: str) -> float:
         command += [part for override in overrides for part in ("--set", override)]
         began = time.perf_counter()
         environment = os.environ | {"ACTBENCH_CACHE": temporary, "ACTBENCH_STATE": temporary}
-        subprocess.run(command, cwd=checkout, env=environment, capture_output=True, check=True)
+        subprocess.run(command, cwd=checkout, env=environment, capture_output=True, check=True, timeout=timeout)
         return time.perf_counter() - began
