@@ -9,8 +9,9 @@ import actbench
 from actbench.config import load_config
 from actbench.config.resources import accelerators, most_task_bytes
 from actbench.config.settings import ClusterSettings
-from actbench.errors import RunsCrashed
+from actbench.errors import InputError, RunsCrashed
 from actbench.executors import on_slurm
+from actbench.executors.worker import Ending
 from actbench.store import StudyFolder
 from actbench.study.plan import make_plan
 from actbench.study.progress import Progress
@@ -90,6 +91,30 @@ def test_a_job_with_gres_keeps_a_stack_whole_and_does_not_fall_back_to_the_cpu(s
     with pytest.raises(RunsCrashed, match="asked for an accelerator, but JAX finds none"):
         run(small, "activations=relu", "cluster.workers=4", "cluster.sbatch={'gres': 'gpu:1'}", on="slurm")
     assert [len(task.runs) for task in engine.tasks] == [4]
+
+
+@pytest.mark.parametrize(
+    ("asked", "executor"),
+    [
+        ("cluster.gpus=8", "ray"),
+        ("cluster.resources={'TPU': 8}", "ray"),
+        ("cluster.sbatch={'gres': 'gpu:h100:8'}", "slurm"),
+        ("cluster.sbatch={'mem': 0}", "slurm"),
+    ],
+)
+def test_a_login_node_submits_a_model_that_only_the_workers_can_hold(small, engine, asked, executor):
+    engine.attempt = lambda task: Ending(cause="it was submitted", final=True)
+    with pytest.raises(RunsCrashed, match="it was submitted"):
+        run(small, *HUGE, asked, on=executor)
+
+
+def test_the_machine_that_trains_holds_a_model_to_its_own_memory(small, engine):
+    with pytest.raises(InputError, match="training it takes"):
+        small.run(*HUGE, "cluster.gpus=8")
+    assert not small.out.exists()
+    with pytest.raises(RunsCrashed, match="training it takes"):
+        run(small, *HUGE, "cluster.memory_gb=1e4")
+    assert len(engine.tasks) == 1
 
 
 def test_the_driver_and_workers_with_any_card_name_the_same_runs(small):
