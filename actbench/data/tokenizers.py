@@ -107,6 +107,10 @@ class Trained:
             raise InputError(f"data.tokenizer: {path} is not a readable {path.name} ({brief(error)})") from None
         return {role: token for role, token in roles.items() if token is not None or not spelled[role]}
 
+    def copy(self) -> Any:
+        """Return a tokenizer of the library that encodes as this one does."""
+        return type(self._tokenizer).from_str(self._tokenizer.to_str())
+
     def _spelled(self, *names: str) -> list[int]:
         return [token for token in map(self._tokenizer.token_to_id, names) if token is not None]
 

@@ -60,4 +60,6 @@ def _from_tokens(files: Files, request: Request) -> TokenDataset:
         "For bits per byte, give the text as data.source."
     )
     warnings = (*dataset.warnings, *[unknown] * (sizes is None))
-    return replace(dataset, warnings=warnings, vocabulary=tokenizer.vocabulary, tokenizer=settings.tokenizer)
+    return replace(
+        dataset, warnings=warnings, vocabulary=tokenizer.vocabulary, tokenizer=settings.tokenizer, made_by=tokenizer
+    )

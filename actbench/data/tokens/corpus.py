@@ -97,6 +97,7 @@ def from_text(files: Files, request: Request) -> TokenDataset:
         dataset,
         warnings=(*warnings, *dataset.warnings),
         vocabulary=tokenizer.vocabulary,
+        made_by=tokenizer,
         tokenizer=f"{name}, kept as {folder / 'tokenizer.json'}" if isinstance(chosen, Bpe) else name,
     )
 

@@ -24,6 +24,7 @@ from actbench.data.repeated_text import (
     size_of,
 )
 from actbench.data.text import NEEDS_CONTEXT, PASSAGES, TextData, bytes_per_target
+from actbench.data.tokenizers import Tokenizer
 from actbench.data.tokens.files import Shard, Stream
 from actbench.errors import InputError
 from actbench.tasks.heads import UNSCORED, TextTokens, Tokens
@@ -136,6 +137,8 @@ class TokenDataset(Dataset):
 
     parts: Mapping[str, Part] = field(default_factory=dict)
     settings: DataSettings = field(kw_only=True)
+    made_by: Tokenizer | None = field(default=None, kw_only=True)
+    """The tokenizer that made the tokens, if it is known."""
     unit = "tokens"
 
     def for_context(self, context: int | None) -> "TokenDataset":
