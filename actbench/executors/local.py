@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from actbench.analysis.cells import StageRun
 from actbench.config.settings import ClusterSettings
-from actbench.errors import brief, concerning
+from actbench.errors import InputError, brief, concerning
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder
 from actbench.study.plan import Plan
@@ -192,8 +192,13 @@ def _require_room(plan: Plan) -> None:
     """Hold the plan to this machine's limits alone. Planning allowed for the workers that `cluster` describes."""
     settings = plan.manifest.settings.model_copy(update={"cluster": ClusterSettings()})
     for arm in plan.arms:
-        with concerning(arm.record.label):
+        try:
             check_limits(arm.workload, settings)
+        except InputError as error:
+            raise InputError(
+                f"{arm.record.label}: {str(error).rstrip('.')}. That is on this machine's {plan.target.name}. Larger "
+                "workers need --executor ray or slurm, and enough cluster.gpus or cluster.memory_gb."
+            ) from None
 
 
 def _compilations(packs: list[Pack]) -> Iterator[Callable[[], object]]:
