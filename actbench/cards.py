@@ -85,7 +85,7 @@ CARDS = {
 
 def parse_cards(spelling: str) -> tuple[Card, int]:
     """Return the card and the count that a spelling such as "h100x8" or "l4" names."""
-    text = re.sub(r"\s+", "", spelling.lower()).replace("×", "x")
+    text = re.sub(r"\s+", "", str(spelling).lower()).replace("×", "x")
     if not (found := re.fullmatch(rf"({'|'.join(CARDS)})(?:x([0-9]{{1,9}}))?", text)):
         raise InputError(
             f"unknown card {spelling!r:.80}. The known cards are {', '.join(CARDS)}. For several, add their count, "
@@ -95,6 +95,11 @@ def parse_cards(spelling: str) -> tuple[Card, int]:
     if not 1 <= count <= MOST_CARDS:
         raise InputError(f"a run uses the cards of one machine, so give a count from 1 to {MOST_CARDS}, not {count}")
     return CARDS[found[1]], count
+
+
+def spelling_of(card: Card | None, count: int) -> str:
+    """Return the spelling that `parse_cards` reads as these cards."""
+    return next(name for name, known in CARDS.items() if known == card) + f"x{count}" * (count > 1)
 
 
 PLUGIN = "jax_plugins.xla_cuda13"

@@ -20,11 +20,14 @@ from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
 
 from actbench.cards import Card, parse_cards
 from actbench.config import TrainSettings
-from actbench.environ import GPU_MEMORY_FRACTION
+from actbench.environ import GPU_MEMORY_FRACTION, variables
 from actbench.errors import ActbenchError, InputError
+from actbench.runtime import load_cuda_plugin
 
-COMPILER_PACKAGES = ("jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia-cuda-nvcc", "nvidia-cudnn-cu13")
-"""XLA's GPU compiler, as the `forecast` and `cuda` extras install it."""
+_COMPILER, _LIBRARIES = "jax-cuda13-plugin", ("nvidia-cuda-nvcc", "nvidia-cudnn-cu13")
+"""The package of XLA's GPU compiler, and those of the libraries that it calls, which a system may have instead."""
+_NODE_CORES = 8
+"""The CPU cores that a machine with cards is taken to have."""
 _DEVICELESS_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """XLA's options where no card can time kernels. Untuned Triton products would be a poor guess, so cuBLAS is used."""
 
@@ -78,7 +81,7 @@ class Target:
         """Describe a machine of known cards, such as "h100x8" or "l4". Compiling for it needs the `forecast` extra."""
         card, count = parse_cards(spelling)
         limit = int(card.memory_bytes * GPU_MEMORY_FRACTION)
-        return cls("gpu", card.name, limit, count, card.compute_capability, local_cores(), card=card)
+        return cls("gpu", card.name, limit, count, card.compute_capability, _NODE_CORES, card=card)
 
     @property
     def is_cpu(self) -> bool:
@@ -128,14 +131,17 @@ class Target:
 
 
 def compiler_versions() -> dict[str, str]:
-    """Return the version of each package of XLA's GPU compiler, or raise an InputError if one is missing."""
-    try:
-        return {name: importlib.metadata.version(name) for name in COMPILER_PACKAGES}
-    except importlib.metadata.PackageNotFoundError as error:
+    """Return the version of each package of XLA's GPU compiler, or raise an InputError if the compiler is missing."""
+    versions = {}
+    for name in (_COMPILER, *_LIBRARIES):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    if _COMPILER not in versions:
         raise InputError(
-            f"compiling for a card needs XLA's GPU compiler, and {error.name} is not installed. On Linux, install the "
-            "`forecast` extra: ACTBENCH_EXTRAS=forecast scripts/actbench ..., or pip install 'actbench-jax[forecast]'."
-        ) from None
+            "compiling for a card needs XLA's GPU compiler, which is the `forecast` extra and runs on Linux. Give "
+            "scripts/actbench ACTBENCH_EXTRAS=forecast, or run: pip install 'actbench-jax[forecast]'"
+        )
+    return versions
 
 
 @functools.cache
@@ -144,6 +150,9 @@ def absent_devices(card: Card, count: int) -> tuple[Any, ...]:
     from jax.experimental import topologies
 
     compiler_versions()
+    # The compiler would log a warning for each program that is too large, which a forecast reports in its own words.
+    with variables({"TF_CPP_MIN_LOG_LEVEL": "2"}):
+        load_cuda_plugin()
     machine = topologies.get_topology_desc(card.name, "cuda", target_config=card.target_config, topology=f"1x1x{count}")
     return tuple(machine.devices)
 

@@ -2,7 +2,7 @@
 
 A kernel takes the longer of two times, plus its launch: that of its bytes at a share of the memory's bandwidth, and
 that of its FLOPs at a share of the peak. Collectives run on a stream of their own, in the order that XLA scheduled, and
-cost only the time for which the other kernels wait for them. The shares are usual figures, and are fitted to nothing.
+cost only the time for which the other kernels wait for them. No constant is fitted to a step of this package.
 """
 
 import math
@@ -21,6 +21,8 @@ BANDWIDTH_SHARE = 0.8
 PEAK_SHARE = 0.65
 ATTENTION_PEAK_SHARE = 0.35
 LAUNCH_SECONDS = 2e-6
+PRODUCT_LAUNCH_SECONDS = 5e-6
+"""The fixed cost of a matrix product or a convolution. The smallest in XLA's table of timed products take this long."""
 COLLECTIVE_LAUNCH_SECONDS = 2e-5
 
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency"}
@@ -143,7 +145,8 @@ def _computing(module: Module, each: Instruction, opcode: str, card: Card) -> Ke
         first, kind, _ = products[0]
         flops, rate = sum(count for _, _, count in products), card.peak_flops(_precision(first))
     rate *= ATTENTION_PEAK_SHARE if kind == "attention" else PEAK_SHARE
-    seconds = LAUNCH_SECONDS + max(moved / (BANDWIDTH_SHARE * card.bandwidth), flops / rate)
+    launch = PRODUCT_LAUNCH_SECONDS if products else LAUNCH_SECONDS
+    seconds = launch + max(moved / (BANDWIDTH_SHARE * card.bandwidth), flops / rate)
     return _kernel(each, kind, moved, flops, seconds)
 
 

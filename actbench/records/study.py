@@ -79,7 +79,7 @@ class RungCost(Record):
 
 
 class TimeEstimate(Record):
-    """The wall time that is left of a study on this machine. It decides nothing, and no folder stores it."""
+    """The wall time that is left of a study on one machine. It decides nothing, and no folder stores it."""
 
     least_seconds: float
     """The time if no grid grows and no seed is added, without the look at the test set."""
@@ -92,6 +92,63 @@ class TimeEstimate(Record):
     untimed: tuple[str, ...] = ()
     """The models that could not be timed, and whose time follows from their FLOPs."""
     rungs: tuple[RungCost, ...] = ()
+
+
+class ArmForecast(Record):
+    """The estimated cost of one arm on other cards."""
+
+    packing: Literal["solo", "stacked", "sharded", "fsdp"]
+    devices: int
+    """The number of cards that a run or a stack is divided over."""
+    stack_size: int
+    packs_at_once: int
+    """The number of runs or stacks that share those cards."""
+    memory_bytes: int
+    """The most that one card holds, with the data and the best weights, in training or in evaluation."""
+    fits: bool
+    step_seconds: float
+    """The time of a step. In a stack, it is one run's share of the stack's."""
+    communication_seconds: float
+    """The part of that time that the cards spend waiting for each other."""
+    compared_seconds: float
+    """The time of a step where all arms of the comparison group are stacked alike, from which ratios are taken."""
+
+
+class Forecast(Record):
+    """Estimates of the arms' costs on one machine of cards, by each arm's `cost_key`. They decide nothing."""
+
+    on: str
+    """The cards, as `--on` spells them."""
+    device: str
+    devices: int
+    memory_limit_bytes: int
+    """What JAX may allocate on one card."""
+    arms: dict[str, ArmForecast]
+
+
+class Fix(Record):
+    """Changes under which the arms of a rung, or of a study without rungs, were found to fit their cards."""
+
+    rung: str | None
+    on: str
+    changes: dict[str, bool | int | str]
+    """The new values by config key. On a ladder, those of `train` belong into the rung."""
+    largest: ArmForecast
+    """The cost then of the arm that takes the most memory."""
+    warnings: tuple[str, ...] = ()
+    """What planning warns of only under these changes."""
+
+
+@dataclass(frozen=True)
+class CardOutlook:
+    """What a plan for other cards adds to an `Outlook`."""
+
+    forecast: Forecast
+    whole: TimeEstimate
+    """The time of the whole study, in a new folder."""
+    lacks_data: bool
+    """Whether tokens stood in for data that is missing."""
+    fixes: tuple[Fix, ...]
 
 
 @dataclass(frozen=True)
@@ -113,6 +170,8 @@ class Outlook:
     awaiting_selection: int
     """The new runs whose settings depend on unfinished tuning. Some of them may turn out to exist already."""
     estimate: TimeEstimate
+    cards: CardOutlook | None = None
+    """The forecast, if the plan is for other cards. `estimate` is then for those too."""
 
 
 class Profile(Record):
@@ -147,6 +206,7 @@ class Study:
     """How many of the missing looks have no copy either."""
     folder: str | None = None
     """The path that commands should name, if the study can be continued there."""
+    forecast: Forecast | None = None
 
     @property
     def look_count(self) -> int:

@@ -17,6 +17,7 @@ from actbench.records.manifest import Formula
 from actbench.report import findings, wording
 from actbench.report.figures import Figure, Figures, styles
 from actbench.report.findings import Block
+from actbench.report.forecast import forecast_rows
 from actbench.report.methods import methods
 from actbench.report.rows import Row, Rows
 from actbench.report.table import Table
@@ -66,7 +67,7 @@ _OUTLINE = (
     _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
     _Part("Stability", "models", {Tables.stability: FULL}),
     _Part("Deployment", "models", {Tables.hidden: BRIEF, Tables.sites: PAPER}),
-    _Part("Cost", "models", {Tables.costs: FULL, Tables.budgets: FULL}, Figures.cost),
+    _Part("Cost", "models", {Tables.costs: FULL, Tables.estimated_costs: BRIEF, Tables.budgets: FULL}, Figures.cost),
     _Part("Probes", "models", figure=Figures.probes),
     _Part("Learned knobs", "models", figure=Figures.knobs),
     _Part("Shapes", "everything", figure=Figures.shapes),
@@ -218,7 +219,14 @@ class Document:
             "across_models": asdict(self._pooled) if self._pooled else None,
             "sites": self.data("sites"),
             "runs": self.data("runs"),
+            **self._forecast(),
         }
+
+    def _forecast(self) -> dict[str, list[Row]]:
+        """Return the estimates for other cards, as `plan --on` gives them, if the folder has any."""
+        if not ((study := self.results.study) and study.forecast):
+            return {}
+        return {"forecast": forecast_rows(study.manifest, study.forecast, study.manifest.arms)}
 
     @property
     def machines(self) -> Table:

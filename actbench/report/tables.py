@@ -14,7 +14,7 @@ from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.speedups import HOLDS_RULE
 from actbench.analysis.tuning import Dependence, dependence
 from actbench.records import Cost, Environment
-from actbench.report import findings, numbers, wording
+from actbench.report import findings, forecast, numbers, wording
 from actbench.report.numbers import MISSING, figure
 from actbench.report.rows import Row, Rows
 from actbench.report.table import Column, Strong, Table, listing, tabulate
@@ -311,6 +311,32 @@ class Tables:
                 note += f" Ratios are to {first.arm.name}, that of time with its interval where the profile gives one."
             note += f" Peak memory: {profile.memory_method.rstrip('.')}."
         return tabulate(wording.titled(group, "cost"), self._planned(group), columns, [note])
+
+    def estimated_costs(self, group: ComparisonGroup) -> Table:
+        """Show each arm's estimated cost on other cards beside its measured one, if the folder has a forecast."""
+        study = self._results.study
+        if not (study and study.forecast):
+            return Table("", [], [])
+        rows, measured = [], study.profile
+        for row in self._planned(group):
+            for estimate in forecast.forecast_rows(study.manifest, study.forecast, [row["_cell"].plan]):
+                rows.append(
+                    estimate | {"_name": row["_name"], "seconds": row["step_seconds"], "ratio": row["time_ratio"]}
+                )
+        columns = [
+            _ACTIVATION,
+            Column("measured step", "seconds", forecast.step_time, measured),
+            Column("ratio", "ratio", "{:.2f}".format, measured),
+            Column("estimated step", "step_seconds", forecast.step_time),
+            Column("ratio", "time_ratio", "{:.2f}".format),
+            Column("memory per card", "memory_bytes", numbers.size),
+            Column("fits", "fits", lambda fits: "yes" if fits else "NO", not all(row["fits"] for row in rows)),
+        ]
+        notes = [f"The measured steps are those of the {measured.environment.device}."] if measured else []
+        notes += [f"Ratios are to {first.arm.name}." for first in group.baselines[:1]]
+        notes += [*forecast.packings(rows), "Estimates decide nothing." if self._brief else forecast.METHOD]
+        title = wording.titled(group, f"estimated cost on {forecast.machine(study.forecast)}")
+        return tabulate(title, rows, columns, [" ".join(notes)])
 
     def budgets(self, group: ComparisonGroup) -> Table:
         columns = [

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from actbench.activations import Activation, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
+from actbench.data.tokens.stand_in import StandInData
 from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.models.budget import reference_of
@@ -40,6 +41,8 @@ def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> Trai
 
     The parameters are those of the model as written, embeddings included, so all its arms get the same steps.
     """
+    if train.epochs and isinstance(data, StandInData):
+        raise InputError("train.epochs needs the data, which is missing. Give train.tokens_per_param or train.steps.")
     if train.tokens_per_param is None:
         return train.in_steps(data.examples_per_epoch)
     if model.context is None:
@@ -128,7 +131,7 @@ class ArmPlanner:
                 is_rung=bool(variant.rung),
             )
             self._budget, self._derivative_order = budget(), 0
-            check_behaviour(self._written, self._budget.reference, data, train.batch_size)
+            check_behaviour(self._written, self._budget.reference, data, train.batch_size, not target.card)
             self._has_statistics = any(leaf.is_statistic for leaf in Network(self._written).leaves)
             self._train = self._resolved(train)
             self.warnings += [f"{self._text} {warning}" for warning in model_warnings(self._written, train)]
@@ -217,7 +220,7 @@ class ArmPlanner:
             params_mismatch=match.params_mismatch,
             flops_mismatch=0 if match.counts.uncounted else match.flops_mismatch,
             steps=match.steps,
-            passes=match.steps * train.batch_size / data.examples_per_epoch,
+            passes=None if isinstance(data, StandInData) else match.steps * train.batch_size / data.examples_per_epoch,
             timing=("measured" if time_ratios else "pending") if is_timed else None,
             init=config.init,
             notes=tuple(_notes(self._model, match, note)),

@@ -103,7 +103,16 @@ def work_left(plan: Plan, folder: StudyFolder, left: Backlog) -> Bounds:
         most = untested if has_looked else untested + replace(look, runs=max(0, look.runs - added))
         saved = _saved_steps(folder, lacking) / arm.steps
         arms.append([replace(each, saved_packs=saved) for each in (least, untested, most)])
-    profiles = manifest.settings.profile.enabled and not is_profiled(plan, folder)
+    return _bounds(manifest, arms, manifest.settings.profile.enabled and not is_profiled(plan, folder))
+
+
+def whole_work(manifest: Manifest) -> Bounds:
+    """Bound the work of the study in a new folder."""
+    arms = [(least, most, most + look) for least, most, look in (_new_work(manifest, arm) for arm in manifest.arms)]
+    return _bounds(manifest, arms, manifest.settings.profile.enabled)
+
+
+def _bounds(manifest: Manifest, arms: Sequence[Sequence[ArmWork]], profiles: bool) -> Bounds:
     longest = cost.MOST_SERIES if manifest.settings.decision.max_time_ratio else 1
     bounds = zip(zip(*arms, strict=True), (1, longest, longest), strict=True)
     return Bounds(*(Work(each, profiles * series) for each, series in bounds))
@@ -133,7 +142,7 @@ def _saved_steps(folder: StudyFolder, run_ids: set[str]) -> int:
 
 
 @dataclass(eq=False)
-class _Subject:
+class Subject:
     """An arm, with the program of its swap stage, which stands for all its runs."""
 
     arm: Arm
@@ -145,21 +154,26 @@ class _Subject:
     side_by_side: int = 1
     """The number of packs that have a core, or a share of the device, at the same time."""
     timed: Pace | None = None
+    peak_bytes: int | None = None
+    """The memory of one run, if that is known without compiling the program."""
 
 
 class Estimator:
-    """Turns an amount of work into seconds on this machine.
+    """Turns an amount of work into seconds on the plan's target.
 
     Args:
         plan: The study's plan.
         programs: The study's programs. Training compiles none again that was timed here.
+
+    Attributes:
+        subjects: The plan's arms in order. `time_programs` gives them their paces, unless a forecast does.
     """
 
     def __init__(self, plan: Plan, programs: Programs) -> None:
         self._manifest, self._target = plan.manifest, plan.target
-        self._subjects = [_subject(arm, programs) for arm in plan.arms]
+        self.subjects = [_subject(arm, programs) for arm in plan.arms]
         settings = plan.manifest.settings
-        for rung in grouped(self._subjects, lambda subject: subject.arm.rung).values():
+        for rung in grouped(self.subjects, lambda subject: subject.arm.rung).values():
             packed = [(each.program.workload, (each.program.stack_size, each.program.devices)) for each in rung]
             packs = sum(math.ceil(settings.runs_per_arm / each.program.lanes) for each in rung)
             cores = plan.target.cores if plan.target.is_cpu else packs
@@ -175,13 +189,13 @@ class Estimator:
         began, firsts = time.perf_counter(), self._firsts()
         is_busy = {
             subject: bool(work.runs or work.tested or bounds.most.profile_series)
-            for subject, work in zip(self._subjects, bounds.most.arms, strict=True)
+            for subject, work in zip(self.subjects, bounds.most.arms, strict=True)
         }
         for subject in sorted(is_busy, key=lambda s: (s not in firsts, -pace.effort(s.program) * s.arm.steps)):
             if not (subject.arm.rung and subject in firsts):
                 if not is_busy[subject]:
                     continue
-                if any(other.timed for other in self._subjects):
+                if any(other.timed for other in self.subjects):
                     allowed = _TIMING_SHARE * self.seconds(bounds.least)
                     if time.perf_counter() - began > min(max(allowed, _TIMING_SECONDS[0]), _TIMING_SECONDS[1]):
                         return
@@ -197,7 +211,7 @@ class Estimator:
         untested, most = (self.seconds(work, afresh=True) + startup for work in bounds[1:])
         untimed = (
             subject.arm.setting
-            for subject, work in zip(self._subjects, bounds.most.arms, strict=True)
+            for subject, work in zip(self.subjects, bounds.most.arms, strict=True)
             if work.runs and not self._nearest_timed(subject)
         )
         return TimeEstimate(
@@ -220,14 +234,14 @@ class Estimator:
 
     def parts(self, work: Work, afresh: bool = False) -> dict[str, float]:
         """Return the same seconds by what they are spent on."""
-        pending = [subject for subject in self._subjects if subject.arm.timing == "pending"]
-        measuring = self._measuring(self._subjects, work.profile_series) + self._measuring(pending, cost.MOST_SERIES)
+        pending = [subject for subject in self.subjects if subject.arm.timing == "pending"]
+        measuring = self._measuring(self.subjects, work.profile_series) + self._measuring(pending, cost.MOST_SERIES)
         of_arms = self._of_arms(work.arms, afresh, bool(work.profile_series))
         return {**of_arms, "profile": measuring, "report": _SECONDS_TO_REPORT}
 
     def _of_arms(self, arms: Sequence[ArmWork], afresh: bool, profiles: bool = False) -> dict[str, float]:
         """Return the seconds to compile, train and test. A ladder's rungs train one after the other."""
-        pairs = list(zip(self._subjects, arms, strict=True))
+        pairs = list(zip(self.subjects, arms, strict=True))
         parts: dict[str, float] = defaultdict(float)
         for rung in grouped(pairs, lambda pair: pair[0].arm.rung).values():
             for name, seconds in self._training(rung).items():
@@ -244,7 +258,7 @@ class Estimator:
         with_probes = _COMPILING_WITH_PROBES if self._manifest.settings.probes.enabled else 1
         return {**parts, "compiling": with_probes * max([sum(compiling) / at_once, *compiling])}
 
-    def _training(self, together: Sequence[tuple[_Subject, ArmWork]]) -> dict[str, float]:
+    def _training(self, together: Sequence[tuple[Subject, ArmWork]]) -> dict[str, float]:
         """Return the seconds to train arms that share the machine."""
         parts: dict[str, float] = defaultdict(float)
         in_python = longest = 0.0
@@ -262,7 +276,7 @@ class Estimator:
         # More cores help neither Python's part nor a round that has too few runs for them.
         return {**parts, "idle": max(0.0, max(in_python, longest) - sum(parts.values()))}
 
-    def _measuring(self, subjects: Sequence[_Subject], series: int) -> float:
+    def _measuring(self, subjects: Sequence[Subject], series: int) -> float:
         """Return the seconds to time these arms, each alone, as the profile does."""
         seconds = 0.0
         for subject in {subject.arm.cost_key: subject for subject in subjects if series}.values():
@@ -273,13 +287,13 @@ class Estimator:
             seconds += cost.measuring_seconds(self._target, start, step, forward, series)
         return seconds
 
-    def _of_pack(self, subject: _Subject) -> tuple[dict[str, float], int]:
+    def _of_pack(self, subject: Subject) -> tuple[dict[str, float], int]:
         """Return the seconds for which one pack takes up the machine, and the number of its validations."""
         workload, each = subject.program.workload, self._pace(subject)
         train, steps = workload.train, float(subject.arm.steps)
         if subject.arm.timing == "pending":
             first = self._manifest.baselines(self._manifest.groups()[subject.arm.group_key])[0]
-            steps *= self._pace(next(other for other in self._subjects if other.arm is first)).step / each.step
+            steps *= self._pace(next(other for other in self.subjects if other.arm is first)).step / each.step
         validations = 1 + math.ceil(train.steps / train.eval_interval)
         size = evaluation_batch_size(workload)
         # Each pass is padded to whole batches. The sample of training examples is scored first and last.
@@ -292,7 +306,7 @@ class Estimator:
         examples += (validations + 1) * statistics_examples(workload)
         return {"training": each.start + steps * each.step, "evaluation": examples * each.example}, validations
 
-    def _probing(self, subject: _Subject) -> float:
+    def _probing(self, subject: Subject) -> float:
         if not self._manifest.settings.probes.enabled:
             return 0.0
         workload, each = subject.program.workload, self._pace(subject)
@@ -301,49 +315,49 @@ class Estimator:
         backward = 2 * len(workload.data.sample) / workload.train.batch_size * each.step
         return each.start + backward + 3 * min(most, validated_examples(workload)) * each.example
 
-    def _pace(self, subject: _Subject) -> Pace:
+    def _pace(self, subject: Subject) -> Pace:
         if nearest := self._nearest_timed(subject):
             assert nearest.timed
             return nearest.timed.scaled(nearest.program, subject.program)
-        known = next((other.timed for other in self._subjects if other.timed), Pace(0, 0))
+        known = next((other.timed for other in self.subjects if other.timed), Pace(0, 0))
         by_flops = pace.by_flops(subject.program)
         return replace(by_flops, compiling=known.compiling, compiling_afresh=known.compiling_afresh)
 
-    def _nearest_timed(self, subject: _Subject) -> _Subject | None:
+    def _nearest_timed(self, subject: Subject) -> Subject | None:
         """Return the timed arm that tells the most about this one: itself, one of its group, or one of its size."""
 
-        def factor(other: _Subject) -> float:
+        def factor(other: Subject) -> float:
             return pace.effort(subject.program) / pace.effort(other.program)
 
-        def distance(other: _Subject) -> tuple[bool, bool, float]:
+        def distance(other: Subject) -> tuple[bool, bool, float]:
             return other is not subject, other.arm.group_key != subject.arm.group_key, abs(math.log(factor(other)))
 
-        timed = (other for other in self._subjects if other.timed and factor(other) <= _FURTHEST_SCALING)
+        timed = (other for other in self.subjects if other.timed and factor(other) <= _FURTHEST_SCALING)
         return min(timed, key=distance, default=None)
 
-    def _firsts(self) -> list[_Subject]:
-        return [group[0] for group in grouped(self._subjects, lambda subject: subject.arm.group_key).values()]
+    def _firsts(self) -> list[Subject]:
+        return [group[0] for group in grouped(self.subjects, lambda subject: subject.arm.group_key).values()]
 
-    def _rung_cost(self, first: _Subject) -> RungCost:
+    def _rung_cost(self, first: Subject) -> RungCost:
         key, program = first.arm.group_key, first.program
         idle = (ArmWork(),) * 3
         works = [_new_work(self._manifest, arm) if arm.group_key == key else idle for arm in self._manifest.arms]
         least = sum(self._of_arms([least for least, _, _ in works], afresh=False).values())
         most = sum(self._of_arms([most + look for _, most, look in works], afresh=True).values())
-        peak = None
-        # Only the compiler knows what remat and fusion save. Compiling allocates none of the model's arrays.
-        with contextlib.suppress(Exception), activity.doing(f"compiling rung {first.arm.rung}"):
-            reserved = cost.step_bytes(program, first.job)
-            peak = reserved and reserved // max(1, program.lanes // program.devices)
+        if (peak := first.peak_bytes) is None:
+            # Only the compiler knows what remat and fusion save. Compiling allocates none of the model's arrays.
+            with contextlib.suppress(Exception), activity.doing(f"compiling rung {first.arm.rung}"):
+                reserved = cost.step_bytes(program, first.job)
+                peak = reserved and reserved // max(1, program.lanes // program.devices)
         return RungCost(
             group_key=key, least_seconds=least, most_seconds=most, peak_bytes=peak, measured=bool(first.timed)
         )
 
 
-def _subject(arm: PlannedArm, programs: Programs) -> _Subject:
+def _subject(arm: PlannedArm, programs: Programs) -> Subject:
     workload, job = arm.job(arm.record.swap, 0)
     workloads = {workload, *(arm.job(trial, 0)[0] for trial in arm.record.trials if not trial.spare)}
-    return _Subject(arm.record, programs.of(workload), job, len(workloads), len(arm.dataset.test or ()))
+    return Subject(arm.record, programs.of(workload), job, len(workloads), len(arm.dataset.test or ()))
 
 
 def time_left(

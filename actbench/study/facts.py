@@ -7,6 +7,7 @@ from actbench.config import Config, Settings
 from actbench.config.defaults import Facts
 from actbench.data import Dataset, load_dataset
 from actbench.data.loading import source_facts
+from actbench.data.tokens.stand_in import is_missing, stand_in_tokens
 from actbench.errors import InputError, concerning
 from actbench.models import MODELS
 from actbench.models.pretrained import Pretrained
@@ -54,6 +55,21 @@ def with_data(config: Config, target: Target) -> tuple[Config, Dataset]:
     if config.settings.data != first.data:
         dataset = load_dataset(config.settings.data, config.root, accelerator_bytes=room)
     return config, dataset
+
+
+def with_any_data(config: Config, target: Target) -> tuple[Config, Dataset]:
+    """Do as `with_data`, but where a config gives `data.vocab_size` and no data, let tokens stand in for it."""
+    is_named, facts = "data.source" in config.given, {**_of_models(config), "source": "tokens", "task": "language"}
+    first = config.under(config.defaults, facts).settings
+    if is_named and not is_missing(first.data, config.root):
+        return with_data(config, target)
+    if first.data.vocab_size is None:
+        try:
+            return with_data(config, target)
+        except InputError as error:
+            raise InputError(f"{error} A language model needs no data here if data.vocab_size is set.") from None
+    dataset = stand_in_tokens(first.data)
+    return config.under(config.defaults, {**facts, **_of_data(first, dataset)}), dataset
 
 
 def _of_models(config: Config) -> Facts:

@@ -20,7 +20,7 @@ from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
-from actbench.study.facts import with_data, with_defaults
+from actbench.study.facts import with_any_data, with_data, with_defaults
 from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import Keys
 from actbench.study.suitability import with_own_gates
@@ -78,6 +78,7 @@ def make_plan(
     *,
     target: Target | None = None,
     candidates: list[Candidate] | None = None,
+    needs_data: bool = True,
 ) -> Plan:
     """Check a config, load its data, match its budgets and name its runs. Nothing is written.
 
@@ -86,6 +87,7 @@ def make_plan(
         folder: The folder that the runs go into. Its defaults, keys and timings apply. None stands for a new folder.
         target: The devices to plan for, by default those of this machine.
         candidates: Activations that stand in for those of the config.
+        needs_data: False lets tokens stand in for a language model's missing data. Such a plan can only be costed.
     """
     config = with_defaults(config, folder)
     target = target or Target.local()
@@ -96,7 +98,7 @@ def make_plan(
     # Names are checked before the data is read, so that a typing error shows at once.
     sweep = _Sweep(config, None, candidates)
     warnings = [warning for candidate in sweep.candidates for warning in vet(candidate.activation)]
-    config, dataset = with_data(config, target)
+    config, dataset = with_data(config, target) if needs_data else with_any_data(config, target)
     sweep = _Sweep(config, dataset.training.task.name, sweep.candidates)
 
     if candidates is None:

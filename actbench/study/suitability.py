@@ -23,6 +23,7 @@ from actbench.config.resources import most_task_bytes
 from actbench.data import Dataset, TrainingData
 from actbench.data.memory import size
 from actbench.data.tokenizers import read_tokenizer
+from actbench.data.tokens.stand_in import StandInData
 from actbench.errors import InputError
 from actbench.models import Counts, Hyperparameters, ModelConfig, ModelSpec, Network
 from actbench.models.pretrained import Pretrained
@@ -109,8 +110,10 @@ def with_own_gates(
     return [replace(each, baseline=each.text in own) for each in candidates], warnings
 
 
-def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, batch_size: int) -> None:
-    """Refuse a model whose traced computation is not what a study needs."""
+def check_behaviour(
+    written: ModelConfig, counts: Counts, data: TrainingData, batch_size: int, trains: bool = True
+) -> None:
+    """Refuse a model whose traced computation is not what a study needs. Only one that `trains` is also run."""
     _check_output(counts.out_shape, batch_size, data)
     if written.model.family.has_sites and not counts.has_live_site:
         raise InputError(
@@ -123,7 +126,7 @@ def check_behaviour(written: ModelConfig, counts: Counts, data: TrainingData, ba
         outputs, _ = jax.eval_shape(network.apply, network.abstract_weights(), written.inputs(batch_size + 1))
         _check_output(outputs.shape, batch_size + 1, data)
         # The check holds three copies of the weights. Where a login node cannot, it is left to the workers.
-        if written.model.context and 12 * counts.params <= _host_bytes() // 2:
+        if trains and written.model.context and 12 * counts.params <= _host_bytes() // 2:
             _check_causal(network)
 
 
@@ -187,6 +190,8 @@ def _check_causal(network: Network) -> None:
 
 _NUMBER_BYTES = 32
 """The bytes of one number in a record's curves, as a Python object and the pointer to it."""
+_FORECAST_FACTOR = 1000
+"""A run that is up to this many times too large for absent cards passes, since its forecast says what would fit."""
 
 
 def check_limits(workload: Workload, settings: Settings) -> None:
@@ -195,12 +200,16 @@ def check_limits(workload: Workload, settings: Settings) -> None:
     What fits the workers that `cluster` describes passes. The machine that trains repeats this check without them.
     """
     runs, elsewhere = settings.runs_per_arm, most_task_bytes(settings.cluster)
-    if packing.least_bytes(workload) > elsewhere:
+    target = workload.target
+    held = packing.least_bytes(workload) + workload.counts.work_bytes // workload.train.accumulate
+    is_forecast = target.card is not None and held < _FORECAST_FACTOR * target.total_memory_bytes
+    if packing.least_bytes(workload) > elsewhere and not is_forecast:
         packing.require_room(workload, settings.execution)
     host = _host_bytes()
     _check_evaluations(workload, runs, host)
-    room = max(host, workload.target.total_memory_bytes, elsewhere)
-    _check_batch(workload, room)
+    room = max(host, target.total_memory_bytes, elsewhere)
+    if not is_forecast:
+        _check_batch(workload, room)
     lanes = settings.execution.stack_size and packing.layout(workload, runs, settings.execution)[0]
     # A stack that is merely too large is halved when it runs out of memory. One of mostly padding never gets that far.
     if lanes and lanes > max(runs, packing.MOST_STACKED) and (needed := lanes * packing.least_bytes(workload)) > room:
@@ -235,11 +244,11 @@ def _check_batch(workload: Workload, room: int) -> None:
     if piece_count(workload.data.task, math.prod(traced.in_avals[-1].shape)) > 1:
         traced, _ = without_output_layer(traced)
     if (needed := indices + max(_product_bytes(traced.jaxpr), default=0)) > room:
+        data = workload.data
+        known = "" if isinstance(data, StandInData) else f": the training split has {data.n_train:,} examples"
         raise InputError(
             f"train.batch_size={batch_size:,} needs at least {size(needed)} of memory for one step, and there is "
-            f"{size(room)}. Lower it: the training split has {workload.data.n_train:,} examples."
-            + " Or raise train.accumulate."
-            * (indices <= room)
+            f"{size(room)}. Lower it{known}." + " Or raise train.accumulate." * (indices <= room)
         )
 
 

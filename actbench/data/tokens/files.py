@@ -56,7 +56,7 @@ def is_token_source(request: Request) -> bool:
     if settings.target is not None or settings.task not in (None, "language"):
         return False
     if os.path.isdir(request.path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
-        return not any(request.path.glob("**/dataset_info.json")) and bool(_readable(_listed(request), request))
+        return not any(request.path.glob("**/dataset_info.json")) and bool(_readable(listed_files(request), request))
     if settings.source.endswith(")"):
         return False
     if _is_glob(request):
@@ -80,7 +80,7 @@ def _has_text_column(request: Request) -> bool:
 
 def find_files(request: Request) -> tuple[Files, list[str]]:
     """Return the files of a source, sorted into splits by their names, and warnings."""
-    source, listed = request.settings.source, _listed(request)
+    source, listed = request.settings.source, listed_files(request)
     files = _readable(listed, request)
     if not files:
         raise InputError(
@@ -117,7 +117,7 @@ def listing(files: list[Request]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more files"
 
 
-def _listed(request: Request) -> list[Request]:
+def listed_files(request: Request) -> list[Request]:
     """Return all files of the source but hidden ones, ordered by the numbers in their names."""
     source = request.settings.source
     if _is_glob(request):

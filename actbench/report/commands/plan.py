@@ -8,9 +8,9 @@ from typing import Any
 from actbench.analysis.extents import Extent, extents
 from actbench.analysis.scores import bracketed, grouped
 from actbench.records import Arm, Manifest
-from actbench.records.study import Outlook, RungCost, TimeEstimate
-from actbench.report import numbers
-from actbench.report.commands.choices import choices
+from actbench.records.study import CardOutlook, Outlook, RungCost, TimeEstimate
+from actbench.report import forecast, numbers
+from actbench.report.commands.choices import Choice, choices
 from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
@@ -26,7 +26,7 @@ def plan_json(outlook: Outlook) -> str:
     bounds = {"least_seconds", "most_seconds"}
     found = {
         "arms": arms,
-        "choices": [asdict(choice) for choice in choices(outlook.resolved)],
+        "choices": [asdict(choice) for choice in _choices(outlook)],
         "runs": {"new": outlook.new, "reused": outlook.reused, "awaiting_selection": outlook.awaiting_selection},
         "least": least,
         "most": most,
@@ -35,6 +35,17 @@ def plan_json(outlook: Outlook) -> str:
         "rungs": [_rung(manifest, cost) for cost in estimate.rungs],
         "warnings": manifest.warnings,
     }
+    if cards := outlook.cards:
+        found |= {
+            "forecast": forecast.forecast_rows(manifest, cards.forecast, manifest.arms),
+            "hours": {"least": cards.whole.least_seconds / 3600, "most": cards.whole.most_seconds / 3600},
+            "forecast_details": {
+                **cards.forecast.model_dump(exclude={"arms"}),
+                "fixes": [fix.model_dump(exclude={"largest": {"compared_seconds"}}) for fix in cards.fixes],
+                "assumed": forecast.assumption(manifest) if cards.lacks_data else None,
+                "method": forecast.METHOD,
+            },
+        }
     return json.dumps(found, indent=2, allow_nan=False)
 
 
@@ -56,12 +67,15 @@ def plan_text(outlook: Outlook, width: int) -> str:
     cost = [
         runs,
         "The whole study takes at least {}, and at most {}.".format(*map(_cost, extents(manifest, manifest.arms))),
-        estimate_text(outlook.estimate),
+        *(_on_cards(outlook, outlook.cards) if outlook.cards else [estimate_text(outlook.estimate)]),
         *(f"Warning: {warning}" for warning in manifest.warnings),
     ]
     tables = [as_text(_table(title, arms), width) for title, arms in groups.items()]
+    for arms in groups.values() if outlook.cards else ():
+        assert outlook.cards
+        tables.append(as_text(forecast.forecast_table(manifest, outlook.cards.forecast, arms), width))
     tables += [as_text(table, width) for table in _ladder_tables(manifest, outlook.estimate.rungs)]
-    blocks = matching, [choice.line for choice in choices(outlook.resolved)], cost
+    blocks = matching, [choice.line for choice in _choices(outlook)], cost
     return "\n\n".join([*tables, *("\n".join(paragraph(text, width, "  ") for text in block) for block in blocks)])
 
 
@@ -73,15 +87,34 @@ def estimate_text(estimate: TimeEstimate, test: bool | None = None) -> str:
         test: Whether the command looks at the test set. None describes both commands, as `plan` does.
     """
     cores = f" with {numbers.count(estimate.cores, 'core')}" if estimate.cores else ""
-    untested, most = estimate.most_seconds_without_test, estimate.most_seconds
-    span = _span(estimate.least_seconds, most if test else untested)
-    text = f"Estimated time on this machine ({estimate.device}{cores}): {span}"
-    if test is not True and numbers.duration(most) != numbers.duration(untested):
-        text += f", and up to {numbers.duration(most)} with --test"
+    text = f"Estimated time on this machine ({estimate.device}{cores}): {_times(estimate, test)}"
     if estimate.untimed:
         models = listing(estimate.untimed)
         return f"{text}. That is rough, because {models} could not be timed here, and only FLOPs were counted."
     return f"{text}."
+
+
+def _times(estimate: TimeEstimate, test: bool | None = None) -> str:
+    untested, most = estimate.most_seconds_without_test, estimate.most_seconds
+    text = _span(estimate.least_seconds, most if test else untested)
+    if test is not True and numbers.duration(most) != numbers.duration(untested):
+        text += f", and up to {numbers.duration(most)} with --test"
+    return text
+
+
+def _on_cards(outlook: Outlook, cards: CardOutlook) -> Iterator[str]:
+    manifest = outlook.resolved.manifest
+    rest = f" The runs that the folder lacks take {_times(outlook.estimate)}." * bool(outlook.reused and outlook.new)
+    yield f"Estimated time of the whole study on {forecast.machine(cards.forecast)}: {_times(cards.whole)}.{rest}"
+    yield from forecast.fitting(manifest, cards)
+    yield from [forecast.assumption(manifest)] * cards.lacks_data
+    yield forecast.METHOD
+
+
+def _choices(outlook: Outlook) -> list[Choice]:
+    """Return what the defaults chose. Nothing is known of the splits or the tokenizer of data that is missing."""
+    unknown = ("split", "tokenizer") if outlook.cards and outlook.cards.lacks_data else ()
+    return [choice for choice in choices(outlook.resolved) if choice.topic not in unknown]
 
 
 def _first_trials(arm: Arm) -> int:
