@@ -6,6 +6,7 @@ The public names are imported on first use, so that `import actbench` loads no J
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from actbench.cards import defer_cuda_plugin
 from actbench.version import VERSION
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from actbench.tasks.heads import loss
     from actbench.tasks.scoring import metric
     from actbench.training.optimizers import optimizer
+
+defer_cuda_plugin()
 
 __version__ = VERSION
 __all__ = [

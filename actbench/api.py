@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actbench import report
+from actbench.cards import parse_cards
 from actbench.config import Config, load_config
 from actbench.errors import LookRefused, RunsCrashed
 from actbench.records import Manifest
@@ -179,8 +180,19 @@ def plan(config: "Location | ConfigDict", out: Location, overrides: Iterable[str
     return planned.manifest, backlog(folder, planned.manifest)
 
 
-def outlook(config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = ()) -> Outlook:
-    """Return what `run` would do, with an estimate of its time from a few timed steps. The folder is not written to."""
+def outlook(
+    config: "Location | ConfigDict", out: Location, overrides: Iterable[str] = (), on: str | None = None
+) -> Outlook:
+    """Return what `run` would do, with an estimate of its time. The folder is not written to.
+
+    The estimate comes from a few timed steps here, or from programs that are compiled for the cards that `on` names.
+    """
+    if on is not None:
+        parse_cards(on)
+        loaded = _loaded(config, overrides, StudyFolder(out))
+        from actbench.forecast.study import outlook_on
+
+        return outlook_on(loaded, StudyFolder(out), on)
     began = time.perf_counter()
     folder, planned = _planned(config, out, overrides)
     from actbench.study.estimate import time_left
@@ -206,9 +218,14 @@ def data(config: "Location | ConfigDict", overrides: Iterable[str] = (), prepare
     return describe(with_data(loaded, Target.local())[1], loaded.settings.data.source)
 
 
-def profile(out: Location, progress: Progress | None = None) -> Results:
-    """Measure every arm's step time and peak memory afresh."""
+def profile(out: Location, progress: Progress | None = None, on: str | None = None) -> Results:
+    """Measure every arm's step time and peak memory afresh, or estimate them for the cards that `on` names."""
     folder = _existing(out)
+    if on is not None:
+        from actbench.forecast.study import store_forecast
+
+        store_forecast(folder, on)
+        return _conclude(folder)
     from actbench.study import profiling
     from actbench.study.plan import reopen
     from actbench.training.programs import Programs

@@ -22,24 +22,33 @@ if TYPE_CHECKING:
 Files = Location | Iterable[Location]
 
 
-def plan(config: "Location | ConfigDict", out: Location | None = None, *, overrides: Iterable[str] = ()) -> Answer:
+def plan(
+    config: "Location | ConfigDict",
+    out: Location | None = None,
+    *,
+    on: str | None = None,
+    overrides: Iterable[str] = (),
+) -> Answer:
     """Say what `run` would train and how long it would take. Nothing is written.
 
     Args:
         config: What `default_config` returned, a config file, or a study folder.
         out: The study folder whose runs would be reused. Without it, a config is planned for a new folder.
+        on: Cards to plan for in place of this machine, such as "h100x8". That needs the `forecast` extra.
         overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
 
     Returns:
-        The fields of `plan --json`, such as the DataFrame `arms` and the dictionary `estimate`.
+        The fields of `plan --json`, such as the DataFrame `arms` and the dictionary `estimate`. With `on`,
+        also the DataFrame `forecast` and the dictionary `hours`.
     """
     from actbench.report.commands.plan import plan_json, plan_text
 
     if out is None and isinstance(config, str | os.PathLike) and Path(config).is_dir():
         out = config
     with tempfile.TemporaryDirectory() as empty:
-        outlook = api.outlook(config, out or empty, overrides)
-    return Answer(text_or_json(partial(plan_text, outlook), partial(plan_json, outlook)), ("arms", "choices", "rungs"))
+        outlook = api.outlook(config, out or empty, overrides, on)
+    tables = ("arms", "choices", "rungs", *["forecast"] * (on is not None))
+    return Answer(text_or_json(partial(plan_text, outlook), partial(plan_json, outlook)), tables)
 
 
 def check(activation: str, *, plugins: Files = ()) -> Answer:

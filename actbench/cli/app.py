@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import actbench
+from actbench.cards import CARDS
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
 from actbench.errors import InputError, concerning
@@ -38,6 +39,10 @@ Out = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
+]
+On = Annotated[
+    str | None,
+    typer.Option(metavar="CARDS", help=f"Estimate for other cards, such as h100x8. Known: {', '.join(CARDS)}."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
@@ -85,10 +90,12 @@ def _main(
 
 
 @app.command()
-def plan(config: ConfigFile, out: Out = None, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def plan(
+    config: ConfigFile, out: Out = None, overrides: Overrides = None, on: On = None, as_json: AsJson = False
+) -> None:
     """Show each arm's size, what the defaults chose, and an estimate of the time. Nothing is written."""
     with _progress():
-        answer = actbench.plan(config, _folder(config, out), overrides=overrides or ())
+        answer = actbench.plan(config, _folder(config, out), on=on, overrides=overrides or ())
     _print_answer(answer, as_json)
 
 
@@ -111,12 +118,15 @@ def run(
 
 
 @app.command()
-def profile(folder: Folder) -> None:
-    """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile."""
+def profile(folder: Folder, on: On = None) -> None:
+    """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile.
+
+    With --on, nothing is measured, and the report gains estimates for those cards.
+    """
     from actbench import api
 
     with _progress() as progress:
-        results = api.profile(folder, progress)
+        results = api.profile(folder, progress, on)
     _print(results)
 
 

@@ -132,6 +132,10 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     runs.Deployment: _rules("n unseen_sites loss int8_loss fp8_loss", inner="sites"),
     runs.SiteOutputs: _rules("site sparsity largest kurtosis"),
     study.Profile: _rules("memory_method", inner="environment costs"),
+    study.Forecast: _rules("on device devices memory_limit_bytes", inner="arms"),
+    study.ArmForecast: _rules(
+        "packing devices stack_size packs_at_once memory_bytes fits step_seconds communication_seconds compared_seconds"
+    ),
     study.Cost: _rules(
         "step_seconds step_seconds_low step_seconds_high compile_seconds inference_seconds peak_bytes allocator_bytes "
         "timed_stack_size timed_devices examples_per_second tokens_per_second matrix_rate_share rounds untimed"
@@ -181,6 +185,7 @@ class Redactor:
             looks=self.inner(found.looks),
             runs=self.inner(found.runs),
             profile=self.inner(found.profile),
+            forecast=self.inner(found.forecast),
             tests=self.inner(found.tests),
             test_examples=examples,
             damaged=found.damaged,

@@ -32,6 +32,8 @@ def publish(source: Path, out: Path, keep_names: bool = False) -> str:
         copy.write_test(fingerprint, run_id, test, examples or {})
     if study.profile:
         copy.write_profile(study.profile)
+    if study.forecast:
+        copy.write_forecast(study.forecast)
     folder.copy_design(copy, study.manifest, redactor.inner)  # This is last, so that half a copy is no study.
     with writing_to(copy.path):
         write_keeping_edits(copy.path, {"report.md": render(copy.read(), "md").encode()})

@@ -34,6 +34,7 @@ from actbench.records import (
     TestRecord,
     digest,
 )
+from actbench.records.study import Forecast
 from actbench.store import faults, migrate, timings
 from actbench.store.files import (
     CLAIMS,
@@ -52,6 +53,7 @@ from actbench.tasks.metrics import Columns
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 _LOCK, _MANIFEST, _ORIGIN, _PROFILE = ".lock", "study.json", "origin.json", "profile.json"
+_FORECAST = "forecast.json"
 _DEFAULTS, _SPECS, _TIME_RATIOS = "defaults.json", "specs.json", "paces.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -386,6 +388,9 @@ class StudyFolder:
     def write_profile(self, profile: Profile) -> None:
         self._write(self.path / _PROFILE, profile)
 
+    def write_forecast(self, forecast: Forecast) -> None:
+        self._write(self.path / _FORECAST, forecast)
+
     def read(self, manifest: Manifest | None = None) -> Study:
         """Return the folder's records for its latest config, or for a manifest that has not been written yet."""
         if manifest is None:
@@ -414,6 +419,8 @@ class StudyFolder:
         study = Study(
             manifest, runs, profile, looks, tests, self.test_examples, tuple(damaged), ledger.missing, unknown
         )
+        # A forecast decides nothing, so one that cannot be read is no damage to the study.
+        study = dataclasses.replace(study, forecast=self._read(self.path / _FORECAST, Forecast, None))
         # A published copy has neither an origin nor weights, so no command can continue it.
         return dataclasses.replace(study, folder=str(self.path)) if self._origin() else study
 

@@ -215,7 +215,7 @@ class LaneFunction:
         for_all = None if placement.shards_state else placement.lanes or placement.backend.target.lone_sharding
         self.jitted = jax.jit(over_lanes, donate_argnums=(0,) if donate else (), out_shardings=for_all)
         self._placement, self._target = placement, placement.backend.target
-        self._options = self._target.compiler_options(placement.backend.compiler_options(**kind))
+        self.options = self._target.compiler_options(placement.backend.compiler_options(**kind))
         self._tracing, self._compiling = threading.Lock(), threading.Lock()
         self._traced: jax.stages.Traced | None = None
         self._compiled: jax.stages.Compiled | None = None
@@ -236,10 +236,10 @@ class LaneFunction:
         with self._compiling:
             if self._compiled is None:
                 lowered = self.lower(*args)
-                key = hashlib.sha256(f"{self._target.name}{self._options}{lowered.as_text()}".encode()).hexdigest()
+                key = hashlib.sha256(f"{self._target.name}{self.options}{lowered.as_text()}".encode()).hexdigest()
                 with activity.doing("compiling"), _by_program[key]:
                     began, _this_thread.was_cached = time.perf_counter(), False
-                    self._compiled = lowered.compile(self._options)
+                    self._compiled = lowered.compile(self.options)
                     self.compile_seconds = _noted(key, None if _this_thread.was_cached else time.perf_counter() - began)
             return self._compiled
 

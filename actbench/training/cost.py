@@ -31,7 +31,7 @@ def step_bytes(program: Program, job: Job) -> int | None:
     if (sizes := program.compiled_chunk(job).memory_analysis()) is None:
         return None
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-    return held - sizes.alias_size_in_bytes - _bytes(program.chunk_arguments(job)[1:])
+    return held - sizes.alias_size_in_bytes - device_bytes(program.chunk_arguments(job)[1:])
 
 
 def require_fit(program: Program, job: Job) -> None:
@@ -41,7 +41,7 @@ def require_fit(program: Program, job: Job) -> None:
     if program.lanes > 1 or data + packing.most_bytes(workload) <= limit:
         return
     try:
-        selected = _bytes(program.abstract_state(job).weights) * (workload.train.select == "best")
+        selected = device_bytes(program.abstract_state(job).weights) * (workload.train.select == "best")
         needed = data + selected + (step_bytes(program, job) or 0)
     except Exception as error:
         if not is_out_of_memory(error):
@@ -80,7 +80,7 @@ def allocator_peak(target: Target, work: Callable[[], object], expected: int) ->
     return target.memory_stats()["peak_bytes_in_use"] - before
 
 
-def _bytes(tree: Any) -> int:
+def device_bytes(tree: Any) -> int:
     """Return the bytes that one device holds of these abstract arrays."""
     return sum(
         math.prod(array.sharding.shard_shape(array.shape) if array.sharding else array.shape) * array.dtype.itemsize

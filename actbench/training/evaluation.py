@@ -185,6 +185,10 @@ class Evaluator:
         scores = self._score.results(weights, *self._batch)
         return jax.tree.map(lambda column: column.update(shape=(len(column), padded)), scores)
 
+    def scoring(self, weights: Weights) -> tuple[LaneFunction, tuple[Any, ...]]:
+        """Return the function that scores a batch, and its abstract arguments with these weights."""
+        return self._score, (weights, *self._batch)
+
     def compile(self, weights: Weights) -> None:
         """Compile what training needs, for these abstract weights."""
         self._score.compile(weights, *self._batch)

@@ -103,7 +103,7 @@ def test_every_field_of_every_stored_record_and_setting_has_a_rule():
     from actbench.report.privacy import FIELDS
 
     roots = records.Manifest | records.Look | records.RunRecord | records.TestRecord | records.Profile | records.RunSpec
-    kinds = stored_kinds(roots, set())
+    kinds = stored_kinds(roots | records.study.Forecast, set())
     fields = {f"{kind.__name__}.{name}" for kind in kinds for name in kind.model_fields}
     ruled = {f"{kind.__name__}.{name}" for kind, rules in FIELDS.items() for name in rules}
     assert not fields - ruled, "Decide whether these may leave the machine, and give them a rule in report/privacy.py."
@@ -117,7 +117,8 @@ def test_a_study_and_a_score_table_have_no_part_that_the_redactor_does_not_know(
     from actbench.analysis.scores import Cell, ScoredArm, ScoreTable
 
     known = {
-        records.Study: "manifest runs profile looks tests test_examples damaged missing_looks unknown_looks folder",
+        records.Study: "manifest runs profile looks tests test_examples damaged missing_looks unknown_looks folder "
+        "forecast",
         ScoreTable: "source rules metrics rows groups splits constant is_complete warnings seed_names",
         ScoredArm: "name activation model written_model group_key baseline model_key activation_key steps total_flops "
         "params reference matches_time fault",
