@@ -1,13 +1,12 @@
-"""Exports a study as a folder of files: tables and figures for a paper, or learning curves for TensorBoard."""
+"""Exports a study as a folder of files, such as the tables and figures for a paper."""
 
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from actbench.errors import local_path
-from actbench.records import Curves, digest
+from actbench.records import digest
 from actbench.report import formats, latex, numbers
 from actbench.report.document import DATA, Document
 from actbench.report.privacy import Redactor, legend
@@ -30,12 +29,6 @@ def paper(document: Document, keep_names: bool = False) -> Export:
     """Return the files for a paper, of a study or of a table of scores. `keep_names` is that of `Redactor`."""
     command, redactor = "export" if document.results.study else "judge --export", Redactor(keep_names)
     return Export(command, _paper(_public(document, redactor)), redactor)
-
-
-def tensorboard(document: Document, keep_names: bool = False) -> Export:
-    """Return the learning curves of a study as TensorBoard's files."""
-    redactor = Redactor(keep_names)
-    return Export("tensorboard", _event_files(_public(document, redactor)), redactor)
 
 
 def _public(document: Document, redactor: Redactor) -> Document:
@@ -62,41 +55,11 @@ def _paper(document: Document) -> Iterator[File]:
             yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
 
 
-def _event_files(document: Document) -> Iterator[File]:
-    """Yield one event file for each finished run, under `model/activation/stage/`."""
-    names: dict[tuple[str, str], str] = {}
-    taken: set[str] = set()
-    with tempfile.TemporaryDirectory() as scratch:
-        for run in document.results.table.rows:
-            if (record := run.record) and run.status != "crashed" and record.curves.step:
-                key = run.arm.setting, run.arm.activation
-                if key not in names:
-                    names[key] = unique("/".join(map(slug, key)), taken)
-                name = unique(f"{names[key]}/{run.stage}/rate-{record.learning_rate:.3g}-seed-{run.seed}", taken)
-                yield f"{name}/events.out.tfevents.0.actbench", _events(record.curves, Path(scratch, "events"))
-
-
 def write_export(export: Export, out: Path) -> str:
     """Write the files into `out` in place of the same command's earlier ones, and return a message for the user."""
     written, edited = replace_own(local_path(out), export.command, export.files)
     kept = f"You have edited these files of an earlier export, so they stay: {', '.join(edited)}\n" * bool(edited)
     return f"Wrote {numbers.count(written, 'file')} to {out}\n{kept}{legend(export.redactor)}"
-
-
-def _events(curves: Curves, scratch: Path) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import RecordWriter
-
-    series = {"train/loss": curves.train_loss}
-    series |= {f"val/{name}": values for name, values in curves.val.items()}
-    series |= {f"knobs/{path}": values for path, values in curves.knobs.items()}
-    writer = RecordWriter(str(scratch))
-    writer.write(Event(file_version="brain.Event:2").SerializeToString())
-    for index, step in enumerate(curves.step):
-        values = [{"tag": tag, "simple_value": found[index]} for tag, found in series.items() if index < len(found)]
-        writer.write(Event(step=step, summary={"value": values}).SerializeToString())
-    writer.close()
-    return scratch.read_bytes()
 
 
 def slug(text: str) -> str:

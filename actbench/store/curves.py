@@ -6,11 +6,14 @@ No result depends on it. `status` and the trackers read it, and a run's record h
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from actbench.records import Curves
 from actbench.store.folder import StudyFolder
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class CurveLog:
         if not parts:
             return None
 
-        def joined(pieces: Iterator[Sequence[float | None]]) -> tuple[float | None, ...]:
+        def joined(pieces: Iterator[Sequence[T]]) -> tuple[T, ...]:
             return tuple(value for piece in pieces for value in piece)
 
         first, each = parts[0].curves, [part.curves for part in parts]

@@ -44,14 +44,18 @@ def tracked(machines: "Machines", manifest: Manifest, folder: StudyFolder, progr
         # A folder named `wandb` beside the user's script is found as a package, but has no file.
         if not getattr(importlib.util.find_spec(KINDS[name].library), "origin", None):
             raise InputError(
-                f"track.to names {name}, which is not installed. "
-                f"Install actbench with its {name} extra: pip install 'PATH[{name}]'"
+                f"track.to names {name}, which is not installed. Take it out of track.to, or install actbench with "
+                f"its {name} extra: pip install 'PATH[{name}]'"
             )
     # A caller that shows no warnings would otherwise never learn that a tracker lacks runs.
     warn = logging.getLogger("actbench").warning if type(progress).warn is Progress.warn else progress.warn
     links: list[Link] = []
     try:
-        links.extend(Link(name, folder, warn) for name in names)
+        for name in names:
+            try:
+                links.append(Link(name, folder, warn))
+            except OSError as error:
+                warn(f"{KINDS[name].title} gets nothing, because no process could be started for it: {error}")
         for link in links:
             link.wait_for_answer()
             if link.answer.refusal:
@@ -173,7 +177,7 @@ class Link:
     def _warn_once(self, cause: str | None) -> None:
         if cause and self._mode in ("pause", "follow") and not self._has_warned:
             self._has_warned = True
-            self._warn(f"{self.title} is falling behind, because {cause.rstrip('.')}. The study goes on without it.")
+            self._warn(f"{self.title} is falling behind, because {cause.rstrip('.')}. The study goes on.")
 
 
 class _Followed:

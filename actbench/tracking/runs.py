@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from actbench.analysis.scores import Row, grouped
 from actbench.analysis.state import StudyState
-from actbench.records import Arm, Curves, RunSpec, digest
+from actbench.records import Arm, Curves, digest
 from actbench.report.export import slug, unique
 from actbench.report.privacy import Redactor
 from actbench.store import StudyFolder
@@ -75,7 +75,8 @@ class TrackedStudy:
         self.redactor = Redactor(keep_names)
         self._folder, self._study = folder, self.redactor.study(folder.read())
         self._manifest, self._state = self._study.manifest, StudyState(self._study)
-        self._specs: dict[str, RunSpec] = self.redactor.inner(folder.specs())
+        keys = {run.trial.key for run in self._state.runs}
+        self._specs = {key: self.redactor.inner(spec) for key, spec in folder.specs().items() if key in keys}
         taken: set[str] = set()
         self._paths = {
             id(arm): unique(f"{slug(arm.setting)}/{slug(arm.activation)}", taken) for arm in self._manifest.arms
@@ -98,7 +99,7 @@ class TrackedStudy:
         document = Document(self._study)
         assert document.config is not None
         settings = {key: value for key, value in document.config.rows if not key.startswith(_OF_THE_MACHINE)}
-        findings = {}
+        findings: dict[str, str] = {}
         for block in document.findings:
             model = f" in {block.title}" * (len(document.findings) > 1)
             findings |= {f"finding/{statement.name}{model}": statement.headline for statement in block.statements}
@@ -118,6 +119,7 @@ class TrackedStudy:
         (arm, row), log = roles[0], CurveLog(self._folder, run_id)
         record, logged, trial = row.record, log.read(), row.trial
         assert trial is not None
+        state: State
         if record and record.status != "crashed":
             state, curves = record.status, record.curves
         elif record or logged:
@@ -125,7 +127,6 @@ class TrackedStudy:
             curves = self.redactor.inner(logged.curves) if logged else Curves()
         else:
             return None
-        times = _times(curves.step, logged, log.record_time())
         stage = "+".join(dict.fromkeys(each.stage for owner, each in roles if owner is arm))
         names = {"activation": arm.name, "model": arm.model, "rung": arm.rung, "ablation": arm.ablation}
         tuned = {"rate": trial.learning_rate, **trial.knobs, **trial.recipe, "seed": row.seed}
@@ -140,7 +141,7 @@ class TrackedStudy:
             settings=self._settings(arm, row),
             began=logged.began if logged else log.record_time(),
             steps=curves.step,
-            times=times,
+            times=_times(curves.step, logged, log.record_time()),
             series={"train/loss": curves.train_loss} | _within("val/", curves.val) | _within("knobs/", curves.knobs),
             scores=_scores([each for _, each in roles]),
         )

@@ -10,7 +10,7 @@ import wandb
 from actbench.errors import InputError, brief
 from actbench.records import digest
 from actbench.store import StudyFolder
-from actbench.tracking.runs import TrackedRun
+from actbench.tracking.runs import Setting, TrackedRun
 from actbench.tracking.tracker import Tracker
 
 _OF_ONE_RUN = re.compile(r"WANDB_(SERVICE|RUN_ID|NAME|RESUME.*|FORK_FROM|SWEEP_.*|LAUNCH.*)")
@@ -95,16 +95,20 @@ class Wandb(Tracker):
         first = remote.step
         for step, time, values in run.points():
             if step >= first:
-                remote.log({**values, "_timestamp": time, "_runtime": time - run.began}, step=step, commit=True)
+                # The client overwrites `_runtime` with its own clock, which tells only when the point was sent.
+                remote.log({**values, "_timestamp": time, "seconds": time - run.began}, step=step, commit=True)
         remote.summary.update({**run.scores, **run.findings, "state": run.state})
-        if run.state != "running":
-            self._open.pop(run.id).finish(exit_code=int(run.state in ("stopped", "crashed")))
+        log = Path(remote.settings.log_internal)
+        if run.state != "running" or _refusal(log):
+            self._open.pop(run.id).finish(exit_code=int(run.state not in ("done", "diverged")))
+            if refusal := _refusal(log):
+                raise ConnectionError(refusal)
             self._note(run.id, run.version)
 
     def close(self) -> None:
         wandb.teardown(exit_code=1)  # A run that is still open is unfinished.
 
-    def _start(self, run: TrackedRun, config: dict[str, object], tags: list[str]) -> wandb.Run:
+    def _start(self, run: TrackedRun, config: dict[str, Setting], tags: list[str]) -> wandb.Run:
         own = f"{self._study_id}-{run.id}"
         remote = wandb.init(
             id=own,
@@ -121,7 +125,7 @@ class Wandb(Tracker):
             settings=wandb.Settings(stop_fn=lambda: None),
         )
         if self._user.mode in ("offline", "dryrun"):
-            # Offline, the client cannot continue a run: it begins another folder at step 0. That one gets all steps.
+            # Offline, the client knows nothing of a run's earlier folders. The new one gets all steps in their place.
             folder = Path(remote.dir).parent
             for earlier in folder.parent.iterdir():
                 if earlier != folder and re.fullmatch(rf"offline-run-\w+-{own}(-\d+)?", earlier.name):
@@ -131,3 +135,9 @@ class Wandb(Tracker):
     def _note(self, run_id: str, version: str) -> None:
         with self._sent.open("a") as stream:
             stream.write(f"\n{run_id} {version}")  # A line that a kill has cut short spoils no other.
+
+
+def _refusal(log: Path) -> str | None:
+    """Return why the client has given up uploading a run, if it has. It says so in its log, and raises nothing."""
+    found = re.search(r'filestream: fatal error: ([^"\\]*)', log.read_text(errors="replace") if log.exists() else "")
+    return found and f"the server refused a run ({found[1]})"
