@@ -1,8 +1,8 @@
 """Activations pooled over the tasks of one study or of several.
 
 A task is one model in one study. Raw metrics of different tasks are never averaged. The intervals come from a
-stratified bootstrap (Agarwal et al. 2021): the tasks stay fixed, and each one's seeds are drawn again, for all of its
-arms alike.
+stratified bootstrap (Agarwal et al. 2021): the tasks stay fixed, and each one's seeds are drawn again, alike for all
+arms that have the same seeds.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from itertools import combinations
 import numpy as np
 
 from actbench.analysis.cautions import faults
+from actbench.analysis.decisions import Finding
 from actbench.analysis.paired import Estimate
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, ReportedStage, SplitName
@@ -45,6 +46,29 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class TaskScore:
+    """One activation's scores on one task."""
+
+    mean: float
+    sd: float | None
+    """The standard deviation over seeds, if there are several."""
+    seeds: int
+    finding: Finding | None
+    """None for a baseline, and if the task is decided in another stage or on another split than is pooled."""
+
+
+@dataclass(frozen=True)
+class OverallRow:
+    """One activation's row of the table that has the tasks across the top."""
+
+    activation: str
+    mean_rank: float | None
+    """None if the activation is left out of the ranking."""
+    cells: Mapping[str, TaskScore | None]
+    """The scores by task, with None where the activation has none."""
+
+
+@dataclass(frozen=True)
 class Pooled:
     """The activations' standings over several tasks, and what a reader must know about those tasks."""
 
@@ -62,16 +86,18 @@ class Pooled:
     """The tasks whose own decisions are exploratory."""
     repeated: tuple[str, ...] = ()
     """The tasks that have an earlier task's runs with other scores, as when a study is trained on a second device."""
+    table: tuple[OverallRow, ...] = ()
+    """Every activation's scores and findings on each task, by rank and then those that are left out."""
 
 
 @dataclass(frozen=True)
 class _Task:
-    scores: np.ndarray
-    """The scores, with shape (activations, seeds), signed so that higher is better."""
+    scores: Sequence[np.ndarray]
+    """Each activation's scores, signed so that higher is better."""
     floor: float | None
     """The constant predictor's score, if the first baseline beats it."""
-    draws: np.ndarray
-    """The bootstrap's seed indices, with shape (RESAMPLES + 1, seeds). Row 0 is the original sample."""
+    draws: Sequence[np.ndarray]
+    """Each activation's resampled seed indices, with shape (RESAMPLES + 1, seeds). Row 0 is the original sample."""
 
 
 def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
@@ -84,7 +110,7 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
         skip_faulty: Whether to leave out a task whose runs a fault made wrong. Otherwise it is refused.
     """
     found = [
-        (f"{name}: {group.arm.model}" if name else group.arm.model, results, group)
+        (f"{name}: " * bool(name) + (group.arm.model if results.study else group.arm.setting), results, group)
         for name, results in studies.items()
         for group in {group.arm.group_key.model_index: group for group in results.written}.values()
         if group.baselines and not (skip_faulty and group.is_faulty)
@@ -102,7 +128,8 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
     names = _names(keyed, [name for name, *_ in found])
     keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
     baselines = [index for cell in groups[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
-    if len(keys) < 2 or not baselines:
+    # A user's table is shown even if it leaves nothing to rank.
+    if not baselines or (len(keys) < 2 and any(results.study for results in studies.values())):
         twins = [
             name
             for cells in keyed
@@ -124,17 +151,31 @@ def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
         if len(studies) > 1
     }
     alpha = min(results.alpha for results in studies.values())
+    standings = _standings(tasks, [names[key] for key in keys], baselines, alpha) if len(keys) > 1 else ()
+    ranks = {standing.activation: standing.rank.mean for standing in standings}
+    table = [
+        OverallRow(
+            name,
+            ranks.get(name),
+            {
+                task: _task_score(results, cells.get(key), split)
+                for (task, results, _), cells in zip(found, keyed, strict=True)
+            },
+        )
+        for key, name in sorted(names.items())
+    ]
     return Pooled(
         stage,
         split,
         alpha,
         tuple(name for name, *_ in found),
         tuple(names[keys[index]] for index in baselines),
-        _standings(tasks, [names[key] for key in keys], baselines, alpha),
+        standings,
         tuple(name for key, name in names.items() if key not in keys),
         tuple(name for name, results, _ in found if not results.table.is_complete),
         tuple(name for name, _, group in found if group.changes),
         tuple(dict.fromkeys(_repeated(reported))),
+        tuple(sorted(table, key=lambda row: row.mean_rank or np.inf)),
     )
 
 
@@ -237,19 +278,32 @@ def _repeated(tasks: Mapping[str, list[dict[str | None, Scores]]]) -> Iterator[s
             yield second
 
 
+def _task_score(results: Analysis, cell: Cell | None, split: SplitName) -> TaskScore | None:
+    if cell is None or not (values := list(cell.values(split).values())):
+        return None
+    finding = next((each.finding for each in results.decisions if each.cell is cell and each.split == split), None)
+    return TaskScore(
+        float(np.mean(values)), float(np.std(values, ddof=1)) if values[1:] else None, len(values), finding
+    )
+
+
 def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:
+    """Collect a task's scores. A study's arms keep the seeds that all have, and those of a user's table their own."""
     metric, values = results.metric, [cell.values(split) for cell in cells]
-    seeds = sorted(set.intersection(*map(set, values)))
-    if not seeds:
+    shared = tuple(sorted(set.intersection(*map(set, values))))
+    if results.study and not shared:
         raise InputError(f"no seed has finished for all activations in {name}")
-    scores = np.array([[arm[seed] for seed in seeds] for arm in values])
+    seeds = [shared if results.study else tuple(sorted(arm)) for arm in values]
+    scores = [np.array([arm[seed] for seed in own]) for arm, own in zip(values, seeds, strict=True)]
     constant, floor = results.table.constant.get(split), None
     if constant and beats(metric, scores[reference].mean(), constant):
         floor = metric.sign * constant.metrics[metric.name]
-    rng = np.random.default_rng(_bootstrap_seed(results, cells[0].arm.model_key, seeds))
-    draws = rng.integers(len(seeds), size=(RESAMPLES + 1, len(seeds)), dtype=np.int32)
-    draws[0] = np.arange(len(seeds))
-    return _Task(metric.sign * scores, floor, draws)
+    draws = {}
+    for own in dict.fromkeys(seeds):
+        rng = np.random.default_rng(_bootstrap_seed(results, cells[0].arm.model_key, list(own)))
+        draws[own] = rng.integers(len(own), size=(RESAMPLES + 1, len(own)), dtype=np.int32)
+        draws[own][0] = np.arange(len(own))
+    return _Task([metric.sign * own for own in scores], floor, [draws[own] for own in seeds])
 
 
 def _bootstrap_seed(results: Analysis, model_key: str, seeds: list[int]) -> int:
@@ -266,7 +320,7 @@ def _bootstrap_seed(results: Analysis, model_key: str, seeds: list[int]) -> int:
 
 def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], alpha: float) -> tuple[Standing, ...]:
     def interval(values: np.ndarray) -> Estimate:
-        if any(task.scores.shape[1] < 2 for task in tasks):
+        if any(len(scores) < 2 for task in tasks for scores in task.scores):
             return Estimate(float(values[0]))
         return Estimate(float(values[0]), *map(float, np.quantile(values[1:], [alpha / 2, 1 - alpha / 2])))
 
@@ -287,8 +341,9 @@ def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], a
 
 def _resampled_means(task: _Task) -> np.ndarray:
     """Average each arm in every resample, rounded so that equal sums tie in whichever order they were added."""
-    unit = np.abs(task.scores).max() or 1
-    return (np.array([scores[task.draws].mean(axis=1) for scores in task.scores]) / unit).round(12) * unit
+    unit = np.abs(np.concatenate(task.scores)).max() or 1
+    means = [scores[draws].mean(axis=1) for scores, draws in zip(task.scores, task.draws, strict=True)]
+    return (np.array(means) / unit).round(12) * unit
 
 
 def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -300,7 +355,7 @@ def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) 
     for task, reference in zip(tasks, references, strict=True):
         if task.floor is None or (reference - task.floor).min() <= 1e-9 * abs(task.floor):
             return None
-        parts.append((task.scores[arm][task.draws] - task.floor) / (reference[:, None] - task.floor))
+        parts.append((task.scores[arm][task.draws[arm]] - task.floor) / (reference[:, None] - task.floor))
     return np.concatenate(parts, axis=1)
 
 
@@ -309,11 +364,14 @@ def _improvement(task: _Task, arm: int, baseline: int) -> np.ndarray:
 
     Cumulative counts of how often each seed was drawn avoid comparing every pair of runs.
     """
-    resamples, seeds = task.draws.shape
-    offsets = np.arange(resamples)[:, None] * seeds
-    counts = np.bincount((task.draws + offsets).ravel(), minlength=resamples * seeds).reshape(resamples, seeds)
     order = np.argsort(task.scores[baseline])
-    drawn = np.pad(counts[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    drawn = np.pad(_counts(task.draws[baseline])[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
     theirs, ours = task.scores[baseline][order], task.scores[arm]
     below = drawn[:, np.searchsorted(theirs, ours, "left")] + drawn[:, np.searchsorted(theirs, ours, "right")]
-    return (counts * below).sum(axis=1) / (2 * seeds**2)
+    return (_counts(task.draws[arm]) * below).sum(axis=1) / (2 * len(ours) * len(theirs))
+
+
+def _counts(draws: np.ndarray) -> np.ndarray:
+    """Count how often each resample drew each seed."""
+    offsets = np.arange(len(draws))[:, None] * draws.shape[1]
+    return np.bincount((draws + offsets).ravel(), minlength=draws.size).reshape(draws.shape)

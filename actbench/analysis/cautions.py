@@ -9,7 +9,7 @@ from actbench.analysis.curves import late_gain
 from actbench.analysis.decisions import time_ratio
 from actbench.analysis.paired import ROUNDING
 from actbench.analysis.results import Analysis
-from actbench.analysis.scores import Cell, ComparisonGroup, grouped
+from actbench.analysis.scores import Cell, ComparisonGroup, Edge, grouped
 from actbench.analysis.state import StudyState
 from actbench.analysis.tuning import beats
 from actbench.records import GroupKey
@@ -26,6 +26,7 @@ def cautions(results: Analysis) -> tuple[str, ...]:
         *faults(results.last_groups),
         *(_incomplete(results.state) if results.state else ()),
         *_of_groups(results),
+        *_not_held_out(results.groups),
         *_identical(results.groups),
         *_no_variance(results),
         *_environments(results),
@@ -37,7 +38,7 @@ def cautions(results: Analysis) -> tuple[str, ...]:
 def _of_groups(results: Analysis) -> Iterator[str]:
     """Check each comparison group. The same warning on several rungs is given once."""
     found: dict[tuple[GroupKey, str], list[ComparisonGroup]] = {}
-    checks = _edges, _recipe_ends, _improving, _unlearned, _untimed, _unequal_time
+    checks = _edges, _recipe_ends, _choices, _improving, _unlearned, _untimed, _unequal_time
     for group, check in product(results.last_groups, checks):
         for text in check(results, group):
             found.setdefault((group.arm.group_key._replace(rung=None), text), []).append(group)
@@ -148,6 +149,53 @@ def _recipe_ends(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
             f"A better one may lie beyond it, though the range was widened. Centre it on {value} in tune.recipe."
             if has_grown
             else "A better one may lie beyond it, so consider a wider range in tune.recipe."
+        )
+
+
+def on_edge(edge: Edge) -> str:
+    """Say where a best value lies, as the end of a sentence about it."""
+    if edge == "unfinished":
+        return "next to a setting whose runs did not finish"
+    return f"on the grid's edge, the {edge.replace('only', 'only one')} tried"
+
+
+def _choices(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
+    """Say how the settings in a user's table fall short of equal tuning."""
+    choices = {cell.arm.name: cell.choice for cell in group.cells if cell.choice}
+    if not all(one.is_equal_to(other) for one, other in combinations(choices.values(), 2)):
+        spans = {name: "; ".join(map(" ".join, found.spans.items())) for name, found in choices.items()}
+        alike = grouped(choices, lambda name: (len(choices[name].tried), spans[name]))
+        efforts = (
+            f"{_some(own)} tried {count:,} setting{'s' * (count > 1)} ({span})" for (count, span), own in alike.items()
+        )
+        yield f"tuning was unequal, which favours the arms that tried more: {_some(efforts)}."
+    edges = [(name, edge) for name, found in choices.items() for edge in found.edges]
+    for (column, edge), own in grouped(edges, lambda each: each[1]).items():
+        yield (
+            f"the best {column} is {on_edge(edge)}, for {_some(name for name, _ in own)}. A better setting may lie "
+            "there, so nothing is concluded against such an arm until it has been run."
+        )
+    counts = {name: {setting.seeds for setting in found.settings} - {0} for name, found in choices.items()}
+    if uneven := [f"{name} ({min(own)} to {max(own)})" for name, own in counts.items() if len(own) > 1]:
+        yield (
+            f"settings have unequal numbers of seeds for {_some(uneven)}. One with fewer is chosen only if it beats "
+            "the other on the same seeds, or else beats its best runs."
+        )
+    for what, field in (
+        ("diverged or logged no number", "diverged"),
+        ("did not finish, and ranked nothing", "unfinished"),
+    ):
+        totals = {name: sum(getattr(setting, field) for setting in found.settings) for name, found in choices.items()}
+        if named := [f"{total:,} of {name}" for name, total in totals.items() if total]:
+            yield f"among all settings, some runs {what}: {_some(named)}."
+
+
+def _not_held_out(groups: Sequence[ComparisonGroup]) -> Iterator[str]:
+    for choice in (choice for group in groups[:1] if (choice := group.cells[0].choice) and not choice.is_held_out):
+        yield (
+            f"Settings were chosen on {choice.column}, which is not held out from the score that is judged. Every "
+            "score is therefore biased in its arm's favour, most where more settings were tried. The findings allow "
+            "for the luck of the seeds in that, and the means and intervals do not. Choose on a validation column."
         )
 
 

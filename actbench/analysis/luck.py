@@ -91,13 +91,22 @@ def chance(
         return 0
     seeds = seeds or comparison.seeds
     chances = (comparison.rivals if claim is Claim.AHEAD else test.family) * (2 if unlucky.rules.screening_seeds else 1)
-    of_tuning = _tuning_variance(unlucky, tuning_seeds or unlucky.selection.seeds)
+    of_tuning = _tuning_variance(unlucky, tuning_seeds or unlucky.tuning_seeds)
     level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
-    return math.hypot(
+    return (0 if tuning_seeds == math.inf else _head_start(comparison, unlucky)) + math.hypot(
         t_quantile(seeds - 1, level / chances) * math.sqrt((test.sd or 0) ** 2 / seeds + of_tuning),
         # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
         comparison.over_examples(test.alpha / chances, claim.slack) if sample else 0,
     )
+
+
+def _head_start(comparison: Comparison, unlucky: Cell) -> float:
+    """Return how much more the other arm gained from being chosen on the seeds that it is reported on.
+
+    A study tunes on other seeds. In a user's sweep, the arm with more settings to choose from gains more.
+    """
+    lucky = comparison.candidate if unlucky is comparison.baseline else comparison.baseline
+    return max(0, lucky.choice.optimism - unlucky.choice.optimism) if lucky.choice and unlucky.choice else 0
 
 
 def _tuning_variance(cell: Cell, seeds: float) -> float:

@@ -167,6 +167,87 @@ class Selection:
         return abs(self.ranking[0].score - self.ranking[1].score) if len(self.ranking) > 1 else None
 
 
+Edge = Literal["lowest", "highest", "only", "unfinished"]
+"""How a chosen value lies among those tried. It is `unfinished` if no run finished at a setting next to it."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The runs of one arm at one setting, in a user's table."""
+
+    values: Mapping[str, float | str | None]
+    score: float | None
+    """The mean of the finite validation scores."""
+    seeds: int
+    """The number of finished runs."""
+    diverged: int
+    """How many of those diverged, or logged no number."""
+    unfinished: int
+    is_known: bool
+    """Whether a run finished or was pruned, so that the setting counts as tried."""
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={spelled(value)}" for name, value in self.values.items() if value is not None)
+
+
+def spelled(value: float | str) -> str:
+    """Write a setting's value for a reader."""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How an arm's setting was chosen among those in a user's table. In a study, a `Selection` says that."""
+
+    column: str
+    """The validation column."""
+    higher_is_better: bool
+    is_held_out: bool
+    """False if that column is the score itself, or is named as a test score."""
+    settings: tuple[Setting, ...]
+    """All of the arm's settings, the chosen one first."""
+    seeds: int
+    """The number of seeds on which the chosen setting was compared with its closest rival."""
+    variance: float
+    """The variance of one run's score, which blurs the choice. It is 0 if no other setting came close."""
+    optimism: float
+    """How much the mean score may gain because the same seeds chose the setting."""
+    edges: tuple[tuple[str, Edge], ...]
+    """The columns in which a better value may lie beyond those whose result is known."""
+
+    @property
+    def tried(self) -> list[Setting]:
+        return [setting for setting in self.settings if setting.is_known]
+
+    @cached_property
+    def spans(self) -> dict[str, str]:
+        """The range of the numbers, and the other values, that were tried in each column that the arm uses."""
+        found = {}
+        for name in self.settings[0].values:
+            values = {setting.values[name] for setting in self.tried}
+            numbers = sorted(value for value in values if isinstance(value, int | float))
+            span = " to ".join(dict.fromkeys(map(spelled, numbers[:1] + numbers[-1:])))
+            found[name] = " or ".join(
+                filter(None, [span, *sorted(value for value in values if isinstance(value, str))])
+            )
+        return {name: span for name, span in found.items() if span}
+
+    def is_equal_to(self, other: "Choice") -> bool:
+        """Whether two arms tried equally many settings, over the same ranges of the columns that both use."""
+        same_ranges = all(other.spans.get(name, span) == span for name, span in self.spans.items())
+        return same_ranges and len(self.tried) == len(other.tried)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Choice":
+        """Return the choice with `rename` applied to each of the user's names and words."""
+
+        def own(setting: Setting) -> Setting:
+            values = setting.values.items()
+            return replace(setting, values={rename(k): rename(v) if isinstance(v, str) else v for k, v in values})
+
+        edges = tuple((rename(name), edge) for name, edge in self.edges)
+        return replace(self, column=rename(self.column), settings=tuple(map(own, self.settings)), edges=edges)
+
+
 class RunTimes(Cost):
     """The cost of an arm in a user's table, which has a step time for each run where a profile has rounds."""
 
@@ -217,6 +298,8 @@ class Cell:
     """Gives a seed's test metric with each block of examples left out in turn, or None without per-example scores."""
     lacks_seeds_of: frozenset[str] = frozenset()
     """The arms that have seeds which a user's table leaves out for this one. Those may have been its worst runs."""
+    choice: Choice | None = None
+    """How the runs' setting was chosen, if `judge` chose it."""
     _estimates: dict[Hashable, Estimate | None] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -239,13 +322,20 @@ class Cell:
     @cached_property
     def tuning_variance(self) -> float | None:
         """The variance over seeds of the validation score by which tuning chose. None if it did not, or is unknown."""
+        if self.choice:
+            return self.choice.variance
         scores = list(self.values("val").values())
         return float(np.var(scores, ddof=1)) if self.stage == "tuned" and len(scores) > 1 else None
 
     @property
+    def tuning_seeds(self) -> int:
+        """The number of seeds on which the runs' setting was chosen."""
+        return (self.choice or self.selection).seeds
+
+    @property
     def is_on_edge(self) -> bool:
         """Whether tuning chose these runs' setting, and a better one may lie beyond those that it tried."""
-        return self.stage == "tuned" and self.selection.is_on_edge
+        return bool(self.choice.edges) if self.choice else self.stage == "tuned" and self.selection.is_on_edge
 
     @property
     def no_valid_setting(self) -> bool:

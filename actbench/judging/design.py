@@ -1,7 +1,7 @@
 """Checks that a table's runs make a fair comparison, as far as a table can show that."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from operator import attrgetter
@@ -11,16 +11,17 @@ import numpy as np
 
 from actbench.analysis.decisions import BETWEEN_PROCESSES
 from actbench.analysis.paired import can_pair, check_margin
-from actbench.analysis.scores import Rules, grouped
+from actbench.analysis.scores import Choice, Rules, grouped
 from actbench.data.sheets import column_key
 from actbench.errors import InputError, unknown
-from actbench.judging.options import Options, some
-from actbench.judging.reading import ScoredRun
+from actbench.judging.options import FixableError, Options, some
+from actbench.judging.reading import Reading, ScoredRun
+from actbench.judging.rows import SHORTFALL
+from actbench.judging.settings import ArmKey
 from actbench.specs import split_list
 
 _BETWEEN_ARMS = 0.05
 """How far an arm's budget may be from the first baseline's, as in a study by default."""
-_WITHIN_ARM = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Group:
     """The named baselines that have runs here."""
     where: str
     """The model and rung, as they follow an arm's name in a message."""
+    choices: Mapping[str, Choice]
+    """How each activation's setting was chosen, if it was."""
+    unfinished: Mapping[str, int]
+    """How many of each activation's seeds were left out as unfinished."""
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -49,9 +54,11 @@ class Group:
         return median(values) if values else None
 
     def lacking(self, name: str, other: str) -> str | None:
-        """Say which of the other arm's seeds an arm lacks, or that it has fewer if the two cannot be paired."""
+        """Say which of the other arm's seeds an arm lacks. If unpaired, that it has lost some or has fewer."""
         ours, theirs = ({run.seed: run.seed_name for run in self.arms[arm]} for arm in (name, other))
         if not can_pair(ours, theirs):
+            if lost := self.unfinished.get(name):
+                return f"lacks {lost} of its {len(ours) + lost} seeds"
             return f"has fewer seeds than {other} ({len(ours)} to {len(theirs)})" if len(ours) < len(theirs) else None
         alone = [seed_name for seed, seed_name in theirs.items() if seed not in ours]
         return f"lacks {len(alone)} of {other}'s {len(theirs)} seeds, namely {some(alone)}" if alone else None
@@ -64,31 +71,41 @@ class Group:
                     yield name, other, gap
 
 
-def named_baselines(runs: Sequence[ScoredRun], baselines: Sequence[str]) -> list[str]:
+def named_baselines(runs: Sequence[ScoredRun], options: Options) -> list[str]:
     """Return the baselines one by one, and check that every model has them."""
     names = list(dict.fromkeys(run.activation for run in runs))
-    texts = (" ".join(str(text).split()) for text in baselines)
+    texts = (" ".join(text.split()) for text in options.baselines)
     named = list(dict.fromkeys(part for text in texts for part in ([text] if text in names else split_list(text))))
     for name in named:
         if name not in names:
-            raise InputError(f"the table does not hold the baseline: {unknown('activation', name, names)}")
+            message = f"the table does not hold the baseline: {unknown('activation', name, names)}"
+            if len(alike := [other for other in names if other.casefold() == name.casefold()]) == 1:
+                raise FixableError(message, baselines=[alike[0] if each == name else each for each in named])
+            raise InputError(message)
     if not named or set(named) == set(names):
         raise InputError(f"a comparison needs a baseline and another activation, and the table has {', '.join(names)}")
     for (model, own), name in product(grouped(runs, lambda run: run.model).items(), named):
         if not any(run.activation == name for run in own):
-            raise InputError(f"the table does not hold the baseline {name} for the model {model}")
+            raise InputError(
+                f"the table does not hold the baseline {name} for the model {model}. Leave that model out with "
+                f"{options.spelled('where')}. If its name only repeats the activation's, give "
+                f"{options.spelled('columns', {'model': ''})}."
+            )
     return named
 
 
 def checked(
-    runs: Sequence[ScoredRun], baselines: Sequence[str], rules: Rules, options: Options
+    reading: Reading, baselines: Sequence[str], rules: Rules, options: Options
 ) -> tuple[list[Group], list[str]]:
     """Check the design. Return its groups, with each model's rungs from small to large, and any warnings."""
-    groups = []
+    groups, runs = [], reading.runs
     for key, own in grouped(runs, lambda run: (run.model, run.rung)).items():
         arms = grouped(own, lambda run: run.activation)
         where = f" in {' '.join(filter(None, key))}" if any(key) else ""
-        groups.append(Group(arms, [name for name in baselines if name in arms], where))
+        keys = {name: ArmKey(*key, name) for name in arms}
+        choices = {name: reading.choices[arm] for name, arm in keys.items() if arm in reading.choices}
+        unfinished = {name: reading.unfinished.get(arm, 0) for name, arm in keys.items()}
+        groups.append(Group(arms, [name for name in baselines if name in arms], where, choices, unfinished))
     warnings = list(_spellings(runs))
     if runs[0].rung and not all(run.flops for run in runs):
         warnings.append(
@@ -146,7 +163,7 @@ def _unequal_runs(group: Group, options: Options) -> Iterator[str]:
         for quantity, word in (("steps", "steps"), ("flops", "FLOPs")):
             sizes = [(size, run) for run in group.sound(name) if (size := getattr(run, quantity))]
             most = max((size for size, _ in sizes), default=0)
-            if not (short := [(size, run) for size, run in sizes if size < most * (1 - _WITHIN_ARM)]):
+            if not (short := [(size, run) for size, run in sizes if size < most * (1 - SHORTFALL)]):
                 continue
             if not options.unequal_budgets:
                 size, run = short[0]

@@ -1,21 +1,21 @@
-"""Builds the score table of runs that were trained elsewhere, which holds no evidence beside their scores."""
+"""Builds the score table of runs that were trained elsewhere, or a refusal with the command that would."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from actbench.analysis.paired import SCORE_RANGE, direction, is_in_range
+from actbench.analysis.paired import direction
 from actbench.analysis.scores import Cell, ComparisonGroup, Row, Rules, RunTimes, ScoredArm, ScoreTable, Stop
 from actbench.config import DataSettings, DecisionSettings
 from actbench.config.loading import validate_section
 from actbench.errors import InputError
+from actbench.judging.columns import Columns, with_roles
 from actbench.judging.design import Group, checked, named_baselines
-from actbench.judging.options import Options, conditions
-from actbench.judging.reading import scored_runs, sheet_of_file, sheet_of_frame
+from actbench.judging.files import long_cells, sheet_of_file, sheet_of_frame
+from actbench.judging.options import FixableError, Options
+from actbench.judging.reading import read_runs
 from actbench.records import GroupKey, Scores, digest
 from actbench.tasks.metrics import known_metrics
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 METRIC = "score"
+_MOST_FIXES = 8
 
 
 def judged(
@@ -32,57 +33,62 @@ def judged(
     diverged: float | None,
     rules: Mapping[str, object],
     reading: Mapping[str, object],
-    *,
-    where: Mapping[str, object] | None = None,
-    missing_at_random: bool = False,
-    unequal_budgets: bool = False,
-    in_shell: bool = False,
+    **others: Any,
 ) -> ScoreTable:
-    """Read a user's scores into a score table. The arguments that are not listed are those of `actbench.judge`.
-
-    Args:
-        table: A DataFrame or a file, with one row for each run.
-        rules: Keys of a config's `decision`.
-        reading: Keys of a config's `data`, which say how a CSV file is read.
-        in_shell: Whether advice names the command's options, and not Python's arguments.
-    """
-    metric = known_metrics({METRIC: direction(higher_is_better)})[METRIC]
-    options = Options(diverged, conditions(where), missing_at_random, unequal_budgets, in_shell)
-    _check(options)
+    """Read a user's scores, a DataFrame or a file, into a score table. The other arguments are fields of `Options`."""
+    given = {"higher_is_better": direction(higher_is_better), "diverged": diverged, "rules": rules, "reading": reading}
+    options = Options.of(baselines, **given, **others)
     is_file = isinstance(table, str | os.PathLike)
-    try:
-        applied = Rules(metric, validate_section(DecisionSettings, rules), holds=frozenset())
-        settings = validate_section(DataSettings, {**reading, "source": table if is_file else "the table"})
-        sheet = sheet_of_file(settings, options) if is_file else sheet_of_frame(table)
-    except InputError as error:
-        raise options.reworded(error) from None
-    runs, notes = scored_runs(sheet, settings, options)
-    is_one = isinstance(baselines, str) or not isinstance(baselines, Iterable)
-    named = named_baselines(runs, [str(baselines)] if is_one else list(baselines))
-    groups, warnings = checked(runs, named, applied, options)
-    models = {model: index for index, model in enumerate(dict.fromkeys(run.model for run in runs))}
-    compared = tuple(_compared(group, applied, models, named, options) for group in groups)
-    names = {run.seed: run.seed_name for run in runs}
+    with long_cells():
+        try:
+            decision = validate_section(DecisionSettings, rules)
+            settings = validate_section(DataSettings, {**reading, "source": table if is_file else "the table"})
+            activation = options.columns.get("activation", "activation")
+            sheet = sheet_of_file(settings, activation) if is_file else sheet_of_frame(table)
+        except InputError as error:
+            raise options.reworded(error) from None
+        columns = Columns(sheet, settings, options)
+        try:
+            return _table(columns, decision)
+        except FixableError as error:
+            raise _with_command(error, columns, decision, settings.source if is_file else None) from None
+
+
+def _with_command(first: FixableError, columns: Columns, decision: DecisionSettings, file: str | None) -> InputError:
+    """Try each refusal's fix in turn. Return one error with all their causes, and the command that they lead to."""
+    error: InputError | None = first
+    causes = [str(first)]
+    while isinstance(error, FixableError) and len(causes) <= _MOST_FIXES:
+        columns = replace(columns, options=replace(columns.options, **error.changes))
+        try:
+            _table(columns, decision)
+            error = None
+        except InputError as following:
+            error = following
+            causes.append(f"Also, {following}")
+    start = "Once that last point is dealt with, this" if error else "This"
+    return InputError("\n".join([*causes, f"{start} would probably work:", f"  {columns.options.command(file)}"]))
+
+
+def _table(columns: Columns, decision: DecisionSettings) -> ScoreTable:
+    options = columns.options
+    rules = Rules(known_metrics({METRIC: options.higher_is_better})[METRIC], decision, holds=frozenset())
+    reading = read_runs(with_roles(columns))
+    named = named_baselines(reading.runs, options)
+    groups, warnings = checked(reading, named, rules, options)
+    models = {model: index for index, model in enumerate(dict.fromkeys(run.model for run in reading.runs))}
+    compared = tuple(_compared(group, rules, models, named, options) for group in groups)
+    names = {run.seed: run.seed_name for run in reading.runs}
     return ScoreTable(
-        source=Path(settings.source).name,
-        rules=applied,
+        source=Path(columns.settings.source).name,
+        rules=rules,
         metrics=(METRIC,),
         rows=tuple(row for group in compared for cell in group.cells for row in cell.rows.values()),
         groups=compared,
         splits=("test",),
-        warnings=(*sheet.warnings, *notes, *warnings),
+        warnings=(*columns.sheet.warnings, *reading.notes, *warnings),
         seed_names=names if any(str(seed) != name for seed, name in names.items()) else {},
     )
-
-
-def _check(options: Options) -> None:
-    score = options.diverged
-    if score is not None and (isinstance(score, bool) or not (isinstance(score, Real) and is_in_range(score))):
-        option = options.spelled("diverged")
-        raise InputError(f"{option} must be a constant predictor's score, 0 or {SCORE_RANGE}, and is {score!r}")
-    for name in ("missing_at_random", "unequal_budgets"):
-        if not isinstance(value := getattr(options, name), bool | np.bool_):
-            raise InputError(f"{name} must be True or False, and is {value!r}")
 
 
 def _compared(
@@ -121,4 +127,5 @@ def _cell(group: Group, name: str, rules: Rules, models: Mapping[str, int], lack
     stop: Stop | None = None if len(stops) == 1 or arm.baseline else "cap" if len(runs) == stops[-1] else "found"
     seconds = {run.seed: run.step_seconds for run in runs if run.step_seconds}
     cost = RunTimes.of(seconds) if seconds else None
-    return Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, cost, stop, lacks_seeds_of=lacks_seeds_of)
+    cell = Cell(rules, arm, "tuned", tuple(rows), rows, stops, arm, cost, stop, lacks_seeds_of=lacks_seeds_of)
+    return replace(cell, choice=group.choices.get(name))

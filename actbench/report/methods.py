@@ -25,7 +25,13 @@ def methods(results: Analysis) -> str:
         manifest = results.study.manifest
         arms = [arm for arm in manifest.arms if arm.ablation is None]
         sentences += [*_design(results, manifest, arms), *_training(manifest, arms), *_tuning(results, manifest, arms)]
-    sentences += [*_divergence(results), *faults(results.last_groups), *_statistics(results), *_looks(results)]
+    sentences += [
+        *_choices(results),
+        *_divergence(results),
+        *faults(results.last_groups),
+        *_statistics(results),
+        *_looks(results),
+    ]
     return " ".join([*sentences, *_speedups(results), *_machines(results)])
 
 
@@ -165,6 +171,18 @@ def _tuning(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[
 
 def _spanned(values: list[Any]) -> str:
     return f"from {values[0]:g} to {values[1]:g}" if is_range(values) else f"among {listing(map(str, values))}"
+
+
+def _choices(results: Analysis) -> Iterator[str]:
+    """Describe how `judge` chose among the settings of a user's table."""
+    choices = [cell.choice for group in results.groups for cell in group.cells if cell.choice]
+    for first in choices[:1]:
+        yield (
+            f"Each arm had {numbers.span((len(choice.tried) for choice in choices), 'setting')} of "
+            f"{listing(first.settings[0].values)}. We report the one with the fewest divergences and then the "
+            f"{'highest' if first.higher_is_better else 'lowest'} mean {first.column} over seeds"
+            + ("." if first.is_held_out else ", which was not held out from the score and so biases it.")
+        )
 
 
 def _divergence(results: Analysis) -> Iterator[str]:

@@ -48,6 +48,14 @@ _SENTENCES = (
     "Some arms{} have no step time, so their cost is not compared.",
     "The runs of {} differ in their {}, and their median is used.",
     "Only the rows where {} are judged: {} of {}.",
+    "Parent runs, which only hold other runs, are left out: {}.",
+    "The table has no state, and runs that stopped early are taken to have finished: {}.",
+    "These arms have no finished run, and so no finding: {}.",
+    "The runs of one arm differ in more than their seed, and are averaged all the same.",
+    "The arms differ in more than their activation, which could explain a difference between them.",
+    "Runs are left out because a later one has their activation, setting and seed: {}.",
+    "Runs of the chosen settings that have a validation score and no score served only to choose: {}.",
+    "The score is taken to be better when {}, though its name suggests the opposite.",
     "Budgets match in {} only: {}.",
     "Budgets do not match, so the findings compare more than activations: {}.",
     "Seeds are missing, and are taken to be so for reasons unrelated to their scores: {}.",
@@ -56,7 +64,8 @@ _SENTENCES = (
 """A plain slot is filled only with numbers, the study's own names and `_WORDS`. One for a `cell` is always withheld."""
 _WORDS = (
     "a|the|of|in|and|or|more|at|to|than|has|lacks|fewer|times|all|so|on|namely|its|s|train|training|val|validation|"
-    "test|Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds"
+    "test|Column|column|Input|input|characters|tokens|second|corner|jump|z|g|u|time|FLOPs|steps|parameters|seeds|"
+    "higher|lower"
 )
 _HARMLESS = re.compile(rf"(?:\b(?:{_WORDS})\b|\de[-+]\d|[-\d\s.,;%=()'\[\]]|withheld)*+")
 # A last full stop is that of the sentence, and not a decimal point.

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from statistics import fmean
 
+from actbench.analysis.cautions import on_edge
 from actbench.analysis.checks import objection, outcome
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.decisions import CostRatio, Decision, Reason, side_of_limit
 from actbench.analysis.luck import CLAIMS, Claim, seeds_needed
 from actbench.analysis.paired import MOST_SEEDS, Estimate
 from actbench.analysis.results import Analysis
-from actbench.analysis.scores import Cell, grouped
+from actbench.analysis.scores import Cell, Edge, grouped
 from actbench.report import numbers, wording
 from actbench.report.table import listing
 
@@ -179,7 +180,8 @@ def _outdone(results: Analysis, decision: Decision) -> Iterator[str]:
     elsewhere = [
         (other.arm.model if other.arm.reference else other.arm.label, mean)
         for other, mean in peers[:1]
-        if other.arm.group_key != cell.arm.group_key
+        # The models of a user's table may have other data.
+        if other.arm.group_key != cell.arm.group_key and "training" in results.holds
     ]
     named = [f"{name} at {numbers.scores(mean, own.mean)[0]}" for name, mean in [*elsewhere, *beside[:_MOST_NAMED]]]
     if named:
@@ -268,10 +270,12 @@ def _on_edge(cells: Sequence[Cell], candidate: Cell) -> str:
     key, side = _edge(cells[0])
     names = listing(cell.arm.name for cell in cells)
     what = f"its own best {key}" if list(cells) == [candidate] else f"the best {key} of {names}"
-    return f"{what} is on the grid's edge, the {side.replace('only', 'only one')} tried"
+    return f"{what} is {on_edge(side)}"
 
 
-def _edge(cell: Cell) -> tuple[str, str]:
+def _edge(cell: Cell) -> tuple[str, Edge]:
+    if cell.choice:
+        return cell.choice.edges[0]
     key, side = ("learning rate", cell.selection.edge) if cell.selection.edge else cell.selection.range_ends[0]
     return key.removeprefix("train."), side
 
@@ -282,9 +286,9 @@ def _obstacles(decision: Decision, said: str) -> Iterator[str]:
     # A cost that is not measured stands in the way of a win only.
     left_out = {"time unsettled", *["unmeasured"] * (decision.on_scores != "wins")}
     reasons = [reason for reason in reasons if reason.kind not in left_out and _clause(reason, decision) not in said]
-    on_edge = [reason.baseline for reason in reasons if reason.kind in _EDGES and reason.baseline]
+    cells = [reason.baseline for reason in reasons if reason.kind in _EDGES and reason.baseline]
     clauses = [_clause(reason, decision) for reason in reasons if reason.kind not in _EDGES]
-    clauses += [_on_edge(alike, decision.cell) for alike in grouped(on_edge, _edge).values()]
+    clauses += [_on_edge(alike, decision.cell) for alike in grouped(cells, _edge).values()]
     yield from (f"{clause[0].upper()}{clause[1:]}." for clause in dict.fromkeys(clauses))
 
 
@@ -309,6 +313,15 @@ def _remarks(results: Analysis, decision: Decision) -> Iterator[str]:
     for gap in (flag for flag in decision.flags if flag.kind == "gap" and decision.on_scores == "wins"):
         name, size = gap.baseline.arm.name if gap.baseline else "", numbers.apart(gap.limit or 0, gap.value or 0)[0]
         yield f"Its lead is less than the gap of {size} between {name}'s two best trials, so a finer grid may close it."
+    if ours := cell.choice:
+        others = [(found.baseline.arm.name, found.baseline.choice or ours) for found in decision.comparisons]
+        if unequal := [
+            f"{name}'s {len(theirs.tried):,}" + " over other ranges" * (len(theirs.tried) == len(ours.tried))
+            for name, theirs in others
+            if not ours.is_equal_to(theirs)
+        ]:
+            tried = numbers.count(len(ours.tried), "setting")
+            yield f"Tuning was unequal: it tried {tried}, against {listing(unequal)}."
     if names := [found.baseline.arm.name for found in decision.comparisons if found.test.unpaired]:
         yield f"It shares too few seeds with {listing(names)} to be paired, so the test is Welch's."
     if cell.rules.decision.max_time_ratio and "costs" not in holds and not any(cost.time for cost in decision.costs):

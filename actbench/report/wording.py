@@ -11,9 +11,8 @@ from actbench.report.table import listing
 
 SPLITS = {"val": "validation", "test": "test"}
 _UNCHECKED = (
-    "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets and equal "
-    "tuning, how much luck their tuning had, the ledger of looks at the test set, the uncertainty over test examples, "
-    "that no run was left out, and peak memory."
+    "The scores were trained elsewhere, so these could not be checked: that the arms had equal budgets{}, the ledger "
+    "of looks at the test set, the uncertainty over test examples, that no run was left out, and peak memory."
 )
 
 
@@ -77,7 +76,9 @@ def spellings(results: Analysis) -> list[str]:
 def looks(results: Analysis) -> str:
     """Say how often the test set has been opened, or that this and more cannot be known."""
     if (study := results.study) is None:
-        return _UNCHECKED
+        is_chosen = any(cell.choice for group in results.groups for cell in group.cells)
+        tuning = ", any tuning beyond the table's" if is_chosen else " and equal tuning, how much luck their tuning had"
+        return _UNCHECKED.format(tuning)
     if study.missing_looks:
         return "The test set has had looks that are missing from the ledger."
     if not (study.manifest.data.n_test or study.looks):
@@ -96,7 +97,7 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
         split * ("looks" in results.holds),
         listing(sorted({environment.device for environment in results.environments})),
     ]
-    compared = "the selected settings" if "tuning" in results.holds else "the table's scores"
+    compared = "the selected settings" if "tuning" in results.holds or group.cells[0].choice else "the table's scores"
     verdicts = f"Findings compare {compared}, with a margin of {margin(results, [group])}."
     verdicts += f" {better(results).capitalize()} is better."
     sentences = [] if group.is_faulty or not group.candidates else [verdicts, *_design(results, group)]

@@ -69,7 +69,7 @@ def judge(tmp_path):
 
 def advised(option, message):
     """Return an option with its value, as the message spells it."""
-    return " ".join(re.findall(rf"{option} (?:'[^']*'|,|[^\s;]+?(?=[.;,]?(?:\s|$)))", message))
+    return " ".join(re.findall(rf"{option} (?:'[^']*'|,|[^\s;]+?(?=[.;,]?(?:\s|$)))", message.splitlines()[0]))
 
 
 # The direction
