@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from actbench.errors import InputError
@@ -67,9 +66,7 @@ class Attention(nnx.Module):
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
         batch, length, _ = x_BxLxD.shape
-        query, key, value = (
-            part.reshape(batch, length, self.heads, -1) for part in jnp.split(self.qkv(x_BxLxD), 3, -1)
-        )
+        query, key, value = (part.reshape(batch, length, self.heads, -1) for part in self.qkv.split(x_BxLxD, 3))
         dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
         return self.out(attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape))
 

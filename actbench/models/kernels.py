@@ -35,6 +35,10 @@ class Kernels:
     """Whether cuDNN may be used. Its attention has only a first derivative, and sums that in no fixed order."""
     recompute: bool = False
     """Whether `lean` recomputes a function in the backward pass, or just calls it."""
+    rounds_products: bool = False
+    """Whether the device may round the factors of a float32 product, as a TPU and TF32 do."""
+    fewest_passes: bool = False
+    """Whether norms, fused projections, the loss and Muon take the forms that a GPU needs the fewest kernels for."""
 
     def attention(self, dtype: Any, length: int, head_width: int, dropout: bool = False) -> AttentionKernel:
         """Choose the attention kernel for these inputs.
@@ -67,16 +71,21 @@ def using(kernels: Kernels) -> Iterator[None]:
 
 
 def lean(function: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
-    """Return `function(x, *others)`, without keeping float32 copies of a bfloat16 `x` for the backward pass.
+    """Return `function(x, *others)`, keeping no more than its inputs for the backward pass, if `x` is in bfloat16.
 
-    A function that would keep such a copy is computed again in that pass. So it should take no matrix product.
+    A function that would keep more, such as a float32 copy of `x`, is computed again in that pass. So it should take no
+    matrix product.
     """
     if not current().recompute or x.dtype != jnp.bfloat16:
         return function(x, *others)
-    kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(function, *args)[1], x, *others))
-    keeps_copy = any(array.dtype == jnp.float32 and array.size >= x.size for array in kept)
+
+    def large_bytes(tree: Any) -> int:
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree) if array.size >= x.size)
+
+    kept = jax.eval_shape(lambda *args: jax.vjp(function, *args)[1], x, *others)
+    keeps_more = large_bytes(kept) > large_bytes((x, others))
     # The new lambda keeps JAX from reusing an earlier trace of `function`, which may read other arrays by now.
-    return jax.checkpoint(lambda *args: function(*args))(x, *others) if keeps_copy else function(x, *others)
+    return jax.checkpoint(lambda *args: function(*args))(x, *others) if keeps_more else function(x, *others)
 
 
 Dropout = Callable[[jax.Array], jax.Array]

@@ -18,7 +18,7 @@ from flax import linen, nnx
 from actbench.activations import Activation
 from actbench.errors import InputError, unknown
 from actbench.models.init import Init, Wiring
-from actbench.models.kernels import lean
+from actbench.models.kernels import current, lean
 
 SITE_SCOPE = "actbench_site"
 BLOCK_SCOPE = "actbench_block"
@@ -66,10 +66,11 @@ class Norm(nnx.Module):
         y = x.astype(jnp.float32)
         if self.kind == "batch":
             y, variance = self._across_batch(y)
-            y = y * jax.lax.rsqrt(variance + self.epsilon)
+            y = y * jax.lax.rsqrt(variance + self.epsilon) * _like(self.scale[...], y)
+        elif current().fewest_passes and x.dtype == jnp.bfloat16:
+            y = _scaled(y, _like(self.scale[...], y), self.kind == "layer", self.epsilon)
         else:
-            y = _normalised(y, self.kind == "layer", self.epsilon)
-        y = y * _like(self.scale[...], y)
+            y = _normalised(y, self.kind == "layer", self.epsilon) * _like(self.scale[...], y)
         return (y if self.bias is None else y + _like(self.bias[...], y)).astype(x.dtype)
 
     def _across_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -109,6 +110,30 @@ def _centred_and_gain(x: jax.Array, centre: bool, epsilon: float) -> tuple[jax.A
     return x, jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _scaled(x: jax.Array, scale: jax.Array, centre: bool, epsilon: float) -> jax.Array:
+    """Return `_normalised` times a scale, with the derivative that a GPU needs the fewest passes for."""
+    return _normalised(x, centre, epsilon) * scale
+
+
+@_scaled.defjvp
+def _scaled_jvp(centre: bool, epsilon: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Differentiate a form whose sums do not depend on each other, so that one kernel takes them all.
+
+    A large mean cancels digits of this variance. So it suits only an `x` that has lost more by rounding to bfloat16.
+    """
+
+    def by_moments(x: jax.Array, scale: jax.Array) -> jax.Array:
+        if not centre:
+            return jnp.multiply(*_centred_and_gain(x, centre, epsilon)) * scale
+        mean = x.mean(-1, keepdims=True)
+        variance = jnp.square(x).mean(-1, keepdims=True) - mean * mean
+        gain = jax.lax.rsqrt(jnp.maximum(variance, 0) + epsilon)
+        return (x * gain - mean * gain) * scale
+
+    return _scaled(*primals, centre, epsilon), jax.jvp(by_moments, primals, tangents)[1]
+
+
 def norm_layer(
     kind: str | None, channels: int, bias: bool, positions: int | None = None, epsilon: float = EPSILON
 ) -> Norm | Identity:
@@ -135,6 +160,20 @@ class Dense(nnx.Module):
 
     def product(self, x: jax.Array) -> jax.Array:
         return times(x, self.kernel[...])
+
+    def split(self, x: jax.Array, count: int) -> list[jax.Array]:
+        """Return the outputs of a layer without normalisation, as `count` equal parts.
+
+        On a GPU each part is a product of its own, which spares a copy of the outputs and one of their gradient.
+        """
+        if not current().fewest_passes:
+            return jnp.split(self(x), count, -1)
+        # Without the barrier, XLA would join the parts' gradients anew in each of the optimiser's kernels.
+        kernels = jnp.split(jax.lax.optimization_barrier(self.kernel[...]), count, -1)
+        parts = [times(x.astype(kernel.dtype), kernel) for kernel in kernels]
+        if self.bias is None:
+            return parts
+        return [y + _like(bias, y) for y, bias in zip(parts, jnp.split(self.bias[...], count), strict=True)]
 
 
 class Conv(Dense):
@@ -169,6 +208,9 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Use the table as an output layer, from (..., width) to (..., rows)."""
+        if current().fewest_passes:  # Otherwise the table and its gradient are each transposed in memory.
+            rows = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), self.table[...], (((1,), (1,)), ((), ())))
+            return rows.reshape(*x.shape[:-1], -1)
         return times(x, self.table[...].T)
 
 

@@ -19,8 +19,9 @@ from actbench.models.family import ModelSpec
 from actbench.models.fused import Projections, find_projections
 from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
-from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords
+from actbench.models.layers import MOST_COORDINATES, LearnedKnob, call_parameters, mode_keywords
 from actbench.models.linen import LinenAct, LinenModel
+from actbench.models.rewriting import Rewrite, product_axes
 from actbench.models.roles import guess_roles
 from actbench.models.structure import Penalized, Role, Structure, roles_in
 
@@ -188,6 +189,22 @@ class Leaf:
         return jnp.issubdtype(self.dtype, jax.dtypes.prng_key)
 
 
+def _is_short_product(equation: Any) -> bool:
+    """Whether the equation is a product at the default precision that may take float32 coordinates."""
+    if equation.primitive.name != "dot_general" or equation.params["precision"] is not None:
+        return False
+    terms = math.prod(equation.invars[0].aval.shape[axis] for axis in product_axes(equation, 0).summed)
+    return terms <= MOST_COORDINATES and any(factor.aval.dtype == jnp.float32 for factor in equation.invars)
+
+
+def _exact_product(*factors: jax.Array, precision: None, **options: Any) -> jax.Array:
+    return jax.lax.dot_general(*(factor.astype(jnp.float32) for factor in factors), precision="highest", **options)
+
+
+_EXACT_SHORT_PRODUCTS = Rewrite(_is_short_product, _exact_product)
+"""By default a TPU rounds factors to 8 bits and TF32 to 11, which merges neighbouring coordinates of a picture."""
+
+
 class Network:
     """A model as pure functions of its `Weights`. Making one only traces the model, and allocates no array.
 
@@ -293,6 +310,13 @@ class Network:
 
     def forward(self, weights: Weights, x: jax.Array, train: bool = False) -> Forward:
         """Run the model as `apply` does, but keep the outputs' dtype and also return the penalties."""
+        forward = functools.partial(self._forward, train=train)
+        has_coordinates = self._input_dtype == "float32" and x.ndim == 2 and x.shape[1] <= MOST_COORDINATES
+        if self.kernels.rounds_products and has_coordinates and not self.model_config.model.context:
+            return _EXACT_SHORT_PRODUCTS.call(forward, weights, x)
+        return forward(weights, x)
+
+    def _forward(self, weights: Weights, x: jax.Array, train: bool) -> Forward:
         module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
         outputs, penalties = self.call(module, x, train)
         before, after = _flat(weights.state), _arrays(module)

@@ -62,7 +62,9 @@ class Backend:
         """Choose the layers' kernels. A user's loss or optimiser may need a second derivative, which cuDNN lacks."""
         capability, is_plain = self.target.compute_capability, not (workload.objective.plugin or workload.own_optimizer)
         cudnn = capability is not None and is_plain and not self.deterministic
-        return Kernels(fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True)
+        return Kernels(
+            fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True, rounds_products=True
+        )
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function of arrays that calls the model, in the form in which it should be run or differentiated."""

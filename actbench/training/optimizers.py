@@ -1,22 +1,19 @@
 """Learning-rate schedules, and the Optax transformation that a config asks for: a built-in one or a user's."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from actbench.config import TrainSettings
 from actbench.errors import InputError, unknown
 from actbench.models import Network, Tree
-from actbench.models.fused import Projections
-from actbench.models.structure import Role
 from actbench.plugins import BoundPlugin, FunctionRegistry
 from actbench.specs import parse_spec
+from actbench.training.muon import Matrix, muon
 
 OWN_OPTIMIZERS = FunctionRegistry("optimizer", "learning_rate")
 BUILTIN = {
@@ -26,8 +23,6 @@ BUILTIN = {
     "muon": ("beta1", "beta2", "decay_all"),
 }
 """Each built-in optimiser, with the `train` keys that it reads and a plugin does not."""
-MUON_RMS = 0.2
-"""Muon's updates are scaled to about the RMS of AdamW's, so that one learning rate serves both (Liu et al. 2025)."""
 
 Recipe = dict[str, Any] | None
 """Values, which may be traced, for the numbers of `train` that tuning varies."""
@@ -87,65 +82,6 @@ def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedu
     return fraction
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    """How Muon reads one array: not at all without a role, as it is, or cut into the projections that it fuses."""
-
-    role: Role | None
-    projections: Projections = ()
-
-    @property
-    def axes(self) -> Any:
-        """Optax's description of what `cut` returns."""
-        role = self.role
-        if role is None or not self.projections:
-            return role and optax.contrib.MuonDimensionNumbers(role.inputs, role.outputs)
-        inputs = tuple(axis + sum(other > axis for other in role.outputs) - 1 for axis in role.inputs)
-        return [optax.contrib.MuonDimensionNumbers(inputs, -1)] * len(self.projections)
-
-    def cut(self, array: jax.Array) -> Any:
-        """Return the array, or one array for each projection, with its outputs on the last axis."""
-        if self.role is None or not self.projections:
-            return array
-        count = len(self.role.outputs)
-        moved = jnp.moveaxis(array, self.role.outputs, range(-count, 0))
-        ordered = _permuted(moved.reshape(*moved.shape[:-count], -1), np.concatenate(self.projections))
-        return jnp.split(ordered, list(itertools.accumulate(map(len, self.projections[:-1]))), axis=-1)
-
-    def join(self, parts: Any, like: jax.Array) -> jax.Array:
-        """Undo `cut`."""
-        if self.role is None or not self.projections:
-            return parts
-        outputs = self.role.outputs
-        flat = _permuted(jnp.concatenate(parts, axis=-1), np.argsort(np.concatenate(self.projections)))
-        moved = flat.reshape(*flat.shape[:-1], *(like.shape[axis] for axis in outputs))
-        return jnp.moveaxis(moved, range(-len(outputs), 0), outputs)
-
-
-def _permuted(array: jax.Array, order: np.ndarray) -> jax.Array:
-    return array if (np.diff(order) == 1).all() else array[..., order]
-
-
-def _muon(rate: optax.Schedule, train: TrainSettings, matrices: Tree) -> optax.GradientTransformation:
-    """Return Optax's Muon, which sees each projection of a fused matrix as a matrix of its own."""
-    muon = optax.contrib.muon(
-        rate,
-        adam_b1=train.beta1,
-        adam_b2=train.beta2,
-        muon_weight_dimension_numbers=jax.tree.map(lambda matrix: matrix.axes, matrices),
-        consistent_rms=MUON_RMS,
-    )
-
-    def cut(tree: Any) -> Tree:
-        return jax.tree.map(_Matrix.cut, matrices, tree)
-
-    def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Tree, optax.OptState]:
-        parts, state = muon.update(cut(updates), state, cut(params))
-        return jax.tree.map(_Matrix.join, matrices, parts, updates), state
-
-    return optax.GradientTransformation(lambda params: muon.init(cut(params)), update)
-
-
 @dataclass(frozen=True, eq=False)
 class Optimizer:
     """Makes the Optax transformation for a learning rate, which may be traced."""
@@ -156,6 +92,7 @@ class Optimizer:
     """For each array of the parameters, whether a built-in optimiser decays it."""
     matrices: Tree | None = None
     """Under Muon, how it reads each array. AdamW updates those that are not hidden matrices."""
+    stacks_matrices: bool = False
 
     @classmethod
     def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
@@ -167,8 +104,8 @@ class Optimizer:
             return cls(train, plugin, decay_mask)
         hidden = {path: role for path, role in network.roles.items() if role.kind == "hidden"}
         fused = network.model_config.fused
-        matrices = network.map_params(lambda leaf: _Matrix(hidden.get(leaf.path), fused.get(leaf.path, ())))
-        return cls(train, plugin, decay_mask, matrices)
+        matrices = network.map_params(lambda leaf: Matrix(hidden.get(leaf.path), fused.get(leaf.path, ())))
+        return cls(train, plugin, decay_mask, matrices, network.kernels.fewest_passes)
 
     @property
     def is_elementwise(self) -> bool:
@@ -197,9 +134,9 @@ class Optimizer:
         if train.optimizer == "adamw":
             return [optax.adamw(rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=mask)]
         if self.matrices:
-            muon = _muon(rate, train, self.matrices)
+            undecayed = muon(rate, train, self.matrices, self.stacks_matrices)
             # Optax's own decay would reach the biases, norms and knobs, because its AdamW part takes no mask.
-            return [muon, optax.add_decayed_weights(lambda step: -rate(step) * train.weight_decay, mask)]
+            return [undecayed, optax.add_decayed_weights(lambda step: -rate(step) * train.weight_decay, mask)]
         decay = [optax.add_decayed_weights(train.weight_decay, mask)] if self.train.weight_decay else []
         if train.optimizer == "adam":
             return [*decay, optax.adam(rate, train.beta1, train.beta2)]

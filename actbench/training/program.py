@@ -21,6 +21,7 @@ from actbench.training import packing
 from actbench.training.batches import index_dtype
 from actbench.training.compiling import Backend, LaneFunction, Placement, Step, abstract, resident
 from actbench.training.evaluation import Evaluator, Validator, measured_state, statistics_rows, streamed_batches
+from actbench.training.gpu import GpuBackend
 from actbench.training.step import Learner, TrainingStatistics, TrainState, init_state
 from actbench.training.workload import Job, Workload
 from actbench.version import VERSION
@@ -253,7 +254,7 @@ def backend_for(target: Target, execution: ExecutionSettings) -> Backend:
         from actbench.training.cpu import CpuBackend
 
         return CpuBackend(target)
-    return Backend(target, execution.deterministic)
+    return (GpuBackend if target.platform == "gpu" else Backend)(target, execution.deterministic)
 
 
 def _per_run(jobs: Sequence[Job]) -> tuple[Any, ...]:

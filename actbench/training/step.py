@@ -20,6 +20,7 @@ from actbench.models import Hyperparameters, Network, Tree, Weights, kernels, sh
 from actbench.models.network import Forward
 from actbench.models.rewriting import OutputLayer, recomputed, without_output_layer
 from actbench.records import SPIKE_FACTOR
+from actbench.tasks.cross_entropy import cross_entropy
 from actbench.tasks.heads import Language, Model, Objective, Task
 from actbench.training.optimizers import Optimizer, Recipe
 from actbench.training.workload import Workload
@@ -30,6 +31,8 @@ _LARGE_VOCABULARY = 1024
 _USUAL_PIECES = 8
 _PIECE_LOGITS = 2**22, 2**27
 """The fewest and the most logits in a piece of a batch. Each piece costs a pass over the head's gradient."""
+_FEWEST_ROWS = 1024
+"""On a GPU, that pass takes longer than the piece's product unless each device has about this many positions."""
 
 
 class TrainingStatistics(NamedTuple):
@@ -248,7 +251,8 @@ def batch_loss(
         trunk, head = without_output_layer(traced)
         results, count = (recomputed if remat else core.jaxpr_as_fun)(trunk)(x), len(traced.out_avals)
         features, next_state, penalties = jax.tree.unflatten(jax.tree.structure(shapes), results[:count])
-        loss = _loss_in_pieces(objective, head, features, results[count:], y, smoothing)
+        with kernels.using(network.kernels):
+            loss = _loss_in_pieces(objective, head, features, results[count:], y, smoothing)
     return sum(penalties.values(), loss), Aux(next_state, loss if penalties else None)
 
 
@@ -267,14 +271,23 @@ def _loss_in_pieces(
 
     A piece has some positions of every window, so a sharded batch stays sharded.
     """
-    pieces = piece_count(objective.task, y.size)
+    pieces, is_fused = piece_count(objective.task, y.size), kernels.current().fewest_passes
+    if is_fused:
+        positions = y.size / sharding.device_count()
+        fewest = math.ceil(positions * objective.task.out_dim / _PIECE_LOGITS[1])
+        pieces = max(fewest, min(pieces, int(positions / _FEWEST_ROWS)))
     shares = jnp.full(y.shape, 1 / y.size, jnp.float32)
     features, y, shares = (_cut(array, 1, pieces) for array in (features.reshape(*y.shape, -1), y, shares))
 
     def loss(weights: Any, features: jax.Array, y: jax.Array, shares: jax.Array, smoothing: Any) -> jax.Array:
         # As windows of one position each, these get a loss each.
-        logits = layer(features.reshape(y.size, 1, -1), weights).astype(jnp.float32)
-        return (objective.losses(lambda _: logits, logits, y.reshape(-1, 1), smoothing) * shares.ravel()).sum()
+        logits = layer(features.reshape(y.size, 1, -1), weights)
+        if is_fused:
+            share = objective.label_smoothing if smoothing is None else smoothing
+            losses = cross_entropy(logits[:, 0], y.ravel(), share if objective.label_smoothing else None)
+        else:
+            losses = objective.losses(lambda _: logits.astype(jnp.float32), logits, y.reshape(-1, 1), smoothing)
+        return (losses * shares.ravel()).sum()
 
     return _summed(loss, list(weights), (features, y, shares), smoothing)
 

@@ -10,6 +10,7 @@ from flax import nnx, traverse_util
 import actbench
 from actbench.config import TrainSettings
 from actbench.models import MODELS, Network
+from actbench.models.kernels import Kernels
 from actbench.training.optimizers import Optimizer
 from tests.models.building import SMALL, model_config, normal, small_model_config
 from tests.training.stopping import trained
@@ -92,9 +93,9 @@ def models(monkeypatch):
         return nnx.Sequential(act.dense(in_shape[0], D), Layer(layer), act.linear(D, out_dim))
 
 
-def assert_as_separate(config, path, matrices):
+def assert_as_separate(config, path, matrices, kernels=Kernels()):  # noqa: B008
     """Compare two steps with those of Optax on the separate matrices, whose gradients differ a hundredfold."""
-    network = Network(config)
+    network = Network(config, kernels)
     params = network.map_params(lambda leaf: np.zeros(leaf.shape, np.float32))
     shape = traverse_util.flatten_dict(params, sep="/")[path].shape
     gradients = [normal(*shape, seed=step) for step in (0, 1)]
@@ -131,6 +132,13 @@ QUICK = ("interleaved", "ragged_gate")
 )
 def test_a_users_matrices_are_told_apart_by_their_use(name):
     assert_as_separate(model_config(f"holding(layer={name})", in_shape=(6,)), "layers/1/weight", LAYERS[name][2])
+
+
+@pytest.mark.parametrize("name", ["unequal", "transposed", "ragged_gate"])
+@pytest.mark.slow
+def test_on_a_gpu_matrices_are_stacked_and_get_the_same_updates(name):
+    config = model_config(f"holding(layer={name})", in_shape=(6,))
+    assert_as_separate(config, "layers/1/weight", LAYERS[name][2], Kernels(fewest_passes=True))
 
 
 @pytest.mark.parametrize("family", SMALL)
