@@ -29,7 +29,8 @@ def with_derivatives(rule: Callable[..., tuple[Array, ...]]) -> Callable[..., Ar
 
     @jax.custom_jvp
     def core(z: Array, *knobs: Array) -> Array:
-        return rule(z.astype(wide(z)), *knobs)[0].astype(z.dtype)
+        with jax.named_scope(f"{rule.__module__}.{rule.__name__}"):  # The export to PyTorch knows the rule by this.
+            return rule(z.astype(wide(z)), *knobs)[0].astype(z.dtype)
 
     @functools.partial(core.defjvp, symbolic_zeros=True)
     def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ GATES = {
     **dict.fromkeys(("silu", "swish"), "swiglu"),
     **dict.fromkeys(("gelu", "gelu_python"), "geglu"),
     **dict.fromkeys(
-        ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gated(gelu_tanh)"
+        ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"), "gated(gelu_tanh)"
     ),
     "quick_gelu": "gated(gelu_sigmoid)",
     "hardswish": "gated(hard_swish)",
@@ -28,7 +28,7 @@ GATES = {
     "linear": "bilinear",
     **{name: f"gated({name})" for name in ("leaky_relu", "mish", "relu2", "tanh")},
 }
-"""The activation that computes each `hidden_act`, as a config spells it."""
+"""The activation that computes each `hidden_act`, as a config spells it. An export writes the first name."""
 
 WITHOUT_EFFECT = {
     # Where the file came from, and how its weights were stored and run.
@@ -174,6 +174,17 @@ class LlamaConfigFile(BaseModel):
             "bias": self.mlp_bias,
         }
 
+    def scaling(self) -> dict[str, Any]:
+        """Return the scaling of rotary positions, in keys that mean the same whatever a config's longest context is."""
+        keys = {"rope_type": self._scaling, **{key: getattr(self._rope, key) for key in _SCALINGS[self._scaling]}}
+        return keys | (
+            {"original_max_position_embeddings": self._original_context} if self._scaling == "llama3" else {}
+        )
+
+    @property
+    def _original_context(self) -> int:
+        return self._rope.original_max_position_embeddings or self.max_position_embeddings
+
     @property
     def _rope(self) -> _Rope:
         """The rotary positions. As in `transformers`, the older key counts unless it is empty."""
@@ -192,10 +203,9 @@ class LlamaConfigFile(BaseModel):
         rope = self._rope
         if self._scaling == "linear":
             return tuple(frequency / rope.factor for frequency in frequencies)
-        context = rope.original_max_position_embeddings or self.max_position_embeddings
 
         def scaled(frequency: float) -> float:
-            turns = context * frequency / (2 * math.pi)
+            turns = self._original_context * frequency / (2 * math.pi)
             kept = min(1, max(0, (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)))
             return frequency * (kept + (1 - kept) / rope.factor)
 

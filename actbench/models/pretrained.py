@@ -50,7 +50,7 @@ class Pretrained:
         config = read_config(name, root)
         arguments = config.arguments()
         files = _weight_files(name, root)
-        abstract = _checked_headers(name, files, _tensors(config.vocab_size, arguments))
+        abstract = _checked_headers(name, files, stored_tensors(config.vocab_size, arguments))
         return cls(name, _digest(files), root, config, arguments, files, abstract)
 
     def has_tokenizer(self, name: str | None) -> bool:
@@ -76,7 +76,7 @@ class Pretrained:
         tensors = {_TABLE: tensors[_HEAD], **tensors} if _HEAD in tensors else tensors  # A tied table has either name.
         return {
             tensor.path: (tensors[name] if name == _TABLE else tensors[name].T).astype(jnp.float32)
-            for name, tensor in _tensors(self.config.vocab_size, self.arguments).items()
+            for name, tensor in stored_tensors(self.config.vocab_size, self.arguments).items()
         }
 
 
@@ -88,7 +88,7 @@ def read_config(name: str, root: Path) -> LlamaConfigFile:
         return LlamaConfigFile.read(path)
 
 
-def _tensors(vocabulary: int, sizes: Mapping[str, Any]) -> dict[str, _Tensor]:
+def stored_tensors(vocabulary: int, sizes: Mapping[str, Any]) -> dict[str, _Tensor]:
     """Describe every tensor that a checkpoint of these sizes holds, by its name there."""
     width, hidden = sizes["width"], sizes["hidden"]
     queries, keys = sizes["heads"] * sizes["head_width"], sizes["kv_heads"] * sizes["head_width"]

@@ -17,7 +17,7 @@ from actbench.data.memory import check_host
 from actbench.data.splits import SPLITS
 from actbench.data.text import TextData
 from actbench.errors import InputError, unknown
-from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, resolve_model
+from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, Weights, resolve_model
 from actbench.plugins import load_plugins
 from actbench.records import Study
 from actbench.runtime import fixed_settings
@@ -43,6 +43,12 @@ def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun
 
 @fixed_settings()
 def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
+    network, weights = restore_network(folder, study, run_id)
+    return network.module(weights)
+
+
+def restore_network(folder: StudyFolder, study: Study, run_id: str) -> tuple[Network, Weights]:
+    """Return a run's network at its tuned knobs, and its selected weights. This needs plugins, but not the data."""
     run = run_with_weights(folder, study, run_id)
     settings, arm = study.manifest.settings, run.arm
     plugins = [Path(name).expanduser() for name in settings.plugins]
@@ -62,7 +68,7 @@ def restore_model(folder: StudyFolder, study: Study, run_id: str) -> nnx.Module:
     if not is_same:
         raise InputError(f"the code of {arm.label} has changed since run {run_id} was trained")
     network = Network(dataclasses.replace(config, activation=config.activation.with_knobs(run.trial.knobs)))
-    return network.module(network.from_named(folder.weights(run_id)))
+    return network, network.from_named(folder.weights(run_id))
 
 
 def _resolved(text: str, variant: Variant, roots: Sequence[Path], defaults: Defaults, task: str) -> ModelSpec:
