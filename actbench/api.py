@@ -130,7 +130,15 @@ def judge(
     max_time_ratio: float | None = None,
     diverged: float | None = None,
     settle_at: Iterable[int] = (),
+    columns: Mapping[str, str | None] | None = None,
     where: Mapping[str, object] | None = None,
+    without: Mapping[str, object] | None = None,
+    select_on: str | None = None,
+    over: str | Iterable[str] = (),
+    select_by: str | None = None,
+    ignore: str | Iterable[str] = (),
+    keep_latest: bool = False,
+    diverged_state: str | Iterable[str] = (),
     missing_at_random: bool = False,
     unequal_budgets: bool = False,
     delimiter: str | None = None,
@@ -140,8 +148,9 @@ def judge(
     """Give a study's verdicts for scores that were trained elsewhere, in a DataFrame or a file. It loads no JAX.
 
     Args:
-        frame: One row for each run. The columns are `activation`, `seed` and `score`, and optionally `model`, `rung`,
-            `flops` (of a whole run), `steps`, `params`, `step_seconds`, `state` and `diverged`.
+        frame: One row for each run. The columns are `activation`, `seed` and `score`, and optionally `model`,
+            `dataset`, `rung`, `flops` (of a whole run), `steps`, `params`, `step_seconds`, `state` and `diverged`. An
+            export of W&B, MLflow or Optuna is read as it comes.
         baselines: The activations that the others must beat.
         margin: The smallest difference that matters, in the units of the scores or as a percentage such as "1%".
         higher_is_better: Required. False for a loss or an error.
@@ -149,7 +158,15 @@ def judge(
         max_time_ratio: A limit on `step_seconds`, against each baseline.
         diverged: The score of a run that has no finite one. Without it, such a run is refused.
         settle_at: The counts of a sequential design, with the cap last.
+        columns: The table's own name for any of the usual columns, as in `{"score": "val/loss"}`.
         where: Keeps only the rows in which each of these columns has this value, or one of these values.
+        without: Leaves out the rows in which any of these columns has this value, or one of these values.
+        select_on: A validation column, whose mean over seeds chooses each arm's setting.
+        over: The columns that tell those settings apart.
+        select_by: "lowest" or "highest". By default the validation column's name and values say which is best.
+        ignore: Columns that vary between runs and change no result.
+        keep_latest: Of the runs that repeat a seed, judges the one that started last. Without it they are refused.
+        diverged_state: The states, such as "FAIL", whose runs diverged.
         missing_at_random: Says that the seeds which an arm lacks were never run, or were lost whatever their scores.
         unequal_budgets: Says that the runs are meant to differ in steps, FLOPs or parameters.
         delimiter: The character between the cells of a CSV file. It is found by default.
@@ -167,7 +184,15 @@ def judge(
         diverged,
         rules,
         reading,
+        columns=columns,
         where=where,
+        without=without,
+        select_on=select_on,
+        over=over,
+        select_by=select_by,
+        ignore=ignore,
+        keep_latest=keep_latest,
+        diverged_state=diverged_state,
         missing_at_random=missing_at_random,
         unequal_budgets=unequal_budgets,
     )

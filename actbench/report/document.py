@@ -14,7 +14,7 @@ from actbench.analysis.scores import ScoreTable
 from actbench.config.defaults import departures
 from actbench.records import Study
 from actbench.records.manifest import Formula
-from actbench.report import findings, wording
+from actbench.report import findings, overall, wording
 from actbench.report.figures import Figure, Figures, styles
 from actbench.report.findings import Block
 from actbench.report.forecast import forecast_rows
@@ -63,7 +63,7 @@ _OUTLINE = (
     _Part("Scores", "models", {Tables.scores: BRIEF, Tables.units: PAPER}),
     _Part("Paired differences", "models", {Tables.comparisons: PAPER}, Figures.differences),
     _Part("Across models", "pooled", {Tables.pooled: BRIEF}),
-    _Part("Tuning", "models", {Tables.recipes: BRIEF}, Figures.tuning),
+    _Part("Tuning", "models", {Tables.recipes: BRIEF, Tables.settings: BRIEF}, Figures.tuning),
     _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
     _Part("Stability", "models", {Tables.stability: FULL}),
     _Part("Deployment", "models", {Tables.hidden: BRIEF, Tables.sites: PAPER}),
@@ -77,7 +77,7 @@ _OUTLINE = (
 SECTIONS = tuple(dict.fromkeys(part.section for part in _OUTLINE))
 DATA = (
     *("runs", "arms", "comparisons", "decisions", "curves", "effects"),
-    *("sites", "scores", "recipes", "speedups", "trends", "fits"),
+    *("sites", "scores", "recipes", "speedups", "trends", "fits", "settings", "overall"),
 )
 """The kinds of rows that are DataFrames in Python and CSV files in an export."""
 
@@ -193,7 +193,7 @@ class Document:
 
     def data(self, kind: str) -> list[Row]:
         """Return all rows of one kind, such as those of `DATA`, at full precision."""
-        return self._rows.all(kind)
+        return list(overall.rows(self._pooled)) if kind == "overall" else self._rows.all(kind)
 
     def summary(self) -> dict[str, Any]:
         """Return what the JSON report holds."""
@@ -208,7 +208,7 @@ class Document:
             "test_looks": study.look_count if study else None,
             "missing_looks": study.missing_looks if study else 0,
             "looks_elsewhere": [other.model_dump() for other in look.elsewhere] if look else [],
-            **{kind: self.data(kind) for kind in ("decisions", "speedups", "trends", "fits", "recipes")},
+            **{kind: self.data(kind) for kind in ("decisions", "speedups", "trends", "fits", "recipes", "settings")},
             "formulas": [shown.formula.model_dump(exclude={"mathml"}) for shown in self.formulas],
             "searched": searched.model_dump() if searched and searched.candidates else None,
             "warnings": self.warnings,

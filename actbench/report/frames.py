@@ -59,6 +59,8 @@ class Frames:
     )
     scores = _frame("scores", "arm and seed, as `actbench.judge` takes them", "model", "activation", "seed", "score")
     recipes = _frame("recipes", "arm and tuned recipe", *_NAMES, "score", "rank")
+    settings = _frame("settings", "arm and setting among which `judge` chose", "model", "activation", "chosen")
+    overall = _frame("overall", "activation and task, if there are several tasks", "activation", "task", "mean_rank")
     speedups = _frame(
         "speedups",
         "candidate, baseline and rung",

@@ -207,7 +207,8 @@ class Redactor:
         def public(cell: Cell) -> Cell:
             own = {seed: rows[id(row)] for seed, row in cell.rows.items()}
             lacks = frozenset(map(label, cell.lacks_seeds_of))
-            return dataclasses.replace(cell, arm=named(cell.arm), rows=own, lacks_seeds_of=lacks)
+            choice = cell.choice and cell.choice.renamed(label)
+            return dataclasses.replace(cell, arm=named(cell.arm), rows=own, lacks_seeds_of=lacks, choice=choice)
 
         rows = {id(row): dataclasses.replace(row, arm=named(row.arm)) for row in found.rows}
         return ScoreTable(

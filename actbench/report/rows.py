@@ -31,7 +31,7 @@ from actbench.analysis.scores import (
 from actbench.analysis.scores import Row as RunRow
 from actbench.analysis.tuning import dependence, expected_best, sensitivity
 from actbench.records import Cost, Scores
-from actbench.report import findings, sentences, wording
+from actbench.report import findings, sentences, sweeps, wording
 
 Row = dict[str, Any]
 _RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
@@ -41,7 +41,7 @@ _TEST_FIELDS = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm",
 _SUBJECTS = {
     **dict.fromkeys(("runs", "curves"), "table.rows"),
     **dict.fromkeys(("arms", "sites"), "groups"),
-    **dict.fromkeys(("scores", "decisions", "recipes"), "last_groups"),
+    **dict.fromkeys(("scores", "decisions", "recipes", "settings"), "last_groups"),
     **dict.fromkeys(("speedups", "trends", "fits"), "ladders"),
     **{kind: kind for kind in ("comparisons", "effects", "survivals")},
 }
@@ -229,6 +229,9 @@ class Rows:
                     "rank": rank,
                     "ranking_depends_on_recipe": None if group.is_faulty else bool(found.reversals),
                 }
+
+    def settings(self, group: ComparisonGroup) -> Iterator[Row]:
+        return sweeps.rows(group)
 
     def speedups(self, ladder: Ladder) -> Iterator[Row]:
         for each in ladder.scaling.speedups:

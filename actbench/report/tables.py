@@ -14,7 +14,7 @@ from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.speedups import HOLDS_RULE
 from actbench.analysis.tuning import Dependence, dependence
 from actbench.records import Cost, Environment
-from actbench.report import findings, forecast, numbers, wording
+from actbench.report import findings, forecast, numbers, overall, sweeps, wording
 from actbench.report.numbers import MISSING, figure
 from actbench.report.rows import Row, Rows
 from actbench.report.table import Column, Strong, Table, listing, tabulate
@@ -206,6 +206,9 @@ class Tables:
         notes = [] if group.is_faulty else [_conclusion(found)]
         notes.append(f"Recipe {key}. {method}, as a mean over the tuning seeds, with its rank.")
         return Table(title, ["activation", *(f"recipe {n}" for n in range(1, len(found.recipes) + 1))], rows, notes)
+
+    def settings(self, group: ComparisonGroup) -> Table:
+        return sweeps.table(group)
 
     def reaching(self, group: ComparisonGroup) -> Table:
         """Show how soon each arm reached the first baseline's score."""
@@ -472,7 +475,7 @@ class Tables:
         return tabulate(f"{ladder.title}: the baselines' curves", rows, columns, notes)
 
     def pooled(self, found: Pooled) -> Table:
-        return pooled(found)
+        return pooled(found) if "looks" in self._holds else overall.table(found, wording.better(self._results))
 
 
 def pooled(found: Pooled) -> Table:
