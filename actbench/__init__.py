@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from actbench.resolve import get_activation
     from actbench.tasks.heads import loss
     from actbench.tasks.scoring import metric
+    from actbench.torch_export.modules import to_torch
     from actbench.training.optimizers import optimizer
 
 defer_cuda_plugin()
@@ -46,6 +47,7 @@ __all__ = [
     "probe",
     "run",
     "source",
+    "to_torch",
 ]
 
 _HOMES = {
@@ -68,6 +70,7 @@ _HOMES = {
     "probe": "queries",
     "run": "api",
     "source": "data.arrays",
+    "to_torch": "torch_export.modules",
 }
 
 

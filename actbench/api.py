@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from actbench import report
 from actbench.cards import parse_cards
 from actbench.config import Config, load_config
-from actbench.errors import LookRefused, RunsCrashed
+from actbench.errors import LookRefused, RunsCrashed, local_path
 from actbench.records import Manifest
 from actbench.records.study import Outlook, Resolved
 from actbench.report.advice import may_look, refuse_moved_defaults
@@ -24,6 +24,7 @@ from actbench.tracking.driver import tracked
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
     from flax import nnx
     from ml_collections import ConfigDict
 
@@ -67,6 +68,32 @@ class Results(Frames):
         from actbench.study.trained import predictions
 
         return predictions(self._plan, self._folder, run_id, split)
+
+    def to_torch(self, run_id: str) -> "dict[str, torch.nn.Module]":
+        """Return a run's activations as PyTorch modules, with the parameters that it learned. This needs PyTorch.
+
+        Args:
+            run_id: The ID of a finished run of the swap or the tuned stage.
+
+        Returns:
+            One module for each site, by the site's name, such as `hidden/0`.
+        """
+        from actbench.torch_export.modules import modules_of_run
+
+        return modules_of_run(self._folder, self.study, run_id)
+
+    def save_pretrained(self, run_id: str, folder: Location, *, tokenizer: bool = True) -> None:
+        """Write a trained `llama` as a folder that `transformers` loads and lm-eval scores.
+
+        Args:
+            run_id: The ID of a finished run of the swap or the tuned stage.
+            folder: A new or empty folder.
+            tokenizer: Whether to write the tokenizer too, which needs the study's data.
+        """
+        from actbench.torch_export.llama import save_pretrained
+
+        plan = (lambda: self._plan) if tokenizer else None
+        save_pretrained(self._folder, self.study, run_id, local_path(folder, "folder"), plan)
 
     @functools.cached_property
     def _plan(self) -> "Plan":

@@ -13,6 +13,7 @@ import actbench
 from actbench.cards import CARDS
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
+from actbench.cli.to_torch import to_torch
 from actbench.errors import InputError, concerning
 
 if TYPE_CHECKING:
@@ -234,6 +235,7 @@ def diff(
 
 
 app.command()(judge)
+app.command()(to_torch)
 
 
 @app.command()
