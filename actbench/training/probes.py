@@ -31,7 +31,8 @@ from actbench.training.workload import Job, Workload
 MOST_SITES = 2048
 _USUAL_WORK_BYTES = 2**27
 _MOST_WORK_BYTES = 2**31
-"""A probe's batch grows beyond a training batch up to the first of these limits, and shrinks to fit the second."""
+"""A probe's batch grows beyond a training batch up to the first of these limits, and shrinks to fit the second on
+each device."""
 MOST_EXAMPLES = 1024
 MOST_WINDOWS = 128
 _MINOR_FLOPS = 1e10
@@ -210,8 +211,10 @@ class Prober:
         module = network.module(weights, train=False, dtype=jnp.dtype(workload.model_config.dtype))
         if use_batch_statistics:
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
+        # Uneven shares would make the devices exchange every site's inputs, and padding would change the figures.
+        x = x if len(x) % self._program.placement.batch_shares else divided(x)
         with observing(observer := SiteObserver(module, measure)):
-            return network.call(module, workload.data.inputs(divided(x))).outputs.astype(jnp.float32), observer
+            return network.call(module, workload.data.inputs(x)).outputs.astype(jnp.float32), observer
 
     def _input_pass(self, weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Any]]:
         """For one batch, return each site's squared gradient, its sums by channel and a sample of its inputs."""
@@ -284,7 +287,8 @@ def _equal_batches(program: Program, split: Split | None) -> list[tuple[np.ndarr
     if not split:
         return []
     train, work_bytes, examples = program.workload.train, program.workload.counts.work_bytes, len(split)
-    usual, most = (limit * train.batch_size // work_bytes for limit in (_USUAL_WORK_BYTES, _MOST_WORK_BYTES))
+    limits = _USUAL_WORK_BYTES, _MOST_WORK_BYTES * program.placement.batch_shares
+    usual, most = (limit * train.batch_size // work_bytes for limit in limits)
     # Batch normalisation must see batches as large as those of training.
     size = max(1, usual, train.micro_batch if program.has_batch_statistics else min(train.micro_batch, most))
     fewest = -(-examples // size)
