@@ -28,6 +28,11 @@ def divided(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, PartitionSpec(AXIS)) if device_count() > 1 else tree
 
 
+def whole(tree: Any) -> Any:
+    """Return these arrays with a whole copy on every device."""
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec()) if device_count() > 1 else tree
+
+
 def by_shares(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     """Return `function(*arrays)`, with each device calling it on its own share of their first axis.
 

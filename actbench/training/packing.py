@@ -43,7 +43,10 @@ def require_room(workload: Workload, execution: ExecutionSettings) -> None:
     target = workload.target
     room = target.memory_bytes * (1 if target.is_cpu else layout(workload, 1, execution)[1])
     if (needed := least_bytes(workload)) > room:
-        raise InputError(f"training it takes {needed / 2**30:,.1f} GiB, of {room / 2**30:,.1f} GiB")
+        raise InputError(
+            f"training it takes {needed / 2**30:,.1f} GiB, of {room / 2**30:,.1f} GiB. Give a smaller model in "
+            "`models`, or ask for larger workers with cluster.gpus or cluster.memory_gb."
+        )
 
 
 def shards_state(workload: Workload, execution: ExecutionSettings) -> bool:

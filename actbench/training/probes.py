@@ -17,10 +17,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.data import Split
 from actbench.errors import brief
-from actbench.models import Weights
+from actbench.models import Weights, sharding
 from actbench.models.layers import Site, observing
 from actbench.models.rewriting import in_site, within
-from actbench.models.sharding import divided
 from actbench.records import SiteProbe
 from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
 from actbench.tasks.heads import UNSCORED
@@ -208,11 +207,13 @@ class Prober:
     ) -> tuple[jax.Array, SiteObserver]:
         """Call the model with `measure` in place of each site, and return its float32 outputs and the observer."""
         workload, network = self._program.workload, self._program.network
+        # Uneven shares would make the devices exchange every site's inputs, and padding would change the figures.
+        weights, x = (
+            sharding.whole((weights, x)) if len(x) % sharding.device_count() else (weights, sharding.divided(x))
+        )
         module = network.module(weights, train=False, dtype=jnp.dtype(workload.model_config.dtype))
         if use_batch_statistics:
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
-        # Uneven shares would make the devices exchange every site's inputs, and padding would change the figures.
-        x = x if len(x) % self._program.placement.batch_shares else divided(x)
         with observing(observer := SiteObserver(module, measure)):
             return network.call(module, workload.data.inputs(x)).outputs.astype(jnp.float32), observer
 
