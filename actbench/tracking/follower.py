@@ -98,7 +98,8 @@ class Follower:
         runs += [study.findings()] if request == "finish" else []
         due = [run for run in runs if self._held.get(run.id) != run.version]
         self._due.extend(sorted(due, key=lambda run: (run.id in self._failed, run.state not in ("running", "stopped"))))
-        self._rest = min(max((time.process_time() - began) / _PROCESSOR_SHARE, _LEAST_REST), _MOST_REST)
+        if self._read_at:  # The first reading also imports libraries, and so says nothing of the next.
+            self._rest = min(max((time.process_time() - began) / _PROCESSOR_SHARE, _LEAST_REST), _MOST_REST)
         self._read_at = time.monotonic()
 
     def _send(self, runs: "list[TrackedRun]") -> None:
