@@ -172,8 +172,8 @@ def _choices(results: Analysis, group: ComparisonGroup) -> Iterator[str]:
     edges = [(name, edge) for name, found in choices.items() for edge in found.edges]
     for (column, edge), own in grouped(edges, lambda each: each[1]).items():
         yield (
-            f"the best {column} is {on_edge(edge)}, for {_some(name for name, _ in own)}. A better setting may lie "
-            "there, so nothing is concluded against such an arm until it has been run."
+            f"the best {column} is {on_edge(edge)}, for {_some(name for name, _ in own)}. A better setting may be "
+            "missing, so no finding is drawn against such an arm. Add runs on that side."
         )
     counts = {name: {setting.seeds for setting in found.settings} - {0} for name, found in choices.items()}
     if uneven := [f"{name} ({min(own)} to {max(own)})" for name, own in counts.items() if len(own) > 1]:

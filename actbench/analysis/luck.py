@@ -78,7 +78,7 @@ def chance(
 
     The chance is `alpha`, divided by the number of chances. A win has one for each candidate, since it needs every
     baseline, and the other findings have one for each comparison. A design that adds tuning seeds after seeing the
-    leads has twice as many.
+    leads has twice as many, as has an arm with a head start from being chosen on its reported seeds.
 
     Args:
         comparison: A candidate against a baseline, with a known variance.
@@ -90,10 +90,12 @@ def chance(
     if sample is None and unlucky.tuning_variance is None:
         return 0
     seeds = seeds or comparison.seeds
-    chances = (comparison.rivals if claim is Claim.AHEAD else test.family) * (2 if unlucky.rules.screening_seeds else 1)
+    head_start = 0 if tuning_seeds == math.inf else _head_start(comparison, unlucky)
+    chances = comparison.rivals if claim is Claim.AHEAD else test.family
+    chances *= 2 if unlucky.rules.screening_seeds or head_start else 1
     of_tuning = _tuning_variance(unlucky, tuning_seeds or unlucky.tuning_seeds)
     level = nominal_level(comparison.candidate.stops, seeds, test.alpha)
-    return (0 if tuning_seeds == math.inf else _head_start(comparison, unlucky)) + math.hypot(
+    return head_start + math.hypot(
         t_quantile(seeds - 1, level / chances) * math.sqrt((test.sd or 0) ** 2 / seeds + of_tuning),
         # The test examples stay the same from count to count, so their term keeps alpha in a sequential design.
         comparison.over_examples(test.alpha / chances, claim.slack) if sample else 0,

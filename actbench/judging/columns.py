@@ -114,7 +114,7 @@ class Columns:
     def kind(self, index: int) -> Literal["setting", "result", "bookkeeping", "unknown"]:
         """Say what a column holds. Its prefix tells, and in an export without prefixes only its name can."""
         (prefix, name), text = self.parts[index], self.texts[index]
-        if not self.is_plain(index) or name[0] == "_" or prefix == "system_attrs" or names.BOOKKEEPING.match(text):
+        if not self.is_plain(index) or prefix == "system_attrs" or names.BOOKKEEPING.match(text):
             return "bookkeeping"
         if prefix in names.RESULTS:
             return "result"
@@ -269,7 +269,7 @@ def _seeds(columns: Columns, free: Sequence[int]) -> list[int]:
 
 def _measured(columns: Columns, free: Iterable[int]) -> list[int]:
     """Return the columns of numbers that may be a metric."""
-    found = []
+    found, columns = [], replace(columns, sheet=replace(columns.sheet, place=str))  # Finding a line reads the file.
     for index in (index for index in free if columns.kind(index) in ("result", "unknown")):
         with contextlib.suppress(InputError):
             numbers = columns.numbers(index)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import csv
 import json
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,15 @@ import pyarrow as pa
 
 from actbench.config import DataSettings
 from actbench.data.request import Request, refuse_disguised, text_suffixes
-from actbench.data.sheets import Sheet, read_delimited, read_parquet
+from actbench.data.sheets import Sheet, column_key, read_delimited, read_parquet
 from actbench.errors import InputError
 
 MOST_BYTES = 2**26
 _MOST_CELLS = 2**24
 _DICTIONARIES = ("config", "summary")
+_MARKERS = ("seed", "state", "status", "config")
+"""Names that tell an export's header from a title above it, as that of the activation's column does."""
+_HEADER_WITHIN = 2**16
 _CONSTANTS = {"true": "True", "false": "False", "null": None}
 
 
@@ -35,11 +39,7 @@ def long_cells() -> Iterator[None]:
 
 
 def sheet_of_file(settings: DataSettings, activation: str) -> Sheet:
-    """Read a file of scores, whose header may follow a title if it has the column `activation`.
-
-    No cell counts as missing yet, since `NA` may be an activation's name.
-    """
-    settings = settings.model_copy(update={"target": activation, "missing": ()})
+    """Read a file of scores. `activation` is the user's name for that column."""
     request, file = Request(settings, Path()), settings.source
     if not request.path.is_file():
         hint = ". For a study, `actbench export` writes its scores as data/scores.csv" * request.path.is_dir()
@@ -51,12 +51,24 @@ def sheet_of_file(settings: DataSettings, activation: str) -> Sheet:
     if request.suffix in text_suffixes(".jsonl", ".ndjson", ".json"):
         return _unpacked(_json_lines(request.read_text(), file))
     if request.suffix in text_suffixes(".csv", ".tsv", ".txt"):
-        # Any column may turn out to hold labels or long seeds, so the second reading keeps them all as text.
-        target = f"the column {activation!r}"
-        as_text = settings.model_copy(update={"categorical": tuple(read_delimited(request, target).names)})
-        return _unpacked(read_delimited(Request(as_text, Path()), target))
+        return _unpacked(_delimited(request, activation))
     refuse_disguised(file, request.path)
     raise InputError(f"{file}: scores are read from .csv, .tsv, .parquet and .jsonl files. Save it as one of those.")
+
+
+def _delimited(request: Request, activation: str) -> Sheet:
+    """Read a CSV file's cells as text, since any column may turn out to hold names or long seeds.
+
+    No cell counts as missing yet, since `NA` may be an activation's name.
+    """
+    start = {column_key(cell) for cell in re.split(r'[,;|"\t\n]', next(request.text_parts(), "")[:_HEADER_WITHIN])}
+    marker = next((name for name in (activation, *_MARKERS) if column_key(name) in start), activation)
+
+    def read(as_text: Sequence[str]) -> Sheet:
+        settings = request.settings.model_copy(update={"target": marker, "missing": (), "categorical": tuple(as_text)})
+        return read_delimited(Request(settings, Path()), f"the column {marker!r}")
+
+    return read(read(()).names)
 
 
 def sheet_of_frame(frame: Any) -> Sheet:

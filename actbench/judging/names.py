@@ -21,7 +21,7 @@ SEED = _having(r"seed|random state|rng|replicate|repetition|repeat|rep")
 ACTIVATION = _having(r"activation|act|nonlinearity|non linearity")
 TASKS = {
     "dataset": re.compile(r"\b(?:data ?set|data|task|benchmark|corpus|env|fold)(?: name| id)?$"),
-    "model": re.compile(r"\b(?:model|arch|architecture|net|network|backbone)(?: name| type| id| size)?$"),
+    "model": re.compile(r"\b(?:model|arch|architecture|net|network|backbone)(?: name| type| id| size)?$|name or path$"),
 }
 """The names of columns that tell tasks apart, which no one would choose among, by the role that they can take."""
 TEST, VALIDATION, TRAINING = map(_having, ("test|testing", "val|valid|validation|dev|eval", "train|training"))

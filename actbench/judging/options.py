@@ -120,7 +120,7 @@ def _words(name: str, value: Any) -> list[str]:
     elif name in ("over", "ignore") and not any("," in each for each in value):
         values = [",".join(value)]
     else:
-        values = list(_texts(value))
+        values = [value] if isinstance(value, str) else list(_texts(value))
     return [word for each in values for word in (flag, each)]
 
 

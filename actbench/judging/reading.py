@@ -70,11 +70,14 @@ def read_runs(columns: Columns) -> Reading:
     marked = rows.marked_diverged(columns)
     rows.refuse_unfinished(columns, marked)
     _check_labels(columns)
-    entries, unfinished = _entries(columns), [entry for entry in _entries(stopped) if entry.arm.activation]
+    entries = _entries(columns)
+    # A run that crashed early may have logged none of its labels, and then belongs to no arm.
+    unfinished = [entry for entry in _entries(stopped) if list(map(bool, entry.arm)) == list(map(bool, entries[0].arm))]
     numbers = _numbered(columns, [entry.seed for entry in entries])
     entries, remarks = distinct_runs(columns, entries)
     kept = [entry.row for entry in entries]
-    notes += rows.checked_progress(columns.take(kept), _groups(entries), marked[kept])
+    alike = list(grouped(range(len(entries)), lambda position: entries[position].run[:2]).values())
+    notes += rows.checked_progress(columns.take(kept), _groups(entries), alike, marked[kept])
     remarks += _left_out(entries, unfinished)
     choices: Mapping[ArmKey, Choice] = {}
     if columns.options.select_on:
@@ -101,8 +104,8 @@ def _runs(
     for row, entry in enumerate(entries):
         result = float(scores[row]), bool(lost[row] or marked[row]), not lost[row]
         sizes = flops[row], steps[row], params[row], seconds[row]
-        seed = numbers[entry.seed], str(entry.seed)
-        runs.append(ScoredRun(*entry.arm, *seed, *result, *sizes, functools.partial(columns.place, row)))
+        key = *entry.arm, numbers[entry.seed], str(entry.seed)
+        runs.append(ScoredRun(*key, *result, *sizes, functools.partial(columns.place, row)))
     if not lost.any():
         return runs, []
     score = columns.options.diverged

@@ -38,10 +38,13 @@ def state_columns(columns: Columns) -> list[int]:
 
 
 def _progress(columns: Columns) -> list[int]:
-    """Return W&B's count of logged steps, if the table has no state. Its API's usual export has none."""
-    return (
-        [] if state_columns(columns) else [index for index, part in enumerate(columns.parts) if part[1] == "_step"][:1]
-    )
+    """Return the columns that show a run to be unfinished in a table without a state, such as that of W&B's API.
+
+    They are W&B's count of logged steps, and the `steps` of runs that may be ranked and never reach `design`.
+    """
+    logged = [index for index, part in enumerate(columns.parts) if part[1] == "_step"]
+    ranked = [columns.roles["steps"]] if "steps" in columns.roles and columns.options.select_on else []
+    return [] if state_columns(columns) else [*logged, *ranked][:1]
 
 
 def having_state(columns: Columns, states: Sequence[str]) -> np.ndarray:
@@ -177,15 +180,24 @@ def _has_finished(column: str, word: str) -> bool | None:
     return True if _FINISHED.fullmatch(state) else False if _UNFINISHED.fullmatch(state) else None
 
 
-def checked_progress(columns: Columns, groups: Sequence[Sequence[int]], marked: np.ndarray) -> Iterator[str]:
-    """Refuse a run that logged fewer steps than those that it is compared with, in a table that has no state."""
+def checked_progress(
+    columns: Columns, groups: Sequence[Sequence[int]], settings: Sequence[Sequence[int]], marked: np.ndarray
+) -> Iterator[str]:
+    """Refuse a run that has fewer steps than others, in a table that has no state.
+
+    Args:
+        columns: The runs.
+        groups: The rows of each model and rung, among which logged steps are compared.
+        settings: The rows of each arm and setting, among which `steps` are. Those may be meant to differ between arms.
+        marked: Whether each row is marked as diverged.
+    """
     options = columns.options
     for index in _progress(columns):
         steps, scores = np.nan_to_num(columns.numbers(index)), columns.scores()
         is_blank = columns.is_blank(columns.roles["score"], scores)
         diverged = marked | (~np.isfinite(scores) & (~is_blank | (options.diverged is not None)))
         most = np.zeros(len(columns))
-        for rows in groups:
+        for rows in settings if index == columns.roles.get("steps") else groups:
             most[rows] = steps[rows].max()
         short = (steps < most * (1 - SHORTFALL)) & ~diverged
         if short.any() and not options.unequal_budgets:
@@ -194,8 +206,8 @@ def checked_progress(columns: Columns, groups: Sequence[Sequence[int]], marked: 
             message = (
                 f"{columns.sheet.locate(index, row)}: this run stopped at step {steps[row]:.10g} and another at "
                 f"{most[row]:.10g}, so it looks unfinished ({short.sum():,} of {len(short):,} rows), and the table has "
-                "no state to say otherwise. Export `run.state` too, or leave such runs out. If every run ended by the "
-                f"same rule, such as early stopping, give {options.spelled('unequal_budgets', True)}."
+                "no state to say otherwise. Add one, such as W&B's `run.state`, or leave such runs out. If every run "
+                f"ended by the same rule, such as early stopping, give {options.spelled('unequal_budgets', True)}."
             )
             raise _keeping(columns, index, good * (len(good) <= 5), message)
         if short.any():

@@ -93,7 +93,7 @@ def selected(
         tried.unfinished += 1
         tried.is_pruned |= is_pruned
     rankings = {arm: _ranked(columns, index, list(own.values())) for arm, own in arms.items()}
-    choices = {}
+    choices: dict[ArmKey, Choice] = {}
     for own in grouped(rankings, lambda arm: arm.group).values():
         peers = [tried for arm in own for tried in rankings[arm]]
         choices |= {arm: _choice(columns, index, is_higher, is_judged, rankings[arm], peers) for arm in own}
@@ -287,10 +287,14 @@ def _edges(
     grids: list[Sequence[Value]] = [
         sorted({v for v in own if isinstance(v, Decimal)}) for own in zip(*(t.values for t in ranking), strict=True)
     ]
+    places = [{value: place for place, value in enumerate(grid)} for grid in grids]
 
     def is_beside(tried: _Tried) -> bool:
-        pairs = zip(tried.values, best.values, grids, strict=True)
-        return all(abs(grid.index(a) - grid.index(b)) <= 1 for a, b, grid in pairs if a in grid and b in grid)
+        """A run that crashed before it logged a number has no place in the grid."""
+        pairs = zip(tried.values, best.values, places, strict=True)
+        return all(
+            ours in place and abs(place[ours] - place[theirs]) <= 1 for ours, theirs, place in pairs if theirs in place
+        )
 
     unknown = [tried for tried in ranking if not tried.is_known and is_beside(tried)]
     for position, (index, value, grid) in enumerate(zip(columns.over, best.values, grids, strict=True)):

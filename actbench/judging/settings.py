@@ -168,8 +168,13 @@ def _earlier(columns: Columns, repeats: Sequence[Sequence[Entry]], unnamed: Sequ
     if options.keep_latest and times:
         return {entry.row for own in repeats for entry in sorted(own, key=lambda entry: times[entry.row])[:-1]}
     seeds = [index for index in unnamed if names.SEED.search(columns.texts[index])]
-    others = [index for index in unnamed if columns.kind(index) != "bookkeeping"]
-    differing = [index for index in (*seeds, *others) if _varies(columns, index, repeats[:1])]
+    others = [
+        index
+        for index in unnamed
+        if columns.kind(index) != "bookkeeping"
+        or (columns.parts[index][0] in names.SETTINGS and _is_grid(columns, index))
+    ]
+    differing = [index for index in dict.fromkeys((*seeds, *others)) if _varies(columns, index, repeats[:1])]
     ways = [f"Keep one score for each run, as {options.spelled('where')} can"]
     ways += [f"keep the run that started last with {options.spelled('keep_latest', True)}"] * bool(times)
     ways += [f"name a setting with {options.spelled('over')}", "or tell them apart in a model, dataset or rung column."]
@@ -181,7 +186,8 @@ def _earlier(columns: Columns, repeats: Sequence[Sequence[Entry]], unnamed: Sequ
         + " No column says which run started last." * options.keep_latest
     )
     # If most runs stand twice, a column that is not known as a setting probably tells them apart.
-    is_design = any(index in seeds for index in differing) or (differing and 2 * sum(map(len, repeats)) > len(columns))
+    suspects = [index for index in differing if columns.kind(index) == "unknown" or _is_grid(columns, index)]
+    is_design = set(seeds).intersection(differing) or (suspects and 2 * sum(map(len, repeats)) > len(columns))
     raise FixableError(message, keep_latest=True) if times and not is_design else InputError(message)
 
 

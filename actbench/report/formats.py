@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from actbench.errors import unknown
-from actbench.report import latex
+from actbench.report import latex, overall
 from actbench.report.charts import Chart
 from actbench.report.document import BRIEF, SECTIONS, Document
 from actbench.report.findings import Block
@@ -26,7 +26,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def render(document: Document, format: str, width: int = 80) -> str:
     """Render the document. `width` is the number of columns that the `text` format may take."""
     renderers: dict[str, Callable[[], str]] = {
-        "csv": lambda: as_csv(document.data("arms")),
+        "csv": lambda: as_csv(_arms(document)),
         "html": lambda: _page(document),
         "json": lambda: as_json(document.summary()),
         "latex": lambda: latex.render(document),
@@ -34,6 +34,12 @@ def render(document: Document, format: str, width: int = 80) -> str:
         "text": lambda: _text(document, width),
     }
     return _rendered(format, renderers)
+
+
+def _arms(document: Document) -> list[Row]:
+    """Return the rows of the CSV format. Those of a user's table also have the figures of its overall table."""
+    arms = document.data("arms")
+    return arms if document.results.study else overall.beside(arms, document.data("overall"))
 
 
 def render_table(table: Table, summary: Row, rows: Sequence[Row], format: str, width: int) -> str:

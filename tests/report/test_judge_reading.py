@@ -164,6 +164,40 @@ def test_a_clean_table_is_read_to_the_last_digit(folder, scores, unit, name, see
     assert found[["activation", "seed", "score"]].to_dict("records") == rows
 
 
+@seeded
+@given(
+    st.lists(st.tuples(st.integers(0, 17), st.sampled_from([1, 1, 3, 9]), st.integers(0, 6), CELLS), max_size=3),
+    st.sampled_from(["csv", None]),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "diverged": st.just(0),
+            "where": st.just({"state": "COMPLETE"}),
+            "diverged_state": st.just("crashed"),
+            "keep_latest": st.just(True),
+            "select_on": st.just("value"),
+            "over": st.just("lr"),
+        },
+    ).map(
+        lambda given: given | {"select_on": "value", "over": "lr"} if given.keys() & {"select_on", "over"} else given
+    ),
+)
+def test_a_damaged_sweep_gives_a_report_or_a_refusal(folder, edits, suffix, options):
+    keys = ("number", "params_activation", "params_lr", "params_seed", "value", "score", "state")
+    runs = [(name, 10.0**-power, seed) for name in ("relu", "other") for power in range(3) for seed in range(3)]
+    rows = [
+        dict(zip(keys, (n, *run, loss := abs(n % 9 // 3 - 1) + n % 4 / 50, 3 - loss, "COMPLETE"), strict=True))
+        for n, run in enumerate(runs)
+    ]
+    for start, length, column, cell in edits:
+        for row in rows[start : start + length]:
+            row[keys[column]] = str(cell).replace("\0", "") if suffix else cell
+    with contextlib.suppress(InputError):
+        found = actbench.judge(saved(rows, suffix, folder), "relu", 0.01, True, **options)
+        assert sum(row["chosen"] for row in json.loads(found.report("json"))["settings"]) in (0, len(found.arms))
+        assert found.report()
+
+
 def test_a_key_that_stands_twice_in_a_line_of_json_is_refused(folder):
     (file := folder / "twice.jsonl").write_text('{"activation": "relu", "seed": 0, "score": 1, "score": 2}', "utf-8")
     with pytest.raises(InputError, match="line 1: the key 'score' stands twice"):
