@@ -7,7 +7,7 @@
 
 Bytes are read from XLA's optimised HLO, and times are the forecast's estimates. Kernels with the same results and the
 same source in different blocks share a row. With --commit, that commit's program is compiled and read in the same way,
-and the script exits 1 if its training settings, parameters or FLOPs differ from this checkout's.
+and the script exits 1 if its settings, parameters, FLOPs or kind of attention differ from this checkout's.
 """
 
 import argparse
@@ -50,8 +50,7 @@ def compiled_step(name: str, checkout: Path, args: argparse.Namespace) -> Step:
         workload = dataclasses.replace(workload, model=re.sub(r"depth=\d+", f"depth={args.depth}", workload.model))
     cards = {
         "spelling": args.on,
-        "name": target.name,
-        "target": {key: getattr(target, key) for key in ("memory_bytes", "device_count", "compute_capability")},
+        "facts": {"memory_bytes": target.memory_bytes, "compute_capability": target.compute_capability},
         "topology": {"target_config": target.card.target_config, "topology": f"1x1x{target.device_count}"},
         "options": target.compiler_options(),
     }
@@ -63,7 +62,9 @@ def compiled_step(name: str, checkout: Path, args: argparse.Namespace) -> Step:
         steps, memory_bytes = side.sweep()
         side.finish()
         kernels = read_kernels((folder / "program.txt").read_text(), target.card, int(steps))
-        return Step(kernels, memory_bytes, json.loads((folder / "settings.json").read_text()))
+        is_fused = any(kernel.kind == "attention" for kernel in kernels)
+        settings = json.loads((folder / "settings.json").read_text()) | {"fused attention": is_fused}
+        return Step(kernels, memory_bytes, settings)
 
 
 def figures(kernels: list[Kernel]) -> str:
@@ -97,7 +98,7 @@ def compare(before: Step, now: Step, commit: str) -> bool:
     )
     differing = [key for key, value in before.settings.items() if now.settings.get(key, value) != value]
     for key in differing:
-        print(f"The two sides DIFFER in {key}: {before.settings[key]} and {now.settings[key]}. Give it with --set.")
+        print(f"The two sides DIFFER in {key}: {before.settings[key]} and {now.settings[key]}.")
     return not differing
 
 
@@ -105,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=["85M", "120M"])
     parser.add_argument("--on", default="h100", help="the cards, as for `actbench plan`")
-    parser.add_argument("--commit", help="an earlier commit to compare with")
+    parser.add_argument("--commit", help="a release such as de810d1, or a commit that has this script, to compare with")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both sides")
     parser.add_argument("--depth", type=int, help="fewer blocks, which compile sooner")
     parser.add_argument("--top", type=int, default=15, help="the number of rows")
