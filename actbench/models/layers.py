@@ -208,9 +208,6 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Use the table as an output layer, from (..., width) to (..., rows)."""
-        if current().fewest_passes:  # Otherwise the table and its gradient are each transposed in memory.
-            rows = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), self.table[...], (((1,), (1,)), ((), ())))
-            return rows.reshape(*x.shape[:-1], -1)
         return times(x, self.table[...].T)
 
 

@@ -183,15 +183,22 @@ def value_and_grad(
     if micro_batches == 1:
         return of_batch(params, model_state, x, y)
 
+    # XLA sums gradients across devices once, after the loop, but only if the loop adds them up unchanged.
+    is_sharded = sharding.device_count() > 1
+
+    def share(grads: Any) -> Any:
+        return grads * (1 / micro_batches)
+
     def add(carry: tuple[Any, Tree], batch: tuple[jax.Array, ...]) -> tuple[tuple[Any, Tree], Any]:
         total, state = carry
         (value, (state, unpenalized)), grads = of_batch(params, state, *batch)
-        return (jax.tree.map(lambda a, b: a + b * (1 / micro_batches), total, grads), state), (value, unpenalized)
+        total = jax.tree.map(lambda a, b: a + (b if is_sharded else share(b)), total, grads)
+        return (total, state), (value, unpenalized)
 
     start = jax.tree.map(jnp.zeros_like, params), model_state
     (grads, model_state), values = jax.lax.scan(add, start, _dealt(micro_batches, x, y))
     value, unpenalized = jax.tree.map(lambda each: each.mean(), values)
-    return (value, Aux(model_state, unpenalized)), grads
+    return (value, Aux(model_state, unpenalized)), jax.tree.map(share, grads) if is_sharded else grads
 
 
 def value(loss: Loss, micro_batches: int, params: Any, model_state: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -269,7 +276,8 @@ def _loss_in_pieces(
 ) -> jax.Array:
     """Return the mean loss over all positions, applying the output layer to one piece of them at a time.
 
-    A piece has some positions of every window, so a sharded batch stays sharded.
+    A piece has some positions of every window, so a sharded batch stays sharded. Under FSDP the layer's weights are
+    gathered once for all pieces, and its gradient is divided after the last.
     """
     pieces, is_fused = piece_count(objective.task, y.size), kernels.current().fewest_passes
     if is_fused:
@@ -289,7 +297,7 @@ def _loss_in_pieces(
             losses = objective.losses(lambda _: logits.astype(jnp.float32), logits, y.reshape(-1, 1), smoothing)
         return (losses * shares.ravel()).sum()
 
-    return _summed(loss, list(weights), (features, y, shares), smoothing)
+    return _summed(loss, sharding.whole(list(weights)), (features, y, shares), smoothing)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -304,7 +312,8 @@ def _summed_jvp(loss: Callable[..., jax.Array], primals: Any, tangents: Any) -> 
 
     def add(total: Any, piece: Any) -> tuple[Any, Any]:
         value, (of_weights, of_features) = jax.value_and_grad(loss, (0, 1))(weights, *piece, smoothing)
-        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, of_weights), (value, of_features)
+        total = jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, of_weights)
+        return sharding.whole(total), (value, of_features)
 
     zeros = [jnp.zeros(array.shape, jnp.float32) for array in weights]
     of_weights, (values, of_features) = jax.lax.scan(add, zeros, pieces)

@@ -57,7 +57,9 @@ def _for_pretended_devices(
 
     with (
         mock.patch.multiple("actbench.training.device", **answering(environment=None, **cards["facts"])),
-        mock.patch.multiple(jax, **answering(default_backend="gpu", local_devices=devices, local_device_count=len(devices))),
+        mock.patch.multiple(
+            jax, **answering(default_backend="gpu", local_devices=devices, local_device_count=len(devices))
+        ),
     ):
         built = _packed(workload, settings)
         arguments = built.chunk_arguments(job)
