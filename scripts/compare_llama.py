@@ -4,13 +4,10 @@
     .venv/bin/python scripts/compare_llama.py HuggingFaceTB/SmolLM2-135M-Instruct # a real one, on real text
     .venv/bin/python scripts/compare_llama.py --keep tests/models/llamas [NAME]   # write what the tests compare with
 
-Without a name, it also edits a tiny Llama's config.json in each way that is accepted.
 Exits 1 if any logit differs by more than 1e-3.
 """
 
 import argparse
-import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,10 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from support.llama import logits_of
-
-from actbench.models.llama_config import GATES, PLAIN_VALUES, WITHOUT_EFFECT
 
 TOLERANCE = 1e-3
 TEXT = (
@@ -52,36 +46,6 @@ TINY = {
 }
 """Each one's config, rotary positions, stored type and largest file."""
 
-_USUAL = {
-    **dict.fromkeys(("dtype", "torch_dtype"), "bfloat16"),
-    **dict.fromkeys(("attn_implementation", "_attn_implementation"), "eager"),
-    **dict.fromkeys(("_name_or_path", "name_or_path", "_commit_hash", "tokenizer_class"), "x"),
-    **dict.fromkeys(("initializer_range", "attention_dropout", "top_p", "typical_p"), 0.5),
-    **dict.fromkeys(("output_attentions", "output_hidden_states", "return_dict", "use_cache", "do_sample"), True),
-    **dict.fromkeys(("early_stopping", "output_scores", "return_dict_in_generate", "remove_invalid_values"), True),
-    **{"model_type": "llama", "transformers_version": "4.31.0", "id2label": {"0": "a"}, "label2id": {"a": 0}},
-}
-EDITS = {
-    **{name: {"hidden_act": name} for name in GATES},
-    "keys without effect": {key: _USUAL.get(key, 2) for key in WITHOUT_EFFECT},
-    "plain values": {key: values[0] for key, values in PLAIN_VALUES.items()},
-    "null": {"sliding_window": None, "rope_scaling": None, "head_dim": None, "anything": None},
-    "a window that holds the context": {"sliding_window": 20},
-    "a window that is off": {"sliding_window": 4, "use_sliding_window": False},
-    "no rotary keys": {"rope_parameters": None},
-    "older base": {"rope_parameters": None, "rope_theta": 30.0},
-    "two bases": {"rope_theta": 30.0},
-    "empty older scaling": {"rope_scaling": {}},
-    "older linear scaling": {"rope_theta": 30.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
-    "dynamic scaling": {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 20},
-    "llama3 over its own context": {
-        "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.01, "high_freq_factor": 2.0}
-    },
-    "whole rotation": {"rope_parameters": {"rope_theta": 30.0, "partial_rotary_factor": 1.0}},
-    "table stored as the head": {},
-}
-"""Changes to the config.json of `grouped`. Every accepted key occurs in them or in `TINY`."""
-
 
 def save_tiny(name: str, folder: Path) -> None:
     """Every array is random and large, gains and biases too, so that a mistake in any of them shows."""
@@ -93,17 +57,6 @@ def save_tiny(name: str, folder: Path) -> None:
         torch.nn.init.normal_(array, float(array.ndim == 1) / 2, 0.4)
     model.to(dtype).save_pretrained(folder, max_shard_size=file_size)
     (folder / "generation_config.json").unlink()
-
-
-def save_edited(name: str, original: Path, folder: Path) -> None:
-    shutil.copytree(original, folder)
-    transformers.GenerationConfig().save_pretrained(folder)  # Otherwise the keys of generation must fit together.
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | EDITS[name]))
-    if name == "table stored as the head":
-        tensors = load_file(original / "model.safetensors")
-        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def agree(name: str, tokens: np.ndarray, kept: Path | None) -> bool:
@@ -132,9 +85,6 @@ def main() -> None:
         for name in TINY:
             save_tiny(name, folder := Path(args.keep or temporary, name))
             passed.append(agree(str(folder), tokens, args.keep))
-        for name in EDITS:
-            save_edited(name, Path(args.keep or temporary, "grouped"), folder := Path(temporary, "edited", name))
-            passed.append(agree(str(folder), tokens, None))
     sys.exit(0 if all(passed) else 1)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint means what `transformers` takes it to mean. scripts/compare_llama.py compares every accepted key."""
+"""A checkpoint means what `transformers` takes it to mean. tests/extras/pytorch compares every accepted key."""
 
 import json
 import shutil
