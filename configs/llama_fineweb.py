@@ -1,5 +1,6 @@
 """Do SwiGLU or squared ReLU beat GELU in a Llama of 114 million parameters, trained on FineWeb?
 
+    ACTBENCH_EXTRAS=forecast scripts/actbench plan configs/llama_fineweb.py --on h100x8  # needs no GPU and no data
     ACTBENCH_EXTRAS=cuda scripts/actbench run configs/llama_fineweb.py
 
 Not run: it is sized for an accelerator, and has no measured time or result. Each run takes 20 tokens per
