@@ -150,8 +150,8 @@ def absent_devices(card: Card, count: int) -> tuple[Any, ...]:
     from jax.experimental import topologies
 
     compiler_versions()
-    # The compiler would log a warning for each program that is too large, which a forecast reports in its own words.
-    with variables({"TF_CPP_MIN_LOG_LEVEL": "2"}):
+    # The compiler would log errors about each program that is too large, which a forecast reports in its own words.
+    with variables({"TF_CPP_MIN_LOG_LEVEL": "3"}):
         load_cuda_plugin()
     machine = topologies.get_topology_desc(card.name, "cuda", target_config=card.target_config, topology=f"1x1x{count}")
     return tuple(machine.devices)

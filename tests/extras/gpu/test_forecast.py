@@ -157,7 +157,7 @@ from actbench.cli import main
 try:
     main()
 finally:
-    print("loaded" if "jax_cuda13_plugin.cuda_plugin_extension" in sys.modules else "not loaded")"""
+    print("loaded" if "xla_cuda_plugin.so" in open("/proc/self/maps").read() else "not loaded")"""
 
 
 def test_a_cpu_run_leaves_the_compiler_alone_and_its_report_can_gain_estimates(small):
