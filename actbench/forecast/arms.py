@@ -14,6 +14,7 @@ from actbench.runtime import thread_pool
 from actbench.study.arms import PlannedArm
 from actbench.study.estimate import Estimator, Subject
 from actbench.study.plan import Plan
+from actbench.study.specs import OBSERVED
 from actbench.target import local_cores
 from actbench.training import packing
 from actbench.training.cost import device_bytes
@@ -34,7 +35,7 @@ class CostedArm:
 
 
 class Costing:
-    """Costs the arms of one plan. The constructor compiles nothing, and refuses a model that the cards cannot share.
+    """Costs the arms of one plan. The constructor compiles nothing, and refuses arms that cannot be costed.
 
     Attributes:
         estimator: Gives the study's hours, once all its arms have been costed.
@@ -42,6 +43,12 @@ class Costing:
     """
 
     def __init__(self, plan: Plan) -> None:
+        for arm in plan.arms:
+            if (arm.trials[arm.record.swap.key].spec.behaviour or "").startswith(OBSERVED):
+                raise InputError(
+                    f"{arm.record.label} calls code outside XLA, through a callback or a foreign function, and the time "
+                    "of that cannot be estimated. Write it in jax.numpy, or leave it out of the forecast with --set."
+                )
         self._plan, self._programs = plan, Programs(plan.manifest)
         self.estimator = Estimator(plan, self._programs)
         self._costs: dict[tuple[str, int, int], PackCost] = {}

@@ -75,7 +75,7 @@ class RungCost(Record):
     peak_bytes: int | None
     """The peak memory of one run of the first arm, by the compiler's account."""
     measured: bool
-    """Whether the first arm was timed. If it was too large for that, the times follow from its FLOPs."""
+    """Whether the first arm was timed. If not, the times are a forecast's, or follow from its FLOPs."""
 
 
 class TimeEstimate(Record):

@@ -349,9 +349,8 @@ class Estimator:
             with contextlib.suppress(Exception), activity.doing(f"compiling rung {first.arm.rung}"):
                 reserved = cost.step_bytes(program, first.job)
                 peak = reserved and reserved // max(1, program.lanes // program.devices)
-        return RungCost(
-            group_key=key, least_seconds=least, most_seconds=most, peak_bytes=peak, measured=bool(first.timed)
-        )
+        measured = bool(first.timed) and self._target.card is None
+        return RungCost(group_key=key, least_seconds=least, most_seconds=most, peak_bytes=peak, measured=measured)
 
 
 def _subject(arm: PlannedArm, programs: Programs) -> Subject:

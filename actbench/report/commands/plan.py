@@ -1,7 +1,7 @@
 """What `plan` prints, part of which `run` shows before it trains."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -71,10 +71,9 @@ def plan_text(outlook: Outlook, width: int) -> str:
         *(f"Warning: {warning}" for warning in manifest.warnings),
     ]
     tables = [as_text(_table(title, arms), width) for title, arms in groups.items()]
-    for arms in groups.values() if outlook.cards else ():
-        assert outlook.cards
-        tables.append(as_text(forecast.forecast_table(manifest, outlook.cards.forecast, arms), width))
-    tables += [as_text(table, width) for table in _ladder_tables(manifest, outlook.estimate.rungs)]
+    if cards := outlook.cards:
+        tables += [as_text(forecast.forecast_table(manifest, cards.forecast, arms), width) for arms in groups.values()]
+    tables += [as_text(table, width) for table in _ladder_tables(outlook)]
     blocks = matching, [choice.line for choice in _choices(outlook)], cost
     return "\n\n".join([*tables, *("\n".join(paragraph(text, width, "  ") for text in block) for block in blocks)])
 
@@ -155,12 +154,13 @@ def _rung(manifest: Manifest, cost: RungCost) -> dict[str, Any]:
     }
 
 
-def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Table]:
-    for ladder, costs in grouped(rungs, lambda cost: cost.group_key._replace(rung=None)).items():
-        found = [_rung(manifest, cost) for cost in costs]
+def _ladder_tables(outlook: Outlook) -> Iterator[Table]:
+    manifest = outlook.resolved.manifest
+    for ladder, costs in grouped(outlook.estimate.rungs, lambda cost: cost.group_key._replace(rung=None)).items():
+        found = [_rung(manifest, cost) | {"by_flops": not (cost.measured or outlook.cards)} for cost in costs]
         length = "tokens" if found[0]["tokens"] else "steps"
         columns = [
-            Column("rung", lambda rung: rung["rung"] + "\N{DAGGER}" * (not rung["measured"])),
+            Column("rung", lambda rung: rung["rung"] + "\N{DAGGER}" * rung["by_flops"]),
             Column("params", "params", numbers.amount),
             Column(length, length, numbers.amount),
             Column("FLOPs", "flops", numbers.flops),
@@ -169,7 +169,7 @@ def _ladder_tables(manifest: Manifest, rungs: Sequence[RungCost]) -> Iterator[Ta
             Column("time", lambda rung: _span(rung["seconds_least"], rung["seconds_most"])),
         ]
         notes = ["Sizes and memory are those of one run. Runs and estimated times are those of a new folder."]
-        if not all(rung["measured"] for rung in found):
+        if any(rung["by_flops"] for rung in found):
             notes.append("\N{DAGGER} Too large to time here. Its time follows from its FLOPs.")
         title = bracketed(manifest.settings.models[ladder.model_index], ladder.ablation)
         yield tabulate(f"{title}: the ladder", found, columns, notes)

@@ -125,7 +125,7 @@ def test_only_the_rung_that_is_too_large_gets_a_fix():
     rungs = {"S": {"train.batch_size": 16}, "L": {"train.batch_size": 4096}}
     found, text = plan("l4", *LLAMA, f"ladder={json.dumps(rungs)}")
     assert [(row["rung"], row["fits"]) for row in found["forecast"]] == [("S", True), ("L", False)]
-    assert all(rung["peak_bytes"] for rung in found["rungs"])
+    assert [(rung["peak_bytes"] > 0, rung["measured"]) for rung in found["rungs"]] == [(True, False)] * 2
     (fix,) = found["forecast_details"]["fixes"]
     assert (fix["rung"], fix["on"], list(fix["changes"])) == ("L", "l4", ["train.accumulate"])
     assert f"train.accumulate={fix['changes']['train.accumulate']} in that rung" in text
@@ -150,6 +150,20 @@ def test_only_the_rung_that_is_too_large_gets_a_fix():
 def test_a_size_that_does_not_divide_over_the_cards_is_named(on, overrides, message):
     with pytest.raises(InputError, match=message):
         plan(on, *LLAMA, *overrides)
+
+
+CALLING_BACK = """import actbench, jax, numpy
+
+@actbench.activation
+def outside(z):
+    return z + jax.pure_callback(numpy.tanh, z, jax.lax.stop_gradient(z), vmap_method="expand_dims")
+"""
+
+
+def test_an_arm_that_calls_back_into_python_gets_no_estimate(small):
+    (small.root / "outside.py").write_text(CALLING_BACK)
+    with pytest.raises(InputError, match=r"outside in mlp.* calls code outside XLA"):
+        plan("h100", "plugins=outside.py", "activations=outside", config=small.config)
 
 
 RUNNING = """import sys
