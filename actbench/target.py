@@ -111,7 +111,7 @@ class Target:
     @property
     def lone_sharding(self) -> SingleDeviceSharding | None:
         """The sharding that puts a program of one device on the target. JAX needs none where the devices are there."""
-        return self.card and SingleDeviceSharding(absent_devices(self.card, self.device_count)[0])
+        return SingleDeviceSharding(absent_devices(self.card, self.device_count)[0]) if self.card else None
 
     def compiler_options(self, options: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """Return these options of XLA with those that compiling for an absent card needs."""

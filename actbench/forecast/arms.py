@@ -46,8 +46,8 @@ class Costing:
         for arm in plan.arms:
             if (arm.trials[arm.record.swap.key].spec.behaviour or "").startswith(OBSERVED):
                 raise InputError(
-                    f"{arm.record.label} calls code outside XLA, through a callback or a foreign function, and the time "
-                    "of that cannot be estimated. Write it in jax.numpy, or leave it out of the forecast with --set."
+                    f"{arm.record.label} calls code outside XLA, through a callback or a foreign function, whose time "
+                    "cannot be estimated. Write it in jax.numpy, or leave it out of the forecast with --set."
                 )
         self._plan, self._programs = plan, Programs(plan.manifest)
         self.estimator = Estimator(plan, self._programs)

@@ -93,6 +93,7 @@ def _candidates(plan: Plan, arm: CostedArm) -> Iterator[tuple[Target, Changes, f
     """Yield cards and changes with the memory that they should take, from the mildest to the most drastic."""
     program, forecast = arm.subject.program, arm.forecast
     workload, train, execution = program.workload, program.workload.train, plan.manifest.settings.execution
+    changes: Changes
     lanes = max(1, program.lanes // program.devices)
     one_run = (arm.cost.kept_bytes + arm.cost.working_bytes) / lanes
     if lanes * forecast.packs_at_once > 1:

@@ -87,7 +87,7 @@ def _reading(function: LaneFunction, arguments: tuple[Any, ...], target: Target,
         return Reading.model_validate_json(file.read_bytes())
     began = time.perf_counter()
     compiled = lowered.compile(options)
-    seconds, kernels = time.perf_counter() - began, read_kernels(compiled.as_text(), target.card, steps)
+    seconds, kernels = time.perf_counter() - began, read_kernels(compiled.as_text() or "", target.card, steps)
     found = Reading(
         held_bytes=held_bytes(compiled),
         seconds=total_seconds(kernels),
