@@ -190,7 +190,7 @@ class ThisMachine:
 
 def _require_room(plan: Plan) -> None:
     """Hold the plan to this machine's limits alone. Planning allowed for the workers that `cluster` describes."""
-    settings = plan.manifest.settings.model_copy(update={"cluster": ClusterSettings()})
+    settings = plan.manifest.settings.model_copy(update={"cluster": ClusterSettings.model_validate({})})
     for arm in plan.arms:
         try:
             check_limits(arm.workload, settings)

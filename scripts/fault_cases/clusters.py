@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from actbench import cli
-from actbench.executors.worker import variables
+from actbench.environ import variables
 from actbench.store import StudyFolder
 from fault_cases.harness import ALWAYS_SAVE, HELD_STEP, PATIENCE, Subject, require_isolation
 
