@@ -196,8 +196,8 @@ def _require_room(plan: Plan) -> None:
             check_limits(arm.workload, settings)
         except InputError as error:
             raise InputError(
-                f"{arm.record.label}: {str(error).rstrip('.')}. That is on this machine's {plan.target.name}. Larger "
-                "workers need --executor ray or slurm, and enough cluster.gpus or cluster.memory_gb."
+                f"{arm.record.label}: {error} The limit is that of the {plan.target.name} that would train it. "
+                "The `cluster` keys choose another machine only under --executor ray or slurm."
             ) from None
 
 
