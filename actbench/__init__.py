@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from actbench.tasks.scoring import metric
     from actbench.torch_export.modules import to_torch
     from actbench.training.optimizers import optimizer
+    from actbench.translation import from_torch
 
 defer_cuda_plugin()
 
@@ -34,6 +35,7 @@ __all__ = [
     "check",
     "compare",
     "default_config",
+    "from_torch",
     "get_activation",
     "inspect",
     "judge",
@@ -57,6 +59,7 @@ _HOMES = {
     "check": "queries",
     "compare": "analysis.paired",
     "default_config": "config",
+    "from_torch": "translation",
     "get_activation": "resolve",
     "inspect": "queries",
     "judge": "api",

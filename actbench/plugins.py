@@ -66,7 +66,10 @@ def own_file(module: ModuleType | None) -> Path | None:
     name = getattr(module, "__dict__", {}).get("__file__")
     if not isinstance(name, str) or not name.endswith(".py"):
         return None
-    return None if any(Path(name).is_relative_to(folder) for folder in _INSTALLED) else Path(name)
+    path = Path(name)
+    # An environment may also see the packages of another, through a .pth file or PYTHONPATH.
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, _INSTALLED))
+    return None if is_installed else path
 
 
 def execute(path: Path, role: str) -> ModuleType:
@@ -80,34 +83,52 @@ def execute(path: Path, role: str) -> ModuleType:
     module = ModuleType(f"actbench_{role}_{hashlib.sha256(bytes(location)).hexdigest()[:8]}")
     module.__file__ = str(location)
     sys.modules[module.__name__] = module
+    with importing_afresh(), blamed_on(path, role):
+        linecache.cache.pop(module.__file__, None)
+        exec(compile(location.read_bytes(), module.__file__, "exec"), module.__dict__)
+    return module
+
+
+@contextlib.contextmanager
+def importing_afresh() -> Iterator[None]:
+    """Forget the user's own modules that the last such context imported, so that they are read from disk again."""
     while _imported_by_files:
         sys.modules.pop(_imported_by_files.pop(), None)
     importlib.invalidate_caches()
     before = set(sys.modules)
     try:
-        with blamed_on(path, role):
-            linecache.cache.pop(module.__file__, None)
-            exec(compile(location.read_bytes(), module.__file__, "exec"), module.__dict__)
+        yield
     finally:
         _imported_by_files.update(name for name in set(sys.modules) - before if own_file(sys.modules[name]))
-    return module
+
+
+def own_files_read() -> list[Path]:
+    """Return the files of the user's own modules that the last `importing_afresh` imported."""
+    return sorted(filter(None, (own_file(sys.modules.get(name)) for name in _imported_by_files)))
 
 
 @contextlib.contextmanager
 def blamed_on(path: Path, role: str) -> Iterator[None]:
     """Send what a user's file prints to standard error, and turn what it raises into an InputError with its line."""
-    location = path.resolve()
-    sys.path.insert(0, str(location.parent))
+    try:
+        with beside(path), contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{role} {path}{at_line(str(path.resolve()), error)}: {_cause(error)}") from error
+
+
+@contextlib.contextmanager
+def beside(path: Path) -> Iterator[None]:
+    """Let code import the neighbours of this file."""
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
     # Bytecode is matched to its source by whole seconds, so a quick edit of a neighbour could go unnoticed.
     skipped_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{role} {path}{at_line(str(location), error)}: {_cause(error)}") from error
+        yield
     finally:
         sys.dont_write_bytecode = skipped_bytecode
-        sys.path.remove(str(location.parent))
+        sys.path.remove(folder)
 
 
 def at_line(file: str, error: BaseException | None) -> str:
@@ -150,8 +171,11 @@ class Registry(Mapping[str, T]):
             raise unknown(self.kind, name, self)
         return self[name]
 
-    def add_own(self, name: str, entry: T) -> None:
-        """Register a user's entry, which hides any built-in of its name. A new built-in therefore breaks no config."""
+    def add_own(self, name: str, entry: T, is_stored: bool = False) -> None:
+        """Register a user's entry, which hides any built-in of its name. A new built-in therefore breaks no config.
+
+        `is_stored` says that a study folder keeps the entry, and so need not run the file that registers it again.
+        """
         if not name.isidentifier():
             raise InputError(f"{name!r} cannot name a {self.kind} in a config. Define it with `def`.")
         if _loading:
@@ -159,7 +183,8 @@ class Registry(Mapping[str, T]):
             if first_file != _loading[-1]:
                 raise InputError(f"the {self.kind} {name!r} is already defined in {first_file}")
         self.own[name] = entry
-        next(_definitions)
+        if not is_stored:
+            next(_definitions)
 
 
 def own_names() -> set[str]:
@@ -390,13 +415,13 @@ class FunctionRegistry(Registry[Plugin]):
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and name not in arguments:
                 raise InputError(f"{called} needs a value for {name}, as in {plugin.name}({name}=...)")
-        return BoundPlugin(plugin, {name: _plain(value, called) for name, value in arguments.items()})
+        return BoundPlugin(plugin, {name: plain_value(value, called) for name, value in arguments.items()})
 
 
-def _plain(value: Any, called: str) -> Any:
+def plain_value(value: Any, called: str) -> Any:
     """Return a parsed argument as Python would have read it, and refuse one that is a call."""
     if isinstance(value, Spec):
         if value.name != "dict" or value.args:
             raise InputError(f"{called} takes plain values as arguments, and {value.name}(...) is a call")
-        return {name: _plain(item, called) for name, item in value.kwargs.items()}
-    return tuple(_plain(item, called) for item in value) if isinstance(value, tuple) else value
+        return {name: plain_value(item, called) for name, item in value.kwargs.items()}
+    return tuple(plain_value(item, called) for item in value) if isinstance(value, tuple) else value

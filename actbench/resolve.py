@@ -7,21 +7,24 @@ from typing import Any
 
 import jax
 
-from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.declare import knobs_to_learn, require_usable, settle
+from actbench.activations.declare import BUILDERS, knobs_to_learn, require_usable, settle
 from actbench.activations.definition import Activation, Definition, Recipe
 from actbench.errors import InputError
 from actbench.formulas.define import define
 from actbench.specs import Spec, parse_spec
+from actbench.translation import Imports
 
 MAX_NAME = 60
 
 
-def resolve(text: str) -> Activation:
-    """Read `name`, `name(knob=value, ...)`, `formula("...")` or `gated(...)`, and check that a model can use it."""
-    spec = parse_spec(text)
+def resolve(text: str, imports: Imports | None = None) -> Activation:
+    """Read `name`, `name(knob=value, ...)`, `formula("...")`, `torch("...")` or `gated(...)`, and check it.
+
+    `imports` finds PyTorch activations. By default their files are named from the current folder.
+    """
+    spec, imports = parse_spec(text), imports or Imports()
     try:
-        activation = _gated(spec) if spec.name == "gated" else _plain(spec)
+        activation = _gated(spec, imports) if spec.name == "gated" else _plain(spec, imports)
     except InputError as error:
         shown = text if len(text) <= 100 else f"{text[:97]}..."
         raise InputError(f"{shown}: {error}" if text.strip() != spec.name else str(error)) from None
@@ -61,23 +64,28 @@ def get_activation(text: str) -> Callable[..., jax.Array]:
     return function
 
 
-def _plain(spec: Spec) -> Activation:
-    """Resolve a registered name or a formula, with its knobs, options, label and choice of learned knobs."""
+def _plain(spec: Spec, imports: Imports) -> Activation:
+    """Resolve a name, a formula or an import, with its knobs, options, label and choice of learned knobs."""
     if spec.name == "formula":
         definition, spec = define(spec)
+    elif spec.name == "torch":
+        definition, spec = imports.define(spec)
     else:
-        definition = settle(ACTIVATIONS.find(spec.name))
+        definition = settle(imports.find(spec.name))
     if spec.args:
         example = next((f"{name}={knob.default:g}" for name, knob in definition.knobs.items()), None)
         raise InputError(f"name each knob, as in {spec.name}({example})" if example else f"{spec.name} has no knobs")
     given = dict(spec.kwargs)
     label = None if _has_keyword(definition, "name") else _label(given.pop("name", None))
-    asked, per_channel = given.pop("learn", definition.learn), given.pop("per_channel", False)
+    learned = knobs_to_learn(given.pop("learn", definition.learn), spec.name, definition.knobs, definition.options)
+    divisible = set(learned) - set(definition.shared)
+    per_channel = given.pop("per_channel", definition.per_channel and bool(divisible))
     if not isinstance(per_channel, bool):
         raise InputError(f"per_channel must be True or False, not {per_channel!r}")
-    learned = knobs_to_learn(asked, spec.name, definition.knobs, definition.options)
     if per_channel and not learned:
         raise InputError("per_channel=True needs learn=True: fixed knobs are the same in every channel")
+    if per_channel and not divisible:
+        raise InputError(f"{' and '.join(learned)} cannot have a value for each channel. Leave out per_channel.")
     options = {name: _option(definition, name, given.pop(name)) for name in definition.options if name in given}
     changed = {name: value for name, value in options.items() if repr(value) != repr(definition.options[name])}
     activation = Activation(definition, definition.defaults, definition.gated, learned, per_channel, changed, label)
@@ -95,7 +103,7 @@ def _label(name: Any) -> str | None:
     return name and name.strip()
 
 
-def _gated(spec: Spec) -> Activation:
+def _gated(spec: Spec, imports: Imports) -> Activation:
     """Resolve `gated(...)`. Keywords beside the inner activation are passed on to it, except for the unit's label."""
     match spec.args:
         case (str() as text,):
@@ -107,13 +115,13 @@ def _gated(spec: Spec) -> Activation:
     if inner.name == "gated":
         raise InputError("gated is already a gated unit")
     outer = dict(spec.kwargs)
-    takes_name = inner.name != "formula" and _has_keyword(ACTIVATIONS.find(inner.name), "name")
+    takes_name = inner.name not in BUILDERS and _has_keyword(imports.find(inner.name), "name")
     # In gated(formula(...), name=...), the name belongs to the formula unless that has one already.
     is_inner = (takes_name or inner.name == "formula") and "name" not in inner.kwargs
     label = None if is_inner else _label(outer.pop("name", None))
     for name in inner.kwargs.keys() & outer.keys():
         raise InputError(f"{name} is given twice")
-    gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **outer}))
+    gate = _plain(Spec(inner.name, inner.args, {**inner.kwargs, **outer}), imports)
     if gate.gated:
         advice = ": it takes both projections, g and u. Leave out gated(...)." * gate.two_inputs
         raise InputError(f"{inner.name} is already a gated unit{advice}")

@@ -1,6 +1,7 @@
 """This module parses names with arguments, such as `smooth_leaky(a=0.1)`. Nothing in them is ever evaluated."""
 
 import ast
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,22 @@ class Spec:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def text(self) -> str:
+        """The spec as text, which is the same for all spellings that differ in spaces, quotes or keywords' order."""
+        arguments = [*map(_text, self.args), *(f"{key}={_text(value)}" for key, value in sorted(self.kwargs.items()))]
+        return f"{self.name}({', '.join(arguments)})" if arguments else self.name
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Spec) and value.name == "dict" and not value.args:
+        return f"{{{', '.join(f'{key!r}: {_text(item)}' for key, item in value.kwargs.items())}}}"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float) and math.isinf(value):
+        return repr(value).replace("inf", "1e999")
+    return value.text if isinstance(value, Spec) else repr(value)
+
 
 def parse_spec(text: str) -> Spec:
     """Read `name` or `name(value, key=value, ...)`."""
@@ -39,6 +56,8 @@ def parse_spec(text: str) -> Spec:
             if "formula" in text
             else 'llama(pretrained="OWNER/NAME"), with the quotes'
             if "pretrained" in text
+            else 'torch("mine.py:QELU", alpha=0.5), with the quotes'
+            if "torch" in text
             else "name or name(key=value, ...)"
         )
         raise InputError(f"cannot read {text!r}: {cause}. Write {form}.") from None

@@ -24,6 +24,8 @@ from actbench.plugins import Registry, calling_source, remembered
 ACTIVATIONS: Registry[Definition] = Registry("activation")
 FLAGS = ("learn", "per_channel")
 """The arguments that every activation takes in a config, and that therefore cannot name a knob."""
+BUILDERS = {"gated": "gated units", "formula": "formulas", "torch": "imports from PyTorch"}
+"""The names that make an activation from their arguments, and that therefore cannot name one."""
 Ranges = Mapping[str, tuple[float | None, float | None]]
 
 _CLAIMS = [claim.name for claim in dataclasses.fields(Claims)]
@@ -57,7 +59,7 @@ def activation(function: Callable[..., Any] | None = None, /, **declared: Any) -
     if function is None:
         return functools.partial(activation, **declared)
     definition = dataclasses.replace(declare(function, **declared), source=calling_source())
-    if built := {"gated": "gated units", "formula": "formulas"}.get(definition.name):
+    if built := BUILDERS.get(definition.name):
         raise InputError(f"{definition.name}(...) builds {built}, so an activation cannot have that name")
     ACTIVATIONS.add_own(definition.name, definition)
     return function

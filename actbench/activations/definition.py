@@ -16,6 +16,7 @@ import numpy as np
 from actbench.errors import InputError, unknown
 from actbench.plugins import Source, remembered
 from actbench.records.manifest import Formula
+from actbench.records.translation import Translation
 
 FLOOR = 1e-4
 """The least distance that a learned knob keeps from its bound, if it has only one."""
@@ -177,6 +178,12 @@ class Definition:
     """The file that defined a user's activation, or None for a built-in or a formula."""
     written: Formula | None = field(default=None, compare=False)
     """The formula that this definition was compiled from, or None for a Python function."""
+    translation: Translation | None = field(default=None, compare=False)
+    """The graph that this definition evaluates, if it was imported from PyTorch."""
+    per_channel: bool = False
+    """Whether learned knobs have a value for each channel when a config does not say."""
+    shared: tuple[str, ...] = ()
+    """The knobs that stay one number for a site, even where the others have one for each channel."""
 
     @property
     def defaults(self) -> dict[str, float]:
@@ -237,6 +244,10 @@ class Activation:
     @property
     def learn(self) -> bool:
         return bool(self.learned)
+
+    def knob_shape(self, name: str, channels: int) -> tuple[int, ...]:
+        """Return the shape of a learned knob at a site with this many channels."""
+        return (channels,) if self.per_channel and name not in self.definition.shared else ()
 
     def with_knobs(self, knobs: Mapping[str, Any]) -> "Activation":
         """Return the same activation with some knobs changed, after checking all names and ranges."""

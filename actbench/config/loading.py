@@ -33,6 +33,7 @@ class Config:
         script: The config file, if running it registers activations, models or other plugins.
         given: The dotted keys whose values the user gave.
         defaults: The table that supplied the other values, and that supplies the arguments of built-in models.
+        imports: Translations that stand in for their PyTorch originals, as a study folder's manifest has them.
     """
 
     settings: Settings
@@ -40,6 +41,7 @@ class Config:
     script: Path | None = None
     given: frozenset[str] = frozenset(KEYS)
     defaults: Defaults = field(default_factory=lambda: DEFAULTS)
+    imports: tuple[Any, ...] = ()
 
     def under(self, defaults: Defaults, facts: Facts | None = None) -> "Config":
         """Return the config with the keys that the user left alone taken from this table, for these facts."""
@@ -53,7 +55,8 @@ class Config:
 
     def overridden(self, overrides: Iterable[str]) -> "Config":
         """Return the config with overrides of the form `KEY=VALUE` applied."""
-        return _config(self._given_values(), overrides, self.root, self.script, self.defaults)
+        changed = _config(self._given_values(), overrides, self.root, self.script, self.defaults)
+        return replace(changed, imports=self.imports)
 
     def with_script_run(self) -> "Config":
         """Register what the config file defines, for settings that come from a study folder."""

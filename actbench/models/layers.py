@@ -290,7 +290,7 @@ class Site(nnx.Module):
             start = jnp.asarray(value, jnp.float32)
             if name in activation.learned:
                 raw = activation.definition.knobs[name].unconstrain(start)
-                variables[name] = LearnedKnob(jnp.full(channels if activation.per_channel else (), raw))
+                variables[name] = LearnedKnob(jnp.full(activation.knob_shape(name, channels), raw))
             else:
                 variables[name] = FixedKnob(start)
         self.knobs = nnx.data(variables)

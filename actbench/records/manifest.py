@@ -11,6 +11,7 @@ from actbench.config.defaults import KEYS
 from actbench.config.recipe import Side
 from actbench.records.base import Record, digest
 from actbench.records.runs import Scores
+from actbench.records.translation import Translation
 from actbench.tasks.metrics import Metric, known_metrics
 
 GREEK = (
@@ -210,6 +211,8 @@ class Manifest(Record):
     """Whether `train.optimizer` names a plugin, which may have a built-in's name."""
     given: tuple[str, ...] = KEYS
     """The dotted keys that the user set. The others have the defaults of the folder's table."""
+    imports: tuple[Translation, ...] = ()
+    """The translation of each activation that is imported from PyTorch."""
 
     def groups(self) -> dict[GroupKey, list[Arm]]:
         found: dict[GroupKey, list[Arm]] = {}

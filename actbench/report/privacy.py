@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from actbench.analysis.scores import Cell, ScoredArm, ScoreTable
 from actbench.config import settings as sections
 from actbench.config.fields import Table, checked_as
-from actbench.records import Manifest, Study, looks, manifest, runs, spec, study
+from actbench.records import Manifest, Study, looks, manifest, runs, spec, study, translation
 from actbench.report.public_warnings import WITHHELD, public_warnings
 from actbench.store import StudyFolder
 from actbench.tasks.metrics import Columns
@@ -79,7 +79,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
         "runs strategies seed seeds rungs reduction finalists population tournament brood units unary binary"
     ),
     sections.Searched: _rules("proposed candidates runs steps seconds seeds"),
-    Manifest: _rules("format is_rung own_optimizer given", inner="settings data arms", warnings="warnings"),
+    Manifest: _rules("format is_rung own_optimizer given", inner="settings data arms imports", warnings="warnings"),
     manifest.DataSummary: _rules(
         "task n_train n_val n_test fingerprint test_fingerprint tokens split test_unit",
         source="source",
@@ -98,6 +98,14 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     manifest.Trial: _rules("key learning_rate knobs signature spare widens ends", dotted="recipe"),
     manifest.Shape: _rules("z value slope"),
     manifest.Formula: _rules("text latex mathml name knobs gated inputs"),
+    # A translation is public as a formula is, so that a published study can be trained again.
+    translation.Translation: _rules(
+        "name inputs nodes value gradients gate has_random_start settings",
+        spelling="spelling",
+        inner="parameters",
+        omit="files",
+    ),
+    translation.Parameter: _rules("start per_channel"),
     spec.RunSpec: _rules(
         "revision init data learning_rate treatments sources behaviour tracer",
         identity="model activation",
@@ -267,12 +275,21 @@ class Redactor:
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 node.elts = [self._call(item) for item in items]
             case ast.Call(func=ast.Name(id=name)):
-                node.args = [self._call(arg) if name == "gated" else self._argument(arg) for arg in node.args]
+                first = {"gated": self._call, "torch": self._original}.get(name, self._argument)
+                node.args = [*map(first, node.args[:1]), *map(self._argument, node.args[1:])]
                 for keyword in node.keywords:
                     keyword.value = self._argument(keyword.value, keyword.arg)
             case _:
                 raise ValueError
         return node
+
+    def _original(self, node: ast.expr) -> ast.expr:
+        """Redact the "mine.py:QELU" of `torch(...)`. The name in the file is public, and so is a module of PyTorch."""
+        place, _, name = str(getattr(node, "value", "")).rpartition(":")
+        if not (place and re.fullmatch(r"[\w.]+", name)):
+            return self._argument(node)
+        is_public = re.fullmatch(r"torch(\.\w+)*(?<!\.py)|<plugin \d+>", place)
+        return node if is_public else ast.Constant(f"{self._file('plugin', place)}:{name}")
 
     def _argument(self, node: ast.expr, keyword: str | None = None) -> ast.expr:
         match node:

@@ -41,6 +41,8 @@ _SENTENCES = (
     "The loss {} takes {} derivative of the model in its inputs, but {}, which automatic differentiation leaves out.",
     "The ablation {} changes nothing: its runs are the study's own.",
     "The code of {} has changed since this folder's last runs, so those are not reused.",
+    "The code of {} has changed since this folder imported it. The folder goes on with the earlier code.",
+    "{} draws its initial parameters at random. Every site and seed starts from one such draw.",
     # A table of scores
     "Scores that are missing or not finite count as diverged runs, at {}: {}.",
     "Speed-ups need every run's training FLOPs in a flops column, so each rung has its findings only.",

@@ -13,6 +13,7 @@ from actbench.plugins import own_names
 from actbench.records.search import Search
 from actbench.store.files import names_in
 from actbench.study.sweep import Candidate
+from actbench.translation.imports import with_files_moved
 
 _TEMPLATE = '''"""Do the finalists of a search earn their place, on seeds that it never used?
 
@@ -35,12 +36,13 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
     It sets the keys that the search's config set. If the search began under other defaults than today's, it also sets
     those whose default may differ. Relative paths are rewritten to start from `folder`, where the file will be saved.
     """
-    settings, names = config.settings, [baseline.text for baseline in baselines]
+    settings = config.settings
 
     def moved(name: str) -> str:
         path = config.root / Path(name).expanduser()
         return name if Path(name).expanduser().is_absolute() else os.path.relpath(path, folder.resolve())
 
+    names = [with_files_moved(baseline.text, config.root, moved) for baseline in baselines]
     data, pinned = settings.data, config.defaults != DEFAULTS
     values = {
         key: value
@@ -59,7 +61,8 @@ def confirming_config(config: Config, baselines: Sequence[Candidate], search: Se
     if settings.plugins:
         values["plugins"] = [moved(name) for name in settings.plugins]
     if settings.tune.knobs:
-        values["tune.knobs"] = json.loads(json.dumps({one.text: one.ranges for one in baselines if one.ranges}))
+        ranges = {name: one.ranges for name, one in zip(names, baselines, strict=True) if one.ranges}
+        values["tune.knobs"] = json.loads(json.dumps(ranges))
     values |= search.cost.dotted() | {
         "models": list(settings.models),
         "activations": [*names, *(finalist.activation for finalist in search.finalists)],

@@ -41,6 +41,7 @@ from actbench.study.stages import switch_to, train_backlog
 from actbench.study.suitability import check_kind, with_own_gates
 from actbench.study.sweep import resolve_candidates
 from actbench.target import Target
+from actbench.translation import Imports
 
 _EVALUATIONS = 4
 """Validation evaluations per run. A study's default of twenty would take longer than a short run's training."""
@@ -212,7 +213,7 @@ class _Halving:
                     f"{key} and search.seeds overlap in {shared[:5]}. Finalists are judged on fresh seeds."
                 )
         grammar = grammar_of(own)
-        candidates = resolve_candidates(settings)
+        candidates = resolve_candidates(settings, Imports(config.root, config.imports))
         with concerning(f"models: {settings.models[0]}"):
             model = resolve_model(settings.models[0], None, config.root, config.defaults, dataset.training.task.name)
             check_kind(model, dataset)

@@ -316,7 +316,7 @@ class StudyFolder:
         manifest, name = self.manifest(), self._origin().get("script")
         script = root / name if name and (root / name).is_file() else None
         config = Config(manifest.settings, root, script, frozenset(manifest.given), self.defaults() or DEFAULTS)
-        return config.with_script_run()
+        return dataclasses.replace(config, imports=manifest.imports).with_script_run()
 
     def roots(self) -> list[Path]:
         """Return the folders that the config's relative paths may now start from.

@@ -35,7 +35,12 @@ def with_defaults(config: Config, folder: StudyFolder | None) -> Config:
 def _refuse_stand_ins(config: Config) -> None:
     """Refuse the settings of a published copy until they have their values again. A plugin might accept a stand-in."""
     values = {key: value for key, value in config.settings.dotted().items() if key in config.given}
-    if found := {key: match[0] for key, value in values.items() if (match := _STAND_IN.search(json.dumps(value)))}:
+    # The file of an imported activation is not needed, because the copy has its translation.
+    spared = dict.fromkeys(
+        ("activations", "baselines", "tune.knobs"), " ".join(each.spelling for each in config.imports)
+    )
+    stand_ins = ((key, text) for key, value in values.items() for text in _STAND_IN.findall(json.dumps(value))[::-1])
+    if found := {key: text for key, text in stand_ins if text not in spared.get(key, "")}:
         raise InputError(
             f"this published copy withholds {', '.join(f'{text} in {key}' for key, text in found.items())}. Give the "
             f"real values with {' '.join(f'--set {key}=...' for key in found)}, or run the study's own config."

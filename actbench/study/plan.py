@@ -27,6 +27,7 @@ from actbench.study.suitability import with_own_gates
 from actbench.study.sweep import Candidate, Variant, check_rising, resolve_candidates, variants
 from actbench.target import Target
 from actbench.tasks.scoring import OWN_METRICS
+from actbench.translation import Imports
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Plan:
 class _Sweep:
     """The activations, models and training setups that a config names. Resolving them needs no data."""
 
-    def __init__(self, config: Config, task: str | None, candidates: list[Candidate] | None) -> None:
-        self.candidates = candidates or resolve_candidates(config.settings)
+    def __init__(self, config: Config, task: str | None, candidates: list[Candidate]) -> None:
+        self.candidates = candidates
         self.variants = [(each, _models(each, config, task), _setup(each)) for each in variants(config.settings)]
 
 
@@ -96,8 +97,10 @@ def make_plan(
         jax.clear_caches()
         forget_results()
     # Names are checked before the data is read, so that a typing error shows at once.
-    sweep = _Sweep(config, None, candidates)
-    warnings = [warning for candidate in sweep.candidates for warning in vet(candidate.activation)]
+    imports = Imports(config.root, config.imports)
+    sweep = _Sweep(config, None, candidates or resolve_candidates(config.settings, imports))
+    warnings = [*imports.warnings, *(warning for each in sweep.candidates for warning in vet(each.activation))]
+    config = replace(config, imports=imports.used)  # Planning it again must not import a file that has changed since.
     config, dataset = with_data(config, target) if needs_data else with_any_data(config, target)
     sweep = _Sweep(config, dataset.training.task.name, sweep.candidates)
 
@@ -123,6 +126,7 @@ def make_plan(
         data=_summary(config.settings, next(iter(arms.values()))[0]),
         arms=tuple(arm.record for group in arms.values() for arm in group),
         own_optimizer=sweep.variants[0][2].optimizer is not None,
+        imports=imports.used,
     )
     # A step time is measured at the written number of steps, and then sets the steps of the arm's runs.
     for group_key, ratios in _time_ratios(manifest, folder.step_time_ratios() if folder else {}):

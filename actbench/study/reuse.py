@@ -10,6 +10,7 @@ from actbench.config import ExecutionSettings
 from actbench.records import Computation, Manifest, RunRecord, RunSpec, Shape, digest
 from actbench.store import StudyFolder, faults, migrate
 from actbench.study.specs import OBSERVED, PlannedTrial, reproduces
+from actbench.translation.interpreter import FAMILY
 
 
 class Keys:
@@ -125,18 +126,23 @@ class Keys:
         if (stored.data.fingerprint, stored.data.metrics) != (manifest.data.fingerprint, manifest.data.metrics):
             return
         earlier = {arm.label: arm for arm in stored.arms}
+        stored_specs = self._folder.specs() if self._folder and manifest.imports else {}
         for arm in manifest.arms:
             before, spec = earlier.get(arm.label), specs[arm.swap.key]
             if before is None or before.swap.key == arm.swap.key or (arm.timing and before.steps != arm.steps):
                 continue
-            known = self._taken.get(before.swap.key)
+            known, known_spec = self._taken.get(before.swap.key), stored_specs.get(before.swap.key)
             had = known.treatments if known else spec.treatments if before.swap.signature else ()
             lacked = [treatment for treatment in spec.treatments if treatment not in had]
             if lacked and not (known and known.tracer and known.tracer == spec.tracer):
                 fault = faults.without(lacked)
                 yield f"The runs of {arm.label} are trained again under new IDs, because an earlier version {fault}."
-            elif spec.sources and before.swap.signature != arm.swap.signature:
+            elif (spec.sources and before.swap.signature != arm.swap.signature) or _is_imported_anew(spec, known_spec):
                 yield f"The code of {arm.label} has changed since this folder's last runs, so those are not reused."
+
+
+def _is_imported_anew(spec: RunSpec, before: RunSpec | None) -> bool:
+    return before is not None and spec.activation["name"] == FAMILY and spec.activation != before.activation
 
 
 def _is_observed(computation: Computation) -> bool:

@@ -18,6 +18,7 @@ from actbench.config.settings import TuneSettings, flattened
 from actbench.errors import InputError, concerning, unknown
 from actbench.records import Manifest, digest
 from actbench.resolve import resolve
+from actbench.translation import Imports
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -38,12 +39,13 @@ class Candidate:
         return digest([self.activation.identity, self.ranges])
 
 
-def resolve_candidates(settings: Settings) -> list[Candidate]:
+def resolve_candidates(settings: Settings, imports: Imports | None = None) -> list[Candidate]:
     """Resolve the config's `activations`, in order, and refuse duplicates."""
-    activations = {text: _resolved(text, "activations") for text in settings.activations}
+    activations = {text: _resolved(text, "activations", imports) for text in settings.activations}
     _check_names(activations)
-    baselines = {_arm_named(text, activations, "baselines") for text in settings.baselines or settings.activations[:1]}
-    ranges = {_arm_named(text, activations, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
+    named = functools.partial(_arm_named, activations, imports)
+    baselines = {named(text, "baselines") for text in settings.baselines or settings.activations[:1]}
+    ranges = {named(text, "tune.knobs"): knobs for text, knobs in settings.tune.knobs.items()}
     if len(ranges) < len(settings.tune.knobs):
         raise InputError("tune.knobs names one arm twice, in two spellings. Give all its ranges under one of them.")
     seen: dict[str, Candidate] = {}
@@ -56,9 +58,9 @@ def resolve_candidates(settings: Settings) -> list[Candidate]:
     return list(seen.values())
 
 
-def _resolved(text: str, key: str) -> Activation:
+def _resolved(text: str, key: str, imports: Imports | None) -> Activation:
     with concerning(key):
-        return resolve(text)
+        return resolve(text, imports)
 
 
 def _check_names(activations: Mapping[str, Activation]) -> None:
@@ -70,12 +72,12 @@ def _check_names(activations: Mapping[str, Activation]) -> None:
         taken.add(name)
 
 
-def _arm_named(text: str, activations: Mapping[str, Activation], key: str) -> str:
+def _arm_named(activations: Mapping[str, Activation], imports: Imports | None, text: str, key: str) -> str:
     """Return the spelling of the arm that is spelled or named like this, or of the only one that means the same."""
     for spelled, activation in activations.items():
         if text in (spelled, activation.name):
             return spelled
-    identity = _resolved(text, key).identity
+    identity = _resolved(text, key, imports).identity
     same: Sequence[str] = [name for name, activation in activations.items() if activation.identity == identity]
     if len(same) != 1:
         raise InputError(f"{key}: {text!r} is not an arm. Spell it as in activations: {', '.join(activations)}.")

@@ -28,6 +28,7 @@ from actbench.study.specs import forward_behaviour, tracer
 from actbench.study.sweep import Variant, resolve_candidates, variants
 from actbench.tasks.heads import UNSCORED
 from actbench.training.program import Program
+from actbench.translation import Imports
 
 
 def run_with_weights(folder: StudyFolder, study: Study, run_id: str) -> StageRun:
@@ -58,7 +59,8 @@ def restore_network(folder: StudyFolder, study: Study, run_id: str) -> tuple[Net
 
     variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.group_key[:2])
     model = _resolved(arm.model, variant, roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
-    candidate = next((c for c in resolve_candidates(settings) if c.text == arm.activation), None)
+    candidates = resolve_candidates(settings, Imports(stored=study.manifest.imports))
+    candidate = next((c for c in candidates if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
     config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
     # Other versions may trace the same code differently, and then unchanged source text has to vouch for it.

@@ -55,13 +55,18 @@ def check(activation: Activation, name: str | None = None) -> CheckReport:
 def vet(activation: Activation) -> list[str]:
     """Check a user's activation quickly, and return a warning for each fault. One that cannot be used is refused."""
     definition = activation.definition
-    if definition.source is None and definition.written is None:
+    if definition.source is None and definition.written is None and definition.translation is None:
         return []
     require_usable(activation)
     quick = {label: test for label, test in _checks(activation).items() if label in _QUICK}
     faults = [item for item in _run(Subject(activation, ["float32"], _FEW_HELD), quick) if item.level == "fault"]
     name = definition.formula if definition.written else definition.name
-    return [f"{name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
+    warnings = [f"{name}: {fault.what}. {fault.cause} See `actbench check`." for fault in faults]
+    if definition.translation and definition.translation.has_random_start:
+        warnings.append(
+            f"{name} draws its initial parameters at random. Every site and seed starts from one such draw."
+        )
+    return warnings
 
 
 def _checks(activation: Activation) -> dict[str, Check]:

@@ -1,1 +1,0 @@
-"""PyTorch in and out: importing a module as an activation, and exporting an activation as a module."""
