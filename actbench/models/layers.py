@@ -19,6 +19,7 @@ from actbench.activations import Activation
 from actbench.errors import InputError, unknown
 from actbench.models.init import Init, Wiring
 from actbench.models.kernels import current, lean
+from actbench.models.sharding import device_count, whole
 
 SITE_SCOPE = "actbench_site"
 BLOCK_SCOPE = "actbench_block"
@@ -203,12 +204,27 @@ class Embedding(nnx.Module):
         self.table = nnx.Param(init.table(key, (rows, width)))
 
     def __call__(self, indices: jax.Array) -> jax.Array:
-        # The gradient of a look-up is a long sum, which bfloat16 would round away.
-        return self.table[...].astype(jnp.float32)[indices].astype(self.table.dtype)
+        # To sum a table's gradient across devices sends twice its rows.
+        sends_rows = device_count() > 1 and jnp.size(indices) < 2 * self.table.shape[0]
+        return (_rows_of_all_devices if sends_rows else _rows)(self.table[...], indices)
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Use the table as an output layer, from (..., width) to (..., rows)."""
         return times(x, self.table[...].T)
+
+
+def _rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Look rows up in float32. The gradient is a long sum, which bfloat16 would round away."""
+    return table.astype(jnp.float32)[indices].astype(table.dtype)
+
+
+@jax.custom_jvp
+def _rows_of_all_devices(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Return `_rows`, for whose gradient the devices send each other those of the rows, and each sums them all."""
+    return _rows(table, indices)
+
+
+_rows_of_all_devices.defjvps(lambda change, _, table, indices: whole(_rows(change, whole(indices))), None)
 
 
 class AlphaDropout(nnx.Module):
