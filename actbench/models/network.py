@@ -197,8 +197,8 @@ def _is_short_product(equation: Any) -> bool:
     return terms <= MOST_COORDINATES and any(factor.aval.dtype == jnp.float32 for factor in equation.invars)
 
 
-def _exact_product(*factors: jax.Array, precision: None, **options: Any) -> jax.Array:
-    return jax.lax.dot_general(*(factor.astype(jnp.float32) for factor in factors), precision="highest", **options)
+def _exact_product(left: jax.Array, right: jax.Array, precision: None, **options: Any) -> jax.Array:
+    return jax.lax.dot_general(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest", **options)
 
 
 _EXACT_SHORT_PRODUCTS = Rewrite(_is_short_product, _exact_product)

@@ -124,7 +124,8 @@ def _in_stacks(
     def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[Any, optax.OptState]:
         step = optax.tree.get(state, "MuonState").count
         updates, state = momenta.update(gradients, state, params)
-        arrays, structure = jax.tree.flatten(updates)
+        structure: Any = jax.tree.structure(updates)
+        arrays = jax.tree.leaves(updates)
         hidden = {index: each for index, each in enumerate(structure.flatten_up_to(axes)) if each}
         stacks = [_as_stack(arrays[index], each) for index, each in hidden.items()]
         for (index, each), stack in zip(hidden.items(), _by_shape(orthogonal, stacks), strict=True):
@@ -148,7 +149,7 @@ def _by_shape(function: Callable[[jax.Array], jax.Array], stacks: Sequence[jax.A
     alike = collections.defaultdict(list)
     for index, stack in enumerate(stacks):
         alike[stack.shape].append(index)
-    results = {}
+    results: dict[int, jax.Array] = {}
     for shape, indices in alike.items():
         most = device_count() * max(1, _MOST_STACKED // math.prod(shape))
         for start in range(0, len(indices), most):
