@@ -57,7 +57,7 @@ def test_the_keys_commands_flags_and_extras_that_messages_name_exist(sentences):
     flags = {name: {flag for option in each.params for flag in option.opts} for name, each in commands.items()}
     own = [text for text in sentences if not any(name in text for name in OTHER_PROGRAMS)]
     assert named(r"(?<![\w-])--[a-z][a-z-]*", own) <= set().union(*flags.values())
-    for command, rest in named(r"`actbench ([a-z]+)([^`]*)`", sentences):
+    for command, rest in named(r"`actbench ([a-z-]+)([^`]*)`", sentences):
         assert set(re.findall(r"--[a-z-]+", rest)) <= flags[command]
 
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
