@@ -191,7 +191,7 @@ class Llama:
                 paths[name.removesuffix("weight") + "bias"] = path.removesuffix("scale") + "bias"
             if ".gate_proj." in name and not self._activation.gated:
                 paths[name.replace("gate_proj", "up_proj")] = paths.pop(name)
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for index, site in enumerate(self._sites):
             theirs = f"model.layers.{index}"
             tensors |= {f"{theirs}.mlp.activation.{name}": array for name, array in site.parameters.items()}

@@ -112,8 +112,8 @@ def trained_sites(network: Network, weights: Weights) -> dict[str, TrainedSite]:
         )
     sites = {}
     for name, site in found:
-        shape = next((array.shape for array in site.learned.values()), ())
-        for index in np.ndindex(shape[: len(shape) - site.activation.per_channel]):
+        stacks = (a.shape[: a.ndim - len(site.activation.knob_shape(knob, 1))] for knob, a in site.learned.items())
+        for index in np.ndindex(next(stacks, ())):
             learned = {knob: np.asarray(array[index]) for knob, array in site.learned.items()}
             sites[name + "".join(f"[{i}]" for i in index)] = TrainedSite(site.activation, site.channels, learned)
     return sites
@@ -144,7 +144,7 @@ def _of_linen(network: Network, weights: Weights, module: LinenModel) -> Iterato
     names: list[str] = []
     jax.eval_shape(call, jnp.zeros_like(network.model_config.inputs(2)))
     for name, knobs in learned.items():
-        own = {array.shape[-1] for array in knobs.values()} if activation.per_channel else set(widths)
+        own = {array.shape[-1] for knob, array in knobs.items() if activation.knob_shape(knob, 1)} or set(widths)
         yield name, TrainedSite(activation, own.pop() if len(own) == 1 else None, knobs)
     for name, channels in () if learned else zip(names, [*widths, None], strict=False):
         yield name, TrainedSite(activation, channels, {})

@@ -8,7 +8,9 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from actbench.activations import ACTIVATIONS, Activation
@@ -78,15 +80,7 @@ def module_source(
     if learned is None:
         start = Site(activation, activation.knobs, channels or 1)
         learned = {name: np.asarray(start.knobs[name][...]) for name in activation.learned}
-    printer = _Printer(activation, traced)
-    definitions = [printer.function(), printer.module(learned, channels, origin)]
-    code = "\n\n\n".join(filter(None, [_TIMES * printer.uses("times"), *definitions]))
-    title = _docstring(f"{printer.title} for PyTorch, written by actbench {VERSION}.")
-    imports = ["import torch"] * ("torch." in code) + ["import torch.nn.functional as F"] * bool(
-        re.search(r"\bF\.", code)
-    )
-    header = "\n\n".join([title, "\n".join([*imports, "from torch import nn"]), *printer.tables.values()])
-    return f"{header}\n\n\n{code}\n"
+    return _Printer(activation, traced).source(learned, channels, origin)
 
 
 class _Printer:
@@ -98,29 +92,36 @@ class _Printer:
         own = self._inputs if activation.two_inputs else self._inputs[:1]
         self._arguments = dict(zip(traced.leaves, [*own, *self._knobs.values()], strict=True))
         is_gate = activation.gated and not definition.gated
-        self.title = activation.name or (f"gated({definition.name})" if is_gate else definition.name)
+        self._title = activation.name or (f"gated({definition.name})" if is_gate else definition.name)
         name = activation.name if (activation.name or "").isidentifier() else definition.name
         name = (definition.alias_of if activation.gated and definition.alias_of in ACTIVATIONS.builtin else name) or ""
         self._function = self._names(name.title().replace("_", "") + "Function" if traced.gradients else name)
-        self._table_names: dict[Node, str] = {}
-        self.tables: dict[Node, str] = {}
-        """The statement that defines each table of constants which the code so far reads."""
+        nodes = reachable([traced.value, *traced.gradients])
+        self._has_times = any(node.op == "times" for node in nodes)
+        tables = (node for node in nodes if node.op == "constant" and node.shape)
+        self._tables = {node: self._names((node.name or "table").upper()) for node in tables}
 
-    def uses(self, op: str) -> bool:
-        return any(node.op == op for node in reachable([self._traced.value, *self._traced.gradients]))
+    def source(self, learned: Mapping[str, np.ndarray], channels: int | None, origin: str) -> str:
+        definitions = [_TIMES * self._has_times, self._definition(), self._module(learned, channels, origin)]
+        code = "\n\n\n".join(filter(None, definitions))
+        imports = {"torch": "import torch\n", "F": "import torch.nn.functional as F\n"}
+        header = [
+            _docstring(f"{self._title} for PyTorch, written by actbench {VERSION}."),
+            "".join(line for name, line in imports.items() if f"{name}." in code) + "from torch import nn",
+            *(f"{name} = {_table(node.value, 0)}" for node, name in self._tables.items()),
+        ]
+        return "\n\n".join(header) + f"\n\n\n{code}\n"
 
     @property
     def _is_one_call(self) -> bool:
         """Whether the function is the input, or one of PyTorch's on it. That computes in float32 by itself."""
         value = self._traced.value
-        is_call = (
-            CODE.get(value.op, value.op).startswith(("F.", "torch.")) and value.args[:1] == self._traced.leaves[:1]
-        )
-        is_call = is_call and all(arg.number is not None for arg in value.args[1:])
+        is_call = CODE.get(value.op, value.op).startswith(("F.", "torch."))
+        is_call &= tuple(arg for arg in value.args if arg.number is None) == self._traced.leaves[:1]
         is_free = not (self._traced.gradients or self._traced.is_flat or self._traced.channels)
         return is_free and (is_call or value.op == "input")
 
-    def function(self) -> str:
+    def _definition(self) -> str:
         """Return the definition of the function of the inputs and the learned knobs, unless the module needs none."""
         traced, arguments = self._traced, ", ".join(self._arguments.values())
         if self._is_one_call:
@@ -143,7 +144,7 @@ class _Printer:
             ],
         )
 
-    def module(self, learned: Mapping[str, np.ndarray], channels: int | None, origin: str) -> str:
+    def _module(self, learned: Mapping[str, np.ndarray], channels: int | None, origin: str) -> str:
         parts = [self._description(origin), ""]
         if learned:
             parts += [self._constructor(learned, channels), ""]
@@ -154,15 +155,18 @@ class _Printer:
 
     def _description(self, origin: str) -> str:
         activation = self._activation
-        fixed = [f"{name} = {value!r}" for name, value in activation.keywords.items() if name not in activation.learned]
+        given = {name: value for name, value in activation.keywords.items() if name not in activation.learned}
+        # An option that is no number and no single word may be a path of this machine.
+        fixed = [
+            f"{name} = {value!r}" for name, value in given.items() if re.fullmatch(r"[\w+-]+(\.\d\S*)?", str(value))
+        ]
         formula = activation.definition.formula or activation.definition.name
         if activation.gated and not activation.definition.gated:
             formula = f"f(g) * u, where f(z) is {formula}"
         notes = [f"Here {', '.join(fixed)}."] * bool(fixed)
         notes += ["It is a gated unit: call it with both projections, x W and x V."] * activation.gated
-        notes += ["The channels are the last axis."] * (
-            activation.per_channel or activation.definition.kind == "vector"
-        )
+        if activation.per_channel or activation.definition.kind == "vector":
+            notes.append("The channels are the last axis, so a convolution's output needs movedim(1, -1).")
         notes += [origin, "actbench trains the parameters without weight decay." * activation.learn]
         return _docstring(f"{formula}.", " ".join(filter(None, notes)))
 
@@ -170,13 +174,13 @@ class _Printer:
         lines, is_sized = ["super().__init__()"], False
         for name, attribute in attribute_names(self._activation).items():
             raw, knob = np.asarray(learned[name], np.float32), self._activation.definition.knobs[name]
-            if (raw != raw.flat[0]).any() and raw.ndim:
+            if raw.ndim and (raw != raw.flat[0]).any():
                 lines.append(f"self.{attribute} = nn.Parameter(torch.tensor({_table(raw, 8)}))")
                 continue
-            first, is_sized = raw.flat[0], is_sized or self._activation.per_channel
+            first, is_sized = raw.flat[0], is_sized or bool(raw.ndim)
             number = _number(first, as_float=True)
-            tensor = f"torch.full((channels,), {number})" if self._activation.per_channel else f"torch.tensor({number})"
-            meaning = f"  # {self._knobs[name]} = {float(knob.constrain(first)):.6g}" * knob.is_bounded
+            tensor = f"torch.full((channels,), {number})" if raw.ndim else f"torch.tensor({number})"
+            meaning = f"  # {self._knobs[name]} = {float(knob.constrain(jnp.asarray(first))):.6g}" * knob.is_bounded
             lines.append(f"self.{attribute} = nn.Parameter({tensor}){meaning}")
         size = (", channels" + f"={channels}" * bool(channels)) * is_sized
         return _block(f"def __init__(self{size}):", lines)
@@ -213,7 +217,8 @@ class _Printer:
 
         A value gets a variable if its source gave it one, if it is used twice, or to keep a line short.
         """
-        nodes, names, texts = reachable(outputs), Names(self._names.taken), {}
+        nodes, names = reachable(outputs), Names(self._names.taken)
+        texts: dict[Node, str] = {}
         uses = collections.Counter([*outputs, *(arg for node in nodes for arg in node.args)])
 
         def assign(node: Node, wish: str | None = None) -> None:
@@ -245,11 +250,8 @@ class _Printer:
     def _expression(self, node: Node, texts: Mapping[Node, str]) -> str:
         like = self._inputs[0]
         if node.op == "constant":
-            if node not in self.tables:
-                self._table_names[node] = name = self._names((node.name or "table").upper())
-                self.tables[node] = f"{name} = {_table(node.value, 0)}"
             dtype = {"f": "", "i": ", dtype=torch.long", "b": ", dtype=torch.bool"}[node.kind]
-            return f"{like}.new_tensor({self._table_names[node]}{dtype})"
+            return f"{like}.new_tensor({self._tables[node]}{dtype})"
         text = CODE.get(node.op, node.op).format(*(f"({texts[arg]})" for arg in node.args), like=like)
         # Python's own printer leaves out the brackets that are not needed.
         return ast.unparse(ast.parse(text, mode="eval")).replace("'", '"')
@@ -277,8 +279,8 @@ def _number(value: np.generic, as_float: bool = False) -> str:
 def _table(array: np.ndarray, indent: int) -> str:
     """Return nested lists of numbers, on several lines if they are long."""
 
-    def nested(part: np.ndarray) -> str:
-        return f"[{', '.join(map(nested, part))}]" if np.ndim(part) else _number(part[()], as_float=True)
+    def nested(part: Any) -> str:
+        return f"[{', '.join(map(nested, part))}]" if np.ndim(part) else _number(part, as_float=True)
 
     text = nested(array)
     if len(text) <= _LINE // 2:

@@ -24,7 +24,7 @@ class Exported:
 
     def files(self, context: int) -> dict[str, str]:
         marks = {"bos_token": self.start, "eos_token": self.end, "pad_token": self.end}
-        config = {
+        config: dict[str, object] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": context,
             "model_input_names": ["input_ids", "attention_mask"],

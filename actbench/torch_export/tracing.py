@@ -126,7 +126,7 @@ def _trace(activation: Activation, channels: int | None) -> Traced:
         translator = _Translator(differentiated, shape)
         graph = translator.graph
         leaves = [graph.leaf("input", name, shape) for name in definition.inputs]
-        leaves += [graph.leaf("knob", name, shape[1:] if activation.per_channel else ()) for name in activation.learned]
+        leaves += [graph.leaf("knob", name, activation.knob_shape(name, shape[1])) for name in activation.learned]
         if definition.function is catalogue.softmax:
             return translator, leaves, graph.node("torch.softmax({0}, dim=-1)", leaves)
         return translator, leaves, translator.axes.whole(translator.call(function, leaves, dtype)[0], shape)
@@ -176,8 +176,9 @@ class _Translator:
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
 
         def read(variable: Any) -> Node:
+            dtype = variable.aval.dtype
             if isinstance(variable, core.Literal):
-                return graph.constant(np.asarray(variable.val).astype(variable.aval.dtype))
+                return graph.constant(np.asarray(variable.val).astype(dtype))
             return nodes[variable]
 
         named = {}

@@ -158,6 +158,25 @@ def test_a_module_takes_any_shape_and_has_second_derivatives(text):
     assert "def forward" in inspect.getsource(type(module))
 
 
+class Mixed(torch.nn.Module):
+    """It has a scalar parameter and one for each channel, a corner, and a straight-through rounding."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.gain, self.leak = torch.nn.Parameter(torch.tensor(1.5)), torch.nn.Parameter(torch.full((channels,), 0.2))
+
+    def forward(self, z):
+        rounded = z + (z.round() - z).detach()
+        return self.gain * torch.nn.functional.silu(z) + self.leak * rounded.clamp(max=0)
+
+
+@pytest.mark.parametrize("original", [Mixed(8), torch.nn.Softmin(-1), torch.nn.Hardtanh(), torch.nn.GELU()], ids=str)
+def test_an_import_goes_out_again_as_its_original(original):
+    module = actbench.to_torch(actbench.from_torch(original, name="imported"), channels=8)
+    inputs, grad = inputs_for(resolve("relu"))
+    assert_agree(in_torch(module, inputs, grad), in_torch(original, inputs, grad), inputs)
+
+
 def test_code_for_one_number_of_channels_refuses_another():
     with pytest.raises(ValueError, match="for 8 channels"):
         actbench.to_torch("paired", 8)(torch.ones(2, 16))
