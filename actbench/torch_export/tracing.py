@@ -113,7 +113,8 @@ def _trace(activation: Activation, channels: int | None) -> Traced:
     definition = activation.definition
     is_own = bool(definition.written) or definition.function in [own.function for own in ACTIVATIONS.builtin.values()]
     # In float32, actbench's own functions replace special functions by polynomials, which nobody wants to read.
-    dtype, shape = "float64" if is_own else "float32", (ROWS, channels or CHANNELS)
+    dtype = "float64" if is_own else "float32"
+    shape: Shape = ROWS, channels or CHANNELS
     count = len(definition.inputs)
 
     def function(*arrays: jax.Array) -> jax.Array:

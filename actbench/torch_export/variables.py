@@ -12,7 +12,7 @@ import jax
 
 _PACKAGE = Path(__file__).parents[1]
 _JAX = str(Path(jax.__file__).parent)
-_INTERPRETERS = (str(_PACKAGE / "formulas" / "evaluation.py"), str(_PACKAGE / "pytorch"))
+_INTERPRETERS = (str(_PACKAGE / "formulas" / "evaluation.py"), str(_PACKAGE / "translation"))
 """The code whose variables hold one value after another, and so say nothing about any."""
 _RETURNED = "return"
 
