@@ -24,7 +24,7 @@ from jax._src import compilation_cache, compiler, config, xla_bridge
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
 from jax.extend import backend
 
-from actbench.cards import PLUGIN, DeferredPlugin
+from actbench.cards import PLUGIN
 from actbench.config import ExecutionSettings
 from actbench.environ import configure_gpu_memory
 from actbench.store.files import cache_folder, names_in
@@ -197,12 +197,15 @@ _loading_plugin = threading.Lock()
 
 
 def load_cuda_plugin() -> None:
-    """Register XLA's GPU compiler with a JAX that has started, if `cards.defer_cuda_plugin` kept it back."""
+    """Register XLA's GPU compiler with a JAX that has started without it.
+
+    Either `cards.defer_cuda_plugin` kept it back, or it gave up since it found a card but no libraries to run on it.
+    """
     with _loading_plugin:
-        if not isinstance(sys.modules.get(PLUGIN), DeferredPlugin):
-            return
         xla_bridge.backends()  # JAX looks for plugins once, and must not find this one a second time.
-        del sys.modules[PLUGIN]
+        if "cuda" in xla_bridge._backend_factories:
+            return
+        sys.modules.pop(PLUGIN, None)
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # It asks for libraries that only running needs.
         importlib.import_module(PLUGIN).initialize()
         # These tell the compiler how to divide calls such as cuDNN's attention over several cards.
