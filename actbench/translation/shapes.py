@@ -66,13 +66,13 @@ class Shape:
 
     def larger(self, width: int) -> "Shape":
         """Return the shape with more examples, and with this width."""
-        return replace(self, examples=(self.examples[0] + 5, *self.examples[1:]), width=width)
+        return replace(self, examples=(self.examples[0] + 1, *self.examples[1:]), width=width)
 
 
 def free_widths(original: Original) -> list[int]:
-    """Return widths that cannot be mistaken for the size of one of the module's tensors."""
+    """Return two widths that are not easily mistaken for the size of one of the module's tensors."""
     sizes = sizes_in(original)
-    return [width for width in _WIDTHS if sizes.isdisjoint({width, width // 2})] or list(_WIDTHS)
+    return sorted(_WIDTHS, key=lambda width: not sizes.isdisjoint({width, width // 2}))[:2]
 
 
 def sizes_in(original: Original) -> set[int]:

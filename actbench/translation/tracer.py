@@ -4,6 +4,7 @@ The expressions lie in a shadow of each tensor's storage, so views and in-place 
 An operator without a rule is taken apart by PyTorch's decompositions.
 """
 
+import dis
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from actbench.errors import brief
 from actbench.translation.expressions import CHOSEN, ONE, ZERO, Expressions, Untranslatable
 from actbench.translation.interpreter import OPERANDS, REDUCTIONS
 from actbench.translation.original import RANDOM, STATEFUL
@@ -39,12 +41,14 @@ class Tracer(TorchDispatchMode):
     Attributes:
         decisions: The side taken at each condition that Python asked for, in order. It begins with the forced ones.
         read: The names of the module's tensors whose values left PyTorch as Python numbers.
+        refusal: Why an operator could not be translated. It is kept here, because the code may catch any exception.
     """
 
     def __init__(self, table: Expressions, decisions: dict[int, bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.decisions = dict(decisions)
         self.read: set[str] = set()
+        self.refusal: Untranslatable | None = None
         self._table, self._rules = table, Rules(table)
         self._shadows: dict[int, tuple[torch.UntypedStorage, torch.dtype, np.ndarray]] = {}
         self._owned: dict[int, str] = {}
@@ -89,7 +93,15 @@ class Tracer(TorchDispatchMode):
         return _key(tensor) in self._shadows and bool((self._shadow(tensor) != _KNOWN).any())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except Exception as error:
+            cause = f"uses the operator {func.overloadpacket} in a way that cannot be translated ({brief(error)})"
+            self.refusal = self.refusal or (error if isinstance(error, Untranslatable) else Untranslatable(cause))
+            raise
+
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
         if _is_composite(func):  # Autograd takes these apart, except inside a decomposition, which runs below it.
             with self:
                 return func.decompose(*args, **kwargs)
@@ -199,10 +211,12 @@ def on_all_paths(table: Expressions, run: Callable[[Tracer], list[np.ndarray]]) 
         tracers.append(tracer := Tracer(table, forced))
         try:
             found: list[np.ndarray] | Exception = run(tracer)
-        except Untranslatable:
-            raise
         except Exception as error:
+            if not (tracer.refusal or _is_deliberate(error)):
+                raise
             found = error
+        if tracer.refusal:
+            raise tracer.refusal
         taken = list(tracer.decisions)
         for depth in reversed(range(len(forced), len(taken))):
             other = explore({**{each: tracer.decisions[each] for each in taken[:depth]}, taken[depth]: False})
@@ -214,6 +228,15 @@ def on_all_paths(table: Expressions, run: Callable[[Tracer], list[np.ndarray]]) 
     if isinstance(results := explore({}), Exception):
         raise results
     return results, set().union(*(tracer.read for tracer in tracers))
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Return whether the user's code raised the error with `raise` or `assert`, and did not merely fail."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return instruction == "RAISE_VARARGS" and not isinstance(error, Untranslatable)
 
 
 def _joined(

@@ -64,7 +64,7 @@ def _translate(maker: Maker) -> Translation:
     if is_sized:
         rebuilt = _rebuilt(maker, shape)
     else:
-        rebuilt = [(original, shape), (original, shape.larger(widths[-1] * shape.width // widths[0]))]
+        rebuilt = [(original, shape), (original, shape.larger(widths[1] * shape.width // widths[0]))]
     (first, small), (second, large) = rebuilt or [(original, shape), (original, shape.larger(shape.width))]
 
     graph = _graph(first, small, forms, is_sized)

@@ -179,6 +179,13 @@ def projecting(module, x):
     return module.a * x
 
 
+def with_fallback(x):
+    try:
+        return torch.fft.ifft(torch.fft.fft(x)).real
+    except Exception:
+        return x
+
+
 STRAY = nn.Parameter(torch.ones(1))
 REFUSED = [
     (nn.Dropout(), "is random: it calls aten.bernoulli"),
@@ -202,6 +209,8 @@ REFUSED = [
     (lambda x: x.cumsum(-1), "mixes channels"),
     (nn.LayerNorm(WIDTH), "cannot be built at another width"),
     (lambda x: torch.fft.fft(x).real, "uses the operator aten._fft_r2c"),
+    (with_fallback, "uses the operator aten._fft"),
+    (Holding(lambda m, x: m.a * x if m.a < 9 else x @ x, a=torch.tensor(0.5)), "uses the operator aten.mm"),
     (lambda x: x * torch.from_numpy(np.tanh(x.detach().numpy())), "NumPy"),
     (with_backward(lambda g, x: g.clamp(-1e6, 1e6)).apply, "not linear in the gradient"),
     (lambda x: x * STRAY, "parameter that is not registered"),
