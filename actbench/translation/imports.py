@@ -144,7 +144,8 @@ def _imported(spec: Spec, root: Path) -> Translation:
     if not (place and all(part.isidentifier() for part in path.split("."))):
         raise InputError(f"name a file or a module, and a class or a function in it, as in {_EXAMPLE}")
     _require_pytorch()
-    target = module = _module(place, root)
+    module = _module(place, root)
+    target: Any = module
     for name in path.split("."):
         if not hasattr(target, name):
             names = [each for each in dir(target) if not each.startswith("_") and callable(getattr(target, each, None))]

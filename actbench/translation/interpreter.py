@@ -79,7 +79,7 @@ _BINARY = {
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
 }
-_FUNCTIONS = {**_UNARY, **_BINARY, "where": jnp.where}
+_FUNCTIONS: dict[str, Any] = {**_UNARY, **_BINARY, "where": jnp.where}
 OPERANDS = {"nan": 0, "inf": 0, "width": 0, **dict.fromkeys(_UNARY, 1), **dict.fromkeys(_BINARY, 2), "where": 3}
 """The number of operands of each operator. Most are named after the PyTorch function that they stand for."""
 

@@ -152,13 +152,13 @@ class Maker:
 
     def make(self, seed: int = 0) -> Original:
         """Return the original. Whatever its constructor draws comes from the seed, so that run IDs are repeatable."""
-        target = self.target
+        target: Any = self.target
         if self.is_class:
             torch.default_generator.manual_seed(seed)
             random.seed(seed)
             np.random.seed(seed)
             return Original(target(*self.args, **self.kwargs))
-        if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+        if torch.autograd.Function in getattr(target, "__mro__", ()):
             count = len(required_arguments(target.forward)) - len(self.args)
             count -= target.setup_context is torch.autograd.Function.setup_context  # Its forward then takes ctx too.
             if self.kwargs:

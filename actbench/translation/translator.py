@@ -106,7 +106,7 @@ def _rebuilt(maker: Maker, shape: Shape) -> list[tuple[Original, Shape]]:
 
 def _slots(original: Original, shape: Shape, is_sized: bool) -> dict[Key, Slot]:
     """Divide the learned tensors, and those with an axis of channels, into scalars and rows of channels."""
-    slots = {}
+    slots: dict[Key, Slot] = {}
     for name, tensor in original.tensors.items():
         elements = np.arange(tensor.numel()).reshape(tensor.shape)
         axes = [at for at, size in enumerate(tensor.shape) if is_sized and size in (shape.width, shape.input_width)]
@@ -132,7 +132,7 @@ def _graph(original: Original, shape: Shape, forms: Expressions, is_sized: bool,
         inputs = [(shape.sample(shape.input_width) + number).requires_grad_() for number in range(original.inputs)]
         cotangent = shape.sample(shape.width)
         with original.borrowed(training):
-            for name, tensor in {**dict(enumerate(inputs)), COTANGENT: cotangent}.items():
+            for name, tensor in (*enumerate(inputs), (COTANGENT, cotangent)):
                 tracer.name(tensor, "input", name)
             for name, tensor in original.tensors.items():
                 tracer.protect(tensor, name)

@@ -119,7 +119,7 @@ def _cases(translation: Translation, width: int) -> Cases:
         beside = np.where(corners == 0, 1e-12, np.nextafter(corners, rng.choice([-np.inf, np.inf], size), dtype="f"))
         ordinary = 2 * rng.normal(size=size)
         usual = [ordinary, np.abs(ordinary), -np.abs(ordinary), corners, beside]
-        extreme = [rng.choice([-1, 1], size) * np.exp(rng.uniform(*np.log(ends), size)) for ends in ranges]
+        extreme = [rng.choice([-1, 1], size) * np.exp(rng.uniform(np.log(a), np.log(b), size)) for a, b in ranges]
         batches += usual + extreme
         is_extreme += [False] * len(usual) + [True] * len(extreme)
         moves += [move] * (len(usual) + len(extreme))
@@ -178,7 +178,7 @@ class _Comparison:
         Each function errs by a few last bits, and so does each term of the backward pass, which PyTorch sums in
         another order. That pass is also scaled, since where it overflows and underflows depends on the cotangent.
         """
-        nodes, backward = self._translation.nodes, set()
+        nodes, backward = self._translation.nodes, set[object]()
         # An original that computes in float64 has no rounding that would excuse a loss of digits in float32.
         inexact = () if any(node[0] == "float64" for node in nodes) else (*INEXACT, "pow", "sum", "div", *_HALVES)
         for index, (operator, *operands) in enumerate(nodes):
