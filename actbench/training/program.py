@@ -171,7 +171,8 @@ class Program:
 
     def _init_arguments(self, job: Job) -> tuple[Any, ...]:
         """Pretrained weights are an argument that all lanes share, so they are no constant of the program."""
-        return *_per_run([job] * self.lanes), self._pretrained and self._pretrained.abstract
+        per_run = abstract(_per_run([job] * self.lanes), self.placement.lanes)
+        return *per_run, self._pretrained and self._pretrained.abstract
 
     def _measure_arguments(self) -> Sequence[Any]:
         if not (data := self.workload.data).streamed:

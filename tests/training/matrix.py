@@ -29,20 +29,46 @@ class Family(NamedTuple):
     batch_size: int
     shape: tuple[int, ...] | None
     """The shape of an example, or None for text."""
-    attention: int = 0
-    """The length that its one attention layer sees, if it has one."""
+    values: int
+    """The numbers that its layers put out for one example, counted from its description, without attention's scores."""
+    heads: int = 0
+    length: int = 0
+    """The heads and the positions of its one attention layer, if it has one."""
+    convolves: bool = False
 
 
+PICTURE = (16, 16, 3)
+STREAM = 10 * 128
+"""For one position, a block's residual stream thrice, its three norms, queries, keys, values, and their mixture."""
 FAMILIES = {
-    "linear": Family("linear(norm=layer)", "relu", 2**18, (16, 16, 3)),
-    "mlp": Family("mlp(width=512, depth=2, dropout=0.1)", "prelu", 2**17, (16, 16, 3)),
-    "resmlp": Family("resmlp(width=128, depth=1)", "swiglu", 2**17, (16, 16, 3)),
-    "cnn": Family("cnn(width=32, depth=2)", "gated(swish(learn=True))", 2**13, (16, 16, 3)),
-    "resnet": Family("resnet(width=32, depth=1, norm=batch)", "relu", 2**13, (16, 16, 3)),
-    "vit": Family("vit(width=128, depth=1, heads=2, patch=1)", "gelu", 512, (197, 3), 197),
-    "transformer": Family("transformer(width=128, depth=1, heads=2, context=65)", "relu2", 512, None, 65),
-    "llama": Family("llama(width=128, depth=1, heads=4, kv_heads=2, context=160)", "swiglu", 512, None, 160),
+    "linear": Family("linear(norm=layer)", "relu", 2**18, PICTURE, 768),
+    "mlp": Family("mlp(width=512, depth=2, dropout=0.1)", "prelu", 2**17, PICTURE, 2 * 3 * 512),
+    "resmlp": Family("resmlp(width=128, depth=1)", "swiglu", 2**17, PICTURE, 4 * 128 + 3 * 512),
+    "cnn": Family(
+        "cnn(width=32, depth=2)", "gated(swish(learn=True))", 2**13, PICTURE, 3 * (64 * 32 + 16 * 64), convolves=True
+    ),
+    "resnet": Family("resnet(width=32, depth=1, norm=batch)", "relu", 2**13, PICTURE, 8 * 256 * 32, convolves=True),
+    "vit": Family("vit(width=128, depth=1, heads=2, patch=1)", "gelu", 512, (197, 3), 197 * (STREAM + 2 * 512), 2, 197),
+    "transformer": Family(
+        "transformer(width=128, depth=1, heads=2, context=65)",
+        "relu2",
+        512,
+        None,
+        65 * (STREAM + 2 * 512 + 2048),
+        2,
+        65,
+    ),
+    "llama": Family(
+        "llama(width=128, depth=1, heads=4, kv_heads=2, context=160)",
+        "swiglu",
+        512,
+        None,
+        160 * (STREAM + 3 * 512 + 2048),
+        4,
+        160,
+    ),
 }
+PACKINGS = ("solo", "stacked", "sharded", "fsdp")
 OPTIONS = {"remat": "train.remat=true", "accumulate": "train.accumulate=2", "muon": "train.optimizer=muon"}
 LANES_PER_CARD = 2
 
@@ -62,6 +88,11 @@ class Row(NamedTuple):
         return int(self.machine.partition("x")[2] or 1)
 
     @property
+    def has_every_program(self):
+        """Whether the row includes initialisation, selection and the probes, as one of each family does."""
+        return list(FAMILIES).index(self.family) % len(PACKINGS) == PACKINGS.index(self.packing)
+
+    @property
     def factors(self):
         """The row's value of each factor whose pairs the matrix covers."""
         named = {"family": self.family, "packing": self.packing, "dtype": self.dtype}
@@ -74,7 +105,7 @@ ROWS = [
     Row("linear", "stacked", "a100x8", "bfloat16", "remat"),
     Row("linear", "sharded", "a100x8", "float32", "accumulate"),
     Row("linear", "fsdp", "h100x8", "bfloat16"),
-    Row("mlp", "solo", "a100", "bfloat16", "accumulate"),
+    Row("mlp", "solo", "a100", "bfloat16", "accumulate muon"),
     Row("mlp", "stacked", "h100x8", "float32", "muon"),
     Row("mlp", "sharded", "h100x8", "bfloat16", "remat"),
     Row("mlp", "fsdp", "a100x8", "float32"),
@@ -113,8 +144,8 @@ def data_of(small, shape):
         (small.root / "text.txt").write_text("".join(chr(0x4E00 + token) for token in tokens), encoding="utf-8")
         return "data.source=text.txt", "data.tokenizer=None", "data.split=random"
     for_all = {f"x_{split}": rng.normal(size=(250, *shape)).astype(np.float32) for split in ("train", "val", "test")}
-    small.write_data(**for_all, **{f"y_{split}": np.arange(250) % 10 for split in ("train", "val", "test")})
-    return ()
+    small.write_data(**for_all, **{f"y_{split}": np.arange(250) % 16 for split in ("train", "val", "test")})
+    return ("data.task=classification",)
 
 
 def program_of(small, row, target, *overrides):
@@ -134,16 +165,18 @@ def program_of(small, row, target, *overrides):
         *[f"execution.stack_size={LANES_PER_CARD * row.cards}"] * (row.packing == "stacked"),
         *(OPTIONS[option] for option in row.options.split()),
     ]
-    plan = make_plan(
-        load_config(small.config, [*settings, *overrides]), target=dataclasses.replace(target, device_count=row.cards)
-    )
+    config = load_config(small.config, [*settings, *overrides])
+    plan = make_plan(config, target=dataclasses.replace(target, device_count=row.cards))
     (arm,) = plan.arms
     workload, job = arm.job(arm.record.swap, 0)
     return Programs(plan.manifest).of(workload), job
 
 
-def functions_of(program, job):
-    """Return, by name, each function that a study compiles, with the abstract arguments that it compiles it for."""
+def functions_of(program, job, every=False):
+    """Return, by name, the functions that a study compiles, each with the abstract arguments that it compiles it for.
+
+    Those that run only a few times are left out without `every`.
+    """
     prober, subject, arguments = Prober(program), cost._Subject(program, job), {}
     with mock.patch.object(LaneFunction, "compile", lambda function, *args: arguments.setdefault(function, args)):
         for compilation in (*program.compilations(job), subject.compile, lambda: prober.compile(job)):
@@ -153,9 +186,11 @@ def functions_of(program, job):
         program.evaluate._score: "evaluation",
         subject._forward: "inference",
         program._measure: "batch statistics",
+    }
+    rare = {
         program._init: "initialisation",
         program.validate._review: "selection",
         prober._of_inputs: "probe of inputs",
         prober._of_outputs: "probe of outputs",
     }
-    return {names[function]: (function, args) for function, args in arguments.items()}
+    return {(names | rare)[each]: (each, args) for each, args in arguments.items() if every or each not in rare}

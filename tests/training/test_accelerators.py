@@ -16,7 +16,7 @@ from actbench.target import Target, local_cores
 from actbench.training import packing
 from actbench.training.loop import Pack
 from actbench.training.program import Program
-from tests.small import ONE_ARM, results_of, start
+from tests.small import ONE_ARM, arrays, results_of, start
 from tests.training.stopping import trained
 from tests.training.targets import H100, on
 
@@ -131,13 +131,21 @@ def test_a_stack_keeps_its_checkpoint_where_it_would_now_be_packed_otherwise(sma
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("packing", "stack_size"), [("stacked", 4), ("sharded", 1)])
-def test_several_devices_give_the_scores_of_one(small, packing, stack_size):
-    model = "models=mlp(width=24, dropout=0.1, norm=batch)"
+@pytest.mark.parametrize(
+    ("packing", "stack_size", "family"), [("stacked", 4, "cnn"), ("sharded", 1, "mlp"), ("fsdp", 1, "cnn")]
+)
+def test_several_devices_give_the_scores_of_one(small, packing, stack_size, family):
+    """The four devices divide the 96 examples that are probed, and neither the 45 for validation nor the 50 to test."""
+    small.write_data(
+        **{name: x[:, :, None, None] * x[:, None, :, None] for name, x in arrays().items() if "x_" in name}
+    )
+    model = f"models={family}(width=8, depth=2, dropout=0.1, norm=batch)"
     overrides = (*ONE_ARM, model, "activations=tanh", "seeds=1,2,3", "train.optimizer=sgd", "train.precision=highest")
-    alone = small.run(*overrides, "execution.packing=solo", out="alone").study.runs
+    overrides += ("probes.enabled=true",)
+    solo = small.run(*overrides, "execution.packing=solo", test=True, out="alone")
+    alone = solo.study.runs
     forced = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    how = (f"execution.packing={packing}", "train.checkpoint_seconds=0", "probes.enabled=true")
+    how = (f"execution.packing={packing}", "train.checkpoint_seconds=0", "execution.cpu_optimizations=false")
     process = start(*small.command("run", *overrides, *how), "--test", env=forced)
     _, err = process.communicate(timeout=600)
     assert process.returncode == 0, err
@@ -145,5 +153,11 @@ def test_several_devices_give_the_scores_of_one(small, packing, stack_size):
     assert spread.keys() == alone.keys()
     for run_id, record in spread.items():
         where = record.environment
-        assert (where.packing, where.stack_size, where.devices) == (packing, stack_size, 4)
+        assert (where.packing, where.stack_size, where.devices) == (packing.replace("fsdp", "sharded"), stack_size, 4)
         assert record.curves.val["loss"] == pytest.approx(alone[run_id].curves.val["loss"], rel=1e-4)
+        ours, theirs = record.probes, alone[run_id].probes
+        assert ours.deployment.loss == pytest.approx(theirs.deployment.loss, rel=1e-4)
+        for figure in ("variance", "grad_norm"):
+            expected = [getattr(site, figure) for site in theirs.final]
+            assert [getattr(site, figure) for site in ours.final] == pytest.approx(expected, rel=1e-3)
+    assert list(actbench.load(small.out).runs.test_loss) == pytest.approx(list(solo.runs.test_loss), rel=1e-4)

@@ -1,45 +1,45 @@
-"""Every family's training program lowers for a GPU and for a TPU, as those backends would get it."""
+"""The compile matrix covers every pair, and its programs lower for a TPU, whose compiler is not here."""
 
-import jax
+import itertools
+
 import pytest
 
-from actbench.training.program import Program
-from tests.small import ONE_ARM
-from tests.training.targets import H100, on
+from actbench.models.family import MODELS
+from actbench.target import Target
+from tests.training.matrix import FAMILIES, OPTIONS, PACKINGS, ROWS, functions_of, program_of
 
-FAMILIES = {
-    "linear": "linear",
-    "mlp": "mlp(width=24, depth=1, dropout=0.1)",
-    "resmlp": "resmlp(width=8, depth=1)",
-    "cnn": "cnn(width=4, depth=1)",
-    "resnet": "resnet(width=4, depth=1)",
-    "vit": "vit(width=8, depth=1, heads=2)",
-    "transformer": "transformer(width=8, depth=1, heads=2, context=6)",
-    "llama": "llama(width=8, depth=1, heads=2, kv_heads=1, context=6, qk_norm=True)",
-}
+TPU = Target("tpu", "TPU v5p", 95 * 2**30)
+
+
+def test_the_matrix_has_every_pair_of_values_that_can_occur_together():
+    factors = {
+        "family": MODELS.builtin,
+        "packing": PACKINGS,
+        "dtype": ("float32", "bfloat16"),
+        "card": ("h100", "a100"),
+        "cards": (1, 8),
+        **dict.fromkeys(OPTIONS, (False, True)),
+    }
+    pairs = {
+        frozenset(pair)
+        for names in itertools.combinations(factors, 2)
+        for pair in itertools.product(*([(name, value) for value in factors[name]] for name in names))
+    }
+    never = [("solo", 8), ("sharded", 1), ("fsdp", 1)]
+    pairs -= {frozenset([("packing", packing), ("cards", cards)]) for packing, cards in never}
+    covered = {frozenset(pair) for row in ROWS for pair in itertools.combinations(row.factors.items(), 2)}
+    assert [dict(pair) for pair in pairs ^ covered] == []
+    assert FAMILIES.keys() == MODELS.builtin.keys()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_stack_lowers_for_cuda_and_tpu(small, monkeypatch, family):
-    (small.root / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
-    source = "text.txt" if family in ("transformer", "llama") else "digits"
-    overrides = (
-        f"models={FAMILIES[family]}",
-        f"data.source={source}",
-        "data.split=random",
-        "train.dtype=bfloat16",
-        "budget.match=none",
-        "train.optimizer=muon" if family in ("cnn", "transformer") else "train.optimizer=adamw",
-        *(("train.remat=true", "train.accumulate=2") if family == "llama" else ()),
-    )
-    if family == "llama":
-        monkeypatch.setattr("actbench.training.step.piece_count", lambda task, positions: 2)
-    (arm,) = small.plan(*ONE_ARM, *overrides, "activations=gated(swish(learn=True))").arms
-    workload, job = arm.job(arm.record.swap, 0)
-    program = Program(on(workload, H100), stack_size=2)
-    exported = jax.export.export(program.full_chunk.jitted, platforms=["cuda", "tpu"])(*program.chunk_arguments(job))
-    text = exported.mlir_module()
-    assert exported.platforms == ("cuda", "tpu")
-    assert ("stablehlo.convolution" in text) == (family in ("cnn", "resnet"))
-    assert "callback" not in text
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_a_studys_programs_lower_for_a_tpu(small, row):
+    functions = functions_of(*program_of(small, row, TPU), every=row.has_every_program)
+    for name, (function, arguments) in functions.items():
+        text = function.lower(*arguments).as_text()
+        assert f"mhlo.num_partitions = {row.cards} " in text, name
+        assert not any(foreign in text for foreign in ("callback", "cudnn", "CustomSPMDPartitioning")), name
+        if name == "training":
+            assert ("stablehlo.convolution" in text) == FAMILIES[row.family].convolves
+            assert ("xbf16>" in text) == (row.dtype == "bfloat16")
