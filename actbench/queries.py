@@ -76,7 +76,7 @@ def inspect(
     """Describe activations side by side: their shape, their Gaussian moments, and what they do to a deep signal.
 
     Args:
-        activations: The activations as a config spells them.
+        activations: The activations as a config spells them. `sites(...)` and `layers(...)` stand for their functions.
         plugins: Files that define activations.
         bias_variance: The bias variance at which the edge of chaos is solved for.
         figure: Whether to make the figure, whose phase diagrams take a few seconds.
@@ -86,8 +86,10 @@ def inspect(
     """
     from actbench.lab import inspect as examine
     from actbench.report.commands import lab
+    from actbench.resolve import spelled_parts
 
     names = [activations] if isinstance(activations, str) else list(activations)
+    names = [part for name in names for part in (spelled_parts(name) if isinstance(name, str) else [name])]
     pairs = zip(_resolved(names, plugins), names, strict=True)
     found = [examine(*pair, bias_variance, phases=figure) for pair in pairs]
     render = text_or_json(partial(lab.inspection_text, found), partial(lab.as_json, found))

@@ -1,4 +1,4 @@
-"""This module turns the text that spells an activation in a config into an `Activation`."""
+"""This module turns the text that spells an arm in a config into an `Activation`, or an `Assignment` of several."""
 
 import dataclasses
 import math
@@ -7,28 +7,87 @@ from typing import Any
 
 import jax
 
+from actbench.activations.assignment import HIDDEN, SITES, Assignment
 from actbench.activations.declare import BUILDERS, knobs_to_learn, require_usable, settle
 from actbench.activations.definition import Activation, Definition, Recipe
-from actbench.errors import InputError
+from actbench.errors import InputError, unknown
 from actbench.formulas.define import define
 from actbench.specs import Spec, parse_spec
 from actbench.translation import Imports
 
 MAX_NAME = 60
+_ARMS = ("sites", "layers")
+_EXAMPLE = "sites(hidden=layers(relu2, swiglu), norm=dyt)"
 
 
-def resolve(text: str, imports: Imports | None = None) -> Activation:
-    """Read `name`, `name(knob=value, ...)`, `formula("...")`, `torch("...")` or `gated(...)`, and check it.
+def resolve_arm(text: str, imports: Imports | None = None) -> Activation | Assignment:
+    """Read `sites(...)`, `layers(...)`, or any spelling of one activation, and check each function.
 
     `imports` finds PyTorch activations. By default their files are named from the current folder.
     """
     spec, imports = parse_spec(text), imports or Imports()
     try:
-        activation = _gated(spec, imports) if spec.name == "gated" else _plain(spec, imports)
+        arm = _assignment(spec, imports) if spec.name in _ARMS else _activation(spec, imports)
     except InputError as error:
         shown = text if len(text) <= 100 else f"{text[:97]}..."
         raise InputError(f"{shown}: {error}" if text.strip() != spec.name else str(error)) from None
-    require_usable(activation)
+    for activation in Assignment.of(arm).parts.values():
+        require_usable(activation)
+    return arm
+
+
+def resolve(text: str, imports: Imports | None = None) -> Activation:
+    """Read `name`, `name(knob=value, ...)`, `formula("...")`, `torch("...")` or `gated(...)`, and check it.
+
+    An arm that amounts to one of those, such as `sites(hidden=swiglu)`, gives that.
+    """
+    assignment = Assignment.of(resolve_arm(text, imports))
+    if assignment.sole is None:
+        raise InputError(f"{text} puts several functions into a model. Give one: {', '.join(spelled_parts(text))}.")
+    return dataclasses.replace(assignment.sole, name=assignment.name)
+
+
+def spelled_parts(text: str) -> list[str]:
+    """Return the spelling of each distinct function in an arm's spelling."""
+    if (spec := parse_spec(text)).name not in _ARMS:
+        return [text]
+    return list(dict.fromkeys(each.text for row in _rows(spec).values() for each in row))
+
+
+def _assignment(spec: Spec, imports: Imports) -> Assignment:
+    found = Assignment({site: tuple(_activation(each, imports) for each in row) for site, row in _rows(spec).items()})
+    return dataclasses.replace(found, name=_label(spec.kwargs.get("name")) or (found.sole.name if found.sole else None))
+
+
+def _rows(spec: Spec) -> dict[str, list[Spec]]:
+    """Return the functions that `sites(...)` or `layers(...)` lists, by site and then by share of the depth."""
+    if spec.name == "layers":
+        return {HIDDEN: _row(spec)}
+    given = {key: value for key, value in spec.kwargs.items() if key != "name" and value is not None}
+    for key in given.keys() - SITES:
+        raise unknown("site", key, SITES)
+    if len(spec.args) + (HIDDEN in given) != 1:
+        raise InputError(f"give one function for the hidden site, and name each other site, as in {_EXAMPLE}")
+    given |= zip((HIDDEN,), spec.args, strict=False)
+    return {site: _row(_function(given[site])) for site in SITES if site in given}
+
+
+def _row(spec: Spec) -> list[Spec]:
+    if spec.name != "layers":
+        return [spec]
+    if not spec.args or spec.kwargs.keys() - {"name"}:
+        raise InputError("layers takes one activation for each equal share of the depth, as in layers(relu2, swiglu)")
+    return list(map(_function, spec.args))
+
+
+def _function(value: Any) -> Spec:
+    if not isinstance(value, str | Spec):
+        raise InputError(f"{value!r} is no activation. Write an arm as in {_EXAMPLE}")
+    return parse_spec(value) if isinstance(value, str) else value
+
+
+def _activation(spec: Spec, imports: Imports) -> Activation:
+    activation = _gated(spec, imports) if spec.name == "gated" else _plain(spec, imports)
     if written := activation.definition.written:
         written = written.model_copy(update={"name": activation.name, "gated": activation.gated})
         return dataclasses.replace(activation, definition=dataclasses.replace(activation.definition, written=written))
@@ -66,6 +125,8 @@ def get_activation(text: str) -> Callable[..., jax.Array]:
 
 def _plain(spec: Spec, imports: Imports) -> Activation:
     """Resolve a name, a formula or an import, with its knobs, options, label and choice of learned knobs."""
+    if spec.name in _ARMS:
+        raise InputError(f"{spec.name}(...) cannot stand for one function. The parts of an arm nest as in {_EXAMPLE}")
     if spec.name == "formula":
         definition, spec = define(spec)
     elif spec.name == "torch":

@@ -41,6 +41,7 @@ from actbench.activations.numerics import (
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _ROOT_2PI, _CUBIC = math.sqrt(2 * math.pi), 0.044715
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 _POLYNORM_EPSILON = 1e-6
 _POSITIVE = (0, None)
 Function = Callable[..., Array]
@@ -457,6 +458,39 @@ def polyrelu(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any
     value = r * (w2 + held * (w1 + held * w0)) + b
     derivative = jnp.where(z > 0, w2 + held * (2 * w1 + held * (3 * w0)), 0)
     return value, derivative, r**3, r**2, r, jnp.ones_like(r)
+
+
+def _dyt_derivative(z: Array, alpha: float) -> Array:
+    return alpha * jnp.cosh(alpha * z) ** -2
+
+
+@builtin(learn=True, slope=_dyt_derivative, odd=True, bounds=(-1, 1))
+@with_derivatives
+def dyt(z: Array, alpha: Any = 0.5) -> Rule:
+    """tanh(alpha z).
+
+    Zhu et al.'s Dynamic Tanh, for the norm site, which adds its gain and bias.
+    """
+    held = finite(z)
+    derivative = 4 * logistic_derivative(2 * clipped(alpha * held))
+    return jnp.tanh(alpha * held), alpha * derivative, held * derivative
+
+
+def _derf_derivative(z: Array, alpha: float, shift: float) -> Array:
+    return alpha * _ERF_SLOPE * jnp.exp(-((alpha * z + shift) ** 2))
+
+
+@builtin(learn=True, slope=_derf_derivative, bounds=(-1, 1))
+@with_derivatives
+def derf(z: Array, alpha: Any = 0.5, shift: Any = 0.0) -> Rule:
+    """erf(alpha z + shift).
+
+    Chen et al.'s Dynamic erf, for the norm site, which adds its gain and bias.
+    """
+    held = finite(z)
+    u = clipped(alpha * held + shift)
+    derivative = _ERF_SLOPE * jnp.exp(-u * u)
+    return jax.lax.erf(u), alpha * derivative, held * derivative, derivative
 
 
 def _polynorm_jacobian(z: Array, w0: float, w1: float, w2: float) -> Array:

@@ -24,8 +24,14 @@ from actbench.plugins import Registry, calling_source, remembered
 ACTIVATIONS: Registry[Definition] = Registry("activation")
 FLAGS = ("learn", "per_channel")
 """The arguments that every activation takes in a config, and that therefore cannot name a knob."""
-BUILDERS = {"gated": "gated units", "formula": "formulas", "torch": "imports from PyTorch"}
-"""The names that make an activation from their arguments, and that therefore cannot name one."""
+BUILDERS = {
+    "gated": "gated units",
+    "formula": "formulas",
+    "torch": "imports from PyTorch",
+    "sites": "arms",
+    "layers": "arms",
+}
+"""The names that make an activation or an arm from their arguments, and that therefore cannot name one."""
 Ranges = Mapping[str, tuple[float | None, float | None]]
 
 _CLAIMS = [claim.name for claim in dataclasses.fields(Claims)]

@@ -9,7 +9,6 @@ from flax import nnx
 from actbench.errors import InputError
 from actbench.models.act import Act
 from actbench.models.kernels import attend
-from actbench.models.layers import norm_layer
 
 FEED_FORWARD = "feed_forward"
 """Names the feed-forward branches in parameter paths and in a jaxpr, so that a budget can match those alone."""
@@ -38,8 +37,8 @@ class BlockConfig:
         """The factor on each branch's last weights, with which all branches together add about as much as one."""
         return (self.depth * (2 if self.heads else 1)) ** -0.5
 
-    def norm_layer(self) -> Any:
-        return norm_layer(self.norm, self.width, self.bias, self.context)
+    def norm_layer(self, act: Act) -> Any:
+        return act.norm(self.norm, self.width, self.bias, positions=self.context)
 
 
 class FeedForward(nnx.Module):
@@ -59,6 +58,7 @@ class Attention(nnx.Module):
         self.heads = heads
         self.causal = config.context is not None
         self.qkv = act.linear(config.width, 3 * config.width, bias=config.bias)
+        self.gate = act.gate(config.width, config.width)
         self.out = act.linear(config.width, config.width, bias=config.bias, scale=config.branch_scale)
         # A layer takes a key even at a rate of 0, which would change the masks of all the dropout after it.
         rate = config.attention_dropout
@@ -68,7 +68,8 @@ class Attention(nnx.Module):
         batch, length, _ = x_BxLxD.shape
         query, key, value = (part.reshape(batch, length, self.heads, -1) for part in self.qkv.split(x_BxLxD, 3))
         dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
-        return self.out(attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape))
+        heads_BxLxD = attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape)
+        return self.out(self.gate(heads_BxLxD, x_BxLxD))
 
 
 class Block(nnx.Module):
@@ -79,9 +80,9 @@ class Block(nnx.Module):
 
     def __init__(self, act: Act, config: BlockConfig) -> None:
         self.attention = nnx.data(Attention(act, config, config.heads) if config.heads else None)
-        self.attention_norm: Any = nnx.data(config.norm_layer() if config.heads else None)
+        self.attention_norm: Any = nnx.data(config.norm_layer(act) if config.heads else None)
         self.feed_forward = FeedForward(act, config)
-        self.norm = config.norm_layer()
+        self.norm = config.norm_layer(act)
         self.dropout = act.dropout(config.dropout, plain=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -95,7 +96,7 @@ class Trunk(nnx.Module):
 
     def __init__(self, act: Act, config: BlockConfig) -> None:
         self.blocks = act.blocks(config.depth, lambda _: Block(act, config))
-        self.norm = config.norm_layer()
+        self.norm = config.norm_layer(act)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.blocks(x))

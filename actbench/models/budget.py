@@ -16,14 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from actbench.activations import Activation, Definition
+from actbench.activations import Activation, Assignment, Definition
+from actbench.activations.assignment import GATE, NORM
 from actbench.config import BudgetSettings
 from actbench.errors import InputError
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
 from actbench.models.flops import operations, uncounted
+from actbench.models.layers import SITE_SCOPE
 from actbench.models.network import ModelConfig, Network, Weights
-from actbench.models.rewriting import in_site, replacing_convolutions
+from actbench.models.rewriting import replacing_convolutions
 
 CountedLoss = Callable[[Callable[[jax.Array], jax.Array], jax.Array], jax.Array]
 """A loss as a function of the model and a batch of inputs."""
@@ -40,8 +42,8 @@ class Counts:
     feed_forward_flops: int
     float32_flops: int
     """The FLOPs of the products whose operands are all float32."""
-    has_live_site: bool
-    """Whether the output depends on the activation."""
+    live_sites: frozenset[str]
+    """The kinds of site on whose function the output depends."""
     out_shape: tuple[int, ...]
     work_bytes: int
     """The size of all intermediate results: an upper bound on a step's working memory."""
@@ -84,7 +86,9 @@ def count(network: Network, batch_size: int, loss: CountedLoss | None = None) ->
         float32_flops=sum(
             amount for op, amount in products if all(v.aval.dtype == jnp.float32 for v in op.equation.invars[:2])
         ),
-        has_live_site=_has_live_site(traced.jaxpr),
+        live_sites=frozenset(
+            site for site in network.model_config.assignment.functions if _is_live(site, traced.jaxpr)
+        ),
         out_shape=traced.out_avals[0].shape,
         work_bytes=work,
         uncounted=uncounted(found),
@@ -103,12 +107,13 @@ def _product_like(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
     return jnp.full(result.shape, (jnp.full((positions, len(kernel)), lhs.sum()) @ kernel).sum(), result.dtype)
 
 
-def _has_live_site(jaxpr: core.Jaxpr) -> bool:
-    """Whether the outputs depend on a site. A site whose result is thrown away does not count."""
+def _is_live(site: str, jaxpr: core.Jaxpr) -> bool:
+    """Whether the outputs depend on a site of this kind. A site whose result is thrown away does not count."""
     needed = {id(variable) for variable in jaxpr.outvars}
     for equation in reversed(jaxpr.eqns):
         if any(id(variable) in needed for variable in equation.outvars):
-            if in_site(equation) or any(map(_has_live_site, core.jaxprs_in_params(equation.params))):
+            is_in_site = f"{SITE_SCOPE}_{site}" in str(equation.source_info.name_stack)
+            if is_in_site or any(_is_live(site, body) for body in core.jaxprs_in_params(equation.params)):
                 return True
             needed.update(map(id, equation.invars))
     return False
@@ -240,7 +245,12 @@ class Budget:
     def match(self, arm: ModelConfig) -> Match:
         """Return the arm at its matched size, or raise an InputError if the best match is beyond the tolerance."""
         settings, reference, pretrained = self._settings, self.reference, arm.model.pretrained
-        if pretrained and not arm.activation.gated:
+        if pretrained and (added := [site for site in (NORM, GATE) if site in arm.assignment.functions]):
+            raise InputError(
+                f"it does not fit the weights, which have none for a function at the {added[0]} site. Leave out "
+                f"{added[0]}=, or train the model from the start."
+            )
+        if pretrained and not all(each.gated for each in arm.assignment.hidden):
             raise InputError(
                 "it does not fit the weights: their feed-forward blocks have a gate and a second projection, and this "
                 "activation takes only one. Use a gated activation, such as swiglu, geglu or gated(NAME)."
@@ -248,6 +258,7 @@ class Budget:
         by_steps = settings.match != "none" and settings.adjust == "steps"
         by_width = settings.match != "none" and not by_steps and not pretrained
         self._require_flops(reference.uncounted)
+        self._require_live_sites(arm)
         sized = self._nearest(arm, self._part(reference)) if by_width else arm
         counts = self._count(sized)
         params, flops = _excess(counts.params, reference.params), _excess(counts.flops, reference.flops)
@@ -263,6 +274,14 @@ class Budget:
                 f"budget.tolerance ({settings.tolerance:g}). {advice}, or raise the tolerance."
             )
         return Match(sized, counts, steps, mismatch, params, flops)
+
+    def _require_live_sites(self, arm: ModelConfig) -> None:
+        """Refuse a function at a site that a user's model declares and then does not use."""
+        sites = arm.assignment.functions
+        if arm.model.family.source and len(sites) > 1:
+            marked = dataclasses.replace(self._plain, activation=Assignment(dict.fromkeys(sites, (PLAIN,))))
+            for site in sites.keys() - self._count(marked).live_sites:
+                raise InputError(f"the model's output never passes through its {site} site. Call act.{site}'s layer.")
 
     def _require_flops(self, names: tuple[str, ...]) -> None:
         """Refuse a model with these uncounted operations if a width, a number of steps or a speed-up rests on FLOPs."""
@@ -283,9 +302,17 @@ class Budget:
 
     def _part(self, counts: Counts) -> int:
         """Return the quantity that is matched, in the part of the model that is matched."""
+        return (counts.flops if self._settings.match == "flops" else counts.params) - self._unmatched
+
+    @property
+    def _unmatched(self) -> int:
+        """The amount of that quantity in the reference's other parts. So what an arm adds to them is matched too."""
+        reference = self.reference
+        if not self._by_blocks:
+            return 0
         if self._settings.match == "flops":
-            return counts.feed_forward_flops if self._by_blocks else counts.flops
-        return counts.feed_forward_params if self._by_blocks else counts.params
+            return reference.flops - reference.feed_forward_flops
+        return reference.params - reference.feed_forward_params
 
     def _amount(self, model_config: ModelConfig) -> int | None:
         """Return that quantity for a model, or None at a width that a user's model refuses."""
@@ -296,25 +323,30 @@ class Budget:
                 return None
         if self._settings.match == "flops":
             return self._part(self._count(model_config))
-        network = Network(model_config)
-        return network.feed_forward_size if self._by_blocks else network.size
+        return Network(model_config).size - self._unmatched
 
     def _nearest(self, arm: ModelConfig, target: int) -> ModelConfig:
         """Return the arm at the width that comes nearest to the target.
 
         The width is a multiple of `budget.multiple_of`, or without that setting of 8 if the tolerance allows.
         """
-        if not arm.activation.gated or arm.model.width is None:
+        is_gated = any(each.gated for each in arm.assignment.hidden)
+        if arm.model.width is None or not (is_gated or len(arm.assignment.functions) > 1):
             return arm
-        if self._settings.multiple_of:
-            return self._nearest_multiple(arm, target, self._settings.multiple_of)
-        aligned = self._nearest_multiple(arm, target, _ALIGNED)
-        amount = self._amount(aligned)
-        is_near = amount is not None and abs(_excess(amount, target)) <= self._settings.tolerance
-        return aligned if is_near else self._nearest_multiple(arm, target, 1)
+
+        def miss(config: ModelConfig) -> float:
+            amount = self._amount(config)
+            return math.inf if amount is None else abs(_excess(amount, target))
+
+        sized = self._nearest_multiple(arm, target, self._settings.multiple_of or _ALIGNED)
+        # A function in place of a norm adds so little that the written width may be nearer than any aligned one.
+        if not is_gated and miss(arm) <= miss(sized):
+            sized = arm
+        is_near = self._settings.multiple_of or miss(sized) <= self._settings.tolerance
+        return sized if is_near else self._nearest_multiple(arm, target, 1)
 
     def _nearest_multiple(self, arm: ModelConfig, target: int, unit: int) -> ModelConfig:
-        """Size a gated arm. It is larger at any width than a plain one, so its match lies at or below the written."""
+        """Size an arm that is larger at any width than a plain one, so that its match lies at or below the written."""
         model = arm.model
         assert model.width is not None
         written = math.ceil(model.width / unit)

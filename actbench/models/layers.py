@@ -16,14 +16,15 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from actbench.activations import Activation
-from actbench.errors import InputError, unknown
+from actbench.activations.assignment import HIDDEN
+from actbench.errors import InputError
 from actbench.models.init import Init, Wiring
 from actbench.models.kernels import current, lean
 from actbench.models.sharding import device_count, whole
 
 SITE_SCOPE = "actbench_site"
 BLOCK_SCOPE = "actbench_block"
-"""The names that mark a site's operations in a traced program and, with a number, those of a declared block."""
+"""The names that mark operations in a traced program: a site's with its kind, and a declared block's with a number."""
 NORMS = ("none", "batch", "layer", "rms")
 MOST_COORDINATES = 16
 """A dense layer with at most this many inputs does not round float32 inputs to its dtype, which costs very little."""
@@ -47,8 +48,6 @@ class Norm(nnx.Module):
     def __init__(
         self, kind: str, channels: int, bias: bool, positions: int | None = None, epsilon: float = EPSILON
     ) -> None:
-        if kind not in NORMS:
-            raise unknown("norm", str(kind), NORMS)
         self.kind = kind
         self.epsilon = epsilon
         self.scale = nnx.Param(jnp.ones(channels, jnp.float32))
@@ -135,24 +134,18 @@ def _scaled_jvp(centre: bool, epsilon: float, primals: Any, tangents: Any) -> tu
     return _scaled(*primals, centre, epsilon), jax.jvp(by_moments, primals, tangents)[1]
 
 
-def norm_layer(
-    kind: str | None, channels: int, bias: bool, positions: int | None = None, epsilon: float = EPSILON
-) -> Norm | Identity:
-    return Identity() if kind is None or kind == "none" else Norm(kind, channels, bias, positions, epsilon)
-
-
 class Dense(nnx.Module):
     """A matrix product, followed by an optional bias and an optional normalisation."""
 
     def __init__(
-        self, shape: tuple[int, ...], init: Init, wiring: Wiring, key: jax.Array, bias: bool, norm: str | None
+        self, shape: tuple[int, ...], init: Init, wiring: Wiring, key: jax.Array, bias: bool, norm: Any = None
     ) -> None:
         self.is_head, self.input_axes = wiring.is_head, len(shape) - 1
         self.kernel = nnx.Param(init.weights(key, shape, wiring))
         # Batch normalisation would cancel a bias, and Adam would then move it on rounding errors alone.
-        has_bias = bias and norm != "batch"
+        has_bias = bias and not (isinstance(norm, Norm) and norm.kind == "batch")
         self.bias = nnx.Param(init.bias(jax.random.fold_in(key, 1), shape, wiring)) if has_bias else nnx.data(None)
-        self.norm = norm_layer(norm, shape[-1], bias)
+        self.norm = Identity() if norm is None else norm
 
     def __call__(self, x: jax.Array) -> jax.Array:
         is_precise = x.dtype == jnp.float32 and self.kernel.ndim == 2 and x.shape[-1] <= MOST_COORDINATES
@@ -200,13 +193,17 @@ class Conv(Dense):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, rows: int, width: int, init: Init, key: jax.Array) -> None:
+    """A table of rows. With `is_scaled`, a learned factor that starts at sqrt(width) multiplies those looked up."""
+
+    def __init__(self, rows: int, width: int, init: Init, key: jax.Array, is_scaled: bool = False) -> None:
         self.table = nnx.Param(init.table(key, (rows, width)))
+        self.scale = nnx.Param(jnp.full((), math.sqrt(width), jnp.float32)) if is_scaled else nnx.data(None)
 
     def __call__(self, indices: jax.Array) -> jax.Array:
         # To sum a table's gradient across devices sends twice its rows.
         sends_rows = device_count() > 1 and jnp.size(indices) < 2 * self.table.shape[0]
-        return (_rows_of_all_devices if sends_rows else _rows)(self.table[...], indices)
+        rows = (_rows_of_all_devices if sends_rows else _rows)(self.table[...], indices)
+        return rows if self.scale is None else lean(_affine, rows, self.scale[...])
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Use the table as an output layer, from (..., width) to (..., rows)."""
@@ -296,9 +293,10 @@ class _Static:
 
 
 class Site(nnx.Module):
-    """Applies the activation, with knobs of this site's own, to arrays whose last axis is the channels."""
+    """Applies one of an arm's functions, with knobs of this site's own, to arrays whose last axis is the channels."""
 
-    def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int) -> None:
+    def __init__(self, activation: Activation, knobs: Mapping[str, Any], channels: int, kind: str = HIDDEN) -> None:
+        self.kind = kind
         self.static = _Static(activation)
         self.channels = channels
         variables: dict[str, nnx.Variable] = {}
@@ -330,15 +328,16 @@ class Site(nnx.Module):
     def __call__(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         activation = self.activation
         if z.shape[-1:] != (self.channels,) and (activation.per_channel or activation.definition.kind == "vector"):
+            made = "act" if self.kind == HIDDEN else f"act.{self.kind}"
             raise InputError(
-                f"act({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
+                f"{made}({self.channels}) got an input of shape {z.shape}. Give it the size of the last axis."
             )
         return (_observer.get() or Site.apply)(self, z, u)
 
     def apply(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         """Compute the site's output as a part of the model, without calling an observer."""
         activation = self.activation
-        with jax.named_scope(SITE_SCOPE):
+        with jax.named_scope(f"{SITE_SCOPE}_{self.kind}"):
             return lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
 
 
@@ -352,6 +351,49 @@ class Unit(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.site(self.gate(x), None if self.value is None else self.value(x))
+
+
+class FunctionNorm(nnx.Module):
+    """Takes the place of a normalisation, as DyT does: scale * f(x) + bias, with both learned for each channel."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.scale = nnx.Param(jnp.ones(site.channels, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(site.channels, jnp.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return lean(_affine, self.site(x), self.scale[...], self.bias[...])
+
+
+def _affine(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    """Compute `scale * x + bias` in float32, since the gradients of both are long sums."""
+    y = x.astype(jnp.float32)
+    y = y * _like(scale, y)
+    return (y if bias is None else y + _like(bias, y)).astype(x.dtype)
+
+
+class Gate(nnx.Module):
+    """Multiplies `y` by f(x W), element by element. Without a function it has no weights, and returns `y`."""
+
+    def __init__(self, projection: Dense | None = None, site: Site | None = None) -> None:
+        self.projection, self.site = nnx.data(projection), nnx.data(site)
+
+    def __call__(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        if self.projection is None or self.site is None:
+            return y
+        if y.shape != (shape := (*x.shape[:-1], self.site.channels)):
+            raise InputError(f"act.gate gives shape {shape}, and got {y.shape} to multiply. Call it as gate(y, x).")
+        return y * self.site(self.projection(x))
+
+
+class Fixed(nnx.Module):
+    """A model's own function at a site that the arm leaves as it is."""
+
+    def __init__(self, function: Callable[[jax.Array], jax.Array]) -> None:
+        self.function = function
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.function(x)
 
 
 class Blocks(nnx.List):

@@ -11,7 +11,7 @@ from flax import linen, nnx, traverse_util
 from actbench.errors import InputError
 from actbench.models.act import Act, Maker
 from actbench.models.layers import LearnedKnob, call_parameters, mode_keywords, through_blocks
-from actbench.models.structure import Role, Structure, own_roles, roles_in
+from actbench.models.structure import Structure, own_roles, roles_in, sites_in
 
 _SOWN = ("intermediates", "perturbations")
 
@@ -24,14 +24,14 @@ class ActLayer(linen.Module):
     train: bool
 
     @linen.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, *others: jax.Array) -> jax.Array:
         layer: Any = self._layer()
         layer.train() if self.train else layer.eval()
         statistics = []
         for name, variable in _variables(layer, nnx.BatchStat):
             statistics.append((stored := self.variable("batch_stats", name, variable.get_value), variable))
             variable.set_value(stored.value)
-        y = layer(x)
+        y = layer(x, *others)
         for stored, variable in statistics if self.train and not self.is_initializing() else ():
             stored.value = variable.get_value()
         return y
@@ -46,13 +46,17 @@ class ActLayer(linen.Module):
 
 
 class LinenBlocks(linen.Module):
-    """The Linen form of `layers.Blocks`."""
+    """The Linen form of `layers.Blocks`. A block may make its layers when it is called, so that happens `inside` it."""
 
     blocks: Sequence[Any]
     first: int
+    inside: Callable[[int], contextlib.AbstractContextManager[None]]
 
     def __call__(self, x: Any, *args: Any, **keywords: Any) -> Any:
-        return through_blocks(self.blocks, self.first, x, *args, **keywords)
+        for number, block in enumerate(self.blocks, self.first):
+            with self.inside(number):
+                x = through_blocks([block], number, x, *args, **keywords)
+        return x
 
 
 class LinenAct(Act):
@@ -61,12 +65,23 @@ class LinenAct(Act):
     def __init__(self, train: bool, *rest: Any) -> None:
         super().__init__(*rest)
         self._train = train
+        self._first_blocks = 0
 
-    def _layer(self, make: Maker, stream: str, rngs: nnx.Rngs | None = None, name: str | None = None) -> ActLayer:
+    def blocks(self, depth: int, make: Callable[[int], Any]) -> Any:
+        self._first_blocks = self._first_blocks or depth
+        return super().blocks(depth, make)
+
+    def _is_unordered(self) -> bool:
+        """Linen may run a method several times, so the order of making says nothing, and nor does a later `blocks`."""
+        return self._block is None or self._block >= self._first_blocks
+
+    def _layer(
+        self, make: Maker, stream: str, rngs: nnx.Rngs | None = None, name: str | None = None, is_apart: bool = False
+    ) -> ActLayer:
         return ActLayer(make, stream, self._train, name=name)
 
     def _in_turn(self, blocks: list[Any], first: int) -> LinenBlocks:
-        return LinenBlocks(blocks, first)
+        return LinenBlocks(blocks, first, self._inside)
 
 
 Describe = Callable[[jax.Array, Mapping[str, jax.Array], bool], linen.Module]
@@ -85,7 +100,7 @@ class LinenModel(nnx.Module):
         x: jax.Array,
         structure: Structure,
     ) -> None:
-        """Initialise the module `first` on the batch `x`, and add its layers' roles to `structure`."""
+        """Initialise the module `first` on the batch `x`, and add its sites and its layers' roles to `structure`."""
         self.describe = describe
         self.deterministic = self.use_running_average = False
         self.key = nnx.Variable(key)
@@ -102,8 +117,8 @@ class LinenModel(nnx.Module):
 
         with linen.intercept_methods(note_layer):
             variables = first.init({"params": start, "dropout": start}, x, mutable=linen.DenyList(_SOWN), **keywords)
-        for path, layer in layers.items() if structure.has_head else ():
-            structure.roles |= {f"stored/params/{path}/{name}": role for name, role in _roles(layer).items()}
+        for path, layer in layers.items():
+            _describe_layer(layer, f"stored/params/{path}", structure)
         self.stored = nnx.data(
             {path: _variable(path, array) for path, array in _flat(linen.meta.unbox(variables)).items()}
         )
@@ -127,10 +142,13 @@ class LinenModel(nnx.Module):
         return y
 
 
-def _roles(layer: linen.Module) -> dict[str, Role]:
-    if isinstance(layer, ActLayer) and layer.stream == "params":
-        return roles_in(nnx.eval_shape(lambda: layer.make(jax.random.key(0))), ".")
-    return own_roles(layer)
+def _describe_layer(layer: linen.Module, path: str, structure: Structure) -> None:
+    roles = own_roles(layer)
+    if isinstance(layer, ActLayer):
+        made = nnx.eval_shape(lambda: layer.make(jax.random.key(0)))
+        roles = roles_in(made, ".")
+        structure.placed |= sites_in(made, path)
+    structure.roles |= {f"{path}/{name}": role for name, role in roles.items() if structure.has_head}
 
 
 def _skip_dropout(method: Callable[..., Any], args: tuple, keywords: dict[str, Any], context: Any) -> Any:

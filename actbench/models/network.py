@@ -1,9 +1,10 @@
 """From a model and an activation to a Flax module, and from that to pure functions of a tree of parameters."""
 
+import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,19 +12,21 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
-from actbench.activations import Activation
+from actbench.activations import Activation, Assignment
 from actbench.errors import InputError
+from actbench.models import penalties
 from actbench.models.act import Act
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
 from actbench.models.fused import Projections, find_projections
-from actbench.models.init import PRETRAINED, Init, Scales, scales
+from actbench.models.init import PRETRAINED, Init, Scales, choose_rule, scales
 from actbench.models.kernels import Kernels, using
-from actbench.models.layers import MOST_COORDINATES, LearnedKnob, call_parameters, mode_keywords
+from actbench.models.layers import MOST_COORDINATES, LearnedKnob, Site, call_parameters, mode_keywords
 from actbench.models.linen import LinenAct, LinenModel
+from actbench.models.placement import Placement, check_fit
 from actbench.models.rewriting import Rewrite, product_axes
 from actbench.models.roles import guess_roles
-from actbench.models.structure import Penalized, Role, Structure, roles_in
+from actbench.models.structure import DeclaredSite, Role, Structure, path_names, roles_in, sites_in
 
 
 class Hyperparameters(NamedTuple):
@@ -31,6 +34,8 @@ class Hyperparameters(NamedTuple):
 
     scales: Scales
     knobs: dict[str, Any]
+    by_share: tuple[Scales, ...] = ()
+    """The scales of the weights around each share of the hidden sites, if `layers(...)` makes several."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class ModelConfig:
 
     Attributes:
         model: The family and its arguments.
-        activation: The activation at the model's hidden sites.
+        activation: The activation at the model's hidden sites, or an assignment of functions to its sites.
         init: The name of the initialisation rule.
         in_shape: The shape of one example.
         out_dim: The size of the output's last axis.
@@ -47,7 +52,7 @@ class ModelConfig:
     """
 
     model: ModelSpec
-    activation: Activation
+    activation: Activation | Assignment
     init: str
     in_shape: tuple[int, ...]
     out_dim: int
@@ -58,6 +63,24 @@ class ModelConfig:
             raise InputError('init cannot be "pretrained". Name the weights in the model: llama(pretrained="...").')
 
     @functools.cached_property
+    def assignment(self) -> Assignment:
+        return Assignment.of(self.activation)
+
+    @functools.cached_property
+    def survey(self) -> list[DeclaredSite]:
+        """The sites that several functions must fit, as the model declares them when it is built with one."""
+        if len(self.assignment.parts) == 1:
+            return []
+        return dataclasses.replace(self, activation=self.assignment.hidden[0]).abstract_model[1].sites
+
+    @functools.cached_property
+    def penalties(self) -> tuple[str, ...]:
+        """The names of the penalties that the model adds to its training loss."""
+        network = Network(self)
+        traced = jax.make_jaxpr(functools.partial(network.run, train=True))(network.abstract_weights(), self.inputs(2))
+        return tuple(dict.fromkeys(name for equation in traced.eqns for name in penalties.names_in(equation)))
+
+    @functools.cached_property
     def traced_knobs(self) -> bool:
         """Whether all knobs are arguments of the program, so that one program serves every value of them."""
         return self.activation.traced_knobs.keys() == self.activation.knobs.keys()
@@ -65,6 +88,8 @@ class ModelConfig:
     @functools.cached_property
     def abstract_model(self) -> tuple[nnx.Module, Structure]:
         """The module with shapes in place of its arrays, and what it declares about itself."""
+        if len(self.assignment.parts) > 1:
+            check_fit(self.assignment, self.survey)
         hyperparameters, structures = Hyperparameters(Scales(), self.activation.traced_knobs), []
 
         def build() -> nnx.Module:
@@ -74,6 +99,7 @@ class ModelConfig:
 
         module = nnx.eval_shape(build)
         structures[0].roles |= roles_in(module)
+        structures[0].placed |= sites_in(module)
         return module, structures[0]
 
     @functools.cached_property
@@ -83,11 +109,21 @@ class ModelConfig:
         jaxpr, paths = network.traced_forward
         return find_projections(jaxpr, network.roles, paths)
 
-    def hyperparameters(self, activation: Activation | None = None) -> Hyperparameters:
+    def hyperparameters(self, activation: Activation | Assignment | None = None) -> Hyperparameters:
         """Return the arguments of `build` for this activation, or for the same one with other values of its knobs."""
-        activation = activation or self.activation
-        widths = self.abstract_model[1].consumed_widths if activation.definition.kind == "vector" else ()
-        return Hyperparameters(scales(self.init, activation, widths), activation.traced_knobs)
+        assignment = Assignment.of(activation or self.activation)
+
+        def scales_of(rule: str, hidden: Activation) -> Scales:
+            widths = self.abstract_model[1].consumed_widths if hidden.definition.kind == "vector" else ()
+            return scales(rule, hidden, widths)
+
+        by_share = tuple(map(scales_of, self._rules_by_share, assignment.hidden))
+        return Hyperparameters(scales_of(self.init, assignment.hidden[0]), assignment.traced_knobs, by_share)
+
+    @functools.cached_property
+    def _rules_by_share(self) -> list[str]:
+        hidden = self.assignment.hidden
+        return [choose_rule(self.init, each)[0] for each in hidden if len(hidden) > 1]
 
     def inputs(self, batch_size: int) -> jax.ShapeDtypeStruct:
         """Return the shape and dtype of a batch of inputs."""
@@ -117,9 +153,15 @@ class ModelConfig:
     ) -> tuple[Any, Act, nnx.Rngs]:
         params, dropout, own = jax.random.split(key, 3)
         keys, spatial_axes = {"params": params, "dropout": dropout}, max(1, len(self.in_shape) - 1)
-        act = kind(self.activation, hyperparameters.knobs, Init(self.init, hyperparameters.scales), keys, spatial_axes)
+        init = Init(self.init, hyperparameters.scales)
+        shares = zip(self._rules_by_share, hyperparameters.by_share, strict=False)
+        inits = [dataclasses.replace(init, rule=rule, scales=own) for rule, own in shares]
+        placement = Placement(self.assignment, hyperparameters.knobs, init, inits, self.survey)
+        act = kind(placement, keys, spatial_axes, bool(self.model.context))
         rngs = nnx.Rngs(**dict(zip(("default", "params", "dropout"), jax.random.split(own, 3), strict=True)))
-        return self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments), act, rngs
+        with penalties.building():
+            module = self.model.family.build(act, self.in_shape, self.out_dim, rngs, **self.model.arguments)
+        return module, act, rngs
 
 
 def _keep_arrays(module: nnx.Module) -> None:
@@ -137,6 +179,11 @@ _PLUMBING = ("site", "knobs", "stored", "params")
 """The parts of a knob's path that reports leave out, because they do not say where its site is."""
 
 
+def shown_path(names: Iterable[str]) -> str:
+    """Return the path of a site or of a knob as reports show it."""
+    return "/".join(name for name in names if name not in _PLUMBING)
+
+
 class Weights(NamedTuple):
     params: Tree
     """Every trained array, in float32."""
@@ -151,7 +198,7 @@ class Forward(NamedTuple):
     """The outputs in the model's dtype, which for a language model in bfloat16 halves its largest array."""
     state: Tree
     penalties: Mapping[str, jax.Array]
-    """Float32 scalars by name, which training adds to its loss. Most models have none."""
+    """Float32 scalars by name, which training adds to its loss. Most models have none, and none has in evaluation."""
 
 
 @dataclass(frozen=True)
@@ -171,8 +218,7 @@ class Leaf:
 
     @property
     def names(self) -> list[str]:
-        """The parts of the array's path. In a Linen model, a layer from `act` joins its own parts with dots."""
-        return re.split("[/.]", self.path)
+        return path_names(self.path)
 
     @property
     def decays(self) -> bool:
@@ -278,20 +324,16 @@ class Network:
             module.set_attributes(nnx.BatchNorm, dtype=dtype, raise_if_not_found=False)
         return module
 
-    def call(self, module: Any, x: jax.Array, train: bool = False) -> Penalized:
+    def call(self, module: Any, x: jax.Array, train: bool = False) -> jax.Array:
         """Call a `module` on a batch, giving it the mode and `rngs` if it takes them. Outputs keep its dtype."""
         names = call_parameters(module)
         keywords = mode_keywords(names, train) | ({"rngs": module.call_rngs} if "rngs" in names else {})
         x = x.astype(self._input_dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
         with using(self.kernels):
-            result = module(x, **keywords)
-        outputs, penalties = result if isinstance(result, Penalized) else (result, {})
+            outputs = module(x, **keywords)
         if not isinstance(outputs, jax.Array):
             raise InputError(f"its output must be one array, not {type(outputs).__name__}")
-        for name, penalty in penalties.items():
-            if jnp.shape(penalty):
-                raise InputError(f"its penalty {name} must be one number, and has shape {jnp.shape(penalty)}")
-        return Penalized(outputs, {name: jnp.asarray(penalty, jnp.float32) for name, penalty in penalties.items()})
+        return outputs
 
     def apply(self, weights: Weights, x: jax.Array, train: bool = False) -> tuple[jax.Array, Tree]:
         """Run the model on a batch.
@@ -317,14 +359,21 @@ class Network:
         return forward(weights, x)
 
     def _forward(self, weights: Weights, x: jax.Array, train: bool) -> Forward:
+        if not (train and self.model_config.penalties):
+            return Forward(*self.run(weights, x, train), {})
+        results, found = penalties.collected(functools.partial(self.run, train=True), weights, x)
+        return Forward(*results, found)
+
+    def run(self, weights: Weights, x: jax.Array, train: bool) -> tuple[jax.Array, Tree]:
+        """Return the outputs of the module with these weights, in the model's dtype, and its state after the call."""
         module = self.module(weights, train, jnp.dtype(self.model_config.dtype))
-        outputs, penalties = self.call(module, x, train)
+        outputs = self.call(module, x, train)
         before, after = _flat(weights.state), _arrays(module)
         for path, old in before.items():
             if after[path].shape != old.shape:
                 raise InputError(f"a call changes the shape of {path} from {old.shape} to {after[path].shape}")
         state = {path: after[path].astype(old.dtype) for path, old in before.items()}
-        return Forward(outputs, _nested(state), penalties)
+        return outputs, _nested(state)
 
     @functools.cached_property
     def traced_forward(self) -> tuple[Any, list[str]]:
@@ -356,14 +405,19 @@ class Network:
     def knob_paths(self) -> dict[str, Leaf]:
         """The array of each learned knob, by the path that reports show."""
         knobs = (leaf for leaf in self._trained if leaf.is_knob)
-        return {"/".join(name for name in leaf.names if name not in _PLUMBING): leaf for leaf in knobs}
+        return {shown_path(leaf.names): leaf for leaf in knobs}
 
     def learned_knobs(self, weights: Weights) -> dict[str, jax.Array]:
         """Return each learned knob's value, averaged over channels, by the path that reports show."""
-        ranges, arrays = self.model_config.activation.definition.knobs, _flat(weights.params)
+        arrays = _flat(weights.params)
         return {
-            path: ranges[leaf.names[-1]].constrain(arrays[leaf.path]).mean() for path, leaf in self.knob_paths.items()
+            path: self.site_of(leaf).activation.definition.knobs[leaf.names[-1]].constrain(arrays[leaf.path]).mean()
+            for path, leaf in self.knob_paths.items()
         }
+
+    def site_of(self, knob: Leaf) -> Site:
+        """Return the site that a knob belongs to, with shapes in place of its arrays."""
+        return self.structure.placed[tuple(knob.names[:-2])]
 
     def named(self, weights: Weights) -> dict[str, Any]:
         """Return every array by its path in the module, as `weights.npz` holds them."""

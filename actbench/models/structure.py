@@ -1,21 +1,16 @@
 """What a model declares about itself while it is built: its sites, blocks and head, and its parameters' roles.
 
-A model declares these by making its layers from `act`. Its forward pass may also return penalties beside its outputs.
+A model declares these by making its layers from `act`.
 """
 
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 from flax import linen, nnx
 
-from actbench.models.layers import Dense, Embedding
-
-HIDDEN = "hidden"
-SITE_NAMES = (HIDDEN,)
-"""The kinds of site that a model may declare. An arm puts its activation at the hidden ones."""
+from actbench.models.layers import Dense, Embedding, Site
 
 
 class DeclaredSite(NamedTuple):
@@ -23,6 +18,8 @@ class DeclaredSite(NamedTuple):
     channels: int
     block: int | None
     """The number of the declared block that the site lies in, or None if it lies in none."""
+    is_unordered: bool = False
+    """Whether its place in the depth is unknown, as when it stands for several copies that are stacked under `vmap`."""
 
 
 class Role(NamedTuple):
@@ -49,7 +46,9 @@ class Structure:
     """The declarations of one model. `act` fills them in while the model is built.
 
     Attributes:
-        sites: The distinct sites. Copies of a layer that are stacked under `vmap` or `scan` are one entry.
+        sites: The sites in the order of making, whether or not the arm puts a function there. Copies of a layer that
+            are stacked under `vmap` or `scan` are one entry.
+        placed: The arm's function at each of them, by the parts of the path under which its knobs are kept.
         blocks: The number of blocks that were made with `act.blocks`.
         has_head: Whether the output layer was made with `act.head` or `act.embedding(..., head=True)`.
         roles: By path, the role of each matrix and table that belongs to a layer of `act` or of Flax.
@@ -58,7 +57,8 @@ class Structure:
         alpha_dropout: Whether any dropout follows a self-normalising activation's recipe.
     """
 
-    sites: set[DeclaredSite] = field(default_factory=set)
+    sites: list[DeclaredSite] = field(default_factory=list)
+    placed: dict[tuple[str, ...], Site] = field(default_factory=dict)
     blocks: int = 0
     has_head: bool = False
     roles: dict[str, Role] = field(default_factory=dict)
@@ -67,11 +67,16 @@ class Structure:
     alpha_dropout: bool = False
 
 
-class Penalized(NamedTuple):
-    """A model's outputs, with named scalars that are added to the training loss and to no reported loss."""
+def path_names(*path: object) -> list[str]:
+    """The parts of a path. In a Linen model, a layer from `act` joins its own parts with dots."""
+    return [name for part in path for name in re.split("[/.]", str(part))]
 
-    outputs: jax.Array
-    penalties: Mapping[str, jax.Array]
+
+def sites_in(module: nnx.Module, *prefix: str) -> dict[tuple[str, ...], Site]:
+    """The sites within an NNX module, by the parts of each one's path."""
+    return {
+        tuple(path_names(*prefix, *path)): layer for path, layer in nnx.iter_modules(module) if isinstance(layer, Site)
+    }
 
 
 def roles_in(module: nnx.Module, separator: str = "/") -> dict[str, Role]:

@@ -2,7 +2,7 @@
 
 from actbench.records.base import Record, digest
 from actbench.records.looks import Look, OtherLook, TestedArm
-from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, GroupKey, Manifest, Shape, Trial
+from actbench.records.manifest import FORMAT_VERSION, Arm, DataSummary, GroupKey, Manifest, Part, Shape, Trial
 from actbench.records.runs import (
     DIVERGENCE_FACTOR,
     SPIKE_FACTOR,
@@ -31,6 +31,7 @@ __all__ = [
     "Look",
     "Manifest",
     "OtherLook",
+    "Part",
     "Probes",
     "Profile",
     "Record",

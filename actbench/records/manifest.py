@@ -78,6 +78,16 @@ class Shape(Record):
         return self.z == other.z and not np.allclose(was, is_now, tolerance, tolerance / 100, equal_nan=True)
 
 
+class Part(Record):
+    """One function of an arm that has several."""
+
+    site: str
+    """Its site, such as "norm", and under `layers(...)` its share of the depth, as in "hidden.1"."""
+    name: str
+    shape: Shape
+    formula: Formula | None = None
+
+
 class GroupKey(NamedTuple):
     """Identifies a comparison group: the arms of one model, rung and ablation, which are tuned and compared."""
 
@@ -127,6 +137,8 @@ class Arm(Record):
     trials: tuple[Trial, ...] = ()
     shape: Shape | None = None
     formula: Formula | None = None
+    parts: tuple[Part, ...] = ()
+    """The arm's functions, if it has several. `shape` is then that of the first."""
     given_name: str | None = None
     """The activation's `name=`."""
     forward: tuple[str, str] | None = None

@@ -87,11 +87,15 @@ class NamedFormula(NamedTuple):
 
     name: str
     formula: Formula
+    site: str = ""
+    """Where the formula is, in an arm of several functions."""
 
     @property
     def remark(self) -> str:
         role = "the gate of a gated unit" if self.formula.inputs == "z" else "g and u are the unit's two projections"
-        return "; ".join(filter(None, [self.formula.knobs, role * self.formula.gated]))
+        return "; ".join(
+            filter(None, [self.site and f"at the site {self.site}", self.formula.knobs, role * self.formula.gated])
+        )
 
     @property
     def caption(self) -> str:
@@ -139,7 +143,9 @@ class Document:
     @cached_property
     def formulas(self) -> list[NamedFormula]:
         arms = self.results.study.manifest.arms if self.results.study else ()
-        return [NamedFormula(*pair) for pair in {arm.name: arm.formula for arm in arms if arm.formula}.items()]
+        named = {(arm.name, ""): arm.formula for arm in arms}
+        named |= {(arm.name, part.site): part.formula for arm in arms for part in arm.parts}
+        return [NamedFormula(name, formula, site) for (name, site), formula in named.items() if formula]
 
     @property
     def names(self) -> list[str]:

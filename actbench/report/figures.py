@@ -215,10 +215,17 @@ class Figures:
 
     def shapes(self, groups: Sequence[ComparisonGroup]) -> Figure:
         """Show each activation's value and derivative, which do not depend on a model."""
-        shapes = {c.arm.name: c.plan.shape for group in groups for c in group.cells if c.plan and c.plan.shape}
+        arms = {cell.arm.name: cell.plan for group in groups for cell in group.cells if cell.plan}
+        shapes = [(name, self._styles[name], 0, arm.shape) for name, arm in arms.items() if arm.shape and not arm.parts]
+        for name, arm in arms.items():
+            for dashes, part in enumerate(arm.parts):
+                if all(part.shape != shown for *_, shown in shapes):
+                    shapes.append((f"{part.name} in {name}", self._styles[name], dashes % _MOST_SITES, part.shape))
         charts: list[Chart] = []
         for field, title, label in (("value", "Value", "f(z)"), ("slope", "Derivative", "f'(z)")):
-            series = [Series(name, self._styles[name], each.z, getattr(each, field)) for name, each in shapes.items()]
+            series = [
+                Series(name, style, each.z, getattr(each, field), dashes=dashes) for name, style, dashes, each in shapes
+            ]
             charts += Plot(field, title, Axis("z"), Axis(label), series).split_by_colour()
         return Figure("shapes", "Knobs are as written. A gated unit shows its gate, or f(z, 1).", charts)
 

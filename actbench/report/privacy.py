@@ -92,10 +92,11 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
         "layer_widths params flops mismatch params_mismatch flops_mismatch steps passes init notes given_name forward "
         "function seed_counts timing tokens_per_step",
         spelling="model activation",
-        inner="swap trials shape formula",
+        inner="swap trials shape formula parts",
         clause="fault",
     ),
     manifest.Trial: _rules("key learning_rate knobs signature spare widens ends", dotted="recipe"),
+    manifest.Part: _rules("site name", inner="shape formula"),
     manifest.Shape: _rules("z value slope"),
     manifest.Formula: _rules("text latex mathml name knobs gated inputs"),
     # A translation is public as a formula is, so that a published study can be trained again.
@@ -181,6 +182,7 @@ class Redactor:
         """Return the study as others may see it. It gives the same figures and findings."""
         self._roots = StudyFolder(found.folder).roots() if found.folder else [Path.cwd()]
         self._labels |= {arm.given_name for arm in found.manifest.arms}
+        self._labels |= {part.name for arm in found.manifest.arms for part in arm.parts}
         self.inner(found.manifest.settings)  # Stand-ins are numbered in the order of the config.
         self._names = self._names_in(found.manifest)
 
@@ -274,6 +276,11 @@ class Redactor:
                 return ast.Constant(self.spelling(text))
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 node.elts = [self._call(item) for item in items]
+            case ast.Call(func=ast.Name(id="sites" | "layers")):
+                node.args = list(map(self._call, node.args))
+                for keyword in node.keywords:
+                    is_function = keyword.arg != "name" and getattr(keyword.value, "value", "") is not None
+                    keyword.value = self._call(keyword.value) if is_function else self._argument(keyword.value, "name")
             case ast.Call(func=ast.Name(id=name)):
                 first = {"gated": self._call, "torch": self._original}.get(name, self._argument)
                 node.args = [*map(first, node.args[:1]), *map(self._argument, node.args[1:])]
@@ -386,6 +393,8 @@ class Redactor:
         """Return the identity of a model, an activation or a plugin."""
 
         def public(key: str, value: Any) -> Any:
+            if key == "parts":
+                return _each(self.identity, value)
             if key in ("arguments", "options"):
                 return self.written_arguments(value) if key == "arguments" else _each(self._value, value)
             return value if key in ("name", "version", "knobs", "learn") else self._value(value)

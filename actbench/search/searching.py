@@ -225,7 +225,7 @@ class _Halving:
             k: v for k, v in departures(settings.dotted()).items() if not k.startswith(("cluster.", "execution."))
         }
         self.key = digest([REVISION, written, [plan.arms[0].record.swap.key for plan in self._plans]])
-        screen = Screen(grammar, [baseline.activation for baseline in self.baselines])
+        screen = Screen(grammar, filter(None, (baseline.assignment.sole for baseline in self.baselines)))
         self._proposers = [Proposer(strategy, own, grammar.choices, screen.judge) for strategy in own.strategies]
         self.trainer = Trainer(folder, grammar, self._plans[0], executor, progress)
         self._scores: list[dict[Proposal, Score]] = [{} for _ in self._rungs]

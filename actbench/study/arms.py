@@ -3,18 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from actbench.activations import Activation, sample_shape
+from actbench.activations import Activation, Assignment, sample_shape
 from actbench.config import TrainSettings
 from actbench.data import Dataset, TrainingData
 from actbench.data.tokens.stand_in import StandInData
 from actbench.errors import InputError, brief, concerning
 from actbench.models import PLAIN, Budget, Match, ModelConfig, ModelSpec, Network, choose_rule
 from actbench.models.budget import reference_of
+from actbench.models.placement import arm_rule, uneven_shares
 from actbench.plugins import at_line
-from actbench.records import Arm, RunSpec, Trial, digest
+from actbench.records import Arm, Part, RunSpec, Trial, digest
+from actbench.records.manifest import Formula
 from actbench.study.evaluation_share import within_share
 from actbench.study.plugin_checks import (
     check_loss,
@@ -158,7 +161,8 @@ class ArmPlanner:
                 arms.append(self._arm(candidate, keys, time_ratios))
             if self._setup.loss and candidate is not _NO_ACTIVATION:
                 name, loss = arms[-1].record.name, self._setup.loss.plugin.name
-                self.warnings += smoothness_warnings(name, candidate.activation, loss, self._derivative_order)
+                for function in candidate.assignment.reduced.parts.values():
+                    self.warnings += smoothness_warnings(name, function, loss, self._derivative_order)
         return arms
 
     def _resolved(self, train: TrainSettings) -> TrainSettings:
@@ -169,10 +173,12 @@ class ArmPlanner:
 
     def _arm(self, candidate: Candidate, keys: Keys, time_ratios: Mapping[str, float] | None) -> PlannedArm:
         settings, activation = self._variant.settings, candidate.activation
-        rule, note = choose_rule(self._rule, activation)
+        rule, notes = arm_rule(self._rule, activation)
+        assignment = candidate.assignment.reduced
+        has_own_code = any(each.definition.source for each in assignment.parts.values())
         unsized, setup = dataclasses.replace(self._written, activation=activation, init=rule), self._setup
         data, train = self._dataset.training, self._train
-        if setup.loss and activation.definition.source:  # A user's derivative rule may not allow what the loss does.
+        if setup.loss and has_own_code:  # A user's derivative rule may not allow what the loss does.
             check_loss(setup.loss, Network(unsized), data, train.batch_size)
         match = self._budget.match(unsized)
         is_timed = settings.budget.match == "time" and candidate is not _NO_ACTIVATION
@@ -189,14 +195,14 @@ class ArmPlanner:
         tuned = trial_points(candidate.ranges, settings.tune, self._train)
         points = [TrialPoint(settings.train.learning_rate, {}, {}), *tuned]
         planned = self._trials(shared, activation, points)
-        shape = None if candidate is _NO_ACTIVATION else sample_shape(activation)
+        shape = None if candidate is _NO_ACTIVATION else sample_shape(assignment.hidden[0])
         trial_keys, cost_key = keys.of_arm(planned, match.counts.params, shape)
         swap, *trials = (
             Trial(key=key, signature=trial.spec.computation.signature, **point._asdict())
             for key, trial, point in zip(trial_keys, planned, points, strict=True)
         )
         config = match.model_config
-        is_own = config.model.family.source or activation.definition.source
+        is_own = config.model.family.source or has_own_code
         record = Arm(
             ablation=self._variant.name,
             rung=self._variant.rung,
@@ -223,19 +229,22 @@ class ArmPlanner:
             passes=None if isinstance(data, StandInData) else match.steps * train.batch_size / data.examples_per_epoch,
             timing=("measured" if time_ratios else "pending") if is_timed else None,
             init=config.init,
-            notes=tuple(_notes(self._model, match, note)),
+            notes=tuple(_notes(self._model, match, notes)),
             swap=swap,
             trials=tuple(trials),
             shape=shape,
-            formula=activation.definition.written,
+            formula=_formula(assignment),
+            parts=() if assignment.sole else tuple(itertools.starmap(_part, assignment.parts.items())),
             given_name=activation.name,
             forward=(tracer(), forward_behaviour(config)) if is_own else None,
-            function=function_digest(activation, candidate.ranges) if activation.definition.source else None,
+            function=function_digest(assignment, candidate.ranges) if has_own_code else None,
         )
         by_key = dict(zip(trial_keys, planned, strict=True))
         return PlannedArm(record, self._dataset, by_key, SharedPrograms.of(settings))
 
-    def _trials(self, written: Workload, activation: Activation, points: list[TrialPoint]) -> list[PlannedTrial]:
+    def _trials(
+        self, written: Workload, activation: Activation | Assignment, points: list[TrialPoint]
+    ) -> list[PlannedTrial]:
         """Resolve the trial at each point. Trials that can share a compiled program get the same workload."""
         resolver, configs, workloads, found = Resolver(), [written.model_config], [written], []
         for point in points:
@@ -247,9 +256,11 @@ class ArmPlanner:
             found.append(resolver.trial(workload, tuned, point.learning_rate))
         return found
 
-    def _config_at(self, known: list[ModelConfig], tuned: Activation, recipe: RecipeSettings | None) -> ModelConfig:
+    def _config_at(
+        self, known: list[ModelConfig], tuned: Activation | Assignment, recipe: RecipeSettings | None
+    ) -> ModelConfig:
         """Return the config for these knobs and this recipe. A new one joins `known`, whose first is as written."""
-        rule, _ = choose_rule(self._model.init or recipe.settings.init if recipe else self._rule, tuned)
+        rule, _ = arm_rule(self._model.init or recipe.settings.init if recipe else self._rule, tuned)
         for config in known:
             if config.init == rule and (config.traced_knobs or config.activation.knobs == tuned.knobs):
                 return config
@@ -296,13 +307,26 @@ class ArmPlanner:
                 raise InputError(f"{place}{brief(error)} (an example has shape {shape})") from error
 
 
-def _notes(written: ModelSpec, match: Match, about_init: str | None) -> Iterator[str]:
+def _formula(assignment: Assignment) -> Formula | None:
+    written = assignment.sole.definition.written if assignment.sole else None
+    return written and written.model_copy(update={"name": assignment.name})
+
+
+def _part(label: str, function: Activation) -> Part:
+    name = function.name or function.definition.name
+    if function.gated and not (function.definition.gated or function.name):
+        name = f"gated({name})"
+    return Part(site=label, name=name, shape=sample_shape(function), formula=function.definition.written)
+
+
+def _notes(written: ModelSpec, match: Match, about_init: list[str]) -> Iterator[str]:
     """Yield the ways in which the arm departs from the study's rules."""
     _, usage = match.model_config.abstract_model
     if not usage.projections:
         yield "the model initialises its own weights"
-    elif about_init:
-        yield about_init
+    else:
+        yield from about_init
+    yield from uneven_shares(match.model_config.assignment, match.model_config.survey)
     if (widths := match.model_config.model.layer_widths) != written.layer_widths:
         yield f"matched layer by layer: widths {', '.join(map(str, widths))}"
     if usage.alpha_dropout:

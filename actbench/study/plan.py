@@ -99,7 +99,8 @@ def make_plan(
     # Names are checked before the data is read, so that a typing error shows at once.
     imports = Imports(config.root, config.imports)
     sweep = _Sweep(config, None, candidates or resolve_candidates(config.settings, imports))
-    warnings = [*imports.warnings, *(warning for each in sweep.candidates for warning in vet(each.activation))]
+    functions = (part for each in sweep.candidates for part in each.assignment.reduced.parts.values())
+    warnings = [*imports.warnings, *(warning for function in functions for warning in vet(function))]
     config = replace(config, imports=imports.used)  # Planning it again must not import a file that has changed since.
     config, dataset = with_data(config, target) if needs_data else with_any_data(config, target)
     sweep = _Sweep(config, dataset.training.task.name, sweep.candidates)
@@ -237,8 +238,9 @@ def _recipe_warnings(variant: Variant, models: list[ModelSpec], candidates: list
     for candidate in candidates:
         for text, model in zip(variant.settings.models, models, strict=True):
             is_plain = model.family.name == "mlp" and model.arguments.get("norm") in (None, "none")
-            is_plain = is_plain and not model.arguments.get("skip") and not candidate.activation.gated
-            if candidate.activation.definition.recipe.alpha_dropout and model.family.has_sites and not is_plain:
+            hidden = candidate.assignment.hidden
+            is_plain = is_plain and not model.arguments.get("skip") and not any(each.gated for each in hidden)
+            if any(each.definition.recipe.alpha_dropout for each in hidden) and model.family.has_sites and not is_plain:
                 yield (
                     f"{candidate.text} is used outside its assumptions in {text}: it normalises itself only in a plain "
                     "stack of dense layers, without gates, skips or normalisation layers."

@@ -107,7 +107,7 @@ def probe_config(config: Config) -> tuple[list[ArmView], tuple[str, ...]]:
 
 def _view(arm: PlannedArm, seed: int, execution: ExecutionSettings) -> ArmView:
     workload, job = arm.job(arm.record.swap, seed)
-    program, activation = Program(workload, execution=execution), workload.model_config.activation
+    program, assignment = Program(workload, execution=execution), workload.model_config.assignment
     prober = Prober(program, keep=16384)
     (measured,) = prober.measure(program.init([job]).weights)
     no_theory = _why_no_theory(workload)
@@ -120,16 +120,16 @@ def _view(arm: PlannedArm, seed: int, execution: ExecutionSettings) -> ArmView:
     except Unresolved as error:
         no_theory = str(error)
     with contextlib.suppress(Unresolved):
-        can_be_critical = (
-            init != "critical" and not activation.definition.recipe.init and bool(critical_point(activation))
+        can_be_critical = init != "critical" and all(
+            not each.definition.recipe.init and critical_point(each) for each in assignment.hidden
         )
-    sites = tuple(_site(activation, *pair) for pair in zip(measured, predicted, strict=True))
+    sites = tuple(_site(*pair) for pair in zip(measured, predicted, strict=True))
     return ArmView(
         ablation=arm.record.ablation,
         rung=arm.record.rung,
         model=arm.record.model,
         activation=arm.record.activation,
-        name=activation.name,
+        name=assignment.name,
         init=init,
         seed=seed,
         examples=prober.examples,
@@ -139,11 +139,11 @@ def _view(arm: PlannedArm, seed: int, execution: ExecutionSettings) -> ArmView:
     )
 
 
-def _site(activation: Activation, found: Measured, predicted: float) -> SiteView:
+def _site(found: Measured, predicted: float) -> SiteView:
     median = float(np.median(found.example_moments))
     figures = found.figures | {"median_second_moment": median, "predicted_second_moment": predicted}
     known = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-    return SiteView(site=found.site, histogram=_histogram(activation, found.inputs), **known)
+    return SiteView(site=found.site, histogram=_histogram(found.activation, found.inputs), **known)
 
 
 def _why_no_theory(workload: Workload) -> str | None:
@@ -152,7 +152,9 @@ def _why_no_theory(workload: Workload) -> str | None:
     extras = arguments.keys() - {"width", "depth", "dropout", "init"}
     if family.name != "mlp" or family.source or any(arguments[key] != family.parameters[key].default for key in extras):
         return "the theory is for a plain mlp, with biases and without skips or normalisation"
-    if model_config.activation.definition.kind == "vector":
+    if not (activation := model_config.assignment.sole):
+        return "the theory is for one activation in all layers"
+    if activation.definition.kind == "vector":
         return "the theory is for pointwise and gated activations"
     if model_config.init not in ("matched", "he", "lecun", "critical"):
         return "the theory is for normal weights: init = matched, he, lecun or critical"
@@ -161,7 +163,8 @@ def _why_no_theory(workload: Workload) -> str | None:
 
 def _predict(workload: Workload, hyperparameters: Hyperparameters, depth: int) -> list[float]:
     """Predict each layer's second moment by groups of examples, because the map from layer to layer is not linear."""
-    signal, scales, sample = Signal(workload.model_config.activation), hyperparameters.scales, workload.data.sample
+    signal = Signal(workload.model_config.assignment.hidden[0])
+    scales, sample = hyperparameters.scales, workload.data.sample
     x = np.asarray(workload.data.inputs(jnp.asarray(sample.x)), np.float64).reshape(len(sample), -1)
     groups = np.array_split(np.sort(np.mean(x**2, axis=1)), min(_GROUPS, len(x)))
     moments, means = [scales.input_gain**2 * float(group.mean()) for group in groups], []

@@ -44,7 +44,7 @@ def with_candidates(plan: Plan, candidates: Iterable[Mapping[str, float]]) -> Pl
     planned, trials = dict(arm.trials), []
     for genes in candidates:
         trials.append(swap.model_copy(update={"key": digest([swap.key, genes]), "knobs": dict(genes)}))
-        activation = replace(config.activation, knobs=genes)
+        activation = replace(config.assignment.hidden[0], knobs=genes)
         spec = arm.trials[swap.key].spec.model_copy(update={"activation": activation.identity})
         planned[trials[-1].key] = PlannedTrial(spec, arm.workload, config.hyperparameters(activation))
     record = arm.record.model_copy(update={"trials": tuple(trials)})

@@ -142,7 +142,12 @@ class Keys:
 
 
 def _is_imported_anew(spec: RunSpec, before: RunSpec | None) -> bool:
-    return before is not None and spec.activation["name"] == FAMILY and spec.activation != before.activation
+    functions = spec.activation.get("parts", {"": spec.activation}).values()
+    return (
+        before is not None
+        and any(each["name"] == FAMILY for each in functions)
+        and spec.activation != before.activation
+    )
 
 
 def _is_observed(computation: Computation) -> bool:

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from actbench.activations import Activation
+from actbench.activations import Activation, Assignment
 from actbench.config import ExecutionSettings
 from actbench.models import Hyperparameters, ModelConfig, Network
 from actbench.records import RunRecord, RunSpec, digest
@@ -67,14 +67,21 @@ def forward_behaviour(model_config: ModelConfig) -> str:
     return _digest(network.apply, [], network.abstract_weights(), model_config.inputs(2))
 
 
-def function_digest(activation: Activation, ranges: Mapping[str, tuple[float, float]]) -> str:
-    """Return a digest of a user's activation, its derivative and its tuned ranges, whatever its text and the model."""
+def function_digest(assignment: Assignment, ranges: Mapping[str, tuple[float, float]]) -> str:
+    """Return a digest of an arm's functions, their derivatives and its tuned ranges, whatever the user's text."""
+    if assignment.sole:
+        return _function_digest(assignment.sole, ranges)
+    return digest([{label: _function_digest(part, {}) for label, part in assignment.reduced.parts.items()}, ranges])
+
+
+def _function_digest(activation: Activation, ranges: Mapping[str, tuple[float, float]]) -> str:
+    if activation.definition.source is None:
+        return digest(activation.identity)
 
     def with_derivative(knobs: dict[str, jax.Array], z: jax.Array, u: jax.Array | None) -> Any:
         y, pull_back = jax.vjp(lambda knobs, z, u: activation(z, u, **knobs), knobs, z, u)
         return y, pull_back(z)
 
-    assert activation.definition.source is not None
     z = np.sinh(np.linspace(-10, 10, 64 * 16, dtype=np.float32)).reshape(16, 64).T
     knobs, u = jax.tree.map(np.float32, activation.traced_knobs), z[::-1] if activation.gated else None
     traced = _digest(with_derivative, [activation.definition.source.digest], knobs, z, u)
@@ -172,7 +179,7 @@ class Resolver:
     def __init__(self) -> None:
         self._behaviours: dict[Workload, str] = {}
 
-    def trial(self, workload: Workload, activation: Activation, learning_rate: float) -> PlannedTrial:
+    def trial(self, workload: Workload, activation: Activation | Assignment, learning_rate: float) -> PlannedTrial:
         """Return the trial that trains the workload at this rate, with the knobs that the activation has."""
         model, hyperparameters = workload.model_config.model, workload.model_config.hyperparameters(activation)
         if workload.sources and workload not in self._behaviours:

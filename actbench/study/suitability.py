@@ -115,7 +115,7 @@ def check_behaviour(
 ) -> None:
     """Refuse a model whose traced computation is not what a study needs. Only one that `trains` is also run."""
     _check_output(counts.out_shape, batch_size, data)
-    if written.model.family.has_sites and not counts.has_live_site:
+    if written.model.family.has_sites and not counts.live_sites:
         raise InputError(
             "no site was found: the model's output never passes through a layer with `act`'s activation "
             "(act.dense, act.conv or act(n)), so swapping would change nothing"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actbench.activations import Activation
+from actbench.activations import Activation, Assignment
 from actbench.config import Settings, TrainSettings
 from actbench.config import recipe as recipes
 from actbench.config.defaults import KEYS, WARMUPS, layered
@@ -17,7 +17,7 @@ from actbench.config.loading import validate
 from actbench.config.settings import TuneSettings, flattened
 from actbench.errors import InputError, concerning, unknown
 from actbench.records import Manifest, digest
-from actbench.resolve import resolve
+from actbench.resolve import resolve_arm
 from actbench.translation import Imports
 
 _FLOAT32 = np.finfo(np.float32)
@@ -29,7 +29,7 @@ class Candidate:
 
     text: str
     """The activation as the config spells it."""
-    activation: Activation
+    activation: Activation | Assignment
     baseline: bool
     ranges: Mapping[str, tuple[float, float]]
     """The knobs that tuning varies."""
@@ -37,6 +37,10 @@ class Candidate:
     @property
     def key(self) -> str:
         return digest([self.activation.identity, self.ranges])
+
+    @property
+    def assignment(self) -> Assignment:
+        return Assignment.of(self.activation)
 
 
 def resolve_candidates(settings: Settings, imports: Imports | None = None) -> list[Candidate]:
@@ -58,12 +62,12 @@ def resolve_candidates(settings: Settings, imports: Imports | None = None) -> li
     return list(seen.values())
 
 
-def _resolved(text: str, key: str, imports: Imports | None) -> Activation:
+def _resolved(text: str, key: str, imports: Imports | None) -> Activation | Assignment:
     with concerning(key):
-        return resolve(text, imports)
+        return resolve_arm(text, imports)
 
 
-def _check_names(activations: Mapping[str, Activation]) -> None:
+def _check_names(activations: Mapping[str, Activation | Assignment]) -> None:
     """Refuse a `name=` that is also another arm's name or spelling. It may hide an activation that is not an arm."""
     taken = set(activations)
     for name in filter(None, (activation.name for activation in activations.values())):
@@ -72,7 +76,7 @@ def _check_names(activations: Mapping[str, Activation]) -> None:
         taken.add(name)
 
 
-def _arm_named(activations: Mapping[str, Activation], imports: Imports | None, text: str, key: str) -> str:
+def _arm_named(activations: Mapping[str, Activation | Assignment], imports: Imports | None, text: str, key: str) -> str:
     """Return the spelling of the arm that is spelled or named like this, or of the only one that means the same."""
     for spelled, activation in activations.items():
         if text in (spelled, activation.name):

@@ -12,7 +12,7 @@ from actbench.data import load_dataset
 from actbench.errors import InputError
 from actbench.models.pretrained import read_config
 from actbench.records import Arm, Manifest
-from actbench.resolve import resolve
+from actbench.resolve import resolve_arm
 from actbench.specs import parse_spec
 from actbench.study.sweep import variants
 
@@ -48,5 +48,5 @@ def misread_checkpoint(manifest: Manifest, arm: Arm, roots: Sequence[Path]) -> s
 
 def _is_same(spelling: str, gate: str) -> bool:
     with contextlib.suppress(InputError):  # A plugin's activation has no definition here, and is no checkpoint's gate.
-        return resolve(spelling).identity == resolve(gate).identity
+        return resolve_arm(spelling).identity == resolve_arm(gate).identity
     return False

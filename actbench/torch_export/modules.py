@@ -5,22 +5,20 @@ import importlib
 import linecache
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from actbench.activations import Activation
+from actbench.activations import Activation, Definition, Knob
+from actbench.activations.assignment import NORM
 from actbench.analysis.cells import StageRun, finished
 from actbench.analysis.state import stage_runs
 from actbench.errors import InputError, brief, unknown
 from actbench.models import Network, Weights
-from actbench.models.layers import Site, observing
-from actbench.models.linen import LinenModel
+from actbench.models.network import shown_path
 from actbench.records import Study
 from actbench.resolve import resolve
 from actbench.runtime import fixed_settings
@@ -28,7 +26,6 @@ from actbench.specs import parse_spec
 from actbench.store import StudyFolder
 from actbench.study.trained import restore_network, run_with_weights
 from actbench.torch_export.printing import attribute_names, module_source
-from actbench.training.probes import SiteObserver
 
 if TYPE_CHECKING:
     import torch
@@ -100,54 +97,45 @@ class TrainedSite:
 
 
 def trained_sites(network: Network, weights: Weights) -> dict[str, TrainedSite]:
-    """Return a model's sites by the names that reports give them. Those of a stack of layers are numbered: `up[0]`."""
-    module = network.module(weights)
-    if isinstance(module, LinenModel):
-        found = _of_linen(network, weights, module)
-    else:
-        found = (
-            ("/".join(str(part) for part in path if part != "site") or "site", _of_nnx(node))
-            for path, node in nnx.iter_graph(module)
-            if isinstance(node, Site)
-        )
-    sites = {}
-    for name, site in found:
-        stacks = (a.shape[: a.ndim - len(site.activation.knob_shape(knob, 1))] for knob, a in site.learned.items())
+    """Return a model's sites by the paths of their knobs. Those of a stack of layers are numbered: `up[0]`."""
+    named, sites = network.named(weights), {}
+    arrays = {tuple(leaf.names): np.asarray(named[leaf.path]) for leaf in network.leaves}
+    for path, site in network.structure.placed.items():
+        activation, learned = site.activation, {name: arrays[*path, "knobs", name] for name in site.activation.learned}
+        if site.kind == NORM:
+            activation = _with_gain_and_bias(activation)
+            learned |= zip(
+                activation.learned[-2:], (arrays[*path[:-1], name] for name in ("scale", "bias")), strict=True
+            )
+        stacks = (a.shape[: a.ndim - len(activation.knob_shape(knob, 1))] for knob, a in learned.items())
         for index in np.ndindex(next(stacks, ())):
-            learned = {knob: np.asarray(array[index]) for knob, array in site.learned.items()}
-            sites[name + "".join(f"[{i}]" for i in index)] = TrainedSite(site.activation, site.channels, learned)
+            name = (shown_path(path) or "site") + "".join(f"[{i}]" for i in index)
+            own = {knob: np.asarray(array[index]) for knob, array in learned.items()}
+            sites[name] = TrainedSite(activation, site.channels, own)
     return sites
 
 
-def _of_nnx(site: Site) -> TrainedSite:
-    learned = {name: np.asarray(site.knobs[name][...]) for name in site.activation.learned}
-    return TrainedSite(site.activation, site.channels, learned)
+def _with_gain_and_bias(activation: Activation) -> Activation:
+    """Return a function at the norm site as the whole layer, whose gain and bias are its last two learned knobs."""
+    inner = activation.definition
+    weight, bias = (f"outer_{name}" if name in activation.keywords else name for name in ("weight", "bias"))
 
+    def function(z: jax.Array, **keywords: Any) -> jax.Array:
+        gain, shift = keywords.pop(weight), keywords.pop(bias)
+        return gain * inner.function(z, **keywords) + shift
 
-def _of_linen(network: Network, weights: Weights, module: LinenModel) -> Iterator[tuple[str, TrainedSite]]:
-    """A Linen model keeps only its variables. So its sites are found by their knobs, or else by calling it."""
-    activation, arrays, widths = network.model_config.activation, network.named(weights), []
-    learned: dict[str, dict[str, np.ndarray]] = {}
-    for path, leaf in network.knob_paths.items():
-        name, _, knob = path.rpartition("/")
-        learned.setdefault(name, {})[knob] = np.asarray(arrays[leaf.path])
-
-    def measure(_: int, site: Site, z: jax.Array, u: jax.Array | None) -> jax.Array:
-        widths.append(site.channels)
-        return site.apply(z, u)
-
-    def call(x: jax.Array) -> None:
-        with observing(observer := SiteObserver(module, measure)):
-            network.apply(weights, x)
-        names.extend(observer.names + ["site"] * observer.missed)
-
-    names: list[str] = []
-    jax.eval_shape(call, jnp.zeros_like(network.model_config.inputs(2)))
-    for name, knobs in learned.items():
-        own = {array.shape[-1] for knob, array in knobs.items() if activation.knob_shape(knob, 1)} or set(widths)
-        yield name, TrainedSite(activation, own.pop() if len(own) == 1 else None, knobs)
-    for name, channels in () if learned else zip(names, [*widths, None], strict=False):
-        yield name, TrainedSite(activation, channels, {})
+    definition = Definition(
+        f"{inner.name}_norm",
+        function,
+        {**inner.knobs, weight: Knob(1.0), bias: Knob(0.0)},
+        inner.options,
+        inner.kind,
+        doc=f"{weight} * f(z) + {bias}, with f(z) = {inner.formula or inner.name}",
+        revision=repr(activation.identity),
+        shared=tuple(name for name in inner.knobs if not activation.knob_shape(name, 1)),
+    )
+    knobs, learned = {**activation.knobs, weight: 1.0, bias: 0.0}, (*activation.learned, weight, bias)
+    return Activation(definition, knobs, False, learned, True, activation.options, activation.name)
 
 
 def _sites_of_run(folder: StudyFolder, study: Study, run_id: str) -> dict[str, TrainedSite]:
@@ -195,9 +183,12 @@ def source_of_run(
     if found.learned:
         origin = f"The parameters are those learned at the site {site} of {origin}."
     else:
-        origin = f"It is the activation of {origin}, which learns no parameters."
+        at = f"at the site {site} " * any(each.activation != found.activation for each in sites.values())
+        origin = f"It is the activation {at}of {origin}, which learns no parameters."
     note = [f"{run.arm.label}: {origin}"]
-    if others := [name for name in sites if name != site and found.learned]:
+    if others := [
+        name for name in sites if name != site and (found.learned or sites[name].activation != found.activation)
+    ]:
         note.append(f"--site chooses another site: {_listed(others)}")
     if others := [*dict.fromkeys(own.id for own in runs if own.id != run.id)]:
         note.append(f"--run chooses another run: {_listed(others)}")

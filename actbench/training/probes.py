@@ -15,6 +15,7 @@ from flax import nnx
 from jax.extend import core
 from jax.extend.core import get_opaque_trace_state
 
+from actbench.activations import Activation
 from actbench.data import Split
 from actbench.errors import brief
 from actbench.models import Weights, sharding
@@ -60,6 +61,7 @@ class Measured(NamedTuple):
     """The measurements of one site's inputs."""
 
     site: str
+    activation: Activation
     figures: dict[str, float]
     """The fields of a `SiteProbe`, which may not be finite."""
     inputs: np.ndarray
@@ -80,6 +82,7 @@ class SiteObserver:
         self._measure = measure
         self._trace = get_opaque_trace_state()
         self._names: list[str] = []
+        self.activations: list[Activation] = []
         self.missed = False
 
     def __call__(self, site: Site, z: jax.Array, u: jax.Array | None) -> jax.Array:
@@ -87,6 +90,7 @@ class SiteObserver:
             self.missed = True
             return site.apply(z, u)
         self._names.append("/".join(str(part) for part in self._paths.get(id(site), ()) if part != "site") or "site")
+        self.activations.append(site.activation)
         return self._measure(len(self._names) - 1, site, z, u)
 
     @property
@@ -119,7 +123,7 @@ class Prober:
         self._of_outputs = LaneFunction(placement, program.backend.forward(self._output_pass), per_run=2, minor=minor)
         self._no_rounding = np.zeros((program.lanes, MOST_SITES), np.float32)
         # Tracing the two passes fills these in.
-        self._input_sites: list[str] = []
+        self._input_sites: list[tuple[str, Activation]] = []
         self._output_sites: list[str] = []
         self._has_unseen_sites = False
 
@@ -157,8 +161,8 @@ class Prober:
             lanes = [jax.tree.map(operator.itemgetter(lane), found) for lane in range(self._program.lanes)]
             return [
                 [
-                    Measured(name, _figures(sums, squares[:, index]), *(part.ravel().astype(float) for part in kept))
-                    for index, (name, (sums, kept)) in enumerate(zip(self._input_sites, sites, strict=True))
+                    Measured(*site, _figures(sums, squares[:, index]), *(part.ravel().astype(float) for part in kept))
+                    for index, (site, (sums, kept)) in enumerate(zip(self._input_sites, sites, strict=True))
                 ]
                 for squares, sites in lanes
             ]
@@ -215,7 +219,7 @@ class Prober:
         if use_batch_statistics:
             module.set_attributes(use_running_average=False, raise_if_not_found=False)
         with observing(observer := SiteObserver(module, measure)):
-            return network.call(module, workload.data.inputs(x)).outputs.astype(jnp.float32), observer
+            return network.call(module, workload.data.inputs(x)).astype(jnp.float32), observer
 
     def _input_pass(self, weights: Weights, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Any]]:
         """For one batch, return each site's squared gradient, its sums by channel and a sample of its inputs."""
@@ -228,7 +232,7 @@ class Prober:
                 return site.apply(_tap(z, sinks[number]), u)
 
             outputs, observer = self._observed(weights, x, measure, use_batch_statistics=True)
-            self._input_sites = observer.names
+            self._input_sites = list(zip(observer.names, observer.activations, strict=True))
             return self._program.workload.data.task.loss(outputs, y), seen
 
         squares, seen = jax.grad(loss, has_aux=True)(jnp.zeros((MOST_SITES, 2), jnp.float32))

@@ -227,7 +227,7 @@ def batch_loss(
     y: jax.Array,
     recipe: Recipe = None,
 ) -> tuple[jax.Array, Aux]:
-    """Return what training minimises: the mean loss of the batch, plus any penalties that the model returns.
+    """Return what training minimises: the mean loss of the batch, plus any penalties that the model gives.
 
     A user's loss may call the model many times, and under transformations that no state can leave. So every call
     starts from the same state, and the next state and the penalties are those of one plain call on the batch.

@@ -75,7 +75,8 @@ class Workload:
     def sources(self) -> list[Source]:
         """The definitions of the user's own code among the workload's parts."""
         plugins = [self.own_optimizer, self.objective.plugin, *self.scorer.plugins.values()]
-        found = [self.model_config.model.family.source, self.model_config.activation.definition.source]
+        functions = self.model_config.assignment.reduced.parts.values()
+        found = [self.model_config.model.family.source, *(each.definition.source for each in functions)]
         return [source for source in found if source] + [bound.plugin.source for bound in plugins if bound]
 
     def precision(self) -> contextlib.AbstractContextManager[None]:

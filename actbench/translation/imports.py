@@ -124,10 +124,15 @@ def from_torch(original: Any, /, name: str | None = None, **arguments: Any) -> s
 def with_files_moved(text: str, root: Path, moved: Callable[[str], str]) -> str:
     """Return an activation's spelling with another path for the file that it imports, if it imports one."""
 
+    def within(value: Any) -> Any:
+        inner = parse_spec(value) if isinstance(value, str) else value
+        return value if inner is None or changed(inner) == inner else changed(inner)
+
     def changed(spec: Spec) -> Spec:
         match spec:
-            case Spec("gated", (inner,)):
-                return replace(spec, args=(changed(parse_spec(inner) if isinstance(inner, str) else inner),))
+            case Spec("gated" | "layers" | "sites", args, kwargs):
+                sites = {key: within(value) for key, value in kwargs.items() if spec.name == "sites" and key != "name"}
+                return replace(spec, args=tuple(map(within, args)), kwargs={**kwargs, **sites})
             case Spec("torch", (str() as reference, *others)):
                 place, _, path = reference.rpartition(":")
                 return replace(spec, args=(f"{moved(file)}:{path}", *others)) if (file := _file(place, root)) else spec

@@ -56,6 +56,8 @@ FORMULAS = {
     "snake": lambda z, alpha=1: z + mp.sin(alpha * z) ** 2 / alpha if alpha else z,
     "leaky_relu2": lambda z, alpha=0.5: (z if z > 0 else alpha * z) ** 2,
     "xielu": lambda z, p=0.8, n=0.8: (p * z**2 if z > 0 else n * (mp.expm1(z) - z)) + z / 2,
+    "dyt": lambda z, alpha=0.5: mp.tanh(alpha * z),
+    "derf": lambda z, alpha=0.5, shift=0: mp.erf(alpha * z + shift),
     "xiprelu": lambda z, p=0.8, n=0.8: (p if z > 0 else n) * z**2 + z / 2,
     "polyrelu": lambda z, w0=1 / 3, w1=1 / 3, w2=1 / 3, b=0: mp.polyval([w0, w1, w2, b], max(0 * z, z)),
 }

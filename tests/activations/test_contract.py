@@ -29,6 +29,8 @@ OTHER_KNOBS = {
     "snake": [{"alpha": 0.0}, {"alpha": 1e-3}, {"alpha": -4.3}],
     "leaky_relu2": [{"alpha": 0.0}, {"alpha": -3.0}],
     "xielu": [{"p": 25.0, "n": 0.5002}, {"p": 1e-3, "n": 40.0}],
+    "dyt": [{"alpha": 3.0}, {"alpha": -0.05}],
+    "derf": [{"alpha": 2.0, "shift": 0.25}],
     "xiprelu": [{"p": 25.0, "n": 0.2}],
     "polyrelu": [{"w0": 0.0, "w1": 2.0, "w2": 0.01, "b": 0.5}],
 }

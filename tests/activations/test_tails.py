@@ -25,7 +25,7 @@ LIMITS = {
     **dict.fromkeys(("hard_swish", "leaky_relu(alpha=0)", "softplus(beta=25)", "swish(beta=1e-3)"), LIKE_RELU),
     **dict.fromkeys(("identity", "snake(alpha=0)"), ((-INF, 1, 0), (INF, 1, 0))),
     **dict.fromkeys(("step", "sigmoid"), ((0, 0, 0), (1, 0, 0))),
-    "tanh": ((-1, 0, 0), (1, 0, 0)),
+    **dict.fromkeys(("tanh", "dyt", "derf"), ((-1, 0, 0), (1, 0, 0))),
     "leaky_relu": ((-INF, 0.01, 0), (INF, 1, 0)),
     "leaky_relu(alpha=-0.5)": ((INF, -0.5, 0), (INF, 1, 0)),
     "prelu": ((-INF, 0.25, 0), (INF, 1, 0)),

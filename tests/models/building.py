@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 from actbench.config import BudgetSettings
-from actbench.models import Budget, ModelConfig, Network, choose_rule, resolve_model
-from actbench.resolve import resolve
+from actbench.models import Budget, ModelConfig, Network, resolve_model
+from actbench.models.placement import arm_rule
+from actbench.resolve import resolve_arm
 
 SMALL = {
     "linear": ("linear(", (12,)),
@@ -20,8 +21,8 @@ SMALL = {
 
 
 def model_config(model, activation="relu", in_shape=(40,), out_dim=10, init="matched", dtype="float32"):
-    activation = resolve(activation)
-    return ModelConfig(resolve_model(model), activation, choose_rule(init, activation)[0], in_shape, out_dim, dtype)
+    activation = resolve_arm(activation)
+    return ModelConfig(resolve_model(model), activation, arm_rule(init, activation)[0], in_shape, out_dim, dtype)
 
 
 def small_model_config(family, arguments="", activation="relu", **rest):

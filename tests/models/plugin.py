@@ -234,7 +234,7 @@ class Declared(nnx.Module):
     """It declares its blocks and its head, has one bare matrix, and may penalise its features."""
 
     def __init__(self, act, n_in, n_out, rngs, width, penalty):
-        self.penalized, self.penalty = act.penalized, penalty
+        self.add, self.penalty = act.penalty, penalty
         self.embed = nnx.LinearGeneral(n_in, (2, width // 2), rngs=rngs)
         self.bare = nnx.Param(jax.random.normal(rngs(), (width, width)) / width**0.5)
         self.blocks = act.blocks(2, lambda _: nnx.Sequential(act.dense(width, width), act.dense(width, width)))
@@ -242,8 +242,9 @@ class Declared(nnx.Module):
 
     def __call__(self, x):
         features = self.blocks(self.embed(x).reshape(len(x), -1) @ self.bare[...].T)
-        outputs = self.head(features)
-        return self.penalized(outputs, size=self.penalty * jnp.square(features).mean()) if self.penalty else outputs
+        if self.penalty:
+            self.add("size", self.penalty * jnp.square(features).mean())
+        return self.head(features)
 
 
 @actbench.model
@@ -259,8 +260,9 @@ def linen_declared(act, in_shape, out_dim, rngs, width=8, context=7, penalty=0.0
             x = nn.Conv(width, (2,), padding="CAUSAL", name="mix")(nn.Embed(out_dim, width)(tokens))
             x = act.blocks(2, lambda index: act.dense(width, width, name=f"block{index}"))(x)
             outputs = act.head(width, out_dim)(x)
-            size = jnp.square(outputs if of_logits else x).mean()
-            return act.penalized(outputs, size=penalty * size) if penalty else outputs
+            if penalty:
+                act.penalty("size", penalty * jnp.square(outputs if of_logits else x).mean())
+            return outputs
 
     return Net()
 

@@ -34,7 +34,7 @@ def test_the_mode_reaches_dropout_and_batch_statistics(model):
     together, unchanged = outputs(network, weights._replace(state=state), x)
     jax.tree.map(np.testing.assert_array_equal, unchanged, state)
     module = network.module(weights._replace(state=state))
-    np.testing.assert_allclose(jax.jit(lambda x: network.call(module, x).outputs)(x[:2]), together[:2], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda x: network.call(module, x))(x[:2]), together[:2], atol=1e-5)
 
 
 def test_a_linen_model_agrees_with_numpy():

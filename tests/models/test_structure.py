@@ -7,9 +7,7 @@ import pytest
 from flax import nnx
 
 import actbench
-from actbench.errors import InputError
 from actbench.models import MODELS, Network
-from actbench.models.budget import count
 from actbench.models.rewriting import recomputed
 from tests.models.building import SMALL, model_config, small_model_config
 from tests.models.test_large_runs import Step, assert_close, first_job
@@ -86,22 +84,12 @@ def test_a_built_in_familys_roles_need_no_trace_and_agree_with_one(family, monke
 
 def test_a_model_declares_its_sites_blocks_and_head():
     structure = Network(model_config("llama(width=8, depth=2, heads=2, hidden=12, context=6)", in_shape=(6,))).structure
-    assert structure.sites == {("hidden", 12, 0), ("hidden", 12, 1)}
+    block = [("norm", 8), ("gate", 8), ("norm", 8), ("hidden", 12)]
+    sites = [*((*site, number) for number in (0, 1) for site in block), ("norm", 8, None)]
+    assert [site[:3] for site in structure.sites] == sites
     assert (structure.blocks, structure.has_head, structure.roles["tokens/table"].kind) == (2, True, "embedding")
-    assert Network(model_config("mlp(width=(5, 7))")).structure.sites == {("hidden", 5, None), ("hidden", 7, None)}
-
-
-def test_an_unknown_site_and_a_penalty_with_a_shape_are_refused(monkeypatch):
-    monkeypatch.setattr(MODELS, "own", {})
-
-    @actbench.model
-    def odd(act, in_shape, out_dim, rngs, site="hidden"):
-        return nnx.Sequential(act.dense(in_shape[0], out_dim, site=site), lambda y: act.penalized(y, rows=y.sum(1)))
-
-    with pytest.raises(InputError, match=r"site.*hiden.*hidden"):
-        Network(model_config("odd(site=hiden)"))
-    with pytest.raises(InputError, match=r"penalty rows must be one number, and has shape \(4,\)"):
-        count(Network(model_config("odd")), 4)
+    sites = Network(model_config("mlp(width=(5, 7))")).structure.sites
+    assert [site[:3] for site in sites] == [("hidden", 5, None), ("hidden", 7, None)]
 
 
 @pytest.mark.usefixtures("plugin")

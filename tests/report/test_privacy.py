@@ -177,6 +177,7 @@ def test_the_words_and_sources_of_actbench_are_public():
         *("relu", "swish(beta = 2, learn=True)", "prelu(learn=(a,))", 'gated("swish(beta=-2)")', "gated(mish)"),
         *('formula("z / a", a=2, ranges={"a": (0, None)}, name="mine #1")', "mlp(norm=rms, init=he, width=(3, 4))"),
         'llama(pretrained="HuggingFaceTB/SmolLM2-135M")',
+        'sites(layers(relu2, "swiglu"), norm=dyt, gate=formula("z / 2"), router=None)',
     ],
 )
 def test_a_public_spelling_stays_as_it_is(text):
@@ -190,6 +191,7 @@ def test_a_public_spelling_stays_as_it_is(text):
     [
         *("f(a=M)", "f('M')", "f(a=['M', 1])", "f(a={'M': 1})", "f(a={'b': 'M'})", "f(a=g(b='M'))", "f(name='M')"),
         *("gated(f(a='M'))", "gated(\"f(a='M')\")", "gated(f, a='M')", "f(learn='/M')", "f(a=1)  # M", "f(a='M' 'é')"),
+        *("sites(relu, norm=f(a='M'))", "layers(relu, \"torch('M.py:F')\")", "sites(relu, name='M')"),
         *("llama(pretrained='/M')", "llama(pretrained='../M')", "llama(pretrained='~/M')", "f(a='C:\\\\M')", "/M("),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,8 +60,11 @@ class MLP(nnx.Module):
     ) -> None:
         sizes = [math.prod(in_shape), *_widths(width, depth)]
         self.skip = skip
-        self.hidden = nnx.List([act.dense(*pair, bias=bias, norm=norm) for pair in itertools.pairwise(sizes)])
-        self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
+        self.hidden: nnx.List[Any] = nnx.List([])
+        self.dropouts: nnx.List[Any] = nnx.List([])
+        for pair in itertools.pairwise(sizes):
+            self.hidden.append(act.dense(*pair, bias=bias, norm=norm))
+            self.dropouts.append(act.dropout(dropout))
         self.head = act.head(sizes[-1], out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -43,6 +43,7 @@ class Attention(nnx.Module):
         self.query = act.linear(config.width, queries, bias=config.bias)
         self.key = act.linear(config.width, keys, bias=config.bias)
         self.value = act.linear(config.width, keys, bias=config.bias)
+        self.gate = act.gate(config.width, queries)
         self.out = act.linear(queries, config.width, bias=config.bias, scale=config.branch_scale)
         kind = "rms" if config.qk_norm else "none"
         self.query_norm = act.norm(kind, config.head_width, epsilon=config.norm_epsilon)
@@ -55,7 +56,8 @@ class Attention(nnx.Module):
         )
         query = Act.rotary(self.query_norm(query), config.rope_base, config.rope_frequencies)
         key = Act.rotary(self.key_norm(key), config.rope_base, config.rope_frequencies)
-        return self.out(Act.attend(query, key, value, causal=True).reshape(*rows, -1))
+        heads_BxLxQ = Act.attend(query, key, value, causal=True).reshape(*rows, -1)
+        return self.out(self.gate(heads_BxLxQ, x_BxLxD))
 
 
 class FeedForward(nnx.Module):
