@@ -212,6 +212,9 @@ FROZEN: Defaults = {
         dropout=0.0,
         bias=False,
         pretrained=None,
+        experts=None,
+        active=None,
+        balance=None,
     ),
     "family=transformer": _arguments(
         width=128,

@@ -13,6 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.activations.assignment import GATE, HIDDEN, NORM, ROUTER
 from actbench.errors import InputError, unknown
+from actbench.models.experts import BALANCE, Experts, Mixture
 from actbench.models.init import Init, Wiring
 from actbench.models.kernels import attend, rotary
 from actbench.models.layers import (
@@ -176,6 +177,38 @@ class Act:
         """Make a router site, which scores logits of shape (..., experts) with the arm's function or `default`."""
         placed = self._place(ROUTER, experts)
         return self._layer(lambda _: placed.site() if placed else Fixed(default), "site", **common)
+
+    def experts(
+        self,
+        width: int,
+        hidden: int,
+        experts: int,
+        active: int,
+        balance: float = BALANCE,
+        *,
+        bias: bool = False,
+        scale: float = 1.0,
+        **common: Any,
+    ) -> Any:
+        """Make a mixture of experts from (..., width) to (..., width), with a hidden site and a router site.
+
+        Args:
+            width: The size of a token.
+            hidden: The width of each expert, which is a `dense` layer followed by a `linear` one.
+            experts: The number of experts.
+            active: The number of those that each token meets. No token is dropped.
+            balance: The weight of the balance loss, which the layer adds to the training loss as a penalty.
+            bias: Whether the experts have biases.
+            scale: A factor on the initial weights of each expert's last projection.
+            **common: `rngs`, and in Linen `name`.
+        """
+        width, hidden, experts, active = map(operator.index, (width, hidden, experts, active))
+        mixture = Mixture(width, hidden, experts, active, balance, bias, scale)
+        router, placed = self._place(ROUTER, experts), self._hidden(hidden)
+        self._latest_site = None
+        self.structure.projections += 3
+        self.structure.consumed_widths.add(hidden)
+        return self._layer(functools.partial(Experts, mixture, placed, router, self._init), "params", **common)
 
     def dropout(self, rate: float, *, plain: bool = False, **common: Any) -> Any:
         """Make dropout of the kind that suits the latest hidden site. Give `plain` where it follows no activation."""

@@ -36,6 +36,8 @@ class Counts:
     """The size and the cost of one model at one batch size."""
 
     params: int
+    active_params: int
+    """The parameters that one token meets. Only a mixture of experts has fewer than `params`."""
     flops: int
     """The FLOPs of the matrix products and convolutions in one forward and backward pass. A multiply-add is two."""
     feed_forward_params: int
@@ -80,6 +82,7 @@ def count(network: Network, batch_size: int, loss: CountedLoss | None = None) ->
     products = [(op, amount) for op in found if (amount := op.flops)]
     return Counts(
         params=network.size,
+        active_params=network.active_size,
         flops=sum(amount for _, amount in products),
         feed_forward_params=network.feed_forward_size,
         feed_forward_flops=sum(amount for op, amount in products if FEED_FORWARD in op.scopes),
@@ -273,7 +276,21 @@ class Budget:
                 f"the budget cannot be matched: at best its {quantity} differ by {mismatch:+.1%}, beyond "
                 f"budget.tolerance ({settings.tolerance:g}). {advice}, or raise the tolerance."
             )
+        if settings.match == "params" and by_width:
+            mismatch = max(mismatch, self._active_mismatch(counts), key=abs)
         return Match(sized, counts, steps, mismatch, params, flops)
+
+    def _active_mismatch(self, counts: Counts) -> float:
+        """Return the excess of active parameters. It differs from the total's if an arm adds any outside experts."""
+        tolerance = self._settings.tolerance
+        excess = _excess(counts.active_params - self._unmatched, self.reference.active_params - self._unmatched)
+        if abs(excess) > tolerance:
+            raise InputError(
+                "the budget cannot be matched: where its total parameters match, its active ones differ by "
+                f"{excess:+.1%}, beyond budget.tolerance ({tolerance:g}). Set budget.match='flops', which matches the "
+                "active part alone, or raise the tolerance."
+            )
+        return excess
 
     def _require_live_sites(self, arm: ModelConfig) -> None:
         """Refuse a function at a site that a user's model declares and then does not use."""

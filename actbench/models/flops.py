@@ -5,9 +5,11 @@ count as nothing. Every other primitive is uncounted, so one that JAX or a user 
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 
 from actbench.models.layers import SITE_SCOPE
@@ -40,6 +42,15 @@ _CHEAP = {
         custom_vmap_call eval_jaxpr jit remat2 remat_opt scan shard_map while xla_metadata_call""",
 }
 _KNOWN = {*PRODUCTS, CONVOLUTION, *_FUSED_ATTENTION, *" ".join(_CHEAP.values()).split()}
+_COUNTING = "actbench_counting_{}_of_{}"
+
+
+def counting(rows: int, padded: int) -> Any:
+    """Return a context whose products count for `rows` in every `padded` rows, and so do those of their gradients.
+
+    The padding depends on the device, and a count must not.
+    """
+    return jax.named_scope(_COUNTING.format(rows, padded))
 
 
 class Operation(NamedTuple):
@@ -52,7 +63,10 @@ class Operation(NamedTuple):
     @property
     def flops(self) -> int:
         """The FLOPs of all its trips, without those of the equations in its body. A multiply-add is two."""
-        return self.trips * _own_flops(self.equation)
+        if not (own := _own_flops(self.equation)):
+            return 0
+        rows, padded = map(int, [(1, 1), *re.findall(_COUNTING.format(*[r"(\d+)"] * 2), self.scopes)][-1])
+        return self.trips * own * rows // padded
 
 
 def operations(jaxpr: core.Jaxpr, trips: int = 1, scopes: str = "") -> Iterator[Operation]:

@@ -39,6 +39,8 @@ class Kernels:
     """Whether the device may round the factors of a float32 product, as a TPU and TF32 do."""
     fewest_passes: bool = False
     """Whether norms, fused projections, the loss and Muon take the forms that a GPU needs the fewest kernels for."""
+    rows_per_copy: int = 32
+    """About how many rows a matrix can multiply in the time of copying it. That sets the size of experts' tiles."""
 
     def attention(self, dtype: Any, length: int, head_width: int, dropout: bool = False) -> AttentionKernel:
         """Choose the attention kernel for these inputs.

@@ -268,6 +268,10 @@ def observing(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
+def is_observed() -> bool:
+    return _observer.get() is not None
+
+
 class FixedKnob(nnx.Variable):
     """The value of a knob that is not learned. It is state, not a constant, so one program serves every value."""
 
@@ -323,7 +327,10 @@ class Site(nnx.Module):
 
     def function(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         """Evaluate the activation at this site's knobs, outside the model. Without `u`, a gated unit gives its gate."""
-        return self.activation(z, u, **self.knob_values())
+        return self._at(z, u, self.knob_values())
+
+    def _at(self, z: jax.Array, u: jax.Array | None, knobs: dict[str, jax.Array]) -> jax.Array:
+        return self.activation(z, u, **knobs)
 
     def __call__(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         activation = self.activation
@@ -336,9 +343,8 @@ class Site(nnx.Module):
 
     def apply(self, z: jax.Array, u: jax.Array | None = None) -> jax.Array:
         """Compute the site's output as a part of the model, without calling an observer."""
-        activation = self.activation
         with jax.named_scope(f"{SITE_SCOPE}_{self.kind}"):
-            return lean(lambda z, u, knobs: activation(z, u, **knobs), z, u, self.knob_values())
+            return lean(lambda *inputs: self._at(*inputs), z, u, self.knob_values())
 
 
 class Unit(nnx.Module):

@@ -148,7 +148,7 @@ def _describe_layer(layer: linen.Module, path: str, structure: Structure) -> Non
         made = nnx.eval_shape(lambda: layer.make(jax.random.key(0)))
         roles = roles_in(made, ".")
         structure.placed |= sites_in(made, path)
-    structure.roles |= {f"{path}/{name}": role for name, role in roles.items() if structure.has_head}
+    structure.roles |= {f"{path}/{name}": role for name, role in roles.items()}
 
 
 def _skip_dropout(method: Callable[..., Any], args: tuple, keywords: dict[str, Any], context: Any) -> Any:

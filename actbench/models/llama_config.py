@@ -172,6 +172,7 @@ class LlamaConfigFile(BaseModel):
             "norm": "rms",
             "norm_epsilon": self.rms_norm_eps,
             "bias": self.mlp_bias,
+            **dict.fromkeys(("experts", "active", "balance")),
         }
 
     def scaling(self) -> dict[str, Any]:

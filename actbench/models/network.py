@@ -258,7 +258,8 @@ class Network:
         structure: What the model declares about itself.
         leaves: A description of each of the model's arrays.
         size: The number of trained parameters.
-        feed_forward_size: The number of those that belong to feed-forward branches.
+        active_size: The number of those that one token meets, which is smaller in a mixture of experts.
+        feed_forward_size: The number of trained parameters that belong to feed-forward branches.
     """
 
     def __init__(self, model_config: ModelConfig, kernels: Kernels = Kernels(), float32_inputs: bool = False) -> None:  # noqa: B008
@@ -284,6 +285,8 @@ class Network:
         self._trained = [leaf for leaf in self.leaves if leaf.trained]
         self._untrained = [leaf for leaf in self.leaves if not leaf.trained]
         self.size = sum(leaf.size for leaf in self._trained)
+        shares = {path: role.active_share for path, role in self.structure.roles.items()}
+        self.active_size = sum(round(leaf.size * shares.get(leaf.path, 1)) for leaf in self._trained)
         self.feed_forward_size = sum(leaf.size for leaf in self._trained if FEED_FORWARD in leaf.names)
         if not self.size:
             raise InputError("it has no parameters to train")
@@ -387,10 +390,10 @@ class Network:
         """The role of each parameter that may be a matrix, by its path.
 
         A model that declares its head is taken at its layers' word, and is traced only if it also has a bare array.
-        Without that declaration no layer knows whether it is hidden, so every role is guessed.
+        Without that declaration no layer knows whether it is hidden, so every role but an expert's is guessed.
         """
         ranks = {leaf.path: len(leaf.shape) for leaf in self._trained if leaf.decays}
-        roles = self.structure.roles if self.structure.has_head else {}
+        roles = {path: role for path, role in self.structure.roles.items() if self.structure.has_head or role.is_routed}
         if ranks.keys() - roles.keys():
             jaxpr, paths = self.traced_forward
             roles = guess_roles(jaxpr, ranks, paths) | roles

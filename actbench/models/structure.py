@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from flax import linen, nnx
 
+from actbench.models.experts import RoutedDense, RoutedSite
 from actbench.models.layers import Dense, Embedding, Site
 
 
@@ -34,6 +35,8 @@ class Role(NamedTuple):
     outputs: tuple[int, ...] = ()
     is_routed: bool = False
     """Whether the input chooses which matrices of the stack it meets, as in a mixture of experts."""
+    active_share: float = 1.0
+    """The share of the array that one token meets. It is known only for the experts of `act.experts`."""
 
     @classmethod
     def of_kernel(cls, kind: Literal["hidden", "head"], inputs: int = 1, outputs: int = 1) -> "Role":
@@ -82,7 +85,7 @@ def sites_in(module: nnx.Module, *prefix: str) -> dict[tuple[str, ...], Site]:
 def roles_in(module: nnx.Module, separator: str = "/") -> dict[str, Role]:
     """The roles that the layers within an NNX module know, by the path of each array."""
     return {
-        separator.join(map(str, (*path, name))): role
+        separator.join(map(str, (*path, *name.split("/")))): role
         for path, layer in nnx.iter_modules(module)
         for name, role in own_roles(layer).items()
     }
@@ -93,6 +96,12 @@ def own_roles(layer: Any) -> dict[str, Role]:
     match layer:
         case Dense():
             return {"kernel": Role.of_kernel("head" if layer.is_head else "hidden", layer.input_axes)}
+        case RoutedDense(mixture=mixture):
+            vector = Role("vector", is_routed=True, active_share=mixture.active_share)
+            return {"kernel": vector._replace(kind="hidden", inputs=(-2,), outputs=(-1,)), "bias": vector}
+        case RoutedSite(mixture=mixture):
+            vector = Role("vector", is_routed=True, active_share=mixture.active_share)
+            return {f"knobs/{name}": vector for name in layer.activation.learned}
         case Embedding():
             return {"table": Role("embedding")}
         case nnx.Embed() | linen.Embed():

@@ -120,6 +120,8 @@ class Arm(Record):
     layer_widths: tuple[int, ...] = ()
     """The width of each layer, where one width does not describe them. `width` is then the first."""
     params: int
+    active_params: int | None = None
+    """The parameters that one token meets in a mixture of experts. None if it meets them all."""
     flops: int | None
     """The matrix and convolution FLOPs of one training step. None if it has a costly part that cannot be counted."""
     mismatch: float

@@ -96,7 +96,8 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     ]
     length = numbers.span((arm.steps for arm in arms), "step")
     length += f" ({train.epochs:g} {'epoch' if train.epochs == 1 else 'epochs'})" if train.epochs else ""
-    length += f" ({train.tokens_per_param:g} tokens per parameter)" if train.tokens_per_param else ""
+    counted = "active parameter" if any(arm.active_params for arm in arms) else "parameter"
+    length += f" ({train.tokens_per_param:g} tokens per {counted})" if train.tokens_per_param else ""
     parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
     yield f"Each run took {length} of batch size {train.batch_size:,}{parts} in {train.dtype}, with {listing(details)}."
     is_tuned = bool(manifest.settings.tune.recipe.keys() - _WARMUPS)

@@ -90,7 +90,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     manifest.Arm: _rules(
         "ablation rung model_index model_key activation_key cost_key baseline reference in_shape out_dim width "
         "layer_widths params flops mismatch params_mismatch flops_mismatch steps passes init notes given_name forward "
-        "function seed_counts timing tokens_per_step",
+        "function seed_counts timing tokens_per_step active_params",
         spelling="model activation",
         inner="swap trials shape formula parts",
         clause="fault",

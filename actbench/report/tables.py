@@ -342,10 +342,14 @@ class Tables:
         return tabulate(title, rows, columns, [" ".join(notes)])
 
     def budgets(self, group: ComparisonGroup) -> Table:
+        has_experts = any(cell.plan and cell.plan.active_params for cell in group.cells)
         columns = [
             _ACTIVATION,
             Column("width", "width"),
             Column("parameters", "_cell", lambda cell: numbers.excess(cell.plan.params, cell.plan.params_mismatch)),
+            Column(
+                "active", "_cell", lambda cell: numbers.whole(cell.plan.active_params or cell.plan.params), has_experts
+            ),
             Column("FLOPs/step", "_cell", lambda cell: numbers.excess(cell.plan.flops, cell.plan.flops_mismatch)),
             Column("matched part", "mismatch", "{:+.1%}".format),
             Column("steps", "steps", numbers.whole),

@@ -42,7 +42,7 @@ from actbench.training.workload import Job, Workload
 def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> TrainSettings:
     """Return the settings with the length of a run in steps, where the config gives epochs or tokens per parameter.
 
-    The parameters are those of the model as written, embeddings included, so all its arms get the same steps.
+    The parameters are the active ones of the model as written, embeddings included, so all its arms get the same steps.
     """
     if train.epochs and isinstance(data, StandInData):
         raise InputError("train.epochs needs the data, which is missing. Give train.tokens_per_param or train.steps.")
@@ -54,7 +54,7 @@ def in_steps(train: TrainSettings, model: ModelSpec, data: TrainingData) -> Trai
             "Set train.tokens_per_param=None, and give train.steps or train.epochs."
         )
     written = ModelConfig(model, PLAIN, "lecun", data.in_shape, data.task.out_dim)
-    return train.in_steps(Network(reference_of(written)).size / model.context)
+    return train.in_steps(Network(reference_of(written)).active_size / model.context)
 
 
 _NO_ACTIVATION = Candidate("none", PLAIN, baseline=False, ranges={})
@@ -221,6 +221,7 @@ class ArmPlanner:
             width=config.model.width,
             layer_widths=config.model.layer_widths,
             params=match.counts.params,
+            active_params=match.counts.active_params if match.counts.active_params < match.counts.params else None,
             flops=match.counts.known_flops,
             mismatch=match.mismatch,
             params_mismatch=match.params_mismatch,

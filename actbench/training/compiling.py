@@ -63,7 +63,12 @@ class Backend:
         capability, is_plain = self.target.compute_capability, not (workload.objective.plugin or workload.own_optimizer)
         cudnn = capability is not None and is_plain and not self.deterministic
         return Kernels(
-            fused_attention=True, compute_capability=capability, cudnn=cudnn, recompute=True, rounds_products=True
+            fused_attention=True,
+            compute_capability=capability,
+            cudnn=cudnn,
+            recompute=True,
+            rounds_products=True,
+            rows_per_copy=256,
         )
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:

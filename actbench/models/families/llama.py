@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from flax import nnx
 
-from actbench.config.fields import Count, Fraction, Many, Maybe, Positive
+from actbench.config.fields import Count, Fraction, Many, Maybe, NonNegative, Positive
 from actbench.errors import InputError
 from actbench.models.act import Act
 from actbench.models.arguments import Depth, NormKind
 from actbench.models.blocks import FEED_FORWARD, four_times_width
+from actbench.models.experts import BALANCE
 from actbench.models.family import builtin
 
 
@@ -29,11 +30,20 @@ class LlamaConfig:
     rope_frequencies: tuple[float, ...]
     dropout: float
     bias: bool
+    experts: int | None
+    active: int
+    balance: float
     branch_scale: float
     """The factor on each branch's last weights, with which all branches together add about as much as one."""
 
     def norm_layer(self, act: Act) -> Any:
         return act.norm(self.norm, self.width, self.bias, epsilon=self.norm_epsilon, positions=self.context)
+
+    def feed_forward(self, act: Act) -> Any:
+        if self.experts is None:
+            return FeedForward(act, self)
+        sizes = self.width, self.hidden, self.experts, self.active
+        return act.experts(*sizes, self.balance, bias=self.bias, scale=self.branch_scale)
 
 
 class Attention(nnx.Module):
@@ -66,8 +76,7 @@ class FeedForward(nnx.Module):
         self.down = act.linear(config.hidden, config.width, bias=config.bias, scale=config.branch_scale)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        with jax.named_scope(FEED_FORWARD):
-            return self.down(self.up(x))
+        return self.down(self.up(x))
 
 
 class Block(nnx.Module):
@@ -75,18 +84,26 @@ class Block(nnx.Module):
         self.attention_norm = config.norm_layer(act)
         self.attention = Attention(act, config)
         self.norm = config.norm_layer(act)
-        self.feed_forward = FeedForward(act, config)
+        self.feed_forward = config.feed_forward(act)
         self.dropout = act.dropout(config.dropout, plain=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
-        return x + self.dropout(self.feed_forward(self.norm(x)))
+        normalised = self.norm(x)
+        with jax.named_scope(FEED_FORWARD):
+            branch = self.feed_forward(normalised)
+        return x + self.dropout(branch)
 
 
 @builtin(
     "llama",
     adjusts="hidden",
-    derived={"hidden": four_times_width, "kv_heads": lambda heads, **_: heads},
+    derived={
+        "hidden": four_times_width,
+        "kv_heads": lambda heads, **_: heads,
+        "active": lambda experts, **_: experts and min(2, experts),
+        "balance": lambda experts, **_: experts and BALANCE,
+    },
 )
 class Llama(nnx.Module):
     """A language model of `depth` blocks over `context` tokens, with rotary positions and grouped key-value heads."""
@@ -113,10 +130,15 @@ class Llama(nnx.Module):
         dropout: Fraction,
         bias: bool,
         pretrained: Maybe[str],
+        experts: Maybe[Count],
+        active: Maybe[Count],
+        balance: Maybe[NonNegative],
     ) -> None:
         """`pretrained` has decided the other arguments by now. Its weights replace the drawn ones when a run starts."""
         assert hidden is not None
         assert kv_heads is not None
+        if experts is None and (active or balance):
+            raise InputError("active and balance belong to a mixture of experts. Give experts=8, or leave them out.")
         config = LlamaConfig(
             width=width,
             heads=heads,
@@ -131,6 +153,9 @@ class Llama(nnx.Module):
             rope_frequencies=rope_frequencies,
             dropout=dropout,
             bias=bias,
+            experts=experts,
+            active=active or 1,
+            balance=BALANCE if balance is None else balance,
             branch_scale=(2 * depth) ** -0.5,
         )
         self.tokens = act.embedding(out_dim, width, head=tied)

@@ -181,11 +181,13 @@ def _span(least: float, most: float) -> str:
 
 
 def _table(title: str, arms: list[Arm]) -> Table:
+    has_experts = any(arm.active_params for arm in arms)
     rows = [
         [
             arm.name + "*" * arm.baseline,
             "n/a" if arm.width is None else str(arm.width),
             numbers.excess(arm.params, arm.params_mismatch),
+            *[f"{arm.active_params or arm.params:,}"] * has_experts,
             numbers.excess(arm.flops, arm.flops_mismatch),
             f"{arm.steps:,}",
             f"{arm.mismatch:+.1%}",
@@ -193,4 +195,5 @@ def _table(title: str, arms: list[Arm]) -> Table:
         for arm in arms
     ]
     notes = [f"{arm.name}: {note}." for arm in arms for note in arm.notes]
-    return Table(title, ["activation", "width", "params", "FLOPs/step", "steps", "mismatch"], rows, notes)
+    header = ["activation", "width", "params", *["active"] * has_experts, "FLOPs/step", "steps", "mismatch"]
+    return Table(title, header, rows, notes)

@@ -1,0 +1,216 @@
+"""A mixture of experts: a feed-forward layer in which each token meets the few experts that a router scores highest.
+
+No token is dropped, so a token's output never depends on the other tokens of its batch.
+"""
+
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from actbench.activations import Activation
+from actbench.errors import InputError
+from actbench.models.init import Init, Wiring
+from actbench.models.layers import Dense, Site, is_observed
+from actbench.models.penalties import penalty
+from actbench.models.tiles import Tiles, picked
+
+if TYPE_CHECKING:
+    from actbench.models.placement import Placed
+
+BALANCE = 0.01
+"""The usual weight of the balance loss (Fedus et al. 2022)."""
+_LEAST_TOTAL = 1e-6
+"""Scores are never divided by less than this, so a token whose scores are all 0 gets weights of 0."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The arguments of `act.experts`."""
+
+    width: int
+    hidden: int
+    experts: int
+    active: int
+    balance: float
+    bias: bool
+    scale: float
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.active <= self.experts:
+            raise InputError(
+                f"active={self.active} must be from 1 to experts={self.experts}, since it is the number of experts "
+                "that each token meets. Change one of them. The sites of a layer of experts are hidden and router."
+            )
+        if not 0 <= self.balance < math.inf:
+            raise InputError(f"balance={self.balance} must be 0 or more, since it is the weight of the balance loss")
+
+    @property
+    def active_share(self) -> float:
+        return self.active / self.experts
+
+
+class Routing(NamedTuple):
+    """The expert that each row belongs to. The axes of `chosen` are the first axes of the rows' array."""
+
+    chosen: jax.Array
+    experts: int
+
+    @property
+    def loads(self) -> jax.Array:
+        """The share of all choices that fell on each expert."""
+        return self._marks.mean(axis=0)
+
+    def by_expert(self, values: jax.Array) -> jax.Array:
+        """Sum values that have a row for each choice, into one vector with the channels of one expert after another."""
+        return (self._marks.T @ values.reshape(self.chosen.size, -1).astype(jnp.float32)).ravel()
+
+    @property
+    def _marks(self) -> jax.Array:
+        return jax.nn.one_hot(self.chosen.ravel(), self.experts, dtype=jnp.float32)
+
+
+_routing = contextvars.ContextVar[Routing]("routing")
+
+
+class RoutedSite(Site):
+    """The site of all experts of a layer. Each expert has its own learned knobs, along their first axis."""
+
+    def __init__(self, activation: Activation, knobs: Mapping[str, Any], mixture: Mixture) -> None:
+        super().__init__(activation, knobs, mixture.hidden)
+        self.mixture = mixture
+        for name in activation.learned:
+            knob = self.knobs[name]
+            knob.set_value(jnp.broadcast_to(knob[...], (mixture.experts, *knob.shape)))
+
+    @property
+    def routing(self) -> Routing:
+        """The routing of the call that is in progress, which an observer may read."""
+        return _routing.get()
+
+    def routed(self, routing: Routing, z: jax.Array, u: jax.Array | None) -> jax.Array:
+        """Call the site on rows that belong to these experts."""
+        token = _routing.set(routing)
+        try:
+            return self(z, u)
+        finally:
+            _routing.reset(token)
+
+    def _at(self, z: jax.Array, u: jax.Array | None, knobs: dict[str, jax.Array]) -> jax.Array:
+        activation, chosen = self.activation, self.routing.chosen
+        own = {name: picked(knobs[name], chosen) for name in activation.learned}
+
+        def of_expert(z: jax.Array, u: jax.Array | None, own: dict[str, jax.Array]) -> jax.Array:
+            return activation(z, u, **knobs | own)
+
+        mapped: Callable[..., jax.Array] = of_expert
+        for _ in chosen.shape if own else ():
+            mapped = jax.vmap(mapped)
+        return mapped(z, u, own)
+
+
+class RoutedDense(nnx.Module):
+    """One projection of every expert: a kernel of shape (experts, inputs, outputs), and a bias for each expert."""
+
+    def __init__(self, mixture: Mixture, init: Init, shape: tuple[int, int], wiring: Wiring, key: jax.Array) -> None:
+        def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return init.weights(key, shape, wiring), init.bias(jax.random.fold_in(key, 1), shape, wiring)
+
+        kernels, biases = jax.vmap(draw)(jax.random.split(key, mixture.experts))
+        self.mixture = mixture
+        self.kernel = nnx.Param(kernels)
+        self.bias = nnx.Param(biases) if mixture.bias else nnx.data(None)
+
+    def __call__(self, tiles: Tiles, x: jax.Array) -> jax.Array:
+        y = tiles.times(x.astype(self.kernel.dtype), self.kernel[...])
+        return y if self.bias is None else y + picked(self.bias[...], tiles.experts)[:, None]
+
+
+class RoutedUnit(nnx.Module):
+    """The first projection of every expert with its activation, as `Unit` is in a dense layer."""
+
+    def __init__(self, gate: RoutedDense, site: RoutedSite, value: RoutedDense | None) -> None:
+        self.gate = gate
+        self.site = site
+        self.value = nnx.data(value)
+
+    def __call__(self, tiles: Tiles, routing: Routing, x: jax.Array) -> jax.Array:
+        inputs = self.gate(tiles, x), None if self.value is None else self.value(tiles, x)
+        if is_observed():  # A measurement must not count the rows that fill the tiles.
+            return tiles.pack(self.site.routed(routing, *jax.tree.map(tiles.unpack, inputs)))
+        return self.site.routed(routing._replace(chosen=tiles.experts), *inputs)
+
+
+class Router(Dense):
+    """A projection whose outputs are float32. In bfloat16 they would often tie."""
+
+    def product(self, x: jax.Array) -> jax.Array:
+        return jnp.dot(x, self.kernel[...], preferred_element_type=jnp.float32)
+
+
+class Experts(nnx.Module):
+    """A mixture of experts from (..., width) to (..., width). `route` says how they are chosen and weighted."""
+
+    def __init__(self, mixture: Mixture, hidden: "Placed", router: "Placed | None", init: Init, key: jax.Array) -> None:
+        """`hidden` and `router` are the arm's functions, and `init` is the rule for the router's weights."""
+        keys, width, channels = jax.random.split(key, 4), mixture.width, mixture.hidden
+        project = functools.partial(RoutedDense, mixture, hidden.init)
+        up = functools.partial(project, (width, channels), Wiring(None, True))
+        site = RoutedSite(hidden.activation, hidden.knobs, mixture)
+        self.mixture = mixture
+        self.router = Router((width, mixture.experts), init, Wiring(None, False), keys[0], False)
+        self.score: Any = nnx.data(router.site() if router else None)
+        self.up = RoutedUnit(up(keys[1]), site, up(keys[2]) if hidden.activation.gated else None)
+        self.down = project((channels, width), Wiring(channels, False, mixture.scale), keys[3])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        mixture, tokens_TxD = self.mixture, x.reshape(-1, x.shape[-1])
+        logits_TxE = self.router(tokens_TxD)
+        scores_TxE = jax.nn.softmax(logits_TxE) if self.score is None else self.score(logits_TxE)
+        routing, weights_TxK = route(logits_TxE, scores_TxE, mixture.active)
+        if mixture.balance:
+            penalty("balance", mixture.balance * imbalance(routing, scores_TxE))
+        tiles = Tiles.of(routing.chosen, mixture.experts)
+        packed = tiles.pack(jnp.repeat(tokens_TxD[:, None], mixture.active, axis=1))
+        outputs_TxKxD = tiles.unpack(self.down(tiles, self.up(tiles, routing, packed)))
+        return (outputs_TxKxD * weights_TxK[..., None]).sum(axis=1).astype(outputs_TxKxD.dtype).reshape(x.shape)
+
+
+def route(logits_TxE: jax.Array, scores_TxE: jax.Array, active: int) -> tuple[Routing, jax.Array]:
+    """Choose each token's experts, and return their weights of shape (tokens, active).
+
+    The highest scores are chosen. Among equal scores, such as a rectifier's zeros, the larger logit wins. A weight is
+    a score over the summed magnitudes of the chosen scores, as in Mixtral. A single expert's would always be 1 and
+    teach the router nothing, so it is taken over those of all experts, as in the Switch Transformer.
+    """
+    experts = scores_TxE.shape[1]
+    is_free, choices, scores = jnp.ones(scores_TxE.shape, bool), [], []
+    for _ in range(active):  # XLA's partitioner gathers all tokens for `top_k`, which also takes only one key.
+        left = jnp.where(is_free, scores_TxE, -jnp.inf)
+        is_best = is_free & (left == left.max(axis=1, keepdims=True))
+        choices.append(jnp.where(is_best, logits_TxE, -jnp.inf).argmax(axis=1))
+        is_chosen = jax.nn.one_hot(choices[-1], experts, dtype=bool)
+        scores.append(jnp.where(is_chosen, scores_TxE, 0).sum(axis=1))
+        is_free &= ~is_chosen
+    scores_TxK = jnp.stack(scores, axis=1)
+    return Routing(jnp.stack(choices, axis=1), experts), scores_TxK / _total(scores_TxK if active > 1 else scores_TxE)
+
+
+def imbalance(routing: Routing, scores_TxE: jax.Array) -> jax.Array:
+    """Return the balance loss of Fedus et al. (2022), which is 1 if the loads are even.
+
+    For positive scores it is E Σ f_e P_e, over the E experts' loads f and their mean shares P of a token's scores. It
+    is written about the even load, so that a router gains nothing by making all its scores 0 or negative.
+    """
+    shares = (scores_TxE / _total(scores_TxE)).mean(axis=0)
+    return 1 + ((routing.experts * routing.loads - 1) * shares).sum()
+
+
+def _total(scores: jax.Array) -> jax.Array:
+    return jnp.maximum(jnp.abs(scores).sum(axis=1, keepdims=True), _LEAST_TOTAL)
