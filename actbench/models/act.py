@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from actbench.activations.assignment import GATE, HIDDEN, NORM, ROUTER
 from actbench.errors import InputError, unknown
-from actbench.models.experts import BALANCE, Experts, Mixture
+from actbench.models.experts import BALANCE, Experts, Mixture, RoutedSite
 from actbench.models.init import Init, Wiring
 from actbench.models.kernels import attend, rotary
 from actbench.models.layers import (
@@ -208,7 +208,12 @@ class Act:
         self._latest_site = None
         self.structure.projections += 3
         self.structure.consumed_widths.add(hidden)
-        return self._layer(functools.partial(Experts, mixture, placed, router, self._init), "params", **common)
+
+        def make(key: jax.Array) -> nnx.Module:
+            site = RoutedSite(placed.activation, placed.knobs, mixture)
+            return Experts(site, router.site() if router else None, placed.init, self._init, key)
+
+        return self._layer(make, "params", **common)
 
     def dropout(self, rate: float, *, plain: bool = False, **common: Any) -> Any:
         """Make dropout of the kind that suits the latest hidden site. Give `plain` where it follows no activation."""

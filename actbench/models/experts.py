@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,6 @@ from actbench.models.init import Init, Wiring
 from actbench.models.layers import Dense, Site, is_observed
 from actbench.models.penalties import penalty
 from actbench.models.tiles import Tiles, picked
-
-if TYPE_CHECKING:
-    from actbench.models.placement import Placed
 
 BALANCE = 0.01
 """The usual weight of the balance loss (Fedus et al. 2022)."""
@@ -157,17 +154,15 @@ class Router(Dense):
 class Experts(nnx.Module):
     """A mixture of experts from (..., width) to (..., width). `route` says how they are chosen and weighted."""
 
-    def __init__(self, mixture: Mixture, hidden: "Placed", router: "Placed | None", init: Init, key: jax.Array) -> None:
-        """`hidden` and `router` are the arm's functions, and `init` is the rule for the router's weights."""
-        keys, width, channels = jax.random.split(key, 4), mixture.width, mixture.hidden
-        project = functools.partial(RoutedDense, mixture, hidden.init)
-        up = functools.partial(project, (width, channels), Wiring(None, True))
-        site = RoutedSite(hidden.activation, hidden.knobs, mixture)
-        self.mixture = mixture
-        self.router = Router((width, mixture.experts), init, Wiring(None, False), keys[0], False)
-        self.score: Any = nnx.data(router.site() if router else None)
-        self.up = RoutedUnit(up(keys[1]), site, up(keys[2]) if hidden.activation.gated else None)
-        self.down = project((channels, width), Wiring(channels, False, mixture.scale), keys[3])
+    def __init__(self, site: RoutedSite, score: Site | None, init: Init, router_init: Init, key: jax.Array) -> None:
+        """`score` is the arm's function at the router site. Without one, the scores are a softmax."""
+        self.mixture = mixture = site.mixture
+        keys, width, hidden = jax.random.split(key, 4), mixture.width, mixture.hidden
+        up = functools.partial(RoutedDense, mixture, init, (width, hidden), Wiring(None, True))
+        self.router = Router((width, mixture.experts), router_init, Wiring(None, False), keys[0], False)
+        self.score = nnx.data(score)
+        self.up = RoutedUnit(up(keys[1]), site, up(keys[2]) if site.activation.gated else None)
+        self.down = RoutedDense(mixture, init, (hidden, width), Wiring(hidden, False, mixture.scale), keys[3])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         mixture, tokens_TxD = self.mixture, x.reshape(-1, x.shape[-1])
