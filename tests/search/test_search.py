@@ -27,7 +27,7 @@ from actbench.store.search import SearchFolder
 from actbench.study.progress import Progress
 from actbench.study.sweep import resolve_candidates
 from scripts.support.exact import exact
-from tests.executors.test_cluster import Inline
+from tests.executors.conftest import Inline
 from tests.small import SmallStudy, arrays, start
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

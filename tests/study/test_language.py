@@ -27,7 +27,7 @@ from tests.data.test_repeated_text import is_new, prose
 from tests.data.test_text_splits import records
 from tests.data.test_tokenising import documents, lines
 from tests.data.test_tokens import headed, tokens_of
-from tests.executors.test_cluster import Inline
+from tests.executors.conftest import Inline
 from tests.models.test_llama import SAVED
 from tests.small import ONE_ARM, SmallStudy, results_of, start
 
