@@ -63,11 +63,12 @@ def test_an_arm_of_every_site_is_tuned_stopped_continued_reported_and_published(
     run = results.runs.query("stage == 'tuned'").id.iloc[0]
     trial = next(trial for trial in arm.record.trials if run.startswith(trial.key))
     curve = results.study.runs[run].curves.knobs["layers/1/0/norm/alpha"]
-    assert curve[0] == pytest.approx(trial.knobs["norm.alpha"], abs=0.31) != curve[-1]
+    assert curve[0] == pytest.approx(trial.knobs["norm.alpha"], abs=10 * trial.learning_rate)
+    assert len(set(curve)) == 4
     model = results.model(run)
     assert model.layers[1][0].up.site.knob_values()["alpha"] == pytest.approx(trial.knobs["hidden.0.alpha"])
     np.testing.assert_allclose(model(arm.dataset.training.val.x), results.predictions(run, "val").outputs, atol=1e-5)
-    assert "at the site gate" in results.report("markdown")
+    assert "at the site gate" in results.report("md")
     assert "dyt in every" in results.report("html")
 
     for command in (["publish", small.out, small.root / "copy"], ["to-torch", "every", "--from", small.out]):
