@@ -192,6 +192,19 @@ FROZEN: Defaults = {
     "family=resnet": _arguments(
         width=16, depth=3, hidden=None, stages=3, kernel=3, norm="batch", dropout=0.0, bias=True
     ),
+    "family=convnext": _arguments(
+        width=16,
+        depth=3,
+        hidden=None,
+        stages=3,
+        kernel=7,
+        patch=None,
+        layer_scale=1e-06,
+        drop_path=0.0,
+        norm="layer",
+        dropout=0.0,
+        bias=True,
+    ),
     "family=linear": _arguments(norm="none", dropout=0.0, bias=True),
     "family=mlp": _arguments(width=100, depth=2, dropout=0.0, norm="none", bias=True, skip=False),
     "family=resmlp": _arguments(width=64, depth=2, hidden=None, norm="layer", dropout=0.0, bias=True),
@@ -258,7 +271,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "optimizer=adamw": {"tune.recipe": {"train.weight_decay": [0.0, 0.2]}},
     "optimizer=adamw family=mlp,resmlp": {"tune.recipe": {"train.weight_decay": [0.1, 1.0]}},
     "family=cnn": {"train.batch_size": 64, **_rates(0.01, 0.03, 0.1, 0.3, swap=0.03)},
-    "family=resnet,vit": {"train.batch_size": 32},
+    "family=resnet,convnext,vit": {"train.batch_size": 32},
     "task=field": {
         "data.max_held_out": 10_000,
         "train.batch_size": 256,

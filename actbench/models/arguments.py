@@ -15,12 +15,13 @@ NormKind = Annotated[
 _COUNT = TypeAdapter(Count)
 
 
-def _counts(value: Any) -> int | tuple[int, ...]:
+def counts(value: Any) -> int | tuple[int, ...]:
+    """Validate a positive whole number, or several."""
     is_many = isinstance(value, tuple | list)
     return tuple(map(_COUNT.validate_python, value)) if is_many else _COUNT.validate_python(value)
 
 
-PerLayer = Annotated[int | tuple[int, ...], PlainValidator(_counts)]
+PerLayer = Annotated[int | tuple[int, ...], PlainValidator(counts)]
 """The type of an argument that takes one number for all layers, or one for each."""
 
 
@@ -31,6 +32,11 @@ def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int])
     if len(value) != len(multiples):
         raise InputError(f"{name} has {len(value)} values and depth is {len(multiples)}. Give one, or one for each.")
     return value
+
+
+def stage_of_blocks(depth: int, stages: int) -> list[int]:
+    """Return the stage of each block, when the blocks are dealt as evenly as they can be."""
+    return [block * min(stages, depth) // depth for block in range(depth)]
 
 
 def grid_shape(in_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ SMALL = {
     "resmlp": ("resmlp(width=8, depth=1, ", (12,)),
     "cnn": ("cnn(width=4, depth=2, ", (6, 6, 2)),
     "resnet": ("resnet(width=4, depth=2, ", (12,)),
+    "convnext": ("convnext(width=4, depth=2, kernel=3, ", (6, 6, 2)),
     "vit": ("vit(width=8, depth=1, heads=2, ", (6, 6, 2)),
     "transformer": ("transformer(width=8, depth=1, heads=2, context=6, ", (6,)),
     "llama": ("llama(width=8, depth=1, heads=2, kv_heads=1, context=6, ", (6,)),

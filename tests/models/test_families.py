@@ -17,7 +17,8 @@ def test_every_family_is_tested_here():
 
 
 @pytest.mark.parametrize(
-    ("family", "norm"), [*zip(SMALL, ["batch", "none", "rms", "layer", "batch", "layer", "batch", "rms"], strict=True)]
+    ("family", "norm"),
+    [*zip(SMALL, ["batch", "none", "rms", "layer", "batch", "batch", "layer", "batch", "rms"], strict=True)],
 )
 def test_bfloat16_reaches_every_product_and_site(family, norm):
     activation = {"none": "selu", "batch": "swiglu", "layer": "prelu", "rms": "tanh"}[norm]
@@ -103,6 +104,8 @@ def test_spellings_of_one_model_have_one_identity():
         ("vit(heads=5)", "digits", "heads=5 must divide width=64"),
         ("cnn(depth=3, padding=0)", "digits", "layer 3's kernel of 3 does not fit"),
         ("cnn(kernel=(3, 3, 3))", "digits", "kernel has 3 values and depth is 2"),
+        ("convnext(patch=9)", "digits", r"patch=9 is larger than an input of \(8, 8\)"),
+        ("convnext(stages=(1, 3))", "digits", "Give depth=4"),
         ("cnn(width=0)", "digits", "width should be greater than or equal to 1"),
         ("mlp(width=2.5)", "digits", "width should be a valid integer"),
         ("mlp(width=2000000)", "digits", "GiB"),

@@ -21,6 +21,7 @@ MODELS = {
     "resmlp": "resmlp(width=16, depth=1, norm=rms, dropout=0.1)",
     "cnn": "cnn(width=8, dropout=0.1)",
     "resnet": "resnet(width=12, depth=2, dropout=0.1)",
+    "convnext": "convnext(width=8, depth=2, drop_path=0.1, dropout=0.05)",
     "vit": "vit(width=24, depth=1, heads=2, patch=4, dropout=0.1)",
     "transformer": "transformer(width=24, depth=1, heads=2, context=8, dropout=0.05)",
     "llama": "llama(width=24, depth=1, heads=2, kv_heads=1, context=8, qk_norm=True, dropout=0.05)",
@@ -52,7 +53,7 @@ def trained_with_and_without_a_stop(pack, folder):
         pytest.param(family, activation, marks=TIERS.get((family, activation), pytest.mark.slow))
         for family in MODELS
         for activation in ("gelu", "prelu", "swiglu")
-        if family != "llama" or activation == "swiglu"
+        if family not in ("llama", "convnext") or activation == "swiglu"
     ],
 )
 def test_a_family_learns_real_data_and_continues_bit_identically(small, family, activation):

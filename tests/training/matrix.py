@@ -67,6 +67,9 @@ FAMILIES = {
         4,
         160,
     ),
+    "convnext": Family(
+        "convnext(width=32, depth=1, drop_path=0.1)", "gelu", 2**13, PICTURE, 256 * (7 * 32 + 2 * 128), convolves=True
+    ),
 }
 PACKINGS = ("solo", "stacked", "sharded", "fsdp")
 OPTIONS = {"remat": "train.remat=true", "accumulate": "train.accumulate=2", "muon": "train.optimizer=muon"}
@@ -121,6 +124,10 @@ ROWS = [
     Row("resnet", "stacked", "a100x8", "float32"),
     Row("resnet", "sharded", "a100x8", "bfloat16", "remat"),
     Row("resnet", "fsdp", "h100x8", "bfloat16", "accumulate"),
+    Row("convnext", "solo", "a100", "bfloat16", "accumulate"),
+    Row("convnext", "stacked", "h100x8", "float32", "remat"),
+    Row("convnext", "sharded", "h100x8", "bfloat16"),
+    Row("convnext", "fsdp", "a100x8", "float32", "muon"),
     Row("vit", "solo", "h100", "float32", "muon"),
     Row("vit", "stacked", "h100x8", "bfloat16", "remat"),
     Row("vit", "sharded", "a100x8", "bfloat16"),

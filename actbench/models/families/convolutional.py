@@ -13,7 +13,7 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe, Natural
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer
+from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer, stage_of_blocks
 from actbench.models.family import builtin
 
 _MOST_GROWTHS = 3
@@ -50,6 +50,7 @@ class CNN(nnx.Module):
         kernels, strides = per_layer("kernel", kernel, [1] * depth), per_layer("stride", stride, [1] * depth)
         *sides, channels = self.grid
         self.hidden: nnx.List[Any] = nnx.List([])
+        self.dropouts: nnx.List[Any] = nnx.List([])
         for size, step, n_out in zip(kernels, strides, _widths(width, depth, stride, growth), strict=True):
             added = size - 1 if padding is None else 2 * padding
             if min(sides) + added < size:
@@ -59,8 +60,8 @@ class CNN(nnx.Module):
                 )
             ends = "SAME" if padding is None else padding
             self.hidden.append(act.conv(channels, n_out, size, step, padding=ends, bias=bias, norm=norm))
+            self.dropouts.append(act.dropout(dropout))
             sides, channels = [(side + added - size) // step + 1 for side in sides], n_out
-        self.dropouts = nnx.List([act.dropout(dropout) for _ in range(depth)])
         self.head = act.head(channels * (math.prod(sides) if pool == "flatten" else 1), out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -82,7 +83,7 @@ class BasicBlock(nnx.Module):
 
 
 def _multiples(depth: int, stages: int) -> list[int]:
-    return [2 ** (block * min(stages, depth) // depth) for block in range(depth)]
+    return [2**stage for stage in stage_of_blocks(depth, stages)]
 
 
 def _hidden(hidden: Any, depth: int, stages: int, **_: object) -> tuple[int, ...]:
@@ -113,20 +114,20 @@ class ResNet(nnx.Module):
         # A normalisation at the end of a branch would undo the scale.
         scale = depth**-0.5 if norm == "none" else 1.0
         self.stem = act.conv(self.grid[-1], width, kernel, bias=bias, norm=norm)
-        self.blocks: nnx.List[BasicBlock] = nnx.List([])
-        n_in = width
-        for multiple, n_hidden in zip(_multiples(depth, stages), _hidden(hidden, depth, stages), strict=True):
-            n_out = width * multiple
+        channels = [width * multiple for multiple in (1, *_multiples(depth, stages))]
+        hiddens = _hidden(hidden, depth, stages)
+
+        def block(index: int) -> BasicBlock:
+            n_in, n_hidden, n_out = channels[index], hiddens[index], channels[index + 1]
             stride = n_out // n_in
             shortcut = act.linear_conv(n_in, n_out, 1, stride, bias=bias, norm=norm) if stride > 1 else None
             inner = act.conv(n_in, n_hidden, kernel, stride, bias=bias, norm=norm)
             outer = act.linear_conv(n_hidden, n_out, kernel, bias=bias, norm=norm, scale=scale)
-            self.blocks.append(BasicBlock(shortcut, inner, act.dropout(dropout), outer))
-            n_in = n_out
-        self.head = act.head(n_in, out_dim, bias=bias)
+            return BasicBlock(shortcut, inner, act.dropout(dropout), outer)
+
+        self.blocks = act.blocks(depth, block)
+        self.head = act.head(channels[-1], out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.stem(x.reshape(len(x), *self.grid))
-        for block in self.blocks:
-            x = block(x)
+        x = self.blocks(self.stem(x.reshape(len(x), *self.grid)))
         return self.head(x.mean(range(1, x.ndim - 1)))
