@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -112,6 +113,9 @@ def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | Non
     changes = _changes(overrides, root)
     if isinstance(rungs := changes.get("ladder"), str) and rungs.strip()[:1] not in ("", "{"):
         changes["ladder"] = _named_rungs(split_list(rungs), given.get("ladder") or {})
+        first, others = next(iter(given["ladder"])), {**given, **changes}
+        if first not in changes["ladder"] and re.search(r"""init['"]?[ :=]+['"]?mup\b""", str(others)):
+            raise InputError(f"ladder: under muP the first rung is the base model of all others. Add {first} to them.")
     given = {**given, **changes}
     settings = _resolved(given, defaults, {})
     _check_text(settings)

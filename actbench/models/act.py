@@ -20,6 +20,7 @@ from actbench.models.layers import (
     EPSILON,
     NORMS,
     AlphaDropout,
+    Attend,
     Blocks,
     Conv,
     Dense,
@@ -61,6 +62,7 @@ class Act:
     """
 
     attend = staticmethod(attend)
+    attention = Attend
     rotary = staticmethod(rotary)
     penalty = staticmethod(penalty)
 

@@ -8,7 +8,6 @@ from flax import nnx
 
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.kernels import attend
 
 FEED_FORWARD = "feed_forward"
 """Names the feed-forward branches in parameter paths and in a jaxpr, so that a budget can match those alone."""
@@ -57,6 +56,7 @@ class Attention(nnx.Module):
             raise InputError(f"heads={heads} must divide width={config.width}")
         self.heads = heads
         self.causal = config.context is not None
+        self.attend = act.attention(config.width // heads)
         self.qkv = act.linear(config.width, 3 * config.width, bias=config.bias)
         self.gate = act.gate(config.width, config.width)
         self.out = act.linear(config.width, config.width, bias=config.bias, scale=config.branch_scale)
@@ -68,7 +68,7 @@ class Attention(nnx.Module):
         batch, length, _ = x_BxLxD.shape
         query, key, value = (part.reshape(batch, length, self.heads, -1) for part in self.qkv.split(x_BxLxD, 3))
         dropout = None if self.dropout is None or self.dropout.deterministic else self.dropout
-        heads_BxLxD = attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape)
+        heads_BxLxD = self.attend(query, key, value, self.causal, dropout).reshape(x_BxLxD.shape)
         return self.out(self.gate(heads_BxLxD, x_BxLxD))
 
 

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from actbench.config.defaults import DEFAULTS, FROZEN, Defaults, default_arguments
 from actbench.errors import InputError, unknown
+from actbench.models.base_widths import Widths, base_names, base_widths
 from actbench.models.init import PRETRAINED
 from actbench.models.pretrained import Pretrained
 from actbench.plugins import Registry, Source, calling_source
@@ -74,6 +75,8 @@ class ModelSpec:
     """The model's own initialisation rule, which replaces the study's."""
     pretrained: Pretrained | None = None
     """The checkpoint that the model's runs start from, if there is one."""
+    base: Mapping[str, Widths] | None = None
+    """Under muP, the arguments in which its base model differs. It is empty at the base width."""
 
     @property
     def width(self) -> int | None:
@@ -95,15 +98,21 @@ class ModelSpec:
     def with_width(self, width: int | tuple[int, ...]) -> "ModelSpec":
         return dataclasses.replace(self, arguments={**self.arguments, self.family.adjusts: width})
 
+    def without_mup(self, at_base: bool = False) -> "ModelSpec":
+        """Return the model under the standard rule, at its written widths or at those of its base model."""
+        widths = {name: each.base if at_base else each.written for name, each in (self.base or {}).items()}
+        return dataclasses.replace(self, arguments={**self.arguments, **widths}, base=None)
+
     @property
     def identity(self) -> dict[str, Any]:
         """All that decides the architecture, as JSON. Frozen defaults are left out, so a new argument changes no ID."""
         family, defaults = self.family, self.family.parameters
         arguments = {**self.arguments, **({"pretrained": self.pretrained.digest} if self.pretrained else {})}
+        base = {f"base_{name}": repr(tuple(widths)) for name, widths in (self.base or {}).items()}
         return {
             "name": family.name,
             "version": family.source.digest if family.source else family.revision,
-            "arguments": {name: repr(v) for name, v in arguments.items() if v != defaults[name].default},
+            "arguments": {name: repr(v) for name, v in arguments.items() if v != defaults[name].default} | base,
         }
 
 
@@ -144,6 +153,7 @@ def resolve_model(
     root: Path = Path(),
     defaults: Defaults = DEFAULTS,
     task: str | None = None,
+    first: ModelSpec | None = None,
 ) -> ModelSpec:
     """Return the model that a config spells, with a value for every argument.
 
@@ -153,6 +163,7 @@ def resolve_model(
         root: The folder that a path of pretrained weights is relative to.
         defaults: The table that supplies a built-in family's other arguments.
         task: The study's task, on which those defaults may depend.
+        first: Under muP, the model on a ladder's first rung, which has the base widths that the spelling does not name.
     """
     spec = parse_spec(text)
     family = MODELS.find(spec.name)
@@ -164,8 +175,9 @@ def resolve_model(
     init = None if "init" in parameters else given.pop("init", None)
     if not isinstance(init, str | None):
         raise InputError(f"init must name a rule, such as he (got {init!r})")
+    named = {name: given.pop(keyword) for keyword, name in base_names(parameters).items() if keyword in given}
     for name in given.keys() - parameters.keys():
-        raise unknown(f"{family.name} argument", name, [*parameters, "init"])
+        raise unknown(f"{family.name} argument", name, [*parameters, "init", *["base_width"] * ("width" in parameters)])
     arguments = {}
     for name, parameter in parameters.items():
         if name in given:
@@ -175,9 +187,16 @@ def resolve_model(
         elif parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             raise InputError(f"{family.name} needs a value for {name}")
     if not family.source and arguments.get("pretrained"):
+        if named:
+            raise InputError("muP has nothing to scale, since the weights are given. Leave the base width out.")
         return _from_weights(ModelSpec(family, arguments, init), given, root)
     arguments |= {name: rule(**arguments) for name, rule in family.derived.items() if arguments[name] is None}
-    return ModelSpec(family, arguments, init)
+    if first and first.family.name != family.name:
+        raise InputError(
+            f"muP scales it from the first rung's model, which is {first.family.name}. Keep to one family."
+        )
+    base = base_widths(arguments, family.adjusts, named, first.arguments if first else {}) if named or first else None
+    return ModelSpec(family, arguments, init, base=base)
 
 
 def _from_weights(written: ModelSpec, given: Mapping[str, Any], root: Path) -> ModelSpec:

@@ -14,10 +14,13 @@ from actbench.errors import InputError, unknown
 from actbench.lab.gaussian import Unresolved, second_moment
 from actbench.lab.theory import critical_point
 
-RULES = ("matched", "he", "lecun", "critical", "siren", "uniform", "gpt2")
+MUP = "mup"
+"""This rule draws as `matched` does. `models.mup` then scales the draws, and also those of an activation's own rule."""
+RULES = ("matched", "he", "lecun", "xavier", "critical", "siren", "uniform", "gpt2", MUP)
 PRETRAINED = "pretrained"
 """The name that takes the place of a rule when a checkpoint gives the weights."""
 _GPT2_STD = 0.02
+_PROBED_WIDTHS = 48, 192
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +62,8 @@ class Init:
         gain = scales.gain_by_width.get(wiring.after_site, scales.gain) if wiring.after_site else scales.input_gain
         if self.rule == "uniform":
             kernel = _uniform(key, shape) / math.sqrt(fan_in)
+        elif self.rule == "xavier":
+            kernel = _normal(key, shape) * math.sqrt(2 / (fan_in + math.prod(shape[:-2]) * shape[-1]))
         elif self.rule == "siren":
             # The recipe says nothing of a layer that touches no site, such as attention's. It keeps the variance.
             other = 1 / fan_in if wiring.before_site else math.sqrt(3 / fan_in)
@@ -99,6 +104,10 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     own = activation.definition.recipe.init
     if own and own != asked:
         return own, f"own recipe: {own} weights"
+    if asked == MUP and activation.definition.kind == "vector":
+        narrow, wide = (second_moment(activation, width) for width in _PROBED_WIDTHS)
+        if not narrow / 2 <= wide <= 2 * narrow:
+            raise InputError("muP needs outputs whose size does not depend on the width. Choose another init.")
     if asked == "critical" and critical_point(activation) is None:
         return "matched", "no critical point: matched weights"
     return asked, None
@@ -114,7 +123,7 @@ def scales(rule: str, activation: Activation, widths: Iterable[int] = ()) -> Sca
         return Scales(1 / (abs(float(jax.grad(activation)(jnp.float32(0)))) or 1))
     if rule == "critical" and (point := critical_point(activation)):
         return Scales(math.sqrt(point[0]), bias_std=math.sqrt(point[1]))
-    if rule in ("matched", "critical"):
+    if rule in ("matched", "critical", MUP):
         by_width = {width: _matched_gain(rule, second_moment(activation, width)) for width in widths}
         return Scales(_matched_gain(rule, second_moment(activation)), gain_by_width=by_width)
     return Scales()

@@ -19,7 +19,7 @@ from actbench.activations import Activation
 from actbench.activations.assignment import HIDDEN
 from actbench.errors import InputError
 from actbench.models.init import Init, Wiring
-from actbench.models.kernels import current, lean
+from actbench.models.kernels import Dropout, attend, current, lean
 from actbench.models.sharding import device_count, whole
 
 SITE_SCOPE = "actbench_site"
@@ -195,6 +195,10 @@ class Conv(Dense):
 class Embedding(nnx.Module):
     """A table of rows. With `is_scaled`, a learned factor that starts at sqrt(width) multiplies those looked up."""
 
+    scope = "actbench_tied"
+    multiplier = 1.0
+    """The factor on the logits of `attend`, which muP sets."""
+
     def __init__(self, rows: int, width: int, init: Init, key: jax.Array, is_scaled: bool = False) -> None:
         self.table = nnx.Param(init.table(key, (rows, width)))
         self.scale = nnx.Param(jnp.full((), math.sqrt(width), jnp.float32)) if is_scaled else nnx.data(None)
@@ -207,7 +211,28 @@ class Embedding(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Use the table as an output layer, from (..., width) to (..., rows)."""
-        return times(x, self.table[...].T)
+        with jax.named_scope(self.scope):
+            return times(x if self.multiplier == 1 else x * self.multiplier, self.table[...].T)
+
+
+class Attend(nnx.Module):
+    """Scaled dot-product attention as a layer, which muP can give a multiplier. It is called as `kernels.attend` is."""
+
+    scope = "actbench_attention"
+    multiplier = 1.0
+
+    def __init__(self, head_width: int) -> None:
+        self.head_width = head_width
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, causal: bool = False, dropout: Dropout | None = None
+    ) -> jax.Array:
+        if query.shape[-1] != self.head_width:
+            raise InputError(
+                f"act.attention({self.head_width}) got queries of shape {query.shape}. Give it a head's width."
+            )
+        with jax.named_scope(self.scope):
+            return attend(query if self.multiplier == 1 else query * self.multiplier, key, value, causal, dropout)
 
 
 def _rows(table: jax.Array, indices: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
 from actbench.activations import Activation, Assignment
-from actbench.errors import InputError
+from actbench.errors import InputError, concerning
 from actbench.models import penalties
 from actbench.models.act import Act
 from actbench.models.blocks import FEED_FORWARD
@@ -23,6 +23,7 @@ from actbench.models.init import PRETRAINED, Init, Scales, choose_rule, scales
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import MOST_COORDINATES, LearnedKnob, Site, call_parameters, mode_keywords
 from actbench.models.linen import LinenAct, LinenModel
+from actbench.models.mup import Mup
 from actbench.models.placement import Placement, check_fit
 from actbench.models.rewriting import Rewrite, product_axes
 from actbench.models.roles import guess_roles
@@ -108,6 +109,16 @@ class ModelConfig:
         network = Network(self)
         jaxpr, paths = network.traced_forward
         return find_projections(jaxpr, network.roles, paths)
+
+    @functools.cached_property
+    def mup(self) -> Mup | None:
+        """What muP changes in this model, or None under another rule and at the base width."""
+        if not (widths := self.model.base):
+            return None
+        written = Network(dataclasses.replace(self, model=self.model.without_mup()))
+        with concerning(f"its base model, with {', '.join(f'{name}={each.base}' for name, each in widths.items())}"):
+            base = Network(dataclasses.replace(self, model=self.model.without_mup(at_base=True)))
+        return Mup(written, base)
 
     def hyperparameters(self, activation: Activation | Assignment | None = None) -> Hyperparameters:
         """Return the arguments of `build` for this activation, or for the same one with other values of its knobs."""
@@ -298,7 +309,8 @@ class Network:
         pretrained = self.model_config.model.pretrained
         given = pretrained.params(tensors) if pretrained and tensors else {}
         module, _ = self.model_config.build(key, hyperparameters)
-        return self.from_named(_arrays(module) | given)
+        drawn, mup = _arrays(module), self.model_config.mup
+        return self.from_named((mup.initial(drawn, key, hyperparameters) if mup else drawn) | given)
 
     def abstract_weights(self) -> Weights:
         """Return the shapes and dtypes of the weights."""
@@ -321,6 +333,8 @@ class Network:
                 array = jax.random.wrap_key_data(array)
             leaves.append(array.astype(dtype) if leaf.trained and not leaf.is_knob else array)
         module = nnx.merge(self._graph, jax.tree.unflatten(self._treedef, leaves), copy=True)
+        if mup := self.model_config.mup:
+            mup.multiply(module)
         module.train(training=True) if train else module.eval(training=False)
         if dtype != jnp.float32:
             # BatchNorm's float32 statistics would otherwise promote everything after it to float32.

@@ -4,6 +4,7 @@ Names and shapes cannot tell an output layer from a hidden one, nor a stack of l
 computation can: a hidden matrix is an operand of a product whose result goes on into a later layer's product.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,10 +38,20 @@ def guess_roles(jaxpr: core.Jaxpr, ranks: Mapping[str, int], paths: Sequence[str
         ranks: The number of axes of each parameter that may be a matrix, by its path.
         paths: The path of each of the other arguments.
     """
+    walk = _walked(jaxpr, ranks, paths)
+    return {path: walk.role(path) for path in ranks}
+
+
+def bare_products(jaxpr: core.Jaxpr, ranks: Mapping[str, int], paths: Sequence[str]) -> list[tuple[int, str]]:
+    """Return the terms that each product sums, and its named scopes, if it takes none of the parameters in `ranks`."""
+    return _walked(jaxpr, ranks, paths).bare
+
+
+def _walked(jaxpr: core.Jaxpr, ranks: Mapping[str, int], paths: Sequence[str]) -> "_Walk":
     origins = [_Origin(params={path: tuple(range(-ranks[path], 0))} if path in ranks else {}) for path in paths]
     walk = _Walk(ranks)
     walk.run(jaxpr, [*origins, _Origin(sees_input=True)])
-    return {path: walk.role(path) for path in ranks}
+    return walk
 
 
 class _Walk:
@@ -53,6 +64,7 @@ class _Walk:
         self._looked_up: set[str] = set()
         self._picked: set[str] = set()
         self._vectors: set[str] = set()
+        self.bare: list[tuple[int, str]] = []
 
     def role(self, path: str) -> Role:
         if path in self._looked_up or (path in self._picked and path not in self._matrices):
@@ -131,6 +143,9 @@ class _Walk:
                     self._matrices.setdefault(path, role._replace(is_routed=is_routed))
         if layer:
             self._feeding |= merged.last_layers
+        else:
+            terms = math.prod(equation.invars[1].aval.shape[axis] for axis in product_axes(equation, 1).summed)
+            self.bare.append((terms, str(equation.source_info.name_stack)))
         return _Origin(merged.sees_input, {}, frozenset(layer) or merged.last_layers)
 
 

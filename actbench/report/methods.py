@@ -75,6 +75,12 @@ def _design(results: Analysis, manifest: Manifest, arms: list[Arm]) -> Iterator[
         yield f"The ladder had {count(len(ladder), 'rung')}, each matched and tuned on its own ({rungs})."
     if drawn and "init" not in manifest.settings.tune.recipe:
         yield f"Weights were initialised by the {manifest.settings.init} rule{f' ({own})' if own else ''}."
+    if any(arm.init == "mup" for arm in arms) or (drawn and manifest.settings.init == "mup"):
+        base = "the first rung's widths, or a base width that it names" if ladder else "its base width"
+        yield (
+            "Under that maximal update parametrisation (Yang et al. 2022), a model's initial weights and rates were "
+            f"scaled from {base}. The rates given here are those at the base."
+        )
 
 
 def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:

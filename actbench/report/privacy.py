@@ -24,7 +24,7 @@ from actbench.tasks.metrics import Columns
 
 WORDS = frozenset(
     {"none", "batch", "layer", "rms", "flatten", "mean", "true", "false"}
-    | {"matched", "he", "lecun", "critical", "siren", "uniform", "gpt2"}
+    | {"matched", "he", "lecun", "xavier", "critical", "siren", "uniform", "gpt2", "mup"}
 )
 """The text arguments that actbench itself defines. Any other may be a path, a name or a key."""
 SOURCES = ("diabetes", "digits", "mnist1d")

@@ -13,7 +13,7 @@ from actbench.config import Config, Settings
 from actbench.config.defaults import KEYS
 from actbench.errors import InputError, concerning, unknown
 from actbench.lab import vet
-from actbench.models import ModelSpec, resolve_model
+from actbench.models import ModelSpec
 from actbench.plugins import forget_results, own_names
 from actbench.records import Arm, DataSummary, GroupKey, Manifest, RunSpec
 from actbench.runtime import fixed_settings
@@ -21,6 +21,7 @@ from actbench.store import StudyFolder
 from actbench.study import data_use
 from actbench.study.arms import ArmPlanner, PlannedArm, model_key
 from actbench.study.facts import with_any_data, with_data, with_defaults
+from actbench.study.models import check_rules, model_in
 from actbench.study.recipes import TrainingSetup
 from actbench.study.reuse import Keys
 from actbench.study.suitability import with_own_gates
@@ -69,7 +70,8 @@ class _Sweep:
 
     def __init__(self, config: Config, task: str | None, candidates: list[Candidate]) -> None:
         self.candidates = candidates
-        self.variants = [(each, _models(each, config, task), _setup(each)) for each in variants(config.settings)]
+        every = variants(config.settings)
+        self.variants = [(each, _models(each, every, config, task), _setup(each)) for each in every]
 
 
 @fixed_settings()
@@ -179,15 +181,17 @@ def _setup(variant: Variant) -> TrainingSetup:
         return TrainingSetup.of(variant.settings)
 
 
-def _models(variant: Variant, config: Config, task: str | None) -> list[ModelSpec]:
+def _models(variant: Variant, every: list[Variant], config: Config, task: str | None) -> list[ModelSpec]:
     found: dict[str, tuple[str, ModelSpec]] = {}
-    for text in variant.settings.models:
+    for index, text in enumerate(variant.settings.models):
         with concerning(f"{variant.subject or 'models'}: {text}"):
-            spec = resolve_model(text, variant.model_changes, config.root, config.defaults, task)
+            spec = model_in(variant, index, every, config.root, config.defaults, task)
         if (key := model_key(spec)) in found:
             raise InputError(f"models has a duplicate: {found[key][0]!r} and {text!r} are the same model")
         found[key] = (text, spec)
-    return [spec for _, spec in found.values()]
+    models = [spec for _, spec in found.values()]
+    check_rules(variant, models)
+    return models
 
 
 def _check_against_data(settings: Settings, arm: PlannedArm) -> None:

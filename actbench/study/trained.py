@@ -17,12 +17,13 @@ from actbench.data.memory import check_host
 from actbench.data.splits import SPLITS
 from actbench.data.text import TextData
 from actbench.errors import InputError, unknown
-from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, Weights, resolve_model
+from actbench.models import PLAIN, ModelConfig, ModelSpec, Network, Weights
 from actbench.plugins import load_plugins
-from actbench.records import Study
+from actbench.records import Arm, Study
 from actbench.runtime import fixed_settings
 from actbench.store import StudyFolder
 from actbench.study.arms import model_key
+from actbench.study.models import model_in
 from actbench.study.plan import Plan
 from actbench.study.specs import forward_behaviour, tracer
 from actbench.study.sweep import Variant, resolve_candidates, variants
@@ -57,8 +58,7 @@ def restore_network(folder: StudyFolder, study: Study, run_id: str) -> tuple[Net
     root = next((root for root in roots if all((root / plugin).is_file() for plugin in plugins)), roots[0])
     load_plugins(root / plugin for plugin in plugins)
 
-    variant = next(variant for variant in variants(settings) if (variant.name, variant.rung) == arm.group_key[:2])
-    model = _resolved(arm.model, variant, roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
+    model = _resolved(arm, variants(settings), roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
     candidates = resolve_candidates(settings, Imports(stored=study.manifest.imports))
     candidate = next((c for c in candidates if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
@@ -73,12 +73,13 @@ def restore_network(folder: StudyFolder, study: Study, run_id: str) -> tuple[Net
     return network, network.from_named(folder.weights(run_id))
 
 
-def _resolved(text: str, variant: Variant, roots: Sequence[Path], defaults: Defaults, task: str) -> ModelSpec:
+def _resolved(arm: Arm, every: list[Variant], roots: Sequence[Path], defaults: Defaults, task: str) -> ModelSpec:
     """Resolve a model, whose folder of pretrained weights may lie under any of the places where the config may be."""
+    variant = next(variant for variant in every if (variant.name, variant.rung) == arm.group_key[:2])
     for root in roots[:-1]:
         with contextlib.suppress(InputError):
-            return resolve_model(text, variant.model_changes, root, defaults, task)
-    return resolve_model(text, variant.model_changes, roots[-1], defaults, task)
+            return model_in(variant, arm.model_index, every, root, defaults, task)
+    return model_in(variant, arm.model_index, every, roots[-1], defaults, task)
 
 
 class Predictions(NamedTuple):

@@ -83,6 +83,7 @@ class Llama:
             )
         if model.arguments["norm"] not in _NORMS:
             raise InputError(f"a llama with norm={model.arguments['norm']} cannot be written for transformers")
+        network, weights = _without_multipliers(network, weights)
         self._network, self._arrays, self._model = network, network.named(weights), model
         sizes = {name: model.arguments[name] for name in _ARGUMENTS}
         self._sizes = sizes | {"head_width": sizes["head_width"] or sizes["width"] // sizes["heads"]}
@@ -223,6 +224,28 @@ class Llama:
             for name in (file.name, *texts) if out.is_dir() else ():
                 (out / name).unlink(missing_ok=True)
             raise InputError(f"cannot write to {out}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _without_multipliers(network: Network, weights: Weights) -> tuple[Network, Weights]:
+    """Return a plain Llama that computes the same, with each of muP's multipliers folded into the layer before it."""
+    config, arrays = network.model_config, network.named(weights)
+    if config.mup is None:
+        return network, weights
+    sizes = config.model.arguments
+    factors = {
+        path.removesuffix("attend") + ("query_norm" if sizes["qk_norm"] else "query"): factor
+        for path, factor in config.mup.multipliers.items()
+        if path.endswith("/attend")
+    }
+    if sizes["tied"]:
+        factors["norm"] = config.mup.multipliers["tokens"]
+        if sizes["norm"] == "none" and factors["norm"] != 1:
+            raise InputError("under muP, a tied llama with norm=none has no weights that could hold its logits' factor")
+    plain = Network(dataclasses.replace(config, model=dataclasses.replace(config.model, base=None)))
+    folded = {
+        path: array * factors[layer] for path, array in arrays.items() if (layer := path.rpartition("/")[0]) in factors
+    }
+    return plain, plain.from_named(arrays | folded)
 
 
 def _hidden_act(activation: Activation) -> str | None:

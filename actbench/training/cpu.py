@@ -84,6 +84,8 @@ def _readers(sides: Sizes, window: Sizes, strides: Sizes, dilations: Sizes) -> n
 
 
 _FEW_TAPS = 16
+_LONGEST_BAND = 160
+"""A banded matrix takes work in proportion to the length of a row, and on longer rows more than patches do."""
 
 
 def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
@@ -93,12 +95,15 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
     (batch, channel, *spatial), (out, feature, *window), out_spec = conv["dimension_numbers"]
     x, kernel = lhs.transpose(batch, *spatial, channel), rhs.transpose(*window, feature, out)
     padding = [(*ends, gap - 1) for ends, gap in zip(conv["padding"], conv["lhs_dilation"], strict=True)]
-    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
-    x = patches(x, kernel.shape[:-2], conv["window_strides"], conv["rhs_dilation"])
-    *positions, _ = x.shape
     *_, per_group, n_out = kernel.shape
     groups, options = conv["feature_group_count"], {"precision": conv["precision"]}
     options["preferred_element_type"] = conv["preferred_element_type"] or lhs.dtype
+    if spatial and 1 == per_group < groups == n_out and 0 < x.shape[-2] <= _LONGEST_BAND:
+        y = _depthwise(x, kernel, padding, conv["window_strides"], conv["rhs_dilation"], options)
+        return jnp.moveaxis(y, range(y.ndim), (out_spec[1], out_spec[0], *out_spec[2:]))
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    x = patches(x, kernel.shape[:-2], conv["window_strides"], conv["rhs_dilation"])
+    *positions, _ = x.shape
     if groups == 1 and 0 < x.shape[-1] <= _FEW_TAPS and options["preferred_element_type"] == x.dtype == jnp.float32:
         y = _short_product(x, kernel.reshape(-1, n_out))
     elif groups == 1:
@@ -109,6 +114,28 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
         y = jnp.einsum("ntgi,tigo->ngo", x, kernel.reshape(taps, per_group, groups, -1), **options)
     y = y.reshape(*positions, n_out)
     return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
+
+
+def _depthwise(
+    x: jax.Array, kernel: jax.Array, padding: list[Any], strides: Sizes, dilations: Sizes, options: dict[str, Any]
+) -> jax.Array:
+    """Convolve each channel of (batch, *positions, channels) alone, and return (channels, batch, *windows).
+
+    Patches would copy each number once for every tap, and use it only once. So they are cut along all spatial axes but
+    the last, and each row is multiplied by a matrix that has the channel's taps on its diagonals.
+    """
+    (*_, length, channels), (*window, size, _, _), (*outer, (low, high, gap)) = x.shape, kernel.shape, padding
+    padded = low + (length - 1) * (gap + 1) + 1 + high
+    starts = np.arange(0, padded - (size - 1) * dilations[-1], strides[-1])
+    places = low + (gap + 1) * np.arange(length)
+    reads = starts + dilations[-1] * np.arange(size)[:, None, None] == places[:, None]  # By tap, position and window.
+    taps = kernel.reshape(-1, size, channels)
+    bands = jnp.einsum("rtc,tpw->crpw", taps, reads.astype(kernel.dtype), precision="highest")
+    rows = jax.lax.pad(jnp.moveaxis(x, -1, 0), jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *outer, (0, 0, 0)])
+    rows = patches(rows.reshape(channels * len(x), *rows.shape[2:]), tuple(window), strides[:-1], dilations[:-1])
+    count, terms = len(x) * math.prod(rows.shape[1:-1]), rows.shape[-1]
+    y = jnp.matmul(rows.reshape(channels, count, terms), bands.reshape(channels, terms, len(starts)), **options)
+    return y.reshape(channels, len(x), *rows.shape[1:-1], len(starts))
 
 
 @jax.custom_jvp
@@ -202,17 +229,25 @@ class Flattening:
         self._structure: Any = jax.tree.structure(state.params)
         self._shapes = [(array.shape, array.size) for array in arrays]
         optimizer = learner.optimizer
-        # Arrays share a vector only if weight decay treats them alike.
+        # Arrays share a vector only if weight decay and muP treat them alike.
         decays = [bool(optimizer.train.weight_decay) and each for each in jax.tree.leaves(optimizer.decay_mask)]
-        groups: dict[tuple[bool, int | None], list[int]] = {}
+        factors = jax.tree.leaves(optimizer.factors) or [None] * len(arrays)
+        groups: dict[tuple[bool, Any, int | None], list[int]] = {}
         for index, array in enumerate(arrays):
-            groups.setdefault((decays[index], index if array.size >= _LARGE else None), []).append(index)
+            groups.setdefault((decays[index], factors[index], index if array.size >= _LARGE else None), []).append(
+                index
+            )
         self._groups = list(groups.values())
         self._original = state
         self.learner = dataclasses.replace(
             learner,
             loss=lambda vectors, *rest: learner.loss(self._tree(vectors), *rest),
-            optimizer=_VectorOptimizer(optimizer.train, None, [decayed for decayed, _ in groups]),
+            optimizer=_VectorOptimizer(
+                optimizer.train,
+                None,
+                [key[0] for key in groups],
+                factors=optimizer.factors and [key[1] for key in groups],
+            ),
         )
 
     def pack(self, state: TrainState) -> TrainState:

@@ -1,5 +1,6 @@
 """Learning-rate schedules, and the Optax transformation that a config asks for: a built-in one or a user's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import optax
 from actbench.config import TrainSettings
 from actbench.errors import InputError, unknown
 from actbench.models import Network, Tree
+from actbench.models.mup import Growth
 from actbench.plugins import BoundPlugin, FunctionRegistry
 from actbench.specs import parse_spec
 from actbench.training.muon import Matrix, muon
@@ -54,6 +56,20 @@ def resolve_optimizer(train: TrainSettings) -> BoundPlugin | None:
     return None
 
 
+def check_scalable(train: TrainSettings) -> None:
+    """Refuse an optimiser whose rates muP cannot scale."""
+    if resolve_optimizer(train):
+        raise InputError(
+            f"init='mup' cannot know how the updates of {train.optimizer} grow with the width. Set train.optimizer to "
+            "adamw, sgd or muon, or choose another init."
+        )
+    if train.optimizer == "adam" and train.weight_decay:
+        raise InputError(
+            "init='mup' has no rule for adam's weight decay, which is added to the gradient and then normalised. Set "
+            "train.optimizer to adamw, or train.weight_decay to 0."
+        )
+
+
 def schedule(train: TrainSettings) -> optax.Schedule:
     """Return the fraction of the learning rate at each step. Warm-up starts above 0, so that no step is wasted."""
     first = 1 / (train.warmup + 1)
@@ -82,6 +98,48 @@ def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedu
     return fraction
 
 
+@dataclass(frozen=True)
+class Factors:
+    """muP's factors for one array, with which the optimiser meets the same numbers at every width.
+
+    Attributes:
+        norm: On the gradient that is clipped. Each array then has the share of the global norm that it has at the base.
+        gradient: On the gradient that the optimiser takes. Its entries shrink as 1/m_out, and so would fall below
+            Adam's epsilon. With this factor, SGD takes the same `rate` as Adam.
+        rate: On the update, but not on its weight decay.
+    """
+
+    norm: float
+    gradient: float
+    rate: float
+
+    @classmethod
+    def of(cls, growth: Growth, shape: tuple[int, ...], matrix: Matrix | None) -> "Factors":
+        """Return the factors of an array of this shape. `matrix` is how Muon reads it, under that optimiser."""
+        spectral, rate = math.sqrt(growth.outputs / growth.inputs), 1 / growth.inputs
+        if matrix and matrix.role:
+            # An update's spectral norm must grow as `spectral`. Muon's own grows as the root of the longer side.
+            inputs, outputs = (math.prod(shape[a] for a in axes) for axes in (matrix.role.inputs, matrix.role.outputs))
+            outputs //= len(matrix.projections) or 1
+            rate = spectral * math.sqrt(max(inputs / growth.inputs, outputs / growth.outputs) / max(inputs, outputs))
+        return cls(spectral, growth.outputs, rate)
+
+
+def _scaled(factors: Any, clip: optax.GradientTransformation, inner: optax.GradientTransformation) -> Any:
+    """Return clipping and then the optimiser, under muP's factors. It decays weights at the same pace at any width."""
+
+    def times(factor: Callable[[Factors], float], tree: Any) -> Any:
+        return jax.tree.map(lambda each, array: array * factor(each), factors, tree)
+
+    def update(grads: Any, state: optax.OptState, params: Any = None) -> tuple[Any, optax.OptState]:
+        clipped, _ = clip.update(times(lambda each: each.norm, grads), optax.EmptyState())
+        grads = times(lambda each: each.gradient / each.norm, clipped)
+        updates, state = inner.update(grads, state, times(lambda each: 1 / each.rate, params))
+        return times(lambda each: each.rate, updates), state
+
+    return optax.with_extra_args_support(optax.GradientTransformation(inner.init, update))
+
+
 @dataclass(frozen=True, eq=False)
 class Optimizer:
     """Makes the Optax transformation for a learning rate, which may be traced."""
@@ -93,6 +151,8 @@ class Optimizer:
     matrices: Tree | None = None
     """Under Muon, how it reads each array. AdamW updates those that are not hidden matrices."""
     stacks_matrices: bool = False
+    factors: Any = None
+    """Under muP, the `Factors` of each array of the parameters."""
 
     @classmethod
     def of(cls, network: Network, train: TrainSettings, plugin: BoundPlugin | None) -> "Optimizer":
@@ -100,12 +160,16 @@ class Optimizer:
         is_masked = train.weight_decay and not (train.decay_all or plugin)
         spared = network.vectors if is_masked else ()
         decay_mask = network.map_params(lambda leaf: train.decay_all or (leaf.decays and leaf.path not in spared))
-        if plugin or train.optimizer != "muon":
-            return cls(train, plugin, decay_mask)
-        hidden = {path: role for path, role in network.roles.items() if role.kind == "hidden"}
-        fused = network.model_config.fused
-        matrices = network.map_params(lambda leaf: Matrix(hidden.get(leaf.path), fused.get(leaf.path, ())))
-        return cls(train, plugin, decay_mask, matrices, network.kernels.fewest_passes)
+        by_path, matrices, factors = {}, None, None
+        if train.optimizer == "muon" and not plugin:
+            hidden = {path: role for path, role in network.roles.items() if role.kind == "hidden"}
+            fused = network.model_config.fused
+            by_path = {leaf.path: Matrix(hidden.get(leaf.path), fused.get(leaf.path, ())) for leaf in network.leaves}
+            matrices = network.map_params(lambda leaf: by_path[leaf.path])
+        if mup := network.model_config.mup:
+            growth = mup.growth
+            factors = network.map_params(lambda leaf: Factors.of(growth[leaf.path], leaf.shape, by_path.get(leaf.path)))
+        return cls(train, plugin, decay_mask, matrices, network.kernels.fewest_passes, factors)
 
     @property
     def is_elementwise(self) -> bool:
@@ -126,6 +190,10 @@ class Optimizer:
             return learning_rate * fraction(step)
 
         clip = [optax.clip_by_global_norm(values.clip)] if self.train.clip else []
+        if self.factors:
+            return _scaled(
+                self.factors, clip[0] if clip else optax.identity(), optax.chain(*self._builtin(rate, values))
+            )
         return optax.chain(*clip, *([self.plugin(rate)] if self.plugin else self._builtin(rate, values)))
 
     def _builtin(self, rate: optax.Schedule, train: TrainSettings) -> list[optax.GradientTransformation]:

@@ -31,6 +31,15 @@ def as_patches(function):
         ((2, 3, 9), (4, 3, 3), (3,), [(2, -1)], {"rhs_dilation": (2,)}),
         ((2, 3, 4, 5), (2, 3, 3, 3), (1, 1), [(2, 1), (0, 2)], {"lhs_dilation": (2, 3)}),
         ((2, 5, 5, 6), (3, 3, 2, 9), (1, 2), "VALID", {"dimension_numbers": LAST, "feature_group_count": 3}),
+        ((2, 5, 3, 4), (7, 7, 1, 4), (1, 1), "SAME", {"dimension_numbers": LAST, "feature_group_count": 4}),
+        (
+            (2, 3, 6, 5),
+            (3, 1, 2, 3),
+            (2, 3),
+            [(1, 0), (3, -1)],
+            {"lhs_dilation": (1, 2), "rhs_dilation": (2, 2), "feature_group_count": 3},
+        ),
+        ((2, 3, 9), (3, 1, 4), (2,), [(3, 0)], {"feature_group_count": 3}),
         ((3, 4, 2, 5, 3), (2, 2, 4, 3, 2), (1, 2, 1), "SAME", {"dimension_numbers": ("CHNWD", "HWOID", "DCWNH")}),
     ],
 )

@@ -41,6 +41,12 @@ def test_each_rule_scales_the_weights_that_consume_an_activation(activation, ini
     assert named["head/bias"].any() == (init == "uniform")
 
 
+def test_xavier_counts_a_convolutions_window_on_both_sides():
+    _, _, named = built(model_config("cnn(width=(20, 60), pool=mean)", "relu", (6, 6, 3), 100, init="xavier"))
+    found = [named[f"{layer}/kernel"].std() for layer in ("hidden/1/gate", "head")]
+    assert found == pytest.approx([(2 / (9 * 20 + 9 * 60)) ** 0.5, (2 / (60 + 100)) ** 0.5], rel=0.03)
+
+
 def test_critical_weights_and_biases_sit_on_the_edge_of_chaos():
     _, _, named = built(model_config("mlp(width=40, depth=1)", "gelu", out_dim=8000, init="critical"))
     # GELU has no stable point without biases, so gradients keep their size and the second moment stays at 1.

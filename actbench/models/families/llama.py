@@ -58,6 +58,7 @@ class Attention(nnx.Module):
         kind = "rms" if config.qk_norm else "none"
         self.query_norm = act.norm(kind, config.head_width, epsilon=config.norm_epsilon)
         self.key_norm = act.norm(kind, config.head_width, epsilon=config.norm_epsilon)
+        self.attend = act.attention(config.head_width)
 
     def __call__(self, x_BxLxD: jax.Array) -> jax.Array:
         config, rows = self.config, x_BxLxD.shape[:2]
@@ -66,7 +67,7 @@ class Attention(nnx.Module):
         )
         query = Act.rotary(self.query_norm(query), config.rope_base, config.rope_frequencies)
         key = Act.rotary(self.key_norm(key), config.rope_base, config.rope_frequencies)
-        heads_BxLxQ = Act.attend(query, key, value, causal=True).reshape(*rows, -1)
+        heads_BxLxQ = self.attend(query, key, value, causal=True).reshape(*rows, -1)
         return self.out(self.gate(heads_BxLxQ, x_BxLxD))
 
 

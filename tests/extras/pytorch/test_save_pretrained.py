@@ -62,6 +62,8 @@ def logits(model, tokens):
     [
         (f"{SIZES}, tied=True", "swiglu", "LlamaForCausalLM"),
         (f"{SIZES}, tied=False, bias=True, head_width=6, dropout=0.1", "gated(gelu_tanh)", "LlamaForCausalLM"),
+        (f"{SIZES}, bias=True, base_width=8", "swiglu", "LlamaForCausalLM"),
+        (f"{SIZES}, qk_norm=True, norm=layer, bias=True, base_width=8", "gelu", OWN),
         (f"{SIZES}, bias=True", "relu2", "ArceeForCausalLM"),
         (f"{SIZES}, qk_norm=True", "geglu", "Qwen3ForCausalLM"),
         (f"pretrained={str(SAVED / 'untied')!r}, context=12", "swiglu", "LlamaForCausalLM"),
