@@ -2,11 +2,12 @@
 
 This is the only module that imports from `jax._src`, for five things that JAX offers no public way to do: to fix two
 settings in one thread, to maintain the entries of the compilation cache, to give LLVM an option for one program, to
-load the GPU compiler late, and to ask whether any device is open.
+use the GPU compiler without a card, and to ask whether any device is open.
 """
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
@@ -21,12 +22,13 @@ from typing import Any
 import jax
 import jaxlib
 from jax._src import compilation_cache, compiler, config, xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental.compilation_cache.compilation_cache import reset_cache, set_cache_dir
 from jax.extend import backend
 
 from actbench.cards import PLUGIN
 from actbench.config import ExecutionSettings
-from actbench.environ import configure_gpu_memory
+from actbench.environ import configure_gpu_memory, variables
 from actbench.store.files import cache_folder, names_in
 
 MOST_CACHED_BYTES = 2**31
@@ -83,6 +85,7 @@ def on_cpu() -> Iterator[None]:
 
     Devices that are open already stay in use. JAX_PLATFORMS is left alone, since child processes would inherit it.
     """
+    configure_gpu_memory()  # JAX reads those variables as it opens the CPU, and keeps them for a later GPU.
     platforms = jax.config.values["jax_platforms"]
     if platforms == "cpu" or xla_bridge.backends_are_initialized():
         yield
@@ -196,18 +199,43 @@ def native_atomics() -> dict[str, Any]:
 _loading_plugin = threading.Lock()
 
 
-def load_cuda_plugin() -> None:
-    """Register XLA's GPU compiler with a JAX that has started without it.
+def load_cuda_compiler() -> None:
+    """Make JAX ready to compile for cards that are not there."""
+    with _loading_plugin:
+        xla_bridge.backends()  # JAX looks for plugins once, and must not find this one a second time.
+        if "cuda" not in xla_bridge._backend_factories:
+            _register_compiler()
+        _allow_wide_heads()
+
+
+def _register_compiler() -> None:
+    """Register the CUDA plugin for compiling only, with a JAX that has started without it.
 
     Either `cards.defer_cuda_plugin` kept it back, or it gave up since it found a card but no libraries to run on it.
     """
-    with _loading_plugin:
-        xla_bridge.backends()  # JAX looks for plugins once, and must not find this one a second time.
-        if "cuda" in xla_bridge._backend_factories:
-            return
-        sys.modules.pop(PLUGIN, None)
-        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # It asks for libraries that only running needs.
+
+    def refuse() -> None:
+        raise RuntimeError("the CUDA plugin was loaded only to compile")
+
+    sys.modules.pop(PLUGIN, None)
+    with variables({"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}):  # It asks for libraries that only running needs.
         importlib.import_module(PLUGIN).initialize()
-        # These tell the compiler how to divide calls such as cuDNN's attention over several cards.
-        for callback in xla_bridge._plugin_callbacks:
-            callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
+    cuda = xla_bridge._backend_factories["cuda"]
+    xla_bridge._backend_factories["cuda"] = dataclasses.replace(cuda, factory=refuse, fail_quietly=True)
+    # These tell the compiler how to divide calls such as cuDNN's attention over several cards.
+    for callback in xla_bridge._plugin_callbacks:
+        callback(c_api=cuda.c_api)
+
+
+@functools.cache
+def _allow_wide_heads() -> None:
+    """Where no card is open, leave the choice of cuDNN's attention to `Kernels`, which knows the target.
+
+    JAX asks the open card whether it takes heads wider than 128, and refuses them if there is none.
+    """
+    has_capability = fused_attention_stablehlo.check_compute_capability
+
+    def allows(capability: str) -> bool:
+        return backend.get_backend().platform != "gpu" or has_capability(capability)
+
+    fused_attention_stablehlo.check_compute_capability = allows

@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 import psutil
+from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
 
 from actbench.cards import Card, parse_cards
 from actbench.config import TrainSettings
 from actbench.environ import GPU_MEMORY_FRACTION, variables
 from actbench.errors import ActbenchError, InputError
-from actbench.runtime import load_cuda_plugin
+from actbench.runtime import load_cuda_compiler
 
 _COMPILER, _LIBRARIES = "jax-cuda13-plugin", ("nvidia-cuda-nvcc", "nvidia-cudnn-cu13")
 """The package of XLA's GPU compiler, and those of the libraries that it calls, which a system may have instead."""
@@ -30,6 +32,8 @@ _NODE_CORES = 8
 """The CPU cores that a machine with cards is taken to have."""
 _DEVICELESS_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """XLA's options where no card can time kernels. Untuned Triton products would be a poor guess, so cuBLAS is used."""
+_PLANS_ATTENTION = jaxlib.__version__ != "0.10.2"
+"""Whether XLA asks cuDNN for a plan of each fused attention as it compiles. That fails without a card."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,16 @@ class Target:
         """The memory of all devices together. Several CPU devices share the same RAM."""
         return self.memory_bytes * (1 if self.is_cpu else self.device_count)
 
-    @property
-    def lowering_platforms(self) -> tuple[str] | None:
-        """The argument of that name for `jax.stages.Traced.lower`. JAX needs none where the devices are there."""
+    def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
+        """Lower a traced function for these devices, whether they are there or not."""
         if self.devices:
-            return None
-        return (("cuda" if self.compute_capability else "rocm") if self.platform == "gpu" else self.platform,)
+            return traced.lower()
+        name = ("cuda" if self.compute_capability else "rocm") if self.platform == "gpu" else self.platform
+        lowered = traced.lower(lowering_platforms=(name,))
+        if self.card and _PLANS_ATTENTION:
+            module: Any = lowered.compiler_ir()
+            module.operation.walk(_rename_attention)
+        return lowered
 
     def mesh(self, size: int) -> Mesh | AbstractMesh:
         """A mesh of the first `size` devices, along one axis named "devices"."""
@@ -115,7 +123,9 @@ class Target:
 
     def compiler_options(self, options: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """Return these options of XLA with those that compiling for an absent card needs."""
-        return {**(options or {}), **_DEVICELESS_OPTIONS} if self.card else options
+        if not self.card:
+            return options
+        return {**(options or {}), **_DEVICELESS_OPTIONS, "xla_gpu_mock_custom_calls": _PLANS_ATTENTION}
 
     def matmul_precision(self, train: TrainSettings) -> str:
         """The format to which matrix products round their inputs under these settings."""
@@ -128,6 +138,15 @@ class Target:
     def memory_stats(self) -> dict[str, int]:
         """The current counts of the first device's allocator. They are empty for a CPU, and for an absent device."""
         return (self.devices and self.devices[0].memory_stats()) or {}
+
+
+def _rename_attention(operation: Any) -> Any:
+    """Give a call of cuDNN's attention a name that XLA does not know, so that it assigns buffers and plans nothing."""
+    if operation.name == "stablehlo.custom_call":
+        name = operation.attributes["call_target_name"].value
+        if name.startswith("__cudnn$fmha"):
+            operation.attributes["call_target_name"] = ir.StringAttr.get(f"absent{name}", operation.context)
+    return ir.WalkResult.ADVANCE
 
 
 def compiler_versions() -> dict[str, str]:
@@ -152,7 +171,7 @@ def absent_devices(card: Card, count: int) -> tuple[Any, ...]:
     compiler_versions()
     # The compiler would log errors about each program that is too large, which a forecast reports in its own words.
     with variables({"TF_CPP_MIN_LOG_LEVEL": "3"}):
-        load_cuda_plugin()
+        load_cuda_compiler()
     machine = topologies.get_topology_desc(card.name, "cuda", target_config=card.target_config, topology=f"1x1x{count}")
     return tuple(machine.devices)
 

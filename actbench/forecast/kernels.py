@@ -194,7 +194,7 @@ def _product(each: Instruction) -> tuple[Kind, float] | None:
     if each.opcode == "dot" or target.startswith("__cublas"):
         summed = each.numbers("lhs_contracting_dim(?:ension)?s")
         return "matmul", 2 * each.results[0].size * math.prod(each.operands[0].results[0].shape[i] for i in summed)
-    if target.startswith("__cudnn$fmha"):
+    if "__cudnn$fmha" in target:
         scores, width = math.prod(each.numbers('"dimensions')), each.operands[0].results[0].shape[-1]
         # The forward pass has two products of this size, and the backward pass five. A causal mask skips half of each.
         products = 5 if "Backward" in target else 2

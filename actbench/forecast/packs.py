@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jaxlib
 from pydantic import ValidationError
 
+from actbench import cards
+from actbench.forecast import hlo, kernels
 from actbench.forecast.kernels import held_bytes, read_kernels, total_seconds
 from actbench.records import Record, digest
 from actbench.store import cache_folder, write_bytes
@@ -87,11 +89,11 @@ def _reading(function: LaneFunction, arguments: tuple[Any, ...], target: Target,
         return Reading.model_validate_json(file.read_bytes())
     began = time.perf_counter()
     compiled = lowered.compile(options)
-    seconds, kernels = time.perf_counter() - began, read_kernels(compiled.as_text() or "", target.card, steps)
+    seconds, launched = time.perf_counter() - began, read_kernels(compiled.as_text() or "", target.card, steps)
     found = Reading(
         held_bytes=held_bytes(compiled),
-        seconds=total_seconds(kernels),
-        communication_seconds=total_seconds(kernel for kernel in kernels if kernel.kind == "collective"),
+        seconds=total_seconds(launched),
+        communication_seconds=total_seconds(kernel for kernel in launched if kernel.kind == "collective"),
         compile_seconds=seconds,
     )
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
@@ -106,5 +108,6 @@ def _method() -> list[Any]:
 
 @functools.cache
 def _reader() -> str:
-    sources = (Path(__file__).with_name(name).read_bytes() for name in ("hlo.py", "kernels.py"))
+    """Return a digest of the code that describes a card to the compiler, and that costs its kernels."""
+    sources = (inspect.getsource(module).encode() for module in (cards, hlo, kernels))
     return hashlib.sha256(b"".join(sources)).hexdigest()

@@ -235,7 +235,7 @@ class LaneFunction:
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
         """Lower the function for its target, whose devices need not be there."""
-        return self._trace(*args).lower(lowering_platforms=self._target.lowering_platforms)
+        return self._target.lower(self._trace(*args))
 
     def compile(self, *args: Any) -> jax.stages.Compiled:
         if not self._target.can_compile:

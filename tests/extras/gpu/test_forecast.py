@@ -18,6 +18,7 @@ from actbench.cards import CARDS
 from actbench.cli.app import app
 from actbench.forecast import packs
 from actbench.forecast.kernels import read_kernels
+from actbench.models import kernels as layers
 from actbench.target import Target
 
 TEXT = ("data.vocab_size=512", "activations=gelu", "tune.learning_rates=", "seeds=5,6", "train.dtype=bfloat16")
@@ -32,7 +33,7 @@ def plan(on, *overrides, config=None):
 def kernels_of(function, *arrays, on="h100"):
     target = Target.of(on)
     traced = jax.jit(function, out_shardings=target.lone_sharding).trace(*arrays)
-    compiled = traced.lower(lowering_platforms=target.lowering_platforms).compile(target.compiler_options())
+    compiled = target.lower(traced).compile(target.compiler_options())
     return read_kernels(compiled.as_text(), target.card)
 
 
@@ -63,6 +64,51 @@ def test_the_compilers_own_calls_have_their_textbook_flops():
         "attention": 7 * 2 * (2 * 4 * 128 * 128 * 64) / 2,
         "matmul": 5 * 3 * 2 * 256**3,
     }
+
+
+def attention_gradient(capability):
+    def loss(queries):
+        with layers.using(layers.Kernels(fused_attention=True, compute_capability=capability, cudnn=True)):
+            return layers.attend(queries, queries, queries, causal=True).astype(jnp.float32).sum()
+
+    return jax.grad(loss)
+
+
+def test_attention_costs_the_same_when_it_is_hidden_from_cudnn(monkeypatch):
+    """Every jaxlib after 0.10.2 needs that, and CI has 0.10.2."""
+    plain = kernels_of(attention_gradient(9), array(2, 128, 4, 64))
+    monkeypatch.setattr("actbench.target._PLANS_ATTENTION", True)
+    hidden = kernels_of(attention_gradient(9), array(2, 128, 4, 64))
+    assert [(k.kind, k.bytes, k.flops) for k in hidden] == [(k.kind, k.bytes, k.flops) for k in plain]
+
+    target = Target.of("h100")
+    text = target.lower(jax.jit(attention_gradient(9)).trace(array(2, 128, 4, 64))).as_text()
+    assert set(re.findall(r"(\w*)__cudnn\$fmha", text)) == {"absent"}
+
+
+@pytest.mark.parametrize(("card", "fused"), [("h100", 2), ("a100", 0)])
+def test_heads_of_256_are_fused_on_the_cards_that_can(card, fused):
+    kernels = kernels_of(attention_gradient(CARDS[card].compute_capability), array(2, 128, 2, 256), on=card)
+    assert sum(kernel.kind == "attention" for kernel in kernels) == fused
+
+
+BESIDE_A_CARD = """import os, actbench, jax
+from jax._src import hardware_utils
+from actbench.runtime import on_cpu
+from actbench.target import Target
+
+hardware_utils.has_visible_nvidia_gpu = lambda: True
+with on_cpu():
+    Target.of("h100").lone_sharding
+print(Target.local().platform, os.getenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK"), os.getenv("XLA_PYTHON_CLIENT_PREALLOCATE"))
+"""
+
+
+def test_after_a_forecast_a_card_without_its_libraries_stays_unused(monkeypatch):
+    for name in ("JAX_PLATFORMS", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "XLA_PYTHON_CLIENT_PREALLOCATE"):
+        monkeypatch.delenv(name, raising=False)
+    done = subprocess.run([sys.executable, "-c", BESIDE_A_CARD], capture_output=True, text=True)
+    assert done.stdout.split() == ["cpu", "None", "false"], done.stderr
 
 
 def test_a_language_model_needs_no_data_and_is_compiled_once(monkeypatch):
