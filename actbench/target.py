@@ -18,7 +18,7 @@ import jaxlib
 import numpy as np
 import psutil
 from jax.extend.mlir import ir
-from jax.sharding import AbstractMesh, Mesh, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, Sharding, make_single_device_sharding
 
 from actbench.cards import Card, parse_cards
 from actbench.config import TrainSettings
@@ -117,9 +117,9 @@ class Target:
         return bool(self.devices or self.card)
 
     @property
-    def lone_sharding(self) -> SingleDeviceSharding | None:
+    def lone_sharding(self) -> Sharding | None:
         """The sharding that puts a program of one device on the target. JAX needs none where the devices are there."""
-        return SingleDeviceSharding(absent_devices(self.card, self.device_count)[0]) if self.card else None
+        return make_single_device_sharding(absent_devices(self.card, self.device_count)[0]) if self.card else None
 
     def compiler_options(self, options: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """Return these options of XLA with those that compiling for an absent card needs."""

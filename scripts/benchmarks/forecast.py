@@ -69,7 +69,7 @@ def compile_released(folder: Path) -> None:
         indices = np.zeros((1, program.chunk_steps, workload.train.batch_size), np.int32)
         arguments = jax.tree.map(
             lambda array: jax.ShapeDtypeStruct(
-                array.shape, array.dtype, sharding=jax.sharding.SingleDeviceSharding(card)
+                array.shape, array.dtype, sharding=jax.sharding.make_single_device_sharding(card)
             ),
             (program._init.jitted.eval_shape(np.int32([0]), *numbers), *program.chunk_arguments(indices, 0)),
         )

@@ -64,5 +64,5 @@ def _for_pretended_devices(
         built = _packed(workload, settings)
         arguments = built.chunk_arguments(job)
         if built.devices == 1:
-            arguments = abstract(arguments, jax.sharding.SingleDeviceSharding(devices[0]))
+            arguments = abstract(arguments, jax.sharding.make_single_device_sharding(devices[0]))
         return built.chunk_steps, built.full_chunk.jitted.lower(*arguments).compile(cards["options"])
