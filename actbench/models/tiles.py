@@ -41,13 +41,7 @@ class Tiles:
         """Sort the choices of shape (tokens, active), which are numbers below `experts`."""
         shares = _shared_out(chosen)
         choices = shares.shape[1]
-        if chosen.shape[1] == experts:
-            size, count = choices // experts, experts
-        else:
-            size = _tile_size(choices / experts)
-            count = (choices + min(experts, choices) * (size - 1)) // size
-            if current().compute_capability and count >= 4 * _ALIGNED:
-                count += -count % _ALIGNED
+        count, size = (experts, choices // experts) if chosen.shape[1] == experts else _tiling(choices, experts)
 
         def sort(chosen: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             marks = jax.nn.one_hot(chosen, experts, dtype=jnp.int32)
@@ -95,14 +89,20 @@ def _shared_out(array: jax.Array) -> jax.Array:
     return sharding.divided(array.reshape(devices, -1, *array.shape[2:]))
 
 
-def _tile_size(load: float) -> int:
-    """Return the rows of a tile, for experts that get `load` rows on average.
+def _tiling(choices: int, experts: int) -> tuple[int, int]:
+    """Return the number and the size of the cheapest tiles that hold any routing of so many choices.
 
-    Each expert costs a tile of filling, and `load / size` copies of its matrix. The sum is least at this square root.
+    Large tiles need much filling, and small ones many copies of the matrices.
     """
-    best = min(load, math.sqrt(load * current().rows_per_copy))
-    unit = next((unit for unit in (128, 8) if best >= 2 * unit), 1)
-    return unit * max(1, round(best / unit))
+    kernels = current()
+
+    def count(size: int) -> int:
+        least = (choices + min(experts, choices) * (size - 1)) // size
+        return least + (-least % _ALIGNED if kernels.compute_capability else 0)
+
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, choices // experts + 128, 128)]
+    size = min(sizes, key=lambda size: count(size) * (size + kernels.rows_per_copy))
+    return count(size), size
 
 
 @jax.custom_jvp

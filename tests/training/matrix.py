@@ -35,6 +35,8 @@ class Family(NamedTuple):
     length: int = 0
     """The heads and the positions of its one attention layer, if it has one."""
     convolves: bool = False
+    filling: float = 1.0
+    """The most by which the filling of experts' tiles and the sums over their copies raise its FLOPs."""
 
 
 PICTURE = (16, 16, 3)
@@ -69,6 +71,17 @@ FAMILIES = {
     ),
     "convnext": Family(
         "convnext(width=32, depth=1, drop_path=0.1)", "gelu", 2**13, PICTURE, 256 * (7 * 32 + 2 * 128), convolves=True
+    ),
+    # The last is no family of its own. It has experts, a function at every site, and muP.
+    "experts": Family(
+        "llama(width=128, depth=1, heads=2, hidden=256, context=160, experts=8, active=2, init=mup, base_width=32)",
+        "sites(hidden=gated(swish(learn=True)), norm=dyt, gate=sigmoid, router=sigmoid)",
+        512,
+        None,
+        160 * (STREAM + 2 * 128 + 2 * (3 * 256 + 2 * 128) + 2048),
+        2,
+        160,
+        filling=1.15,
     ),
 }
 PACKINGS = ("solo", "stacked", "sharded", "fsdp")
@@ -140,6 +153,8 @@ ROWS = [
     Row("llama", "stacked", "a100x8", "bfloat16"),
     Row("llama", "sharded", "h100x8", "bfloat16", "muon"),
     Row("llama", "fsdp", "h100x8", "bfloat16", "remat accumulate"),
+    Row("experts", "sharded", "h100x8", "bfloat16", "accumulate"),
+    Row("experts", "fsdp", "h100x8", "bfloat16", "remat muon"),
 ]
 
 

@@ -27,9 +27,10 @@ def test_the_matrix_has_every_pair_of_values_that_can_occur_together():
     }
     never = [("solo", 8), ("sharded", 1), ("fsdp", 1)]
     pairs -= {frozenset([("packing", packing), ("cards", cards)]) for packing, cards in never}
-    covered = {frozenset(pair) for row in ROWS for pair in itertools.combinations(row.factors.items(), 2)}
+    rows = [row for row in ROWS if row.family in MODELS.builtin]
+    covered = {frozenset(pair) for row in rows for pair in itertools.combinations(row.factors.items(), 2)}
     assert [dict(pair) for pair in pairs ^ covered] == []
-    assert FAMILIES.keys() == MODELS.builtin.keys()
+    assert FAMILIES.keys() >= MODELS.builtin.keys()
 
 
 @pytest.mark.slow

@@ -60,9 +60,10 @@ def check_flops(row, program, compiled):
     per_example = program.workload.counts.flops / train.batch_size * program.lanes / row.cards
     # Remat adds a forward pass. XLA may fill a strided convolution's gradient with zeros, in a stack or under FSDP.
     most = 3 if FAMILIES[row.family].convolves else 1.5 if train.remat else 1.15
-    assert 0.9 < compiled["training"].flops / (per_example * train.batch_size) < most
+    filling = FAMILIES[row.family].filling
+    assert 0.9 < compiled["training"].flops / (per_example * train.batch_size) < most * filling
     for name, examples in (("evaluation", program.evaluate._batch_size), ("inference", train.micro_batch)):
-        assert 0.3 < compiled[name].flops / (per_example * examples) < 0.5, name
+        assert 0.3 < compiled[name].flops / (per_example * examples) < 0.5 * filling, name
 
 
 def check_traffic(row, program, compiled):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from actbench.forecast.kernels import read_kernels
+from actbench.forecast.kernels import read_kernels, total_seconds
 from actbench.target import Target
 from actbench.training.program import Program
 from tests.small import ONE_ARM
@@ -18,9 +18,9 @@ TOKENS = BATCH * LENGTH
 pytestmark = pytest.mark.slow
 
 
-def kernels_of(small, model, cards, *overrides):
-    np.random.default_rng(0).integers(VOCABULARY, size=100_000).astype("<u2").tofile(small.root / "tokens.bin")
-    data = ("data.source=tokens.bin", f"data.vocab_size={VOCABULARY}", "data.tokenizer=None", "budget.match=none")
+def kernels_of(small, model, cards, *overrides, vocabulary=VOCABULARY):
+    np.random.default_rng(0).integers(vocabulary, size=100_000).astype("<u2").tofile(small.root / "tokens.bin")
+    data = ("data.source=tokens.bin", f"data.vocab_size={vocabulary}", "data.tokenizer=None", "budget.match=none")
     train = (f"train.batch_size={BATCH}", "train.dtype=bfloat16", "activations=swiglu", f"models={model}")
     (arm,) = small.plan(*ONE_ARM, *data, *train, *overrides).arms
     (workload, job), target = arm.job(arm.record.swap, 0), Target.of(f"h100x{cards}")
@@ -75,3 +75,13 @@ def test_the_script_ranks_kernels_with_their_sources():
     # GELU's gradient reads two arrays of 16 x 1,024 x 3,072 bfloat16 numbers, and writes one.
     assert first.startswith("| 302.0 | 1 |")
     assert "feed_forward/site" in first
+
+
+def test_two_of_sixteen_experts_take_under_twice_the_step_of_a_dense_model_with_their_flops(small):
+    """A small vocabulary leaves little other work to hide the experts behind."""
+    model = f"llama(width=1024, depth=2, heads=8, context={LENGTH}"
+    dense, mixture = (
+        kernels_of(small, f"{model}, {sizes})", 1, vocabulary=2048)
+        for sizes in ("hidden=2816", "hidden=1408, experts=16, active=2")
+    )
+    assert total_seconds(mixture) < 2 * total_seconds(dense)
