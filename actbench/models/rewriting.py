@@ -53,8 +53,9 @@ def within(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
             yield from within(inner)
 
 
-def in_site(equation: core.JaxprEqn) -> bool:
-    return SITE_SCOPE in str(equation.source_info.name_stack)
+def in_site(equation: core.JaxprEqn, kind: str = "") -> bool:
+    """Whether the equation is part of a site's function: at a site of this kind, or at any."""
+    return f"{SITE_SCOPE}_{kind}" in str(equation.source_info.name_stack)
 
 
 @dataclass(frozen=True)

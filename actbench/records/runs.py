@@ -38,6 +38,19 @@ class SiteOutputs(Record):
     """The largest magnitude among the outputs."""
     kurtosis: float | None
     """The kurtosis of all outputs together. It is 3 for a normal distribution, and None if they are all equal."""
+    loads: tuple[float, ...] = ()
+    """In a layer of experts, the share of the router's choices that each expert got."""
+
+
+class Thresholded(Record):
+    """The validation examples' figures when every hidden site's small outputs are set to zero."""
+
+    level: float
+    """The share of a site's nonzero outputs on training examples that do not exceed the site's threshold."""
+    sparsity: float
+    """The share of outputs that are then zero, averaged over sites."""
+    loss: float | None
+    """None if it is not finite."""
 
 
 class Deployment(Record):
@@ -47,19 +60,29 @@ class Deployment(Record):
     """The number of examples, or of tokens in a text."""
     sites: tuple[SiteOutputs, ...]
     unseen_sites: bool = False
-    """Whether the model has further sites inside a transformation of its own. Nothing is rounded then."""
+    """Whether the model has further sites inside a transformation of its own. Nothing is changed then."""
     loss: float
     int8_loss: float | None = None
     fp8_loss: float | None = None
     """The loss on the same examples with every site's outputs rounded. None if it is unknown or not finite."""
+    thresholded: tuple[Thresholded, ...] = ()
+
+
+class Peaks(Record):
+    """The largest magnitude among each hidden site's outputs over training, on one batch of validation examples."""
+
+    step: tuple[int, ...]
+    largest: dict[str, tuple[float | None, ...]]
+    """A value for each step, by site in the order of the forward pass. None is one that is not finite."""
 
 
 class Probes(Record):
-    """The measurements of every site, in the order of the forward pass, before the first step and after the last."""
+    """The measurements of the hidden sites. `initial` and `final` are before the first step and after the last."""
 
     initial: tuple[SiteProbe, ...] = ()
     final: tuple[SiteProbe, ...] = ()
     deployment: Deployment | None = None
+    peaks: Peaks | None = None
 
 
 class Histogram(Record):

@@ -136,10 +136,12 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     runs.Environment: _rules(
         "device backend dtype precision deterministic packing devices stack_size threads versions"
     ),
-    runs.Probes: _rules(inner="initial final deployment"),
+    runs.Probes: _rules(inner="initial final deployment peaks"),
     runs.SiteProbe: _rules("site dead saturated sparse mean variance second_moment grad_norm"),
-    runs.Deployment: _rules("n unseen_sites loss int8_loss fp8_loss", inner="sites"),
-    runs.SiteOutputs: _rules("site sparsity largest kurtosis"),
+    runs.Deployment: _rules("n unseen_sites loss int8_loss fp8_loss", inner="sites thresholded"),
+    runs.Thresholded: _rules("level sparsity loss"),
+    runs.Peaks: _rules("step largest"),
+    runs.SiteOutputs: _rules("site sparsity largest kurtosis loads"),
     study.Profile: _rules("memory_method", inner="environment costs"),
     study.Forecast: _rules("on device devices memory_limit_bytes", inner="arms"),
     study.ArmForecast: _rules(

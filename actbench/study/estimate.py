@@ -24,7 +24,7 @@ from actbench.study.arms import PlannedArm
 from actbench.study.backlog import Backlog
 from actbench.study.plan import Plan
 from actbench.study.profiling import is_profiled
-from actbench.training import cost, pace, packing, probes
+from actbench.training import cost, loop, pace, packing, probes
 from actbench.training.evaluation import evaluation_batch_size, scored_examples, statistics_examples, validated_examples
 from actbench.training.pace import Pace
 from actbench.training.program import Program
@@ -311,9 +311,11 @@ class Estimator:
             return 0.0
         workload, each = subject.program.workload, self._pace(subject)
         most = probes.MOST_WINDOWS if workload.data.task.name == "language" else probes.MOST_EXAMPLES
-        # The first and last weights get a backward pass, and the selected ones three forward passes.
+        # The first and last weights get a backward pass, and the selected ones several forward passes.
         backward = 2 * len(workload.data.sample) / workload.train.batch_size * each.step
-        return each.start + backward + 3 * min(most, validated_examples(workload)) * each.example
+        examples = min(most, validated_examples(workload))
+        over_training = loop.MOST_PEAKS * min(examples, evaluation_batch_size(workload))
+        return each.start + backward + ((4 + len(probes.LEVELS)) * examples + over_training) * each.example
 
     def _pace(self, subject: Subject) -> Pace:
         if nearest := self._nearest_timed(subject):

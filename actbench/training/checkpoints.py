@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
@@ -272,6 +273,10 @@ def _stored(snapshot: Snapshot) -> dict[tuple[str, ...], np.ndarray]:
 def _read(path: Path, template: Snapshot, network: Network) -> Snapshot:
     with _checkpointer() as checkpointer:
         is_unnamed = migrate.is_unnamed(checkpointer, path)
+        # Only a probed run has its largest activations, and probes may be switched on or off before a run continues.
+        largest = None if is_unnamed else checkpointer.metadata(path).item_metadata.tree["history"].get("largest")
+        history = dataclasses.replace(template.history, largest=np.zeros(largest.shape if largest else 0))
+        template = template._replace(history=history)
         wanted = _stored(template._replace(stacked=template.stacked or is_unnamed))
         if is_unnamed:
             saved = migrate.named_arrays(checkpointer, path, wanted, network.leaves)

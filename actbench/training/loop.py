@@ -17,18 +17,21 @@ import numpy as np
 
 from actbench.models import Weights
 from actbench.records import DIVERGENCE_FACTOR, Curves, Probes, RunRecord, Scores
+from actbench.records.runs import Peaks
 from actbench.store import StudyFolder
 from actbench.store.curves import CurveLog, TimedCurves
 from actbench.tasks.scoring import metrics_of
 from actbench.training.batches import SharedOrders, read_ahead
 from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.evaluation import Stopped, Validation
-from actbench.training.probes import Prober, if_finite
+from actbench.training.probes import Prober, attempted, if_finite, six_digits
 from actbench.training.program import Program
 from actbench.training.step import TrainingStatistics
 from actbench.training.workload import Job
 
 NEVER = -1
+MOST_PEAKS = 11
+"""A reported run measures its largest activations at this many evenly spaced evaluations at most."""
 _SECONDS_BETWEEN_LOGS = 2.0
 _LOGGING_SHARE = 0.002
 """The most of a pack's time that logging its curves takes while it trains. On a slow file system it logs less often."""
@@ -58,6 +61,11 @@ class Pack:
     def lanes(self) -> list[Job]:
         """The job of each lane. The last is repeated to fill the stack, since a smaller stack would compile again."""
         return [*self.jobs, *[self.jobs[-1]] * (self.program.lanes - len(self.jobs))]
+
+    @property
+    def active_prober(self) -> Prober | None:
+        """The prober, if a run is reported. Tuning runs are not probed."""
+        return self.prober if any(job.reported for job in self.jobs) else None
 
     def record(self, job: Job, **outcome: Any) -> RunRecord:
         """Return the record of one of the jobs, with these further fields."""
@@ -105,6 +113,7 @@ class _Training:
         self._program = program = pack.program
         self._settings = program.workload.train
         self._unread: collections.deque[ChunkReport] = collections.deque()
+        self._prober = pack.active_prober
 
         self._step, self._history, self._state = 0, History.blank(program), program.init(pack.lanes)
         blank = Snapshot(self._state, self._history, self._state.weights, program.placement.stacked)
@@ -152,6 +161,7 @@ class _Training:
         initial = program.evaluate(weights, sample)
         loss = program.evaluate.training_loss(weights, sample, initial, self._pack.lanes)
         self._history.note_start(program, loss, initial.finite, validation)
+        self._history.note_largest(0, self._largest(weights))
 
     def _resume(self, step: int, snapshot: Snapshot) -> None:
         """Continue from a checkpoint, and validate its selected weights again for the score that others must beat."""
@@ -166,20 +176,31 @@ class _Training:
 
     def _report(self, statistics: TrainingStatistics) -> None:
         """Queue the report of the chunk that ends at this step, with a validation if one is due."""
-        validation = None
+        validation = largest = None
         try:
             if self._history.lacks_validation(self._step):
                 weights = self._program.to_score(self._state.weights)
                 self._best, validation = self._program.validate(self._best, weights, True, self._stop)
+                largest = self._largest(weights)
         finally:
-            self._unread.append(ChunkReport(self._step, statistics, validation))
+            self._unread.append(ChunkReport(self._step, statistics, validation, largest))
             if self._program.chunks_ahead:
                 jax.copy_to_host_async(self._unread[-1])
+
+    def _largest(self, weights: Weights) -> list[jax.Array] | None:
+        """Start to measure the largest activations, if that is due. A prober that gives none is not asked again."""
+        if not (self._prober and self._step in self._history.peak_steps):
+            return None
+        largest = self._prober.largest(weights)
+        self._prober = self._prober if largest else None
+        return largest
 
     def _read(self, leave: int = 0) -> None:
         """Record all but the last `leave` reports. Those that follow the last run's divergence do not count."""
         while len(self._unread) > leave and self._history.alive.any():
-            report = jax.tree.map(np.asarray, self._unread.popleft())
+            report = self._unread.popleft()
+            self._history.note_largest(report.step, report.largest)
+            report = jax.tree.map(np.asarray, report._replace(largest=None))
             self._history.note_chunk(self._program, report)
             self._logs.note(report)
             self._statistics = report.statistics
@@ -252,6 +273,8 @@ class ChunkReport(NamedTuple):
     """The number of steps so far."""
     statistics: TrainingStatistics
     validation: Validation | None
+    largest: list[jax.Array] | None
+    """Each site's largest output in each lane, if that was measured."""
 
 
 @jax.tree_util.register_dataclass
@@ -273,6 +296,11 @@ class History:
     diverged_step: np.ndarray
     selected: np.ndarray
     """For each lane, the column whose weights are kept."""
+    largest: np.ndarray
+    """The sites' largest outputs, of shape (lanes, `peak_steps`, sites). It is empty until the first is measured.
+
+    NaN is one that was not measured, and infinity one that was not finite.
+    """
 
     @classmethod
     def blank(cls, program: Program) -> "History":
@@ -291,11 +319,18 @@ class History:
             initial_loss=np.full(program.lanes, np.nan),
             diverged_step=np.full(program.lanes, NEVER),
             selected=np.zeros(program.lanes, np.int64),
+            largest=np.zeros(0),
         )
 
     @property
     def alive(self) -> np.ndarray:
         return self.diverged_step == NEVER
+
+    @property
+    def peak_steps(self) -> list[int]:
+        """The steps at which the largest activations are measured, which include the first and the last."""
+        columns = np.linspace(0, len(self.steps) - 1, min(len(self.steps), MOST_PEAKS))
+        return self.steps[columns.round().astype(int)].tolist()
 
     def lacks_validation(self, step: int) -> bool:
         """Whether a validation is due after `step` steps, and has not been recorded."""
@@ -310,7 +345,7 @@ class History:
 
     def note_chunk(self, program: Program, report: ChunkReport) -> None:
         """Record a report that has come to the host."""
-        step, statistics, validation = report
+        step, statistics, validation, _ = report
         good_steps = np.asarray(statistics.good_steps)
         self.diverge(good_steps < step, good_steps)
         if validation and self.alive.any():
@@ -325,6 +360,22 @@ class History:
                 self.selected[self.alive & takes_last] = column
                 for table in self.val.values():
                     self.diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
+
+    def note_largest(self, step: int, largest: list[jax.Array] | None) -> None:
+        """Bring the sites' largest outputs to the host, and record them."""
+        if largest and (found := attempted(jax.device_get, largest)):
+            if not self.largest.size:
+                self.largest = np.full((len(self.selected), len(self.peak_steps), len(found)), np.nan)
+            self.largest[:, self.peak_steps.index(step)] = np.where(np.isfinite(found), found, np.inf).T
+
+    def peaks(self, lane: int, sites: Sequence[str]) -> Peaks | None:
+        """Return a lane's largest activations at the steps that were measured before it diverged, if there are any."""
+        if self.largest.shape[2:] != (len(sites),):
+            return None
+        steps, table = np.array(self.peak_steps), self.largest[lane]
+        kept = ~np.isnan(table[:, 0]) & (self.alive[lane] | (steps < self.diverged_step[lane]))
+        largest = [tuple(if_finite(six_digits(value)) for value in site) for site in table[kept].T]
+        return Peaks(step=steps[kept].tolist(), largest=dict(zip(sites, largest, strict=True))) if kept.any() else None
 
     def scores(self, lane: int, column: int) -> Scores | None:
         metrics = {name: float(table[lane, column]) for name, table in self.val.items()}
@@ -344,7 +395,7 @@ class History:
         kept = columns & (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
 
         def series(values: np.ndarray) -> tuple[float, ...]:
-            return tuple(float(f"{value:.6g}") for value in values[kept].tolist())
+            return tuple(map(six_digits, values[kept].tolist()))
 
         return Curves(
             step=tuple(self.steps[kept].tolist()),
@@ -437,16 +488,17 @@ def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> S
 
     A run that diverged before the end has no final probes, because its stack may have trained it further.
     """
-    if pack.prober is None or not any(job.reported for job in pack.jobs):
+    if (prober := pack.active_prober) is None:
         return [None] * len(pack.jobs)
-    initial, final = pack.prober(pack.program.init(pack.lanes).weights), pack.prober(last)
+    initial, final = prober(pack.program.init(pack.lanes).weights), prober(last)
     ended = history.alive | (history.diverged_step == history.steps[-1])
-    deployment = pack.prober.deployment(selected)
+    deployment = prober.deployment(selected)
     return [
         Probes(
             initial=initial[lane],
             final=final[lane] if ended[lane] else (),
             deployment=deployment[lane] if history.alive[lane] else None,
+            peaks=history.peaks(lane, prober.output_sites),
         )
         for lane in range(len(pack.jobs))
     ]

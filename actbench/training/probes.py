@@ -1,4 +1,4 @@
-"""Measurements at a network's sites: of their inputs and gradients, and of their outputs under 8-bit rounding.
+"""Measurements at a network's hidden sites: of their inputs and gradients, and of their outputs.
 
 Probes only read a run's weights, so they never change its result.
 """
@@ -16,15 +16,18 @@ from jax.extend import core
 from jax.extend.core import get_opaque_trace_state
 
 from actbench.activations import Activation
+from actbench.activations.assignment import HIDDEN
 from actbench.data import Split
 from actbench.errors import brief
 from actbench.models import Weights, sharding
+from actbench.models.experts import RoutedSite
 from actbench.models.layers import Site, observing
 from actbench.models.rewriting import in_site, within
 from actbench.records import SiteProbe
-from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs
+from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs, Thresholded
 from actbench.tasks.heads import UNSCORED
 from actbench.training.compiling import LaneFunction, abstract, resident
+from actbench.training.outputs import FP8, INT8, Format, Summary, column_sums, kurtosis, rounded, summarised, thresholds
 from actbench.training.program import Program
 from actbench.training.workload import Job, Workload
 
@@ -35,26 +38,14 @@ _MOST_WORK_BYTES = 2**31
 each device."""
 MOST_EXAMPLES = 1024
 MOST_WINDOWS = 128
-_MINOR_FLOPS = 1e10
+LEVELS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 0.95)
+"""The shares of each site's nonzero outputs on training examples that the thresholds take away."""
+_MINOR_FLOPS = 1e7
 """If training on the measured examples takes fewer FLOPs than this, a measurement's cost is mostly compilation."""
 _MAGNIFIER = 2.0**64
 """A vanishing gradient's squares underflow long before it does, so they are also summed after this magnification."""
 
 T = TypeVar("T")
-
-
-class Format(NamedTuple):
-    """Describes the numbers that an 8-bit type can hold. It is an argument, so one program serves every format."""
-
-    largest: Any
-    finest_spacing: Any
-    relative_spacing: Any
-    """The spacing between 1 and 2 of a floating-point type, and 0 for an integer type."""
-
-
-INT8 = Format(*np.array([127, 1, 0], np.float32))
-FP8 = Format(*np.array([448, 2**-9, 2**-3], np.float32))
-"""The format E4M3, which JAX calls `float8_e4m3fn`."""
 
 
 class Measured(NamedTuple):
@@ -69,8 +60,30 @@ class Measured(NamedTuple):
     """Each example's second moment. This and `inputs`, a sample of the site's inputs, are empty without `keep`."""
 
 
+class Change(NamedTuple):
+    """What a pass does to the outputs of each site, by the site's number. A 0 does nothing."""
+
+    threshold: Any
+    """Outputs of at most this magnitude become 0."""
+    reach: Any
+    """Outputs are rounded, with a scale that takes this magnitude to the format's largest."""
+
+
+class Pass(NamedTuple):
+    """The results of a pass over one batch."""
+
+    loss: Any
+    predictions: Any
+    """The summed loss, and the number of examples or tokens that it is the sum over."""
+    sites: list[Summary]
+    loads: list[Any]
+    """For each site, the share of the router's choices that each expert got. It is empty in a dense layer."""
+
+
 class SiteObserver:
-    """Numbers and names the sites of one forward pass, and calls `measure(number, site, z, u)` in place of each.
+    """Numbers and names the hidden sites of a forward pass, and calls `measure(number, site, z, u)` in place of each.
+
+    Norms, gates and routers are left alone. Only some arms have a function there, so they would spoil a comparison.
 
     It must be made in the trace of that pass. No array can leave a transformation of the model's own, such as
     `nnx.scan` or `nnx.remat`, and JAX keeps the trace of one for later calls, which would inherit any change. So a site
@@ -86,6 +99,8 @@ class SiteObserver:
         self.missed = False
 
     def __call__(self, site: Site, z: jax.Array, u: jax.Array | None) -> jax.Array:
+        if site.kind != HIDDEN:
+            return site.apply(z, u)
         if get_opaque_trace_state() != self._trace or len(self._names) == MOST_SITES:
             self.missed = True
             return site.apply(z, u)
@@ -116,27 +131,28 @@ class Prober:
         self._program, workload, placement = program, program.workload, program.placement
         val = _validation_examples(workload)
         self._train_batches, self._val_batches = (_equal_batches(program, each) for each in (workload.data.sample, val))
+        self._calibration_batches = _like(self._val_batches, workload.data.sample)
         self.examples = sum(len(x) for x, _ in self._train_batches)
         self._keep = -(-keep // len(self._train_batches))
         minor = workload.counts.flops * len(val or ()) / workload.train.batch_size < _MINOR_FLOPS
         self._of_inputs = LaneFunction(placement, self._input_pass)
         self._of_outputs = LaneFunction(placement, program.backend.forward(self._output_pass), per_run=2, minor=minor)
-        self._no_rounding = np.zeros((program.lanes, MOST_SITES), np.float32)
+        self._no_change = Change(*[np.zeros((program.lanes, MOST_SITES), np.float32)] * 2)
         # Tracing the two passes fills these in.
         self._input_sites: list[tuple[str, Activation]] = []
-        self._output_sites: list[str] = []
+        self.output_sites: list[str] = []
         self._has_unseen_sites = False
 
     def compile(self, job: Job) -> None:
         placement, weights = self._program.placement, self._program.abstract_state(job).weights
         self._of_inputs.compile(weights, *abstract(self._train_batches[0], placement.shared))
         if self._val_batches:
-            shared = abstract((INT8, *self._val_batches[0]), placement.shared)
-            self._of_outputs.compile(weights, abstract(self._no_rounding, placement.lanes), *shared)
+            shared = abstract((INT8, np.True_, *self._val_batches[0]), placement.shared)
+            self._of_outputs.compile(weights, abstract(self._no_change, placement.lanes), *shared)
 
     def __call__(self, weights: Weights) -> list[tuple[SiteProbe, ...]]:
         """Return each lane's records of its sites' inputs. A lane whose figures are not all finite has none."""
-        lanes = _attempted(self.measure, weights) or [[]] * self._program.lanes
+        lanes = attempted(self.measure, weights) or [[]] * self._program.lanes
         return [
             tuple(SiteProbe(site=site.site, **site.figures) for site in sites)
             if all(np.isfinite([*site.figures.values()]).all() for site in sites)
@@ -145,12 +161,26 @@ class Prober:
         ]
 
     def deployment(self, weights: Weights) -> list[Deployment | None]:
-        """Return each lane's record of its sites' outputs, and of its loss when those are rounded to 8 bits.
+        """Return each lane's record of its sites' outputs, and of its loss when those are rounded or thresholded.
 
         A lane has none if there is no validation split or no site, or if one of its figures is not finite.
         """
-        found = _attempted(self._deployment, weights) if self._val_batches else None
+        found = attempted(self._deployment, weights) if self._val_batches else None
         return found or [None] * self._program.lanes
+
+    def largest(self, weights: Weights) -> list[jax.Array] | None:
+        """Return each site's largest output in each lane, on the first batch of validation examples, without blocking.
+
+        The result is None if there is no validation split or no site, or if the measurement fails.
+        """
+
+        def measure(weights: Weights) -> list[jax.Array]:
+            placement = self._program.placement
+            change = jax.tree.map(lambda array: resident(array, placement.lanes), self._no_change)
+            batch = (resident(array, placement.shared) for array in self._val_batches[0])
+            return [site.largest for site in self._of_outputs(weights, change, INT8, np.False_, *batch).sites]
+
+        return (attempted(measure, weights) if self._val_batches else None) or None
 
     def measure(self, weights: Weights) -> list[list[Measured]]:
         """Return, for each lane, the measurements of its sites' inputs in the order of the forward pass."""
@@ -169,42 +199,71 @@ class Prober:
 
     def _deployment(self, weights: Weights) -> list[Deployment | None]:
         """A first pass finds each site's largest output, which sets that site's scale in the rounded passes."""
-        lanes = self._program.lanes
-        losses, count, sums = self._rounded_losses(weights, self._no_rounding, INT8)
+        batches = jax.device_put(self._val_batches, self._program.placement.shared)
+        plain = self._passes(weights, batches)
+        losses, sparsity, largest = _mean_loss(plain), _sparsity(plain), [s.largest.max(axis=0) for s in plain.sites]
         with np.errstate(all="ignore"):
-            sparsity, largest, kurtosis = _statistics(sums)
-        int8 = fp8 = np.full(lanes, np.nan)
-        if not self._has_unseen_sites:
-            padded = np.pad(largest, ((0, 0), (0, MOST_SITES - len(self._output_sites)))).astype(np.float32)
-            int8, fp8 = (self._rounded_losses(weights, padded, format)[0] for format in (INT8, FP8))
+            tails = list(map(kurtosis, plain.sites))
+        int8 = fp8 = np.full(self._program.lanes, np.nan)
+        thresholded: dict[float, Pass] = {}
+        if plain.sites and not self._has_unseen_sites:
+            rounding = self._no_change._replace(reach=_by_site(largest))
+            int8, fp8 = (_mean_loss(self._passes(weights, batches, rounding, format)) for format in (INT8, FP8))
+            for level, threshold in zip(LEVELS, self._thresholds(weights), strict=True):
+                thresholded[level] = self._passes(weights, batches, self._no_change._replace(threshold=threshold))
+        points = [(level, np.mean(_sparsity(each), axis=0), _mean_loss(each)) for level, each in thresholded.items()]
 
         def record(lane: int) -> Deployment:
-            figures = zip(self._output_sites, sparsity[lane], largest[lane], kurtosis[lane], strict=True)
             return Deployment(
-                n=count,
+                n=int(plain.predictions[:, lane].sum(dtype=float)),
                 sites=tuple(
-                    SiteOutputs(site=name, sparsity=zeros, largest=size, kurtosis=if_finite(tails))
-                    for name, zeros, size, tails in figures
+                    SiteOutputs(
+                        site=name,
+                        sparsity=sparsity[index][lane],
+                        largest=largest[index][lane],
+                        kurtosis=if_finite(tails[index][lane]),
+                        loads=tuple(map(six_digits, plain.loads[index][:, lane].mean(axis=0, dtype=float))),
+                    )
+                    for index, name in enumerate(self.output_sites)
                 ),
                 unseen_sites=self._has_unseen_sites,
                 loss=losses[lane],
                 int8_loss=if_finite(int8[lane]),
                 fp8_loss=if_finite(fp8[lane]),
+                thresholded=tuple(
+                    Thresholded(level=level, sparsity=six_digits(zeros[lane]), loss=if_finite(six_digits(loss[lane])))
+                    for level, zeros, loss in points
+                ),
             )
 
-        finite = np.isfinite(losses) & np.isfinite(largest).all(axis=1)
-        return [record(lane) if finite[lane] else None for lane in range(lanes)]
+        finite = np.isfinite([losses, *largest]).all(axis=0)
+        return [record(lane) if is_finite else None for lane, is_finite in enumerate(finite)]
 
-    def _rounded_losses(self, weights: Weights, largest: np.ndarray, format: Format) -> tuple[np.ndarray, int, Any]:
-        """Return each lane's mean loss, the number of predictions, and `_sums` as [figure, batch, lane, site]."""
-        placement = self._program.placement
-        on_device = jax.device_put(largest, placement.lanes)
-        shared = (jax.device_put((format, x, y), placement.shared) for x, y in self._val_batches)
-        batches = jax.device_get([self._of_outputs(weights, on_device, *each) for each in shared])
-        losses, counts, sums = (np.array(part, np.float64) for part in zip(*batches, strict=True))
-        with np.errstate(all="ignore"):
-            mean = (losses * counts).sum(axis=(0, 2)) / counts.sum(axis=(0, 2))
-        return mean, int(counts[:, 0].sum()), np.moveaxis(sums, -1, 0)
+    def _thresholds(self, weights: Weights) -> list[np.ndarray]:
+        """Return a `Change.threshold` for each of `LEVELS`, from the unchanged outputs on training examples."""
+        batches = jax.device_put(self._calibration_batches, self._program.placement.shared)
+        samples = (site.sample.swapaxes(0, 1) for site in self._passes(weights, batches, with_samples=True).sites)
+        found = np.array([[thresholds(lane, LEVELS) for lane in site] for site in samples])
+        return list(map(_by_site, np.moveaxis(found, -1, 0)))
+
+    def _passes(
+        self,
+        weights: Weights,
+        batches: Sequence[Any],
+        change: Change | None = None,
+        format: Format = INT8,
+        with_samples: bool = False,
+    ) -> Pass:
+        """Pass over batches that are on the device. Every array of the result begins with the axes (batch, lane).
+
+        Only a pass that changes nothing has the sites' moments.
+        """
+        in_full = np.bool_(change is None)
+        change = jax.device_put(change or self._no_change, self._program.placement.lanes)
+        found = [self._of_outputs(weights, change, format, in_full, x, y) for x, y in batches]
+        if not with_samples:
+            found = [each._replace(sites=[site._replace(sample=None) for site in each.sites]) for each in found]
+        return jax.tree.map(lambda *parts: np.stack(parts), *jax.device_get(found))
 
     def _observed(
         self, weights: Weights, x: jax.Array, measure: Callable[..., jax.Array], use_batch_statistics: bool
@@ -238,33 +297,35 @@ class Prober:
         squares, seen = jax.grad(loss, has_aux=True)(jnp.zeros((MOST_SITES, 2), jnp.float32))
         return squares[: len(seen)], seen
 
-    def _output_pass(self, weights: Weights, largest: jax.Array, format: Format, x: jax.Array, y: jax.Array) -> Any:
-        """For one batch, return each example's loss and weight, and each site's `_sums`.
-
-        A site's outputs are rounded to the format unless its entry in `largest` is 0.
-        """
+    def _output_pass(
+        self, weights: Weights, change: Change, format: Format, in_full: jax.Array, x: jax.Array, y: jax.Array
+    ) -> Pass:
+        """Score one batch with each site's outputs changed, and summarise those outputs as `summarised` does."""
         workload = self._program.workload
 
-        def forward() -> list[jax.Array]:
-            sums = [jnp.zeros((0, 8), jnp.float32)]
+        def forward() -> Pass:
+            sites, loads = [], []
 
             def measure(number: int, site: Site, z: jax.Array, u: jax.Array | None) -> jax.Array:
                 outputs = site.apply(z, u)
-                values, reach = outputs.astype(jnp.float32), largest[number]
-                sums.append(_sums(values)[None])
+                values, reach = outputs.astype(jnp.float32), change.reach[number]
+                values = jnp.where(jnp.abs(values) <= change.threshold[number], 0, values)
+                sites.append(summarised(values, in_full))
+                loads.append(site.routing.loads if isinstance(site, RoutedSite) else jnp.zeros(0))
                 return jnp.where(reach > 0, rounded(values, reach, format), values).astype(outputs.dtype)
 
             with workload.precision():
                 outputs, observer = self._observed(weights, x, measure, use_batch_statistics=False)
-            self._output_sites, self._has_unseen_sites = observer.names, observer.missed
+            self.output_sites, self._has_unseen_sites = observer.names, observer.missed
             scores = workload.data.task.scores(outputs, y)
-            return [scores["loss"], scores.get("count", jnp.ones(len(x))), jnp.concatenate(sums)]
+            counts = scores.get("count", jnp.ones(len(x)))
+            return Pass((scores["loss"] * counts).sum(), counts.sum(), sites, loads)
 
         # A transformation whose trace JAX has kept calls no observer, so only the jaxpr shows its sites.
-        traced = jax.make_jaxpr(forward)()
+        traced, shapes = jax.make_jaxpr(forward, return_shape=True)()
         outside = (equation for equation in traced.eqns if not in_site(equation))
-        self._has_unseen_sites |= any(in_site(inner) for equation in outside for inner in within(equation))
-        return core.jaxpr_as_fun(traced)()
+        self._has_unseen_sites |= any(in_site(inner, HIDDEN) for equation in outside for inner in within(equation))
+        return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(traced)())
 
     def _sample(self, z: jax.Array) -> tuple[Any, Any]:
         """Return some of a site's inputs, and each example's second moment. Both are empty without `keep`."""
@@ -278,10 +339,14 @@ def if_finite(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def _attempted(measure: Callable[[Weights], T], weights: Weights) -> T | None:
+def six_digits(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def attempted(measure: Callable[[Any], T], subject: Any) -> T | None:
     """Measure, or warn and return None. A run that has trained must not crash because a probe found no memory."""
     try:
-        return measure(weights)
+        return measure(subject)
     except Exception as error:
         logging.getLogger("actbench").warning("A run is kept without probes: %s", brief(error))
         return None
@@ -302,6 +367,19 @@ def _equal_batches(program: Program, split: Split | None) -> list[tuple[np.ndarr
     return [(split.x[part], split.y[part]) for part in parts]
 
 
+def _like(batches: Sequence[tuple[np.ndarray, np.ndarray]], split: Split) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return evenly spaced examples of a split, in no more batches than these and of the same size.
+
+    Examples repeat where the split does not fill a batch.
+    """
+    if not batches:
+        return []
+    size = len(batches[0][0])
+    count = max(1, min(len(batches), len(split) // size))
+    rows = np.arange(count * size) * len(split) // (count * size)
+    return [(split.x[part], split.y[part]) for part in rows.reshape(count, size)]
+
+
 def _validation_examples(workload: Workload) -> Split | None:
     """Return the validation split or evenly spaced examples of it, or None if there is nothing to measure."""
     val, is_text = workload.data.val, workload.data.task.name == "language"
@@ -313,10 +391,19 @@ def _validation_examples(workload: Workload) -> Split | None:
     return val.take(np.arange(count) * whole // count)
 
 
-def column_sums(parts: Sequence[jax.Array]) -> list[jax.Array]:
-    """Sum each array over its first axis, all in one kernel. Compiling is nearly all that a probe costs."""
-    zeros = [np.float32(0)] * len(parts)
-    return jax.lax.reduce(list(map(jax.lax.stop_gradient, parts)), zeros, lambda a, b: list(map(jnp.add, a, b)), [0])
+def _mean_loss(passes: Pass) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return passes.loss.sum(axis=0, dtype=float) / passes.predictions.sum(axis=0, dtype=float)
+
+
+def _sparsity(passes: Pass) -> list[np.ndarray]:
+    """Return each site's share of zeros in each lane."""
+    return [site.zeros.mean(axis=0, dtype=float) for site in passes.sites]
+
+
+def _by_site(values: Any) -> np.ndarray:
+    """Convert numbers of shape (sites, lanes) into a field of a `Change`."""
+    return np.pad(np.array(values, np.float32).T, ((0, 0), (0, MOST_SITES - len(values))))
 
 
 def _by_channel(site: Site, z: jax.Array, u: jax.Array | None) -> list[Any]:
@@ -325,7 +412,10 @@ def _by_channel(site: Site, z: jax.Array, u: jax.Array | None) -> list[Any]:
     z = z.reshape(-1, z.shape[-1]).astype(jnp.float32)
     offset = z - z[:1]
     parts = *flags, offset, offset**2
-    return [np.float32(len(z)), z[0], *column_sums([part.astype(jnp.float32) for part in parts])]
+    alive, *sums = column_sums([part.astype(jnp.float32) for part in parts])
+    if isinstance(site, RoutedSite):  # One channel of two experts is two units.
+        alive = site.routing.by_expert(flags[0])
+    return [np.float32(len(z)), z[0], alive, *sums]
 
 
 def _flags(site: Site, z: jax.Array, u: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -363,7 +453,7 @@ def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, flo
         "second_moment": variance + means.mean() ** 2,
         "grad_norm": np.sqrt(magnified / _MAGNIFIER**2 if np.isfinite(magnified) else plain) / len(rows),
     }
-    return {name: float(f"{value:.6g}") for name, value in figures.items()}
+    return {name: six_digits(value) for name, value in figures.items()}
 
 
 @jax.custom_vjp
@@ -378,42 +468,3 @@ def _tap_backward(_: None, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 _tap.defvjp(lambda z, sink: (z, None), _tap_backward)
-
-
-def rounded(values: jax.Array, largest: jax.Array, format: Format) -> jax.Array:
-    """Scale float32 values so that `largest` meets the format's, round them to nearest or even, and scale them back.
-
-    This is arithmetic and not a cast, because XLA may drop a cast to a narrower type that is undone at once.
-    """
-    scale = largest / format.largest
-    scaled = jnp.clip(values / scale, -format.largest, format.largest)
-    exponent_bits = jax.lax.bitcast_convert_type(scaled, jnp.int32) & 0x7F800000
-    power_of_two = jax.lax.bitcast_convert_type(exponent_bits, jnp.float32)
-    spacing = jnp.maximum(power_of_two * format.relative_spacing, format.finest_spacing)
-    return jnp.round(scaled / spacing) * spacing * scale
-
-
-def _sums(values: jax.Array) -> jax.Array:
-    """Return the count, the largest magnitude, a centre, the zeros, and the sums of powers 1 to 4 about that centre.
-
-    Distances are in units of the largest magnitude, so that their powers neither overflow nor vanish. Sums go by
-    channel first, which keeps them short enough for float32.
-    """
-    rows = values.reshape(-1, values.shape[-1])
-    largest, centre = jnp.abs(rows).max(), rows.mean()
-    distance = (rows - centre) / jnp.where(largest > 0, largest, 1)
-    parts = [(rows == 0).astype(jnp.float32), *(distance**power for power in range(1, 5))]
-    return jnp.stack([np.float32(rows.size), largest, centre, *column_sums(column_sums(parts))])
-
-
-def _statistics(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the sparsity, the largest magnitude and the kurtosis over all batches, each by lane and site."""
-    count, largest, centre, zeros, *scaled = sums
-    first, second, third, fourth = (total * largest**power / count for power, total in enumerate(scaled, 1))
-    # Batches are equal, and each one's moments move from its own centre to the mean of all.
-    shift = centre - (centre + first).mean(axis=0)
-    variance = (second + 2 * shift * first + shift**2).mean(axis=0)
-    fourth = (fourth + 4 * shift * third + 6 * shift**2 * second + 4 * shift**3 * first + shift**4).mean(axis=0)
-    # Outputs that differ by no more than float32's rounding are taken to be equal.
-    varies = variance > (np.finfo(np.float32).eps * largest.max(axis=0)) ** 2
-    return (zeros / count).mean(axis=0), largest.max(axis=0), np.where(varies, fourth / variance**2, np.nan)

@@ -7,7 +7,8 @@ import pytest
 from scipy import special, stats
 
 import actbench
-from actbench.training.probes import FP8, INT8, Prober, rounded
+from actbench.training.outputs import FP8, INT8, rounded
+from actbench.training.probes import Prober
 from tests.models.conftest import plugin  # noqa: F401
 from tests.small import ONE_ARM, arrays
 from tests.training.test_probes import Subject
