@@ -36,8 +36,8 @@ class Group:
     """The model and rung, as they follow an arm's name in a message."""
     choices: Mapping[str, Choice]
     """How each activation's setting was chosen, if it was."""
-    unfinished: Mapping[str, int]
-    """How many of each activation's seeds were left out as unfinished."""
+    unfinished: Mapping[str, Sequence[str]]
+    """Each activation's seeds that were left out as unfinished or diverged."""
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -54,14 +54,15 @@ class Group:
         return median(values) if values else None
 
     def lacking(self, name: str, other: str) -> str | None:
-        """Say which of the other arm's seeds an arm lacks. If unpaired, that it has lost some or has fewer."""
+        """Say how an arm falls short of another's seeds, or which it has lost that the other has not lost too."""
         ours, theirs = ({run.seed: run.seed_name for run in self.arms[arm]} for arm in (name, other))
-        if not can_pair(ours, theirs):
-            if lost := self.unfinished.get(name):
-                return f"lacks {lost} of its {len(ours) + lost} seeds"
-            return f"has fewer seeds than {other} ({len(ours)} to {len(theirs)})" if len(ours) < len(theirs) else None
-        alone = [seed_name for seed, seed_name in theirs.items() if seed not in ours]
-        return f"lacks {len(alone)} of {other}'s {len(theirs)} seeds, namely {some(alone)}" if alone else None
+        lost, is_paired = self.unfinished[name], can_pair(ours, theirs)
+        if is_paired and (alone := [seed_name for seed, seed_name in theirs.items() if seed not in ours]):
+            return f"lacks {len(alone)} of {other}'s {len(theirs)} seeds, namely {some(alone)}"
+        # A run that crashed before it logged its seed may have been run again.
+        if set(lost) - {"", *self.unfinished[other]} if is_paired else lost:
+            return f"lacks {len(lost)} of its {len(ours) + len(lost)} seeds"
+        return f"has fewer seeds than {other} ({len(ours)} to {len(theirs)})" if len(ours) < len(theirs) else None
 
     def gaps(self) -> Iterator[tuple[str, str, str]]:
         """Yield each arm that lacks seeds, the arm that it is compared with, and the gap in words."""
@@ -104,7 +105,7 @@ def checked(
         where = f" in {' '.join(filter(None, key))}" if any(key) else ""
         keys = {name: ArmKey(*key, name) for name in arms}
         choices = {name: reading.choices[arm] for name, arm in keys.items() if arm in reading.choices}
-        unfinished = {name: reading.unfinished.get(arm, 0) for name, arm in keys.items()}
+        unfinished = {name: reading.unfinished.get(arm, ()) for name, arm in keys.items()}
         groups.append(Group(arms, [name for name in baselines if name in arms], where, choices, unfinished))
     warnings = list(_spellings(runs))
     if runs[0].rung and not all(run.flops for run in runs):

@@ -3,9 +3,9 @@
 import functools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
@@ -51,8 +51,8 @@ class Reading:
     runs: list[ScoredRun]
     choices: Mapping[ArmKey, Choice]
     """How each arm's setting was chosen, if the user asked for that."""
-    unfinished: Mapping[ArmKey, int]
-    """How many seeds of each arm's setting were left out as unfinished, and never run to the end."""
+    unfinished: Mapping[ArmKey, Sequence[str]]
+    """The seeds of each arm's setting that were left out as unfinished or diverged, and never run to the end."""
     notes: list[str]
     """What a reader of the report should know."""
 
@@ -87,10 +87,12 @@ def read_runs(columns: Columns) -> Reading:
         )
         remarks += more
     done, settings = {entry.run for entry in entries}, {(entry.arm, entry.setting) for entry in entries}
-    never = {entry.run for entry in unfinished if (entry.arm, entry.setting) in settings} - done
+    never = {each.run: each for each in unfinished if (each.arm, each.setting) in settings and each.run not in done}
+    seeds = {arm: [str(each.seed) for each in own] for arm, own in grouped(never.values(), attrgetter("arm")).items()}
     kept = [entry.row for entry in entries]
     runs, lost = _runs(columns.take(kept), entries, numbers, marked[kept])
-    return Reading(runs, choices, Counter(arm for arm, *_ in never), [*notes, *lost, *remarks, *_direction(columns)])
+    notes += rows.short_runs(columns.take(kept), _groups(entries), marked[kept])
+    return Reading(runs, choices, seeds, [*notes, *lost, *remarks, *_direction(columns)])
 
 
 def _runs(

@@ -42,9 +42,12 @@ def _progress(columns: Columns) -> list[int]:
 
     They are W&B's count of logged steps, and the `steps` of runs that may be ranked and never reach `design`.
     """
-    logged = [index for index, part in enumerate(columns.parts) if part[1] == "_step"]
     ranked = [columns.roles["steps"]] if "steps" in columns.roles and columns.options.select_on else []
-    return [] if state_columns(columns) else [*logged, *ranked][:1]
+    return [] if state_columns(columns) else [*_logged_steps(columns), *ranked][:1]
+
+
+def _logged_steps(columns: Columns) -> list[int]:
+    return [index for index, part in enumerate(columns.parts) if part[1] == "_step"][:1]
 
 
 def having_state(columns: Columns, states: Sequence[str]) -> np.ndarray:
@@ -87,7 +90,7 @@ def filtered(columns: Columns) -> tuple[Columns, Columns, list[str]]:
     """Apply `where` and `without`.
 
     Returns:
-        The rows that are kept, those that are left out only for being unfinished, and a note if any are left out.
+        The rows that are kept, those left out only as unfinished or diverged, and a note if any are left out.
     """
     options, sheet = columns.options, columns.sheet
     conditions: dict[tuple[int, bool], list[str]] = {}
@@ -97,6 +100,7 @@ def filtered(columns: Columns) -> tuple[Columns, Columns, list[str]]:
             index = columns.find(name, options.spelled(option)) if index is None else index
             conditions.setdefault((index, option == "where"), []).extend(values)
     wanted, finished = np.ones((2, len(columns)), bool)
+    outcomes = (*state_columns(columns), *_progress(columns), columns.roles.get("diverged"))
     for (index, is_kept), values in conditions.items():
         present, named = set(cells := columns.values(index)), set(map(columns.value, values))
         for value in (value for value in values if columns.value(value) not in present):
@@ -104,7 +108,7 @@ def filtered(columns: Columns) -> tuple[Columns, Columns, list[str]]:
             raise InputError(
                 f"{sheet.file} has no row whose {sheet.names[index]} is {value!r}. That column has {held}."
             )
-        passes = finished if index in (*state_columns(columns), *_progress(columns)) else wanted
+        passes = finished if index in outcomes else wanted
         passes &= [(cell in named) == is_kept for cell in cells]
     rule = " and ".join(
         f"{sheet.names[index]} is {'not ' * (not is_kept)}{' or '.join(value or 'empty' for value in values)}"
@@ -212,3 +216,16 @@ def checked_progress(
             raise _keeping(columns, index, good * (len(good) <= 5), message)
         if short.any():
             yield f"The table has no state, and runs that stopped early are taken to have finished: {short.sum():,}."
+
+
+def short_runs(columns: Columns, groups: Sequence[Sequence[int]], marked: np.ndarray) -> Iterator[str]:
+    """Warn of judged runs that logged fewer steps than others of their group. A short trial is marked finished too."""
+    options = columns.options
+    for index in _logged_steps(columns) if state_columns(columns) and not options.unequal_budgets else ():
+        steps = np.where(marked, np.nan, columns.numbers(index))
+        if count := sum(int((steps[own] < np.nan_to_num(steps[own]).max() * (1 - SHORTFALL)).sum()) for own in groups):
+            yield (
+                f"Some finished runs logged fewer steps than others, which could explain a difference: {count:,}. "
+                f"Leave out trial runs with {options.spelled('where')}. If every run ended by the same rule, give "
+                f"{options.spelled('unequal_budgets', True)}."
+            )

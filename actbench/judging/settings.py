@@ -147,10 +147,16 @@ def _unnamed_settings(columns: Columns, wrong: Sequence[int], alike: Sequence[Se
 
 
 def _between_arms(columns: Columns, others: Sequence[int], entries: Sequence[Entry]) -> Iterator[str]:
-    """Name the settings in which compared arms differ. One that only some arms have is a parameter of theirs."""
+    """Name the settings in which compared arms differ. One that only some arms have is a parameter of theirs.
+
+    A column of unknown kind counts if it holds numbers that several seeds share, as no metric's are.
+    """
     differing, arms = [], list(grouped(entries, lambda entry: entry.arm).values())
-    for index in (index for index in others if columns.kind(index) == "setting"):
+    has_seeds = len({(entry.arm, entry.setting) for entry in entries}) < len(entries)
+    for index in others:
         values, found = columns.values(index), dict[Hashable, set[Value]]()
+        if columns.kind(index) != "setting" and not (has_seeds and any(isinstance(v, Decimal) for v in values)):
+            continue
         follows_setting = _varies(columns, index, arms)
         for entry in (entry for entry in entries if values[entry.row] not in ("", "None")):
             found.setdefault((entry.arm.group, entry.setting * follows_setting), set()).add(values[entry.row])

@@ -52,6 +52,7 @@ _SENTENCES = (
     "Only the rows where {} are judged: {} of {}.",
     "Parent runs, which only hold other runs, are left out: {}.",
     "The table has no state, and runs that stopped early are taken to have finished: {}.",
+    "Some finished runs logged fewer steps than others, which could explain a difference: {}.",
     "These arms have no finished run, and so no finding: {}.",
     "The runs of one arm differ in more than their seed, and are averaged all the same.",
     "The arms differ in more than their activation, which could explain a difference between them.",

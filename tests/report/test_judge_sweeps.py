@@ -259,3 +259,43 @@ def test_a_users_names_and_values_stay_text_and_no_path_is_exported():
         if name.endswith(".csv"):
             cells = pd.read_csv(io.StringIO(text), header=None, dtype=str).stack()
             assert not cells.str.startswith("=").any(), name
+
+
+def best_runs(seeds=5, **columns):
+    """Return the runs of each arm at its best rate. `mine` wins on them."""
+    frame = sweep(seeds=seeds, **columns)
+    return frame[frame.lr == frame.activation.map(BEST)].drop(columns=["lr", "val_loss"])
+
+
+@pytest.mark.parametrize(("column", "kept", "lost"), [("State", "finished", "crashed"), ("diverged", False, True)])
+def test_lost_seeds_count_as_missing_even_if_the_baseline_never_ran_them(column, kept, lost):
+    frame = best_runs(10)
+    frame[column] = np.where(frame.seed < 5, kept, lost)
+
+    def found(rows, **options):
+        return actbench.judge(rows, "relu", 0.005, True, where={column: kept}, **options)
+
+    survivors = frame[(frame.activation == "mine") | (frame.seed < 5)]
+    assert found(survivors).decisions.finding[0] == "unsettled"
+    assert "mine lacks 5 of its 10 seeds" in " ".join(found(survivors).warnings)
+    assert found(survivors, missing_at_random=True).decisions.finding[0] == "wins"
+    assert found(frame).decisions.finding[0] == "wins"
+
+
+def test_a_setting_with_an_unknown_name_that_differs_between_arms_is_named():
+    frame = best_runs()
+    is_mine = frame.activation == "mine"
+    frame = frame.assign(max_iters=np.where(is_mine, 5000, 1000), variant=frame.activation.str.upper())
+    (warning,) = actbench.judge(frame, "relu", 0.005, True).warnings
+    assert warning.endswith("They also differ in 'max_iters'.")
+    assert not actbench.judge(frame, "relu", 0.005, True, ignore="max_iters").warnings
+
+
+def test_a_short_run_that_is_marked_as_finished_gets_a_warning():
+    frame = best_runs(State="finished", _step=5000)
+    assert not actbench.judge(frame, "relu", 0.005, True).warnings
+    frame.loc[(frame.activation == "relu") & (frame.seed < 2), "_step"] = 50
+    (warning,) = (results := actbench.judge(frame, "relu", 0.005, True)).warnings
+    assert "logged fewer steps than others, which could explain a difference: 2." in warning
+    assert b"logged fewer steps" in dict(paper(results._document).files)["report.md"]
+    assert not actbench.judge(frame, "relu", 0.005, True, unequal_budgets=True).warnings
