@@ -48,7 +48,7 @@ def _files(run: TrackedRun) -> Iterator[File]:
     A TensorBoard that is running reads only what is appended to a file, or a file whose name sorts later. So a run's
     events only grow, and the name has a time, by which new findings follow the old ones.
     """
-    if run.steps or run.text:
+    if run.steps or run.scores or run.text:
         content = b"".join(_framed(event.SerializeToString(deterministic=True)) for event in _events(run))
         name = _NAME.format(f"{run.began:.6f}")
         yield from ((f"{path}/{name}", content) for path in run.paths)
@@ -68,7 +68,7 @@ def _events(run: TrackedRun) -> Iterator[Event]:
     names = {key: name for key, name in run.labels.items() if key != "stage"}
     yield Event(wall_time=run.began, summary=_session_start(names | dict(run.settings)))
     yield from (scalars(*point) for point in run.points())
-    yield from (scalars(run.steps[-1], run.ended, {tag: score}) for tag, score in run.scores.items())
+    yield from (scalars(max(run.steps, default=0), run.ended, {tag: score}) for tag, score in run.scores.items())
 
 
 def _session_start(settings: dict[str, object]) -> object:

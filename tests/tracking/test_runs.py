@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from actbench.analysis.state import stage_runs
+from actbench.records import Curves
 from actbench.report.export import write_export
 from actbench.store import StudyFolder
 from actbench.store.curves import CurveLog, TimedCurves
@@ -99,3 +100,12 @@ def test_live_files_only_grow_and_are_those_that_the_command_writes(tmp_path):
     (path / "tensorboard" / name).write_bytes(before[name][:-5])
     TensorBoard(folder).send(next(run for run in everything(path) if run.id == record.id))
     assert event_files(path / "tensorboard") == before
+
+
+def test_a_run_that_diverged_before_any_evaluation_is_in_tensorboard(tmp_path):
+    study = AWKWARD["always diverged"]
+    runs = {run_id: record.model_copy(update={"curves": Curves()}) for run_id, record in study.runs.items()}
+    folder = StudyFolder(save(replace(study, runs=runs), tmp_path))
+    write_export(export(folder), tmp_path / "events")
+    files = event_files(tmp_path / "events")
+    assert sum(b"selected/val/accuracy" in content for content in files.values()) == len(list(stage_runs(study))) > 0
