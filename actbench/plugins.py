@@ -72,16 +72,16 @@ def own_file(module: ModuleType | None) -> Path | None:
     return None if is_installed else path
 
 
-def execute(path: Path, role: str) -> ModuleType:
+def execute(path: Path, role: str, package: str | None = None) -> ModuleType:
     """Run a user's file as it is on disk now, and return its module. `role` is what messages call the file.
 
-    The file may import its neighbours, and those are read afresh too.
+    The file may import its neighbours, and those are read afresh too. Its relative imports start from `package`.
     """
     if not path.is_file():
         raise InputError(f"{role} {path}: no such file")
     location = path.resolve()
     module = ModuleType(f"actbench_{role}_{hashlib.sha256(bytes(location)).hexdigest()[:8]}")
-    module.__file__ = str(location)
+    module.__file__, module.__package__ = str(location), package
     sys.modules[module.__name__] = module
     with importing_afresh(), blamed_on(path, role):
         linecache.cache.pop(module.__file__, None)
@@ -99,7 +99,10 @@ def importing_afresh() -> Iterator[None]:
     try:
         yield
     finally:
-        _imported_by_files.update(name for name in set(sys.modules) - before if own_file(sys.modules[name]))
+        new = set(sys.modules) - before
+        own = [name for name in new if own_file(sys.modules[name])]
+        # A package without an __init__.py has no file, and would keep its old modules as attributes.
+        _imported_by_files.update(name for name in new if any(f"{each}.".startswith(f"{name}.") for each in own))
 
 
 def own_files_read() -> list[Path]:

@@ -348,6 +348,8 @@ class StudyFolder:
         try:
             return read_arrays(file)
         except _UNREADABLE_ARRAYS:
+            if not (file.exists() or self._origin()):
+                raise InputError(f"{file} is missing. A published copy has no weights, so use the original.") from None
             raise InputError(f"{file} is missing or damaged. Delete it and run the config again.") from None
 
     def write_test(self, fingerprint: str, run_id: str, record: TestRecord, examples: Columns) -> None:

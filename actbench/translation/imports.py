@@ -44,8 +44,11 @@ class Imports:
         warnings: What a user should know about them.
     """
 
-    def __init__(self, root: Path = Path(), stored: Iterable[Translation] = ()) -> None:
-        """Files are found from `root`. The `stored` translations of a study folder stand in for their originals."""
+    def __init__(self, root: Path | None = Path(), stored: Iterable[Translation] = ()) -> None:
+        """Files are found from `root`. The `stored` translations of a study folder stand in for their originals.
+
+        A reader of a folder gives no root, and then no file or module that the folder names is run.
+        """
         self._root = root
         self._stored = {parse_spec(each.spelling).text: each for each in stored}
         self._used: dict[str, Translation] = {}
@@ -74,7 +77,7 @@ class Imports:
         if spec.text not in self._used:
             self._used[spec.text] = self._stored.get(spec.text) or _imported(spec, self._root)
             for file, before in self._used[spec.text].files.items():
-                if _digest(self._root / file) not in (before, None):
+                if self._root and _digest(self._root / file) not in (before, None):
                     self._warn_of_change(spec.text)
         translation = self._used[spec.text]
         settings = {
@@ -142,8 +145,10 @@ def with_files_moved(text: str, root: Path, moved: Callable[[str], str]) -> str:
     return text if changed(spec) == spec else changed(spec).text
 
 
-def _imported(spec: Spec, root: Path) -> Translation:
+def _imported(spec: Spec, root: Path | None) -> Translation:
     """Run the file or import the module that a spec names, and translate the object in it."""
+    if root is None:
+        raise InputError("the study folder lacks its translation. Run the study's config, which imports it again.")
     reference, *args = spec.args or (None,)
     place, _, path = reference.rpartition(":") if isinstance(reference, str) else ("", "", "")
     if not (place and all(part.isidentifier() for part in path.split("."))):
@@ -159,7 +164,9 @@ def _imported(spec: Spec, root: Path) -> Translation:
     settings = tuple(key for key in _SETTINGS if key in spec.kwargs and key in _argument_names(target))
     kwargs = {key: value for key, value in spec.kwargs.items() if key in settings or key not in _SETTINGS}
     file = own_file(module)
-    with beside(file) if file else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        for each in (_top_package(file, root), file) if file else ():
+            stack.enter_context(beside(each))
         translation = _translated(
             target,
             plain_value(tuple(args), path),
@@ -180,11 +187,24 @@ def _file(place: str, root: Path) -> str | None:
 def _module(place: str, root: Path) -> ModuleType:
     """Return a user's file, which is run afresh, or an installed module."""
     if file := _file(place, root):
-        return execute(root / expanded(file), "file")
+        path = root / expanded(file)
+        with beside(top := _top_package(path, root)):
+            return execute(path, "file", ".".join(path.resolve().parent.relative_to(top.parent).parts))
     if not all(part.isidentifier() for part in place.split(".")) or (root / place).is_file():
         raise InputError(f"{place} is no .py file and no module. Name the code, since nothing is unpickled.")
     with importing_afresh(), blamed_on(root / place, "module"):
         return importlib.import_module(place)
+
+
+def _top_package(file: Path, root: Path) -> Path:
+    """Return the outermost package that holds a file, or else the file. Its own project's imports start beside that.
+
+    Below the config's folder, a package needs no `__init__.py`.
+    """
+    top, root = file.resolve(), root.resolve()
+    while top.parent.name and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    return root / top.relative_to(root).parts[0] if top == file.resolve() and root in top.parents else top
 
 
 def _translated(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], file: Path | None = None) -> Translation:

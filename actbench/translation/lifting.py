@@ -12,7 +12,7 @@ from typing import NamedTuple
 from actbench.translation.expressions import CHOSEN, Entry, Expressions, Untranslatable
 from actbench.translation.interpreter import REDUCTIONS
 
-BATCH = "depends on the batch: one example's {} uses the other examples"
+BATCH = "depends on the batch: one example's {} uses the other examples, or other pixels or tokens"
 CHANNELS = (
     "mixes channels in its {}, other than as a gate does or by a sum, mean, amax or amin over all of them, so it has "
     "no meaning at another width"

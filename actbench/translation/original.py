@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,18 +22,30 @@ STATEFUL = (
     "keeps state: a call changes its {}. An imported activation may change only through gradients. To bound a "
     "parameter, use a bounded copy of it in forward"
 )
+_SETTING = re.compile(
+    r"(?:\w+_)?(?:alpha|beta|gamma|delta|eps|epsilon|lam|lambd|lambda|sigma|tau|theta|omega|slope|scale|threshold|temperature"
+    r"|dim|inplace|k|n|p)"
+)
+"""The names of arguments that are numbers or flags, and so no second input."""
 
 
 class Original:
     """A module or a function that takes one tensor, or the two projections of a gated unit."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[inspect.Parameter] | None = None) -> None:
+        """`inputs` are the arguments that have no value yet. By default the function's signature gives them."""
         self._function = function
         self.module = function if isinstance(function, nn.Module) else nn.Module()
-        required = required_arguments(function.forward if isinstance(function, nn.Module) else function)
-        if len(required) > 2:
-            raise Untranslatable(f"takes {len(required)} inputs, and an activation takes one, or two if it is gated")
-        self.inputs = max(1, len(required))
+        if inputs is None:
+            inputs = required_arguments(function.forward if isinstance(function, nn.Module) else function)
+        if settings := [each.name for each in inputs[1:] if _is_setting(each)]:
+            raise Untranslatable(
+                f"needs a value for {' and '.join(settings)}. Give it as a further argument, or as a default in the "
+                "code. If it is the second projection of a gated unit, name it u"
+            )
+        if len(inputs) > 2:
+            raise Untranslatable(f"takes {len(inputs)} inputs, and an activation takes one, or two if it is gated")
+        self.inputs = max(1, len(inputs))
         if any(getattr(each, "_post_accumulate_grad_hooks", None) for each in self.module.parameters()):
             raise Untranslatable("has a hook that runs after a gradient is accumulated, which cannot be translated")
 
@@ -120,10 +133,16 @@ class Maker:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        if _is_autograd_function(owner := getattr(self.target, "__self__", None)) and self.target == owner.apply:
+            object.__setattr__(self, "target", owner)  # Only the class shows its name and its arguments.
+
     @property
     def name(self) -> str:
         target = self.target.func if isinstance(self.target, functools.partial) else self.target
         name = getattr(target, "__name__", type(target).__name__)
+        if isinstance(target, torch.jit.ScriptFunction | torch.jit.ScriptModule):
+            name = getattr(target, "original_name", None) or getattr(target, "name", name)
         return name if name.isidentifier() else "function"
 
     @property
@@ -141,7 +160,7 @@ class Maker:
     def missing(self) -> list[str]:
         """Name the arguments that a constructor needs and was not given."""
         required = required_arguments(self.target)[len(self.args) :] if self.is_class else []
-        return [name for name in required if name not in self.kwargs]
+        return [each.name for each in required if each.name not in self.kwargs]
 
     def changed(self, name: str, value: Any) -> "Maker":
         """Return the maker with another value of one of the constructor's arguments."""
@@ -158,33 +177,47 @@ class Maker:
             random.seed(seed)
             np.random.seed(seed)
             return Original(target(*self.args, **self.kwargs))
-        if torch.autograd.Function in getattr(target, "__mro__", ()):
-            count = len(required_arguments(target.forward)) - len(self.args)
-            count -= target.setup_context is torch.autograd.Function.setup_context  # Its forward then takes ctx too.
+        if _is_autograd_function(target):
             if self.kwargs:
                 raise Untranslatable("is an autograd.Function, which takes its arguments by position")
-            return Original(_with_inputs(count, lambda *inputs: target.apply(*inputs, *self.args)))
+            takes_context = target.setup_context is torch.autograd.Function.setup_context
+            return self._with_arguments(target.apply, required_arguments(target.forward)[takes_context:])
         if isinstance(target, type) or not callable(target):
             raise Untranslatable("is neither a torch.nn.Module nor a function")
         if isinstance(target, nn.Module) and (self.args or self.kwargs):
             raise Untranslatable("is a module that is already built, so it takes no arguments. Name its class instead")
         if not (self.args or self.kwargs):
             return Original(target)
-        count = len([name for name in required_arguments(target) if name not in self.kwargs]) - len(self.args)
-        return Original(_with_inputs(count, lambda *inputs: target(*inputs, *self.args, **self.kwargs)))
+        return self._with_arguments(target, required_arguments(target))
+
+    def _with_arguments(self, function: Callable[..., Any], required: Sequence[inspect.Parameter]) -> Original:
+        """Return the function with the user's arguments after its inputs."""
+        unnamed = [each for each in required if each.name not in self.kwargs]
+        inputs = unnamed[: max(1, len(unnamed) - len(self.args))]
+        return Original(lambda *tensors: function(*tensors, *self.args, **self.kwargs), inputs)
 
 
-def _with_inputs(count: int, function: Callable[..., Any]) -> Callable[..., Any]:
-    return (lambda g, u: function(g, u)) if count == 2 else lambda z: function(z)
+def _is_autograd_function(target: Any) -> bool:
+    return isinstance(target, type) and issubclass(target, torch.autograd.Function)
 
 
-def required_arguments(function: Callable[..., Any]) -> list[str]:
-    """Name the positional arguments that have no default. A function that is written in C shows none."""
+def _is_setting(argument: inspect.Parameter) -> bool:
+    """Whether an argument's annotation or name shows that it is no tensor of a model's."""
+    annotation = getattr(argument.annotation, "__name__", argument.annotation)
+    return annotation in ("float", "int", "bool", "str") or bool(_SETTING.fullmatch(argument.name.strip("_")))
+
+
+def required_arguments(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the positional arguments that have no default. A function that is written in C shows none."""
+    if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
+        scripted = function.schema.arguments[isinstance(function, torch.ScriptMethod) :]
+        named = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        return [named(each.name, annotation=str(each.type)) for each in scripted if not each.has_default_value()]
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.default is each.empty]
+    return [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.default is each.empty]
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -203,6 +236,8 @@ def isolated() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         for context in (torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
+        # TorchScript would rewrite a function after its first calls, so that two traces of it differ.
+        stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))

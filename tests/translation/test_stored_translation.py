@@ -36,7 +36,7 @@ def no_pytorch(monkeypatch):
 
 
 def stored(text=SPELLING, **changes):
-    return resolve(text, Imports(stored=[Translation.model_validate(STEP | changes)]))
+    return resolve(text, Imports(None, [Translation.model_validate(STEP | changes)]))
 
 
 def test_the_stored_backward_pass_is_the_derivative():
@@ -70,6 +70,14 @@ def test_a_malformed_node_is_refused_on_reading(node):
 def test_only_known_operators_are_evaluated(node):
     with pytest.raises(actbench.InputError, match="an operator that this version lacks"):
         stored(nodes=[*STEP["nodes"][:2], node, *STEP["nodes"][3:]])
+
+
+def test_a_reader_runs_no_file_that_a_folder_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(actbench.InputError, match="the study folder lacks its translation"):
+        stored('torch("other.py:Step")')
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_missing_extra_names_the_command_that_installs_it():

@@ -196,6 +196,7 @@ REFUSED = [
     (Holding(projecting, a=torch.tensor(0.5)), "keeps state: a call changes its a"),
     (Holding(lambda m, x: 2 * x if m.training else x), "differs between training and evaluation mode"),
     (lambda x: x - x.mean(), "depends on the batch"),
+    (lambda x: x * x.mean((2, 3), keepdim=True), "other pixels or tokens"),
     (lambda x: x.softmax(0), "depends on the batch"),
     (with_backward(lambda g, x: g - g.mean(0)).apply, "one example's gradient uses the other"),
     (lambda x: x if x.sum() > 0 else -x, "branches in Python"),
@@ -329,3 +330,55 @@ def test_an_import_hides_no_built_in_unless_it_is_asked_to():
     for name in ("two words", "gated", 3):
         with pytest.raises(actbench.InputError, match="name"):
             actbench.from_torch(nn.SiLU(), name=name)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, alpha):
+        ctx.save_for_backward(x)
+        ctx.alpha = alpha
+        return (x > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + (ctx.alpha * ctx.saved_tensors[0]) ** 2), None
+
+
+def swish(x, b: float):
+    return x * torch.sigmoid(b * x)
+
+
+@pytest.mark.parametrize("original", [swish, lambda x, beta: swish(x, beta), Spike, Spike.apply])
+def test_a_number_that_was_left_out_is_not_taken_for_a_second_projection(original):
+    with pytest.raises(actbench.InputError, match=r"needs a value for (b|beta|alpha)\."):
+        actbench.from_torch(original)
+
+
+def test_a_number_that_is_given_is_a_constant():
+    assert_agrees(imported(swish, b=2.0), lambda x: swish(x, 2.0))
+    assert actbench.from_torch(with_backward(lambda g, x: g).apply) == "custom"
+
+
+def mish(x):
+    return x.mul(torch.tanh(functional.softplus(x)))
+
+
+def geglu(gate, value):
+    return functional.gelu(gate) * value
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_shows_its_arguments():
+    assert imported(torch.jit.script(geglu)).identity == imported(geglu).identity
+    with pytest.raises(actbench.InputError, match="swish needs a value for b"):
+        actbench.from_torch(torch.jit.script(swish))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("original", "name"), [(mish, "mish"), (nn.PReLU(), "PReLU")])
+def test_torchscript_is_imported_as_its_source_is(original, name):
+    activation = imported(scripted := torch.jit.script(original))
+    assert (activation.definition.translation.name, activation.identity) == (name, imported(original).identity)
+    for _ in range(3):  # It is optimised after these calls.
+        scripted(torch.ones(2, WIDTH, requires_grad=True)).sum().backward()
+    assert_agrees(imported(scripted), original)

@@ -18,7 +18,7 @@ from actbench.executors.worker import ClusterTask
 from actbench.report.publishing import publish
 from actbench.resolve import resolve
 from actbench.store import StudyFolder
-from actbench.translation.imports import with_files_moved
+from actbench.translation.imports import Imports, with_files_moved
 
 MINE = """import torch
 from torch import nn
@@ -91,6 +91,8 @@ def test_a_study_goes_on_without_pytorch_and_without_the_file(small, mine):
 
     publish(small.out, copy := small.root / "copy")
     assert not [file for file in copy.rglob("*.*") if re.search(b"secret|mine", file.read_bytes())]
+    with pytest.raises(actbench.InputError, match="A published copy has no weights"):
+        actbench.load(copy).to_torch(lost)
     mine.unlink()
     (small.out / "runs" / lost / "record.json").unlink()
     assert ClusterTask(str(small.out), "train", (lost,)).due(folder.manifest())
@@ -182,3 +184,18 @@ def test_spellings(small, mine, monkeypatch):
     }.items():
         with pytest.raises(actbench.InputError, match=cause):
             resolve(spelling)
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("is_marked", [True, False], ids=["with __init__", "without"])
+@pytest.mark.parametrize("source", ["..", "lab_code"])
+def test_a_file_imports_from_its_own_package_and_follows_an_edit_there(tmp_path, is_marked, source):
+    (layers := tmp_path / ("src" * is_marked) / "lab_code" / "layers").mkdir(parents=True)
+    for folder in (layers, layers.parent) if is_marked else ():
+        (folder / "__init__.py").touch()
+    (layers / "acts.py").write_text(f"from {source} import constants\n\ndef f(x):\n    return constants.K * x\n")
+    for value in (2, 3):
+        (layers.parent / "constants.py").write_text(f"K = {value}")
+        activation = resolve(f'torch("{layers.relative_to(tmp_path)}/acts.py:f")', Imports(tmp_path))
+        assert activation(1.0) == value
+    assert any(file.endswith("constants.py") for file in activation.definition.translation.files)
