@@ -39,7 +39,9 @@ def tracked(machines: "Machines", manifest: Manifest, folder: StudyFolder, progr
     Raises:
         InputError: A tracker's client is not installed, or W&B has no login. Nothing has been written then.
     """
-    names = dict.fromkeys(manifest.settings.track.to)
+    if not (names := dict.fromkeys(manifest.settings.track.to)):
+        yield machines
+        return
     for name in names:
         # A folder named `wandb` beside the user's script is found as a package, but has no file.
         if not getattr(importlib.util.find_spec(KINDS[name].library), "origin", None):

@@ -134,7 +134,8 @@ class Maker:
     kwargs: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if _is_autograd_function(owner := getattr(self.target, "__self__", None)) and self.target == owner.apply:
+        owner: Any = getattr(self.target, "__self__", None)
+        if _is_autograd_function(owner) and self.target == owner.apply:
             object.__setattr__(self, "target", owner)  # Only the class shows its name and its arguments.
 
     @property
