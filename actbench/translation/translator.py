@@ -26,6 +26,8 @@ from actbench.translation.verification import Slot, verify
 
 _USUAL_WIDTH = 256
 """The width that a constructor gets if it needs one and the user gives none."""
+_FEWEST_DRAWS = 64
+"""The channels that a random start needs, so that the one sample which all sites and seeds share is like any other."""
 _SWAPPED: dict[Halves | None, Halves] = {"first": "second", "even": "odd"}
 Key = tuple[str, int]
 """A tensor's name, and the number of one of its elements, or of one of its rows of an element for each channel."""
@@ -84,13 +86,14 @@ def _translate(maker: Maker) -> Translation:
         )
 
     shape = replace(shape, gate=graph.gate)
-    is_random = maker.is_class and not _same_tensors(original, maker.make(seed=1))
+    drawn = _differing_tensors(original, maker.make(seed=1)) if maker.is_class else []
     slots = _slots(original, shape, is_sized)
-    if not is_random:
+    if not drawn:
         _check_starts(original, slots, first, _slots(first, replace(small, gate=graph.gate), is_sized))
     translation, knobs = _finished(maker.name, original, slots, forms, graph)
+    _check_draws(drawn, slots)
     verify(translation, original, shape, knobs)
-    return translation.model_copy(update={"has_random_start": is_random})
+    return translation.model_copy(update={"has_random_start": bool(drawn)})
 
 
 def _rebuilt(maker: Maker, shape: Shape) -> list[tuple[Original, Shape]]:
@@ -247,9 +250,21 @@ def _functions_of_width(forms: Expressions, size: int) -> dict[int, int]:
     return found | {forms.constant(size**p): forms.apply("pow", width, forms.constant(p)) for p in (0.5, -0.5)}
 
 
-def _same_tensors(one: Original, other: Original) -> bool:
-    pairs = zip(one.tensors.values(), other.tensors.values(), strict=True)
-    return all(torch.equal(ours, theirs) for ours, theirs in pairs)
+def _differing_tensors(one: Original, other: Original) -> list[str]:
+    pairs = zip(one.tensors.items(), other.tensors.values(), strict=True)
+    return [name for (name, ours), theirs in pairs if not torch.equal(ours, theirs)]
+
+
+def _check_draws(drawn: list[str], slots: Mapping[Key, Slot]) -> None:
+    """Refuse a tensor that starts from so few random numbers that their luck would be part of every run's score."""
+    for name in drawn:
+        channels = len(slots[name, 0].elements) if (name, 0) in slots else 1
+        if channels < _FEWEST_DRAWS:
+            more = f"Build it with {_USUAL_WIDTH} channels" if channels > 1 else "Give it a fixed start"
+            raise Untranslatable(
+                f"draws {name} at random, and every site and seed would share the luck of that one draw. {more}, or "
+                "choose a start by giving a built module to actbench.from_torch"
+            )
 
 
 def _check_starts(one: Original, slots: Mapping[Key, Slot], other: Original, others: Mapping[Key, Slot]) -> None:

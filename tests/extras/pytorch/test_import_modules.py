@@ -289,6 +289,19 @@ def test_uneven_starts_are_stretched_to_another_width():
     assert activation(np.ones(6)).tolist() == [1, 1, 2, 2, 3, 3]
 
 
+def test_a_random_start_needs_enough_channels_to_stand_for_its_distribution():
+    class Drawn(Holding):
+        def __init__(self, channels):
+            super().__init__(lambda m, x: m.a * x, a=torch.randn(channels))
+
+    for channels, fix in ((1, "Give it a fixed start"), (8, "Build it with 256 channels")):
+        with pytest.raises(actbench.InputError, match=f"draws a at random.*{fix}"):
+            actbench.from_torch(Drawn, channels=channels)
+    assert imported(Drawn).definition.translation.has_random_start
+    assert imported(Drawn).identity == imported(Drawn, channels=256).identity
+    assert imported(built := Drawn(1)).knobs == {"a": pytest.approx(built.a.item())}
+
+
 def test_a_start_that_depends_on_the_width_is_refused():
     class Shared(Holding):
         def __init__(self, channels):
