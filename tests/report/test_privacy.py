@@ -122,7 +122,8 @@ def test_a_study_and_a_score_table_have_no_part_that_the_redactor_does_not_know(
         ScoreTable: "source rules metrics rows groups splits constant is_complete warnings seed_names",
         ScoredArm: "name activation model written_model group_key baseline model_key activation_key steps total_flops "
         "params reference matches_time fault",
-        Cell: "rules arm stage seeds rows stops key cost stop plan trial selection jackknife lacks_seeds_of _estimates",
+        Cell: "rules arm stage seeds rows stops key cost stop plan trial selection jackknife lacks_seeds_of choice "
+        "_estimates",
     }
     for kind, names in known.items():
         assert set(kind.__dataclass_fields__) == set(names.split()), "Handle it in `Redactor.study` or `.table`."
