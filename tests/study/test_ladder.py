@@ -11,7 +11,7 @@ from actbench.errors import InputError
 from actbench.executors import cluster as driver
 from actbench.executors.local import ThisMachine
 from actbench.report.commands.plan import plan_json, plan_text
-from tests.executors.test_cluster import Inline
+from tests.executors.conftest import Inline
 
 RUNGS = {"S": {"train.steps": 4}, "M": {"train.steps": 12}, "L": {"seeds": [5, 6]}}
 DESIGN = ("seeds=5,6,7", "decision.metric=loss", "decision.margin=1%", "tune.learning_rates=2e-3,5e-3")

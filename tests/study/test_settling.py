@@ -21,7 +21,7 @@ from actbench.study.progress import Progress
 from actbench.training import cost
 from actbench.training.optimizers import schedule, tuned_schedule
 from actbench.training.program import Program
-from tests.executors.test_cluster import Inline
+from tests.executors.conftest import Inline
 from tests.small import results_of
 
 SEQUENTIAL = ("seeds=range(5, 13)", "decision.settle_at=2,4", "decision.margin=0", "tune.learning_rates=")
