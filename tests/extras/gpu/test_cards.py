@@ -12,6 +12,12 @@ def training(small, row, *overrides):
     return program, program.full_chunk, program.chunk_arguments(job)
 
 
+def with_assembly(function, arguments, folder):
+    dump = {"xla_dump_to": str(folder / "dump"), "xla_dump_emitter_re": "ptx"}
+    compiled = function.lower(*arguments).compile(function.options | dump)
+    return compiled, "".join(file.read_text() for file in (folder / "dump").glob("*.ptx"))
+
+
 def test_sixteen_stacked_cnns_on_eight_cards_are_like_two_on_one(small):
     rows = (Row("cnn", "stacked", machine, "float32") for machine in ("h100x8", "h100"))
     sixteen, two = (Compiled(*training(small, row, "activations=relu")) for row in rows)
@@ -22,9 +28,8 @@ def test_sixteen_stacked_cnns_on_eight_cards_are_like_two_on_one(small):
 def test_an_embeddings_gradient_is_summed_by_the_cards_own_addition(small, tmp_path):
     row = Row("llama", "solo", "a100", "bfloat16")
     _, function, arguments = training(small, row, "models=llama(width=16, depth=1, heads=1, context=8)")
-    function.lower(*arguments).compile(function.options | {"xla_dump_to": str(tmp_path / "dump")})
-    assembly = "".join(file.read_text() for file in (tmp_path / "dump").glob("*.ptx"))
-    assert set(re.findall(r"\batom\.\S*?\b(add|cas)\b", assembly)) == {"add"}
+    _, assembly = with_assembly(function, arguments, tmp_path)
+    assert set(re.findall(r"\b(?:atom|red)\.\S*?\b(add|cas)\b", assembly)) == {"add"}
 
 
 def test_cudnns_attention_on_several_cards_lowers_to_the_same_text_each_time(small):
@@ -47,8 +52,7 @@ def test_an_fsdp_llama_compiles_for_a_batch_that_the_cards_do_not_divide(small):
 def test_a_deterministic_run_has_neither_cudnns_attention_nor_an_atomic_sum(small, tmp_path):
     row, model = Row("llama", "sharded", "h100x8", "bfloat16"), "models=llama(width=16, depth=1, heads=1, context=64)"
     _, function, arguments = training(small, row, model, "train.batch_size=16", "execution.deterministic=true")
-    compiled = function.lower(*arguments).compile(function.options | {"xla_dump_to": str(tmp_path / "dump")})
-    assembly = "".join(file.read_text() for file in (tmp_path / "dump").glob("*.ptx"))
+    compiled, assembly = with_assembly(function, arguments, tmp_path)
     assert "__cudnn$fmha" not in compiled.as_text()
     assert ".entry" in assembly
     assert not re.findall(r"\b(?:atom|red)\.\S*", assembly)
