@@ -1,22 +1,20 @@
-"""What the records of an arm's runs say, averaged over seeds: curves, stability and hidden activations."""
+"""What the records of an arm's runs say, averaged over seeds: curves, probes and stability."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_high
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from actbench.analysis.paired import Estimate, estimate, t_quantile
+from actbench.analysis.paired import t_quantile
 from actbench.analysis.scores import Cell, SplitName
 from actbench.analysis.tuning import beats
 from actbench.records import Curves, RunRecord, Scores
-from actbench.records.runs import Deployment
 from actbench.tasks.metrics import Metric
 
 _STORED = 5e-6  # Relative tolerance, because curves are stored with six significant digits and scores in full.
-_RUN_FIGURES = ("sparsity", "largest_activation", "kurtosis", "unrounded_loss", "int8_loss", "fp8_loss")
 
 
 @dataclass(frozen=True)
@@ -122,68 +120,11 @@ def stability(cell: Cell, split: SplitName, constant: Scores | None) -> dict[str
         "spikes": sum(run.spikes for run in runs) if "training" in cell.rules.holds else None,
         "max_grad_norm": max((run.max_grad_norm for run in runs if run.max_grad_norm is not None), default=None),
         "spread": float(np.std(list(values.values()), ddof=1)) if len(values) > 1 else None,
-        **{share: _mean(getattr(site, share) for site in sites) for share in ("dead", "saturated", "sparse")},
+        **{share: mean_of_all(getattr(site, share) for site in sites) for share in ("dead", "saturated", "sparse")},
     }
 
 
-def measurement(run: RunRecord | None) -> Deployment | None:
-    return run.probes.deployment if run and run.probes and run.status == "done" else None
-
-
-def measurements(cell: Cell) -> dict[int, Deployment]:
-    """Return the hidden activations by seed. A run has none if it diverged or was trained without measuring them."""
-    return {seed: found for seed, run in cell.runs.items() if (found := measurement(run))}
-
-
-def run_figures(found: Deployment | None) -> dict[str, float | None]:
-    """Summarise one run's hidden activations over all sites. All figures are None if any site could not be measured."""
-    if found is None or found.unseen_sites or not found.sites:
-        return dict.fromkeys(_RUN_FIGURES)
-    sparsity, largest = fmean(site.sparsity for site in found.sites), max(site.largest for site in found.sites)
-    kurtosis = max((site.kurtosis for site in found.sites if site.kurtosis is not None), default=None)
-    figures = sparsity, largest, kurtosis, found.loss, found.int8_loss, found.fp8_loss
-    return dict(zip(_RUN_FIGURES, figures, strict=True))
-
-
-def largest_activations(cell: Cell) -> dict[int, float]:
-    """Return the largest magnitude that any site puts out, for each seed at which it is known."""
-    largest = {seed: run_figures(found)["largest_activation"] for seed, found in measurements(cell).items()}
-    return {seed: value for seed, value in largest.items() if value is not None}
-
-
-def arm_figures(cell: Cell, alpha: float) -> dict[str, float | Estimate | None]:
-    """Average the `run_figures` of an arm's measured runs.
-
-    An increase is a run's rounded loss minus its own unrounded loss, with an interval over seeds.
-    """
-    runs: list[dict[str, Any]] = [run_figures(found) for found in measurements(cell).values()]
-
-    def increase(name: str) -> Estimate | None:
-        if any(run[name] is None for run in runs):
-            return None
-        return estimate([run[name] - run["unrounded_loss"] for run in runs], alpha)
-
-    return {
-        "deployment_seeds": len(runs) if "training" in cell.rules.holds else None,
-        **{name: _mean(run[name] for run in runs) for name in _RUN_FIGURES},
-        "int8_increase": increase("int8_loss"),
-        "fp8_increase": increase("fp8_loss"),
-    }
-
-
-def site_figures(cell: Cell) -> Iterator[dict[str, str | float | None]]:
-    """Average each site's outputs over the seeds that were measured, in the order of the forward pass."""
-    for seeds in zip(*(found.sites for found in measurements(cell).values()), strict=False):
-        yield {
-            "site": seeds[0].site,
-            "seeds": len(seeds),
-            "sparsity": _mean(site.sparsity for site in seeds),
-            "largest_activation": _mean(site.largest for site in seeds),
-            "kurtosis": _mean(site.kurtosis for site in seeds),
-        }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of_all(values: Iterable[float | None]) -> float | None:
     """The mean is None if any value is, since leaving out a seed that rounding broke would flatter the arm."""
     found = list(values)
     known = [value for value in found if value is not None]

@@ -1,6 +1,7 @@
 """Charts as data. Every figure of actbench is made of these, and `report.drawing` turns them into pictures."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -78,6 +79,8 @@ class Axis:
     include: tuple[float, ...] = ()
     """Values that the axis covers whatever the data."""
     ticks: Sequence[float] = ()
+    most: float = math.inf
+    """The axis ends near this value, and higher ones run off the plot."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,9 @@ _OUTLINE = (
     _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
     _Part("Stability", "models", {Tables.stability: FULL}),
     _Part("Deployment", "models", {Tables.hidden: BRIEF, Tables.sites: PAPER}),
+    _Part("Sparsity", "models", figure=Figures.thresholds),
+    _Part("Largest activations", "models", figure=Figures.peaks),
+    _Part("Loads on experts", "models", {Tables.loads: PAPER}, Figures.loads),
     _Part("Cost", "models", {Tables.costs: FULL, Tables.estimated_costs: BRIEF, Tables.budgets: FULL}, Figures.cost),
     _Part("Probes", "models", figure=Figures.probes),
     _Part("Learned knobs", "models", figure=Figures.knobs),
@@ -77,7 +80,8 @@ _OUTLINE = (
 SECTIONS = tuple(dict.fromkeys(part.section for part in _OUTLINE))
 DATA = (
     *("runs", "arms", "comparisons", "decisions", "curves", "effects"),
-    *("sites", "scores", "recipes", "speedups", "trends", "fits", "settings", "overall"),
+    *("sites", "thresholds", "peaks", "loads"),
+    *("scores", "recipes", "speedups", "trends", "fits", "settings", "overall"),
 )
 """The kinds of rows that are DataFrames in Python and CSV files in an export."""
 
@@ -223,8 +227,7 @@ class Document:
             "ablation_effects": self.data("effects"),
             "ablation_verdicts": self.data("survivals"),
             "across_models": asdict(self._pooled) if self._pooled else None,
-            "sites": self.data("sites"),
-            "runs": self.data("runs"),
+            **{kind: self.data(kind) for kind in ("sites", "thresholds", "peaks", "loads", "runs")},
             **self._forecast(),
         }
 

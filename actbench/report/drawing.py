@@ -183,7 +183,7 @@ def _with_bars(series: Series) -> np.ndarray:
 
 def _frame(axes: Axes, name: str, axis: Axis, values: np.ndarray, chart: Plot) -> None:
     """Set the scale, limits and ticks of one axis, from the values and the ends of their bars, of shape (3, points)."""
-    values = values[:, ~np.isnan(values[0])]
+    values = np.minimum(values[:, ~np.isnan(values[0])], axis.most)
     if not values.size:
         axes.set(**{f"{name}ticks": [], f"{name}lim": (0, 1)})
         return

@@ -1,16 +1,17 @@
 """The figures of a report: which charts each holds, and its caption."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from actbench.analysis import curves
+from actbench.analysis import curves, hidden
 from actbench.analysis.checks import outcome
 from actbench.analysis.comparisons import Comparison
 from actbench.analysis.ladder import Ladder, Scaling
@@ -34,9 +35,12 @@ from actbench.report.charts import (
     has_marks,
     style_of,
 )
+from actbench.report.table import evenly_spaced
 
 _Value = Callable[[Cell], Estimate | None]
 _MOST_SITES = 6
+_SITES_OVER_TRAINING = 3
+_NEAR_TOLERANCE = 5 * hidden.TOLERANCE
 _MOST_BANDS = 3  # More bands of speed-ups than this hide each other.
 _FAR = 5  # A difference this many times the median one goes into a forest plot of its own.
 _STEP, _FLOPS = Axis("step"), Axis("training FLOPs", "log")
@@ -188,6 +192,65 @@ class Figures:
         ]
         return _figure(group, f"Bars are {self._level} intervals over seeds.", plots)
 
+    def thresholds(self, group: ComparisonGroup) -> Figure:
+        """Show the loss against the sparsity that thresholds give, over the whole range and near the tolerance."""
+        whole, near = [], []
+        for cell in group.cells:
+            rows = list(hidden.threshold_figures(cell, self._results.alpha))
+            zeros = [100 * row["sparsity"].mean for row in rows]
+            whole.append(self._estimates(cell, zeros, [row["loss"] for row in rows]))
+            near.append(self._estimates(cell, zeros, [row["increase"] for row in rows], factor=100))
+        x, increase = Axis("zeros among the hidden activations (%)"), "increase in validation loss (%)"
+        plots = [
+            Plot("sparsity", "Loss against sparsity", x, Axis("validation loss", "log if wide"), whole),
+            Plot("sparsity-increase", "What sparsity costs", x, Axis(increase, most=100 * _NEAR_TOLERANCE), near),
+        ]
+        caption = (
+            f"The {group.stage} runs' selected weights, with each site's smallest outputs set to zero. An arm's first "
+            f"point has no threshold. Means over seeds, with {self._level} intervals."
+        )
+        return _figure(group, caption, plots)
+
+    def peaks(self, group: ComparisonGroup) -> Figure:
+        """Show the largest activations over training at a few sites, and their highest value at every site."""
+        alpha, y, plots = self._results.alpha, Axis("largest |activation|", "log if wide"), []
+        found = {cell: grouped(hidden.peak_figures(cell, alpha), itemgetter("site")) for cell in group.cells}
+        sites = list(dict.fromkeys(site for by_site in found.values() for site in by_site))
+        for number, site in evenly_spaced(list(enumerate(sites, 1)), _SITES_OVER_TRAINING):
+            series = [
+                self._estimates(cell, [row["step"] for row in rows], [row["largest_activation"] for row in rows])
+                for cell, by_site in found.items()
+                if (rows := by_site.get(site))
+            ]
+            plots.append(Plot(f"largest-site-{number}", f"Site {number}: {site}", _STEP, y, series))
+        if len(sites) > _SITES_OVER_TRAINING:
+            highest = {cell: hidden.highest_peaks(cell, alpha) for cell in group.cells}
+            series = [self._estimates(cell, range(1, len(own) + 1), own) for cell, own in highest.items()]
+            plots.append(Plot("largest-by-site", "Highest over training", Axis("site", counts=True), y, series))
+        caption = (
+            "The largest magnitude among a hidden site's outputs, on one batch of validation examples. Geometric means "
+            f"over the {group.stage} runs that did not diverge, with {self._level} intervals."
+        )
+        return _figure(group, caption, plots)
+
+    def loads(self, group: ComparisonGroup) -> Figure:
+        """Show the loads by rank, as multiples of an even load. Of a deep model it shows a few layers."""
+        layers: dict[str, list[Series]] = {}
+        for cell in group.cells:
+            for site, rows in grouped(hidden.load_figures(cell, self._results.alpha), itemgetter("site")).items():
+                ranks, loads = [row["rank"] for row in rows], [row["load"] for row in rows]
+                layers.setdefault(site, []).append(self._estimates(cell, ranks, loads, factor=len(rows)))
+        x, y = Axis("expert, from the busiest", counts=True), Axis("load / even load", include=(0,))
+        plots = [
+            Plot(f"loads-{site}", site, x, y, layers[site], parity=True)
+            for site in evenly_spaced(list(layers), _MOST_SITES)
+        ]
+        caption = (
+            f"Each {group.stage} run's experts are ranked by their share of the router's choices on validation "
+            f"examples. Means over seeds, with {self._level} intervals."
+        )
+        return _figure(group, caption, plots)
+
     def probes(self, group: ComparisonGroup) -> Figure:
         plots = []
         for moment, quantity, label in _PROBES:
@@ -199,18 +262,20 @@ class Figures:
         return _figure(group, "Sites in the order of the forward pass, as means over the reported seeds.", plots)
 
     def knobs(self, group: ComparisonGroup) -> Figure:
+        """Show each learned knob in all layers together. Sites at different places in a layer are kept apart."""
         plots = []
         for cell in group.cells:
             by_knob: dict[str, list[Series]] = {}
             for path in curves.knob_paths(cell):
                 series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
-                sites = by_knob.setdefault(path.rpartition("/")[2], [])
+                sites = by_knob.setdefault(re.sub(r"\d+/", "/", path), [])
                 sites.append(replace(series, label=path, dashes=len(sites) % _MOST_SITES))
-            plots += [
-                Plot(f"knobs-{cell.arm.name}-{knob}", cell.arm.name, _STEP, Axis(knob), sites[i : i + _MOST_SITES])
-                for knob, sites in by_knob.items()
-                for i in range(0, len(sites), _MOST_SITES)
-            ]
+            for place, sites in by_knob.items():
+                name, knob = cell.arm.name, place.rpartition("/")[2]
+                plots += [
+                    Plot(f"knobs-{name}-{knob}", name, _STEP, Axis(knob), sites[i : i + _MOST_SITES])
+                    for i in range(0, len(sites), _MOST_SITES)
+                ]
         return _figure(group, f"Means over channels and seeds, with {self._level} intervals over seeds.", plots)
 
     def shapes(self, groups: Sequence[ComparisonGroup]) -> Figure:
@@ -231,6 +296,11 @@ class Figures:
 
     def _series(self, cell: Cell, x: Values, y: Values, **options: Any) -> Series:
         return Series(cell.arm.name, self._styles[cell.arm.name], x, y, **options)
+
+    def _estimates(self, cell: Cell, x: Values, values: Sequence[Estimate | None], factor: float = 1) -> Series:
+        """Make an arm's series with a band, from estimates that are multiplied by `factor`."""
+        scaled = [each and Estimate(*(factor * e for e in vars(each).values() if e is not None)) for each in values]
+        return estimates(cell.arm.name, self._styles[cell.arm.name], x, scaled, intervals="band")
 
     def _band(self, cell: Cell, band: curves.Band | None) -> Series:
         if band is None:
@@ -260,10 +330,7 @@ class Figures:
             return Estimate(cell.trial.learning_rate) if cell.trial and cell.stage == "tuned" else None
 
         def largest(cell: Cell) -> Estimate | None:
-            """The interval is taken of the logarithms, as the axis is."""
-            logs = [math.log(each) for each in curves.largest_activations(cell).values() if each]
-            found = estimate(logs, results.alpha)
-            return found and Estimate(*(math.exp(end) for end in vars(found).values() if end is not None))
+            return hidden.geometric_estimate([*filter(None, hidden.largest_activations(cell).values())], results.alpha)
 
         captioned = {
             "Above 1, the candidate needs less than the baseline for its score. Bands join the rungs' intervals, which "

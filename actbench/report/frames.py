@@ -57,6 +57,24 @@ class Frames:
         "arm, reported stage and site whose outputs were measured",
         *("stage", *_NAMES, "site", "seeds", "sparsity", "largest_activation", "kurtosis"),
     )
+    thresholds = _frame(
+        "thresholds",
+        "arm, reported stage and level of the threshold under which hidden activations are zeroed",
+        *("stage", *_NAMES, "level", "seeds"),
+        estimates=("sparsity", "loss", "increase"),
+    )
+    peaks = _frame(
+        "peaks",
+        "arm, reported stage, site and step at which the largest activation was measured",
+        *("stage", *_NAMES, "site", "step", "seeds"),
+        estimates=("largest_activation",),
+    )
+    loads = _frame(
+        "loads",
+        "arm, reported stage, layer of experts and rank of an expert by its load",
+        *("stage", *_NAMES, "site", "rank", "seeds", "unused"),
+        estimates=("load",),
+    )
     scores = _frame("scores", "arm and seed, as `actbench.judge` takes them", "model", "activation", "seed", "score")
     recipes = _frame("recipes", "arm and tuned recipe", *_NAMES, "score", "rank")
     settings = _frame("settings", "arm and setting among which `judge` chose", "model", "activation", "chosen")

@@ -5,14 +5,15 @@ A field whose name starts with an underscore serves those tables only. A field i
 fields for whose evidence the score table has no column.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
+from actbench.analysis import hidden
 from actbench.analysis.checks import outcome, widened
 from actbench.analysis.comparisons import Comparison, Survival
-from actbench.analysis.curves import arm_figures, measurement, reach, run_figures, site_figures, stability
+from actbench.analysis.curves import reach, stability
 from actbench.analysis.decisions import memory_ratio, time_ratio
 from actbench.analysis.ladder import Ladder
 from actbench.analysis.luck import luck
@@ -40,7 +41,7 @@ _COST_FIELDS = tuple(name for name in Cost.model_fields if name not in ("step_se
 _TEST_FIELDS = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
 _SUBJECTS = {
     **dict.fromkeys(("runs", "curves"), "table.rows"),
-    **dict.fromkeys(("arms", "sites"), "groups"),
+    **dict.fromkeys(("arms", "sites", "thresholds", "peaks", "loads"), "groups"),
     **dict.fromkeys(("scores", "decisions", "recipes", "settings"), "last_groups"),
     **dict.fromkeys(("speedups", "trends", "fits"), "ladders"),
     **{kind: kind for kind in ("comparisons", "effects", "survivals")},
@@ -61,6 +62,7 @@ class Rows:
         return [public(row) for subject in subjects for row in make(subject)]
 
     def runs(self, run: RunRow) -> Iterator[Row]:
+        reached = hidden.tolerated(measured := hidden.measurement(run.record), self.results.table.constant.get("val"))
         yield {
             **_run(run),
             "seed": self.results.table.seed_names.get(run.seed, run.seed),
@@ -69,7 +71,8 @@ class Rows:
             "val": _scores(run.val),
             "test": _scores(run.test),
             **_fields(run.record, *_RUN_FIELDS),
-            **run_figures(measurement(run.record)),
+            **hidden.run_figures(measured),
+            "sparsity_at_1pct": reached and reached.sparsity,
         }
 
     def curves(self, run: RunRow) -> Iterator[Row]:
@@ -78,8 +81,12 @@ class Rows:
             series = {"step": found.step, "train_loss": found.train_loss}
             series |= {f"val_{name}": values for name, values in found.val.items()}
             series |= {f"knob_{path}": values for path, values in found.knobs.items()}
-            for index in range(len(found.step)):
-                yield names | {name: values[index] for name, values in series.items() if index < len(values)}
+            peaks = hidden.peaks_of(run.record)
+            for index, step in enumerate(found.step):
+                row = names | {name: values[index] for name, values in series.items() if index < len(values)}
+                if peaks and step in peaks.step:
+                    row |= {f"largest_{site}": values[peaks.step.index(step)] for site, values in peaks.largest.items()}
+                yield row
 
     def scores(self, group: ComparisonGroup) -> Iterator[Row]:
         """Yield the scores that decide, as the table that `judge` reads."""
@@ -145,7 +152,7 @@ class Rows:
             "seeds_reaching_baseline": reached and reached.reached,
             "steps_to_baseline": reached and reached.steps,
             "seconds_to_baseline": reached and reached.seconds,
-            **arm_figures(cell, results.alpha),
+            **hidden.arm_figures(cell, results.alpha, results.table.constant.get("val")),
             **({"fault": cell.arm.fault} if cell.arm.fault else {}),
             "_cell": cell,
             "_time": time,
@@ -160,8 +167,16 @@ class Rows:
         return fields if evidence in self.results.holds else dict.fromkeys(fields)
 
     def sites(self, group: ComparisonGroup) -> Iterator[Row]:
-        for cell in group.cells:
-            yield from ({"stage": cell.stage, **_names(cell.arm), **site} for site in site_figures(cell))
+        return _by_arm(group, hidden.site_figures)
+
+    def thresholds(self, group: ComparisonGroup) -> Iterator[Row]:
+        return _by_arm(group, lambda cell: hidden.threshold_figures(cell, self.results.alpha))
+
+    def peaks(self, group: ComparisonGroup) -> Iterator[Row]:
+        return _by_arm(group, lambda cell: hidden.peak_figures(cell, self.results.alpha))
+
+    def loads(self, group: ComparisonGroup) -> Iterator[Row]:
+        return _by_arm(group, lambda cell: hidden.load_figures(cell, self.results.alpha))
 
     def comparisons(self, found: Comparison) -> Iterator[Row]:
         (row,), joint, widest = self.effects(found), found.joint, widened(found)
@@ -287,6 +302,10 @@ def _names(arm: ScoredArm) -> Row:
     named = {"name": arm.name} if arm.name != arm.activation else {}
     where = {"ablation": arm.ablation, "rung": arm.rung}
     return {"model": arm.model, "activation": arm.activation, **named, **where, "_name": arm.name}
+
+
+def _by_arm(group: ComparisonGroup, figures: Callable[[Cell], Iterable[Row]]) -> Iterator[Row]:
+    return ({"stage": cell.stage, **_names(cell.arm), **row} for cell in group.cells for row in figures(cell))
 
 
 def _compared(found: Comparison) -> Row:

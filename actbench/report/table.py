@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.cells import cell_len
 
@@ -13,6 +13,8 @@ from actbench.report.numbers import MISSING
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _GAP = "  "
 _NARROWEST_NAME = 11
+
+T = TypeVar("T")
 
 
 class Strong(str):
@@ -64,6 +66,12 @@ def listing(items: Iterable[str], word: str = "and") -> str:
     """Join the items as in a sentence, such as `a, b and c`."""
     *first, last = [*items] or [""]
     return f"{', '.join(first)} {word} {last}" if first else last
+
+
+def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
+    """Return at most so many of the items, with the first and the last among them."""
+    count = min(len(items), most)
+    return [items[index * (len(items) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
 def paragraph(text: str, width: int, indent: str = "") -> str:

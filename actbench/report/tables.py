@@ -7,14 +7,13 @@ from typing import Any
 
 from actbench.analysis.across import RESAMPLES, Pooled
 from actbench.analysis.comparisons import twin_key
-from actbench.analysis.curves import measurements
 from actbench.analysis.ladder import Ladder
 from actbench.analysis.paired import Estimate
 from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.speedups import HOLDS_RULE
 from actbench.analysis.tuning import Dependence, dependence
 from actbench.records import Cost, Environment
-from actbench.report import findings, forecast, numbers, overall, sweeps, wording
+from actbench.report import findings, forecast, hidden, numbers, overall, sweeps, wording
 from actbench.report.numbers import MISSING, figure
 from actbench.report.rows import Row, Rows
 from actbench.report.table import Column, Strong, Table, listing, tabulate
@@ -34,11 +33,6 @@ _CHECKS = {
     "edge": "baseline on edge",
     "own edge": "candidate on edge",
 }
-_OUTPUTS = (
-    Column("sparsity", "sparsity", numbers.share),
-    Column("largest", "largest_activation", figure),
-    Column("kurtosis", "kurtosis", figure),
-)
 
 
 class Tables:
@@ -253,43 +247,13 @@ class Tables:
         return self._rows.arms(group) if "training" in self._holds else []
 
     def hidden(self, group: ComparisonGroup) -> Table:
-        """Show the hidden activations: their sparsity, their outliers, and the cost of rounding them."""
-        measured = [found for cell in group.cells for found in measurements(cell).values()]
-        unit = "token" if wording.is_language(self._results) else "example"
-        examples = numbers.count(min((found.n for found in measured), default=0), f"validation {unit}")
-        note = f"On {examples}. int8 and FP8 are what rounding the hidden activations adds to the loss."
-        if not self._brief:
-            note = (
-                f"The selected weights on {examples}, as means over seeds. Sparsity is the share of exact zeros among "
-                "a site's outputs, averaged over sites. The largest magnitude and the kurtosis (3 for a normal "
-                "distribution) are those of the site where each is highest. int8 and FP8 are what rounding every "
-                f"site's outputs adds to the loss on the same {unit}s, ± its {self._level} interval. Each site has "
-                "one scale, which takes its largest magnitude to 127 in int8 and to 448 in FP8 (E4M3). Weights are "
-                "not rounded."
-            )
-        columns = [
-            _ACTIVATION,
-            *_OUTPUTS,
-            Column("loss", "unrounded_loss", partial(figure, digits=4)),
-            Column("int8", partial(self._increase, "int8_increase")),
-            Column("FP8", partial(self._increase, "fp8_increase")),
-        ]
-        title = wording.titled(group, f"hidden activations of the {group.stage} runs")
-        return tabulate(title, self._rows.arms(group) if measured else [], columns, [note, *_gaps(group)])
-
-    def _increase(self, field: str, row: Mapping[str, Any]) -> str | None:
-        """Digits beyond the loss's fifth are left out, even where the interval would support them."""
-        found, loss = row[field], row["unrounded_loss"]
-        if found is None or loss is None:
-            return None
-        digit = max(numbers.last_digit(found.half_width, found.mean), numbers.last_digit(None, loss) - 2)
-        half_width = [] if found.half_width is None else [numbers.rounded(found.half_width, digit)]
-        return ("±" if self._brief else " ± ").join([numbers.rounded(found.mean, digit, "+"), *half_width])
+        return hidden.by_arm(self._rows, group, self._brief)
 
     def sites(self, group: ComparisonGroup) -> Table:
-        note = f"Sites are in the order of the forward pass, and figures are means over the {group.stage} runs."
-        title, columns = wording.titled(group, "hidden activations by site"), [_ACTIVATION, Column("site", "site")]
-        return tabulate(title, self._rows.sites(group), [*columns, *_OUTPUTS], [note], labels=2)
+        return hidden.by_site(self._rows, group)
+
+    def loads(self, group: ComparisonGroup) -> Table:
+        return hidden.loads(self._rows, group)
 
     def costs(self, group: ComparisonGroup) -> Table:
         profile = self._results.study.profile if self._results.study else None
@@ -555,19 +519,6 @@ def _conclusion(found: Dependence) -> str:
     ]
     more = len(found.reversals) - len(shown)
     return f"The ranking depends on the recipe: {'; '.join(shown)}" + (f"; and {more} more." if more else ".")
-
-
-def _gaps(group: ComparisonGroup) -> Iterator[str]:
-    """Explain why a figure on hidden activations is missing, or stands on fewer seeds than the arm's score."""
-    measured = {cell: measurements(cell) for cell in group.cells}
-    if any(found.unseen_sites for by_seed in measured.values() for found in by_seed.values()):
-        yield "Sites inside the model's own scan, remat or jit cannot be seen, so figures over all sites are n/a."
-    if short := [
-        f"{len(by_seed)} of {len(cell.runs)} for {cell.arm.name}"
-        for cell, by_seed in measured.items()
-        if len(by_seed) < len(cell.runs)
-    ]:
-        yield f"The runs measured are {listing(short)}. The others diverged, or were trained without this measurement."
 
 
 def _timing(costs: Sequence[Cost], environment: Environment) -> str:

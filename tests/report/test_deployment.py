@@ -5,7 +5,7 @@ import json
 import pytest
 from scipy import stats
 
-from actbench.analysis.curves import largest_activations
+from actbench.analysis.hidden import largest_activations
 from actbench.analysis.results import Analysis
 from actbench.records.runs import Deployment, SiteOutputs
 from actbench.report import render

@@ -157,6 +157,9 @@ def test_several_devices_give_the_scores_of_one(small, packing, stack_size, fami
         assert record.curves.val["loss"] == pytest.approx(alone[run_id].curves.val["loss"], rel=1e-4)
         ours, theirs = record.probes, alone[run_id].probes
         assert ours.deployment.loss == pytest.approx(theirs.deployment.loss, rel=1e-4)
+        assert ours.peaks.largest == {site: pytest.approx(own, rel=1e-3) for site, own in theirs.peaks.largest.items()}
+        zeros = [point.sparsity for point in theirs.deployment.thresholded]
+        assert [point.sparsity for point in ours.deployment.thresholded] == pytest.approx(zeros, abs=0.01)
         for figure in ("variance", "grad_norm"):
             expected = [getattr(site, figure) for site in theirs.final]
             assert [getattr(site, figure) for site in ours.final] == pytest.approx(expected, rel=1e-3)
