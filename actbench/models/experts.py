@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from actbench.activations import Activation
@@ -185,16 +186,30 @@ def route(logits_TxE: jax.Array, scores_TxE: jax.Array, active: int) -> tuple[Ro
     teach the router nothing, so it is taken over those of all experts, as in the Switch Transformer.
     """
     experts = scores_TxE.shape[1]
-    is_free, choices, scores = jnp.ones(scores_TxE.shape, bool), [], []
-    for _ in range(active):  # XLA's partitioner gathers all tokens for `top_k`, which also takes only one key.
-        left = jnp.where(is_free, scores_TxE, -jnp.inf)
-        is_best = is_free & (left == left.max(axis=1, keepdims=True))
-        choices.append(jnp.where(is_best, logits_TxE, -jnp.inf).argmax(axis=1))
+    # A score that is not a number is chosen first, so that the run diverges and is not routed by chance.
+    keys = [jnp.where(jnp.isnan(key), jnp.inf, jax.lax.stop_gradient(key)) for key in (scores_TxE, logits_TxE)]
+    choices, scores = [], []
+    for _ in range(active):
+        choices.append(_best(*keys))
         is_chosen = jax.nn.one_hot(choices[-1], experts, dtype=bool)
         scores.append(jnp.where(is_chosen, scores_TxE, 0).sum(axis=1))
-        is_free &= ~is_chosen
+        keys = [jnp.where(is_chosen, -jnp.inf, key) for key in keys]
     scores_TxK = jnp.stack(scores, axis=1)
     return Routing(jnp.stack(choices, axis=1), experts), scores_TxK / _total(scores_TxK if active > 1 else scores_TxE)
+
+
+def _best(scores: jax.Array, logits: jax.Array) -> jax.Array:
+    """Return the index of each row's highest score, or among equal ones that of the largest logit.
+
+    It is one reduction because XLA may compute the scores anew in each kernel, and need not round them alike.
+    """
+
+    def better(a: Any, b: Any) -> Any:
+        wins = (a[0] > b[0]) | ((a[0] == b[0]) & ((a[1] > b[1]) | ((a[1] == b[1]) & (a[2] < b[2]))))
+        return tuple(jnp.where(wins, ours, theirs) for ours, theirs in zip(a, b, strict=True))
+
+    indices, least = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1), np.float32(-np.inf)
+    return jax.lax.reduce((scores, logits, indices), (least, least, np.int32(0)), better, [1])[2]
 
 
 def imbalance(routing: Routing, scores_TxE: jax.Array) -> jax.Array:

@@ -81,6 +81,8 @@ class Llama:
                 f"save_pretrained writes the built-in llama, and this model is {model.family.name}"
                 f"{', from a plugin' * bool(model.family.source)}. `results.to_torch` gives any model's activations."
             )
+        if model.arguments["experts"]:
+            raise InputError("a mixture of experts cannot be written. `results.to_torch` gives its activations.")
         if model.arguments["norm"] not in _NORMS:
             raise InputError(f"a llama with norm={model.arguments['norm']} cannot be written for transformers")
         network, weights = _without_multipliers(network, weights)

@@ -16,15 +16,20 @@ from flax import linen, nnx
 from actbench.errors import InputError
 from actbench.models import MODELS, Network
 from actbench.models.budget import count
+from actbench.models.experts import route
 from actbench.models.family import Family
 from actbench.models.flops import flops
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import observing
 from actbench.models.tiles import Tiles
+from actbench.torch_export.llama import Llama
+from actbench.torch_export.modules import trained_sites
 from actbench.training.optimizers import Optimizer
 from tests.models.building import built, matched, model_config, normal, outputs
 from tests.models.test_muon import RATE, TRAIN
 from tests.small import ONE_ARM
+from tests.training.stopping import trained
+from tests.training.test_loop import assert_identical, pack_of
 
 D, H, E, TOKENS, BALANCE = 6, 5, 4, 9, 0.5
 LLAMA = "llama(width=16, depth=2, heads=2, context=7, hidden=24"
@@ -163,6 +168,14 @@ def test_no_routing_drops_a_token(tokens, experts, active):
     for chosen in (crowded, scattered):
         expected = np.einsum("tki,tkio->tko", rows, matrices[chosen])
         np.testing.assert_allclose(product(chosen, rows, matrices), expected, atol=1e-5)
+
+
+def test_equal_scores_go_to_the_larger_logit_and_a_score_that_is_no_number_shows():
+    logits = np.array([[-3, -1, 2, -2], [0, 0, 0, 0], [1, 2, 3, 4]], np.float32)
+    scores = np.array([[0, 0, 2, 0], [0, 0, 0, 0], [1, np.nan, 3, 4]], np.float32)
+    routing, weights = jax.jit(lambda *keys: route(*keys, 2))(logits, scores)
+    assert routing.chosen.tolist() == [[2, 1], [0, 1], [1, 3]]
+    np.testing.assert_array_equal(weights, [[1, 0], [0, 0], [np.nan, np.nan]])
 
 
 @SLOW
@@ -310,6 +323,24 @@ def test_bfloat16_routes_as_float32_does_on_the_same_numbers():
 
     for ours, theirs in zip(gradient(network), gradient(exact), strict=True):
         assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
+
+
+@SLOW
+def test_a_stopped_stack_continues_bit_identically(small, tmp_path):
+    pack = pack_of(small, 2, [0.01, 0.003], "models=in_linen", "activations=prelu", "budget.match=none")
+    assert trained(pack, tmp_path / "cut", stop_at=20)[0] is None
+    for pair in zip(trained(pack, tmp_path / "whole")[0], trained(pack, tmp_path / "cut")[0], strict=True):
+        assert pair[0].record.status == "done"
+        assert_identical(*pair)
+
+
+@SLOW
+def test_each_experts_activation_is_exported_and_the_whole_model_is_refused():
+    network = Network(model_config("llama(width=8, depth=1, heads=1, context=7, experts=2)", "prelu", (7,)))
+    weights = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), network.abstract_weights())
+    assert [*trained_sites(network, weights)] == [f"blocks/0/feed_forward/up[{expert}]" for expert in (0, 1)]
+    with pytest.raises(InputError, match="mixture of experts"):
+        Llama(network, weights)
 
 
 @SLOW
