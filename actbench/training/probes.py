@@ -236,8 +236,8 @@ class Prober:
                 ),
             )
 
-        finite = np.isfinite([losses, *largest]).all(axis=0)
-        return [record(lane) if is_finite else None for lane, is_finite in enumerate(finite)]
+        finite = np.isfinite(np.stack([losses, *largest], axis=1))
+        return [record(lane) if finite[lane].all() else None for lane in range(self._program.lanes)]
 
     def _thresholds(self, weights: Weights) -> list[np.ndarray]:
         """Return a `Change.threshold` for each of `LEVELS`, from the unchanged outputs on training examples."""
