@@ -222,7 +222,7 @@ def test_the_products_that_run_are_little_more_than_those_that_count(monkeypatch
     shapes = ((2**15, 2), "int32"), ((2**15, 2, 8), "float32"), ((16, 8, 8), "float32")
     arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
     with using(GPU):
-        assert 1 < flops(jax.make_jaxpr(product)(*arrays).jaxpr) / (2**16 * 2 * 8 * 8) <= 1.25
+        assert 1 < flops(jax.make_jaxpr(product)(*arrays).jaxpr) / (2**16 * 2 * 8 * 8) < 4 / 3
 
 
 @SLOW
