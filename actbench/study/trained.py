@@ -59,7 +59,7 @@ def restore_network(folder: StudyFolder, study: Study, run_id: str) -> tuple[Net
     load_plugins(root / plugin for plugin in plugins)
 
     model = _resolved(arm, variants(settings), roots, folder.defaults() or DEFAULTS, study.manifest.data.task)
-    candidates = resolve_candidates(settings, Imports(stored=study.manifest.imports))
+    candidates = resolve_candidates(settings, Imports(None, study.manifest.imports))
     candidate = next((c for c in candidates if c.text == arm.activation), None)
     sized = model if arm.width is None else model.with_width(arm.layer_widths or arm.width)
     config = ModelConfig(sized, candidate.activation if candidate else PLAIN, arm.init, arm.in_shape, arm.out_dim)
