@@ -19,7 +19,7 @@ from actbench.models.act import Act
 from actbench.models.blocks import FEED_FORWARD
 from actbench.models.family import ModelSpec
 from actbench.models.fused import Projections, find_projections
-from actbench.models.init import PRETRAINED, Init, Scales, choose_rule, scales
+from actbench.models.init import PRETRAINED, Init, Scales, scales
 from actbench.models.kernels import Kernels, using
 from actbench.models.layers import MOST_COORDINATES, LearnedKnob, Site, call_parameters, mode_keywords
 from actbench.models.linen import LinenAct, LinenModel
@@ -133,8 +133,9 @@ class ModelConfig:
 
     @functools.cached_property
     def _rules_by_share(self) -> list[str]:
+        """Each share's rule. It must not depend on knobs, and `scales` copes with a missing critical point itself."""
         hidden = self.assignment.hidden
-        return [choose_rule(self.init, each)[0] for each in hidden if len(hidden) > 1]
+        return [each.definition.recipe.init or self.init for each in hidden if len(hidden) > 1]
 
     def inputs(self, batch_size: int) -> jax.ShapeDtypeStruct:
         """Return the shape and dtype of a batch of inputs."""

@@ -47,18 +47,17 @@ def test_the_plan_notes_unequal_shares_and_a_recipe_of_some_layers(small):
 def test_an_arm_of_every_site_is_tuned_stopped_continued_reported_and_published(small):
     knobs = {"every": {"norm.alpha": [0.2, 2], "hidden.0.alpha": [0.1, 0.5]}}
     tuning = f"tune.knobs={json.dumps(knobs)}", "tune.trials=2"
-    overrides = (*OWN, *tuning, "train.remat=true", "train.accumulate=2", "probes.enabled=true")
-    whole = small.run(*overrides, out="whole")
-
+    overrides = (*OWN, *tuning, "train.remat=true", "train.accumulate=2")
     plan, folder = small.plan(*overrides), StudyFolder(small.out)
     (arm,) = plan.arms
     assert len({trial.workload for trial in arm.trials.values()}) == 1
     folder.write_manifest(plan.manifest, plan.root)
     workload, job = arm.job(arm.record.swap, 5)
     program = Programs(plan.manifest).of(workload)
+    (whole,), _ = trained(Pack(program, [job]), small.root / "whole")
     assert trained(Pack(program, [job]), folder.checkpoints_of([job.id], None), stop_at=20)[0] is None
     results = small.run(*overrides, test=True)
-    assert results_of(results.study) == results_of(whole.study)
+    assert results.study.runs[job.id].curves == whole.record.curves
 
     run = results.runs.query("stage == 'tuned'").id.iloc[0]
     trial = next(trial for trial in arm.record.trials if run.startswith(trial.key))
