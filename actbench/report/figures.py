@@ -285,7 +285,7 @@ class Figures:
         for name, arm in arms.items():
             for dashes, part in enumerate(arm.parts):
                 if all(part.shape != shown for *_, shown in shapes):
-                    shapes.append((f"{part.name} in {name}", self._styles[name], dashes % _MOST_SITES, part.shape))
+                    shapes.append((f"{name}, at {part.site}", self._styles[name], dashes % _MOST_SITES, part.shape))
         charts: list[Chart] = []
         for field, title, label in (("value", "Value", "f(z)"), ("slope", "Derivative", "f'(z)")):
             series = [

@@ -112,7 +112,7 @@ def test_each_share_of_the_depth_gets_its_function():
     assert found == {f"blocks/{i}/{path}": both[i] for path, both in block.items() for i in (0, 1)} | {"norm": "derf"}
 
 
-@pytest.mark.parametrize("family", [family for family in SMALL if family not in ("linear", "convnext")])
+@pytest.mark.parametrize("family", [family for family in SMALL if family != "linear"])
 def test_every_family_gives_up_all_its_norms(family):
     before, after = (
         Network(small_model_config(family, "norm=batch", arm)) for arm in ("relu", "sites(relu, norm=dyt)")

@@ -68,7 +68,7 @@ def test_an_arm_of_every_site_is_tuned_stopped_continued_reported_and_published(
     assert model.layers[1][0].up.site.knob_values()["alpha"] == pytest.approx(trial.knobs["hidden.0.alpha"])
     np.testing.assert_allclose(model(arm.dataset.training.val.x), results.predictions(run, "val").outputs, atol=1e-5)
     assert "at the site gate" in results.report("md")
-    assert "dyt in every" in results.report("html")
+    assert "every, at norm" in results.report("html")
 
     for command in (["publish", small.out, small.root / "copy"], ["to-torch", "every", "--from", small.out]):
         found = CliRunner().invoke(app, list(map(str, command)))
