@@ -186,7 +186,9 @@ class Conv(Dense):
             )
         # Linen's layer is a pure function of the kernel, and knows every kind of padding.
         layer = linen.Conv(n_out, window, use_bias=False, parent=None, **dict(self.options))
-        y: Any = layer.apply({"params": {"kernel": self.kernel[...]}}, x)
+        # If FSDP left a grouped kernel divided by channels, XLA would send the activations to it.
+        kernel = whole(self.kernel[...]) if layer.feature_group_count > 1 else self.kernel[...]
+        y: Any = layer.apply({"params": {"kernel": kernel}}, x)
         if not y.size:
             raise InputError(f"a kernel of {tuple(window)} does not fit an input of {x.shape[1:-1]}. Add padding.")
         return y

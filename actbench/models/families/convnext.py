@@ -13,6 +13,7 @@ from actbench.models.act import Act
 from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer, stage_of_blocks
 from actbench.models.blocks import BlockConfig, FeedForward, four_times_width
 from actbench.models.family import builtin
+from actbench.models.sharding import divided
 
 _EPSILON = 1e-6
 _FEWEST_PATCHES = 12
@@ -32,7 +33,8 @@ class Block(nnx.Module):
         self.drop_path = act.dropout(drop_path, plain=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        branch = self.dropout(self.feed_forward(self.norm(self.depthwise(x))))
+        # Left to itself under FSDP, XLA divides the bottleneck's gradient by channels and gathers the whole batch.
+        branch = divided(self.dropout(self.feed_forward(self.norm(self.depthwise(x)))))
         is_kept = self.drop_path(jnp.ones((len(x), *[1] * (x.ndim - 1)), jnp.float32))
         # In float32, because the scale's gradient is a long sum.
         return x + (branch * (is_kept * jax.lax.broadcast_to_rank(self.scale[...], x.ndim))).astype(x.dtype)
