@@ -125,7 +125,7 @@ def test_a_gpus_step_is_the_plain_one(small, text, model):
 
 @pytest.mark.slow
 def test_muon_on_several_devices_trains_as_on_one(small, text):
-    model = "models=llama(width=16, depth=3, heads=4, kv_heads=2, hidden=24, context=7)"
+    model = "models=llama(width=16, depth=3, heads=4, kv_heads=2, hidden=24, context=7, init=mup, base_width=8)"
     overrides = (*ONE_ARM, *text, model, "train.optimizer=muon", "train.batch_size=8", "train.weight_decay=0.1")
     forced = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     command = [sys.executable, "-m", "tests.models.on_devices", small.config, *overrides]

@@ -18,10 +18,13 @@ from actbench.study.specs import behaviour
 from actbench.training.program import Program
 from scripts.support.coordinates import coordinates
 from tests.models.building import built, model_config, outputs
+from tests.models.test_training import pack_of, trained_with_and_without_a_stop
 from tests.small import ONE_ARM
+from tests.training.stopping import trained
 
 slow = pytest.mark.slow
 LLAMA = "llama(depth=1, heads=2, context=8"
+BASED = "init=mup", "models=mlp(width=24, base_width=6)"
 FEW_STEPS = (*ONE_ARM, "train.steps=4", "train.eval_every=4", "train.schedule=constant", "train.warmup_steps=0")
 
 
@@ -59,7 +62,7 @@ def test_over_sixteen_times_the_width_only_mup_keeps_the_size_of_activations(sma
     ],
 )
 def test_every_layer_learns_as_much_at_any_width(small, letters, settings):
-    found = growths(small, (16, 256), "init=mup", *settings, *letters * ("context" in settings[0]))
+    found = growths(small, (32, 512), "init=mup", *settings, *letters * ("context" in settings[0]))
     # Scores and logits begin with a random part, which fades with the width.
     assert all((0.2 if path.endswith("attend") else 0.5) < found[path][1] < 2 for path in found), found
 
@@ -69,7 +72,7 @@ def test_training_is_that_of_the_papers_form_with_an_output_multiplier(small, op
     """In Table 8 the head's weights are m times as large, and its product is divided by m."""
     rate, decay, m = 0.05, 0.3, 4
     settings = f"train.optimizer={optimizer}", f"train.learning_rate={rate}", f"train.weight_decay={decay}"
-    (arm,) = small.plan(*FEW_STEPS, "init=mup", "models=mlp(width=24, base_width=6)", *settings).arms
+    (arm,) = small.plan(*FEW_STEPS, *BASED, *settings).arms
     workload, job = arm.job(arm.record.swap, 0)
     program, rows = Program(workload), np.arange(64).reshape(1, 4, 16)
     start, end = (
@@ -199,6 +202,15 @@ def test_a_rungs_model_loads_with_its_multipliers(small):
     assert "parametrisation" in results.report("md")
 
 
+@slow
+def test_a_stack_with_remat_continues_after_a_stop_and_trains_as_one_run_does(small):
+    overrides = *BASED, "activations=tanh", "train.clip=0.5", "train.weight_decay=0.1"
+    (solo,), _ = trained(pack_of(small, *overrides), small.root / "solo")
+    stack = pack_of(small, *overrides, "train.remat=true", stack=2, seeds=(5, 6))
+    stacked, _ = trained_with_and_without_a_stop(stack, small.root)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), solo.weights, stacked.weights)
+
+
 class Own(nnx.Module):
     """Has Flax's layers with two initialisers, declares no head, and may attend or tie in a way that muP cannot see."""
 
@@ -251,9 +263,6 @@ def test_a_users_layers_are_scaled_whatever_their_initialisers():
 def test_what_mup_cannot_scale_in_a_users_model_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         model_config(f"own_model(base_width=64, {arguments})", in_shape=(8,), init="mup").mup  # noqa: B018
-
-
-BASED = "init=mup", "models=mlp(width=24, base_width=6)"
 
 
 @pytest.mark.parametrize(
