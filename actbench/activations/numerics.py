@@ -1,6 +1,19 @@
 """This module has the building blocks of the built-in activations.
 
 They stay accurate in every dtype, in both tails and at infinity, and each uses one exponential.
+
+tests/activations holds every built-in to these bounds against mpmath, for inputs of either sign from 1e-4 to 3e4:
+
+- The value and the derivative have a relative error of at most 1e-4 in float32 and 2e-2 in bfloat16, for true results
+  down to 1e-25, and of 3e-3 in float16, down to 6.1e-5. Below that floor the absolute error is under the floor.
+- The second derivative has the same bounds in float32 and bfloat16. In float64 all three have 1e-12, down to 1e-280.
+- Near a zero crossing of a result g, at a phase above 1,000, and for any second derivative, the error may be larger by
+  3e-7 |z g'(z)| (1e-15 in float64), which is what rounding z would do.
+- `polynorm` is held to the bounds relative to its largest entry, because its powers can cancel.
+
+A result has its input's dtype, NaN gives NaN, and an overflow is infinite with the right sign. An infinite input gives
+the limit, or a finite number in the range of a function that has none. A gated unit is NaN where one factor is 0 and
+the other infinite, and `softmax` is NaN if several channels are at inf or all at -inf.
 """
 
 import functools

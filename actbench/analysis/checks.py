@@ -1,4 +1,9 @@
-"""The checks that a claim about one comparison must pass. They are the same for a win, a loss and a tie."""
+"""The checks that a claim about one comparison must pass. They are the same for a win, a loss and a tie.
+
+Two arms may agree on every example of a small test split and still differ by the margin. For accuracy, AUC and macro
+F1, a claim about the margin therefore adds the margin over the number of examples to the variance. That counts rows,
+even where they come in groups.
+"""
 
 import math
 from dataclasses import dataclass

@@ -2,6 +2,16 @@
 
 The plan lists every trial that `tune.extend` may add. A `Window` says which of them are tried so far, and it is the
 same for all arms of a group.
+
+An arm asks for the next rate on a side if its best rate is the last one there. It asks for a lower rate if every trial
+diverged, for a higher one if its loss falls faster with each of the last rates, and for both if no trial beat the
+constant predictor. A best rate is not on the edge if its score is perfect or has levelled off. An added rate has
+levelled off if it gains no more than the margin over all rates two or more steps inside, and a written one if it scores
+exactly the same.
+
+A tuned range widens once the rates are settled, by a factor of 2 to 10, up to its last sensible value. A new value is
+tried only at the rates where an arm did best, and at their neighbours if it wins. Choices never widen. Nor do the
+ranges of `tune.knobs`, which would give one arm more trials than the others.
 """
 
 import math

@@ -3,6 +3,9 @@
 All seeds and both arms are scored on the same test examples, so this sampling noise does not average out over seeds.
 Leaving the same block of examples out of every run, one block at a time, shows how far the differences of all seeds
 move together.
+
+A block is one example, a group, or a stretch of time, of which n rows make n^(1/3) and at least 5. AUC has 20 to 100
+fixed random blocks, and text about sqrt(n) passages of neighbouring windows.
 """
 
 import math

@@ -2,6 +2,15 @@
 
 Every finding rests on one-sided claims about the true difference. A claim holds if the estimate is further from its
 boundary than chance explains. The same allowances say what more seeds, or more tuning seeds, would show.
+
+The distance must exceed sqrt(t^2 (s^2/n + b^2/k) + u^2 v). Here s is the standard deviation of the n paired
+differences, k the number of tuning seeds, and v the jackknife's variance. b is the standard deviation of the validation
+score of the arm whose poor tuning would explain the claim. t and u are one-sided Student quantiles at alpha, divided by
+the number of candidates for a win and by the number of comparisons otherwise. In a sequential design t takes the
+nominal level.
+
+A design that may add tuning seeds halves alpha here, because it adds them after seeing the leads. They go to the
+leading trials only, so with k0 seeds at first, 1/k becomes 1/(4 k0) + 3/(4 k).
 """
 
 import math

@@ -4,6 +4,13 @@ Three things separate the fitted curve from the truth. Seeds add noise to each r
 seeds do not average away, from its shape and its tuning. And the true curve may *bend* in a way that no power law does:
 its slope, relative to the fitted one, drifts as a random walk. A few rungs cannot measure the last two, so their sizes
 have a prior, which the residuals update. Every error is linear in these terms, and is given as a row of their weights.
+
+The priors are log-normal. An offset is about 7% of the step between rungs, and the slope drifts by about 8% from rung
+to rung, with kinks of 10%. They were chosen with the cases of scripts/calibrate_ladder.py in view.
+
+The curve is fitted to the score where lower is better, to the logarithm of a perplexity, to the error 1 - score of a
+share such as accuracy, and otherwise to the negative score. Its floor may have any sign. The *misfit* is the standard
+deviation of the rungs about the curve, as a share of the mean step between rungs. Three rungs have none.
 """
 
 import math

@@ -2,6 +2,18 @@
 
 Where both arms have a rung, the speed-up starts from their own difference there, and the curve only converts that
 difference into compute. Whatever the rung does to both arms then cancels.
+
+The interval is Fieller's, and covers both arms' seeds, the seeds behind the curve, and the curve's offsets and bends.
+Measured times add their intervals in quadrature, as logarithms. A rung with one or two seeds pools its variance with
+the nearest rungs. Where the baseline lacks the rung, or its FLOPs differ by a factor of 1.75 or more, the candidate's
+score is read off the curve, with the curve's whole error.
+
+No rung has a figure if the baseline has under three sound rungs, improves by under twice its standard error, or has a
+misfit above 50%. One rung has none if a run diverged there, the baseline does not improve there, the score is beyond
+the floor or a factor of 1,000 beyond the rungs, or an arm's score is perfect.
+
+The trend is the least-squares slope of log speed-up against log FLOPs over at least three rungs. Holm's family for it
+is every pair of a candidate and a baseline on one model's ladder.
 """
 
 import math

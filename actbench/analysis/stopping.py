@@ -1,4 +1,10 @@
-"""When a sequential design gives a candidate no more seeds."""
+"""When a sequential design gives a candidate no more seeds.
+
+A candidate stops as `found` if it has a finding or lacks only a measured cost, and at the `cap` if it has used all
+seeds. It stops for the `test split` if that is too small for any number of seeds to give a finding. It is `out of
+reach` if its scores are settled, but an edge, a diverging baseline or the lack of tuning blocks its finding. Cost never
+stops a design, and a candidate that ties, is no better or is less stable goes on while a loss is likely by the cap.
+"""
 
 from dataclasses import replace
 

@@ -1,6 +1,10 @@
 """Tuning: how far each comparison group's trials and seeds must go, which trials win, and what the recipe changes.
 
 The state of tuning is replayed from the records each time, and depends on validation scores only.
+
+Once the first reported seeds are trained, tuning asks whether its luck could change a finding at the cap of seeds, for
+a lead within two standard errors of the one on validation. If so, each arm's three best trials get twice the tuning
+seeds. Under `tune.revision = 1`, ties go to the smallest rate, ranges do not widen, and seeds are added only for a win.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""`tune.recipe`: the settings that tuning varies beside the learning rate, and the points at which it tries them."""
+"""`tune.recipe`: the settings that tuning varies beside the learning rate, and the points at which it tries them.
+
+The recipes are every combination of the choices, up to 32, repeated until there are two for each range and one more.
+Their numbers form a Latin hypercube that includes the ranges' ends. A number is an argument of the compiled program,
+unless a plugin reads it or it is a 0 that removes a part of the step. Each choice compiles once.
+"""
 
 import itertools
 import math

@@ -1,4 +1,10 @@
-"""This module reads dates and times, as people save them, into days on the scale of a spreadsheet's serial numbers."""
+"""This module reads dates and times, as people save them, into days on the scale of a spreadsheet's serial numbers.
+
+- The year may come first: 2024-01-31, 2024/01/31 14:30, 2024-01-31T14:30:00+01:00, 2024-01 or 2024Q1.
+- The day or the month may: 31/01/2024, 31.01.24, 1/31/2024 2:30 PM, 31012024 or 01/2024. A column has one such order.
+- A month may be an English word: 31 Jan 2024, January 31, 2024, 31-Jan-24 or Jan-24.
+- A number may be a spreadsheet's serial, a Unix time, 20240131, a year or a step.
+"""
 
 import re
 import warnings

@@ -2,6 +2,10 @@
 
 Loaders allocate large arrays with `empty`, `contiguous` and `rows_of`. Inside `spilling` those arrays are memory-mapped
 files, so the same code loads data of any size.
+
+Data stays on the device if it takes at most half of an accelerator's memory, or 1 GiB on a CPU. Larger data is streamed
+from the host, up to 64 MiB ahead. Arrays that do not fit the free memory are split, scaled and hashed once on disk. So
+are those above 1.3 GiB if the cache has room, because later commands then start at once.
 """
 
 import contextlib

@@ -3,6 +3,11 @@
 A token is a repeat if it lies in a passage of `passage_length` tokens that also occurs, at any position, in an earlier
 split. The order of the splits is train, val, test. Every held-out passage is hashed into an index, and each earlier
 split is streamed past that index, so memory does not depend on the size of the training text.
+
+That length is the least power of two, from 16 to 1,024, whose product with the entropy of the training tokens'
+frequencies is 80 nats or more. For `bytes` it is multiplied by the usual number of bytes in a character. A repeat stays
+in its window as context. A document that equals an earlier one is left out, however short it is. The index takes about
+16 bytes for each held-out token, and the training text is read once for every 134 million of them.
 """
 
 import math

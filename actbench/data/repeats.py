@@ -1,6 +1,11 @@
 """This module finds rows with equal inputs, and tells copies from rows that repeat because the inputs have few values.
 
 A copy in another split is a leak. Independent rows that happen to be equal are not, since new data has them too.
+
+Rows are equal if a model would get the same inputs from them, apart from a row number. They count as independent if
+equal rows are at most ten times as common as independent columns would make them, or if there are at most 50 distinct
+rows and equal ones differ in their targets. They never do if the counts of rows show copying, as in a table that was
+tripled. Resampling a table of a few categories with replacement cannot be told from chance.
 """
 
 import math

@@ -1,6 +1,11 @@
 """This module standardises arrays a block of rows at a time, and finds the columns that scaling would distort.
 
 A column is an entry of the last axis: a feature, a channel or a target.
+
+A column is constant if its relative range in training is at most 1e-13, or 5e-7 among float32 values. Whole numbers are
+taken as exact. A held-out value that is over 100 times as large as any in training, after scaling, draws a warning, and
+over a million times it is refused. So is a training value beyond 1e15, while one that is a million interquartile ranges
+from the others draws a warning.
 """
 
 import math

@@ -2,7 +2,17 @@
 
 A column's name and values only make it a candidate. It is reported when the targets show that the split matters:
 when a row's group, or its neighbour in time, tells its target. Each such effect is a share of the targets' variance,
-and must be both large and far beyond chance. docs/data.md gives the rules, and their measured error rates.
+and must be both large and far beyond chance. docs/data.md has the measured error rates.
+
+- A group has 20 or more words or whole numbers that repeat, or 5 under a name such as `subject` or `user_id`. It
+  matters if it all but gives the target, if a row's nearest neighbour tells the target better when it may be of the
+  same group, or if 20 groups under such a name hold a fifth of the target's variance.
+- A time has 10 or more dates, or numbers that are named as dates or show two of three signs: they are sorted or evenly
+  spaced, in the range of serial dates or Unix times, or named like `step`. It matters if a target correlates by 0.1 or
+  more with the one before it, in the table or within a category.
+
+Each effect must exceed 4.5 standard errors. A column that is named as a kind of thing, such as `species`, `region` or
+`year`, is no group, and a year is a time only if it has one row in each series.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""This module recognises row numbers, copies of the target, and labels that are spelled in two ways."""
+"""This module recognises row numbers, copies of the target, and labels that are spelled in two ways.
+
+An input restates classes if it matches them one to one in 99% of rows, under any labels, and words restate a number
+with at most 20 values in the same way. Numbers restate a number if their correlation is above 0.9999, or if that of
+their ranks is and the input is named after the target, as `log_price` is.
+"""
 
 import re
 from collections.abc import Iterable

@@ -1,6 +1,10 @@
 """This module makes a data set from a table, with one row for each example and one column as the target.
 
 Every other column becomes features, by an encoder that is fitted on the training rows alone.
+
+A column of mostly distinct words gets a feature for each value that repeats in training, and dates count as words. A
+rare or unseen category is all zeros. A column without a name, as a saved index is, gives no feature. A target of whole
+numbers reads 1, 01 and 1.0 as one class, unless `data.categorical` lists it.
 """
 
 import re

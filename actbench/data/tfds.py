@@ -1,4 +1,9 @@
-"""This module loads TensorFlow Datasets. Only `prepare_tfds` needs TensorFlow or a network."""
+"""This module loads TensorFlow Datasets. Only `prepare_tfds` needs TensorFlow or a network.
+
+Without a version, the newest prepared one is read, from `array_record` or TFRecord files. Inputs must be images or
+arrays of one shape, and community data sets are not read. An official validation split is used as one if a labelled
+test split exists too, and is otherwise sealed as the test split. Other splits are named in a warning, and not read.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,10 @@
-"""This module provides the tokenizers that `data.tokenizer` names: bytes, a BPE to train, a file, or a hub name."""
+"""This module provides the tokenizers that `data.tokenizer` names: bytes, a BPE to train, a file, or a hub name.
+
+The end of text starts each document. It is the first of these that the tokenizer has: `<|endoftext|>` or
+`<|end_of_text|>`, since a chat model's `eos_token` only ends a turn; the `eos_token` or else the `bos_token` of its
+tokenizer_config.json; or a spelling such as `</s>`. For `bytes` it is 255, which UTF-8 never has. A BPE is trained on
+the training split alone, or on an even sample of 268 million characters of it.
+"""
 
 import functools
 import json

@@ -3,6 +3,11 @@
 A kernel takes the longer of two times, plus its launch: that of its bytes at a share of the memory's bandwidth, and
 that of its FLOPs at a share of the peak. Collectives run on a stream of their own, in the order that XLA scheduled, and
 cost only the time for which the other kernels wait for them. No constant is fitted to a step of this package.
+
+An elementwise kernel takes 2 microseconds to launch, and runs at 80% of the bandwidth or 65% of the peak. A product or
+a convolution takes 5, the time of the smallest product in XLA's own timings, and fused attention reaches 35% of the
+peak. A collective takes 20, plus a ring's traffic at 80% of the link's bandwidth, which is taken to be uncontended. A
+loop of unknown length, such as a line search, counts as one trip.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 The slope is integrated with f(0) = 0, in closed form where possible. The result is then checked and described, and
 written as a plugin file that a person can read and edit.
+
+SymPy's closed form is used only if it passes the checker and agrees with quadrature within 1e-5 of the value plus 1e-7.
+That is tested on 2,000 inputs out to 1e6 in size: in float32 at the given knobs, and in float64 with each knob moved.
+Requirements are judged from samples, which are evidence and not proof.
 """
 
 import contextlib

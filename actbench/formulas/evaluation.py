@@ -3,6 +3,9 @@
 Dual numbers give forward-mode differentiation, and avoid two sources of NaN in ordinary autodiff. A condition selects a
 branch's derivative along with its value, so the other branch may be infinite or undefined. And the chain rule here
 takes 0 times infinity to be 0.
+
+At a corner of abs, max, min, clip or relu the derivative is the one from the left, so corners that cancel in the value
+cancel in the derivative too. With two inputs it is from the left in g, or in u if the corner does not depend on g.
 """
 
 import functools

@@ -2,6 +2,9 @@
 
 A candidate is a chain of units. Starting from u = z, each unit does u = binary(unary(u), unary(z)). Its *genes* are the
 index of each of those operations. They are knobs of the shared function, so all candidates run in one program.
+
+That function computes every operation, so each step is slower. In a small MLP this stops paying at a few thousand steps
+a candidate (`python -m scripts.benchmarks.design sharing`). It has not been measured on an accelerator.
 """
 
 import functools

@@ -1,6 +1,13 @@
 """This module computes integral(SLOPE) from an adaptive float64 table of areas, plus Gauss's rule within a panel.
 
 The integrand is called the slope, as it is in a formula, since it is the derivative of the result.
+
+The error is within 1e-6 of the area under |slope| from 0 to z. Panels narrow around corners and jumps, but can miss a
+spike that is narrower than about a thousandth of its distance from 0, and a wider one beyond |z| = 128. A slope that
+oscillates without end is followed for 65,536 panels a side, and beyond them the value follows the trend.
+
+Each setting of fixed or tuned knobs compiles anew. Learned knobs keep the panels of their starting values, so they are
+refused per channel, where they could move a break, and in a slope that oscillates without end.
 """
 
 import functools

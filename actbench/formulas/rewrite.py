@@ -1,4 +1,16 @@
-"""This module rewrites common expressions into mathematically equal ones that neither overflow nor cancel."""
+"""This module rewrites common expressions into mathematically equal ones that neither overflow nor cancel.
+
+The rewrites hold for any expression u and under any numeric factor:
+
+- log(1 + exp(u)), log(exp(u) + exp(v)), log(sigmoid(u)) and log(cosh(u)) become softplus and its kin.
+- 1 / (1 + exp(-u)), exp(u) / (1 + exp(u)), 1 + tanh(u) and 1 - sigmoid(u) become a sigmoid.
+- The quotient that defines tanh, 1 - tanh(u)^2 and 1 + erf(u) become tanh, sech and Phi.
+- exp(u) - 1, log(1 + u), 1 - cos(u), sqrt(1 + u) - 1 and softplus(u) - log(2) keep their digits near 0.
+- z * sigmoid(b * z), z * Phi(z) and z * tanh(softplus(z)) become the catalogue's own code.
+
+A knob's sign is unknown, so log(1 + a * exp(z)) stays as it is and can overflow. A product that is not in the
+catalogue, such as z * sigmoid(z + 1), is NaN at -inf.
+"""
 
 import functools
 import itertools

@@ -7,6 +7,9 @@ independent.
 The double integral is an adaptive integral over g of adaptive integrals over u. A corner along a diagonal is then a
 single point of each inner integral, which halving finds cheaply. Cutting the plane into ever smaller squares, as
 SciPy's cubature does, would need twice as many squares with every halving.
+
+The tests hold the double integral to 1e-7 against closed forms. One that does not converge within 30 million points
+gives no number, and a plan that needs it for its initialisation is refused.
 """
 
 import math

@@ -3,6 +3,14 @@
 A layer has weights of variance w / fan_in and biases of variance b. If its pre-activations have second moment q, the
 next layer's have w V(q) + b, where V(q) = E[f(z)^2] for z ~ N(0, q). A small difference between two inputs grows by w
 D(q) in mean square, where D(q) = E[f'(z)^2]. The edge of chaos is where w D = 1 at the fixed point of q.
+
+The kernel E[f(u) f(v)] maps the correlation of two inputs from layer to layer, and the depth scale is the number of
+layers in which a correlation's distance from its fixed point falls by e. Both are computed for a gated unit only if it
+is a function of g times a function of u. Fixed points of q are sought at 0 and from 1e-4 to 1e4, and one is stable if
+the map's derivative is under 1 there.
+
+`init = "critical"` takes the edge's point without biases if its fixed point is stable, and otherwise its point at q =
+1, which need not be stable. Where that would need a negative bias variance, as for softplus, it uses `matched`.
 """
 
 import functools

@@ -1,6 +1,14 @@
 """A mixture of experts: a feed-forward layer in which each token meets the few experts that a router scores highest.
 
 No token is dropped, so a token's output never depends on the other tokens of its batch.
+
+Scores are a softmax of the router's float32 logits, or the arm's router function of them. Among equal scores the larger
+logit wins. A chosen expert's weight is its score over the summed magnitudes of the chosen scores. With one active
+expert the sum is over all experts, so that the router still learns.
+
+Each layer adds `balance` times 1 + sum((E f - 1) P) to the training loss, over the E experts with loads f and mean
+shares P of a token's scores. For positive scores that is the Switch Transformer's loss. It is taken over all devices,
+but for each micro-batch apart, so `train.accumulate` changes it a little.
 """
 
 import contextvars

@@ -1,6 +1,11 @@
 """Attention and rotary positions, and the choice of kernels for attention and for bfloat16 layers.
 
 Budgets and run IDs come from the default choice of kernels, so they are the same on every device.
+
+cuDNN's attention is chosen for bfloat16 on an NVIDIA card from Ampere on, with at least 64 positions and a head width
+that is a multiple of 8 up to 128, or 256 on Hopper. XLA's serves other cases on an accelerator,
+`execution.deterministic`, and a user's loss or optimiser, which may need a second derivative. Attention is unfused on a
+CPU, for bfloat16 on older cards, and while `attention_dropout` acts.
 """
 
 import contextlib

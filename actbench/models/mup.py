@@ -6,6 +6,16 @@ array's initial weights and rate take the place of a multiplier, so the forward 
 
 Two products have no array of their own to carry a factor: the scores of attention, and the logits of a tied embedding.
 Their layers get a multiplier, as in the paper's Table 8.
+
+- A hidden matrix starts at 1/sqrt(m_in) of the base's deviation, and its rate is scaled by 1/m_in under AdamW and by
+  m_out/m_in under SGD.
+- A first layer, an embedding, a bias, a gain and a learned knob start as at the base. Their rate is the base's under
+  AdamW, and m_out times that under SGD.
+- A head and a router have 1/m_in of the base's deviation and rate.
+
+A weight loses the same share to decay in a step at every width, and Adam's epsilon is divided by m_out. Each array's
+gradient counts sqrt(m_out/m_in) times in the clipped norm. The paper has no rule for Muon, so there a matrix's rate
+makes its update's spectral norm go as sqrt(m_out/m_in).
 """
 
 import math

@@ -1,6 +1,10 @@
 """Proposes candidates, at random or by regularised evolution, and screens out the faulty and the repeated ones.
 
 All proposals are evaluated by the grammar's one shared function, so screening compiles only a few programs.
+
+A proposal is removed if it is affine, is a baseline, fails the checker's tests of finite values, derivatives or NaN, or
+has no finite E[f(Z)^2]. Proposals that agree to 1e-7 on 128 inputs within 30 of zero are one function. Evolution starts
+from a random population, changes one operation of each tournament's winner, and retires the oldest members.
 """
 
 import functools

@@ -3,6 +3,12 @@
 Each fault is one function in `FAULTS`, which reads only what the folder shows. None runs the user's code, so a function
 says "may have" where only that code could tell. Planning a config in the folder knows exactly: it gives wrong runs new
 IDs and leaves right ones theirs. The plan that it writes has today's format, and so no marks.
+
+Release 0.1.0 scored batch normalisation with running statistics, rounded coordinates in bfloat16, decayed some gains
+and biases of a user's model, and misread some data files. Both releases reused runs after the inputs of a callback had
+changed, and left some operations out of a user's FLOPs. Release 0.2.0 took matched times from a stalled timing, gave
+Muon fused matrices whole and no stacked experts, trained on padding and wrapped tokens, tokenised special tokens and
+long documents wrongly, and could misread a pretrained model or take a damaged one for the baseline.
 """
 
 import contextlib

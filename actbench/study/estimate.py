@@ -2,6 +2,10 @@
 
 There are three parts. `work_left` bounds the runs that each arm still needs. `Estimator` times as many programs as is
 cheap, and gives the others a pace in proportion to their FLOPs. `Estimator.seconds` then adds up any amount of work.
+
+Arms are timed for about two seconds, or for 1% of a long study up to 30 seconds, with as many runs side by side as the
+study will have. A model whose step would take over a second, or that may not fit, is never run: its time follows from
+its FLOPs. Rates that a repair adds beyond `tune.extend` are not counted.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""Decides how often a run validates, and on how many examples, where the config leaves that to `train.eval_share`."""
+"""Decides how often a run validates, and on how many examples, where the config leaves that to `train.eval_share`.
+
+A forward pass counts as a third of a step. All arms get the first of these that fits the share: 20 evaluations of the
+whole validation split; 10 of as many fixed examples as fit; or 5, 4, 2 or 1, so that each still has 1,024 examples and
+about 30 of the rarest class, or 128 windows and 8,192 tokens. The last pass, which scores the selected weights, gets
+half the share. The test split is always scored whole.
+"""
 
 import math
 

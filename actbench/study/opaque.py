@@ -2,6 +2,9 @@
 
 A callback is called on fixed inputs of all sizes, and its results are hashed together with the files that it reads. A
 foreign function, or a callback that takes none of those inputs, is observed by running the whole program once.
+
+Results can differ in their last bit between processors, and another machine then trains the runs again. A change that
+alters no observed result and no such file goes unseen, as does one that is made while the study runs.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""The command's side of tracking: it starts the followers, tells them when to work, and never waits long for one."""
+"""The command's side of tracking: it starts the followers, tells them when to work, and never waits long for one.
+
+A follower rests while step times are measured. When the command ends it waits for up to 10 minutes, or until a tracker
+has been silent for 30 seconds. After Ctrl-C or a kill, the clients get 3 seconds to mark the unfinished runs as
+stopped.
+"""
 
 import contextlib
 import importlib.util

@@ -1,4 +1,9 @@
-"""A study as the runs that a tracker shows. All of their text has passed a `Redactor`."""
+"""A study as the runs that a tracker shows. All of their text has passed a `Redactor`.
+
+A run has `train/loss`, `val/METRIC` and `knobs/PATH` at each evaluation, `selected/val/METRIC` and `selected/step` for
+the weights that a report uses, and `test/METRIC` once its look has ended. A run that goes back to a checkpoint keeps
+the points that it had logged beyond it. A run named `findings` gets the findings and the config.
+"""
 
 import dataclasses
 import functools

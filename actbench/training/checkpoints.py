@@ -1,4 +1,9 @@
-"""Checkpoints of runs in progress, as named trees that Orbax alone can restore. docs/study-folder.md lists the keys."""
+"""Checkpoints of runs in progress, as named trees that Orbax alone can restore. docs/study-folder.md lists the keys.
+
+Damage is judged from the CRC-32 of each file in checksums.json, and never from the error that a restore raises. A
+checkpoint without that list is damaged if its metadata or an array is missing or cut short. Orbax reads a path as a
+glob pattern, so a folder with a name such as lr[0.1] is reached through a link in the temporary folder.
+"""
 
 import concurrent.futures
 import contextlib

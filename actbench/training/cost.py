@@ -1,4 +1,10 @@
-"""The time and memory of each arm's runs, measured with the programs that train them."""
+"""The time and memory of each arm's runs, measured with the programs that train them.
+
+Arms take turns for 25 rounds, or as few as 9 where steps are slow. In a stack, a run's time and memory are its share of
+the stack's. Peak memory is what the compiler reserves for the training program on one device, without the data set.
+Inference is the forward pass of one training batch. The share of the matrix rate is a step's FLOPs a second over those
+of a large product in the same dtype on the same devices.
+"""
 
 import functools
 import math

@@ -1,4 +1,10 @@
-"""Optax's Muon, with the matrices that a model fuses taken apart, and its work divided among a run's devices."""
+"""Optax's Muon, with the matrices that a model fuses taken apart, and its work divided among a run's devices.
+
+Hidden matrices are orthogonalised with momentum 0.95 and five Newton-Schulz steps. Embeddings, the head, biases, norms
+and knobs get AdamW, which Optax runs there with Nesterov momentum. `consistent_rms=0.2` gives both kinds of update
+about one size, so one rate serves both. A first layer on real inputs is hidden, a convolution's kernel is one matrix,
+and scanned layers and experts are separate ones.
+"""
 
 import collections
 import functools

@@ -1,4 +1,11 @@
-"""What a probe does with one site's outputs: it rounds them to 8 bits, zeroes the small ones, and summarises them."""
+"""What a probe does with one site's outputs: it rounds them to 8 bits, zeroes the small ones, and summarises them.
+
+Rounding is symmetric and static, with one scale for each site, and ties go to even. The site's largest magnitude
+becomes 127 in int8 and 448 in float8_e4m3fn. Weights, attention and the residual stream are not rounded.
+
+A site's threshold is a quantile of its nonzero magnitudes on training examples. All sites take the same quantile, at
+eight levels from 15% to 95%, and the sparsity at 1% more loss is interpolated linearly between two levels.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

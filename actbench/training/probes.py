@@ -1,6 +1,13 @@
 """Measurements at a network's hidden sites: of their inputs and gradients, and of their outputs.
 
 Probes only read a run's weights, so they never change its result.
+
+A unit is *dead* if its derivative is 0 on every example, and an input is *saturated* if the derivative there is under
+0.01 in size. A gate times u is measured on the gate alone. A function of two inputs is dead if both partial derivatives
+are 0, and saturated if the one in g is under 0.01 at both u = 1 and u = -1.
+
+Outputs are measured with the selected weights, on at most 1,024 evenly spaced validation examples or 128 windows of
+text. The largest activations are also measured at up to 11 evaluations during training, on one batch of those.
 """
 
 import logging

@@ -5,6 +5,11 @@ A wall clock also counts the time for which the work waited for a core. Three th
 - Work that stays on the calling thread is timed by its CPU time, which waiting does not add to.
 - Any other work is timed by the wall clock, and a round is not used if other processes crowded the cores meanwhile.
 - The pieces take turns in many rounds, so that a median ignores the stalls that neither of these can see.
+
+The load is read every 0.15 s, and a round is crowded if others took over 15% of this process's cores and more than was
+left idle. A series that loses most of its rounds is taken again, up to three times, and fewer than nine rounds give no
+time. If an arm's upper quartile is over twice its lower one, its times are used only if more series agree. Steady
+slowing that takes no core of this machine, such as another process on the same GPU, cannot be seen.
 """
 
 import functools

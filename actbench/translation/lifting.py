@@ -3,6 +3,11 @@
 Each traced expression is split into a form, which says what is computed, and a place: the examples and the channel that
 it belongs to. An operation on two different places mixes examples or channels, and is refused unless it is a reduction
 over all channels of one example, or the sum of a parameter's gradient.
+
+A parameter becomes a learned knob, and a vector of coefficients becomes `a_0`, `a_1` and so on. A parameter for each
+channel follows the site's width: channels that start at different values keep those starts, stretched to the width,
+plus a learned `a_shift`, and a random start for 64 channels or more is drawn once for all sites and seeds. In an output
+with half the channels, g is the first half or the even channels, unless the output is proportional to those alone.
 """
 
 import functools

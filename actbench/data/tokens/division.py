@@ -2,6 +2,9 @@
 
 Documents are held out in *units*, which no split divides: the documents of one group, those of one time, or else the
 copies of one document. The units stand in a queue, from whose front the test split takes first, and then validation.
+
+Documents stay whole if 20 of them fit under the cap. Longer ones each give a passage from their middle, and the rest of
+those documents is not used.
 """
 
 from collections.abc import Mapping

@@ -2,6 +2,12 @@
 
 Padding is removed from a copy in the cache, as if the documents had been packed. So no model is trained on it, is
 scored on it or attends to it, and no step is spent on it. Files without padding are used as they are.
+
+- The tokenizer's pad token is removed everywhere.
+- Its end or start of text is cut to one in each run, if some run has 8, or 4 at the edge of a row.
+- The token that `data.padding` names is removed at both ends of each row, and everywhere in a file without rows.
+
+Zeros count as never written if there are 32 at the end of a file or 2,048 within it, and twice as many as its padding.
 """
 
 import functools

@@ -2,6 +2,11 @@
 
 A check is a function from a `Subject` to findings. This module chooses and runs those that apply, and tests the
 properties that an author declares. The other checks are in `derivatives` and `floats`.
+
+A function of two inputs is checked in sections along each, with the other held at 1, -2.5, 0, 12 and -100, and at
+points where both vary. A flaw is reported for the first section that shows it. Knobs go to their extremes one at a
+time: to a thousandth of the range from each of two bounds, to 0.001 and 100 times the default's distance from a single
+bound, and without bounds to -1, 0, 0.001 and 100 times the default's size.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""These checks compare autodiff with finite differences in float64, for pointwise, gated and vector activations."""
+"""These checks compare autodiff with finite differences in float64, for pointwise, gated and vector activations.
+
+Differences are taken at several step sizes: at zero, in the transition, in both tails, and on both sides of the
+constants in the function's code. Each derivative is also compared with those 1e-4 to either side, which finds a guard
+such as expm1(minimum(z, -1e-6)) that cuts off the gradient at 0. A true corner is only a note.
+"""
 
 import functools
 from collections.abc import Iterator

@@ -2,6 +2,10 @@
 
 A loss of accuracy and a missed limit are only warnings. Most sound functions, as they are usually written, have one of
 them and train well.
+
+Each dtype is compared with float64 on the same inputs. A function that casts to float32 inside is widened for that, so
+that it is not its own reference. An overflow is a fault up to an input of 1e18, or 3e4 in float16, and a warning
+beyond. Limits are judged from float64 results out to 1e8, and a function that has none is passed over.
 """
 
 import itertools
