@@ -15,7 +15,8 @@ from actbench.config import Settings
 from actbench.config.defaults import KEYS, layered
 from actbench.config.loading import validate
 from actbench.config.recipe import rounded
-from actbench.config.settings import MOST_EXTENSIONS, REPAIRED_TUNING_SEEDS, flattened
+from actbench.config.section import flattened
+from actbench.config.settings import MOST_EXTENSIONS, REPAIRED_TUNING_SEEDS
 from actbench.errors import InputError
 from actbench.records import Look, Manifest
 

@@ -1,9 +1,9 @@
 """Config files, overrides, and the typed settings that they become."""
 
+from actbench.config.data import DataSettings
 from actbench.config.loading import Config, default_config, load_config
 from actbench.config.settings import (
     BudgetSettings,
-    DataSettings,
     DecisionSettings,
     ExecutionSettings,
     Settings,

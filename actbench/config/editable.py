@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from actbench.config.defaults import DEFAULTS, KEYS, Row, default_settings
-from actbench.config.settings import flattened
+from actbench.config.section import flattened
 
 
 class Editable(ConfigDict):

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from actbench.config.defaults import DEFAULTS, KEYS, Defaults, Facts, Row, default_settings, layered
 from actbench.config.fields import TOO_DEEP, Many, Natural, checked_as, is_json
 from actbench.config.recipe import giving_way
-from actbench.config.settings import Section, Settings, flattened
+from actbench.config.section import Section, flattened
+from actbench.config.settings import Settings
 from actbench.errors import InputError, concerning, expanded, unknown
 from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
 from actbench.specs import split_list, unquote

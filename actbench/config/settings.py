@@ -1,29 +1,29 @@
-"""A study's settings, frozen and typed. docs/config.md describes each key, and `defaults` holds its default."""
+"""A study's settings, frozen and typed.
+
+The docstring under a field is that key's entry in docs/reference/config.md, and `defaults` holds its default.
+"""
 
 import itertools
 import math
-import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     JsonValue,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_serializer,
-    field_validator,
     model_validator,
 )
 
 from actbench.config import recipe as recipes
-from actbench.config.defaults import DEFAULTS, FROZEN, KEYS, LENGTHS, departures
+from actbench.config.cluster import ClusterSettings
+from actbench.config.data import DataSettings
+from actbench.config.defaults import LENGTHS
 from actbench.config.fields import (
     MAX_RUNS,
     Count,
@@ -40,130 +40,8 @@ from actbench.config.fields import (
     checked_as,
     none_if_blank,
 )
+from actbench.config.section import Section
 from actbench.errors import InputError
-
-
-class Section(BaseModel):
-    """A frozen group of settings that refuses unknown keys.
-
-    A key that is left out takes its value in `defaults.FROZEN`, so settings that were stored before the key existed
-    keep their meaning. `Config` is what applies today's defaults.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-    prefix: ClassVar[str] = ""
-    """The start of the dotted keys of this section."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_missing_keys(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        return {name: FROZEN["all"].get(cls.prefix + name, {}) for name in cls.model_fields} | dict(values)
-
-    def dotted(self) -> dict[str, Any]:
-        """Return every value as JSON, by its dotted config key."""
-        return flattened(self.model_dump(mode="json"), self.prefix)
-
-    def customised(self) -> dict[str, Any]:
-        """Return the values, by dotted key, that are a default neither today nor in `defaults.FROZEN`."""
-        return {
-            key: value
-            for key, value in departures(self.dotted()).items()
-            if all(key not in row or row[key] != value for row in DEFAULTS.values())
-        }
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turn nested sections into one dictionary with dotted keys. A setting that is a dictionary stays whole."""
-    found: dict[str, Any] = {}
-    for name, value in values.items():
-        is_section = isinstance(value, Mapping) and not prefix and name not in KEYS and "." not in str(name)
-        found |= flattened(value, f"{name}.") if is_section else {f"{prefix}{name}": value}
-    return found
-
-
-_MARKS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "point": "."}
-
-
-def _mark(value: Any) -> Any:
-    return _MARKS.get(value, value) if isinstance(value, str) else value
-
-
-def _delimiter(value: str) -> str:
-    if len(value) != 1 or not value.isascii() or value in '"\r\n\0':
-        raise ValueError("should be one character, or comma, semicolon, tab or space")
-    return value
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError("should be a text encoding, such as utf-8, utf-16 or cp1252") from None
-    return name
-
-
-def _cell(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) else value
-
-
-Cell = Annotated[str, BeforeValidator(_cell)]
-
-
-def _padding(value: Any) -> str | int:
-    if isinstance(value, str) and value in ("auto", "keep"):
-        return value
-    if not re.fullmatch(r"-?[0-9]{1,10}", str(value)):
-        raise ValueError('should be "auto", "keep", or the number of the token that pads')
-    return int(value)
-
-
-class DataSettings(Section):
-    prefix = "data."
-
-    source: Text
-    task: Maybe[Literal["classification", "binary", "regression", "language", "field"]]
-    target: Maybe[Cell]
-    head: Literal["identity", "softplus", "tanh"]
-    val_fraction: Fraction
-    test_fraction: Fraction
-    max_held_out: Maybe[Count]
-    split: Literal["auto", "random", "group", "time"]
-    group: Maybe[Cell]
-    time: Maybe[Cell]
-    split_seed: Natural
-    scale: bool
-    layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]]
-    ignore: Many[Cell]
-    keep: Many[Cell]
-    counts: Literal["ask", "classes"]
-    date_order: Maybe[Literal["dmy", "mdy", "ymd"]]
-    categorical: Many[Cell]
-    max_categories: Count
-    missing: Many[Cell]
-    drop_unlabelled: bool
-    delimiter: Maybe[Annotated[str, BeforeValidator(_mark), AfterValidator(_delimiter)]]
-    decimal: Annotated[Literal[".", ","], BeforeValidator(_mark)]
-    encoding: Annotated[str, AfterValidator(_encoding)]
-    tfds_dir: Maybe[Text]
-    metrics: Many[Annotated[str, AfterValidator(str.strip)]]
-    tokenizer: Maybe[Annotated[Text, AfterValidator(str.strip)]]
-    vocab_size: Maybe[Annotated[Count, Field(ge=2, le=2**21)]]
-    padding: Annotated[Literal["auto", "keep"] | int, BeforeValidator(_padding)]
-    text_field: Cell
-
-    @property
-    def names_file(self) -> bool:
-        """Whether `source` can only be a path. A bare word may be a built-in, a plugin or a folder."""
-        is_path = bool(Path(self.source).suffix) or any(mark in self.source for mark in "/*")
-        return is_path and not (self.source.startswith("tfds:") or self.source.endswith(")"))
-
-    @model_validator(mode="after")
-    def _leaves_training_rows(self) -> Self:
-        if self.val_fraction + self.test_fraction >= 1:
-            raise ValueError("val_fraction and test_fraction leave nothing to train on")
-        return self
 
 
 def _schedule_name(name: Any) -> Any:
@@ -171,41 +49,76 @@ def _schedule_name(name: Any) -> Any:
 
 
 class TrainSettings(Section):
+    """How each run is trained and evaluated."""
+
     prefix = "train."
 
     steps: Count
-    """The length of a run. While `epochs` or `tokens_per_param` is set, it is a placeholder until `in_steps`."""
+    """The length of a run in steps. Give only one of `steps`, `epochs` and `tokens_per_param`."""
     epochs: Maybe[Positive]
+    """The length of a run in passes over the training split, rounded up to whole steps."""
     tokens_per_param: Maybe[Positive]
+    """The length of a run on text, in tokens per active parameter of the model as written, embeddings included."""
     batch_size: Count
+    """The number of examples in one step. Epochs follow each other without a gap, so every batch is full."""
     accumulate: Count
+    """Split each batch into this many micro-batches and average their gradients. It must divide the batch size."""
     remat: bool
+    """Save memory by computing each block again in the backward pass."""
     learning_rate: Positive
+    """The peak learning rate of the untuned runs (the `swap` stage)."""
     optimizer: Annotated[str, AfterValidator(str.strip)]
+    """`adamw`, `adam`, `sgd`, `muon`, or a call of your own `@actbench.optimizer`."""
     momentum: Fraction
+    """The momentum of `sgd`."""
     beta1: Fraction
+    """Adam's decay rate for the mean of the gradients."""
     beta2: Fraction
+    """Adam's decay rate for the mean of the squared gradients."""
     schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)]
+    """The learning rate after a linear warm-up. `wsd` stays constant and then falls linearly."""
     warmup_steps: Maybe[Natural]
+    """The warm-up in steps. Give only one of `warmup_steps` and `warmup_fraction`."""
     warmup_fraction: Maybe[Fraction]
+    """The warm-up as a share of the steps. If both keys are `None`, it is 5%, or 0 for a `constant` schedule."""
     decay_fraction: Annotated[Positive, Field(le=1)]
+    """The last share of the steps, in which the `wsd` schedule falls."""
     final_rate_fraction: Fraction
+    """The learning rate at the end of `cosine` and `wsd`, as a fraction of the peak."""
     weight_decay: NonNegative
+    """The weight decay. `adamw` and `muon` apply it to the weights; `adam` and `sgd` add it to the gradient."""
     decay_all: bool
+    """Also decay biases, normalisation gains and an activation's learned parameters."""
     clip: Maybe[NonNegative]
+    """The largest global norm of the gradient. `None` or 0 turns clipping off."""
     loss: Maybe[str]
+    """A call of your own `@actbench.loss` to train on. `None` is the task's loss."""
     label_smoothing: Fraction
+    """The share of each training label that is spread evenly over all classes. Reported losses are not smoothed."""
     dtype: Literal["float32", "bfloat16"]
+    """The type in which the model computes. Weights, losses and metrics stay in float32."""
     precision: Literal["default", "highest"]
+    """`highest` multiplies float32 matrices in full float32 on an accelerator too."""
     shuffle: bool
+    """Shuffle the training examples anew in every epoch."""
     augment: Many[Literal["crop", "flip"]]
+    """For images: `crop` shifts by up to an eighth of the shorter side, and `flip` mirrors left to right."""
     eval_every: Maybe[Count]
+    """The steps between evaluations. `None` gives up to 20 evaluations. The last step is always evaluated."""
     eval_examples: Maybe[Count]
+    """The most validation examples that are scored during training. `None` takes what `eval_share` allows."""
     score_examples: Maybe[Count]
+    """The most validation examples that score the selected weights. `None` takes what `eval_share` allows. The test
+    split is always scored whole."""
     eval_share: Maybe[Positive]
+    """The share of training's work that validation may take; scoring the selected weights gets half as much. It has no
+    effect if it is `None`, or if `eval_every` or `eval_examples` is set."""
     select: Literal["best", "last"]
+    """Which weights a run keeps: the `best` on validation, with ties going to the lower loss, or the `last`."""
     select_metric: Maybe[str]
+    """The metric by which weights are `best`. It follows `decision.metric`; `None` is the task's main metric."""
     checkpoint_seconds: NonNegative
+    """The time between checkpoints of a run in progress."""
 
     @model_validator(mode="before")
     @classmethod
@@ -253,7 +166,7 @@ class TrainSettings(Section):
 
     @property
     def has_steps(self) -> bool:
-        """Whether `steps` gives the length of a run."""
+        """Whether `steps` gives the length of a run. If not, it is a placeholder until `in_steps`."""
         return self.epochs is None and self.tokens_per_param is None
 
     def in_steps(self, examples: float) -> "TrainSettings":
@@ -324,102 +237,83 @@ def _computable(alpha: float) -> float:
 
 
 class DecisionSettings(Section):
+    """How scores and costs become findings. Set these keys before the test evaluation."""
+
     prefix = "decision."
 
     metric: Maybe[str]
+    """The metric that selects weights and trials and decides the findings. `None` is the task's main metric."""
     margin: Annotated[float | str, WrapValidator(_margin)]
+    """The smallest difference that matters, in the metric's units or as a share of the baseline's mean, as in
+    `"1%"`."""
     alpha: Annotated[Number, Field(gt=0, lt=1), AfterValidator(_computable)]
+    """The significance level."""
     max_time_ratio: Maybe[Positive]
+    """The most step time that a candidate may take, relative to each baseline. With `None`, time blocks no win."""
     max_memory_ratio: Maybe[Positive]
+    """The most peak memory that a candidate may take, relative to each baseline. With `None`, memory blocks no win."""
     settle_at: Annotated[Many[Count], AfterValidator(_rising)]
+    """Up to ten rising counts of seeds at which a candidate that has its finding may stop. Empty uses all of
+    `seeds`."""
 
     def margin_at(self, score: float) -> float:
         """Return the margin in the metric's units, against a baseline with this mean score."""
         return float(self.margin[:-1]) / 100 * abs(score) if isinstance(self.margin, str) else self.margin
 
 
-_OWN_OPTIONS = (
-    *("array", "clusters", "cpus-per-task", "error", "job-name", "nodes", "ntasks", "ntasks-per-node"),
-    *("open-mode", "output", "signal", "time", "wait", "wrap"),
-)
-"""The sbatch options on which finding, following and requeueing a job depend."""
-
-
-def _one_line(text: str) -> str:
-    """Refuse the characters that quoting cannot keep inside an #SBATCH line."""
-    if not text.isprintable() or "\\" in text:
-        raise ValueError("cannot hold a line break, a control character or a backslash")
-    return text
-
-
-Line = Annotated[str, AfterValidator(_one_line)]
-
-
-class ClusterSettings(Section):
-    prefix = "cluster."
-
-    workers: Count
-    cpus: Count
-    gpus: Natural
-    memory_gb: Maybe[Annotated[Positive, Field(lt=2**31)]]
-    runs_per_task: Maybe[Count]
-    retries: Natural
-    address: Maybe[Line]
-    resources: Table[Positive]
-    minutes: Count
-    partition: Maybe[Line]
-    sbatch: Table[bool | int | Line]
-
-    @field_validator("sbatch")
-    @classmethod
-    def _are_options(cls, options: dict[str, bool | int | str]) -> dict[str, bool | int | str]:
-        for name in options:
-            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-                raise ValueError(f"{name!r} is not the long name of an sbatch option, such as 'account' or 'mail-type'")
-            if name in _OWN_OPTIONS:
-                raise ValueError(f"actbench sets {name!r} itself")
-        return options
-
-    @field_validator("resources")
-    @classmethod
-    def _are_custom(cls, resources: dict[str, float]) -> dict[str, float]:
-        if resources.keys() & {"CPU", "GPU", "memory"}:
-            raise ValueError("ask for these with cluster.cpus, cluster.gpus and cluster.memory_gb")
-        return resources
-
-
 Strategy = Literal["evolution", "random"]
 
 
 class SearchSettings(Section):
+    """The search for activations. Only `actbench search` reads these keys."""
+
     prefix = "search."
 
     runs: Annotated[Count, Field(le=MAX_RUNS)]
+    """The most training runs, over all rungs and strategies."""
     strategies: Annotated[Many[Strategy], Field(min_length=1)]
+    """How candidates are proposed. Each strategy gets an equal share of `search.runs`."""
     seed: Natural
+    """The seed of the proposals."""
     seeds: Annotated[Many[Natural], Field(min_length=1)]
+    """The seeds of the training runs. They may not overlap `seeds` or `tune.seeds`."""
     rungs: Annotated[Count, Field(le=8)]
+    """The number of rounds of successive halving."""
     reduction: Annotated[Whole, Field(ge=2, le=10)]
+    """Each round keeps one in this many candidates, and trains them this many times as long."""
     finalists: Count
+    """The most candidates that go on to the confirming study."""
     population: Count
+    """The size of evolution's population."""
     tournament: Count
+    """The number of members that compete to be the parent of each new candidate in evolution."""
     brood: Count
+    """The number of candidates that a strategy proposes at once. Raise it to fill a cluster."""
     units: Annotated[Count, Field(le=4)]
+    """The number of units in a candidate. From `u = z`, each unit computes `u = binary(unary(u), unary(z))`."""
     unary: Annotated[Many[str], Field(min_length=1)]
+    """The unary operations, as formulas in `z` without knobs. `z` itself is always one."""
     binary: Annotated[Many[str], Field(min_length=1)]
+    """The binary operations, as formulas in `z` and `y`. `z` itself is always one."""
 
 
 class Searched(Section):
-    """The effort that found a study's candidates, which its baselines did not get."""
+    """The effort that found a study's candidates. `actbench search` writes these keys, and the report quotes them."""
 
     prefix = "searched."
 
     proposed: Natural
+    """The number of formulas that the search proposed."""
     candidates: Natural
+    """The number of distinct candidates that the search trained."""
     runs: Natural
+    """The number of training runs of the search."""
     steps: Annotated[Whole, Field(ge=0)]
+    """The training steps of those runs together."""
     seconds: NonNegative
+    """The time that the search took."""
     seeds: Many[Natural]
+    """The seeds that the search trained on, which `seeds` may not repeat."""
 
 
 MOST_EXTENSIONS = 20
@@ -430,12 +324,18 @@ LEADING_TRIALS = 3
 
 
 class BudgetSettings(Section):
+    """How arms are made equally large. The reference is the model as written, with a pointwise activation."""
+
     prefix = "budget."
 
     match: Literal["params", "flops", "time", "none"]
+    """What all arms of a model have in common: parameters, training FLOPs, measured training time, or nothing."""
     adjust: Literal["width", "steps"]
+    """What is changed to match: the hidden `width`, or the number of `steps`, which keeps the widths as written."""
     tolerance: NonNegative
+    """The largest relative mismatch. An arm beyond it is refused."""
     multiple_of: Maybe[Count]
+    """A matched width is a multiple of this. `None` is 8 where the tolerance allows, and otherwise 1."""
 
     @property
     def sizes(self) -> "BudgetSettings":
@@ -446,18 +346,32 @@ class BudgetSettings(Section):
 
 
 class TuneSettings(Section):
+    """The tuning that every arm of a model gets alike, on the validation split."""
+
     prefix = "tune."
 
     learning_rates: Many[Positive]
+    """The grid of peak learning rates. An empty list turns tuning off."""
     seeds: Many[Natural]
+    """The seeds of each trial, which may not overlap `seeds`. The default moves to the smallest free ones if it
+    would."""
     knobs: Table[Table[tuple[Number, Number]]]
+    """Ranges of an activation's parameters to tune, by arm, such as `{"smooth_leaky": {"a": [0.01, 0.3]}}`. Each trial
+    takes one point in them, so they add no trials."""
     trials: Maybe[Count]
+    """The number of trials per arm, each with its own rate in the grid's range. `None` tries each rate with each
+    recipe."""
     recipe: Annotated[Table[list[JsonValue]], AfterValidator(recipes.checked)]
+    """Further settings to tune, such as `{"train.warmup_steps": [20, 400], "init": ["matched", "uniform"]}`. Two
+    numbers are a range, and any other list is a set of choices."""
     extend: Annotated[Natural, Field(le=MOST_EXTENSIONS)]
+    """How many values may be added beyond each end of the grid or of a range, while an arm is best at that end."""
     max_seeds: Maybe[Annotated[Count, Field(le=MAX_RUNS)]]
+    """The most tuning seeds that each arm's three best trials get if luck could decide a finding. `None` adds none."""
     from_rung_below: bool
+    """On a ladder, start each rung's tuning from what won on the rung below."""
     revision: Annotated[Count, Field(le=2)]
-    """The rules by which trials are ranked and added. Those of release 0.2.0 are revision 1."""
+    """The rules by which trials are ranked and added. Folders of release 0.2.0 keep revision 1."""
 
     @property
     def trial_count(self) -> int:
@@ -492,46 +406,77 @@ class TuneSettings(Section):
 
 
 class ProfileSettings(Section):
+    """The measurement of cost."""
+
     prefix = "profile."
 
     enabled: bool
+    """Measure each arm's step time and peak memory after training."""
 
 
 class ProbeSettings(Section):
+    """The measurement of hidden activations."""
+
     prefix = "probes."
 
     enabled: bool
+    """Measure sparsity, outliers and gradients at each hidden site of the reported runs."""
 
 
 class ExecutionSettings(Section):
+    """How runs use this machine's devices. These keys change no run ID."""
+
     prefix = "execution."
 
     packing: Literal["auto", "solo", "stacked", "sharded", "fsdp"]
+    """`solo` trains runs one by one, and `stacked` trains several together under `vmap`. `sharded` splits each batch
+    over all devices, and `fsdp` also splits the parameters and the optimiser's state. `auto` chooses by the device and
+    the model's size."""
     stack_size: Maybe[Count]
+    """The number of runs in one stack. `None` stacks an arm's runs until they fill the device."""
     workers: Maybe[Count]
+    """The runs or stacks in progress at once. `None` is two per core on a CPU, and otherwise up to 4."""
     deterministic: bool
+    """On a GPU, use only kernels that give the same bits every time."""
     cpu_optimizations: bool
+    """On a CPU, rewrite the program for speed. Only the speed and the rounding depend on this."""
 
 
 class TrackSettings(Section):
+    """Experiment trackers. They change no run ID."""
+
     prefix = "track."
 
     to: Many[Literal["tensorboard", "wandb", "mlflow"]]
+    """The trackers that follow the study as it runs."""
 
 
 class Settings(Section):
+    """What a study compares. An arm is one model with one activation, and a run trains an arm on one seed."""
+
     data: DataSettings
     models: Annotated[Many[str], Field(min_length=1)]
+    """The models, each written as `family(argument=value, ...)`. Activations are compared within each model."""
     activations: Annotated[Many[str], Field(min_length=1)]
+    """The activations, each written as `name`, `name(knob=value, ...)`, `formula("...")`, `torch("FILE:CLASS")`,
+    `sites(...)` or `layers(...)`. A knob is a parameter of the activation."""
     baselines: Many[str]
+    """The activations that every other one must beat. Empty means the first of `activations`."""
     plugins: Many[Text]
+    """Python files that register your own activations, models, data sources, optimisers, losses or metrics."""
     init: str
+    """The rule that draws the initial weights of all arms."""
     budget: BudgetSettings
     train: TrainSettings
     tune: TuneSettings
     seeds: Annotated[Many[Natural], Field(min_length=1)]
+    """The seeds that are reported. A study stops at an earlier count of `decision.settle_at` if that settles it."""
     ablations: Table[Table[Any]]
+    """Named overrides that each run beside the study, such as `{"he": {"init": "he"}, "bn": {"models.norm": "batch"}}`.
+    They may set `init`, `budget.*`, `train.*`, `tune.learning_rates`, `tune.recipe`, `models` and `models.ARGUMENT`."""
     ladder: Table[Table[Any]]
+    """Named sizes (rungs) from small to large, each with overrides as in `ablations`, such as
+    `{"S": {"models.width": 64}}`. A rung may also set `decision.settle_at`, and `seeds` to the first few."""
     decision: DecisionSettings
     profile: ProfileSettings
     probes: ProbeSettings

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from actbench.analysis.cells import StageRun
 from actbench.config import Settings
-from actbench.config.resources import accelerators
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings, accelerators
 from actbench.data.arrays import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, unknown
 from actbench.executors.worker import ClusterTask, Ending, Engine, Kind

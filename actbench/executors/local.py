@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from actbench.analysis.cells import StageRun
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError, brief, concerning
 from actbench.runtime import fixed_settings, thread_pool
 from actbench.store import CannotWrite, StudyFolder

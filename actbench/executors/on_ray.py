@@ -16,8 +16,7 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 
-from actbench.config.resources import accelerators
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings, accelerators
 from actbench.environ import variables
 from actbench.errors import InputError, brief
 from actbench.executors.worker import ClusterTask, Ending, Engine, perform

@@ -21,8 +21,7 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from actbench.config.resources import sbatch_gpus
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings, sbatch_gpus
 from actbench.environ import variables
 from actbench.errors import ActbenchError, InputError
 from actbench.executors.worker import ClusterTask, Ending, Engine, perform

@@ -11,7 +11,7 @@ from typing import Any
 
 from actbench.cards import CARDS, spelling_of
 from actbench.config import Config
-from actbench.config.settings import flattened
+from actbench.config.section import flattened
 from actbench.errors import InputError
 from actbench.forecast.arms import CostedArm, Costing
 from actbench.records.study import Fix

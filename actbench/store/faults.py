@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from actbench.config.defaults import FROZEN, default_arguments
-from actbench.config.settings import flattened
+from actbench.config.section import flattened
 from actbench.errors import InputError
 from actbench.records import FORMAT_VERSION, Arm, Manifest
 from actbench.specs import parse_spec

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from actbench import hub
 from actbench.config import Settings, TrainSettings
-from actbench.config.resources import most_task_bytes
+from actbench.config.cluster import most_task_bytes
 from actbench.data import Dataset, TrainingData
 from actbench.data.memory import size
 from actbench.data.tokenizers import read_tokenizer

@@ -14,7 +14,8 @@ from actbench.config import recipe as recipes
 from actbench.config.defaults import KEYS, WARMUPS, layered
 from actbench.config.fields import Many, Natural, checked_as
 from actbench.config.loading import validate
-from actbench.config.settings import TuneSettings, flattened
+from actbench.config.section import flattened
+from actbench.config.settings import TuneSettings
 from actbench.errors import InputError, concerning, unknown
 from actbench.records import Manifest, digest
 from actbench.resolve import resolve_arm

@@ -10,7 +10,7 @@ import pytest
 import ray
 from ray._private.accelerators import TPUAcceleratorManager
 
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings
 from actbench.errors import InputError
 from actbench.executors import on_ray
 from actbench.executors.worker import ClusterTask, Ending

@@ -7,8 +7,7 @@ import submitit
 
 import actbench
 from actbench.config import load_config
-from actbench.config.resources import accelerators, most_task_bytes
-from actbench.config.settings import ClusterSettings
+from actbench.config.cluster import ClusterSettings, accelerators, most_task_bytes
 from actbench.errors import InputError, RunsCrashed
 from actbench.executors import on_slurm
 from actbench.executors.worker import Ending

@@ -7,7 +7,8 @@ from typing import Any
 from actbench.config import TrainSettings
 from actbench.config.defaults import LENGTHS, Row, layered
 from actbench.config.recipe import is_range
-from actbench.config.settings import LEADING_TRIALS, flattened
+from actbench.config.section import flattened
+from actbench.config.settings import LEADING_TRIALS
 from actbench.records import Arm, Manifest
 from actbench.records.study import Resolved
 from actbench.report import numbers
