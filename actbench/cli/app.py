@@ -11,6 +11,7 @@ import typer
 
 import actbench
 from actbench.cards import CARDS
+from actbench.cli.help import App
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
 from actbench.cli.to_torch import to_torch
@@ -32,34 +33,41 @@ def _picture_path(path: Path | None) -> Path | None:
 
 
 ConfigFile = Annotated[
-    Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder to continue.")
+    Path,
+    typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder for its latest config."),
 ]
+OnlyConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config().")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
 Out = Annotated[
-    Path | None, typer.Option("--out", metavar="DIR", help="The study folder.", show_default="runs/<config's stem>")
+    Path | None,
+    typer.Option(
+        "--out", metavar="DIR", help="The study folder, which may be new.", show_default="runs/NAME for NAME.py"
+    ),
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key, as in train.steps=2000.")
 ]
 On = Annotated[
     str | None,
-    typer.Option(metavar="CARDS", help=f"Estimate for other cards, such as h100x8. Known: {', '.join(CARDS)}."),
+    typer.Option(
+        metavar="CARDS", help=f"Estimate for GPUs that are not here, such as h100x8. The cards are {', '.join(CARDS)}."
+    ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 Prepare = Annotated[bool, typer.Option("--prepare", help="First download and convert a TFDS data set.")]
-TableFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json or latex.")]
+TableFormat = Annotated[str, typer.Option(metavar="NAME", help="The format: text, md, csv, json or latex.")]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
+    typer.Option("--plugin", metavar="FILE", help="A Python file that defines activations."),
 ]
 Plot = Annotated[
     Path | None,
     typer.Option("--plot", metavar="FILE", callback=_picture_path, help="Also draw a figure: .png, .svg or .pdf."),
 ]
 KeepNames = Annotated[
-    bool, typer.Option("--keep-names", help="Keep the names of files, and text arguments that are not paths.")
+    bool, typer.Option("--keep-names", help="Keep file names and text arguments, which are otherwise hidden.")
 ]
-ReportFormat = Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")]
+ReportFormat = Annotated[str, typer.Option(metavar="NAME", help="The format: text, md, csv, json, latex or html.")]
 
 
 def _folder(config: Path, out: Path | None) -> Path:
@@ -72,7 +80,9 @@ class Executor(enum.StrEnum):
     SLURM = "slurm"
 
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+Where = Annotated[Executor, typer.Option(metavar="NAME", help="Where the runs train: local, ray or slurm.")]
+
+app = App()
 
 
 def _version(asked: bool) -> None:
@@ -94,7 +104,10 @@ def _main(
 def plan(
     config: ConfigFile, out: Out = None, overrides: Overrides = None, on: On = None, as_json: AsJson = False
 ) -> None:
-    """Show each arm's size, what the defaults chose, and an estimate of the time. Nothing is written."""
+    """Show what a study would train, and how long it would take.
+
+    It gives each arm's size and the settings that the defaults chose. The study folder is not written to.
+    """
     with _progress():
         answer = actbench.plan(config, _folder(config, out), on=on, overrides=overrides or ())
     _print_answer(answer, as_json)
@@ -105,10 +118,16 @@ def run(
     config: ConfigFile,
     out: Out = None,
     overrides: Overrides = None,
-    test: Annotated[bool, typer.Option("--test", help="Also look at the test set. Every look is counted.")] = False,
-    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+    test: Annotated[
+        bool, typer.Option("--test", help="Also score on the test set. Every such look is counted.")
+    ] = False,
+    executor: Where = Executor.LOCAL,
 ) -> None:
-    """Train what the study folder does not hold yet, and print the verdicts."""
+    """Run a study on your own model and data, and print its findings.
+
+    It tunes and trains every arm, and measures its cost. Runs that the folder holds are reused, so the same command
+    continues after an interruption. Without --test, the findings are provisional.
+    """
     from actbench import api
 
     folder = _folder(config, out)
@@ -120,9 +139,9 @@ def run(
 
 @app.command()
 def profile(folder: Folder, on: On = None) -> None:
-    """Measure each arm's step time and peak memory afresh. Run nothing else meanwhile.
+    """Measure each arm's step time and peak memory afresh.
 
-    With --on, nothing is measured, and the report gains estimates for those cards.
+    Run nothing else meanwhile. With --on, nothing is measured, and the report gains estimates for those cards.
     """
     from actbench import api
 
@@ -132,10 +151,12 @@ def profile(folder: Folder, on: On = None) -> None:
 
 
 @app.command("test")
-def look(
-    folder: Folder, executor: Annotated[Executor, typer.Option(help="Where further seeds train.")] = Executor.LOCAL
-) -> None:
-    """Score a finished study on the test set. Asking the same question again is the same look."""
+def look(folder: Folder, executor: Where = Executor.LOCAL) -> None:
+    """Score a finished study on the test set.
+
+    It trains further seeds while a finding needs them. Every look at the test set is counted, but repeating the command
+    on an unchanged study is no new look.
+    """
     from actbench import api
 
     with _progress() as progress:
@@ -146,11 +167,15 @@ def look(
 @app.command("list")
 def list_names(
     plugins: Annotated[
-        list[Path] | None, typer.Option("--plugin", metavar="FILE", help="Add a plugin's names.")
+        list[Path] | None,
+        typer.Option("--plugin", metavar="FILE", help="Also list the names that this Python file defines."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the activations, models, data sources, initialisations, optimisers, losses and metrics."""
+    """List the names that a config can use.
+
+    These are the activations, models, data sources, initialisations, optimisers, losses and metrics.
+    """
     from actbench.report.commands.summaries import names_json, names_text
     from actbench.study.names import known_names
 
@@ -177,7 +202,9 @@ def report(folder: Folder, format: ReportFormat = "text") -> None:
 @app.command()
 def export(
     folder: Folder,
-    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/export")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="The folder to write.", show_default="DIR/export")
+    ] = None,
     keep_names: KeepNames = False,
 ) -> None:
     """Write every table and figure as a file for a paper."""
@@ -190,7 +217,7 @@ def publish(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     keep_names: KeepNames = False,
 ) -> None:
-    """Copy a finished study for others to read, without its weights or this machine's paths."""
+    """Copy a finished study for others, without weights or paths."""
     from actbench.report.publishing import publish
 
     print_report(publish(folder, out, keep_names))
@@ -199,7 +226,9 @@ def publish(
 @app.command()
 def tensorboard(
     folder: Folder,
-    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="DIR/tensorboard")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="The folder to write.", show_default="DIR/tensorboard")
+    ] = None,
     keep_names: KeepNames = False,
 ) -> None:
     """Write the curves, settings and findings for TensorBoard."""
@@ -222,11 +251,20 @@ def pool(
 @app.command()
 def diff(
     folder: Folder,
-    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV of model,activation,value.")],
-    tolerance: Annotated[float | None, typer.Option(help="In the metric's units.", show_default="the margin")] = None,
+    other: Annotated[Path, typer.Argument(metavar="OTHER", help="A study folder, or a CSV file of published figures.")],
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="The largest difference that agrees, in the metric's units.", show_default="the margin"
+        ),
+    ] = None,
     format: TableFormat = "text",
 ) -> None:
-    """Check a study against another, or published figures. Exits 1 if a row disagrees."""
+    """Check a study against another, or against published figures.
+
+    The CSV file has the columns model, activation and value, and may have tolerance, stage, split, metric, ablation and
+    rung. The exit code is 1 if a row disagrees or is missing from the study.
+    """
     from actbench.report.several import diff
 
     text, agrees = diff(folder, other, tolerance, format, prose_width())
@@ -240,7 +278,7 @@ app.command()(to_torch)
 
 @app.command()
 def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show a study's splits, classes and columns as they were understood."""
+    """Show how a study's data is read and split."""
     from actbench import api
     from actbench.report.commands.data import data_text
 
@@ -251,11 +289,16 @@ def data(config: ConfigFile, prepare: Prepare = False, overrides: Overrides = No
 
 @app.command()
 def check(
-    activation: Annotated[str, typer.Argument(metavar="ACTIVATION", help="A name, with knobs if you like.")],
+    activation: Annotated[
+        str, typer.Argument(metavar="ACTIVATION", help="An activation as a config spells it, such as 'elu(alpha=0.5)'.")
+    ],
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Test an activation's code: derivatives, corners, precision and declared properties. Exits 1 on a fault."""
+    """Test an activation's code before any training.
+
+    It checks derivatives, corners, precision and declared properties. The exit code is 1 if it finds a fault.
+    """
     answer = actbench.check(activation, plugins=plugins or ())
     _print_answer(answer, as_json)
     if not answer.passed:
@@ -264,50 +307,72 @@ def check(
 
 @app.command()
 def inspect(
-    names: Annotated[list[str], typer.Argument(metavar="ACTIVATION...", help="Names, with knobs if you like.")],
+    names: Annotated[list[str], typer.Argument(metavar="ACTIVATION...", help="Activations as a config spells them.")],
     plugins: Plugins = None,
     as_json: AsJson = False,
     plot: Plot = None,
-    bias_variance: Annotated[float, typer.Option(help="Solve for the edge of chaos at this bias variance.")] = 0.05,
+    bias_variance: Annotated[
+        float, typer.Option(metavar="X", help="Solve for the edge of chaos at this bias variance.")
+    ] = 0.05,
 ) -> None:
-    """Show activations side by side: their shape, their Gaussian moments, and what they do to a deep signal."""
+    """Show the shapes and signal theory of activations side by side.
+
+    It gives each one's range, derivatives and Gaussian moments, and its effect on a signal in a deep random network.
+    """
     answer = actbench.inspect(names, plugins=plugins or (), bias_variance=bias_variance, figure=plot is not None)
     _print_answer(answer, as_json, plot)
 
 
 @app.command()
-def probe(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
-    """Measure every site of every arm at initialisation, beside the theory, and say what is wrong."""
+def probe(config: OnlyConfigFile, overrides: Overrides = None, as_json: AsJson = False, plot: Plot = None) -> None:
+    """Measure signals and gradients in a study's untrained models.
+
+    It sets each activation site beside the theory, and names problems such as dead units or a vanishing gradient.
+    """
     with _progress("probing"):
         answer = actbench.probe(config, overrides=overrides or ())
     _print_answer(answer, as_json, plot)
 
 
 def _limit(text: str) -> Any:
-    return typer.Option(metavar="NUMBER", help=f"Require {text}.")
+    return typer.Option(metavar="NUMBER", help=f"Require {text}.", rich_help_panel="Requirements")
 
 
 @app.command()
 def design(
     slope: Annotated[str, typer.Option(metavar="FORMULA", help="The derivative that you want, in z or x.")],
     knobs: Annotated[
-        list[str] | None, typer.Option("--knob", metavar="NAME=VALUE", help="A knob of the slope. May be repeated.")
+        list[str] | None,
+        typer.Option("--knob", metavar="NAME=VALUE", help="A parameter of the formula, and its value."),
     ] = None,
     ranges: Annotated[
-        list[str] | None, typer.Option("--range", metavar="NAME=LOW,HIGH", help="A knob's range, such as tau=0,inf.")
+        list[str] | None,
+        typer.Option("--range", metavar="NAME=LOW,HIGH", help="A parameter's range, such as tau=0,inf."),
     ] = None,
-    min_slope: Annotated[float | None, _limit("a slope of at least this")] = None,
-    max_slope: Annotated[float | None, _limit("a slope of at most this")] = None,
-    left_slope: Annotated[float | None, _limit("this slope in the limit towards -inf")] = None,
-    right_slope: Annotated[float | None, _limit("this slope in the limit towards +inf")] = None,
+    min_slope: Annotated[float | None, _limit("a derivative of at least this")] = None,
+    max_slope: Annotated[float | None, _limit("a derivative of at most this")] = None,
+    left_slope: Annotated[float | None, _limit("this derivative in the limit towards -inf")] = None,
+    right_slope: Annotated[float | None, _limit("this derivative in the limit towards +inf")] = None,
     max_curvature: Annotated[float | None, _limit("a second derivative of at most this size")] = None,
-    monotonic: Annotated[bool, typer.Option("--monotonic", help="Require a monotonic function.")] = False,
-    name: Annotated[str | None, typer.Option(metavar="WORD", help="What tables and the plugin call it.")] = None,
-    write: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as a new plugin file.")] = None,
-    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For finding a closed form.")] = 3.0,
+    monotonic: Annotated[
+        bool, typer.Option("--monotonic", help="Require a monotonic function.", rich_help_panel="Requirements")
+    ] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="WORD", help="The activation's name in tables and in the plugin.")
+    ] = None,
+    write: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the activation to a new plugin file.")
+    ] = None,
+    time_limit: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The CPU time for finding a closed form. 0 skips that.")
+    ] = 3.0,
     as_json: AsJson = False,
 ) -> None:
-    """Integrate a slope into an activation with f(0) = 0. Exits 1 on a fault, or if a requirement fails."""
+    """Make an activation from the derivative that it should have.
+
+    It integrates the formula with f(0) = 0, and checks the result. The exit code is 1 on a fault or a failed
+    requirement.
+    """
     values = {key: value for key, (value,) in _numbers("--knob", knobs, "NAME=VALUE").items()}
     ends = _numbers("--range", ranges, "NAME=LOW,HIGH")
     if write and (write.exists() or write.suffix != ".py" or not write.parent.is_dir()):
@@ -334,13 +399,16 @@ def design(
 
 @app.command()
 def search(
-    config: ConfigFile,
+    config: OnlyConfigFile,
     out: Out = None,
     overrides: Overrides = None,
-    executor: Annotated[Executor, typer.Option(help="Where the runs train.")] = Executor.LOCAL,
+    executor: Where = Executor.LOCAL,
     as_json: AsJson = False,
 ) -> None:
-    """Search a grammar for activations, and write the config that judges the finalists on fresh seeds."""
+    """Search for new activations that suit a study's model and data.
+
+    It trains formulas from a grammar briefly, and writes confirm.py, a study that judges the best on fresh seeds.
+    """
     from actbench.config import load_config
     from actbench.executors import driving
     from actbench.report.commands import lab

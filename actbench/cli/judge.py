@@ -1,5 +1,6 @@
 """The `judge` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,73 +9,83 @@ import typer
 from actbench.cli.streams import print_report, prose_width
 from actbench.errors import InputError, local_path
 
+_rule = partial(typer.Option, rich_help_panel="Deciding")
+_rows = partial(typer.Option, rich_help_panel="Reading the table")
+_tuning = partial(typer.Option, rich_help_panel="Choosing each arm's setting")
+_gaps = partial(typer.Option, rich_help_panel="Diverged, missing and unequal runs")
+_output = partial(typer.Option, rich_help_panel="Output")
+
 
 def judge(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A table of runs, or an export of W&B, MLflow or Optuna.")
+        Path,
+        typer.Argument(metavar="FILE", help="A table with a row for each run, or an export of W&B, MLflow or Optuna."),
     ],
-    baseline: Annotated[list[str], typer.Option(metavar="NAME...", help="The activations that the others must beat.")],
-    margin: Annotated[str, typer.Option(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
+    baseline: Annotated[list[str], _rule(metavar="NAME...", help="The activations that the others must beat.")],
+    margin: Annotated[str, _rule(metavar="X", help="The smallest difference that matters, such as 0.01 or 1%.")],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     higher_is_better: Annotated[
-        bool, typer.Option("--higher-is-better", help="The score is an accuracy or the like. Give this or the next.")
+        bool, _rule("--higher-is-better", help="The score is an accuracy or the like.")
     ] = False,
-    lower_is_better: Annotated[
-        bool, typer.Option("--lower-is-better", help="The score is a loss or an error.")
-    ] = False,
+    lower_is_better: Annotated[bool, _rule("--lower-is-better", help="The score is a loss or an error.")] = False,
+    alpha: Annotated[float, _rule(metavar="X", help="The significance level.")] = 0.05,
+    max_time_ratio: Annotated[
+        float | None, _rule(metavar="X", help="A limit on step_seconds, relative to each baseline.")
+    ] = None,
+    settle_at: Annotated[
+        str,
+        _rule(metavar="N,...", help="The counts of seeds at which a sequential design could stop, with its cap last."),
+    ] = "",
     column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=COLUMN", help="The column of the activation, seed, score or so on. May be repeated."
-        ),
+        list[str] | None, _rows(metavar="NAME=COLUMN", help="Your name for a column, as in score=val/loss.")
     ] = None,
     where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN=VALUE", help="Judge only such rows, or with != only the others. May be repeated."),
+        list[str] | None, _rows(metavar="COLUMN=VALUE", help="Judge only such rows, or with != only the others.")
     ] = None,
+    ignore: Annotated[
+        list[str] | None, _rows(metavar="COLUMN,...", help="Columns that vary between runs and change no result.")
+    ] = None,
+    keep_latest: Annotated[
+        bool, _rows("--keep-latest", help="Of the runs that repeat a seed, judge the one that started last.")
+    ] = False,
+    delimiter: Annotated[
+        str | None, _rows(metavar="CHARACTER", help="What separates the cells.", show_default="read from the header")
+    ] = None,
+    decimal: Annotated[
+        str, _rows(metavar="MARK", help="The decimal mark: point or comma.", show_default="point")
+    ] = ".",
+    encoding: Annotated[str, _rows(metavar="NAME", help="The file's encoding.")] = "utf-8",
     select_on: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Choose each arm's setting on this validation column.")
+        str | None, _tuning(metavar="COLUMN", help="The validation column whose mean over seeds chooses the setting.")
     ] = None,
     over: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN,...", help="The columns that tell those settings apart.")
+        list[str] | None, _tuning(metavar="COLUMN,...", help="The columns that tell the settings apart, such as lr,wd.")
     ] = None,
     select_by: Annotated[
         str | None,
-        typer.Option(metavar="lowest|highest", help="The best value of the validation column.", show_default="found"),
+        _tuning(metavar="END", help="Which value of that column is best: lowest or highest.", show_default="inferred"),
     ] = None,
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN,...", help="Columns that vary between runs and change no result."),
+    diverged: Annotated[
+        float | None, _gaps(metavar="SCORE", help="The score of a run that has none: that of a constant predictor.")
     ] = None,
-    keep_latest: Annotated[
-        bool, typer.Option("--keep-latest", help="Of the runs that repeat a seed, judge the one that started last.")
-    ] = False,
+    diverged_state: Annotated[
+        list[str] | None, _gaps(metavar="STATE", help="Count the runs in this state, such as FAIL, as diverged.")
+    ] = None,
     missing_at_random: Annotated[
-        bool,
-        typer.Option("--missing-at-random", help="The seeds that an arm lacks were never run, or were lost by chance."),
+        bool, _gaps("--missing-at-random", help="The seeds that an arm lacks were never run, or were lost by chance.")
     ] = False,
     unequal_budgets: Annotated[
-        bool, typer.Option("--unequal-budgets", help="The runs are meant to differ in steps, FLOPs or parameters.")
+        bool, _gaps("--unequal-budgets", help="The runs are meant to differ in steps, FLOPs or parameters.")
     ] = False,
-    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
-    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write every table and figure there.")] = None,
-    alpha: float = 0.05,
-    max_time_ratio: Annotated[
-        float | None, typer.Option(help="A limit on step_seconds, against each baseline. There is none by default.")
-    ] = None,
-    diverged: Annotated[float | None, typer.Option(metavar="SCORE", help="The score of a run that has none.")] = None,
-    diverged_state: Annotated[
-        list[str] | None,
-        typer.Option(metavar="STATE", help="Runs in this state, such as FAIL, diverged. May be repeated."),
-    ] = None,
-    settle_at: Annotated[str, typer.Option(metavar="N,N", help="A sequential design's counts, its cap last.")] = "",
-    delimiter: Annotated[
-        str | None, typer.Option(help="The character between the cells of a CSV file.", show_default="found")
-    ] = None,
-    decimal: Annotated[str, typer.Option(help="The decimal mark, . or ,")] = ".",
-    encoding: str = "utf-8",
+    format: Annotated[str, _output(metavar="NAME", help="The format: text, md, csv, json, latex or html.")] = "text",
+    export: Annotated[Path | None, _output(metavar="DIR", help="Also write every table and figure there.")] = None,
 ) -> None:
-    """Give verdicts, and speed-ups over rungs, for scores that were trained elsewhere."""
+    """Give findings for runs that were trained elsewhere.
+
+    FILE is CSV, TSV, Parquet or JSON Lines, with the columns activation, seed and score. It may also have model,
+    dataset, rung, flops, steps, params, step_seconds, state and diverged. Give exactly one of --higher-is-better and
+    --lower-is-better.
+    """
     from actbench.judging import judged, typed_columns, typed_conditions
     from actbench.report import formats
     from actbench.report.document import Document

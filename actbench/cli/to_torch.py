@@ -11,24 +11,35 @@ from actbench.errors import InputError, local_path
 
 
 def to_torch(
-    activation: Annotated[
-        str, typer.Argument(metavar="ACTIVATION", help="A name or a formula, as a config spells it.")
-    ],
+    activation: Annotated[str, typer.Argument(metavar="ACTIVATION", help="An activation as a config spells it.")],
     study: Annotated[
-        Path | None, typer.Option("--from", metavar="DIR", help="Take its tuned and learned knobs from this study.")
+        Path | None,
+        typer.Option("--from", metavar="DIR", help="Take its tuned and learned parameters from this study."),
     ] = None,
     run: Annotated[
-        str | None, typer.Option(metavar="ID", help="The study's run.", show_default="the last stage's first seed")
+        str | None,
+        typer.Option(
+            metavar="ID", help="With --from: the run to take them from.", show_default="the last stage's first seed"
+        ),
     ] = None,
-    site: Annotated[str | None, typer.Option(metavar="NAME", help="The run's site.", show_default="the first")] = None,
+    site: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With --from: the site to take them from.", show_default="the first"),
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a new file instead of printing.")] = None,
-    channels: Annotated[int | None, typer.Option(metavar="N", help="The size of the input's last axis.")] = None,
+    channels: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The size of the input's last axis, if the activation depends on it."),
+    ] = None,
     plugins: Annotated[
         list[Path] | None,
-        typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
+        typer.Option("--plugin", metavar="FILE", help="A Python file that defines activations."),
     ] = None,
 ) -> None:
-    """Print an activation as a module named Activation, which needs only PyTorch."""
+    """Print an activation as a PyTorch module.
+
+    The class is named Activation, and needs only PyTorch.
+    """
     if study is None and (run or site):
         raise InputError("--run and --site choose within a study. Name its folder with --from DIR.")
     if study is not None and (channels is not None or plugins):
