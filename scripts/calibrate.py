@@ -10,7 +10,7 @@ import argparse
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -166,7 +166,11 @@ def tally(studies: Iterable[Analysis]) -> Counter[str]:
 
 
 def simulate(case: Case, margin: float, lead: float, studies: int, stream: int = 0) -> Counter[str]:
-    """Tally studies in which the candidates truly lead by `lead`. That and `margin` are in SDs."""
+    return tally(studies_of(case, margin, lead, studies, stream))
+
+
+def studies_of(case: Case, margin: float, lead: float, studies: int, stream: int = 0) -> Iterator[Analysis]:
+    """Simulate studies in which the candidates truly lead by `lead`. That and `margin` are in SDs."""
     rng = np.random.default_rng(int(digest([case.name, float(margin), float(lead), stream]), 16))
     metric, kind = ("loss", World) if case.hard is None else ("accuracy", Classifiers)
     design = DefaultDesign(metric, case.settings, case.candidates, case.baselines)
@@ -176,7 +180,7 @@ def simulate(case: Case, margin: float, lead: float, studies: int, stream: int =
         costs = profiled(*noisy_rounds(rng, 0.999 * LIMIT))[::-1] if settings.decision.max_time_ratio else ()
         return design.run(kind(case, settings, margin, lead, rng).train, costs)
 
-    return tally(study() for _ in range(studies))
+    return (study() for _ in range(studies))
 
 
 def print_row(*entries: object) -> None:

@@ -1,60 +1,54 @@
-"""Activations pooled over the tasks of one study or of several.
+"""The main table as data: every activation's score and finding on every task, its mean rank and its cost.
 
-A task is one model in one study. Raw metrics of different tasks are never averaged. The intervals come from a
-stratified bootstrap (Agarwal et al. 2021): the tasks stay fixed, and each one's seeds are drawn again, alike for all
-arms that have the same seeds.
+A task is one model in one study, without ablations and on its last rung. A suite, `pool`, a study of several models and
+`judge` all get their table here.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
+from statistics import geometric_mean
+from typing import Literal
 
 import numpy as np
 
+from actbench.analysis import ranks
 from actbench.analysis.cautions import faults
-from actbench.analysis.decisions import Finding
-from actbench.analysis.paired import Estimate
+from actbench.analysis.decisions import Decision, Finding, time_ratio
+from actbench.analysis.overall import OverallFinding, among_the_best, overall_finding
+from actbench.analysis.ranks import Standing
 from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ComparisonGroup, ReportedStage, SplitName
-from actbench.analysis.tuning import beats
-from actbench.config import TrainSettings
-from actbench.config.defaults import departures
 from actbench.errors import InputError
-from actbench.records import Arm, Scores, digest
+from actbench.records import Arm, Scores, Study
 
-RESAMPLES = 2000
-_SEEDING_KEYS = (
-    *("steps", "batch_size", "learning_rate", "optimizer", "momentum", "beta1", "beta2", "schedule", "warmup_steps"),
-    *("final_rate_fraction", "weight_decay", "decay_all", "clip", "dtype", "precision", "shuffle", "augment"),
-    *("eval_every", "select", "select_metric", "checkpoint_seconds"),
-)
-"""The `train` keys that always seed the bootstrap. Others count only if set, so a new key moves no interval."""
-
-
-@dataclass(frozen=True)
-class Standing:
-    """How one activation does over all tasks."""
-
-    activation: str
-    rank: Estimate
-    """The activation's rank by mean score, averaged over tasks. 1 is best, and tied arms get their mean rank."""
-    iqm: Estimate | None
-    """The interquartile mean of all runs, scaled so that the constant predictor is 0 and the first baseline is 1."""
-    improvement: Mapping[str, Estimate]
-    """For each baseline, the chance that a run beats one of the baseline's on a task picked at random."""
+Gap = Literal["absent", "crashed", "unfinished", "diverged", "faulty", "missing"]
+"""Why a cell is empty. An activation is `absent` from a task that it does not enter, and `missing` with its study."""
 
 
 @dataclass(frozen=True)
 class TaskScore:
-    """One activation's scores on one task."""
+    """One activation on one task. An empty cell has a `gap` and a `reason` in place of a mean."""
 
-    mean: float
-    sd: float | None
+    mean: float | None = None
+    sd: float | None = None
     """The standard deviation over seeds, if there are several."""
-    seeds: int
-    finding: Finding | None
-    """None for a baseline, and if the task is decided in another stage or on another split than is pooled."""
+    seeds: int = 0
+    diverged: int = 0
+    baseline: bool = False
+    finding: Finding | None = None
+    """None for a baseline, and if the task is decided in another stage or on another split than is shown."""
+    lost_to: tuple[str, ...] = ()
+    """The baselines that a loss is against."""
+    holds_overall: bool | None = None
+    """Whether a win, a loss or `less stable` also holds after the correction for the tasks and the candidates."""
+    is_best: bool = False
+    """Whether the mean is the task's best, or cannot be told from that."""
+    step_seconds: float | None = None
+    gap: Gap | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,135 +56,320 @@ class OverallRow:
     """One activation's row of the table that has the tasks across the top."""
 
     activation: str
+    baseline: bool
+    """Whether the activation is a baseline in every task that it enters."""
     mean_rank: float | None
     """None if the activation is left out of the ranking."""
-    cells: Mapping[str, TaskScore | None]
-    """The scores by task, with None where the activation has none."""
+    finding: OverallFinding | None
+    """None if no task has a finding on the activation, as for a baseline."""
+    time_ratio: float | None
+    """The measured step time over that of `Pooled.reference`, as a geometric mean over the tasks that timed both."""
+    estimated_time_ratios: Mapping[str, float]
+    """The same from the stored forecasts, by the machine of cards that they are for."""
+    cells: Mapping[str, TaskScore]
+
+
+@dataclass(frozen=True)
+class TaskFacts:
+    """What the scores in one task's column are. A task with no study has only its `reason`."""
+
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    stage: ReportedStage | None = None
+    split: SplitName | None = None
+    """None if the scores were trained elsewhere, so that only the user knows their split."""
+    deciding_split: SplitName | None = None
+    """The split that decides in the task's own report."""
+    device: str | None = None
+    """The device on which the steps were timed."""
+    backend: str | None = None
+    forecast: str | None = None
+    """The machine of cards for which the study has estimates."""
+    reason: str | None = None
+    """Why the task has no study."""
 
 
 @dataclass(frozen=True)
 class Pooled:
-    """The activations' standings over several tasks, and what a reader must know about those tasks."""
+    """The activations' results over several tasks, and what a reader must know about those tasks."""
 
-    stage: ReportedStage
-    split: SplitName
+    stage: ReportedStage | Literal["mixed"]
+    split: SplitName | Literal["mixed"]
     alpha: float
     tasks: tuple[str, ...]
+    columns: Mapping[str, TaskFacts]
     baselines: tuple[str, ...]
+    """The baselines that are ranked."""
+    reference: str | None
+    """The baseline to which costs are compared: the first of those that enter the most tasks."""
+    ranked_tasks: tuple[str, ...]
+    """The tasks that the ranks cover, which are all those on which some activation has a score."""
     standings: tuple[Standing, ...]
     left_out: tuple[str, ...]
-    """The activations that were left out because some task has no scores for them."""
+    """The activations that are not ranked, because they lack a score on one of the ranked tasks."""
     incomplete: tuple[str, ...]
-    """The tasks whose study is unfinished. They contribute only the seeds that every activation has finished."""
-    exploratory: tuple[str, ...] = ()
-    """The tasks whose own decisions are exploratory."""
+    """The tasks whose study is unfinished."""
+    exploratory: tuple[str, ...]
+    """The tasks whose findings are exploratory."""
+    table: tuple[OverallRow, ...]
+    """The activations by rank, and then those that are left out."""
     repeated: tuple[str, ...] = ()
     """The tasks that have an earlier task's runs with other scores, as when a study is trained on a second device."""
-    table: tuple[OverallRow, ...] = ()
-    """Every activation's scores and findings on each task, by rank and then those that are left out."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Task:
-    scores: Sequence[np.ndarray]
-    """Each activation's scores, signed so that higher is better."""
-    floor: float | None
-    """The constant predictor's score, if the first baseline beats it."""
-    draws: Sequence[np.ndarray]
-    """Each activation's resampled seed indices, with shape (RESAMPLES + 1, seeds). Row 0 is the original sample."""
+    """A task that has a study, with the stage and the split that the table shows of it."""
+
+    name: str
+    results: Analysis
+    group: ComparisonGroup
+    split: SplitName
+    numbers: Mapping[str, int]
+    """The number of each activation's row, by the task's own spelling."""
+
+    @cached_property
+    def cells(self) -> dict[int, Cell]:
+        return _by_key(self.group, self.numbers)
+
+    @cached_property
+    def scored(self) -> dict[int, Cell]:
+        """The cells that have all their scores."""
+        cells = {} if self.group.is_faulty else self.cells
+        return {key: cell for key, cell in cells.items() if len(cell.values(self.split)) == len(cell.seeds)}
+
+    @cached_property
+    def decisions(self) -> dict[int, Decision]:
+        """The decisions that rest on the scores which are shown."""
+        return {
+            key: found
+            for found in self.results.decisions_of(self.group)
+            if found.split == self.split
+            and ((key := self.numbers[found.cell.arm.activation]) in self.scored or found.cell.no_valid_setting)
+        }
+
+    @cached_property
+    def best(self) -> set[Cell]:
+        return among_the_best(list(self.scored.values()), self.split, list(self.decisions.values()))
+
+    def can_rank(self, key: int) -> bool:
+        return key in self.cells and bool(ranks.ranked_scores(self.results, self.cells[key], self.split))
+
+
+def of_suite(
+    studies: Mapping[str, Study | Analysis | str],
+    absent: Mapping[str, Mapping[str, str]] | None = None,
+    exploratory: bool = False,
+) -> Pooled:
+    """Make the table of a suite, however little of it has run. Each task shows the stage and the split that decide it.
+
+    Args:
+        studies: Each task's study by name, or the reason why there is none.
+        absent: By task, why some activations do not enter it. An activation goes by its name or its spelling.
+        exploratory: Whether the tasks were changed after a look at a test set, which makes all findings exploratory.
+    """
+    columns: dict[str, tuple[Analysis, ComparisonGroup] | str] = {}
+    reasons = {}
+    for name, source in studies.items():
+        own: dict[str, tuple[Analysis, ComparisonGroup] | str]
+        if isinstance(source, str):
+            own = {name: source}
+        else:
+            results = source if isinstance(source, Analysis) else Analysis(source)
+            models = _models(results)
+            own = {f"{name}: {model}" if len(models) > 1 else name: (results, group) for model, group in models.items()}
+        own = own or {name: "its study compares no activations"}
+        columns |= own
+        reasons |= dict.fromkeys(own, (absent or {}).get(name, {}))
+    read = {name: (*found, found[0].split) for name, found in columns.items() if not isinstance(found, str)}
+    tasks = {task.name: task for task in _tasks(read)}
+    found = _pooled({name: tasks.get(name) or str(column) for name, column in columns.items()}, reasons)
+    return replace(found, exploratory=found.tasks) if exploratory else found
 
 
 def pool(studies: Mapping[str, Analysis], skip_faulty: bool = False) -> Pooled:
-    """Rank the activations across the models of these studies, leaving out ablations and all rungs but the last.
+    """Make the table of the models of these studies, which need not have been planned together.
 
     It uses the tuned stage if every task has one, and the test split if every study has been tested.
 
     Args:
         studies: The studies by name.
-        skip_faulty: Whether to leave out a task whose runs a fault made wrong. Otherwise it is refused.
+        skip_faulty: Whether a task whose runs a fault made wrong is an empty column. Otherwise it is refused.
     """
-    found = [
-        (f"{name}: " * bool(name) + (group.arm.model if results.study else group.arm.setting), results, group)
+    found = {
+        f"{name}: " * bool(name) + model: (results, group)
         for name, results in studies.items()
-        for group in {group.arm.group_key.model_index: group for group in results.written}.values()
-        if group.baselines and not (skip_faulty and group.is_faulty)
-    ]
-    for name, _, group in found:
-        if group.is_faulty:
+        for model, group in _models(results).items()
+    }
+    for name, (_, group) in found.items():
+        if group.is_faulty and not skip_faulty:
             raise InputError(f"{name} cannot be pooled. {' '.join(faults([group]))}")
     if len(found) < 2:
         raise InputError("pooling needs at least two tasks: several study folders, or a study with several models")
-    stage: ReportedStage = "tuned" if all(group.stage == "tuned" for *_, group in found) else "swap"
+    is_tuned = all(group.stage == "tuned" for _, group in found.values())
     split: SplitName = "test" if all(results.split == "test" for results in studies.values()) else "val"
-    groups = [group if stage == "tuned" else results.stages(group)[0] for _, results, group in found]
-    spellings = _identified(groups)
-    keyed = [_by_key(group, own) for group, own in zip(groups, spellings, strict=True)]
-    names = _names(keyed, [name for name, *_ in found])
-    keys = [key for key in keyed[0] if all(key in cells and cells[key].scores[split] for cells in keyed)]
-    baselines = [index for cell in groups[0].baselines for index, key in enumerate(keys) if keyed[0][key] is cell]
+    shown = {name: (own, group if is_tuned else own.stages(group)[0], split) for name, (own, group) in found.items()}
+    tasks = _tasks(shown)
+    names = _names(tasks)
+    keys = [key for key in names if all(key in task.cells for task in tasks)]
     # A user's table is shown even if it leaves nothing to rank.
-    if not baselines or (len(keys) < 2 and any(results.study for results in studies.values())):
-        twins = [
-            name
-            for cells in keyed
-            for key, cell in cells.items()
-            if (name := names[key]).startswith(f"{cell.arm.name} of ")
-        ]
+    is_too_few = len(keys) < 2 and any(results.study for results in studies.values())
+    if is_too_few or not any(tasks[0].cells[key].arm.baseline for key in keys):
+        twins = {names[key]: None for task in tasks for key, cell in task.cells.items() if names[key] != cell.arm.name}
+        renamed = [name for name in twins if any(name.endswith(f" of {task.name}") for task in tasks)]
         raise InputError(
-            f"pooling needs a baseline and another activation with {split} scores in every task. These have them: "
+            "pooling needs a baseline and another activation in every task. These are in all: "
             + (", ".join(names[key] for key in keys) or "none")
-            + f". These are different functions: {'; '.join(dict.fromkeys(twins))}" * bool(twins)
+            + f". These are different functions: {'; '.join(renamed)}" * bool(renamed)
         )
-    tasks = [
-        _task(name, results, [cells[key] for key in keys], split, baselines[0])
-        for (name, results, _), cells in zip(found, keyed, strict=True)
-    ]
-    reported = {
-        name: _reported([_by_key(stage, own) for stage in results.stages(group)], keys, split)
-        for (name, results, group), own in zip(found, spellings, strict=True)
-        if len(studies) > 1
-    }
-    alpha = min(results.alpha for results in studies.values())
-    standings = _standings(tasks, [names[key] for key in keys], baselines, alpha) if len(keys) > 1 else ()
-    ranks = {standing.activation: standing.rank.mean for standing in standings}
-    table = [
-        OverallRow(
-            name,
-            ranks.get(name),
-            {
-                task: _task_score(results, cells.get(key), split)
-                for (task, results, _), cells in zip(found, keyed, strict=True)
-            },
-        )
-        for key, name in sorted(names.items())
-    ]
-    return Pooled(
-        stage,
-        split,
-        alpha,
-        tuple(name for name, *_ in found),
-        tuple(names[keys[index]] for index in baselines),
-        standings,
-        tuple(name for key, name in names.items() if key not in keys),
-        tuple(name for name, results, _ in found if not results.table.is_complete),
-        tuple(name for name, _, group in found if group.changes),
-        tuple(dict.fromkeys(_repeated(reported))),
-        tuple(sorted(table, key=lambda row: row.mean_rank or np.inf)),
-    )
+    repeated = tuple(dict.fromkeys(_repeated({task.name: _reported(task, keys) for task in tasks if len(studies) > 1})))
+    return replace(_pooled({task.name: task for task in tasks}, {}), repeated=repeated)
 
 
 def across_models(results: Analysis) -> Pooled | None:
-    """Pool the models of one study. Returns None unless at least two have scores for the same activations."""
+    """Make the table of one study's models. Returns None unless two of them have scores, and share activations."""
     try:
-        return pool({"": results}, skip_faulty=True)
+        found = pool({"": results}, skip_faulty=True)
     except InputError:
         return None
+    return found if len(found.ranked_tasks) > 1 else None
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Average along the last axis, without the lowest and the highest quarter."""
-    cut = values.shape[-1] // 4
-    return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+def _models(results: Analysis) -> dict[str, ComparisonGroup]:
+    """Return the last rung of each model that has a baseline, by the model's name."""
+    groups = {group.arm.group_key.model_index: group for group in results.written if group.baselines}.values()
+    names = Counter(group.arm.model for group in groups)
+    return {own.arm.model if results.study and names[own.arm.model] == 1 else own.arm.setting: own for own in groups}
+
+
+def _tasks(shown: Mapping[str, tuple[Analysis, ComparisonGroup, SplitName]]) -> list[_Task]:
+    spellings = _identified([group for _, group, _ in shown.values()])
+    return [_Task(name, *shown[name], numbers) for name, numbers in zip(shown, spellings, strict=True)]
+
+
+def _pooled(columns: Mapping[str, _Task | str], absent: Mapping[str, Mapping[str, str]]) -> Pooled:
+    tasks = [task for task in columns.values() if isinstance(task, _Task)]
+    names, alpha = _names(tasks), min((task.results.alpha for task in tasks), default=0.05)
+    entered = {key: [task.cells[key].arm for task in tasks if key in task.cells] for key in names}
+    spellings = {key: {names[key], *(arm.activation for arm in arms)} for key, arms in entered.items()}
+    for name in (name for reasons in absent.values() for name in reasons):
+        if not any(name in own for own in spellings.values()):
+            names[len(names)], entered[len(entered)], spellings[len(spellings)] = name, [], {name}
+    baselines = list(dict.fromkeys(task.numbers[own.arm.activation] for task in tasks for own in task.group.baselines))
+    reference = max(baselines, key=lambda key: len(entered[key]), default=None)
+    candidates = sum(not all(arm.baseline for arm in arms) for arms in entered.values())
+
+    scored = [task for task in tasks if task.scored]
+    keys = [key for key in names if scored and all(task.can_rank(key) for task in scored)]
+    places = [keys.index(key) for key in baselines if key in keys]
+    standings: tuple[Standing, ...] = ()
+    if len(keys) > 1:
+        first = places[0] if places else None
+        samples = [ranks.sample(task.results, [task.cells[key] for key in keys], task.split, first) for task in scored]
+        standings = ranks.standings(samples, [names[key] for key in keys], places, alpha)
+    mean_ranks = {standing.activation: standing.rank.mean for standing in standings}
+
+    def row(key: int) -> OverallRow:
+        cells = {}
+        for name, task in columns.items():
+            reason = next((why for each, why in absent.get(name, {}).items() if each in spellings[key]), None)
+            cells[name] = _task_score(task, key, reason)
+        decisions = {task.name: task.decisions[key] for task in tasks if key in task.decisions}
+        chances = sum(cell.gap != "absent" and not cell.baseline for cell in cells.values())
+        finding, holds = overall_finding(decisions, chances, candidates, alpha)
+        cells |= {name: replace(cells[name], holds_overall=own) for name, own in holds.items()}
+        is_baseline = bool(entered[key]) and all(arm.baseline for arm in entered[key])
+        costs = _costs(tasks, key, reference)
+        return OverallRow(names[key], is_baseline, mean_ranks.get(names[key]), finding, *costs, cells)
+
+    stages, splits = {task.group.stage for task in scored}, {task.split for task in scored}
+    return Pooled(
+        stage="mixed" if len(stages) > 1 else next(iter(stages), "tuned"),
+        split="mixed" if len(splits) > 1 else next(iter(splits), "val"),
+        alpha=alpha,
+        tasks=tuple(columns),
+        columns={name: _facts(task) for name, task in columns.items()},
+        baselines=tuple(names[keys[place]] for place in places),
+        reference=None if reference is None else names[reference],
+        ranked_tasks=tuple(task.name for task in scored),
+        standings=standings,
+        left_out=tuple(name for key, name in names.items() if key not in keys),
+        incomplete=tuple(task.name for task in tasks if not task.results.table.is_complete),
+        exploratory=tuple(task.name for task in tasks if task.group.changes),
+        table=tuple(sorted(map(row, names), key=lambda own: own.mean_rank or np.inf)),
+    )
+
+
+def _facts(task: _Task | str) -> TaskFacts:
+    if isinstance(task, str):
+        return TaskFacts(reason=task)
+    results, study = task.results, task.results.study
+    timed, forecast = study.profile.environment if study and study.profile else None, study and study.forecast
+    return TaskFacts(
+        results.metric.name,
+        results.metric.higher_is_better,
+        task.group.stage,
+        task.split if study else None,
+        results.split if study else None,
+        timed.device if timed else None,
+        timed.backend if timed else None,
+        f"{forecast.devices} × " * (forecast.devices > 1) + forecast.device if forecast else None,
+    )
+
+
+def _task_score(task: _Task | str, key: int, why_absent: str | None) -> TaskScore:
+    if isinstance(task, str):
+        return TaskScore(gap="absent" if why_absent else "missing", reason=why_absent or task)
+    if (cell := task.cells.get(key)) is None:
+        unexplained = "it is not among the study's activations" if task.results.study else "the table has no runs of it"
+        return TaskScore(gap="absent", reason=why_absent or unexplained)
+    decision = task.decisions.get(key)
+    found = TaskScore(baseline=cell.arm.baseline, finding=decision.finding if decision else None)
+    if decision and decision.finding == "loses":
+        found = replace(found, lost_to=tuple(comparison.baseline.arm.name for comparison in decision.deciding))
+    if key not in task.scored:
+        gap, reason = _gap(task, cell)
+        return replace(found, gap=gap, reason=reason)
+    values = list(cell.values(task.split).values())
+    return replace(
+        found,
+        mean=float(np.mean(values)),
+        sd=float(np.std(values, ddof=1)) if values[1:] else None,
+        seeds=len(values),
+        diverged=cell.diverged,
+        is_best=cell in task.best,
+        step_seconds=cell.cost.step_seconds if cell.cost else None,
+    )
+
+
+def _gap(task: _Task, cell: Cell) -> tuple[Gap, str]:
+    """Say why an arm lacks scores. A mean over the seeds that happened to finish might flatter it."""
+    if task.group.is_faulty:
+        return "faulty", "a fault of an earlier version affects the runs"
+    if cell.no_valid_setting:
+        return "diverged", "every trial diverged"
+    stages = ("swap",) if cell.stage == "swap" else ("tuned",) if cell.trial else ("tune",)
+    if any(row.arm is cell.arm and row.stage in stages and row.status == "crashed" for row in task.results.table.rows):
+        return "crashed", "a run crashed"
+    if len(cell.rows) < len(cell.seeds):
+        return "unfinished", "the runs have not all finished"
+    return "unfinished", f"the runs have no {'test' if task.split == 'test' else 'validation'} scores"
+
+
+def _costs(tasks: Sequence[_Task], key: int, reference: int | None) -> tuple[float | None, dict[str, float]]:
+    """Return an activation's measured and estimated step times over the reference's."""
+    measured, estimated = [], dict[str, list[float]]()
+    for task in tasks:
+        if reference is None or not {key, reference} <= task.cells.keys():
+            continue
+        ours, theirs = task.cells[key], task.cells[reference]
+        if ratio := time_ratio(ours.cost, theirs.cost):
+            measured.append(ratio.mean)
+        if (study := task.results.study) and study.forecast and (machine := _facts(task).forecast):
+            own, other = (study.forecast.arms.get(cell.plan.cost_key) if cell.plan else None for cell in (ours, theirs))
+            if own and other:
+                estimated.setdefault(machine, []).append(own.compared_seconds / other.compared_seconds)
+    return geometric_mean(measured) if measured else None, {on: geometric_mean(own) for on, own in estimated.items()}
 
 
 def _identified(groups: Sequence[ComparisonGroup]) -> list[dict[str, int]]:
@@ -201,7 +380,9 @@ def _identified(groups: Sequence[ComparisonGroup]) -> list[dict[str, int]]:
         own: dict[str, int] = {}
         found.append(own)
         for cell in group.cells:
-            fitting = (n for n, others in enumerate(members) if all(_is_same(group, cell, *each) for each in others))
+            fitting = [n for n, others in enumerate(members) if all(_is_same(group, cell, *each) for each in others)]
+            # A renamed copy of another arm stays in its own row, whatever the order of the two.
+            fitting.sort(key=lambda number: members[number][0][1].arm.name != cell.arm.name)
             number = next((number for number in fitting if number not in own.values()), len(members))
             if number == len(members):
                 members.append([])
@@ -244,20 +425,18 @@ def _by_key(group: ComparisonGroup, numbers: Mapping[str, int]) -> dict[int, Cel
     return {numbers[cell.arm.activation]: cell for cell in group.cells}
 
 
-def _names(keyed: Sequence[Mapping[int, Cell]], tasks: Sequence[str]) -> dict[int, str]:
+def _names(tasks: Sequence[_Task]) -> dict[int, str]:
     """Name each activation as its first task does. Where several have one name, that task's is added."""
-    pairs = reversed(list(zip(keyed, tasks, strict=True)))
-    first = {key: (cell.arm.name, task) for cells, task in pairs for key, cell in cells.items()}
+    first = {key: (cell.arm.name, task.name) for task in reversed(tasks) for key, cell in task.cells.items()}
     counts = Counter(name for name, _ in first.values())
-    return {key: name if counts[name] == 1 else f"{name} of {task}" for key, (name, task) in first.items()}
+    return {key: name if counts[name] == 1 else f"{name} of {task}" for key, (name, task) in sorted(first.items())}
 
 
-def _reported(
-    stages: Sequence[Mapping[int, Cell]], keys: Sequence[int], split: SplitName
-) -> list[dict[str | None, Scores]]:
-    """Collect, for each pooled activation, the scores of its runs in both stages by run ID."""
+def _reported(task: _Task, keys: Sequence[int]) -> list[dict[str | None, Scores]]:
+    """Collect, for each of these activations, the scores of its runs in both stages by run ID."""
+    stages = [_by_key(stage, task.numbers) for stage in task.results.stages(task.group)]
     return [
-        {cells[key].rows[seed].id: scores for cells in stages for seed, scores in cells[key].scores[split].items()}
+        {own[key].rows[seed].id: scores for own in stages for seed, scores in own[key].scores[task.split].items()}
         for key in keys
     ]
 
@@ -269,109 +448,12 @@ def _repeated(tasks: Mapping[str, list[dict[str | None, Scores]]]) -> Iterator[s
     """
     for first, second in combinations(tasks, 2):
         arms = zip(tasks[first], tasks[second], strict=True)
-        shared = [[one[run] == other[run] for run in one.keys() & other.keys()] for one, other in arms]
+        shared = [[one[run] == other[run] for run in one.keys() & other.keys()] for one, other in arms if one and other]
+        if not shared:
+            continue
         if all(map(any, shared)):
             raise InputError(
                 f"{second} is a copy of {first}: they hold the same runs, which would count twice. Pool one of them."
             )
         if all(shared):
             yield second
-
-
-def _task_score(results: Analysis, cell: Cell | None, split: SplitName) -> TaskScore | None:
-    if cell is None or not (values := list(cell.values(split).values())):
-        return None
-    finding = next((each.finding for each in results.decisions if each.cell is cell and each.split == split), None)
-    return TaskScore(
-        float(np.mean(values)), float(np.std(values, ddof=1)) if values[1:] else None, len(values), finding
-    )
-
-
-def _task(name: str, results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int) -> _Task:
-    """Collect a task's scores. A study's arms keep the seeds that all have, and those of a user's table their own."""
-    metric, values = results.metric, [cell.values(split) for cell in cells]
-    shared = tuple(sorted(set.intersection(*map(set, values))))
-    if results.study and not shared:
-        raise InputError(f"no seed has finished for all activations in {name}")
-    seeds = [shared if results.study else tuple(sorted(arm)) for arm in values]
-    scores = [np.array([arm[seed] for seed in own]) for arm, own in zip(values, seeds, strict=True)]
-    constant, floor = results.table.constant.get(split), None
-    if constant and beats(metric, scores[reference].mean(), constant):
-        floor = metric.sign * constant.metrics[metric.name]
-    draws = {}
-    for own in dict.fromkeys(seeds):
-        rng = np.random.default_rng(_bootstrap_seed(results, cells[0].arm.model_key, list(own)))
-        draws[own] = rng.integers(len(own), size=(RESAMPLES + 1, len(own)), dtype=np.int32)
-        draws[own][0] = np.arange(len(own))
-    return _Task([metric.sign * own for own in scores], floor, [draws[own] for own in seeds])
-
-
-def _bootstrap_seed(results: Analysis, model_key: str, seeds: list[int]) -> int:
-    """Derive the seed from the task itself, so that the order of arms, models and folders changes nothing."""
-    manifest = results.study.manifest if results.study else None
-    # A user's table names no data and no recipe. An empty section has the frozen defaults, which never change.
-    train = (manifest.settings.train if manifest else TrainSettings.model_validate({})).model_dump(mode="json")
-    # A published copy hides the text in a plugin's arguments, so only the plugin's name counts.
-    train = {key: value.partition("(")[0] if isinstance(value, str) else value for key, value in train.items()}
-    keys = [key for key in (*_SEEDING_KEYS, *departures(train, "train.")) if (key, train[key]) != ("steps", None)]
-    data = manifest.data.fingerprint if manifest else ""
-    return int(digest([data, model_key, {key: train[key] for key in keys}, seeds]), 16)
-
-
-def _standings(tasks: Sequence[_Task], names: list[str], baselines: list[int], alpha: float) -> tuple[Standing, ...]:
-    def interval(values: np.ndarray) -> Estimate:
-        if any(len(scores) < 2 for task in tasks for scores in task.scores):
-            return Estimate(float(values[0]))
-        return Estimate(float(values[0]), *map(float, np.quantile(values[1:], [alpha / 2, 1 - alpha / 2])))
-
-    means = [_resampled_means(task) for task in tasks]
-    standings = []
-    for arm, name in enumerate(names):
-        ranks = [(mean > mean[arm]).sum(axis=0) + ((mean == mean[arm]).sum(axis=0) + 1) / 2 for mean in means]
-        scaled = _scaled(tasks, arm, [mean[baselines[0]] for mean in means])
-        improvement = {
-            names[baseline]: interval(np.mean([_improvement(task, arm, baseline) for task in tasks], axis=0))
-            for baseline in baselines
-            if baseline != arm
-        }
-        iqm = None if scaled is None else interval(interquartile_mean(scaled))
-        standings.append(Standing(name, interval(np.mean(ranks, axis=0)), iqm, improvement))
-    return tuple(sorted(standings, key=lambda standing: standing.rank.mean))
-
-
-def _resampled_means(task: _Task) -> np.ndarray:
-    """Average each arm in every resample, rounded so that equal sums tie in whichever order they were added."""
-    unit = np.abs(np.concatenate(task.scores)).max() or 1
-    means = [scores[draws].mean(axis=1) for scores, draws in zip(task.scores, task.draws, strict=True)]
-    return (np.array(means) / unit).round(12) * unit
-
-
-def _scaled(tasks: Sequence[_Task], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Scale an arm's scores in each resample so that the constant predictor is 0 and the first baseline is 1.
-
-    Returns None if the baseline fails to beat the constant predictor in any resample of any task.
-    """
-    parts = []
-    for task, reference in zip(tasks, references, strict=True):
-        if task.floor is None or (reference - task.floor).min() <= 1e-9 * abs(task.floor):
-            return None
-        parts.append((task.scores[arm][task.draws[arm]] - task.floor) / (reference[:, None] - task.floor))
-    return np.concatenate(parts, axis=1)
-
-
-def _improvement(task: _Task, arm: int, baseline: int) -> np.ndarray:
-    """Compute the probability that `arm` beats `baseline` (the Mann-Whitney statistic) in every resample.
-
-    Cumulative counts of how often each seed was drawn avoid comparing every pair of runs.
-    """
-    order = np.argsort(task.scores[baseline])
-    drawn = np.pad(_counts(task.draws[baseline])[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
-    theirs, ours = task.scores[baseline][order], task.scores[arm]
-    below = drawn[:, np.searchsorted(theirs, ours, "left")] + drawn[:, np.searchsorted(theirs, ours, "right")]
-    return (_counts(task.draws[arm]) * below).sum(axis=1) / (2 * len(ours) * len(theirs))
-
-
-def _counts(draws: np.ndarray) -> np.ndarray:
-    """Count how often each resample drew each seed."""
-    offsets = np.arange(len(draws))[:, None] * draws.shape[1]
-    return np.bincount((draws + offsets).ravel(), minlength=draws.size).reshape(draws.shape)

@@ -132,13 +132,14 @@ def compare_group(
     adjusted = dict(zip(family, corrected(list(family.values()), group.stops), strict=True))
     rivals = len({question[:2] for question in family})
     return tuple(
-        _with_examples(replace(found, test=adjusted[question], rivals=rivals))
+        with_examples(replace(found, test=adjusted[question], rivals=rivals))
         for question, found in zip(questions, comparisons, strict=True)
         if only is None or found.candidate in only
     )
 
 
-def _with_examples(found: Comparison) -> Comparison:
+def with_examples(found: Comparison) -> Comparison:
+    """Add the noise of the choice of test examples to a comparison, if it needs that and they are on record."""
     if not found.needs_examples:
         return found
     ours, theirs = (

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ class _Part:
 
 
 _OUTLINE = (
+    _Part("Across models", "pooled", {Tables.main: BRIEF, Tables.standings: FULL}),
     _Part(
         "Speed-ups",
         "ladders",
@@ -62,7 +63,6 @@ _OUTLINE = (
     ),
     _Part("Scores", "models", {Tables.scores: BRIEF, Tables.units: PAPER}),
     _Part("Paired differences", "models", {Tables.comparisons: PAPER}, Figures.differences),
-    _Part("Across models", "pooled", {Tables.pooled: BRIEF}),
     _Part("Tuning", "models", {Tables.recipes: BRIEF, Tables.settings: BRIEF}, Figures.tuning),
     _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
     _Part("Stability", "models", {Tables.stability: FULL}),
@@ -226,7 +226,7 @@ class Document:
             "comparisons": self.data("comparisons"),
             "ablation_effects": self.data("effects"),
             "ablation_verdicts": self.data("survivals"),
-            "across_models": asdict(self._pooled) if self._pooled else None,
+            "across_models": overall.summary(self._pooled) if self._pooled else None,
             **{kind: self.data(kind) for kind in ("sites", "thresholds", "peaks", "loads", "runs")},
             **self._forecast(),
         }

@@ -5,16 +5,19 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
+from actbench.analysis.across import Pooled
 from actbench.errors import unknown
 from actbench.report import latex, overall
 from actbench.report.charts import Chart
 from actbench.report.document import BRIEF, SECTIONS, Document
 from actbench.report.findings import Block
 from actbench.report.rows import Row, flat
-from actbench.report.table import Strong, Table, as_text, paragraph, printable
+from actbench.report.table import Heading, Score, Strong, Table, as_text, paragraph, printable
 
 if TYPE_CHECKING:
     import jinja2
@@ -54,6 +57,56 @@ def render_table(table: Table, summary: Row, rows: Sequence[Row], format: str, w
     return _rendered(format, renderers)
 
 
+def render_overall(
+    found: Pooled,
+    format: str,
+    width: int = 80,
+    title: str = "",
+    links: Mapping[str, str] | None = None,
+    notes: Sequence[str] = (),
+    ranks: bool = False,
+) -> str:
+    """Render the main table as a report of its own.
+
+    Args:
+        found: The table's data.
+        format: One of `report.FORMATS`.
+        width: The number of columns that the `text` format may take.
+        title: The heading of the text, the Markdown and the page.
+        links: The relative address of each task's own report, for the Markdown and the page.
+        notes: Further paragraphs under the table.
+        ranks: Whether text and LaTeX also have the table of the ranks' intervals, as Markdown and the page always do.
+    """
+    main = overall.table(found)
+    tables = [replace(main, notes=[*main.notes, *notes])]
+    tables += [own] if (own := overall.standings(found)).rows and (ranks or format in ("md", "html")) else []
+    addresses = {name: quote(address) for name, address in (links or {}).items()}
+    heading = [title] * bool(title)
+
+    def markdown() -> str:
+        listed = "\n".join(f"- [{_inline(name)}]({address})" for name, address in addresses.items())
+        parts = [*(f"# {_escape(text)}" for text in heading), *map(_markdown_table, tables)]
+        return "\n\n".join(parts + ["### Each task's report", listed] * bool(listed)) + "\n"
+
+    def text() -> str:
+        parts = [*(paragraph(line, width) for line in heading), *(as_text(table, width) for table in tables)]
+        return "\n\n".join(parts) + "\n"
+
+    renderers: dict[str, Callable[[], str]] = {
+        "csv": lambda: as_csv(overall.wide_rows(found)),
+        "html": lambda: (
+            _templates()
+            .get_template("overall.html")
+            .render(title=title or "Activations across tasks", tables=tables, links=addresses)
+        ),
+        "json": lambda: as_json(overall.summary(found)),
+        "latex": lambda: latex.render_table(*tables),
+        "md": markdown,
+        "text": text,
+    }
+    return _rendered(format, renderers)
+
+
 def _rendered(format: str, renderers: Mapping[str, Callable[[], str]]) -> str:
     if format not in renderers:
         raise unknown("format", format, renderers)
@@ -70,7 +123,7 @@ def as_csv(nested: Iterable[Row]) -> str:
     rows, stream = list(map(flat, nested)), io.StringIO()
     header = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerows([header, *([_inert(row.get(name)) for name in header] for row in rows)])
+    writer.writerows([map(_inert, header), *([_inert(row.get(name)) for name in header] for row in rows)])
     return stream.getvalue()
 
 
@@ -127,12 +180,17 @@ def _markdown_findings(blocks: Sequence[Block]) -> Iterator[str]:
 
 def _markdown_table(found: Table) -> str:
     rule = [":--" if column < found.labels else "--:" for column in range(len(found.header))]
-    header, *body = (
-        [f"**{_inline(entry)}**" if isinstance(entry, Strong) else _inline(entry) for entry in row]
-        for row in (found.header, *found.rows)
-    )
+    header, *body = (list(map(_markdown_entry, row)) for row in (found.header, *found.rows))
     grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
-    return "\n\n".join([f"### {_escape(found.title)}", grid, *map(_escape, found.notes)])
+    summary = [_bullets(found.summary)] * bool(found.summary)
+    return "\n\n".join([f"### {_escape(found.title)}", grid, *summary, *map(_escape, found.notes)])
+
+
+def _markdown_entry(entry: str) -> str:
+    if isinstance(entry, Score):
+        mean = f"**{_inline(entry.mean)}**" if entry.is_bold else _inline(entry.mean)
+        return f"{mean}{_inline(entry.spread)} {entry.finding}".strip()
+    return f"**{_inline(entry)}**" if isinstance(entry, Strong) else _inline(entry)
 
 
 def _bullets(items: Sequence[str]) -> str:
@@ -176,7 +234,8 @@ def _templates() -> "jinja2.Environment":
         keep_trailing_newline=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.tests["strong"] = lambda entry: isinstance(entry, Strong)
+    for kind in (Strong, Score, Heading):
+        environment.tests[kind.__name__.lower()] = lambda entry, kind=kind: isinstance(entry, kind)
     return environment
 
 

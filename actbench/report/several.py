@@ -4,7 +4,6 @@ import csv
 import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,8 +14,8 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.scores import Cell, ScoredArm, SplitName, bracketed
 from actbench.errors import InputError, unknown
 from actbench.records import Study
-from actbench.report import numbers, tables
-from actbench.report.formats import render_table
+from actbench.report import numbers
+from actbench.report.formats import render_overall, render_table
 from actbench.report.privacy import Redactor
 from actbench.report.rows import Row, public
 from actbench.report.shown import Render
@@ -47,9 +46,9 @@ class _Expected(BaseModel):
 
 
 def pool(folders: Sequence[Path]) -> Render:
-    """Rank the activations that all models of these studies share, and return what writes that in each format.
+    """Make the main table of all models of these studies, and return what writes it in each format.
 
-    LaTeX and Markdown are for others to read, so there a study goes by its position and its data's public name.
+    LaTeX, Markdown and HTML are for others to read, so there a study goes by its position and its data's public name.
     """
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise InputError("a study folder is given twice, and its tasks would count twice")
@@ -62,11 +61,10 @@ def pool(folders: Sequence[Path]) -> Render:
 
     def render(format: str, width: int) -> str:
         found = own
-        if format in ("latex", "md"):
+        if format in ("latex", "md", "html"):
             shared = enumerate(map(Redactor().study, studies.values()), 1)
             found = pooled({f"study {number} ({study.manifest.data.source})": study for number, study in shared})
-        summary = asdict(found)
-        return render_table(tables.pooled(found), summary, summary["standings"], format, width)
+        return render_overall(found, format, width, ranks=True)
 
     return render
 

@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from rich.cells import cell_len
@@ -13,12 +14,59 @@ from actbench.report.numbers import MISSING
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _GAP = "  "
 _NARROWEST_NAME = 11
+_WIDEST_WORD = 10
+_MARKS = {"wins": "W", "loses": "L", "ties": "T", "no better": "N", "less stable": "S", "too costly": "C"}
 
 T = TypeVar("T")
 
 
 class Strong(str):
     """A table entry that is set in bold, such as a score that is better than every baseline's."""
+
+
+class Score(str):
+    """A table entry that is a mean with its standard deviation and its finding, which each format arranges to fit."""
+
+    mean: str
+    spread: str
+    """The standard deviation after its ± sign, and any footnote's mark."""
+    finding: str
+    is_bold: bool
+
+    def __new__(cls, mean: str, spread: str = "", finding: str = "", is_bold: bool = False) -> "Score":
+        entry = super().__new__(cls, f"{mean}{spread} {finding}".strip())
+        entry.mean, entry.spread, entry.finding, entry.is_bold = mean, spread, finding, is_bold
+        return entry
+
+    @property
+    def mark(self) -> str:
+        """The character that stands for the finding where there is no room for words."""
+        return _MARKS.get(self.finding, "?") if self.finding else ""
+
+
+class Heading(str):
+    """A column's name, with a line under it that says what its numbers are."""
+
+    name: str
+    unit: str
+
+    def __new__(cls, name: str, unit: str = "") -> "Heading":
+        entry = super().__new__(cls, name + f" ({unit})" * bool(unit))
+        entry.name, entry.unit = name, unit
+        return entry
+
+    def lines(self, width: int) -> list[str]:
+        """Break the heading into lines of this width, or as little more as keeps its shorter words whole."""
+        parts = [re.findall(r"[^ _-]*[_-]+|[^ _-]+ ?", printable(part)) for part in (self.name, self.unit)]
+        width = max([width, *(min(cell_len(word.strip()), _WIDEST_WORD) for words in parts for word in words)])
+        found: list[str] = []
+        for words in parts:
+            for index, word in enumerate(words):
+                if index and cell_len(found[-1] + word.strip()) <= width:
+                    found[-1] += word
+                else:
+                    found.append(word)
+        return [line.strip() for line in found]
 
 
 @dataclass(frozen=True)
@@ -29,6 +77,17 @@ class Table:
     notes: Sequence[str] = ()
     labels: int = 1
     """The number of leading columns that label the row. They are aligned left, and the numbers after them right."""
+    summary: Sequence[str] = ()
+    """Sentences that sum up the rows. They stand before the notes."""
+    is_main: bool = False
+    """Whether this is the main table of a paper, which spans both columns of a page."""
+
+    @property
+    def marks(self) -> str:
+        """The key to the marks that stand for this table's findings, such as `W = wins, L = loses.`"""
+        used = {entry.finding: entry.mark for row in self.rows for entry in row if isinstance(entry, Score)}
+        key = ", ".join(f"{used[finding]} = {finding}" for finding in (*_MARKS, "unsettled") if finding in used)
+        return key + "." * bool(key)
 
 
 @dataclass(frozen=True)
@@ -86,31 +145,61 @@ def as_text(found: Table, width: int) -> str:
     """Lay out a table in `width` characters without truncating any entry.
 
     A long row label gets a line of its own, and columns that do not fit continue in a second table below.
-    That repeats all the columns that name a row, if they are narrow, and otherwise the first.
+    That repeats all the columns that name a row, if they are narrow, and otherwise the first. A table of `Score`
+    entries first tries marks in place of words, and then narrower gaps.
     """
-    grid = [[printable(entry) for entry in row] for row in (found.header, *found.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
-    lines = [paragraph(found.title, width)]
-    for columns in _parts(widths, found.labels, width - min(widths[0], _NARROWEST_NAME)):
-        room = min(widths[0], max(0, width - sum(widths[column] + len(_GAP) for column in columns)))
+    scores = [entry for row in found.rows for entry in row if isinstance(entry, Score)]
+    for is_tight, gap in ((False, _GAP), (True, _GAP), (True, " ")) if scores else ((False, _GAP),):
+        header, body = _grid(found, is_tight)
+        widths = [max(map(cell_len, column)) for column in zip(*header, *body, strict=True)]
+        parts = list(_parts(widths, found.labels, width - min(widths[0], _NARROWEST_NAME), len(gap)))
+        if len(parts) == 1:
+            break
+    lines, grid = [paragraph(found.title, width)], [*header, *body]
+    for columns in parts:
+        room = min(widths[0], max(0, width - sum(widths[column] + len(gap) for column in columns)))
         room = max((cell_len(row[0]) for row in grid if cell_len(row[0]) <= room), default=0)
         lines.append("")
-        for index, row in enumerate(grid):
+        for index, row in enumerate(grid, 1):
             alone = cell_len(row[0]) > room
             entries = [_pad(row[column], widths[column], right=column >= found.labels) for column in columns]
             lines += [paragraph(row[0], width, _GAP)] if alone else []
-            lines.append(_GAP.join([_pad("" if alone else row[0], room), *entries]).rstrip())
-            if index == 0:
-                lines.append(_GAP.join("-" * size for size in (room, *(widths[column] for column in columns))))
-    notes = [paragraph(note, width, _GAP) for note in found.notes]
-    return "\n".join([*lines, *([""] if notes else []), *notes])
+            if (line := gap.join([_pad("" if alone else row[0], room), *entries]).rstrip()) or not scores:
+                lines.append(line)
+            if index == len(header):
+                lines.append(gap.join("-" * size for size in (room, *(widths[column] for column in columns))))
+    key = f"{'• stands for bold.' * any(entry.is_bold for entry in scores)} {found.marks * is_tight}".strip()
+    for texts in (found.summary, [*filter(None, [key]), *found.notes]):
+        lines += ["", *(paragraph(text, width, _GAP) for text in texts)] if texts else []
+    return "\n".join(lines)
 
 
-def _parts(widths: Sequence[int], labels: int, room: int) -> Iterator[list[int]]:
+def _grid(found: Table, is_tight: bool) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
+    """Return the lines of the header and those of the body, each with a text for every column."""
+
+    def lines(entry: str) -> list[str]:
+        if not isinstance(entry, Score):
+            return [printable(entry)]
+        mean = "•" * entry.is_bold + entry.mean
+        if is_tight:
+            return [mean + (entry.mark or " "), entry.spread + " " * (not entry.spread.endswith("†"))]
+        return [mean + entry.spread, entry.finding]
+
+    body: list[Sequence[str]] = [line for row in found.rows for line in zip_longest(*map(lines, row), fillvalue="")]
+    names = [
+        name.lines(max((cell_len(line[column]) for line in body), default=0))
+        if isinstance(name, Heading)
+        else lines(name)
+        for column, name in enumerate(found.header)
+    ]
+    return list(zip_longest(*map(reversed, names), fillvalue=""))[::-1], body
+
+
+def _parts(widths: Sequence[int], labels: int, room: int, gap: int) -> Iterator[list[int]]:
     """Split the columns after the first into as many parts as fit `room`."""
 
     def needed(*columns: int) -> int:
-        return sum(widths[column] + len(_GAP) for column in columns)
+        return sum(widths[column] + gap for column in columns)
 
     repeated = list(range(1, min(labels, len(widths))))
     if needed(*repeated) > room // 2:

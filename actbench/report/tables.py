@@ -5,7 +5,7 @@ from functools import partial
 from operator import itemgetter, methodcaller
 from typing import Any
 
-from actbench.analysis.across import RESAMPLES, Pooled
+from actbench.analysis.across import Pooled
 from actbench.analysis.comparisons import twin_key
 from actbench.analysis.ladder import Ladder
 from actbench.analysis.paired import Estimate
@@ -442,39 +442,11 @@ class Tables:
         ]
         return tabulate(f"{ladder.title}: the baselines' curves", rows, columns, notes)
 
-    def pooled(self, found: Pooled) -> Table:
-        return pooled(found) if "looks" in self._holds else overall.table(found, wording.better(self._results))
+    def main(self, found: Pooled) -> Table:
+        return overall.table(found)
 
-
-def pooled(found: Pooled) -> Table:
-    """Show how the activations stand over several tasks, of one study or of several."""
-    show = partial(numbers.with_bounds, sign="")
-    rows = [
-        vars(each) | {f"P(> {name})": each.improvement.get(name) for name in found.baselines}
-        for each in found.standings
-    ]
-    columns = [
-        Column("activation", "activation"),
-        Column("mean rank", "rank", show),
-        Column("IQM", "iqm", show),
-        *(Column(f"P(> {name})", f"P(> {name})", show) for name in found.baselines),
-    ]
-    caveats = {
-        "Left out, for lack of scores in some task": found.left_out,
-        "Incomplete, and so on fewer seeds": found.incomplete,
-        "Exploratory, as their reports explain": found.exploratory,
-        "Not independent, since an earlier task has the same runs": found.repeated,
-    }
-    notes = [
-        f"Rank 1 is best. IQM is the interquartile mean of scores scaled so that a constant predictor is 0 and "
-        f"{found.baselines[0]} is 1, so higher is better. P is the chance that a run beats one of the baseline's. "
-        "In brackets are "
-        f"{numbers.level(found.alpha)} intervals from {RESAMPLES:,} resamples of each task's seeds, not adjusted. "
-        f"They hold for these tasks only: {listing(found.tasks)}.",
-        *(f"{caveat}: {listing(names)}." for caveat, names in caveats.items() if names),
-    ]
-    title = f"Across {len(found.tasks)} tasks: {found.stage} stage, {wording.SPLITS[found.split]} split"
-    return tabulate(title, rows, columns, notes)
+    def standings(self, found: Pooled) -> Table:
+        return overall.standings(found)
 
 
 def _diverged(cell: Cell) -> str:

@@ -95,7 +95,7 @@ def test_pool_ranks_activations_across_folders(folder, tmp_path):
     other = save(make_study(replace(RELU, scores=STRONG), replace(WINNER, scores=BASE), tested=True), tmp_path / "b")
     found = json.loads(run("pool", folder, other, "--format", "json").stdout)
     assert [standing["rank"]["mean"] for standing in found["standings"]] == [1.5, 1.5]
-    assert "Across 2 tasks: tuned stage, test split" in run("pool", folder, other).stdout
+    assert "Across 2 tasks: test scores" in run("pool", folder, other).stdout
     with pytest.raises(InputError, match="given twice"):
         run("pool", folder, folder)
 

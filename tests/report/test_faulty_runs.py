@@ -62,7 +62,8 @@ def test_other_models_keep_their_findings_and_are_pooled_alone():
     study = in_models("a", "b", "cnn")
     found = report_of(with_fault(study, lambda arm: arm.model == "cnn"))
     assert found["decisions"] == report_of(study)["decisions"][:2]
-    assert found["across_models"]["tasks"] == ["a", "b"]
+    assert found["across_models"]["ranked_tasks"] == ["a", "b"]
+    assert {row["cells"]["cnn"]["gap"] for row in found["across_models"]["table"]} == {"faulty"}
 
 
 @pytest.mark.parametrize("ablation", [None, "he"])
