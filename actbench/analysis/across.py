@@ -169,7 +169,7 @@ def of_suite(
         exploratory: Whether the tasks were changed after a look at a test set, which makes all findings exploratory.
     """
     columns: dict[str, tuple[Analysis, ComparisonGroup] | str] = {}
-    reasons = {}
+    reasons: dict[str, Mapping[str, str]] = {}
     for name, source in studies.items():
         own: dict[str, tuple[Analysis, ComparisonGroup] | str]
         if isinstance(source, str):

@@ -105,23 +105,20 @@ def _at_level(found: Comparison, alpha: float, is_win: bool) -> Comparison:
 
 
 def among_the_best(cells: Sequence[Cell], split: SplitName, decisions: Sequence[Decision]) -> set[Cell]:
-    """Return the arm with the best mean on one task, and those that it is not shown to beat by the margin.
+    """Return one task's best arm, and those whose means follow it, up to the first that it is shown to beat.
 
-    The leader is compared with each other arm as a candidate is with a baseline, corrected for their number. The result
-    agrees with the findings: an arm that lost, that a winner beat, or that is less stable is left out unless it leads.
+    The best is compared with each other arm as a candidate is with a baseline, with Holm's correction over the seeds'
+    tests. The check for luck in tuning is not corrected, since with a few seeds it would then keep nearly every arm.
+    An arm that lost, that a winner beat, or that is less stable is left out too, unless it is the best.
     """
     if not cells:
         return set()
-    leader = max(cells, key=lambda cell: cell.rules.metric.sign * fmean(cell.values(split).values()))
-    leads = [with_examples(pair(leader, cell, split)) for cell in cells if cell is not leader]
-    beaten = {found.cell for found in decisions if found.finding in ("loses", "less stable")}
-    winners = [found for found in decisions if found.finding == "wins"]
-    # A sequential design compares a candidate with copies of the baselines, cut to its own number of seeds.
-    outdone = {comparison.baseline.arm for found in winners for comparison in found.comparisons}
-    beaten |= {cell for cell in cells if cell.arm in outdone}
-    for lead, test in zip(leads, corrected([lead.test for lead in leads], leader.stops), strict=True):
-        found = objection(replace(lead, test=test, rivals=len(leads)), Claim.AHEAD)
-        # Bold compares the scores as they are, whatever a wider grid or a seed that was left out might have given.
-        if found is None or found.kind in ("edge", "own edge", "missing seeds"):
-            beaten.add(lead.baseline)
-    return {cell for cell in cells if cell is leader or cell not in beaten}
+    best, *others = sorted(cells, key=lambda cell: -cell.rules.metric.sign * fmean(cell.values(split).values()))
+    leads = [with_examples(pair(best, cell, split)) for cell in others]
+    tests = corrected([lead.test for lead in leads], best.stops)
+    objections = (objection(replace(lead, test=test), Claim.AHEAD) for lead, test in zip(leads, tests, strict=True))
+    # The scores count as they are, whatever a wider grid or a seed that was left out might have given.
+    told = (n for n, own in enumerate(objections) if not own or own.kind in ("edge", "own edge", "missing seeds"))
+    beaten = {found.cell.arm for found in decisions if found.finding in ("loses", "less stable")}
+    beaten |= {each.baseline.arm for found in decisions if found.finding == "wins" for each in found.comparisons}
+    return {best, *(cell for cell in others[: next(told, None)] if cell.arm not in beaten)}

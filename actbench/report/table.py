@@ -174,7 +174,7 @@ def as_text(found: Table, width: int) -> str:
     return "\n".join(lines)
 
 
-def _grid(found: Table, is_tight: bool) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
+def _grid(found: Table, is_tight: bool) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
     """Return the lines of the header and those of the body, each with a text for every column."""
 
     def lines(entry: str) -> list[str]:
@@ -185,7 +185,7 @@ def _grid(found: Table, is_tight: bool) -> tuple[list[Sequence[str]], list[Seque
             return [mean + (entry.mark or " "), entry.spread + " " * (not entry.spread.endswith("†"))]
         return [mean + entry.spread, entry.finding]
 
-    body: list[Sequence[str]] = [line for row in found.rows for line in zip_longest(*map(lines, row), fillvalue="")]
+    body = [line for row in found.rows for line in zip_longest(*map(lines, row), fillvalue="")]
     names = [
         name.lines(max((cell_len(line[column]) for line in body), default=0))
         if isinstance(name, Heading)
