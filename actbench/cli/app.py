@@ -11,6 +11,7 @@ import typer
 
 import actbench
 from actbench.cards import CARDS
+from actbench.cli import figures
 from actbench.cli.help import App
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
@@ -205,10 +206,13 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="OUT", help="The folder to write.", show_default="DIR/export")
     ] = None,
+    format: figures.Formats = None,
+    size: figures.Size = None,
+    titles: figures.Titles = True,
     keep_names: KeepNames = False,
 ) -> None:
     """Write every table and figure as a file for a paper."""
-    print_report(actbench.load(folder).export(out, keep_names))
+    print_report(actbench.load(folder).export(out, keep_names, format=format, size=size, titles=titles))
 
 
 @app.command()

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from actbench.cli import figures
 from actbench.cli.streams import print_report, prose_width
 from actbench.errors import InputError, local_path
 
@@ -79,6 +80,9 @@ def judge(
     ] = False,
     format: Annotated[str, _output(metavar="NAME", help="The format: text, md, csv, json, latex or html.")] = "text",
     export: Annotated[Path | None, _output(metavar="DIR", help="Also write every table and figure there.")] = None,
+    figure_format: figures.FigureFormats = None,
+    size: figures.Size = None,
+    titles: figures.Titles = True,
 ) -> None:
     """Give findings for runs that were trained elsewhere.
 
@@ -90,8 +94,13 @@ def judge(
     from actbench.report import formats
     from actbench.report.document import Document
     from actbench.report.export import paper, write_export
+    from actbench.report.figure_options import FigureOptions
 
-    export = export and local_path(export, "--export")
+    export, options = export and local_path(export, "--export"), FigureOptions.of(figure_format, size, titles)
+    drawn = [word for name in figure_format or () for word in ("--figure-format", name)]
+    drawn += ["--size", str(size)] * (size is not None) + ["--no-titles"] * (not titles)
+    if drawn and not export:
+        raise InputError(f"{drawn[0]} applies to the figures that --export writes, so give --export DIR too")
     if higher_is_better == lower_is_better:
         raise InputError(
             "say which way the score improves, with exactly one of --higher-is-better (as for accuracy) and "
@@ -116,9 +125,9 @@ def judge(
         diverged_state=diverged_state,
         missing_at_random=missing_at_random,
         unequal_budgets=unequal_budgets,
-        shell=["--format", format] * (format != "text") + ["--export", str(export)] * bool(export),
+        shell=["--format", format] * (format != "text") + ["--export", str(export), *drawn] * bool(export),
     )
     document = Document(table)
     print_report(formats.render(document, format, prose_width()), format)
     if export:
-        typer.echo(write_export(paper(document), export), err=True, nl=False)
+        typer.echo(write_export(paper(document, options=options), export), err=True, nl=False)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from actbench.analysis.paired import Estimate
+from actbench.report.figure_options import DEFAULT_WIDTH, FigureOptions
 
 Values = Sequence[float | None] | np.ndarray
 """Numbers along an axis. None, or a value that is not finite, leaves a gap."""
@@ -17,6 +18,7 @@ Point = tuple[float, float]
 # Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = ("s", "^", "D", "v", "P", "h", ">")
+_MOST_IN_A_ROW, _LEAST_SHARED_WIDTH = 3, 2.7  # Charts stand side by side only if each gets so many inches.
 
 
 @dataclass(frozen=True)
@@ -176,16 +178,28 @@ class Panels:
 
     heading: str
     charts: Sequence[Chart]
-    width: float = 3.5
-    """The width of each chart in inches. The default is that of one column of a paper."""
+    width: float = DEFAULT_WIDTH
+    """The width of each chart in inches."""
+    height: float | None = None
+    """The height of the row in inches, with its titles and legend, unless those or a forest plot's rows need more."""
+    titles: bool = True
 
 
-def in_rows(charts: Iterable[Chart], heading: str, most: int = 3) -> list[Panels]:
-    """Set charts side by side under a heading. A row has one legend, so its charts have the same labelled series."""
+def in_rows(headed: Iterable[tuple[str, Iterable[Chart]]], options: FigureOptions) -> list[Panels]:
+    """Set the charts under each heading side by side, in rows that together have the size that `options` asks for.
+
+    A row has one legend, so its charts have the same labelled series.
+    """
 
     def legend(chart: Chart) -> set[tuple[str, str]]:
         return {(each.label, each.remark) for each in chart.series if each.label} if isinstance(chart, Plot) else set()
 
-    alike = [list(group) for _, group in itertools.groupby(charts, legend)]
-    rows = [group[start : start + most] for group in alike for start in range(0, len(group), most)]
-    return [Panels(heading * (index == 0), row) for index, row in enumerate(rows)]
+    most = min(_MOST_IN_A_ROW, max(1, int(options.width / _LEAST_SHARED_WIDTH))) if options.width else _MOST_IN_A_ROW
+    rows = []
+    for heading, charts in headed:
+        alike = [list(group) for _, group in itertools.groupby(charts, legend)]
+        own = [group[start : start + most] for group in alike for start in range(0, len(group), most)]
+        rows += [(heading * (index == 0), row) for index, row in enumerate(own)]
+    width = options.width / max(len(row) for _, row in rows) if options.width else DEFAULT_WIDTH
+    height = options.height and options.height / len(rows)
+    return [Panels(heading, row, width, height, options.titles) for heading, row in rows]

@@ -81,11 +81,13 @@ def laid_out(rows: Sequence[Panels]) -> Figure:
         if row.heading:
             texts.append((0.07, top + 0.1, heading := _wrapped(row.heading, int(14 * width)), 9.5))
             top += _TOP + _LINE * heading.count("\n")
-        titles = [_wrapped(chart.title, int(14.3 * row.width)) for chart in row.charts]
+        start = top
+        titles = [_wrapped(chart.title, int(14.3 * row.width)) * row.titles for chart in row.charts]
         texts += [(index * row.width + 0.07, top + 0.06, title, 8.5) for index, title in enumerate(titles)]
-        top += _TOP + _LINE * max(title.count("\n") for title in titles)
+        top += _TOP + _LINE * max(title.count("\n") for title in titles) if row.titles else 0.1
         top += 0.16 * any(isinstance(chart, Plot) and chart.x_names for chart in row.charts)
-        heights = [_PLOT if isinstance(chart, Plot) else float(_positions(chart)[-1]) + 0.14 for chart in row.charts]
+        plot = max(0.6, row.height - (top - start) - _BELOW - 0.4) if row.height else _PLOT
+        heights = [plot if isinstance(chart, Plot) else float(_positions(chart)[-1]) + 0.14 for chart in row.charts]
         for index, (chart, height) in enumerate(zip(row.charts, heights, strict=True)):
             left = _LEFT if isinstance(chart, Plot) else _FOREST_LEFT
             right = _RIGHT + _COLOUR_BAR * (isinstance(chart, Plot) and isinstance(chart.background, Heatmap))

@@ -8,8 +8,11 @@ from typing import NamedTuple
 from actbench.errors import local_path
 from actbench.records import digest
 from actbench.report import formats, latex, numbers
+from actbench.report.charts import in_rows
 from actbench.report.document import DATA, Document
+from actbench.report.figure_options import FigureOptions
 from actbench.report.privacy import Redactor, legend
+from actbench.report.table import printable
 from actbench.store.written import replace_own
 
 File = tuple[str, bytes]
@@ -25,10 +28,10 @@ class Export(NamedTuple):
     redactor: Redactor
 
 
-def paper(document: Document, keep_names: bool = False) -> Export:
+def paper(document: Document, keep_names: bool = False, options: FigureOptions | None = None) -> Export:
     """Return the files for a paper, of a study or of a table of scores. `keep_names` is that of `Redactor`."""
     command, redactor = "export" if document.results.study else "judge --export", Redactor(keep_names)
-    return Export(command, _paper(_public(document, redactor)), redactor)
+    return Export(command, _paper(_public(document, redactor), options or FigureOptions()), redactor)
 
 
 def _public(document: Document, redactor: Redactor) -> Document:
@@ -36,10 +39,8 @@ def _public(document: Document, redactor: Redactor) -> Document:
     return Document(redactor.study(results.study) if results.study else redactor.table(results.table))
 
 
-def _paper(document: Document) -> Iterator[File]:
+def _paper(document: Document, options: FigureOptions) -> Iterator[File]:
     """Yield the report in several formats, and each of its tables, charts and kinds of rows as a file of its own."""
-    from actbench.report.drawing import draw
-
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", formats.render(document, format).encode()
     yield "methods.txt", f"{document.methods}\n".encode()
@@ -49,10 +50,24 @@ def _paper(document: Document) -> Iterator[File]:
     taken: set[str] = set()
     for table in (table for tables in document.tables().values() for table in tables):
         yield f"{unique(f'tables/{slug(table.title)}', taken)}.tex", latex.render_table(table).encode()
+    yield from _figures(document, options)
+
+
+def _figures(document: Document, options: FigureOptions) -> Iterator[File]:
+    """Yield each chart in each format, and a list of their titles and captions, which a paper sets in its own type."""
+    from actbench.report.drawing import draw
+
+    taken, captions = set[str](), []
     for figure in (figure for figures in document.figures.values() for figure in figures):
+        lines = []
         for chart in figure.charts:
-            stem = unique(f"figures/{slug(figure.subject or 'scores')}/{slug(chart.name)}", taken)
-            yield from ((f"{stem}.{format}", draw(chart, format)) for format in ("pdf", "svg"))
+            stem = unique(f"{slug(figure.subject or 'scores')}/{slug(chart.name)}", taken)
+            rows = in_rows([("", [chart])], options)
+            yield from ((f"figures/{stem}.{format}", draw(rows, format)) for format in options.formats)
+            lines.append(f"{stem}: {chart.title}")
+        captions.append("".join(f"{printable(line)}\n" for line in (*lines, figure.caption)))
+    if captions:
+        yield "figures/captions.txt", "\n".join(captions).encode()
 
 
 def write_export(export: Export, out: Path) -> str:

@@ -1,6 +1,7 @@
 """A report in Python: its rows as pandas DataFrames, its figures, and its export."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from actbench.report import formats
 from actbench.report.charts import in_rows
 from actbench.report.document import Document
 from actbench.report.export import paper, write_export
+from actbench.report.figure_options import FigureOptions, Size
 from actbench.report.rows import flat
 from actbench.report.shown import Picture
 
@@ -105,13 +107,18 @@ class Frames:
         """The names that `figure` takes, which are the headings of the report's sections that have figures."""
         return tuple(section.lower() for section in self._document.figures)
 
-    def figure(self, name: str | None = None, model: str | None = None) -> Picture:
+    def figure(
+        self, name: str | None = None, model: str | None = None, *, size: Size | None = None, titles: bool = True
+    ) -> Picture:
         """Return the charts of one section of the report. A notebook displays them, and `save` writes them to a file.
 
         Args:
             name: One of `figures`, or a word of it, such as "learning" or "differences". The default is the first.
             model: Keeps only the charts of the models whose names contain this text.
+            size: The size of the whole picture, as `export` takes it. Charts that do not fit side by side are stacked.
+            titles: Whether each chart has its title above it.
         """
+        options = FigureOptions.of(size=size, titles=titles)
         sections = dict(zip(self.figures, self._document.figures.values(), strict=True))
         wanted = (name or "").lower()
         section = next((each for each in sections if wanted in ("", each, *each.split())), None)
@@ -121,19 +128,33 @@ class Frames:
         if not figures:
             subjects = ", ".join(figure.subject for figure in sections[section])
             raise InputError(f"the figure {section!r} shows no model that contains {model!r}. It shows: {subjects}")
-        rows = [row for figure in figures for row in in_rows(figure.charts, figure.subject * (len(figures) > 1))]
+        rows = in_rows([(figure.subject * (len(figures) > 1), figure.charts) for figure in figures], options)
         return Picture(rows, " ".join(dict.fromkeys(figure.caption for figure in figures)))
 
-    def export(self, out: str | os.PathLike[str] | None = None, keep_names: bool = False) -> str:
+    def export(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        keep_names: bool = False,
+        *,
+        format: str | Iterable[str] | None = None,
+        size: Size | None = None,
+        titles: bool = True,
+    ) -> str:
         """Write every table and figure as a file for a paper, and return what `actbench export` prints.
 
         Args:
             out: Where to write. For a study, the default is `export` in its folder.
             keep_names: Whether to keep the names of files, and text arguments that are not paths.
+            format: The figures' formats, any of "pdf", "svg" and "png" (300 dpi). The default is the first two.
+            size: Each figure's size: "column" (3.25 inches wide), "page" (6.75), a width such as 3 or "8cm", or a width
+                and a height such as (3.25, 2). Text keeps its size, so a figure whose rows or legend need more height
+                gets it. The default is 3.5 inches wide.
+            titles: Whether each figure has its title above it. `figures/captions.txt` has the titles in any case.
         """
+        options = FigureOptions.of(format, size, titles)
         if not (out := out or self._export_to):
             raise InputError('scores from elsewhere have no study folder, so say where to write, as in export("paper")')
-        return write_export(paper(self._document, keep_names), Path(out))
+        return write_export(paper(self._document, keep_names, options), Path(out))
 
     def __repr__(self) -> str:
         return self.report()
