@@ -11,7 +11,6 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
-import itertools
 import linecache
 import marshal
 import re
@@ -23,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from actbench.errors import InputError, brief, unknown
 from actbench.specs import Spec, parse_spec
@@ -44,7 +43,7 @@ T = TypeVar("T")
 
 _registries: list["Registry[Any]"] = []
 _loading: list[Path] = []
-_definitions = itertools.count()
+_definitions: list["Definition"] = []
 _from_files: dict[tuple[str, str], tuple["Registry[Any]", Path]] = {}
 """The registry and the plugin file of each entry that `load_plugins` registered, by its kind and name."""
 
@@ -186,8 +185,7 @@ class Registry(Mapping[str, T]):
             if first_file != _loading[-1]:
                 raise InputError(f"the {self.kind} {name!r} is already defined in {first_file}")
         self.own[name] = entry
-        if not is_stored:
-            next(_definitions)
+        _definitions.append(Definition(self.kind, name, is_stored))
 
 
 def own_names() -> set[str]:
@@ -195,10 +193,18 @@ def own_names() -> set[str]:
     return {name for registry in _registries for name in registry.own}
 
 
-def watching_definitions() -> Callable[[], bool]:
-    """Return a function that says, when it is first called, whether a user has registered anything since."""
-    start = next(_definitions)
-    return lambda: next(_definitions) > start + 1
+class Definition(NamedTuple):
+    """One call of `Registry.add_own`."""
+
+    kind: str
+    name: str
+    is_stored: bool
+
+
+def watching_definitions() -> Callable[[], list[Definition]]:
+    """Return a function that lists what users have registered since."""
+    start = len(_definitions)
+    return lambda: _definitions[start:]
 
 
 def load_plugins(paths: Iterable[Path]) -> None:

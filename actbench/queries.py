@@ -1,29 +1,31 @@
 """The commands that train nothing, for Python and for the command line. Each returns an answer that shows itself."""
 
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from actbench import api
+from actbench import api, suites
 from actbench.api import Location
-from actbench.config import load_config
+from actbench.config import Config
+from actbench.config.loading import Source
 from actbench.errors import InputError, local_path
-from actbench.report.shown import Answer, Picture, text_or_json
+from actbench.report.shown import Answer, Picture, headed, text_or_json
+from actbench.store.suite import SuiteFolder
 
 if TYPE_CHECKING:
-    from ml_collections import ConfigDict
-
     from actbench.activations.definition import Activation
 
 Files = Location | Iterable[Location]
 
 
 def plan(
-    config: "Location | ConfigDict",
+    config: Source,
     out: Location | None = None,
     *,
     on: str | None = None,
@@ -32,14 +34,15 @@ def plan(
     """Say what `run` would train and how long it would take. Nothing is written.
 
     Args:
-        config: What `default_config` returned, a config file, or a study folder.
+        config: What `default_config` returned, a dictionary of those for a suite, a config file, or a folder.
         out: The study folder whose runs would be reused. Without it, a config is planned for a new folder.
         on: Cards to plan for in place of this machine, such as "h100x8". That needs the `forecast` extra.
         overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
 
     Returns:
         The fields of `plan --json`, such as the DataFrame `arms` and the dictionary `estimate`. With `on`,
-        also the DataFrame `forecast` and the dictionary `hours`.
+        also the DataFrame `forecast` and the dictionary `hours`. For a suite they cover all tasks, and `tasks` has
+        each task's own.
     """
     from actbench.report.commands.plan import plan_json, plan_text
 
@@ -96,20 +99,33 @@ def inspect(
     return Answer(render, ("rows",), figure=Picture(lab.inspection_panels(found)) if figure else None)
 
 
-def probe(config: "Location | ConfigDict", *, overrides: Iterable[str] = ()) -> Answer:
+def probe(config: Source, *, overrides: Iterable[str] = ()) -> Answer:
     """Measure every site of every arm at initialisation, beside the theory. Warnings go to standard error.
 
     Returns:
         The DataFrame `rows`, with one row for each arm, and the `figure`.
     """
+    if isinstance(loaded := api.configs(config, overrides), Config):
+        return _probed(loaded, "")
+    tasks = suites.in_turn(loaded, lambda task: _probed(loaded[task], f"{task}: "))
+    rows = [{"task": task, **row} for task, own in tasks.items() for row in json.loads(own.report("json"))]
+    render = text_or_json(
+        lambda width: headed({task: own.report("text", width) for task, own in tasks.items()}),
+        partial(json.dumps, rows, indent=2),
+    )
+    return Answer(render, ("rows",), figure=Picture([row for own in tasks.values() for row in own.figure.rows]))
+
+
+def _probed(config: Config, label: str) -> Answer:
     from actbench.report.commands import lab
     from actbench.study.probing import probe_config
 
-    arms, warnings = probe_config(load_config(config, overrides))
+    arms, warnings = probe_config(config)
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {label}{warning}", file=sys.stderr)
     render = text_or_json(partial(lab.probe_text, arms), partial(lab.as_json, arms))
-    return Answer(render, ("rows",), figure=Picture(lab.probe_panels(arms)))
+    panels = [replace(row, heading=label + row.heading) for row in lab.probe_panels(arms)]
+    return Answer(render, ("rows",), figure=Picture(panels))
 
 
 def pool(folders: Files) -> Answer:
@@ -120,7 +136,10 @@ def pool(folders: Files) -> Answer:
     """
     from actbench.report import several
 
-    return Answer(several.pool(_paths(folders)), ("standings",))
+    studies: list[Path] = []
+    for suite in map(SuiteFolder, _paths(folders)):
+        studies += [suite.task(name).path for name in suite.suite().tasks] if suite.exists() else [suite.path]
+    return Answer(several.pool(studies), ("standings",))
 
 
 def _resolved(spellings: list[str], plugins: Files) -> list["Activation"]:

@@ -9,11 +9,13 @@ import pytest
 
 import actbench
 from actbench.api import plan
-from actbench.config import load_config
+from actbench.config import Config
+from actbench.config.loading import load_config, load_configs
 from actbench.models import MODELS
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "configs").glob("*.py"))
 ONLY_PLANNED = [path for path in EXAMPLES if re.search(r"^Result:|^Not run:|^Data:", path.read_text(), re.M)]
+SUITE = EXAMPLES[0].with_name("suite.py")
 SMALL = (
     "train.steps=20",
     "train.epochs=None",
@@ -32,8 +34,13 @@ SMALL = (
 )
 
 
+def studies_in(path):
+    found = load_configs(path)
+    return [found] if isinstance(found, Config) else list(found.values())
+
+
 def test_every_family_has_an_example():
-    texts = {text for path in EXAMPLES for text in load_config(path, ()).settings.models}
+    texts = {text for path in EXAMPLES for study in studies_in(path) for text in study.settings.models}
     assert {text.partition("(")[0] for text in texts} >= set(MODELS.builtin)
 
 
@@ -47,7 +54,7 @@ def test_an_example_opens_with_its_command_and_its_time(path):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_only_a_reproduction_sets_more_than_ten_keys(path):
-    assert len(load_config(path).given) <= 10 or path.stem.startswith("reproduce_")
+    assert all(len(study.given) <= 10 for study in studies_in(path)) or path.stem.startswith("reproduce_")
 
 
 def stand_ins(path, folder):
@@ -74,7 +81,7 @@ def test_a_large_example_plans(path, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize("path", [path for path in EXAMPLES if path not in ONLY_PLANNED], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted({*EXAMPLES} - {*ONLY_PLANNED, SUITE}), ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path):
     """All arms are planned and one is trained, since compiling is most of the cost."""
     data = stand_ins(path, tmp_path)
@@ -84,3 +91,10 @@ def test_an_example_runs(path, tmp_path):
     runs = json.loads(actbench.run(path, tmp_path / "out", overrides=overrides).report("json"))["runs"]
     assert {(run["ablation"], run["model"]) for run in runs} == {(arm.ablation, arm.model) for arm in written.arms}
     assert {run["status"] for run in runs} == {"done"}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compilation")
+def test_the_example_of_a_suite_runs(tmp_path):
+    results = actbench.run(SUITE, tmp_path / "out", overrides=(*SMALL, "activations=relu"))
+    assert list(results.overall.dropna(subset="score").task) == ["digits", "mnist1d", "diabetes"]

@@ -19,8 +19,6 @@ from actbench.cli.to_torch import to_torch
 from actbench.errors import InputError, concerning
 
 if TYPE_CHECKING:
-    from actbench.api import Results
-    from actbench.records import Study
     from actbench.report.shown import Answer
     from actbench.study.progress import Progress
 
@@ -35,18 +33,26 @@ def _picture_path(path: Path | None) -> Path | None:
 
 ConfigFile = Annotated[
     Path,
-    typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a study folder for its latest config."),
+    typer.Argument(metavar="CONFIG", help="A Python file with get_config(), or a folder for its latest config."),
 ]
 OnlyConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Python file with get_config().")]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A study folder.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a study or a suite.")]
 Out = Annotated[
     Path | None,
     typer.Option(
-        "--out", metavar="DIR", help="The study folder, which may be new.", show_default="runs/NAME for NAME.py"
+        "--out",
+        metavar="DIR",
+        help="The folder for the results, which may be new.",
+        show_default="runs/NAME for NAME.py",
     ),
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key, as in train.steps=2000.")
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a config key, as in train.steps=2000, or digits:train.steps=2000 for one task.",
+    ),
 ]
 On = Annotated[
     str | None,
@@ -128,13 +134,16 @@ def run(
 
     It tunes and trains every arm, and measures its cost. Runs that the folder holds are reused, so the same command
     continues after an interruption. Without --test, the findings are provisional.
+
+    If get_config() returns a dictionary of configs by task name, they run as a suite, which ends with the main table.
     """
     from actbench import api
+    from actbench.cli.progress import print_results
 
     folder = _folder(config, out)
-    with _progress() as shown:
-        results = api.run(config, folder, test, executor=executor.value, overrides=overrides or (), progress=shown)
-    _print(results)
+    print_results(
+        lambda shown: api.run(config, folder, test, executor=executor.value, overrides=overrides or (), progress=shown)
+    )
     print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
 
 
@@ -145,10 +154,9 @@ def profile(folder: Folder, on: On = None) -> None:
     Run nothing else meanwhile. With --on, nothing is measured, and the report gains estimates for those cards.
     """
     from actbench import api
+    from actbench.cli.progress import print_results
 
-    with _progress() as progress:
-        results = api.profile(folder, progress, on)
-    _print(results)
+    print_results(lambda progress: api.profile(folder, progress, on))
 
 
 @app.command("test")
@@ -159,10 +167,9 @@ def look(folder: Folder, executor: Where = Executor.LOCAL) -> None:
     on an unchanged study is no new look.
     """
     from actbench import api
+    from actbench.cli.progress import print_results
 
-    with _progress() as progress:
-        results = api.look(folder, progress, executor.value)
-    _print(results)
+    print_results(lambda progress: api.look(folder, progress, executor.value))
 
 
 @app.command("list")
@@ -187,17 +194,15 @@ def list_names(
 @app.command()
 def status(folder: Folder) -> None:
     """Show how far a study has come, even while it runs."""
-    from actbench.report.commands.summaries import status
+    from actbench import api
 
-    print_report(status(_study(folder), prose_width()))
+    print_report(api.status(folder, prose_width()))
 
 
 @app.command()
 def report(folder: Folder, format: ReportFormat = "text") -> None:
     """Print a study's report."""
-    from actbench.report import render
-
-    print_report(render(_study(folder), format, prose_width()), format)
+    print_report(actbench.load(folder).report(format, prose_width()), format)
 
 
 @app.command()
@@ -236,11 +241,9 @@ def tensorboard(
     keep_names: KeepNames = False,
 ) -> None:
     """Write the curves, settings and findings for TensorBoard."""
-    from actbench.report.export import write_export
-    from actbench.store import StudyFolder
-    from actbench.tracking.to_tensorboard import export
+    from actbench import api
 
-    print_report(write_export(export(StudyFolder(folder), keep_names), out or folder / "tensorboard"))
+    print_report(api.tensorboard(folder, out or folder / "tensorboard", keep_names))
 
 
 @app.command()
@@ -446,18 +449,6 @@ def _progress(description: str = "planning") -> "contextlib.AbstractContextManag
     from actbench.cli.progress import showing_progress
 
     return showing_progress(description)
-
-
-def _print(results: "Results") -> None:
-    from actbench.report import render
-
-    print_report(render(results.study, "text", columns()))
-
-
-def _study(folder: Path) -> "Study":
-    from actbench.store import StudyFolder
-
-    return StudyFolder(folder).read()
 
 
 def _print_answer(answer: "Answer", as_json: bool, plot: Path | None = None) -> None:

@@ -5,16 +5,18 @@ import datetime
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich import progress as bars
 from rich.console import Console
 from rich.prompt import Confirm
 
 from actbench import activity
-from actbench.cli.streams import as_launched
+from actbench.cli.streams import as_launched, columns, print_report
+from actbench.report.frames import Frames
 from actbench.report.table import paragraph
 from actbench.study.progress import Progress
+from actbench.suites import TasksFailed
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.5
@@ -119,3 +121,15 @@ def showing_progress(description: str = "planning") -> Iterator[Progress]:
         finally:
             ended.set()
             clock.join()
+
+
+def print_results(work: Callable[[Progress], Frames]) -> None:
+    """Show the progress of the work, and then print its report. A suite's is printed even if some task has failed."""
+    try:
+        with showing_progress() as progress:
+            results = work(progress)
+    except TasksFailed as error:
+        print_report(error.results.report("text", columns()))
+        sys.stdout.flush()
+        raise
+    print_report(results.report("text", columns()))

@@ -3,10 +3,11 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
@@ -15,14 +16,16 @@ from actbench.config.fields import TOO_DEEP, Many, Natural, checked_as, is_json
 from actbench.config.recipe import giving_way
 from actbench.config.section import Section, flattened
 from actbench.config.settings import Settings
+from actbench.config.suite import for_each_task
 from actbench.errors import InputError, concerning, expanded, unknown
-from actbench.plugins import blamed_on, execute, load_plugins, watching_definitions
+from actbench.plugins import Definition, blamed_on, execute, load_plugins, watching_definitions
 from actbench.specs import split_list, unquote
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
 S = TypeVar("S", bound=Section)
+Source: TypeAlias = "str | os.PathLike[str] | ConfigDict | Mapping[str, ConfigDict]"
 
 
 @dataclass(frozen=True)
@@ -85,29 +88,64 @@ def default_config() -> "ConfigDict":
     return Editable.of(_nested(default_settings(DEFAULTS))).lock()
 
 
-def load_config(
-    source: "str | os.PathLike[str] | ConfigDict", overrides: Iterable[str] = (), defaults: Defaults | None = None
-) -> Config:
-    """Validate a user's config.
+def load_config(source: Source, overrides: Iterable[str] = (), defaults: Defaults | None = None) -> Config:
+    """Validate the config of one study.
 
     Args:
         source: The path of a config file, or what `default_config` returned.
         overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
         defaults: The table for the keys that the user left alone. It is today's if none is given.
     """
+    found = load_configs(source, overrides, lambda _: defaults)
+    if not isinstance(found, Config):
+        raise InputError(
+            f"this takes one study, and the config is a suite of the tasks {', '.join(found)}. Give one task's config."
+        )
+    return found
+
+
+def load_configs(
+    source: Source, overrides: Iterable[str] = (), defaults: Callable[[str | None], Defaults | None] = lambda _: None
+) -> Config | dict[str, Config]:
+    """Validate the config of one study, or those of a suite, which are returned by the names of their tasks.
+
+    Args:
+        source: The path of a config file, what `default_config` returned, or a dictionary of those by task name.
+        overrides: Changes of the form `KEY=VALUE`, or `TASK:KEY=VALUE` for one task of a suite.
+        defaults: Gives a task's table of defaults, as `load_config` takes it. For one study its argument is None.
+    """
     from actbench.config.editable import given_values
 
-    config: Any = source
-    root, script, has_defined = Path.cwd(), None, watching_definitions()
+    written: Any = source
+    root, script, defined = Path.cwd(), None, watching_definitions()
     if isinstance(source, str | os.PathLike):
-        config, root = _read(Path(source)), Path(source).resolve().parent
-        script = Path(source).resolve() if has_defined() else None
-    if not hasattr(config, "to_dict"):
-        raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
-    try:
-        return _config(given_values(config), overrides, root, script, defaults or DEFAULTS)
-    except RecursionError:
-        raise InputError(f"a value of the config {TOO_DEEP}") from None
+        written, root = _read(Path(source)), Path(source).resolve().parent
+        script = Path(source).resolve() if not all(each.is_stored for each in defined()) else None
+
+    def validated(config: Any, changes: Iterable[str], task: str | None) -> Config:
+        if not hasattr(config, "to_dict"):
+            raise InputError(f"a config is what actbench.default_config() returns, not {type(config).__name__}")
+        try:
+            return _config(given_values(config), changes, root, script, defaults(task) or DEFAULTS)
+        except RecursionError:
+            raise InputError(f"a value of the config {TOO_DEEP}") from None
+
+    if isinstance(written, list | tuple) and any(hasattr(each, "to_dict") for each in written):
+        raise InputError('a suite names its tasks, so give a dictionary such as {"digits": first, "text": second}')
+    if not isinstance(written, Mapping) or (written and not any(hasattr(c, "to_dict") for c in written.values())):
+        return validated(written, overrides, None)
+    _refuse_redefinitions(defined())
+    return for_each_task(written, overrides, lambda task, changes: validated(written[task], changes, task))
+
+
+def _refuse_redefinitions(definitions: Sequence[Definition]) -> None:
+    """Refuse a suite's file that registers a name for each task, since every task would get the last of them."""
+    for (kind, name), count in Counter((each.kind, each.name) for each in definitions).items():
+        if count > 1:
+            raise InputError(
+                f"the config defines the {kind} {name!r} {count} times, and all tasks would use the last definition. "
+                "Define it once, with arguments for what differs, or give each definition a name of its own."
+            )
 
 
 def _config(given: Row, overrides: Iterable[str], root: Path, script: Path | None, defaults: Defaults) -> Config:

@@ -11,8 +11,10 @@ from pathlib import Path
 from actbench.analysis.cells import StageRun
 from actbench.config import Settings
 from actbench.config.cluster import ClusterSettings, accelerators
+from actbench.config.suite import in_task
 from actbench.data.arrays import OWN_SOURCES
 from actbench.errors import ActbenchError, InputError, unknown
+from actbench.executors.sharing import SideBySide
 from actbench.executors.worker import ClusterTask, Ending, Engine, Kind
 from actbench.store import StudyFolder
 from actbench.study.backlog import backlog
@@ -67,7 +69,8 @@ class Cluster:
 
         On entry it waits for any tasks that an earlier driver left running, so that none is submitted twice.
         """
-        with contextlib.closing(self._engine):
+        is_shared = isinstance(self._engine.turns, SideBySide)
+        with contextlib.nullcontext() if is_shared else contextlib.closing(self._engine):
             left = backlog(self._folder, self._manifest)
             if left.runs:
                 # Connect now, so that an unusable cluster fails before the manifest is replaced.
@@ -121,8 +124,11 @@ class Cluster:
         reached = {task: task.milestones() for task in tasks}
         fruitless: Counter[ClusterTask] = Counter()
         given_up: dict[str, str] = {}
+        is_timed = any(task.kind in ("timing", "profile") for task in tasks)
+        needs_quiet = is_timed and self._engine.shares_cores and not self._on_accelerators
+        jobs = None if needs_quiet else min(len(tasks), self._manifest.settings.cluster.workers)
         # On an interruption, close this generator first, so that it handles its running tasks while still connected.
-        with contextlib.closing(self._engine.run(queue, tick)) as endings:
+        with self._engine.turns.room_for(jobs), contextlib.closing(self._engine.run(queue, tick)) as endings:
             for task, ending in endings:
                 for warning in ending.warnings:
                     self._warn(warning)
@@ -170,6 +176,26 @@ class Cluster:
         if message not in self._warned:
             self._warned.add(message)
             self._progress.warn(message)
+
+
+@contextlib.contextmanager
+def side_by_side(drivers: Mapping[str, Cluster]) -> Iterator[SideBySide]:
+    """Connect the drivers of a suite's tasks, by task name, and yield what runs them at the same time.
+
+    A `cluster.workers` that the user has set limits the jobs of the whole suite. Otherwise each task has the default.
+    """
+    manifests = [driver._manifest for driver in drivers.values()]
+    if len({manifest.settings.cluster.address for manifest in manifests}) > 1:
+        raise InputError("the tasks of a suite run on one cluster, so give them all the same cluster.address")
+    workers = [manifest.settings.cluster.workers for manifest in manifests]
+    turns = SideBySide(max(workers) if any("cluster.workers" in each.given for each in manifests) else sum(workers))
+    with contextlib.ExitStack() as connections:
+        for task, driver in drivers.items():
+            with in_task(task):
+                connections.enter_context(contextlib.closing(driver._engine)).connect()
+        for driver in drivers.values():
+            driver._engine.turns = turns
+        yield turns
 
 
 def split(due: list[StageRun], settings: Settings, on_accelerators: bool) -> list[tuple[str, ...]]:

@@ -30,30 +30,29 @@ _NOT_ASKED = (
 _TPU_LAYOUTS: dict[float, str] = {4: "2,2,1", 8: "2,4,1"}
 """How a host's chips are arranged, by their number."""
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_real_home: str | None = None
+"""The user's HOME while a private Ray runs. Tasks restore it, because that starts its workers with a temporary one."""
 
 
 class RayEngine(Engine):
     name = "Ray"
+    shares_cores = True
 
     def __init__(self, settings: ClusterSettings, progress: Progress) -> None:
         self._settings = settings
         self._progress = progress
         self._exits = contextlib.ExitStack()
         self._remote: Any = None
-        self._home: str | None = None
-        """The user's real HOME, which tasks restore because a private Ray starts its workers with a temporary one."""
 
     def connect(self) -> None:
         if self._remote is not None:
             return
-        settings, is_private = self._settings, False
+        settings = self._settings
         if not ray.is_initialized():
             address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
-            is_private = address == "local"
-            self._home = str(Path.home()) if is_private else None
-            self._exits.enter_context(_private_ray() if is_private else _joined(address))
+            self._exits.enter_context(_private_ray() if address == "local" else _joined(address))
         memory: Any = int(settings.memory_gb * 2**30) if settings.memory_gb else None
-        self._check_fit({"CPU": settings.cpus, "GPU": settings.gpus, "memory": memory or 0}, is_private)
+        self._check_fit({"CPU": settings.cpus, "GPU": settings.gpus, "memory": memory or 0}, _real_home is not None)
         try:
             self._remote = ray.remote(
                 num_cpus=settings.cpus,
@@ -79,8 +78,8 @@ class RayEngine(Engine):
             while tasks or running:
                 while tasks and len(running) < self._settings.workers:
                     task = tasks.popleft()
-                    running[self._remote.remote(task, self._home, self._settings.resources.get("TPU", 0))] = task
-                with _interruptible():
+                    running[self._remote.remote(task, _real_home, self._settings.resources.get("TPU", 0))] = task
+                with self.turns.waiting(), _interruptible():
                     ended, _ = ray.wait(list(running), timeout=1)
                     endings = [(running.pop(reference), _ending(reference)) for reference in ended]
                 tick()
@@ -187,6 +186,8 @@ def _private_ray() -> Iterator[None]:
     Even with usage statistics off, Ray queries cloud metadata addresses to learn where it runs, unless a file in HOME
     names the provider. So it starts with a temporary HOME that holds such a file.
     """
+    global _real_home
+    _real_home = str(Path.home())
     # Ray has already read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER on import, so set the constant that it derived too.
     could_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     with tempfile.TemporaryDirectory(prefix="actbench-ray-") as home:
@@ -198,7 +199,7 @@ def _private_ray() -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
-            ray_constants.ENABLE_RAY_CLUSTER = could_cluster
+            ray_constants.ENABLE_RAY_CLUSTER, _real_home = could_cluster, None
 
 
 def _init(**options: Any) -> None:

@@ -74,7 +74,7 @@ class SlurmEngine(Engine):
         start = time.monotonic()
         try:
             while self.is_busy():
-                time.sleep(min(longest, shortest + (time.monotonic() - start) / 20))
+                self.turns.sleep(min(longest, shortest + (time.monotonic() - start) / 20))
                 tick()
         except BaseException:
             self._progress.warn(f"The Slurm jobs go on. To stop them: scancel --name={self._job_name}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from actbench.analysis.cells import StageRun
 from actbench.environ import configure_gpu_memory
 from actbench.errors import ActbenchError, InputError, brief
+from actbench.executors.sharing import Alone
 from actbench.records import Manifest, Record, digest
 from actbench.store import StudyFolder
 from actbench.store.files import Claimed
@@ -67,6 +68,10 @@ class Engine(abc.ABC):
     """A scheduler that runs tasks: Ray or Slurm. The constructor checks that it can be used, and writes nothing."""
 
     name: str
+    turns: Alone = Alone()
+    """Every wait for the scheduler goes through this, so that the drivers of a suite's other tasks run meanwhile."""
+    shares_cores = False
+    """Whether a task may run on the same cores as another, which would disturb its timings."""
 
     def connect(self) -> None:  # noqa: B027
         """Connect to the scheduler. Calling it again does nothing."""

@@ -31,7 +31,7 @@ class Export(NamedTuple):
 def paper(document: Document, keep_names: bool = False, options: FigureOptions | None = None) -> Export:
     """Return the files for a paper, of a study or of a table of scores. `keep_names` is that of `Redactor`."""
     command, redactor = "export" if document.results.study else "judge --export", Redactor(keep_names)
-    return Export(command, _paper(_public(document, redactor), options or FigureOptions()), redactor)
+    return Export(command, files_of(_public(document, redactor), options or FigureOptions()), redactor)
 
 
 def _public(document: Document, redactor: Redactor) -> Document:
@@ -39,7 +39,7 @@ def _public(document: Document, redactor: Redactor) -> Document:
     return Document(redactor.study(results.study) if results.study else redactor.table(results.table))
 
 
-def _paper(document: Document, options: FigureOptions) -> Iterator[File]:
+def files_of(document: Document, options: FigureOptions) -> Iterator[File]:
     """Yield the report in several formats, and each of its tables, charts and kinds of rows as a file of its own."""
     for format, suffix in (("html", "html"), ("md", "md"), ("json", "json"), ("latex", "tex")):
         yield f"report.{suffix}", formats.render(document, format).encode()

@@ -12,7 +12,7 @@ from actbench.records import Study
 from actbench.report import formats
 from actbench.report.charts import in_rows
 from actbench.report.document import Document
-from actbench.report.export import paper, write_export
+from actbench.report.export import Export, paper, write_export
 from actbench.report.figure_options import FigureOptions, Size
 from actbench.report.rows import flat
 from actbench.report.shown import Picture
@@ -98,9 +98,14 @@ class Frames:
     def warnings(self) -> tuple[str, ...]:
         return self._document.warnings
 
-    def report(self, format: str = "text") -> str:
-        """Return the report as text, md, csv, json, latex or html."""
-        return formats.render(self._document, format)
+    def report(self, format: str = "text", width: int = 80) -> str:
+        """Return the report, as `actbench report` prints it.
+
+        Args:
+            format: text, md, csv, json, latex or html.
+            width: The number of columns that text may take.
+        """
+        return formats.render(self._document, format, width)
 
     @property
     def figures(self) -> tuple[str, ...]:
@@ -154,7 +159,10 @@ class Frames:
         options = FigureOptions.of(format, size, titles)
         if not (out := out or self._export_to):
             raise InputError('scores from elsewhere have no study folder, so say where to write, as in export("paper")')
-        return write_export(paper(self._document, keep_names, options), Path(out))
+        return write_export(self._paper(keep_names, options), Path(out))
+
+    def _paper(self, keep_names: bool, options: FigureOptions) -> Export:
+        return paper(self._document, keep_names, options)
 
     def __repr__(self) -> str:
         return self.report()

@@ -1,4 +1,4 @@
-"""A copy of a finished study that is fit to commit or to attach to a paper."""
+"""A copy of a finished study or suite that is fit to commit or to attach to a paper."""
 
 from pathlib import Path
 
@@ -7,21 +7,38 @@ from actbench.analysis.state import StudyState
 from actbench.errors import InputError
 from actbench.report import numbers, render
 from actbench.report.privacy import Redactor, legend
+from actbench.report.suite import SuiteDocument, public
 from actbench.store import StudyFolder, writing_to
+from actbench.store.suite import SuiteFolder
 from actbench.store.written import write_keeping_edits
 
 
 def publish(source: Path, out: Path, keep_names: bool = False) -> str:
-    """Write the copy, and return a message for the user. The copy has the whole ledger and the same findings.
+    """Copy a study or a suite, and return a message for the user. The copy has the whole ledger and the same findings.
 
     No file is copied as it is: each record goes through a `Redactor`, which takes `keep_names`.
     """
-    folder, copy, redactor = StudyFolder(source), StudyFolder(out), Redactor(keep_names)
-    study = redactor.study(folder.read())
-    if not StudyState(study).progress.complete or study.damaged:
-        raise InputError(f"{source} is incomplete, as `actbench status` shows. Run its config to the end first.")
+    redactor, suite, copy = Redactor(keep_names), SuiteFolder(source), SuiteFolder(out)
+    tasks = suite.suite().tasks if suite.exists() else ()
+    places = [(suite.task(name), copy.task(name)) for name in tasks] or [(StudyFolder(source), StudyFolder(out))]
+    for folder, _ in places:
+        if not StudyState(study := folder.read()).progress.complete or study.damaged:
+            raise InputError(
+                f"{folder.path} is incomplete, as `actbench status` shows. Run its config to the end first."
+            )
     if copy.path.exists() and (copy.path.is_file() or any(copy.path.iterdir())):
         raise InputError(f"{out} is not empty. Delete it, or choose another folder.")
+    runs = sum(_copy(folder, place, redactor) for folder, place in places)
+    if tasks:
+        copy.write(public(suite.suite()))
+        with writing_to(copy.path):
+            write_keeping_edits(copy.path, {"report.md": SuiteDocument(copy.read()).render("md").encode()})
+    return f"Wrote {numbers.count(runs, 'run')} to {out}\n{legend(redactor)}"
+
+
+def _copy(folder: StudyFolder, copy: StudyFolder, redactor: Redactor) -> int:
+    """Write the public copy of one study, and return its number of runs."""
+    study = redactor.study(folder.read())
     records = [run for name in sorted(folder.run_ids()) if (run := folder.run(name)) and run.status != "crashed"]
     for record in records:
         copy.write_run(redactor.inner(record))
@@ -37,4 +54,4 @@ def publish(source: Path, out: Path, keep_names: bool = False) -> str:
     folder.copy_design(copy, study.manifest, redactor.inner)  # This is last, so that half a copy is no study.
     with writing_to(copy.path):
         write_keeping_edits(copy.path, {"report.md": render(copy.read(), "md").encode()})
-    return f"Wrote {numbers.count(len(records), 'run')} to {out}\n{legend(redactor)}"
+    return len(records)

@@ -4,7 +4,7 @@ import base64
 import html
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -84,6 +84,16 @@ def text_or_json(text: Callable[[int], str], as_json: Callable[[], str]) -> Rend
     return render
 
 
+def headed(texts: Mapping[str, str]) -> str:
+    """Join the texts of a suite's tasks, each under its task's name."""
+    return "\n\n\n".join(f"{task}\n{'=' * len(task)}\n\n{text.rstrip()}" for task, text in texts.items())
+
+
+def as_html(text: str) -> str:
+    """Return a terminal's text for a notebook."""
+    return f"<pre {_NO_MATH}>{html.escape(text)}</pre>"
+
+
 class Answer:
     """What a command prints. Each field of its JSON is an attribute, and JSON that is a list is the attribute `rows`.
 
@@ -123,4 +133,4 @@ class Answer:
         return self.report().rstrip()
 
     def _repr_html_(self) -> str:
-        return f"<pre {_NO_MATH}>{html.escape(repr(self))}</pre>"
+        return as_html(repr(self))

@@ -54,6 +54,8 @@ R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 _LOCK, _MANIFEST, _ORIGIN, _PROFILE = ".lock", "study.json", "origin.json", "profile.json"
 _FORECAST = "forecast.json"
+SUITE = "suite.json"
+"""The list of tasks, which marks a folder as a suite's and not a study's."""
 _DEFAULTS, _SPECS, _TIME_RATIOS = "defaults.json", "specs.json", "paces.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -120,6 +122,7 @@ class StudyFolder:
         A study can be continued without its study.json, which running a config writes anew.
         """
         state_folder()  # A look writes there, so a folder that is refused must not show only then.
+        self._refuse_suite("Choose another --out, or continue one task in its own folder")
         if self.exists() or self._holds_work():
             return
         if self.path.is_dir():
@@ -130,6 +133,11 @@ class StudyFolder:
                 raise InputError(f"{self.path} is not empty and is not a study folder. Choose another --out.")
         elif not next(place for place in (self.path, *self.path.absolute().parents) if place.exists()).is_dir():
             raise InputError(f"{self.path} cannot be a study folder: a file is in the way. Choose another --out.")
+
+    def _refuse_suite(self, advice: str) -> None:
+        if SUITE in (names := names_in(self.path)) and _MANIFEST not in names:
+            tasks = [str(self.path / name) for name in sorted(names) if _MANIFEST in names_in(self.path / name)]
+            raise InputError(f"{self.path} holds a suite, and this takes one study. {advice}: {', '.join(tasks)}")
 
     def _holds_work(self) -> bool:
         """Whether files other than study.json show that this is a study folder."""
@@ -211,6 +219,7 @@ class StudyFolder:
         stored = _ManifestFile(self.path)
         if stored.manifest:
             return stored.manifest
+        self._refuse_suite("Name the folder of one task")
         if self._holds_work():
             raise InputError(
                 f"{self.path / _MANIFEST} {stored.fault}. `actbench run CONFIG --out {self.path}` writes it anew from "

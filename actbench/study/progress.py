@@ -1,6 +1,8 @@
 """The callbacks through which a study reports its progress."""
 
-from collections.abc import Iterator
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
 
 
 class Progress:
@@ -31,3 +33,43 @@ class Progress:
         """Called before a step that cannot be undone and seems unwise. Where nobody can answer, it goes ahead."""
         self.warn(message)
         return True
+
+
+def by_task(progress: Progress, tasks: Sequence[str]) -> dict[str, Progress]:
+    """Return a receiver for each task of a suite, which passes its events on under the task's name."""
+    if type(progress) is Progress:
+        return dict.fromkeys(tasks, progress)
+    left: dict[str, tuple[int, int]] = {}
+    return {name: _OfTask(progress, name, f"{place} of {len(tasks)}", left) for place, name in enumerate(tasks, 1)}
+
+
+class _OfTask(Progress):
+    """`left` is shared, and has the runs and steps that remain of each task that has begun."""
+
+    def __init__(self, suite: Progress, name: str, place: str, left: dict[str, tuple[int, int]]) -> None:
+        self._suite, self._name, self._place, self._left = suite, name, place, left
+        self._lock = threading.Lock()
+
+    def announce(self, paragraphs: Iterator[str]) -> None:
+        def headed() -> Iterator[str]:
+            for first in itertools.islice(paragraphs, 1):
+                yield from (f"Task {self._place}: {self._name}", first)
+            yield from paragraphs
+
+        self._suite.announce(headed())
+
+    def stage(self, description: str) -> None:
+        self._suite.stage(f"{self._name} ({self._place}): {description}")
+
+    def expect(self, runs: int, steps: int) -> None:
+        self._left[self._name] = runs, steps
+        self._suite.expect(*map(sum, zip(*self._left.values(), strict=True)))
+
+    def advance(self, runs: int, steps: int) -> None:
+        with self._lock:
+            runs_left, steps_left = self._left.get(self._name, (0, 0))
+            self._left[self._name] = max(0, runs_left - runs), max(0, steps_left - steps)
+        self._suite.advance(runs, steps)
+
+    def warn(self, message: str) -> None:
+        self._suite.warn(f"{self._name}: {message}")

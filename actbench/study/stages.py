@@ -83,14 +83,19 @@ def run_stages(
 
 def run_test_stage(plan: Plan, folder: StudyFolder, gate: Gate, progress: Progress, machines: Machines) -> None:
     """Take the look of a finished study, or go on with one that was interrupted. The caller holds the folder's lock."""
-    require_test_split(plan)
-    left = backlog(folder, plan.manifest)
-    if not (left.state.is_settling or REPAIRED in plan.config.defaults):  # Either may have been interrupted.
-        require_complete(left, folder)
+    require_testable(plan, folder)
     with machines.working():
         folder.write_plan(plan.manifest, plan.specs, plan.config)  # The test data may be new.
         _look(machines, plan, folder, progress, gate)
         remember(folder.looks(), folder.path)
+
+
+def require_testable(plan: Plan, folder: StudyFolder) -> None:
+    """Refuse a study that has no test split, or that has not been trained to its end."""
+    require_test_split(plan)
+    left = backlog(folder, plan.manifest)
+    if not (left.state.is_settling or REPAIRED in plan.config.defaults):  # Either may have been interrupted.
+        require_complete(left, folder)
 
 
 def _look(machines: Machines, plan: Plan, folder: StudyFolder, progress: Progress, gate: Gate) -> None:

@@ -37,6 +37,17 @@ LONGEST_FINISH = 600.0
 _Mode = Literal["pause", "follow", "finish", "close"]
 
 
+def require_clients(manifest: Manifest) -> None:
+    """Refuse a study whose `track.to` names a tracker that is not installed."""
+    for name in manifest.settings.track.to:
+        # A folder named `wandb` beside the user's script is found as a package, but has no file.
+        if not getattr(importlib.util.find_spec(KINDS[name].library), "origin", None):
+            raise InputError(
+                f"track.to names {name}, which is not installed. Take it out of track.to, or install actbench with "
+                f"its {name} extra: pip install 'PATH[{name}]'"
+            )
+
+
 @contextlib.contextmanager
 def tracked(machines: "Machines", manifest: Manifest, folder: StudyFolder, progress: Progress) -> Iterator["Machines"]:
     """Yield machines whose work the trackers of `track.to` follow.
@@ -47,13 +58,7 @@ def tracked(machines: "Machines", manifest: Manifest, folder: StudyFolder, progr
     if not (names := dict.fromkeys(manifest.settings.track.to)):
         yield machines
         return
-    for name in names:
-        # A folder named `wandb` beside the user's script is found as a package, but has no file.
-        if not getattr(importlib.util.find_spec(KINDS[name].library), "origin", None):
-            raise InputError(
-                f"track.to names {name}, which is not installed. Take it out of track.to, or install actbench with "
-                f"its {name} extra: pip install 'PATH[{name}]'"
-            )
+    require_clients(manifest)
     # A caller that shows no warnings would otherwise never learn that a tracker lacks runs.
     warn = logging.getLogger("actbench").warning if type(progress).warn is Progress.warn else progress.warn
     links: list[Link] = []

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import filelock
 
 from actbench.store import StudyFolder, write_bytes
+from actbench.store.suite import SuiteFolder
 
 if TYPE_CHECKING:
     from actbench.tracking.runs import TrackedRun
@@ -62,7 +63,9 @@ class Tracker(abc.ABC):
 
     @property
     def study_name(self) -> str:
-        return self.folder.path.resolve().name
+        """The folder's name. A task of a suite has the suite's before it, since other suites may have that task too."""
+        path = self.folder.path.resolve()
+        return f"{path.parent.name}-{path.name}" if SuiteFolder(path.parent).exists() else path.name
 
     def study_id(self) -> str:
         """Return the random name that keeps this folder's runs apart from equal runs of another. It moves with it."""

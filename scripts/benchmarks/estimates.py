@@ -58,7 +58,7 @@ def part_of(frame: FrameType | None) -> str | None:
         places.append(f"{Path(frame.f_code.co_filename).as_posix()}:{frame.f_code.co_name}")
         frame = frame.f_back
     stack = " ".join(places)
-    if "actbench/api.py:_planned" in stack:
+    if "actbench/api.py:configs" in stack or "actbench/study/plan.py:make_plan" in stack:
         return "start-up"
     return next((part for place, part in PARTS.items() if place in stack), None)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from actbench.report.shown import headed
 from actbench.report.table import paragraph
 
 _MOST_ROWS = 100
@@ -10,7 +11,9 @@ _WIDEST_CELL = 28
 
 
 def data_text(found: Mapping[str, Any], width: int) -> str:
-    """Format the description that `actbench.data.dataset.describe` returns."""
+    """Format the description that `actbench.data.dataset.describe` returns, or one for each of a suite's `tasks`."""
+    if "tasks" in found:
+        return headed({task: data_text(own, width) for task, own in found["tasks"].items()})
     return "\n\n".join(_sections(found, width))
 
 

@@ -1,7 +1,7 @@
 """What `plan` prints, part of which `run` shows before it trains."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -11,13 +11,32 @@ from actbench.records import Arm, Manifest
 from actbench.records.study import CardOutlook, Outlook, RungCost, TimeEstimate
 from actbench.report import forecast, numbers
 from actbench.report.commands.choices import Choice, choices
+from actbench.report.shown import headed
 from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
 
 
-def plan_json(outlook: Outlook) -> str:
-    """Format the plan as JSON."""
+def plan_json(outlook: Outlook | Mapping[str, Outlook]) -> str:
+    """Format the plan of a study or a suite as JSON."""
+    return json.dumps(
+        _fields(outlook) if isinstance(outlook, Outlook) else _of_suite(outlook), indent=2, allow_nan=False
+    )
+
+
+def _of_suite(outlooks: Mapping[str, Outlook]) -> dict[str, Any]:
+    """Return each task's plan under `tasks`, with their sums, and their rows with a `task` field."""
+    tasks = {name: _fields(outlook) for name, outlook in outlooks.items()}
+    first, found = next(iter(tasks.values())), dict[str, Any](tasks=tasks)
+    for key in filter(first.__contains__, ("runs", "least", "most", "estimate", "hours")):
+        parts = {field: [own[key][field] for own in tasks.values()] for field in first[key]}
+        found[key] = {field: None if None in values else sum(values) for field, values in parts.items()}
+    for key in filter(first.__contains__, ("arms", "choices", "rungs", "forecast")):
+        found[key] = [{"task": name, **row} for name, own in tasks.items() for row in own[key]]
+    return found | {"warnings": [f"In {name}: {text}" for name, own in tasks.items() for text in own["warnings"]]}
+
+
+def _fields(outlook: Outlook) -> dict[str, Any]:
     manifest, estimate = outlook.resolved.manifest, outlook.estimate
     fields = {"model", "activation", "ablation", "baseline", "width", "params", "flops", "steps", "init", "notes"}
     fields |= {"mismatch", "params_mismatch", "flops_mismatch", "passes", "rung", "timing"}
@@ -46,11 +65,34 @@ def plan_json(outlook: Outlook) -> str:
                 "method": forecast.METHOD,
             },
         }
-    return json.dumps(found, indent=2, allow_nan=False)
+    return found
 
 
-def plan_text(outlook: Outlook, width: int) -> str:
-    """Format the plan for a terminal."""
+def plan_text(outlook: Outlook | Mapping[str, Outlook], width: int) -> str:
+    """Format the plan of a study or a suite for a terminal."""
+    if isinstance(outlook, Outlook):
+        return _text(outlook, width)
+    return f"{headed({name: _text(own, width) for name, own in outlook.items()})}\n\n\n{_totals(outlook, width)}"
+
+
+def _totals(outlooks: Mapping[str, Outlook], width: int) -> str:
+    """Tabulate the runs and the time that each task of a suite lacks, and their sums."""
+    first, each = next(iter(outlooks.values())), list(outlooks.values())
+    bounds = "least_seconds", "most_seconds_without_test", "most_seconds"
+    whole = first.estimate.model_copy(update={key: sum(getattr(own.estimate, key) for own in each) for key in bounds})
+    rows = [(name, own.new, own.reused, own.estimate) for name, own in outlooks.items()]
+    rows += [("all tasks", sum(own.new for own in each), sum(own.reused for own in each), whole)]
+    entries = [
+        [name, f"{new:,}", f"{reused:,}", _times(time, False), _times(time, True)] for name, new, reused, time in rows
+    ]
+    place = forecast.machine(first.cards.forecast) if first.cards else "this machine"
+    note = f"The times are estimates for {place}, with one task after another."
+    return as_text(
+        Table("The whole suite", ["task", "new runs", "reused", "time", "with --test"], entries, [note]), width
+    )
+
+
+def _text(outlook: Outlook, width: int) -> str:
     manifest = outlook.resolved.manifest
     settings, groups = manifest.settings, grouped(manifest.arms, lambda arm: arm.setting)
     by_steps = settings.budget.adjust == "steps" and settings.budget.sizes.match != "none"
