@@ -1,6 +1,20 @@
 """Environment variables: those through which JAX learns how to use a GPU's memory, and a way to set any for a while.
 
 It imports no JAX, so that the command line can apply it before a config file has the chance to open a device.
+
+Variables:
+    ACTBENCH_CACHE: The folder for compiled programs and prepared data, in place of the user's cache folder. It may be
+        deleted while no study runs.
+    ACTBENCH_STATE: The folder in which looks at test sets are noted across studies, in place of the user's state
+        folder.
+    ACTBENCH_EXTRAS: In a clone, the extras that `scripts/actbench` installs, such as `cuda,torch`.
+    ACTBENCH_COMMAND: What suggested commands start with, in place of `actbench`. `scripts/actbench` sets it.
+    XLA_PYTHON_CLIENT_PREALLOCATE: Set to `false` unless you set it, so that JAX takes a GPU's memory as it needs it.
+    XLA_PYTHON_CLIENT_MEM_FRACTION: Without preallocation, set to 0.9 unless you set it: the share of a GPU that JAX may
+        take.
+    TFDS_DATA_DIR, RAY_ADDRESS: The defaults of `data.tfds_dir` and `cluster.address`.
+    HF_HOME, HF_TOKEN: The cache and the access token for tokenizers and weights from the Hugging Face Hub.
+    WANDB_*, MLFLOW_*: The trackers' own settings, such as `WANDB_PROJECT` and `MLFLOW_TRACKING_URI`, apply.
 """
 
 import contextlib

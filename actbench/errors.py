@@ -11,13 +11,13 @@ _LONGEST_NAME, _LONGEST_PATH = 255, 4000
 
 
 class ActbenchError(Exception):
-    """A failure whose message says all that a user needs."""
+    """The base class of the errors that actbench raises on purpose. The message says all that a user needs."""
 
     exit_code = 1
 
 
 class InputError(ActbenchError, ValueError):
-    """A config, name, file or folder that cannot be used as given."""
+    """A config, name, file or folder cannot be used as given. This error is also a `ValueError`."""
 
     exit_code = 2
 
@@ -27,7 +27,7 @@ class RunsCrashed(ActbenchError):
 
 
 class LookRefused(ActbenchError):
-    """Validation shows that a look could not decide some finding. The look is unspent, and all runs are saved."""
+    """Validation shows that the test set could not decide some finding. It was not opened, and all runs are saved."""
 
 
 @contextlib.contextmanager

@@ -102,6 +102,10 @@ def inspect(
 def probe(config: Source, *, overrides: Iterable[str] = ()) -> Answer:
     """Measure every site of every arm at initialisation, beside the theory. Warnings go to standard error.
 
+    Args:
+        config: What `default_config` returned, or a config file.
+        overrides: Changes of the form `KEY=VALUE`, as `--set` takes them.
+
     Returns:
         The DataFrame `rows`, with one row for each arm, and the `figure`.
     """
@@ -129,7 +133,7 @@ def _probed(config: Config, label: str) -> Answer:
 
 
 def pool(folders: Files) -> Answer:
-    """Rank the activations that all models of these study folders share.
+    """Rank activations across all models of these study `folders`.
 
     Returns:
         The fields of `pool --format json`, such as the DataFrame `standings`. `report` gives every format.

@@ -24,6 +24,21 @@ def resolve_arm(text: str, imports: Imports | None = None) -> Activation | Assig
     """Read `sites(...)`, `layers(...)`, or any spelling of one activation, and check each function.
 
     `imports` finds PyTorch activations. By default their files are named from the current folder.
+
+    Spellings:
+        NAME(knob=value, ...): A built-in activation or one of your own. A knob is one of its parameters.
+        formula("z * sigmoid(a * z)", a=1.5): A formula in `z`, or a gated unit in `g` and `u`. `ranges={"a": (0,
+            None)}` bounds its knobs.
+        torch("FILE.py:CLASS", argument=value, ...): A PyTorch module or function, translated to JAX.
+        gated(A): The gated unit `A(x W) * (x V)`.
+        sites(hidden=A, norm=B, gate=C, router=D): `A` as the activation and, optionally, `B` in place of each
+            normalisation, `C` as a gate on attention's output, and `D` to score experts.
+        layers(A, B, ...): One activation for each equal share of the model's depth.
+
+    Keywords:
+        name: The label in tables and figures. It changes no run ID.
+        learn: `True` learns all knobs at each site, `[a]` only those listed, and `False` none.
+        per_channel: `True` learns a value for each channel.
     """
     spec, imports = parse_spec(text), imports or Imports()
     try:

@@ -1,7 +1,7 @@
 """This module registers the built-in activations.
 
-Their docstrings are the catalogue in docs/activations.md, which scripts/write_catalogue.py writes. Each opens with the
-formula, where s is the sigmoid and Phi the normal distribution function.
+Their docstrings are their entries in docs/reference/catalogue.md. Each opens with the formula, where s is the sigmoid
+and Phi the normal distribution function.
 
 `slope=` declares the derivative as written on paper, which `check` compares with the one that training uses. A function
 under `with_derivatives` returns its value, its derivative in z, and its derivative in each knob. Second derivatives

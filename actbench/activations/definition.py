@@ -118,7 +118,9 @@ class Recipe:
     """The initialisation and dropout that an activation was designed for. They override the study's settings."""
 
     init: Literal["lecun", "siren"] | None = None
+    """The rule for the weights around the activation: "lecun" or "siren"."""
     alpha_dropout: bool = False
+    """Whether dropout after the activation is alpha dropout, as SELU needs."""
 
 
 @dataclass(frozen=True)
@@ -126,13 +128,19 @@ class Claims:
     """Properties that an author declares and `check` tests. Each may be a function of the knobs that it names."""
 
     zero_at_zero: bool | Callable[..., bool] = False
+    """Whether f(0) = 0."""
     monotonic: bool | Callable[..., bool] = False
+    """Whether f never falls, or never rises."""
     odd: bool | Callable[..., bool] = False
+    """Whether f(-z) = -f(z)."""
     even: bool | Callable[..., bool] = False
+    """Whether f(-z) = f(z)."""
     homogeneous: bool | Callable[..., bool] = False
     """Whether f(cz) = c f(z) for all c > 0."""
     bounds: Interval | Callable[..., Interval] | None = None
+    """The `(low, high)` of the value."""
     slope_bounds: Interval | Callable[..., Interval] | None = None
+    """The `(low, high)` of the derivative."""
     jumps: tuple[float, ...] | Callable[..., tuple[float, ...]] = ()
     """Inputs at which the value jumps on purpose."""
 

@@ -33,13 +33,17 @@ class TaskScore:
     """One activation on one task. An empty cell has a `gap` and a `reason` in place of a mean."""
 
     mean: float | None = None
+    """The mean score over seeds."""
     sd: float | None = None
     """The standard deviation over seeds, if there are several."""
     seeds: int = 0
+    """The number of runs."""
     diverged: int = 0
+    """The number of runs that diverged."""
     baseline: bool = False
+    """Whether the activation is a baseline on this task."""
     finding: Finding | None = None
-    """None for a baseline, and if the task is decided in another stage or on another split than is shown."""
+    """The finding on this task. None for a baseline, and if another stage or split than is shown decides the task."""
     lost_to: tuple[str, ...] = ()
     """The baselines that a loss is against."""
     holds_overall: bool | None = None
@@ -47,8 +51,11 @@ class TaskScore:
     is_best: bool = False
     """Whether the mean is the task's best, or cannot be told from that."""
     step_seconds: float | None = None
+    """The measured step time."""
     gap: Gap | None = None
+    """Why the cell is empty: `absent`, `crashed`, `unfinished`, `diverged`, `faulty` or `missing`."""
     reason: str | None = None
+    """The cause of the gap, in words."""
 
 
 @dataclass(frozen=True)
@@ -56,17 +63,19 @@ class OverallRow:
     """One activation's row of the table that has the tasks across the top."""
 
     activation: str
+    """The activation's label."""
     baseline: bool
     """Whether the activation is a baseline in every task that it enters."""
     mean_rank: float | None
-    """None if the activation is left out of the ranking."""
+    """The mean rank over the tasks, where 1 is best. None if the activation is left out of the ranking."""
     finding: OverallFinding | None
-    """None if no task has a finding on the activation, as for a baseline."""
+    """The finding over all tasks. None if no task has a finding on the activation, as for a baseline."""
     time_ratio: float | None
-    """The measured step time over that of `Pooled.reference`, as a geometric mean over the tasks that timed both."""
+    """The measured step time over that of the `reference` baseline, as a geometric mean over the tasks."""
     estimated_time_ratios: Mapping[str, float]
     """The same from the stored forecasts, by the machine of cards that they are for."""
     cells: Mapping[str, TaskScore]
+    """The activation's cell for each task."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +103,15 @@ class Pooled:
     """The activations' results over several tasks, and what a reader must know about those tasks."""
 
     stage: ReportedStage | Literal["mixed"]
+    """The stage whose scores are shown, or `mixed`."""
     split: SplitName | Literal["mixed"]
+    """The split whose scores are shown, or `mixed`."""
     alpha: float
+    """The significance level."""
     tasks: tuple[str, ...]
+    """The names of the tasks."""
     columns: Mapping[str, TaskFacts]
+    """For each task, its `metric`, `higher_is_better`, `stage`, `split` and `device`, among others."""
     baselines: tuple[str, ...]
     """The baselines that are ranked."""
     reference: str | None
@@ -105,6 +119,7 @@ class Pooled:
     ranked_tasks: tuple[str, ...]
     """The tasks that the ranks cover, which are all those on which some activation has a score."""
     standings: tuple[Standing, ...]
+    """Each activation's mean rank, interquartile mean and chance of beating each baseline, with intervals."""
     left_out: tuple[str, ...]
     """The activations that are not ranked, because they lack a score on one of the ranked tasks."""
     incomplete: tuple[str, ...]
@@ -112,7 +127,7 @@ class Pooled:
     exploratory: tuple[str, ...]
     """The tasks whose findings are exploratory."""
     table: tuple[OverallRow, ...]
-    """The activations by rank, and then those that are left out."""
+    """The activations' rows by rank, and then those that are left out. In JSON each also has its `sentence`."""
     repeated: tuple[str, ...] = ()
     """The tasks that have an earlier task's runs with other scores, as when a study is trained on a second device."""
 

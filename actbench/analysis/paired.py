@@ -106,18 +106,27 @@ class Paired:
     """
 
     pairs: int
+    """The number of seeds that both arms have."""
     margin: float
+    """The smallest difference that matters, in the units of the scores."""
     alpha: float
+    """The significance level."""
     difference: float | None = None
+    """The mean difference. It is positive if the candidate is better."""
     low: float | None = None
+    """The lower end of the difference's confidence interval."""
     high: float | None = None
+    """The upper end of that interval."""
     sd: float | None = None
     """The standard deviation of the paired differences, from which the interval is computed."""
     p: float | None = None
+    """The two-sided p-value for a difference of 0."""
     p_equivalent: float | None = None
     """The p-value for equivalence: the larger of the two one-sided tests against the margin (TOST)."""
     p_holm: float | None = None
+    """`p` after Holm's correction."""
     p_equivalent_holm: float | None = None
+    """`p_equivalent` after Holm's correction."""
     p_inside: tuple[float, float] | None = None
     """The p-values for a difference under the margin, and over minus the margin. `corrected` adjusts them in place.
 
@@ -132,10 +141,12 @@ class Paired:
 
     @property
     def estimate(self) -> Estimate | None:
+        """The difference with its interval, as `mean`, `low` and `high`."""
         return None if self.difference is None else Estimate(self.difference, self.low, self.high)
 
     @property
     def verdict(self) -> Verdict:
+        """`better` or `worse` if significant and at least the margin, `equivalent` if inside it, or `inconclusive`."""
         if self.difference is None or self.p_holm is None or self.p_equivalent_holm is None:
             return "inconclusive"
         if self.p_holm < self.alpha and reaches(self.difference, self.margin):
@@ -144,9 +155,9 @@ class Paired:
 
     @property
     def seeds_needed(self) -> int | None:
-        """Estimate how many new seeds would give a verdict with 80% power, if the differences stay as observed.
+        """An estimate of how many new seeds would give a verdict with 80% power, if the differences stay as observed.
 
-        None if there is a verdict already, if their variance is unknown, or if `MOST_SEEDS` would not be enough.
+        None if there is a verdict already, if their variance is unknown, or if 1,000 seeds would not be enough.
         """
         if self.verdict != "inconclusive" or self.difference is None or not self.sd:
             return None

@@ -21,7 +21,15 @@ class _Stopped(BaseException):
 
 
 def main() -> None:
-    """Run the command line, and turn errors and interruptions into exit codes."""
+    """Run the command line, and turn errors and interruptions into exit codes.
+
+    Exit codes:
+        0: Done. A run that diverged is a result, and no error.
+        1: A check or a comparison failed, runs crashed, a test evaluation was refused, a busy machine could not be
+            timed, or the output could not be written.
+        2: Bad input. Nothing was trained.
+        75: Interrupted by Ctrl-C or SIGTERM. The same command continues.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     sys.unraisablehook = _stop_again

@@ -1,4 +1,15 @@
-"""The types of settings. Each takes its Python value, or the text that `--set` gives."""
+"""The types of settings. Each takes its Python value, or the text that `--set` gives.
+
+Overrides:
+    train.steps=2e3: A number. A whole number may have an exponent.
+    activations=relu,elu(alpha=0.5): A list, which splits at the commas outside brackets.
+    seeds=range(100, 120): A range of whole numbers.
+    tune.learning_rates=: An empty list.
+    train.clip=None: No value.
+    ablations={"he":{"init":"he"}}: A dictionary, written as in Python or JSON.
+    ladder=XS,S: Only these rungs of the config's ladder.
+    data.source=table.csv: A file in the current folder if there is one, and otherwise one beside the config.
+"""
 
 import ast
 import json

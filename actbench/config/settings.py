@@ -86,7 +86,10 @@ class TrainSettings(Section):
     final_rate_fraction: Fraction
     """The learning rate at the end of `cosine` and `wsd`, as a fraction of the peak."""
     weight_decay: NonNegative
-    """The weight decay. `adamw` and `muon` apply it to the weights; `adam` and `sgd` add it to the gradient."""
+    """The weight decay. `adamw` and `muon` apply it to the weights; `adam` and `sgd` add it to the gradient.
+
+    With `adamw`, the default `tune.recipe` tunes it on most tasks, unless you set it.
+    """
     decay_all: bool
     """Also decay biases, normalisation gains and an activation's learned parameters."""
     clip: Maybe[NonNegative]

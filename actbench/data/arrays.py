@@ -110,7 +110,7 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def load_npz(request: Request) -> Dataset:
-    """Load an .npz file, without unpickling anything."""
+    """Load the arrays `x` and `y`, or `x_train`, `y_train` and their `_val` and `_test` forms. Nothing is unpickled."""
     settings = request.settings
     return in_memory_or_on_disk(settings, versions([request.path]), lambda: _from_arrays(*_read_npz(request), settings))
 

@@ -249,7 +249,17 @@ class Dataset:
 
 
 def describe(dataset: Dataset, source: str) -> dict[str, Any]:
-    """Return what `actbench data` shows, as JSON values. Of the test split it gives only the size."""
+    """Return what `actbench data` shows, as JSON values. Of the test split it gives only the size.
+
+    Fields:
+        source, task, head, metrics: The data's name, its task, a regression's output function, and the task's metrics.
+        in_shape, dtype, out_dim: The shape and type of one input, and the number of a model's outputs.
+        unit, tokenizer: What the sizes of the splits count, and the tokenizer of a text.
+        fingerprint: The digest of the training and validation data that is part of every run ID.
+        split, splits: How the splits were chosen, and each one's `name`, `examples` and `origin`.
+        classes, targets, columns: Each class's counts, each regression target's range, and how each column was read.
+        warnings: What was noticed in the data.
+    """
     training, task = dataset.training, dataset.training.task
     seen = {name: split for name, split in dataset.splits.items() if name != "test"}
     counts = {}

@@ -64,6 +64,7 @@ class Loader:
 
 
 def _load_table(request: Request) -> Dataset:
+    """Load a table with one row for each example, whose column `data.target` is predicted from the others."""
     from actbench.data.tables import load_table  # Only tables need Arrow, which is slow to import.
 
     return load_table(request)

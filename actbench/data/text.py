@@ -110,7 +110,7 @@ class TextDataset(Dataset):
 
 
 def load_characters(request: Request) -> Dataset:
-    """Load a text file by characters. Its train, val and test splits are consecutive passages, in that order."""
+    """Load one text by characters, if `data.tokenizer` is `None`. Its splits are consecutive passages."""
     name = request.settings.source
     if request.settings.target:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")

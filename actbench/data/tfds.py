@@ -64,7 +64,7 @@ def prepare_tfds(request: Request) -> None:
 
 
 def load_tfds(request: Request) -> Dataset:
-    """Load a data set that has been prepared. Its decoded arrays are cached."""
+    """Load a TensorFlow data set that `actbench data CONFIG --prepare` has prepared. Its arrays are cached."""
     settings = request.settings
     folder = _find_prepared(request)
     if folder is None:

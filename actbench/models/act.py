@@ -42,7 +42,7 @@ _LAST_KEY = 2**31 - 1
 
 
 class Act:
-    """Makes the layers that depend on the arm's functions or on the study's initialisation rule.
+    """A model's builder receives `act`, which makes the layers that depend on the activation or on `init`.
 
     A layer's random draws depend on the seed and on how many layers were made before it, never on the arm or on the
     model's own `rngs`. Each layer takes exactly one key, so a gated arm's second projection shifts no later draw. A
@@ -55,7 +55,7 @@ class Act:
     - `activated`: whether its input is an activation's output, which decides the scale of its weights. By default that
       is so if a site has been made since the last plain projection, which suits a model built from input to output.
     - `scale`: a factor on its initial weights.
-    - `rngs`: a stream to draw from instead. In Linen it also takes `name`.
+    - `rngs`: a stream to draw from instead, and in Linen `name`. These two are the `**common` of the other layers.
 
     Attributes:
         structure: What the model has declared so far.
@@ -83,7 +83,7 @@ class Act:
         self._mapped: list[tuple[Maker, Callable[[], jax.Array]]] = []
 
     def __call__(self, channels: int, **common: Any) -> Any:
-        """Make a bare hidden site, which applies the activation to an array of shape (..., channels)."""
+        """Make a bare hidden site, which applies the activation to an array of shape `(..., channels)`."""
         if getattr(channels, "ndim", 0):
             raise InputError("act(n) takes a number of channels and returns a layer. Write act(x.shape[-1])(x).")
         placed = self._hidden(channels)
@@ -93,15 +93,15 @@ class Act:
         return self._layer(lambda _: placed.site(), "site", **common)
 
     def dense(self, n_in: int, n_out: int, **keywords: Any) -> Any:
-        """Make a projection and its activation, gated or not, from (..., n_in) to (..., n_out)."""
+        """Make a projection and its activation, gated or not, from `(..., n_in)` to `(..., n_out)`."""
         return self._projection(Dense, (), n_in, n_out, True, **keywords)
 
     def linear(self, n_in: int, n_out: int, **keywords: Any) -> Any:
-        """Make a projection with no activation, from (..., n_in) to (..., n_out)."""
+        """Make a projection with no activation, from `(..., n_in)` to `(..., n_out)`."""
         return self._projection(Dense, (), n_in, n_out, False, **keywords)
 
     def head(self, n_in: int, n_out: int, **keywords: Any) -> Any:
-        """Make the output layer. It is a `linear` that also declares that every other matrix is a hidden one."""
+        """Make the output layer. This `linear` from `n_in` to `n_out` declares all other matrices hidden ones."""
         self.structure.has_head = True
         return self.linear(n_in, n_out, is_head=True, **keywords)
 
@@ -121,11 +121,11 @@ class Act:
     def linear_conv(
         self, n_in: int, n_out: int, kernel_size: int | Sequence[int], strides: Any = 1, **keywords: Any
     ) -> Any:
-        """Make a convolution with no activation. The arguments are those of `conv`."""
+        """Make a convolution with no activation. `n_in`, `n_out`, `kernel_size` and `strides` are as in `conv`."""
         return self._convolution(n_in, n_out, kernel_size, strides, False, **keywords)
 
     def embedding(self, rows: int, width: int, *, head: bool = False, stream: bool = True, **common: Any) -> Any:
-        """Make a table that maps integers of any shape to rows of that `width`.
+        """Make a table that maps integers below `rows`, in an array of any shape, to vectors of that `width`.
 
         With `head`, the model declares that the table's `attend` is its output layer. `stream` says that the rows go
         into the residual stream. In a language model whose norms the arm replaces, nothing else would bring them to
@@ -164,9 +164,10 @@ class Act:
         return self._layer(lambda _: make(), "norm", **common)
 
     def gate(self, n_in: int, n_out: int, *, bias: bool = False, **common: Any) -> Any:
-        """Make a gate site, which is called as `gate(y, x)` on arrays of shapes (..., n_out) and (..., n_in).
+        """Make a gate site, which is called as `gate(y, x)` on arrays of shapes `(..., n_out)` and `(..., n_in)`.
 
         It returns `y * f(x W)` in an arm that has a gate f. In any other it has no weights, and returns `y`.
+        With `bias`, the projection `x W` has a bias.
         """
         placed, shape = self._place(GATE, n_out), (int(n_in), int(n_out))
 
@@ -176,7 +177,7 @@ class Act:
         return self._layer(make, "params", is_apart=True, **common)
 
     def router(self, experts: int, default: Callable[[jax.Array], jax.Array] = jax.nn.softmax, **common: Any) -> Any:
-        """Make a router site, which scores logits of shape (..., experts) with the arm's function or `default`."""
+        """Make a router site, which scores logits of shape `(..., experts)` with the arm's function or `default`."""
         placed = self._place(ROUTER, experts)
         return self._layer(lambda _: placed.site() if placed else Fixed(default), "site", **common)
 
@@ -218,7 +219,10 @@ class Act:
         return self._layer(make, "params", **common)
 
     def dropout(self, rate: float, *, plain: bool = False, **common: Any) -> Any:
-        """Make dropout of the kind that suits the latest hidden site. Give `plain` where it follows no activation."""
+        """Make the kind of dropout that suits the latest activation, at this `rate`.
+
+        Give `plain=True` where it follows no activation.
+        """
         activation = self._latest_hidden.activation if self._latest_hidden else self._placement.assignment.hidden[0]
         alpha = bool(rate) and not plain and activation.definition.recipe.alpha_dropout
         self.structure.alpha_dropout |= alpha

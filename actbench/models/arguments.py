@@ -1,4 +1,15 @@
-"""The types of the built-in families' arguments. Users' copies of `families/llama.py` import them from here."""
+"""The types of the built-in families' arguments. Users' copies of `families/llama.py` import them from here.
+
+These arguments mean the same in every family whose docstring does not describe them.
+
+Args:
+    depth: The number of blocks.
+    norm: The kind of normalisation. With `none`, the model has no norm site.
+    dropout: The dropout rate on each residual branch's output.
+    bias: Whether projections and normalisations have biases.
+    init: An initialisation rule for this model, in place of the study's `init`.
+    base_width: The `width` at which `mup` equals `matched`. On a ladder it defaults to the first rung's.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal

@@ -16,7 +16,19 @@ from actbench.lab.theory import critical_point
 
 MUP = "mup"
 """This rule draws as `matched` does. `models.mup` then scales the draws, and also those of an activation's own rule."""
-RULES = ("matched", "he", "lecun", "xavier", "critical", "siren", "uniform", "gpt2", MUP)
+RULES = {
+    "matched": "Variance 1 / fan-in, divided by E[f(Z)^2] after an activation f. For ReLU that is He's rule.",
+    "he": "Variance 2 / fan-in.",
+    "lecun": "Variance 1 / fan-in.",
+    "xavier": "Variance 2 / (fan-in + fan-out).",
+    "critical": "Weights and biases on the activation's edge of chaos, or as in `matched` if it has none.",
+    "siren": "Uniform within 1 / fan-in in the first layer, then within sqrt(6 / fan-in) divided by a sine's `omega`. "
+    "Biases are as in `uniform`.",
+    "uniform": "Weights and biases are uniform within 1 / sqrt(fan-in), as in PyTorch.",
+    "gpt2": "Standard deviation 0.02.",
+    MUP: "As `matched`, with weights and learning rates scaled from the model's `base_width` by muP.",
+}
+"""The rules with their descriptions. Weights are normal and biases zero unless a description says otherwise."""
 PRETRAINED = "pretrained"
 """The name that takes the place of a rule when a checkpoint gives the weights."""
 _GPT2_STD = 0.02

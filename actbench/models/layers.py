@@ -218,7 +218,7 @@ class Embedding(nnx.Module):
 
 
 class Attend(nnx.Module):
-    """Scaled dot-product attention as a layer, which muP can give a multiplier. It is called as `kernels.attend` is."""
+    """Attention as an NNX layer for heads of `head_width`, which muP can scale. It is called as `act.attend` is."""
 
     scope = "actbench_attention"
     multiplier = 1.0

@@ -1,4 +1,4 @@
-"""These records hold what `check`, `inspect` and `design` find out. docs/lab.md explains each figure."""
+"""These records hold what `check`, `inspect` and `design` find out."""
 
 from typing import Literal
 
@@ -71,13 +71,18 @@ class CheckReport(Named):
     checks: tuple[str, ...]
     """The names of the checks that were run."""
     findings: tuple[Finding, ...]
+    """Each fault, warning and note, with its `level`, its `check`, `what` was found, and the likely `cause`."""
     breaks: tuple[Break, ...] = ()
+    """The function's corners and jumps."""
     accuracy: tuple[Accuracy, ...] = ()
+    """The largest relative errors of the value and the derivative in each dtype, against float64."""
     scope: str = "These are mathematical checks of the code. They are no evidence that it trains better."
+    """A sentence on what the checks can show."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        """Whether no finding is a fault."""
         return all(finding.level != "fault" for finding in self.findings)
 
 
@@ -227,21 +232,33 @@ class Inspection(Named):
     """The result of `inspect` for one activation."""
 
     kind: Literal["pointwise", "gated", "vector"]
+    """`pointwise`, `gated` or `vector`."""
     formula: str
+    """The formula, as declared."""
     knobs: tuple[KnobRange, ...]
+    """Each parameter's value and range."""
     minimum: Point | None
     """The global minimum, if it is attained. A gated unit shows its gate's."""
     gaussian: Gaussian
+    """The moments of the output for a standard normal input."""
     anatomy: Anatomy | None
+    """The function's domain, range, derivatives, corners, tails and symmetry."""
     anatomy_in_u: Anatomy | None = None
     """The shape of f(g, u) in u at g = 1. Its `anatomy` and `curve` are in g at u = 1."""
     surface: Surface | None = None
+    """A gated unit's value and partial derivatives on a grid."""
     vector_facts: tuple[str, ...] = ()
+    """A vector activation's properties, as sentences."""
     theory: Theory | None
+    """The fixed points, phases and edge of chaos of a deep random network."""
     curve: Shape
+    """The value and the derivative on a grid."""
     curvature: Series | None
+    """The second derivative on that grid."""
     notes: tuple[str, ...] = ()
+    """Remarks, such as why a figure is missing."""
     evidence: str = "The formula and the knobs are as declared. All else is numerical evidence from samples, not proof."
+    """A sentence on what the samples can show."""
 
 
 class Requirement(Record):
@@ -256,21 +273,32 @@ class Design(Record):
     """The result of `design`: the integral of `slope`, and how it fares."""
 
     slope: str
+    """The derivative that was asked for."""
     formula: str
+    """The integral, as a formula."""
     latex: str
+    """The integral, in LaTeX."""
     activation: str
     """The text that a config or `get_activation` takes."""
     closed_form: bool
+    """Whether a closed form was found. Otherwise the integral is numerical."""
     knobs: dict[str, float]
+    """The value of each parameter."""
     anatomy: Anatomy
+    """The function's shape, as `inspect` gives it."""
     gaussian: Gaussian
+    """The moments of the output for a standard normal input."""
     check: CheckReport
+    """The result of `check`."""
     requirements: tuple[Requirement, ...] = ()
+    """For each requirement, what was `asked`, whether it `holds`, and what was `found`."""
     notes: tuple[str, ...] = ()
+    """Remarks, such as why there is no closed form."""
     plugin: str | None = Field(default=None, exclude=True)
     """The source of a plugin file."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        """Whether `check` passed and every requirement holds."""
         return self.check.passed and all(requirement.holds for requirement in self.requirements)

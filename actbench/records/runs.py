@@ -112,18 +112,27 @@ class SiteView(Record):
 
 class ArmView(Record):
     ablation: str | None
+    """The name of the ablation, if the arm is in one."""
     rung: str | None = None
+    """The name of the ladder's rung, if the arm is on one."""
     model: str
+    """The model, as the config spells it."""
     activation: str
+    """The activation, as the config spells it."""
     name: str | None = None
     """The activation's `name=`, if it was given one."""
     init: str
+    """The arm's initialisation rule."""
     seed: int
+    """The seed of the initial weights."""
     examples: int
+    """The number of training examples that were passed through the model."""
     sites: tuple[SiteView, ...]
+    """The measurements at each hidden site."""
     no_theory: str | None
     """Why the theory predicts nothing for this arm, or None if it does."""
     problems: tuple[str, ...]
+    """A sentence on each problem that was found."""
 
 
 DIVERGENCE_FACTOR = 10

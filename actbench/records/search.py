@@ -81,17 +81,27 @@ class Search(Record):
     key: str
     """A digest of all that decides the search's outcome."""
     source: str
+    """The name of the data."""
     model: str
+    """The model in which the candidates were trained."""
     metric: str
+    """The validation metric that ranked them."""
     own_metrics: dict[str, bool] = Field(default_factory=dict)
     """For each metric that a plugin defines, whether higher is better."""
     rungs: tuple[Rung, ...]
+    """The steps, seeds and size of each round."""
     strands: tuple[StrategyResult, ...]
+    """For each strategy, its effort and its candidates with their scores."""
     finalists: tuple[Finalist, ...]
+    """The candidates of the confirming study."""
     cost: Searched
+    """The whole effort, as the `searched` keys give it."""
     screening_seconds: float
+    """The time spent on screening proposals."""
     compile_seconds: float
+    """The time spent on compiling."""
     warnings: tuple[str, ...] = ()
+    """What planning and the search noticed."""
 
     @property
     def metric_is_gain(self) -> bool:

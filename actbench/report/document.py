@@ -206,7 +206,23 @@ class Document:
         return list(overall.rows(self._pooled)) if kind == "overall" else self._rows.all(kind)
 
     def summary(self) -> dict[str, Any]:
-        """Return what the JSON report holds."""
+        """Return what the JSON report holds.
+
+        Fields:
+            complete: Whether every run has finished.
+            metric, higher_is_better, margin, alpha: The rules that decide.
+            test_looks, missing_looks: The number of looks at the test set, and of those that the folder's ledger lacks.
+            looks_elsewhere: Your earlier looks at the same test set from other folders.
+            decisions, arms, comparisons, runs, recipes, settings: The rows of these kinds.
+            speedups, trends, fits: The rows of these kinds, on a ladder.
+            sites, thresholds, peaks, loads: The rows of these kinds, on hidden activations.
+            ablation_effects, ablation_verdicts: The rows of the kinds `effects` and `survivals`.
+            across_models: The main table, if there are several models.
+            formulas: The text and the LaTeX of each formula.
+            searched: The cost of the search that found the candidates, or null.
+            forecast: After `profile --on`, the estimates for those GPUs, as in `plan --json`.
+            warnings: The report's warnings.
+        """
         results, study, state = self.results, self.results.study, self.results.state
         look, searched = state.shown_look if state else None, study.manifest.settings.searched if study else None
         return {

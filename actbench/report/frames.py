@@ -96,6 +96,7 @@ class Frames:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """The report's warnings."""
         return self._document.warnings
 
     def report(self, format: str = "text", width: int = 80) -> str:

@@ -42,7 +42,13 @@ def summary(found: Pooled) -> _Row:
 
 
 def rows(found: Pooled | None) -> Iterator[_Row]:
-    """Yield one row for each activation and task, at full precision."""
+    """Yield one row for each activation and task, at full precision.
+
+    Fields:
+        task, metric, higher_is_better: The task, and the metric of its scores.
+        score: The mean over seeds. The other fields of a cell of the main table are here too.
+        mean_rank, overall_finding: The activation's mean rank and finding over all tasks.
+    """
     for row in found.table if found else ():
         for task, cell in row.cells.items():
             facts, fields = found.columns[task] if found else TaskFacts(), asdict(cell)

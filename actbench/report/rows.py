@@ -50,7 +50,17 @@ _SUBJECTS = {
 
 
 class Rows:
-    """Makes the rows of one analysis. Each method gives those of one subject, such as a run, a group or a ladder."""
+    """Makes the rows of one analysis. Each method gives those of one subject, such as a run, a group or a ladder.
+
+    Each method's docstring describes its fields, apart from these, which most kinds of rows have.
+
+    Fields:
+        model, activation: The arm, as the config spells it.
+        name: The activation's label, if that differs from its spelling.
+        ablation, rung: The name of the ablation and of the ladder's rung, or null.
+        stage: `swap` for the untuned runs, `tune` for the trials, and `tuned` for the runs at the best trial's setting.
+        split: `val` or `test`.
+    """
 
     def __init__(self, results: Analysis) -> None:
         self.results = results
@@ -62,6 +72,23 @@ class Rows:
         return [public(row) for subject in subjects for row in make(subject)]
 
     def runs(self, run: RunRow) -> Iterator[Row]:
+        """Yield one row for each run and stage.
+
+        Fields:
+            id, seed: The run's ID and seed. A run that serves two stages is listed under each.
+            learning_rate, knobs, recipe: The run's peak rate, its tuned knobs, and its values from `tune.recipe`.
+            status, error: `done`, `diverged`, `crashed` or `pending`, and a crash's message.
+            val, test: The selected weights' score in each metric, and the number `n` of scored examples.
+            initial_loss, final_loss: The training loss before the first step and after the last.
+            selected_step, diverged_step: The step of the selected weights, and that of a divergence.
+            max_grad_norm, spikes: The largest gradient norm before clipping, and the number of steps whose loss was
+                over three times its running mean.
+            sparsity, largest_activation, kurtosis: Of the hidden sites' outputs: the mean share of exact zeros, the
+                largest magnitude, and the highest kurtosis.
+            sparsity_at_1pct: The sparsity at which zeroing the smallest outputs first raises the loss by 1%.
+            unrounded_loss, int8_loss, fp8_loss: The validation loss on the measured examples, and with the sites'
+                outputs rounded.
+        """
         reached = hidden.tolerated(measured := hidden.measurement(run.record), self.results.table.constant.get("val"))
         yield {
             **_run(run),
@@ -76,6 +103,15 @@ class Rows:
         }
 
     def curves(self, run: RunRow) -> Iterator[Row]:
+        """Yield one row for each run, stage and evaluation.
+
+        Fields:
+            id, seed, learning_rate: As in `runs`.
+            step, train_loss: The step of the evaluation, and the mean training loss since the one before.
+            val_METRIC: Each metric's validation score.
+            knob_PATH: The value of each learned parameter of the activation.
+            largest_SITE: The largest magnitude of each hidden site's outputs, at up to 11 of the evaluations.
+        """
         if run.record and run.status != "crashed":
             found, names = run.record.curves, _run(run)
             series = {"step": found.step, "train_loss": found.train_loss}
@@ -89,7 +125,12 @@ class Rows:
                 yield row
 
     def scores(self, group: ComparisonGroup) -> Iterator[Row]:
-        """Yield the scores that decide, as the table that `judge` reads."""
+        """Yield the scores that decide, as the table that `judge` reads.
+
+        Fields:
+            seed, score, diverged: The run's seed, its score in the deciding metric, and whether it diverged.
+            flops, steps, params, step_seconds: The FLOPs and steps of the whole run, its parameters, and its step time.
+        """
         for cell in () if group.arm.reference or group.is_faulty else group.cells:
             arm, values = cell.arm, cell.values(self.results.split)
             for seed in filter(values.__contains__, cell.seeds):
@@ -107,6 +148,43 @@ class Rows:
                 }
 
     def arms(self, group: ComparisonGroup) -> list[Row]:
+        """Return one row for each arm and reported stage.
+
+        Fields:
+            baseline, reference: Whether the arm is a baseline, and whether its model has no activation.
+            val, test: Each metric's mean over seeds, with its interval.
+            seeds, diverged, collapsed: The number of runs, of those that diverged, and of the others that did not beat
+                a constant predictor.
+            spread: The standard deviation of the deciding metric over seeds.
+            width, params, flops, steps: The matched width, the parameters, the FLOPs of one step, and the steps.
+            mismatch: The relative excess of the matched quantity over the model as written.
+            init, notes: The initialisation rule, and the ways in which the arm departs from the study's rules.
+            learning_rate, knobs, recipe: The setting of these runs.
+            trials, tuning_seeds: The number of trials, and of the seeds that chose among them.
+            edge: `lowest`, `highest` or `only` if a better learning rate may lie beyond those tried.
+            no_valid_setting: Whether every trial diverged.
+            expected_best: The expected validation score of the best of 1, 2, ... random trials.
+            best_loss, rate_sensitivity: The best trial's validation loss, and how far the mean trial's is above it.
+            step_seconds, step_seconds_low, step_seconds_high: The median and the quartiles of the step time.
+            time_ratio, time_ratio_low, time_ratio_high, memory_ratio: The step time, with its interval, and the peak
+                memory, relative to the first baseline.
+            peak_bytes, allocator_bytes: The peak memory on one device, according to the compiler and to the allocator.
+            compile_seconds, inference_seconds: The time to compile, and that of one batch's forward pass.
+            examples_per_second, tokens_per_second, matrix_rate_share: The throughput, and the FLOPs per second as a
+                share of a large matrix product's.
+            timed_stack_size, timed_devices, untimed: How many runs and devices were timed together, or why there are no
+                times.
+            seeds_reaching_baseline, steps_to_baseline, seconds_to_baseline: How many seeds reach the first baseline's
+                validation score, and the median steps and time until they do.
+            max_grad_norm, spikes: The largest gradient norm and the number of loss spikes, over all runs.
+            dead, saturated, sparse: After training, the shares of units with no gradient, of inputs with a derivative
+                under 0.01, and of outputs that are 0.
+            sparsity, largest_activation, kurtosis, sparsity_at_1pct, unrounded_loss, int8_loss, fp8_loss: As in `runs`,
+                as means over seeds.
+            int8_increase, fp8_increase: The rise in loss from that rounding, with its interval.
+            deployment_seeds, seeds_within_1pct: The number of runs so measured, and of those that no threshold cost 1%.
+            fault: What a fault of an earlier release did to these runs, if any did.
+        """
         if group not in self._arms:
             self._arms[group] = [self._arm(group, cell) for cell in group.cells]
         return self._arms[group]
@@ -167,18 +245,57 @@ class Rows:
         return fields if evidence in self.results.holds else dict.fromkeys(fields)
 
     def sites(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm, reported stage and hidden site.
+
+        Fields:
+            site, seeds: The site's name, and the number of measured runs.
+            sparsity, largest_activation, kurtosis: The share of exact zeros, the largest magnitude and the kurtosis of
+                its outputs, as means over seeds.
+        """
         return _by_arm(group, hidden.site_figures)
 
     def thresholds(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm, reported stage and threshold under which hidden activations are zeroed.
+
+        Fields:
+            level, seeds: The threshold as a quantile of each site's nonzero magnitudes, and the number of measured
+                runs.
+            sparsity, loss, increase: The resulting share of zeros, the loss, and its relative rise, with their
+                intervals.
+        """
         return _by_arm(group, lambda cell: hidden.threshold_figures(cell, self.results.alpha))
 
     def peaks(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm, reported stage, hidden site and measured step.
+
+        Fields:
+            site, step, seeds: The site's name, the step, and the number of measured runs.
+            largest_activation: The geometric mean of the largest magnitude, with its interval.
+        """
         return _by_arm(group, lambda cell: hidden.peak_figures(cell, self.results.alpha))
 
     def loads(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm, reported stage, layer of experts and expert, from the busiest down.
+
+        Fields:
+            site, rank, seeds: The layer's name, the expert's rank by load, and the number of measured runs.
+            load, unused: The expert's share of the router's choices, with its interval, and the share of seeds in which
+                it is 0.
+        """
         return _by_arm(group, lambda cell: hidden.load_figures(cell, self.results.alpha))
 
     def comparisons(self, found: Comparison) -> Iterator[Row]:
+        """Yield one row for each candidate, baseline, stage and split. It also has the fields of `effects`.
+
+        Fields:
+            baseline, score, baseline_score: The baseline, and the two arms' means over the seeds that both have.
+            joint_low, joint_high: The interval over seeds and test examples.
+            widened_low, widened_high: That interval, widened for luck in tuning.
+            luck: The lead that a win needs, to exceed luck in tuning.
+            result: `better`, `worse`, `equivalent`, `no better` or `inconclusive`, after every check.
+            stopped_by: The check that stopped a sharper result: `correction`, `margin`, `examples`, `luck`, `edge`,
+                `own edge` or `missing seeds`.
+        """
         (row,), joint, widest = self.effects(found), found.joint, widened(found)
         ours, theirs = sentences.means(found)
         yield row | {
@@ -197,6 +314,18 @@ class Rows:
         }
 
     def effects(self, found: Comparison) -> Iterator[Row]:
+        """Yield one row for each ablated arm, stage and split, which compares it with the arm as written.
+
+        Fields:
+            metric, margin: The deciding metric, and the margin in its units.
+            difference, low, high, level: The mean difference, which is positive for an improvement, its interval over
+                seeds, and that interval's significance level.
+            method, pairs: `paired` or `welch`, and the number of seeds that both arms have.
+            p, p_holm, p_equivalent_holm, family: The p-value, the same after Holm's correction, the corrected p-value
+                for equivalence, and the number of comparisons corrected for.
+            verdict: `better`, `worse`, `equivalent` or `inconclusive`, from the seeds alone.
+            seeds_needed: An estimate of the fresh seeds that would give a verdict four times in five.
+        """
         yield {
             **_compared(found),
             "metric": self.results.metric.name,
@@ -208,6 +337,12 @@ class Rows:
         }
 
     def survivals(self, found: Survival) -> Iterator[Row]:
+        """Yield one row for each comparison with a baseline under an ablation.
+
+        Fields:
+            baseline: The baseline.
+            verdict, verdict_as_written, survives: The verdict with the ablation and without it, and whether they agree.
+        """
         yield {
             **_compared(found.ablated),
             **_baseline(found.ablated.baseline.arm),
@@ -217,6 +352,16 @@ class Rows:
         }
 
     def decisions(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each candidate, model and rung.
+
+        Fields:
+            finding: `wins`, `loses`, `ties`, `no better`, `less stable`, `too costly` or `unsettled`.
+            standing, changes: `confirmatory`, `provisional`, `exploratory` or `imported`, and what made it exploratory.
+            seeds, stop: The number of seeds used, and why no more were: `found`, `cap`, `test split` or `out of reach`.
+            sentence, reasons, scope: The finding in words, its parts as a list, and the conditions under which it
+                holds.
+            next: A command that could settle the finding, or null.
+        """
         scope = wording.scope(self.results, group)
         for decision in self.results.decisions_of(group):
             statement = findings.statement(self.results, decision)
@@ -232,6 +377,14 @@ class Rows:
             }
 
     def recipes(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm and combination of the values in `tune.recipe`.
+
+        Fields:
+            recipe, learning_rate: The combination, and the arm's best rate under it.
+            score, diverged, rank: That trial's validation score and diverged seeds, and the arm's rank under the
+                recipe.
+            ranking_depends_on_recipe: Whether two arms clearly change places from one recipe to another.
+        """
         if (found := dependence(self.results.study, group)) is None:
             return
         for under in found.recipes:
@@ -246,14 +399,41 @@ class Rows:
                 }
 
     def settings(self, group: ComparisonGroup) -> Iterator[Row]:
+        """Yield one row for each arm and setting among which `judge` chose.
+
+        Fields:
+            setting, chosen, validation: The values of the `--over` columns, whether they won, and their mean validation
+                score.
+            seeds, diverged, unfinished: The setting's numbers of runs.
+            edges: The columns in which a better value may lie beyond those tried.
+        """
         return sweeps.rows(group)
 
     def speedups(self, ladder: Ladder) -> Iterator[Row]:
+        """Yield one row for each candidate, baseline and rung of a ladder.
+
+        Fields:
+            baseline, flops: The baseline, and the candidate's training FLOPs.
+            compute, time: How many times the candidate's FLOPs or time the baseline needs for the same score, with
+                intervals.
+            extrapolated: Whether the candidate's score lies beyond those of the baseline's rungs.
+            reason, note: Why there is no figure, or why it is in doubt.
+        """
         for each in ladder.scaling.speedups:
             fields = _fields(each, "rung", "flops", "compute", "time", "extrapolated", "reason", "note")
             yield _ladder_names(ladder, each.activation, each.baseline) | fields
 
     def trends(self, ladder: Ladder) -> Iterator[Row]:
+        """Yield one row for each candidate and baseline of a ladder.
+
+        Fields:
+            baseline, rungs, extrapolated: The baseline, the rungs that have a speed-up, and whether any is
+                extrapolated.
+            slope: The slope of the compute speed-up against FLOPs, both as logarithms, with its interval.
+            trend, reason: `grows`, `fades`, `holds` or `unsettled`, and why it is unsettled.
+            p_holm, family: The slope's corrected p-value, and the number of trends corrected for.
+            finding, sentence: The candidate's finding on the ladder, and the sentence to quote.
+        """
         for each in ladder.scaling.trends:
             yield {
                 **_ladder_names(ladder, each.activation, each.baseline),
@@ -264,6 +444,15 @@ class Rows:
             }
 
     def fits(self, ladder: Ladder) -> Iterator[Row]:
+        """Yield one row for each baseline of a ladder, with its power law of score against FLOPs.
+
+        Fields:
+            rungs, exponent, floor: The fitted rungs, the law's exponent, and the score that it approaches.
+            r_squared, misfit: The explained variance, and the residuals' size relative to the fall between rungs.
+            left_out, left_out_holding_one: How many rungs were predicted from the others as a check, and how many of
+                those intervals hold the true speed-up of 1.
+            reason: Why the law gives no speed-ups.
+        """
         for name, fit in ladder.scaling.fits.items():
             holds_one = ladder.left_out[name]
             yield {

@@ -28,7 +28,7 @@ class Picture:
     caption: str = ""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the charts, without the caption, to a file whose name ends in .png, .svg or .pdf."""
+        """Write the charts, without the caption, to a `path` whose name ends in .png, .svg or .pdf."""
         file = picture_path(path)
         image = self._drawn(file.suffix.lower().lstrip("."))
         try:
@@ -95,7 +95,9 @@ def as_html(text: str) -> str:
 
 
 class Answer:
-    """What a command prints. Each field of its JSON is an attribute, and JSON that is a list is the attribute `rows`.
+    """The result of `plan`, `check`, `inspect`, `probe` or `pool`, which displays as the command prints it.
+
+    Each field of the command's JSON is an attribute, and JSON that is a list is the attribute `rows`.
 
     Args:
         render: Writes the answer.
@@ -107,7 +109,7 @@ class Answer:
         self._render, self._frames, self._values = render, frames, values
 
     def report(self, format: str = "text", width: int = _WIDTH) -> str:
-        """Return the answer as the command prints it in this format."""
+        """Return the answer as the command prints it in this `format`, within `width` columns."""
         return self._render(format, width)
 
     @cached_property

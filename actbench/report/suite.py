@@ -85,6 +85,15 @@ class SuiteDocument:
         return "\n\n".join(parts + ["\n".join(block) for block in (lines, list(self._next())) if block]) + "\n"
 
     def _summary(self) -> Row:
+        """Return what the JSON report holds.
+
+        Fields:
+            table, standings: The main table, whose other fields are here too.
+            tasks: Each task's own report by name, or null if its folder cannot be read.
+            complete: Whether every run of every task has finished.
+            failures, dropped: Why some tasks failed, and the tasks that were taken out of the suite after training.
+            notes, warnings: The notes under the main table, and the warnings of all tasks.
+        """
         suite, reports = self._suite, {name: document.summary() for name, document in self.tasks.items()}
         return {
             **overall.summary(self.main),

@@ -14,7 +14,7 @@ from actbench.plugins import FunctionRegistry, load_plugins
 from actbench.tasks.heads import LOSSES
 from actbench.tasks.metrics import METRICS
 from actbench.tasks.scoring import OWN_METRICS
-from actbench.training.optimizers import BUILTIN, OWN_OPTIMIZERS
+from actbench.training.optimizers import DESCRIPTIONS, OWN_OPTIMIZERS
 
 
 def known_names(plugins: Iterable[Path] = ()) -> dict[str, dict[str, str]]:
@@ -27,8 +27,8 @@ def known_names(plugins: Iterable[Path] = ()) -> dict[str, dict[str, str]]:
         "models": {name: _arguments(family.parameters_under(DEFAULTS)) for name, family in sorted(MODELS.items())},
         "data": {name.replace(":", ":NAME"): ", ".join(source.tasks) for name, source in all_sources().items()}
         | _own(OWN_SOURCES),
-        "init": dict.fromkeys(RULES, ""),
-        "optimizers": dict.fromkeys(BUILTIN, "") | _own(OWN_OPTIMIZERS),
+        "init": dict(RULES),
+        "optimizers": DESCRIPTIONS | _own(OWN_OPTIMIZERS),
         "losses": _own(LOSSES),
         "metrics": {name: _direction(metric.higher_is_better) for name, metric in METRICS.items()}
         | {name: _direction(plugin.declared["higher_is_better"]) for name, plugin in OWN_METRICS.items()},

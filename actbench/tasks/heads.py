@@ -250,7 +250,7 @@ Model = Callable[[jax.Array], jax.Array]
 
 
 def loss(function: Callable[..., Any] | None = None, /) -> Any:
-    """Register a function `(model, x, y, ...)` that returns one loss per example, for `train.loss`.
+    """Register a `function(model, x, y, ...)` that returns one loss per example, for `train.loss`.
 
     `model` maps a batch to raw outputs. It may be called on other inputs than `x`, and differentiated in its inputs.
     `x`, `y` and the outputs are standardised as training sees them, unless `data.scale` is off.

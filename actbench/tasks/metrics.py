@@ -96,6 +96,16 @@ METRICS: dict[str, Metric] = {
         Metric("psnr", True, psnr, ("squared_error",)),
     )
 }
+DESCRIPTIONS = {
+    "loss": "The mean cross-entropy in nats, or the mean squared error on the scale that is trained on.",
+    "accuracy": "The share of examples or tokens whose likeliest class is the right one.",
+    "auc": "The area under the ROC curve. The class that sorts last is the positive one.",
+    "macro_f1": "The mean F1 score of the classes that occur among the targets or the predictions.",
+    "rmse": "The root mean squared error over all targets, in their own units.",
+    "perplexity": "The exponential of the loss.",
+    "bits_per_byte": "The loss in bits per UTF-8 byte of the text, which compares across tokenizers.",
+    "psnr": "The peak signal-to-noise ratio in decibels, for pixels from 0 to 1.",
+}
 
 
 def known_metrics(own: Mapping[str, bool]) -> dict[str, Metric]:

@@ -21,9 +21,10 @@ _RESERVED = ("loss", "n", "mean")
 
 
 def metric(function: Callable[..., Any] | None = None, /, *, higher_is_better: bool | None = None) -> Any:
-    """Register a function `(outputs, y, ...)` that returns one score per example, for `data.metrics`.
+    """Register a `function(outputs, y, ...)` that returns one score per example, for `data.metrics`.
 
     The metric is the mean of the scores. `outputs` are logits, or a regression's predictions in the target's own units.
+    `higher_is_better` is required.
 
         @actbench.metric(higher_is_better=False)
         def mae(outputs, y):

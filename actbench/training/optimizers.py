@@ -25,6 +25,12 @@ BUILTIN = {
     "muon": ("beta1", "beta2", "decay_all"),
 }
 """Each built-in optimiser, with the `train` keys that it reads and a plugin does not."""
+DESCRIPTIONS = {
+    "adamw": "Adam with decoupled weight decay, and an epsilon of 1e-8.",
+    "adam": "Adam, with the weight decay added to the gradient.",
+    "sgd": "Stochastic gradient descent with momentum, with the weight decay added to the gradient.",
+    "muon": "Muon for the hidden matrices and AdamW for all other parameters, at one learning rate.",
+}
 
 Recipe = dict[str, Any] | None
 """Values, which may be traced, for the numbers of `train` that tuning varies."""
@@ -32,7 +38,7 @@ _OF_SCHEDULE = {"warmup_steps", "final_rate_fraction", "decay_fraction"}
 
 
 def optimizer(function: Callable[..., Any] | None = None, /) -> Any:
-    """Register a function `(learning_rate, ...)` that returns an Optax transformation, for `train.optimizer`.
+    """Register a `function(learning_rate, ...)` that returns an Optax transformation, for `train.optimizer`.
 
     `learning_rate` is the schedule, a function of the step. The transformation gets the model's tree of parameters.
 

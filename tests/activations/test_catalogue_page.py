@@ -1,21 +1,13 @@
-"""docs/activations.md says what the registry holds, and its plugins are sound."""
+"""The plugins in docs/activations.md are sound."""
 
 import re
-import runpy
 from pathlib import Path
 
-from actbench.activations import ACTIVATIONS
 from actbench.lab import check, vet
 from actbench.plugins import load_plugins
 from actbench.resolve import resolve
 
-WRITER = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "write_catalogue.py"))
-PAGE = WRITER["PAGE"].read_text()
-
-
-def test_the_table_is_current():
-    assert WRITER["current"](PAGE) == PAGE, "run scripts/write_catalogue.py"
-    assert all(f"\n| `{name}` | " in PAGE and entry.formula for name, entry in ACTIVATIONS.builtin.items())
+PAGE = (Path(__file__).parents[2] / "docs" / "activations.md").read_text()
 
 
 def test_the_example_plugins_pass(tmp_path, request):

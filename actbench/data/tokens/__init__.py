@@ -20,7 +20,7 @@ from actbench.errors import InputError
 
 
 def load_tokens(request: Request) -> Dataset:
-    """Load a file, a folder or a glob of tokens, or of text that is to be tokenised."""
+    """Load tokens, or text to tokenise (`.txt` and `.parquet` too), from a file, a folder or a glob."""
     files, warnings = find_files(request)
     dataset = (_from_tokens if files["train"][0].suffix in TOKEN_SUFFIXES else from_text)(files, request)
     return replace(dataset, warnings=(*warnings, *dataset.warnings))

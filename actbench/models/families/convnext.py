@@ -66,7 +66,19 @@ def _hidden(hidden: Any, depth: int, stages: Any, **_: object) -> tuple[int, ...
 
 @builtin("convnext", adjusts="hidden", layer_widths=_hidden, spatial=True, derived={"hidden": four_times_width})
 class ConvNeXt(nnx.Module):
-    """`depth` blocks on patches, and a mean over positions. A later stage halves the sides and doubles the channels."""
+    """A ConvNeXt for signals or images, with a mean over positions at its end.
+
+    Sites: hidden, norm.
+
+    Args:
+        width: The channels of the first stage.
+        hidden: The channels inside a block of the first stage, or inside each block. `None` is 4 times `width`.
+        stages: The number of stages, or the blocks in each. Each later one halves the sides and doubles the channels.
+        kernel: The kernel size of the depthwise convolutions.
+        patch: The side of the stem's patches. `None` is 4 if every side is at least 48, 2 from 24, and otherwise 1.
+        layer_scale: The initial value of the learned factor on each branch.
+        drop_path: The last block's chance of being skipped for an example. It rises from 0 in the first block.
+    """
 
     def __init__(
         self,
@@ -86,7 +98,6 @@ class ConvNeXt(nnx.Module):
         dropout: Fraction,
         bias: bool,
     ) -> None:
-        """`drop_path` is the last block's chance of being skipped for an example. It rises from 0 in the first."""
         self.grid = grid_shape(in_shape)
         *sides, channels = self.grid
         patch = patch or next((size for size in (4, 2) if min(sides) >= size * _FEWEST_PATCHES), 1)

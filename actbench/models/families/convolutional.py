@@ -27,7 +27,20 @@ def _widths(width: Any, depth: int, stride: Any, growth: int, **_: object) -> tu
 
 @builtin("cnn", layer_widths=_widths, spatial=True)
 class CNN(nnx.Module):
-    """`depth` convolutions and a linear head. The first has `width` channels; a later one with a stride grows them."""
+    """A plain convolutional network for signals or images.
+
+    Sites: hidden, norm.
+
+    Args:
+        width: The channels of the first convolution, or of each.
+        depth: The number of convolutions.
+        kernel: The kernel size of every convolution, or of each.
+        stride: The stride of every convolution, or of each.
+        padding: The zeros added at each edge. `None` keeps the size before the stride.
+        growth: The factor on the channels at each strided layer after the first, applied at most three times.
+        pool: How the last feature map reaches the head: whole (`flatten`), or as its `mean` over positions.
+        dropout: The dropout rate after each activation.
+    """
 
     def __init__(
         self,
@@ -92,7 +105,18 @@ def _hidden(hidden: Any, depth: int, stages: int, **_: object) -> tuple[int, ...
 
 @builtin("resnet", adjusts="hidden", layer_widths=_hidden, spatial=True, derived={"hidden": lambda width, **_: width})
 class ResNet(nnx.Module):
-    """A stem, `depth` blocks and a mean over positions. Each later stage halves the sides and doubles the channels."""
+    """A ResNet for signals or images, with no activation after its additions, and a mean over positions at its end.
+
+    Sites: hidden, norm.
+
+    Args:
+        width: The channels of the first stage.
+        depth: The number of blocks, each of two convolutions. `depth=9` gives the layers of ResNet-20.
+        hidden: The channels inside a block of the first stage, or inside each block. `None` is `width`.
+        stages: The number of stages. Each later one halves the sides and doubles the channels.
+        kernel: The kernel size.
+        dropout: The dropout rate after the activation in each block.
+    """
 
     def __init__(
         self,

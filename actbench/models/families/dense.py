@@ -17,7 +17,12 @@ from actbench.models.family import builtin
 
 @builtin("linear", has_sites=False)
 class Linear(nnx.Module):
-    """One affine map of the flattened input: a reference row, with no verdict."""
+    """One affine map of the flattened input. It has no activation, so it is a reference row with no finding.
+
+    Args:
+        norm: The normalisation of the input.
+        dropout: The dropout rate of the input.
+    """
 
     def __init__(
         self,
@@ -43,7 +48,16 @@ def _widths(width: int | tuple[int, ...], depth: int, **_: object) -> tuple[int,
 
 @builtin("mlp", layer_widths=_widths)
 class MLP(nnx.Module):
-    """`depth` hidden layers of `width` units on the flattened input."""
+    """A multilayer perceptron on the flattened input. With `sine(omega=30)` on a picture it is SIREN.
+
+    Sites: hidden, norm.
+
+    Args:
+        width: The units of every hidden layer, or of each, as in `(200, 50)`.
+        depth: The number of hidden layers.
+        dropout: The dropout rate after each activation.
+        skip: Add each hidden layer's input to its output, from the second layer on.
+    """
 
     def __init__(
         self,
@@ -78,7 +92,14 @@ class MLP(nnx.Module):
 
 @builtin("resmlp", adjusts="hidden", derived={"hidden": four_times_width})
 class ResMLP(nnx.Module):
-    """`depth` residual feed-forward blocks on a projection of the flattened input."""
+    """Residual feed-forward blocks on a projection of the flattened input.
+
+    Sites: hidden, norm.
+
+    Args:
+        width: The width of the residual stream.
+        hidden: The width of a feed-forward block with a pointwise activation. `None` is 4 times `width`.
+    """
 
     def __init__(
         self,

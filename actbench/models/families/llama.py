@@ -107,7 +107,29 @@ class Block(nnx.Module):
     },
 )
 class Llama(nnx.Module):
-    """A language model of `depth` blocks over `context` tokens, with rotary positions and grouped key-value heads."""
+    """A causal language model with rotary positions and grouped key-value heads, and optionally a mixture of experts.
+
+    Sites: hidden, norm, gate, router.
+
+    Args:
+        width: The width of the residual stream.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide `heads`. `None` is `heads`.
+        hidden: The width of a feed-forward block with a pointwise activation. `None` is 4 times `width`. A gated unit
+            is narrowed to match, so 3072 gives SwiGLU 2048.
+        context: The number of tokens in a sequence.
+        tied: Use the token embedding as the output layer.
+        qk_norm: Apply RMSNorm to each head's queries and keys, before the rotary positions.
+        head_width: The width of a head, which must be even. `None` is `width / heads`.
+        rope_base: The base of the rotary positions' frequencies.
+        rope_frequencies: Each pair of channels' radians per position, in place of those from `rope_base`.
+        norm_epsilon: The number that a normalisation adds to the variance.
+        pretrained: A name on the Hugging Face Hub, or a folder, whose weights every run starts from. The checkpoint
+            then sets the architecture, and all arms must be gated. It needs the `llm` extra.
+        experts: The number of experts in each feed-forward block, each of width `hidden`. The router site needs it.
+        active: The number of experts that each token meets. `None` is 2.
+        balance: The weight of the experts' load-balancing loss. `None` is 0.01.
+    """
 
     def __init__(
         self,

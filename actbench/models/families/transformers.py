@@ -16,7 +16,19 @@ from actbench.models.family import builtin
 
 @builtin("transformer", adjusts="hidden", derived={"hidden": four_times_width})
 class Transformer(nnx.Module):
-    """A language model of `depth` blocks over `context` tokens, with learned positions."""
+    """A causal language model with learned positions, laid out like GPT-2.
+
+    Sites: hidden, norm, gate.
+
+    Args:
+        width: The width of the residual stream.
+        heads: The number of attention heads, which must divide `width`.
+        hidden: The width of a feed-forward block with a pointwise activation. `None` is 4 times `width`.
+        context: The number of tokens in a sequence.
+        tied: Use the token embedding as the output layer.
+        dropout: The dropout rate on the embeddings and on each branch's output.
+        attention_dropout: The dropout rate on the attention weights. Above 0, training uses no fused kernel.
+    """
 
     def __init__(
         self,
@@ -54,7 +66,16 @@ class Transformer(nnx.Module):
 
 @builtin("vit", adjusts="hidden", spatial=True, derived={"hidden": four_times_width})
 class ViT(nnx.Module):
-    """`depth` transformer blocks on patches with learned positions, and a mean over the patches."""
+    """A vision transformer for signals or images, with learned positions and a mean over the patches.
+
+    Sites: hidden, norm, gate.
+
+    Args:
+        width: The width of the residual stream.
+        heads: The number of attention heads, which must divide `width`.
+        hidden: The width of a feed-forward block with a pointwise activation. `None` is 4 times `width`.
+        patch: The side of a patch. `None` takes each side's largest divisor up to its square root: 4 for 28 or 32.
+    """
 
     def __init__(
         self,

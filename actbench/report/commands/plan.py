@@ -18,7 +18,23 @@ _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "n
 
 
 def plan_json(outlook: Outlook | Mapping[str, Outlook]) -> str:
-    """Format the plan of a study or a suite as JSON."""
+    """Format the plan of a study or a suite as JSON.
+
+    Fields:
+        arms: Each arm's `width`, `params`, `flops` per step, `steps`, `mismatch` and `trials`, among others.
+        choices: For each `topic`, its `text`, the values that were `given`, and the `defaults`, by config key.
+        runs: The numbers of `new` and `reused` runs, and of the new ones `awaiting_selection` by tuning.
+        least, most: Bounds on the `runs`, `steps` and `flops` of the whole study.
+        estimate: `least_seconds`, and `most_seconds`, which includes `--test`.
+        estimate_details: `most_seconds_without_test`, the `device`, a CPU's `cores`, and the `untimed` models.
+        rungs: The sizes and times of a ladder's rungs.
+        warnings: What planning noticed.
+        forecast: With `--on`, each arm's `device`, `devices`, `packing`, `memory_bytes`, `fits`, `step_seconds` and
+            `time_ratio`, among others.
+        hours, forecast_details: With `--on`, the `least` and `most` hours, and the `fixes` for arms that do not fit.
+        tasks: For a suite, each task's own plan by name. The suite's totals are then sums, its rows have a `task`, and
+            the details are only here.
+    """
     return json.dumps(
         _fields(outlook) if isinstance(outlook, Outlook) else _of_suite(outlook), indent=2, allow_nan=False
     )
