@@ -1,6 +1,6 @@
 """How often the main table sums a candidate up wrongly, and how often it finds a true difference, in simulated suites.
 
-    .venv/bin/python -m scripts.calibrate_suites [--studies 2400] [--suites 4000] [--row NAME]...
+    .venv/bin/python -m scripts.calibrate_suites [--studies 1600] [--suites 4000] [--row NAME]...
 
 Each task is a study of `scripts.calibrate`, which goes through actbench's own tuning, stopping and decision, and the
 overall finding is actbench's own too. Studies are costly, so suites are drawn from pools of them, and a row's standard
@@ -76,7 +76,7 @@ def simulate(row: Row, studies: int, suites: int, stream: int = 0) -> Counter[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--studies", type=int, default=2400, help="For each row of equal arms. Others take a tenth.")
+    parser.add_argument("--studies", type=int, default=1600, help="For each row of equal arms. Others take a fifth.")
     parser.add_argument("--suites", type=int, default=4000)
     parser.add_argument("--row", action="append", choices=ROWS)
     options, missed = parser.parse_args(), []
@@ -85,7 +85,7 @@ def main() -> None:
     print_header(f"{TASKS} tasks", *counted)
     for name in options.row or ROWS:
         row = ROWS[name]
-        studies = max(TASKS, options.studies // POOLS // (10 if row.leading else 1))
+        studies = max(TASKS, options.studies // POOLS // (5 if row.leading else 1))
         pools = [simulate(row, studies, options.suites // POOLS, stream) for stream in range(POOLS)]
         shares = np.array([[pool[claim] for claim in counted] for pool in pools])
         means, errors = shares.mean(axis=0), shares.std(axis=0, ddof=1) / POOLS**0.5
