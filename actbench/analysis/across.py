@@ -87,8 +87,9 @@ class TaskFacts:
     stage: ReportedStage | None = None
     split: SplitName | None = None
     """None if the scores were trained elsewhere, so that only the user knows their split."""
+    deciding_stage: ReportedStage | None = None
     deciding_split: SplitName | None = None
-    """The split that decides in the task's own report."""
+    """The stage and the split that decide in the task's own report."""
     device: str | None = None
     """The device on which the steps were timed."""
     backend: str | None = None
@@ -321,10 +322,11 @@ def _facts(task: _Task | str) -> TaskFacts:
     results, study = task.results, task.results.study
     timed, forecast = study.profile.environment if study and study.profile else None, study and study.forecast
     return TaskFacts(
-        results.metric.name,
-        results.metric.higher_is_better,
+        task.group.metric.name,
+        task.group.metric.higher_is_better,
         task.group.stage,
         task.split if study else None,
+        results.stages(task.group)[-1].stage,
         results.split if study else None,
         timed.device if timed else None,
         timed.backend if timed else None,

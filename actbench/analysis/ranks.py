@@ -64,7 +64,7 @@ def ranked_scores(results: Analysis, cell: Cell, split: SplitName) -> dict[int, 
 
 def sample(results: Analysis, cells: Sequence[Cell], split: SplitName, reference: int | None) -> Sample:
     """Collect a task's scores. Each arm keeps all its seeds, so the ranks are those of the means that a table shows."""
-    metric, values = results.metric, [ranked_scores(results, cell, split) for cell in cells]
+    metric, values = cells[0].rules.metric, [ranked_scores(results, cell, split) for cell in cells]
     seeds = [tuple(sorted(arm)) for arm in values]
     scores = [np.array([arm[seed] for seed in own]) for arm, own in zip(values, seeds, strict=True)]
     constant, floor = results.table.constant.get(split), None

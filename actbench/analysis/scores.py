@@ -411,6 +411,10 @@ class ComparisonGroup:
         return self.cells[0].stops
 
     @property
+    def metric(self) -> Metric:
+        return self.cells[0].rules.metric
+
+    @property
     def candidates(self) -> tuple[Cell, ...]:
         return tuple(cell for cell in self.cells if not (cell.arm.baseline or cell.arm.reference))
 
@@ -432,6 +436,7 @@ class ScoreTable:
     source: str
     """The data set, or the file that the scores came from."""
     rules: Rules
+    """In a user's table, a model's scores may improve in the other direction. Its cells' own rules then say so."""
     metrics: tuple[str, ...]
     rows: tuple[Row, ...]
     """Every run, once for each stage that it serves. Tuning runs and unfinished runs are among them."""

@@ -88,7 +88,8 @@ def judge(
 
     FILE is CSV, TSV, Parquet or JSON Lines, with the columns activation, seed and score. It may also have model,
     dataset, rung, flops, steps, params, step_seconds, state and diverged. Give exactly one of --higher-is-better and
-    --lower-is-better.
+    --lower-is-better. If a metric column names each task's own metric, a task whose metric improves the other way by
+    its name, as rmse does among accuracies, is judged that way.
     """
     from actbench.judging import judged, typed_columns, typed_conditions
     from actbench.report import formats

@@ -40,6 +40,10 @@ class Group:
     """Each activation's seeds that were left out as unfinished or diverged."""
 
     @property
+    def model(self) -> str:
+        return next(iter(self.arms.values()))[0].model
+
+    @property
     def pairs(self) -> list[tuple[str, str]]:
         """Each candidate with each baseline."""
         return list(product([name for name in self.arms if name not in self.baselines], self.baselines))
@@ -96,9 +100,9 @@ def named_baselines(runs: Sequence[ScoredRun], options: Options) -> list[str]:
 
 
 def checked(
-    reading: Reading, baselines: Sequence[str], rules: Rules, options: Options
+    reading: Reading, baselines: Sequence[str], rules: Mapping[str, Rules], options: Options
 ) -> tuple[list[Group], list[str]]:
-    """Check the design. Return its groups, with each model's rungs from small to large, and any warnings."""
+    """Check the design under each model's rules. Return its groups, with rungs from small to large, and warnings."""
     groups, runs = [], reading.runs
     for key, own in grouped(runs, lambda run: (run.model, run.rung)).items():
         arms = grouped(own, lambda run: run.activation)
@@ -127,10 +131,10 @@ def checked(
     for group in groups:
         warnings += _unequal_runs(group, options)
         warnings += _unequal_arms(group, options)
-        _check_diverged(group, rules, options)
-        _check_margins(group, rules)
-        if rules.decision.settle_at:
-            _check_counts(group, rules.decision.settle_at, options)
+        _check_diverged(group, rules[group.model], options)
+        _check_margins(group, rules[group.model])
+        if counts := rules[group.model].decision.settle_at:
+            _check_counts(group, counts, options)
         else:
             warnings += _missing_seeds(group, options)
         if 0 < sum(bool(group.size(name, "step_seconds")) for name in group.arms) < len(group.arms):

@@ -15,6 +15,7 @@ from actbench.config.fields import MAX_RUNS
 from actbench.errors import InputError
 from actbench.judging import names, rows
 from actbench.judging.columns import Columns
+from actbench.judging.metrics import opposite_tasks
 from actbench.judging.options import FixableError, some
 from actbench.judging.selection import selected
 from actbench.judging.settings import ArmKey, Entry, distinct_runs
@@ -55,6 +56,8 @@ class Reading:
     """The seeds of each arm's setting that were left out as unfinished or diverged, and never run to the end."""
     notes: list[str]
     """What a reader of the report should know."""
+    opposite: frozenset[str]
+    """The models whose score improves in the other direction than the user gave."""
 
 
 def read_runs(columns: Columns) -> Reading:
@@ -78,7 +81,8 @@ def read_runs(columns: Columns) -> Reading:
     kept = [entry.row for entry in entries]
     alike = list(grouped(range(len(entries)), lambda position: entries[position].run[:2]).values())
     notes += rows.checked_progress(columns.take(kept), _groups(entries), alike, marked[kept])
-    remarks += _left_out(entries, unfinished)
+    opposite, turned = opposite_tasks(columns, entries)
+    remarks += [*turned, *_left_out(entries, unfinished)]
     choices: Mapping[ArmKey, Choice] = {}
     if columns.options.select_on:
         pruned = rows.having_state(stopped, ["pruned"])
@@ -92,7 +96,7 @@ def read_runs(columns: Columns) -> Reading:
     kept = [entry.row for entry in entries]
     runs, lost = _runs(columns.take(kept), entries, numbers, marked[kept])
     notes += rows.short_runs(columns.take(kept), _groups(entries), marked[kept])
-    return Reading(runs, choices, seeds, [*notes, *lost, *remarks, *_direction(columns)])
+    return Reading(runs, choices, seeds, [*notes, *lost, *remarks, *_direction(columns)], opposite)
 
 
 def _runs(

@@ -75,9 +75,11 @@ def _table(columns: Columns, decision: DecisionSettings) -> ScoreTable:
     rules = Rules(known_metrics({METRIC: options.higher_is_better})[METRIC], decision, holds=frozenset())
     reading = read_runs(with_roles(columns))
     named = named_baselines(reading.runs, options)
-    groups, warnings = checked(reading, named, rules, options)
     models = {model: index for index, model in enumerate(dict.fromkeys(run.model for run in reading.runs))}
-    compared = tuple(_compared(group, rules, models, named, options) for group in groups)
+    reverse = replace(rules, metric=replace(rules.metric, higher_is_better=not options.higher_is_better))
+    by_model = {model: reverse if model in reading.opposite else rules for model in models}
+    groups, warnings = checked(reading, named, by_model, options)
+    compared = tuple(_compared(group, by_model[group.model], models, named, options) for group in groups)
     names = {run.seed: run.seed_name for run in reading.runs}
     return ScoreTable(
         source=Path(columns.settings.source).name,

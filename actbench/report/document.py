@@ -225,10 +225,11 @@ class Document:
         """
         results, study, state = self.results, self.results.study, self.results.state
         look, searched = state.shown_look if state else None, study.manifest.settings.searched if study else None
+        directions = list({group.metric.higher_is_better for group in results.groups})
         return {
             "complete": results.table.is_complete,
             "metric": results.metric.name,
-            "higher_is_better": results.metric.higher_is_better,
+            "higher_is_better": None if directions[1:] else directions[0],
             "margin": results.rules.decision.margin,
             "alpha": results.alpha,
             "test_looks": study.look_count if study else None,

@@ -130,10 +130,10 @@ def standings(found: Pooled) -> Table:
 def _short_names(tasks: Sequence[str]) -> dict[str, str]:
     """Return the tasks' headings: their names if those are short, or the words in which they differ, or numbers."""
     words = [re.findall(r"[^(),:\s/\\]+", task) for task in tasks]
-    own = [[word for word in each if not all(word in other for other in words)] for each in words]
+    common = set.intersection(*map(set, words)) if words else set()
+    own = [[word for word in each if word not in common and not word.isdigit()] for each in words]
     for names in (tasks, *([" ".join(each[:most]) for each in own] for most in (None, 1))):
-        is_clear = names is tasks or not any(name[:1].isdigit() for name in names)
-        if is_clear and len(set(names)) == len(tasks) and all(0 < len(name) <= _LONGEST_NAME for name in names):
+        if len(set(names)) == len(tasks) and all(0 < len(name) <= _LONGEST_NAME for name in names):
             return dict(zip(tasks, names, strict=True))
     return {task: f"task {number}" for number, task in enumerate(tasks, 1)}
 
@@ -160,8 +160,8 @@ def _entries(column: Sequence[tuple[OverallRow, TaskScore]]) -> list[str]:
             return _GAPS.get(cell.gap or "", cell.gap or "")
         own = max(digit, numbers.last_digit(None, cell.mean) + 3 - _MOST_DIGITS) if cell.mean else min(digit, 0)
         spread = "" if cell.sd is None else f"±{numbers.rounded(cell.sd, own)}"
-        mean = numbers.rounded(cell.mean, own) + "*" * (cell.baseline and not row.baseline)
-        return Score(mean, spread + "†" * bool(cell.diverged), cell.finding or "", cell.is_best)
+        spread += "†" * bool(cell.diverged) + "*" * (cell.baseline and not row.baseline)
+        return Score(numbers.rounded(cell.mean, own), spread, cell.finding or "", cell.is_best)
 
     return [entry(row, cell) for row, cell in column]
 
@@ -247,15 +247,17 @@ def _notes(found: Pooled, names: Mapping[str, str]) -> Iterator[str]:
         yield " ".join([*_on_ranks(found, tasks), *_on_costs(found, tasks)])
     if gaps := list(_gaps(found, tasks)):
         yield f"Empty cells: {'; '.join(gaps)}."
-    is_common = found.split != "mixed"
     caveats = {
         "Not tested, so these are validation scores, which also chose the settings and cannot show a win": where(
             lambda facts: facts.deciding_split == "val"
         ),
         "Tested, but shown on validation like the others, and so without findings": where(
-            lambda facts: is_common and facts.split != facts.deciding_split
+            lambda facts: facts.split != facts.deciding_split
         ),
-        "Not tuned": where(lambda facts: found.stage == "mixed" and facts.stage == "swap"),
+        "Not tuned, which rules out a win": where(lambda facts: facts.deciding_stage == "swap"),
+        "Tuned, but shown untuned like the others, and so without findings": where(
+            lambda facts: facts.stage != facts.deciding_stage
+        ),
         "Unfinished": found.incomplete,
         "Exploratory, since the question changed after a look at the test set": found.exploratory,
         "Not independent, since an earlier task has the same runs": found.repeated,

@@ -59,6 +59,7 @@ _SENTENCES = (
     "Runs are left out because a later one has their activation, setting and seed: {}.",
     "Runs of the chosen settings that have a validation score and no score served only to choose: {}.",
     "The score is taken to be better when {}, though its name suggests the opposite.",
+    "By the names of their metrics, these tasks are taken to be better when {}: {}.",
     "Budgets match in {} only: {}.",
     "Budgets do not match, so the findings compare more than activations: {}.",
     "Seeds are missing, and are taken to be so for reasons unrelated to their scores: {}.",

@@ -165,7 +165,7 @@ def _no_lead(comparison: Comparison) -> str:
 
 def _outdone(results: Analysis, decision: Decision) -> Iterator[str]:
     """Name the arms whose mean score is better than a winner's: its own model's, and the best of other models."""
-    cell, sign = decision.cell, results.metric.sign
+    cell, sign = decision.cell, decision.cell.rules.metric.sign
     if decision.finding != "wins" or (own := results.score(cell)) is None:
         return
     peers = [

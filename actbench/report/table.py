@@ -182,7 +182,7 @@ def _grid(found: Table, is_tight: bool) -> tuple[list[tuple[str, ...]], list[tup
             return [printable(entry)]
         mean = "•" * entry.is_bold + entry.mean
         if is_tight:
-            return [mean + (entry.mark or " "), entry.spread + " " * (not entry.spread.endswith("†"))]
+            return [mean + (entry.mark or " "), entry.spread + " " * (not entry.spread.endswith(("†", "*")))]
         return [mean + entry.spread, entry.finding]
 
     body = [line for row in found.rows for line in zip_longest(*map(lines, row), fillvalue="")]

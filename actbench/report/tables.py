@@ -92,7 +92,7 @@ class Tables:
         if not brief and any(isinstance(row[stage.stage], Strong) for row in rows for stage in stages):
             key += " Bold marks a win."
         # Nothing but the user's word gives the direction of scores that were trained elsewhere.
-        direction = f"scores, where {wording.better(results)} is better"
+        direction = f"scores, where {wording.better(group)} is better"
         title = f"{self._measure}, {wording.seeds(group.cells)}" if is_planned else direction
         title += " (incomplete)" * (not results.table.is_complete)
         return tabulate(wording.titled(group, title), rows, columns, [key, *notes])

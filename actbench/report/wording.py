@@ -45,14 +45,15 @@ def margin(results: Analysis, groups: Iterable[ComparisonGroup]) -> str:
     return f"{decision.margin} of the baseline's {name}" + f" ({units})" * bool(units)
 
 
-def better(results: Analysis) -> str:
-    """Return the direction in which the metric improves."""
-    return "higher" if results.metric.higher_is_better else "lower"
+def better(group: ComparisonGroup) -> str:
+    """Return the direction in which the group's scores improve."""
+    return "higher" if group.metric.higher_is_better else "lower"
 
 
 def positive(results: Analysis) -> str:
-    """Say what a positive improvement is, such as `a lower loss`."""
-    return f"a {better(results)} {numbers.metric_name(results.metric.name)}"
+    """Say what a positive improvement is, such as `a lower loss`. The tasks of a user's table may differ in that."""
+    first, *others = set(map(better, results.groups))
+    return f"a {'superior' if others else first} {numbers.metric_name(results.metric.name)}"
 
 
 def recipe(point: Mapping[str, object]) -> str:
@@ -99,7 +100,7 @@ def scope(results: Analysis, group: ComparisonGroup) -> str:
     ]
     compared = "the selected settings" if "tuning" in results.holds or group.cells[0].choice else "the table's scores"
     verdicts = f"Findings compare {compared}, with a margin of {margin(results, [group])}."
-    verdicts += f" {better(results).capitalize()} is better."
+    verdicts += f" {better(group).capitalize()} is better."
     sentences = [] if group.is_faulty or not group.candidates else [verdicts, *_design(results, group)]
     return " ".join([f"Scope: {', '.join(filter(None, parts))}.", *data_split(results), *sentences, looks(results)])
 
