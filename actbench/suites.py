@@ -129,7 +129,7 @@ def profile(folder: SuiteFolder, progress: Progress | None = None, on: str | Non
         try:
             in_turn(shown, lambda task: studies.profile(folder.task(task), shown[task], on))
         finally:
-            results = _conclude(folder)
+            results = conclude(folder)
     return results
 
 
@@ -165,10 +165,11 @@ def update_around(study: StudyFolder, is_finished: bool) -> None:
             if folder.task(name).path.name == study.path.absolute().name:
                 if is_finished:
                     folder.note(name, None)
-                _conclude(folder)
+                conclude(folder)
 
 
-def _conclude(folder: SuiteFolder) -> SuiteResults:
+def conclude(folder: SuiteFolder) -> SuiteResults:
+    """Write the suite's reports into its folder, and return its results."""
     results = SuiteResults(folder)
     with writing_to(folder.path):
         write_keeping_edits(folder.path, {f"report.{kind}": results.report(kind).encode() for kind in ("md", "html")})
@@ -378,7 +379,7 @@ class _Work:
         self._progress.stage("writing the reports")
         for task in self.tasks:
             studies.conclude(task.folder)
-        results = _conclude(self._folder)
+        results = conclude(self._folder)
         if problems := [*(f"task {task.name!r}: {task.failure}" for task in self.tasks if task.failure), *refusals]:
             ending = ["No other task's test set was opened either."] * bool(refusals and len(waiting) > 1)
             raise TasksFailed("\n".join(problems + ending), results)

@@ -30,7 +30,7 @@ def publish(source: Path, out: Path, keep_names: bool = False) -> str:
         raise InputError(f"{out} is not empty. Delete it, or choose another folder.")
     runs = sum(_copy(folder, place, redactor) for folder, place in places)
     if tasks:
-        copy.write(public(suite.suite()))
+        copy.write(public(suite.suite(), redactor))
         with writing_to(copy.path):
             write_keeping_edits(copy.path, {"report.md": SuiteDocument(copy.read()).render("md").encode()})
     return f"Wrote {numbers.count(runs, 'run')} to {out}\n{legend(redactor)}"

@@ -44,6 +44,14 @@ class SuiteDocument:
             notes.append(f"At the first look at a test set, the suite's tasks were {listing(suite.first_tested)}.")
         if suite.dropped:
             notes.append(f"Taken out of the suite after training, and so not shown: {listing(suite.dropped)}.")
+        states = [state for document in self.tasks.values() if (state := document.results.state)]
+        looks = [(state.study.look_count, len(look.elsewhere)) for state in states if (look := state.shown_look)]
+        if sum(most := max(looks, key=sum, default=(0, 0))) > 1:
+            notes.append(
+                f"A task's test set has had up to {sum(most)} looks, with this one"
+                + f". The findings are not corrected for the {most[1]} in this user's other folders" * bool(most[1])
+                + "."
+            )
         return notes
 
     @cached_property
@@ -139,16 +147,20 @@ class SuiteFrames(Frames):
     def _paper(self, keep_names: bool, options: FigureOptions) -> Export:
         redactor = Redactor(keep_names)
         studies = {name: redactor.study(study) for name, study in self._stored.studies.items()}
-        document = SuiteDocument(StoredSuite(public(self._stored.suite), studies))
+        document = SuiteDocument(StoredSuite(public(self._stored.suite, redactor), studies))
         return Export("export", _paper(document, options), redactor)
 
     def _repr_html_(self) -> str:
         return as_html(self.report(width=110))
 
 
-def public(suite: Suite) -> Suite:
+def public(suite: Suite, redactor: Redactor) -> Suite:
     """Return the list of tasks as others may see it. The message of a failure may hold paths, so it is withheld."""
-    return suite.model_copy(update={"failures": dict.fromkeys(suite.failures, "its error is withheld.")})
+    absent = {task: redactor.by_spelling(reasons) for task, reasons in suite.about.absent.items()}
+    about = suite.about.model_copy(update={"absent": absent})
+    return suite.model_copy(
+        update={"failures": dict.fromkeys(suite.failures, "its error is withheld."), "about": about}
+    )
 
 
 def _paper(document: SuiteDocument, options: FigureOptions) -> Iterator[File]:

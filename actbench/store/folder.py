@@ -47,14 +47,13 @@ from actbench.store.files import (
     write_bytes,
     writing_to,
 )
-from actbench.store.ledger import COPIES, LEDGER, RUN_ID, Ledger, read_ledger
+from actbench.store.ledger import COPIES, LEDGER, RUN_ID, SUITE, Ledger, read_ledger
 from actbench.tasks.metrics import Columns
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 _LOCK, _MANIFEST, _ORIGIN, _PROFILE = ".lock", "study.json", "origin.json", "profile.json"
 _FORECAST = "forecast.json"
-SUITE = "suite.json"
 """The list of tasks, which marks a folder as a suite's and not a study's."""
 _DEFAULTS, _SPECS, _TIME_RATIOS = "defaults.json", "specs.json", "paces.json"
 _UNREADABLE_ARRAYS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)

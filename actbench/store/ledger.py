@@ -22,7 +22,7 @@ from actbench.records import Look, OtherLook, Record, digest
 from actbench.store import migrate
 from actbench.store.files import names_in, state_folder, write_bytes, writing_to
 
-LEDGER, COPIES = "looks.jsonl", "questions"
+LEDGER, COPIES, SUITE = "looks.jsonl", "questions", "suite.json"
 RUN_ID = re.compile(r"[0-9a-f]{16}-\d+")
 _SCORES = re.compile(r"test-(\w+)\.(?:json|npz)")
 
@@ -144,9 +144,14 @@ def looks_elsewhere(look: Look, own: Iterable[Look]) -> tuple[OtherLook, ...]:
             with contextlib.suppress(OSError, ValidationError):
                 entries.append(_Entry.model_validate_json(file.read_bytes()))
     return tuple(
-        OtherLook(folder=Path(entry.folder).name, time=entry.time, same_question=entry.question == question)
+        OtherLook(folder=_name(Path(entry.folder)), time=entry.time, same_question=entry.question == question)
         for entry in sorted(entries, key=lambda entry: entry.time or "")
     )
+
+
+def _name(folder: Path) -> str:
+    """Return what to call a study folder. A task goes by its suite's name too, since suites share tasks' names."""
+    return f"{folder.parent.name}/{folder.name}" if os.path.isfile(folder.parent / SUITE) else folder.name  # noqa: PTH113
 
 
 def _file(look: Look) -> Path:

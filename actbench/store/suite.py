@@ -11,7 +11,8 @@ from actbench.config.suite import check_names, folder_name
 from actbench.errors import InputError, local_path
 from actbench.records import Record, Study
 from actbench.store.files import TEMPORARY, names_in, write_bytes, writing_to
-from actbench.store.folder import SUITE, StudyFolder
+from actbench.store.folder import StudyFolder
+from actbench.store.ledger import SUITE
 
 
 class About(Record):
