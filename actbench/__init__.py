@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from actbench.models import model
     from actbench.queries import check, inspect, plan, pool, probe
     from actbench.resolve import get_activation
+    from actbench.standard.running import bench
     from actbench.tasks.heads import loss
     from actbench.tasks.scoring import metric
     from actbench.torch_export.modules import to_torch
@@ -32,6 +33,7 @@ __all__ = [
     "ActbenchError",
     "InputError",
     "activation",
+    "bench",
     "check",
     "compare",
     "default_config",
@@ -56,6 +58,7 @@ _HOMES = {
     "ActbenchError": "errors",
     "InputError": "errors",
     "activation": "activations",
+    "bench": "standard.running",
     "check": "queries",
     "compare": "analysis.paired",
     "default_config": "config",

@@ -3,6 +3,8 @@
     .venv/bin/python scripts/ship_result.py NAME runs/FOLDER
     .venv/bin/python scripts/write_results.py
 
+The name `bench` takes the folder of `actbench bench`, and keeps only its tables and each run's score.
+
 It uses only actbench's commands and its Python interface.
 """
 
@@ -34,6 +36,7 @@ EXPORTED = {
     "siren": {"rates": "*/rates"},
 }
 """Which of the figures of `actbench export` each study keeps."""
+BENCH_FORMATS = {"txt": "text", "md": "md", "tex": "latex", "csv": "csv"}
 COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 
 
@@ -91,25 +94,56 @@ def fitted_pictures(study: Results) -> Figure:
     return figure
 
 
+def ship_bench(folder: Path, copy: Path) -> None:
+    """Write a suite's main table in each format, each task's report, and a score for each run.
+
+    Its records and per-example scores would take many times the room of all other results.
+    """
+    command("publish", folder, published := copy.with_name("published"), "--keep-names")
+    suite = actbench.load(published)
+    summary = json.loads(suite.report("json"))
+    files = {f"report.{suffix}": suite.report(kind) for suffix, kind in BENCH_FORMATS.items()}
+    files["report.json"] = json.dumps({key: summary[key] for key in summary if key != "tasks"}, indent=1) + "\n"
+    for name, task in suite.tasks.items():
+        metric = task.study.manifest.metric
+        runs = task.runs.filter(
+            ["stage", "activation", "learning_rate", "seed", "status", f"val_{metric}", f"test_{metric}"]
+        )
+        files |= {
+            f"{name}/report.md": task.report("md"),
+            f"{name}/runs.csv": runs.to_csv(index=False, float_format="%.6g"),
+        }
+    for name, text in files.items():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_text(text, encoding="utf-8")
+
+
+def ship_study(name: str, folder: Path, copy: Path) -> None:
+    study, export = actbench.load(folder), copy.with_name("export")
+    command("publish", folder, copy, "--keep-names")
+    if EXPORTED[name]:
+        command("export", copy, "--out", export, "--keep-names")
+    for stem, pattern in EXPORTED[name].items():
+        (figure,) = export.glob(f"figures/{pattern}.svg")
+        shutil.copy(figure, copy / f"{stem}.svg")
+    if name == "depth":
+        (copy / "theory.json").write_text(json.dumps(depth_theory(study), indent=1) + "\n")
+        depth_figure(study).savefig(copy / "depth.svg", metadata={"Date": None})
+    if name == "siren":
+        fitted_pictures(study).savefig(copy / "pictures.jpg", pil_kwargs={"quality": 90})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", choices=EXPORTED)
+    parser.add_argument("name", choices=[*EXPORTED, "bench"])
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    study = actbench.load(args.folder)
     with tempfile.TemporaryDirectory() as temporary:
-        copy, export = Path(temporary, "copy"), Path(temporary, "export")
-        command("publish", args.folder, copy, "--keep-names")
-        if EXPORTED[args.name]:
-            command("export", copy, "--out", export, "--keep-names")
-        for name, pattern in EXPORTED[args.name].items():
-            (figure,) = export.glob(f"figures/{pattern}.svg")
-            shutil.copy(figure, copy / f"{name}.svg")
-        if args.name == "depth":
-            (copy / "theory.json").write_text(json.dumps(depth_theory(study), indent=1) + "\n")
-            depth_figure(study).savefig(copy / "depth.svg", metadata={"Date": None})
-        if args.name == "siren":
-            fitted_pictures(study).savefig(copy / "pictures.jpg", pil_kwargs={"quality": 90})
+        copy = Path(temporary, "copy")
+        if args.name == "bench":
+            ship_bench(args.folder, copy)
+        else:
+            ship_study(args.name, args.folder, copy)
         shutil.rmtree(ROOT / "results" / args.name, ignore_errors=True)
         shutil.copytree(copy, ROOT / "results" / args.name, ignore=shutil.ignore_patterns(".*"))
 

@@ -12,6 +12,7 @@ import typer
 import actbench
 from actbench.cards import CARDS
 from actbench.cli import figures
+from actbench.cli.bench import bench
 from actbench.cli.help import App
 from actbench.cli.judge import judge
 from actbench.cli.streams import columns, print_report, prose_width
@@ -279,6 +280,7 @@ def diff(
     raise typer.Exit(0 if agrees else 1)
 
 
+app.command()(bench)
 app.command()(judge)
 app.command()(to_torch)
 

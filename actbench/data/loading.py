@@ -10,7 +10,7 @@ from pathlib import Path
 from actbench import activity
 from actbench.config import DataSettings
 from actbench.config.defaults import Facts
-from actbench.data import builtin
+from actbench.data import builtin, bundled
 from actbench.data.arrays import OWN_SOURCES, load_npz, load_own
 from actbench.data.dataset import Dataset
 from actbench.data.division import chosen_kind
@@ -74,6 +74,11 @@ _LOADERS = {
     ("mnist1d",): Loader(builtin.mnist1d),
     ("digits",): Loader(builtin.digits, ("scale",)),
     ("diabetes",): Loader(builtin.diabetes, ("scale",), tasks=("regression",)),
+    ("bench_letters",): Loader(bundled.missing_letters, tasks=("classification",)),
+    ("bench_patches",): Loader(bundled.noisy_patches, tasks=("regression",)),
+    ("bench_digits",): Loader(bundled.digits_to_encode, tasks=("regression",)),
+    ("bench_photograph",): Loader(bundled.photograph, tasks=("field",)),
+    ("bench_speeches",): Loader(bundled.speeches, tasks=("language",)),
     ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir", "keep", "counts")),
     (".npz",): Loader(load_npz, _ARRAY_KEYS),
     (".parquet",): Loader(_load_table, _TABLE_KEYS),
@@ -133,7 +138,7 @@ def source_facts(settings: DataSettings, root: Path) -> Facts:
     """Return the facts for the table of defaults that a source tells before it is read."""
     request = Request(settings, root)
     source, kind = _find_source(request), None
-    if source.tasks == ("language",):
+    if source.tasks == ("language",) and source.load is not bundled.speeches:  # That one takes no tokenizer.
         is_tokens = source.load is load_tokens and find_files(request)[0]["train"][0].suffix in TOKEN_SUFFIXES
         kind = "tokens" if is_tokens else "text"
     return {"source": kind, "task": source.tasks[0] if len(source.tasks) == 1 else None}

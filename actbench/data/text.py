@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from actbench.config import DataSettings
 from actbench.data.dataset import Dataset, Split, TrainingData, fingerprint
 from actbench.data.passages import passages, refuse_field
 from actbench.data.repeated_text import Repeats, ScoredWindows, Spans, find_repeats, is_within, passage_length
@@ -116,8 +117,13 @@ def load_characters(request: Request) -> Dataset:
         raise InputError(f"data.target is set, but {name} is read as running text. Name a table .csv or .tsv.")
     refuse_field(request.settings, name)
     request.check_memory(_BYTES_PER_CHARACTER)
-    points = np.frombuffer(request.read_text().encode("utf-32-le"), "<u4")
-    spans = passages(request.settings, len(points))
+    return characters(request.read_text(), request.settings)
+
+
+def characters(text: str, settings: DataSettings) -> Dataset:
+    """Make a data set of a text's characters, as `load_characters` does of a file's."""
+    name, points = settings.source, np.frombuffer(text.encode("utf-32-le"), "<u4")
+    spans = passages(settings, len(points))
     end = spans["train"][1]
     counts = np.bincount(points[:end], minlength=int(points.max(initial=0)) + 1)
     vocabulary = np.flatnonzero(counts)
@@ -131,7 +137,7 @@ def load_characters(request: Request) -> Dataset:
     length = passage_length(counts)
     found = find_repeats({split: points[start:end] for split, (start, end) in spans.items()}, length)
     totals = {split: end - start for split, (start, end) in spans.items() if split in found}
-    repeats = Repeats(found, totals, length, "characters", request.settings)
+    repeats = Repeats(found, totals, length, "characters", settings)
     # A split's first character is predicted from the one before it, so only the file's first is never a target.
     spans["train"] = (1, end)
     streams = {split: Split(tokens[start - 1 : end - 1], targets[start:end]) for split, (start, end) in spans.items()}

@@ -27,7 +27,10 @@ WORDS = frozenset(
     | {"matched", "he", "lecun", "xavier", "critical", "siren", "uniform", "gpt2", "mup"}
 )
 """The text arguments that actbench itself defines. Any other may be a path, a name or a key."""
-SOURCES = ("diabetes", "digits", "mnist1d")
+SOURCES = (
+    *("diabetes", "digits", "mnist1d"),
+    *("bench_digits", "bench_letters", "bench_patches", "bench_photograph", "bench_speeches"),
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*(?<!\.json)(/\w[\w.-]*(?<!\.json))?")
 _FILES = ("data", "tokenizer", "plugin")
 _PLAIN = (str, int, float, tuple, list, dict, type(None))

@@ -169,7 +169,7 @@ def test_the_words_and_sources_of_actbench_are_public():
     chosen = set().union(*(words(each.annotation) for each in parameters))
     assert {"rms", "flatten"} <= chosen
     assert chosen | set(RULES) <= WORDS
-    assert set(SOURCES) == {name for name in all_sources() if name.isalnum()}
+    assert set(SOURCES) == {name for name in all_sources() if name.isidentifier()}
 
 
 @pytest.mark.parametrize(
