@@ -133,7 +133,7 @@ def _probed(config: Config, label: str) -> Answer:
 
 
 def pool(folders: Files) -> Answer:
-    """Rank activations across all models of these study `folders`.
+    """Make the main table of all models of these study `folders`: scores, findings, mean ranks and costs.
 
     Returns:
         The fields of `pool --format json`, such as the DataFrame `standings`. `report` gives every format.

@@ -250,9 +250,9 @@ def tensorboard(
 @app.command()
 def pool(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Study folders.")],
-    format: TableFormat = "text",
+    format: Annotated[str, typer.Option(metavar="NAME", help="text, md, csv, json, latex or html.")] = "text",
 ) -> None:
-    """Rank activations across the models of several studies."""
+    """Make the main table of the models of several studies."""
     print_report(actbench.pool(folders).report(format, prose_width()), format)
 
 

@@ -9,8 +9,9 @@ from actbench.records import digest
 from actbench.report.document import PAPER, Document
 from actbench.report.table import Heading, Score, Strong, Table, printable
 
-_PREAMBLE = r"""% Needs \usepackage{booktabs}. With graphicx too, a table wider than the line is scaled to fit.
-\providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
+_PREAMBLE = r"""% Needs \usepackage{booktabs}. A wide table is set smaller, and with graphicx it is then scaled to fit.
+\providecommand{\actbenchfit}[1]{\sbox0{#1}\ifdim\wd0>\linewidth\sbox0{\scriptsize#1}\fi
+  \ifdim\wd0>\linewidth\ifdefined\resizebox
   \resizebox{\linewidth}{!}{\usebox0}\else\makebox[\linewidth]{\usebox0}\fi\else\usebox0\fi}"""
 _ROWS_PER_PAGE, _FLOATS_PER_FLUSH, _LONGEST_NAME, _HEADING_WIDTH = 30, 16, 20, 8
 _SYMBOLS = {

@@ -34,7 +34,16 @@ _COUNTED = ("ties", "no better", "unsettled")
 
 
 def summary(found: Pooled) -> _Row:
-    """Return what the JSON holds."""
+    """Return what the JSON of the main table holds.
+
+    Fields:
+        table: A row for each activation, with its `mean_rank`, overall `finding`, `sentence`, `time_ratio`,
+            `estimated_time_ratios` and `cells`. Each task's cell has `mean`, `sd`, `seeds`, `finding`, `holds_overall`
+            and `is_best`, or the `reason` why it is empty.
+        tasks, columns: The tasks' names, and each one's metric, direction, stage, split and devices.
+        standings: The mean ranks with their intervals, the interquartile means and the probabilities of improvement.
+        ranked_tasks, left_out: The tasks that the ranks cover, and the activations that they leave out.
+    """
     fields, names = asdict(found), _short_names(found.tasks)
     for row, own in zip(fields["table"], found.table, strict=True):
         row["sentence"] = _sentence(found, own, names)
@@ -228,13 +237,12 @@ def _notes(found: Pooled, names: Mapping[str, str]) -> Iterator[str]:
         return [task for task, facts in found.columns.items() if facts.metric and holds(facts)]
 
     cells = [cell for row in found.table for cell in row.cells.values()]
+    diverged = " † Some runs diverged, and count in the mean." * any(cell.diverged for cell in cells)
     if seeds := [cell.seeds for cell in cells if cell.seeds]:
         yield (
             f"* Baseline. A cell has the mean of {numbers.span(seeds, 'seed')} ± their standard deviation, and that "
             "task's finding against all its baselines. The arrows point to better scores. Bold marks the best mean "
-            "and those that cannot be told from it."
-            + " † Some runs diverged, and count in the mean."
-            * any(cell.diverged for cell in cells)
+            f"and those that cannot be told from it.{diverged}"
         )
     if any(row.finding for row in found.table):
         candidates = numbers.count(sum(not row.baseline for row in found.table), "candidate")
@@ -286,7 +294,7 @@ def _on_costs(found: Pooled, tasks: Callable[[Iterable[str]], str]) -> Iterator[
     has_estimates = any(row.estimated_time_ratios for row in found.table)
     if not (has_estimates or any(row.time_ratio for row in found.table)):
         return
-    yield f"Time is that of a step over {found.reference}'s, as a geometric mean over the tasks that have both."
+    yield f"Time is a step's, relative to {found.reference}, as a geometric mean over the tasks that have both."
     devices = {task: facts.device for task, facts in found.columns.items()}
     forecasts = {task: facts.forecast for task, facts in found.columns.items()}
     for start, machines in (("It was measured on", devices), ("The estimate is for", forecasts)):
