@@ -338,7 +338,9 @@ def _task_score(task: _Task | str, key: int, why_absent: str | None) -> TaskScor
     if isinstance(task, str):
         return TaskScore(gap="absent" if why_absent else "missing", reason=why_absent or task)
     if (cell := task.cells.get(key)) is None:
-        unexplained = "it is not among the study's activations" if task.results.study else "the table has no runs of it"
+        unexplained = (
+            "it is not among the study's activations" if task.results.study else "the table has no finished run of it"
+        )
         return TaskScore(gap="absent", reason=why_absent or unexplained)
     decision = task.decisions.get(key)
     found = TaskScore(baseline=cell.arm.baseline, finding=decision.finding if decision else None)
