@@ -39,6 +39,7 @@ def resolve_arm(text: str, imports: Imports | None = None) -> Activation | Assig
         name: The label in tables and figures. It changes no run ID.
         learn: `True` learns all knobs at each site, `[a]` only those listed, and `False` none.
         per_channel: `True` learns a value for each channel.
+        shared: `True` learns one value for all sites of a kind together.
     """
     spec, imports = parse_spec(text), imports or Imports()
     try:
@@ -154,10 +155,16 @@ def _plain(spec: Spec, imports: Imports) -> Activation:
     given = dict(spec.kwargs)
     label = None if _has_keyword(definition, "name") else _label(given.pop("name", None))
     learned = knobs_to_learn(given.pop("learn", definition.learn), spec.name, definition.knobs, definition.options)
-    divisible = set(learned) - set(definition.shared)
+    divisible = set(learned) - set(definition.scalars)
     per_channel = given.pop("per_channel", definition.per_channel and bool(divisible))
-    if not isinstance(per_channel, bool):
-        raise InputError(f"per_channel must be True or False, not {per_channel!r}")
+    shared = False if _has_keyword(definition, "shared") else given.pop("shared", False)
+    for name, flag in (("per_channel", per_channel), ("shared", shared)):
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} must be True or False, not {flag!r}")
+    if shared and not learned:
+        raise InputError("shared=True needs learn=True: fixed knobs are the same at every site")
+    if shared and per_channel:
+        raise InputError("shared=True needs per_channel=False, since sites may differ in their number of channels")
     if per_channel and not learned:
         raise InputError("per_channel=True needs learn=True: fixed knobs are the same in every channel")
     if per_channel and not divisible:
@@ -165,7 +172,7 @@ def _plain(spec: Spec, imports: Imports) -> Activation:
     options = {name: _option(definition, name, given.pop(name)) for name in definition.options if name in given}
     changed = {name: value for name, value in options.items() if repr(value) != repr(definition.options[name])}
     activation = Activation(definition, definition.defaults, definition.gated, learned, per_channel, changed, label)
-    return activation.with_knobs(given)
+    return dataclasses.replace(activation, shared=shared).with_knobs(given)
 
 
 def _has_keyword(definition: Definition, name: str) -> bool:

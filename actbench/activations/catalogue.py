@@ -38,6 +38,7 @@ from actbench.activations.numerics import (
     wide,
     with_derivatives,
 )
+from actbench.activations.rational import rational, rational_derivative
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _ROOT_2PI, _CUBIC = math.sqrt(2 * math.pi), 0.044715
@@ -458,6 +459,9 @@ def polyrelu(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any
     value = r * (w2 + held * (w1 + held * w0)) + b
     derivative = jnp.where(z > 0, w2 + held * (2 * w1 + held * (3 * w0)), 0)
     return value, derivative, r**3, r**2, r, jnp.ones_like(r)
+
+
+builtin(learn=True, slope=rational_derivative)(rational)
 
 
 def _dyt_derivative(z: Array, alpha: float) -> Array:

@@ -24,6 +24,8 @@ from actbench.plugins import Registry, calling_source, remembered
 ACTIVATIONS: Registry[Definition] = Registry("activation")
 FLAGS = ("learn", "per_channel")
 """The arguments that every activation takes in a config, and that therefore cannot name a knob."""
+SETTINGS = ("name", "shared", *FLAGS)
+"""All such arguments. A function's own keyword takes precedence over those that are not among the `FLAGS`."""
 BUILDERS = {
     "gated": "gated units",
     "formula": "formulas",

@@ -190,7 +190,7 @@ class Definition:
     """The graph that this definition evaluates, if it was imported from PyTorch."""
     per_channel: bool = False
     """Whether learned knobs have a value for each channel when a config does not say."""
-    shared: tuple[str, ...] = ()
+    scalars: tuple[str, ...] = ()
     """The knobs that stay one number for a site, even where the others have one for each channel."""
 
     @property
@@ -221,6 +221,8 @@ class Activation:
     """The options that differ from their defaults."""
     name: str | None = field(default=None, compare=False)
     """The label that the user gave the activation for reports. It has no effect on any number."""
+    shared: bool = False
+    """Whether all sites of one kind in a model learn a single set of knobs together, instead of one each."""
 
     def __call__(self, z: jax.Array, u: Any = None, /, **knobs: Any) -> jax.Array:
         """Apply the activation.
@@ -255,7 +257,7 @@ class Activation:
 
     def knob_shape(self, name: str, channels: int) -> tuple[int, ...]:
         """Return the shape of a learned knob at a site with this many channels."""
-        return (channels,) if self.per_channel and name not in self.definition.shared else ()
+        return (channels,) if self.per_channel and name not in self.definition.scalars else ()
 
     def with_knobs(self, knobs: Mapping[str, Any]) -> "Activation":
         """Return the same activation with some knobs changed, after checking all names and ranges."""
@@ -287,6 +289,7 @@ class Activation:
         definition = self.definition
         learn = sorted(self.learned) if len(self.learned) < len(self.knobs) else self.learn
         extras = {"gated": self.gated, "learn": learn, "per_channel": self.per_channel, "options": self.options}
+        extras["shared"] = self.shared
         return {
             "name": definition.alias_of or definition.name,
             "version": definition.source.digest if definition.source else definition.revision,

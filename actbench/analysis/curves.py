@@ -39,10 +39,14 @@ class Reach:
 
 
 def band(cell: Cell, pick: Callable[[Curves], Sequence[float]], alpha: float) -> Band | None:
-    """Average the curve that `pick` takes from each run, or return None if no run has it."""
+    """Average the curve that `pick` takes from each run, or return None if no run has it.
+
+    A run that `train.patience` stopped keeps its last value, so that every point is a mean over the same seeds.
+    """
     curves = [run.curves for run in _done(cell)]
     steps = max((curve.step for curve in curves), key=len, default=())
-    values = np.array([pick(curve) for curve in curves if curve.step == steps and len(pick(curve)) == len(steps)])
+    picked = [pick(curve) for curve in curves if 0 < len(pick(curve)) == len(curve.step)]
+    values = np.array([np.pad(own, (0, len(steps) - len(own)), "edge") for own in picked])
     if not values.size:
         return None
     n, mean = len(values), values.mean(axis=0)
@@ -65,7 +69,7 @@ def knob_paths(cell: Cell) -> list[str]:
 def late_gain(cell: Cell, metric: Metric) -> float | None:
     """Return how much better the mean validation curve ends than its best value in the first 80% of training."""
     curve = val_band(cell, metric.name, 0.5)
-    if curve is None:
+    if curve is None or all(run.stopped_step for run in _done(cell)):
         return None
     scores = metric.sign * curve.mean
     early = scores[np.array(curve.step) <= 0.8 * curve.step[-1]]

@@ -17,6 +17,8 @@ from actbench.config.fields import (
     Many,
     Maybe,
     Natural,
+    Number,
+    Several,
     Text,
 )
 from actbench.config.section import Section
@@ -87,6 +89,14 @@ class DataSettings(Section):
     """The seed of a random split."""
     scale: bool
     """Standardise inputs and regression targets. If false, uint8 images are only divided by 255."""
+    pixel_mean: Several[Annotated[Number, Field(ge=0, le=1)]]
+    """What to subtract from uint8 pixels after dividing them by 255, as torchvision's `Normalize` does: one number, or
+    one for each channel. If it is empty, `scale` decides. With 0.5 here and in `pixel_std`, pixels run from -1 to 1."""
+    pixel_std: Several[Annotated[Number, Field(ge=1e-6, le=1)]]
+    """What to divide those pixels by next: one number, or one for each channel. If it is empty, `scale` decides."""
+    image_size: Maybe[Annotated[Count, Field(le=1024)]]
+    """The side of the square to which a folder's pictures are scaled and cropped. `None` keeps a size of up to 256
+    pixels that most of them share, and otherwise takes 64, or their usual shorter side if that is less."""
     layout: Maybe[Literal["NHW", "NHWC", "NCHW", "NLC", "NCL"]]
     """The axes of the inputs in an `.npz` file. `None` guesses them from the shape."""
     ignore: Many[Cell]

@@ -104,8 +104,9 @@ class TrainSettings(Section):
     """`highest` multiplies float32 matrices in full float32 on an accelerator too."""
     shuffle: bool
     """Shuffle the training examples anew in every epoch."""
-    augment: Many[Literal["crop", "flip"]]
-    """For images: `crop` shifts by up to an eighth of the shorter side, and `flip` mirrors left to right."""
+    augment: Many[Literal["crop", "crop_black", "flip"]]
+    """For images: `crop` shifts by up to an eighth of the shorter side, and fills the gap with the mean colour.
+    `crop_black` fills it with black, as torchvision's `RandomCrop` does. `flip` mirrors left to right."""
     eval_every: Maybe[Count]
     """The steps between evaluations. `None` gives up to 20 evaluations. The last step is always evaluated."""
     eval_examples: Maybe[Count]
@@ -116,6 +117,10 @@ class TrainSettings(Section):
     eval_share: Maybe[Positive]
     """The share of training's work that validation may take; scoring the selected weights gets half as much. It has no
     effect if it is `None`, or if `eval_every` or `eval_examples` is set."""
+    patience: Maybe[Count]
+    """Stop a run after this many evaluations without a better validation score by `select_metric`. An equal score is no
+    better. The schedule still spans the whole length, so a decaying rate is cut short. It is refused on a ladder, and
+    where steps match FLOPs or time. `None` trains to the end."""
     select: Literal["best", "last"]
     """Which weights a run keeps: the `best` on validation, with ties going to the lower loss, or the `last`."""
     select_metric: Maybe[str]

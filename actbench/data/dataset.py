@@ -164,17 +164,20 @@ class ImageData(TrainingData):
 
     def inputs(self, x: jax.Array, augment: Sequence[str] = (), key: jax.Array | None = None) -> jax.Array:
         mean, deviation = (np.array(each, np.float32).reshape(1, 1, 1, -1) for each in (self.mean, self.deviation))
-        x = (x.astype(jnp.float32) - mean) / deviation
         if not augment:
-            return x
+            return (x.astype(jnp.float32) - mean) / deviation
         if key is None:
             raise ValueError("augmentation needs a key")
         crop_key, flip_key = jax.random.split(key)
+        x = self.inputs(crop(x, crop_key) if "crop_black" in augment else x)
         x = crop(x, crop_key) if "crop" in augment else x
         return flip(x, flip_key) if "flip" in augment else x
 
     def check_augment(self, augment: Sequence[str]) -> None:
-        """Accept every augmentation, since all of them suit images."""
+        if {"crop", "crop_black"} <= set(augment):
+            raise InputError("train.augment: crop and crop_black are the same shift with another filling. Keep one.")
+        if "crop_black" in augment and self.train.x.dtype != np.uint8:
+            raise InputError("train.augment: crop_black needs images in uint8, in which 0 is black. Use crop.")
 
 
 def crop(x: jax.Array, key: jax.Array) -> jax.Array:

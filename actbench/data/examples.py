@@ -60,7 +60,13 @@ def _fit_arrays(xs: Mapping[str, np.ndarray], settings: DataSettings) -> Inputs:
     if train.ndim == 4 and train.dtype == np.uint8:
         mean, deviation = moments(train) if settings.scale else (np.zeros(channels), np.full(channels, 255.0))
         deviation = np.where(deviation == 0, 1.0, deviation)
+        mean, deviation = _given("pixel_mean", mean, settings), _given("pixel_std", deviation, settings)
         return Inputs(dict(xs), (tuple(mean.astype(np.float32).tolist()), tuple(deviation.astype(np.float32).tolist())))
+    if settings.pixel_mean or settings.pixel_std:
+        raise InputError(
+            f"data.pixel_mean and data.pixel_std scale images in uint8, and {settings.source} has {train.dtype} of "
+            f"shape {train.shape[1:]}. Empty them."
+        )
     check_room(settings.source, sum(4 * x.size for x in xs.values()))
     noun = "column" if train.ndim == 2 else "channel"
     mean, deviation, warnings = fit_scaling(xs, lambda index: f"input {noun} {index}", settings)
@@ -68,6 +74,15 @@ def _fit_arrays(xs: Mapping[str, np.ndarray], settings: DataSettings) -> Inputs:
     numbered = [index for index, column in enumerate(_named_columns(train)) if is_numbering("", column)]
     warnings += [f"Input column {index} looks like an identifier." for index in numbered]
     return Inputs(stored, ((0.0,), (1.0,)) if train.ndim == 4 else None, warnings=tuple(warnings))
+
+
+def _given(key: str, fitted: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """Return the settings' number for each channel, in levels from 0 to 255, or else the one that was fitted."""
+    if len(values := getattr(settings, key)) not in (0, 1, len(fitted)):
+        raise InputError(
+            f"data.{key} has {len(values)} numbers. Give one, or one for each of the {len(fitted)} channels."
+        )
+    return 255 * np.broadcast_to(values, fitted.shape) if values else fitted
 
 
 def _named_columns(x: np.ndarray) -> np.ndarray:

@@ -14,7 +14,9 @@ from actbench.data import builtin, bundled
 from actbench.data.arrays import OWN_SOURCES, load_npz, load_own
 from actbench.data.dataset import Dataset
 from actbench.data.division import chosen_kind
+from actbench.data.idx import idx_files, load_idx
 from actbench.data.memory import fits_device
+from actbench.data.picture_folders import LAYOUT, is_picture, is_picture_folder, load_picture_folder
 from actbench.data.pictures import load_picture
 from actbench.data.request import COMPRESSIONS, SPREADSHEET_ADVICE, Request, text_suffixes
 from actbench.data.text import load_characters
@@ -36,7 +38,8 @@ _COMMON_KEYS = {
 }
 """The `data` keys that every source reads."""
 _ROW_KEYS = ("scale", "group", "time", "date_order", "keep", "counts")
-_ARRAY_KEYS = (*_ROW_KEYS, "layout")
+_PIXEL_KEYS = ("pixel_mean", "pixel_std")
+_ARRAY_KEYS = (*_ROW_KEYS, *_PIXEL_KEYS, "layout")
 _TABLE_KEYS = (*_ROW_KEYS, "target", "ignore", "categorical", "max_categories", "missing", "drop_unlabelled", "decimal")
 _TOKEN_KEYS = ("tokenizer", "vocab_size", "padding", "text_field", "encoding", "group", "time", "date_order")
 
@@ -48,7 +51,6 @@ _FORMATS = {
     (".pkl", ".pickle", ".pt", ".pth", ".joblib"): f"is a pickle, which is never loaded. {_OWN_SOURCE}",
 }
 """The advice for each group of well-known file types that has no loader."""
-_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _FILES_SEEN = 200
 
 
@@ -79,15 +81,20 @@ _LOADERS = {
     ("bench_digits",): Loader(bundled.digits_to_encode, tasks=("regression",)),
     ("bench_photograph",): Loader(bundled.photograph, tasks=("field",)),
     ("bench_speeches",): Loader(bundled.speeches, tasks=("language",)),
-    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir", "keep", "counts")),
+    ("tfds:",): Loader(load_tfds, ("target", "scale", "tfds_dir", "keep", "counts", *_PIXEL_KEYS)),
     (".npz",): Loader(load_npz, _ARRAY_KEYS),
     (".parquet",): Loader(_load_table, _TABLE_KEYS),
     text_suffixes(".csv", ".tsv"): Loader(_load_table, (*_TABLE_KEYS, "delimiter", "encoding")),
     (".png", ".jpg", ".jpeg"): Loader(load_picture, tasks=("field",)),
+    ("pictures/",): Loader(load_picture_folder, ("scale", *_PIXEL_KEYS, "image_size"), ("classification", "binary")),
+    ("idx/",): Loader(load_idx, ("scale", *_PIXEL_KEYS)),
     text_suffixes(".txt"): Loader(load_characters, ("encoding",), tasks=("language",)),
     (*TOKEN_SUFFIXES, *LINES_SUFFIXES): Loader(load_tokens, _TOKEN_KEYS, tasks=("language",)),
 }
-"""The built-in sources, by the names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`) that select them."""
+"""The built-in sources, by the names (`digits`), prefixes (`tfds:`) or file suffixes (`.npz`) that select them.
+
+A key that ends in a slash stands for any folder with such content.
+"""
 
 
 def all_sources() -> dict[str, Loader]:
@@ -162,13 +169,17 @@ def _find_source(request: Request) -> Loader:
     if OWN_SOURCES.is_named_by(name):
         return Loader(load_own, _ARRAY_KEYS)
     prefix = "".join(name.partition(":")[:2])
-    if prefix in sources and not name.startswith("."):
+    if prefix in sources and not (name.startswith(".") or prefix.endswith("/")):
         return sources[prefix]
+    if idx_files(request.path):
+        return sources["idx/"]
+    if is_picture_folder(request):
+        return sources["pictures/"]
     if is_token_source(request):
         return sources[".bin"]
     suffix = request.suffix
     if suffix in sources:
-        _refuse_folder(name, request.path)
+        _refuse_folder(request, request.path)
         if not request.path.is_file():
             raise InputError(f"data.source: there is no file {request.path}. Paths are relative to the config file.")
         return sources[suffix]
@@ -177,8 +188,8 @@ def _find_source(request: Request) -> Loader:
             raise InputError(f"data.source: {call[1]} takes no arguments")
         name = call[1]
     else:
-        _refuse_folder(name, request.path)
-        _refuse_folder(name, Path(name))  # A name typed in a shell may be relative to the current folder.
+        _refuse_folder(request, request.path)
+        _refuse_folder(request, Path(name))  # A name typed in a shell may be relative to the current folder.
         for suffixes, problem in _FORMATS.items():
             if suffix in suffixes:
                 raise InputError(f"data.source: {name} {problem}")
@@ -188,22 +199,25 @@ def _find_source(request: Request) -> Loader:
                 f"data.source: cannot read {name}. The file types are {readable}. "
                 f"CSV, TSV, JSON Lines and text may be compressed ({', '.join(COMPRESSIONS)})."
             )
-    names = [key.replace(":", ":NAME") for key in sources if not key.startswith(".")]
+    names = [key.replace(":", ":NAME") for key in sources if not (key.startswith(".") or key.endswith("/"))]
     raise unknown("data.source", name, [*names, *OWN_SOURCES])
 
 
-def _refuse_folder(name: str, path: Path) -> None:
+def _refuse_folder(request: Request, path: Path) -> None:
     """Raise an InputError with advice if `path` is a folder."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
         return
     files = [file.name.lower() for file in islice(path.rglob("*"), _FILES_SEEN)]
     if "dataset_info.json" in files:
         problem = "a folder of TFDS data. Write tfds:NAME, and set data.tfds_dir to the folder that holds NAME."
-    elif any(file.endswith(_PICTURES) for file in files):
-        problem = f"a folder of pictures, which is not read. {_OWN_SOURCE}"
+    elif path != request.path and (idx_files(path) or is_picture_folder(replace(request, root=Path()))):
+        problem = f"a folder here, and paths are relative to the config file. Write {path.absolute()}."
+    elif any(map(is_picture, files)):
+        problem = f"a folder of pictures, with no subfolders for two or more classes. {LAYOUT}"
     else:
         problem = (
-            "a folder, and a source is one file, unless it is tokens (.bin, .npy) or text (.txt, .jsonl, .parquet) "
-            "with no data.target. Name a file in it, or join its parts into one."
+            "a folder, and a source is one file, unless it is pictures in a subfolder for each class, IDX files, "
+            "tokens (.bin, .npy), or text (.txt, .jsonl, .parquet) with no data.target. Name a file in it, or join its "
+            "parts into one."
         )
-    raise InputError(f"data.source: {name} is {problem}")
+    raise InputError(f"data.source: {request.settings.source} is {problem}")

@@ -15,6 +15,8 @@ from actbench.tasks.heads import Field
 if TYPE_CHECKING:
     from PIL import Image
 
+LUMA = np.array([0.299, 0.587, 0.114])
+"""The share of red, green and blue in the grey of a colour."""
 _FORMATS = ("PNG", "JPEG")
 _BYTES_PER_PIXEL = 120
 """The memory that loading needs at its peak, for colours in float64, coordinates, shuffled rows and the splits."""

@@ -24,7 +24,7 @@ from actbench.data.cache import cached, in_memory_or_on_disk
 from actbench.data.dataset import Dataset
 from actbench.data.examples import Examples, assemble
 from actbench.data.memory import check_room, empty, is_spilling
-from actbench.data.pictures import decode_rgba, is_16_bit
+from actbench.data.pictures import LUMA, decode_rgba, is_16_bit
 from actbench.data.request import Request
 from actbench.data.scaling import first_not_finite
 from actbench.data.splits import SPLIT_NAMES, SPLITS
@@ -33,7 +33,6 @@ from actbench.records.base import digest
 
 _NAME = re.compile(r"tfds:(?P<name>\w+)(?:/(?P<config>\w[\w.+-]*))?(?::(?P<version>\d+\.\d+\.\d+))?")
 _CACHE_REVISION = 3
-_LUMA = np.array([0.299, 0.587, 0.114])
 _COPIES = 3
 """Loading holds this many copies of the data: the arrays as read, the bytes of their cache, and their splits."""
 
@@ -240,7 +239,7 @@ def _decode(content: bytes, feature: Any) -> np.ndarray:
     channels = feature.shape[-1] or 3
     if channels >= 3:
         return rgba[..., :channels]
-    grey = np.rint(rgba[..., :3] @ _LUMA).astype(rgba.dtype)
+    grey = np.rint(rgba[..., :3] @ LUMA).astype(rgba.dtype)
     return np.stack([grey, rgba[..., 3]], axis=-1)[..., :channels]
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from actbench.activations.declare import FLAGS, knobs_to_learn, ranged_knob
+from actbench.activations.declare import SETTINGS, knobs_to_learn, ranged_knob
 from actbench.activations.definition import Definition, Knob
 from actbench.activations.numerics import wide
 from actbench.errors import InputError, unknown
@@ -45,11 +45,11 @@ _BREAKING = (
 
 
 def define(spec: Spec) -> tuple[Definition, Spec]:
-    """Compile a `formula(...)` spec. Return its definition, and a spec of `learn`, `per_channel` and `name`."""
+    """Compile a `formula(...)` spec. Return its definition, and a spec of the `SETTINGS` that are given."""
     if len(spec.args) != 1 or not isinstance(text := spec.args[0], str):
         raise InputError('give one formula in quotes, as in formula("z * sigmoid(beta * z)", beta=1.5)')
     values = dict(spec.kwargs)
-    settings = {key: values.pop(key) for key in (*FLAGS, "name") if key in values}
+    settings = {key: values.pop(key) for key in SETTINGS if key in values}
     ranges = _ranges(values.pop("ranges", Spec("dict")))
     tree = parse(text, values, gated=True)
     _check_inputs(tree, values)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from actbench.activations.declare import ACTIVATIONS, FLAGS
+from actbench.activations.declare import ACTIVATIONS, SETTINGS
 from actbench.errors import InputError
 from actbench.formulas import tree
 from actbench.formulas.evaluation import ALIASES, BUILT_INS, CONSTANTS, UNARY, constant_value
@@ -35,7 +35,7 @@ _BINDING = tree.INFIX | {"if": tree.WHERE, "|": tree.OR}
 _ARITY = {"pow": 2, "logaddexp": 2, "clip": 3, "where": 3, "integral": 1} | dict.fromkeys(UNARY, 1)
 _FUNCTIONS = (*_ARITY, "max", "min", "piecewise", *BUILT_INS)
 _OTHERWISE = ("true", "otherwise")
-_RESERVED = ("x", "z", "name", "ranges", "π", *FLAGS, *CONSTANTS, *_OTHERWISE)
+_RESERVED = ("x", "z", "ranges", "π", *SETTINGS, *CONSTANTS, *_OTHERWISE)
 
 
 def parse(text: str, knobs: Collection[str] = (), gated: bool = False) -> Node:

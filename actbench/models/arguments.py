@@ -34,6 +34,8 @@ def counts(value: Any) -> int | tuple[int, ...]:
 
 PerLayer = Annotated[int | tuple[int, ...], PlainValidator(counts)]
 """The type of an argument that takes one number for all layers, or one for each."""
+Widths = Annotated[tuple[Count, ...], BeforeValidator(lambda value: (value,) if type(value) is int else value or ())]
+"""The type of an argument that lists the widths of any number of layers."""
 
 
 def per_layer(name: str, value: int | tuple[int, ...], multiples: Sequence[int]) -> tuple[int, ...]:

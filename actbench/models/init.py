@@ -1,6 +1,7 @@
 """Weight initialisation. A study has one rule for all arms, and that rule's scales depend on the activation."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from actbench.activations import Activation
 from actbench.errors import InputError, unknown
 from actbench.lab.gaussian import Unresolved, second_moment
 from actbench.lab.theory import critical_point
+from actbench.specs import Spec, parse_spec
 
 MUP = "mup"
 """This rule draws as `matched` does. `models.mup` then scales the draws, and also those of an activation's own rule."""
@@ -20,7 +22,8 @@ RULES = {
     "matched": "Variance 1 / fan-in, divided by E[f(Z)^2] after an activation f. For ReLU that is He's rule.",
     "he": "Variance 2 / fan-in.",
     "lecun": "Variance 1 / fan-in.",
-    "xavier": "Variance 2 / (fan-in + fan-out).",
+    "xavier": "Variance 2 / (fan-in + fan-out). `xavier(dense_gain=1, conv_gain=1, bias=0)` takes a factor on the "
+    "weights of dense layers, one on those of convolutions, and the value of every bias.",
     "critical": "Weights and biases on the activation's edge of chaos, or as in `matched` if it has none.",
     "siren": "Uniform within 1 / fan-in in the first layer, then within sqrt(6 / fan-in) divided by a sine's `omega`. "
     "Biases are as in `uniform`.",
@@ -33,6 +36,8 @@ PRETRAINED = "pretrained"
 """The name that takes the place of a rule when a checkpoint gives the weights."""
 _GPT2_STD = 0.02
 _PROBED_WIDTHS = 48, 192
+_XAVIER = {"dense_gain": 1.0, "conv_gain": 1.0, "bias": 0.0}
+"""The arguments of `xavier`: a factor on the weights of dense layers, one on convolutions', and every bias's value."""
 
 
 @jax.tree_util.register_dataclass
@@ -74,8 +79,9 @@ class Init:
         gain = scales.gain_by_width.get(wiring.after_site, scales.gain) if wiring.after_site else scales.input_gain
         if self.rule == "uniform":
             kernel = _uniform(key, shape) / math.sqrt(fan_in)
-        elif self.rule == "xavier":
-            kernel = _normal(key, shape) * math.sqrt(2 / (fan_in + math.prod(shape[:-2]) * shape[-1]))
+        elif given := _xavier(self.rule):
+            deviation = math.sqrt(2 / (fan_in + math.prod(shape[:-2]) * shape[-1]))
+            kernel = _normal(key, shape) * (deviation * given["conv_gain" if len(shape) > 2 else "dense_gain"])
         elif self.rule == "siren":
             # The recipe says nothing of a layer that touches no site, such as attention's. It keeps the variance.
             other = 1 / fan_in if wiring.before_site else math.sqrt(3 / fan_in)
@@ -90,11 +96,27 @@ class Init:
             return _uniform(key, shape) / math.sqrt(math.prod(kernel_shape[:-1]))
         if self.rule == "critical" and wiring.after_site:
             return _normal(key, shape) * self.scales.bias_std
-        return jnp.zeros(shape, jnp.float32)
+        return jnp.full(shape, _xavier(self.rule).get("bias", 0), jnp.float32)
 
     def table(self, key: jax.Array, shape: tuple[int, int]) -> jax.Array:
         """Draw an embedding. Its rows have about unit length, so that it can serve as an output layer too."""
         return _normal(key, shape) * (_GPT2_STD if self.rule == "gpt2" else shape[1] ** -0.5)
+
+
+@functools.cache
+def _xavier(rule: str) -> dict[str, float]:
+    """Return the arguments of a rule such as `xavier(conv_gain=1.414)`, with their defaults. Other rules have none."""
+    if rule.partition("(")[0].strip() != "xavier":
+        return {}
+    spec = parse_spec(rule)
+    if spec.args:
+        raise InputError("init: name each argument, as in xavier(conv_gain=1.414, bias=0.01)")
+    for name, value in spec.kwargs.items():
+        if name not in _XAVIER:
+            raise unknown("argument of xavier", name, _XAVIER)
+        if type(value) not in (int, float) or not (-1e6 if name == "bias" else 0) < value < 1e6:
+            raise InputError(f"init: {name} must be a {'positive ' * (name != 'bias')}number below 1e6, not {value!r}")
+    return _XAVIER | {name: float(value) for name, value in spec.kwargs.items()}
 
 
 @contextlib.contextmanager
@@ -111,7 +133,9 @@ def choose_rule(asked: str, activation: Activation) -> tuple[str, str | None]:
     """Return the rule that this activation gets, and a note for the report if that is not the rule asked for."""
     if asked == PRETRAINED:
         return asked, None
-    if asked not in RULES:
+    if given := _xavier(str(asked)):  # All spellings of one rule get one run ID.
+        asked = Spec("xavier", (), {name: value for name, value in given.items() if value != _XAVIER[name]}).text
+    elif asked not in RULES:
         raise unknown("init", str(asked), RULES)
     own = activation.definition.recipe.init
     if own and own != asked:

@@ -44,6 +44,8 @@ class Kernels:
     """Whether the device may round the factors of a float32 product, as a TPU and TF32 do."""
     fewest_passes: bool = False
     """Whether norms, fused projections, the loss and Muon take the forms that a GPU needs the fewest kernels for."""
+    stores: bool = False
+    """Whether `stored` writes its array to memory, or just returns it."""
     rows_per_copy: int = 32
     """About how many rows a matrix can multiply in the time of copying it. That sets the size of experts' tiles."""
 
@@ -93,6 +95,19 @@ def lean(function: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.
     keeps_more = large_bytes(kept) > large_bytes((x, others))
     # The new lambda keeps JAX from reusing an earlier trace of `function`, which may read other arrays by now.
     return jax.checkpoint(lambda *args: function(*args))(x, *others) if keeps_more else function(x, *others)
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Return `x`. Where the kernels ask for it, `x` and its gradient are `in_memory`."""
+    return in_memory(x) if current().stores else x
+
+
+def in_memory(x: jax.Array) -> jax.Array:
+    """Pass `x` through a branch, across which XLA fuses nothing. A CPU's compiler fuses across a barrier.
+
+    A CPU's kernel that slices or broadcasts the result of another repeats that one's work, and is not vectorised.
+    """
+    return jax.lax.cond(jax.lax.optimization_barrier(jnp.array(True)), lambda x: x, jnp.zeros_like, x)
 
 
 Dropout = Callable[[jax.Array], jax.Array]

@@ -1,5 +1,6 @@
 """From a model and an activation to a Flax module, and from that to pure functions of a tree of parameters."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
 from actbench.activations import Activation, Assignment
+from actbench.activations.assignment import HIDDEN
 from actbench.errors import InputError, concerning
 from actbench.models import penalties
 from actbench.models.act import Act
@@ -268,7 +270,7 @@ class Network:
 
     Attributes:
         structure: What the model declares about itself.
-        leaves: A description of each of the model's arrays.
+        leaves: A description of each of the model's arrays. A knob that sites share is one array, under its own path.
         size: The number of trained parameters.
         active_size: The number of those that one token meets, which is smaller in a mixture of experts.
         feed_forward_size: The number of trained parameters that belong to feed-forward branches.
@@ -282,7 +284,7 @@ class Network:
         abstract_model, self.structure = model_config.abstract_model
         self._graph, state = nnx.split(abstract_model)
         self._treedef = jax.tree.structure(state)
-        self.leaves = [
+        self._in_module = [
             Leaf(
                 "/".join(map(str, path)),
                 leaf.shape,
@@ -294,6 +296,10 @@ class Network:
             for path, variable in nnx.to_flat_state(state)
             for leaf in jax.tree.leaves(variable)
         ]
+        self._ties = _ties(self._in_module, self.structure)
+        self._first_tied = {tie: leaf for leaf in reversed(self._in_module) if (tie := self._ties.get(leaf.path))}
+        self.leaves = [leaf for leaf in self._in_module if leaf.path not in self._ties]
+        self.leaves += [dataclasses.replace(leaf, path=tie, shape=()) for tie, leaf in sorted(self._first_tied.items())]
         self._trained = [leaf for leaf in self.leaves if leaf.trained]
         self._untrained = [leaf for leaf in self.leaves if not leaf.trained]
         self.size = sum(leaf.size for leaf in self._trained)
@@ -311,6 +317,7 @@ class Network:
         given = pretrained.params(tensors) if pretrained and tensors else {}
         module, _ = self.model_config.build(key, hyperparameters)
         drawn, mup = _arrays(module), self.model_config.mup
+        drawn |= {tie: drawn[leaf.path].ravel()[0] for tie, leaf in self._first_tied.items()}
         return self.from_named((mup.initial(drawn, key, hyperparameters) if mup else drawn) | given)
 
     def abstract_weights(self) -> Weights:
@@ -326,9 +333,9 @@ class Network:
 
     def module(self, weights: Weights, train: bool = False, dtype: Any = jnp.float32) -> nnx.Module:
         """Return the Flax module with these weights, cast to `dtype`. Learned knobs stay float32."""
-        arrays = self.named(weights)
+        arrays = self.untied(weights)
         leaves = []
-        for leaf in self.leaves:
+        for leaf in self._in_module:
             array = jnp.asarray(arrays[leaf.path])
             if leaf.is_key:
                 array = jax.random.wrap_key_data(array)
@@ -435,16 +442,41 @@ class Network:
 
     def site_of(self, knob: Leaf) -> Site:
         """Return the site that a knob belongs to, with shapes in place of its arrays."""
-        return self.structure.placed[tuple(knob.names[:-2])]
+        return self.structure.placed[tuple(self._first_tied.get(knob.path, knob).names[:-2])]
 
     def named(self, weights: Weights) -> dict[str, Any]:
         """Return every array by its path in the module, as `weights.npz` holds them."""
         return _flat(weights.params) | _flat(weights.state)
 
+    def untied(self, weights: Weights) -> dict[str, Any]:
+        """Return the arrays as the module holds them, with each shared knob repeated at every site that has it."""
+        arrays = self.named(weights)
+        return {
+            leaf.path: jnp.broadcast_to(arrays[tie], leaf.shape) if tie else arrays[leaf.path]
+            for leaf in self._in_module
+            for tie in [self._ties.get(leaf.path)]
+        }
+
     def from_named(self, arrays: Mapping[str, Any]) -> Weights:
         """Return the weights that `named` gave these arrays for."""
         params = self.map_params(lambda leaf: arrays[leaf.path].astype(jnp.float32))
         return Weights(params, _nested({leaf.path: arrays[leaf.path] for leaf in self._untrained}))
+
+
+def _ties(leaves: Iterable[Leaf], structure: Structure) -> dict[str, str]:
+    """Map the path of each site's copy of a shared knob to the one path under which that knob is stored and trained.
+
+    Sites share if they are of one kind and have the same function. So do the experts of a layer, and stacked layers.
+    """
+    ties, functions = {}, collections.defaultdict[str, list[Any]](list)
+    for leaf in (leaf for leaf in leaves if leaf.is_knob):
+        if (site := structure.placed.get(tuple(leaf.names[:-2]))) and site.activation.shared:
+            known, identity = functions[site.kind], site.activation.identity
+            known += [identity] * (identity not in known)
+            number = known.index(identity)
+            name = "shared" + f"_{site.kind}" * (site.kind != HIDDEN) + f"_{number + 1}" * bool(number)
+            ties[leaf.path] = f"knobs/{name}/{leaf.names[-1]}"
+    return ties
 
 
 def _flat(tree: Tree) -> dict[str, Any]:

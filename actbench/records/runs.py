@@ -190,6 +190,8 @@ class RunRecord(Record):
     With batch normalisation: of the first batch, and the running mean of the last ones.
     """
     selected_step: int | None = None
+    stopped_step: int | None = None
+    """The step at which `train.patience` ended the run, or None if it trained for all its steps or diverged."""
     diverged_step: int | None = None
     max_grad_norm: float | None = None
     """The largest norm of a step's gradient, before clipping."""

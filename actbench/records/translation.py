@@ -37,7 +37,7 @@ class Translation(Record):
         parameters: The learned parameters, by their names as knobs.
         gate: Which channels are g, if the original takes both projections in one tensor.
         has_random_start: Whether the constructor draws the parameters, which then start from one such draw.
-        settings: Those of `name`, `learn` and `per_channel` that went to the original, which has such arguments.
+        settings: Those of `name`, `shared`, `learn` and `per_channel` that the original took as its own arguments.
         files: A digest of each of the user's files that the import ran, by its path from the config's folder.
     """
 
@@ -50,7 +50,7 @@ class Translation(Record):
     parameters: Annotated[dict[Name, Parameter], Field(max_length=MOST_PARAMETERS)] = Field(default_factory=dict)
     gate: Halves | None = None
     has_random_start: bool = False
-    settings: tuple[Literal["name", "learn", "per_channel"], ...] = ()
+    settings: tuple[Literal["name", "shared", "learn", "per_channel"], ...] = ()
     files: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")

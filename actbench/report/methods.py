@@ -15,6 +15,7 @@ from actbench.report import numbers, wording
 from actbench.report.numbers import count
 from actbench.report.table import listing
 
+_AUGMENTATIONS = {"crop_black": "crop with black padding"}
 _WARMUPS = {"train.warmup_steps", "train.warmup_fraction"}
 
 
@@ -98,7 +99,7 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
         *([f"the custom loss {train.loss}"] if train.loss else []),
         *([f"label smoothing {train.label_smoothing:g}"] if train.label_smoothing else []),
         *([f"gradients clipped to norm {train.clip:g}"] if train.clip else []),
-        *([f"random {listing(train.augment)}"] if train.augment else []),
+        *([f"random {listing(_AUGMENTATIONS.get(name, name) for name in train.augment)}"] if train.augment else []),
     ]
     length = numbers.span((arm.steps for arm in arms), "step")
     length += f" ({train.epochs:g} {'epoch' if train.epochs == 1 else 'epochs'})" if train.epochs else ""
@@ -106,6 +107,8 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     length += f" ({train.tokens_per_param:g} tokens per {counted})" if train.tokens_per_param else ""
     parts = f", as {train.accumulate:,} micro-batches," if train.accumulate > 1 else ""
     yield f"Each run took {length} of batch size {train.batch_size:,}{parts} in {train.dtype}, with {listing(details)}."
+    if train.patience:
+        yield f"A run stopped sooner after {count(train.patience, 'evaluation')} without a better validation score."
     is_tuned = bool(manifest.settings.tune.recipe.keys() - _WARMUPS)
     if varied := ["the rungs"] * bool(manifest.settings.ladder) + ["tuning"] * is_tuned:
         yield f"Those settings held except where {listing(varied, 'or')} varied them."

@@ -23,7 +23,7 @@ from actbench.store import StudyFolder
 from actbench.tasks.metrics import Columns
 
 WORDS = frozenset(
-    {"none", "batch", "layer", "rms", "flatten", "mean", "true", "false"}
+    {"none", "batch", "layer", "rms", "flatten", "mean", "max", "true", "false"}
     | {"matched", "he", "lecun", "xavier", "critical", "siren", "uniform", "gpt2", "mup"}
 )
 """The text arguments that actbench itself defines. Any other may be a path, a name or a key."""
@@ -54,7 +54,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     sections.DataSettings: _rules(
         "task target head val_fraction test_fraction max_held_out split group time split_seed scale layout ignore keep "
         "counts date_order categorical max_categories missing drop_unlabelled delimiter decimal encoding vocab_size "
-        "text_field padding",
+        "text_field padding pixel_mean pixel_std image_size",
         source="source",
         tokenizer="tokenizer",
         spelling="metrics",
@@ -63,7 +63,8 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     sections.TrainSettings: _rules(
         "steps epochs tokens_per_param batch_size accumulate remat learning_rate momentum beta1 beta2 schedule "
         "warmup_steps warmup_fraction decay_fraction final_rate_fraction weight_decay decay_all clip label_smoothing "
-        "dtype precision shuffle augment eval_every eval_examples score_examples eval_share select checkpoint_seconds",
+        "dtype precision shuffle augment eval_every eval_examples score_examples eval_share select checkpoint_seconds "
+        "patience",
         spelling="optimizer loss select_metric",
     ),
     sections.TuneSettings: _rules(
@@ -129,7 +130,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     looks.OtherLook: _rules("time same_question", study_name="folder"),
     runs.RunRecord: _rules(
         "id status seed learning_rate signature initial_loss final_loss selected_step diverged_step max_grad_norm "
-        "spikes outputs_digest",
+        "spikes outputs_digest stopped_step",
         inner="environment val initial_val curves probes",
         withhold="error",
     ),

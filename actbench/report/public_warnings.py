@@ -30,7 +30,10 @@ _SENTENCES = (
     "A run makes up to {} passes over the training text. With more than {}, the study also measures how each arm "
     "overfits, which says little about training on fresh text.",
     "An earlier version misread a few kinds of data, and {} is not here to be checked.",
+    "Files left out because they are no picture of a class: {}.",
+    "{} of the {} pictures were scaled and cropped about their centre to {} × {} pixels.",
     # The arms
+    "train.patience={} can stop no run, since a run has only {} evaluations.",
     "{} is used outside its assumptions in {}: it normalises itself only in a plain stack of dense layers, without "
     "gates, skips or normalisation layers.",
     "{} draws random numbers when it is evaluated, as dropout that is left on does, which worsens its scores.",

@@ -35,7 +35,10 @@ from actbench.records import Cost, Scores
 from actbench.report import findings, sentences, sweeps, wording
 
 Row = dict[str, Any]
-_RUN_FIELDS = ("initial_loss", "final_loss", "selected_step", "diverged_step", "max_grad_norm", "spikes", "error")
+_RUN_FIELDS = (
+    *("initial_loss", "final_loss", "selected_step", "stopped_step", "diverged_step"),
+    *("max_grad_norm", "spikes", "error"),
+)
 _SIZE_FIELDS = ("width", "params", "flops", "mismatch", "steps", "init", "notes")
 _COST_FIELDS = tuple(name for name in Cost.model_fields if name not in ("step_seconds", "rounds"))
 _TEST_FIELDS = ("difference", "low", "high", "p", "p_holm", "p_equivalent_holm", "verdict", "pairs", "family")
@@ -81,6 +84,7 @@ class Rows:
             val, test: The selected weights' score in each metric, and the number `n` of scored examples.
             initial_loss, final_loss: The training loss before the first step and after the last.
             selected_step, diverged_step: The step of the selected weights, and that of a divergence.
+            stopped_step: The step at which `train.patience` ended the run, if it did.
             max_grad_norm, spikes: The largest gradient norm before clipping, and the number of steps whose loss was
                 over three times its running mean.
             sparsity, largest_activation, kurtosis: Of the hidden sites' outputs: the mean share of exact zeros, the

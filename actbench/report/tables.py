@@ -126,6 +126,8 @@ class Tables:
                 yield f"{_diverged(cell)} diverged in the swap stage"
             if 0 < len(cell.scores[split]) < len(cell.seeds):
                 yield f"{cell.stage} has {len(cell.scores[split])} of {len(cell.seeds)} seeds"
+        if stops := [run.stopped_step for run in stages[-1].runs.values() if run.stopped_step]:
+            yield f"{len(stops)} of {len(stages[-1].rows)} runs stopped early, after {numbers.span(stops, 'step')}"
         if any(cell.diverged for cell in stages):
             yield "diverged runs count with a constant predictor's score"
 

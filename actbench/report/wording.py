@@ -90,10 +90,12 @@ def looks(results: Analysis) -> str:
 def scope(results: Analysis, group: ComparisonGroup) -> str:
     """State the conditions under which a finding holds: the data, model, steps, seeds, split and hardware."""
     split = f"{SPLITS[results.split]} split" if results.splits else "no split scored yet"
+    stops = any(run.stopped_step for cell in group.cells for run in cell.runs.values())
+    length = "up to " * stops + numbers.span((cell.arm.steps for cell in group.cells), "step")
     parts = [
         source(results),
         group.arm.setting,
-        numbers.span((cell.arm.steps for cell in group.cells), "step") * ("training" in results.holds),
+        length * ("training" in results.holds),
         seeds(group.cells),
         split * ("looks" in results.holds),
         listing(sorted({environment.device for environment in results.environments})),

@@ -30,7 +30,7 @@ from actbench.study.plugin_checks import (
 from actbench.study.recipes import RecipeSettings, SharedPrograms, TrainingSetup, described, recipe_at, recipes_of
 from actbench.study.reuse import Keys
 from actbench.study.specs import PlannedTrial, Resolver, forward_behaviour, function_digest, tracer
-from actbench.study.suitability import check_behaviour, check_kind, check_limits, model_warnings
+from actbench.study.suitability import check_behaviour, check_kind, check_limits, check_patience, model_warnings
 from actbench.study.sweep import Candidate, TrialPoint, Variant, trial_points
 from actbench.target import Target
 from actbench.tasks.heads import Objective
@@ -143,6 +143,7 @@ class ArmPlanner:
                 check_loss(setup.loss, network, data, train.batch_size)
                 self._budget = budget(counted_loss(self._objective, data))
                 self._derivative_order = input_derivative_order(self._objective, network, data, train.batch_size)
+        self.warnings += check_patience(variant.settings, self._train, data, bool(variant.rung))
 
     def arms(
         self, candidates: list[Candidate], keys: Keys, time_ratios: Mapping[str, float] | None = None

@@ -67,6 +67,8 @@ class ArmWork:
     """How many times in turn the driver hands out runs, and waits for all of them before it knows the next."""
     saved_packs: float = 0.0
     """The training that checkpoints hold, in units of a whole pack's."""
+    stops_soonest: bool = False
+    """Whether each run is taken to end at the first step at which `train.patience` could stop it."""
 
     def __add__(self, other: "ArmWork") -> "ArmWork":
         return ArmWork(*map(operator.add, astuple(self), astuple(other)))
@@ -118,6 +120,7 @@ def whole_work(manifest: Manifest) -> Bounds:
 
 def _bounds(manifest: Manifest, arms: Sequence[Sequence[ArmWork]], profiles: bool) -> Bounds:
     longest = cost.MOST_SERIES if manifest.settings.decision.max_time_ratio else 1
+    arms = [(replace(least, stops_soonest=True), *others) for least, *others in arms]
     bounds = zip(zip(*arms, strict=True), (1, longest, longest), strict=True)
     return Bounds(*(Work(each, profiles * series) for each, series in bounds))
 
@@ -269,7 +272,7 @@ class Estimator:
         for subject, work in together:
             lanes, rounds = subject.program.lanes, min(work.rounds, work.runs)
             packs = max(math.ceil(work.runs / lanes), rounds)  # A stack is padded, so each round takes a whole one.
-            of_pack, validations = self._of_pack(subject)
+            of_pack, validations = self._of_pack(subject, work.stops_soonest)
             for name, seconds in of_pack.items():
                 parts[name] += max(0, packs - work.saved_packs) * seconds
             parts["probes"] += min(packs, math.ceil(work.reported / lanes)) * self._probing(subject)
@@ -291,7 +294,7 @@ class Estimator:
             seconds += cost.measuring_seconds(self._target, start, step, forward, series)
         return seconds
 
-    def _of_pack(self, subject: Subject) -> tuple[dict[str, float], int]:
+    def _of_pack(self, subject: Subject, stops_soonest: bool = False) -> tuple[dict[str, float], int]:
         """Return the seconds for which one pack takes up the machine, and the number of its validations."""
         workload, each = subject.program.workload, self._pace(subject)
         train, steps = workload.train, float(subject.arm.steps)
@@ -299,6 +302,9 @@ class Estimator:
             first = self._manifest.baselines(self._manifest.groups()[subject.arm.group_key])[0]
             steps *= self._pace(next(other for other in self.subjects if other.arm is first)).step / each.step
         validations = 1 + math.ceil(train.steps / train.eval_interval)
+        if stops_soonest and train.patience:
+            validations = min(validations, train.patience + 2)
+            steps = min(steps, (train.patience + 1) * train.eval_interval)
         size = evaluation_batch_size(workload)
         # Each pass is padded to whole batches. The sample of training examples is scored first and last.
         passes = (

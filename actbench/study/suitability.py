@@ -146,6 +146,35 @@ def model_warnings(written: ModelConfig, train: TrainSettings) -> Iterator[str]:
         )
 
 
+def check_patience(settings: Settings, train: TrainSettings, data: TrainingData, is_rung: bool) -> Iterator[str]:
+    """Refuse `train.patience` where a comparison needs whole runs, and yield a warning if it can stop none.
+
+    `train` has the length in steps, and the evaluations that `train.eval_share` allows.
+    """
+    if not train.patience:
+        return
+    budget = settings.budget
+    for is_wrong, cause in (
+        (data.val is None, "needs a validation split, and there is none. Raise data.val_fraction"),
+        (
+            is_rung,
+            "would falsify a ladder's speed-ups, which count the FLOPs of whole runs. List the sizes in `models`",
+        ),
+        (budget.match == "time", "would leave arms with unequal training time. Set budget.match='params'"),
+        (
+            budget.match != "none" and budget.adjust == "steps",
+            "would undo the matching of FLOPs by steps. Set budget.adjust='width'",
+        ),
+    ):
+        if is_wrong:
+            raise InputError(f"train.patience {cause}, or set train.patience=None.")
+    if (evaluations := math.ceil(train.steps / train.eval_interval)) < train.patience + 2:
+        yield (
+            f"train.patience={train.patience} can stop no run, since a run has only {evaluations} evaluations. "
+            "Lower it, or lower train.eval_every."
+        )
+
+
 def _draws_random_numbers(written: ModelConfig) -> bool:
     """Whether a user's model draws random numbers when it is evaluated."""
     if not written.model.family.source:

@@ -19,6 +19,7 @@ from actbench.analysis.state import stage_runs
 from actbench.errors import InputError, brief, unknown
 from actbench.models import Network, Weights
 from actbench.models.network import shown_path
+from actbench.models.structure import path_names
 from actbench.records import Study
 from actbench.resolve import resolve
 from actbench.runtime import fixed_settings
@@ -98,8 +99,8 @@ class TrainedSite:
 
 def trained_sites(network: Network, weights: Weights) -> dict[str, TrainedSite]:
     """Return a model's sites by the paths of their knobs. Those of a stack of layers are numbered: `up[0]`."""
-    named, sites = network.named(weights), {}
-    arrays = {tuple(leaf.names): np.asarray(named[leaf.path]) for leaf in network.leaves}
+    named, sites = network.untied(weights), {}
+    arrays = {tuple(path_names(path)): np.asarray(array) for path, array in named.items()}
     for path, site in network.structure.placed.items():
         activation, learned = site.activation, {name: arrays[*path, "knobs", name] for name in site.activation.learned}
         if site.kind == NORM:
@@ -132,7 +133,7 @@ def _with_gain_and_bias(activation: Activation) -> Activation:
         inner.kind,
         doc=f"{weight} * f(z) + {bias}, with f(z) = {inner.formula or inner.name}",
         revision=repr(activation.identity),
-        shared=tuple(name for name in inner.knobs if not activation.knob_shape(name, 1)),
+        scalars=tuple(name for name in inner.knobs if not activation.knob_shape(name, 1)),
     )
     knobs, learned = {**activation.knobs, weight: 1.0, bias: 0.0}, (*activation.learned, weight, bias)
     return Activation(definition, knobs, False, learned, True, activation.options, activation.name)

@@ -167,6 +167,7 @@ class _Printer:
         notes += ["It is a gated unit: call it with both projections, x W and x V."] * activation.gated
         if activation.per_channel or activation.definition.kind == "vector":
             notes.append("The channels are the last axis, so a convolution's output needs movedim(1, -1).")
+        notes += ["Its parameters are shared: use one instance at every site."] * activation.shared
         notes += [origin, "actbench trains the parameters without weight decay." * activation.learn]
         return _docstring(f"{formula}.", " ".join(filter(None, notes)))
 

@@ -21,7 +21,7 @@ import numpy as np
 import optax
 
 from actbench.models import Tree
-from actbench.models.kernels import Kernels
+from actbench.models.kernels import Kernels, in_memory
 from actbench.models.layers import times
 from actbench.models.rewriting import Rewrite, replacing_convolutions
 from actbench.training.compiling import Backend, Loop
@@ -84,6 +84,7 @@ def _readers(sides: Sizes, window: Sizes, strides: Sizes, dilations: Sizes) -> n
 
 
 _FEW_TAPS = 16
+_WIDE_WINDOW, _ENOUGH_COLUMNS, _LONGEST_TILE = 5, 24, 8
 _LONGEST_BAND = 160
 """A banded matrix takes work in proportion to the length of a row, and on longer rows more than patches do."""
 
@@ -102,6 +103,10 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
         y = _depthwise(x, kernel, padding, conv["window_strides"], conv["rhs_dilation"], options)
         return jnp.moveaxis(y, range(y.ndim), (out_spec[1], out_spec[0], *out_spec[2:]))
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    is_plain = spatial and groups == 1 and {*conv["window_strides"], *conv["rhs_dilation"]} == {1}
+    if is_plain and (tile := _tile(x.shape[-2], kernel.shape)) > 1:
+        y = _by_tiles(x, kernel, tile, options)
+        return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
     x = patches(x, kernel.shape[:-2], conv["window_strides"], conv["rhs_dilation"])
     *positions, _ = x.shape
     if groups == 1 and 0 < x.shape[-1] <= _FEW_TAPS and options["preferred_element_type"] == x.dtype == jnp.float32:
@@ -114,6 +119,34 @@ def by_patches(lhs: jax.Array, rhs: jax.Array, **conv: Any) -> jax.Array:
         y = jnp.einsum("ntgi,tigo->ngo", x, kernel.reshape(taps, per_group, groups, -1), **options)
     y = y.reshape(*positions, n_out)
     return jnp.moveaxis(y, range(y.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
+
+
+def _tile(length: int, kernel: Sizes) -> int:
+    """Return how many neighbouring outputs share a patch, for rows of this padded length. 1 is the plain form.
+
+    A wide window with few output channels, as LeNet has, spends its time on copying patches and not on multiplying.
+    """
+    *window, size, _, n_out = kernel
+    if not window or size < _WIDE_WINDOW or length < size:
+        return 1
+    tiles = (tile for tile in range(1, _LONGEST_TILE + 1) if (length - size + 1) % tile == 0)
+    return next((tile for tile in tiles if tile * n_out >= _ENOUGH_COLUMNS), 1)
+
+
+def _by_tiles(x: jax.Array, kernel: jax.Array, tile: int, options: dict[str, Any]) -> jax.Array:
+    """Convolve (batch, *positions, channels) at a stride of 1, with one patch for `tile` neighbours on the last axis.
+
+    Their windows overlap, so that patch is far smaller than theirs together. The kernel is repeated along a band.
+    """
+    (*outer, length, channels), (*window, size, _, n_out) = x.shape, kernel.shape
+    span, starts = tile + size - 1, range(0, length - size + 1, tile)
+    whole = [(0, 0)] * len(window)
+    band = jnp.stack([jnp.pad(kernel, [*whole, (at, tile - 1 - at), (0, 0), (0, 0)]) for at in range(tile)], axis=-2)
+    rows = x.reshape(*outer, 1, length * channels)
+    rows = jnp.concatenate([rows[..., at * channels : (at + span) * channels] for at in starts], axis=-2)
+    rows = _cut(in_memory(rows), tuple(window), (1,) * len(window), (1,) * len(window))
+    y = jnp.dot(rows.reshape(-1, rows.shape[-1]), band.reshape(-1, tile * n_out), **options)
+    return y.reshape(*rows.shape[:-2], -1, n_out)
 
 
 def _depthwise(
@@ -336,7 +369,7 @@ class CpuBackend(Backend):
 
     def kernels(self, workload: Workload) -> Kernels:
         """Choose unfused attention. XLA fuses none on a CPU, where the unfused form's layout is the faster one."""
-        return Kernels()
+        return Kernels(stores=True)
 
     def forward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(TO_PATCHES.call, function)

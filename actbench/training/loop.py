@@ -25,7 +25,7 @@ from actbench.training.batches import SharedOrders, read_ahead
 from actbench.training.checkpoints import Checkpoints, Snapshot
 from actbench.training.evaluation import Stopped, Validation
 from actbench.training.probes import Prober, attempted, if_finite, six_digits
-from actbench.training.program import Program
+from actbench.training.program import Held, Program
 from actbench.training.step import TrainingStatistics
 from actbench.training.workload import Job
 
@@ -114,6 +114,7 @@ class _Training:
         self._settings = program.workload.train
         self._unread: collections.deque[ChunkReport] = collections.deque()
         self._prober = pack.active_prober
+        self._held: Held | None = None
 
         self._step, self._history, self._state = 0, History.blank(program), program.init(pack.lanes)
         blank = Snapshot(self._state, self._history, self._state.weights, program.placement.stacked)
@@ -131,16 +132,21 @@ class _Training:
         try:
             if self._step and history.alive.any() and history.lacks_validation(self._step):
                 self._report(self._statistics)
-            while self._next and history.alive.any():
+            self._hold_stopped()
+            while self._next and history.running.any():
                 steps, batches = self._next
                 self._state, statistics = program.chunk(self._state, batches, self._step, steps)
+                if self._held:
+                    self._state, statistics = program.rewound(self._state, self._held, history.stopped)
                 self._step += steps
                 self._report(statistics)
                 self._next = next(self._chunks, None)  # while the device is busy
                 self._read(leave=program.chunks_ahead)
-                if self._next and self._stop.is_set():
+                self._hold_stopped()
+                goes_on = self._next and history.running.any()
+                if goes_on and self._stop.is_set():
                     raise Stopped
-                if self._next and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
+                if goes_on and time.monotonic() - saved_at >= self._settings.checkpoint_seconds:
                     self._save()
                     saved_at = time.monotonic()
             self._read()
@@ -151,7 +157,7 @@ class _Training:
         except Stopped:
             self._save()
             return None if history.alive.any() else self.finish()
-        del self._state  # Scoring and probing can use the memory of the optimiser's state.
+        del self._state, self._held  # Scoring and probing can use the memory of the optimiser's state.
         return results(self._pack, last, selected, self._statistics, history, whole)
 
     def _begin(self) -> None:
@@ -187,6 +193,19 @@ class _Training:
             if self._program.chunks_ahead:
                 jax.copy_to_host_async(self._unread[-1])
 
+    def _hold_stopped(self) -> None:
+        """Under `train.patience`, wait for an evaluation at this step, and keep a stack's lanes where they stopped.
+
+        A stack trains all its lanes until the last one stops. So those that have stopped are rewound after each chunk,
+        and end as they would alone. A checkpoint then holds them too.
+        """
+        history = self._history
+        if self._settings.patience and self._step in history.steps:
+            self._read()
+        is_due = (history.stopped_step == self._step).any() if self._held else history.stopped.any()
+        if is_due and history.running.any():
+            self._held = self._program.held(self._state)
+
     def _largest(self, weights: Weights) -> list[jax.Array] | None:
         """Start to measure the largest activations, if that is due. A prober that gives none is not asked again."""
         if not (self._prober and self._step in self._history.peak_steps):
@@ -196,8 +215,8 @@ class _Training:
         return largest
 
     def _read(self, leave: int = 0) -> None:
-        """Record all but the last `leave` reports. Those that follow the last run's divergence do not count."""
-        while len(self._unread) > leave and self._history.alive.any():
+        """Record all but the last `leave` reports. Those that follow the end of the last run do not count."""
+        while len(self._unread) > leave and self._history.running.any():
             report = self._unread.popleft()
             self._history.note_largest(report.step, report.largest)
             report = jax.tree.map(np.asarray, report._replace(largest=None))
@@ -280,7 +299,7 @@ class ChunkReport(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass
 class History:
-    """The curves of a pack's runs, which weights were selected, and when each run diverged.
+    """The curves of a pack's runs, which weights were selected, and when each run diverged or stopped.
 
     The arrays are on the host and have fixed shapes, so that they go into a checkpoint. Rows are lanes and columns are
     evaluations, of which the first is before any step.
@@ -301,6 +320,8 @@ class History:
 
     NaN is one that was not measured, and infinity one that was not finite.
     """
+    stopped_step: np.ndarray
+    """The step at which each lane ran out of patience. It is empty without `train.patience`."""
 
     @classmethod
     def blank(cls, program: Program) -> "History":
@@ -320,11 +341,30 @@ class History:
             diverged_step=np.full(program.lanes, NEVER),
             selected=np.zeros(program.lanes, np.int64),
             largest=np.zeros(0),
+            stopped_step=np.full(program.lanes if train.patience else 0, NEVER),
         )
 
     @property
     def alive(self) -> np.ndarray:
         return self.diverged_step == NEVER
+
+    @property
+    def last_step(self) -> np.ndarray:
+        """The step at which each lane ends, unless it diverges or stops later."""
+        stops = self.stopped_step if self.stopped_step.size else np.full(len(self.selected), NEVER)
+        return np.where(stops == NEVER, self.steps[-1], stops)
+
+    @property
+    def stopped(self) -> np.ndarray:
+        return self.last_step < self.steps[-1]
+
+    @property
+    def running(self) -> np.ndarray:
+        return self.alive & ~self.stopped
+
+    def reached(self, lane: int, steps: np.ndarray) -> np.ndarray:
+        """Return a mask of the steps that a lane took before it stopped or diverged."""
+        return (steps <= self.last_step[lane]) & (self.alive[lane] | (steps < self.diverged_step[lane]))
 
     @property
     def peak_steps(self) -> list[int]:
@@ -347,19 +387,32 @@ class History:
         """Record a report that has come to the host."""
         step, statistics, validation, _ = report
         good_steps = np.asarray(statistics.good_steps)
-        self.diverge(good_steps < step, good_steps)
-        if validation and self.alive.any():
+        self.diverge(self.running & (good_steps < step), good_steps)
+        if validation and self.running.any():
             column = int(np.searchsorted(self.steps, step))
             self.train_loss[:, column] = statistics.loss_sum / (step - self.steps[column - 1])
             self.diverge(~np.isfinite(statistics.loss_sum), step)
             self._note_validation(program, validation, column)
-            self.selected[self.alive & validation.is_best] = column
-            if step == self.steps[-1]:
-                takes_last = self.selected == 0
+            self.selected[self.running & validation.is_best] = column
+            if program.workload.train.patience and step < self.steps[-1]:
+                self.stopped_step[self.running & self._lacks_patience(program, column)] = step
+            if (ends := self.last_step == step).any():
+                takes_last = ends & (self.selected == 0)
                 self.diverge(takes_last & ~np.asarray(validation.finite), step)
                 self.selected[self.alive & takes_last] = column
                 for table in self.val.values():
-                    self.diverge(~np.isfinite(table[np.arange(len(table)), self.selected]), step)
+                    self.diverge(ends & ~np.isfinite(table[np.arange(len(table)), self.selected]), step)
+
+    def _lacks_patience(self, program: Program, column: int) -> np.ndarray:
+        """Return for each lane whether `train.patience` evaluations have followed the first with its best score.
+
+        The initial weights do not count, and nor does an evaluation that overflowed.
+        """
+        train, scorer = program.workload.train, program.workload.scorer
+        metric = scorer.metrics[train.select_metric or scorer.names[0]]
+        is_known = np.isfinite([table[:, 1 : column + 1] for table in self.val.values()]).all(axis=0)
+        merits = np.where(is_known, metric.sign * self.val[metric.name][:, 1 : column + 1], -np.inf)
+        return is_known.any(axis=1) & (column - 1 - merits.argmax(axis=1) >= train.patience)
 
     def note_largest(self, step: int, largest: list[jax.Array] | None) -> None:
         """Bring the sites' largest outputs to the host, and record them."""
@@ -369,11 +422,11 @@ class History:
             self.largest[:, self.peak_steps.index(step)] = np.where(np.isfinite(found), found, np.inf).T
 
     def peaks(self, lane: int, sites: Sequence[str]) -> Peaks | None:
-        """Return a lane's largest activations at the steps that were measured before it diverged, if there are any."""
+        """Return a lane's largest activations at the steps that were measured before it ended, if there are any."""
         if self.largest.shape[2:] != (len(sites),):
             return None
         steps, table = np.array(self.peak_steps), self.largest[lane]
-        kept = ~np.isnan(table[:, 0]) & (self.alive[lane] | (steps < self.diverged_step[lane]))
+        kept = ~np.isnan(table[:, 0]) & self.reached(lane, steps)
         largest = [tuple(if_finite(six_digits(value)) for value in site) for site in table[kept].T]
         return Peaks(step=steps[kept].tolist(), largest=dict(zip(sites, largest, strict=True))) if kept.any() else None
 
@@ -392,7 +445,7 @@ class History:
             name: np.where(is_known, table[lane], constant.metrics[name] if constant else np.nan)
             for name, table in self.val.items()
         }
-        kept = columns & (self.steps > 0) & (self.alive[lane] | (self.steps < self.diverged_step[lane]))
+        kept = columns & (self.steps > 0) & self.reached(lane, self.steps)
 
         def series(values: np.ndarray) -> tuple[float, ...]:
             return tuple(map(six_digits, values[kept].tolist()))
@@ -451,16 +504,16 @@ def results(
         final_loss = np.asarray(statistics.running_loss)
     # For a positive loss this is the factor times the first loss. A user's loss may be negative.
     limit = history.initial_loss + (DIVERGENCE_FACTOR - 1) * np.abs(history.initial_loss)
-    history.diverge(~(final_loss <= limit), history.steps[-1])
+    history.diverge(~(final_loss <= limit), history.last_step)
     if whole:
         # The selected weights may overflow on a validation example that training skipped.
-        history.diverge(np.array([scores is None for scores in whole]), history.steps[-1])
+        history.diverge(np.array([scores is None for scores in whole]), history.last_step)
     probes = _probes(pack, last, selected, history)
     keeps = [job.reported and history.alive[lane] for lane, job in enumerate(pack.jobs)]
     named = program.network.named(jax.device_get(selected)) if any(keeps) else {}
     runs = []
     for lane, job in enumerate(pack.jobs):
-        done, column = history.alive[lane], history.selected[lane]
+        done, column, last_step = history.alive[lane], history.selected[lane], int(history.last_step[lane])
         val = whole[lane] if whole else history.scores(lane, column)
         record = pack.record(
             job,
@@ -469,8 +522,9 @@ def results(
             val=val if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
             initial_loss=if_finite(history.initial_loss[lane]),
-            final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == history.steps[-1] else None,
+            final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == last_step else None,
             selected_step=int(history.steps[column]) if done else None,
+            stopped_step=last_step if done and history.stopped[lane] else None,
             diverged_step=None if done else int(history.diverged_step[lane]),
             max_grad_norm=float(statistics.max_grad_norm[lane]) if statistics.good_steps[lane] else None,
             spikes=int(statistics.spikes[lane]),
@@ -491,7 +545,7 @@ def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> S
     if (prober := pack.active_prober) is None:
         return [None] * len(pack.jobs)
     initial, final = prober(pack.program.init(pack.lanes).weights), prober(last)
-    ended = history.alive | (history.diverged_step == history.steps[-1])
+    ended = history.alive | (history.diverged_step == history.last_step)
     deployment = prober.deployment(selected)
     return [
         Probes(

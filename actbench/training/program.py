@@ -35,6 +35,9 @@ _CHUNK_FLOPS = {True: 1e11, False: 2e12}
 Longer chunks would delay a request to stop, and shorter ones would allocate their working memory more often.
 """
 
+Held = tuple[Weights, TrainingStatistics]
+"""The parts of a state that a run's results are taken from."""
+
 
 class Program:
     """A workload's compiled functions. Every array of a state or of weights has a first axis with a lane for each run.
@@ -83,6 +86,7 @@ class Program:
         self._init = LaneFunction(placement, initial, per_run=4, minor=True)
         measure = functools.partial(measured_state, workload, network)
         self._measure = LaneFunction(placement, self.backend.forward(measure))
+        self._rewound = LaneFunction(placement, _rewound, per_run=3, donate=True, minor=True)
         kind = {"single_threaded": single_threaded, "remat": workload.train.remat}
         self._any_chunk, static_chunk = (
             LaneFunction(placement, functools.partial(self._chunk, static), per_run=2, donate=True, **kind)
@@ -103,6 +107,14 @@ class Program:
         """
         function = self.full_chunk if steps == self.chunk_steps else self._any_chunk
         return function(state, batches, np.array([start, steps], np.int32), *self._training_split())
+
+    def held(self, state: TrainState) -> Held:
+        """Return a copy of the weights and the statistics, for `rewound`."""
+        return jax.device_put((state.weights, state.statistics), self.placement.lanes, may_alias=False)
+
+    def rewound(self, state: TrainState, held: Held, lanes: np.ndarray) -> tuple[TrainState, TrainingStatistics]:
+        """Put what is held back into the lanes of a stack that the mask selects. It donates and returns as `chunk`."""
+        return self._rewound(state, held, lanes)
 
     def to_score(self, weights: Weights) -> Weights:
         """Return the weights as they are validated and kept, with batch statistics that were measured under them."""
@@ -211,6 +223,13 @@ class Program:
         solo = self.stack_size is None and self.devices == 1
         state = self.backend.run_steps(self.learner, state._replace(statistics=statistics), loop, solo)
         return state, state.statistics
+
+
+def _rewound(state: TrainState, held: Held, is_rewound: jax.Array) -> tuple[TrainState, TrainingStatistics]:
+    weights, statistics = jax.tree.map(
+        functools.partial(jnp.where, is_rewound), held, (state.weights, state.statistics)
+    )
+    return state._replace(params=weights.params, model_state=weights.state, statistics=statistics), statistics
 
 
 def _chunk_steps(workload: Workload, lanes: int) -> tuple[int, bool]:

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from actbench.activations.catalogue import ACTIVATIONS
-from actbench.activations.declare import BUILDERS, FLAGS
+from actbench.activations.declare import BUILDERS, SETTINGS
 from actbench.activations.definition import Definition
 from actbench.errors import InputError, brief, expanded, unknown
 from actbench.plugins import (
@@ -33,7 +33,6 @@ from actbench.specs import Spec, parse_spec
 from actbench.translation.expressions import Untranslatable
 from actbench.translation.interpreter import definition_of
 
-_SETTINGS = ("name", *FLAGS)
 _EXAMPLE = 'torch("mine.py:QELU", alpha=0.5) or torch("torch.nn:Mish")'
 
 
@@ -73,16 +72,14 @@ class Imports:
         return definition
 
     def define(self, spec: Spec) -> tuple[Definition, Spec]:
-        """Import `torch(...)`. Return its definition, and a spec of `learn`, `per_channel` and `name`."""
+        """Import `torch(...)`. Return its definition, and a spec of the `SETTINGS` that are given."""
         if spec.text not in self._used:
             self._used[spec.text] = self._stored.get(spec.text) or _imported(spec, self._root)
             for file, before in self._used[spec.text].files.items():
                 if self._root and _digest(self._root / file) not in (before, None):
                     self._warn_of_change(spec.text)
         translation = self._used[spec.text]
-        settings = {
-            key: spec.kwargs[key] for key in _SETTINGS if key in spec.kwargs and key not in translation.settings
-        }
+        settings = {key: spec.kwargs[key] for key in SETTINGS if key in spec.kwargs and key not in translation.settings}
         return definition_of(translation), Spec(translation.name, (), settings)
 
     def _warn_of_change(self, text: str) -> None:
@@ -161,8 +158,8 @@ def _imported(spec: Spec, root: Path | None) -> Translation:
             names = [each for each in dir(target) if not each.startswith("_") and callable(getattr(target, each, None))]
             raise InputError(f"{place} has an {unknown('class or function', name, names)}")
         target = getattr(target, name)
-    settings = tuple(key for key in _SETTINGS if key in spec.kwargs and key in _argument_names(target))
-    kwargs = {key: value for key, value in spec.kwargs.items() if key in settings or key not in _SETTINGS}
+    settings = tuple(key for key in SETTINGS if key in spec.kwargs and key in _argument_names(target))
+    kwargs = {key: value for key, value in spec.kwargs.items() if key in settings or key not in SETTINGS}
     file = own_file(module)
     with contextlib.ExitStack() as stack:
         for each in (_top_package(file, root), file) if file else ():

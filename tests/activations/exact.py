@@ -32,7 +32,16 @@ def polynorm(row, w0=1 / 3, w1=1 / 3, w2=1 / 3, b=0):
     return [w0 * cube + w1 * square + w2 * z + b for cube, square, z in zip(cubes, squares, plain, strict=True)]
 
 
+def rational(z, **knobs):
+    """It starts at the coefficients of the rational_activations package, for version A of degrees 5 and 4."""
+    top = [0.029792778657, 0.618373526499, 2.323309062531, 3.051936237265, 1.485420326383, 0.251024496111]
+    bottom = [-1.141954835729, 4.393159974992, 0.871471230996, 0.347196623396]
+    p = sum(knobs.get(f"a{k}", a) * z**k for k, a in enumerate(top))
+    return p / (1 + sum(abs(knobs.get(f"b{k}", b) * z**k) for k, b in enumerate(bottom, 1)))
+
+
 FORMULAS = {
+    "rational": rational,
     "identity": lambda z: z,
     "step": lambda z: mp.mpf(int(z > 0)),
     "sigmoid": sigmoid,

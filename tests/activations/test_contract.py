@@ -32,6 +32,7 @@ OTHER_KNOBS = {
     "dyt": [{"alpha": 3.0}, {"alpha": -0.05}],
     "derf": [{"alpha": 2.0, "shift": 0.25}],
     "xiprelu": [{"p": 25.0, "n": 0.2}],
+    "rational": [{"a0": -0.5, "a3": 0.0, "a5": -0.125, "b1": 0.0, "b2": -2.0, "b4": -0.5}],
     "polyrelu": [{"w0": 0.0, "w1": 2.0, "w2": 0.01, "b": 0.5}],
 }
 POINTWISE = [name for name, entry in ACTIVATIONS.builtin.items() if entry.kind == "pointwise"]

@@ -39,6 +39,7 @@ LIMITS = {
     "leaky_relu2(alpha=0)": ((0, 0, 0), (INF, INF, 2)),
     "xielu": ((INF, -0.3, 0), (INF, INF, 1.6)),
     "xiprelu": ((INF, -INF, 1.6), (INF, INF, 1.6)),
+    "rational": ((-INF, 0.7230039, 0), (INF, 0.7230039, 0)),
     "polyrelu": ((0, 0, 0), (INF, INF, INF)),
     "polyrelu(w0=0)": ((0, 0, 0), (INF,)),
     "snake": ((-INF,), (INF,)),

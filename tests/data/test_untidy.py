@@ -292,7 +292,7 @@ def workbook():
         ("t.tar.gz", None, b"", "is an archive"),
         ("t.pkl", None, b"", "is a pickle"),
         ("t.json.gz", None, b"", "The file types are .bin, .csv, .jpeg"),
-        ("digit", "digit/seven/1.png", b"", "digit is a folder of pictures.*npz"),
+        ("digit", "digit/seven/1.png", b"", "digit is a folder of pictures.*two or more classes"),
         ("pets/train", "pets/train/1.JPG", b"", "is a folder of pictures"),
         ("t.parquet", "t.parquet/part-0.parquet", b"", "is a folder, and a source is one file"),
         ("toy", "toy/1.0.0/dataset_info.json", b"", "Write tfds:NAME"),

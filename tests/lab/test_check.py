@@ -10,6 +10,7 @@ from tests.activations.exact import FORMULAS, GATES, TWO_INPUTS, derivatives
 
 pytestmark = pytest.mark.usefixtures("plugin", "quick_compilation")
 CORNERS = {
+    "rational": [(0.0, 0.652396, 0.584351)],  # a1 + a0 |b1| and a1 - a0 |b1|
     "relu": [(0, 0, 1)],
     "reglu": [(0, 0, 1)],
     "step": [(0, 0, 1)],

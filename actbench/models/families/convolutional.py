@@ -4,6 +4,7 @@ The residual one is the CIFAR network of He et al. (2016), without the activatio
 there would multiply the identity path, and the arms would differ in more than their activation.
 """
 
+import itertools
 import math
 from typing import Any, Literal
 
@@ -13,8 +14,9 @@ from flax import nnx
 from actbench.config.fields import Count, Fraction, Maybe, Natural
 from actbench.errors import InputError
 from actbench.models.act import Act
-from actbench.models.arguments import Depth, NormKind, PerLayer, grid_shape, per_layer, stage_of_blocks
+from actbench.models.arguments import Depth, NormKind, PerLayer, Widths, grid_shape, per_layer, stage_of_blocks
 from actbench.models.family import builtin
+from actbench.models.pooling import max_pooled
 
 _MOST_GROWTHS = 3
 
@@ -38,8 +40,10 @@ class CNN(nnx.Module):
         stride: The stride of every convolution, or of each.
         padding: The zeros added at each edge. `None` keeps the size before the stride.
         growth: The factor on the channels at each strided layer after the first, applied at most three times.
-        pool: How the last feature map reaches the head: whole (`flatten`), or as its `mean` over positions.
+        pool: How the last feature map reaches the head: whole (`flatten`), or as its `mean` over positions. With
+            `max` it goes whole, and `stride` is the window of a max-pooling after each unstrided convolution.
         dropout: The dropout rate after each activation.
+        head: The widths of dense layers before the output. Budget matching leaves them as they are.
     """
 
     def __init__(
@@ -54,34 +58,45 @@ class CNN(nnx.Module):
         stride: PerLayer,
         padding: Maybe[Natural],
         growth: Count,
-        pool: Literal["flatten", "mean"],
+        pool: Literal["flatten", "mean", "max"],
         norm: NormKind,
         dropout: Fraction,
         bias: bool,
+        head: Widths,
     ) -> None:
         self.grid, self.pool = grid_shape(in_shape), pool
         kernels, strides = per_layer("kernel", kernel, [1] * depth), per_layer("stride", stride, [1] * depth)
+        self.windows = strides if pool == "max" else (1,) * depth
         *sides, channels = self.grid
         self.hidden: nnx.List[Any] = nnx.List([])
         self.dropouts: nnx.List[Any] = nnx.List([])
-        for size, step, n_out in zip(kernels, strides, _widths(width, depth, stride, growth), strict=True):
+        widths = _widths(width, depth, stride, growth)
+        for size, step, window, n_out in zip(kernels, strides, self.windows, widths, strict=True):
             added = size - 1 if padding is None else 2 * padding
-            if min(sides) + added < size:
+            if min(sides) + added < size + window - 1:
+                pooling = f", with its pooling of {window}," * (window > 1)
                 raise InputError(
-                    f"it does not suit this data: layer {len(self.hidden) + 1}'s kernel of {size} does not fit its "
-                    f"input of {tuple(sides)}. Use fewer layers, a smaller stride or more padding."
+                    f"it does not suit this data: layer {len(self.hidden) + 1}'s kernel of {size}{pooling} does not "
+                    f"fit its input of {tuple(sides)}. Use fewer layers, a smaller stride or more padding."
                 )
-            ends = "SAME" if padding is None else padding
+            ends, step = "SAME" if padding is None else padding, step // window
             self.hidden.append(act.conv(channels, n_out, size, step, padding=ends, bias=bias, norm=norm))
             self.dropouts.append(act.dropout(dropout))
-            sides, channels = [(side + added - size) // step + 1 for side in sides], n_out
-        self.head = act.head(channels * (math.prod(sides) if pool == "flatten" else 1), out_dim, bias=bias)
+            sides, channels = [((side + added - size) // step + 1) // window for side in sides], n_out
+        sizes = [channels * (1 if pool == "mean" else math.prod(sides)), *head]
+        for pair in itertools.pairwise(sizes):
+            self.hidden.append(act.dense(*pair, bias=bias, norm=norm))
+            self.dropouts.append(act.dropout(dropout))
+        self.head = act.head(sizes[-1], out_dim, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.reshape(len(x), *self.grid)
-        for unit, dropout in zip(self.hidden, self.dropouts, strict=True):
+        x, layers = x.reshape(len(x), *self.grid), list(zip(self.hidden, self.dropouts, strict=True))
+        for (unit, dropout), window in zip(layers, self.windows, strict=False):
+            x = dropout(max_pooled(unit, x, window))
+        x = x.mean(range(1, x.ndim - 1)) if self.pool == "mean" else x.reshape(len(x), -1)
+        for unit, dropout in layers[len(self.windows) :]:
             x = dropout(unit(x))
-        return self.head(x.reshape(len(x), -1) if self.pool == "flatten" else x.mean(range(1, x.ndim - 1)))
+        return self.head(x)
 
 
 class BasicBlock(nnx.Module):

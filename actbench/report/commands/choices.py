@@ -201,6 +201,8 @@ def _evaluation(manifest: Manifest, train: TrainSettings) -> _Topic:
     during, last = part(train.eval_examples), part(train.score_examples)
     text = f"every {count(train.eval_interval, 'step')}, on {during}. The {kept} are kept"
     text += "." if last == during else f", and scored on {last}."
+    if train.patience:
+        text += f" A run stops after {count(train.patience, 'evaluation')} without a better {metric}."
     written = manifest.settings.train
     by_share = ["train.eval_share"] * (not (written.eval_every or written.eval_examples))
     return "evaluation", text, (*by_share, "train.eval_every", "train.select"), minor
