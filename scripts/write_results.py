@@ -1,17 +1,20 @@
 """Write the tables of results/README.md from the studies' records.
 
     .venv/bin/python scripts/write_results.py
+    .venv/bin/python scripts/write_results.py NAME FOLDER    # print NAME's tables for a study of your own
 
 A table goes between `<!-- NAME -->` and `<!-- end -->`, where NAME is the study's folder.
 """
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from scipy import stats
 
 import actbench
 from actbench.api import Results
@@ -26,6 +29,13 @@ SHAZEER = {
     **{"bilinear": 1.960, "reglu": 1.953, "swiglu": 1.944, "geglu": 1.942},
 }
 """Log-perplexity of T5-base after 65,536 steps. The paper calls SiLU Swish."""
+UVA = {
+    **{"relu": (88.62, 88.65), "sigmoid": (10.00, 78.46), "tanh": (87.59, 88.57)},
+    **{"leaky_relu(alpha=0.1)": (88.92, 88.33), "elu": (87.27, 88.32), "silu": (88.73, 88.33)},
+}
+"""Test accuracy on one seed, in the PyTorch and the JAX version of Tutorial 3 of the UvA Deep Learning course."""
+RATIONAL = {"leaky_relu": (72.7, 0.8), "rational": (75.5, 0.7), "rational(shared=True)": (74.9, 0.6)}
+"""The mean and the standard deviation of the last epoch's test accuracy, in rational_sl's cifar_all_nets.csv."""
 SMOOTH_LEAKY = {
     "smooth_leaky(a=0.1, tau=1.0)": "smooth_leaky, fixed",
     "smooth_leaky": "smooth_leaky, tuned",
@@ -126,6 +136,67 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
     yield scope(study)
 
 
+def beside_published(study: Results, **theirs: dict[str, tuple[float, str]]) -> Block:
+    """Tabulate test accuracy by the published recipe and after tuning, and then each lead over the baseline.
+
+    `theirs` has columns of published figures, each as a number and as it is to be shown. Ranks are in brackets.
+    """
+    arms = study.arms.set_index(["stage", "activation"])
+    stages = {stage: arms.loc[stage] for stage in ("swap", "tuned") if stage in set(study.arms.stage)}
+    titles, names = {"swap": "actbench, their recipe", "tuned": "actbench, tuned"}, list(stages["swap"].index)
+    columns = theirs | {
+        titles[stage]: {name: (row.test_accuracy, score(row, "test_accuracy", 2, 100)) for name, row in own.iterrows()}
+        for stage, own in stages.items()
+    }
+
+    def ranked(column: dict[str, tuple[float, str]], name: str) -> str:
+        return f"{column[name][1]} [{1 + sum(column[other][0] > column[name][0] for other in names)}]"
+
+    def rate(name: str) -> list[str]:
+        rows = [stages["tuned"].loc[name]] if "tuned" in stages else []
+        return [f"{row.learning_rate:.2g}" + " (edge)" * isinstance(row.edge, str) for row in rows]
+
+    yield table(
+        ("Test accuracy [rank]", *columns, *["Tuned rate"] * ("tuned" in stages)),
+        ((name, *(ranked(column, name) for column in columns.values()), *rate(name)) for name in names),
+    )
+    scores = study.runs.query("stage != 'tune'").pivot_table("test_accuracy", "seed", ["stage", "activation"])
+    baseline, level = names[0], 1 - study.study.manifest.settings.decision.alpha
+
+    def lead(stage: str, name: str) -> str:
+        leads = 100 * (scores[stage, name] - scores[stage, baseline]).dropna()
+        half = stats.t.ppf((1 + level) / 2, len(leads) - 1) * leads.sem()
+        return f"{leads.mean():+.2f} ± {half:.2f}"
+
+    yield table(
+        (f"Lead over {baseline}", *columns, "Finding"),
+        (
+            (
+                row.activation,
+                *(f"{column[row.activation][0] - column[baseline][0]:+.2f}" for column in theirs.values()),
+                *(lead(stage, row.activation) for stage in stages),
+                row.finding,
+            )
+            for row in study.decisions.itertuples()
+        ),
+    )
+    yield (
+        f"actbench's figures are means over {len(scores)} seeds, with {level:.0%} intervals for the seeds alone. Leads "
+        "are paired by seed. A finding also allows for the test sample, luck in tuning and the number of comparisons."
+    )
+    yield scope(study)
+
+
+def fashion_mnist(study: Results) -> Block:
+    columns = ({name: (pair[side], f"{pair[side]:.2f}") for name, pair in UVA.items()} for side in (0, 1))
+    return beside_published(study, **dict(zip(("Theirs, PyTorch", "Theirs, JAX"), columns, strict=True)))
+
+
+def rational(study: Results) -> Block:
+    yield from beside_published(study, Theirs={name: (m, f"{m} (sd {sd})") for name, (m, sd) in RATIONAL.items()})
+    yield "These pictures were JPEG files, and 5% of them were held out of training. The authors had all 50,000."
+
+
 def gated(study: Results) -> Block:
     *tables, scoped = contest(study, "loss", 3, Shazeer=SHAZEER)
     yield from tables
@@ -221,6 +292,8 @@ BLOCKS: dict[str, Callable[[Results], Block]] = {
     "depth": depth,
     "siren": lambda study: contest(study, "psnr", 2),
 }
+PUBLISHED = {"fashion_mnist": fashion_mnist, "rational": rational}
+BLOCKS |= {name: blocks for name, blocks in PUBLISHED.items() if (RESULTS / name).is_dir()}
 
 
 def current(page: str) -> str:
@@ -235,4 +308,10 @@ def current(page: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(current(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    match sys.argv[1:]:
+        case []:
+            PAGE.write_text(current(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+        case [name, folder] if name in (known := BLOCKS | PUBLISHED):
+            print(*known[name](actbench.load(folder)), sep="\n\n")
+        case _:
+            sys.exit(f"usage: write_results.py [NAME FOLDER], with one of: {', '.join(BLOCKS | PUBLISHED)}")

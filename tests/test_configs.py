@@ -62,6 +62,10 @@ def stand_ins(path, folder):
     source = load_config(path, ()).settings.data.source
     if source.startswith("tfds:"):
         return "data.source=digits", "train.batch_size=16"
+    if path.stem in ("reproduce_fashion_mnist", "reproduce_rational"):
+        pixels = np.random.default_rng(0).integers(256, size=(200, 32, 32, 3), dtype="u1")
+        np.savez(folder / "pictures.npz", x=pixels, y=np.arange(200) % 10)
+        return f"data.source={folder / 'pictures.npz'}", "data.task=classification"
     if source.endswith(".bin"):
         (folder / "tokens.bin").write_bytes(np.random.default_rng(0).integers(255, size=200_000, dtype="u2").tobytes())
         return f"data.source={folder / 'tokens.bin'}", "data.tokenizer=bytes"
