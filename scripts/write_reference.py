@@ -68,7 +68,7 @@ JSON = {
 }
 """The function whose docstring has the `Fields` of each piece of JSON, or the class whose attributes they are."""
 TOPICS = {
-    "Studies": ("default_config", "run", "load", "plan", "probe", "pool", "judge", "compare"),
+    "Studies": ("bench", "default_config", "run", "load", "plan", "probe", "pool", "judge", "compare"),
     "Activations": ("activation", "get_activation", "check", "inspect", "from_torch", "to_torch"),
     "Plugins": ("model", "source", "optimizer", "loss", "metric"),
 }
@@ -256,8 +256,7 @@ def commands() -> Blocks:
         sections = layout.entries(command)
         first = [*sections.pop("Arguments", ()), *sections.pop("Options", ())]
         for heading, own in ({"Argument": first} | sections).items():
-            rows = [[code(each.term), as_typed(meaning(each.meaning)), prose("; ".join(each.remarks))] for each in own]
-            yield table([heading, "Meaning", "Notes"], rows)
+            yield table([heading, "Meaning"], ([code(each.term), option(each)] for each in own))
     yield from ("## Exit codes", listed("Code", entries(main, "Exit codes")))
     yield from ("## Environment variables", listed("Variable", entries(environ, "Variables")))
     yield "## JSON"
@@ -279,6 +278,12 @@ def commands() -> Blocks:
         if name != "all":
             summary = re.sub(r"^(?:Yield|Return) (.)", lambda found: found[1].upper(), next(paragraphs(method)))
             yield from (f"### {name}", summary, listed("Field", entries(method, "Fields") or {"": ""}))
+
+
+def option(entry: layout.Entry) -> str:
+    return as_typed(meaning(entry.meaning)) + "".join(
+        f" *{each[0].upper()}{prose(each[1:])}.*" for each in entry.remarks
+    )
 
 
 def as_typed(text: str) -> str:
@@ -396,7 +401,7 @@ def catalogue() -> Blocks:
 
 
 def activation(definition: Any) -> list[str]:
-    found, notes = describe(definition), prose(definition.doc.partition("\n")[2])
+    found, notes = describe(definition), prose(" ".join(parsed(definition.doc)[0][1:]))
     if recipe := definition.recipe.init:
         notes += f" It always gets `{recipe}` weights{' and alpha dropout' * definition.recipe.alpha_dropout}."
     formula = code(found["formula"]) if found["formula"] else MISSING

@@ -96,7 +96,8 @@ def sigmoid(z: Array) -> Rule:
 def tanh(z: Array) -> Rule:
     """2 s(2z) - 1.
 
-    The derivative is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
+    Numerics:
+        The derivative is 4 s'(2z), since 1 - tanh^2 is zero in float32 beyond 9.
     """
     return jnp.tanh(z), 4 * logistic_derivative(2 * z)
 
@@ -113,10 +114,7 @@ def relu(z: Array) -> Array:
 @builtin(slope=lambda z, alpha: jnp.where(z > 0, 1, alpha), homogeneous=True, monotonic=lambda alpha: alpha >= 0)
 @with_derivatives
 def leaky_relu(z: Array, alpha: Any = 0.01) -> Rule:
-    """z if z > 0, else alpha z.
-
-    Any alpha.
-    """
+    """z if z > 0, else alpha z."""
     derivative = jnp.where(z > 0, 1, alpha)
     return derivative * jnp.maximum(z, jnp.where(alpha == 0, -FAR, -jnp.inf)), derivative, jnp.where(z > 0, 0, z)
 
@@ -124,7 +122,7 @@ def leaky_relu(z: Array, alpha: Any = 0.01) -> Rule:
 alias(
     "prelu",
     "leaky_relu",
-    "z if z > 0, else alpha z.\n\nAny alpha, learned from 0.25.",
+    "z if z > 0, else alpha z.\n\nIt is `leaky_relu` with a learned alpha.",
     knobs={"alpha": Knob(0.25)},
     learn=True,
 )
@@ -147,7 +145,8 @@ def _elu(z: Array, alpha: Any) -> Rule:
 def elu(z: Array, alpha: Any = 1.0) -> Rule:
     """z if z > 0, else alpha (e^z - 1).
 
-    alpha > 0. The derivative is e^z itself, since expm1(z) + 1 loses the tail.
+    Numerics:
+        The derivative is e^z itself, since expm1(z) + 1 loses the tail.
     """
     return _elu(z, alpha)
 
@@ -173,7 +172,8 @@ def selu(z: Array) -> Rule:
 def softplus(z: Array, beta: Any = 1.0) -> Rule:
     """log(1 + e^(beta z)) / beta.
 
-    beta > 0. It is computed as ReLU plus the excess over it, which needs no threshold.
+    Numerics:
+        It is computed as ReLU plus the excess over it, which needs no threshold.
     """
     u = beta * z
     size = magnitude(u)
@@ -214,7 +214,9 @@ def _gelu_tanh_curvature(z: Array) -> Array:
 def gelu_tanh(z: Array) -> Rule:
     """z (1 + tanh(sqrt(2 / pi) (z + 0.044715 z^3))) / 2.
 
-    It is computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can overflow.
+    Numerics:
+        It is computed through the sigmoid, which keeps the left tail, from an input clipped before its cube can
+            overflow.
     """
     near = clipped(z)
     linear, bend = 4 / _ROOT_2PI * near, _CUBIC * near**2
@@ -255,7 +257,7 @@ def silu(z: Array) -> Rule:
 def swish(z: Array, beta: Any = 1.0) -> Rule:
     """z s(beta z).
 
-    Any beta: 0 gives z / 2, and a large one approaches ReLU.
+    A beta of 0 gives z / 2, and a large one approaches ReLU.
     """
     held = finite(z)
     u = beta * held
@@ -282,7 +284,8 @@ def _mish_curvature(z: Array) -> Array:
 def mish(z: Array) -> Rule:
     """z tanh(softplus(z)).
 
-    With n = e^z (e^z + 2) the gate is n / (n + 2), so one exponential does. Beyond 21 the gate is 1 in every dtype.
+    Numerics:
+        With n = e^z (e^z + 2) the gate is n / (n + 2), so one exponential does. Beyond 21 the gate is 1 in every dtype.
     """
     near = jnp.clip(z, -FAR, 21.0)
     e = jnp.exp(near)
@@ -304,7 +307,7 @@ def mish(z: Array) -> Rule:
 def sine(z: Array, omega: Any = 1.0) -> Rule:
     """sin(omega z).
 
-    omega > 0. SIREN uses 30.
+    SIREN uses omega = 30.
     """
     phase = finite(omega * z)
     return jnp.sin(phase), omega * jnp.cos(phase), z * jnp.cos(phase)
@@ -321,8 +324,10 @@ def sine(z: Array, omega: Any = 1.0) -> Rule:
 def smooth_leaky(z: Array, a: Any = 0.1, tau: Any = 1.0) -> Rule:
     """a z + (1 - a) tau (softplus(z / tau) - log 2).
 
-    0 < a < 1 and tau > 0. It is a design for teaching. The bracket is computed as max(u, 0) + log((1 + e^-|u|) / 2)
-    for u = z / tau, which does not cancel near 0.
+    It is a design for teaching.
+
+    Numerics:
+        The bracket is computed as max(u, 0) + log((1 + e^-|u|) / 2) for u = z / tau, which does not cancel near 0.
     """
     u = z * (1 / tau)
     size = magnitude(u)
@@ -358,7 +363,7 @@ def hard_swish(z: Array) -> Rule:
 def snake(z: Array, alpha: Any = 1.0) -> Rule:
     """z + sin^2(alpha z) / alpha.
 
-    Any alpha. At 0 the pole is removable, and the function is z.
+    At alpha = 0 the function is z.
     """
     held = finite(z)
     phase = finite(alpha * held)
@@ -376,8 +381,11 @@ def _softmax_jacobian(z: Array) -> Array:
 def softmax(z: Array) -> Array:
     """e^z_i / sum_j e^z_j.
 
-    It acts on the channels together. The largest is the reference of the others, in value and in gradient, so the
-    derivative p (1 - p) of a winning channel is the sum of the losers' and does not cancel.
+    It acts on the channels together.
+
+    Numerics:
+        The largest channel is the reference of the others, in value and in gradient, so the derivative p (1 - p) of a
+            winning channel is the sum of the losers' and does not cancel.
     """
     x = z.astype(wide(z))
     winner = jax.nn.one_hot(jnp.argmax(x, axis=-1), x.shape[-1], dtype=bool)
@@ -397,7 +405,7 @@ alias("bilinear", "identity", "(x W) * (x V).", gated=True)
 def leaky_relu2(z: Array, alpha: Any = 0.5) -> Rule:
     """leaky_relu(z, alpha)^2.
 
-    Any alpha. The square is positive on the left too. From nanochat's log of experiments.
+    From nanochat's log of experiments. The square is positive on the left too.
     """
     leak = jnp.where(z > 0, 1, alpha)
     root = leak * jnp.where(alpha == 0, jnp.maximum(z, -FAR), z)
@@ -509,8 +517,10 @@ def _polynorm_jacobian(z: Array, w0: float, w1: float, w2: float) -> Array:
 def polynorm(z: Array, w0: Any = 1 / 3, w1: Any = 1 / 3, w2: Any = 1 / 3, b: Any = 0.0) -> Array:
     """w0 N(z^3) + w1 N(z^2) + w2 N(z) + b, with N(v) = v / sqrt(mean(v^2) + 1e-6).
 
-    From Zhuo et al.'s PolyCom. The mean is over the channels. They are first divided by the largest, since z^6 would
-    overflow.
+    From Zhuo et al.'s PolyCom. The mean is over the channels.
+
+    Numerics:
+        The channels are first divided by the largest, since z^6 would overflow.
     """
     dtype = wide(z)
     x = finite(z.astype(dtype))

@@ -26,7 +26,7 @@ def bench(
     ] = None,
     plugins: Annotated[
         list[Path] | None,
-        typer.Option("--plugin", metavar="FILE", help="A file that defines activations. May be repeated."),
+        typer.Option("--plugin", metavar="FILE", help="A Python file that defines activations."),
     ] = None,
 ) -> None:
     """Try an activation on five standard tasks, with no config.

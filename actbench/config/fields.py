@@ -8,6 +8,7 @@ Overrides:
     train.clip=None: No value.
     ablations={"he":{"init":"he"}}: A dictionary, written as in Python or JSON.
     ladder=XS,S: Only these rungs of the config's ladder.
+    digits:train.steps=500: Only in this task of a suite. An override without a task applies to all.
     data.source=table.csv: A file in the current folder if there is one, and otherwise one beside the config.
 """
 
