@@ -5,14 +5,14 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actbench import report
 from actbench.config import Config
 from actbench.errors import LookRefused, RunsCrashed, local_path
-from actbench.records.study import Outlook, Resolved
+from actbench.records.study import Outlook, Resolved, TimeEstimate
 from actbench.report.advice import may_look, refuse_moved_defaults
 from actbench.report.frames import Frames
 from actbench.store import StudyFolder, writing_to
@@ -186,8 +186,13 @@ def data(config: Config, prepare: bool) -> dict[str, Any]:
     return describe(with_data(loaded, Target.local())[1], loaded.settings.data.source)
 
 
-def preamble(planned: "Plan", folder: StudyFolder, machines: "Machines", test: bool) -> Iterator[str]:
-    """Yield what the defaults chose, and then an estimate of the time. A study with nothing to train yields nothing."""
+def preamble(
+    planned: "Plan", folder: StudyFolder, machines: "Machines", test: bool
+) -> Generator[str, None, TimeEstimate | None]:
+    """Yield what the defaults chose, and then an estimate of the time, which is also returned if there is one.
+
+    A study with nothing to train yields nothing.
+    """
     from actbench.executors.local import ThisMachine
     from actbench.report.commands.choices import choices
     from actbench.report.commands.plan import estimate_text
@@ -197,11 +202,12 @@ def preamble(planned: "Plan", folder: StudyFolder, machines: "Machines", test: b
     if left.runs:
         yield from (choice.line for choice in choices(_resolved(planned)))
     elif not (test and any(arm.runs for arm in work_left(planned, folder, left).most.arms)):
-        return
-    if isinstance(machines, ThisMachine):
-        yield estimate_text(time_left(planned, folder, left, machines.programs), test)
-    else:
+        return None
+    if not isinstance(machines, ThisMachine):
         yield f"The time is not estimated, since it depends on the workers and the queue of {machines.name}."
+        return None
+    yield estimate_text(estimate := time_left(planned, folder, left, machines.programs), test)
+    return estimate
 
 
 def _resolved(planned: "Plan") -> Resolved:

@@ -11,7 +11,7 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from actbench import studies
 from actbench.cards import parse_cards
@@ -19,7 +19,9 @@ from actbench.config import Config
 from actbench.config.suite import check_names, in_task
 from actbench.errors import ActbenchError, InputError, LookRefused, brief
 from actbench.records import Study
+from actbench.records.study import TimeEstimate
 from actbench.report.advice import may_look, refuse_moved_defaults
+from actbench.report.commands.plan import suite_estimate_text
 from actbench.report.suite import SuiteFrames
 from actbench.report.table import listing
 from actbench.store import CannotWrite, StudyFolder, writing_to
@@ -32,7 +34,7 @@ from actbench.tracking.driver import require_clients, tracked
 if TYPE_CHECKING:
     from actbench.executors.sharing import SideBySide
     from actbench.study.plan import Plan
-    from actbench.study.stages import Machines
+    from actbench.study.stages import Gate, Machines
 
 T = TypeVar("T")
 Wrap = Callable[[str, "Plan", StudyFolder, "Machines"], "Machines"]
@@ -51,6 +53,12 @@ class SuiteResults(SuiteFrames):
     def tasks(self) -> dict[str, Results]:
         """The results of each task by its name, with its tables, figures and trained models."""
         return {name: Results(self._folder.task(name)) for name in self._stored.studies}
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = ""
+        if name == "study" or (not name.startswith("_") and name in vars(Results)):
+            hint = f". Each task has its own, as in tasks[{self._stored.suite.tasks[0]!r}].{name}"
+        raise AttributeError(f"a suite's results have no {name!r}{hint}")
 
 
 class TasksFailed(ActbenchError):
@@ -95,7 +103,8 @@ def run(
         with work.connected(), folder.lock():
             work.write_plans()
             folder.write_tasks(configs, about)
-            work.each(work.tasks, lambda task: task.train(test))
+            work.announce()
+            work.each(work.tasks, _Task.train)
             return work.conclude()
 
 
@@ -116,6 +125,7 @@ def look(folder: SuiteFolder, executor: str = "local", progress: Progress | None
                     raise
                 task.failure = suite.failures[task.name]
         with work.connected():
+            work.announce()
             work.each(work.tasks, _Task.prepare_look)
             return work.conclude()
 
@@ -193,7 +203,8 @@ class _Task:
         from actbench.study.plan import make_plan, reopen
         from actbench.study.testing import require_test_split
 
-        self.name, self.folder, self.progress = name, folder, progress
+        self.name, self.folder, self.progress, self._test = name, folder, progress, test
+        self.estimate: TimeEstimate | None = None
         self.failure: str | None = None
         self.wrap: Wrap | None = None
         self.is_waiting, self._is_kept, self._is_local = False, True, executor == "local"
@@ -242,26 +253,32 @@ class _Task:
         if not self._is_kept:
             self.release()
 
-    def train(self, test: bool) -> None:
-        """Do all that comes before a new look. With `test`, that includes the repairs that validation asks for."""
+    def announce(self) -> None:
+        """Say what the defaults chose and how long the task may take. That is worked out only if someone listens."""
+
+        def paragraphs() -> Iterator[str]:
+            self.progress.stage("estimating the time")
+            machines = self._machines()
+            self.estimate = yield from studies.preamble(self.plan, self.folder, machines, self._test)
+
+        self.progress.announce(paragraphs() if self._is_local else iter(self._preamble))
+
+    def train(self) -> None:
+        """Do all that comes before a new look, with the repairs that validation asks for if one is to follow."""
         from actbench.study.stages import run_stages
 
-        with self._working(test) as (machines, announce):
-            run_stages(self.plan, self.folder, self._wait if test else None, self.progress, machines, announce)
+        with self._working() as machines:
+            run_stages(self.plan, self.folder, self._wait if self._test else None, self.progress, machines)
 
     def prepare_look(self) -> None:
         """Make the repairs that validation asks for, or finish a look that is in the ledger already."""
+        self.look(self._wait)
+
+    def look(self, gate: "Gate" = lambda _: True) -> None:
         from actbench.study.stages import run_test_stage
 
-        with self._working(test=True) as (machines, announce), self.folder.lock():
-            announce()
-            run_test_stage(self.plan, self.folder, self._wait, self.progress, machines)
-
-    def look(self) -> None:
-        from actbench.study.stages import run_test_stage
-
-        with self._working(test=True) as (machines, _), self.folder.lock():
-            run_test_stage(self.plan, self.folder, lambda _: True, self.progress, machines)
+        with self._working() as machines, self.folder.lock():
+            run_test_stage(self.plan, self.folder, gate, self.progress, machines)
 
     def _wait(self, study: Study) -> bool:
         """Put a new look off until all tasks are ready for theirs."""
@@ -269,18 +286,21 @@ class _Task:
         return False
 
     @contextlib.contextmanager
-    def _working(self, test: bool) -> Iterator[tuple["Machines", Callable[[], None]]]:
-        """Yield the task's machines, and a function that announces the work. Repairs and timings change the plan."""
+    def _working(self) -> Iterator["Machines"]:
+        machines = self._machines()
+        machines = self.wrap(self.name, self.plan, self.folder, machines) if self.wrap else machines
+        with tracked(machines, self.plan.manifest, self.folder, self.progress) as followed:
+            yield followed
+
+    def _machines(self) -> "Machines":
+        """Return the machines, after planning again if the plan was let go, or if repairs or timings changed it."""
         from actbench.executors import machines_for
 
         if self.machines is None or not self.is_written:
             self._plan_again()
             self.machines = self.machines or machines_for("local", self.plan, self.folder, self.progress)
             self.machines.follow(self.plan)
-        own = studies.preamble(self.plan, self.folder, self.machines, test) if self._is_local else iter(self._preamble)
-        machines = self.wrap(self.name, self.plan, self.folder, self.machines) if self.wrap else self.machines
-        with tracked(machines, self.plan.manifest, self.folder, self.progress) as followed:
-            yield followed, functools.partial(self.progress.announce, own)
+        return self.machines
 
     def _plan_again(self) -> None:
         from actbench.study.plan import make_plan
@@ -309,7 +329,7 @@ class _Work:
     def __init__(
         self, folder: SuiteFolder, configs: Mapping[str, Config | None], executor: str, progress: Progress, test: bool
     ) -> None:
-        self._folder, self._executor, self._progress = folder, executor, progress
+        self._folder, self._progress, self._test = folder, progress, test
         self._cluster: SideBySide | None = None
         self.tasks: list[_Task] = []
         room = float(MOST_KEPT_BYTES)
@@ -336,10 +356,16 @@ class _Work:
 
         drivers = {task.name: task.machines for task in self.tasks if isinstance(task.machines, Cluster)}
         with side_by_side(drivers) if drivers else contextlib.nullcontext() as self._cluster:
-            if self._cluster:
-                limit = f"up to {self._cluster.most_jobs:,} jobs at once, a limit that cluster.workers sets"
-                self._progress.announce(iter([f"The tasks run side by side, with {limit}."]))
             yield
+
+    def announce(self) -> None:
+        """Describe every task before the first trains, so that a costly last one is no surprise."""
+        self.each(self.tasks, _Task.announce)
+        if self._cluster:
+            limit = f"up to {self._cluster.most_jobs:,} jobs at once, a limit that cluster.workers sets"
+            self._progress.announce(iter([f"The tasks run side by side, with {limit}."]))
+        elif (estimates := [task.estimate for task in self.tasks if task.estimate])[1:]:
+            self._progress.announce(iter([suite_estimate_text(estimates, self._test)]))
 
     def write_plans(self) -> None:
         """Give every folder its new config before any trains, so that an interrupted suite holds no stale task."""

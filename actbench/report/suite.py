@@ -114,8 +114,13 @@ class SuiteDocument:
         }
 
     def _next(self) -> Iterator[str]:
-        """Yield the commands that the tasks' reports suggest. Where all would look or all would go on, one does."""
-        blocks = (block for document in self.tasks.values() for block in document.findings)
+        """Yield the commands that the tasks' reports suggest. Where all would look or all would go on, one does.
+
+        A second look at one task would make the table exploratory, so only that task's own report offers it.
+        """
+        unfinished = [own for own in self.tasks.values() if not own.results.table.is_complete]
+        ahead = unfinished or [own for own in self.tasks.values() if own.results.split == "val"]
+        blocks = (block for document in ahead for block in document.findings)
         lines = dict.fromkeys(statement.next for block in blocks for statement in block.statements)
         commands = [shlex.split(line) for line in lines if line]
         commands = [words for words in commands if words[1] != "test"] or commands  # A look waits for all tasks.

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+import actbench
 from actbench.executors import cluster
 from actbench.executors.sharing import SideBySide
 from actbench.executors.worker import Engine, perform
@@ -39,7 +40,7 @@ def test_tasks_do_not_wait_for_each_other_unless_the_user_limits_the_jobs(
     results = suite.run("activations=relu", *overrides, test=True, executor="slurm")
     assert max(len(set(folders)) for folders in queued) == at_once
     assert set(suite.looks().values()) == {1}
-    for name, local in trained_once.run().tasks.items():
+    for name, local in actbench.load(trained_once.out).tasks.items():
         assert results_of(results.tasks[name].study).items() <= results_of(local.study).items()
 
 

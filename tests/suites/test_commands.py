@@ -46,7 +46,15 @@ def test_copies_of_a_suite_have_its_table_and_nothing_private(trained):
     assert [row["mean_rank"] for row in pooled] == [row["mean_rank"] for row in table]
 
 
+def test_every_task_and_the_sum_are_estimated_before_the_first_trains(suite):
+    shown = CliRunner().invoke(app, ["run", str(suite.config), "--out", str(suite.out), "--set", "activations=relu"])
+    before, _, after = shown.stderr.partition("first (1 of 2): swap on")
+    assert (before.count("Estimated time on this machine"), before.count("Estimated time of all tasks")) == (2, 1)
+    assert "Second Task (2 of 2): swap on" in after
+
+
 def test_profile_measures_every_task(trained):
+    trained.run("activations=relu")
     command("profile", trained.out)
     assert all(own.study.profile for own in actbench.load(trained.out).tasks.values())
 
@@ -55,3 +63,5 @@ def test_a_command_for_one_study_names_the_folders_of_the_tasks(trained):
     for arguments in (("diff", trained.out, trained.out), ("to-torch", "relu", "--from", trained.out)):
         with pytest.raises(InputError, match=r"Name the folder of one task: .*first, .*second-task"):
             command(*arguments)
+    with pytest.raises(AttributeError, match=r"tasks\['first'\].model"):
+        actbench.load(trained.out).model("any")

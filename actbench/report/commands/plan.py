@@ -1,7 +1,7 @@
 """What `plan` prints, part of which `run` shows before it trains."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -94,8 +94,7 @@ def plan_text(outlook: Outlook | Mapping[str, Outlook], width: int) -> str:
 def _totals(outlooks: Mapping[str, Outlook], width: int) -> str:
     """Tabulate the runs and the time that each task of a suite lacks, and their sums."""
     first, each = next(iter(outlooks.values())), list(outlooks.values())
-    bounds = "least_seconds", "most_seconds_without_test", "most_seconds"
-    whole = first.estimate.model_copy(update={key: sum(getattr(own.estimate, key) for own in each) for key in bounds})
+    whole = _in_turn([own.estimate for own in each])
     rows = [(name, own.new, own.reused, own.estimate) for name, own in outlooks.items()]
     rows += [("all tasks", sum(own.new for own in each), sum(own.reused for own in each), whole)]
     entries = [
@@ -106,6 +105,16 @@ def _totals(outlooks: Mapping[str, Outlook], width: int) -> str:
     return as_text(
         Table("The whole suite", ["task", "new runs", "reused", "time", "with --test"], entries, [note]), width
     )
+
+
+def suite_estimate_text(estimates: Sequence[TimeEstimate], test: bool) -> str:
+    """Say how long the tasks of a suite may take together."""
+    return f"Estimated time of all tasks: {_times(_in_turn(estimates), test)}."
+
+
+def _in_turn(estimates: Sequence[TimeEstimate]) -> TimeEstimate:
+    bounds = "least_seconds", "most_seconds_without_test", "most_seconds"
+    return estimates[0].model_copy(update={key: sum(getattr(own, key) for own in estimates) for key in bounds})
 
 
 def _text(outlook: Outlook, width: int) -> str:
