@@ -14,10 +14,8 @@ from actbench.config.suite import for_each_task
 from actbench.errors import InputError, LookRefused, RunsCrashed
 from actbench.records import Manifest
 from actbench.records.study import Outlook
-from actbench.report.commands import summaries
 from actbench.report.export import write_export
 from actbench.report.frames import Frames
-from actbench.report.suite import suite_status
 from actbench.store import StudyFolder
 from actbench.store.suite import SuiteFolder
 from actbench.studies import Location, Results
@@ -193,13 +191,6 @@ def look(out: Location, progress: Progress | None = None, executor: str = "local
         return suites.look(suite, executor, progress)
     with _updating_suite(folder := StudyFolder(out)):
         return studies.look(folder, executor, progress or Progress())
-
-
-def status(out: Location, width: int) -> str:
-    """Say how far a study, or each task of a suite, has come."""
-    if (suite := SuiteFolder(out)).exists():
-        return suite_status(suite.read(), width)
-    return summaries.status(StudyFolder(out).read(), width)
 
 
 def tensorboard(source: Location, out: Path, keep_names: bool = False) -> str:

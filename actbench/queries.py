@@ -15,7 +15,8 @@ from actbench.api import Location
 from actbench.config import Config
 from actbench.config.loading import Source
 from actbench.errors import InputError, local_path
-from actbench.report.shown import Answer, Picture, headed, text_or_json
+from actbench.report.shown import Answer, Picture, text_or_json
+from actbench.report.table import headed
 from actbench.store.suite import SuiteFolder
 
 if TYPE_CHECKING:

@@ -306,8 +306,9 @@ class _Task:
         from actbench.study.plan import make_plan
 
         before, plan = self.plan.manifest, make_plan(self.plan.config, self.folder)
-        if plan.manifest.data != before.data:
-            raise InputError("its data changed while the suite ran. Run the suite again.")
+        is_same = [arm.swap.key for arm in plan.manifest.arms] == [arm.swap.key for arm in self.folder.manifest().arms]
+        if not is_same or plan.manifest.data.test_fingerprint != before.data.test_fingerprint:
+            raise InputError("its data, its code or its folder changed while the suite ran. Run the suite again.")
         # Some warnings compare the config with the folder's previous one, which has been replaced since.
         warnings = tuple(dict.fromkeys((*before.warnings, *plan.manifest.warnings)))
         self.plan = replace(plan, manifest=plan.manifest.model_copy(update={"warnings": warnings}))

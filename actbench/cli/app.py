@@ -195,9 +195,9 @@ def list_names(
 @app.command()
 def status(folder: Folder) -> None:
     """Show how far a study has come, even while it runs."""
-    from actbench import api
+    from actbench.report.commands.summaries import folder_status
 
-    print_report(api.status(folder, prose_width()))
+    print_report(folder_status(folder, prose_width()))
 
 
 @app.command()

@@ -4,7 +4,7 @@ import base64
 import html
 import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,11 +82,6 @@ def text_or_json(text: Callable[[int], str], as_json: Callable[[], str]) -> Rend
         return (text(width) if format == "text" else as_json()) + "\n"
 
     return render
-
-
-def headed(texts: Mapping[str, str]) -> str:
-    """Join the texts of a suite's tasks, each under its task's name."""
-    return "\n\n\n".join(f"{task}\n{'=' * len(task)}\n\n{text.rstrip()}" for task, text in texts.items())
 
 
 def as_html(text: str) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from actbench.analysis import across
 from actbench.config.suite import folder_name
 from actbench.report import formats, overall
-from actbench.report.commands.summaries import status
 from actbench.report.document import DATA, Document
 from actbench.report.export import Export, File, files_of
 from actbench.report.figure_options import FigureOptions
@@ -18,7 +17,7 @@ from actbench.report.figures import Figure
 from actbench.report.frames import Frames
 from actbench.report.privacy import Redactor
 from actbench.report.rows import Row
-from actbench.report.shown import as_html, headed
+from actbench.report.shown import as_html
 from actbench.report.table import listing, paragraph, printable
 from actbench.store.suite import StoredSuite, Suite
 
@@ -177,13 +176,3 @@ def _paper(document: SuiteDocument, options: FigureOptions) -> Iterator[File]:
             yield f"data/{kind}.csv", formats.as_csv(rows).encode()
     for task, own in document.tasks.items():
         yield from ((f"{folder_name(task)}/{name}", content) for name, content in files_of(own, options))
-
-
-def suite_status(stored: StoredSuite, width: int) -> str:
-    """Show how far each task has come, and why the latest command could not finish it."""
-    texts = {}
-    for name in stored.suite.tasks:
-        failure = stored.suite.failures.get(name)
-        parts = [paragraph(f"Failed: {failure}", width, "  ")] if failure else []
-        texts[name] = "\n\n".join(parts + ([status(stored.studies[name], width)] if name in stored.studies else []))
-    return headed(texts) + "\n"

@@ -133,6 +133,11 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
     return [items[index * (len(items) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
+def headed(texts: Mapping[str, str]) -> str:
+    """Join the texts of a suite's tasks, each under its task's name."""
+    return "\n\n\n".join(f"{task}\n{'=' * len(task)}\n\n{text.rstrip()}" for task, text in texts.items())
+
+
 def paragraph(text: str, width: int, indent: str = "") -> str:
     """Wrap text to a terminal's width, with `indent` before each line but the first."""
     text = printable(text)

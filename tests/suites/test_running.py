@@ -1,6 +1,7 @@
 """A suite's passes: training, failures, looks, a changed list of tasks, and memory."""
 
 import gc
+import shutil
 import statistics
 import weakref
 
@@ -105,6 +106,17 @@ def test_no_test_set_is_opened_while_one_tasks_look_is_refused_or_the_user_decli
     assert "In Second Task" in asked
     assert "one seed gives no interval" in asked
     assert set(trained.looks().values()) == {0}
+
+
+def test_a_task_whose_data_changes_while_others_train_is_not_looked_at(trained, monkeypatch):
+    def changing(progress, study):
+        shutil.copy(trained.root / "c.npz", trained.root / "a.npz")
+
+    monkeypatch.setattr(suites, "MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(suites, "may_look", changing)
+    with pytest.raises(suites.TasksFailed, match=r"'first': its data, .* changed while the suite ran"):
+        trained.run(test=True)
+    assert trained.looks() == {"first": 0, "second-task": 1}
 
 
 def test_a_list_of_tasks_that_changes_after_the_look_keeps_its_data_and_is_exploratory(trained):

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from actbench.report.shown import headed
-from actbench.report.table import paragraph
+from actbench.report.table import headed, paragraph
 
 _MOST_ROWS = 100
 _WIDEST_CELL = 28

@@ -11,8 +11,7 @@ from actbench.records import Arm, Manifest
 from actbench.records.study import CardOutlook, Outlook, RungCost, TimeEstimate
 from actbench.report import forecast, numbers
 from actbench.report.commands.choices import Choice, choices
-from actbench.report.shown import headed
-from actbench.report.table import Column, Table, as_text, listing, paragraph, tabulate
+from actbench.report.table import Column, Table, as_text, headed, listing, paragraph, tabulate
 
 _MATCHED = {"params": "Parameters are matched", "flops": "FLOPs are matched", "none": "No budget is matched"}
 

@@ -13,9 +13,10 @@ from actbench.analysis.state import STATUSES, StudyState
 from actbench.records import Study
 from actbench.records.search import Removal, Search, StrategyResult
 from actbench.report import numbers
-from actbench.report.table import Table, as_text, paragraph
+from actbench.report.table import Table, as_text, headed, paragraph
 from actbench.store import StudyFolder
 from actbench.store.curves import CurveLog
+from actbench.store.suite import SuiteFolder
 
 _MOST_LISTED, _MOST_IN_PROGRESS = 5, 20
 
@@ -25,6 +26,17 @@ def status(study: Study, width: int = 80) -> str:
     state = StudyState(study)
     scores = [table for table in (_finished_scores(state), _in_progress(state)) if table.rows]
     return "\n\n".join(as_text(table, width) for table in (_counts(state), *scores)) + "\n"
+
+
+def folder_status(path: Path, width: int) -> str:
+    """Show how far a study has come, or each task of a suite with the reason why it failed, if it did."""
+    if not (folder := SuiteFolder(path)).exists():
+        return status(StudyFolder(path).read(), width)
+    (suite, studies), texts = folder.read(), {}
+    for name in suite.tasks:
+        parts = [paragraph(f"Failed: {suite.failures[name]}", width, "  ")] if name in suite.failures else []
+        texts[name] = "\n\n".join(parts + ([status(studies[name], width)] if name in studies else []))
+    return headed(texts) + "\n"
 
 
 def _counts(state: StudyState) -> Table:
