@@ -33,11 +33,9 @@ from actbench.tracking.driver import require_clients, tracked
 
 if TYPE_CHECKING:
     from actbench.executors.sharing import SideBySide
-    from actbench.study.plan import Plan
     from actbench.study.stages import Gate, Machines
 
 T = TypeVar("T")
-Wrap = Callable[[str, "Plan", StudyFolder, "Machines"], "Machines"]
 MOST_KEPT_BYTES = 2**27
 """The most data and weights that waiting tasks hold between them, to be spared planning and compiling again."""
 
@@ -76,7 +74,6 @@ def run(
     executor: str = "local",
     progress: Progress | None = None,
     about: About | None = None,
-    wrap: Wrap | None = None,
 ) -> SuiteResults:
     """Train what the tasks' folders lack, and look at their test sets if asked to.
 
@@ -86,8 +83,7 @@ def run(
         test: Whether to look at the test sets too.
         executor: `local`, `ray` or `slurm`.
         progress: Receives the events of all tasks, each under its task's name.
-        about: What the report shows beside the table. None keeps what the folder has.
-        wrap: Takes a task's name, plan, folder and machines before each pass, and returns the machines to use.
+        about: What the report shows beside the table. None keeps what the folder has, unless a task has changed.
 
     Raises:
         InputError: Some task cannot be run as it is. Nothing has been written.
@@ -98,8 +94,8 @@ def run(
     check(configs, folder := SuiteFolder(out))
     with driving(executor):
         work = _Work(folder, configs, executor, progress or Progress(), test)
-        for task in work.tasks:
-            task.wrap = wrap
+        if about is None and not all(task.is_written for task in work.tasks):
+            about = About()
         with work.connected(), folder.lock():
             work.write_plans()
             folder.write_tasks(configs, about)
@@ -192,7 +188,6 @@ class _Task:
     Attributes:
         failure: Why the task cannot go on, if it cannot.
         is_waiting: Whether it is ready for a new look at its test set.
-        wrap: What `run` takes by that name.
     """
 
     def __init__(
@@ -206,7 +201,6 @@ class _Task:
         self.name, self.folder, self.progress, self._test = name, folder, progress, test
         self.estimate: TimeEstimate | None = None
         self.failure: str | None = None
-        self.wrap: Wrap | None = None
         self.is_waiting, self._is_kept, self._is_local = False, True, executor == "local"
         self.plan = make_plan(config, folder) if config else reopen(folder)
         require_clients(self.plan.manifest)
@@ -287,8 +281,11 @@ class _Task:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator["Machines"]:
+        from actbench.executors.baselines import WithSharedBaselines
+
         machines = self._machines()
-        machines = self.wrap(self.name, self.plan, self.folder, machines) if self.wrap else machines
+        if self._is_local and SuiteFolder(self.folder.path.parent).suite().about.shares_baselines:
+            machines = WithSharedBaselines(self.plan, self.folder, machines, self.progress)
         with tracked(machines, self.plan.manifest, self.folder, self.progress) as followed:
             yield followed
 

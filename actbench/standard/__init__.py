@@ -1,1 +1,1 @@
-"""The standard suite of `actbench bench`: its tasks, its candidates, its shared baselines and the run of it all."""
+"""The standard suite of `actbench bench`: its tasks, its candidates, and the run of it all."""

@@ -1,7 +1,7 @@
 """`actbench.bench`, which checks a user's activations and runs the standard suite on them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from actbench import suites
 from actbench.config import ExecutionSettings
@@ -47,18 +47,14 @@ def bench(
     Raises:
         InputError: An activation fails `check`, or can enter no task. Nothing has been trained or written.
     """
-    spellings = list(activations) if isinstance(activations, Iterable) else [activations]
-    spellings = [activations] if isinstance(activations, str) else spellings
+    spellings = _several(activations)
     if not spellings or not all(isinstance(spelling, str) for spelling in spellings):
         raise InputError(
             'give an activation as a config spells it, such as "mish". Register a function first, with '
             "actbench.activation or actbench.from_torch"
         )
     chosen = SUITE.chosen(split_list(tasks) if isinstance(tasks, str) else tasks)
-    files = [
-        local_path(file)
-        for file in ([plugins] if not isinstance(plugins, Iterable) or isinstance(plugins, str) else plugins)
-    ]
+    files = list(map(local_path, _several(plugins)))
     if out is not None:
         SuiteFolder(out).check_usable(chosen)
     from actbench.runtime import configure_jax
@@ -79,6 +75,10 @@ def bench(
     return _with_gpu_cost(candidates, folder, progress)
 
 
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def _run(
     candidates: "Candidates",
     tasks: Mapping[str, Task],
@@ -87,24 +87,14 @@ def _run(
     test: bool,
     progress: Progress,
 ) -> None:
-    from actbench.standard.baselines import WithSharedBaselines
-
     configs, absent = {}, {}
     for name, task in tasks.items():
         entering = [text for text in candidates.spellings if text not in refused.get(name, ())]
         configs[name] = candidates.config(task, entering)
         others = {each for other in tasks.values() for each in other.baselines} - {*task.baselines, *entering}
         absent[name] = dict.fromkeys(sorted(others), "it is a baseline only in a gated model") | refused.get(name, {})
-    about = About(title=SUITE.title, notes=tuple(_notes(tasks)), absent=absent)
-    shown = _OfFixedDesign(progress)
-    suites.run(
-        configs,
-        folder.path,
-        test,
-        progress=shown,
-        about=about,
-        wrap=lambda name, plan, study, machines: WithSharedBaselines(plan, study, machines, shown),
-    )
+    about = About(title=SUITE.title, notes=tuple(_notes(tasks)), absent=absent, shares_baselines=True)
+    suites.run(configs, folder.path, test, progress=_OfFixedDesign(progress), about=about)
 
 
 def _notes(tasks: Mapping[str, Task]) -> Iterator[str]:

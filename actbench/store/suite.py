@@ -22,6 +22,8 @@ class About(Record):
     notes: tuple[str, ...] = ()
     absent: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Why an activation cannot enter a task, by the task and then by the activation."""
+    shares_baselines: bool = False
+    """Whether the baselines' runs go through the user's cache, so that other suites need not train them again."""
 
 
 class Suite(Record):

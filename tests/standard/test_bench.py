@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 import actbench
 from actbench.cli.app import app
 from actbench.errors import InputError
+from actbench.executors import baselines
 from actbench.executors.local import ThisMachine
-from actbench.standard import baselines, candidates, running
+from actbench.standard import candidates, running
 from actbench.standard.candidates import Candidates, public_name
 from actbench.standard.tasks import SUITE, Suite, Task
 from actbench.study.progress import Progress
@@ -162,6 +163,16 @@ def test_a_task_that_an_activation_cannot_enter_is_an_empty_cell_with_its_reason
     with pytest.raises(InputError, match=r"(?s)can enter none of the tasks.*plain: .*norm"):
         actbench.bench(spelling, home / "none", tasks="plain")
     assert not (home / "none").exists()
+
+
+@pytest.mark.slow
+def test_other_commands_share_the_baselines_too_and_a_changed_suite_is_not_the_standard_one(home, first, trained):
+    actbench.bench("identity", home / "continued", tasks="plain")
+    shutil.rmtree(home / "continued" / "plain" / "runs")
+    assert SUITE.title in actbench.run(home / "continued", home / "continued").report()
+    assert {run.arm.activation for run in trained} == {"identity"}
+    changed = actbench.run(home / "continued", home / "continued", overrides=["decision.margin=0.5"])
+    assert SUITE.title not in changed.report()
 
 
 def test_a_function_that_fails_its_check_stops_everything(home, trained):

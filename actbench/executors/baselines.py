@@ -1,4 +1,4 @@
-"""Keeps the runs of the standard suite's baselines in the user's cache, so that they train once on a machine.
+"""Keeps the runs of a suite's baselines in the user's cache, so that they train once on a machine.
 
 A study asks for each run as it would train it, by an ID that covers the data, the model, the recipe and the seed. So a
 candidate meets the same baselines, with the same tuning as its own, whichever candidates came before it. The cache has
@@ -37,10 +37,10 @@ class WithSharedBaselines:
     def train(self, due: list[StageRun]) -> Mapping[str, str]:
         with contextlib.ExitStack() as stack:
             due = self._without_cached(due)
-            if any(run.arm.baseline for run in due):
+            if any(map(_is_shared, due)):
                 stack.enter_context(self._turn())
                 due = self._without_cached(due)  # Another command may have trained them meanwhile.
-                stack.callback(self._keep, [run for run in due if run.arm.baseline])
+                stack.callback(self._keep, list(filter(_is_shared, due)))
             return self._machines.train(due) if due else {}
 
     def working(self) -> contextlib.AbstractContextManager[None]:
@@ -60,7 +60,7 @@ class WithSharedBaselines:
 
     def _without_cached(self, due: list[StageRun]) -> list[StageRun]:
         """Copy the baselines' runs that the cache has into the folder, and return all other runs."""
-        copied = {run.id: run for run in due if run.arm.baseline and _copy(run, self._cache, self._folder)}
+        copied = {run.id: run for run in due if _is_shared(run) and _copy(run, self._cache, self._folder)}
         self._progress.advance(len(copied), sum(run.arm.steps for run in copied.values()))
         return [run for run in due if run.id not in copied]
 
@@ -83,6 +83,11 @@ class WithSharedBaselines:
                 self._cache.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(self._cache.path / ".lock"))
             yield
+
+
+def _is_shared(run: StageRun) -> bool:
+    """Whether this is a baseline's run with built-in code only. The ID of any other may differ between folders."""
+    return run.arm.baseline and run.trial.signature is None
 
 
 def _copy(run: StageRun, source: StudyFolder, target: StudyFolder) -> bool:
