@@ -9,9 +9,10 @@ from typing import Literal
 import numpy as np
 
 from actbench.analysis.paired import t_quantile
-from actbench.analysis.scores import Cell, SplitName
+from actbench.analysis.scores import Cell, SplitName, grouped
 from actbench.analysis.tuning import beats
 from actbench.records import Curves, RunRecord, Scores
+from actbench.records.runs import UsedShape
 from actbench.tasks.metrics import Metric
 
 _STORED = 5e-6  # Relative tolerance, because curves are stored with six significant digits and scores in full.
@@ -47,11 +48,38 @@ def band(cell: Cell, pick: Callable[[Curves], Sequence[float]], alpha: float) ->
     steps = max((curve.step for curve in curves), key=len, default=())
     picked = [pick(curve) for curve in curves if 0 < len(pick(curve)) == len(curve.step)]
     values = np.array([np.pad(own, (0, len(steps) - len(own)), "edge") for own in picked])
-    if not values.size:
-        return None
+    return _band(steps, values, alpha) if values.size else None
+
+
+def _band(steps: tuple[int, ...], values: np.ndarray, alpha: float) -> Band:
+    """Average values of shape (seeds, steps)."""
     n, mean = len(values), values.mean(axis=0)
     half = t_quantile(n - 1, alpha / 2) * values.std(axis=0, ddof=1) / math.sqrt(n) if n > 1 else 0
     return Band(steps, mean, mean - half, mean + half)
+
+
+def difference(cell: Cell, baseline: Cell, pick: Callable[[Curves], Sequence[float]], alpha: float) -> Band | None:
+    """Average the arm's curve minus the baseline's on the same seed, over the seeds on which neither run diverged.
+
+    Arms with different numbers of steps, as under a budget of time, are compared at equal shares of their training,
+    for which the baseline's curve is interpolated. A run that stopped early keeps its last value.
+    """
+    ours, theirs = (
+        {run.seed: run.curves for run in _done(each) if 0 < len(pick(run.curves)) == len(run.curves.step)}
+        for each in (cell, baseline)
+    )
+    if not (seeds := sorted(ours.keys() & theirs.keys())):
+        return None
+    stretch = baseline.arm.steps / cell.arm.steps
+    longest = max((ours[seed].step for seed in seeds), key=len)
+    later = [round(step / stretch) for step in max((theirs[seed].step for seed in seeds), key=len)]
+    # Before the baseline's first evaluation there is nothing to subtract.
+    steps = tuple(step for step in (*longest, *(step for step in later if step > longest[-1])) if step >= later[0])
+
+    def at(found: Curves, factor: float) -> np.ndarray:
+        return np.interp(factor * np.array(steps), found.step, pick(found))
+
+    return _band(steps, np.array([at(ours[seed], 1) - at(theirs[seed], stretch) for seed in seeds]), alpha)
 
 
 def val_band(cell: Cell, metric: str, alpha: float) -> Band | None:
@@ -59,7 +87,14 @@ def val_band(cell: Cell, metric: str, alpha: float) -> Band | None:
 
 
 def knob_band(cell: Cell, path: str, alpha: float) -> Band | None:
-    return band(cell, lambda curves: curves.knobs.get(path, ()), alpha)
+    """Average a learned knob over seeds. The band begins at step 0 if every run recorded where the knob started."""
+    found = band(cell, lambda curves: curves.knobs.get(path, ()), alpha)
+    starts = [run.initial_knobs.get(path) for run in _done(cell)]
+    if found is None or None in starts:
+        return found
+    start = _band((0,), np.array(starts)[:, None], alpha)
+    joined = (np.r_[getattr(start, name), getattr(found, name)] for name in ("mean", "low", "high"))
+    return Band((0, *found.step), *joined)
 
 
 def knob_paths(cell: Cell) -> list[str]:
@@ -103,6 +138,21 @@ def site_means(cell: Cell, moment: Literal["initial", "final"], quantity: str) -
     runs = cell.runs.values() if moment == "initial" else _done(cell)
     probed = [sites for run in runs if run.probes and (sites := getattr(run.probes, moment))]
     return tuple(fmean(getattr(probe, quantity) for probe in site) for site in zip(*probed, strict=False))
+
+
+def used_shapes(cell: Cell) -> dict[str, UsedShape]:
+    """Return each hidden function by its label, from the run in which its inputs' range has the median width."""
+    found = grouped((shape for run in _done(cell) if run.probes for shape in run.probes.shapes), lambda each: each.part)
+    return {
+        part: sorted(own, key=lambda each: each.highest - each.lowest)[len(own) // 2] for part, own in found.items()
+    }
+
+
+def estimated_inputs(cell: Cell) -> tuple[float, float] | None:
+    """Return the usual range of all sites' inputs after training, as a mean over seeds, or None without probes."""
+    finals = [run.probes.final for run in _done(cell) if run.probes and run.probes.final]
+    ends = [[end for site in sites for end in site.usual_range] for sites in finals]
+    return (fmean(map(min, ends)), fmean(map(max, ends))) if ends else None
 
 
 def _done(cell: Cell) -> list[RunRecord]:

@@ -1,5 +1,6 @@
 """What training, probing and testing leave behind for one run."""
 
+import math
 from typing import Literal
 
 from pydantic import Field
@@ -26,6 +27,31 @@ class SiteProbe(Record):
     """The mean square of the pre-activation. `mean` and `variance` are of the pre-activation too."""
     grad_norm: float
     """The norm of the loss's gradient in the pre-activation."""
+    lowest: float | None = None
+    highest: float | None = None
+    """The extremes of the pre-activation. Records of earlier releases have none."""
+
+    @property
+    def usual_range(self) -> tuple[float, float]:
+        """The range of the pre-activation within three standard deviations of its mean, as outliers may reach far."""
+        low, high = (self.mean + sign * 3 * math.sqrt(self.variance) for sign in (-1, 1))
+        if self.lowest is None or self.highest is None:
+            return low, high
+        return max(low, self.lowest), min(high, self.highest)
+
+
+class UsedShape(Record):
+    """A hidden function at evenly spaced points, over the `usual_range` of all its sites after the last step.
+
+    Its knobs are those with which the run started. None stands for a value that is not finite.
+    """
+
+    part: str
+    """The function's label in its arm, such as "hidden" or "hidden.1"."""
+    lowest: float
+    highest: float
+    value: tuple[float | None, ...]
+    slope: tuple[float | None, ...]
 
 
 class SiteOutputs(Record):
@@ -83,6 +109,7 @@ class Probes(Record):
     final: tuple[SiteProbe, ...] = ()
     deployment: Deployment | None = None
     peaks: Peaks | None = None
+    shapes: tuple[UsedShape, ...] = ()
 
 
 class Histogram(Record):
@@ -103,6 +130,8 @@ class SiteView(Record):
     variance: float | None
     second_moment: float | None
     grad_norm: float | None
+    lowest: float | None = None
+    highest: float | None = None
     median_second_moment: float | None = None
     """The second moment of the median example. A few large examples can hold the mean up while all others fade."""
     predicted_second_moment: float | None = None
@@ -183,6 +212,8 @@ class RunRecord(Record):
     val: Scores | None = None
     """The selected weights' validation scores. A diverged run has the constant predictor's, a crashed one none."""
     initial_val: Scores | None = None
+    initial_knobs: dict[str, float] = Field(default_factory=dict)
+    """Each of `curves.knobs` before the first step. Records of earlier releases have none."""
     initial_loss: float | None = None
     final_loss: float | None = None
     """Training loss before the first step and after the last, on one fixed sample of training examples.

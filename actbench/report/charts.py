@@ -15,9 +15,10 @@ Values = Sequence[float | None] | np.ndarray
 """Numbers along an axis. None, or a value that is not finite, leaves a gap."""
 Point = tuple[float, float]
 
-# Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_MARKERS = ("s", "^", "D", "v", "P", "h", ">")
+# Okabe and Ito's colours for colour-blind readers, without their yellow, which is faint on white, and then three of
+# Paul Tol's. With a black baseline, ten arms fit into one plot.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#999933", "#332288")
+_MARKERS = ("s", "^", "D", "v", "P", "h", ">", "X", "<", "d", "p")
 _MOST_IN_A_ROW, _LEAST_SHARED_WIDTH = 3, 2.7  # Charts stand side by side only if each gets so many inches.
 
 
@@ -31,8 +32,9 @@ class Style:
     """Which part shows the activation when a plot is split so that no colour repeats. None means every part."""
 
 
-def style_of(index: int) -> Style:
-    part, colour = divmod(index, len(COLOURS))
+def style_of(index: int, count: int = len(COLOURS)) -> Style:
+    """Return the style of one of `count` activations. If colours must repeat, the parts are about equally large."""
+    part, colour = divmod(index, math.ceil(count / math.ceil(count / len(COLOURS))))
     return Style(COLOURS[colour], _MARKERS[index % len(_MARKERS)], part)
 
 
@@ -47,7 +49,7 @@ class Series:
     low: Values | None = None
     high: Values | None = None
     intervals: Literal["band", "bars", "both"] = "band"
-    """How the intervals are drawn. An axis makes room for bars, but a wide band must not flatten the curves."""
+    """How the intervals are drawn. An axis makes more room for bars than for bands."""
     joined: bool = True
     dashes: int = 0
     remark: str = ""
@@ -56,6 +58,8 @@ class Series:
     """The x and y of a fitted curve, which is drawn in place of the line that would join the points."""
     outlined: bool = False
     """Whether the markers are transparent, so that points that nearly coincide show through each other."""
+    marked_ends: bool = False
+    """Whether the ends of a long curve have markers too, so that they show where curves coincide."""
     hollow: Sequence[bool] = ()
     """Which points are drawn hollow. `Plot.hollow` says what that means."""
     crosses: Sequence[Point] = ()
@@ -81,8 +85,11 @@ class Axis:
     include: tuple[float, ...] = ()
     """Values that the axis covers whatever the data."""
     ticks: Sequence[float] = ()
+    least: float = -math.inf
     most: float = math.inf
-    """The axis ends near this value, and higher ones run off the plot."""
+    """The axis ends near these values at the furthest, and those beyond them run off the plot."""
+    whole_intervals: bool = False
+    """Whether the axis covers every interval. Otherwise a very wide one runs off the plot, and flattens nothing."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,8 @@ class Plot:
     """Names to write above the plot, such as those of a ladder's rungs, with the x of each."""
     parity: bool = False
     """Whether the values are ratios, which are read against a line at 1."""
+    levels: Sequence[float] = ()
+    """The heights of other lines to read the values against."""
     dodge: bool = False
     """Whether to move the series a little apart sideways, because their marks would hide each other."""
     hollow: str = ""

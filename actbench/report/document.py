@@ -65,6 +65,7 @@ _OUTLINE = (
     _Part("Paired differences", "models", {Tables.comparisons: PAPER}, Figures.differences),
     _Part("Tuning", "models", {Tables.recipes: BRIEF, Tables.settings: BRIEF}, Figures.tuning),
     _Part("Learning", "models", {Tables.reaching: FULL}, Figures.learning),
+    _Part("Loss differences", "models", figure=Figures.loss_differences),
     _Part("Stability", "models", {Tables.stability: FULL}),
     _Part("Deployment", "models", {Tables.hidden: BRIEF, Tables.sites: PAPER}),
     _Part("Sparsity", "models", figure=Figures.thresholds),
@@ -73,7 +74,7 @@ _OUTLINE = (
     _Part("Cost", "models", {Tables.costs: FULL, Tables.estimated_costs: BRIEF, Tables.budgets: FULL}, Figures.cost),
     _Part("Probes", "models", figure=Figures.probes),
     _Part("Learned knobs", "models", figure=Figures.knobs),
-    _Part("Shapes", "everything", figure=Figures.shapes),
+    _Part("Shapes", "models", figure=Figures.shapes),
     _Part("Ablations", "ablations", {Tables.effects: BRIEF, Tables.survivals: BRIEF}, Figures.effects),
     _Part("Ablations", "ablations with candidates", {Tables.scores: PAPER, Tables.comparisons: PAPER}),
 )
@@ -193,7 +194,6 @@ class Document:
             "models": results.written,
             "ablations": results.ablated,
             "ablations with candidates": [group for group in results.ablated if not group.arm.reference],
-            "everything": [results.last_groups],
         }
         return subjects[kind]
 

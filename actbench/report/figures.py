@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import compress, product
 from operator import attrgetter, itemgetter
-from statistics import geometric_mean
-from typing import Any, Literal, NamedTuple
+from statistics import geometric_mean, median_high, median_low
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from actbench.analysis.results import Analysis
 from actbench.analysis.scaling_curve import Runs
 from actbench.analysis.scores import Cell, ComparisonGroup, grouped
 from actbench.analysis.tuning import expected_best
+from actbench.records import Curves, Shape
 from actbench.report import numbers, wording
 from actbench.report.charts import (
     COLOURS,
@@ -37,12 +38,26 @@ from actbench.report.charts import (
 )
 from actbench.report.table import evenly_spaced
 
+_Item = TypeVar("_Item")
 _Value = Callable[[Cell], Estimate | None]
 _MOST_SITES = 6
 _SITES_OVER_TRAINING = 3
 _NEAR_TOLERANCE = 5 * hidden.TOLERANCE
 _MOST_BANDS = 3  # More bands of speed-ups than this hide each other.
-_FAR = 5  # A difference this many times the median one goes into a forest plot of its own.
+_FAR = 5  # A difference this many times the median one goes into a plot of its own.
+_BY_DEPTH = ("#440154", "#414487", "#2a788e", "#22a884", "#7ad151", "#d8b400")  # Viridis, with a darker end.
+_LOSSES: dict[str, Callable[[Curves], Sequence[float]]] = {
+    "validation": lambda found: found.val.get("loss", ()),
+    "training": lambda found: found.train_loss,
+}
+_EXTENTS = {
+    "measured": "Each curve covers the inputs that the function had at any site after training, without those over "
+    "three standard deviations from their site's mean, in the run whose range has the median width. Parameters are as "
+    "tuned, and learned ones as they started.",
+    "estimated": "Where the runs recorded no range, a curve covers three standard deviations about each site's mean "
+    "input after training, but at least -1 to 1 and at most -5 to 5, and its parameters are as written.",
+    "fixed": "A function whose inputs were not measured is drawn from -5 to 5, with its parameters as written.",
+}
 _STEP, _FLOPS = Axis("step"), Axis("training FLOPs", "log")
 _PROBES: tuple[tuple[Literal["initial", "final"], str, str], ...] = (
     ("initial", "second_moment", "pre-activation second moment"),
@@ -72,7 +87,7 @@ def styles(results: Analysis) -> dict[str, Style]:
     found = {arm.name: Style("#8c8c8c", "o") for arm in arms if arm.reference}
     found |= {first: Style("#000000", "o")} if first else {}
     others = [name for name in dict.fromkeys(arm.name for arm in arms) if name not in found]
-    return found | {name: style_of(index) for index, name in enumerate(others)}
+    return found | {name: style_of(index, len(others)) for index, name in enumerate(others)}
 
 
 class Figures:
@@ -91,7 +106,8 @@ class Figures:
         charts: list[Chart] = []
         for baseline in (cell.arm.name for cell in group.baselines):
             own = [comparison for comparison in found if comparison.baseline.arm.name == baseline]
-            charts += self._forests(f"differences-{baseline}", f"Against {baseline}", group, own, outcome)
+            forests = self._forests(f"differences-{baseline}", f"Against {baseline}", group, own, outcome)
+            charts += [replace(forest, x_label=f"{forest.x_label} over {baseline}") for forest in forests]
         thin = ", and thin bars the interval over seeds and test examples" * any(each.needs_examples for each in found)
         charts.sort(key=lambda chart: chart.name.endswith("-far"))
         return Figure(group.arm.setting, f"{self._paired}{thin}. Each row's result has faced every check.", charts)
@@ -135,11 +151,8 @@ class Figures:
         margin = max((comparison.test.margin for comparison in found), default=0)
         label = f"improvement in {wording.measure(self._results)}"
         extents = [max(margin, abs(row.estimate.mean), *map(abs, row.points)) for row in rows]
-        limit = _FAR * sorted(extents)[(len(rows) - 1) // 2] if rows else 0
-        if near := [row for row, extent in zip(rows, extents, strict=True) if extent <= limit]:
-            yield Forest(name, title, label, near, margin)
-        if far := [row for row, extent in zip(rows, extents, strict=True) if extent > limit]:
-            yield Forest(f"{name}-far", f"{title}, on a wider scale", label, far, margin)
+        for suffix, remark, own in _near_and_far(rows, extents):
+            yield Forest(name + suffix, title + remark, label, own, margin)
 
     def learning(self, group: ComparisonGroup) -> Figure:
         metric, alpha, plots = self._results.metric.name, self._results.alpha, []
@@ -150,6 +163,31 @@ class Figures:
         series = [self._band(cell, curves.band(cell, lambda found: found.train_loss, alpha)) for cell in group.cells]
         plots.append(Plot("training", f"Training, {group.stage}", _STEP, Axis("training loss", "log if wide"), series))
         return _figure(group, f"Means over the runs that did not diverge, with {self._level} intervals.", plots)
+
+    def loss_differences(self, group: ComparisonGroup) -> Figure:
+        """Show each arm's loss curves minus each baseline's, on a scale that suits the last third of training."""
+        cells, plots = [cell for cell in group.cells if not cell.arm.reference], []
+        by_share = len({cell.arm.steps for cell in cells}) > 1
+        x = Axis("share of training (%)") if by_share else _STEP
+        for baseline, (split, pick) in product(group.baselines, _LOSSES.items()):
+            series, name = [], baseline.arm.name
+            for cell in cells:
+                if cell is not baseline and (band := curves.difference(cell, baseline, pick, self._results.alpha)):
+                    steps = np.array(band.step) * (100 / cell.arm.steps if by_share else 1)
+                    series.append(replace(self._band(cell, band), x=steps))
+            extents = [float(np.abs(_late(each)).mean(axis=1).max()) for each in series]
+            for suffix, remark, own in _near_and_far(series, extents):
+                title, y = f"{split.capitalize()} loss against {name}{remark}", f"{split} loss − {name}'s"
+                plot = Plot(f"{split}-loss-minus-{name}{suffix}", title, x, Axis(y), own, levels=[0])
+                plots.append(_zoomed(plot))
+        caption = (
+            f"Each {group.stage} run's loss minus the baseline's on the same seed, so below 0 is better. Means over "
+            f"the seeds on which neither diverged, with a {self._level} interval at each step, not corrected for the "
+            "number of steps or arms. The scale suits the last third of training, and early steps that lie off it are "
+            "left out."
+        )
+        shares = " The arms take different numbers of steps, and are compared at equal shares of them."
+        return _figure(group, caption + shares * by_share, plots)
 
     def tuning(self, group: ComparisonGroup) -> Figure:
         rates, best = [], []
@@ -265,34 +303,57 @@ class Figures:
         """Show each learned knob in all layers together. Sites at different places in a layer are kept apart."""
         plots = []
         for cell in group.cells:
-            by_knob: dict[str, list[Series]] = {}
-            for path in curves.knob_paths(cell):
-                series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
-                sites = by_knob.setdefault(re.sub(r"\d+/", "/", path), [])
-                sites.append(replace(series, label=path, dashes=len(sites) % _MOST_SITES))
-            for place, sites in by_knob.items():
-                name, knob = cell.arm.name, place.rpartition("/")[2]
-                plots += [
-                    Plot(f"knobs-{name}-{knob}", name, _STEP, Axis(knob), sites[i : i + _MOST_SITES])
-                    for i in range(0, len(sites), _MOST_SITES)
-                ]
-        return _figure(group, f"Means over channels and seeds, with {self._level} intervals over seeds.", plots)
+            name, paths = cell.arm.name, sorted(curves.knob_paths(cell), key=_in_natural_order)
+            for place, own in grouped(paths, lambda path: re.sub(r"\d+/", "/", path)).items():
+                knob, sites = place.rpartition("/")[2], []
+                for number, path in enumerate(own):
+                    series = self._band(cell, curves.knob_band(cell, path, self._results.alpha))
+                    shade = number % _MOST_SITES * (_MOST_SITES - 1) // max(1, min(len(own), _MOST_SITES) - 1)
+                    style, starts = Style(_BY_DEPTH[shade], style_of(shade).marker), [x == 0 for x in series.x]
+                    sites.append(replace(series, label=path.rpartition("/")[0] or path, style=style, hollow=starts))
+                first = {float(np.array(each.y)[0]) for each in sites if any(each.hollow)}
+                y, levels = Axis(knob, whole_intervals=True), list(first) if len(first) == 1 else []
+                plot = Plot(
+                    f"knobs-{name}-{knob}", f"{knob} of {name}", _STEP, y, (), sites, levels=levels, hollow="start"
+                )
+                plots += plot.split([sites[i : i + _MOST_SITES] for i in range(0, len(sites), _MOST_SITES)])
+        caption = (
+            f"Each site's learned value, as a mean over channels and seeds, with {self._level} intervals over seeds."
+        )
+        lacks_start = not all(any(series.hollow) for plot in plots for series in plot.series)
+        caption += (
+            " A curve with no start marked begins at the first evaluation, as its runs recorded none." * lacks_start
+        )
+        return _figure(group, caption, plots)
 
-    def shapes(self, groups: Sequence[ComparisonGroup]) -> Figure:
-        """Show each activation's value and derivative, which do not depend on a model."""
-        arms = {cell.arm.name: cell.plan for group in groups for cell in group.cells if cell.plan}
-        shapes = [(name, self._styles[name], 0, arm.shape) for name, arm in arms.items() if arm.shape and not arm.parts]
-        for name, arm in arms.items():
-            for dashes, part in enumerate(arm.parts):
-                if all(part.shape != shown for *_, shown in shapes):
-                    shapes.append((f"{name}, at {part.site}", self._styles[name], dashes % _MOST_SITES, part.shape))
-        charts: list[Chart] = []
+    def shapes(self, group: ComparisonGroup) -> Figure:
+        """Show each activation's value and derivative, over the range that its inputs had in this model."""
+        found = [each for cell in group.cells for each in _functions(cell)]
+        # A part that is another arm's whole function is shown once, unless its own inputs were measured.
+        known = [each.written for each in found if each.label == each.arm]
+        shown = []
+        for each in found:
+            if each.label == each.arm or each.extent == "measured" or each.written not in known:
+                shown.append(each)
+                known.append(each.written)
+        plots = []
         for field, title, label in (("value", "Value", "f(z)"), ("slope", "Derivative", "f'(z)")):
             series = [
-                Series(name, style, each.z, getattr(each, field), dashes=dashes) for name, style, dashes, each in shapes
+                Series(
+                    each.label,
+                    self._styles[each.arm],
+                    each.shape.z,
+                    getattr(each.shape, field),
+                    dashes=each.number % _MOST_SITES,
+                    marked_ends=True,
+                )
+                for each in shown
             ]
-            charts += Plot(field, title, Axis("z"), Axis(label), series).split_by_colour()
-        return Figure("shapes", "Knobs are as written. A gated unit shows its gate, or f(z, 1).", charts)
+            for suffix, remark, own in _near_and_far(series, _relative_sizes(series)):
+                plots.append(Plot(field + suffix, title + remark, Axis("input z"), Axis(label), own))
+        extents = {each.extent for each in shown}
+        notes = [note for extent, note in _EXTENTS.items() if extent in extents]
+        return _figure(group, " ".join([*notes, "A gated unit shows its gate, or f(z, 1)."]), plots)
 
     def _series(self, cell: Cell, x: Values, y: Values, **options: Any) -> Series:
         return Series(cell.arm.name, self._styles[cell.arm.name], x, y, **options)
@@ -353,6 +414,82 @@ class Figures:
 
 def _figure(group: ComparisonGroup, caption: str, plots: Iterable[Plot]) -> Figure:
     return Figure(group.arm.setting, caption, [part for plot in plots for part in plot.split_by_colour()])
+
+
+def _near_and_far(items: Sequence[_Item], extents: Sequence[float]) -> Iterator[tuple[str, str, list[_Item]]]:
+    """Set apart the items that would flatten the others. Each set has a suffix for its name and one for its title."""
+    limit = _FAR * median_low([extent for extent in extents if extent] or [0])
+    if max(extents, default=0) < 2 * max((extent for extent in extents if extent <= limit), default=0):
+        limit = math.inf  # A second plot would hardly change the scale of the first.
+    for suffix, remark, is_far in (("", "", False), ("-far", ", on a wider scale", True)):
+        if own := [item for item, extent in zip(items, extents, strict=True) if (extent > limit) == is_far]:
+            yield suffix, remark, own
+
+
+def _late(series: Series) -> np.ndarray:
+    """Return the lower ends, the means and the upper ends in the last third of a curve, of shape (3, points)."""
+    x = np.array(series.x)
+    return np.array([series.low, series.y, series.high])[:, x >= x[-1] * 2 / 3]
+
+
+def _zoomed(plot: Plot) -> Plot:
+    """Fit a plot of differences to its last third, and leave out the early steps at which it would be off the scale.
+
+    The scale covers 0, the late means, and their bands but for a rare spike, with some room for earlier values.
+    """
+    lates = list(map(_late, plot.series))
+    low = min(0, *(min(np.quantile(lows, 0.1), means.min()) for lows, means, _ in lates))
+    high = max(0, *(max(np.quantile(highs, 0.9), means.max()) for _, means, highs in lates))
+    least, most = low - 0.4 * (high - low), high + 0.4 * (high - low)
+    # The last step at which each curve is off the scale. A third of the curves may still run off the plot.
+    lasts = [max((x for x, y in np.c_[each.x, each.y] if not least <= y <= most), default=0) for each in plot.series]
+    begins, series = sorted(lasts, reverse=True)[len(lasts) // 3], []
+    for each in plot.series:
+        kept = np.array(each.x) > min(1.05 * begins, np.array(each.x)[-1] * 0.6)
+        x, y, lows, highs = np.array([each.x, each.y, each.low, each.high])[:, kept]
+        series.append(replace(each, x=x, y=y, low=lows, high=highs))
+    return replace(plot, y=replace(plot.y, least=least, most=most, whole_intervals=True), series=series)
+
+
+def _relative_sizes(series: Sequence[Series]) -> list[float]:
+    """Return the width or the height of each curve, whichever is larger, as a multiple of the median curve's."""
+    sizes = [(np.ptp(np.array(each.x)), np.abs(np.nan_to_num(np.array(each.y, float))).max()) for each in series]
+    medians = [median_high(side) or 1 for side in zip(*sizes, strict=True)]
+    return [float(max(np.divide(size, medians))) for size in sizes]
+
+
+def _in_natural_order(path: str) -> str:
+    """Return a key by which layer 2 comes before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), path)
+
+
+class _Function(NamedTuple):
+    """One of an arm's functions, as the figure of shapes draws it."""
+
+    arm: str
+    label: str
+    number: int
+    written: Shape
+    shape: Shape
+    extent: str
+    """Where the range of `shape` comes from, as a key of `_EXTENTS`."""
+
+
+def _functions(cell: Cell) -> Iterator[_Function]:
+    if not (cell.plan and cell.plan.shape):
+        return
+    name, used, estimated = cell.arm.name, curves.used_shapes(cell), curves.estimated_inputs(cell)
+    parts = [(part.site, f"{name}, at {part.site}", part.shape) for part in cell.plan.parts]
+    for number, (site, label, written) in enumerate(parts or [(next(iter(used), "hidden"), name, cell.plan.shape)]):
+        shape, extent = written, "fixed"
+        if own := used.get(site):
+            z = np.linspace(own.lowest, own.highest, len(own.value))
+            shape, extent = Shape(z=z.tolist(), value=own.value, slope=own.slope), "measured"
+        elif estimated and site.startswith("hidden"):
+            # The plan's samples are too coarse to show less than -1 to 1.
+            kept = [min(estimated[0], -1) <= z <= max(estimated[1], 1) for z in written.z]
+            shape, extent = Shape(**{field: list(compress(values, kept)) for field, values in written}), "estimated"
+        yield _Function(name, label, number, written, shape, extent)
 
 
 class Mark(NamedTuple):

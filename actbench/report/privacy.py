@@ -130,7 +130,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     looks.OtherLook: _rules("time same_question", study_name="folder"),
     runs.RunRecord: _rules(
         "id status seed learning_rate signature initial_loss final_loss selected_step diverged_step max_grad_norm "
-        "spikes outputs_digest stopped_step",
+        "initial_knobs spikes outputs_digest stopped_step",
         inner="environment val initial_val curves probes",
         withhold="error",
     ),
@@ -140,8 +140,9 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
     runs.Environment: _rules(
         "device backend dtype precision deterministic packing devices stack_size threads versions"
     ),
-    runs.Probes: _rules(inner="initial final deployment peaks"),
-    runs.SiteProbe: _rules("site dead saturated sparse mean variance second_moment grad_norm"),
+    runs.Probes: _rules(inner="initial final deployment peaks shapes"),
+    runs.UsedShape: _rules("part lowest highest value slope"),
+    runs.SiteProbe: _rules("site dead saturated sparse mean variance second_moment grad_norm lowest highest"),
     runs.Deployment: _rules("n unseen_sites loss int8_loss fp8_loss", inner="sites thresholded"),
     runs.Thresholded: _rules("level sparsity loss"),
     runs.Peaks: _rules("step largest"),

@@ -37,14 +37,14 @@ class Picture:
         except OSError as error:
             raise InputError(f"cannot write the figure {path}: {error.strerror}") from None
 
-    def _drawn(self, format: str) -> bytes:
+    def _drawn(self, format: str, on_screen: bool = False) -> bytes:
         from actbench.report.drawing import draw
 
-        return draw(self.rows, format)
+        return draw(self.rows, format, on_screen=on_screen)
 
     @cached_property
     def _png(self) -> bytes:
-        return self._drawn("png")
+        return self._drawn("png", on_screen=True)
 
     def _repr_png_(self) -> bytes:
         return self._png

@@ -521,6 +521,7 @@ def results(
             signature=job.signature,
             val=val if done else pack.constant_val,
             initial_val=history.scores(lane, 0),
+            initial_knobs={name: six_digits(table[lane, 0]) for name, table in history.knobs.items() if done},
             initial_loss=if_finite(history.initial_loss[lane]),
             final_loss=if_finite(final_loss[lane]) if statistics.good_steps[lane] == last_step else None,
             selected_step=int(history.steps[column]) if done else None,
@@ -553,6 +554,7 @@ def _probes(pack: Pack, last: Weights, selected: Weights, history: History) -> S
             final=final[lane] if ended[lane] else (),
             deployment=deployment[lane] if history.alive[lane] else None,
             peaks=history.peaks(lane, prober.output_sites),
+            shapes=prober.shapes(pack.jobs[lane], final[lane]) if history.alive[lane] else (),
         )
         for lane in range(len(pack.jobs))
     ]

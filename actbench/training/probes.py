@@ -10,6 +10,8 @@ Outputs are measured with the selected weights, on at most 1,024 evenly spaced v
 text. The largest activations are also measured at up to 11 evaluations during training, on one batch of those.
 """
 
+import dataclasses
+import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -22,7 +24,7 @@ from flax import nnx
 from jax.extend import core
 from jax.extend.core import get_opaque_trace_state
 
-from actbench.activations import Activation
+from actbench.activations import Activation, sample_shape
 from actbench.activations.assignment import HIDDEN
 from actbench.data import Split
 from actbench.errors import brief
@@ -31,7 +33,7 @@ from actbench.models.experts import RoutedSite
 from actbench.models.layers import Site, observing
 from actbench.models.rewriting import in_site, within
 from actbench.records import SiteProbe
-from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs, Thresholded
+from actbench.records.runs import TINY_SLOPE, Deployment, SiteOutputs, Thresholded, UsedShape
 from actbench.tasks.heads import UNSCORED
 from actbench.training.compiling import LaneFunction, abstract, resident
 from actbench.training.outputs import FP8, INT8, Format, Summary, column_sums, kurtosis, rounded, summarised, thresholds
@@ -47,6 +49,7 @@ MOST_EXAMPLES = 1024
 MOST_WINDOWS = 128
 LEVELS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 0.95)
 """The shares of each site's nonzero outputs on training examples that the thresholds take away."""
+_SHAPE_POINTS = 161
 _MINOR_FLOPS = 1e7
 """If training on the measured examples takes fewer FLOPs than this, a measurement's cost is mostly compilation."""
 _MAGNIFIER = 2.0**64
@@ -166,6 +169,21 @@ class Prober:
             else ()
             for sites in lanes
         ]
+
+    def shapes(self, job: Job, sites: Sequence[SiteProbe]) -> tuple[UsedShape, ...]:
+        """Sample each hidden function over the range of the inputs that `sites` record, for reports to draw."""
+        return attempted(functools.partial(self._shapes, job), sites) or ()
+
+    def _shapes(self, job: Job, sites: Sequence[SiteProbe]) -> tuple[UsedShape, ...]:
+        assignment, found = self._program.workload.model_config.assignment, []
+        for share, function in enumerate(assignment.hidden):
+            label = assignment.label(HIDDEN, share)
+            own = [site for site, (_, there) in zip(sites, self._input_sites, strict=False) if there == function]
+            ends = [end for site in own for end in site.usual_range]
+            knobs = {name: float(k) for name, k in assignment.knobs_of(label, job.hyperparameters.knobs).items()}
+            started = dataclasses.replace(function, knobs={**function.knobs, **knobs})
+            found += [_used_shape(label, started, ends)] if ends else []
+        return tuple(found)
 
     def deployment(self, weights: Weights) -> list[Deployment | None]:
         """Return each lane's record of its sites' outputs, and of its loss when those are rounded or thresholded.
@@ -359,6 +377,14 @@ def attempted(measure: Callable[[Any], T], subject: Any) -> T | None:
         return None
 
 
+def _used_shape(label: str, function: Activation, inputs: Sequence[float]) -> UsedShape:
+    """Four digits are finer than a figure shows, and keep each run's record small."""
+    lowest, highest = six_digits(min(inputs)), six_digits(max(inputs))
+    shape = sample_shape(function, np.linspace(lowest, highest, _SHAPE_POINTS))
+    value, slope = ([y and float(f"{y:.4g}") for y in each] for each in (shape.value, shape.slope))
+    return UsedShape(part=label, lowest=lowest, highest=highest, value=value, slope=slope)
+
+
 def _equal_batches(program: Program, split: Split | None) -> list[tuple[np.ndarray, np.ndarray]]:
     """Cut a split into batches of one size, so that one program serves them. That may leave out a few examples."""
     if not split:
@@ -414,7 +440,7 @@ def _by_site(values: Any) -> np.ndarray:
 
 
 def _by_channel(site: Site, z: jax.Array, u: jax.Array | None) -> list[Any]:
-    """Return a site's sums over examples and positions, taken about the first input so that they do not cancel."""
+    """Return a site's extremes, and its sums by channel, taken about the first input so that they do not cancel."""
     flags = [flag.reshape(-1, z.shape[-1]) for flag in _flags(site, z, u)]
     z = z.reshape(-1, z.shape[-1]).astype(jnp.float32)
     offset = z - z[:1]
@@ -422,7 +448,7 @@ def _by_channel(site: Site, z: jax.Array, u: jax.Array | None) -> list[Any]:
     alive, *sums = column_sums([part.astype(jnp.float32) for part in parts])
     if isinstance(site, RoutedSite):  # One channel of two experts is two units.
         alive = site.routing.by_expert(flags[0])
-    return [np.float32(len(z)), z[0], alive, *sums]
+    return [np.float32(len(z)), z.min(), z.max(), z[0], alive, *sums]
 
 
 def _flags(site: Site, z: jax.Array, u: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -446,7 +472,7 @@ def _flags(site: Site, z: jax.Array, u: jax.Array | None) -> tuple[jax.Array, ja
 
 def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, float]:
     """Compute a `SiteProbe`'s fields from each batch's sums and the squared gradient of each batch's mean loss."""
-    rows, first, *sums = (part.astype(np.float64) for part in by_channel)
+    rows, lowest, highest, first, *sums = (part.astype(np.float64) for part in by_channel)
     alive, saturated, sparse, offset, square = (part / rows[:, None] for part in sums)
     means = first + offset
     variance = np.maximum(square - offset**2, 0).mean() + means.var()
@@ -459,6 +485,8 @@ def _figures(by_channel: list[np.ndarray], squares: np.ndarray) -> dict[str, flo
         "variance": variance,
         "second_moment": variance + means.mean() ** 2,
         "grad_norm": np.sqrt(magnified / _MAGNIFIER**2 if np.isfinite(magnified) else plain) / len(rows),
+        "lowest": lowest.min(),
+        "highest": highest.max(),
     }
     return {name: six_digits(value) for name, value in figures.items()}
 

@@ -62,7 +62,7 @@ def test_panels_do_not_overlap_and_a_row_has_one_legend():
     assert texts.count("line") == 1
 
 
-def test_an_axis_makes_room_for_bars_and_not_for_a_band():
+def test_an_axis_makes_more_room_for_bars_than_for_a_band():
     def top(intervals):
         series = Series("", Style("#000000"), [0, 1], [1, 2], [0.5, 1.5], [1.5, 3], intervals)
         (axes,) = laid_out([Panels("", [Plot("", "", Axis(), Axis(), [series])])]).axes

@@ -44,6 +44,7 @@ def test_every_figure_agrees_with_numpy_in_one_batch_or_several(small, monkeypat
     assert [site.site for site in sites] == ["hidden/0", "hidden/1"]
     for site, z, g in zip(sites, (z0, z1), (g0, g1), strict=True):
         true = [(z <= 0).all(0).mean(), *[(z <= 0).mean()] * 2, z.mean(), z.var(), (z**2).mean(), np.linalg.norm(g)]
+        true += [z.min(), z.max()]
         assert [*site.model_dump(exclude={"site"}).values()] == pytest.approx(true, rel=1e-4)
 
 
