@@ -349,7 +349,7 @@ class Figures:
                 )
                 for each in shown
             ]
-            for suffix, remark, own in _near_and_far(series, _relative_sizes(series)):
+            for suffix, remark, own in _near_and_far(series, _relative_sizes(series), _FAR / 2):
                 plots.append(Plot(field + suffix, title + remark, Axis("input z"), Axis(label), own))
         extents = {each.extent for each in shown}
         notes = [note for extent, note in _EXTENTS.items() if extent in extents]
@@ -416,9 +416,11 @@ def _figure(group: ComparisonGroup, caption: str, plots: Iterable[Plot]) -> Figu
     return Figure(group.arm.setting, caption, [part for plot in plots for part in plot.split_by_colour()])
 
 
-def _near_and_far(items: Sequence[_Item], extents: Sequence[float]) -> Iterator[tuple[str, str, list[_Item]]]:
+def _near_and_far(
+    items: Sequence[_Item], extents: Sequence[float], factor: float = _FAR
+) -> Iterator[tuple[str, str, list[_Item]]]:
     """Set apart the items that would flatten the others. Each set has a suffix for its name and one for its title."""
-    limit = _FAR * median_low([extent for extent in extents if extent] or [0])
+    limit = factor * median_low([extent for extent in extents if extent] or [0])
     if max(extents, default=0) < 2 * max((extent for extent in extents if extent <= limit), default=0):
         limit = math.inf  # A second plot would hardly change the scale of the first.
     for suffix, remark, is_far in (("", "", False), ("-far", ", on a wider scale", True)):
