@@ -33,9 +33,9 @@ def get_config():
     c.train.steps = 50 * STEPS_PER_EPOCH
     c.train.eval_every = STEPS_PER_EPOCH
     c.train.patience = 7
-    c.tune.learning_rates = [0.01, 0.03, 0.1]
+    c.tune.learning_rates = [0.01, 0.03, 0.1, 0.3]
     c.tune.seeds = [0]
-    c.tune.extend = 2
+    c.tune.extend = 1
     c.tune.max_seeds = None
     c.seeds = list(range(100, 105))
     c.profile.enabled = False

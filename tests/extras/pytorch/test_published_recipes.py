@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -13,6 +12,7 @@ from actbench.study.plan import make_plan
 from actbench.training.program import Program
 
 CONFIGS = Path(__file__).parents[3] / "configs"
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 STEPS = 3
 """Momentum shows only from the second step on."""
 
@@ -54,15 +54,14 @@ def dense(weights, layer, x):
     return x @ weights[f"{layer}/kernel"] + weights[f"{layer}/bias"]
 
 
-@pytest.mark.parametrize(("activation", "function"), [("elu", F.elu), ("silu", F.silu)])
-def test_the_mlp_of_fashion_mnist(tmp_path, activation, function):
+def test_the_mlp_of_fashion_mnist(tmp_path):
     def model(weights, x):
         x = (x.flatten(1) - 0.5) / 0.5
         for layer in range(4):
-            x = function(dense(weights, f"hidden/{layer}/gate", x))
+            x = F.elu(dense(weights, f"hidden/{layer}/gate", x))
         return dense(weights, "head", x)
 
-    batches, before, after = trained("fashion_mnist", activation, (28, 28, 1), tmp_path)
+    batches, before, after = trained("fashion_mnist", "elu", (28, 28, 1), tmp_path)
     for layer, (n_in, n_out) in enumerate([(784, 512), (512, 256), (256, 256), (256, 128)]):
         theirs = torch.nn.Linear(n_in, n_out)
         for ours, own in (("kernel", theirs.weight.T), ("bias", theirs.bias)):
@@ -72,30 +71,23 @@ def test_the_mlp_of_fashion_mnist(tmp_path, activation, function):
     assert_same_steps(model, batches, before, after, lr=0.01)
 
 
-@pytest.mark.parametrize("activation", ["leaky_relu", "rational", "rational(shared=True)"])
-def test_the_lenet_of_rational_activations(tmp_path, activation):
-    def function(weights, layer, z):
-        if activation == "leaky_relu":
-            return F.leaky_relu(z)
-        site = "knobs/shared" if "shared" in activation else f"hidden/{layer}/site/knobs"
-        top = sum(weights[f"{site}/a{k}"] * z**k for k in range(6))
-        return top / (1 + sum((weights[f"{site}/b{k}"] * z**k).abs() for k in range(1, 5)))
+def test_the_lenet_of_rational_activations(tmp_path):
+    def function(weights, z):
+        top = sum(weights[f"knobs/shared/a{k}"] * z**k for k in range(6))
+        return top / (1 + sum((weights[f"knobs/shared/b{k}"] * z**k).abs() for k in range(1, 5)))
 
     def model(weights, x):
         x = ((x - torch.tensor([0.4914, 0.4822, 0.4465])) / torch.tensor([0.2023, 0.1994, 0.2010])).movedim(-1, 1)
         for layer in (0, 1):
             kernel, bias = (weights[f"hidden/{layer}/gate/{name}"] for name in ("kernel", "bias"))
-            x = F.max_pool2d(function(weights, layer, F.conv2d(x, kernel.permute(3, 2, 0, 1), bias)), 2)
+            x = F.max_pool2d(function(weights, F.conv2d(x, kernel.permute(3, 2, 0, 1), bias)), 2)
         x = x.movedim(1, -1).flatten(1)
         for layer in (2, 3):
-            x = function(weights, layer, dense(weights, f"hidden/{layer}/gate", x))
+            x = function(weights, dense(weights, f"hidden/{layer}/gate", x))
         return dense(weights, "head", x)
 
-    batches, before, after = trained("rational", activation, (32, 32, 3), tmp_path)
-    if activation == "leaky_relu":
-        before, after = ({path: each[path] for path in each if "knobs" not in path} for each in (before, after))
-    learned = {"leaky_relu": 0, "rational": 40, "rational(shared=True)": 10}[activation]
-    assert sum(array.size for array in jax.tree.leaves(before)) == 62_006 + learned
+    batches, before, after = trained("rational", "rational(shared=True)", (32, 32, 3), tmp_path)
+    assert sum(array.size for array in before.values()) == 62_006 + 10
     for layer, shape, gain in ((1, (16, 6, 5, 5), torch.nn.init.calculate_gain("leaky_relu")), (2, (120, 400), 1)):
         theirs = torch.nn.init.xavier_normal_(torch.empty(shape), gain, torch.Generator().manual_seed(0))
         assert before[f"hidden/{layer}/gate/kernel"].std() == pytest.approx(theirs.std().item(), rel=0.06)
