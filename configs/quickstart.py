@@ -3,8 +3,8 @@
     scripts/actbench run configs/quickstart.py --test
 
 Under a minute on two cores. MNIST-1D (Greydanus and Kobak) is generated on the spot, so nothing is downloaded. Every
-arm is tuned over the same rates and weight decays, and seeds are added until each candidate has a finding. The README
-shows one, and `scripts/reproduce quickstart` compares a fresh run with the shipped one.
+arm is tuned over the same rates and weight decays, and seeds are added until each candidate has a finding.
+docs/studies.md quotes one, and `scripts/reproduce quickstart` compares a fresh run with the shipped one.
 """
 
 import actbench

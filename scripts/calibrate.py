@@ -3,7 +3,10 @@
     .venv/bin/python -m scripts.calibrate [--studies 2000] [--table NAME]... [--case NAME]...
 
 Only the scores are simulated. The settings are the defaults, and tuning, stopping and findings are actbench's own.
-Sizes are in units of SD, the standard deviation of one arm's score over seeds. docs/calibration.md holds the results.
+Sizes are in units of SD, the standard deviation of one arm's score over seeds. docs/method.md holds the results.
+
+Unless a case says otherwise, it has one candidate and one baseline, and the best rate's neighbours are 1 SD worse, so
+that two tuning seeds often pick one of them. `CASES` says what differs, and `TABLES` gives the true differences.
 """
 
 import argparse

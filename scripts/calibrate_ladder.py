@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/calibrate_ladder.py [--ladders 500] [--table intervals|left-out|power] [--case NAME]...
 
-Only the scores are simulated. Curves, speed-ups and trends are actbench's own. docs/calibration.md holds the results.
+Only the scores are simulated. Curves, speed-ups and trends are actbench's own. docs/method.md holds the results.
 
 The reference has four rungs, each with 4 times the compute of the one below, and five paired seeds. Its loss is 1.6 + 2
 C^-0.1 with a noise of 0.01 for each run, and its speed-up is 1.15. A case's name says what differs.

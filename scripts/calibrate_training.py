@@ -3,7 +3,7 @@
     .venv/bin/python -m scripts.calibrate_training [--out runs/calibration] [--pool 600] [--studies 2000]
 
 A small MLP is trained on MNIST-1D on a pool of seeds, at each rate that some study asks for. A study gives its two arms
-disjoint seeds from that pool, and goes through actbench's own tuning, stopping and decision. docs/calibration.md holds
+disjoint seeds from that pool, and goes through actbench's own tuning, stopping and decision. docs/method.md holds
 the results.
 """
 

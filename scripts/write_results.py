@@ -1,9 +1,10 @@
-"""Write the tables of results/README.md from the studies' records.
+"""Write the tables of README.md and results/README.md from the studies' records.
 
     .venv/bin/python scripts/write_results.py
     .venv/bin/python scripts/write_results.py NAME FOLDER    # print NAME's tables for a study of your own
 
-A table goes between `<!-- NAME -->` and `<!-- end -->`, where NAME is the study's folder.
+A table goes between `<!-- NAME -->` and `<!-- end -->`, where NAME is the study's folder. The README's table is
+named `front`.
 """
 
 import json
@@ -22,6 +23,7 @@ from actbench.report import numbers
 
 RESULTS = Path(__file__).parents[1] / "results"
 PAGE = RESULTS / "README.md"
+FRONT_PAGE = RESULTS.parent / "README.md"
 MNIST1D = {"linear": (410, 31.6, 32), "mlp": (15_210, 65.4, 68), "cnn": (5_210, 93.4, 94)}
 """The authors' parameter counts, and test accuracy from their code and in their README."""
 SHAZEER = {
@@ -259,6 +261,23 @@ def ladder(study: Results) -> Block:
     yield scope(study)
 
 
+def front(study: Results) -> Block:
+    """Tabulate a ladder's test scores by size, with each candidate's finding on the largest rung."""
+    arms = study.arms.query("stage == 'tuned'")
+    rungs, findings = arms.drop_duplicates("rung"), dict(study.trends[["activation", "finding"]].to_numpy())
+    yield table(
+        ("Activation", *(f"{count / 1000:.0f}k parameters" for count in rungs.params), "Finding"),
+        (
+            (name, *(score(row, "test_bits_per_byte", 3) for _, row in own.iterrows()), findings.get(name, "baseline"))
+            for name, own in arms.groupby("activation", sort=False)
+        ),
+    )
+    yield (
+        "These are that study's test scores in bits per byte, where lower is better, with 95% intervals over seeds.\n"
+        "A [finding](docs/method.md#findings) is against both baselines, at the largest size."
+    )
+
+
 def depth(study: Results) -> Block:
     """An arm with a recipe of its own is the same under every rule, and is listed once."""
     arms = study.arms.query("stage == 'tuned'").drop_duplicates(["model", "activation", "init"])
@@ -296,21 +315,32 @@ PUBLISHED = {"fashion_mnist": fashion_mnist, "rational": rational}
 BLOCKS |= {name: blocks for name, blocks in PUBLISHED.items() if (RESULTS / name).is_dir()}
 
 
+def with_block(page: str, name: str, block: Block) -> str:
+    """Return the page with a new text between the marks of that name."""
+    before, start, rest = page.partition(f"<!-- {name} -->")
+    _, end, after = rest.partition("<!-- end -->")
+    if not end:
+        raise ValueError(f"the page has no <!-- {name} --> ... <!-- end --> section")
+    return "\n\n".join([before + start, *block, end + after])
+
+
 def current(page: str) -> str:
-    """Return the page with today's tables."""
+    """Return the page of results with today's tables."""
     for name, blocks in BLOCKS.items():
-        before, start, rest = page.partition(f"<!-- {name} -->")
-        _, end, after = rest.partition("<!-- end -->")
-        if not end:
-            raise ValueError(f"{PAGE} has no <!-- {name} --> ... <!-- end --> section")
-        page = "\n\n".join([before + start, *blocks(actbench.load(RESULTS / name)), end + after])
+        page = with_block(page, name, blocks(actbench.load(RESULTS / name)))
     return page
+
+
+def current_front(page: str) -> str:
+    """Return the README with today's table."""
+    return with_block(page, "front", front(actbench.load(RESULTS / "ladder")))
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
         case []:
-            PAGE.write_text(current(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+            for path, update in ((PAGE, current), (FRONT_PAGE, current_front)):
+                path.write_text(update(path.read_text(encoding="utf-8")), encoding="utf-8")
         case [name, folder] if name in (known := BLOCKS | PUBLISHED):
             print(*known[name](actbench.load(folder)), sep="\n\n")
         case _:

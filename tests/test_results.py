@@ -28,6 +28,8 @@ def config_of(folder):
 
 def test_the_tables_are_those_of_the_records():
     assert WRITER["current"](PAGE) == PAGE, "run scripts/write_results.py"
+    readme = WRITER["FRONT_PAGE"].read_text(encoding="utf-8")
+    assert WRITER["current_front"](readme) == readme, "run scripts/write_results.py"
     assert {folder.name for folder in FOLDERS} == {"quickstart", *WRITER["BLOCKS"]}
 
 
@@ -73,13 +75,9 @@ def test_a_config_opens_with_figures_from_its_table(name):
     assert set(quoted) <= set(re.findall(r"\d+\.\d+", table))
 
 
-@pytest.mark.parametrize(("page", "name"), [("README.md", "quickstart"), ("docs/ladder.md", "ladder")])
+@pytest.mark.parametrize(("page", "name"), [("docs/studies.md", "quickstart"), ("docs/method.md", "ladder")])
 def test_a_page_quotes_a_shipped_finding(page, name):
-    quoted = re.search(
-        r"```text\n([^\n]*: (?:wins|loses|ties|no better|too costly|unsettled).*?)```",
-        (ROOT / page).read_text("utf-8"),
-        re.S,
-    )[1]
+    (quoted,) = re.findall(r"```text\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     assert " ".join(quoted.split()) in " ".join(actbench.load(ROOT / "results" / name).report().split())
 
 

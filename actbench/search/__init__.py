@@ -1,4 +1,4 @@
 """The search for new activations: it proposes formulas, screens them and ranks them by successive halving.
 
-See docs/search.md.
+docs/activations.md shows how to use it.
 """

@@ -1,4 +1,4 @@
-"""The folder of a search. docs/search.md describes its files."""
+"""The folder of a search. docs/activations.md describes its files."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Formulas, `design` and the search's shared program, measured. docs/formulas.md and docs/search.md give the figures.
+"""Formulas, `design` and the search's shared program, measured.
 
     .venv/bin/python -m scripts.benchmarks.design steps     # formulas against the built-ins that they spell
     .venv/bin/python -m scripts.benchmarks.design slopes    # ten slopes: the command's time, and its error

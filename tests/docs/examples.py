@@ -37,7 +37,7 @@ TOO_MUCH = {
     r"\.venv/bin/python|scripts/(isolated|reproduce|test)": "measures for minutes, or runs these tests",
 }
 """Commands that a test cannot run. The files that they name must exist, and their configs must load."""
-NEEDS_EXTRAS = ("gpu", "pytorch", "to-pytorch", "tracking")
+NEEDS_EXTRAS = ("gpu", "pytorch", "tracking")
 """The pages whose examples tests/extras follows."""
 TINY_LLAMA = "llama(width=16, depth=1, heads=2, hidden=48, context=16)"
 
