@@ -156,6 +156,8 @@ class Reader:
         """A cluster's command runs on this machine here, and on real Ray and Slurm in tests/test_faults.py."""
         assert words[0] in ("actbench", "scripts/actbench"), words
         arguments = ["local" if word in ("ray", "slurm") else word for word in words[1:]]
+        if arguments[0] == "bench":  # tests/standard runs the other tasks.
+            arguments += ["--tasks", "regression"]
         with shrinking():
             result = CliRunner(env={"COLUMNS": "120"}).invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == code, f"{words}\n{result.output}"
