@@ -85,7 +85,8 @@ def _curvature(x: Array, top: Coefficients, bottom: Coefficients) -> Array:
     Its highest terms cancel, which autodiff would leave to rounding. Here their whole-number factors add up to 0.
     Beyond 1, both sides are divided by x^12, which could overflow.
     """
-    sign, factors = jnp.where(x < 0, -1, 1).astype(x.dtype), (1, *bottom)
+    sign = jnp.where(x < 0, -1, 1).astype(x.dtype)
+    factors: tuple[Any, ...] = (1, *bottom)
     is_far, degree = sign * x > 1, len(bottom)
     near, far = jnp.where(is_far, 1, sign * x), 1 / jnp.where(is_far, sign * x, 1)
     by_power: dict[int, Any] = collections.defaultdict(int)

@@ -412,7 +412,7 @@ class History:
         metric = scorer.metrics[train.select_metric or scorer.names[0]]
         is_known = np.isfinite([table[:, 1 : column + 1] for table in self.val.values()]).all(axis=0)
         merits = np.where(is_known, metric.sign * self.val[metric.name][:, 1 : column + 1], -np.inf)
-        return is_known.any(axis=1) & (column - 1 - merits.argmax(axis=1) >= train.patience)
+        return np.any(is_known, axis=1) & (column - 1 - merits.argmax(axis=1) >= train.patience)
 
     def note_largest(self, step: int, largest: list[jax.Array] | None) -> None:
         """Bring the sites' largest outputs to the host, and record them."""
