@@ -97,4 +97,4 @@ def _curvature(x: Array, top: Coefficients, bottom: Coefficients) -> Array:
             by_power[i + j + k - 2] += count * a * factors[j] * factors[k] * sign ** (i % 2)
     above = sum(term * near**power * far ** (3 * degree - power) for power, term in by_power.items())
     below = sum(factor * near**power * far ** (degree - power) for power, factor in enumerate(factors))
-    return above / below / below / below
+    return jnp.divide(above, below) / below / below
