@@ -15,6 +15,8 @@ from actbench.analysis.tuning import beats
 from actbench.records import GroupKey
 from actbench.records.study import UNTIMED
 
+ASKED_BEFORE = "This user has asked"
+"""How a warning about looks from other folders begins."""
 _MOST_NAMED = 6
 _LATE_SHARE = 0.1
 """An arm that learns more than this share of its lead over a constant in the last fifth is far from trained."""
@@ -109,7 +111,7 @@ def _looks(state: StudyState) -> Iterator[str]:
     ):
         if others := [other for other in (look.elsewhere if look else ()) if other.same_question == same]:
             folders = _some(other.folder + (f" on {other.time[:10]}" if other.time else "") for other in others)
-            yield f"This user has asked {question} of this test split before, in another folder: {folders}. {meaning}"
+            yield f"{ASKED_BEFORE} {question} of this test split before, in another folder: {folders}. {meaning}"
 
 
 def _edges(results: Analysis, group: ComparisonGroup) -> Iterator[str]:

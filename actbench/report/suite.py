@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from actbench.analysis import across
+from actbench.analysis.cautions import ASKED_BEFORE
 from actbench.config.suite import folder_name
 from actbench.report import formats, overall
 from actbench.report.document import DATA, Document
@@ -59,7 +60,8 @@ class SuiteDocument:
         tasks_with: dict[str, list[str]] = {}
         for name, document in self.tasks.items():
             for warning in document.warnings:
-                tasks_with.setdefault(warning, []).append(name)
+                if not warning.startswith(ASKED_BEFORE):  # One of the notes counts those looks for all tasks.
+                    tasks_with.setdefault(warning, []).append(name)
         failures = (f"The work on {name} failed: {reason}" for name, reason in self._suite.failures.items())
         return *failures, *(f"In {listing(names)}: {warning}" for warning, names in tasks_with.items())
 

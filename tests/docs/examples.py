@@ -54,7 +54,8 @@ def made_small(settings):
     """Two arms, a few steps and two seeds. A Llama is tiny, has one arm and one rung, and reads a short text."""
     small = settings.model_dump()
     small["activations"] = list(dict.fromkeys([settings.activations[0], settings.activations[-1]]))
-    small["models"] = [re.sub(r"depth=\d+", "depth=2", model) for model in settings.models]
+    # A model with a width for each layer keeps its depth.
+    small["models"] = [text if "width=(" in text else re.sub(r"depth=\d+", "depth=2", text) for text in settings.models]
     small["train"] |= {"steps": 30, "epochs": None, "tokens_per_param": None, "eval_every": 30, "warmup_steps": 2}
     small["train"]["warmup_fraction"], small["tune"]["recipe"] = None, {}
     small["tune"] |= {"learning_rates": settings.tune.learning_rates[:2], "seeds": [0], "extend": 0, "max_seeds": None}

@@ -114,6 +114,8 @@ def test_a_renamed_baseline_neither_wins_nor_loses_and_other_folders_looks_are_c
     report = json.loads(results.report("json"))["tasks"]["plain"]
     assert (report["test_looks"], [look["folder"] for look in report["looks_elsewhere"]]) == (1, ["one/plain"])
     assert "up to 2 looks" in results.report("latex")
+    assert "This user has asked" in results.tasks["plain"].report("md")
+    assert "This user has asked" not in results.report("md")
 
 
 @pytest.mark.slow
