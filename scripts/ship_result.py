@@ -32,6 +32,8 @@ EXPORTED = {
     "smooth_leaky_cnn": {"differences": "*/differences-relu", "rates": "*/rates"},
     "gated": {"differences": "*/differences-gelu"},
     "ladder": {"over-gelu": "*/speedup-compute-gelu", "over-swiglu": "*/speedup-compute-swiglu"},
+    "sites": {"differences": "*/differences-swiglu"},
+    "experts": {"differences": "*/differences-gelu"},
     "depth": {},
     "siren": {"rates": "*/rates"},
 }

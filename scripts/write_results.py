@@ -68,6 +68,11 @@ def ratio(row: Any, kind: str) -> str:
     return f"{mean} ({low} to {high})" + "\N{DAGGER}" * bool(row.extrapolated)
 
 
+def label(spelling: str) -> str:
+    """Return the name that an arm was given, or else its spelling."""
+    return named[1] if (named := re.search(r'name="(.*?)"', spelling)) else SMOOTH_LEAKY.get(spelling, spelling)
+
+
 def short(column: str) -> str:
     """Shorten a column to the name of a tuned knob or of a key of the recipe."""
     return column.partition("_")[2].rpartition(".")[2]
@@ -114,7 +119,7 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
         ("Arm", "Swap", "Tuned", "Its setting", *steps, "Step time", "Memory", *more),
         (
             (
-                SMOOTH_LEAKY.get(name, name) + " (baseline)" * row.baseline,
+                label(name) + " (baseline)" * row.baseline,
                 *(score(stage, column, digits, scale) for stage in (arms.loc["swap", name], row)),
                 setting(row),
                 *(f"{row.steps:,}" for _ in steps),
@@ -128,7 +133,7 @@ def contest(study: Results, metric: str, digits: int, scale: float = 1, **more: 
         ("Candidate", *(f"Against {name}" for name in paired.baseline.unique()), "Finding"),
         (
             (
-                SMOOTH_LEAKY.get(row.activation, row.activation),
+                label(row.activation),
                 *(difference(pair, digits, scale) for pair in paired.itertuples() if pair.activation == row.activation),
                 row.finding,
             )
@@ -308,6 +313,8 @@ BLOCKS: dict[str, Callable[[Results], Block]] = {
     "smooth_leaky_mlp": lambda study: contest(study, "accuracy", 1, 100),
     "smooth_leaky_cnn": lambda study: contest(study, "accuracy", 2, 100),
     "gated": gated,
+    "sites": lambda study: contest(study, "bits_per_byte", 3),
+    "experts": lambda study: contest(study, "bits_per_byte", 3),
     "depth": depth,
     "siren": lambda study: contest(study, "psnr", 2),
 }
