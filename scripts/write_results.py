@@ -59,7 +59,7 @@ def score(row: Any, column: str, digits: int, scale: float = 1) -> str:
 
 def difference(row: Any, digits: int, scale: float = 1) -> str:
     mean, low, high = (f"{scale * value:+.{digits}f}" for value in (row.difference, row.low, row.high))
-    return f"{mean} ({low} to {high}) {row.verdict}"
+    return f"{mean} ({low} to {high}) {row.result}"
 
 
 def ratio(row: Any, kind: str) -> str:
