@@ -44,7 +44,7 @@ STREAM = 10 * 128
 """For one position, a block's residual stream thrice, its three norms, queries, keys, values, and their mixture."""
 FAMILIES = {
     "linear": Family("linear(norm=layer)", "relu", 2**18, PICTURE, 768),
-    "mlp": Family("mlp(width=512, depth=2, dropout=0.1)", "prelu", 2**17, PICTURE, 2 * 3 * 512),
+    "mlp": Family("mlp(width=512, depth=2, dropout=0.1)", "layers(prelu, relu)", 2**17, PICTURE, 2 * 3 * 512),
     "resmlp": Family("resmlp(width=128, depth=1)", "swiglu", 2**17, PICTURE, 4 * 128 + 3 * 512),
     "cnn": Family(
         "cnn(width=32, depth=2)", "gated(swish(learn=True))", 2**13, PICTURE, 3 * (64 * 32 + 16 * 64), convolves=True
@@ -153,6 +153,7 @@ ROWS = [
     Row("llama", "stacked", "a100x8", "bfloat16"),
     Row("llama", "sharded", "h100x8", "bfloat16", "muon"),
     Row("llama", "fsdp", "h100x8", "bfloat16", "remat accumulate"),
+    Row("experts", "stacked", "a100x8", "bfloat16"),
     Row("experts", "sharded", "h100x8", "bfloat16", "accumulate"),
     Row("experts", "fsdp", "h100x8", "bfloat16", "remat muon"),
 ]
