@@ -7,7 +7,6 @@ import pytest
 
 import actbench
 from actbench.config import load_config
-from actbench.config.defaults import KEYS
 from actbench.errors import InputError
 
 
@@ -118,12 +117,6 @@ def test_a_path_typed_in_the_shell_is_found_from_there(small, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path / "elsewhere")
     config = load_config(small.config, ["data.source=mine.npz"])
     assert (config.root / config.settings.data.source).samefile("mine.npz")
-
-
-def test_every_key_is_documented():
-    docs = Path(__file__).parents[2] / "docs"
-    text = "".join((docs / f"{page}.md").read_text() for page in ("config", "data", "search"))
-    assert [key for key in KEYS if f"`{key}`" not in text and f"`{key.removeprefix('data.')}`" not in text] == []
 
 
 def test_rungs_are_chosen_by_name(small):

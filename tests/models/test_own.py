@@ -172,7 +172,8 @@ def test_the_initialisers_of_a_linen_model_are_not_taken_for_dropout(small, plug
 
 COPIED_ARGUMENTS = (
     "width=8, depth=2, heads=2, kv_heads=2, hidden=32, context=6, qk_norm=False, tied=True, head_width=None, "
-    "rope_base=10000.0, rope_frequencies=(), norm='rms', norm_epsilon=1e-5, dropout=0.0, bias=False,"
+    "rope_base=10000.0, rope_frequencies=(), norm='rms', norm_epsilon=1e-5, dropout=0.0, bias=False, "
+    "experts=None, active=None, balance=None,"
 )
 
 
@@ -182,7 +183,7 @@ def test_a_copy_of_the_llama_family_is_a_users_model(tmp_path, monkeypatch, deco
     monkeypatch.setattr(MODELS, "builtin", dict(MODELS.builtin))
     source = Path(llama.__file__).read_text().replace("class Llama(", "class Copy(")
     source = re.sub(r"@builtin\(.*?\n\)", f"@{decorator}", source, count=1, flags=re.DOTALL)
-    source = re.sub(r"width: Count,.*pretrained: Maybe\[str\],", COPIED_ARGUMENTS, source, count=1, flags=re.DOTALL)
+    source = re.sub(r"width: Count,.*\[NonNegative\],", COPIED_ARGUMENTS, source, count=1, flags=re.DOTALL)
     (tmp_path / "copy.py").write_text(f"import actbench\n{source}")
     load_plugins([tmp_path / "copy.py"])
     models = "llama(width=8, depth=2, heads=2, context=6)", "Copy"
