@@ -189,10 +189,10 @@ FROZEN: Defaults = {
         padding=None,
         growth=2,
         pool="flatten",
-        head=[],
         norm="none",
         dropout=0.0,
         bias=True,
+        head=[],
     ),
     "family=resnet": _arguments(
         width=16, depth=3, hidden=None, stages=3, kernel=3, norm="batch", dropout=0.0, bias=True
