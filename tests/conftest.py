@@ -19,6 +19,8 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     state = os.environ["ACTBENCH_STATE"] = tempfile.mkdtemp(prefix="actbench-state-")
     config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
+    # `transformers` copies a model's code into this folder, and a process can import from only one.
+    os.environ["HF_MODULES_CACHE"] = f"{state}/modules"
 
 
 def pytest_collection_modifyitems(config, items):

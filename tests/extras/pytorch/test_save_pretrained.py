@@ -32,9 +32,8 @@ OWN = "ActbenchLlamaForCausalLM"
 
 @pytest.fixture(scope="module", autouse=True)
 def private_caches(tmp_path_factory):
-    """`transformers` copies a folder's code into a cache, and `datasets` keeps rows in another. Both stay offline."""
+    """`datasets` keeps its rows in a cache of the test's own, and nothing asks the Hub."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
