@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from collections import Counter
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000, 20, 20)  # As in the command, since tracing makes many objects that live on.
     # Workers and subprocesses inherit the variables, so one run shares one cache and leaves the user's alone.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "ACTBENCH_CACHE" not in os.environ:
@@ -51,6 +54,12 @@ def steady_clock():
     from tests.clocks import Ticking
 
     timing.CLOCK = Ticking()
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """Let Ctrl-C raise. A shell's background job ignores it, and a test of the command may leave its own handler."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -153,6 +153,7 @@ PLANNED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", PLANNED, ids=lambda overrides: overrides[0].partition("=")[0])
 def test_the_setting_behind_other_trials_is_named_in_a_real_plan(small, overrides):
     written = ("activations=relu,leaky_relu", ABLATION % 0.001)

@@ -65,6 +65,7 @@ def test_bad_input_exits_2_with_one_message_and_touches_nothing(command, finishe
     assert finished.snapshot() == before
 
 
+@pytest.mark.slow
 def test_plan_counts_as_by_hand(command, small):
     code, out, _ = command(*small.command("plan", "activations=relu,swiglu"), "--json")
     relu, swiglu = json.loads(out)["arms"]

@@ -94,12 +94,8 @@ def test_an_interruption_does_not_wait_for_a_compilation(small, monkeypatch):
         raise RuntimeError("the test is over")
 
     monkeypatch.setattr(LaneFunction, "compile", slow)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            small.run()
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        small.run()
     assert not ended.is_set()
     may_end.set()
     for thread in threading.enumerate():

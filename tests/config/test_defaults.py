@@ -36,6 +36,7 @@ def test_the_frozen_table_has_the_defaults_that_the_release_printed():
     assert {name: {key: FROZEN[name][key] for key in row} for name, row in released.items()} == released
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "key", "value"),
     [
@@ -71,6 +72,7 @@ def report_of(results):
     return json.loads(results.report("json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["2af94a9/own_model", "de810d1/ladder"])
 def test_a_released_folder_keeps_the_defaults_of_its_release(tmp_path, monkeypatch, name):
     out = CASES[name].copy_to(tmp_path)

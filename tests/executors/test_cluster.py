@@ -78,12 +78,8 @@ def test_runs_are_told_to_stop_by_an_interrupt_that_is_no_signal(small, monkeypa
         stopped.append(stop.wait(60))
 
     monkeypatch.setattr(executor, "train", train)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A test of the command may have left its own.
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            small.run(*ONE_ARM, "seeds=5")
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        small.run(*ONE_ARM, "seeds=5")
     assert stopped == [True]
 
 

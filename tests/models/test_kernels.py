@@ -218,6 +218,7 @@ def test_a_bfloat16_step_keeps_no_float32_activations_or_logits(small, pretended
     assert "float32" not in kept_for_backward(workload, job, choice)
 
 
+@pytest.mark.slow
 def test_computing_a_layer_again_changes_no_gradient(small):
     workload, job = language_model(small, "activations=gated(swish(learn=True))")
     x, y, gradients = workload.data.sample.x[:4], workload.data.sample.y[:4], []

@@ -91,6 +91,7 @@ def test_remat_gives_the_plain_step_with_its_masks_and_statistics(small, plugin,
     assert step.kept_bytes(remat=True) < 0.7 * step.kept_bytes()
 
 
+@pytest.mark.slow
 def test_remat_keeps_only_the_stream_between_a_llamas_blocks(small, text):
     def kept(depth):
         step = Step(*first_job(small, *text, f"models={LLAMA.replace('depth=2', f'depth={depth}')})"))

@@ -46,6 +46,7 @@ def growths(small, widths, *overrides):
     return {path: wide[path] / narrow[path] for path in wide}
 
 
+@pytest.mark.slow
 def test_over_sixteen_times_the_width_only_mup_keeps_the_size_of_activations(small):
     ours, standard = (growths(small, (32, 512), f"init={init}") for init in ("mup", "matched"))
     assert all(0.5 < ratio < 2 for path in ours for ratio in ours[path]), ours

@@ -117,6 +117,7 @@ def test_remat_recomputes_a_declared_block_whole(small, plugin):
     assert_close(step(remat=True), step())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "train"), [("", {}), ("", {"remat": True, "accumulate": 2}), ("mirrored", {"remat": True})]
 )
@@ -136,6 +137,7 @@ def test_a_penalty_adds_its_gradient_once_and_leaves_the_reported_loss(small, pl
     assert_close((total, aux.unpenalized, gradient), (loss + size, loss, jax.tree.map(np.add, of_loss, of_size)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("of_logits", [False, True])
 def test_a_penalty_survives_the_loss_in_pieces(small, text, plugin, monkeypatch, of_logits):
     model = f"models=linen_declared(penalty=3, of_logits={of_logits})"
@@ -146,6 +148,7 @@ def test_a_penalty_survives_the_loss_in_pieces(small, text, plugin, monkeypatch,
     assert_close(in_pieces, step())
 
 
+@pytest.mark.slow
 def test_a_penalty_changes_training_and_no_reported_loss(small, plugin):
     models = "models=declared(penalty=0),declared(penalty=100)"
     one_batch = ("train.batch_size=96", "train.steps=2", "train.eval_every=1", "train.select=last")

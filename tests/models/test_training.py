@@ -47,6 +47,7 @@ def trained_with_and_without_a_stop(pack, folder):
     return whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "activation"),
     [

@@ -14,6 +14,7 @@ from actbench.report.publishing import publish
 from tests.small import ONE_ARM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["solo", "stacked"])
 def test_added_metrics_agree_with_scikit_learn_on_the_predictions(own, packing):
     results = own.run(*ONE_ARM, "data.metrics=macro_f1,top(k=2),accuracy", f"execution.packing={packing}", test=True)
@@ -48,6 +49,7 @@ def test_on_text_a_metric_leaves_out_the_padding(own):
     assert len(results.predictions(run.id, "train").targets) == results.study.manifest.data.n_train
 
 
+@pytest.mark.slow
 def test_the_error_rate_selects_and_decides_as_accuracy_does(own):
     by_error = ("data.metrics=error", "decision.metric=error", "train.select_metric=error")
     ours, plain = own.run(*by_error, test=True), own.run(test=True, out="plain")

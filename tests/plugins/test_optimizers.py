@@ -79,6 +79,7 @@ def test_every_step_is_that_of_plain_optax(own, name, stack, optimized):
         jax.tree.map(lambda ours, plain: np.testing.assert_allclose(ours[0], plain, atol=2e-5), state.params, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [None, 2])
 def test_multi_transform_sees_the_names_and_trains_the_head_alone(own, tmp_path, stack):
     pack = pack_of(own, "train.optimizer=head_only", stack=stack)

@@ -439,6 +439,7 @@ def test_a_planted_marker_is_in_no_file(tmp_path, monkeypatch, quick_compilation
     assert actbench.run(config, out / "copy").runs.status.eq("done").all()
 
 
+@pytest.mark.slow
 def test_a_copy_is_repeated_once_it_is_told_where_the_data_is(small):
     small.run(test=True)
     command("publish", small.out, copy := small.root / "copy")

@@ -48,6 +48,7 @@ def test_an_unfinished_study_and_an_occupied_folder_are_refused(tmp_path):
     assert sorted(unfinished.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_copy_has_no_weights_and_continues_under_another_metric(small):
     small.run(test=True)
     publish(small.out, small.root / "copy")

@@ -117,6 +117,7 @@ def test_the_released_folder_names_a_rule_that_changes(tmp_path):
     assert set(decisions.changes) == {"decision.max_time_ratio changed from 1.25 to 3"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
 def test_running_the_config_rebuilds_study_json_and_keeps_the_runs_and_the_ledger(small):
     def kept():

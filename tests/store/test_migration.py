@@ -63,6 +63,7 @@ def test_wrong_runs_open_whole_and_give_no_finding(here, name):
     assert files(out) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "de810d1/batch_norm_kept")) for name in RETRAINED]
 )
@@ -152,6 +153,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["2af94a9/finished", "2af94a9/batch_norm_finished", "de810d1/batch_norm"])
 def test_a_kill_after_any_write_of_a_migration_leaves_a_folder_that_opens(here, monkeypatch, name):
     case = CASES[name]

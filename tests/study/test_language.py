@@ -107,6 +107,7 @@ def test_so_do_several_devices(chain, packing):
     assert all(cost.tokens_per_second for cost in found.profile.costs.values())
 
 
+@pytest.mark.slow
 def test_the_plan_counts_passes_and_warns_when_they_are_many(chain):
     few, many = (chain.plan(*CHAIN, f"train.steps={steps}").manifest for steps in (625, 6250))
     assert few.arms[0].passes == pytest.approx(625 * 16 * 16 / 159_999)
@@ -124,6 +125,7 @@ def test_a_large_splits_constant_scores_are_computed_once(chain, monkeypatch):
     assert data_use.constant_val(arm.scorer, arm.dataset.training) == chain.whole.manifest.data.constant_val
 
 
+@pytest.mark.slow
 def test_bits_per_byte_is_the_code_length_over_the_real_bytes(small, monkeypatch, quick_compilation):
     monkeypatch.setattr(testing, "_MOST_PASSAGES", 25)
     texts = dict(zip(("train", "val", "test"), np.split(documents(40), [20, 30]), strict=True))

@@ -36,6 +36,7 @@ def test_no_limit_is_raised_while_a_tested_model_would_become_exploratory_by_it(
     assert repairs(Analysis(replace(larger, looks=other.looks))) == {"tune.extend": 12}
 
 
+@pytest.mark.slow
 def test_an_ablation_that_moves_a_default_takes_no_look_until_the_user_chooses(small):
     untuned = ("tune.learning_rates=", "seeds=5", "train.optimizer=sgd")
     rate = small.run(*untuned, test=True).study.manifest.settings.train.learning_rate

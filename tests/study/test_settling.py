@@ -63,6 +63,7 @@ def test_a_tuned_schedule_is_optaxs(kind, warmup):
     np.testing.assert_allclose(tuned(np.arange(50)), [plain(step) for step in range(50)], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_recipes_numbers_compile_nothing_and_give_the_runs_of_those_settings(small, monkeypatch):
     made, init = [], Program.__init__
     monkeypatch.setattr(Program, "__init__", lambda *args: (made.append(args[1]), init(*args))[1])
@@ -183,6 +184,7 @@ def test_a_look_that_is_cut_short_goes_on_as_the_same_look_under_any_executor(sm
     assert (reordered.study.look_count, list(reordered.decisions.standing)) == (2, ["exploratory"])
 
 
+@pytest.mark.slow
 def test_matched_time_gives_a_slower_arm_fewer_steps_once_and_lifts_the_limit(small, timed, monkeypatch):
     timed["tanh"] = 2.0
     overrides = ("budget.match=time", "tune.learning_rates=", "profile.enabled=true", "decision.max_time_ratio=1.25")

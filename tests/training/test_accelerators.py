@@ -85,6 +85,7 @@ def test_a_stack_is_sized_from_the_devices_memory(small):
     assert sizes[1] == pytest.approx(2 * sizes[0], abs=1)
 
 
+@pytest.mark.slow
 def test_a_stack_that_runs_out_of_memory_is_halved(small, monkeypatch):
     def cramped(pack, *arguments):
         if pack.program.lanes > 2:
@@ -113,6 +114,7 @@ def test_runs_are_stacked_until_they_fill_an_accelerator(small, flops, runs, lay
     assert packing.workers([(workload, (None, 2))], ExecutionSettings(workers=3), H100) == 1
 
 
+@pytest.mark.slow
 def test_a_stack_keeps_its_checkpoint_where_it_would_now_be_packed_otherwise(small):
     overrides = [*ONE_ARM, "seeds=1,2,3", "train.checkpoint_seconds=0"]
     stacked = [*overrides, "execution.packing=stacked"]

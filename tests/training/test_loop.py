@@ -62,6 +62,7 @@ def test_an_unfinished_checkpoint_is_passed_over(small, tmp_path, caplog, damage
     assert_identical(continued[0], trained(pack, tmp_path / "whole")[0][0])
 
 
+@pytest.mark.slow
 def test_a_stacked_run_ignores_its_neighbours_and_follows_the_solo_run(small, tmp_path):
     overrides = ("models=mlp(width=24, dropout=0.1)", "activations=tanh", "train.clip=0.5", "train.steps=20")
     with jax.default_matmul_precision("highest"):
@@ -113,6 +114,7 @@ def test_the_last_batch_of_an_evaluation_counts_once(small, monkeypatch):
     assert summarise(columns, ["accuracy"])["accuracy"] == [0.8]
 
 
+@pytest.mark.slow
 def test_a_few_large_steps_leave_no_stale_batch_statistics(small, tmp_path):
     pack = pack_of(small, None, [0.5], "models=mlp(width=24, depth=6, norm=batch)", "train.steps=4")
     record = trained(pack, tmp_path)[0][0].record

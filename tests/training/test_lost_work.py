@@ -137,6 +137,7 @@ def flip(file):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("has_checksums", "harm"),
     [(True, flip), (True, halve), (True, Path.unlink), (False, halve), (False, Path.unlink)],

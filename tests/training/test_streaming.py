@@ -1,7 +1,6 @@
 """Data that the device does not hold, and validation on a part of the split."""
 
 import _thread
-import signal
 
 import numpy as np
 import pytest
@@ -95,8 +94,6 @@ def test_training_validates_on_a_part_and_the_selected_weights_on_the_whole(smal
 def test_a_run_that_is_stopped_while_the_whole_split_is_scored_continues_from_its_last_step(small, monkeypatch):
     overrides = (*ONE_ARM, "train.eval_examples=12", "seeds=5")
     expected = small.run(*overrides, out="whole").study
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores the signal.
 
     def interrupted(self, weights, stop):
         _thread.interrupt_main()

@@ -109,6 +109,7 @@ def machine(monkeypatch):
     return clock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wait", "reports_load", "cause"), [(steady, True, "other processes kept"), (erratic, False, "disagreed")]
 )
@@ -128,6 +129,7 @@ def test_bursts_leave_equal_arms_equal_steps(small, machine):
     assert list(small.run(*MATCHED).arms.steps) == [40, 40]
 
 
+@pytest.mark.slow
 def test_a_busy_machine_leaves_a_study_its_findings_and_its_memory_but_no_times(small, machine):
     machine.wait, listener = steady, Listener()
     limited = (*PROFILED, "decision.max_time_ratio=0.5")
@@ -196,6 +198,7 @@ def test_stored_times_that_disagree_are_not_used(released):
     assert (relu.step_seconds, gelu.step_seconds, gelu.untimed, gelu.peak_bytes) == (1, None, "disagreement", 1)
 
 
+@pytest.mark.slow
 def test_run_times_and_trains_a_bent_arm_again_even_after_a_refusal(released, machine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     out = released(2)
@@ -215,6 +218,7 @@ def test_the_shipped_study_of_matched_time_stands():
     assert [(arm.timing, arm.fault) for arm in arms] == [("measured", None)] * 4
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_rung_that_is_too_large_to_time_counts_remat_and_the_micro_batch(small):
     width, depth, micro_batch = 512, 6, 20_000
     rungs = {"S": {"train.steps": 4}, "L": {"train.batch_size": 4 * micro_batch, "train.accumulate": 4}}
