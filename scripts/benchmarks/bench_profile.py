@@ -22,6 +22,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 CANDIDATES = {"first": 'formula("z * tanh(softplus(z))")', "further": "elu"}
 DECIDING = "deciding what to train next"
 spent: collections.defaultdict[str, float] = collections.defaultdict(float)
@@ -30,7 +32,7 @@ doing: dict[int, str | None] = {}
 
 
 def counted(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a thread with a kind of work while it is in this function."""
+    """Mark a thread with a kind of work while it is in this function, and until XLA has computed the result."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -39,7 +41,8 @@ def counted(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
         inherits = outer in ("timing", "scoring the test sets") and kind in ("training", "evaluating")
         doing[thread] = outer if inherits else kind
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            return jax.block_until_ready(result) if kind in ("training", "evaluating") else result
         finally:
             doing[thread] = outer
 
@@ -69,6 +72,7 @@ def profile(result: Path, arguments: list[str]) -> None:
         ("training", program.Program, ["chunk"]),
         ("tracing and compiling", compiling.LaneFunction, ["compile", "_trace"]),
         ("evaluating", evaluation.Evaluator, ["__call__", "on_device"]),
+        ("evaluating", evaluation.Validator, ["__call__"]),
         ("the rest of a run", local, ["train"]),
         ("timing", local, ["profile"]),
         ("scoring the test sets", local, ["take_look"]),
