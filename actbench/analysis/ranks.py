@@ -113,10 +113,16 @@ def standings(tasks: Sequence[Sample], names: list[str], baselines: list[int], a
     return tuple(sorted(found, key=lambda standing: standing.rank.mean))
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Average along the last axis, without the lowest and the highest quarter."""
-    cut = values.shape[-1] // 4
-    return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+def interquartile_mean(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    """Average the tasks' runs along the last axis, without the lowest and the highest quarter.
+
+    Every task weighs the same. Otherwise an arm would gain from having more seeds on a task that suits it.
+    """
+    values, seeds = np.concatenate(tasks, axis=-1), np.array([task.shape[-1] for task in tasks])
+    order, cut = np.argsort(values, axis=-1), seeds.sum() // 4
+    ends = np.repeat(seeds.mean() / seeds, seeds)[order].cumsum(axis=-1)
+    weights = np.diff(ends.clip(cut, seeds.sum() - cut), axis=-1, prepend=cut)
+    return np.average(np.take_along_axis(values, order, axis=-1), axis=-1, weights=weights)
 
 
 def _resampled_means(task: Sample) -> np.ndarray:
@@ -126,7 +132,7 @@ def _resampled_means(task: Sample) -> np.ndarray:
     return (np.array(means) / unit).round(12) * unit
 
 
-def _scaled(tasks: Sequence[Sample], arm: int, references: Sequence[np.ndarray]) -> np.ndarray | None:
+def _scaled(tasks: Sequence[Sample], arm: int, references: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     """Scale an arm's scores in each resample so that the constant predictor is 0 and the first baseline is 1.
 
     Returns None if the baseline fails to beat the constant predictor in any resample of any task.
@@ -136,7 +142,7 @@ def _scaled(tasks: Sequence[Sample], arm: int, references: Sequence[np.ndarray])
         if task.floor is None or (reference - task.floor).min() <= 1e-9 * abs(task.floor):
             return None
         parts.append((task.scores[arm][task.draws[arm]] - task.floor) / (reference[:, None] - task.floor))
-    return np.concatenate(parts, axis=1)
+    return parts
 
 
 def _improvement(task: Sample, arm: int, baseline: int) -> np.ndarray:

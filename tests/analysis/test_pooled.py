@@ -6,6 +6,7 @@ from scipy import stats
 
 from actbench import InputError
 from actbench.analysis.across import across_models, pool
+from actbench.analysis.ranks import interquartile_mean
 from actbench.analysis.results import Analysis
 from scripts.support.synthetic import Fake, make_study
 
@@ -47,6 +48,11 @@ def test_figures_agree_with_scipy_and_intervals_with_a_plain_stratified_bootstra
         low, high = np.quantile(statistic(resamples), [0.025, 0.975])
         assert ours.mean == pytest.approx(statistic(SCORES))
         assert (ours.low, ours.high) == pytest.approx((low, high), abs=0.13 * (high - low))
+
+
+def test_a_task_with_more_seeds_weighs_no_more_in_the_interquartile_mean():
+    few, many = np.array([0.0, 1.0]), np.arange(2.0, 8.0)
+    assert interquartile_mean([few, many]) == pytest.approx(stats.trim_mean([*np.repeat(few, 3), *many], 0.25))
 
 
 def test_neither_order_nor_the_division_into_folders_matters():
