@@ -266,21 +266,9 @@ def ladder(study: Results) -> Block:
     yield scope(study)
 
 
-def front(study: Results) -> Block:
-    """Tabulate a ladder's test scores by size, with each candidate's finding on the largest rung."""
-    arms = study.arms.query("stage == 'tuned'")
-    rungs, findings = arms.drop_duplicates("rung"), dict(study.trends[["activation", "finding"]].to_numpy())
-    yield table(
-        ("Activation", *(f"{count / 1000:.0f}k parameters" for count in rungs.params), "Finding"),
-        (
-            (name, *(score(row, "test_bits_per_byte", 3) for _, row in own.iterrows()), findings.get(name, "baseline"))
-            for name, own in arms.groupby("activation", sort=False)
-        ),
-    )
-    yield (
-        "These are that study's test scores in bits per byte, where lower is better, with 95% intervals over seeds.\n"
-        "A [finding](docs/method.md#findings) is against both baselines, at the largest size."
-    )
+def front() -> Block:
+    """Repeat the main table of the standard suite."""
+    yield re.findall(r"(?:^\|.*\n)+", (RESULTS / "bench" / "report.md").read_text(encoding="utf-8"), re.M)[0].strip()
 
 
 def depth(study: Results) -> Block:
@@ -340,7 +328,7 @@ def current(page: str) -> str:
 
 def current_front(page: str) -> str:
     """Return the README with today's table."""
-    return with_block(page, "front", front(actbench.load(RESULTS / "ladder")))
+    return with_block(page, "front", front())
 
 
 if __name__ == "__main__":

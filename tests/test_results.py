@@ -103,7 +103,7 @@ def test_the_ladders_scores_give_its_compute_speed_ups_again_and_time_stays_out_
 def test_the_folders_are_small_and_hold_no_weights_and_no_paths():
     files = [path for path in (ROOT / "results").rglob("*") if path.is_file()]
     assert sum(file.stat().st_size for file in files) < 20e6
-    assert {file.suffix for file in files} <= {".json", ".jsonl", ".npz", ".md", ".svg", ".jpg"}
+    assert {file.suffix for file in files} <= {".json", ".jsonl", ".npz", ".md", ".svg", ".jpg", ".txt", ".tex", ".csv"}
     assert all(file.name.startswith("test-") for file in files if file.suffix == ".npz")
     assert not [
         file for file in files if file.suffix == ".json" and re.search(rb'["\s](/|\.\./|~)\w', file.read_bytes())

@@ -34,7 +34,7 @@ from actbench.plugins import load_plugins
 ROOT = Path(__file__).parents[2]
 TOO_MUCH = {
     r"ACTBENCH_EXTRAS=|pip install|scripts/setup|hf download|fashion_mnist": "installs or downloads",
-    r"\.venv/bin/python|scripts/(isolated|reproduce|test)": "measures for minutes, or runs these tests",
+    r"\.venv/bin/python|scripts/(isolated|reproduce|test)|bench mish elu": "measures for minutes, or runs these tests",
 }
 """Commands that a test cannot run. The files that they name must exist, and their configs must load."""
 NEEDS_EXTRAS = ("gpu", "pytorch", "tracking")
