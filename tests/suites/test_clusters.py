@@ -65,6 +65,7 @@ def test_an_interruption_reaches_every_driver_whether_it_waits_for_jobs_or_for_r
     def driver():
         try:
             if next(arrived) == 2:
+                turns.sleep(1)  # The main thread may still be starting this one, and would then not wait for it.
                 _thread.interrupt_main()
             with turns.room_for(1):
                 turns.sleep(600)
