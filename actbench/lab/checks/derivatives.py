@@ -28,11 +28,11 @@ WRONG_RULE = "A custom derivative or a stop_gradient does not match the value."
 _WRONG_DERIVATION = "The code and the derivation describe different functions."
 _TIE = (
     "Two kinks cancel in the value here but not under autodiff, which picks a side for each max, min or abs. "
-    "Choose the branch once, with a single jnp.where."
+    "Choose the branch once, with a single `where`."
 )
 _SLIVER = (
     "A clamp that guards one branch cuts off its gradient where that branch is still chosen. Clamp at the point where "
-    "the branches meet, with a jnp.where on the same condition."
+    "the branches meet, with a `where` on the same condition."
 )
 
 

@@ -43,7 +43,7 @@ _HIDDEN_NAN = (
 )
 _NO_NUMBER = (
     "Infinity is multiplied by 0, divided by infinity or subtracted from it. It matters only once a layer's input has "
-    "overflowed. Clip z where it meets a factor that vanishes, as in jnp.maximum(z, -1e3) * sigmoid(z)."
+    "overflowed. Clip z where it meets a factor that vanishes, as in max(z, -1e3) * sigmoid(z)."
 )
 _WRONG_NUMBER = (
     "An overflow, or a special case for infinite inputs, gives a number that the function does not approach."
@@ -275,6 +275,6 @@ def curvature(subject: Subject) -> Iterator[Finding]:
         at = np.argmax(np.minimum(error, 0.99))
         kind = "cancellation" if abs(z[at]) < 0.1 else "a lost tail"
         what = f"{kind}: {subject.found('second derivative', z[at], got[at])} in float32, not {true[at]:.6g}"
-        fix = "Write the function in exp(-|z|), or give its derivative a jax.custom_jvp."
+        fix = "Write the function in exp(-|z|), or write its derivative out, in a jax.custom_jvp or its like."
         cause = f"Nearly equal terms cancel when autodiff differentiates twice. {_ON_DERIVATIVES} {fix}"
         yield finding("warning", "curvature tails", what, cause, z[at], "float32")
