@@ -11,6 +11,7 @@ import gc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from actbench import studies
@@ -46,6 +47,11 @@ class SuiteResults(SuiteFrames):
     def __init__(self, folder: SuiteFolder) -> None:
         self._folder = folder
         super().__init__(folder.read(), folder.path / "export")
+
+    @property
+    def path(self) -> Path:
+        """The suite's folder."""
+        return self._folder.path
 
     @functools.cached_property
     def tasks(self) -> dict[str, Results]:

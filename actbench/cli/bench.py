@@ -1,5 +1,7 @@
 """The `bench` command, which compares activations with the usual ones on the standard suite."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,8 +38,12 @@ def bench(
     after an interruption. Without --test, the findings are provisional.
     """
     from actbench.cli.progress import print_results
+    from actbench.cli.streams import launcher
     from actbench.standard import running
 
-    print_results(
+    folder = print_results(
         lambda shown: running.bench(activations, out, test, tasks=tasks, plugins=plugins or (), progress=shown)
-    )
+    ).path
+    print(f"The full report is {folder / 'report.html'}", file=sys.stderr)
+    command = f"{launcher()} report {shlex.quote(str(folder))} --format latex"
+    print(f"For the table in LaTeX, run: {command}", file=sys.stderr)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from rich import progress as bars
 from rich.console import Console
@@ -18,6 +19,7 @@ from actbench.report.table import paragraph
 from actbench.study.progress import Progress
 from actbench.suites import TasksFailed
 
+Shown = TypeVar("Shown", bound=Frames)
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.5
 
@@ -123,7 +125,7 @@ def showing_progress(description: str = "planning") -> Iterator[Progress]:
             clock.join()
 
 
-def print_results(work: Callable[[Progress], Frames]) -> None:
+def print_results(work: Callable[[Progress], Shown]) -> Shown:
     """Show the progress of the work, and then print its report. A suite's is printed even if some task has failed."""
     try:
         with showing_progress() as progress:
@@ -133,3 +135,5 @@ def print_results(work: Callable[[Progress], Frames]) -> None:
         sys.stdout.flush()
         raise
     print_report(results.report("text", columns()))
+    sys.stdout.flush()
+    return results

@@ -92,7 +92,11 @@ def print_report(text: str, format: str = "text") -> None:
     sys.stdout.write(as_launched(text) if format == "text" else text)
 
 
+def launcher() -> str:
+    """Return the first word of a command. A launcher that is not on the PATH names itself in ACTBENCH_COMMAND."""
+    return shlex.quote(os.environ.get("ACTBENCH_COMMAND") or "actbench")
+
+
 def as_launched(text: str) -> str:
-    """Start suggested commands with ACTBENCH_COMMAND, in which a launcher that is not on the PATH names itself."""
-    launcher = shlex.quote(os.environ.get("ACTBENCH_COMMAND") or "actbench")
-    return re.sub(r"(?m)(?:(?<=^  Next: )|(?<=^Fix it first with: ))actbench", lambda _: launcher, text)
+    """Start the commands that a report suggests with the `launcher`."""
+    return re.sub(r"(?m)(?:(?<=^  Next: )|(?<=^Fix it first with: ))actbench", lambda _: launcher(), text)

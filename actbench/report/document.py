@@ -120,6 +120,8 @@ class Document:
 
     def __init__(self, source: Study | ScoreTable) -> None:
         self.results = Analysis(source)
+        self.styled_with = [self.results]
+        """The studies in whose figures an activation looks the same. A suite puts all its tasks here."""
         self.title = f"Activations on {wording.source(self.results)}"
         self.title += " (incomplete)" * (not self.results.table.is_complete)
         self._rows, self._tables = Rows(self.results), dict[Detail, dict[str, list[Table]]]()
@@ -159,7 +161,7 @@ class Document:
 
     @property
     def colours(self) -> dict[str, str]:
-        return {name: style.colour for name, style in styles(self.results).items()}
+        return {name: style.colour for name, style in styles(self.styled_with).items()}
 
     def tables(self, detail: Detail = FULL) -> dict[str, list[Table]]:
         """Return the tables by section. Those with no rows, and sections with no tables, are left out."""
@@ -178,7 +180,7 @@ class Document:
     @cached_property
     def figures(self) -> dict[str, list[Figure]]:
         """The figures by section. Those with no charts, and sections with no figures, are left out."""
-        maker, found = Figures(self.results), dict[str, list[Figure]]()
+        maker, found = Figures(self.results, styles(self.styled_with)), dict[str, list[Figure]]()
         for part in _OUTLINE:
             for subject in self._subjects(part.subjects):
                 if part.figure and (figure := part.figure(maker, subject)).charts:

@@ -80,10 +80,11 @@ class Figure:
     charts: Sequence[Chart]
 
 
-def styles(results: Analysis) -> dict[str, Style]:
+def styles(studies: Sequence[Analysis]) -> dict[str, Style]:
     """Return each activation's style by name. The first baseline is black, and is in every part of a split plot."""
-    first = next((group.baselines[0].arm.name for group in results.groups if group.baselines), None)
-    arms = [cell.arm for group in results.last_groups for cell in group.cells]
+    groups = (group for results in studies for group in results.groups)
+    first = next((group.baselines[0].arm.name for group in groups if group.baselines), None)
+    arms = [cell.arm for results in studies for group in results.last_groups for cell in group.cells]
     found = {arm.name: Style("#8c8c8c", "o") for arm in arms if arm.reference}
     found |= {first: Style("#000000", "o")} if first else {}
     others = [name for name in dict.fromkeys(arm.name for arm in arms) if name not in found]
@@ -93,8 +94,8 @@ def styles(results: Analysis) -> dict[str, Style]:
 class Figures:
     """Makes the figures of one report."""
 
-    def __init__(self, results: Analysis) -> None:
-        self._results, self._styles, self._level = results, styles(results), numbers.level(results.alpha)
+    def __init__(self, results: Analysis, styles: Mapping[str, Style]) -> None:
+        self._results, self._styles, self._level = results, styles, numbers.level(results.alpha)
         self._validation = Axis(f"validation {numbers.metric_name(results.metric.name)}")
         self._paired = (
             f"To the right of 0 is {wording.positive(results)}, which is better. Ticks are seeds and the grey band is "

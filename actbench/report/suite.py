@@ -29,6 +29,8 @@ class SuiteDocument:
     def __init__(self, stored: StoredSuite) -> None:
         self._suite = stored.suite
         self.tasks = {name: Document(study) for name, study in stored.studies.items()}
+        for document in self.tasks.values():
+            document.styled_with = [each.results for each in self.tasks.values()]
 
     @cached_property
     def main(self) -> across.Pooled:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import threading
 from dataclasses import replace
@@ -16,9 +17,11 @@ from actbench.cli.app import app
 from actbench.errors import InputError
 from actbench.executors import baselines
 from actbench.executors.local import ThisMachine
+from actbench.report.suite import SuiteDocument
 from actbench.standard import candidates, running
 from actbench.standard.candidates import Candidates, public_name
 from actbench.standard.tasks import SUITE, Suite, Task
+from actbench.store.suite import SuiteFolder
 from actbench.study.progress import Progress
 
 FAULTY = """import jax
@@ -62,10 +65,10 @@ def trained(monkeypatch):
 
 @pytest.fixture(scope="module")
 def first(home):
-    """The output of the first candidate's command."""
+    """The result of the first candidate's command."""
     result = CliRunner().invoke(app, ["bench", "identity", "--tasks", "plain", "--test"], catch_exceptions=False)
     assert result.exit_code == 0
-    return result.stdout
+    return result
 
 
 def cells(results, activation):
@@ -78,9 +81,11 @@ def scores(results):
 
 @pytest.mark.slow
 def test_the_command_ends_with_the_table_and_a_line_cannot_fit_a_ring(home, first):
-    assert re.search(r"^ *identity .*\d\.\d", first, re.M)
-    assert "The standard suite of actbench, version 1" in first
-    assert "without gated" in " ".join(first.split())
+    assert re.search(r"^ *identity .*\d\.\d", first.stdout, re.M)
+    assert "The standard suite of actbench, version 1" in first.stdout
+    assert "without gated" in " ".join(first.stdout.split())
+    _, *suggested = shlex.split(first.stderr.rpartition("run: ")[2])
+    assert r"\label{tab:actbench-main}" in CliRunner().invoke(app, suggested).stdout
     assert cells(actbench.load(home / "runs" / "bench-identity"), "identity")["plain"]["finding"] == "loses"
 
 
@@ -165,6 +170,16 @@ def test_a_task_that_an_activation_cannot_enter_is_an_empty_cell_with_its_reason
     with pytest.raises(InputError, match=r"(?s)can enter none of the tasks.*plain: .*norm"):
         actbench.bench(spelling, home / "none", tasks="plain")
     assert not (home / "none").exists()
+
+
+@pytest.mark.slow
+def test_an_activation_looks_the_same_in_every_task(home, first):
+    suite = SuiteDocument(SuiteFolder(actbench.bench("identity", home / "both").path).read())
+    charts = [chart for figures in suite.figures.values() for figure in figures for chart in figure.charts]
+    drawn = [series for chart in charts if chart.name == "training" for series in chart.series]
+    assert [series.label for series in drawn].count("identity") == 2
+    looks = {(series.label, series.style.colour) for series in drawn}
+    assert len(looks) == len({colour for _, colour in looks}) == len({label for label, _ in looks}) == 3
 
 
 @pytest.mark.slow
