@@ -344,7 +344,7 @@ def python() -> Blocks:
     yield from instance("results", Results)
     yield from ("## SuiteResults", *paragraphs(SuiteResults))
     yield "`run` and `load` return it for a suite. It has the DataFrames, reports and figures of `Results`, and:"
-    yield listed("Attribute", {"tasks": SuiteResults.tasks.__doc__})
+    yield listed("Attribute", {name: getattr(SuiteResults, name).__doc__ for name in ("tasks", "path")})
     for kind in (Answer, Picture, Paired, Predictions):
         yield from (f"## {kind.__name__}", *paragraphs(kind))
         yield from instance(kind.__name__.lower(), kind, attributes(kind) if kind in (Paired, Predictions) else None)
