@@ -6,6 +6,8 @@
 
 An estimated hour on two cores. The swap stage is the published recipe, and takes a third of that. The tuned stage gives
 every arm the same search for its rate.
+The recipe is that of cifar/main.py in commit 2f4bf9f, which brought the published scores. The later train.py keeps a
+rate of 0.02 throughout, but the stored curves all jump after epoch 40, where main.py lowers its rate.
 Data: Krizhevsky's CIFAR-10, as JPEG files. Their compression changes the pixels, so expect an offset in every arm. The
 authors train on all 50,000 pictures, and here 2,500 of those are held out to tune on.
 """
@@ -25,12 +27,14 @@ def get_config():
     c.baselines = ["leaky_relu"]
     c.init = "xavier(conv_gain=1.41414, bias=0.01)"  # The gain is PyTorch's for leaky ReLU, in every arm.
     c.train.optimizer = "sgd"
-    c.train.learning_rate = 0.02
+    c.train.learning_rate = 0.01
     c.train.momentum = 0.9
     c.train.weight_decay = 5e-4
     c.train.decay_all = True  # PyTorch's SGD also decays the biases and the rational functions' coefficients.
     c.train.clip = None
-    c.train.schedule = "constant"
+    c.train.schedule = "step"
+    c.train.milestones = [40 / 60, 50 / 60]
+    c.train.warmup_steps = 0
     c.train.batch_size = 128
     c.train.epochs = 60
     c.train.augment = ["crop_black", "flip"]

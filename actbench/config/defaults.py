@@ -103,6 +103,7 @@ FROZEN: Defaults = {
         "train.warmup_steps": None,
         "train.warmup_fraction": None,
         "train.decay_fraction": 0.2,
+        "train.milestones": [0.5, 0.75],
         "train.final_rate_fraction": 0.0,
         "train.weight_decay": 0.0,
         "train.decay_all": False,

@@ -75,14 +75,17 @@ class TrainSettings(Section):
     """Adam's decay rate for the mean of the gradients."""
     beta2: Fraction
     """Adam's decay rate for the mean of the squared gradients."""
-    schedule: Annotated[Literal["cosine", "constant", "wsd"], BeforeValidator(_schedule_name)]
-    """The learning rate after a linear warm-up. `wsd` stays constant and then falls linearly."""
+    schedule: Annotated[Literal["cosine", "constant", "wsd", "step"], BeforeValidator(_schedule_name)]
+    """The learning rate after a linear warm-up. `wsd` stays constant and then falls linearly, and `step` falls to a
+    tenth at each of the `milestones`."""
     warmup_steps: Maybe[Natural]
     """The warm-up in steps. Give only one of `warmup_steps` and `warmup_fraction`."""
     warmup_fraction: Maybe[Fraction]
     """The warm-up as a share of the steps. If both keys are `None`, it is 5%, or 0 for a `constant` schedule."""
     decay_fraction: Annotated[Positive, Field(le=1)]
     """The last share of the steps, in which the `wsd` schedule falls."""
+    milestones: Many[Annotated[Positive, Field(lt=1)]]
+    """The shares of the steps after which the `step` schedule falls. Epoch 40 of 60 is `40 / 60`."""
     final_rate_fraction: Fraction
     """The learning rate at the end of `cosine` and `wsd`, as a fraction of the peak."""
     weight_decay: NonNegative
@@ -157,6 +160,8 @@ class TrainSettings(Section):
     def _schedule_fits(self) -> Self:
         if self.warmup_steps is not None and self.warmup_fraction is not None:
             raise ValueError("warmup_steps and warmup_fraction both give the warm-up. Set one of them to None")
+        if self.schedule == "step" and not self.milestones:
+            raise ValueError("the step schedule needs milestones, such as [0.5, 0.75]")
         if not self.has_steps:
             return self  # It is checked again once the data has given the number of steps.
         if self.warmup >= self.steps:
@@ -210,6 +215,11 @@ class TrainSettings(Section):
     def decay_steps(self) -> int:
         """The number of steps of linear decay at the end of the `wsd` schedule."""
         return max(1, round(self.decay_fraction * self.steps))
+
+    @property
+    def milestone_steps(self) -> list[int]:
+        """The numbers of steps after which the `step` schedule falls."""
+        return [round(share * self.steps) for share in sorted(self.milestones)]
 
     @property
     def eval_interval(self) -> int:

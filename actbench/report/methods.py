@@ -90,11 +90,15 @@ def _training(manifest: Manifest, arms: list[Arm]) -> Iterator[str]:
     warmup = f" after {count(train.warmup, 'warm-up step')}" if train.warmup else ""
     if manifest.settings.tune.recipe.keys() & _WARMUPS:
         warmup = " after a tuned warm-up"
-    wsd = f"a rate that was constant{warmup} and fell linearly in the last {100 * train.decay_fraction:g}% of the steps"
+    falls = {
+        "wsd": f"linearly in the last {100 * train.decay_fraction:g}%",
+        "step": f"to a tenth at {listing(f'{100 * share:.3g}%' for share in sorted(train.milestones))}",
+    }.get(train.schedule)
+    falling = falls and f"a rate that was constant{warmup} and fell {falls} of the steps"
     decay = [f"weight decay {train.weight_decay:g}"] if train.weight_decay else []
     details = [
         f"the custom optimiser {train.optimizer}" if manifest.own_optimizer else _optimizer(train),
-        wsd if train.schedule == "wsd" else f"a {train.schedule} schedule{warmup}",
+        falling or f"a {train.schedule} schedule{warmup}",
         *(decay or ([] if manifest.own_optimizer else ["no weight decay"])),
         *([f"the custom loss {train.loss}"] if train.loss else []),
         *([f"label smoothing {train.label_smoothing:g}"] if train.label_smoothing else []),

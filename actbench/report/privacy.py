@@ -64,7 +64,7 @@ FIELDS: dict[type[BaseModel], dict[str, str]] = {
         "steps epochs tokens_per_param batch_size accumulate remat learning_rate momentum beta1 beta2 schedule "
         "warmup_steps warmup_fraction decay_fraction final_rate_fraction weight_decay decay_all clip label_smoothing "
         "dtype precision shuffle augment eval_every eval_examples score_examples eval_share select checkpoint_seconds "
-        "patience",
+        "patience milestones",
         spelling="optimizer loss select_metric",
     ),
     sections.TuneSettings: _rules(

@@ -40,8 +40,9 @@ class TrainingSetup:
             read = () if self.optimizer else BUILTIN[train.optimizer]
             for key in sorted(changed & {key for keys in BUILTIN.values() for key in keys} - set(read)):
                 yield f"train.{key} has no effect on the optimiser {train.optimizer}."
-        if "decay_fraction" in changed and train.schedule != "wsd":
-            yield f"train.decay_fraction has no effect on the {train.schedule} schedule. Set train.schedule to wsd."
+        for key, reader in (("decay_fraction", "wsd"), ("milestones", "step")):
+            if key in changed and train.schedule != reader:
+                yield f"train.{key} has no effect on the {train.schedule} schedule. Set train.schedule to {reader}."
         for bound, key in ((self.optimizer, "weight_decay"), (self.loss, "label_smoothing")):
             parameter = bound.plugin.parameters.get(key) if bound and key not in bound.arguments else None
             if bound and parameter and parameter.default:
@@ -85,8 +86,8 @@ def _is_read(name: str, recipe: RecipeSettings) -> bool:
     train = recipe.settings.train
     if any(name in keys for keys in BUILTIN.values()):
         return recipe.setup.optimizer is None and name in BUILTIN[train.optimizer]
-    unread = {"decay_fraction": train.schedule != "wsd", "final_rate_fraction": train.schedule == "constant"}
-    return not unread.get(name)
+    readers = {"decay_fraction": ("wsd",), "final_rate_fraction": ("cosine", "wsd")}
+    return name not in readers or train.schedule in readers[name]
 
 
 @dataclass(eq=False)

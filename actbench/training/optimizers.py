@@ -78,6 +78,8 @@ def check_scalable(train: TrainSettings) -> None:
 
 def schedule(train: TrainSettings) -> optax.Schedule:
     """Return the fraction of the learning rate at each step. Warm-up starts above 0, so that no step is wasted."""
+    if train.schedule == "step":
+        return tuned_schedule(train, {})
     first = 1 / (train.warmup + 1)
     if train.schedule == "cosine":
         return optax.warmup_cosine_decay_schedule(first, 1.0, train.warmup, train.steps, train.final_rate_fraction)
@@ -91,12 +93,14 @@ def schedule(train: TrainSettings) -> optax.Schedule:
 def tuned_schedule(train: TrainSettings, recipe: dict[str, Any]) -> optax.Schedule:
     """Return `schedule` with the recipe's numbers. Optax's own schedules cannot take a length that is traced."""
     warmup = recipe.get("warmup_steps", train.warmup)
-    floor = recipe.get("final_rate_fraction", train.final_rate_fraction)
+    floor = 0 if train.schedule == "step" else recipe.get("final_rate_fraction", train.final_rate_fraction)
     decay = jnp.round(recipe["decay_fraction"] * train.steps) if "decay_fraction" in recipe else train.decay_steps
 
     def fraction(step: Any) -> Any:
         if train.schedule == "cosine":
             left: Any = (1 + jnp.cos(jnp.pi * jnp.clip((step - warmup) / (train.steps - warmup), 0, 1))) / 2
+        elif train.schedule == "step":
+            left = 0.1 ** jnp.sum(jnp.expand_dims(step, -1) >= jnp.array(train.milestone_steps), axis=-1)
         else:
             left = jnp.clip((train.steps - step) / jnp.maximum(decay, 1), 0, 1) if train.schedule == "wsd" else 1
         return jnp.where(step < warmup, (step + 1) / (warmup + 1), floor + (1 - floor) * left)

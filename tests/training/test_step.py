@@ -94,6 +94,14 @@ def test_schedules():
     assert [float(cosine(step)) for step in (0, 50, 525, 1000)] == pytest.approx([1 / 51, 1, 0.55, 0.1], rel=1e-5)
 
 
+def test_step_warms_up_and_falls_to_a_tenth_at_each_milestone():
+    train = TrainSettings(schedule="step", steps=10, warmup_steps=1, milestones=[0.8, 0.4], final_rate_fraction=0.5)
+    np.testing.assert_allclose(schedule(train)(np.arange(10)), [0.5, 1, 1, 1, *[0.1] * 4, 0.01, 0.01], rtol=1e-6)
+    for milestones, message in (([], "needs milestones"), ([40, 50], "less than 1")):
+        with pytest.raises(ValueError, match=message):
+            TrainSettings(schedule="step", milestones=milestones)
+
+
 def test_wsd_warms_up_stays_and_falls_linearly():
     wsd = schedule(TrainSettings(schedule="wsd", steps=200, decay_fraction=0.25, final_rate_fraction=0.2))
     expected = np.interp(np.arange(200), [0, 10, 150, 200], [1 / 11, 1, 1, 0.2])

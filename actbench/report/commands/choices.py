@@ -141,11 +141,12 @@ def _schedule(manifest: Manifest, train: TrainSettings) -> _Topic:
         "cosine": "a cosine decay",
         "constant": "a constant rate",
         "wsd": f"a constant rate that falls linearly in the last {count(train.decay_steps, 'step')}",
+        "step": f"a rate that falls to a tenth after {listing(f'{step:,}' for step in train.milestone_steps)} steps",
     }[train.schedule]
     warmups = ("train.warmup_fraction", "train.warmup_steps")
     keys = (warmups[train.warmup_steps is not None], "train.schedule")
     text = f"{warmup}, then {then}.{_if_tuned(manifest, (*keys, *warmups))}"
-    return "schedule", text, keys, ("train.decay_fraction", "train.final_rate_fraction")
+    return "schedule", text, keys, ("train.decay_fraction", "train.milestones", "train.final_rate_fraction")
 
 
 def _if_tuned(manifest: Manifest, keys: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from actbench.config import load_config
 from actbench.study.plan import make_plan
+from actbench.training.optimizers import schedule
 from actbench.training.program import Program
 
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -92,4 +93,15 @@ def test_the_lenet_of_rational_activations(tmp_path):
         theirs = torch.nn.init.xavier_normal_(torch.empty(shape), gain, torch.Generator().manual_seed(0))
         assert before[f"hidden/{layer}/gate/kernel"].std() == pytest.approx(theirs.std().item(), rel=0.06)
         np.testing.assert_allclose(before[f"hidden/{layer}/gate/bias"], 0.01)
-    assert_same_steps(model, batches, before, after, lr=0.02, weight_decay=5e-4)
+    assert_same_steps(model, batches, before, after, lr=0.01, weight_decay=5e-4)
+
+
+def test_the_rate_of_that_lenet_falls_as_under_multisteplr():
+    train = load_config(CONFIGS / "reproduce_rational.py").settings.train.in_steps(5 * 128)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs, expected = torch.optim.lr_scheduler.MultiStepLR(optimizer, [40, 50]), []
+    for _ in range(60):
+        expected += theirs.get_last_lr() * 5
+        optimizer.step()
+        theirs.step()
+    np.testing.assert_allclose(schedule(train)(np.arange(300)), expected, rtol=1e-6)
