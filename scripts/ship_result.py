@@ -28,6 +28,8 @@ EXPORTED = {
     "quickstart": {"differences": "*/differences-silu"},
     "mnist1d": {"learning-mlp": "mlp*/training", "learning-cnn": "cnn*/training"},
     "nanogpt": {"learning": "*/validation-swap"},
+    "fashion_mnist": {"rates": "*/rates"},
+    "rational": {"learning": "*/validation-swap"},
     "smooth_leaky_mlp": {"differences": "*/differences-silu", "rates": "*/rates"},
     "smooth_leaky_cnn": {"differences": "*/differences-relu", "rates": "*/rates"},
     "gated": {"differences": "*/differences-gelu"},

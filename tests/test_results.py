@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 WRITER = runpy.run_path(str(ROOT / "scripts" / "write_results.py"))
 PAGE = WRITER["PAGE"].read_text(encoding="utf-8")
 FOLDERS = sorted(file.parent for file in (ROOT / "results").glob("*/study.json"))
-REPRODUCTIONS = ("mnist1d", "nanogpt")
+REPRODUCTIONS = ("mnist1d", "nanogpt", "fashion_mnist")
 every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -39,6 +39,10 @@ def test_the_reproductions_meet_the_published_figures():
     assert list(arms.test_accuracy) == pytest.approx([0.316, 0.654, 0.934], abs=0.015)
     (arm,) = actbench.load(ROOT / "results/nanogpt").arms.itertuples()
     assert (arm.params, arm.seeds, arm.val_loss) == (804_096, 3, pytest.approx(1.88, abs=0.04))
+    arms = actbench.load(ROOT / "results/fashion_mnist").arms.query("stage == 'swap'")
+    assert list(arms.seeds) == [5] * 6
+    for arm in arms.itertuples():
+        assert min(abs(100 * arm.test_accuracy - theirs) for theirs in WRITER["UVA"][arm.activation]) < 1
 
 
 @every_folder
