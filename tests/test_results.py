@@ -20,10 +20,7 @@ every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: fol
 
 
 def config_of(folder):
-    (config,) = (
-        path for path in (ROOT / "configs").glob("*.py") if path.stem.removeprefix("reproduce_") == folder.name
-    )
-    return config
+    return ROOT / "configs" / f"{'reproduce_' * (folder.name in REPRODUCTIONS)}{folder.name}.py"
 
 
 def test_the_tables_are_those_of_the_records():
