@@ -298,6 +298,8 @@ BLOCKS: dict[str, Callable[[Results], Block]] = {
     "ladder": ladder,
     "mnist1d": mnist1d,
     "nanogpt": nanogpt,
+    "fashion_mnist": fashion_mnist,
+    "rational": rational,
     "smooth_leaky_mlp": lambda study: contest(study, "accuracy", 1, 100),
     "smooth_leaky_cnn": lambda study: contest(study, "accuracy", 2, 100),
     "gated": gated,
@@ -306,8 +308,6 @@ BLOCKS: dict[str, Callable[[Results], Block]] = {
     "depth": depth,
     "siren": lambda study: contest(study, "psnr", 2),
 }
-PUBLISHED = {"fashion_mnist": fashion_mnist, "rational": rational}
-BLOCKS |= {name: blocks for name, blocks in PUBLISHED.items() if (RESULTS / name).is_dir()}
 
 
 def with_block(page: str, name: str, block: Block) -> str:
@@ -336,7 +336,7 @@ if __name__ == "__main__":
         case []:
             for path, update in ((PAGE, current), (FRONT_PAGE, current_front)):
                 path.write_text(update(path.read_text(encoding="utf-8")), encoding="utf-8")
-        case [name, folder] if name in (known := BLOCKS | PUBLISHED):
-            print(*known[name](actbench.load(folder)), sep="\n\n")
+        case [name, folder] if name in BLOCKS:
+            print(*BLOCKS[name](actbench.load(folder)), sep="\n\n")
         case _:
-            sys.exit(f"usage: write_results.py [NAME FOLDER], with one of: {', '.join(BLOCKS | PUBLISHED)}")
+            sys.exit(f"usage: write_results.py [NAME FOLDER], with one of: {', '.join(BLOCKS)}")

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 WRITER = runpy.run_path(str(ROOT / "scripts" / "write_results.py"))
 PAGE = WRITER["PAGE"].read_text(encoding="utf-8")
 FOLDERS = sorted(file.parent for file in (ROOT / "results").glob("*/study.json"))
-REPRODUCTIONS = ("mnist1d", "nanogpt", "fashion_mnist")
+REPRODUCTIONS = ("mnist1d", "nanogpt", "fashion_mnist", "rational")
 every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
