@@ -15,6 +15,8 @@ from actbench.tasks.scoring import resolve_metrics
 from actbench.training.optimizers import BUILTIN, resolve_optimizer
 from actbench.training.workload import Workload
 
+_SCHEDULES_THAT_READ = {"decay_fraction": ("wsd",), "milestones": ("step",), "final_rate_fraction": ("cosine", "wsd")}
+
 
 @dataclass(frozen=True)
 class TrainingSetup:
@@ -40,7 +42,8 @@ class TrainingSetup:
             read = () if self.optimizer else BUILTIN[train.optimizer]
             for key in sorted(changed & {key for keys in BUILTIN.values() for key in keys} - set(read)):
                 yield f"train.{key} has no effect on the optimiser {train.optimizer}."
-        for key, reader in (("decay_fraction", "wsd"), ("milestones", "step")):
+        for key in ("decay_fraction", "milestones"):
+            (reader,) = _SCHEDULES_THAT_READ[key]
             if key in changed and train.schedule != reader:
                 yield f"train.{key} has no effect on the {train.schedule} schedule. Set train.schedule to {reader}."
         for bound, key in ((self.optimizer, "weight_decay"), (self.loss, "label_smoothing")):
@@ -86,8 +89,7 @@ def _is_read(name: str, recipe: RecipeSettings) -> bool:
     train = recipe.settings.train
     if any(name in keys for keys in BUILTIN.values()):
         return recipe.setup.optimizer is None and name in BUILTIN[train.optimizer]
-    readers = {"decay_fraction": ("wsd",), "final_rate_fraction": ("cosine", "wsd")}
-    return name not in readers or train.schedule in readers[name]
+    return name not in _SCHEDULES_THAT_READ or train.schedule in _SCHEDULES_THAT_READ[name]
 
 
 @dataclass(eq=False)
